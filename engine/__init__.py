@@ -1,0 +1,1 @@
+"""The search for faster kernels. It decides; the worker process measures."""

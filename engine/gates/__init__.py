@@ -1,0 +1,1 @@
+"""The four gates: they turn measurements into verdicts, and import no torch."""

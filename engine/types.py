@@ -1,0 +1,181 @@
+"""What a run is asked to do, and what it answers. All of it is stored in run directories."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+SCHEMA = 1
+
+Kind = Literal["model", "triton", "helion"]
+Outcome = Literal["improved", "kept", "unmeasured", "paused", "skipped", "failed"]
+GateName = Literal["static", "correctness", "model", "performance"]
+GateStatus = Literal["passed", "failed", "inconclusive", "not-run"]
+
+GATES: tuple[GateName, ...] = ("static", "correctness", "model", "performance")
+
+
+@dataclass(frozen=True)
+class Target:
+    """A model, and how to call it."""
+
+    name: str
+    path: str  # POSIX, relative to the checkout
+    kind: Kind = "model"
+    factory: str | None = None  # None: the file is in KernelBench form
+    train: bool = False
+    compile: dict[str, Any] = field(default_factory=dict)  # keywords for torch.compile
+    skip_reason: str | None = None  # set when it cannot be run; says what to add
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to search. These come from the config file and from flags."""
+
+    budget_s: float = 600.0
+    min_speedup: float = 1.03
+    library_calls: Literal["keep", "compete"] = "keep"
+    llm: str | None = None
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where the worker runs. The machine's owner sets this, never the repository."""
+
+    python: str | None = None  # None: the interpreter that runs kernelopt
+    cache: str | None = None  # compiler caches; None: the user's cache folder
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of the engine over a checkout."""
+
+    root: str
+    targets: tuple[Target, ...]
+    settings: Settings = Settings()
+    host: Host = Host()
+    head_sha: str | None = None  # the commit that `root` holds exactly, if it is one
+    reproduce: str = ""  # a command that repeats the run
+    schema: int = SCHEMA
+
+
+@dataclass(frozen=True)
+class Environment:
+    torch: str
+    triton: str
+    python: str
+    gpu: str | None = None  # None: kernels run in the Triton interpreter
+    capability: int | None = None  # 90 for sm_90
+    bandwidth_gbs: float | None = None  # measured, counting bytes read and written
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One gate's answer. A refusal names the rule, the input, the worst element and its size."""
+
+    name: GateName
+    status: GateStatus
+    reason: str
+    rule: str | None = None  # the rule that refused, as docs/gates.md lists them
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    name: str  # such as extern_kernels.convolution
+    count: int
+    time_ms: float | None  # of all its calls together
+
+
+@dataclass(frozen=True)
+class RegionSummary:
+    id: str
+    kernels: tuple[str, ...]
+    occurrences: int
+    time_ms: float | None  # of all occurrences together
+    limit_ms: float | None  # the same, at the card's bandwidth
+    trials: int = 0
+
+
+@dataclass(frozen=True)
+class Replacement:
+    """A candidate that passed all four gates."""
+
+    region: str
+    kernels: tuple[str, ...]  # the compiler's kernels that it stands in for
+    file: str
+    proposer: str
+    description: str
+    occurrences: int
+    baseline_ms: float  # one occurrence, from the search: it ranks, and is no claim
+    optimized_ms: float
+
+
+@dataclass(frozen=True)
+class CaseTiming:
+    """The whole call, from the confirmation."""
+
+    case: str
+    baseline_ms: float
+    optimized_ms: float
+    speedup: float
+    speedup_low: float  # 99% bounds
+    speedup_high: float
+    noise: float  # how far two identical baselines may differ, as a fraction
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Relative rms error against float64, on the input where the candidate's is largest."""
+
+    output: str
+    baseline_error: float
+    optimized_error: float
+
+
+@dataclass(frozen=True)
+class Rejection:
+    description: str
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class TargetResult:
+    name: str
+    path: str
+    kind: Kind
+    outcome: Outcome
+    reason: str
+    library_calls: tuple[LibraryCall, ...] = ()
+    regions: tuple[RegionSummary, ...] = ()
+    replacements: tuple[Replacement, ...] = ()
+    gates: tuple[Verdict, ...] = ()  # empty when no candidate got as far as the gates
+    cases: tuple[CaseTiming, ...] = ()
+    accuracy: tuple[Accuracy, ...] = ()
+    rejected: tuple[Rejection, ...] = ()
+    inputs: str = ""  # where the inputs came from, with their shapes
+    trials: int = 0
+    engine_s: float = 0.0
+    exit_code: int = 0  # 2: its own code is at fault; 3: it could not be run or decided
+
+
+@dataclass(frozen=True)
+class Result:
+    targets: tuple[TargetResult, ...]
+    environment: Environment | None = None  # None when no worker was started
+    head_sha: str | None = None
+    patch_sha256: str | None = None  # None when there is no patch
+    notes: tuple[str, ...] = ()  # things that the reader should know about the whole run
+    reproduce: str = ""
+    engine_s: float = 0.0
+    schema: int = SCHEMA
+
+    @property
+    def improved(self) -> tuple[TargetResult, ...]:
+        return tuple(target for target in self.targets if target.outcome == "improved")
+
+    @property
+    def exit_code(self) -> int:
+        """The lowest code among the targets that failed, or 0."""
+        return min((target.exit_code for target in self.targets if target.exit_code), default=0)

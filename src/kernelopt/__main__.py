@@ -1,0 +1,3 @@
+from kernelopt.cli import main
+
+raise SystemExit(main())

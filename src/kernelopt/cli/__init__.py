@@ -1,0 +1,44 @@
+"""The command line. Each command is a module with `configure(parser)` and `run(arguments)`."""
+
+import argparse
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+
+from kernelopt import __version__
+from kernelopt.engine.errors import KerneloptError
+
+COMMANDS = {
+    "optimize": "search for faster kernels for one model",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="kernelopt", description="Find faster GPU kernels, and ship only the verified ones."
+    )
+    parser.add_argument("--version", action="version", version=f"kernelopt {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        # Only the chosen command pays for its imports.
+        if words[:1] == [name]:
+            module = importlib.import_module(f"kernelopt.cli.{name}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
+    arguments = parser.parse_args(words)
+    # A cancelled job unwinds like Ctrl-C, so that workers and scratch folders are cleaned up.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return int(arguments.run(arguments))
+    except KerneloptError as error:
+        print(f"kernelopt: {error}", file=sys.stderr)
+        return error.exit_code
+    except OSError as error:
+        print(f"kernelopt: {error}", file=sys.stderr)
+        return 3
+    except KeyboardInterrupt:
+        print("kernelopt: interrupted", file=sys.stderr)
+        return 130
