@@ -42,6 +42,10 @@ class Host:
 
     python: str | None = None  # None: the interpreter that runs kernelopt
     cache: str | None = None  # compiler caches; None: the user's cache folder
+    sandbox: Literal["auto", "bubblewrap", "docker", "none"] = "none"
+    image: str | None = None  # for Docker; `python` then names an interpreter inside it
+    memory_gb: float | None = None  # a sandbox's limit; None: most of the machine's memory
+    processes: int = 4096  # a sandbox's limit, threads included
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,150 @@
+"""Questions about one Python file."""
+
+import ast
+import importlib.util
+import re
+import warnings
+from collections.abc import Iterator
+
+REPLACEMENTS_FOLDER = "kernelopt_replacements"
+
+_KERNELBENCH_NAMES = ("Model", "get_inputs", "get_init_inputs")
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def decode(content: bytes) -> str:
+    """As Python reads it: by its BOM or coding line, with any kind of line end."""
+    try:
+        return importlib.util.decode_source(content)
+    except (SyntaxError, ValueError, LookupError):
+        return content.decode("latin-1")
+
+
+def same_code(old: str, new: str) -> bool:
+    """Whether they differ only in comments, docstrings, layout and our activating line."""
+    return old == new or _meaning(old) == _meaning(new)
+
+
+def in_kernelbench_form(source: str) -> bool:
+    if not all(name in source for name in _KERNELBENCH_NAMES):
+        return False
+    tree = _parse(source)
+    if tree is None:
+        # Still a target: running it is what tells the author about the syntax error.
+        names = set(re.findall(r"^(?:class|def) +(\w+)", source, re.MULTILINE))
+    else:
+        names = set(_bound_names(tree))
+    return names.issuperset(_KERNELBENCH_NAMES)
+
+
+def module_classes(source: str) -> list[str]:
+    """The names of the classes that appear to be `torch.nn.Module`s."""
+    tree = _parse(source) if "torch" in source else None
+    if tree is None:
+        return []
+    origins = _import_origins(tree)
+    if not any(origin.partition(".")[0] == "torch" for origin in origins.values()):
+        return []
+    found: list[str] = []
+    for node in _statements(tree):
+        if isinstance(node, ast.ClassDef) and node.bases:
+            bases = [_origin(base, origins) for base in node.bases]
+            if _has_forward(node) or any(b.startswith("torch.nn.") or b in found for b in bases):
+                found.append(node.name)
+    return found
+
+
+def _parse(source: str) -> ast.Module | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # such as an invalid escape, in code that is not ours
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def _meaning(source: str) -> list[object] | str:
+    tree = _parse(source)
+    if tree is None:
+        return source
+    tree.body = [node for node in tree.body if not _activates_replacements(node)]
+    # Breadth first, with each list's length: as exact as ast.dump, and safe on deep expressions.
+    meaning: list[object] = []
+    for node in ast.walk(tree):
+        meaning.append(type(node))
+        for name, value in ast.iter_fields(node):
+            if isinstance(value, list):
+                value[:] = [item for item in value if not _does_nothing(item)]
+                meaning.append([_shape(item) for item in value])
+            elif name != "kind":  # the u in u"text"
+                meaning.append(_shape(value))
+    return meaning
+
+
+def _shape(value: object) -> object:
+    return type(value) if isinstance(value, ast.AST) else (type(value), value)  # 1 is not 1.0
+
+
+def _does_nothing(node: object) -> bool:
+    is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return is_docstring or isinstance(node, ast.Pass)
+
+
+def _activates_replacements(statement: ast.stmt) -> bool:
+    return isinstance(statement, (ast.Expr, ast.Import, ast.ImportFrom)) and any(
+        isinstance(value, str) and REPLACEMENTS_FOLDER in value
+        for node in ast.walk(statement)
+        for _, value in ast.iter_fields(node)
+    )
+
+
+def _statements(parent: ast.AST) -> Iterator[ast.AST]:
+    """Those that run on import, also under `if` and `try`."""
+    for node in ast.iter_child_nodes(parent):
+        if not isinstance(node, ast.expr):
+            yield node
+            if not isinstance(node, _DEFINITIONS):
+                yield from _statements(node)
+
+
+def _bound_names(tree: ast.Module) -> Iterator[str]:
+    yield from _import_origins(tree)
+    for node in _statements(tree):
+        if isinstance(node, _DEFINITIONS):
+            yield node.name
+        elif isinstance(node, ast.Assign):
+            yield from (target.id for target in node.targets if isinstance(target, ast.Name))
+
+
+def _import_origins(tree: ast.Module) -> dict[str, str]:
+    """The dotted name that each imported name stands for."""
+    origins = {}
+    for node in _statements(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                top = alias.name.partition(".")[0]
+                origins[alias.asname or top] = alias.name if alias.asname else top
+        elif isinstance(node, ast.ImportFrom):
+            module = "." * node.level + (node.module or "")
+            for alias in node.names:
+                origins[alias.asname or alias.name] = f"{module}.{alias.name}"
+    return origins
+
+
+def _origin(base: ast.expr, origins: dict[str, str]) -> str:
+    attributes: list[str] = []
+    while isinstance(base, ast.Attribute):
+        attributes.insert(0, base.attr)
+        base = base.value
+    name = base.id if isinstance(base, ast.Name) else ""
+    return ".".join([origins.get(name, name), *attributes])
+
+
+def _has_forward(node: ast.ClassDef) -> bool:
+    """With `self`, unlike that of an autograd function. It gives away a base that we cannot see."""
+    return any(
+        isinstance(method, ast.FunctionDef)
+        and method.name == "forward"
+        and [argument.arg for argument in method.args.args[:1]] == ["self"]
+        for method in node.body
+    )

@@ -1,0 +1,160 @@
+"""Reads `.github/kernelopt.yml`. Every mistake is reported with its file and line."""
+
+import math
+import posixpath
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from kernelopt.engine.errors import BadInput
+from kernelopt.engine.types import Settings, Target
+from kernelopt.engine.yamlvalue import Value, read_document
+
+CONFIG_PATHS = (".github/kernelopt.yml", ".github/kernelopt.yaml")
+MAX_BYTES = 256 * 1024
+
+_COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_SECONDS = {"h": 3600, "m": 60, "s": 1}
+_DURATION_PART = r"(\d{1,9}(?:\.\d+)?) *([hms]) *"
+_COMMAND_SKIPPED = (
+    "this version records no commands: name the model instead, as `model: FILE.py:FACTORY`"
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    targets: tuple[Target, ...] = ()
+    settings: Settings = field(default_factory=Settings)
+    skip_label: str = "kernelopt-skip"  # the bot leaves pull requests with this label alone
+    blocking: bool = False  # whether the bot's check may fail
+
+
+def load(root: Path) -> Config:
+    """The config in a working tree, or the defaults if it has none."""
+
+    def read(path: str) -> bytes | None:
+        if not (root / path).is_file():
+            return None
+        with (root / path).open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+
+    return find(read) or Config()
+
+
+def find(read: Callable[[str], bytes | None]) -> Config | None:
+    """The config among the files that `read` gives, under either of its names."""
+    found = {path: content for path in CONFIG_PATHS if (content := read(path)) is not None}
+    if len(found) > 1:
+        raise BadInput(f"both {' and '.join(found)} exist: keep one")
+    return next((parse(content, path) for path, content in found.items()), None)
+
+
+def parse(content: bytes, filename: str) -> Config:
+    if len(content) > MAX_BYTES:
+        raise BadInput(f"{filename} is larger than the limit of {MAX_BYTES // 1024} KiB")
+    fields = read_document(content, filename).fields(
+        {
+            "targets": _targets,
+            "library-calls": lambda value: value.choice("keep", "compete"),
+            "min-speedup": lambda value: value.parsed(parse_speedup),
+            "budget": lambda value: value.parsed(parse_duration),
+            "llm": lambda value: value.fields({"model": Value.text}).get("model"),
+            "skip-label": Value.text,
+            "blocking": Value.boolean,
+        }
+    )
+    settings = Settings(
+        budget_s=fields.get("budget", Settings.budget_s),
+        min_speedup=fields.get("min-speedup", Settings.min_speedup),
+        library_calls=fields.get("library-calls", Settings.library_calls),
+        llm=fields.get("llm"),
+    )
+    return Config(
+        targets=fields.get("targets", ()),
+        settings=settings,
+        skip_label=fields.get("skip-label", Config.skip_label),
+        blocking=fields.get("blocking", Config.blocking),
+    )
+
+
+def parse_duration(text: str) -> float:
+    """Seconds, from `90s`, `10m`, `1h30m` or a bare number of seconds."""
+    spelled = text.strip().lower()
+    if re.fullmatch(r"[\d.]+", spelled):
+        spelled += "s"
+    if re.fullmatch(f"(?:{_DURATION_PART})+", spelled):
+        parts = re.findall(_DURATION_PART, spelled)
+        if seconds := sum(float(amount) * _SECONDS[unit] for amount, unit in parts):
+            return seconds
+    raise BadInput(f"{text!r:.80} is not a duration above zero, such as 90s, 10m or 1h")
+
+
+def parse_speedup(text: str) -> float:
+    try:
+        speedup = float(text)
+    except ValueError:
+        speedup = math.nan
+    if not 1 <= speedup < math.inf:
+        raise BadInput(f"{text!r:.80} is not a ratio of 1 or more, such as 1.03 for 3% faster")
+    return speedup
+
+
+def parse_model(text: str) -> Target:
+    """The target that `FILE.py` or `FILE.py:FACTORY` names, from the root of a repository."""
+    file, colon, factory = (text, "", "") if text.endswith(".py") else text.rpartition(":")
+    path = posixpath.normpath(file.replace("\\", "/"))
+    if not path.endswith(".py") or (colon and not factory.isidentifier()):
+        raise BadInput(f"{text!r:.200} is not FILE.py or FILE.py:FACTORY, such as src/net.py:build")
+    if path.startswith(("/", "../")):
+        raise BadInput(f"{text!r:.200} is outside the repository: give the path from its root")
+    return Target(name=path + colon + factory, path=path, factory=factory or None)
+
+
+def _targets(value: Value) -> tuple[Target, ...]:
+    targets: dict[str, Target] = {}
+    for item in value.items():
+        target = _target(item)
+        if target.name in targets:
+            raise item.error(
+                f"{target.name} is listed twice: for other settings, give it a second factory"
+            )
+        targets[target.name] = target
+    return tuple(targets.values())
+
+
+def _target(value: Value) -> Target:
+    fields = value.fields(
+        {
+            "model": lambda value: value.parsed(parse_model),
+            "command": _command,
+            "train": Value.boolean,
+            "compile": _compile_keywords,
+        }
+    )
+    if ("model" in fields) == ("command" in fields):
+        raise value.error("a target needs exactly one of `model` and `command`")
+    target: Target = fields.get("model") or fields["command"]
+    return replace(target, train=fields.get("train", False), compile=fields.get("compile", {}))
+
+
+def _command(value: Value) -> Target:
+    """Its path is the script that it runs, so that only changes which reach that one name it."""
+    command = value.text()
+    script = next((word for word in command.split() if word.endswith(".py")), value.filename)
+    return Target(name=command, path=posixpath.normpath(script), skip_reason=_COMMAND_SKIPPED)
+
+
+def _compile_keywords(value: Value) -> dict[str, Any]:
+    keywords = value.fields(
+        {
+            "mode": lambda value: value.choice(*_COMPILE_MODES),
+            "dynamic": Value.boolean,
+            "fullgraph": Value.boolean,
+            "options": lambda value: {key: item.scalar() for key, item in value.mapping().items()},
+        }
+    )
+    if "mode" in keywords and "options" in keywords:
+        raise value.error("torch.compile takes `mode` or `options`, not both")
+    return keywords

@@ -1,0 +1,156 @@
+"""The parts of the Markdown report that describe one target. Each is empty if it has no facts."""
+
+from collections.abc import Sequence
+
+from kernelopt.engine.report.summary import OUTCOMES, counted, interval, milliseconds, ratio
+from kernelopt.engine.report.text import escape, fenced, printable, shorten
+from kernelopt.engine.types import TargetResult
+
+MAX_ROWS = 40
+_MAX_CELL = 400
+_MAX_REASON = 3000
+_MAX_CHARTED_CASES = 6
+_STATUS = {
+    "passed": "✅ passed",
+    "failed": "❌ failed",
+    "inconclusive": "❔ inconclusive",
+    "not-run": "not run",
+}
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Every cell is escaped here, so that no caller can forget to."""
+    if not rows:
+        return ""
+    cells = [[escape(shorten(cell, _MAX_CELL)) for cell in row] for row in rows[:MAX_ROWS]]
+    if rows[MAX_ROWS:]:
+        cells.append([f"and {len(rows) - MAX_ROWS} more", *[""] * (len(header) - 1)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *cells))
+
+
+def folded(summary: str, body: str) -> str:
+    return body and f"<details><summary>{summary}</summary>\n\n{body}\n\n</details>"
+
+
+def prose(text: str) -> str:
+    """The first line as a sentence. Further lines, such as a traceback, keep their layout."""
+    first, _, rest = shorten(text.strip(), _MAX_REASON).partition("\n")
+    return escape(first) + (f"\n\n{fenced(printable(rest))}" if rest else "")
+
+
+def opening(target: TargetResult) -> str:
+    heading = f"### {escape(shorten(target.name, _MAX_CELL))}: {OUTCOMES[target.outcome]}"
+    return f"{heading}\n\n{prose(target.reason)}".rstrip()
+
+
+def times(target: TargetResult) -> str:
+    after = "With replacements" if target.outcome == "improved" else "Candidate (not shipped)"
+    return table(
+        ("Case", "torch.compile", after, "Speedup", "99% interval", "Noise"),
+        [
+            (
+                case.case,
+                milliseconds(case.baseline_ms),
+                milliseconds(case.optimized_ms),
+                ratio(case.speedup),
+                interval(case),
+                f"{case.noise:.1%}",
+            )
+            for case in target.cases
+        ],
+    )
+
+
+def picture(target: TargetResult) -> str:
+    """Cases go by their row number, since Mermaid has no safe way to quote a name."""
+    cases = target.cases[:_MAX_CHARTED_CASES]
+    if target.outcome != "improved" or not cases:
+        return ""
+    prefixes = [f"case {row + 1}, " for row in range(len(cases))] if cases[1:] else [""]
+    labels = [f'"{prefix}{when}"' for prefix in prefixes for when in ("before", "after")]
+    bars = [time for case in cases for time in (case.baseline_ms, case.optimized_ms)]
+    chart = f"""\
+---
+config:
+  xyChart: {{height: {70 + 35 * len(bars)}}}
+  themeVariables: {{xyChart: {{plotColorPalette: "#2da44e"}}}}
+---
+xychart-beta horizontal
+  x-axis [{", ".join(labels)}]
+  y-axis "ms per call" 0 --> {max(bars) * 1.05:.5f}
+  bar [{", ".join(f"{time:.5f}" for time in bars)}]"""
+    return fenced(chart, "mermaid")
+
+
+def accuracy(target: TargetResult) -> str:
+    errors = table(
+        ("Output", "torch.compile", "Candidate"),
+        [
+            (each.output, f"{each.baseline_error:.2e}", f"{each.optimized_error:.2e}")
+            for each in target.accuracy
+        ],
+    )
+    return _titled("Error against float64 (relative rms, on the worst input)", errors)
+
+
+def gates(target: TargetResult) -> str:
+    rows = [(gate.name, _STATUS[gate.status], gate.reason) for gate in target.gates]
+    return table(("Gate", "Result", "Evidence"), rows)
+
+
+def replacements(target: TargetResult) -> str:
+    changes = table(
+        ("File", "Stands in for", "What and why", "Found by", "Calls"),
+        [
+            (
+                each.file,
+                ", ".join(each.kernels),
+                each.description,
+                each.proposer,
+                str(each.occurrences),
+            )
+            for each in target.replacements
+        ],
+    )
+    return _titled("What changed", changes)
+
+
+def library_calls(target: TargetResult) -> str:
+    rows = [
+        (call.name, str(call.count), milliseconds(call.time_ms)) for call in target.library_calls
+    ]
+    return _titled("Library calls kept", table(("Call", "Count", "Time"), rows))
+
+
+def inputs(target: TargetResult) -> str:
+    return target.inputs and f"**Inputs:** {prose(target.inputs)}"
+
+
+def regions(target: TargetResult) -> str:
+    profile = table(
+        ("Kernels", "Calls", "Time", "At the card's bandwidth", "Trials"),
+        [
+            (
+                ", ".join(region.kernels),
+                str(region.occurrences),
+                milliseconds(region.time_ms),
+                milliseconds(region.limit_ms),
+                str(region.trials),
+            )
+            for region in target.regions
+        ],
+    )
+    return folded(f"{counted(len(target.regions), 'region')} of the compiler's kernels", profile)
+
+
+def rejected(target: TargetResult) -> str:
+    rows = [
+        (each.description, each.verdict.name, each.verdict.rule or "", each.verdict.reason)
+        for each in target.rejected
+    ]
+    summary = counted(len(rows), "rejected candidate")
+    return folded(summary, table(("Candidate", "Gate", "Rule", "Why"), rows))
+
+
+def _titled(title: str, body: str) -> str:
+    return body and f"**{title}**\n\n{body}"

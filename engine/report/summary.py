@@ -1,0 +1,97 @@
+"""The verdict in one line, and the short form for a terminal."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from kernelopt.engine.report.text import printable
+from kernelopt.engine.types import CaseTiming, Outcome, Result, TargetResult
+
+ONLY_UNDER_COMPILE = "Replacements act only under torch.compile; eager calls run as before."
+
+# In the order in which they matter to a reader.
+OUTCOMES: dict[Outcome, str] = {
+    "improved": "improved",
+    "failed": "could not run",
+    "paused": "paused",
+    "unmeasured": "not measured",
+    "kept": "kept as is",
+    "skipped": "skipped",
+}
+_VERDICTS: dict[Outcome, str] = {
+    "failed": "Could not run",
+    "paused": "Paused before a verdict",
+    "unmeasured": "No speed was measured",
+    "kept": "No verified speedup",
+    "skipped": "Nothing was run",
+}
+
+
+def headline(result: Result) -> str:
+    """It holds no text from the repository, so it is safe as a title, in Markdown and in a log."""
+    counts = Counter(target.outcome for target in result.targets)
+    present = [outcome for outcome in OUTCOMES if counts[outcome]]
+    if not present:
+        return "No models to optimize"
+    tally = ", ".join(
+        f"{counted(counts[outcome], 'model') if outcome == present[0] else counts[outcome]} "
+        + OUTCOMES[outcome]
+        for outcome in present
+    )
+    if result.improved:
+        speedup = speedup_range(case for target in result.improved for case in target.cases)
+        return f"{speedup} faster than torch.compile: {tally}".lstrip()
+    # "Could not run" is the verdict only when nothing else did.
+    ran = [outcome for outcome in present if outcome not in ("failed", "skipped")]
+    if not ran and present == ["failed"]:
+        return f"Could not run {counted(counts['failed'], 'model')}"
+    return f"{_VERDICTS[(ran or present)[0]]}: {tally}"
+
+
+def terminal(result: Result) -> str:
+    lines = [headline(result)]
+    for target in result.targets:
+        lines += ["", *_terminal_target(target)]
+    notes = [*result.notes, *([ONLY_UNDER_COMPILE] if result.improved else [])]
+    if notes:
+        lines += ["", *notes]
+    return printable("\n".join(lines))
+
+
+def speedup_range(cases: Iterable[CaseTiming]) -> str:
+    speedups = [case.speedup for case in cases]
+    if not speedups:
+        return ""
+    lowest, highest = ratio(min(speedups)), ratio(max(speedups))
+    return lowest if lowest == highest else f"{lowest} to {highest}"
+
+
+def interval(case: CaseTiming) -> str:
+    return f"{ratio(case.speedup_low)} to {ratio(case.speedup_high)}"
+
+
+def ratio(speedup: float) -> str:
+    return f"{speedup:.2f}x"
+
+
+def milliseconds(time_ms: float | None) -> str:
+    if time_ms is None:
+        return "not measured"
+    return f"{time_ms:.0f} ms" if time_ms >= 99.95 else f"{time_ms:#.3g} ms"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def _terminal_target(target: TargetResult) -> list[str]:
+    # A failure's cause goes to stderr, and is not said twice.
+    details = [] if target.outcome == "failed" else target.reason.splitlines()
+    details += [
+        f"{case.case}: {milliseconds(case.baseline_ms)} -> {milliseconds(case.optimized_ms)}, "
+        f"{ratio(case.speedup)} (99%: {interval(case)})"
+        for case in target.cases
+    ]
+    details += [f"{each.file}: {each.description}" for each in target.replacements]
+    if target.gates:
+        details.append("gates: " + ", ".join(f"{gate.name} {gate.status}" for gate in target.gates))
+    return [f"{target.name}: {target.outcome}", *(f"  {line}" for line in details)]

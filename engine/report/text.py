@@ -1,0 +1,48 @@
+"""Keeps text from repositories, tracebacks and LLMs from acting as anything but text."""
+
+import html
+import re
+
+# An underscore inside a word is no emphasis, and paths and kernel names are full of them.
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=#]")
+_LIST_NUMBER = re.compile(r"^\d+(?=[.)](?: |$))")
+# GitHub finds mentions, references, links and emoji after it has undone backslashes and
+# entities. Only a character in the middle stops it, so these places get one with no width.
+_AUTOMATIC = re.compile(
+    r"(?<=[@#])|(?<=:)(?=:|//|[\w+-]+:)|(?<=www)(?=\.)|(?<=gh-)(?=\d)", re.IGNORECASE
+)
+# An Actions runner obeys `::name::` at the start of a log line, and `##[name]` anywhere in one.
+_WORKFLOW_COMMAND = re.compile(r"^ *:(?=:)|##(?=\[)", re.MULTILINE)
+_ZERO_WIDTH_SPACE = "\u200b"
+
+
+def escape(text: str) -> str:
+    """One line of Markdown that shows `text` as it is, in a paragraph, heading or table cell."""
+    line = _AUTOMATIC.sub(_ZERO_WIDTH_SPACE, " ".join(_visible(text).split()))
+    line = _MARKUP.sub(r"\\\g<0>", html.escape(line, quote=False))
+    return _LIST_NUMBER.sub(r"\g<0>\\", line)
+
+
+def printable(text: str) -> str:
+    """For a terminal or a job's log: no control characters, and no workflow commands."""
+    return _WORKFLOW_COMMAND.sub(r"\g<0> ", _visible(text))
+
+
+def fenced(text: str, language: str = "text") -> str:
+    """A code block with exactly `text`, whose fence nothing in it can close."""
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(3, longest + 1)
+    body = text.removesuffix("\n")
+    return f"{fence}{language}\n{body}\n{fence}"
+
+
+def shorten(text: str, length: int) -> str:
+    """Keeps both ends: a traceback says the most in its last line."""
+    if len(text) <= length:
+        return text
+    return f"{text[: length // 2]} … {text[-(length // 2) :]}"
+
+
+def _visible(text: str) -> str:
+    lines = text.expandtabs(4).splitlines()
+    return "\n".join("".join(c if c.isprintable() else "\ufffd" for c in line) for line in lines)

@@ -1,0 +1,113 @@
+"""Flags and output that the commands which run a search have in common."""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kernelopt.engine import codec, report
+from kernelopt.engine.config import parse_duration, parse_speedup
+from kernelopt.engine.errors import BadInput
+from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.types import Host, Result, Settings
+
+
+def add_search_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", metavar="DIR", type=Path, help="run directory (default: a new one in your cache)")
+    add("--budget", metavar="TIME", help="how long to search, such as 90s or 10m")
+    add("--library-calls", choices=("keep", "compete"), help="whether cuBLAS and cuDNN calls stay")
+    add("--llm", metavar="MODEL", help="a model at OPENAI_BASE_URL that proposes kernels")
+    add("--min-speedup", metavar="RATIO", help="the least gain worth a change, such as 1.03")
+    add_host_flags(parser)
+    add("--json", action="store_true", help="print the result as one JSON object")
+
+
+def add_host_flags(parser: argparse.ArgumentParser, sandbox: str = "none") -> None:
+    add = parser.add_argument
+    add("--python", metavar="PATH", help="the interpreter with your model's packages")
+    add(
+        "--sandbox",
+        choices=("auto", "bubblewrap", "docker", "none"),
+        help=f"what confines the model's code (default: {sandbox}, or docker with --image)",
+    )
+    add("--image", help="a Docker image with your model's packages")
+    parser.set_defaults(default_sandbox=sandbox)
+
+
+def settings_from(arguments: argparse.Namespace, base: Settings) -> Settings:
+    """Flags win over the config file."""
+    changes: dict[str, Any] = {}
+    for flag, field, parse in (
+        ("budget", "budget_s", parse_duration),
+        ("min_speedup", "min_speedup", parse_speedup),
+        ("library_calls", "library_calls", str),
+        ("llm", "llm", str),
+    ):
+        if (text := getattr(arguments, flag)) is not None:
+            try:
+                changes[field] = parse(text)
+            except BadInput as error:
+                raise BadInput(f"--{flag.replace('_', '-')}: {error}") from None
+    return replace(base, **changes)
+
+
+def host_from(arguments: argparse.Namespace) -> Host:
+    if arguments.image:
+        return Host(arguments.python, sandbox=arguments.sandbox or "docker", image=arguments.image)
+    python = _interpreter(arguments.python) if arguments.python else None
+    return Host(python, sandbox=arguments.sandbox or arguments.default_sandbox)
+
+
+def new_run_directory(arguments: argparse.Namespace) -> RunDirectory:
+    if arguments.out is None:
+        runs = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernelopt", "runs")
+        runs.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=runs)
+        return RunDirectory(Path(folder).absolute())
+    out = Path(arguments.out).expanduser().absolute()
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        occupied = any(out.iterdir())
+    except OSError as error:
+        raise BadInput(f"cannot use {out} as a folder for --out: {error.strerror}") from None
+    if occupied:
+        raise BadInput(f"{out} is not empty: give --out a new folder")
+    return RunDirectory(out)
+
+
+def progress(text: str) -> None:
+    print(report.printable(text), file=sys.stderr, flush=True)
+
+
+def finish(
+    result: Result,
+    directory: RunDirectory,
+    arguments: argparse.Namespace,
+    extra: Mapping[str, Any] | None = None,
+) -> int:
+    """Prints the result, with the `extra` fields in its JSON form, and gives the exit code."""
+    if arguments.json:
+        fields = {**codec.encode(result), "run_directory": str(directory.path), **(extra or {})}
+        print(json.dumps(fields, indent=1))
+    else:
+        print(f"{report.terminal(result)}\n\nReport: {directory.report}", flush=True)
+    for target in result.targets:
+        if target.outcome == "failed":
+            progress(f"kernelopt: {target.name}: {target.reason}")
+    return result.exit_code
+
+
+def _interpreter(name: str) -> str:
+    # Not resolved: a virtual environment's python is a link, and works only by its own path.
+    found = shutil.which(os.path.expanduser(name))  # noqa: PTH111 (Path would drop a leading ./)
+    if found is None:
+        raise BadInput(f"--python: {name} is not a program that can be run, here or on PATH")
+    return str(Path(found).absolute())
