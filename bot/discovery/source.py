@@ -68,21 +68,21 @@ def _meaning(source: str) -> list[object] | str:
     if tree is None:
         return source
     tree.body = [node for node in tree.body if not _activates_replacements(node)]
-    # Breadth first, with each list's length: as exact as ast.dump, and safe on deep expressions.
+    # Not ast.dump, which recurses, and so fails on a long chain of operators.
     meaning: list[object] = []
-    for node in ast.walk(tree):
-        meaning.append(type(node))
-        for name, value in ast.iter_fields(node):
-            if isinstance(value, list):
-                value[:] = [item for item in value if not _does_nothing(item)]
-                meaning.append([_shape(item) for item in value])
-            elif name != "kind":  # the u in u"text"
-                meaning.append(_shape(value))
+    pending: list[object] = [tree]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, ast.AST):
+            meaning.append(type(value))
+            pending += [field for _, field in ast.iter_fields(value)]
+        elif isinstance(value, list):
+            items = [item for item in value if not _does_nothing(item)]
+            meaning.append(len(items))
+            pending += items
+        else:
+            meaning.append((type(value), value))  # 1 is not 1.0
     return meaning
-
-
-def _shape(value: object) -> object:
-    return type(value) if isinstance(value, ast.AST) else (type(value), value)  # 1 is not 1.0
 
 
 def _does_nothing(node: object) -> bool:

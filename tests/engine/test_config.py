@@ -1,0 +1,147 @@
+import codecs
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernelopt.engine import config
+from kernelopt.engine.errors import BadInput
+from kernelopt.engine.types import Settings, Target
+
+FULL = """\
+# modèles
+targets:
+  - model: src/net.py:build
+    train: true
+    compile: {mode: reduce-overhead, dynamic: false}
+  - model: .\\bench\\pool.py
+    compile:
+      options: {max_autotune: true, triton.max_tiles: 3, layout: auto}
+  - command: python benchmarks/bench_norm.py --fast
+library-calls: compete
+min-speedup: 1.1
+budget: 90s
+llm: {model: small}
+skip-label: no-gpu
+blocking: yes
+"""
+
+
+def parse(text):
+    return config.parse(text.encode(), "kernelopt.yml")
+
+
+def test_every_key_is_read():
+    parsed = parse(FULL)
+    net, pool, command = parsed.targets
+    assert net == Target(
+        "src/net.py:build",
+        "src/net.py",
+        factory="build",
+        train=True,
+        compile={"mode": "reduce-overhead", "dynamic": False},
+    )
+    options = {"max_autotune": True, "triton.max_tiles": 3, "layout": "auto"}
+    assert pool == Target("bench/pool.py", "bench/pool.py", compile={"options": options})
+    assert command.path == "benchmarks/bench_norm.py"
+    assert "records no commands" in command.skip_reason
+    assert parsed.settings == Settings(90, 1.1, "compete", "small")
+    assert (parsed.skip_label, parsed.blocking) == ("no-gpu", True)
+
+
+@pytest.mark.parametrize("text", ["", "# nothing\n", "---\n", "targets:\nbudget:\n", "{}"])
+def test_every_key_is_optional(text):
+    assert parse(text) == config.Config()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        codecs.BOM_UTF8 + FULL.encode(),
+        FULL.replace("\n", "\r\n").encode(),
+        FULL.encode("utf-16"),
+        FULL.encode("utf-16-be"),
+        FULL.rstrip().encode(),
+    ],
+    ids=["bom", "crlf", "utf-16", "utf-16 without a bom", "no last newline"],
+)
+def test_how_it_was_saved_does_not_matter(content):
+    assert config.parse(content, "kernelopt.yml") == parse(FULL)
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "words"),
+    [
+        ("budget: 1m\nmin_speedup: 1.1", 2, "'min_speedup'; the nearest is 'min-speedup'"),
+        ("targets:\n  - model: a.py\n    trian: true", 3, "the nearest is 'train'"),
+        ("budget: 1m\n\nbudget: 2m", 3, "already set on line 1"),
+        ("budget: 10:00", 1, "not a duration"),
+        ("min-speedup: 3%", 1, "not a ratio"),
+        ("min-speedup: 0.03", 1, "not a ratio"),
+        ("min-speedup: nan", 1, "not a ratio"),
+        ("library-calls: kep", 1, "the nearest is 'keep'"),
+        ("blocking: perhaps", 1, "true or false"),
+        ("llm: small", 1, "`llm` must be `key: value` pairs"),
+        ("targets:\n  model: a.py", 1, "must be a list"),
+        ("targets:\n  - a.py", 2, "must be `key: value` pairs"),
+        ("targets:\n  - train: true", 2, "exactly one of"),
+        ("targets:\n  - model: pkg.net:build", 2, "not FILE.py or FILE.py:FACTORY"),
+        ("targets:\n  - model: a/../../b.py", 2, "outside the repository"),
+        ("targets:\n  - model: a.py\n  - model: ./a.py", 3, "listed twice"),
+        ("targets:\n  - model: a.py\n    compile: {mode: default, options: {}}", 3, "not both"),
+        ("targets:\n  - model: a.py\n    compile: {options: {a: !!int x}}", 3, "finite number"),
+        ("targets:\n\t- model: a.py", 2, "not tabs"),
+        ("budget: 1m\n---\nbudget: 2m", 2, "single document"),
+        ("budget: 1m\nllm: \x07", 2, "control character"),
+        ("targets: &loop [*loop]", 1, "not a list"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(text, line, words):
+    with pytest.raises(BadInput) as error:
+        parse(text)
+    assert str(error.value).startswith(f"kernelopt.yml:{line}: ")
+    assert words in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"#" * (config.MAX_BYTES + 1), "256 KiB"),
+        (b"[" * 600, "nested"),
+        (b"\n# \xe8", ":2: .*UTF-8"),
+    ],
+    ids=["large", "deep", "latin-1"],
+)
+def test_an_unreadable_file_is_refused(content, words):
+    with pytest.raises(BadInput, match=words):
+        config.parse(content, "kernelopt.yml")
+
+
+@given(st.integers(0, len(FULL)), st.integers(0, 12), st.text(":-[]{}&*!|>'\" \n1a.", max_size=6))
+def test_a_damaged_file_gives_a_config_or_a_message(start, length, text):
+    with contextlib.suppress(BadInput):
+        assert parse(FULL[:start] + text + FULL[start + length :]).settings.budget_s > 0
+
+
+def test_load_takes_either_name_but_not_both(tmp_path):
+    assert config.load(tmp_path) == config.Config()
+    (tmp_path / ".github").mkdir()
+    (tmp_path / ".github/kernelopt.yaml").write_text("budget: 1h")
+    assert config.load(tmp_path).settings.budget_s == 3600
+    (tmp_path / ".github/kernelopt.yml").write_text("budget: 2h")
+    with pytest.raises(BadInput, match="keep one"):
+        config.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90s", 90), ("10m", 600), ("1h", 3600), ("45", 45), ("1h 1.5M", 3690)]
+)
+def test_durations(text, seconds):
+    assert config.parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "0", "-1m", "inf", "10ms", "1.2.3", "soon", "1h30"])
+def test_what_is_no_duration(text):
+    with pytest.raises(BadInput, match="such as 90s"):
+        config.parse_duration(text)
