@@ -10,7 +10,10 @@ from kernelopt import __version__
 from kernelopt.engine.errors import KerneloptError
 
 COMMANDS = {
+    "pr": "optimize the models that a change reaches, and make a follow-up branch",
     "optimize": "search for faster kernels for one model",
+    "publish": "open or update the follow-up pull request from a finished run",
+    "action": "handle one event in GitHub Actions",
 }
 
 

@@ -1,0 +1,54 @@
+"""`/kernelopt` and its forms."""
+
+import shlex
+from dataclasses import dataclass
+from typing import Literal
+
+from kernelopt.bot.resources import FULL_SHA
+
+PREFIX = "/kernelopt"
+MAX_LENGTH = 2000
+
+HELP = """\
+| Comment | Does |
+|---|---|
+| `/kernelopt` | Measures the models that this pull request changes. |
+| `/kernelopt PATH…` | Measures the models in these files or folders. |
+| `/kernelopt FULL_SHA [PATH…]` | The same, if the head is this commit. A fork needs this form. |
+| `/kernelopt status` | Says where this pull request stands. |
+| `/kernelopt cancel` | Stops the run in flight, and any that wait. |
+| `/kernelopt help` | Shows this table. |
+
+Commands need write permission."""
+
+
+@dataclass(frozen=True)
+class Command:
+    verb: Literal["run", "help", "status", "cancel", "malformed"]
+    sha: str | None = None
+    paths: tuple[str, ...] = ()
+
+
+def parse(comment: str) -> Command | None:
+    """A command is a comment's first line, so quoting one does nothing."""
+    line = comment.partition("\n")[0]
+    if not line.startswith(PREFIX) or line.split(maxsplit=1)[0] != PREFIX:
+        return None
+    if len(line) > MAX_LENGTH:
+        return Command("malformed")
+    try:
+        words = [word.strip("`") for word in shlex.split(line)[1:]]
+    except ValueError:
+        return Command("malformed")
+    match words:
+        case ["help"]:
+            return Command("help")
+        case ["status"]:
+            return Command("status")
+        case ["cancel"]:
+            return Command("cancel")
+        case ["help" | "status" | "cancel", *_]:
+            return Command("malformed")
+        case [sha, *paths] if FULL_SHA.fullmatch(sha.lower()):
+            return Command("run", sha.lower(), tuple(paths))
+    return Command("run", paths=tuple(words))

@@ -1,0 +1,73 @@
+"""Where GitHub is, and who we are to it: a token, or a GitHub App."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import jwt
+from github import Auth
+
+from kernelopt.engine.errors import BadInput
+
+NO_CREDENTIALS = "set GITHUB_TOKEN, or KERNELOPT_APP_ID and KERNELOPT_APP_KEY_FILE"
+
+_PUBLIC_SERVER, _PUBLIC_API = "https://github.com", "https://api.github.com"
+
+
+@dataclass(frozen=True)
+class Credentials:
+    api_url: str
+    server_url: str
+    auth: Auth.Token | Auth.AppAuth = field(repr=False)
+
+
+def from_environment(env: Mapping[str, str]) -> Credentials | None:
+    """None when the environment names neither a token nor an App."""
+    auth = _app(env) or _token(env)
+    return Credentials(*_urls(env), auth) if auth else None
+
+
+def require(env: Mapping[str, str]) -> Credentials:
+    if credentials := from_environment(env):
+        return credentials
+    raise BadInput(f"there are no GitHub credentials: {NO_CREDENTIALS}")
+
+
+def _token(env: Mapping[str, str]) -> Auth.Token | None:
+    token = env.get("GITHUB_TOKEN", "").strip()
+    # An HTTP library would refuse it later, and quote it in its message.
+    if not re.fullmatch(r"[!-~]*", token):
+        raise BadInput("GITHUB_TOKEN holds a space or a character that no token has")
+    return Auth.Token(token) if token else None
+
+
+def _app(env: Mapping[str, str]) -> Auth.AppAuth | None:
+    app_id, key_file = env.get("KERNELOPT_APP_ID"), env.get("KERNELOPT_APP_KEY_FILE")
+    if not app_id and not key_file:
+        return None
+    if not app_id or not key_file:
+        raise BadInput("a GitHub App needs both KERNELOPT_APP_ID and KERNELOPT_APP_KEY_FILE")
+    try:
+        app = Auth.AppAuth(app_id, Path(key_file).read_text() or "empty")
+        app.create_jwt()
+    except OSError as error:
+        raise BadInput(f"cannot read KERNELOPT_APP_KEY_FILE: {error.strerror}") from None
+    except (ValueError, TypeError, AttributeError, jwt.PyJWTError):
+        raise BadInput("KERNELOPT_APP_KEY_FILE does not hold an RSA private key in PEM") from None
+    return app
+
+
+def _urls(env: Mapping[str, str]) -> tuple[str, str]:
+    """Either URL implies the other, so a private server's token never goes to github.com."""
+    api = env.get("GITHUB_API_URL", "").rstrip("/")
+    server = env.get("GITHUB_SERVER_URL", "").rstrip("/")
+    if not api:
+        api = _PUBLIC_API if server in ("", _PUBLIC_SERVER) else f"{server}/api/v3"
+    if not server:
+        site, has_api_path = re.subn(r"/api/v\d+$", "", api)
+        server = site if has_api_path else api.replace("://api.", "://", 1)
+    if urlsplit(api).scheme not in ("http", "https") or not urlsplit(api).hostname:
+        raise BadInput(f"GitHub's API needs an http or https URL, and {api} is not one")
+    return api, server

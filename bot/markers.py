@@ -1,0 +1,77 @@
+"""The bot's memory: one hidden line at the top of each comment and pull request that it writes."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import ClassVar, Literal, Protocol, TypeVar
+
+from kernelopt.engine import codec
+from kernelopt.engine.errors import BadInput
+
+VERSION = 1
+
+_LINE = re.compile(r"<!-- kernelopt:(?P<kind>[a-z-]+) v(?P<version>\d{1,6}) (?P<data>\{.*\}) -->")
+
+
+class Marker(Protocol):
+    kind: ClassVar[str]
+
+
+M = TypeVar("M", bound=Marker)
+
+
+@dataclass(frozen=True)
+class Sticky:
+    """On the one comment that says where a pull request stands."""
+
+    kind: ClassVar[str] = "sticky"
+    sha: str
+    phase: Literal["running", "settled", "unsettled"]  # settled: only a command runs it again
+
+
+@dataclass(frozen=True)
+class Reply:
+    """On the answer to a command."""
+
+    kind: ClassVar[str] = "reply"
+    to: int
+
+
+@dataclass(frozen=True)
+class Offer:
+    """On a follow-up."""
+
+    kind: ClassVar[str] = "follow-up"
+    sha: str = ""  # the commit that was measured
+    paths: tuple[str, ...] = ()  # of the targets that it speeds up
+    changes: tuple[str, ...] = ()  # one digest for each piece of a model that it replaces
+    withdrawn: bool = False  # the bot closed it, so that is no refusal
+
+
+def mark(marker: Marker, text: str) -> str:
+    # A path must not end the HTML comment, or mention anyone.
+    data = json.dumps(codec.encode(marker))
+    data = re.sub(r"[<>@-]", lambda match: f"\\u{ord(match[0]):04x}", data)
+    return f"<!-- kernelopt:{marker.kind} v{VERSION} {data} -->\n{text}"
+
+
+def read(kind: type[M], body: str | None) -> M | None:
+    """Only the first line counts: the rest may quote anything."""
+    match = _LINE.match(body or "")
+    if match is None or match["kind"] != kind.kind:
+        return None
+    if int(match["version"]) > VERSION:
+        raise BadInput("a newer kernelopt wrote to this pull request: upgrade kernelopt")
+    try:
+        return codec.decode(kind, json.loads(match["data"]))
+    except ValueError:
+        return None
+
+
+def is_marked(body: str) -> bool:
+    return _LINE.match(body) is not None
+
+
+def text_of(body: str | None) -> str:
+    body = body or ""
+    return body.partition("\n")[2] if is_marked(body) else body

@@ -1,0 +1,56 @@
+"""What a run on a pull request measures. This reads code, and runs none."""
+
+import shlex
+from dataclasses import dataclass
+
+from kernelopt.bot import changes
+from kernelopt.bot.commands import Command
+from kernelopt.bot.markers import Offer
+from kernelopt.bot.remote import Remote
+from kernelopt.bot.resources import Pull
+from kernelopt.engine.config import Config
+from kernelopt.engine.types import Target
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    targets: tuple[Target, ...]
+    reproduce: str
+
+
+class Planner:
+    def __init__(self, remote: Remote, pull: Pull) -> None:
+        self._repo = remote.local
+        self._pull = pull
+        self._base = remote.fetch(f"refs/heads/{pull.base.name}", "base")
+        for sha in (pull.head.sha, pull.tip):
+            remote.fetch_commit(sha, pull.number)
+        # After a merge the base branch holds the change, so compare with what came before it.
+        self._before = self._repo.resolve(f"{pull.tip}^") if pull.is_merged else self._base
+
+    @property
+    def changes_python(self) -> bool:
+        head = self._pull.head.sha
+        changed = self._repo.changes(self._repo.merge_base(self._before, head), head)
+        return any((change.new or change.old or "").endswith(".py") for change in changed)
+
+    def config(self) -> Config:
+        """From the base branch, so that a pull request cannot change the rules that judge it."""
+        return changes.config_at(self._repo, self._base)
+
+    def plan(self, config: Config, command: Command | None, pending: Offer | None) -> Plan:
+        tip = self._pull.tip
+        changed = changes.changed_targets(self._repo, self._before, self._pull.head.sha, config)
+        if command is None or not command.paths:
+            words = ["--base", self._before[:12], "--head", tip[:12]]
+            return Plan(config, changed, shlex.join(["kernelopt", "pr", "--repo", ".", *words]))
+        named = changes.targets_at(self._repo, tip, config, command.paths)
+        # A run's patch takes the place of the follow-up's, so those models are measured too.
+        offered = [target for target in changed if pending and target.path in pending.paths]
+        targets = {target.name: target for target in (*named, *offered)}
+        steps = [
+            ["git", "checkout", tip[:12]],
+            *(["kernelopt", "optimize", name] for name in targets),
+        ]
+        return Plan(config, tuple(targets.values()), " && ".join(map(shlex.join, steps)))

@@ -1,0 +1,74 @@
+"""Whether an event leads to a run. All that needs no GPU is answered here, at once."""
+
+from kernelopt.bot import commands, markers
+from kernelopt.bot.events import Event
+from kernelopt.bot.followup import BRANCH_PREFIX
+from kernelopt.bot.github import GitHub
+from kernelopt.bot.resources import Pull
+from kernelopt.bot.thread import Thread
+
+
+def triage(github: GitHub, event: Event) -> str | None:
+    """Why no run follows, or None if one does."""
+    if event.kind == "comment" and event.command:
+        if not github.can_write(event.author):
+            # No reply, or anyone could make the bot write.
+            github.react(event.comment_id, "-1")
+            return "commands need write permission"
+        if event.command.verb != "run":
+            _answer(github, event, event.command)
+            return f"answered {event.command.verb}"
+        github.react(event.comment_id, "eyes")
+    reason = objection(event, github.pull(event.number))
+    if reason:
+        explain(github, event, reason)
+    return reason
+
+
+def objection(event: Event, pull: Pull) -> str | None:
+    """Why this pull request, as it is now, must not be run for this event. It is Markdown."""
+    if pull.head.name.startswith(BRANCH_PREFIX) and not pull.is_fork:
+        return "This is one of kernelopt's own branches."
+    if event.command is None:
+        if pull.is_fork:
+            return "A fork runs only on `/kernelopt FULL_SHA`."
+        if pull.user and pull.user.is_bot:
+            return "A bot opened this pull request."
+        return "This pull request is a draft." if pull.draft and pull.is_open else None
+    if pull.is_abandoned:
+        return "This pull request is closed."
+    if event.command.sha not in (None, pull.head.sha):
+        return f"That is not the head of this pull request. {_how_to_approve(pull)}"
+    if pull.is_fork and not pull.is_merged and event.command.sha is None:
+        return f"This pull request comes from a fork. {_how_to_approve(pull)}"
+    return None
+
+
+def explain(github: GitHub, event: Event, text: str) -> None:
+    """Someone who commented gets an answer. Otherwise the bot stays silent."""
+    if event.kind == "comment":
+        Thread(github, event.number).reply(event.comment_id, text)
+
+
+def _how_to_approve(pull: Pull) -> str:
+    return (
+        f"Read commit {pull.head.sha}, and if its code may run on your GPU, "
+        f"comment `/kernelopt {pull.head.sha}`."
+    )
+
+
+def _answer(github: GitHub, event: Event, command: commands.Command) -> None:
+    github.react(event.comment_id, "confused" if command.verb == "malformed" else "+1")
+    # A cancel needs no more: each run watches its pull request's comments for one.
+    if command.verb == "status":
+        explain(github, event, _status(Thread(github, event.number)))
+    elif command.verb != "cancel":
+        explain(github, event, commands.HELP)
+
+
+def _status(thread: Thread) -> str:
+    sticky = thread.sticky()
+    if sticky is None:
+        return "No run has started on this pull request."
+    first_paragraph = markers.text_of(sticky.body).partition("\n\n")[0]
+    return f"{first_paragraph}\n\n[Details]({sticky.html_url})"

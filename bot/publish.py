@@ -1,0 +1,130 @@
+"""Turns a finished run into a follow-up, and into the words for the source pull request."""
+
+import itertools
+from dataclasses import dataclass
+
+from kernelopt.bot.followup import BRANCH_PREFIX, FollowUp, Proposal, Standing
+from kernelopt.bot.github import GitHub
+from kernelopt.bot.markers import Offer, Sticky
+from kernelopt.bot.remote import Remote
+from kernelopt.bot.resources import Pull
+from kernelopt.bot.thread import sentence
+from kernelopt.engine import codec, report
+from kernelopt.engine.errors import BadInput
+from kernelopt.engine.rundir import Patch
+from kernelopt.engine.types import GATES, Result
+
+# GitHub takes 65,536 characters in a body. The rest is for a marker and our own sentences.
+REPORT_LIMIT = 55_000
+_MAX_MARKED = 50  # paths and changes in a marker
+_RECENTLY_CLOSED = 100
+
+_DECIDED = ("improved", "kept", "skipped")
+
+
+@dataclass(frozen=True)
+class Publication:
+    state: Sticky
+    comment: str  # for the sticky comment
+    summary: str  # the same with the whole report, for a check run or a job's summary
+    follow_up: Pull | None
+
+
+def is_decided(result: Result) -> bool:
+    return all(target.outcome in _DECIDED for target in result.targets)
+
+
+def find_source(github: GitHub, sha: str) -> Pull:
+    """The pull request whose head, or whose merge, is this commit."""
+    for pulls in (github.pulls("open"), itertools.islice(github.pulls("closed"), _RECENTLY_CLOSED)):
+        found = [
+            pull
+            for pull in pulls
+            if pull.tip == sha
+            and not pull.is_abandoned
+            and not pull.head.name.startswith(BRANCH_PREFIX)
+        ]
+        if len(found) > 1:
+            numbers = " and ".join(str(pull.number) for pull in found)
+            raise BadInput(f"pull requests {numbers} are all at {sha:.12}: choose one with --pr")
+        if found:
+            return found[0]
+    raise BadInput(
+        f"no pull request in {github.repository} is at {sha:.12}, which this run measured: "
+        "push that commit and open one, or measure the new head"
+    )
+
+
+def publish(
+    github: GitHub, remote: Remote, source: Pull, result: Result, patch: Patch
+) -> Publication:
+    """`source` must have been read just now. Doing it twice changes nothing more."""
+    if source.is_abandoned or result.head_sha != source.tip:
+        now = "closed" if source.is_abandoned else f"at {source.tip:.12}"
+        raise BadInput(
+            f"this run measured {result.head_sha!s:.12}, and pull request {source.number} is {now}"
+        )
+    follow_up = FollowUp(github, remote, source)
+    diff = None
+    if patch:
+        commit = _commit(remote, source, result, patch)
+        diff = remote.local.run("diff-tree", "-p", source.tip, commit).decode(errors="replace")
+        if not diff:
+            standing = follow_up.withdraw("its patch is in the branch already")
+        elif source.is_fork and not source.is_merged:
+            standing = Standing("This is a fork, so the patch is below.", undelivered=True)
+        else:
+            standing = follow_up.propose(_proposal(source, result, commit))
+    elif _gain_is_gone(follow_up.pending, result):
+        standing = follow_up.withdraw(f"there is no gain on {source.tip}")
+    else:
+        standing = follow_up.warn_if_outdated()
+    lead = sentence(source.tip, report.headline(result), standing.note)
+    details = report.render(
+        result, patch_diff=diff if standing.undelivered else None, limit=REPORT_LIMIT
+    )
+    summary = f"{lead}\n\n{details}"
+    state = Sticky(source.tip, "settled" if is_decided(result) else "unsettled")
+    return Publication(state, lead if standing.pull else summary, summary, standing.pull)
+
+
+def _commit(remote: Remote, source: Pull, result: Result, patch: Patch) -> str:
+    # A run directory may come from anywhere, so its own claims are held against each other.
+    verified = result.improved and all(
+        {gate.name for gate in target.gates if gate.passed} == set(GATES)
+        for target in result.improved
+    )
+    if not verified:
+        raise BadInput("this run holds a patch that did not pass all four gates")
+    remote.fetch_commit(source.tip, source.number)
+    message = f"Add verified kernel replacements\n\n{report.headline(result)}."
+    return remote.local.commit_patch(source.tip, patch, message)
+
+
+def _proposal(source: Pull, result: Result, commit: str) -> Proposal:
+    # A search does not find the same bytes twice. A change is known by what it replaces.
+    changes = {
+        codec.digest([target.name, replacement.kernels])
+        for target in result.improved
+        for replacement in target.replacements
+    }
+    paths = {target.path for target in result.improved}
+    offer = Offer(
+        source.tip, tuple(sorted(paths)[:_MAX_MARKED]), tuple(sorted(changes)[:_MAX_MARKED])
+    )
+    intro = (
+        f"Follows #{source.number}, and was verified on {source.tip}. "
+        "Close it without merging, and this change is not offered again."
+    )
+    return Proposal(
+        commit,
+        title=f"Faster kernels for #{source.number}",
+        report=f"{report.render(result, limit=REPORT_LIMIT)}\n{intro}",
+        offer=offer,
+    )
+
+
+def _gain_is_gone(offer: Offer | None, result: Result) -> bool:
+    """Not when one of the offer's own targets could not be run or measured."""
+    undecided = {target.path for target in result.targets if target.outcome not in _DECIDED}
+    return offer is not None and not undecided.intersection(offer.paths or undecided)

@@ -1,0 +1,29 @@
+"""`kernelopt action`: the GitHub Action's entry."""
+
+import argparse
+import os
+import traceback
+
+from kernelopt.bot import action, storage
+from kernelopt.bot.pipeline import Engine, Machine
+from kernelopt.cli import shared
+from kernelopt.engine import search
+from kernelopt.engine.errors import CouldNotRun, KerneloptError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    shared.add_host_flags(parser, sandbox="auto")
+
+
+def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
+    # A runner obeys commands in a job's log, and errors quote the repository. So they end here.
+    try:
+        host = shared.host_from(arguments)
+        machine = Machine(engine, storage.Storage(storage.default_root()), host, shared.progress)
+        return action.run(os.environ, machine)
+    except KerneloptError as error:
+        shared.progress(f"kernelopt: {error}")
+        return error.exit_code
+    except Exception:  # noqa: BLE001
+        shared.progress(traceback.format_exc())
+        return CouldNotRun.exit_code

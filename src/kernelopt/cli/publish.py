@@ -1,0 +1,49 @@
+"""`kernelopt publish`: opens or updates the follow-up from a finished run."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from kernelopt.bot import credentials
+from kernelopt.bot.github import GitHub
+from kernelopt.bot.publish import find_source, publish
+from kernelopt.bot.remote import Remote
+from kernelopt.bot.resources import REPOSITORY_NAME
+from kernelopt.bot.thread import Thread
+from kernelopt.engine import report
+from kernelopt.engine.errors import BadInput
+from kernelopt.engine.rundir import RunDirectory
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "It reads GITHUB_TOKEN, and for a server other than github.com, "
+        "GITHUB_API_URL or GITHUB_SERVER_URL."
+    )
+    add = parser.add_argument
+    add("directory", metavar="RUN_DIR", type=Path, help="a finished run of `kernelopt pr`")
+    add("--repository", metavar="OWNER/NAME", help="where to publish (default: GITHUB_REPOSITORY)")
+    add("--pr", metavar="N", type=int, help="the source (default: the one at the measured commit)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    directory = RunDirectory(arguments.directory)
+    result, patch = directory.read_result(), directory.read_patch()
+    if not any(target.outcome in ("improved", "kept") for target in result.targets):
+        print(f"Nothing was measured, so nothing is published. {report.headline(result)}.")
+        return 0
+    if result.head_sha is None:
+        raise BadInput(f"{directory.path} did not measure a commit: make it with `kernelopt pr`")
+    repository = arguments.repository or os.environ.get("GITHUB_REPOSITORY", "")
+    if not REPOSITORY_NAME.fullmatch(repository):
+        raise BadInput("name the repository as OWNER/NAME, in --repository or GITHUB_REPOSITORY")
+    github = GitHub(credentials.require(os.environ), repository)
+    source = github.pull(arguments.pr) if arguments.pr else find_source(github, result.head_sha)
+    with tempfile.TemporaryDirectory(prefix="kernelopt-") as folder:
+        remote = Remote(github, Path(folder), shallow=True)
+        publication = publish(github, remote, source, result, patch)
+    Thread(github, source.number).set_sticky(publication.state, publication.comment)
+    print(publication.comment.partition("\n")[0].replace("**", ""))
+    print((publication.follow_up or source).html_url)
+    return 0

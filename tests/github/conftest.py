@@ -1,0 +1,49 @@
+import os
+
+import pytest
+
+from kernelopt.bot import api, watch
+from tests.support import fake_github
+from tests.support import gitea as gitea_server
+from tests.support.bot import Bot
+from tests.support.project import Project
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """Nothing of the machine's own GitHub settings gets in, and waits are short."""
+    for name in list(os.environ):
+        if name.startswith(("GITHUB_", "KERNELOPT_", "OPENAI_", "RUNNER_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(api, "FIRST_BACKOFF_S", 0.01)
+    monkeypatch.setattr(watch, "POLL_S", 0.1)
+
+
+@pytest.fixture(scope="session")
+def gitea():
+    with gitea_server.start() as server, gitea_server.checked_against_the_spec(server):
+        yield server
+
+
+@pytest.fixture
+def on_gitea(gitea, tmp_path):
+    yield Project(gitea, tmp_path).start()
+    assert not gitea.faults
+
+
+@pytest.fixture
+def fake(tmp_path):
+    with fake_github.start(tmp_path / "github") as server:
+        yield server
+    assert not server.faults
+
+
+@pytest.fixture
+def project(fake, tmp_path):
+    return Project(fake, tmp_path).start()
+
+
+@pytest.fixture
+def bot(project, tmp_path):
+    return Bot(project, tmp_path)
