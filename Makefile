@@ -1,0 +1,37 @@
+# Every target sets up what it needs, in .venv and .tools. PYTHON must be 3.11 or newer.
+PYTHON ?= python3
+BIN := .venv/bin
+
+# The CPU build of torch pins no triton, and the Triton interpreter's fixes depend on its version.
+ifeq ($(shell nvidia-smi -L 2>/dev/null),)
+TORCH ?= torch==2.13.0 triton==3.7.1
+else
+TORCH ?= torch==2.13.0
+endif
+
+.PHONY: demo test lint
+
+demo: .venv/.installed
+	$(BIN)/kernelopt demo
+
+test: .venv/.installed-dev
+	-PYTHON=$(BIN)/python scripts/install-test-tools.sh
+	$(BIN)/pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit("kernelopt needs Python 3.11 or newer: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check $(TORCH) --editable .
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check $(TORCH) --editable '.[dev]'
+	@touch $@ .venv/.installed
