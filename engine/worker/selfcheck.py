@@ -1,0 +1,57 @@
+"""For `kernelopt doctor`: tries what a worker needs, and prints one line of JSON.
+
+It is run as text under the user's interpreter, so it imports nothing of kernelopt.
+"""
+
+import importlib
+import json
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Callable
+
+
+def version(package: str) -> str:
+    return str(importlib.import_module(package).__version__)
+
+
+def gpu() -> str:
+    import torch
+
+    (torch.ones(1, device="cuda") + 1).item()
+    properties = torch.cuda.get_device_properties(0)
+    return f"{properties.name}, sm_{properties.major}{properties.minor}"
+
+
+def compiler() -> str:
+    """Triton builds a launcher in C for each kernel."""
+    program = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or "gcc"
+    words = [
+        *shlex.split(program),
+        "-fsyntax-only",
+        f"-I{sysconfig.get_path('include')}",
+        "-xc",
+        "-",
+    ]
+    built = subprocess.run(words, input="#include <Python.h>", capture_output=True, text=True)
+    if built.returncode:
+        raise RuntimeError(built.stderr)
+    return program
+
+
+def attempt(probe: Callable[..., str], *arguments: str) -> tuple[bool, str]:
+    try:
+        return True, probe(*arguments)
+    except Exception as error:  # noqa: BLE001 (a broken installation can raise anything)
+        return False, str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+if __name__ == "__main__":
+    answers = {package: attempt(version, package) for package in ("torch", "triton", "numpy")}
+    answers["python"] = attempt(platform.python_version)
+    answers["gpu"] = attempt(gpu)
+    answers["compiler"] = attempt(compiler)
+    print("\n" + json.dumps(answers))
