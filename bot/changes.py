@@ -62,16 +62,21 @@ def targets_at(
     return tuple({target.name: target for target in named}.values())
 
 
-def models_without_inputs(repo: Repository, sha: str, config: Config) -> tuple[Target, ...]:
-    """The files with an `nn.Module` that no target imports, as skipped targets."""
+def survey(repo: Repository, sha: str) -> tuple[Target, ...]:
+    """For a first config: files in KernelBench form, evident factories, and skipped modules."""
     tree = SourceTree(repo, sha)
-    graph = tree.import_graph(target.path for target in _known(tree, config))
-    return tuple(_without_inputs(tree, set(tree.mentioning("torch")) - graph.imports.keys()))
+    targets = _known(tree, Config())
+    modules = {t.path for t in _without_inputs(tree, tree.mentioning("torch"))}
+    for path, text in tree.read(sorted(modules - {target.path for target in targets})):
+        found = source.factories(text or "")
+        targets += [Target(f"{path}:{name}", path, factory=name) for name in found]
+    imported = tree.import_graph(target.path for target in targets).imports.keys()
+    return (*targets, *_without_inputs(tree, modules - imported))
 
 
-def config_lines(path: str) -> str:
-    """The entry under `targets:` for a factory named `build` in this file."""
-    model = f"{path}:build"
+def config_line(path: str, factory: str = "build") -> str:
+    """An entry for the config's list of targets."""
+    model = f"{path}:{factory}"
     return f"  - model: {model if re.fullmatch(r'[A-Za-z0-9_./:-]+', model) else json.dumps(model)}"
 
 
@@ -142,5 +147,5 @@ def _why_skipped(path: str, classes: Sequence[str], awaits_merge: bool) -> str:
     return (
         f"no inputs are known for {names}. Add a function `build` that returns "
         f"(module, inputs), and these lines to {CONFIG_PATHS[0]}:\n"
-        f"targets:\n{config_lines(path)}"
+        f"targets:\n{config_line(path)}"
     )

@@ -54,6 +54,33 @@ def module_classes(source: str) -> list[str]:
     return found
 
 
+def factories(source: str) -> list[str]:
+    """Functions that take nothing, and plainly return one of this file's modules and a sequence."""
+    tree, classes = _parse(source), module_classes(source)
+    return [
+        node.name
+        for node in (tree.body if tree else ())
+        if isinstance(node, ast.FunctionDef) and _is_factory(node, classes)
+    ]
+
+
+def _is_factory(function: ast.FunctionDef, classes: list[str]) -> bool:
+    parameters = function.args
+    required = len(parameters.posonlyargs + parameters.args) - len(parameters.defaults)
+    if required or None in parameters.kw_defaults:
+        return False
+    assigned: dict[str, ast.expr] = {}
+    for statement in function.body:
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=name)], value=value):
+                assigned[name] = value
+            case ast.Return(value=ast.Tuple(elts=[_, _] as pair)):
+                module, inputs = (assigned.get(getattr(part, "id", ""), part) for part in pair)
+                builds = any(getattr(node, "id", None) in classes for node in ast.walk(module))
+                return builds and isinstance(inputs, (ast.List, ast.Tuple, ast.ListComp))
+    return False
+
+
 def _parse(source: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings():

@@ -12,6 +12,7 @@ from kernelopt.engine.errors import KerneloptError
 COMMANDS = {
     "pr": "optimize the models that a change reaches, and make a follow-up branch",
     "optimize": "search for faster kernels for one model",
+    "init": "write the workflow and a config for this repository",
     "doctor": "check this machine, and give the fix for what it lacks",
     "publish": "open or update the follow-up pull request from a finished run",
     "action": "handle one event in GitHub Actions",

@@ -1,0 +1,107 @@
+"""`kernelopt init`: writes the workflow and a first config. It never replaces a file."""
+
+import argparse
+import json
+import re
+from collections.abc import Sequence
+from importlib import metadata, resources
+from pathlib import Path
+
+from kernelopt.bot import changes
+from kernelopt.bot.git import Repository
+from kernelopt.cli import shared
+from kernelopt.engine.config import CONFIG_PATHS
+from kernelopt.engine.errors import BadInput
+from kernelopt.engine.rundir import write_atomically
+from kernelopt.engine.types import Target
+
+_WORKFLOW_PATHS = (".github/workflows/kernelopt.yml", ".github/workflows/kernelopt.yaml")
+_PLACEHOLDER = "OWNER/kernelopt@COMMIT"
+_MAX_SUGGESTIONS = 50
+
+_CONFIG = """\
+# The models that kernelopt may optimize. Each needs a function that takes no arguments and
+# returns (module, inputs), with the shapes and dtypes of production. Files in KernelBench
+# form need no entry.
+targets:
+{entries}
+
+# budget: 10m
+# min-speedup: 1.03
+"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--repo", metavar="DIR", type=Path, default=Path(), help="the repository (default: here)")
+    add(
+        "--action",
+        metavar="OWNER/NAME@REF",
+        help="kernelopt's repository on GitHub (default: the one that it was installed from)",
+    )
+    add("--python", metavar="PATH", help="the runner's interpreter with your model's packages")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.action and not re.fullmatch(r"[\w.-]+/[\w./-]+@[\w./-]+", arguments.action):
+        raise BadInput(f"--action: {arguments.action!r} is not OWNER/NAME@REF")
+    repo = Repository.containing(arguments.repo)
+    if not (repo.path / ".git").exists():
+        raise BadInput(f"{repo.path} has no working tree to write to")
+    head = repo.find("HEAD")
+    found = changes.survey(repo, head) if head else ()
+    action = arguments.action or _installed_from() or _PLACEHOLDER
+    new_config = _create(repo.path, CONFIG_PATHS, _config(found))
+    new_workflow = _create(repo.path, _WORKFLOW_PATHS, _workflow(action, arguments.python))
+    steps = []
+    if new_config:
+        ready = sum(not target.skip_reason for target in found)
+        shared.say(f"Committed models: {ready} with inputs, {len(found) - ready} without.")
+        if ready < len(found) or not found:
+            steps.append(f"Give your models a factory, and list them in {CONFIG_PATHS[0]}.")
+    if new_workflow and action == _PLACEHOLDER:
+        steps.append(f"In the workflow, replace {_PLACEHOLDER} with kernelopt's repository.")
+    steps += [
+        "Add a self-hosted runner with the label `gpu`, and run `kernelopt doctor` on it.",
+        'In Settings > Actions, tick "Allow GitHub Actions to create and approve pull requests".',
+        "Commit both files to the default branch.",
+    ]
+    shared.say("\n".join(["", "Next:", *(f"{n}. {step}" for n, step in enumerate(steps, 1))]))
+    return 0
+
+
+def _create(root: Path, names: Sequence[str], text: str) -> bool:
+    for name in names:
+        if (root / name).exists() or (root / name).is_symlink():
+            shared.say(f"Kept {name}, which already exists.")
+            return False
+    write_atomically(root / names[0], text.encode())
+    shared.say(f"Wrote {names[0]}.")
+    return True
+
+
+def _config(found: Sequence[Target]) -> str:
+    entries = [changes.config_line(t.path, t.factory) for t in found if t.factory]
+    lacking = [target.path for target in found if target.skip_reason][:_MAX_SUGGESTIONS]
+    suggested = lacking or ([] if entries else ["src/net.py"])
+    entries += [f"  # {changes.config_line(path).lstrip()}" for path in suggested]
+    return _CONFIG.format(entries="\n".join(entries))
+
+
+def _workflow(action: str, python: str | None) -> str:
+    text = resources.files("kernelopt.bot").joinpath("workflow.yml").read_text()
+    if python:
+        step_inputs = f"with:\n          python: {json.dumps(python)}"
+        text = re.sub(r"# with:\n.*", lambda _: step_inputs, text)
+    return text.replace(_PLACEHOLDER, action)
+
+
+def _installed_from() -> str | None:
+    """pip records the URL and commit of what it installs from git."""
+    try:
+        origin = json.loads(metadata.distribution("kernelopt").read_text("direct_url.json") or "{}")
+    except metadata.PackageNotFoundError:
+        return None
+    name = re.search(r"[/@]github\.com/([\w.-]+/[\w.-]+?)(\.git)?/?$", origin.get("url", ""))
+    commit = origin.get("vcs_info", {}).get("commit_id")
+    return f"{name[1]}@{commit}" if name and commit else None

@@ -1,0 +1,78 @@
+import json
+
+import pytest
+import yaml
+
+from kernelopt.cli import main
+from kernelopt.engine import config
+from tests.support.local_repo import CONFIG, FACTORY, KERNELBENCH, LocalRepo
+
+WORKFLOW = ".github/workflows/kernelopt.yml"
+NO_INPUTS = FACTORY.partition("def build")[0]
+
+
+@pytest.fixture
+def repo(tmp_path):
+    return LocalRepo(tmp_path / "repo")
+
+
+def init(repo, *flags):
+    return main(["init", "--repo", str(repo.path), *flags])
+
+
+def step(repo):
+    return yaml.safe_load((repo.path / WORKFLOW).read_text())["jobs"]["kernelopt"]["steps"][-1]
+
+
+def test_factories_are_listed_and_other_modules_only_suggested(repo, capsys):
+    functions = """
+def large(width=8):
+    net = Net().half()
+    cases = [(torch.ones(n, width),) for n in (1, 2)]
+    return net, cases
+
+def sized(width):
+    return Net(), [torch.ones(width)]
+
+def with_optimizer():
+    net = Net()
+    return net, torch.optim.SGD(net.parameters())
+"""
+    models = {"net.py": f"import layer\n{FACTORY}{functions}", "bench.py": KERNELBENCH}
+    repo.commit({**models, "layer.py": NO_INPUTS, "loose.py": NO_INPUTS})
+
+    assert init(repo, "--action", "team/kernelopt@v1", "--python", "/opt/my env/python") == 0
+
+    assert [t.name for t in config.load(repo.path).targets] == ["net.py:build", "net.py:large"]
+    assert "3 with inputs, 1 without" in capsys.readouterr().out
+    uncommented = (repo.path / CONFIG).read_bytes().replace(b"# - ", b"- ")
+    assert config.parse(uncommented, CONFIG).targets[-1].name == "loose.py:build"
+    assert step(repo) == {"uses": "team/kernelopt@v1", "with": {"python": "/opt/my env/python"}}
+
+
+def test_an_empty_repository_gets_files_that_load(repo, capsys):
+    assert init(repo) == 0
+    assert config.load(repo.path) == config.Config()
+    assert f"replace {step(repo)['uses']}" in capsys.readouterr().out
+
+
+def test_the_action_is_the_commit_that_was_installed(repo, tmp_path, monkeypatch):
+    origin = {"url": "https://github.com/team/kernelopt.git", "vcs_info": {"commit_id": "abc"}}
+    (tmp_path / "kernelopt-1.dist-info").mkdir()
+    (tmp_path / "kernelopt-1.dist-info/METADATA").write_text("Name: kernelopt")
+    (tmp_path / "kernelopt-1.dist-info/direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.syspath_prepend(tmp_path)
+    init(repo)
+    assert step(repo) == {"uses": "team/kernelopt@abc"}
+
+
+def test_existing_files_are_kept(repo):
+    repo.commit({".github/kernelopt.yaml": "budget: 1m", WORKFLOW: "mine"})
+    assert init(repo) == 0
+    assert repo.git("status", "--porcelain") == ""
+
+
+def test_bad_input_writes_nothing(repo, tmp_path):
+    assert init(repo, "--action", "kernelopt") == 2
+    assert main(["init", "--repo", str(tmp_path / "missing")]) == 2
+    assert not (repo.path / ".github").exists()
