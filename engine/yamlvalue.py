@@ -117,9 +117,11 @@ def read_document(content: bytes, filename: str) -> Value:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, (error.context, error.problem)))
         hint = " (indent with spaces, not tabs)" if "'\\t'" in problem else ""
+        if (position := text.find("\xa0")) >= 0:
+            hint += f" (line {_line_at(text, position)} has a no-break space)"
         raise BadInput(f"{filename}:{line}: not valid YAML: {problem}{hint}") from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        line = _line_at(text, error.position)
         raise BadInput(f"{filename}:{line}: remove the control character on this line") from None
     except RecursionError:
         raise BadInput(f"{filename}: values are nested too deeply") from None
@@ -133,6 +135,10 @@ def _decode(content: bytes, filename: str) -> str:
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{filename}:{line}: cannot be decoded: save the file as UTF-8") from None
+
+
+def _line_at(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
 
 
 def _suggest(word: str, known: Iterable[str]) -> str:

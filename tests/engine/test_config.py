@@ -92,6 +92,7 @@ def test_how_it_was_saved_does_not_matter(content):
         ("targets:\n  - model: a.py\n    compile: {mode: default, options: {}}", 3, "not both"),
         ("targets:\n  - model: a.py\n    compile: {options: {a: !!int x}}", 3, "finite number"),
         ("targets:\n\t- model: a.py", 2, "not tabs"),
+        ("budget:\xa01m\nblocking: true", 2, "line 1 has a no-break space"),
         ("budget: 1m\n---\nbudget: 2m", 2, "single document"),
         ("budget: 1m\nllm: \x07", 2, "control character"),
         ("targets: &loop [*loop]", 1, "not a list"),

@@ -83,6 +83,12 @@ def new_run_directory(arguments: argparse.Namespace) -> RunDirectory:
     return RunDirectory(out)
 
 
+def say(text: str) -> None:
+    """On stdout, which unlike stderr raises at a character that its encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(report.printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 def progress(text: str) -> None:
     print(report.printable(text), file=sys.stderr, flush=True)
 
@@ -98,7 +104,7 @@ def finish(
         fields = {**codec.encode(result), "run_directory": str(directory.path), **(extra or {})}
         print(json.dumps(fields, indent=1))
     else:
-        print(f"{report.terminal(result)}\n\nReport: {directory.report}", flush=True)
+        say(f"{report.terminal(result)}\n\nReport: {directory.report}")
     for target in result.targets:
         if target.outcome == "failed":
             progress(f"kernelopt: {target.name}: {target.reason}")

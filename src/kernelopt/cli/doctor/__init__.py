@@ -9,7 +9,7 @@ from pathlib import Path
 from kernelopt.cli import shared
 from kernelopt.cli.doctor import machine, services
 from kernelopt.cli.doctor.finding import Finding
-from kernelopt.engine import codec, report
+from kernelopt.engine import codec
 from kernelopt.engine.errors import CouldNotRun
 from kernelopt.engine.types import SCHEMA, Host
 
@@ -27,8 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         findings.append(finding)
         if not arguments.json:
             fix = f"\n{'':<19}Fix: {finding.fix}" if finding.fix else ""
-            line = f"{finding.status:<9}{finding.name:<10}{finding.detail}{fix}"
-            print(report.printable(line), flush=True)
+            shared.say(f"{finding.status:<9}{finding.name:<10}{finding.detail}{fix}")
     if arguments.json:
         print(json.dumps({"schema": SCHEMA, "checks": codec.encode(findings)}, indent=1))
     return CouldNotRun.exit_code if any(each.status == "failed" for each in findings) else 0
