@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator
 
-REPLACEMENTS_FOLDER = "kernelopt_replacements"
+from kernelopt.engine.manifest import FOLDER
 
 _KERNELBENCH_NAMES = ("Model", "get_inputs", "get_init_inputs")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -94,7 +94,9 @@ def _meaning(source: str) -> list[object] | str:
     tree = _parse(source)
     if tree is None:
         return source
-    tree.body = [node for node in tree.body if not _activates_replacements(node)]
+    # By line, since the activating one also imports what it needs.
+    activating = {node.lineno for node in tree.body if _activates_replacements(node)}
+    tree.body = [node for node in tree.body if node.lineno not in activating]
     # Not ast.dump, which recurses, and so fails on a long chain of operators.
     meaning: list[object] = []
     pending: list[object] = [tree]
@@ -118,10 +120,8 @@ def _does_nothing(node: object) -> bool:
 
 
 def _activates_replacements(statement: ast.stmt) -> bool:
-    return isinstance(statement, (ast.Expr, ast.Import, ast.ImportFrom)) and any(
-        isinstance(value, str) and REPLACEMENTS_FOLDER in value
-        for node in ast.walk(statement)
-        for _, value in ast.iter_fields(node)
+    return isinstance(statement, ast.Expr) and any(
+        isinstance(node, ast.Constant) and node.value == FOLDER for node in ast.walk(statement)
     )
 
 

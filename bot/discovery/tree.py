@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from kernelopt.bot.discovery import source
 from kernelopt.bot.discovery.imports import ImportResolver, Imports
 from kernelopt.bot.git import GitError, Repository
+from kernelopt.engine import manifest
 
 MAX_SOURCE_BYTES = 2 * 1024 * 1024
 
 
 def is_source(path: str) -> bool:
-    return path.endswith(".py") and source.REPLACEMENTS_FOLDER not in path.split("/")
+    return path.endswith(".py") and manifest.FOLDER not in path.split("/")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from kernelopt.bot import changes
-from kernelopt.engine import config
+from kernelopt.engine import config, patch
 from kernelopt.engine.errors import BadInput
 from tests.support.local_repo import CONFIG, FACTORY, KERNELBENCH, LocalRepo
 
@@ -92,10 +92,9 @@ def test_what_does_not_use_a_file_is_not_reached(repo, statement):
         KERNELBENCH.replace("(4, 8)", "(\n4,\n8,\n)"),
         codecs.BOM_UTF8 + KERNELBENCH.replace("\n", "\r\n").encode(),
         ("# coding: latin-1\n# é\n" + KERNELBENCH).encode("latin-1"),
-        KERNELBENCH + "from . import kernelopt_replacements  # noqa\n",
-        KERNELBENCH + '__import__("runpy").run_path(__file__ + "/../kernelopt_replacements")\n',
+        patch.activated(KERNELBENCH.encode()),
     ],
-    ids=["comment", "docstrings", "layout", "bom and crlf", "latin-1", "import line", "call line"],
+    ids=["comment", "docstrings", "layout", "bom and crlf", "latin-1", "activated"],
 )
 def test_a_change_to_no_code_names_nothing(repo, content):
     after = {"m.py": content, "kernelopt_replacements/kernel.py": KERNELBENCH}

@@ -17,6 +17,7 @@ from kernelopt.engine.config import parse_duration, parse_speedup
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.rundir import RunDirectory
 from kernelopt.engine.types import Host, Result, Settings
+from kernelopt.engine.workspace import default_cache
 
 
 def add_search_flags(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +69,7 @@ def host_from(arguments: argparse.Namespace) -> Host:
 
 def new_run_directory(arguments: argparse.Namespace) -> RunDirectory:
     if arguments.out is None:
-        runs = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernelopt", "runs")
+        runs = default_cache().with_name("runs")
         runs.mkdir(parents=True, exist_ok=True)
         folder = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=runs)
         return RunDirectory(Path(folder).absolute())

@@ -1,0 +1,131 @@
+"""`kernelopt pr`: the bot's job on a local repository."""
+
+import argparse
+import json
+import shlex
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from kernelopt.bot import changes
+from kernelopt.bot.git import GitError, Repository
+from kernelopt.cli import shared
+from kernelopt.engine import report, search
+from kernelopt.engine.config import Config
+from kernelopt.engine.errors import BadInput, CouldNotRun
+from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.types import SCHEMA, Job, Result, Target
+
+Engine = Callable[[Job, RunDirectory, Callable[[str], None]], Result]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--repo", metavar="DIR", type=Path, default=Path(), help="the repository (default: here)")
+    add("--base", metavar="REF", required=True, help="the branch that the change is meant for")
+    add("--head", metavar="REF", default="HEAD", help="the change (default: HEAD)")
+    add("--list", action="store_true", help="only name the targets; none of their code is run")
+    shared.add_search_flags(parser)
+
+
+def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
+    repo = Repository.containing(arguments.repo)
+    base, head = repo.resolve(arguments.base), repo.resolve(arguments.head)
+    config, targets = _discover(repo, base, head)
+    if arguments.list:
+        return _list(repo, head, targets, arguments.json)
+    settings = shared.settings_from(arguments, config.settings)
+    host = shared.host_from(arguments)
+    name = _head_name(repo, arguments.head, head)
+    directory = shared.new_run_directory(arguments)
+    with repo.export(head) as root:
+        job = Job(str(root), targets, settings, host, head, _command(arguments, base, head))
+        result = engine(job, directory, shared.progress)
+    branch = refusal = None
+    if result.improved:
+        try:
+            branch = _make_branch(repo, f"kernelopt/{name}", head, directory)
+        except CouldNotRun as error:
+            refusal = error
+    exit_code = shared.finish(result, directory, arguments, {"branch": branch})
+    if refusal:
+        raise CouldNotRun(f"{refusal}. The verified patch is in {directory.diff}")
+    if branch and not arguments.json:
+        shared.say(f"Branch: {branch}")
+    return exit_code
+
+
+def _discover(repo: Repository, base: str, head: str) -> tuple[Config, tuple[Target, ...]]:
+    """The base's config rules, as for the bot. Here the head is trusted to add targets, too."""
+    at_base, at_head = changes.find_config(repo, base), changes.find_config(repo, head)
+    config = at_base or at_head or Config()
+    proposed = at_head.targets if at_head else ()
+    earlier = changes.config_at(repo, repo.merge_base(base, head)) if at_base else Config()
+    old_names = {target.name for target in (*earlier.targets, *(at_base or earlier).targets)}
+    added = [target for target in proposed if target.name not in old_names]
+    if at_base and at_head and at_head not in (at_base, earlier):
+        shared.progress(
+            "The head changes the config. Targets that it adds count here; "
+            "all else comes from the base."
+        )
+        config = replace(config, targets=(*config.targets, *added))
+    # A misspelled path would otherwise be silent for ever, since no change can reach it.
+    missing = [target for target in proposed if _is_missing(repo, head, target)]
+    targets = (*changes.changed_targets(repo, base, head, config), *added, *missing)
+    return config, tuple({target.name: target for target in targets}.values())
+
+
+def _is_missing(repo: Repository, sha: str, target: Target) -> bool:
+    return not target.skip_reason and not repo.entries(sha, target.path)
+
+
+def _list(repo: Repository, head: str, targets: tuple[Target, ...], as_json: bool) -> int:
+    if as_json:
+        listed = [
+            {"name": target.name, "path": target.path, "kind": target.kind}
+            | ({"outcome": "skipped", "reason": target.skip_reason} if target.skip_reason else {})
+            for target in targets
+        ]
+        print(json.dumps({"schema": SCHEMA, "targets": listed}, indent=1))
+    else:
+        for target in targets:
+            shared.say(target.name)
+            if target.skip_reason:
+                shared.progress(f"  skipped: {target.skip_reason}")
+        if not targets:
+            shared.progress("The change reaches no model.")
+    if missing := [target.path for target in targets if _is_missing(repo, head, target)]:
+        raise BadInput(f"the config names {', '.join(missing)}, which the head does not have")
+    return 0
+
+
+def _head_name(repo: Repository, ref: str, sha: str) -> str:
+    """The branch or tag that `ref` stands for, without its remote; or else the short SHA."""
+    try:
+        full = repo.text("rev-parse", "--verify", "--symbolic-full-name", "--end-of-options", ref)
+    except GitError:
+        full = ""
+    name = full.split("/", 3 if full.startswith("refs/remotes/") else 2)[-1]
+    return name if full.startswith("refs/") else sha[:12]
+
+
+def _command(arguments: argparse.Namespace, base: str, head: str) -> str:
+    words = ["kernelopt", "pr", "--repo", ".", "--base", base[:12], "--head", head[:12]]
+    for flag in ("budget", "min-speedup", "library-calls", "llm"):
+        if value := getattr(arguments, flag.replace("-", "_")):
+            words += [f"--{flag}", value]
+    return shlex.join(words)
+
+
+def _make_branch(repo: Repository, branch: str, head: str, directory: RunDirectory) -> str:
+    ref = f"refs/heads/{branch}"
+    previous = repo.find(ref)
+    if previous and not repo.is_bot_commit(previous):
+        raise CouldNotRun(f"{branch} has a commit that is not kernelopt's, so it was left alone")
+    if repo.text("for-each-ref", "--format=%(worktreepath)", ref):
+        raise CouldNotRun(f"{branch} is checked out, so it was left alone")
+    message = f"Add verified kernel replacements\n\n{report.headline(directory.read_result())}."
+    commit = repo.commit_patch(head, directory.read_patch(), message)
+    # With the old value, git refuses if someone has committed there since we looked.
+    repo.run("update-ref", "-m", "kernelopt pr", ref, commit, previous or "")
+    return branch
