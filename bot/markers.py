@@ -2,13 +2,16 @@
 
 import json
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Protocol, TypeVar
 
 from kernelopt.engine import codec
 from kernelopt.engine.errors import BadInput
+from kernelopt.engine.types import Result
 
 VERSION = 1
+MAX_DIGESTS = 150  # in one list, which then takes 3,000 characters
 
 _LINE = re.compile(r"<!-- kernelopt:(?P<kind>[a-z-]+) v(?P<version>\d{1,6}) (?P<data>\{.*\}) -->")
 
@@ -43,15 +46,24 @@ class Offer:
 
     kind: ClassVar[str] = "follow-up"
     sha: str = ""  # the commit that was measured
+    # Digests: they are short, and cannot end the HTML comment.
     paths: tuple[str, ...] = ()  # of the targets that it speeds up
-    changes: tuple[str, ...] = ()  # one digest for each piece of a model that it replaces
+    changes: tuple[str, ...] = ()  # of the pieces of those that it replaces
     withdrawn: bool = False  # the bot closed it, so that is no refusal
+
+    @classmethod
+    def of(cls, result: Result) -> "Offer":
+        # A search does not find the same bytes twice, so a change is known by what it replaces.
+        changes = [(t.name, r.kernels) for t in result.improved for r in t.replacements]
+        paths = [target.path for target in result.improved]
+        return cls(result.head_sha or "", _digests(paths), _digests(changes))
+
+    def may_cover(self, path: str) -> bool:
+        return not self.paths or codec.digest(path) in self.paths
 
 
 def mark(marker: Marker, text: str) -> str:
-    # A path must not end the HTML comment, or mention anyone.
     data = json.dumps(codec.encode(marker))
-    data = re.sub(r"[<>@-]", lambda match: f"\\u{ord(match[0]):04x}", data)
     return f"<!-- kernelopt:{marker.kind} v{VERSION} {data} -->\n{text}"
 
 
@@ -75,3 +87,7 @@ def is_marked(body: str) -> bool:
 def text_of(body: str | None) -> str:
     body = body or ""
     return body.partition("\n")[2] if is_marked(body) else body
+
+
+def _digests(values: Iterable[object]) -> tuple[str, ...]:
+    return tuple(sorted(set(map(codec.digest, values)))[:MAX_DIGESTS])

@@ -47,7 +47,7 @@ class Planner:
             return Plan(config, changed, shlex.join(["kernelopt", "pr", "--repo", ".", *words]))
         named = changes.targets_at(self._repo, tip, config, command.paths)
         # A run's patch takes the place of the follow-up's, so those models are measured too.
-        offered = [target for target in changed if pending and target.path in pending.paths]
+        offered = [target for target in changed if pending and pending.may_cover(target.path)]
         targets = {target.name: target for target in (*named, *offered)}
         steps = [
             ["git", "checkout", tip[:12]],

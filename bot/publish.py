@@ -9,14 +9,13 @@ from kernelopt.bot.markers import Offer, Sticky
 from kernelopt.bot.remote import Remote
 from kernelopt.bot.resources import Pull
 from kernelopt.bot.thread import sentence
-from kernelopt.engine import codec, report
+from kernelopt.engine import report
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.rundir import Patch
 from kernelopt.engine.types import GATES, Result
 
 # GitHub takes 65,536 characters in a body. The rest is for a marker and our own sentences.
 REPORT_LIMIT = 55_000
-_MAX_MARKED = 50  # paths and changes in a marker
 _RECENTLY_CLOSED = 100
 
 _DECIDED = ("improved", "kept", "skipped")
@@ -102,16 +101,6 @@ def _commit(remote: Remote, source: Pull, result: Result, patch: Patch) -> str:
 
 
 def _proposal(source: Pull, result: Result, commit: str) -> Proposal:
-    # A search does not find the same bytes twice. A change is known by what it replaces.
-    changes = {
-        codec.digest([target.name, replacement.kernels])
-        for target in result.improved
-        for replacement in target.replacements
-    }
-    paths = {target.path for target in result.improved}
-    offer = Offer(
-        source.tip, tuple(sorted(paths)[:_MAX_MARKED]), tuple(sorted(changes)[:_MAX_MARKED])
-    )
     intro = (
         f"Follows #{source.number}, and was verified on {source.tip}. "
         "Close it without merging, and this change is not offered again."
@@ -120,11 +109,11 @@ def _proposal(source: Pull, result: Result, commit: str) -> Proposal:
         commit,
         title=f"Faster kernels for #{source.number}",
         report=f"{report.render(result, limit=REPORT_LIMIT)}\n{intro}",
-        offer=offer,
+        offer=Offer.of(result),
     )
 
 
 def _gain_is_gone(offer: Offer | None, result: Result) -> bool:
     """Not when one of the offer's own targets could not be run or measured."""
-    undecided = {target.path for target in result.targets if target.outcome not in _DECIDED}
-    return offer is not None and not undecided.intersection(offer.paths or undecided)
+    undecided = [target.path for target in result.targets if target.outcome not in _DECIDED]
+    return offer is not None and not any(map(offer.may_cover, undecided))

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from kernelopt.bot import api, watch
-from tests.support import fake_github
+from tests.support import fake_github, standin
 from tests.support import gitea as gitea_server
 from tests.support.bot import Bot
 from tests.support.project import Project
@@ -16,6 +16,7 @@ def isolated(monkeypatch, tmp_path):
         if name.startswith(("GITHUB_", "KERNELOPT_", "OPENAI_", "RUNNER_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv(standin.HURRY, "1")
     monkeypatch.setattr(api, "FIRST_BACKOFF_S", 0.01)
     monkeypatch.setattr(watch, "POLL_S", 0.1)
 

@@ -6,6 +6,7 @@ import json
 import re
 from dataclasses import dataclass
 
+from jsonschema.validators import extend
 from openapi_schema_validator import OAS30Validator
 
 from tests.support.servers import installed
@@ -96,13 +97,21 @@ def _json_schema(node):
 
 
 def _faults(schema, value):
-    validator = OAS30Validator({**schema, "components": _spec()["components"]})
-    return [
-        f"{error.json_path}: {error.message:.200}"
-        for error in validator.iter_errors(value)
-        # The spec's nullable enums do not list null.
-        if not (error.instance is None and error.schema.get("nullable"))
-    ]
+    validator = _Validator({**schema, "components": _spec()["components"]})
+    return [f"{error.json_path}: {error.message:.200}" for error in validator.iter_errors(value)]
+
+
+def _allowing_null(keyword):
+    def check(validator, expected, value, schema):
+        if value is None and schema.get("nullable"):
+            return ()
+        return OAS30Validator.VALIDATORS[keyword](validator, expected, value, schema)
+
+    return check
+
+
+# GitHub writes `nullable` beside these, where OpenAPI 3.0 gives it no effect.
+_Validator = extend(OAS30Validator, {k: _allowing_null(k) for k in ("enum", "allOf", "anyOf")})
 
 
 def _complete(schema, value):
@@ -112,7 +121,8 @@ def _complete(schema, value):
     if not isinstance(value, dict):
         return value
     fields = schema.get("properties", {})
-    missing = {n: _placeholder(fields[n]) for n in schema.get("required", ()) if n not in value}
+    required = (name for name in schema.get("required", ()) if name not in value)
+    missing = {name: _placeholder(fields.get(name, {})) for name in required}
     return {name: _complete(fields.get(name, {}), v) for name, v in {**missing, **value}.items()}
 
 

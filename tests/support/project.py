@@ -25,6 +25,14 @@ def git(folder, *arguments):
     return done.stdout.decode().removesuffix("\n")
 
 
+def bot_environment(forge):
+    return {
+        "GITHUB_API_URL": forge.bot_api_url,
+        "GITHUB_SERVER_URL": forge.server_url,
+        "GITHUB_TOKEN": forge.tokens[BOT],
+    }
+
+
 class Project:
     def __init__(self, forge, folder):
         self.forge = forge
@@ -39,12 +47,7 @@ class Project:
         return f"{server}/{user}/{self.name}.git"
 
     def bot_environment(self):
-        return {
-            "GITHUB_API_URL": self.forge.bot_api_url,
-            "GITHUB_SERVER_URL": self.forge.server_url,
-            "GITHUB_REPOSITORY": self.repository,
-            "GITHUB_TOKEN": self.forge.tokens[BOT],
-        }
+        return {**bot_environment(self.forge), "GITHUB_REPOSITORY": self.repository}
 
     def start(self, files=None):
         """Pushes a main branch that has no model yet."""

@@ -6,16 +6,18 @@ with that engine handed in:  python -m tests.support.standin serve --port 8000
 
 import functools
 import importlib
+import os
 import sys
 import time
 from dataclasses import replace
 from pathlib import Path
 
 from kernelopt import cli
-from kernelopt.bot import watch
+from kernelopt.bot import jobs, service, watch
 from tests.support import recorded
 
 SCRIPT = "standin.txt"
+HURRY = "STANDIN_HURRY"  # a variable that shortens the service's waits
 LONGEST_HANG_S = 60
 
 
@@ -60,7 +62,8 @@ def engine(job, directory, progress):
 
 
 def main():
-    watch.POLL_S = 0.3
+    if os.environ.get(HURRY):
+        watch.POLL_S, jobs.POLL_S, service.RETRY_DELAYS_S = 0.3, 0.1, (0.1,)
     command = importlib.import_module(f"kernelopt.cli.{sys.argv[1]}")
     command.run = functools.partial(command.run, engine=engine)
     return cli.main()

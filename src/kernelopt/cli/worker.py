@@ -1,0 +1,69 @@
+"""`kernelopt worker`: runs the service's jobs on one GPU."""
+
+import argparse
+import contextlib
+import logging
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+from kernelopt.bot import credentials, database, logs, storage
+from kernelopt.bot.pipeline import Engine
+from kernelopt.bot.repositories import Repositories
+from kernelopt.bot.service import Service
+from kernelopt.cli import shared
+from kernelopt.engine import search
+from kernelopt.engine.errors import BadInput
+
+DATABASE_URL = "KERNELOPT_DATABASE_URL"
+
+log = logging.getLogger(__name__)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--state-dir",
+        metavar="DIR",
+        type=Path,
+        default=storage.default_root(),
+        help="for clones, caches, runs and SQLite (default: kernelopt/bot in your cache)",
+    )
+    add(
+        "--disk-gb",
+        metavar="N",
+        type=float,
+        default=storage.DEFAULT_LIMIT_GB,
+        help="how much to keep between jobs, for each GPU (default: %(default).0f)",
+    )
+    add(
+        "--repositories",
+        metavar="FILE",
+        type=Path,
+        help="the repositories to serve, each with its python or image (default: all)",
+    )
+    shared.add_host_flags(parser, sandbox="auto")
+
+
+def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
+    credentials.require(os.environ)
+    with service_from(arguments, engine).working_on(["run"]):
+        log.info("waiting for jobs")
+        with contextlib.suppress(KeyboardInterrupt):
+            while True:
+                signal.pause()
+    return 0
+
+
+def service_from(arguments: argparse.Namespace, engine: Engine) -> Service:
+    if not arguments.disk_gb > 0:
+        raise BadInput("--disk-gb must be more than 0")
+    repositories = Repositories.load(arguments.repositories, shared.host_from(arguments))
+    github = credentials.from_environment(os.environ)
+    disk = storage.Storage(arguments.state_dir, arguments.disk_gb)
+    # Checkouts go there too, so that what a killed job leaves is cleared by the next.
+    tempfile.tempdir = str(disk.scratch)
+    logs.configure()
+    jobs = database.connect(os.environ.get(DATABASE_URL), arguments.state_dir)
+    return Service(jobs, github, repositories, disk, engine)

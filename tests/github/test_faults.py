@@ -1,0 +1,232 @@
+"""GitHub on a bad day, and as an App sees it."""
+
+import time
+from dataclasses import replace
+
+import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
+
+from kernelopt.bot import credentials, markers
+from kernelopt.bot.api import Unavailable
+from kernelopt.bot.followup import CREATION_SETTING
+from kernelopt.engine.errors import BadInput
+from tests.support import openapi, recorded, standin
+from tests.support.fake_github import APP_ID, APP_LOGIN
+from tests.support.project import BOT, READER, WRITER
+
+
+@pytest.fixture
+def repo(fake, project):
+    return fake.repositories[project.repository]
+
+
+@pytest.fixture
+def as_app(fake, bot, tmp_path):
+    key = rsa.generate_private_key(65537, 2048)
+    fake.app_public_key = key.public_key()
+    pem = serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL
+    (tmp_path / "app.pem").write_bytes(key.private_bytes(*pem, serialization.NoEncryption()))
+    del bot.environment["GITHUB_TOKEN"]
+    bot.environment["KERNELOPT_APP_ID"] = APP_ID
+    bot.environment["KERNELOPT_APP_KEY_FILE"] = str(tmp_path / "app.pem")
+
+
+def assert_published_once(project, repo, number):
+    [follow_up] = project.follow_ups(number)
+    assert f"#{follow_up['number']}" in project.sticky(number)
+    assert sum(author not in (READER, WRITER) for _, author, _ in repo.created_comments) == 1
+    assert [check["status"] for check in repo.checks.values()] == ["completed"]
+
+
+def test_the_spec_check_finds_wrong_requests():
+    create = openapi.operation("POST", "/repos/a/b/check-runs")
+    assert not create.request_faults({}, {"name": "a", "head_sha": "b"})
+    assert create.request_faults({}, {"name": "a"})
+    assert create.request_faults({}, {"name": "a", "head_sha": "b", "colour": "red"})
+    assert openapi.operation("GET", "/repos/a/b/pulls").request_faults({"state": "merged"}, None)
+    assert openapi.operation("DELETE", "/repos/a/b/pulls/1") is None
+
+
+@pytest.mark.parametrize("after_it_worked", [False, True])
+def test_a_5xx_on_each_write_doubles_nothing(project, fake, bot, repo, after_it_worked):
+    number = project.propose()
+    for write in ("POST .*/comments$", "POST .*/pulls$", "POST .*/check-runs$", "PATCH"):
+        fake.fail(write, 502, after_it_worked=after_it_worked)
+
+    bot.sees(number)
+
+    assert_published_once(project, repo, number)
+    assert not any(fault.times for fault in fake.injected)
+
+
+def test_a_push_whose_answer_is_lost_counts(project, fake, bot, repo):
+    number = project.propose()
+    fake.fail("POST .*receive-pack", 502, after_it_worked=True)
+
+    bot.sees(number)
+
+    assert_published_once(project, repo, number)
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "headers"),
+    [
+        (403, "You have exceeded a secondary rate limit.", {"Retry-After": "1"}),
+        (429, "Too many requests", {"Retry-After": "1"}),
+        (403, "API rate limit exceeded", {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "0"}),
+    ],
+)
+def test_a_rate_limit_on_a_write_is_waited_out(
+    project, fake, bot, repo, monkeypatch, status, message, headers
+):
+    number, waits = project.propose(), []
+    monkeypatch.setattr("kernelopt.bot.api.time.sleep", waits.append)
+    fake.fail("POST .*/pulls$", status, message, headers)
+
+    bot.sees(number)
+
+    assert 1 in waits
+    assert_published_once(project, repo, number)
+
+
+def test_a_limit_that_lasts_long_ends_the_job_at_once(project, fake, bot):
+    number = project.propose()
+    headers = {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": str(int(time.time()) + 3000)}
+    fake.fail("GET", 403, "API rate limit exceeded", headers)
+
+    with pytest.raises(Unavailable, match="rate limit"):
+        bot.sees(number)
+
+
+def test_after_an_outage_the_finished_run_is_published_without_measuring_again(
+    project, fake, bot, repo
+):
+    number = project.propose()
+    event = project.pull_event(number)
+    fake.fail("POST .*/pulls$", 503, times=4)
+    with pytest.raises(Unavailable):
+        bot.handle("pull_request", event)
+    assert "Could not run" in project.sticky(number)
+
+    bot.handle("pull_request", event)
+
+    assert len(bot.jobs) == 1
+    assert_published_once(project, repo, number)
+
+
+def test_an_outage_during_the_search_does_not_end_it(project, fake, bot, repo):
+    def outage():
+        fake.fail("GET", 503)
+        time.sleep(0.2)  # so that the next line of progress looks at GitHub
+
+    number = project.propose()
+    bot.meanwhile = outage
+
+    bot.sees(number)
+
+    assert_published_once(project, repo, number)
+
+
+def test_the_403_on_creating_pull_requests_names_the_setting_and_links(project, fake, bot):
+    number = project.propose("fix/#1")
+    message = "GitHub Actions is not permitted to create or approve pull requests."
+    fake.fail("POST .*/pulls$", 403, message)
+
+    assert bot.sees(number).exit_code == 0
+
+    assert CREATION_SETTING in project.sticky(number)
+    assert f"/compare/fix/%231...kernelopt/pr-{number}?expand=1" in project.sticky(number)
+    assert project.patch_on(f"kernelopt/pr-{number}")[1] == recorded.patch()
+
+
+def test_a_token_that_may_not_write_checks_still_publishes(project, fake, bot, repo):
+    number = project.propose()
+    fake.fail("POST .*/check-runs", 403, "You must authenticate via a GitHub App.")
+
+    bot.sees(number)
+
+    assert (len(project.follow_ups(number)), repo.checks) == (1, {})
+
+
+def test_the_sticky_comment_is_found_on_a_later_page(project, fake, bot, repo):
+    fake.checks_answers = False  # for speed: the requests are still checked
+    number = project.propose()
+    for _ in range(205):
+        repo.create_comment(number, READER, "+1")
+    bot.sees(number)
+
+    project.push("topic")
+    bot.sees(number, "synchronize")
+
+    assert [author for _, author, _ in repo.created_comments].count(BOT) == 1
+    assert project.tip("topic") in project.sticky(number)
+
+
+def test_two_sticky_comments_from_a_race_become_one(project, bot, repo):
+    number = project.propose()
+    for _ in range(2):
+        repo.create_comment(number, BOT, markers.mark(markers.Sticky("0" * 40, "running"), ""))
+
+    bot.sees(number)
+
+    assert len(project.bot_comments(number)) == 1
+
+
+def test_an_app_mints_a_new_token_when_one_ends_without_warning(project, fake, bot, repo, as_app):
+    number = project.propose()
+    bot.meanwhile = fake.app_tokens.clear
+
+    bot.sees(number)
+
+    assert_published_once(project, repo, number)
+    assert project.follow_ups(number)[0]["user"]["login"] == APP_LOGIN
+    assert sum(line.endswith("/access_tokens") for line in fake.requests) == 2
+
+
+def test_an_app_renews_its_token_before_the_hour_is_over(project, fake, bot, repo, as_app):
+    number = project.propose()
+    fake.app_token_life_s = 10  # PyGithub renews 20 s early
+
+    bot.sees(number)
+
+    assert_published_once(project, repo, number)
+    assert len(fake.app_tokens) > 2
+
+
+def test_a_key_file_that_holds_no_key_is_refused_at_once(tmp_path):
+    (tmp_path / "app.pem").write_text("not a key")
+    environment = {"KERNELOPT_APP_ID": "1", "KERNELOPT_APP_KEY_FILE": str(tmp_path / "app.pem")}
+
+    with pytest.raises(BadInput, match="RSA private key"):
+        credentials.require(environment)
+
+
+@pytest.mark.parametrize(
+    ("api", "server"),
+    [
+        ("https://api.github.com", "https://github.com"),
+        ("https://git.example.com/api/v3", "https://git.example.com"),
+    ],
+)
+def test_either_url_implies_the_other(api, server):
+    for given in ({"GITHUB_API_URL": api}, {"GITHUB_SERVER_URL": f"{server}/"}):
+        found = credentials.require({"GITHUB_TOKEN": "t0ken", **given})
+        assert (found.api_url, found.server_url) == (api, server)
+        assert "t0ken" not in repr(found)
+
+
+def test_a_report_too_large_for_github_is_cut(project, bot, repo):
+    result = recorded.result()
+    [first, *_] = result.improved
+    many = [replace(first, name=f"{i}" * 60, path=f"{'é' * 200}/{i}.py") for i in range(400)]
+    huge = replace(result, targets=tuple(many))
+    bot.engine = lambda job, directory, _: standin.write_run(directory, job.head_sha, huge)
+    number = project.propose()
+
+    bot.sees(number)
+
+    assert_published_once(project, repo, number)
+    body = project.follow_ups(number)[0]["body"]
+    assert body.count("<details>") == body.count("</details>")
+    assert markers.read(markers.Offer, body).sha == project.tip("topic")
