@@ -145,7 +145,7 @@ def _why_skipped(path: str, classes: Sequence[str], awaits_merge: bool) -> str:
             f"this change's entry in {CONFIG_PATHS[0]} counts once it is merged"
         )
     return (
-        f"no inputs are known for {names}. Add a function `build` that returns "
+        f"no inputs are known for {names}. Add a function build() that returns "
         f"(module, inputs), and these lines to {CONFIG_PATHS[0]}:\n"
         f"targets:\n{config_line(path)}"
     )

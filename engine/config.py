@@ -19,7 +19,7 @@ _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 _DURATION_PART = r"(\d{1,9}(?:\.\d+)?) *([hms]) *"
 _COMMAND_SKIPPED = (
-    "this version records no commands: name the model instead, as `model: FILE.py:FACTORY`"
+    "this version records no commands: name the model instead, as model: FILE.py:FACTORY"
 )
 
 

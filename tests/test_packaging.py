@@ -14,7 +14,8 @@ def clone(tmp_path):
     """A copy, since a build leaves files behind."""
     clone = tmp_path / "clone"
     litter = shutil.ignore_patterns("__pycache__", "*.egg-info")
-    for folder in ("bot", "engine", "examples", "src"):
+    links = filter(Path.is_symlink, (ROOT / "src/kernelopt").iterdir())
+    for folder in ("src", *(link.name for link in links)):
         shutil.copytree(ROOT / folder, clone / folder, symlinks=True, ignore=litter)
     for file in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / file, clone)

@@ -37,7 +37,8 @@ def test_the_container_is_confined_and_removed(daemon, script, monkeypatch):
         "out\nerr\n",
     )
 
-    asked, limits = daemon.created, daemon.created["HostConfig"]
+    (container,) = daemon.containers
+    asked, limits = container.asked, container.asked["HostConfig"]
     assert "planted" not in str(asked) and not any(v.startswith("PATH=") for v in asked["Env"])
     assert asked["User"] == f"{os.getuid()}:{os.getgid()}"
     assert (limits["NetworkMode"], limits["CapDrop"]) == ("none", ["ALL"])
@@ -49,7 +50,7 @@ def test_the_container_is_confined_and_removed(daemon, script, monkeypatch):
         str(script.log): False,
     }
     assert str(script.checkout / ".git") in limits["Tmpfs"]
-    assert daemon.removed
+    assert container.removed
 
 
 def test_kill_ends_a_running_container_and_may_be_repeated(daemon, script):
@@ -57,14 +58,14 @@ def test_kill_ends_a_running_container_and_may_be_repeated(daemon, script):
     assert process.poll() is None
     process.kill()
     process.kill()
-    assert process.poll() == daemon.process.poll() == -9
+    assert process.poll() == daemon.containers[0].process.poll() == -9
 
 
 def test_a_container_that_cannot_start_is_not_left_behind(daemon, script):
     daemon.start_error = "could not select device driver"
     with pytest.raises(CouldNotRun, match=daemon.start_error):
         script.start(HOST, "")
-    assert daemon.removed
+    assert daemon.containers[0].removed
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,36 @@ from urllib.parse import urlsplit
 IMAGE = "models:1"
 
 
+class Container:
+    def __init__(self, asked):
+        self.asked = asked
+        self.process = None
+        self.removed = False
+
+    def start(self):
+        self.process = subprocess.Popen(
+            self.asked["Entrypoint"] + self.asked["Cmd"],
+            env={"PATH": os.defpath, **dict(entry.split("=", 1) for entry in self.asked["Env"])},
+            cwd=self.asked["WorkingDir"],
+            start_new_session=True,  # a worker ends by killing its own process group
+        )
+
+    def state(self):
+        code = self.process and self.process.poll()
+        return {"Status": "running" if code is None else "exited", "ExitCode": code or 0}
+
+    def remove(self):
+        self.removed = True
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+
 class FakeDocker(HTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"tcp://127.0.0.1:{self.server_port}"
-        self.created = None
-        self.process = None
-        self.removed = False
+        self.containers = []
         self.start_error = None
 
     def answer(self, method, path, body):
@@ -34,35 +57,21 @@ class FakeDocker(HTTPServer):
             case "POST", ["containers", "create"] if body["Image"] != IMAGE:
                 return 404, {"message": f"No such image: {body['Image']}"}
             case "POST", ["containers", "create"]:
-                self.created = body
-                return 201, {"Id": "c1"}
-            case _, ["containers", "c1", *action] if not self.removed:
-                return self._container(method, action)
-        return 404, {"message": f"No such thing: {path}"}
-
-    def _container(self, method, action):
-        if method == "DELETE":
-            self.removed = True
-            self.stop()
-            return 204, ""
-        if action == ["start"]:
-            if self.start_error:
+                self.containers.append(Container(body))
+                return 201, {"Id": str(len(self.containers) - 1)}
+            case _, ["containers", number, *_] if self.containers[int(number)].removed:
+                return 404, {"message": f"No such container: {number}"}
+            case "GET", ["containers", number, "json"]:
+                return 200, {"Id": number, "State": self.containers[int(number)].state()}
+            case "POST", ["containers", _, "start"] if self.start_error:
                 return 500, {"message": self.start_error}
-            env = dict(entry.split("=", 1) for entry in self.created["Env"])
-            self.process = subprocess.Popen(
-                self.created["Entrypoint"] + self.created["Cmd"],
-                env={"PATH": os.defpath, **env},
-                cwd=self.created["WorkingDir"],
-            )
-            return 204, ""
-        code = self.process and self.process.poll()
-        status = "running" if code is None else "exited"
-        return 200, {"Id": "c1", "State": {"Status": status, "ExitCode": code or 0}}
-
-    def stop(self):
-        if self.process:
-            self.process.kill()
-            self.process.wait()
+            case "POST", ["containers", number, "start"]:
+                self.containers[int(number)].start()
+                return 204, ""
+            case "DELETE", ["containers", number]:
+                self.containers[int(number)].remove()
+                return 204, ""
+        return 404, {"message": "page not found"}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -90,4 +99,5 @@ def running():
             yield daemon
         finally:
             daemon.shutdown()
-            daemon.stop()
+            for container in daemon.containers:
+                container.remove()
