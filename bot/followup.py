@@ -178,5 +178,5 @@ def _offer_of(pull: Pull) -> Offer:
 
 def _with_notice(pull: Pull, why: str) -> str:
     text = markers.text_of(pull.body)
-    report = text.partition("\n\n")[2] if text.startswith(_NOTICE) else text
+    report = text.partition("\n")[2].lstrip() if text.startswith(_NOTICE) else text
     return f"{_NOTICE}{why}.\n\n{report}"

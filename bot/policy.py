@@ -14,10 +14,10 @@ def triage(github: GitHub, event: Event) -> str | None:
         if not github.can_write(event.author):
             # No reply, or anyone could make the bot write.
             github.react(event.comment_id, "-1")
-            return "commands need write permission"
+            return "Commands need write permission."
         if event.command.verb != "run":
             _answer(github, event, event.command)
-            return f"answered {event.command.verb}"
+            return "The command was answered."
         github.react(event.comment_id, "eyes")
     reason = objection(event, github.pull(event.number))
     if reason:
@@ -32,9 +32,11 @@ def objection(event: Event, pull: Pull) -> str | None:
     if event.command is None:
         if pull.is_fork:
             return "A fork runs only on `/kernelopt FULL_SHA`."
+        if pull.is_abandoned:  # a follow-up may be left to close
+            return None
         if pull.user and pull.user.is_bot:
             return "A bot opened this pull request."
-        return "This pull request is a draft." if pull.draft and pull.is_open else None
+        return "This pull request is a draft." if pull.draft else None
     if pull.is_abandoned:
         return "This pull request is closed."
     if event.command.sha not in (None, pull.head.sha):

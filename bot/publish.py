@@ -12,13 +12,11 @@ from kernelopt.bot.thread import sentence
 from kernelopt.engine import report
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.rundir import Patch
-from kernelopt.engine.types import GATES, Result
+from kernelopt.engine.types import GATES, Result, TargetResult
 
 # GitHub takes 65,536 characters in a body. The rest is for a marker and our own sentences.
 REPORT_LIMIT = 55_000
 _RECENTLY_CLOSED = 100
-
-_DECIDED = ("improved", "kept", "skipped")
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Publication:
 
 
 def is_decided(result: Result) -> bool:
-    return all(target.outcome in _DECIDED for target in result.targets)
+    return not _undecided(result)
 
 
 def find_source(github: GitHub, sha: str) -> Pull:
@@ -115,5 +113,10 @@ def _proposal(source: Pull, result: Result, commit: str) -> Proposal:
 
 def _gain_is_gone(offer: Offer | None, result: Result) -> bool:
     """Not when one of the offer's own targets could not be run or measured."""
-    undecided = [target.path for target in result.targets if target.outcome not in _DECIDED]
-    return offer is not None and not any(map(offer.may_cover, undecided))
+    return offer is not None and not any(offer.may_cover(t.path) for t in _undecided(result))
+
+
+def _undecided(result: Result) -> list[TargetResult]:
+    # A target that is skipped for lack of time has an exit code, and one without inputs has none.
+    decided = ("improved", "kept", "skipped")
+    return [t for t in result.targets if t.outcome not in decided or t.exit_code]

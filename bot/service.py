@@ -79,7 +79,7 @@ class Service:
         with bound_contextvars(**where):
             try:
                 return self._do(task)
-            except (Unavailable, GitError, BranchMoved) as error:
+            except (Unavailable, GitError, BranchMoved, OSError) as error:
                 if task.attempt < len(RETRY_DELAYS_S):
                     delay_s = RETRY_DELAYS_S[task.attempt]
                     log.warning("will retry", extra={"reason": str(error), "delay_s": delay_s})

@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 FOR_THE_WORKER = {"numpy", "torch", "triton"}
-FOR_THE_SERVICE = {"dbos", "flask", "structlog", "waitress"}
+FOR_THE_SERVICE = {"dbos", "flask", "psycopg", "sqlalchemy", "structlog", "waitress"}
 KEEP_UNUSED_S = 14 * 24 * 3600
 
 BOOT = "import sys; sys.path.insert(0, sys.argv.pop(1)); import kernelopt.__main__"

@@ -27,7 +27,8 @@ jobs:
     timeout-minutes: 120
     permissions:
       contents: write # to push the follow-up's branch
-      pull-requests: write # to open it, comment and react
+      pull-requests: write # to open it, and to comment
+      issues: write # to react to a command
       checks: write # to report on the measured commit
     concurrency:
       group: kernelopt-${{ github.event.pull_request.number || github.run_id }}

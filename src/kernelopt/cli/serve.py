@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 
+from flask import Flask
 from waitress.server import create_server
 
 from kernelopt.bot import events
@@ -33,20 +34,22 @@ def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
     if not 0 < arguments.port < 2**16:
         raise BadInput("--port must be from 1 to 65535")
     service = worker.service_from(arguments, engine)
-    address = f"{arguments.host}:{arguments.port}"
-    try:
-        server = create_server(
-            create_app(secret, service),
-            host=arguments.host,
-            port=arguments.port,
-            max_request_body_size=events.MAX_BYTES + 1,  # the first size that it refuses
-            ident="kernelopt",
-        )
-    except (OSError, ValueError) as error:
-        raise CouldNotRun(f"cannot listen on {address}: {error}") from None
     # With Postgres, the GPUs are on other hosts.
     has_workers = bool(os.environ.get(worker.DATABASE_URL))
     with service.working_on(["triage"] if has_workers else ["triage", "run"]):
-        log.info("listening", extra={"address": address})
-        server.run()  # until SIGINT or SIGTERM
+        # Only now, so that an open port means that deliveries can be stored.
+        _serve(create_app(secret, service), arguments.host, arguments.port)
     return 0
+
+
+def _serve(app: Flask, host: str, port: int) -> None:
+    """Until SIGINT or SIGTERM."""
+    too_large = events.MAX_BYTES + 1
+    try:
+        server = create_server(
+            app, host=host, port=port, max_request_body_size=too_large, ident="kernelopt"
+        )
+    except (OSError, ValueError) as error:
+        raise CouldNotRun(f"cannot listen on {host}:{port}: {error}") from None
+    log.info("listening", extra={"host": host, "port": port})
+    server.run()
