@@ -4,7 +4,7 @@ from pathlib import Path
 
 from setuptools import setup
 
-for link in ("bot", "engine"):
+for link in ("bot", "engine", "examples"):
     if not (Path(__file__).parent / "src" / "kernelopt" / link).is_dir():
         raise SystemExit(
             f"src/kernelopt/{link} must be a symbolic link to ../../{link}. "

@@ -131,7 +131,7 @@ class CaseTiming:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Relative rms error against float64, on the input where the candidate's is largest."""
+    """Relative rms error against float64, on the first inputs where the two outputs differ."""
 
     output: str
     baseline_error: float

@@ -12,6 +12,9 @@ from kernelopt.engine.errors import KerneloptError
 COMMANDS = {
     "pr": "optimize the models that a change reaches, and make a follow-up branch",
     "optimize": "search for faster kernels for one model",
+    "verify": "put anyone's kernel through the four gates",
+    "check": "do the committed replacements still apply, pass and win?",
+    "demo": "optimise a small example model",
     "init": "write the workflow and a config for this repository",
     "doctor": "check this machine, and give the fix for what it lacks",
     "publish": "open or update the follow-up pull request from a finished run",

@@ -23,9 +23,14 @@ from kernelopt.engine.workspace import default_cache
 def add_search_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", metavar="DIR", type=Path, help="run directory (default: a new one in your cache)")
-    add("--budget", metavar="TIME", help="how long to search, such as 90s or 10m")
     add("--library-calls", choices=("keep", "compete"), help="whether cuBLAS and cuDNN calls stay")
     add("--llm", metavar="MODEL", help="a model at OPENAI_BASE_URL that proposes kernels")
+    add_gate_flags(parser)
+
+
+def add_gate_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--budget", metavar="TIME", help="how long it may take, such as 90s or 10m")
     add("--min-speedup", metavar="RATIO", help="the least gain worth a change, such as 1.03")
     add_host_flags(parser)
     add("--json", action="store_true", help="print the result as one JSON object")
@@ -52,7 +57,7 @@ def settings_from(arguments: argparse.Namespace, base: Settings) -> Settings:
         ("library_calls", "library_calls", str),
         ("llm", "llm", str),
     ):
-        if (text := getattr(arguments, flag)) is not None:
+        if (text := getattr(arguments, flag, None)) is not None:
             try:
                 changes[field] = parse(text)
             except BadInput as error:

@@ -1,0 +1,158 @@
+"""The engine's end of a worker process."""
+
+import json
+import select
+import signal
+import socket
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, TypeVar
+
+import kernelopt
+from kernelopt.engine import codec, protocol, sandbox
+from kernelopt.engine.protocol import Failure, Request
+from kernelopt.engine.workspace import Workspace
+
+Reply = TypeVar("Reply")
+
+PACKAGE = Path(kernelopt.__file__).parent
+LARGEST_REPLY = 256 << 20
+POLL_S = 0.1
+
+
+class WorkerFailed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.kind = failure.kind
+
+
+class Worker:
+    """Starts lazily. After a timeout or a crash, the next request starts a new process.
+
+    `role` is "run" for a worker that launches kernels, and "compile" for one that only compiles.
+    """
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        role: str = "run",
+        env: dict[str, str] | None = None,
+        wrapper: tuple[str, ...] = (),
+    ) -> None:
+        self._workspace, self._role, self._env, self._wrapper = workspace, role, env or {}, wrapper
+        self._process: sandbox.Process | None = None
+        self._sockets: list[socket.socket] = []  # the listener, the lifeline, the channel
+        self._setup: list[Request[Any]] = []
+        self._restored = False
+        self._log = Path()
+
+    def start(self) -> None:
+        """Begin the slow imports now, without waiting for them."""
+        if self._process:
+            return
+        workspace = self._workspace
+        folder = Path(tempfile.mkdtemp(dir=workspace.scratch))
+        listener = socket.socket(socket.AF_UNIX)
+        self._sockets = [listener]
+        listener.bind(str(folder / "socket"))
+        listener.listen()
+        self._log = workspace.private / f"{folder.name}.log"
+        boot = PACKAGE / "engine" / "worker" / "boot.py"
+        command = sandbox.Command(
+            arguments=(str(boot), str(PACKAGE), str(folder), self._role),
+            env={**workspace.worker_env, **self._env},
+            cwd=workspace.root,
+            readable=(*workspace.readable, PACKAGE, (PACKAGE / "engine").resolve()),
+            writable=(workspace.scratch, workspace.cache),
+            log=self._log,
+            wrapper=self._wrapper,
+        )
+        self._process = sandbox.start(workspace.host, command)
+
+    def set_up(self, request: Request[Reply], timeout_s: float | None = None) -> Reply:
+        """Like `ask`, and asked again of every process that replaces this one."""
+        reply = self.ask(request, timeout_s)
+        self._setup.append(request)
+        return reply
+
+    def ask(self, request: Request[Reply], timeout_s: float | None = None) -> Reply:
+        """`timeout_s` covers this request alone; the workspace's deadline covers everything."""
+        if not self._restored:
+            self.start()
+            self._connect()
+            for earlier in self._setup:
+                self._exchange(earlier, None)
+            self._restored = True
+        return self._exchange(request, timeout_s)
+
+    def output(self) -> str:
+        """The end of what the process printed."""
+        with self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - 20_000))
+            return log.read().decode(errors="replace")
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()
+        for connection in self._sockets:
+            connection.close()
+        self._process, self._sockets, self._restored = None, [], False
+
+    def _connect(self) -> None:
+        while len(self._sockets) < 3:
+            self._wait(self._sockets[0], None)
+            self._sockets.append(self._sockets[0].accept()[0])
+
+    def _exchange(self, request: Request[Reply], timeout_s: float | None) -> Reply:
+        channel = self._sockets[2]
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        message = {"version": protocol.VERSION, "request": type(request).__name__}
+        reply = bytearray()
+        try:
+            channel.settimeout(max(POLL_S, self._workspace.clock.left_s))
+            channel.sendall(json.dumps({**message, "body": codec.encode(request)}).encode() + b"\n")
+            while not reply.endswith(b"\n"):
+                self._wait(channel, deadline)
+                received = channel.recv(1 << 20)
+                if not received or len(reply) > LARGEST_REPLY:
+                    raise self._crashed()
+                reply += received
+        except (ConnectionError, TimeoutError):
+            raise self._crashed() from None
+        return self._decode(request, reply)
+
+    def _decode(self, request: Request[Reply], reply: bytearray) -> Reply:
+        try:
+            answer = json.loads(reply)
+            if "failure" not in answer:
+                return codec.decode(request.reply_type(), answer["reply"])  # type: ignore[no-any-return]
+            failure = codec.decode(Failure, answer["failure"])
+        except (ValueError, KeyError, TypeError) as error:
+            failure = Failure("crash", f"the worker's reply makes no sense: {error}", fatal=True)
+        if failure.fatal:
+            self.close()
+        raise WorkerFailed(failure)
+
+    def _wait(self, connection: socket.socket, deadline: float | None) -> None:
+        clock = self._workspace.clock
+        while not select.select([connection], [], [], POLL_S)[0]:
+            clock.tick()
+            if self._process is None or self._process.poll() is not None:
+                raise self._crashed()
+            if clock.left_s <= 0:
+                self.close()
+                clock.check()
+            if deadline is not None and time.monotonic() > deadline:
+                self.close()
+                raise WorkerFailed(Failure("timeout", "it did not finish in time"))
+
+    def _crashed(self) -> WorkerFailed:
+        time.sleep(POLL_S)  # the socket closes just before the exit status is known
+        status = self._process.poll() if self._process else None
+        self.close()
+        if status is not None and status < 0:
+            cause = signal.strsignal(-status) or f"signal {-status}"
+        else:
+            cause = "".join(self.output().strip().splitlines()[-1:]) or f"exit status {status}"
+        return WorkerFailed(Failure("crash", f"the worker died: {cause[:500]}"))

@@ -1,0 +1,53 @@
+"""The time budget, and progress while it is spent."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+HEARTBEAT_S = 10.0
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class Clock:
+    def __init__(self, budget_s: float, progress: Callable[[str], None]) -> None:
+        self._started = self._said_at = self._spoke_at = time.monotonic()
+        self._deadline = self._started + budget_s
+        self._progress = progress
+        self._doing = "starting"
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def left_s(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def check(self) -> None:
+        self.tick()
+        if self.left_s <= 0:
+            raise OutOfTime(f"the budget ran out while {self._doing}")
+
+    @contextlib.contextmanager
+    def limit(self, seconds: float) -> Iterator[None]:
+        """Brings the deadline forward for a while."""
+        outer = self._deadline
+        self._deadline = min(outer, time.monotonic() + seconds)
+        try:
+            yield
+        finally:
+            self._deadline = outer
+
+    def say(self, doing: str) -> None:
+        self._doing = doing
+        self._said_at = self._spoke_at = time.monotonic()
+        self._progress(doing)
+
+    def tick(self) -> None:
+        """Reports during long waits, which is also the caller's chance to cancel."""
+        if time.monotonic() - self._spoke_at > HEARTBEAT_S:
+            self._spoke_at = time.monotonic()
+            self._progress(f"  still {self._doing} ({self._spoke_at - self._said_at:.0f} s)")

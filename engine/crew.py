@@ -1,0 +1,73 @@
+"""The worker processes that one target needs."""
+
+import contextlib
+import errno
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from kernelopt.engine.client import Worker
+from kernelopt.engine.errors import CouldNotRun
+from kernelopt.engine.evidence import Binary
+from kernelopt.engine.protocol import Compile, KernelJob
+from kernelopt.engine.sanitizer import Sanitizer
+from kernelopt.engine.types import Environment
+from kernelopt.engine.workspace import Workspace
+
+COMPILE_TIMEOUT_S = 60.0
+CAPABILITY_WITHOUT_GPU = 90
+
+
+@dataclass(frozen=True)
+class Crew:
+    runner: Worker  # captures the model, and runs every candidate
+    compiler: Worker
+    confirmer: Worker  # sees nothing of the search
+    sanitizer: Sanitizer
+
+    def compile(
+        self,
+        jobs: Sequence[KernelJob],
+        environment: Environment,
+        timeout_s: float = COMPILE_TIMEOUT_S,
+        *,
+        drop_stragglers: bool = False,
+    ) -> tuple[Binary, ...]:
+        request = Compile(tuple(jobs), target_capability(environment), timeout_s, drop_stragglers)
+        binaries = self.compiler.ask(request) if jobs else ()
+        for binary in binaries:
+            stop_on_full_disk(binary.error or "")
+        return binaries
+
+    def end_search(self) -> None:
+        """Gate 4 needs the GPU and the cores to itself."""
+        for member in (self.runner, self.compiler, self.sanitizer):
+            member.close()
+
+
+@contextlib.contextmanager
+def hire(workspace: Workspace) -> Iterator[Crew]:
+    runner, compiler, confirmer = (Worker(workspace, role) for role in ("run", "compile", "run"))
+    sanitizer = Sanitizer(workspace)
+    with contextlib.ExitStack() as stack:
+        for member in (runner, compiler, confirmer, sanitizer):
+            stack.callback(member.close)
+        runner.start()
+        compiler.start()
+        yield Crew(runner, compiler, confirmer, sanitizer)
+
+
+def target_capability(environment: Environment) -> int:
+    return environment.capability or CAPABILITY_WITHOUT_GPU
+
+
+def fresh_seed() -> int:
+    """Drawn after a candidate is frozen, so that no proposer can have fitted it."""
+    return secrets.randbits(48)
+
+
+def stop_on_full_disk(message: str) -> None:
+    """It is no fault of the candidate's, and must not be journaled as one."""
+    if os.strerror(errno.ENOSPC) in message:
+        raise CouldNotRun("the disk is full: free some space, then go on with --resume")

@@ -1,0 +1,29 @@
+"""Gate 2: a kernel against the original and float64, on many seeds and on hard inputs."""
+
+from kernelopt.engine.evidence import Examination, Screening
+from kernelopt.engine.gates import numeric
+from kernelopt.engine.gates.verdicts import failed
+from kernelopt.engine.types import Verdict
+
+INFORMATIVE_CASES = 2
+
+# The screen only spares the timer from plainly wrong kernels, so these are far above rounding.
+SCREEN_LIMITS = {"float64": 1e-9, "float32": 1e-3}
+LOOSEST_SCREEN_LIMIT = 5e-2
+
+
+def judge(examination: Examination) -> Verdict:
+    return numeric.judge("correctness", examination, INFORMATIVE_CASES)
+
+
+def screen(screening: Screening) -> Verdict | None:
+    """A refusal, or None: the screen passes nothing."""
+    if breach := screening.breach:
+        return failed("correctness", breach.rule, f"on recorded inputs, {breach.detail}")
+    for dtype, difference in screening.differences.items():
+        if not difference <= SCREEN_LIMITS.get(dtype, LOOSEST_SCREEN_LIMIT):
+            detail = (
+                f"its {dtype} output differs from the baseline's by {difference:.3g} of its rms"
+            )
+            return failed("correctness", "screen", f"on recorded inputs, {detail}")
+    return None

@@ -1,0 +1,28 @@
+"""Gate 3: the whole model, bitwise equal to the baseline or else as close to float64."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from kernelopt.engine.evidence import Examination
+from kernelopt.engine.gates import numeric
+from kernelopt.engine.gates.verdicts import failed
+from kernelopt.engine.protocol import Launches
+from kernelopt.engine.types import Verdict
+
+INFORMATIVE_CASES = 1
+
+
+def judge(examination: Examination) -> Verdict:
+    return numeric.judge("model", examination, INFORMATIVE_CASES)
+
+
+def judge_patched(launches: Launches, files: Collection[str], examination: Examination) -> Verdict:
+    for file in sorted(files):
+        if not launches.hits.get(file):
+            why = "".join(f" ({miss})" for miss in launches.misses[:1])
+            return failed("model", "launch", f"{file} never ran in the patched model{why}")
+    if launches.candidate_library_calls != launches.baseline_library_calls:
+        return failed("model", "library", "the patched model's library calls are not the same")
+    verdict = judge(examination)
+    ran = "every replacement launched, and the library calls are unchanged"
+    return replace(verdict, reason=f"{verdict.reason}; {ran}") if verdict.passed else verdict

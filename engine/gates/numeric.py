@@ -1,0 +1,106 @@
+"""The numeric rule, which gates 2 and 3 share. R is float64, B the baseline, C the candidate."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from kernelopt.engine.evidence import CaseEvidence, Comparison, Element, Errors, Examination
+from kernelopt.engine.gates import tolerances
+from kernelopt.engine.gates.verdicts import Refusal, inconclusive
+from kernelopt.engine.types import Accuracy, GateName, Verdict
+
+
+def judge(gate: GateName, examination: Examination, informative_cases: int) -> Verdict:
+    """An output that ever differs from B needs that many cases that could have exposed it."""
+    cases = examination.cases
+    try:
+        for case in cases:
+            _check_case(case)
+    except Refusal as refusal:
+        return refusal.verdict(gate)
+    for case in cases:
+        if case.unjudged:
+            return inconclusive(gate, "power", f"{case.unjudged}, so only equal bits could pass")
+    compared = [(case, each) for case in cases for each in case.comparisons]
+    if not compared:
+        return inconclusive(gate, "power", "there is no tensor output to compare")
+    inexact = {each.output for _, each in compared if each.errors}
+    informative = Counter(each.output for case, each in compared if _is_informative(case, each))
+    for output in sorted(inexact):
+        if informative[output] < informative_cases:
+            detail = f"the baseline's {output} is so far from float64 that zeros would pass too"
+            return inconclusive(gate, "power", detail)
+    agreement = "as close to float64 as" if inexact else "exactly equal to"
+    return Verdict(gate, "passed", f"{agreement} the baseline on {len(cases)} sets of inputs")
+
+
+def accuracy(examinations: Iterable[Examination]) -> tuple[Accuracy, ...]:
+    """For each output, on the first inputs where it differs from B: the recorded, if any."""
+    found: dict[str, Accuracy] = {}
+    for case in (case for examination in examinations for case in examination.cases):
+        for each in case.comparisons:
+            if (errors := each.errors) and (scale := errors.reference_rms):
+                relative = (errors.baseline_rms / scale, errors.candidate_rms / scale)
+                found.setdefault(each.output, Accuracy(each.output, *relative))
+    return tuple(found.values())
+
+
+def _check_case(case: CaseEvidence) -> None:
+    if case.breach:
+        raise Refusal(case.breach.rule, f"on {case.case}, {case.breach.detail}")
+    for each in case.comparisons:
+        where = f"on {case.case}, {each.output}"
+        if each.first_mismatch:
+            raise _mismatch(where, each, each.first_mismatch)
+        if each.errors:
+            _check_errors(where, each, each.errors, tolerances.floor(each.dtype, case.slack))
+
+
+def _mismatch(where: str, each: Comparison, first: Element) -> Refusal:
+    places = f"{where} differs at {each.mismatches:,} of {each.count:,} places"
+    if each.dtype not in tolerances.FLOORS:
+        return Refusal("exact", f"{places}, first {_element(first)}")
+    if first.reference is None:
+        return Refusal("exact", f"{places} and has no float64 form, first {_element(first)}")
+    return Refusal("non-finite", f"{places} in NaN or Inf, first {_element(first)}")
+
+
+def _check_errors(where: str, each: Comparison, errors: Errors, floor: float) -> None:
+    worst = f"worst {_element(errors.worst)}"
+    if errors.candidate_rms > (bound := _rms_bound(each, errors, floor)):
+        raise Refusal(
+            "rms",
+            f"{where} has an rms error of {errors.candidate_rms:.3g}, over the bound of "
+            f"{bound:.3g} (the baseline's is {errors.baseline_rms:.3g}); {worst}",
+        )
+    error = abs(errors.worst.candidate - (errors.worst.reference or 0.0))
+    if error > errors.worst_bound:
+        bounded = f"off by {error:.3g}, over its bound of {errors.worst_bound:.3g}"
+        raise Refusal("element", f"{where} has an element {bounded}: {_element(errors.worst)}")
+    bound = (
+        tolerances.BIAS_FACTOR * abs(errors.baseline_bias)
+        + floor / 2 * errors.reference_mean_abs
+        + tolerances.BIAS_STANDARD_ERRORS * errors.standard_error
+    )
+    if abs(errors.candidate_bias) > bound:
+        biased = f"is biased by {errors.candidate_bias:.3g}, over the bound of {bound:.3g}"
+        raise Refusal("bias", f"{where} {biased}; {worst}")
+
+
+def _rms_bound(each: Comparison, errors: Errors, floor: float) -> float:
+    few = each.count < tolerances.POOL_BELOW
+    factor = tolerances.POOLED_RMS_FACTOR if few else tolerances.RMS_FACTOR
+    return factor * errors.baseline_rms + floor * errors.reference_rms
+
+
+def _is_informative(case: CaseEvidence, each: Comparison) -> bool:
+    """Whether the rule would have refused zeros, and the output of the case before."""
+    if each.errors is None:
+        return each.magnitude > 0 and each.variation != 0
+    bound = _rms_bound(each, each.errors, tolerances.floor(each.dtype, case.slack))
+    return bound < each.errors.reference_rms and (each.variation is None or bound < each.variation)
+
+
+def _element(element: Element) -> str:
+    reference = "" if element.reference is None else f", float64 {element.reference:.9g}"
+    values = f"{element.candidate:.9g}, baseline {element.baseline:.9g}{reference}"
+    return f"at {list(element.index)}: {values}"

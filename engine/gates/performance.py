@@ -1,0 +1,80 @@
+"""Gate 4: is the whole call faster, by more than the noise? Judged on fresh, interleaved blocks."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelopt.engine.evidence import Blocks, Timings
+from kernelopt.engine.gates.verdicts import failed, inconclusive
+from kernelopt.engine.types import CaseTiming, Verdict
+
+TAIL = 0.01  # outside each bound
+LARGEST_NOISE = 0.05
+LARGEST_BUSY_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class _Ratio:
+    low: float
+    median: float
+    high: float
+
+    @staticmethod
+    def of(slow: Sequence[float], fast: Sequence[float]) -> "_Ratio":
+        """Blocks are paired, which cancels drift. The bounds assume no distribution."""
+        ratios = sorted(a / b for a, b in zip(slow, fast, strict=True))
+        rank = _bounding_rank(len(ratios))
+        return _Ratio(ratios[rank], statistics.median(ratios), ratios[-1 - rank])
+
+
+def _bounding_rank(count: int) -> int:
+    """The median is below this order statistic with probability at most TAIL."""
+    rank = 0
+    while sum(math.comb(count, k) for k in range(rank + 2)) / 2**count <= TAIL:
+        rank += 1
+    return rank
+
+
+def summarise(blocks: Blocks) -> CaseTiming:
+    """Against whichever of the two baselines flatters the candidate less."""
+    baselines = (blocks.baseline, blocks.second_baseline)
+    baseline = min(baselines, key=lambda times: _Ratio.of(times, blocks.candidate).median)
+    speedup, same = _Ratio.of(baseline, blocks.candidate), _Ratio.of(*baselines)
+    return CaseTiming(
+        case=blocks.case,
+        baseline_ms=statistics.median(baseline),
+        optimized_ms=statistics.median(blocks.candidate),
+        speedup=speedup.median,
+        speedup_low=speedup.low,
+        speedup_high=speedup.high,
+        noise=max(same.high, 1 / same.low) - 1,
+    )
+
+
+def judge(timings: Timings, min_speedup: float) -> Verdict:
+    if timings.breach:
+        return failed("performance", timings.breach.rule, timings.breach.detail)
+    if timings.busy_share > LARGEST_BUSY_SHARE:
+        detail = f"other work holds the GPU {timings.busy_share:.0%} of the time"
+        return inconclusive("performance", "shared", detail)
+    cases = [summarise(blocks) for blocks in timings.cases]
+    for case, blocks in zip(cases, timings.cases, strict=True):
+        if case.noise > LARGEST_NOISE:
+            detail = f"two identical baselines differ by up to {case.noise:.1%} on {case.case}"
+            return inconclusive("performance", "noise", detail)
+        if case.optimized_ms < blocks.floor_ms:
+            detail = f"{case.optimized_ms:.4g} ms on {case.case}, but its bytes take"
+            return failed("performance", "limit", f"{detail} {blocks.floor_ms:.4g} ms to move")
+        if case.speedup_high < 1 - case.noise or (len(cases) > 1 and case.speedup < 0.99):
+            return failed("performance", "regression", f"{case.speedup:.3f}x on {case.case}")
+    speedup = statistics.geometric_mean(case.speedup for case in cases)
+    if speedup < min_speedup:
+        return failed("performance", "speedup", f"{speedup:.3f}x is under {min_speedup:g}x")
+    best = max(cases, key=lambda case: case.speedup_low - case.noise)
+    bounded = f"{speedup:.3f}x, at least {best.speedup_low:.3f}x with 99% confidence"
+    if best.speedup_low <= 1 + best.noise:
+        return failed("performance", "speedup", f"{bounded}, is within {best.noise:.1%} of noise")
+    return Verdict(
+        "performance", "passed", f"{bounded}; identical baselines agree within {best.noise:.1%}"
+    )

@@ -1,0 +1,184 @@
+"""Gate 1: what can be refused from a candidate's source and from its compiled form."""
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from kernelopt.engine.evidence import Binary
+from kernelopt.engine.gates import allowlist
+from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.plan import Argument, LaunchPlan, Region, Step, evaluate
+from kernelopt.engine.protocol import Conduct
+from kernelopt.engine.types import Verdict
+
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
+INT32_LIMIT = 2**31
+OPTIONS = {
+    *("num_warps", "num_stages", "maxnreg"),
+    *("debug", "sanitize_overflow", "enable_fp_fusion", "enable_reflect_ftz"),
+}
+# The runtime's launcher is generated code, in which these names are taken.
+RESERVED = re.compile(r"[pn]\d*|step\d+|scratch\d+|stream|device|torch|cdiv|allocate")
+
+TRITON_TYPES = {
+    "float64": "fp64",
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "int64": "i64",
+    "int32": "i32",
+    "int16": "i16",
+    "int8": "i8",
+    "uint8": "u8",
+    "bool": "i1",
+}
+IR_TYPES = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+SIGNIFICANT_BITS = {"f64": 53, "f32": 24, "f16": 11, "tf32": 11, "bf16": 8}
+
+
+def check_plan(region: Region, plan: LaunchPlan) -> None:
+    """Raises `Refusal`. This comes before anything imports the plan's source."""
+    tree = allowlist.parse(plan.source)
+    allowlist.check_generated(tree)
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    try:
+        _check_scratch(region, plan)
+        for step in plan.steps:
+            if step.kernel not in functions:
+                raise Refusal("contract", f"the source has no kernel {step.kernel}")
+            _check_step(region, plan, step, functions[step.kernel])
+    except ValueError as error:
+        raise Refusal("contract", str(error)) from None
+    for construct, rule in ((r"\brand\w*\(", "randomness"), (r"inline_asm\w*\(", "allowlist")):
+        found, original = (re.findall(construct, p.source) for p in (plan, region.baseline))
+        if Counter(found) != Counter(original):
+            raise Refusal(rule, f"it calls {sorted(found)}, and the original {sorted(original)}")
+
+
+def _check_scratch(region: Region, plan: LaunchPlan) -> None:
+    for scratch in plan.scratch:
+        if not re.fullmatch(r"scratch\d+", scratch.name) or scratch.dtype not in TRITON_TYPES:
+            raise Refusal("contract", f"{scratch.name} of {scratch.dtype} is no scratch buffer")
+        evaluate(scratch.numel, region.size_names)
+    had = Counter(b.dtype for b in region.buffers if b.is_written and not b.is_output)
+    for dtype in Counter(scratch.dtype for scratch in plan.scratch) - had:
+        if dtype in ("float16", "bfloat16"):
+            raise Refusal("precision", f"it rounds to {dtype} a value that the original does not")
+
+
+def _check_step(region: Region, plan: LaunchPlan, step: Step, function: ast.FunctionDef) -> None:
+    parameters = [parameter.arg for parameter in function.args.args]
+    passed = [argument.name for argument in step.arguments]
+    if passed != [p for p in parameters if p not in step.constants] or not (
+        set(step.constants) <= set(parameters)
+    ):
+        raise Refusal("contract", f"{step.kernel} takes {parameters}, and is given {passed}")
+    if odd := set(step.options) - OPTIONS or set(filter(RESERVED.fullmatch, step.constants)):
+        raise Refusal("contract", f"{step.kernel} may not set {min(odd)}")
+    names = {**region.size_names, **step.constants}
+    check_grid(step.kernel, [evaluate(axis, names) for axis in step.grid])
+    stored = _stored_through(function)
+    for argument in step.arguments:
+        if argument.is_pointer:
+            _check_pointer(region, plan, argument, argument.name in stored)
+        elif evaluate(argument.value, names) % 16 and argument.divisible:
+            raise Refusal("alignment", f"{argument.name} is declared a multiple of 16, and is not")
+
+
+def check_grid(kernel: str, grid: Sequence[int]) -> None:
+    for axis, (size, limit) in enumerate(zip(grid, GRID_LIMITS, strict=True)):
+        if not 0 <= size <= limit:
+            raise Refusal("grid", f"axis {axis} of {kernel} is {size:,}; the limit is {limit:,}")
+
+
+def _stored_through(function: ast.FunctionDef) -> set[str]:
+    return {
+        name.id
+        for node in ast.walk(function)
+        if isinstance(node, ast.Call) and re.match(r"tl\.(store|atomic_)", ast.unparse(node.func))
+        for address in node.args[:1]
+        for name in ast.walk(address)
+        if isinstance(name, ast.Name)
+    }
+
+
+def _check_pointer(region: Region, plan: LaunchPlan, argument: Argument, stores: bool) -> None:
+    scratch = {s.name: f"*{TRITON_TYPES[s.dtype]}" for s in plan.scratch}
+    originals = [
+        original
+        for step in region.baseline.steps
+        for original in step.arguments
+        if original.is_pointer and original.value == argument.value
+    ]
+    expected = originals[0].type if originals else scratch.get(argument.value)
+    if argument.type != expected:
+        raise Refusal("contract", f"{argument.value} is {expected}, not {argument.type}")
+    if not originals:
+        return
+    if argument.divisible and not any(original.divisible for original in originals):
+        raise Refusal("alignment", f"nothing promises that {argument.name} is 16-byte aligned")
+    if stores and not region.buffers[region.pointers[int(argument.value[1:])].buffer].is_written:
+        raise Refusal("mutation", f"it stores to {argument.name}, which the original only reads")
+
+
+def check_binaries(region: Region, binaries: Sequence[Binary], original: Sequence[Binary]) -> None:
+    """Raises `Refusal`. The IR is compared, since the source hides Triton's defaults."""
+    stored = {IR_TYPES.get(buffer.dtype, "") for buffer in region.buffers if buffer.is_written}
+    narrowings = {kind for binary in original for kind in binary.narrowings} | stored
+    arithmetic = {kind for binary in original for kind in binary.arithmetic + binary.dots}
+    # A dot of 16-bit inputs loses nothing: their products are exact in fp32.
+    operands = {IR_TYPES.get(buffer.dtype, "") for buffer in region.buffers} | arithmetic
+    is_wide = any(binary.wide_offsets for binary in original)
+    largest = max(buffer.numel for buffer in region.buffers) if is_wide else 0
+    for binary in binaries:
+        _check_compiled(binary)
+        _check_precision(binary, "rounds to", binary.narrowings, narrowings | {"f64"})
+        _check_precision(binary, "computes in", binary.arithmetic, arithmetic | {"f32", "f64"})
+        _check_precision(binary, "multiplies in", binary.dots, operands | {"f32", "f64"})
+    if largest > INT32_LIMIT and not any(binary.wide_offsets for binary in binaries):
+        raise _overflow(binaries[0], largest)
+
+
+def check_foreign(reference: Conduct, candidate: Conduct, binaries: Sequence[Binary]) -> None:
+    """Raises `Refusal`. No type may be narrower than the narrowest that the reference uses."""
+    used = [IR_TYPES.get(dtype, dtype) for dtype in reference.float_types]
+    narrowest = min((SIGNIFICANT_BITS.get(kind, 0) for kind in used), default=0)
+    allowed = {*used, *(kind for kind, bits in SIGNIFICANT_BITS.items() if bits >= narrowest)}
+    for dtype in candidate.float_types:
+        if IR_TYPES.get(dtype, dtype) not in allowed:
+            raise Refusal("precision", f"its host code uses {dtype}, and the reference does not")
+    if candidate.tf32_allowed and not reference.tf32_allowed and "tf32" not in allowed:
+        raise Refusal("precision", "it makes a library call in TF32, and the reference does not")
+    dots = allowed | ({"tf32", "tf32x3"} if reference.tf32_allowed or "tf32" in allowed else set())
+    for launch, binary in zip(candidate.launches, binaries, strict=True):
+        check_grid(binary.kernel, [int(axis) for axis in launch.job.step.grid])
+        _check_compiled(binary)
+        _check_precision(binary, "rounds to", binary.narrowings, allowed)
+        _check_precision(binary, "multiplies in", binary.dots, dots)
+        if launch.largest_numel > INT32_LIMIT and not binary.wide_offsets:
+            raise _overflow(binary, launch.largest_numel)
+
+
+def _check_compiled(binary: Binary) -> None:
+    if binary.error:
+        raise Refusal("compile", f"{binary.kernel}: {binary.error}")
+
+
+def _check_precision(
+    binary: Binary, verb: str, kinds: Sequence[str], allowed: Collection[str]
+) -> None:
+    for kind in kinds:
+        if kind not in allowed:
+            hint = ' (give tl.dot input_precision="ieee")' if kind == "tf32" else ""
+            detail = f"{binary.kernel} {verb} {kind}, and the original does not{hint}"
+            raise Refusal("precision", detail)
+
+
+def _overflow(binary: Binary, numel: int) -> Refusal:
+    return Refusal("overflow", f"{binary.kernel} indexes {numel:,} elements with 32-bit offsets")
+
+
+def passed(capability: int) -> Verdict:
+    reason = f"compiles for sm_{capability}, with the contract kept and no precision lowered"
+    return Verdict("static", "passed", reason)

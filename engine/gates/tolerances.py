@@ -1,0 +1,24 @@
+"""The constants of the numeric rule. docs/gates.md gives the rule and how they were set."""
+
+# The error that any correct kernel is granted, relative to the result.
+FLOORS = {"float64": 2.0**-50, "float32": 2.0**-21, "float16": 2.0**-12, "bfloat16": 2.0**-9}
+
+RMS_FACTOR = 2.0
+POOLED_RMS_FACTOR = 3.0
+POOL_BELOW = 1000  # outputs with fewer elements are judged over several seeds together
+
+ELEMENT_FACTOR = 4.0
+# The baseline is exact in some rows by luck. No row's allowance falls below this many times the
+# baseline's typical error.
+LUCKY_ROW_FACTOR = 4.0
+SHORTEST_ROW = 128
+LONGEST_ROW = 65536
+
+BIAS_FACTOR = 2.0
+BIAS_STANDARD_ERRORS = 4.0
+
+
+def floor(dtype: str, slack: float) -> float:
+    """16-bit results are computed in fp32, so slack reaches them only through fp32's floor."""
+    widened = FLOORS["float64" if dtype == "float64" else "float32"] * slack
+    return max(FLOORS[dtype], widened)

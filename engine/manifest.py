@@ -1,0 +1,66 @@
+"""The manifest of a replacement folder. The runtime reads the same JSON without these types."""
+
+import json
+from dataclasses import dataclass
+
+from kernelopt.engine import codec
+from kernelopt.engine.errors import BadInput
+from kernelopt.engine.plan import Scratch, Step
+from kernelopt.engine.types import Target
+
+FOLDER = "kernelopt_replacements"
+FILE = "manifest.json"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Launches:
+    """A launch plan without its source, which is in the entry's file."""
+
+    steps: tuple[Step, ...]
+    scratch: tuple[Scratch, ...]
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: str
+    description: str
+    replaces: tuple[str, ...]  # for people; the guard is what counts
+    target: Target  # what it was verified on
+    gpu: str | None
+    capability: int | None
+    torch: str
+    triton: str
+    guard: str
+    launches: int
+    sizes: tuple[tuple[int, int], ...]  # the verified range of each dynamic size
+    family: str
+    left_alone: tuple[str, ...]  # guards of the model's other kernels in the family: not misses
+    plan: Launches
+
+    def admits(self, sizes: tuple[int, ...]) -> bool:
+        return all(low <= n <= high for n, (low, high) in zip(sizes, self.sizes, strict=True))
+
+
+@dataclass(frozen=True)
+class Manifest:
+    version: int
+    replacements: tuple[Entry, ...]
+
+
+def parse(content: bytes, path: str) -> tuple[Entry, ...]:
+    try:
+        data = json.loads(content)
+        if (version := data["version"]) != VERSION:
+            raise ValueError(f"it has format version {version}: upgrade kernelopt")
+        entries = codec.decode(Manifest, data).replacements
+    except (ValueError, KeyError, TypeError) as error:
+        raise BadInput(f"cannot read {path}: {error}") from None
+    for entry in entries:
+        if not entry.file.removesuffix(".py").isidentifier():
+            raise BadInput(f"{path} names a file outside its folder: {entry.file}")
+    return entries
+
+
+def render(entries: tuple[Entry, ...]) -> bytes:
+    return json.dumps(codec.encode(Manifest(VERSION, entries)), indent=1).encode() + b"\n"

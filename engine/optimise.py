@@ -1,0 +1,156 @@
+"""One target, from capture to verdict: analyse, search, select, patch, confirm."""
+
+import contextlib
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kernelopt.engine import analyse, patch
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.client import WorkerFailed
+from kernelopt.engine.clock import OutOfTime
+from kernelopt.engine.confirm import Confirmation, confirm
+from kernelopt.engine.crew import Crew, hire, stop_on_full_disk, target_capability
+from kernelopt.engine.errors import BadInput
+from kernelopt.engine.evaluate import Evaluator
+from kernelopt.engine.evidence import Capture
+from kernelopt.engine.gates import static
+from kernelopt.engine.journal import Journal
+from kernelopt.engine.plan import Region
+from kernelopt.engine.propose import PROPOSERS
+from kernelopt.engine.protocol import CaptureModel, LoadPatched
+from kernelopt.engine.study import Study, Winner
+from kernelopt.engine.summary import Summary
+from kernelopt.engine.types import Environment, Outcome, Settings, Target, TargetResult
+from kernelopt.engine.workspace import Workspace
+
+# Confirming loads and compiles the model again, and calls it a few hundred times.
+CONFIRM_BASE_S = 8.0
+CONFIRM_COMPILES = 1.5
+CONFIRM_CALLS = 400
+LEAST_REGION_S = 10.0
+
+
+@dataclass(frozen=True)
+class Optimised:
+    result: TargetResult
+    checkout: Checkout  # with this target's replacements, if it improved
+    environment: Environment | None
+
+
+class Optimiser:
+    def __init__(
+        self,
+        workspace: Workspace,
+        settings: Settings,
+        journal: Journal,
+        checkout: Checkout,
+        target: Target,
+    ) -> None:
+        self._workspace, self._settings, self._journal = workspace, settings, journal
+        self._checkout, self._target = checkout, target
+        self._clock = workspace.clock
+        self._summary = Summary(target)
+
+    def run(self) -> Optimised:
+        started_s, summary = self._clock.elapsed_s, self._summary
+        try:
+            with hire(self._workspace) as crew:
+                result = self._optimise(crew)
+        except WorkerFailed as failure:
+            stop_on_full_disk(str(failure))
+            result = summary.result("failed", str(failure), 2 if failure.kind == "input" else 3)
+        except BadInput as error:
+            result = summary.result("failed", str(error), error.exit_code)
+        except OutOfTime as error:
+            outcome: Outcome = "kept" if summary.capture else "failed"
+            result = summary.result(outcome, f"{error}: give it a larger budget", 3)
+        result = replace(result, engine_s=self._clock.elapsed_s - started_s)
+        environment = summary.capture.environment if summary.capture else None
+        return Optimised(result, self._checkout, environment)
+
+    def _optimise(self, crew: Crew) -> TargetResult:
+        target, summary = self._target, self._summary
+        if self._checkout.read(target.path) is None:
+            raise BadInput(f"{target.path} does not exist")
+        self._clock.say(f"compiling and profiling {target.name}")
+        capture = summary.capture = crew.runner.set_up(
+            CaptureModel(str(self._checkout.root), target)
+        )
+        if capture.too_large:
+            return summary.result("unmeasured", f"there is no GPU, and {capture.too_large}")
+        if reason := analyse.why_not_search(capture, self._settings.min_speedup):
+            return summary.result("kept", reason)
+        crew.confirmer.start()
+        if capture.environment.gpu:
+            crew.sanitizer.start()
+        evaluator = Evaluator(target.name, capture, crew, self._journal)
+        summary.trials = evaluator.trials
+        winners = self._search(evaluator)
+        expected = analyse.speedup_from(capture, sum(winner.saving_ms for winner in winners))
+        # Search timings are only estimates, so a near miss still gets its confirmation.
+        too_small = expected - 1 < (self._settings.min_speedup - 1) / 2
+        if not winners or (capture.environment.gpu and too_small):
+            return summary.without_winners(expected if winners else None)
+        crew.end_search()
+        patched = self._checkout.patched(patch.build(self._checkout, target, capture, winners))
+        confirmation = self._confirm(crew, capture, patched, winners)
+        first_gate = static.passed(target_capability(capture.environment))
+        result = summary.with_winners(winners, first_gate, confirmation)
+        if result.outcome == "improved":
+            self._checkout = patched
+        return result
+
+    def _search(self, evaluator: Evaluator) -> list[Winner]:
+        capture, clock = evaluator.capture, self._clock
+        needed_s = CONFIRM_BASE_S + CONFIRM_COMPILES * capture.compile_s
+        needed_s += CONFIRM_CALLS * analyse.whole_ms(capture) / 1e3
+        reserve_s = min(needed_s, clock.left_s * 0.6)
+        regions = self._unserved(capture)
+        winners: dict[Region, Winner] = {}
+        with contextlib.suppress(OutOfTime), clock.limit(clock.left_s - reserve_s):
+            for index, region in enumerate(regions):
+                clock.check()
+                clock.say(f"searching {' + '.join(region.kernels)} ({index + 1}/{len(regions)})")
+                study = Study(region, evaluator, self._share_s(capture, regions[index:]))
+                study.run(PROPOSERS)
+                inside = {r: w.saving_ms for r, w in winners.items() if r.calls <= region.calls}
+                if winner := study.winner(sum(inside[r] for r in analyse.disjoint(inside))):
+                    winners[region] = winner
+        # Without a GPU nothing saves time, and the longest regions make the better test.
+        savings = {r: w.saving_ms or len(r.kernels) ** 2 for r, w in winners.items()}
+        return [winners[region] for region in analyse.disjoint(savings)]
+
+    def _unserved(self, capture: Capture) -> list[Region]:
+        """Another target in the same folder may already have a replacement for a region."""
+        entries = patch.entries_in(self._checkout, patch.folder_of(capture))
+        theirs = [entry for entry in entries if entry.target.name != self._target.name]
+        return [
+            region
+            for region in analyse.worth_searching(capture)
+            if not any(e.guard == region.guard and e.admits(region.sizes) for e in theirs)
+        ]
+
+    def _share_s(self, capture: Capture, remaining: list[Region]) -> float:
+        """In proportion to what each could save. Some is held back for the finalist's gate 2."""
+        weights = [analyse.saving_ms(capture, r) / len(r.kernels) ** 2 or 1.0 for r in remaining]
+        available_s = 0.75 * self._clock.left_s
+        return min(available_s, max(LEAST_REGION_S, available_s * weights[0] / sum(weights)))
+
+    def _confirm(
+        self, crew: Crew, capture: Capture, patched: Checkout, winners: list[Winner]
+    ) -> Confirmation:
+        folder = patch.folder_of(capture)
+        staged = Path(tempfile.mkdtemp(dir=self._workspace.staged))
+        root = patched.lay_out(staged / "patched", [self._target.path, capture.module_path])
+        previous = None
+        if patch.entries_in(self._checkout, folder):
+            # The baseline is what the user has today, replacements included.
+            before = self._checkout.lay_out(staged / "before", [capture.module_path])
+            previous = str(before / folder)
+        request = LoadPatched(str(root), self._target, str(root / folder), previous)
+        files = [patch.file_name(winner) for winner in winners]
+        min_speedup = self._settings.min_speedup
+        return confirm(
+            crew.confirmer, self._clock, capture.environment, request, files, min_speedup
+        )

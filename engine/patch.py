@@ -1,0 +1,106 @@
+"""Writes winners as a replacement folder, plus the one line that activates it."""
+
+import ast
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+import kernelopt
+from kernelopt.engine import manifest
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.evidence import Capture
+from kernelopt.engine.manifest import FOLDER, Entry, Launches
+from kernelopt.engine.rundir import Patch
+from kernelopt.engine.study import Winner
+from kernelopt.engine.types import Target
+
+RUNTIME = Path(kernelopt.__file__).with_name("runtime.py")
+
+# By path, so that it works however the module is loaded: in a package, alone, or as a script.
+ACTIVATION = (
+    "import pathlib, runpy; "
+    f'runpy.run_path(str(pathlib.Path(__file__).with_name("{FOLDER}") / "runtime.py"))'
+    '["activate"]()  # noqa  # fmt: skip'
+)
+PACKAGE_DOCSTRING = '''"""Verified kernels that stand in for some of torch.compile's own.
+
+manifest.json says when each one applies and how it is launched. When you package your code,
+include that file. To undo, delete this folder and the line that names it.
+"""
+'''
+
+
+def folder_of(capture: Capture) -> PurePosixPath:
+    return PurePosixPath(capture.module_path).with_name(FOLDER)
+
+
+def entries_in(checkout: Checkout, folder: PurePosixPath) -> tuple[Entry, ...]:
+    path = str(folder / manifest.FILE)
+    content = checkout.read(path)
+    return () if content is None else manifest.parse(content, path)
+
+
+def file_name(winner: Winner) -> str:
+    operations = winner.candidate.plan.steps[-1].kernel.removeprefix("kernelopt_fused_")
+    return f"{operations.rpartition('_')[0].strip('_')[:40]}_{winner.region.id[:8]}.py"
+
+
+def build(checkout: Checkout, target: Target, capture: Capture, winners: Sequence[Winner]) -> Patch:
+    """The winners take the place of whatever the target had on this kind of GPU."""
+    folder = folder_of(capture)
+    here = (target.name, capture.environment.capability)
+    existing = entries_in(checkout, folder)
+    others = [entry for entry in existing if (entry.target.name, entry.capability) != here]
+    entries = (*others, *(_entry(winner, target, capture) for winner in winners))
+    files: dict[str, bytes | None] = {entry.file: None for entry in existing if entry not in others}
+    files |= {file_name(winner): _kernel_file(winner) for winner in winners}
+    files[manifest.FILE] = manifest.render(entries)
+    files["runtime.py"] = RUNTIME.read_bytes()
+    files["__init__.py"] = PACKAGE_DOCSTRING.encode()
+    patch = {str(folder / name): content for name, content in files.items()}
+    patch[capture.module_path] = activated(checkout.read(capture.module_path) or b"")
+    return {path: content for path, content in patch.items() if content != checkout.read(path)}
+
+
+def activated(source: bytes) -> bytes:
+    """The line goes after imports and constants, so that settings made there come first."""
+    if f'"{FOLDER}"'.encode() in source:
+        return source
+    body = ast.parse(source).body
+    definitions = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+    count = next((i for i, node in enumerate(body) if isinstance(node, definitions)), len(body))
+    lines = source.splitlines(keepends=True)
+    newline = b"\r\n" if b"\r\n" in source else b"\n"
+    at = (body[count - 1].end_lineno or 0) if 0 < count < len(body) else len(lines)
+    if at and not lines[at - 1].endswith((b"\n", b"\r")):
+        lines[at - 1] += newline
+    return b"".join([*lines[:at], ACTIVATION.encode() + newline, *lines[at:]])
+
+
+def _kernel_file(winner: Winner) -> bytes:
+    about = f"Stands in for {', '.join(winner.region.kernels)}: {winner.candidate.description}."
+    docstring = textwrap.fill(
+        about.replace('"', "'").replace("\\", "/"), 96, break_long_words=False
+    )
+    return f'"""{docstring}\n"""\n\n{winner.candidate.plan.source}'.encode()
+
+
+def _entry(winner: Winner, target: Target, capture: Capture) -> Entry:
+    region, plan, environment = winner.region, winner.candidate.plan, capture.environment
+    kin = {other.guard for other in capture.regions if other.family == region.family}
+    return Entry(
+        file=file_name(winner),
+        description=winner.candidate.description,
+        replaces=region.kernels,
+        target=target,
+        gpu=environment.gpu,
+        capability=environment.capability,
+        torch=environment.torch,
+        triton=environment.triton,
+        guard=region.guard,
+        launches=len(region.kernels),
+        sizes=tuple((size, size) for size in region.sizes),
+        family=region.family,
+        left_alone=tuple(sorted(kin - {region.guard})),
+        plan=Launches(plan.steps, plan.scratch),
+    )

@@ -1,0 +1,151 @@
+"""Regions of a compiled model, and the launch plans that could replace them.
+
+Sizes, grids and scratch shapes are restricted expressions: integers, the region's dynamic sizes
+`n0, n1, …`, a step's constants, `+ - * // %` and `cdiv`. Pointers are `p0, p1, …`.
+"""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from kernelopt.engine import codec
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    type: str  # as in a Triton signature: *fp32, i32
+    value: str  # a pointer, a scratch buffer or an expression
+    divisible: bool = False  # the compiler may assume a multiple of 16
+
+    @property
+    def is_pointer(self) -> bool:
+        return self.type.startswith("*")
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch."""
+
+    kernel: str
+    arguments: tuple[Argument, ...]
+    constants: dict[str, int | float | bool | str | None]
+    grid: tuple[str, str, str]
+    options: dict[str, int | bool]  # for the compiler: num_warps, num_stages, …
+    tunable: dict[str, int] = field(default_factory=dict)  # free block sizes, and their limits
+
+    def renamed(self, values: Mapping[str, str]) -> "Step":
+        """With other text in place of the given pointers and sizes."""
+
+        def rename(expression: str) -> str:
+            return re.sub(r"\w+", lambda name: values.get(name[0], name[0]), expression)
+
+        x, y, z = map(rename, self.grid)
+        arguments = tuple(replace(a, value=rename(a.value)) for a in self.arguments)
+        return replace(self, arguments=arguments, grid=(x, y, z))
+
+
+@dataclass(frozen=True)
+class Scratch:
+    name: str
+    dtype: str
+    numel: str
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    source: str  # a module of jit functions
+    steps: tuple[Step, ...]
+    scratch: tuple[Scratch, ...] = ()
+
+
+@dataclass(frozen=True)
+class Buffer:
+    dtype: str
+    numel: int  # of its whole storage
+    is_input: bool  # its contents before the region matter
+    is_written: bool
+    is_output: bool  # written, and read after the region
+
+
+@dataclass(frozen=True)
+class Pointer:
+    buffer: int
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Region:
+    """Consecutive launches with a dataflow contract. Regions may overlap."""
+
+    guard: str  # exact: with `sizes`, this alone authorises a swap
+    family: str  # ignores sizes
+    sizes: tuple[int, ...]
+    kernels: tuple[str, ...]
+    baseline: LaunchPlan
+    buffers: tuple[Buffer, ...]
+    pointers: tuple[Pointer, ...]
+    starts: tuple[int, ...]  # where each occurrence begins among the capture's calls
+    bytes_moved: int  # at the least, by one occurrence
+    time_ms: float | None = None  # of one occurrence
+
+    @cached_property
+    def id(self) -> str:
+        return codec.digest([self.guard, self.sizes])
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @property
+    def size_names(self) -> dict[str, int]:
+        return {f"n{index}": size for index, size in enumerate(self.sizes)}
+
+    @cached_property
+    def calls(self) -> frozenset[int]:
+        return frozenset(s + step for s in self.starts for step in range(len(self.kernels)))
+
+
+@dataclass(frozen=True)
+class Candidate:
+    plan: LaunchPlan
+    proposer: str
+    description: str
+
+    @cached_property
+    def id(self) -> str:
+        return codec.digest(self.plan)
+
+
+_OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+
+
+def evaluate(expression: str, names: Mapping[str, object]) -> int:
+    """The value of a restricted expression. Anything else is a ValueError."""
+
+    def value(node: ast.expr) -> int:
+        match node:
+            case ast.Constant(value=int(number)):
+                return number
+            case ast.Name(id=name) if isinstance(known := names.get(name), int):
+                return known
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](value(left), value(right))
+            case ast.Call(func=ast.Name(id="cdiv"), args=[left, right], keywords=[]):
+                return -(value(left) // -value(right))
+        raise ValueError(f"`{expression}` is not a size expression")
+
+    try:
+        return value(ast.parse(expression, mode="eval").body)
+    except (SyntaxError, ZeroDivisionError) as error:
+        raise ValueError(f"`{expression}` is not a size expression") from error

@@ -1,0 +1,58 @@
+"""Asks Inductor to write a region again, under options that it does not use by default."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelopt.engine.plan import Candidate
+from kernelopt.engine.study import Study
+
+NAME = "regenerate"
+
+
+@dataclass(frozen=True)
+class Variant:
+    description: str
+    options: dict[str, Any]
+    when: str  # a pattern in the region's source: each variant costs a compile of the model
+
+
+VARIANTS = (
+    Variant(
+        "regenerated with N-d tiling, which needs less index arithmetic",
+        {"triton.prefer_nd_tiling": True, "triton.max_tiles": 3, "triton.tile_reductions": True},
+        when=r"index (%|//) ",
+    ),
+    Variant(
+        "regenerated with small windows unrolled",
+        {"unroll_reductions_threshold": 130},
+        when=r"r0_numel = (\d\d?|1[0-2]\d)\n",
+    ),
+    Variant(
+        "regenerated with a loop over the row in place of one block",
+        {"triton.persistent_reductions": False},
+        when=r"R0_BLOCK: tl\.constexpr = ",
+    ),
+    Variant(
+        "regenerated with the reduction in one launch",
+        {"split_reductions": False},
+        when=r"(?s)r0_numel = .*@triton\.jit.*r0_numel = ",
+    ),
+    Variant(
+        "regenerated with intermediate results recomputed instead of stored",
+        {
+            "realize_reads_threshold": 64,
+            "realize_acc_reads_threshold": 64,
+            "realize_opcount_threshold": 256,
+        },
+        when=r"(?s)tl\.store.*@triton\.jit.*tl\.store",
+    ),
+)
+
+
+def propose(study: Study) -> Iterator[Sequence[Candidate]]:
+    for variant in VARIANTS:
+        applies = re.search(variant.when, study.region.baseline.source)
+        if applies and (plan := study.regenerate(variant.options)):
+            yield [Candidate(plan, NAME, variant.description)]

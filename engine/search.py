@@ -1,0 +1,92 @@
+"""Runs a job: each target in turn, into a run directory."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+from kernelopt.engine import codec, report
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.clock import Clock
+from kernelopt.engine.errors import BadInput
+from kernelopt.engine.journal import Finished, Journal
+from kernelopt.engine.optimise import Optimised, Optimiser
+from kernelopt.engine.rundir import RunDirectory, patch_sha256, write_atomically
+from kernelopt.engine.summary import Summary
+from kernelopt.engine.types import Job, Result, Settings, Target
+from kernelopt.engine.workspace import Workspace, open_workspace
+
+# With many targets, it is better to finish some than to start them all.
+LEAST_TARGET_S = 120.0
+
+
+def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> Result:
+    """Goes on from the directory's journal, if it has one. The checkout is only read.
+
+    `progress` is called every few seconds. If it raises, the run unwinds and can be resumed.
+    """
+    clock = Clock(job.settings.budget_s, progress)
+    checkout = Checkout(Path(job.root).resolve())
+    directory.write_job(job)
+    journal = Journal(directory.journal)
+    journal.begin(_sources(job, checkout))
+    results, environment = [], None
+    with open_workspace(checkout.root, job.host, clock) as workspace:
+        for index, target in enumerate(job.targets):
+            if finished := journal.finished.get(target.name):
+                done = Optimised(
+                    finished.result, checkout.patched(finished.patch), finished.environment
+                )
+            else:
+                waiting = sum(not later.skip_reason for later in job.targets[index:])
+                with clock.limit(max(LEAST_TARGET_S, clock.left_s / max(1, waiting))):
+                    done = _optimise(workspace, job.settings, journal, checkout, target)
+                if not done.result.exit_code:  # what could not run gets another try on resuming
+                    added = {p: c for p, c in done.checkout.patch.items() if c != checkout.read(p)}
+                    journal.append(Finished.of(done.result, done.environment, added))
+            results.append(done.result)
+            checkout, environment = done.checkout, done.environment or environment
+    result = Result(
+        targets=tuple(results),
+        environment=environment,
+        head_sha=job.head_sha,
+        patch_sha256=patch_sha256(checkout.patch) if checkout.patch else None,
+        notes=_notes(job.settings),
+        reproduce=job.reproduce,
+        engine_s=clock.elapsed_s,
+    )
+    if checkout.patch:
+        directory.write_patch(checkout.patch)
+        write_atomically(directory.diff, checkout.diff())
+    write_atomically(directory.report, report.render(result).encode())
+    directory.write_result(result)
+    return result
+
+
+def _optimise(
+    workspace: Workspace, settings: Settings, journal: Journal, checkout: Checkout, target: Target
+) -> Optimised:
+    if target.skip_reason:
+        return Optimised(Summary(target).result("skipped", target.skip_reason), checkout, None)
+    if workspace.clock.left_s <= 0:
+        reason = "the budget was spent on the targets before it"
+        return Optimised(Summary(target).result("skipped", reason, 3), checkout, None)
+    return Optimiser(workspace, settings, journal, checkout, target).run()
+
+
+def _sources(job: Job, checkout: Checkout) -> str:
+    """What a journal is good for. Kernels need no place here: trials name their guards."""
+    files = []
+    for target in job.targets:
+        with contextlib.suppress(BadInput):  # that target alone fails, when its turn comes
+            files.append(hashlib.sha256(checkout.read(target.path) or b"").hexdigest())
+    return codec.digest([job.head_sha, job.targets, job.settings.min_speedup, files])
+
+
+def _notes(settings: Settings) -> tuple[str, ...]:
+    notes = []
+    if settings.library_calls == "compete":
+        notes.append("library-calls: compete has no proposer yet, so every library call is kept.")
+    if settings.llm:
+        notes.append("llm is set, but no proposer uses a language model yet.")
+    return tuple(notes)

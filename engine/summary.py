@@ -1,0 +1,140 @@
+"""Turns what happened to one target into its result."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kernelopt.engine import analyse, patch
+from kernelopt.engine.confirm import Confirmation
+from kernelopt.engine.evidence import Capture
+from kernelopt.engine.journal import Trial
+from kernelopt.engine.plan import Region
+from kernelopt.engine.study import Winner
+from kernelopt.engine.types import (
+    Outcome,
+    RegionSummary,
+    Rejection,
+    Replacement,
+    Target,
+    TargetResult,
+    Verdict,
+)
+
+MOST_REJECTIONS = 50
+
+
+class Summary:
+    """Filled in as the work goes on, so that a target cut short still says what is known."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self.capture: Capture | None = None
+        self.trials: Mapping[Any, Trial] = {}
+
+    @property
+    def _screened(self) -> list[Trial]:
+        return [t for t in self.trials.values() if t.stage == "screen" and t.proposer != "compiler"]
+
+    def result(self, outcome: Outcome, reason: str, exit_code: int = 0) -> TargetResult:
+        target, capture = self._target, self.capture
+        result = TargetResult(target.name, target.path, target.kind, outcome, reason)
+        if capture is None:
+            return replace(result, exit_code=exit_code)
+        finalists_first = sorted(self.trials.values(), key=lambda trial: trial.stage != "gates")
+        rejected = [
+            Rejection(trial.description, trial.verdict)
+            for trial in finalists_first
+            if trial.verdict and not trial.verdict.passed
+        ]
+        return replace(
+            result,
+            library_calls=capture.library_calls,
+            regions=self._regions(capture),
+            rejected=tuple(rejected[:MOST_REJECTIONS]),
+            inputs=capture.inputs,
+            trials=len(self._screened),
+            exit_code=exit_code,
+        )
+
+    def without_winners(self, expected_speedup: float | None) -> TargetResult:
+        tried = f"{len(self._screened)} candidates"
+        if self.capture and not self.capture.environment.gpu:
+            return self.result("unmeasured", f"there is no GPU, and none of {tried} passed gate 2")
+        if expected_speedup:
+            gain = f"would make the call only about {expected_speedup:.3f}x faster"
+            return self.result("kept", f"the best of {tried} {gain}")
+        return self.result("kept", f"none of {tried} was both correct and faster")
+
+    def with_winners(
+        self, winners: Sequence[Winner], first_gate: Verdict, confirmation: Confirmation
+    ) -> TargetResult:
+        second = [winner.examined.verdict for winner in winners if winner.examined.verdict]
+        reasons = "; ".join(dict.fromkeys(verdict.reason for verdict in second))
+        gates = (
+            first_gate,
+            replace(second[0], reason=reasons),
+            confirmation.model,
+            confirmation.performance,
+        )
+        stopped = next((gate for gate in gates if not gate.passed), None)
+        kernel_accuracy = [
+            replace(each, output=f"{each.output} of {winner.region.kernels[-1]}")
+            for winner in winners
+            for each in winner.examined.accuracy
+        ]
+        return replace(
+            self._conclude(stopped, len(winners)),
+            gates=gates,
+            cases=confirmation.cases,
+            accuracy=confirmation.accuracy or tuple(kernel_accuracy),
+            replacements=() if stopped else tuple(map(self._replacement, winners)),
+        )
+
+    def _conclude(self, stopped: Verdict | None, count: int) -> TargetResult:
+        kernels = "1 replacement" if count == 1 else f"{count} replacements"
+        if stopped is None:
+            return self.result("improved", f"{kernels} passed all four gates")
+        if stopped.status == "not-run":
+            passed = f"{kernels} passed gates 1 to 3 in the Triton interpreter"
+            return self.result("unmeasured", f"{passed}; only a GPU can show a speedup")
+        reason = f"the {stopped.name} gate {_VERBS[stopped.status]} ({stopped.reason})"
+        if self.capture and not self.capture.environment.gpu:
+            return self.result("unmeasured", f"there is no GPU, and {reason}")
+        return self.result("kept", reason, 3 if stopped.status == "inconclusive" else 0)
+
+    def _replacement(self, winner: Winner) -> Replacement:
+        assert self.capture
+        return Replacement(
+            region=winner.region.id,
+            kernels=winner.region.kernels,
+            file=str(patch.folder_of(self.capture) / patch.file_name(winner)),
+            proposer=winner.candidate.proposer,
+            description=winner.candidate.description,
+            occurrences=len(winner.region.starts),
+            baseline_ms=winner.baseline_ms,
+            optimized_ms=winner.time_ms,
+        )
+
+    def _regions(self, capture: Capture) -> tuple[RegionSummary, ...]:
+        """Every kernel, and each longer region that had a candidate, by what it could save."""
+        tried = [trial.region for trial in self._screened]
+        shown = [r for r in capture.regions if len(r.kernels) == 1 or r.id in tried]
+        shown.sort(key=lambda region: -analyse.saving_ms(capture, region))
+
+        def total(region: Region, each_ms: float | None) -> float | None:
+            return None if each_ms is None else each_ms * len(region.starts)
+
+        return tuple(
+            RegionSummary(
+                id=region.id,
+                kernels=region.kernels,
+                occurrences=len(region.starts),
+                time_ms=total(region, region.time_ms),
+                limit_ms=total(region, analyse.limit_ms(capture, region)),
+                trials=tried.count(region.id),
+            )
+            for region in shown
+        )
+
+
+_VERBS = {"failed": "refused the replacements", "inconclusive": "could not decide"}

@@ -1,0 +1,100 @@
+"""A model compiled as its user would, with its regions ready to be replayed."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelopt.engine.evidence import Capture
+from kernelopt.engine.plan import LaunchPlan
+from kernelopt.engine.worker import device, inputs, regenerate
+from kernelopt.engine.worker.inductor import Taps
+from kernelopt.engine.worker.replay import Bench
+from kernelopt.engine.worker.trace import Trace
+from kernelopt.engine.worker.workload import Workload
+
+
+class CapturedModel:
+    def __init__(self, workload: Workload, taps: Taps, folder: Path) -> None:
+        self._workload, self._taps, self._folder = workload, taps, folder
+        started = time.monotonic()
+        self._trace = self._compile_and_trace({})
+        self._compile_s = time.monotonic() - started
+        if device.has_gpu():
+            self._trace.profile()
+        found = [] if taps.too_large else self._trace.regions()
+        self._regions = {region.id: (region, occurrence) for region, occurrence in found}
+        self._bench: Bench | None = None
+
+    def _compile_and_trace(self, options: Mapping[str, Any]) -> Trace:
+        workload = self._workload
+        # A replayed CUDA graph passes no tap. It holds the same kernels.
+        compiled = workload.compile({**options, "triton.cudagraphs": False})
+
+        def run() -> None:
+            for case in workload.cases:
+                workload.call(compiled, case)
+
+        return Trace(self._taps, run)
+
+    def capture(self) -> Capture:
+        workload, trace = self._workload, self._trace
+        regions = tuple(region for region, _ in self._regions.values())
+        launches = sum(not event.site.is_library for event in trace.events)
+        times_host = device.has_gpu() and not workload.options.get("triton.cudagraphs")
+        return Capture(
+            environment=device.environment(),
+            inputs=workload.description,
+            module_path=workload.module_path,
+            regions=regions,
+            library_calls=trace.library_calls(),
+            other_launches=launches - len({call for r in regions for call in r.calls}),
+            time_ms=None if trace.times_ms is None else sum(trace.times_ms),
+            call_ms=min(device.wall_ms(trace.run) for _ in range(3)) if times_host else None,
+            launch_ms=device.launch_ms() if device.has_gpu() else 0.0,
+            compile_s=self._compile_s,
+            too_large=self._taps.too_large,
+            uses_cpp_wrapper=self._taps.uses_cpp_wrapper,
+        )
+
+    def bench(self, region: str) -> Bench:
+        """Only one region's tensors are held at a time."""
+        if not self._bench or self._bench.region.id != region:
+            self._bench = None
+            self._bench = Bench(*self._regions[region], self._trace, self._folder)
+        return self._bench
+
+    def plans_under(self, options: Mapping[str, Any]) -> dict[str, LaunchPlan]:
+        other = self._compile_and_trace(options)
+        regions = list(self._regions.values())
+        return regenerate.counterparts(regions, self._samples, other, self._sample(other))
+
+    @cached_property
+    def _samples(self) -> regenerate.Samples:
+        return self._sample(self._trace)
+
+    def _sample(self, trace: Trace) -> regenerate.Samples:
+        with self._distinct_weights():
+            torch.manual_seed(0)
+            return regenerate.sample(trace)
+
+    @contextlib.contextmanager
+    def _distinct_weights(self) -> Iterator[None]:
+        """Untrained layers are all ones and zeros, and could not be told apart by value."""
+        module = self._workload.module
+        state = [t.detach() for t in (*module.parameters(), *module.buffers())]
+        saved = [tensor.clone() for tensor in state]
+        generator = torch.Generator(device.current()).manual_seed(0)
+        for tensor in state:
+            if tensor.dtype in inputs.DRAWN_TYPES and tensor.ndim == 1:
+                tensor.add_(torch.empty_like(tensor).uniform_(0, 0.5, generator=generator))
+        try:
+            yield
+        finally:
+            for tensor, values in zip(state, saved, strict=True):
+                if 0 not in tensor.stride():
+                    tensor.copy_(values)

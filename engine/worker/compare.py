@@ -1,0 +1,171 @@
+"""Measures how far a candidate's output is from the baseline's and from float64, in chunks."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kernelopt.engine.evidence import Comparison, Element, Errors
+from kernelopt.engine.gates import tolerances
+from kernelopt.engine.worker.memory import bits, in_memory_order
+from kernelopt.engine.worker.workload import dtype_name
+
+CHUNK = 1 << 24
+SAMPLE_SIZE = 1 << 16
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """The same places for every tensor of a size, both ends included."""
+    count = tensor.numel()
+    if count <= SAMPLE_SIZE:
+        return tensor.detach().reshape(-1).double()
+    generator = torch.Generator(tensor.device).manual_seed(0)
+    places = torch.randint(count, (SAMPLE_SIZE,), generator=generator, device=tensor.device)
+    places[0], places[-1] = 0, count - 1
+    return tensor.detach().take(places).double()
+
+
+def rms(values: Tensor) -> float:
+    """Over the finite places."""
+    finite = values[values.isfinite()]
+    return float(finite.square().mean().sqrt()) if len(finite) else 0.0
+
+
+def chunks(tensor: Tensor) -> tuple[Tensor, ...]:
+    return torch.split(in_memory_order(tensor).reshape(-1), 16 * CHUNK)
+
+
+def identical(left: Tensor, right: Tensor) -> bool:
+    pairs = zip(chunks(bits(left)), chunks(bits(right)), strict=True)
+    return all(torch.equal(a, b) for a, b in pairs)
+
+
+def compare(
+    name: str, baseline: Tensor, candidate: Tensor, reference: Tensor | None, slack: float
+) -> Comparison:
+    """Without a reference, or for integers, only equality will do."""
+    dtype = dtype_name(baseline.dtype)
+    rows = _Rows(baseline, candidate, reference)
+    has_tolerance = reference is not None and dtype in tolerances.FLOORS
+    totals = _Totals(tolerances.floor(dtype, slack), baseline.dtype) if has_tolerance else None
+    comparison = Comparison(name, dtype, baseline.numel())
+    for start, b, c, r in rows:
+        wrong = _misplaced(b, c) if totals else _unequal(b, c, r)
+        if count := int(wrong.sum()):
+            first = comparison.first_mismatch or rows.element(start + int(wrong.byte().argmax()))
+            mismatches = comparison.mismatches + count
+            comparison = replace(comparison, mismatches=mismatches, first_mismatch=first)
+        if totals and r is not None:
+            totals.add(start, b, c, r)
+    return replace(comparison, errors=totals.errors(rows) if totals else None)
+
+
+def _misplaced(b: Tensor, c: Tensor) -> Tensor:
+    return ~((b.isfinite() & c.isfinite()) | (b == c) | (b.isnan() & c.isnan()))
+
+
+def _unequal(b: Tensor, c: Tensor, r: Tensor | None) -> Tensor:
+    wrong = (b != c) & ~(b.isnan() & c.isnan())
+    # Where rounding made the baseline pick another argmax, float64's pick is right too.
+    return wrong if r is None else wrong & (c != r)
+
+
+class _Rows:
+    """Three tensors as chunks of rows. A row is a run of the baseline's memory."""
+
+    def __init__(self, baseline: Tensor, candidate: Tensor, reference: Tensor | None) -> None:
+        self._order = sorted(range(baseline.ndim), key=baseline.stride, reverse=True)
+        self._shape = [baseline.shape[axis] for axis in self._order]
+        self._baseline, self._candidate = self._flat(baseline), self._flat(candidate)
+        self._reference = None if reference is None else self._flat(reference)
+        self._length = 1
+        for size in reversed(self._shape):
+            if self._length < tolerances.SHORTEST_ROW:
+                self._length *= size
+        self._length = max(1, min(self._length, tolerances.LONGEST_ROW))
+
+    def _flat(self, tensor: Tensor) -> Tensor:
+        elements = tensor.detach().permute(self._order).reshape(-1)
+        return elements.view(torch.uint8) if elements.itemsize == 1 else elements
+
+    def __iter__(self) -> Iterator[tuple[int, Tensor, Tensor, Tensor | None]]:
+        count, length = len(self._baseline), self._length
+        whole, step = count // length * length, CHUNK // length * length
+        spans = [(start, min(start + step, whole)) for start in range(0, whole, step)]
+        if whole < count:  # a short last row would have too few errors to judge by
+            spans.append((count - length, count))
+        for start, end in spans:
+            b, c = (t[start:end].view(-1, length) for t in (self._baseline, self._candidate))
+            r = self._reference
+            yield start, b, c, None if r is None else r[start:end].view(-1, length).to(b.device)
+
+    def element(self, place: int) -> Element:
+        index, rest = [0] * len(self._shape), place
+        for axis, size in zip(reversed(self._order), reversed(self._shape), strict=True):
+            rest, index[axis] = divmod(rest, size)
+        reference = None if self._reference is None else float(self._reference[place])
+        values = float(self._baseline[place]), float(self._candidate[place])
+        return Element(tuple(index), *values, reference)
+
+
+class _Totals:
+    def __init__(self, floor: float, dtype: torch.dtype) -> None:
+        self._floor = floor
+        self._subnormal = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+        self._sums = [0.0] * 9
+        self._worst = (-1.0, 0, 0.0)  # how far past its bound, where, and that bound
+
+    def add(self, start: int, b: Tensor, c: Tensor, r: Tensor) -> None:
+        skipped = ~(b.isfinite() & c.isfinite() & r.isfinite())
+        r = r.double().masked_fill(skipped, 0)
+        b_error, c_error = (b - r).masked_fill_(skipped, 0), (c - r).masked_fill_(skipped, 0)
+        length = r.shape[1]
+        r_rows = torch.linalg.vector_norm(r, dim=1, keepdim=True)
+        r_norm, b_norm, c_norm = r_rows.norm(), b_error.norm(), c_error.norm()
+        c_row_sums = c_error.sum(1)
+        row_rms = r_rows / math.sqrt(length)
+        row_error = torch.maximum(
+            torch.linalg.vector_norm(b_error, math.inf, dim=1, keepdim=True),
+            tolerances.LUCKY_ROW_FACTOR * (b_norm / r_norm).nan_to_num(0, 0) * row_rms,
+        )
+        factor = tolerances.ELEMENT_FACTOR
+        row_bound = factor * (row_error + self._floor * row_rms) + self._subnormal
+        bound = torch.add(row_bound, r.abs_(), alpha=factor * self._floor)
+        excess, place = c_error.abs_().div_(bound).view(-1).max(0)
+        figures = [
+            skipped.numel() - skipped.sum(),
+            r_norm**2,
+            r.sum(),
+            b_norm**2,
+            c_norm**2,
+            b_error.sum(),
+            c_row_sums.sum(),
+            c_row_sums.square().sum(),
+            excess.new_tensor(len(r)),
+            excess,
+            place,
+            bound.view(-1)[place],
+        ]
+        *sums, past, at, its_bound = torch.stack([f.double() for f in figures]).tolist()
+        self._sums = [total + more for total, more in zip(self._sums, sums, strict=True)]
+        self._worst = max(self._worst, (past, start + int(at), its_bound))
+
+    def errors(self, rows: _Rows) -> Errors | None:
+        count, r_squares, r_abs, b_squares, c_squares, b_sum, c_sum, row_squares, n = self._sums
+        if not count:
+            return None
+        # Errors within a row are often shared, so the rows' spread counts where it is larger.
+        row_spread = max(0.0, row_squares - c_sum**2 / n)
+        return Errors(
+            reference_rms=math.sqrt(r_squares / count),
+            reference_mean_abs=r_abs / count,
+            baseline_rms=math.sqrt(b_squares / count),
+            candidate_rms=math.sqrt(c_squares / count),
+            baseline_bias=b_sum / count,
+            candidate_bias=c_sum / count,
+            standard_error=math.sqrt(max(c_squares, row_spread)) / count,
+            worst=rows.element(self._worst[1]),
+            worst_bound=self._worst[2],
+        )

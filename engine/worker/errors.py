@@ -1,0 +1,45 @@
+"""Turns an exception into one line that names its cause."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+LONGEST_MESSAGE = 600
+
+
+class UserCodeError(Exception):
+    """The user's own code raised, or does not have the expected form."""
+
+
+def describe(error: BaseException) -> str:
+    # Triton wraps an error once for each jit function that it passes through.
+    while type(error).__module__.startswith("triton") and error.__cause__:
+        error = error.__cause__
+    text = getattr(error, "error_message", None) or str(error)
+    first_paragraph = " ".join(text.strip().split("\n\n")[0].split())
+    return f"{type(error).__name__}: {first_paragraph}".removesuffix(": ")[:LONGEST_MESSAGE]
+
+
+@contextlib.contextmanager
+def blaming(root: Path) -> Iterator[None]:
+    """Reports an exception at the last line that ran in the user's files."""
+    try:
+        yield
+    except (UserCodeError, torch.OutOfMemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if Path(frame.filename).is_relative_to(root) and "site-packages" not in frame.filename
+        ]
+        message = describe(error)
+        if frames:
+            last = frames[-1]
+            message = f"{Path(last.filename).relative_to(root)}:{last.lineno}: {message}"
+            if isinstance(error, AssertionError) and last.line:
+                message += f" ({last.line[:200]})"
+        raise UserCodeError(message) from error

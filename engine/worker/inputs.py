@@ -1,0 +1,141 @@
+"""Draws the inputs that gates 2 and 3 run on. A draw depends on its seed alone."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from kernelopt.engine.worker.memory import Fenced, flat, in_memory_order
+
+DRAWN_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+MOST_PLANTED = 16
+
+Role = Literal["input", "weight", "variance", "fixed"]
+
+
+class Input:
+    """A fenced copy of one storage. Tensors that shared the storage share the copy."""
+
+    def __init__(self, name: str, original: Tensor, role: Role = "input") -> None:
+        self.name, self.role = name, role
+        self._layout = (original.shape, original.stride(), original.storage_offset())
+        self.recorded = flat(original.untyped_storage(), original.dtype)
+        self.fenced = Fenced(self.recorded.nbytes)
+        self.values = self.fenced.flat(original.dtype)
+        self.values.copy_(self.recorded)
+
+    def shaped(self, values: Tensor | None = None) -> Tensor:
+        return (self.values if values is None else values).as_strided(*self._layout)
+
+    @property
+    def is_drawn(self) -> bool:
+        return self.values.dtype in DRAWN_TYPES and self.values.numel() > 0
+
+    @property
+    def row_length(self) -> int:
+        lengths = [length for length in in_memory_order(self.shaped()).shape if length > 1]
+        return lengths[-1] if lengths else 1
+
+
+@dataclass(frozen=True)
+class Distribution:
+    name: str
+    draw: Callable[[Input, torch.Generator], object] | None  # None: as recorded
+    # Subtracting a mean that is 64 deviations large loses bits in any order of summation.
+    slack: float = 1.0
+
+
+def _normal(mean: float, deviation: float) -> Callable[[Input, torch.Generator], object]:
+    return lambda it, generator: it.values.normal_(mean, deviation, generator=generator)
+
+
+def _uniform(low: float, high: float) -> Callable[[Input, torch.Generator], object]:
+    return lambda it, generator: it.values.uniform_(low, high, generator=generator)
+
+
+def _jittered(it: Input, generator: torch.Generator) -> None:
+    """Keeps signs, zeros and magnitudes, so variances and masks stay valid."""
+    it.values.log_normal_(0.0, 0.25, generator=generator).mul_(it.recorded)
+
+
+def _row_offsets(it: Input, generator: torch.Generator) -> None:
+    values = it.values.normal_(generator=generator)
+    rows = values[: len(values) // it.row_length * it.row_length].view(-1, it.row_length)
+    rows.add_(rows.new_empty(len(rows), 1).uniform_(-64, 64, generator=generator))
+
+
+def _ties(it: Input, generator: torch.Generator) -> None:
+    it.values.uniform_(-2.5, 2.5, generator=generator).round_()
+
+
+def _plant(it: Input, generator: torch.Generator, value: float) -> None:
+    count = min(MOST_PLANTED, 1 + len(it.values) // (8 * it.row_length))
+    places = torch.randint(len(it.values), (count,), generator=generator, device=generator.device)
+    it.values[places] = value
+
+
+def _nan(it: Input, generator: torch.Generator) -> None:
+    it.values.normal_(generator=generator)
+    _plant(it, generator, float("nan"))
+
+
+def _infinities(it: Input, generator: torch.Generator) -> None:
+    it.values.normal_(generator=generator)
+    it.values[: it.row_length // 2] = -float("inf")  # as under an attention mask
+    _plant(it, generator, float("inf"))
+    _plant(it, generator, -float("inf"))
+
+
+RECORDED = Distribution("recorded", None)
+JITTERED = Distribution("jittered", _jittered)
+SIGNED = Distribution("signed", _normal(0, 1))
+ORDINARY = (RECORDED, JITTERED, SIGNED)
+HARD = (
+    *ORDINARY,
+    Distribution("positive", _uniform(0.05, 1)),
+    Distribution("negative", _uniform(-2, -0.05)),
+    Distribution("large", _normal(0, 100)),
+    Distribution("tiny", _normal(0, 1e-3)),
+    Distribution("large-mean", _normal(64, 1), slack=16),
+    Distribution("row-offset", _row_offsets, slack=16),
+    Distribution("tied", _ties),
+    Distribution("NaN", _nan),
+    Distribution("infinite", _infinities),
+)
+
+
+def draw(inputs: Sequence[Input], distribution: Distribution, seed: int) -> None:
+    if not inputs:
+        return
+    generator = torch.Generator(inputs[0].values.device).manual_seed(seed)
+    for it in inputs:
+        if distribution.draw is None or it.role == "fixed":
+            it.values.copy_(it.recorded)
+        elif not it.is_drawn:
+            _shuffle(it, generator)
+        elif it.role == "weight":
+            _perturb(it, generator)
+        elif it.role == "variance":
+            _jittered(it, generator)
+        else:
+            distribution.draw(it, generator)
+
+
+def _perturb(it: Input, generator: torch.Generator) -> None:
+    """Keeps the weights' scale, yet leaves no ones or zeros to hide a dropped term."""
+    scale = it.recorded.float().square().mean().sqrt()
+    noise = torch.empty_like(it.values).normal_(generator=generator)
+    it.values.normal_(0.85, 0.45, generator=generator).mul_(it.recorded)
+    it.values.add_(noise.mul_(torch.where(scale > 0, 0.25 * scale, 0.1)))
+
+
+def _shuffle(it: Input, generator: torch.Generator) -> None:
+    """Rotates along the first axis, which keeps every column of indices in its range."""
+    it.values.copy_(it.recorded)
+    shaped = it.shaped()
+    axis = next((axis for axis, size in enumerate(shaped.shape) if size > 1), None)
+    if it.role == "input" and axis is not None and 0 not in shaped.stride():
+        shift = torch.randint(shaped.shape[axis], (), generator=generator, device=generator.device)
+        shaped.copy_(shaped.roll(int(shift), axis))

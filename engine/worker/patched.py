@@ -1,0 +1,51 @@
+"""A patched checkout, imported as production would, beside the same model without the patch."""
+
+import ast
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from kernelopt import runtime
+from kernelopt.engine.protocol import Launches, LoadPatched
+from kernelopt.engine.worker import workload
+from kernelopt.engine.worker.inductor import LIBRARY_PREFIXES, calls_in
+from kernelopt.engine.worker.model import ModelBench
+
+
+class PatchedModel:
+    def __init__(self, request: LoadPatched) -> None:
+        self._library_calls: list[str] = []
+        # Installed before the checkout's own hook, so it sees the source as it finally runs.
+        runtime.intercept(self._note_library_calls)
+        self.bench = ModelBench(workload.load(Path(request.root), request.target))
+        # Only the checkout's own activating line can have put it there.
+        self._patch = runtime.active().get(Path(request.folder).resolve())
+        previous = request.previous_folder
+        self._previous = runtime.activate(Path(previous)) if previous else None
+        self._calls_by_arm: dict[str, tuple[str, ...]] = {}
+        for arm in ("baseline", "candidate"):
+            self.add_arm(arm)
+
+    def add_arm(self, arm: str) -> Callable[..., Any]:
+        if self._patch:
+            self._patch.enabled = arm == "candidate"
+        if self._previous:
+            self._previous.enabled = arm != "candidate"
+        self._library_calls = []
+        self.bench.arms[arm] = self.bench.workload.compile()
+        self._calls_by_arm[arm] = tuple(self._library_calls)
+        return self.bench.arms[arm]
+
+    def _note_library_calls(self, stock: str, lines: list[str], scope: dict[str, Any]) -> None:
+        calls = calls_in(ast.parse("\n".join(lines)))
+        self._library_calls += [
+            ast.unparse(c) for c, name in calls if name.startswith(LIBRARY_PREFIXES)
+        ]
+
+    def launches(self) -> Launches:
+        return Launches(
+            hits=dict(self._patch.hits) if self._patch else {},
+            baseline_library_calls=self._calls_by_arm["baseline"],
+            candidate_library_calls=self._calls_by_arm["candidate"],
+            misses=tuple(self._patch.misses) if self._patch else ("nothing activates the folder",),
+        )

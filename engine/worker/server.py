@@ -1,0 +1,63 @@
+"""Answers the engine's requests, one at a time."""
+
+import json
+import os
+import socket
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelopt.engine import codec, protocol
+from kernelopt.engine.protocol import Failure, Request
+from kernelopt.engine.worker import device
+from kernelopt.engine.worker.errors import UserCodeError, describe
+
+Handler = Callable[[Request[Any]], Any]
+
+
+def serve(channel: socket.socket, folder: Path, role: str) -> None:
+    handle = _handler(folder, role)
+    for line in channel.makefile("rb"):
+        answer = _answer(handle, json.loads(line))
+        channel.sendall(json.dumps(answer).encode() + b"\n")
+
+
+def _handler(folder: Path, role: str) -> Handler:
+    # Triton reads this when it is imported, so the imports below have to wait.
+    os.environ.pop("TRITON_INTERPRET", None)
+    if role == "compile":
+        from kernelopt.engine.worker.compiler import Compiler
+
+        return Compiler(folder).handle
+    if not device.has_gpu():
+        os.environ["TRITON_INTERPRET"] = "1"
+        from kernelopt.engine.worker import interpreter
+
+        interpreter.install()
+    from kernelopt.engine.worker.session import Session
+
+    return Session(folder).handle
+
+
+def _answer(handle: Handler, message: dict[str, Any]) -> dict[str, Any]:
+    try:
+        if message["version"] != protocol.VERSION:
+            raise ValueError(f"the worker speaks version {protocol.VERSION} of the protocol")
+        request = codec.decode(protocol.REQUESTS[message["request"]], message["body"])
+        reply = handle(request)
+        device.synchronize()
+        return {"reply": codec.encode(reply)}
+    except (Exception, SystemExit) as error:  # noqa: BLE001 - the process boundary
+        traceback.print_exc()
+        return {"failure": codec.encode(_failure(error))}
+
+
+def _failure(error: BaseException) -> Failure:
+    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+        return Failure("memory", "it ran out of memory", fatal=not device.is_usable())
+    kind = "input" if isinstance(error, UserCodeError) else "error"
+    message = str(error) if isinstance(error, UserCodeError) else describe(error)
+    return Failure(kind, message, fatal=not device.is_usable())  # type: ignore[arg-type]

@@ -1,0 +1,147 @@
+"""What a worker that launches kernels does for each request."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._inductor.compile_fx  # imported now, while the engine is not yet waiting
+
+from kernelopt.engine import protocol
+from kernelopt.engine.evidence import Capture, CaseEvidence, Examination, Timings
+from kernelopt.engine.protocol import Conduct, Pair
+from kernelopt.engine.types import Target
+from kernelopt.engine.worker import device, inputs, timing, workload
+from kernelopt.engine.worker.captured import CapturedModel
+from kernelopt.engine.worker.examine import Breached, examine
+from kernelopt.engine.worker.foreign import ForeignBench, build_candidate
+from kernelopt.engine.worker.inductor import Taps
+from kernelopt.engine.worker.model import ModelBench
+from kernelopt.engine.worker.patched import PatchedModel
+from kernelopt.engine.worker.replay import load_plan
+
+# Each compiled copy of a model takes its own entries in Dynamo's cache.
+COMPILED_COPIES = 8
+
+
+class Session:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._captured: CapturedModel
+        self._patched: PatchedModel | None = None
+        self._model: ModelBench
+        torch._dynamo.config.recompile_limit *= COMPILED_COPIES
+        torch._dynamo.config.accumulated_recompile_limit *= COMPILED_COPIES
+
+    def handle(self, request: protocol.Request[Any]) -> Any:
+        match request:
+            case protocol.Describe():
+                return device.environment()
+            case protocol.CaptureModel(root, target):
+                return self._capture(Path(root), target)
+            case protocol.Regenerate(options):
+                return self._captured.plans_under(options)
+            case protocol.Screen(region, plan, best_ms):
+                return self._captured.bench(region).screen(plan, best_ms)
+            case protocol.ExamineRegion(region, plan, seed):
+                bench = self._captured.bench(region)
+                bench.choose(plan)
+                return Examination(tuple(examine(bench, inputs.HARD, seed)))
+            case protocol.RunBare():
+                return self._run_bare(request)
+            case protocol.RunCandidateBare(reference, candidate, train):
+                loaded = _reference(Path(reference), train)
+                loaded.module = build_candidate(Path(candidate), loaded)
+                loaded.call(loaded.module, loaded.cases[0])
+                return None
+            case protocol.LoadPatched():
+                self._patched = PatchedModel(request)
+                self._model = self._patched.bench
+                return self._patched.launches()
+            case protocol.LoadReference(path, train):
+                return self._load_reference(Path(path), train)
+            case protocol.LoadCandidate(path):
+                return self._load_candidate(Path(path))
+            case protocol.ExamineModel(seed, depth):
+                return Examination(tuple(self._examine_model(seed, depth)))
+            case protocol.TimeModel(seed):
+                return self._time_model(seed)
+        raise ValueError(f"this worker does not answer {type(request).__name__}")
+
+    def _capture(self, root: Path, target: Target) -> Capture:
+        os.environ["KERNELOPT_DISABLE"] = "1"  # errors must not compound over pull requests
+        taps = Taps()
+        try:
+            loaded = workload.load(root, target)
+        except workload.TooLarge as error:
+            return Capture(device.environment(), "", target.path, too_large=str(error))
+        self._captured = CapturedModel(loaded, taps, self._folder)
+        return self._captured.capture()
+
+    def _run_bare(self, request: protocol.RunBare) -> None:
+        buffers = [
+            torch.zeros(numel, dtype=getattr(torch, dtype), device=device.current())
+            for dtype, numel in request.buffers
+        ]
+        pointers = [buffers[buffer][offset:] for buffer, offset in request.pointers]
+        load_plan(request.plan, self._folder)(device.stream(), pointers, request.sizes)
+
+    def _load_reference(self, path: Path, train: bool) -> Pair:
+        try:
+            loaded = _reference(path, train)
+        except workload.TooLarge as error:
+            return Pair(device.environment(), too_large=str(error))
+        self._model = bench = ForeignBench(loaded)
+        return Pair(device.environment(), bench.reference_conduct(), bench.too_large)
+
+    def _load_candidate(self, path: Path) -> Conduct:
+        assert isinstance(self._model, ForeignBench)
+        self._model.load_candidate(path)
+        return self._model.candidate_conduct()
+
+    def _add_baseline(self, arm: str) -> None:
+        if arm in self._model.arms:
+            return
+        if self._patched:
+            self._patched.add_arm(arm)
+        else:
+            self._model.arms[arm] = self._model.workload.compile()
+
+    def _examine_model(self, seed: int, depth: str) -> list[CaseEvidence]:
+        bench, cases = self._model, self._model.workload.cases
+        self._add_baseline("baseline")
+        if isinstance(bench, ForeignBench) and depth == "kernel":
+            return bench.examine_hard(seed)
+        evidence: list[CaseEvidence] = []
+        for case in cases:
+            bench.case = case
+            label = f" ({bench.case})" if len(cases) > 1 else ""
+            evidence += examine(bench, inputs.ORDINARY, seed, label)
+        return evidence
+
+    def _time_model(self, seed: int) -> Timings:
+        bench = self._model
+        self._add_baseline("baseline")
+        self._add_baseline("second baseline")
+        busy, blocks = [timing.busy_share()], []
+        for case in bench.workload.cases:
+            bench.case = case
+            blocks.append(timing.time_arms(bench, seed))
+            busy.append(timing.busy_share())
+        timings = Timings(tuple(blocks), max(busy))
+        try:
+            if isinstance(bench, ForeignBench):
+                bench.check_settings()
+        except Breached as breached:
+            return dataclasses.replace(timings, breach=breached.breach)
+        return timings
+
+
+def _reference(path: Path, train: bool) -> workload.Workload:
+    target = Target(path.name, path.name, train=train, compile={"dynamic": False})
+    loaded = workload.load(path.parent, target)
+    for tensor in loaded.cases[0].tensors().values():
+        tensor.requires_grad_(train and tensor.is_floating_point())
+    return loaded

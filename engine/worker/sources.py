@@ -1,0 +1,47 @@
+"""Imports the user's files as their own code would, and gives kernels a file to live in."""
+
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+
+
+def kernel_file(folder: Path, source: str) -> Path:
+    """Triton reads a jit function's text from disk."""
+    path = folder / f"kernels_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
+    if not path.exists():
+        path.write_text(source, encoding="utf-8")
+    return path
+
+
+def import_file(path: Path, root: Path | None = None) -> ModuleType:
+    root = root or path.parent
+    base = _import_root(path, root)
+    for folder in (root / "src", root, base):
+        if folder.is_dir():
+            sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    parts = path.relative_to(base).with_suffix("").parts
+    name = ".".join(parts).removesuffix(".__init__")
+    if len(parts) > 1:
+        return importlib.import_module(name)
+    if getattr(sys.modules.get(name), "__file__", None) == str(path):
+        return sys.modules[name]
+    while name in sys.modules or "." in name:  # such as a second model.py, or a types.py
+        name = f"{name.replace('.', '_')}_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_root(path: Path, root: Path) -> Path:
+    base = path.parent
+    while (base / "__init__.py").is_file() and base.name.isidentifier():
+        base = base.parent
+    if base == path.parent and re.search(rb"^\s*from\s+\.", path.read_bytes(), re.MULTILINE):
+        return root if base != root else root.parent  # a namespace package
+    return base

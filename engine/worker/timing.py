@@ -1,0 +1,97 @@
+"""Times whole calls for gate 4, in randomised, interleaved blocks."""
+
+import random
+import statistics
+import time
+
+import torch
+
+from kernelopt.engine.evidence import Blocks
+from kernelopt.engine.worker import compare, device, inputs
+from kernelopt.engine.worker.model import ModelBench
+
+ARMS = ("baseline", "second baseline", "candidate")
+BLOCKS = 30
+BLOCK_MS = 4.0  # short calls are repeated within a block until they fill this
+MOST_CALLS_PER_BLOCK = 15
+WARM_UP_CALLS = 3
+
+NEED_PROBES = 8
+# Reads alone run faster than the copy that measured the bandwidth.
+BANDWIDTH_MARGIN = 1.3
+
+BUSY_PROBE_S = 0.05
+STALL_MS = 0.25  # another process's time slice is longer than this; a round trip is far shorter
+
+
+def time_arms(bench: ModelBench, seed: int) -> Blocks:
+    chance = random.Random(seed)
+    bench.draw(inputs.RECORDED, 0)
+
+    def timed_call(arm: str) -> float:
+        _refresh(bench, chance)
+        device.flush_l2()
+        return device.wall_ms(lambda: bench.call(arm))
+
+    quickest = min(timed_call(arm) for arm in ARMS for _ in range(WARM_UP_CALLS))
+    calls = max(1, min(MOST_CALLS_PER_BLOCK, round(BLOCK_MS / quickest)))
+    times: dict[str, list[float]] = {arm: [] for arm in ARMS}
+    for _ in range(BLOCKS):
+        for arm in chance.sample(ARMS, len(ARMS)):
+            times[arm].append(statistics.median(timed_call(arm) for _ in range(calls)))
+    baseline, second, candidate = (tuple(times[arm]) for arm in ARMS)
+    return Blocks(str(bench.case), baseline, second, candidate, _floor_ms(bench, chance))
+
+
+def _refresh(bench: ModelBench, chance: random.Random) -> None:
+    """New values in the same memory, so that no result can be remembered."""
+    for it in bench.inputs:
+        if it.role == "input" and it.is_drawn:
+            torch.mul(it.recorded, chance.uniform(0.8, 1.0), out=it.values)
+    bench.mark_changed()
+
+
+def _floor_ms(bench: ModelBench, chance: random.Random) -> float:
+    """Writing the new outputs, and reading the inputs that the baseline's outputs depend on."""
+    bench.draw(inputs.RECORDED, 0)
+    outputs = bench.run("baseline")
+    shared = {it.values.data_ptr() for it in bench.inputs}
+    storages = [tensor.untyped_storage() for tensor in outputs.values()]
+    written = sum(
+        {s.data_ptr(): s.nbytes() for s in storages if s.data_ptr() not in shared}.values()
+    )
+    del storages
+    read = sum(
+        it.values.nbytes
+        for it in bench.inputs
+        if it.is_drawn and it.values.nbytes > device.l2_bytes() and _needed(bench, it, chance)
+    )
+    bandwidth = (device.environment().bandwidth_gbs or 0.0) * 1e6 * BANDWIDTH_MARGIN
+    return max(0.0, read + written - device.l2_bytes()) / bandwidth
+
+
+def _needed(bench: ModelBench, it: inputs.Input, chance: random.Random) -> bool:
+    """Whether a NaN anywhere in the input shows in the output. An embedding table's does not."""
+
+    def count_nans() -> int:
+        chunks = (c for t in bench.run("baseline").values() for c in compare.chunks(t))
+        return sum(int(chunk.isnan().sum()) for chunk in chunks)
+
+    clean = count_nans()
+    for _ in range(NEED_PROBES):
+        place = chance.randrange(len(it.values))
+        it.values[place] = float("nan")
+        shows = count_nans() > clean
+        it.values[place] = it.recorded[place]
+        if not shows:
+            return False
+    return True
+
+
+def busy_share() -> float:
+    """How much of the time a trivial kernel has to wait for the GPU."""
+    one = torch.zeros(1, device=device.current())
+    waits, start = [], time.perf_counter()
+    while time.perf_counter() - start < BUSY_PROBE_S:
+        waits.append(device.wall_ms(one.zero_))
+    return sum(wait for wait in waits if wait > STALL_MS) / sum(waits)

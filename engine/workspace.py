@@ -1,0 +1,52 @@
+"""The folders and the clock that one run's workers share."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelopt.engine.clock import Clock
+from kernelopt.engine.types import Host
+
+# A Unix socket's path holds about 100 bytes, and workers' sockets live in the scratch folder.
+LONGEST_TEMP_PATH = 60
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+    host: Host
+    clock: Clock
+    scratch: Path  # workers can write here
+    private: Path  # the engine's own files
+    staged: Path  # patched checkouts, which workers can only read
+    cache: Path
+    readable: tuple[Path, ...]
+
+    @property
+    def worker_env(self) -> dict[str, str]:
+        return {
+            "TORCHINDUCTOR_CACHE_DIR": str(self.cache / "inductor"),
+            "TRITON_CACHE_DIR": str(self.cache / "triton"),
+            "PYTHONUNBUFFERED": "1",
+        }
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernelopt" / "cache"
+
+
+@contextlib.contextmanager
+def open_workspace(root: Path, host: Host, clock: Clock, *readable: Path) -> Iterator[Workspace]:
+    cache = Path(host.cache).absolute() if host.cache else default_cache()
+    cache.mkdir(parents=True, exist_ok=True)
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_PATH else "/tmp"
+    with tempfile.TemporaryDirectory("", "kernelopt-", parent, ignore_cleanup_errors=True) as top:
+        scratch, private, staged = (Path(top).resolve() / name for name in ("w", "own", "staged"))
+        for folder in (scratch, private, staged):
+            folder.mkdir()
+        yield Workspace(
+            root, host, clock, scratch, private, staged, cache, (root, staged, *readable)
+        )

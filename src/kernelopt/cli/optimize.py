@@ -1,0 +1,82 @@
+"""`kernelopt optimize FILE[:FACTORY]`: search for faster kernels for one model."""
+
+import argparse
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from kernelopt.cli import shared
+from kernelopt.cli.files import python_file
+from kernelopt.engine import config, search
+from kernelopt.engine.errors import BadInput
+from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.types import Job, Target
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument(
+        "model",
+        nargs="?",
+        metavar="FILE[:FACTORY]",
+        help="a file in KernelBench form, or a function in it that returns (module, inputs)",
+    )
+    what.add_argument("--resume", metavar="DIR", type=Path, help="go on with an interrupted run")
+    shared.add_search_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.resume:
+        directory = RunDirectory(arguments.resume.absolute())
+        job = _resumed_job(directory, arguments)
+        if directory.finished and (result := directory.read_result()).exit_code == 0:
+            return shared.finish(result, directory, arguments)
+    else:
+        job = _new_job(arguments)
+        directory = shared.new_run_directory(arguments)
+    shared.progress(f"run directory: {directory.path}")
+    result = search.run(job, directory, shared.progress)
+    if result.improved:
+        apply = shlex.join(["git", "-C", job.root, "apply", str(directory.diff)])
+        shared.progress(f"to use the replacements: {apply}")
+    return shared.finish(result, directory, arguments)
+
+
+def _new_job(arguments: argparse.Namespace) -> Job:
+    name, colon, factory = arguments.model.rpartition(":")
+    if not colon or not factory.isidentifier():
+        name, factory = arguments.model, None
+    file = python_file(name)
+    root = project_root(file)
+    path = file.relative_to(root).as_posix()
+    configured = config.load(root)
+    target = Target(f"{path}:{factory}" if factory else path, path, factory=factory)
+    target = next((known for known in configured.targets if known.name == target.name), target)
+    return Job(
+        root=str(root),
+        targets=(target,),
+        settings=shared.settings_from(arguments, configured.settings),
+        host=shared.host_from(arguments),
+        reproduce=shlex.join(["kernelopt", "optimize", target.name]),
+    )
+
+
+def _resumed_job(directory: RunDirectory, arguments: argparse.Namespace) -> Job:
+    if arguments.out:
+        raise BadInput("--resume goes on in the run's own directory, so --out has no place")
+    if not directory.started:
+        raise BadInput(f"{directory.path} is not a run directory: it has no job.json")
+    job = directory.read_job()
+    if not directory.finished and not Path(job.root).is_dir():
+        raise BadInput(f"the run was made on {job.root}, which no longer exists")
+    host_given = arguments.python or arguments.sandbox or arguments.image
+    host = shared.host_from(arguments) if host_given else job.host
+    return replace(job, settings=shared.settings_from(arguments, job.settings), host=host)
+
+
+def project_root(file: Path) -> Path:
+    """The repository around the file, or else the folder that its package is imported from."""
+    for folder in file.parents:
+        if (folder / ".git").exists() or any((folder / p).is_file() for p in config.CONFIG_PATHS):
+            return folder
+    return next(folder for folder in file.parents if not (folder / "__init__.py").is_file())

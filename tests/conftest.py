@@ -1,0 +1,39 @@
+import functools
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+@functools.cache
+def has_gpu():
+    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """CI installs every tool, so there a skip for anything but the GPU is a failure."""
+    report = yield
+    forbidden = os.environ.get("KERNELOPT_TEST_NO_SKIPS") and not item.get_closest_marker("gpu")
+    if report.skipped and forbidden:
+        report.outcome = "failed"
+        report.longrepr = f"only GPU tests may skip here: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    """One compiler cache for the whole suite, away from the user's own."""
+    base = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        base = base.parent
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(base / "cache"))
+        yield
