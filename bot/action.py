@@ -59,5 +59,5 @@ def _write(env: Mapping[str, str], summary: str, outputs: Mapping[str, str]) -> 
     listed = "".join(f"{name}<<{end}\n{value}\n{end}\n" for name, value in outputs.items())
     for variable, text in (("GITHUB_STEP_SUMMARY", f"{summary}\n"), ("GITHUB_OUTPUT", listed)):
         if path := env.get(variable):
-            with Path(path).open("a", encoding="utf-8") as file:
+            with Path(path).open("a", encoding="utf-8", errors="replace") as file:
                 file.write(text)

@@ -76,18 +76,23 @@ class FollowUp:
         return self._describe(pull, proposal)
 
     def withdraw(self, why: str) -> Standing:
-        """Closes the open follow-up. The branch stays while a gain may still come back."""
         if self._open is None:
+            self.delete_spent_branch()
             return Standing()
-        tip = self._remote.branch_tip(self.branch)
-        if not self._may_replace(tip):
+        if not self._may_replace(self._remote.branch_tip(self.branch)):
             return Standing(f"#{self._open.number} stays open, since it has a person's commit.")
         offer = replace(_offer_of(self._open), withdrawn=True)
         body = markers.mark(offer, _with_notice(self._open, why))
         self._github.edit_pull(self._open.number, state="closed", body=body)
-        if tip and not self._source.is_open:
-            self._remote.move_branch(self.branch, expected=tip, to=None)
+        self.delete_spent_branch()
         return Standing(f"Closed #{self._open.number}: {why}.")
+
+    def delete_spent_branch(self) -> None:
+        """While the source is open a gain may come back, and reopening needs the branch."""
+        if self._history and not self._source.is_open:
+            tip = self._remote.branch_tip(self.branch)
+            if tip and self._may_replace(tip):
+                self._remote.move_branch(self.branch, expected=tip, to=None)
 
     def warn_if_outdated(self) -> Standing:
         """After a run that decided nothing, the follow-up stays, and says what it lacks."""

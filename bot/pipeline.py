@@ -3,9 +3,11 @@
 Any step may be run twice: each looks at GitHub before it writes, and the engine resumes.
 """
 
+import functools
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from kernelopt.bot import policy
 from kernelopt.bot.events import Event
@@ -81,10 +83,15 @@ class _Pipeline:
             return DidNotRun("Cancelled.")
         if self._event.command is None and (reason := self._nothing_new()):
             return DidNotRun(reason)
-        if self._pull.is_fork and sandbox.resolve(self._machine.host) == "none":
+        if self._pull.is_fork and self._sandbox == "none":
             return self._decline(FORK_NEEDS_SANDBOX)
         plan = self._plan()
         return self._measure_and_publish(plan) if isinstance(plan, Plan) else plan
+
+    @functools.cached_property
+    def _sandbox(self) -> Literal["bubblewrap", "docker", "none"]:
+        """Decided once, so that `auto` cannot let a fork in and then find no sandbox."""
+        return sandbox.resolve(self._machine.host)
 
     def _nothing_new(self) -> str | None:
         pull, state = self._pull, self._thread.state()
@@ -92,6 +99,7 @@ class _Pipeline:
         if settled == pull.tip:
             return "This commit has been measured."
         if pull.is_merged and settled == pull.head.sha and not self._follow_up.pending:
+            self._follow_up.delete_spent_branch()
             return "This pull request was merged with nothing on offer."
         merged = self._follow_up.merged_as(pull.tip)
         if merged and merged[1].sha == settled:
@@ -106,11 +114,10 @@ class _Pipeline:
         try:
             config = planner.config()
         except BadInput as error:
-            if command or planner.changes_python:
-                text = sentence(self._pull.tip, "The config on the base branch is wrong")
-                self._thread.set_sticky(
-                    Sticky(self._pull.tip, "unsettled"), with_error(text, error)
-                )
+            if not command and not planner.changes_python:
+                return DidNotRun("This pull request changes no Python file.")
+            text = sentence(self._pull.tip, "The config on the base branch is wrong")
+            self._thread.set_sticky(Sticky(self._pull.tip, "unsettled"), with_error(text, error))
             raise
         if not command and any(label.name == config.skip_label for label in self._pull.labels):
             return DidNotRun("This pull request has the skip label.")
@@ -160,14 +167,14 @@ class _Pipeline:
         # Compiled code in a cache is run by later jobs, so a fork's is thrown away.
         cache = storage.scratch / "cache" if pull.is_fork else storage.cache(self._event.repository)
         cache.mkdir(exist_ok=True)
-        host = replace(self._machine.host, cache=str(cache))
+        host = replace(self._machine.host, cache=str(cache), sandbox=self._sandbox)
         if not directory.finished:
             with self._remote.local.export(pull.tip) as root:
                 settings = plan.config.settings
                 job = Job(str(root), plan.targets, settings, host, pull.tip, plan.reproduce)
                 self._machine.engine(job, directory, progress)
         result = directory.read_result()
-        if result.environment and sandbox.resolve(host) == "none":
+        if result.environment and host.sandbox == "none":
             return replace(result, notes=(NOT_SANDBOXED, *result.notes))
         return result
 

@@ -12,7 +12,7 @@ from tests.support.project import Project
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
     """Nothing of the machine's own GitHub settings gets in, and waits are short."""
-    for name in list(os.environ):
+    for name in os.environ.keys() - {"KERNELOPT_TEST_NO_SKIPS"}:
         if name.startswith(("GITHUB_", "KERNELOPT_", "OPENAI_", "RUNNER_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

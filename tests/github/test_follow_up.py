@@ -105,11 +105,10 @@ def test_a_wrong_config_is_told_only_where_python_changed(project, bot):
     project.push("docs", {"README.md": "More"}, new=True)
     docs, model = project.open_pull("docs"), project.propose()
 
-    for number in (docs, model):
-        with pytest.raises(BadInput, match="min-speedup"):
-            bot.sees(number)
+    with pytest.raises(BadInput, match="min-speedup"):
+        bot.sees(model)
 
-    assert not project.sticky(docs)
+    assert (bot.sees(docs).exit_code, project.sticky(docs)) == (0, "")
     assert "min-spedup" in project.sticky(model)
 
 
@@ -271,6 +270,7 @@ def test_a_merge_after_a_refusal_starts_no_run(project, bot, number):
     bot.sees(number, "closed")
 
     assert (len(bot.jobs), states(project, number)) == (1, ["closed"])
+    assert project.tip(f"kernelopt/pr-{number}") is None
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,9 @@ class FakeGitHub:
         full_name = f"{WRITER}/{name}"
         self.repositories[full_name] = FakeRepository(self.root, full_name, self.server_url)
 
+    def has_branches(self, repository):
+        return any((self.repositories[repository].folder / "refs" / "heads").iterdir())
+
     def fork(self, name):
         origin = self.repositories[f"{WRITER}/{name}"]
         git(self.root, "clone", "--quiet", "--bare", origin.folder, origin.fork_folder)

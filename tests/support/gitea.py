@@ -76,6 +76,9 @@ class Gitea:
         collaborator = f"/repos/{WRITER}/{name}/collaborators/{BOT}"
         self.call(WRITER, "PUT", collaborator, permission="admin")
 
+    def has_branches(self, repository):
+        return not requests.get(f"{self.api_url}/repos/{repository}").json()["empty"]
+
     def fork(self, name):
         self.call(READER, "POST", f"/repos/{WRITER}/{name}/forks")
 

@@ -7,6 +7,7 @@ import uuid
 import requests
 
 from tests.support import openapi, recorded
+from tests.support.servers import wait_for
 
 WRITER, READER, BOT = "writer", "reader", "optimizer"
 
@@ -74,6 +75,8 @@ class Project:
     def open_pull(self, branch, *, by=WRITER, **fields):
         head = branch if by == WRITER else f"{by}:{branch}"
         fields = {"title": "Add a model", "head": head, "base": "main", **fields}
+        # Gitea takes a moment to notice that a repository is no longer empty.
+        wait_for(lambda: self.forge.has_branches(self.repository), "the first push to show")
         return self.api("POST", "/pulls", by, **fields)["number"]
 
     def comment(self, number, body, by=WRITER):
