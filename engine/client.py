@@ -30,7 +30,7 @@ class WorkerFailed(Exception):
 class Worker:
     """Starts lazily. After a timeout or a crash, the next request starts a new process.
 
-    `role` is "run" for a worker that launches kernels, and "compile" for one that only compiles.
+    `role` is "run", "confirm" (the same, with time to warm up) or "compile" (no GPU needed).
     """
 
     def __init__(

@@ -48,7 +48,9 @@ class Crew:
 
 @contextlib.contextmanager
 def hire(workspace: Workspace) -> Iterator[Crew]:
-    runner, compiler, confirmer = (Worker(workspace, role) for role in ("run", "compile", "run"))
+    runner, compiler, confirmer = (
+        Worker(workspace, role) for role in ("run", "compile", "confirm")
+    )
     sanitizer = Sanitizer(workspace)
     with contextlib.ExitStack() as stack:
         for member in (runner, compiler, confirmer, sanitizer):

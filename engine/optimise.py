@@ -1,15 +1,13 @@
 """One target, from capture to verdict: analyse, search, select, patch, confirm."""
 
 import contextlib
-import tempfile
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from kernelopt.engine import analyse, patch
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.client import WorkerFailed
 from kernelopt.engine.clock import OutOfTime
-from kernelopt.engine.confirm import Confirmation, confirm
+from kernelopt.engine.confirm import confirm
 from kernelopt.engine.crew import Crew, hire, stop_on_full_disk, target_capability
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.evaluate import Evaluator
@@ -18,7 +16,7 @@ from kernelopt.engine.gates import static
 from kernelopt.engine.journal import Journal
 from kernelopt.engine.plan import Region
 from kernelopt.engine.propose import PROPOSERS
-from kernelopt.engine.protocol import CaptureModel, LoadPatched
+from kernelopt.engine.protocol import CaptureModel
 from kernelopt.engine.study import Study, Winner
 from kernelopt.engine.summary import Summary
 from kernelopt.engine.types import Environment, Outcome, Settings, Target, TargetResult
@@ -93,12 +91,19 @@ class Optimiser:
         if not winners or (capture.environment.gpu and too_small):
             return summary.without_winners(expected if winners else None)
         crew.end_search()
-        patched = self._checkout.patched(patch.build(self._checkout, target, capture, winners))
-        confirmation = self._confirm(crew, capture, patched, winners)
+        staged = patch.stage(self._workspace, self._checkout, target, capture, winners)
+        confirmation = confirm(
+            crew.confirmer,
+            self._clock,
+            capture.environment,
+            staged.request,
+            staged.files,
+            self._settings.min_speedup,
+        )
         first_gate = static.passed(target_capability(capture.environment))
         result = summary.with_winners(winners, first_gate, confirmation)
         if result.outcome == "improved":
-            self._checkout = patched
+            self._checkout = staged.checkout
         return result
 
     def _search(self, evaluator: Evaluator) -> list[Winner]:
@@ -136,21 +141,3 @@ class Optimiser:
         weights = [analyse.saving_ms(capture, r) / len(r.kernels) ** 2 or 1.0 for r in remaining]
         available_s = 0.75 * self._clock.left_s
         return min(available_s, max(LEAST_REGION_S, available_s * weights[0] / sum(weights)))
-
-    def _confirm(
-        self, crew: Crew, capture: Capture, patched: Checkout, winners: list[Winner]
-    ) -> Confirmation:
-        folder = patch.folder_of(capture)
-        staged = Path(tempfile.mkdtemp(dir=self._workspace.staged))
-        root = patched.lay_out(staged / "patched", [self._target.path, capture.module_path])
-        previous = None
-        if patch.entries_in(self._checkout, folder):
-            # The baseline is what the user has today, replacements included.
-            before = self._checkout.lay_out(staged / "before", [capture.module_path])
-            previous = str(before / folder)
-        request = LoadPatched(str(root), self._target, str(root / folder), previous)
-        files = [patch.file_name(winner) for winner in winners]
-        min_speedup = self._settings.min_speedup
-        return confirm(
-            crew.confirmer, self._clock, capture.environment, request, files, min_speedup
-        )

@@ -1,8 +1,10 @@
 """Writes winners as a replacement folder, plus the one line that activates it."""
 
 import ast
+import tempfile
 import textwrap
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import kernelopt
@@ -10,9 +12,11 @@ from kernelopt.engine import manifest
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.manifest import FOLDER, Entry, Launches
+from kernelopt.engine.protocol import LoadPatched
 from kernelopt.engine.rundir import Patch
 from kernelopt.engine.study import Winner
 from kernelopt.engine.types import Target
+from kernelopt.engine.workspace import Workspace
 
 RUNTIME = Path(kernelopt.__file__).with_name("runtime.py")
 
@@ -60,6 +64,32 @@ def build(checkout: Checkout, target: Target, capture: Capture, winners: Sequenc
     patch = {str(folder / name): content for name, content in files.items()}
     patch[capture.module_path] = activated(checkout.read(capture.module_path) or b"")
     return {path: content for path, content in patch.items() if content != checkout.read(path)}
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A patched checkout on disk, for gates 3 and 4."""
+
+    checkout: Checkout
+    request: LoadPatched
+    files: list[str]
+
+
+def stage(
+    workspace: Workspace,
+    checkout: Checkout,
+    target: Target,
+    capture: Capture,
+    winners: Sequence[Winner],
+) -> Staged:
+    patched = checkout.patched(build(checkout, target, capture, winners))
+    folder, place = folder_of(capture), Path(tempfile.mkdtemp(dir=workspace.staged))
+    root = patched.lay_out(place / "patched", [target.path, capture.module_path])
+    previous = None
+    if entries_in(checkout, folder):  # the baseline is what the user has today
+        previous = str(checkout.lay_out(place / "before", [capture.module_path]) / folder)
+    request = LoadPatched(str(root), target, str(root / folder), previous)
+    return Staged(patched, request, [file_name(winner) for winner in winners])
 
 
 def activated(source: bytes) -> bytes:

@@ -44,7 +44,7 @@ def _tune(study: Study, start: Candidate, index: int) -> Iterator[Sequence[Candi
         return [*plans, start.plan][:2]
 
     base = leaders()[0] if index else start.plan
-    space = _Space(base, index, study.region.size_names)
+    space = Space(base, index, study.region.size_names)
 
     def candidates(points: Sequence[Point]) -> list[Candidate]:
         plans = (space.plan_at(point) for point in points)
@@ -71,7 +71,7 @@ def _describe(start: Candidate, plan: LaunchPlan) -> str:
     return f"{what}, launched with {'; '.join(map(settings, plan.steps))}"
 
 
-class _Space:
+class Space:
     """The configs of one step of a plan."""
 
     def __init__(self, plan: LaunchPlan, index: int, sizes: dict[str, int]) -> None:
@@ -89,7 +89,7 @@ class _Space:
         }
         least = min(1.0, max(self._per_thread.values()) / 4)
         most = max(MOST_PER_THREAD, min(self._per_thread.values()))
-        self._points = [p for p, count in self._per_thread.items() if least <= count <= most]
+        self.points = [p for p, count in self._per_thread.items() if least <= count <= most]
 
     def point_of(self, plan: LaunchPlan) -> Point:
         step = plan.steps[self._index]
@@ -106,7 +106,7 @@ class _Space:
 
     def neighbours(self, point: Point) -> list[Point]:
         """One or two settings halved or doubled."""
-        return [other for other in self._points if 0 < math.dist(point, other) < 1.5]
+        return [other for other in self.points if 0 < math.dist(point, other) < 1.5]
 
     def nearest(self, point: Point) -> list[Point]:
         """With half the first block, if there is such a point: enough to change the grid."""
@@ -116,7 +116,7 @@ class _Space:
     def spread(self, count: int) -> list[Point]:
         """Each next point is the one furthest from all before it."""
         start = self.point_of(self._plan)
-        likely = [point for point in self._points if self._per_thread[point] <= MOST_PER_THREAD / 4]
+        likely = [point for point in self.points if self._per_thread[point] <= MOST_PER_THREAD / 4]
         distances = {point: math.dist(point, start) for point in likely}
         chosen: list[Point] = []
         while len(chosen) < count and any(distances.values()):

@@ -27,19 +27,33 @@ def serve(channel: socket.socket, folder: Path, role: str) -> None:
 
 def _handler(folder: Path, role: str) -> Handler:
     # Triton reads this when it is imported, so the imports below have to wait.
-    os.environ.pop("TRITON_INTERPRET", None)
+    interprets = role != "compile" and not device.has_gpu()
+    os.environ["TRITON_INTERPRET"] = str(int(interprets))
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+
+    _set_triton_ptxas_path()  # workers must agree on the assembler to share Triton's cache
     if role == "compile":
         from kernelopt.engine.worker.compiler import Compiler
 
         return Compiler(folder).handle
-    if not device.has_gpu():
-        os.environ["TRITON_INTERPRET"] = "1"
+    if interprets:
         from kernelopt.engine.worker import interpreter
 
         interpreter.install()
     from kernelopt.engine.worker.session import Session
 
+    if role == "confirm":
+        _warm_up()
     return Session(folder).handle
+
+
+def _warm_up() -> None:
+    """The first compile of a process spends seconds hashing torch and Triton. Do that early."""
+    from torch._inductor.codecache import torch_key
+    from triton.runtime.cache import triton_key
+
+    torch_key()
+    triton_key()
 
 
 def _answer(handle: Handler, message: dict[str, Any]) -> dict[str, Any]:

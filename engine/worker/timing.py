@@ -20,7 +20,7 @@ NEED_PROBES = 8
 # Reads alone run faster than the copy that measured the bandwidth.
 BANDWIDTH_MARGIN = 1.3
 
-BUSY_PROBE_S = 0.05
+BUSY_PROBE_S = 0.03
 STALL_MS = 0.25  # another process's time slice is longer than this; a round trip is far shorter
 
 

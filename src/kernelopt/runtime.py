@@ -290,8 +290,10 @@ def import_kernels(path: Path) -> Any:
 
 def compile_step(function: Any, step: dict[str, Any], capability: int) -> Any:
     import triton
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
     from triton.backends.compiler import GPUTarget
 
+    _set_triton_ptxas_path()  # Inductor's assembler, so that the binary is the one verified
     types = {argument["name"]: argument["type"] for argument in step["arguments"]}
     hints = {
         (function.arg_names.index(argument["name"]),): [["tt.divisibility", 16]]

@@ -1,0 +1,43 @@
+"""How long do gates 1 to 3 take for a finalist with 1 GiB of inputs?
+
+    python -m benchmarks.gates.latency
+
+The finalist sums a layer norm's rows in another order, so every case needs float64. The workers
+are started beforehand, as they are during a search.
+"""
+
+import json
+import time
+
+from benchmarks.gates import rig as rigs
+from kernelopt.engine.plan import Candidate
+from kernelopt.engine.propose.configs import Space
+from kernelopt.engine.study import Winner
+
+SEARCH_S = 12  # stands for the search, during which the other workers import torch
+
+
+def main():
+    with rigs.captured("gigabyte") as rig:
+        rig.crew.confirmer.start()
+        [region] = rig.kernels
+        rig.evaluator.baseline_ms(region)
+        time.sleep(SEARCH_S)
+        space = Space(region.baseline, 0, region.size_names)
+        [point] = space.nearest(space.point_of(region.baseline))
+        candidate = Candidate(space.plan_at(point), "latency", "another order")
+        marks = [time.monotonic()]
+        list(rig.evaluator.screen(region, [candidate], lambda: rigs.DAY_S))
+        marks.append(time.monotonic())
+        trial = rig.evaluator.examine(region, candidate)
+        marks.append(time.monotonic())
+        whole = rig.model_gate([Winner(region, candidate, trial)])
+        marks.append(time.monotonic())
+    names = ("gate_1_and_screen_s", "gate_2_s", "gate_3_s")
+    seconds = {name: round(marks[i + 1] - marks[i], 2) for i, name in enumerate(names)}
+    verdicts = {"gate_2": trial.verdict.reason, "gate_3": whole.reason}
+    print(json.dumps({**seconds, "total_s": round(marks[-1] - marks[0], 2), **verdicts}))
+
+
+if __name__ == "__main__":
+    main()

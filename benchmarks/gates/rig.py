@@ -1,0 +1,76 @@
+"""What the gate benchmarks share: a captured model, the product's own gates, and a CSV file."""
+
+import contextlib
+import csv
+import os
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelopt.engine import patch
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.clock import Clock
+from kernelopt.engine.crew import Crew, fresh_seed, hire
+from kernelopt.engine.evaluate import Evaluator
+from kernelopt.engine.gates import model
+from kernelopt.engine.journal import Journal
+from kernelopt.engine.protocol import CaptureModel, ExamineModel
+from kernelopt.engine.types import Host, Target
+from kernelopt.engine.workspace import Workspace, open_workspace
+
+HERE = Path(__file__).resolve().parent
+DTYPES = ("float32", "float16", "bfloat16")
+DAY_S = 86400
+
+
+@dataclass
+class Rig:
+    workspace: Workspace
+    crew: Crew
+    target: Target
+    evaluator: Evaluator
+
+    @property
+    def kernels(self):
+        return [region for region in self.evaluator.capture.regions if len(region.kernels) == 1]
+
+    def first_gates(self, region, candidate):
+        """The trial that ended gates 1 and 2."""
+        [(_, trial)] = self.evaluator.screen(region, [candidate], lambda: DAY_S)
+        return trial if trial.verdict else self.evaluator.examine(region, candidate)
+
+    def model_gate(self, winners):
+        checkout, capture = Checkout(self.workspace.root), self.evaluator.capture
+        staged = patch.stage(self.workspace, checkout, self.target, capture, winners)
+        launches = self.crew.confirmer.ask(staged.request)
+        examination = self.crew.confirmer.ask(ExamineModel(fresh_seed(), "model"))
+        return model.judge_patched(launches, staged.files, examination)
+
+
+@contextlib.contextmanager
+def workers():
+    with open_workspace(HERE, Host(), Clock(DAY_S, lambda _: None)) as space, hire(space) as crew:
+        yield space, crew
+
+
+@contextlib.contextmanager
+def captured(factory):
+    target = Target(f"zoo.py:{factory}", "zoo.py", factory=factory)
+    with workers() as (workspace, crew):
+        crew.sanitizer.start()
+        capture = crew.runner.set_up(CaptureModel(str(HERE), target))
+        journal = Journal(workspace.private / "journal.jsonl")
+        yield Rig(workspace, crew, target, Evaluator(target.name, capture, crew, journal))
+
+
+def in_parallel(function, jobs, processes):
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the jobs already fill the cores
+    with ProcessPoolExecutor(processes) as pool:
+        return [row for rows in pool.map(function, *zip(*jobs, strict=True)) for row in rows]
+
+
+def write_csv(path, rows):
+    with Path(path).open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0].keys(), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)

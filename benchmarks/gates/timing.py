@@ -1,0 +1,80 @@
+"""Is gate 4 honest? Identical models, a planted 10% gain, and a GPU that something else is using.
+
+    python -m benchmarks.gates.timing OUT.csv
+
+It needs an otherwise idle GPU.
+"""
+
+import argparse
+import contextlib
+import subprocess
+import sys
+from collections import Counter
+
+from benchmarks.gates import rig as rigs
+from kernelopt.engine.client import Worker
+from kernelopt.engine.confirm import measure
+from kernelopt.engine.protocol import LoadCandidate, LoadPatched, LoadReference
+from kernelopt.engine.types import Settings, Target
+
+IDENTICAL = ("launch_bound", "memory_bound", "with_matmul")
+
+LOAD = """
+import sys, torch
+x = torch.randn(4096, 4096, device="cuda")
+torch.mm(x, x).sum().item()
+print("ready", flush=True)
+sys.stdin.readline()
+while True:
+    torch.mm(x, x).sum().item()
+"""
+
+
+def trials(experiment, model, worker, count):
+    for _ in range(count):
+        verdict, [case] = measure(worker, Settings().min_speedup)
+        yield {
+            "experiment": experiment,
+            "model": model,
+            "status": verdict.status,
+            "rule": verdict.rule,
+            "baseline_ms": f"{case.baseline_ms:.4f}",
+            **{name: f"{getattr(case, name):.4f}" for name in ("speedup", "speedup_low", "noise")},
+        }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out")
+    parser.add_argument("--identical", type=int, default=100, help="trials for each of 3 models")
+    parser.add_argument("--planted", type=int, default=20)
+    parser.add_argument("--loaded", type=int, default=4, help="trials for each of 3 models")
+    arguments = parser.parse_args()
+    rows, file = [], str(rigs.HERE / "timed.py")
+    with contextlib.ExitStack() as stack:
+        workspace, crew = stack.enter_context(rigs.workers())
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        load = stack.enter_context(subprocess.Popen([sys.executable, "-c", LOAD], **pipes))
+        stack.callback(load.kill)
+        workers = {name: Worker(workspace) for name in IDENTICAL}
+        for worker in workers.values():
+            stack.callback(worker.close)
+            worker.start()
+        load.stdout.readline()
+        crew.runner.ask(LoadReference(file, train=False))
+        crew.runner.ask(LoadCandidate(file))
+        rows += trials("planted", "ten_elevenths", crew.runner, arguments.planted)
+        for name, worker in workers.items():
+            # With no replacements to apply, the candidate is a third compile of the same model.
+            target = Target(name, "timed.py", factory=name)
+            worker.ask(LoadPatched(str(rigs.HERE), target, str(workspace.staged)))
+            rows += trials("identical", name, worker, arguments.identical)
+        load.stdin.close()
+        for name, worker in workers.items():
+            rows += trials("loaded", name, worker, arguments.loaded)
+    rigs.write_csv(arguments.out, rows)
+    print(Counter((row["experiment"], row["status"], row["rule"]) for row in rows))
+
+
+if __name__ == "__main__":
+    main()

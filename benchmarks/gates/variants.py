@@ -1,0 +1,71 @@
+"""Do the gates cry wolf? Correct variants of real kernels, through gates 1 to 3.
+
+    python -m benchmarks.gates.variants OUT.csv
+
+A variant has a random launch config, which changes the order of a reduction. Every other round
+starts from a regenerated kernel where there is one. A round's variants share one model gate.
+"""
+
+import argparse
+import random
+
+from benchmarks.gates import rig as rigs
+from kernelopt.engine.plan import Candidate
+from kernelopt.engine.propose.configs import Space
+from kernelopt.engine.study import Winner
+
+REGENERATIONS = (
+    {},
+    {"triton.prefer_nd_tiling": True, "triton.max_tiles": 3, "triton.persistent_reductions": False},
+)
+
+
+def variant(region, plan, chance):
+    for index in range(len(plan.steps)):
+        space = Space(plan, index, region.size_names)
+        plan = space.plan_at(chance.choice(space.spread(32)))
+    settings = [{**step.constants, "num_warps": step.options["num_warps"]} for step in plan.steps]
+    return Candidate(plan, "variants", " ".join(f"{k}={v}" for s in settings for k, v in s.items()))
+
+
+def run_round(dtype, number):
+    chance, options = random.Random(f"{dtype} {number}"), REGENERATIONS[number % 2]
+    with rigs.captured(dtype) as rig:
+        rig.crew.confirmer.start()
+        regenerated = rig.evaluator.regenerate(options) if options else {}
+        tried = []
+        for region in rig.kernels:
+            candidate = variant(region, regenerated.get(region.id, region.baseline), chance)
+            tried.append(Winner(region, candidate, rig.first_gates(region, candidate)))
+        whole = rig.model_gate([each for each in tried if each.examined.verdict.passed])
+    rows = []
+    for each in tried:
+        verdict = whole if each.examined.verdict.passed else each.examined.verdict
+        rows.append(
+            {
+                "dtype": dtype,
+                "kernel": each.region.kernels[0],
+                "regenerated": each.region.id in regenerated,
+                "config": each.candidate.description,
+                "bitwise_equal": verdict.passed and not each.examined.accuracy,
+                "passed": verdict.passed,
+                "refusal": "" if verdict.passed else f"{verdict.name}: {verdict.reason}",
+            }
+        )
+    return rows
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out")
+    parser.add_argument("--rounds", type=int, default=2, help="for each dtype")
+    parser.add_argument("--processes", type=int, default=6)
+    arguments = parser.parse_args()
+    jobs = [(dtype, number) for number in range(arguments.rounds) for dtype in rigs.DTYPES]
+    rows = rigs.in_parallel(run_round, jobs, arguments.processes)
+    rigs.write_csv(arguments.out, rows)
+    print(f"{sum(row['passed'] for row in rows)} of {len(rows)} correct variants passed")
+
+
+if __name__ == "__main__":
+    main()

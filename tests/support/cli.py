@@ -1,0 +1,25 @@
+"""Runs the command line in a process of its own, as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+SOURCE = Path(__file__).parents[2] / "src"
+
+
+def start(*words, **options):
+    return subprocess.Popen(
+        [sys.executable, "-m", "kernelopt", *map(str, words), "--json"],
+        env={**os.environ, "PYTHONPATH": str(SOURCE)},
+        stdout=subprocess.PIPE,
+        **options,
+    )
+
+
+def kernelopt(*words):
+    """The exit code and the JSON that it printed, if any."""
+    with start(*words) as process:
+        output = process.stdout.read()
+    return process.returncode, json.loads(output or "null")
