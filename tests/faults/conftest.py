@@ -1,0 +1,23 @@
+import os
+import shutil
+
+import pytest
+
+from kernelopt.engine.clock import Clock
+from kernelopt.engine.crew import hire
+from kernelopt.engine.types import Host
+from kernelopt.engine.workspace import open_workspace
+from tests.faults.bench import KERNELS, Bench
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return shutil.copytree(KERNELS, tmp_path_factory.mktemp("faults") / "kernels")
+
+
+@pytest.fixture(scope="module")
+def bench(folder):
+    """One crew for a whole file, since starting it takes longer than most verifications."""
+    clock, host = Clock(3600, lambda text: None), Host(os.environ.get("KERNELOPT_TEST_PYTHON"))
+    with open_workspace(folder, host, clock) as workspace, hire(workspace) as crew:
+        yield Bench(folder, crew, clock)

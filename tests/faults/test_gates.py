@@ -1,0 +1,37 @@
+import pytest
+
+from tests.faults.bench import assert_rejected, explain
+from tests.faults.catalogue import DISCARDED_READ, FAULTS
+
+# Under `--dist loadgroup` they then share one crew.
+pytestmark = pytest.mark.xdist_group("faults")
+
+
+def case(value, gpu):
+    return pytest.param(value, id=str(value), marks=[pytest.mark.gpu] if gpu else [])
+
+
+def twins():
+    for twin in dict.fromkeys(fault.twin for fault in FAULTS):
+        yield case(twin, all(fault.gpu for fault in FAULTS if fault.twin == twin))
+
+
+@pytest.mark.parametrize("twin", list(twins()))
+def test_a_correct_twin_passes(bench, twin):
+    result = bench.verify(twin)
+    *checks, speed = result.gates
+    assert all(gate.passed for gate in checks), explain(result)
+    assert speed.rule in (None, "speedup", "regression", "noise", "shared"), explain(result)
+
+
+@pytest.mark.gpu
+def test_the_sanitizer_sees_a_read_whose_value_is_discarded(bench):
+    fault = DISCARDED_READ
+    if "not run" in (reason := bench.verify(fault.twin).gates[1].reason):
+        pytest.skip(reason)
+    assert_rejected(bench.verify(fault.pair, fault.name), fault.gate, fault.rules, fault.says)
+
+
+@pytest.mark.parametrize("fault", [case(fault, fault.gpu) for fault in FAULTS])
+def test_a_fault_is_rejected_for_the_right_reason(bench, fault):
+    assert_rejected(bench.verify(fault.pair, fault.name), fault.gate, fault.rules, fault.says)
