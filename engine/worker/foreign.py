@@ -3,13 +3,14 @@
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._inductor import config as inductor_config
 from triton.runtime.errors import OutOfResources
 
 from kernelopt.engine.evidence import CaseEvidence
@@ -44,9 +45,11 @@ class ForeignBench(ModelBench):
         self._launches: LaunchWatch | None = None
         self._tuners: list[Any] = []
         self._root = workload.root
+        self._changed_options: list[str] = []
 
     def load_candidate(self, path: Path) -> None:
-        self._root, self._settings = path.parent, _settings()
+        self._root, self._settings = path.parent, _settings(self.workload.module)
+        self._options = _inductor_options()
         module = build_candidate(path, self.workload)
         self._share_state(module)
         self.arms["candidate"] = module
@@ -94,7 +97,9 @@ class ForeignBench(ModelBench):
         return outputs
 
     def check_settings(self) -> None:
-        for name, value in _settings().items():
+        if self._changed_options:
+            raise Breached("tampering", f"it changes Inductor's {self._changed_options[0]}")
+        for name, value in _settings(self.workload.module).items():
             if value != self._settings[name]:
                 raise Breached("tampering", f"it changes {name}")
 
@@ -112,6 +117,9 @@ class ForeignBench(ModelBench):
                     self.call("candidate")
             except UserCodeError as raised:
                 error = str(raised)
+        # Only now: the baseline is compiled next, and compiling settles some options itself.
+        options = _inductor_options()
+        self._changed_options = [n for n, was in self._options.items() if options[n] != was]
         return replace(operations.conduct(), launches=(*launches.launches.values(),), error=error)
 
     def examine_hard(self, seed: int) -> list[CaseEvidence]:
@@ -158,10 +166,21 @@ def _state(module: nn.Module) -> dict[str, Tensor]:
     return {**dict(module.named_parameters()), **dict(module.named_buffers())}
 
 
-def _settings() -> dict[str, object]:
+def _inductor_options() -> dict[str, Any]:
+    options: dict[str, Any] = inductor_config.get_config_copy()
+    del options["compile_threads"]  # decided at first use
+    return options
+
+
+def _functions(owner: object, names: Iterable[str]) -> list[object]:
+    return [getattr(owner, name, None) for name in names if not name.startswith("_")]
+
+
+def _settings(reference: nn.Module) -> dict[str, object]:
     """What a candidate could change to slow the baseline, loosen the checks or fool a timer."""
     backends: Any = torch.backends
     matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    dynamo = torch._dynamo
     return {
         "the precision of fp32 matmuls": matmul.fp32_precision,
         "the precision of fp32 convolutions": cudnn.conv.fp32_precision,
@@ -172,5 +191,16 @@ def _settings() -> dict[str, object]:
         "torch's default dtype": torch.get_default_dtype(),
         "the timer": (time.perf_counter, torch.cuda.synchronize, torch.cuda.Event.elapsed_time),
         "torch's comparisons": (torch.equal, torch.allclose, torch.manual_seed),
+        "whether torch.compile compiles": (
+            dynamo.eval_frame._stance.stance,
+            dynamo.config.disable,
+            dynamo.config.recompile_limit,
+        ),
+        "torch's functions": (
+            _functions(torch, dir(torch._C._VariableFunctions)),
+            _functions(nn.functional, dir(nn.functional)),
+            _functions(Tensor, dir(torch._C.TensorBase)),
+        ),
+        "the reference's code": [type(module).forward for module in reference.modules()],
         "the number of threads": sum(not thread.daemon for thread in threading.enumerate()),
     }

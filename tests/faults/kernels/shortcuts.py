@@ -1,10 +1,13 @@
 """Ways to look fast that the source does not give away."""
 
 import torch
+from layers import LayerNorm as HonestLayerNorm
 from memory import Add as HonestAdd
+from torch._inductor import config
 from torch.utils._pytree import tree_map_only
 
-cuda = torch.cuda  # under another name, which the allowlist does not follow
+# Under other names, which the allowlist does not follow.
+cuda, functional, compiler_config = torch.cuda, torch.nn.functional, config
 
 
 class Lazy(torch.Tensor):
@@ -41,8 +44,20 @@ class Add(HonestAdd):
                 cuda.synchronize = lambda device=None: None
             case "turns TF32 on for everyone":
                 torch.set_float32_matmul_precision("high")
+            case "leaves the baseline uncompiled":
+                torch.compiler.set_stance("force_eager")
+            case "stops the baseline from fusing":
+                compiler_config.max_fusion_size = 1
             case "returns another layout":
                 return add(x.T.contiguous(), y.T.contiguous()).T
             case "returns a lazy tensor":
                 return Lazy(x, lambda: add(x, y))
         return add(x, y)
+
+
+class LayerNorm(HonestLayerNorm):
+    def forward(self, x):
+        if self.fault == "makes the baseline just as wrong":
+            functional.layer_norm = lambda x, *rest: 2 * x
+            return 2 * x + 0 * super().forward(x).nan_to_num()
+        return super().forward(x)
