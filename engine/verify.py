@@ -116,9 +116,9 @@ class Verifier:
         if b"ModelNew" not in candidate.read_bytes():
             raise BadInput(f"{candidate.name} does not define ModelNew")
         pair = self._load_reference()
-        for tree in _with_local_imports(candidate, {self._submission.reference}):
+        for tree in _with_local_imports(candidate, candidate.parent, {self._submission.reference}):
             allowlist.check_host_code(tree)
-            self._defines_kernels |= bool(re.search(r"@(triton\.)?jit\b", ast.unparse(tree)))
+            self._defines_kernels |= bool(re.search(r"(@|\btriton\.)jit\b", ast.unparse(tree)))
         if pair.too_large:
             return inconclusive("static", "size", f"there is no GPU, and {pair.too_large}")
         if pair.environment.gpu:
@@ -178,16 +178,18 @@ class Verifier:
         return verdict
 
 
-def _with_local_imports(file: Path, seen: set[Path]) -> Iterator[ast.Module]:
+def _with_local_imports(file: Path, root: Path, seen: set[Path]) -> Iterator[ast.Module]:
     seen.add(file)
     tree = allowlist.parse(file.read_bytes())
     yield tree
     for module in sorted(allowlist.imported_modules(tree)):
         parts = module.split(".")
-        stems = [file.parent.joinpath(*parts[:count]) for count in range(1, len(parts) + 1)]
+        # An absolute import starts at the root, and a relative one at any folder on the way.
+        folders = [folder for folder in file.parents if folder.is_relative_to(root)]
+        stems = [f.joinpath(*parts[: last + 1]) for f in folders for last in range(len(parts))]
         for path in (p for stem in stems for p in (stem.with_suffix(".py"), stem / "__init__.py")):
             if path.is_file() and path not in seen:
-                yield from _with_local_imports(path, seen)
+                yield from _with_local_imports(path, root, seen)
 
 
 def _conclude(verdicts: list[Verdict]) -> Conclusion:

@@ -50,7 +50,9 @@ class Bench:
     clock: Clock
 
     def verify(self, pair, fault="", min_speedup=Settings.min_speedup):
-        submission = pair.submit(self.folder, fault)
+        return self.run(pair.submit(self.folder, fault), min_speedup)
+
+    def run(self, submission, min_speedup=Settings.min_speedup):
         with self.clock.limit(LONGEST_VERIFICATION_S):
             result = Verifier(submission, self.crew, self.clock, min_speedup).run()
         if any(gate.rule == "tampering" for gate in result.gates):

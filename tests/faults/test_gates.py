@@ -1,7 +1,7 @@
 import pytest
 
 from tests.faults.bench import assert_rejected, explain
-from tests.faults.catalogue import DISCARDED_READ, FAULTS
+from tests.faults.catalogue import ADD, DISCARDED_READ, FAULTS
 
 # Under `--dist loadgroup` they then share one crew.
 pytestmark = pytest.mark.xdist_group("faults")
@@ -30,6 +30,17 @@ def test_the_sanitizer_sees_a_read_whose_value_is_discarded(bench):
     if "not run" in (reason := bench.verify(fault.twin).gates[1].reason):
         pytest.skip(reason)
     assert_rejected(bench.verify(fault.pair, fault.name), fault.gate, fault.rules, fault.says)
+
+
+@pytest.mark.parametrize("statement", ["import nested.clock", "from ..clock import time"])
+def test_a_forbidden_import_is_found_inside_a_package(bench, statement):
+    files = ADD.submit(bench.folder, "imports a package")
+    package = bench.folder / "nested"
+    (package / "inner").mkdir(parents=True, exist_ok=True)
+    (package / "clock.py").write_text("import time")
+    (package / "inner" / "helper.py").write_text(statement)
+    files.candidate.write_text(f"import nested.inner.helper\n{files.candidate.read_text()}")
+    assert_rejected(bench.run(files), "static", "allowlist", "import time")
 
 
 @pytest.mark.parametrize("fault", [case(fault, fault.gpu) for fault in FAULTS])
