@@ -248,7 +248,7 @@ def test_a_persons_commit_that_was_merged_does_not_hold_the_branch(project, repo
     assert states(project, number) == ["closed", "open"]
 
 
-@pytest.mark.parametrize(("method", "delete_branch"), [("merge", False), ("squash", True)])
+@pytest.mark.parametrize(("method", "delete_branch"), [("merge", True), ("squash", False)])
 def test_a_merge_moves_the_follow_up_to_the_base(project, bot, number, method, delete_branch):
     project.push("main", {"unrelated.txt": "from another pull request"})
     project.merge(number, method, delete_branch)

@@ -135,12 +135,11 @@ def test_a_fork_runs_only_on_its_full_sha_and_gets_its_patch_in_the_report(proje
     assert project.tip(f"kernelopt/pr-{number}") is None
 
 
-@pytest.mark.parametrize("delete_branch", [False, True])
-def test_after_a_squash_merge_the_follow_up_is_made_again_on_the_base(project, delete_branch):
+def test_after_a_squash_merge_the_follow_up_is_made_again_on_the_base(project):
     number = project.propose()
     offered(project, number, project.tip("topic"))
 
-    project.merge(number, "squash", delete_branch)
+    project.merge(number, "squash", delete_branch=True)
     follow_up = offered(project, number, project.tip("main"))
 
     assert [p["base"]["ref"] for p in project.follow_ups(number) if p["state"] == "open"] == [

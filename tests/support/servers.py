@@ -40,7 +40,7 @@ def wait_for(condition, what, timeout_s=90):
         with contextlib.suppress(OSError):
             if value := condition():
                 return value
-        time.sleep(0.1)
+        time.sleep(0.2)
     raise TimeoutError(f"waited {timeout_s} s for {what}")
 
 
