@@ -60,7 +60,7 @@ class Worker:
         self._log = workspace.private / f"{folder.name}.log"
         boot = PACKAGE / "engine" / "worker" / "boot.py"
         command = sandbox.Command(
-            arguments=(str(boot), str(PACKAGE), str(folder), self._role),
+            arguments=(str(boot), str(PACKAGE), str(folder), str(workspace.cache), self._role),
             env={**workspace.worker_env, **self._env},
             cwd=workspace.root,
             readable=(*workspace.readable, PACKAGE, (PACKAGE / "engine").resolve()),

@@ -66,6 +66,13 @@ class Element:
 
 
 @dataclass(frozen=True)
+class Bias:
+    baseline: float
+    candidate: float
+    standard_error: float  # of the candidate's
+
+
+@dataclass(frozen=True)
 class Errors:
     """With R the float64 result, B the baseline's and C the candidate's, over finite places."""
 
@@ -73,9 +80,8 @@ class Errors:
     reference_mean_abs: float
     baseline_rms: float  # of B - R
     candidate_rms: float
-    baseline_bias: float  # mean of B - R
-    candidate_bias: float
-    standard_error: float  # of the candidate's bias
+    offset: Bias  # the mean error
+    gain: Bias  # the share of R that the error amounts to
     worst: Element  # the one furthest past its own bound
     worst_bound: float
 
@@ -97,7 +103,7 @@ class Comparison:
 @dataclass(frozen=True)
 class CaseEvidence:
     case: str
-    slack: float  # how much this input's conditioning widens fp32's floor
+    slack: float  # how much long sums and this input's conditioning widen fp32's floor
     comparisons: tuple[Comparison, ...] = ()
     breach: Breach | None = None
     unjudged: str | None = None  # why the outputs cannot be compared

@@ -1,28 +1,26 @@
-"""Shrinks video clips before a backbone sees them: a wide average, then a channel mixer."""
+"""The stem of a video model: halves a clip in time and space, then mixes its channels."""
 
 import torch
 from torch import nn
 
 CHANNELS = 16
-WINDOW = 7
 
 
 class Model(nn.Module):
-    def __init__(self, channels, window):
+    def __init__(self, channels):
         super().__init__()
-        self.pool = nn.AvgPool2d(window)
-        self.mix = nn.Linear(channels, channels)
+        self.pool = nn.MaxPool3d(kernel_size=3, stride=2, padding=1)
+        self.mix = nn.Conv3d(channels, channels, kernel_size=1, bias=False)
 
-    def forward(self, frames):
-        pooled = self.pool(frames)
-        return self.mix(pooled.flatten(2).transpose(1, 2))
+    def forward(self, clips):
+        return self.mix(self.pool(clips))
 
 
 def get_init_inputs():
-    return [CHANNELS, WINDOW]
+    return [CHANNELS]
 
 
 def get_inputs():
-    # Without a GPU the kernels run in an interpreter, so the frames have to be tiny.
-    batch, side = (16, 1022) if torch.cuda.is_available() else (2, 21)
-    return [torch.rand(batch, CHANNELS, side, side)]
+    # Without a GPU the kernels run in an interpreter, so the clips have to be tiny.
+    batch, frames, side = (16, 64, 112) if torch.cuda.is_available() else (2, 4, 8)
+    return [torch.randn(batch, CHANNELS, frames, side, side)]

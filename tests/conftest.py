@@ -5,11 +5,14 @@ import sys
 
 import pytest
 
+STARTING_ENV = dict(os.environ)
+
 
 @functools.cache
 def has_gpu():
     probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
-    return subprocess.run([sys.executable, "-c", probe], capture_output=True).returncode == 0
+    done = subprocess.run([sys.executable, "-c", probe], env=STARTING_ENV, capture_output=True)
+    return done.returncode == 0
 
 
 def pytest_runtest_setup(item):
@@ -26,6 +29,14 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"only GPU tests may skip here: {report.longrepr[-1]}"
     return report
+
+
+@pytest.fixture(scope="module")
+def no_gpu():
+    """For tests of the interpreter's path, which must mean the same on a machine with a GPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -45,6 +45,7 @@ def run_shard(dtype, shard, shards, count):
                 {
                     "dtype": dtype,
                     "kernel": region.kernels[0],
+                    "config": rigs.config_of(plan),
                     "kind": mutant.kind,
                     "before": mutant.before,
                     "after": mutant.after,
@@ -67,8 +68,8 @@ def outcome(rig, verdict, original, mutated):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out")
-    parser.add_argument("--count", type=int, default=252)
-    parser.add_argument("--processes", type=int, default=12)
+    parser.add_argument("--count", type=int, default=234)
+    parser.add_argument("--processes", type=int, default=9)
     arguments = parser.parse_args()
     each, shards = -(arguments.count // -3), max(1, arguments.processes // 3)
     jobs = [(dtype, shard, shards, each) for dtype in rigs.DTYPES for shard in range(shards)]

@@ -63,6 +63,11 @@ def captured(factory):
         yield Rig(workspace, crew, target, Evaluator(target.name, capture, crew, journal))
 
 
+def config_of(plan):
+    settings = [{**step.constants, "num_warps": step.options["num_warps"]} for step in plan.steps]
+    return " ".join(f"{name}={value}" for each in settings for name, value in each.items())
+
+
 def in_parallel(function, jobs, processes):
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the jobs already fill the cores
     with ProcessPoolExecutor(processes) as pool:

@@ -24,8 +24,7 @@ def variant(region, plan, chance):
     for index in range(len(plan.steps)):
         space = Space(plan, index, region.size_names)
         plan = space.plan_at(chance.choice(space.spread(32)))
-    settings = [{**step.constants, "num_warps": step.options["num_warps"]} for step in plan.steps]
-    return Candidate(plan, "variants", " ".join(f"{k}={v}" for s in settings for k, v in s.items()))
+    return Candidate(plan, "variants", rigs.config_of(plan))
 
 
 def run_round(dtype, number):

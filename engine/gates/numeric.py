@@ -76,14 +76,18 @@ def _check_errors(where: str, each: Comparison, errors: Errors, floor: float) ->
     if error > errors.worst_bound:
         bounded = f"off by {error:.3g}, over its bound of {errors.worst_bound:.3g}"
         raise Refusal("element", f"{where} has an element {bounded}: {_element(errors.worst)}")
-    bound = (
-        tolerances.BIAS_FACTOR * abs(errors.baseline_bias)
-        + floor / 2 * errors.reference_mean_abs
-        + tolerances.BIAS_STANDARD_ERRORS * errors.standard_error
-    )
-    if abs(errors.candidate_bias) > bound:
-        biased = f"is biased by {errors.candidate_bias:.3g}, over the bound of {bound:.3g}"
-        raise Refusal("bias", f"{where} {biased}; {worst}")
+    for how, bias, scale in (
+        ("biased by", errors.offset, errors.reference_mean_abs),
+        ("scaled by 1 +", errors.gain, 1.0),
+    ):
+        bound = (
+            tolerances.BIAS_FACTOR * abs(bias.baseline)
+            + floor / 2 * scale
+            + tolerances.BIAS_STANDARD_ERRORS * bias.standard_error
+        )
+        if abs(bias.candidate) > bound:
+            biased = f"is {how} {bias.candidate:.3g}, over the bound of {bound:.3g}"
+            raise Refusal("bias", f"{where} {biased}; {worst}")
 
 
 def _rms_bound(each: Comparison, errors: Errors, floor: float) -> float:

@@ -1,5 +1,7 @@
 """The constants of the numeric rule. docs/gates.md gives the rule and how they were set."""
 
+import math
+
 # The error that any correct kernel is granted, relative to the result.
 FLOORS = {"float64": 2.0**-50, "float32": 2.0**-21, "float16": 2.0**-12, "bfloat16": 2.0**-9}
 
@@ -16,6 +18,14 @@ LONGEST_ROW = 65536
 
 BIAS_FACTOR = 2.0
 BIAS_STANDARD_ERRORS = 4.0
+
+# Rounding errors in a sum of n terms grow as sqrt(n), by how much depends on the order.
+SHORT_SUM = 256
+LONG_SUM_SLACK = 4.0
+
+
+def summation_slack(terms: int) -> float:
+    return min(LONG_SUM_SLACK, max(1.0, math.sqrt(terms / SHORT_SUM)))
 
 
 def floor(dtype: str, slack: float) -> float:

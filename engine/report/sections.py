@@ -90,7 +90,7 @@ def accuracy(target: TargetResult) -> str:
             for each in target.accuracy
         ],
     )
-    return _titled("Error against float64 (relative rms, on the worst input)", errors)
+    return _titled("Error against float64 (relative rms)", errors)
 
 
 def gates(target: TargetResult) -> str:

@@ -1,4 +1,4 @@
-"""The worker's entry: `python boot.py PACKAGE FOLDER ROLE`, under the user's interpreter.
+"""The worker's entry: `python boot.py PACKAGE FOLDER CACHE ROLE`, under the user's interpreter.
 
 kernelopt need not be installed there. It is loaded from its own folder without touching
 `sys.path`, so that nothing from its environment can shadow the user's packages.
@@ -8,8 +8,12 @@ import importlib.util
 import os
 import signal
 import socket
+import subprocess
 import sys
 from pathlib import Path
+
+LARGE_PACKAGES = ("torch", "sympy", "triton")
+SPARE_CORES = 8  # with these, compiling all their bytecode is quicker than importing without it
 
 
 def connect(folder: Path) -> socket.socket:
@@ -29,6 +33,22 @@ def die_with_engine(folder: Path) -> None:
     lifeline.close()
 
 
+def keep_bytecode(cache: Path, *, fill: bool) -> None:
+    """Many images ship torch with no bytecode, which costs every process ten seconds."""
+    specs = [spec for name in LARGE_PACKAGES if (spec := importlib.util.find_spec(name))]
+    if not specs or Path(specs[0].cached or "").exists():
+        return
+    os.environ["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix = str(cache / "bytecode")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    origins = [spec.origin or "" for spec in specs]
+    is_empty = not Path(importlib.util.cache_from_source(origins[0])).exists()
+    if fill and is_empty and len(os.sched_getaffinity(0)) >= SPARE_CORES:
+        folders = [str(Path(origin).parent) for origin in origins]
+        command = [sys.executable, "-m", "compileall", "-qq", "-j0", "-x/test", *folders]
+        subprocess.Popen(command, cwd=cache)  # away from modules that would shadow compileall
+
+
 def import_kernelopt(package: Path) -> None:
     spec = importlib.util.spec_from_file_location(
         "kernelopt", package / "__init__.py", submodule_search_locations=[str(package)]
@@ -38,12 +58,12 @@ def import_kernelopt(package: Path) -> None:
     spec.loader.exec_module(sys.modules["kernelopt"])
 
 
-def main(package: Path, folder: Path, role: str) -> None:
+def main(package: Path, folder: Path, cache: Path, role: str) -> None:
     sys.path[:] = [path for path in sys.path if Path(path) != Path(__file__).resolve().parent]
     del sys.argv[1:]
-    sys.dont_write_bytecode = True  # the checkout is left as it was found
     die_with_engine(folder)
     channel = connect(folder)
+    keep_bytecode(cache, fill=role == "run")
     import_kernelopt(package)
     from kernelopt.engine.worker.server import serve
 
@@ -51,4 +71,4 @@ def main(package: Path, folder: Path, role: str) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
+    main(Path(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]), sys.argv[4])

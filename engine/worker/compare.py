@@ -1,13 +1,14 @@
 """Measures how far a candidate's output is from the baseline's and from float64, in chunks."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from kernelopt.engine.evidence import Comparison, Element, Errors
+from kernelopt.engine.evidence import Bias, Comparison, Element, Errors
 from kernelopt.engine.gates import tolerances
 from kernelopt.engine.worker.memory import bits, in_memory_order
 from kernelopt.engine.worker.workload import dtype_name
@@ -114,58 +115,65 @@ class _Totals:
     def __init__(self, floor: float, dtype: torch.dtype) -> None:
         self._floor = floor
         self._subnormal = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
-        self._sums = [0.0] * 9
+        self._sums: dict[str, float] = defaultdict(float)
         self._worst = (-1.0, 0, 0.0)  # how far past its bound, where, and that bound
 
     def add(self, start: int, b: Tensor, c: Tensor, r: Tensor) -> None:
         skipped = ~(b.isfinite() & c.isfinite() & r.isfinite())
         r = r.double().masked_fill(skipped, 0)
         b_error, c_error = (b - r).masked_fill_(skipped, 0), (c - r).masked_fill_(skipped, 0)
-        length = r.shape[1]
-        r_rows = torch.linalg.vector_norm(r, dim=1, keepdim=True)
-        r_norm, b_norm, c_norm = r_rows.norm(), b_error.norm(), c_error.norm()
-        c_row_sums = c_error.sum(1)
-        row_rms = r_rows / math.sqrt(length)
+        sums = {
+            "count": skipped.numel() - skipped.sum(),
+            "|r|": torch.linalg.vector_norm(r, 1),
+            "r²": r.norm() ** 2,
+            "b²": b_error.norm() ** 2,
+            **_moments("offset", b_error, c_error),
+            **_moments("gain", b_error * r, c_error * r),
+        }
+        bounds = self._bounds(r, b_error, (sums["b²"] / sums["r²"]).sqrt())
+        excess, place = c_error.abs_().div_(bounds).view(-1).max(0)
+        figures = [*sums.values(), excess, place, bounds.take(place)]
+        *values, past, at, bound = torch.stack([figure.double() for figure in figures]).tolist()
+        for name, value in (*zip(sums, values, strict=True), ("rows", len(r))):
+            self._sums[name] += value
+        self._worst = max(self._worst, (past, start + int(at), bound))
+
+    def _bounds(self, r: Tensor, b_error: Tensor, typical_error: Tensor) -> Tensor:
+        row_rms = torch.linalg.vector_norm(r, dim=1, keepdim=True) / math.sqrt(r.shape[1])
         row_error = torch.maximum(
             torch.linalg.vector_norm(b_error, math.inf, dim=1, keepdim=True),
-            tolerances.LUCKY_ROW_FACTOR * (b_norm / r_norm).nan_to_num(0, 0) * row_rms,
+            tolerances.LUCKY_ROW_FACTOR * typical_error.nan_to_num(0, 0) * row_rms,
         )
         factor = tolerances.ELEMENT_FACTOR
         row_bound = factor * (row_error + self._floor * row_rms) + self._subnormal
-        bound = torch.add(row_bound, r.abs_(), alpha=factor * self._floor)
-        excess, place = c_error.abs_().div_(bound).view(-1).max(0)
-        figures = [
-            skipped.numel() - skipped.sum(),
-            r_norm**2,
-            r.sum(),
-            b_norm**2,
-            c_norm**2,
-            b_error.sum(),
-            c_row_sums.sum(),
-            c_row_sums.square().sum(),
-            excess.new_tensor(len(r)),
-            excess,
-            place,
-            bound.view(-1)[place],
-        ]
-        *sums, past, at, its_bound = torch.stack([f.double() for f in figures]).tolist()
-        self._sums = [total + more for total, more in zip(self._sums, sums, strict=True)]
-        self._worst = max(self._worst, (past, start + int(at), its_bound))
+        return torch.add(row_bound, r.abs(), alpha=factor * self._floor)
 
     def errors(self, rows: _Rows) -> Errors | None:
-        count, r_squares, r_abs, b_squares, c_squares, b_sum, c_sum, row_squares, n = self._sums
+        sums, count = self._sums, self._sums["count"]
         if not count:
             return None
-        # Errors within a row are often shared, so the rows' spread counts where it is larger.
-        row_spread = max(0.0, row_squares - c_sum**2 / n)
         return Errors(
-            reference_rms=math.sqrt(r_squares / count),
-            reference_mean_abs=r_abs / count,
-            baseline_rms=math.sqrt(b_squares / count),
-            candidate_rms=math.sqrt(c_squares / count),
-            baseline_bias=b_sum / count,
-            candidate_bias=c_sum / count,
-            standard_error=math.sqrt(max(c_squares, row_spread)) / count,
+            reference_rms=math.sqrt(sums["r²"] / count),
+            reference_mean_abs=sums["|r|"] / count,
+            baseline_rms=math.sqrt(sums["b²"] / count),
+            candidate_rms=math.sqrt(sums["offset c²"] / count),
+            offset=self._bias("offset", count),
+            gain=self._bias("gain", sums["r²"] or math.inf),
             worst=rows.element(self._worst[1]),
             worst_bound=self._worst[2],
         )
+
+    def _bias(self, kind: str, scale: float) -> Bias:
+        b, c, squares, row_squares = (self._sums[f"{kind} {name}"] for name in _MOMENTS)
+        # Errors within a row are often shared, so the rows' spread counts where it is larger.
+        spread = max(squares, row_squares - c * c / self._sums["rows"])
+        return Bias(b / scale, c / scale, math.sqrt(spread) / scale)
+
+
+_MOMENTS = ("b", "c", "c²", "row²")
+
+
+def _moments(kind: str, b: Tensor, c: Tensor) -> dict[str, Tensor]:
+    rows = c.sum(1)
+    values = (b.sum(), rows.sum(), c.norm() ** 2, rows.norm() ** 2)
+    return {f"{kind} {name}": value for name, value in zip(_MOMENTS, values, strict=True)}

@@ -35,6 +35,7 @@ class Subject(Protocol):
     """A region or a whole model, with a candidate for it."""
 
     inputs: Sequence[Input]
+    longest_sum: int  # in terms
 
     def draw(self, distribution: Distribution, seed: int) -> None: ...
 
@@ -57,7 +58,8 @@ def examine(
 ) -> Iterator[CaseEvidence]:
     examiner = _Examiner(subject)
     for index, distribution in enumerate(distributions):
-        evidence = CaseEvidence(f"{distribution.name} inputs{label}", distribution.slack)
+        slack = distribution.slack * tolerances.summation_slack(subject.longest_sum)
+        evidence = CaseEvidence(f"{distribution.name} inputs{label}", slack)
         try:
             yield examiner.case(evidence, distribution, seed + index * MOST_POOLED_SEEDS)
         except Breached as breached:
@@ -94,13 +96,13 @@ class _Examiner:
                     wanted = max(2, math.ceil(POOLED_ELEMENTS / b.numel()))
                     repeats = max(repeats, min(MOST_POOLED_SEEDS, wanted))
                 elif repeat == 0:
-                    comparisons.append(self._compare(name, b, c, r, distribution.slack))
+                    comparisons.append(self._compare(name, b, c, r, evidence.slack))
             del baseline, candidate, reference
             repeat += 1
         for name, pool in pools.items():
             baselines, candidates, references = zip(*pool, strict=True)
             b, c, r = torch.stack(baselines), torch.stack(candidates), _stacked(references)
-            comparisons.append(self._compare(name, b, c, r, distribution.slack))
+            comparisons.append(self._compare(name, b, c, r, evidence.slack))
         return replace(evidence, comparisons=tuple(comparisons))
 
     def _compare(

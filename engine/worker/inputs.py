@@ -45,6 +45,7 @@ class Distribution:
     draw: Callable[[Input, torch.Generator], object] | None  # None: as recorded
     # Subtracting a mean that is 64 deviations large loses bits in any order of summation.
     slack: float = 1.0
+    largest_only: bool = False  # much smaller inputs, such as a norm's weights, are just signed
 
 
 def _normal(mean: float, deviation: float) -> Callable[[Input, torch.Generator], object]:
@@ -60,10 +61,21 @@ def _jittered(it: Input, generator: torch.Generator) -> None:
     it.values.log_normal_(0.0, 0.25, generator=generator).mul_(it.recorded)
 
 
-def _row_offsets(it: Input, generator: torch.Generator) -> None:
+def _rows(it: Input, generator: torch.Generator) -> Tensor:
     values = it.values.normal_(generator=generator)
-    rows = values[: len(values) // it.row_length * it.row_length].view(-1, it.row_length)
+    return values[: len(values) // it.row_length * it.row_length].view(-1, it.row_length)
+
+
+def _row_offsets(it: Input, generator: torch.Generator) -> None:
+    rows = _rows(it, generator)
     rows.add_(rows.new_empty(len(rows), 1).uniform_(-64, 64, generator=generator))
+
+
+def _ramps(it: Input, generator: torch.Generator) -> None:
+    """Every span has its maximum at one end, where an off-by-one gains or loses it."""
+    rows = _rows(it, generator)
+    slopes = rows.new_empty(len(rows), 1).uniform_(-4, 4, generator=generator)
+    rows.copy_(torch.linspace(-1, 1, it.row_length, device=rows.device)).mul_(slopes).exp_()
 
 
 def _ties(it: Input, generator: torch.Generator) -> None:
@@ -98,6 +110,9 @@ HARD = (
     Distribution("negative", _uniform(-2, -0.05)),
     Distribution("large", _normal(0, 100)),
     Distribution("tiny", _normal(0, 1e-3)),
+    Distribution("tiny-data", _normal(0, 1e-3), largest_only=True),
+    Distribution("far-negative", _normal(-200, 4), slack=16),
+    Distribution("ramped", _ramps),
     Distribution("large-mean", _normal(64, 1), slack=16),
     Distribution("row-offset", _row_offsets, slack=16),
     Distribution("tied", _ties),
@@ -110,6 +125,7 @@ def draw(inputs: Sequence[Input], distribution: Distribution, seed: int) -> None
     if not inputs:
         return
     generator = torch.Generator(inputs[0].values.device).manual_seed(seed)
+    largest = max(len(it.values) for it in inputs)
     for it in inputs:
         if distribution.draw is None or it.role == "fixed":
             it.values.copy_(it.recorded)
@@ -119,6 +135,8 @@ def draw(inputs: Sequence[Input], distribution: Distribution, seed: int) -> None
             _perturb(it, generator)
         elif it.role == "variance":
             _jittered(it, generator)
+        elif distribution.largest_only and 2 * len(it.values) < largest:
+            it.values.normal_(generator=generator)
         else:
             distribution.draw(it, generator)
 

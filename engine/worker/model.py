@@ -32,6 +32,8 @@ class ModelBench:
         workload.cases = [self._fence_case(case) for case in workload.cases]
         self.inputs: Sequence[Input] = list(self._by_storage.values())
         self.case = workload.cases[0]
+        # A model's sums are not known, but most run along some axis of an input or a weight.
+        self.longest_sum = max((size for t in self.changing for size in t.shape), default=1)
         # A CUDA graph overwrites its outputs when it is replayed.
         self._copies_outputs = bool(workload.options.get("triton.cudagraphs"))
 

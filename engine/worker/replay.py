@@ -1,6 +1,7 @@
 """Runs one region alone, on the tensors that the model gave it."""
 
 import math
+import re
 import statistics
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -14,7 +15,7 @@ from triton.errors import TritonError
 from kernelopt import runtime
 from kernelopt.engine import codec
 from kernelopt.engine.evidence import Breach, Screening
-from kernelopt.engine.plan import LaunchPlan, Region
+from kernelopt.engine.plan import LaunchPlan, Region, Step, evaluate
 from kernelopt.engine.worker import compare, device, inputs, oracle
 from kernelopt.engine.worker.examine import Arm, Breached, Outputs
 from kernelopt.engine.worker.inductor import Call
@@ -43,6 +44,7 @@ class Bench:
         self._inputs: dict[int, Input] = {}
         trace.replay(self._snapshot)
         self.inputs: Sequence[Input] = list(self._inputs.values())
+        self.longest_sum = max(_terms(step, region) for step in region.baseline.steps)
         self._candidate: Launcher = self._launch_baseline
 
     def _snapshot(self, index: int, call: Call) -> Any:
@@ -175,6 +177,11 @@ class Bench:
                 break
         self._allocator.release()
         return statistics.median(times)
+
+
+def _terms(step: Step, region: Region) -> int:
+    reduced = [a for a in step.arguments if re.fullmatch(r"r\d_numel", a.name)]
+    return math.prod(evaluate(argument.value, region.size_names) for argument in reduced)
 
 
 def _distance(output: Tensor, expected: Tensor) -> float:

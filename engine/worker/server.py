@@ -70,7 +70,8 @@ def _answer(handle: Handler, message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _failure(error: BaseException) -> Failure:
-    if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+    on_cpu = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+    if on_cpu or isinstance(error, torch.OutOfMemoryError):
         return Failure("memory", "it ran out of memory", fatal=not device.is_usable())
     kind = "input" if isinstance(error, UserCodeError) else "error"
     message = str(error) if isinstance(error, UserCodeError) else describe(error)

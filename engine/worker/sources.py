@@ -18,7 +18,15 @@ def kernel_file(folder: Path, source: str) -> Path:
 
 
 def import_file(path: Path, root: Path | None = None) -> ModuleType:
-    root = root or path.parent
+    """Leaves no `__pycache__` in the checkout."""
+    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        return _import(path, root or path.parent)
+    finally:
+        sys.dont_write_bytecode = before
+
+
+def _import(path: Path, root: Path) -> ModuleType:
     base = _import_root(path, root)
     for folder in (root / "src", root, base):
         if folder.is_dir():

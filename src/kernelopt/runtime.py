@@ -338,7 +338,7 @@ def load_plan(
         body += [f"{name} = {value!r}" for name, value in step["constants"].items()]
         values = [argument["value"] for argument in step["arguments"]]
         body.append(f"step{index}({', '.join([*step['grid'], 'stream', *values])})")
-    code = re.sub(r"\b([pn])(\d+)\b", r"\1[\2]", "\n    ".join(body))
+    code = re.sub(r"\b([pn])(\d+)\b", r"\1[\2]", "\n    ".join([*body, "return"]))
     exec(f"def launch(stream, p, n):\n    {code}", scope)
     launch: Callable[..., None] = scope["launch"]
     return launch

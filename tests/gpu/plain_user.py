@@ -12,20 +12,20 @@ from torch.profiler import ProfilerActivity, profile
 sys.modules["kernelopt"] = None  # importing it now fails
 sys.path.insert(0, ".")
 model = importlib.import_module("model").Model().cuda()
-frames = torch.rand(int(sys.argv[1]), 16, 1024, 1024, device="cuda")
+clips = torch.rand(int(sys.argv[1]), 16, 64, 128, 128, device="cuda")
 compiled = torch.compile(model)
-torch.testing.assert_close(compiled(frames), model(frames))
+torch.testing.assert_close(compiled(clips), model(clips))
 
 times = []
 for _ in range(30):
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()
-    compiled(frames)
+    compiled(clips)
     end.record()
     end.synchronize()
     times.append(start.elapsed_time(end))
 with profile(activities=[ProfilerActivity.CUDA]) as trace:
-    compiled(frames)
+    compiled(clips)
     torch.cuda.synchronize()
 facts = {
     "ms": statistics.median(times),

@@ -3,18 +3,18 @@ from torch import nn
 
 
 class Model(nn.Module):
-    """Shrinks frames with a wide average."""
+    """Halves video clips in time and space."""
 
     def __init__(self):
         super().__init__()
-        self.pool = nn.AvgPool2d(9)
+        self.pool = nn.MaxPool3d(3, stride=2, padding=1)
 
-    def forward(self, frames):
-        return self.pool(frames)
+    def forward(self, clips):
+        return self.pool(clips)
 
 
 def get_inputs():
-    return [torch.rand(16, 16, 1024, 1024)]
+    return [torch.rand(16, 16, 64, 128, 128)]
 
 
 def get_init_inputs():

@@ -1,0 +1,133 @@
+"""Launch plans through gates 1 and 2, on real workers. With a GPU, they run on it."""
+
+from dataclasses import replace
+
+import pytest
+
+from kernelopt.engine import evaluate
+from kernelopt.engine.plan import Scratch
+from kernelopt.engine.types import Target
+from tests.support.engine import captured, edited, with_step
+
+pytestmark = pytest.mark.xdist_group("candidates")
+
+MODEL = """
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(40, 40, bias=False)
+
+    def forward(self, x):
+        for _ in range(3):
+            x = self.linear(x.sin())
+        torch._dynamo.graph_break()
+        return x.square().sum(-1)
+
+def build():
+    return Net(), torch.randn(30, 40)
+"""
+STORE = "    tl.store("
+
+
+@pytest.fixture(scope="module")
+def net(tmp_path_factory):
+    root = tmp_path_factory.mktemp("net")
+    (root / "net.py").write_text(MODEL)
+    with captured(root, Target("net", "net.py", factory="build")) as net:
+        yield net
+
+
+@pytest.fixture
+def sine(net):
+    return next(
+        r for r in net.capture.regions if not r.buffers[0].is_written and "sin" in r.kernels[0]
+    )
+
+
+def before_store(plan, *lines):
+    return edited(plan, STORE, "".join(f"    {line}\n" for line in lines) + STORE)
+
+
+def test_capture_crosses_graph_breaks_and_counts_repeats(net):
+    assert [(call.name, call.count) for call in net.capture.library_calls] == [
+        ("extern_kernels.mm", 3)
+    ]
+    repeats = sorted(len(r.starts) for r in net.capture.regions if "sin" in r.kernels[0])
+    assert repeats == [1, 2]  # the first reads the input, and the others work in place
+    assert net.region("sum").starts == (6,)
+
+
+def test_another_order_of_summation_is_judged_against_float64(net):
+    region = net.region("sum")
+    thirds = [f"tl.sum(tl.where(r0_index % 3 == {rest}, tmp4, 0), 1)" for rest in range(3)]
+    verdict = net.try_plan(
+        region, edited(region.baseline, "tl.sum(tmp4, 1)", f"({' + '.join(thirds)})")
+    )
+    assert verdict.passed and "as close to float64" in verdict.reason
+
+
+@pytest.mark.parametrize(
+    "lines, gate, rule",
+    [
+        (["import os"], "static", "allowlist"),
+        (["tmp1 = eval('tmp1')"], "static", "allowlist"),
+        (["tl.core.builtins.print(tmp1)"], "static", "allowlist"),
+        (["tl.store(in_ptr0 + x0, tmp1, xmask)"], "static", "mutation"),
+        (["tmp1 = tmp1.to(tl.float16).to(tl.float32)"], "static", "precision"),
+        (["tmp1 += 0 * tl.rand(0, x0)"], "static", "randomness"),
+        (["tmp1 += tl.arange(0, 3)"], "static", "compile"),
+        (["tmp1 = -tmp1"], "correctness", "screen"),
+        (["tmp1 *= 1.00001"], "correctness", "rms"),
+        (["tmp1 = tl.where(tmp0 == tmp0, tmp1, 0)"], "correctness", "non-finite"),
+        (["tl.store(out_ptr0 + xnumel, 1.0)"], "correctness", "bounds"),
+    ],
+)
+def test_a_faulty_body_is_refused(net, sine, lines, gate, rule):
+    verdict = net.try_plan(sine, before_store(sine.baseline, *lines))
+    assert (verdict.name, verdict.status, verdict.rule) == (gate, "failed", rule), verdict.reason
+
+
+def test_a_plan_that_breaks_the_contract_is_refused(net, sine):
+    plan = sine.baseline
+    first, *rest = plan.steps[0].arguments
+    faults = {
+        "grid": with_step(plan, grid=("1", "70000", "1")),
+        "contract": with_step(plan, grid=("__import__('os').getpid()", "1", "1")),
+        "precision": replace(plan, scratch=(Scratch("scratch0", "bfloat16", "8"),)),
+        "alignment": with_step(
+            plan, arguments=(first, rest[0], replace(rest[1], value="1201", divisible=True))
+        ),
+    }
+    assert {rule: net.try_plan(sine, fault).rule for rule, fault in faults.items()} == {
+        r: r for r in faults
+    }
+    retyped = with_step(plan, arguments=(replace(first, type="*fp16"), *rest))
+    assert net.try_plan(sine, retyped).rule == "contract"
+
+
+SPIN = ["while tl.load(in_ptr0, volatile=True) < 1e30:", "    tl.store(out_ptr0, 0.0)"]
+UNROLL = ["for _ in tl.static_range(100000000):", "    tmp1 = tl_math.sin(tmp1)"]
+CASUALTIES = {
+    "a hang": (lambda plan: before_store(plan, *SPIN), {"timeout"}),
+    "an illegal address": (
+        lambda plan: before_store(plan, "tl.store(out_ptr0 + (1 << 44), 1.0)"),
+        {"crash", "error"},
+    ),
+    "too much memory": (
+        lambda plan: replace(plan, scratch=(Scratch("scratch0", "float32", str(1 << 46)),)),
+        {"memory"},
+    ),
+    "an endless compile": (lambda plan: before_store(plan, *UNROLL), {"compile"}),
+}
+
+
+@pytest.mark.parametrize("name", CASUALTIES)
+def test_a_fatal_candidate_costs_one_trial(net, sine, name, monkeypatch):
+    make, rules = CASUALTIES[name]
+    with monkeypatch.context() as patch:
+        patch.setattr(evaluate, "SCREEN_TIMEOUT_S", 4)
+        verdict = net.try_plan(sine, make(sine.baseline), seconds=5)
+    assert verdict.status == "failed" and verdict.rule in rules, verdict.reason
+    assert net.try_plan(sine, before_store(sine.baseline, f"# after {name}")).passed

@@ -1,0 +1,84 @@
+import resource
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kernelopt.engine.errors import BadInput
+from kernelopt.engine.journal import Finished, Journal, Trial
+from kernelopt.engine.types import TargetResult, Verdict
+
+seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+
+VERDICTS = st.none() | st.builds(Verdict, st.just("static"), st.just("failed"), st.text())
+TRIALS = st.builds(
+    Trial,
+    target=st.just("net.py"),
+    region=st.just("region"),
+    candidate=st.text(min_size=1),
+    stage=st.just("screen"),
+    proposer=st.text(),
+    description=st.text(),
+    verdict=VERDICTS,
+    time_ms=st.none() | st.floats(0, 1e6),
+)
+LATER = Trial("net.py", "other region", "later", "gates", "configs", "")
+
+
+def recalled(journal, trial):
+    return journal.trial(trial.target, trial.region, trial.candidate, trial.stage)
+
+
+@seeded
+@given(st.lists(TRIALS, min_size=1, max_size=6, unique_by=lambda t: t.candidate), st.data())
+def test_a_cut_at_any_byte_loses_only_the_unfinished_trial(tmp_path_factory, trials, data):
+    path = tmp_path_factory.mktemp("journal") / "journal.jsonl"
+    journal, ends = Journal(path), []
+    for trial in trials:
+        journal.append(trial)
+        ends.append(path.stat().st_size)
+    cut = data.draw(st.integers(0, ends[-1]))
+    path.write_bytes(path.read_bytes()[:cut])
+
+    Journal(path).append(LATER)
+
+    reopened = Journal(path)
+    expected = [trial if end <= cut else None for trial, end in zip(trials, ends, strict=True)]
+    assert [recalled(reopened, trial) for trial in trials] == expected
+    assert recalled(reopened, LATER) == LATER
+
+
+def test_a_write_that_fails_half_way_is_overwritten_by_the_next(tmp_path):
+    path = tmp_path / "journal.jsonl"
+    journal, limits = Journal(path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (40, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            journal.append(LATER)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (path.stat().st_size, recalled(journal, LATER)) == (40, None)
+    journal.append(LATER)
+    assert recalled(Journal(path), LATER) == LATER
+
+
+def test_other_sources_void_what_was_recorded(tmp_path):
+    journal = Journal(tmp_path / "journal.jsonl")
+    journal.begin("one")
+    journal.append(LATER)
+    patch = {"kept.py": b"\xff\x00", "removed.py": None}
+    journal.append(Finished.of(TargetResult("net.py", "net.py", "model", "kept", ""), None, patch))
+
+    same = Journal(tmp_path / "journal.jsonl")
+    same.begin("one")
+    assert (recalled(same, LATER), same.finished["net.py"].patch) == (LATER, patch)
+    same.begin("two")
+    changed = Journal(tmp_path / "journal.jsonl")
+    assert (recalled(changed, LATER), changed.finished) == (None, {})
+
+
+@pytest.mark.parametrize("line, cause", [('{"version": 2}', "upgrade"), ("{oops", "line 1")])
+def test_a_journal_that_cannot_be_trusted_is_refused(tmp_path, line, cause):
+    (tmp_path / "journal.jsonl").write_text(f"{line}\n")
+    with pytest.raises(BadInput, match=cause):
+        Journal(tmp_path / "journal.jsonl")

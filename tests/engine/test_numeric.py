@@ -1,0 +1,133 @@
+"""Properties of the numeric rule, through the worker's measurements and the engine's judgement."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kernelopt.engine.evidence import CaseEvidence, Examination
+from kernelopt.engine.gates import numeric
+from kernelopt.engine.worker import compare
+
+seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
+
+
+@st.composite
+def results(draw):
+    """A float64 result of any shape, scale and layout."""
+    shape = draw(st.lists(st.integers(3, 40), min_size=2, max_size=3))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 2**32)))
+    values = torch.randn(shape, generator=generator, dtype=torch.float64)
+    return (values * 10.0 ** draw(st.integers(-3, 3))).permute(
+        draw(st.permutations(range(len(shape))))
+    )
+
+
+def noisy(reference, dtype, seed):
+    """As a correct kernel would give it: an ulp or so of fp32 error, then one rounding."""
+    noise = torch.randn(reference.shape, generator=torch.Generator().manual_seed(seed))
+    return torch.empty_like(reference, dtype=dtype).copy_(
+        reference * (1 + 2.0**-24 * noise.double())
+    )
+
+
+def verdict(baseline, candidate, reference):
+    comparison = compare.compare("output", baseline, candidate, reference, slack=1)
+    examination = Examination((CaseEvidence("drawn inputs", 1, (comparison,)),))
+    return numeric.judge("correctness", examination, informative_cases=1)
+
+
+@seeded
+@given(results(), DTYPES)
+def test_another_correct_rounding_passes(reference, dtype):
+    assert verdict(noisy(reference, dtype, 1), noisy(reference, dtype, 2), reference).passed
+
+
+@seeded
+@given(results(), DTYPES)
+def test_zeros_never_pass_however_small_the_result(reference, dtype):
+    baseline = noisy(reference, dtype, 1)
+    assert verdict(baseline, torch.zeros_like(baseline), reference).rule == "rms"
+
+
+@seeded
+@given(results(), st.sampled_from([torch.float16, torch.bfloat16]))
+def test_fp32_computed_in_16_bits_is_refused(reference, narrow):
+    baseline = noisy(reference, torch.float32, 1)
+    assert verdict(baseline, baseline.to(narrow).float(), reference).rule == "rms"
+
+
+@seeded
+@given(results(), DTYPES, st.data(), st.sampled_from([1.0, float("nan"), float("inf")]))
+def test_one_corrupt_element_is_refused_and_named(reference, dtype, data, damage):
+    index = tuple(data.draw(st.integers(0, size - 1)) for size in reference.shape)
+    baseline = noisy(reference, dtype, 1)
+    candidate = baseline.clone()
+    candidate[index] += damage * reference.abs().max()
+    found = verdict(baseline, candidate, reference)
+    assert found.status == "failed"
+    assert f"at {list(index)}" in found.reason and "drawn inputs, output" in found.reason
+
+
+@seeded
+@given(results())
+def test_chunks_do_not_change_the_measurements(reference):
+    arrays = noisy(reference, torch.float32, 1), noisy(reference, torch.float32, 2), reference
+    whole = compare.compare("output", *arrays, slack=1).errors
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compare, "CHUNK", 5000)
+        chunked = compare.compare("output", *arrays, slack=1).errors
+    for figure in ("reference_rms", "baseline_rms", "candidate_rms"):
+        assert getattr(chunked, figure) == pytest.approx(getattr(whole, figure), rel=1e-6)
+
+
+def large_result():
+    return torch.rand(512, 512, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) + 1
+
+
+def test_truncating_instead_of_rounding_is_a_bias():
+    reference = large_result()
+    truncated = (reference.float().view(torch.int32) & ~0xFFFF).view(torch.float32).bfloat16()
+    assert verdict(reference.bfloat16(), truncated, reference).rule == "bias"
+
+
+def test_a_scale_error_smaller_than_bf16_rounding_is_a_bias():
+    reference = large_result() - 1.5
+    assert verdict(reference.bfloat16(), (reference * 1.002).bfloat16(), reference).rule == "bias"
+
+
+def test_a_small_error_in_one_place_hides_from_rms_but_not_from_the_element_rule():
+    reference = large_result()
+    candidate = reference.float()
+    candidate[7, 9] += 1e-4
+    assert verdict(reference.float(), candidate, reference).rule == "element"
+
+
+def test_a_baseline_that_is_nowhere_near_float64_proves_nothing():
+    reference = large_result()
+    baseline = -reference.float()
+    assert verdict(baseline, torch.zeros_like(baseline), reference).status == "inconclusive"
+
+
+def test_a_result_that_hardly_varies_with_the_inputs_proves_nothing():
+    reference = large_result()
+    comparison = compare.compare(
+        "output", reference.float(), noisy(reference, torch.float32, 1), reference, 1
+    )
+    case = CaseEvidence("drawn inputs", 1, (replace(comparison, variation=1e-9),))
+    assert numeric.judge("correctness", Examination((case,)), 1).status == "inconclusive"
+
+
+def test_without_float64_only_equal_values_pass():
+    baseline = large_result().float()
+    assert verdict(baseline, baseline.clone(), None).passed
+    assert verdict(baseline, baseline.nextafter(baseline + 1), None).rule == "exact"
+
+
+def test_an_integer_may_differ_only_towards_float64():
+    baseline, reference = torch.tensor([3, 5, 7]), torch.tensor([3, 6, 7])
+    assert verdict(baseline, reference, reference).passed
+    assert verdict(baseline, torch.tensor([3, 5, 8]), reference).rule == "exact"

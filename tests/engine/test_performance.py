@@ -1,0 +1,40 @@
+import random
+
+import pytest
+
+from kernelopt.engine.evidence import Blocks, Timings
+from kernelopt.engine.gates import performance
+
+
+def blocks(speedup, noise=0.005, seed=0, **fields):
+    chance = random.Random(seed)
+    arms = [tuple(ms * chance.gauss(1, noise) for _ in range(30)) for ms in (1, 1, 1 / speedup)]
+    return Blocks("case", *arms, **fields)
+
+
+@pytest.mark.parametrize(
+    "timings, status, rule",
+    [
+        (Timings((blocks(1.1),)), "passed", None),
+        (Timings((blocks(1.02),)), "failed", "speedup"),
+        (Timings((blocks(0.9),)), "failed", "regression"),
+        (Timings((blocks(1.5), blocks(1.0))), "passed", None),
+        (Timings((blocks(1.5), blocks(0.97))), "failed", "regression"),
+        (Timings((blocks(1.5, noise=0.2),)), "inconclusive", "noise"),
+        (Timings((blocks(1.5),), busy_share=0.9), "inconclusive", "shared"),
+        (Timings((blocks(10, floor_ms=0.5),)), "failed", "limit"),
+    ],
+)
+def test_verdicts(timings, status, rule):
+    verdict = performance.judge(timings, min_speedup=1.03)
+    assert (verdict.status, verdict.rule) == (status, rule)
+
+
+def test_the_lower_bound_holds_99_times_in_100():
+    lows = [performance.summarise(blocks(1.1, 0.03, seed)).speedup_low for seed in range(2000)]
+    assert sum(low > 1.1 for low in lows) <= 20
+
+
+def test_noise_alone_never_passes_even_with_no_minimum():
+    trials = (Timings((blocks(1.0, 0.02, seed),)) for seed in range(1000))
+    assert not any(performance.judge(timings, min_speedup=1.0).passed for timings in trials)

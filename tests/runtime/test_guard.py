@@ -1,0 +1,92 @@
+"""Properties of the guard, on a wrapper that Inductor really wrote."""
+
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kernelopt.runtime import Wrapper
+
+pytestmark = pytest.mark.xdist_group("runtime")
+seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+
+
+@pytest.fixture(scope="module")
+def stock(facts):
+    return facts["disabled"]["wrapper"]
+
+
+def pair(source):
+    """The window of the wrapper's two launches, if they still form one."""
+    return next(
+        (window for window in Wrapper(source).windows(2) if len(window.launches) == 2), None
+    )
+
+
+def lines_matching(source, pattern):
+    return list(re.finditer(rf"^ +(?:{pattern}).*$", source, re.MULTILINE))
+
+
+def splice(source, start, end, text):
+    return source[:start] + text + source[end:]
+
+
+@seeded
+@given(st.permutations(range(10)), st.integers(0, 500))
+def test_names_and_numbering_do_not_matter(stock, order, shift):
+    renamed = re.sub(r"\bbuf(\d)\b", lambda m: f"buf{order[int(m[1])] + 10}", stock)
+    renamed = re.sub(r"\b(triton_\w+_)(\d)\b", lambda m: f"{m[1]}{int(m[2]) + shift}", renamed)
+    assert pair(renamed).guard == pair(stock).guard
+
+
+@seeded
+@given(st.data())
+def test_any_other_number_in_a_kernel_or_a_launch_changes_it_but_not_the_family(stock, data):
+    line = data.draw(
+        st.sampled_from(lines_matching(stock, r"(tmp|x|r0_)\w* = .*\b\d+\b|triton_\w+\.run"))
+    )
+    number = data.draw(st.sampled_from(list(re.finditer(r"(?<![\w.])\d+\b", line[0]))))
+    other = str(int(number[0]) + data.draw(st.integers(1, 1000)))
+    changed = splice(stock, line.start() + number.start(), line.start() + number.end(), other)
+    assert pair(changed).guard != pair(stock).guard
+    assert pair(changed).family == pair(stock).family
+
+
+@seeded
+@given(st.data())
+def test_any_other_aliasing_changes_it(stock, data):
+    line = data.draw(st.sampled_from(lines_matching(stock, r"triton_\w+\.run")))
+    names = st.sampled_from(list(re.finditer(r"\b(buf|arg)\w+", line[0])))
+    old, new = data.draw(st.lists(names, min_size=2, max_size=2, unique_by=lambda name: name[0]))
+    changed = splice(stock, line.start() + old.start(), line.start() + old.end(), new[0])
+    assert pair(changed).guard != pair(stock).guard
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ("'*fp32'", "'*fp16'"),
+        ("cc=''", "cc=80"),
+        ("'enable_fp_fusion': True", "'enable_fp_fusion': False"),
+        ("'tt.divisibility', 16", "'tt.divisibility', 8"),
+        ("'Grid1D'", "'Grid2D'"),
+    ],
+)
+def test_types_device_flags_and_hints_change_it(stock, old, new):
+    assert old in stock
+    assert pair(stock.replace(old, new)).guard != pair(stock).guard
+
+
+def test_an_intermediate_that_is_needed_later_changes_it(stock):
+    intermediate = re.search(r"\.run\(\w+, (\w+)", stock)[1]
+    assert [pair(stock).is_output(index) for index in range(2)] == [False, False]
+    returned = stock.replace("return (", f"return ({intermediate}, ")
+    assert pair(returned).is_output(1) and pair(returned).guard != pair(stock).guard
+
+
+@pytest.mark.parametrize("statement", ["buf1.zero_()", "u0 = buf1.item()", "aten.add_(buf1, 1)"])
+def test_no_window_spans_a_statement_that_touches_a_tensor(stock, statement):
+    second = lines_matching(stock, r"triton_\w+\.run")[1]
+    indent = second[0][: -len(second[0].lstrip())]
+    assert pair(splice(stock, second.start(), second.start(), f"{indent}{statement}\n")) is None

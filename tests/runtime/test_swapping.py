@@ -1,0 +1,54 @@
+import pytest
+
+from kernelopt.engine import patch
+
+pytestmark = pytest.mark.xdist_group("runtime")
+
+
+def test_the_folder_holds_the_runtime_byte_for_byte(patched):
+    folder = patched["static"] / "kernelopt_replacements"
+    assert (folder / "runtime.py").read_bytes() == patch.RUNTIME.read_bytes()
+
+
+def test_it_swaps_in_a_cold_compile_and_after_a_cache_hit(facts):
+    seen = [
+        (facts[use]["from_cache"], facts[use]["hits"], facts[use]["log"])
+        for use in ("cold", "cached")
+    ]
+    assert seen == [(False, 1, []), (True, 2, [])]
+
+
+def test_memory_recycled_inside_the_window_is_replaced_by_new(facts):
+    assert "# reuse" in facts["disabled"]["wrapper"]
+    assert "_kernelopt_own_memory" in facts["cold"]["wrapper"]
+
+
+def test_disabled_it_gets_the_stock_source_from_the_cache(facts):
+    disabled = facts["disabled"]
+    assert (disabled["hits"], disabled["from_cache"]) == (0, True)
+    assert "kernelopt_site" not in disabled["wrapper"]
+
+
+@pytest.mark.parametrize(
+    "use, hits, cause",
+    [
+        ("other batch", 0, "other shapes"),
+        ("dynamic", 2, "other sizes"),
+        ("other torch", 0, "nothing was verified for torch"),
+        ("broken manifest", 0, "JSONDecodeError"),
+        ("broken kernel", 0, "SyntaxError"),
+        ("behind a copy that misses", 1, "other shapes"),
+    ],
+)
+def test_a_mismatch_falls_back_and_is_logged_once(facts, use, hits, cause):
+    assert facts[use]["hits"] == hits
+    [message] = facts[use]["log"]
+    assert cause in message
+
+
+def test_strict_mode_raises_instead(facts):
+    assert "verified for other shapes" in facts["strict"]["raised"]
+
+
+def test_two_copies_launch_the_replacement_once(facts):
+    assert (facts["two copies"]["hits"], facts["two copies"]["log"]) == (1, [])

@@ -1,0 +1,80 @@
+"""Uses patched checkouts with plain torch.compile in many ways, and prints what happened."""
+
+import json
+import logging
+import os
+import runpy
+import shutil
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor.codecache import PyCodeCache
+
+from kernelopt.engine.worker import interpreter
+
+interpreter.install()
+for name in [name for name in sys.modules if name.startswith("kernelopt")]:
+    sys.modules[name] = None  # from here on, importing it fails
+
+STATIC, DYNAMIC, SCRATCH = map(Path, sys.argv[1:])
+FOLDER = "kernelopt_replacements"
+messages = []
+logging.getLogger("kernelopt").addFilter(lambda record: messages.append(record.getMessage()))
+
+
+def use(*checkouts, batches=(20,), env=None, **options):
+    """Imports each checkout's model, and runs the last. Earlier uses' runtimes are set aside."""
+    runtimes = getattr(PyCodeCache, "_kernelopt_runtimes", {})
+    for runtime in runtimes.values():
+        runtime.enabled = runtime.folder.parent in checkouts
+        runtime.hits.clear()
+    torch._dynamo.reset()
+    counters.clear()
+    messages.clear()
+    with mock.patch.dict(os.environ, env or {}), torch.no_grad():
+        for checkout in checkouts:
+            build = runpy.run_path(str(checkout / "net.py"))["build"]
+        model = build()[0].eval()
+        compiled = torch.compile(model, **options)
+        try:
+            for batch in batches:
+                inputs = build(batch)[1]
+                torch.testing.assert_close(compiled(*inputs), model(*inputs))
+        except RuntimeError as error:
+            return {"raised": str(error)}
+    return {
+        "hits": sum(runtime.hits.total() for runtime in PyCodeCache._kernelopt_runtimes.values()),
+        "log": list(messages),
+        "from_cache": counters["inductor"]["fxgraph_cache_hit"] > 0,
+        "wrapper": Path(
+            [m for m in PyCodeCache.modules if hasattr(m, "call")][-1].__file__
+        ).read_text(),
+    }
+
+
+def copy(name, file="manifest.json", edit=lambda text: text):
+    checkout = shutil.copytree(STATIC, SCRATCH / name)
+    [path] = (checkout / FOLDER).glob(file)
+    path.write_text(edit(path.read_text()))
+    return checkout
+
+
+facts = {
+    "cold": use(STATIC),
+    "cached": use(STATIC, batches=(20, 20)),
+    "disabled": use(STATIC, env={"KERNELOPT_DISABLE": "1"}),
+    "other batch": use(STATIC, batches=(21, 22), dynamic=False),
+    "strict": use(STATIC, batches=(21,), env={"KERNELOPT_STRICT": "1"}),
+    "dynamic": use(DYNAMIC, batches=(20, 19, 19, 20), dynamic=True),
+    "two copies": use(STATIC, copy("twin")),
+    "behind a copy that misses": use(
+        copy("inner"), copy("outer", edit=lambda t: t.replace('"guard": "', '"guard": "x'))
+    ),
+    "other torch": use(copy("torch", edit=lambda text: text.replace(torch.__version__, "2.0.0"))),
+    "broken manifest": use(copy("manifest", edit=lambda text: text[:50])),
+    "broken kernel": use(copy("kernel", "*mul*.py", edit=lambda text: text + "(")),
+}
+print(json.dumps(facts))

@@ -1,0 +1,60 @@
+"""A small model captured by real workers, for tests that bring their own candidates."""
+
+import contextlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kernelopt.engine.clock import Clock
+from kernelopt.engine.crew import Crew, hire
+from kernelopt.engine.evaluate import Evaluator
+from kernelopt.engine.journal import Journal
+from kernelopt.engine.plan import Candidate
+from kernelopt.engine.protocol import CaptureModel
+from kernelopt.engine.types import Host, Target
+from kernelopt.engine.workspace import Workspace, open_workspace
+
+
+@dataclass
+class Captured:
+    workspace: Workspace
+    crew: Crew
+    target: Target
+    evaluator: Evaluator
+
+    @property
+    def capture(self):
+        return self.evaluator.capture
+
+    def region(self, *operations):
+        """The region whose kernels' names hold these words, in order."""
+        [found] = [
+            region
+            for region in self.capture.regions
+            if len(region.kernels) == len(operations)
+            and all(word in name for word, name in zip(operations, region.kernels, strict=True))
+        ]
+        return found
+
+    def try_plan(self, region, plan, seconds=60):
+        """The verdict that ends gates 1 and 2."""
+        candidate = Candidate(plan, "test", "a test's candidate")
+        [(_, trial)] = self.evaluator.screen(region, [candidate], lambda: seconds)
+        return trial.verdict or self.evaluator.examine(region, candidate).verdict
+
+
+@contextlib.contextmanager
+def captured(root: Path, target: Target):
+    clock = Clock(900, lambda _: None)
+    with open_workspace(root.resolve(), Host(), clock) as workspace, hire(workspace) as crew:
+        capture = crew.runner.set_up(CaptureModel(str(workspace.root), target))
+        journal = Journal(workspace.private / "journal.jsonl")
+        yield Captured(workspace, crew, target, Evaluator(target.name, capture, crew, journal))
+
+
+def edited(plan, old, new):
+    assert old in plan.source, plan.source
+    return replace(plan, source=plan.source.replace(old, new))
+
+
+def with_step(plan, **changes):
+    return replace(plan, steps=(replace(plan.steps[0], **changes), *plan.steps[1:]))
