@@ -41,7 +41,7 @@ def states(project, number):
 
 
 def configure(project, text):
-    project.push("main", {CONFIG: text + recorded.config().get(CONFIG, b"").decode()})
+    project.push("main", {CONFIG: text})
 
 
 def test_a_win_gives_a_follow_up_a_check_a_summary_and_outputs(project, bot, repo):

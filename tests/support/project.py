@@ -52,7 +52,7 @@ class Project:
 
     def start(self, files=None):
         """Pushes a main branch that has no model yet."""
-        self._commit({"README.md": "Models\n", **recorded.config(), **(files or {})})
+        self._commit({"README.md": "Models\n", **(files or {})})
         git(self.clone, "push", "--quiet", self.url(), "main")
         return self
 
