@@ -14,9 +14,11 @@ endif
 demo: .venv/.installed
 	$(BIN)/kernelopt demo
 
+# GPU tests run one at a time, since gate 4 refuses a GPU that is shared.
 test: .venv/.installed-dev
 	-PYTHON=$(BIN)/python scripts/install-test-tools.sh
-	$(BIN)/pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
+	$(BIN)/pytest -m gpu $(PYTEST_FLAGS)
+	$(BIN)/pytest -m "not gpu" -n 2 --dist loadgroup $(PYTEST_FLAGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -150,9 +150,12 @@ class Worker:
     def _crashed(self) -> WorkerFailed:
         time.sleep(POLL_S)  # the socket closes just before the exit status is known
         status = self._process.poll() if self._process else None
+        had_connected = len(self._sockets) > 1
         self.close()
         if status is not None and status < 0:
             cause = signal.strsignal(-status) or f"signal {-status}"
         else:
             cause = "".join(self.output().strip().splitlines()[-1:]) or f"exit status {status}"
+        if status == 2 and not had_connected:
+            return WorkerFailed(Failure("input", cause))
         return WorkerFailed(Failure("crash", f"the worker died: {cause[:500]}"))

@@ -31,9 +31,6 @@ class Binary:
     kernel: str
     error: str | None = None
     digest: str = ""
-    registers: int = 0
-    spilled_bytes: int = 0
-    shared_bytes: int = 0
     arithmetic: tuple[str, ...] = ()  # float types that it computes in
     narrowings: tuple[str, ...] = ()  # float types that it rounds to
     dots: tuple[str, ...] = ()  # what each tl.dot multiplies: f32, tf32, f16, …

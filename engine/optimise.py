@@ -19,7 +19,7 @@ from kernelopt.engine.propose import PROPOSERS
 from kernelopt.engine.protocol import CaptureModel
 from kernelopt.engine.study import Study, Winner
 from kernelopt.engine.summary import Summary
-from kernelopt.engine.types import Environment, Outcome, Settings, Target, TargetResult
+from kernelopt.engine.types import Environment, Settings, Target, TargetResult
 from kernelopt.engine.workspace import Workspace
 
 # Confirming loads and compiles the model again, and calls it a few hundred times.
@@ -61,8 +61,7 @@ class Optimiser:
         except BadInput as error:
             result = summary.result("failed", str(error), error.exit_code)
         except OutOfTime as error:
-            outcome: Outcome = "kept" if summary.capture else "failed"
-            result = summary.result(outcome, f"{error}: give it a larger budget", 3)
+            result = summary.out_of_time(error)
         result = replace(result, engine_s=self._clock.elapsed_s - started_s)
         environment = summary.capture.environment if summary.capture else None
         return Optimised(result, self._checkout, environment)
@@ -113,6 +112,7 @@ class Optimiser:
         reserve_s = min(needed_s, clock.left_s * 0.6)
         regions = self._unserved(capture)
         winners: dict[Region, Winner] = {}
+        self._summary.unfinished = len(regions)
         with contextlib.suppress(OutOfTime), clock.limit(clock.left_s - reserve_s):
             for index, region in enumerate(regions):
                 clock.check()
@@ -122,6 +122,7 @@ class Optimiser:
                 inside = {r: w.saving_ms for r, w in winners.items() if r.calls <= region.calls}
                 if winner := study.winner(sum(inside[r] for r in analyse.disjoint(inside))):
                     winners[region] = winner
+                self._summary.unfinished -= study.was_completed
         # Without a GPU nothing saves time, and the longest regions make the better test.
         savings = {r: w.saving_ms or len(r.kernels) ** 2 for r, w in winners.items()}
         return [winners[region] for region in analyse.disjoint(savings)]

@@ -20,11 +20,11 @@ from kernelopt.engine.workspace import Workspace
 
 RUNTIME = Path(kernelopt.__file__).with_name("runtime.py")
 
-# By path, so that it works however the module is loaded: in a package, alone, or as a script.
+# It binds no name, works however the module is loaded (in a package, alone, or as a script), and
+# does nothing in a build that left the folder out.
 ACTIVATION = (
-    "import pathlib, runpy; "
-    f'runpy.run_path(str(pathlib.Path(__file__).with_name("{FOLDER}") / "runtime.py"))'
-    '["activate"]()  # noqa  # fmt: skip'
+    '[__import__("runpy").run_path(str(file))["activate"]() for file in '
+    f'__import__("pathlib").Path(__file__).parent.glob("{FOLDER}/runtime.py")]  # noqa  # fmt: skip'
 )
 PACKAGE_DOCSTRING = '''"""Verified kernels that stand in for some of torch.compile's own.
 
@@ -94,7 +94,7 @@ def stage(
 
 def activated(source: bytes) -> bytes:
     """The line goes after imports and constants, so that settings made there come first."""
-    if f'"{FOLDER}"'.encode() in source:
+    if f"{FOLDER}/runtime.py".encode() in source:
         return source
     body = ast.parse(source).body
     definitions = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
@@ -112,7 +112,7 @@ def _kernel_file(winner: Winner) -> bytes:
     docstring = textwrap.fill(
         about.replace('"', "'").replace("\\", "/"), 96, break_long_words=False
     )
-    return f'"""{docstring}\n"""\n\n{winner.candidate.plan.source}'.encode()
+    return f'# flake8: noqa\n"""{docstring}\n"""\n\n{winner.candidate.plan.source}'.encode()
 
 
 def _entry(winner: Winner, target: Target, capture: Capture) -> Entry:

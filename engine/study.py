@@ -38,6 +38,7 @@ class Study:
         self.has_gpu = evaluator.capture.environment.gpu is not None
         self._evaluator = evaluator
         self._deadline = time.monotonic() + seconds
+        self.was_completed = False  # every proposer had its say
         self._tried: dict[str, tuple[Candidate, Trial]] = {}
 
     def time_left_s(self) -> float:
@@ -69,6 +70,7 @@ class Study:
                     self.region, [*fresh.values()], self.time_left_s
                 ):
                     self._tried[each[0].id] = each
+        self.was_completed = self.time_left_s() > 0
 
     def _is_over(self) -> bool:
         limit_ms = analyse.limit_ms(self._evaluator.capture, self.region)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kernelopt.engine import analyse, patch
+from kernelopt.engine.clock import OutOfTime
 from kernelopt.engine.confirm import Confirmation
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.journal import Trial
@@ -30,6 +31,7 @@ class Summary:
         self._target = target
         self.capture: Capture | None = None
         self.trials: Mapping[Any, Trial] = {}
+        self.unfinished = 0  # regions whose search the budget cut short
 
     @property
     def _screened(self) -> list[Trial]:
@@ -56,8 +58,16 @@ class Summary:
             exit_code=exit_code,
         )
 
+    def out_of_time(self, error: OutOfTime) -> TargetResult:
+        reason = f"{error}: give it a larger budget"
+        if self.capture is None:
+            return self.result("failed", reason, 3)
+        return self.result("kept" if self.capture.environment.gpu else "unmeasured", reason, 3)
+
     def without_winners(self, expected_speedup: float | None) -> TargetResult:
         tried = f"{len(self._screened)} candidates"
+        if self.unfinished:
+            tried = f"the {tried} that the budget had time for"
         if self.capture and not self.capture.environment.gpu:
             return self.result("unmeasured", f"there is no GPU, and none of {tried} passed gate 2")
         if expected_speedup:

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 COLUMNS = 4096
-ROWS = 40_000
+ROWS = 160_000
 
 
 def launch_bound():
@@ -21,7 +21,7 @@ def with_matmul():
 
 
 def get_inputs():
-    return [torch.randn(ROWS, 4 * COLUMNS, dtype=torch.bfloat16)]
+    return [torch.randn(ROWS, 11 * 1024, dtype=torch.bfloat16)]
 
 
 def get_init_inputs():
@@ -30,7 +30,7 @@ def get_init_inputs():
 
 class Model(nn.Module):
     def forward(self, x):
-        return x[:, : 11 * 1024].tanh()
+        return x.tanh()
 
 
 class ModelNew(nn.Module):

@@ -17,7 +17,8 @@ from kernelopt.engine.confirm import measure
 from kernelopt.engine.protocol import LoadCandidate, LoadPatched, LoadReference
 from kernelopt.engine.types import Settings, Target
 
-IDENTICAL = ("launch_bound", "memory_bound", "with_matmul")
+# Each with its share of the trials. The shortest calls are the noisiest.
+IDENTICAL = {"launch_bound": 1 / 2, "memory_bound": 1 / 3, "with_matmul": 1 / 6}
 
 LOAD = """
 import sys, torch
@@ -46,9 +47,9 @@ def trials(experiment, model, worker, count):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out")
-    parser.add_argument("--identical", type=int, default=100, help="trials for each of 3 models")
+    parser.add_argument("--identical", type=int, default=300)
     parser.add_argument("--planted", type=int, default=20)
-    parser.add_argument("--loaded", type=int, default=4, help="trials for each of 3 models")
+    parser.add_argument("--loaded", type=int, default=12)
     arguments = parser.parse_args()
     rows, file = [], str(rigs.HERE / "timed.py")
     with contextlib.ExitStack() as stack:
@@ -68,10 +69,10 @@ def main():
             # With no replacements to apply, the candidate is a third compile of the same model.
             target = Target(name, "timed.py", factory=name)
             worker.ask(LoadPatched(str(rigs.HERE), target, str(workspace.staged)))
-            rows += trials("identical", name, worker, arguments.identical)
+            rows += trials("identical", name, worker, round(IDENTICAL[name] * arguments.identical))
         load.stdin.close()
         for name, worker in workers.items():
-            rows += trials("loaded", name, worker, arguments.loaded)
+            rows += trials("loaded", name, worker, round(IDENTICAL[name] * arguments.loaded))
     rigs.write_csv(arguments.out, rows)
     print(Counter((row["experiment"], row["status"], row["rule"]) for row in rows))
 

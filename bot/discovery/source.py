@@ -121,7 +121,8 @@ def _does_nothing(node: object) -> bool:
 
 def _activates_replacements(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and any(
-        isinstance(node, ast.Constant) and node.value == FOLDER for node in ast.walk(statement)
+        isinstance(node, ast.Constant) and node.value == f"{FOLDER}/runtime.py"
+        for node in ast.walk(statement)
     )
 
 

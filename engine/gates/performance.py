@@ -1,5 +1,6 @@
 """Gate 4: is the whole call faster, by more than the noise? Judged on fresh, interleaved blocks."""
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -10,7 +11,10 @@ from kernelopt.engine.gates.verdicts import failed, inconclusive
 from kernelopt.engine.types import CaseTiming, Verdict
 
 TAIL = 0.01  # outside each bound
+# Noise above this leaves a run undecided, unless its gain is several times as large still.
 LARGEST_NOISE = 0.05
+CLEAR_OF_NOISE = 3.0
+SLOWEST_CASE = 0.99
 LARGEST_BUSY_SHARE = 0.25
 
 
@@ -28,6 +32,7 @@ class _Ratio:
         return _Ratio(ratios[rank], statistics.median(ratios), ratios[-1 - rank])
 
 
+@functools.cache
 def _bounding_rank(count: int) -> int:
     """The median is below this order statistic with probability at most TAIL."""
     rank = 0
@@ -60,19 +65,21 @@ def judge(timings: Timings, min_speedup: float) -> Verdict:
         return inconclusive("performance", "shared", detail)
     cases = [summarise(blocks) for blocks in timings.cases]
     for case, blocks in zip(cases, timings.cases, strict=True):
-        if case.noise > LARGEST_NOISE:
-            detail = f"two identical baselines differ by up to {case.noise:.1%} on {case.case}"
-            return inconclusive("performance", "noise", detail)
         if case.optimized_ms < blocks.floor_ms:
             detail = f"{case.optimized_ms:.4g} ms on {case.case}, but its bytes take"
             return failed("performance", "limit", f"{detail} {blocks.floor_ms:.4g} ms to move")
-        if case.speedup_high < 1 - case.noise or (len(cases) > 1 and case.speedup < 0.99):
+        if case.speedup_high < 1 - case.noise or (len(cases) > 1 and case.speedup < SLOWEST_CASE):
             return failed("performance", "regression", f"{case.speedup:.3f}x on {case.case}")
+        if case.noise > LARGEST_NOISE and case.speedup_low < 1 + CLEAR_OF_NOISE * case.noise:
+            detail = f"two identical baselines differ by up to {case.noise:.1%} on {case.case}"
+            return inconclusive("performance", "noise", detail)
     speedup = statistics.geometric_mean(case.speedup for case in cases)
     if speedup < min_speedup:
         return failed("performance", "speedup", f"{speedup:.3f}x is under {min_speedup:g}x")
     best = max(cases, key=lambda case: case.speedup_low - case.noise)
     bounded = f"{speedup:.3f}x, at least {best.speedup_low:.3f}x with 99% confidence"
+    if len(cases) > 1:
+        bounded = bounded.replace(", at", f" over {len(cases)} cases; on {best.case} at")
     if best.speedup_low <= 1 + best.noise:
         return failed("performance", "speedup", f"{bounded}, is within {best.noise:.1%} of noise")
     return Verdict(

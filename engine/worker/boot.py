@@ -12,6 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+REQUIRED = ("torch", "triton", "numpy")
 LARGE_PACKAGES = ("torch", "sympy", "triton")
 SPARE_CORES = 8  # with these, compiling all their bytecode is quicker than importing without it
 
@@ -36,7 +37,7 @@ def die_with_engine(folder: Path) -> None:
 def keep_bytecode(cache: Path, *, fill: bool) -> None:
     """Many images ship torch with no bytecode, which costs every process ten seconds."""
     specs = [spec for name in LARGE_PACKAGES if (spec := importlib.util.find_spec(name))]
-    if not specs or Path(specs[0].cached or "").exists():
+    if Path(specs[0].cached or "").exists():
         return
     os.environ["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix = str(cache / "bytecode")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -61,6 +62,9 @@ def import_kernelopt(package: Path) -> None:
 def main(package: Path, folder: Path, cache: Path, role: str) -> None:
     sys.path[:] = [path for path in sys.path if Path(path) != Path(__file__).resolve().parent]
     del sys.argv[1:]
+    if missing := [name for name in REQUIRED if not importlib.util.find_spec(name)]:
+        print(f"{sys.executable} has no {' or '.join(missing)}: install it, or use another Python")
+        sys.exit(2)
     die_with_engine(folder)
     channel = connect(folder)
     keep_bytecode(cache, fill=role == "run")

@@ -6,7 +6,6 @@ import json
 import multiprocessing
 import os
 import re
-import subprocess
 import time
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -135,20 +134,12 @@ def _jit_function(module: Any, qualified_name: str) -> Any:
 
 def _inspect(compiled: Any, job: KernelJob) -> Binary:
     ir = compiled.asm["ttir"]
-    cubin = next(path for path in compiled.metadata_group.values() if path.endswith(".cubin"))
-    usage = subprocess.run(
-        [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], capture_output=True, text=True
-    ).stdout
-    resources = {name: int(amount) for name, amount in re.findall(r"(REG|STACK):(\d+)", usage)}
     # Line tables differ between sources that compile to the same instructions.
     ptx = compiled.asm["ptx"].split(".section\t.debug")[0]
     instructions = re.sub(r"//.*|\.(loc|file)\s.*|\$L__tmp\d+:|\s", "", ptx)
     return Binary(
         kernel=job.step.kernel,
         digest=hashlib.sha256(instructions.encode()).hexdigest()[:16],
-        registers=resources.get("REG", 0),
-        spilled_bytes=resources.get("STACK", 0),
-        shared_bytes=compiled.metadata.shared,
         arithmetic=_found(rf"= {ARITHMETIC} .*[ x<]{FLOAT}>? loc", ir),
         narrowings=_found(rf"= (?:arith\.truncf|tt\.fp_to_fp) .*[ x<]{FLOAT}>? loc", ir),
         dots=tuple(sorted({_dot_type(line) for line in re.findall(r"= tt\.dot .*", ir)})),

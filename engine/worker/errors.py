@@ -14,6 +14,10 @@ class UserCodeError(Exception):
     """The user's own code raised, or does not have the expected form."""
 
 
+class TooLarge(Exception):
+    """Without a GPU there is no point in even making these inputs."""
+
+
 def describe(error: BaseException) -> str:
     # Triton wraps an error once for each jit function that it passes through.
     while type(error).__module__.startswith("triton") and error.__cause__:
@@ -28,7 +32,7 @@ def blaming(root: Path) -> Iterator[None]:
     """Reports an exception at the last line that ran in the user's files."""
     try:
         yield
-    except (UserCodeError, torch.OutOfMemoryError):
+    except (UserCodeError, TooLarge, torch.OutOfMemoryError):
         raise
     except (Exception, SystemExit) as error:
         frames = [

@@ -31,6 +31,10 @@ class Breached(Exception):
         self.breach = Breach(rule, detail)
 
 
+class OutOfDomain(Exception):
+    """The model itself refuses these inputs, so they show nothing."""
+
+
 class Subject(Protocol):
     """A region or a whole model, with a candidate for it."""
 
@@ -62,6 +66,8 @@ def examine(
         evidence = CaseEvidence(f"{distribution.name} inputs{label}", slack)
         try:
             yield examiner.case(evidence, distribution, seed + index * MOST_POOLED_SEEDS)
+        except OutOfDomain:
+            continue
         except Breached as breached:
             yield replace(evidence, breach=breached.breach)
             return
@@ -100,7 +106,8 @@ class _Examiner:
             del baseline, candidate, reference
             repeat += 1
         for name, pool in pools.items():
-            baselines, candidates, references = zip(*pool, strict=True)
+            alike = [each for each in pool if each[0].shape == pool[0][0].shape]
+            baselines, candidates, references = zip(*alike, strict=True)
             b, c, r = torch.stack(baselines), torch.stack(candidates), _stacked(references)
             comparisons.append(self._compare(name, b, c, r, evidence.slack))
         return replace(evidence, comparisons=tuple(comparisons))

@@ -17,11 +17,11 @@ from kernelopt.engine.evidence import CaseEvidence
 from kernelopt.engine.protocol import Conduct
 from kernelopt.engine.worker import device, inputs
 from kernelopt.engine.worker.errors import UserCodeError, blaming
-from kernelopt.engine.worker.examine import Arm, Breached, Outputs, examine
+from kernelopt.engine.worker.examine import Arm, Breached, OutOfDomain, Outputs, examine
 from kernelopt.engine.worker.inductor import too_large_to_interpret
 from kernelopt.engine.worker.inputs import Distribution
 from kernelopt.engine.worker.memory import Allocator
-from kernelopt.engine.worker.model import ModelBench
+from kernelopt.engine.worker.model import ModelBench, buffer_role
 from kernelopt.engine.worker.sources import import_file
 from kernelopt.engine.worker.watch import LaunchWatch, OperationWatch, Poisoning
 from kernelopt.engine.worker.workload import Workload, attribute, on_device
@@ -66,6 +66,10 @@ class ForeignBench(ModelBench):
             for name, tensor in list(theirs.items()):
                 kind = (tensor.shape, tensor.dtype)
                 alike = (n for n, t in ours.items() if (t.shape, t.dtype) == kind and test(name, n))
+                # A mask or a table that differs is a bug, which sharing would hide.
+                is_constant = not isinstance(tensor, nn.Parameter) and buffer_role(name) == "fixed"
+                if is_constant:
+                    alike = (n for n in alike if torch.equal(tensor, self._initial[n]))
                 if (match := next(alike, None)) is not None:
                     tensor.data = ours.pop(match).data
                     self._candidate_weights[match] = theirs.pop(name)
@@ -84,6 +88,17 @@ class ForeignBench(ModelBench):
             return self.workload.call(self.arms[arm], self.case, self._candidate_weights)
 
     def run(self, arm: Arm) -> Outputs:
+        try:
+            return self._run(arm)
+        except UserCodeError:
+            try:
+                self.workload.call(self.workload.module, self.case)
+            except (RuntimeError, ValueError, IndexError, AssertionError):
+                if device.is_usable():
+                    raise OutOfDomain from None
+            raise
+
+    def _run(self, arm: Arm) -> Outputs:
         if arm != "candidate" or self._launches is None:
             return super().run(arm)
         allocator = Allocator()

@@ -103,6 +103,7 @@ def _infinities(it: Input, generator: torch.Generator) -> None:
 RECORDED = Distribution("recorded", None)
 JITTERED = Distribution("jittered", _jittered)
 SIGNED = Distribution("signed", _normal(0, 1))
+TIED = Distribution("tied", _ties)
 ORDINARY = (RECORDED, JITTERED, SIGNED)
 HARD = (
     *ORDINARY,
@@ -115,7 +116,7 @@ HARD = (
     Distribution("ramped", _ramps),
     Distribution("large-mean", _normal(64, 1), slack=16),
     Distribution("row-offset", _row_offsets, slack=16),
-    Distribution("tied", _ties),
+    TIED,
     Distribution("NaN", _nan),
     Distribution("infinite", _infinities),
 )
@@ -130,7 +131,7 @@ def draw(inputs: Sequence[Input], distribution: Distribution, seed: int) -> None
         if distribution.draw is None or it.role == "fixed":
             it.values.copy_(it.recorded)
         elif not it.is_drawn:
-            _shuffle(it, generator)
+            _vary_exact(it, distribution, generator)
         elif it.role == "weight":
             _perturb(it, generator)
         elif it.role == "variance":
@@ -149,9 +150,21 @@ def _perturb(it: Input, generator: torch.Generator) -> None:
     it.values.add_(noise.mul_(torch.where(scale > 0, 0.25 * scale, 0.1)))
 
 
-def _shuffle(it: Input, generator: torch.Generator) -> None:
-    """Rotates along the first axis, which keeps every column of indices in its range."""
+def _vary_exact(it: Input, distribution: Distribution, generator: torch.Generator) -> None:
+    """Example masks are often blank, and example tokens have no padding."""
     it.values.copy_(it.recorded)
+    if it.role == "input" and it.values.dtype == torch.bool and distribution is not JITTERED:
+        it.values.bernoulli_(0.5, generator=generator)
+    elif it.role == "input" and distribution is TIED and not it.values.is_floating_point():
+        it.values.mul_(
+            torch.empty_like(it.values, dtype=torch.bool).bernoulli_(generator=generator)
+        )
+    else:
+        _rotate(it, generator)
+
+
+def _rotate(it: Input, generator: torch.Generator) -> None:
+    """Along the first axis, which keeps every column of indices in its range."""
     shaped = it.shaped()
     axis = next((axis for axis, size in enumerate(shaped.shape) if size > 1), None)
     if it.role == "input" and axis is not None and 0 not in shaped.stride():

@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelopt.engine.worker import device, inputs, oracle
 from kernelopt.engine.worker.examine import Arm, Outputs
 from kernelopt.engine.worker.inputs import Distribution, Input, Role
-from kernelopt.engine.worker.workload import Case, Workload, named_tensors
+from kernelopt.engine.worker.workload import Case, Workload, named_leaves
 
 CHUNK_COUNTS = (4, 16, 64)
 
@@ -27,7 +27,7 @@ class ModelBench:
         for name, weight in module.named_parameters():
             weight.data = self._fence(name, weight, "weight")
         for name, buffer in module.named_buffers():
-            buffer.data = self._fence(name, buffer, _buffer_role(name))
+            buffer.data = self._fence(name, buffer, buffer_role(name))
         self.changing += [*module.parameters(), *module.buffers()]
         workload.cases = [self._fence_case(case) for case in workload.cases]
         self.inputs: Sequence[Input] = list(self._by_storage.values())
@@ -117,14 +117,15 @@ class ModelBench:
 
 
 def _outputs(result: Any) -> Outputs:
-    return {name: tensor.detach() for name, tensor in named_tensors("output", result)}
+    leaves = named_leaves("output", result, (Tensor, int, float))
+    return {name: torch.as_tensor(value).detach() for name, value in leaves}
 
 
 def _layout(tensor: Tensor) -> tuple[int, torch.Size, tuple[int, ...]]:
     return int(tensor.storage_offset()), tensor.shape, tensor.stride()
 
 
-def _buffer_role(name: str) -> Role:
+def buffer_role(name: str) -> Role:
     """Other buffers are masks and tables, which a kernel may take to be constant."""
     roles: dict[str, Role] = {"running_mean": "weight", "running_var": "variance"}
     return roles.get(name.rpartition(".")[2], "fixed")

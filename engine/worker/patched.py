@@ -1,7 +1,6 @@
 """A patched checkout, imported as production would, beside the same model without the patch."""
 
 import ast
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +25,23 @@ class PatchedModel:
         for arm in ("baseline", "candidate"):
             self.add_arm(arm)
 
-    def add_arm(self, arm: str) -> Callable[..., Any]:
+    def add_arm(self, arm: str) -> None:
+        self._choose(arm)
+        self._library_calls = []
+        compiled = self.bench.workload.compile()
+        self._calls_by_arm[arm] = tuple(self._library_calls)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._choose(arm)  # any call may recompile
+            return compiled(*args, **kwargs)
+
+        self.bench.arms[arm] = call
+
+    def _choose(self, arm: str) -> None:
         if self._patch:
             self._patch.enabled = arm == "candidate"
         if self._previous:
             self._previous.enabled = arm != "candidate"
-        self._library_calls = []
-        self.bench.arms[arm] = self.bench.workload.compile()
-        self._calls_by_arm[arm] = tuple(self._library_calls)
-        return self.bench.arms[arm]
 
     def _note_library_calls(self, stock: str, lines: list[str], scope: dict[str, Any]) -> None:
         calls = calls_in(ast.parse("\n".join(lines)))

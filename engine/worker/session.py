@@ -15,6 +15,7 @@ from kernelopt.engine.protocol import Conduct, Pair
 from kernelopt.engine.types import Target
 from kernelopt.engine.worker import device, inputs, timing, workload
 from kernelopt.engine.worker.captured import CapturedModel
+from kernelopt.engine.worker.errors import TooLarge
 from kernelopt.engine.worker.examine import Breached, examine
 from kernelopt.engine.worker.foreign import ForeignBench, build_candidate
 from kernelopt.engine.worker.inductor import Taps
@@ -75,7 +76,7 @@ class Session:
         taps = Taps()
         try:
             loaded = workload.load(root, target)
-        except workload.TooLarge as error:
+        except TooLarge as error:
             return Capture(device.environment(), "", target.path, too_large=str(error))
         self._captured = CapturedModel(loaded, taps, self._folder)
         return self._captured.capture()
@@ -91,7 +92,7 @@ class Session:
     def _load_reference(self, path: Path, train: bool) -> Pair:
         try:
             loaded = _reference(path, train)
-        except workload.TooLarge as error:
+        except TooLarge as error:
             return Pair(device.environment(), too_large=str(error))
         self._model = bench = ForeignBench(loaded)
         return Pair(device.environment(), bench.reference_conduct(), bench.too_large)

@@ -11,9 +11,11 @@ from kernelopt.engine.worker import compare, device, inputs
 from kernelopt.engine.worker.model import ModelBench
 
 ARMS = ("baseline", "second baseline", "candidate")
-BLOCKS = 30
-BLOCK_MS = 4.0  # short calls are repeated within a block until they fill this
-MOST_CALLS_PER_BLOCK = 15
+# A block is one call of each arm: the host's speed wanders within milliseconds, so longer blocks
+# would not share it. Their number is fixed before the first, to fill about ARM_MS for each arm.
+ARM_MS = 200.0
+FEWEST_BLOCKS = 40
+MOST_BLOCKS = 300
 WARM_UP_CALLS = 3
 
 NEED_PROBES = 8
@@ -33,12 +35,11 @@ def time_arms(bench: ModelBench, seed: int) -> Blocks:
         device.flush_l2()
         return device.wall_ms(lambda: bench.call(arm))
 
-    quickest = min(timed_call(arm) for arm in ARMS for _ in range(WARM_UP_CALLS))
-    calls = max(1, min(MOST_CALLS_PER_BLOCK, round(BLOCK_MS / quickest)))
+    typical = statistics.median(timed_call(arm) for arm in ARMS for _ in range(WARM_UP_CALLS))
     times: dict[str, list[float]] = {arm: [] for arm in ARMS}
-    for _ in range(BLOCKS):
+    for _ in range(max(FEWEST_BLOCKS, min(MOST_BLOCKS, round(ARM_MS / typical)))):
         for arm in chance.sample(ARMS, len(ARMS)):
-            times[arm].append(statistics.median(timed_call(arm) for _ in range(calls)))
+            times[arm].append(timed_call(arm))
     baseline, second, candidate = (tuple(times[arm]) for arm in ARMS)
     return Blocks(str(bench.case), baseline, second, candidate, _floor_ms(bench, chance))
 

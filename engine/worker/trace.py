@@ -64,7 +64,7 @@ class Occurrence:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return tuple(int(self.events[step].args[at]) for step, at in self.window.sizes.values())
+        return tuple(int(self.events[step].args[at]) for step, at in self.window.sizes)
 
     @property
     def layouts(self) -> list[Layout]:

@@ -25,7 +25,14 @@ ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_s
 COMPILER_OPTIONS = ("num_warps", "num_stages", "enable_fp_fusion")
 
 
-class OperationWatch(TorchDispatchMode):
+class _Watch(TorchDispatchMode):
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise a candidate's own `torch.compile` would fall back to eager for good."""
+        return True
+
+
+class OperationWatch(_Watch):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._float_types: set[str] = set()
@@ -50,7 +57,7 @@ class OperationWatch(TorchDispatchMode):
         return Conduct(float_types, tuple(self._library_calls), self._tf32_allowed)
 
 
-class Poisoning(TorchDispatchMode):
+class Poisoning(_Watch):
     """Makes `torch.empty` and its kin return poisoned memory with canaries."""
 
     def __init__(self, allocator: Allocator) -> None:
@@ -87,7 +94,7 @@ class LaunchWatch:
         def watched(kernel: Any, *args: Any, **kwargs: Any) -> Any:
             if isinstance(kernel, Autotuner):
                 self.autotuners += [] if kernel in self.autotuners else [kernel]
-            elif not kwargs.get("warmup"):
+            elif not kwargs.get("warmup") and "triton_heuristics" not in kernel.fn.__globals__:
                 self.streams.add(device.stream())
                 launch = _describe(kernel.fn, args, kwargs)
                 self.launches[repr(launch)] = launch

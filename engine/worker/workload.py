@@ -1,8 +1,10 @@
 """A user's model with its inputs, built and called as they would."""
 
+import copy
 import dataclasses
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +13,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from kernelopt.engine.types import Target
 from kernelopt.engine.worker import device
-from kernelopt.engine.worker.errors import UserCodeError, blaming
+from kernelopt.engine.worker.errors import TooLarge, UserCodeError, blaming
 from kernelopt.engine.worker.sources import import_file
 
 LARGEST_CPU_INPUT_BYTES = 1 << 30
 DEEPEST_NESTING = 6
-
-
-class TooLarge(Exception):
-    """Without a GPU there is no point in even making these inputs."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Case:
         return dict(named_tensors("input", self.args)) | dict(named_tensors("input", self.kwargs))
 
     def map(self, change: Callable[[Any], Any], kind: type = Tensor) -> "Case":
-        return Case(*tree_map_only(kind, change, (self.args, self.kwargs)))
+        return Case(*_mapped((self.args, self.kwargs), kind, change))
 
     def __str__(self) -> str:
         shapes = [f"{dtype_name(t.dtype)}{list(t.shape)}" for t in self.tensors().values()]
@@ -54,6 +52,8 @@ class Workload:
     def description(self) -> str:
         origin = f"{self.target.factory or 'get_inputs'}() in {self.target.path}"
         mode = "forward and backward" if self.target.train else "eval mode, no gradients"
+        if len(self.cases) > 1:
+            mode += "; one compiled model called on these in turn"
         return f"{origin}: {'; '.join(map(str, self.cases))} ({mode})"
 
     @property
@@ -86,8 +86,8 @@ class Workload:
             dynamic=dynamic,
             fullgraph=bool(self.target.compile.get("fullgraph")),
         )
-        # Later cases can recompile with dynamic shapes, and then serve the earlier ones too.
-        for case in self.cases + self.cases[:-1]:
+        # Twice: a later case, or a table that the first call filled, can cause a recompile.
+        for case in self.cases * 2:
             self._first_call(compiled, case)
         return compiled
 
@@ -131,12 +131,33 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def named_tensors(name: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
+def named_leaves(name: str, value: Any, kind: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, kind):
         yield name, value
     elif depth < DEEPEST_NESTING:
         for suffix, item in _children(value):
-            yield from named_tensors(name + suffix, item, depth + 1)
+            yield from named_leaves(name + suffix, item, kind, depth + 1)
+
+
+def named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    return named_leaves(name, value, Tensor)
+
+
+def _mapped(value: Any, kind: type, change: Callable[[Any], Any], depth: int = 0) -> Any:
+    """Reaches all that `named_leaves` does: pytree stops at dataclasses and other objects."""
+
+    def leaf(item: Any) -> Any:
+        if isinstance(item, kind):
+            return change(item)
+        if isinstance(item, Tensor) or not any(named_leaves("", item, kind, depth)):
+            return item
+        item = copy.copy(item)
+        for suffix, child in _children(item):
+            assign = operator.setitem if isinstance(item, Mapping) else object.__setattr__
+            assign(item, suffix[1:], _mapped(child, kind, change, depth + 1))
+        return item
+
+    return tree_map(leaf, value)
 
 
 def _children(value: Any) -> list[tuple[str, Any]]:
@@ -146,7 +167,11 @@ def _children(value: Any) -> list[tuple[str, Any]]:
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     if dataclasses.is_dataclass(value):
         return [(f".{f.name}", getattr(value, f.name)) for f in dataclasses.fields(value)]
-    return [] if callable(value) else _children(getattr(value, "__dict__", {}))
+    return (
+        []
+        if callable(value) or isinstance(value, Tensor)
+        else _children(getattr(value, "__dict__", {}))
+    )
 
 
 def load(root: Path, target: Target) -> Workload:
@@ -155,6 +180,11 @@ def load(root: Path, target: Target) -> Workload:
         if not device.has_gpu():
             _refuse_large(file, target)
         module, cases = on_device(lambda: _build(file, target))
+        if hasattr(module, "_orig_mod") or module._compiled_call_impl:
+            raise UserCodeError(
+                f"{target.name} gives a compiled module: return it uncompiled, and put "
+                "torch.compile's arguments under `compile:` in .github/kernelopt.yml"
+            )
         module.to(device.current()).train(target.train)
         moved = functools.cache(_to_device)  # the same tensor passed twice stays the same
         return Workload(root, target, file, module, [case.map(moved) for case in cases])

@@ -21,6 +21,8 @@ def blocks(speedup, noise=0.005, seed=0, **fields):
         (Timings((blocks(1.5), blocks(1.0))), "passed", None),
         (Timings((blocks(1.5), blocks(0.97))), "failed", "regression"),
         (Timings((blocks(1.5, noise=0.2),)), "inconclusive", "noise"),
+        (Timings((blocks(3.0, noise=0.1),)), "passed", None),
+        (Timings((blocks(0.2, noise=0.1),)), "failed", "regression"),
         (Timings((blocks(1.5),), busy_share=0.9), "inconclusive", "shared"),
         (Timings((blocks(10, floor_ms=0.5),)), "failed", "limit"),
     ],

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("faults")]
 
 POOL = Pair("Pool", "speed.Pool")
 CACHED_ADD = Pair("AddAfterWait", "speed.Add")
-SAME_MATMUL = Pair("LargeMatmul", "speed.SameMatmul")
+SAME_MATMUL = Pair("LargeMatmul", "unchanged.SameMatmul")
 NO_GAIN = "speedup regression"
 
 

@@ -17,7 +17,7 @@ MANIFEST = "kernelopt_replacements/manifest.json"
     [
         ("net.py", "", "", 3, "there is no GPU to measure on"),
         ("net.py", "batch=20", "batch=21", 1, "has other shapes or types now"),
-        ("net.py", "import pathlib, runpy", "# import pathlib, runpy", 1, "nothing activates"),
+        ("net.py", "[__import__", "# [__import__", 1, "nothing activates"),
         ("kernelopt_replacements/*mul*.py", "tl_math.cos", "tl_math.sin", 1, "correctness gate"),
         (MANIFEST, torch.__version__, "2.0.0", 1, "was verified for torch 2.0.0"),
     ],

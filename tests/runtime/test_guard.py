@@ -90,3 +90,9 @@ def test_no_window_spans_a_statement_that_touches_a_tensor(stock, statement):
     second = lines_matching(stock, r"triton_\w+\.run")[1]
     indent = second[0][: -len(second[0].lstrip())]
     assert pair(splice(stock, second.start(), second.start(), f"{indent}{statement}\n")) is None
+
+
+def test_sizes_that_share_a_name_are_each_checked(stock):
+    """Inductor reassigns a kernel's `xnumel` variable before each of its launches."""
+    dynamic, count = re.subn(r"\d+, stream=", "shared_xnumel, stream=", stock)
+    assert len(pair(dynamic).sizes) == count == 2

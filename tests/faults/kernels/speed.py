@@ -61,8 +61,3 @@ class Add(Candidate):
         programs = 1 if self.fault == "needs a warm L2" else count
         add_in_steps[(programs,)](x, y, out, count // programs, 512)
         return out
-
-
-class SameMatmul(Candidate):
-    def forward(self, x, y):
-        return x @ y

@@ -1,0 +1,493 @@
+"""Swaps verified kernels into `torch.compile`. kernelopt copies this file, byte for byte.
+
+Inductor loads every compiled graph as a Python wrapper that allocates buffers and launches
+kernels. `activate` hooks that load, finds the windows of launches whose guard is in the
+`manifest.json` beside this file, and edits those lines. Inductor's caches keep the stock source.
+On any mismatch the compiler's own kernels run.
+
+KERNELOPT_DISABLE=1 turns it off. KERNELOPT_STRICT=1 makes a mismatch an error.
+"""
+
+import ast
+import hashlib
+import importlib.util
+import json
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+MANIFEST_VERSION = 1
+REPLACEABLE = ("pointwise", "reduction", "persistent_reduction")
+
+log = logging.getLogger("kernelopt")
+
+
+class Mismatch(RuntimeError):
+    """A replacement does not fit. Raised in strict mode only."""
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
+
+def _callee(node: ast.AST | None) -> str:
+    return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+
+
+def _names(node: ast.AST) -> list[ast.Name]:
+    return [name for name in ast.walk(node) if isinstance(name, ast.Name)]
+
+
+def _integer(node: ast.AST) -> int | None:
+    return node.value if isinstance(node, ast.Constant) and type(node.value) is int else None
+
+
+def _entries(node: Any) -> dict[str, ast.expr]:
+    return {key.value: value for key, value in zip(node.keys, node.values, strict=True)}
+
+
+class Kernel:
+    """A Triton kernel as Inductor wrote it."""
+
+    def __init__(self, name: str, source: str) -> None:
+        self.name = name
+        functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
+        lines = source.split("\n")
+        self.functions = ["\n".join(lines[f.lineno - 1 : f.end_lineno]) for f in functions]
+        main = next(function for function in functions if function.name == name)
+        heuristic: Any = main.decorator_list[0]
+        self.kind = _callee(heuristic).rpartition(".")[2]
+        keywords = {keyword.arg: keyword.value for keyword in heuristic.keywords}
+        meta, hints = _entries(keywords["triton_meta"]), _entries(keywords["inductor_meta"])
+        device: Any = meta.pop("device")
+        self.device = {keyword.arg: ast.literal_eval(keyword.value) for keyword in device.keywords}
+        self.meta = {key: ast.literal_eval(value) for key, value in meta.items()}
+        self.grid_type = ast.literal_eval(hints["grid_type"])
+        self.parameters = [arg.arg for arg in main.args.args if arg.annotation is None]
+        mutated = ast.literal_eval(hints["mutated_arg_names"])
+        self.writes = {p for p in self.parameters if p in mutated or not p.startswith("in_ptr")}
+        stores = [node for node in ast.walk(main) if _callee(node) == "tl.store"]
+        targets = {id(name) for store in stores for name in _names(store.args[0])}  # type: ignore[attr-defined]
+        self.reads = {name.id for name in _names(main) if id(name) not in targets}
+        self.fingerprint = _digest(
+            [function.replace(name, "kernel") for function in self.functions],
+            [self.kind, self.grid_type, repr(self.meta), sorted(mutated)],
+            [self.device["type"], self.device["cc"]],
+        )
+        self.operations = re.sub(r"^triton_(poi_|red_|per_)?|_\d+$", "", name)
+
+    def takes_pointer(self, parameter: str) -> bool:
+        return bool(self.meta["signature"][parameter].startswith("*"))
+
+
+@dataclass(eq=False)
+class Value:
+    """What one buffer holds, from its allocation until Inductor recycles the memory."""
+
+    owned: bool  # no code outside the wrapper can see it
+    uses: list[int] = field(default_factory=list)  # lines that touch its contents
+    escapes: list[int] = field(default_factory=list)  # lines that may keep a view of it
+    previous: "Value | None" = None  # whose memory it took over
+    takeover: ast.Assign | None = None
+    in_place: bool = False  # it took over the contents too
+
+    def resolved(self) -> "Value":
+        return self.previous.resolved() if self.in_place and self.previous else self
+
+    def use(self, line: int, *, reads: bool) -> None:
+        if reads and self.previous and not self.uses:
+            self.in_place = True
+        if self.in_place and self.previous:
+            self.previous.use(line, reads=reads)
+        self.uses.append(line)
+
+
+@dataclass(eq=False)
+class Launch:
+    kernel: Kernel
+    call: ast.Call
+    pointers: dict[int, tuple[Value, int]]  # argument position: value and offset
+
+
+class Window:
+    """Consecutive launches, and the contract that a replacement for them must keep."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self.launches = launches
+        self.first, self.last = launches[0].call.lineno, launches[-1].call.lineno
+        self.values: list[Value] = []
+        self.written: set[int] = set()
+        # Both map an identity to where it is first passed: (launch, argument position).
+        self.pointers: dict[tuple[int, int], tuple[int, int]] = {}  # by value and offset
+        self.sizes: dict[str, tuple[int, int]] = {}  # by the text of a dynamic scalar
+        self.arguments = [
+            [self._name(step, position) for position in range(len(launch.call.args))]
+            for step, launch in enumerate(launches)
+        ]
+        self.family = _digest([launch.kernel.operations for launch in launches])
+
+    def _name(self, step: int, position: int) -> str:
+        launch = self.launches[step]
+        if position not in launch.pointers:
+            text = ast.unparse(launch.call.args[position])
+            if text.isdigit():
+                return text
+            self.sizes.setdefault(text, (step, position))
+            return f"n{list(self.sizes).index(text)}"
+        value, offset = launch.pointers[position]
+        if (value := value.resolved()) not in self.values:
+            self.values.append(value)
+        pointer = (self.values.index(value), offset)
+        if launch.kernel.parameters[position] in launch.kernel.writes:
+            self.written.add(pointer[0])
+        self.pointers.setdefault(pointer, (step, position))
+        return f"p{list(self.pointers).index(pointer)}"
+
+    def is_input(self, index: int) -> bool:
+        value = self.values[index]
+        return not value.owned or min(value.uses) < self.first
+
+    def is_output(self, index: int) -> bool:
+        value = self.values[index]
+        needed = not value.owned or bool(value.escapes) or max(value.uses) > self.last
+        return index in self.written and needed
+
+    @cached_property
+    def guard(self) -> str:
+        """Equal guards mean the same code on the same pattern of memory."""
+        return _digest(
+            [launch.kernel.fingerprint for launch in self.launches],
+            [self.arguments, list(self.pointers)],
+            [(self.is_input(i), self.is_output(i)) for i in range(len(self.values))],
+        )
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether a written buffer could share memory with another, unseen by the guard."""
+        written = [self.values[index] for index in self.written]
+        return any(not v.owned or any(at < self.last for at in v.escapes) for v in written)
+
+
+class Wrapper:
+    """Follows the buffers through a wrapper's straight-line code."""
+
+    def __init__(self, source: str) -> None:
+        self.lines = source.split("\n")
+        self.tree = ast.parse(source)
+        self._kernels: dict[str, Kernel] = {}
+        self._runs: list[list[Launch]] = []
+        for node in self.tree.body:
+            if isinstance(node, ast.Assign) and _callee(node.value) == "async_compile.triton":
+                name, text = (argument.value for argument in node.value.args[:2])  # type: ignore[attr-defined]
+                if any(f"@triton_heuristics.{kind}(" in text for kind in REPLACEABLE):
+                    self._kernels[f"{ast.unparse(node.targets[0])}.run"] = Kernel(name, text)
+        for function in ast.walk(self.tree):
+            if isinstance(function, ast.FunctionDef):
+                self._views: dict[str, tuple[Value, int | None]] = {}
+                self._follow(function.body)
+
+    def windows(self, longest: int) -> Iterator[Window]:
+        """Longest first."""
+        for length in range(longest, 0, -1):
+            for run in self._runs:
+                for start in range(len(run) - length + 1):
+                    yield Window(run[start : start + length])
+
+    def _follow(self, block: list[ast.stmt]) -> None:
+        self._runs.append([])
+        for statement in block:
+            if isinstance(statement, ast.With):
+                self._follow(statement.body)
+            elif self._launch(statement) or self._bookkeeping(statement):
+                continue
+            else:
+                self._opaque(statement)
+            self._runs.append([])
+
+    def _view(self, node: ast.AST) -> tuple[Value, int | None] | None:
+        if isinstance(node, ast.Name):
+            return self._views.setdefault(node.id, (Value(owned=False), 0))
+        if not isinstance(node, ast.Call) or _callee(node) != "reinterpret_tensor":
+            return None
+        base, shift = self._view(node.args[0]), _integer(node.args[3])
+        return base and (base[0], None if base[1] is None or shift is None else base[1] + shift)
+
+    def _launch(self, statement: ast.stmt) -> bool:
+        call: Any = statement.value if isinstance(statement, ast.Expr) else None
+        kernel = self._kernels.get(_callee(call))
+        if not kernel or [keyword.arg for keyword in call.keywords] != ["stream"]:
+            return False
+        if len(call.args) != len(kernel.parameters) or call.lineno != call.end_lineno:
+            return False
+        pointers = {}
+        for position, parameter in enumerate(kernel.parameters):
+            if kernel.takes_pointer(parameter):
+                view = self._view(call.args[position])
+                if view is None or view[1] is None:
+                    return False
+                pointers[position] = (view[0], view[1])
+            elif kernel.meta["signature"][parameter] not in ("i32", "i64", "constexpr"):
+                return False
+        for position, (value, _) in pointers.items():
+            value.use(call.lineno, reads=kernel.parameters[position] in kernel.reads)
+        self._runs[-1].append(Launch(kernel, call, pointers))
+        return True
+
+    def _bookkeeping(self, statement: ast.stmt) -> bool:
+        """Statements that touch no tensor's contents, so that a launch may move past them."""
+        if isinstance(statement, ast.Expr):
+            return _callee(statement.value) in ("assert_size_stride", "assert_alignment")
+        if not isinstance(statement, ast.Assign) or not isinstance(statement.targets[0], ast.Name):
+            return isinstance(statement, ast.Delete)
+        name, source = statement.targets[0].id, statement.value
+        if _callee(source) in ("empty_strided_cuda", "empty_strided_cpu"):
+            self._views[name] = (Value(owned=True), 0)
+        elif view := self._view(source):
+            if self.lines[statement.lineno - 1].endswith("# reuse"):
+                view = (Value(owned=True, previous=view[0], takeover=statement), view[1])
+            self._views[name] = view
+        else:
+            is_size = isinstance(source, ast.BinOp) and not re.search(
+                r"\b(buf|arg|primals|tangents)", ast.unparse(source)
+            )
+            return is_size or _callee(source) == "get_raw_stream"
+        return True
+
+    def _opaque(self, statement: ast.stmt) -> None:
+        call: Any = getattr(statement, "value", None)
+        # cuBLAS and cuDNN calls keep no view of their arguments, and own their results.
+        library = _callee(call).startswith("extern_kernels.")
+        out = [k.value for k in call.keywords if k.arg == "out"] if library else []
+        overwritten = {id(name) for node in out for name in _names(node)}
+        for name in sorted(_names(statement), key=lambda name: isinstance(name.ctx, ast.Store)):
+            if isinstance(name.ctx, ast.Store):
+                self._views[name.id] = (Value(owned=library, uses=[statement.lineno]), 0)
+            elif name.id in self._views:
+                value = self._views[name.id][0]
+                value.use(statement.lineno, reads=id(name) not in overwritten)
+                if not library:
+                    value.resolved().escapes.append(statement.lineno)
+
+
+def cdiv(numerator: int, denominator: int) -> int:
+    return -(numerator // -denominator)
+
+
+def import_kernels(path: Path) -> Any:
+    spec: Any = importlib.util.spec_from_file_location(f"kernelopt_{_digest(str(path))}", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def compile_step(function: Any, step: dict[str, Any], capability: int) -> Any:
+    import triton
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+    from triton.backends.compiler import GPUTarget
+
+    _set_triton_ptxas_path()  # Inductor's assembler, so that the binary is the one verified
+    types = {argument["name"]: argument["type"] for argument in step["arguments"]}
+    hints = {
+        (function.arg_names.index(argument["name"]),): [["tt.divisibility", 16]]
+        for argument in step["arguments"]
+        if argument["divisible"]
+    }
+    signature = {name: types.get(name, "constexpr") for name in function.arg_names}
+    source = triton.compiler.ASTSource(function, signature, step["constants"], hints)
+    return triton.compile(source, GPUTarget("cuda", capability, 32), step["options"])
+
+
+def _load_step(function: Any, step: dict[str, Any], device: torch.device) -> Callable[..., None]:
+    """Returns `launch(grid_x, grid_y, grid_z, stream, *arguments)`."""
+    if device.type == "cpu":
+        names = [argument["name"] for argument in step["arguments"]]
+        return lambda x, y, z, stream, *arguments: function[x, y, z](
+            **dict(zip(names, arguments, strict=True)), **step["constants"]
+        )
+    from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedCudaKernel
+
+    major, minor = torch.cuda.get_device_capability(device)
+    compiled = compile_step(function, step, 10 * major + minor)
+    compiled._cubin_path = next(p for p in compiled.metadata_group.values() if p.endswith(".cubin"))
+    kernel = StaticallyLaunchedCudaKernel(compiled)
+    with torch.cuda.device(device):
+        kernel.load_kernel(device.index)
+    return kernel.run
+
+
+def load_plan(
+    plan: dict[str, Any], path: Path, device: torch.device, allocate: Any = torch.empty
+) -> Callable[..., None]:
+    """Compiles a plan, and returns `launch(stream, pointers, sizes)`."""
+    kernels = import_kernels(path)
+    scope: dict[str, Any] = {"torch": torch, "cdiv": cdiv, "allocate": allocate, "device": device}
+    body = [
+        f"{s['name']} = allocate({s['numel']}, dtype=torch.{s['dtype']}, device=device)"
+        for s in plan["scratch"]
+    ]
+    for index, step in enumerate(plan["steps"]):
+        scope[f"step{index}"] = _load_step(getattr(kernels, step["kernel"]), step, device)
+        body += [f"{name} = {value!r}" for name, value in step["constants"].items()]
+        values = [argument["value"] for argument in step["arguments"]]
+        body.append(f"step{index}({', '.join([*step['grid'], 'stream', *values])})")
+    code = re.sub(r"\b([pn])(\d+)\b", r"\1[\2]", "\n    ".join([*body, "return"]))
+    exec(f"def launch(stream, p, n):\n    {code}", scope)
+    launch: Callable[..., None] = scope["launch"]
+    return launch
+
+
+def intercept(edit: Callable[[str, list[str], dict[str, Any]], None]) -> None:
+    """Calls `edit(stock_source, lines, module_globals)` for each wrapper that Inductor loads.
+
+    Edits keep every line in its place, so that hooks can be chained.
+    """
+    from torch._inductor.codecache import PyCodeCache
+
+    load = PyCodeCache.load_by_key_path
+
+    def hook(key: str, path: str, linemap: Any = None, attrs: Any = None, **rest: Any) -> Any:
+        if attrs is not None:
+            source = Path(path).read_text(encoding="utf-8")
+            attrs, lines = {"_kernelopt_stock": source, **attrs}, source.split("\n")
+            edit(attrs["_kernelopt_stock"], lines, attrs)
+            if (edited := "\n".join(lines)) != source:
+                key, path = PyCodeCache.write(edited)
+        return load(key, path, linemap, attrs, **rest)
+
+    PyCodeCache.load_by_key_path = staticmethod(hook)  # type: ignore[method-assign]
+
+
+def _own_memory(tensor: torch.Tensor) -> torch.Tensor:
+    storage = tensor.new_empty(tensor.untyped_storage().nbytes() // tensor.element_size())
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+class Runtime:
+    """The replacements of one folder. `hits` counts launches, `misses` counts by reason."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.enabled = True
+        self.hits: Counter[str] = Counter()
+        self.misses: Counter[str] = Counter()
+
+    def miss(self, reason: str) -> None:
+        self.misses[reason] += 1
+        if os.environ.get("KERNELOPT_STRICT") == "1":
+            raise Mismatch(f"{self.folder}: {reason}")
+        if self.misses[reason] == 1:
+            log.warning("kernelopt: %s: %s; using the compiler's kernel", self.folder, reason)
+
+    def edit(self, source: str, lines: list[str], scope: dict[str, Any]) -> None:
+        if not self.enabled or os.environ.get("KERNELOPT_DISABLE") == "1":
+            return
+        try:
+            if "CppWrapperCodeCache" in source:
+                self.miss("cpp_wrapper launches kernels from C++")
+            elif "async_compile.triton(" in source and self._entries:
+                self._replace(Wrapper(source), lines, scope)
+        except Mismatch:
+            raise
+        except Exception as error:  # noqa: BLE001 - the host process must go on compiling
+            self.miss(f"{type(error).__name__}: {error}")
+
+    @cached_property
+    def _entries(self) -> list[dict[str, Any]]:
+        import triton
+
+        manifest = json.loads((self.folder / "manifest.json").read_bytes())
+        if manifest["version"] != MANIFEST_VERSION:
+            raise ValueError(f"the manifest has version {manifest['version']}")
+        entries, here = manifest["replacements"], (str(torch.__version__), triton.__version__)
+        usable = [entry for entry in entries if (entry["torch"], entry["triton"]) == here]
+        if entries and not usable:
+            self.miss("nothing was verified for torch {} with triton {}".format(*here))
+        return usable
+
+    def _replace(self, wrapper: Wrapper, lines: list[str], scope: dict[str, Any]) -> None:
+        for window in wrapper.windows(max(entry["launches"] for entry in self._entries)):
+            kin = [entry for entry in self._entries if entry["family"] == window.family]
+            span = slice(window.first - 1, window.last)
+            if not kin or lines[span] != wrapper.lines[span]:
+                continue
+            if exact := [entry for entry in kin if entry["guard"] == window.guard]:
+                site = f"_kernelopt_site_{window.last}"
+                scope[site] = self._site(window, exact)
+                scope["_kernelopt_own_memory"] = _own_memory
+                _redirect(window, site, lines)
+            elif not any(window.guard in entry["left_alone"] for entry in kin):
+                self.miss(f"{kin[0]['file']} was verified for other shapes, dtypes or another GPU")
+
+    def _site(self, window: Window, entries: list[dict[str, Any]]) -> Callable[..., None]:
+        properties = window.launches[0].kernel.device
+        device = torch.device(properties["type"], properties["index"])
+        plans = [(e, load_plan(e["plan"], self.folder / e["file"], device)) for e in entries]
+        pointers, sizes = list(window.pointers.values()), list(window.sizes.values())
+        owners, may_overlap = [value for value, _ in window.pointers], window.may_overlap
+
+        def overlaps(tensors: list[torch.Tensor]) -> bool:
+            memory = {o: t.untyped_storage().data_ptr() for o, t in zip(owners, tensors)}  # noqa: B905
+            return any(list(memory.values()).count(memory[o]) > 1 for o in window.written)
+
+        def site(stream: int, *calls: tuple[Any, tuple[Any, ...]]) -> None:
+            p = [calls[step][1][position] for step, position in pointers]
+            n = [calls[step][1][position] for step, position in sizes]
+            for entry, launch in plans:
+                if n and not all(low <= v <= high for v, (low, high) in zip(n, entry["sizes"])):  # noqa: B905
+                    continue
+                if not (may_overlap and overlaps(p)):
+                    self.hits[entry["file"]] += 1
+                    return launch(stream, p, n)
+            self.miss(f"{entries[0]['file']} was verified for other sizes or separate buffers")
+            for kernel, arguments in calls:
+                kernel.run(*arguments, stream=stream)
+            return None
+
+        return site
+
+
+def _redirect(window: Window, site: str, lines: list[str]) -> None:
+    """Each launch only sets its arguments aside; the last one calls `site` with them all."""
+    held = [f"_kernelopt_call_{launch.call.lineno}" for launch in window.launches]
+    for name, launch in zip(held, window.launches, strict=True):
+        call = launch.call
+        kernel, arguments = _callee(call).removesuffix(".run"), map(ast.unparse, call.args)
+        lines[call.lineno - 1] = (
+            f"{' ' * call.col_offset}{name} = ({kernel}, ({', '.join(arguments)},))"
+        )
+    stream, calls = ast.unparse(window.launches[-1].call.keywords[0].value), ", ".join(held)
+    lines[window.last - 1] += f"; {site}({stream}, {calls}); del {calls}"
+    # A replacement may still be reading a buffer that Inductor recycles within the window.
+    for value in window.values:
+        if (takeover := value.takeover) and takeover.lineno > window.first:
+            view = ast.unparse(takeover.targets[0])
+            line = lines[takeover.lineno - 1].removesuffix("# reuse").rstrip()
+            lines[takeover.lineno - 1] = f"{line}; {view} = _kernelopt_own_memory({view})"
+
+
+def active() -> dict[Path, Runtime]:
+    """Every folder's runtime in this process, whichever copy of this file made it."""
+    from torch._inductor.codecache import PyCodeCache
+
+    if not hasattr(PyCodeCache, "_kernelopt_runtimes"):
+        PyCodeCache._kernelopt_runtimes = {}  # type: ignore[attr-defined]
+    return PyCodeCache._kernelopt_runtimes  # type: ignore[attr-defined,no-any-return]
+
+
+def activate(folder: Path | None = None) -> Runtime:
+    """Applies the folder's replacements to graphs compiled from now on. Safe to repeat."""
+    folder = (folder or Path(__file__).parent).resolve()
+    if os.environ.get("KERNELOPT_DISABLE") == "1":
+        return Runtime(folder)
+    if folder not in active():
+        active()[folder] = Runtime(folder)
+        intercept(active()[folder].edit)
+    return active()[folder]

@@ -1,0 +1,38 @@
+"""Gate 3 on a patched checkout, with gate 2 out of the way."""
+
+import shutil
+
+import pytest
+
+from kernelopt.engine.clock import Clock
+from kernelopt.engine.confirm import confirm
+from kernelopt.engine.crew import hire
+from kernelopt.engine.protocol import LoadPatched
+from kernelopt.engine.types import Environment, Host, Target
+from kernelopt.engine.workspace import open_workspace
+
+pytestmark = [pytest.mark.xdist_group("runtime"), pytest.mark.usefixtures("no_gpu")]
+
+# Its later calls compile anew, as they do in a model that fills tables as it goes.
+RECOMPILING = """
+class Net(Net):
+    calls = 0
+
+    def forward(self, x, y):
+        self.calls += 1
+        return super().forward(x, y), self.calls > 4
+"""
+
+
+def test_a_wrong_replacement_fails_even_if_the_baseline_recompiles(patched, tmp_path):
+    root = shutil.copytree(patched["static"], tmp_path / "repo")
+    [kernel] = root.glob("kernelopt_replacements/*mul*.py")
+    kernel.write_text(kernel.read_text().replace("tl_math.cos", "tl_math.sin"))
+    (root / "net.py").write_text((root / "net.py").read_text() + RECOMPILING)
+    request = LoadPatched(str(root), Target("net", "net.py", factory="build"), str(kernel.parent))
+    clock = Clock(300, lambda _: None)
+    with open_workspace(root, Host(), clock) as workspace, hire(workspace) as crew:
+        found = confirm(
+            crew.confirmer, clock, Environment("", "", ""), request, [kernel.name], 1.03
+        )
+    assert (found.model.status, found.model.rule) == ("failed", "rms"), found.model.reason
