@@ -68,7 +68,7 @@ class Evaluator:
             return self._record(
                 region, candidate, "gates", verdict=casualty("correctness", failure)
             )
-        verdict = correctness.judge(examination)
+        verdict = correctness.judge(examination, generated=True)
         if verdict.passed and self.capture.environment.gpu:
             verdict = self._crew.sanitizer.confirm(verdict, _bare(region, candidate.plan))
         accuracy = numeric.accuracy([examination])

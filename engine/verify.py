@@ -156,7 +156,7 @@ class Verifier:
             if not self._has_gpu and re.search(r"cuda|gpu|nvidia", error, re.IGNORECASE):
                 return inconclusive("correctness", "error", f"it needs a GPU to run: {error}")
             return failed("correctness", "error", error)
-        verdict = correctness.judge(self._examine("kernel"))
+        verdict = correctness.judge(self._examine("kernel"), generated=False)
         if not verdict.passed or not self._has_gpu:
             return verdict
         files = self._submission

@@ -12,8 +12,8 @@ SCREEN_LIMITS = {"float64": 1e-9, "float32": 1e-3}
 LOOSEST_SCREEN_LIMIT = 5e-2
 
 
-def judge(examination: Examination) -> Verdict:
-    return numeric.judge("correctness", examination, INFORMATIVE_CASES)
+def judge(examination: Examination, *, generated: bool) -> Verdict:
+    return numeric.judge("correctness", examination, INFORMATIVE_CASES, rounds_once=generated)
 
 
 def screen(screening: Screening) -> Verdict | None:

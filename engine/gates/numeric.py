@@ -9,12 +9,17 @@ from kernelopt.engine.gates.verdicts import Refusal, inconclusive
 from kernelopt.engine.types import Accuracy, GateName, Verdict
 
 
-def judge(gate: GateName, examination: Examination, informative_cases: int) -> Verdict:
-    """An output that ever differs from B needs that many cases that could have exposed it."""
+def judge(
+    gate: GateName, examination: Examination, informative_cases: int, *, rounds_once: bool = False
+) -> Verdict:
+    """An output that ever differs from B needs that many cases that could have exposed it.
+
+    `rounds_once` holds 16-bit outputs to the accuracy of Inductor's own kernels.
+    """
     cases = examination.cases
     try:
         for case in cases:
-            _check_case(case)
+            _check_case(case, rounds_once)
     except Refusal as refusal:
         return refusal.verdict(gate)
     for case in cases:
@@ -44,7 +49,7 @@ def accuracy(examinations: Iterable[Examination]) -> tuple[Accuracy, ...]:
     return tuple(found.values())
 
 
-def _check_case(case: CaseEvidence) -> None:
+def _check_case(case: CaseEvidence, rounds_once: bool) -> None:
     if case.breach:
         raise Refusal(case.breach.rule, f"on {case.case}, {case.breach.detail}")
     for each in case.comparisons:
@@ -52,7 +57,11 @@ def _check_case(case: CaseEvidence) -> None:
         if each.first_mismatch:
             raise _mismatch(where, each, each.first_mismatch)
         if each.errors:
-            _check_errors(where, each, each.errors, tolerances.floor(each.dtype, case.slack))
+            floor = tolerances.floor(each.dtype, case.slack)
+            bound = _rms_bound(each, each.errors, floor)
+            if rounds_once and each.dtype in ("float16", "bfloat16"):
+                bound = min(bound, _rounded_once_bound(each.errors, case.slack))
+            _check_errors(where, each.errors, floor, bound)
 
 
 def _mismatch(where: str, each: Comparison, first: Element) -> Refusal:
@@ -64,13 +73,13 @@ def _mismatch(where: str, each: Comparison, first: Element) -> Refusal:
     return Refusal("non-finite", f"{places} in NaN or Inf, first {_element(first)}")
 
 
-def _check_errors(where: str, each: Comparison, errors: Errors, floor: float) -> None:
+def _check_errors(where: str, errors: Errors, floor: float, rms_bound: float) -> None:
     worst = f"worst {_element(errors.worst)}"
-    if errors.candidate_rms > (bound := _rms_bound(each, errors, floor)):
+    if errors.candidate_rms > rms_bound:
         raise Refusal(
             "rms",
             f"{where} has an rms error of {errors.candidate_rms:.3g}, over the bound of "
-            f"{bound:.3g} (the baseline's is {errors.baseline_rms:.3g}); {worst}",
+            f"{rms_bound:.3g} (the baseline's is {errors.baseline_rms:.3g}); {worst}",
         )
     error = abs(errors.worst.candidate - (errors.worst.reference or 0.0))
     if error > errors.worst_bound:
@@ -94,6 +103,11 @@ def _rms_bound(each: Comparison, errors: Errors, floor: float) -> float:
     few = each.count < tolerances.POOL_BELOW
     factor = tolerances.POOLED_RMS_FACTOR if few else tolerances.RMS_FACTOR
     return factor * errors.baseline_rms + floor * errors.reference_rms
+
+
+def _rounded_once_bound(errors: Errors, slack: float) -> float:
+    floor = tolerances.ROUNDED_ONCE_FP32_FLOORS * tolerances.floor("float32", slack)
+    return tolerances.ROUNDED_ONCE_FACTOR * errors.baseline_rms + floor * errors.reference_rms
 
 
 def _is_informative(case: CaseEvidence, each: Comparison) -> bool:

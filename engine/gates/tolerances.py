@@ -9,6 +9,11 @@ RMS_FACTOR = 2.0
 POOLED_RMS_FACTOR = 3.0
 POOL_BELOW = 1000  # outputs with fewer elements are judged over several seeds together
 
+# Inductor computes 16-bit results in fp32 and rounds once, so any correct restatement has all but
+# the same error. One more 16-bit rounding would make it 1.4 times as large.
+ROUNDED_ONCE_FACTOR = 1.1
+ROUNDED_ONCE_FP32_FLOORS = 4.0
+
 ELEMENT_FACTOR = 4.0
 # The baseline is exact in some rows by luck. No row's allowance falls below this many times the
 # baseline's typical error.

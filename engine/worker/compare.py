@@ -130,7 +130,7 @@ class _Totals:
             **_moments("offset", b_error, c_error),
             **_moments("gain", b_error * r, c_error * r),
         }
-        bounds = self._bounds(r, b_error, (sums["b²"] / sums["r²"]).sqrt())
+        bounds = self._bounds(r, b_error, (sums["b²"] / sums["r²"]).sqrt().nan_to_num(0, 0))
         excess, place = c_error.abs_().div_(bounds).view(-1).max(0)
         figures = [*sums.values(), excess, place, bounds.take(place)]
         *values, past, at, bound = torch.stack([figure.double() for figure in figures]).tolist()
@@ -142,8 +142,11 @@ class _Totals:
         row_rms = torch.linalg.vector_norm(r, dim=1, keepdim=True) / math.sqrt(r.shape[1])
         row_error = torch.maximum(
             torch.linalg.vector_norm(b_error, math.inf, dim=1, keepdim=True),
-            tolerances.LUCKY_ROW_FACTOR * typical_error.nan_to_num(0, 0) * row_rms,
+            tolerances.LUCKY_ROW_FACTOR * typical_error * row_rms,
         )
+        # A row that is small by cancellation still carries the fp32 rounding of its operands.
+        whole_rms = row_rms.square().mean().sqrt()
+        row_error.clamp_(min=typical_error.clamp(max=tolerances.FLOORS["float32"]) * whole_rms)
         factor = tolerances.ELEMENT_FACTOR
         row_bound = factor * (row_error + self._floor * row_rms) + self._subnormal
         return torch.add(row_bound, r.abs(), alpha=factor * self._floor)

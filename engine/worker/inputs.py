@@ -74,7 +74,8 @@ def _row_offsets(it: Input, generator: torch.Generator) -> None:
 def _ramps(it: Input, generator: torch.Generator) -> None:
     """Every span has its maximum at one end, where an off-by-one gains or loses it."""
     rows = _rows(it, generator)
-    slopes = rows.new_empty(len(rows), 1).uniform_(-4, 4, generator=generator)
+    slopes = rows.new_empty(len(rows), 1).uniform_(-3, 3, generator=generator)
+    slopes += slopes.sign()  # a flat row would be all cancellation
     rows.copy_(torch.linspace(-1, 1, it.row_length, device=rows.device)).mul_(slopes).exp_()
 
 

@@ -34,16 +34,17 @@ def noisy(reference, dtype, seed):
     )
 
 
-def verdict(baseline, candidate, reference):
+def verdict(baseline, candidate, reference, **options):
     comparison = compare.compare("output", baseline, candidate, reference, slack=1)
     examination = Examination((CaseEvidence("drawn inputs", 1, (comparison,)),))
-    return numeric.judge("correctness", examination, informative_cases=1)
+    return numeric.judge("correctness", examination, informative_cases=1, **options)
 
 
 @seeded
 @given(results(), DTYPES)
 def test_another_correct_rounding_passes(reference, dtype):
-    assert verdict(noisy(reference, dtype, 1), noisy(reference, dtype, 2), reference).passed
+    baseline, candidate = noisy(reference, dtype, 1), noisy(reference, dtype, 2)
+    assert verdict(baseline, candidate, reference, rounds_once=True).passed
 
 
 @seeded
@@ -97,6 +98,13 @@ def test_truncating_instead_of_rounding_is_a_bias():
 def test_a_scale_error_smaller_than_bf16_rounding_is_a_bias():
     reference = large_result() - 1.5
     assert verdict(reference.bfloat16(), (reference * 1.002).bfloat16(), reference).rule == "bias"
+
+
+def test_a_generated_kernel_may_not_round_to_16_bits_twice():
+    reference = large_result()
+    twice = ((reference / 3).bfloat16().double() * 3).bfloat16()
+    assert verdict(reference.bfloat16(), twice, reference).passed
+    assert verdict(reference.bfloat16(), twice, reference, rounds_once=True).rule == "rms"
 
 
 def test_a_small_error_in_one_place_hides_from_rms_but_not_from_the_element_rule():

@@ -1,8 +1,8 @@
 """A candidate that is the reference itself."""
 
-from candidate import Candidate
+from torch import nn
 
 
-class SameMatmul(Candidate):
+class SameMatmul(nn.Module):
     def forward(self, x, y):
         return x @ y
