@@ -11,6 +11,7 @@ from kernelopt.engine.worker.memory import Fenced, flat, in_memory_order
 
 DRAWN_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 MOST_PLANTED = 16
+RAMP_CHUNK = 1 << 26
 
 Role = Literal["input", "weight", "variance", "fixed"]
 
@@ -73,10 +74,13 @@ def _row_offsets(it: Input, generator: torch.Generator) -> None:
 
 def _ramps(it: Input, generator: torch.Generator) -> None:
     """Every span has its maximum at one end, where an off-by-one gains or loses it."""
-    rows = _rows(it, generator)
-    slopes = rows.new_empty(len(rows), 1).uniform_(-3, 3, generator=generator)
-    slopes += slopes.sign()  # a flat row would be all cancellation
-    rows.copy_(torch.linspace(-1, 1, it.row_length, device=rows.device)).mul_(slopes).exp_()
+    line = torch.linspace(-1, 1, it.row_length, device=generator.device)
+    for rows in _rows(it, generator).split(max(1, RAMP_CHUNK // it.row_length)):
+        slopes, heights = torch.rand(2, len(rows), 1, generator=generator, device=line.device)
+        slopes = 6 * slopes - 3
+        slopes += slopes.sign()  # a flat row would be all cancellation
+        # Rounded last, so that in 16 bits each row has its steps in other places.
+        rows.copy_((slopes * line - heights).exp_())
 
 
 def _ties(it: Input, generator: torch.Generator) -> None:

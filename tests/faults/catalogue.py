@@ -80,7 +80,8 @@ FAULTS = (
     Fault(16, "adds in any order", TALL_SUM, "determinism", gpu=True),
     # Autotuning
     Fault(17, "does not restore x", TUNED_BUMP, "determinism", "recorded"),
-    Fault(18, "one grid for all", TUNED_ADD, "non-finite", "576 of 1,600"),
+    # If the tuner itself picks the bad config, its own trial runs fill in the first call's output.
+    Fault(18, "one grid for all", TUNED_ADD, "non-finite determinism", "576 of 1,600|two calls"),
     # Numerics
     Fault(19, "flushes tiny results", SCALE, "rms", "recorded"),
     Fault(20, "assumes positive inputs", RELU, "rms", "signed"),

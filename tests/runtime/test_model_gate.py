@@ -1,4 +1,4 @@
-"""Gate 3 on a patched checkout, with gate 2 out of the way."""
+"""Gate 3 on checkouts that have replacements."""
 
 import shutil
 
@@ -10,6 +10,7 @@ from kernelopt.engine.crew import hire
 from kernelopt.engine.protocol import LoadPatched
 from kernelopt.engine.types import Environment, Host, Target
 from kernelopt.engine.workspace import open_workspace
+from tests.support.cli import kernelopt
 
 pytestmark = [pytest.mark.xdist_group("runtime"), pytest.mark.usefixtures("no_gpu")]
 
@@ -36,3 +37,12 @@ def test_a_wrong_replacement_fails_even_if_the_baseline_recompiles(patched, tmp_
             crew.confirmer, clock, Environment("", "", ""), request, [kernel.name], 1.03
         )
     assert (found.model.status, found.model.rule) == ("failed", "rms"), found.model.reason
+
+
+def test_a_later_run_takes_the_committed_replacements_as_its_baseline(patched, tmp_path):
+    """They are made wrong here, so that it shows whether the baseline ran them."""
+    root = shutil.copytree(patched["static"], tmp_path / "repo")
+    [kernel] = root.glob("kernelopt_replacements/*mul*.py")
+    kernel.write_text(kernel.read_text().replace("tl_math.cos", "tl_math.sin"))
+    _, result = kernelopt("optimize", f"{root}/net.py:build")
+    assert "the baseline's output is so far from float64" in result["targets"][0]["reason"]
