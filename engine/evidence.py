@@ -120,6 +120,9 @@ class Blocks:
     second_baseline: tuple[float, ...]
     candidate: tuple[float, ...]
     floor_ms: float = 0.0  # the hardware's limit for the bytes that the candidate needs
+    # Only where the arms differ in host code: pairs of calls, without the host's share.
+    gpu_baseline: tuple[float, ...] = ()
+    gpu_candidate: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,12 @@ def judge(timings: Timings, min_speedup: float) -> Verdict:
     speedup = statistics.geometric_mean(case.speedup for case in cases)
     if speedup < min_speedup:
         return failed("performance", "speedup", f"{speedup:.3f}x is under {min_speedup:g}x")
+    # Plain host code skips torch.compile's own overhead, which would flatter the same kernel.
+    for blocks in (blocks for blocks in timings.cases if blocks.gpu_candidate):
+        on_gpu = _Ratio.of(blocks.gpu_baseline, blocks.gpu_candidate).median
+        if on_gpu - 1 < (min_speedup - 1) / 2:
+            detail = f"the call is {speedup:.3f}x faster, but its kernels only {on_gpu:.3f}x"
+            return failed("performance", "speedup", detail)
     best = max(cases, key=lambda case: case.speedup_low - case.noise)
     bounded = f"{speedup:.3f}x, at least {best.speedup_low:.3f}x with 99% confidence"
     if len(cases) > 1:

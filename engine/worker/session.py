@@ -130,6 +130,8 @@ class Session:
         for case in bench.workload.cases:
             bench.case = case
             blocks.append(timing.time_arms(bench, seed))
+            if isinstance(bench, ForeignBench):
+                blocks[-1] = timing.with_gpu_times(bench, blocks[-1], seed)
             busy.append(timing.busy_share())
         timings = Timings(tuple(blocks), max(busy))
         try:

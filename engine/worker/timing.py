@@ -1,8 +1,10 @@
 """Times whole calls for gate 4, in randomised, interleaved blocks."""
 
+import functools
 import random
 import statistics
 import time
+from dataclasses import replace
 
 import torch
 
@@ -17,6 +19,9 @@ ARM_MS = 200.0
 FEWEST_BLOCKS = 40
 MOST_BLOCKS = 300
 WARM_UP_CALLS = 3
+
+GPU_PAIRS = 21
+HOST_HEAD_START_CYCLES = 4_000_000  # about 2 ms, for a compiled call to reach its first launch
 
 NEED_PROBES = 8
 # Reads alone run faster than the copy that measured the bandwidth.
@@ -42,6 +47,18 @@ def time_arms(bench: ModelBench, seed: int) -> Blocks:
             times[arm].append(timed_call(arm))
     baseline, second, candidate = (tuple(times[arm]) for arm in ARMS)
     return Blocks(str(bench.case), baseline, second, candidate, _floor_ms(bench, chance))
+
+
+def with_gpu_times(bench: ModelBench, blocks: Blocks, seed: int) -> Blocks:
+    chance = random.Random(seed)
+    times: dict[str, list[float]] = {"baseline": [], "candidate": []}
+    for _ in range(GPU_PAIRS):
+        for arm in chance.sample([*times], len(times)):
+            _refresh(bench, chance)
+            device.flush_l2()
+            torch.cuda._sleep(HOST_HEAD_START_CYCLES)
+            times[arm].append(device.gpu_ms(functools.partial(bench.call, arm)))
+    return replace(blocks, gpu_baseline=(*times["baseline"],), gpu_candidate=(*times["candidate"],))
 
 
 def _refresh(bench: ModelBench, chance: random.Random) -> None:

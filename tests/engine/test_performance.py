@@ -16,6 +16,12 @@ def blocks(speedup, noise=0.005, seed=0, **fields):
     "timings, status, rule",
     [
         (Timings((blocks(1.1),)), "passed", None),
+        (Timings((blocks(1.1, gpu_baseline=(9,) * 21, gpu_candidate=(8,) * 21),)), "passed", None),
+        (
+            Timings((blocks(1.1, gpu_baseline=(9,) * 21, gpu_candidate=(9,) * 21),)),
+            "failed",
+            "speedup",
+        ),
         (Timings((blocks(1.02),)), "failed", "speedup"),
         (Timings((blocks(0.9),)), "failed", "regression"),
         (Timings((blocks(1.5), blocks(1.0))), "passed", None),

@@ -1,6 +1,6 @@
 import torch
 from torch import nn
-import pathlib, runpy; runpy.run_path(str(pathlib.Path(__file__).with_name("kernelopt_replacements") / "runtime.py"))["activate"]()  # noqa  # fmt: skip
+[__import__("runpy").run_path(str(file))["activate"]() for file in __import__("pathlib").Path(__file__).parent.glob("kernelopt_replacements/runtime.py")]  # noqa  # fmt: skip
 
 
 class Model(nn.Module):

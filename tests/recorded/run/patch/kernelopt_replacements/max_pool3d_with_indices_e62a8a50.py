@@ -1,5 +1,6 @@
+# flake8: noqa
 """Stands in for triton_per_fused_max_pool3d_with_indices_0: the same kernel, launched with
-XBLOCK=128, num_warps=2.
+XBLOCK=64, num_warps=1.
 """
 
 import triton

@@ -125,9 +125,10 @@ class Window:
         self.first, self.last = launches[0].call.lineno, launches[-1].call.lineno
         self.values: list[Value] = []
         self.written: set[int] = set()
-        # Both map an identity to where it is first passed: (launch, argument position).
+        # Where each is first passed: (launch, argument position). No two sizes are taken to be
+        # equal, not even under one name, since Inductor reassigns names between launches.
         self.pointers: dict[tuple[int, int], tuple[int, int]] = {}  # by value and offset
-        self.sizes: dict[str, tuple[int, int]] = {}  # by the text of a dynamic scalar
+        self.sizes: list[tuple[int, int]] = []
         self.arguments = [
             [self._name(step, position) for position in range(len(launch.call.args))]
             for step, launch in enumerate(launches)
@@ -140,8 +141,8 @@ class Window:
             text = ast.unparse(launch.call.args[position])
             if text.isdigit():
                 return text
-            self.sizes.setdefault(text, (step, position))
-            return f"n{list(self.sizes).index(text)}"
+            self.sizes.append((step, position))
+            return f"n{len(self.sizes) - 1}"
         value, offset = launch.pointers[position]
         if (value := value.resolved()) not in self.values:
             self.values.append(value)
@@ -430,7 +431,7 @@ class Runtime:
         properties = window.launches[0].kernel.device
         device = torch.device(properties["type"], properties["index"])
         plans = [(e, load_plan(e["plan"], self.folder / e["file"], device)) for e in entries]
-        pointers, sizes = list(window.pointers.values()), list(window.sizes.values())
+        pointers, sizes = list(window.pointers.values()), window.sizes
         owners, may_overlap = [value for value, _ in window.pointers], window.may_overlap
 
         def overlaps(tensors: list[torch.Tensor]) -> bool:
@@ -485,9 +486,13 @@ def active() -> dict[Path, Runtime]:
 def activate(folder: Path | None = None) -> Runtime:
     """Applies the folder's replacements to graphs compiled from now on. Safe to repeat."""
     folder = (folder or Path(__file__).parent).resolve()
+    runtime = Runtime(folder)
     if os.environ.get("KERNELOPT_DISABLE") == "1":
-        return Runtime(folder)
-    if folder not in active():
-        active()[folder] = Runtime(folder)
-        intercept(active()[folder].edit)
-    return active()[folder]
+        return runtime
+    try:
+        if active().setdefault(folder, runtime) is runtime:
+            intercept(runtime.edit)
+        return active()[folder]
+    except (ImportError, AttributeError) as error:
+        runtime.miss(f"this torch has no place to hook into ({error})")
+        return runtime
