@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from kernelopt.engine import codec
 from kernelopt.engine.errors import BadInput
-from kernelopt.engine.rundir import Patch
+from kernelopt.engine.rundir import Patch, patch_sha256
 from kernelopt.engine.types import Accuracy, Environment, TargetResult, Verdict
 
 VERSION = 1
@@ -35,16 +35,24 @@ class Trial:
 
 @dataclass(frozen=True)
 class Finished:
-    """A target that needs no more work, and the run's patch as it then stood."""
+    """A target that needs no more work, and what it added to the run's patch."""
 
     result: TargetResult
     environment: Environment | None
     files: dict[str, str | None]  # base64
+    on_top_of: str = patch_sha256({})  # the patch of the targets before it
 
     @staticmethod
-    def of(result: TargetResult, environment: Environment | None, patch: Patch) -> "Finished":
-        files = {p: None if c is None else base64.b64encode(c).decode() for p, c in patch.items()}
-        return Finished(result, environment, files)
+    def of(
+        result: TargetResult, environment: Environment | None, before: Patch, after: Patch
+    ) -> "Finished":
+        added = dict(after.items() - before.items())
+        files = {p: None if c is None else base64.b64encode(c).decode() for p, c in added.items()}
+        return Finished(result, environment, files, patch_sha256(before))
+
+    def fits(self, patch: Patch) -> bool:
+        """Targets share a manifest, so files made on top of another patch would undo this one."""
+        return not self.files or self.on_top_of == patch_sha256(patch)
 
     @property
     def patch(self) -> Patch:

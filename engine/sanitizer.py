@@ -19,8 +19,8 @@ class Sanitizer:
     """It sees what canaries cannot: a read out of bounds whose value is thrown away."""
 
     def __init__(self, workspace: Workspace) -> None:
-        tool = shutil.which("compute-sanitizer")
-        self._unavailable = None if tool else "it is not installed"
+        tool = None if workspace.host.image else shutil.which("compute-sanitizer")
+        self._unavailable = None if tool else "it was not found"
         self._is_probed = False
         # Without the caching allocator, every tensor is an allocation of its own exact size.
         env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

@@ -33,7 +33,7 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
     results, environment = [], None
     with open_workspace(checkout.root, job.host, clock) as workspace:
         for index, target in enumerate(job.targets):
-            if finished := journal.finished.get(target.name):
+            if (finished := journal.finished.get(target.name)) and finished.fits(checkout.patch):
                 done = Optimised(
                     finished.result, checkout.patched(finished.patch), finished.environment
                 )
@@ -42,8 +42,8 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
                 with clock.limit(max(LEAST_TARGET_S, clock.left_s / max(1, waiting))):
                     done = _optimise(workspace, job.settings, journal, checkout, target)
                 if not done.result.exit_code:  # what could not run gets another try on resuming
-                    added = {p: c for p, c in done.checkout.patch.items() if c != checkout.read(p)}
-                    journal.append(Finished.of(done.result, done.environment, added))
+                    patches = checkout.patch, done.checkout.patch
+                    journal.append(Finished.of(done.result, done.environment, *patches))
             results.append(done.result)
             checkout, environment = done.checkout, done.environment or environment
     result = Result(

@@ -23,6 +23,7 @@ TRIALS = st.builds(
     time_ms=st.none() | st.floats(0, 1e6),
 )
 LATER = Trial("net.py", "other region", "later", "gates", "configs", "")
+RESULT = TargetResult("net.py", "net.py", "model", "improved", "")
 
 
 def recalled(journal, trial):
@@ -67,7 +68,7 @@ def test_other_sources_void_what_was_recorded(tmp_path):
     journal.begin("one")
     journal.append(LATER)
     patch = {"kept.py": b"\xff\x00", "removed.py": None}
-    journal.append(Finished.of(TargetResult("net.py", "net.py", "model", "kept", ""), None, patch))
+    journal.append(Finished.of(RESULT, None, {}, patch))
 
     same = Journal(tmp_path / "journal.jsonl")
     same.begin("one")
@@ -82,3 +83,10 @@ def test_a_journal_that_cannot_be_trusted_is_refused(tmp_path, line, cause):
     (tmp_path / "journal.jsonl").write_text(f"{line}\n")
     with pytest.raises(BadInput, match=cause):
         Journal(tmp_path / "journal.jsonl")
+
+
+def test_a_finished_target_is_reused_only_on_the_patch_that_it_extended():
+    first = {"manifest.json": b"one", "one.py": b"1"}
+    second = Finished.of(RESULT, None, first, first | {"manifest.json": b"one, two"})
+    assert second.patch == {"manifest.json": b"one, two"}
+    assert (second.fits(first), second.fits({})) == (True, False)
