@@ -13,6 +13,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from kernelopt.engine import codec
+from kernelopt.engine.workspace import default_cache
 
 DEFAULT_LIMIT_GB = 20.0
 
@@ -20,7 +21,7 @@ _KEPT = ("clones", "caches", "runs")
 
 
 def default_root() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernelopt", "bot")
+    return default_cache().with_name("bot")
 
 
 class Storage:

@@ -1,6 +1,8 @@
 """The engine's end of a worker process."""
 
+import errno
 import json
+import os
 import select
 import signal
 import socket
@@ -11,6 +13,7 @@ from typing import Any, TypeVar
 
 import kernelopt
 from kernelopt.engine import codec, protocol, sandbox
+from kernelopt.engine.errors import CouldNotRun
 from kernelopt.engine.protocol import Failure, Request
 from kernelopt.engine.workspace import Workspace
 
@@ -25,6 +28,12 @@ class WorkerFailed(Exception):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
         self.kind = failure.kind
+
+
+def stop_on_full_disk(message: str) -> None:
+    """It is no fault of the candidate's, and must not be journaled as one."""
+    if os.strerror(errno.ENOSPC) in message:
+        raise CouldNotRun("the disk is full: free some space, then go on with --resume")
 
 
 class Worker:
@@ -78,13 +87,13 @@ class Worker:
 
     def ask(self, request: Request[Reply], timeout_s: float | None = None) -> Reply:
         """`timeout_s` covers this request alone; the workspace's deadline covers everything."""
-        if not self._restored:
-            self.start()
-            self._connect()
-            for earlier in self._setup:
-                self._exchange(earlier, None)
-            self._restored = True
-        return self._exchange(request, timeout_s)
+        try:
+            if not self._restored:
+                self._restore()
+            return self._exchange(request, timeout_s)
+        except WorkerFailed as failure:
+            stop_on_full_disk(str(failure))
+            raise
 
     def output(self) -> str:
         """The end of what the process printed."""
@@ -98,6 +107,13 @@ class Worker:
         for connection in self._sockets:
             connection.close()
         self._process, self._sockets, self._restored = None, [], False
+
+    def _restore(self) -> None:
+        self.start()
+        self._connect()
+        for earlier in self._setup:
+            self._exchange(earlier, None)
+        self._restored = True
 
     def _connect(self) -> None:
         while len(self._sockets) < 3:

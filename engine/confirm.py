@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kernelopt.engine.client import Worker, WorkerFailed
 from kernelopt.engine.clock import Clock
-from kernelopt.engine.crew import fresh_seed, stop_on_full_disk
+from kernelopt.engine.crew import fresh_seed
 from kernelopt.engine.gates import model, numeric, performance
 from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.protocol import ExamineModel, LoadPatched, TimeModel
@@ -62,5 +62,4 @@ def measure(worker: Worker, min_speedup: float) -> tuple[Verdict, tuple[CaseTimi
 
 def casualty(gate: GateName, failure: WorkerFailed) -> Verdict:
     """An error, a timeout or a crash inside a gate is a failure, never a pass."""
-    stop_on_full_disk(str(failure))
     return failed(gate, "error" if failure.kind == "input" else failure.kind, str(failure))

@@ -1,14 +1,11 @@
 """The worker processes that one target needs."""
 
 import contextlib
-import errno
-import os
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kernelopt.engine.client import Worker
-from kernelopt.engine.errors import CouldNotRun
+from kernelopt.engine.client import Worker, stop_on_full_disk
 from kernelopt.engine.evidence import Binary
 from kernelopt.engine.protocol import Compile, KernelJob
 from kernelopt.engine.sanitizer import Sanitizer
@@ -67,9 +64,3 @@ def target_capability(environment: Environment) -> int:
 def fresh_seed() -> int:
     """Drawn after a candidate is frozen, so that no proposer can have fitted it."""
     return secrets.randbits(48)
-
-
-def stop_on_full_disk(message: str) -> None:
-    """It is no fault of the candidate's, and must not be journaled as one."""
-    if os.strerror(errno.ENOSPC) in message:
-        raise CouldNotRun("the disk is full: free some space, then go on with --resume")

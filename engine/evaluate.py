@@ -1,20 +1,19 @@
 """Takes candidates for a region through gate 1, the screen and gate 2, journaling each trial."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from kernelopt.engine import codec
 from kernelopt.engine.client import WorkerFailed
 from kernelopt.engine.confirm import casualty
-from kernelopt.engine.crew import COMPILE_TIMEOUT_S, Crew, fresh_seed, stop_on_full_disk
+from kernelopt.engine.crew import COMPILE_TIMEOUT_S, Crew, fresh_seed
 from kernelopt.engine.evidence import Binary, Capture
 from kernelopt.engine.gates import correctness, numeric, static
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.journal import Journal, Stage, Trial
 from kernelopt.engine.plan import Candidate, LaunchPlan, Region
 from kernelopt.engine.protocol import ExamineRegion, KernelJob, Regenerate, RunBare, Screen
-from kernelopt.engine.types import Verdict
+from kernelopt.engine.types import Accuracy, Verdict
 
 SCREEN_TIMEOUT_S = 20.0
 EXAMINE_TIMEOUT_S = 120.0
@@ -43,7 +42,8 @@ class Evaluator:
         if not admitted or time_left_s() <= 0:
             return
         timeout_s = min(COMPILE_TIMEOUT_S, max(time_left_s(), 5.0))
-        for candidate, binaries in zip(admitted, self._compile(region, admitted, timeout_s)):  # noqa: B905
+        compiled = self._compile(region, admitted, timeout_s)
+        for candidate, binaries in zip(admitted, compiled, strict=True):
             if time_left_s() <= 0:
                 return
             yield candidate, self._screen_compiled(region, candidate, binaries)
@@ -84,8 +84,7 @@ class Evaluator:
             timeout_s = COMPILE_TIMEOUT_S + 3 * self.capture.compile_s
             try:
                 self._regenerated[key] = self._crew.runner.ask(Regenerate(options), timeout_s)
-            except WorkerFailed as failure:  # Inductor does not support every option everywhere
-                stop_on_full_disk(str(failure))
+            except WorkerFailed:  # Inductor does not support every option everywhere
                 self._regenerated[key] = {}
         return self._regenerated[key]
 
@@ -139,13 +138,11 @@ class Evaluator:
         verdict: Verdict | None = None,
         time_ms: float | None = None,
         binary: str = "",
-        **rest: Any,
+        accuracy: tuple[Accuracy, ...] = (),
     ) -> Trial:
-        identity = (self._target, region.id, candidate.id, stage)
-        trial = Trial(
-            *identity, candidate.proposer, candidate.description, verdict, time_ms, binary
-        )
-        trial = self.trials[region.id, candidate.id, stage] = replace(trial, **rest)
+        origin = (candidate.id, stage, candidate.proposer, candidate.description)
+        trial = Trial(self._target, region.id, *origin, verdict, time_ms, binary, accuracy)
+        self.trials[region.id, candidate.id, stage] = trial
         self._journal.append(trial)
         return trial
 

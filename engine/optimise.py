@@ -8,7 +8,7 @@ from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.client import WorkerFailed
 from kernelopt.engine.clock import OutOfTime
 from kernelopt.engine.confirm import confirm
-from kernelopt.engine.crew import Crew, hire, stop_on_full_disk, target_capability
+from kernelopt.engine.crew import Crew, hire, target_capability
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.evaluate import Evaluator
 from kernelopt.engine.evidence import Capture
@@ -56,7 +56,6 @@ class Optimiser:
             with hire(self._workspace) as crew:
                 result = self._optimise(crew)
         except WorkerFailed as failure:
-            stop_on_full_disk(str(failure))
             result = summary.result("failed", str(failure), 2 if failure.kind == "input" else 3)
         except BadInput as error:
             result = summary.result("failed", str(error), error.exit_code)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kernelopt.engine.evidence import Bias, Comparison, Element, Errors
 from kernelopt.engine.gates import tolerances
-from kernelopt.engine.worker.memory import bits, in_memory_order
+from kernelopt.engine.worker.memory import bits, in_memory_order, memory_order
 from kernelopt.engine.worker.workload import dtype_name
 
 CHUNK = 1 << 24
@@ -77,7 +77,7 @@ class _Rows:
     """Three tensors as chunks of rows. A row is a run of the baseline's memory."""
 
     def __init__(self, baseline: Tensor, candidate: Tensor, reference: Tensor | None) -> None:
-        self._order = sorted(range(baseline.ndim), key=baseline.stride, reverse=True)
+        self._order = memory_order(baseline)
         self._shape = [baseline.shape[axis] for axis in self._order]
         self._baseline, self._candidate = self._flat(baseline), self._flat(candidate)
         self._reference = None if reference is None else self._flat(reference)

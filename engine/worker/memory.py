@@ -48,8 +48,12 @@ def flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, (numel,), (1,))
 
 
+def memory_order(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+
+
 def in_memory_order(tensor: Tensor) -> Tensor:
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return tensor.permute(memory_order(tensor))
 
 
 def bits(tensor: Tensor) -> Tensor:
