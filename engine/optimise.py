@@ -129,7 +129,9 @@ class Optimiser:
     def _unserved(self, capture: Capture) -> list[Region]:
         """Another target in the same folder may already have a replacement for a region."""
         entries = patch.entries_in(self._checkout, patch.folder_of(capture))
-        theirs = [entry for entry in entries if entry.target.name != self._target.name]
+        versions = (capture.environment.torch, capture.environment.triton)
+        usable = [entry for entry in entries if (entry.torch, entry.triton) == versions]
+        theirs = [entry for entry in usable if entry.target.name != self._target.name]
         return [
             region
             for region in analyse.worth_searching(capture)
