@@ -167,7 +167,10 @@ class _Pipeline:
         # Compiled code in a cache is run by later jobs, so a fork's is thrown away.
         cache = storage.scratch / "cache" if pull.is_fork else storage.cache(self._event.repository)
         cache.mkdir(exist_ok=True)
-        host = replace(self._machine.host, cache=str(cache), sandbox=self._sandbox)
+        # Nor may a fork leave lessons for later prompts, or see the kernels of other branches.
+        memory = storage.scratch / "own" if pull.is_fork else storage.memory(self._event.repository)
+        host = replace(self._machine.host, cache=str(cache), memory=str(memory))
+        host = replace(host, sandbox=self._sandbox)
         if not directory.finished:
             with self._remote.local.export(pull.tip) as root:
                 settings = plan.config.settings

@@ -17,7 +17,7 @@ from kernelopt.engine.workspace import default_cache
 
 DEFAULT_LIMIT_GB = 20.0
 
-_KEPT = ("clones", "caches", "runs")
+_KEPT = ("clones", "caches", "memories", "runs")
 
 
 def default_root() -> Path:
@@ -53,6 +53,9 @@ class Storage:
 
     def cache(self, repository: str) -> Path:
         return self._use("caches", repository.lower())
+
+    def memory(self, repository: str) -> Path:
+        return self._use("memories", repository.lower())
 
     def run(self, identity: object) -> Path:
         return self._use("runs", identity)

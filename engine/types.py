@@ -46,6 +46,7 @@ class Host:
     image: str | None = None  # for Docker; `python` then names an interpreter inside it
     memory_gb: float | None = None  # a sandbox's limit; None: most of the machine's memory
     processes: int = 4096  # a sandbox's limit, threads included
+    memory: str | None = None  # this repository's search memory; None: chosen by the job's root
 
 
 @dataclass(frozen=True)

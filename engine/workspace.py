@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelopt.engine import codec
 from kernelopt.engine.clock import Clock
+from kernelopt.engine.memory import Memory
 from kernelopt.engine.types import Host
 
 # A Unix socket's path holds about 100 bytes, and workers' sockets live in the scratch folder.
@@ -26,6 +28,12 @@ class Workspace:
     readable: tuple[Path, ...]
 
     @property
+    def memory(self) -> Memory:
+        if os.environ.get("KERNELOPT_MEMORY") == "off":
+            return Memory(None)
+        return Memory(Path(self.host.memory) if self.host.memory else default_memory(self.root))
+
+    @property
     def worker_env(self) -> dict[str, str]:
         return {
             "TORCHINDUCTOR_CACHE_DIR": str(self.cache / "inductor"),
@@ -36,6 +44,12 @@ class Workspace:
 
 def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernelopt" / "cache"
+
+
+def default_memory(project: Path) -> Path:
+    """One for each project, so that none finds another's code in its prompts or patches."""
+    parent = os.environ.get("KERNELOPT_MEMORY") or default_cache().with_name("memory")
+    return Path(parent).absolute() / codec.digest(str(project.resolve()))
 
 
 @contextlib.contextmanager

@@ -47,4 +47,5 @@ def shared_cache(tmp_path_factory):
         base = base.parent
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(base / "cache"))
+        patch.setenv("KERNELOPT_MEMORY", "off")  # a test that wants one names a folder
         yield

@@ -15,6 +15,7 @@ from kernelopt.engine.config import Config
 from kernelopt.engine.errors import BadInput, CouldNotRun
 from kernelopt.engine.rundir import RunDirectory
 from kernelopt.engine.types import SCHEMA, Job, Result, Target
+from kernelopt.engine.workspace import default_memory
 
 Engine = Callable[[Job, RunDirectory, Callable[[str], None]], Result]
 
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
     if arguments.list:
         return _list(repo, head, targets, arguments.json)
     settings = shared.settings_from(arguments, config.settings)
-    host = shared.host_from(arguments)
+    host = replace(shared.host_from(arguments), memory=str(default_memory(repo.path)))
     name = _head_name(repo, arguments.head, head)
     directory = shared.new_run_directory(arguments)
     with repo.export(head) as root:
