@@ -15,7 +15,7 @@ GATES: tuple[GateName, ...] = ("static", "correctness", "model", "performance")
 
 @dataclass(frozen=True)
 class Target:
-    """A model, and how to call it."""
+    """A model and how to call it, a hand-written kernel, or a command that runs some of each."""
 
     name: str
     path: str  # POSIX, relative to the checkout
@@ -24,6 +24,13 @@ class Target:
     train: bool = False
     compile: dict[str, Any] = field(default_factory=dict)  # keywords for torch.compile
     skip_reason: str | None = None  # set when it cannot be run; says what to add
+    commands: tuple[str, ...] = ()  # shell lines that run it, from the root of the checkout
+    symbol: str | None = None  # which kernel or compiled model of `path` those run
+
+    @property
+    def is_command(self) -> bool:
+        """Whether it stands for all that its command runs."""
+        return bool(self.commands) and self.symbol is None
 
 
 @dataclass(frozen=True)

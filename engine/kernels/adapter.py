@@ -1,0 +1,37 @@
+"""What the engine needs to know about one kind of hand-written kernel."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from kernelopt.engine.evidence import Binary
+from kernelopt.engine.kernels.cases import Case, Edit, Launch
+from kernelopt.engine.protocol import KernelJob
+from kernelopt.engine.types import Environment
+
+if TYPE_CHECKING:
+    from kernelopt.engine.kernels.study import KernelStudy
+
+# A proposer yields batches of edits. Each batch is tried before it is asked for the next.
+Proposer = Callable[["KernelStudy"], Iterator[Sequence[Edit]]]
+
+
+class Adapter(Protocol):
+    """`source` is always the text of the file `case.call.path`."""
+
+    @property
+    def proposers(self) -> Sequence[Proposer]: ...
+
+    def check(self, source: str, case: Case, edit: Edit) -> None:
+        """Gate 1, before anything imports the edit. Raises `Refusal`."""
+
+    def render(self, source: str, edits: Mapping[Case, Edit], environment: Environment) -> str:
+        """The file with each edit applied to its own case alone. This text is what is measured."""
+
+    def jobs(self, root: str, source: str, case: Case, edit: Edit | None) -> Sequence[KernelJob]:
+        """What the compiling worker should build of a rendered edit, or of the original."""
+
+    def check_binaries(self, edit: Edit, built: Sequence[Binary], before: Sequence[Binary]) -> None:
+        """Gate 1, on what `jobs` gave. Raises `Refusal`."""
+
+    def took_effect(self, case: Case, edit: Edit, launches: Sequence[Launch]) -> bool:
+        """Whether a call that made these launches used the edit."""
