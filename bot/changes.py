@@ -1,19 +1,18 @@
-"""Which models a change reaches. Inputs are never guessed: a model without any is skipped."""
+"""Which models and kernels a change reaches. Inputs are never guessed: what has none is skipped."""
 
 import json
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 
-from kernelopt.bot.discovery import source
-from kernelopt.bot.discovery.tree import SourceTree, is_source
+from kernelopt.bot.discovery import kernels, source
+from kernelopt.bot.discovery.tree import SourceTree, is_source, is_test
 from kernelopt.bot.git import Change, Repository
 from kernelopt.engine import config as config_file
 from kernelopt.engine.config import CONFIG_PATHS, Config
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.types import Target
-
-_TEST_FILE = re.compile(r"(^|/)(tests?/|test_[^/]*$|[^/]*_test\.py$|conftest\.py$)")
 
 
 def config_at(repo: Repository, sha: str) -> Config:
@@ -24,6 +23,7 @@ def find_config(repo: Repository, sha: str) -> Config | None:
     return config_file.find(lambda path: repo.read(sha, path))
 
 
+@source.without_collection()
 def changed_targets(
     repo: Repository, base_sha: str, head_sha: str, config: Config
 ) -> tuple[Target, ...]:
@@ -37,7 +37,9 @@ def changed_targets(
     if not changes:
         return ()
     tree = SourceTree(repo, head_sha)
-    edited = _edited_files(changes, SourceTree(repo, merge_base), tree)
+    before = SourceTree(repo, merge_base)
+    old_texts = _edited_files(changes, before, tree)
+    edited = set(old_texts)
     removed = {c.old for c in changes if c.old and is_source(c.old)} - tree.paths
     if not edited and not removed:
         return ()
@@ -46,7 +48,14 @@ def changed_targets(
     known = [t for t in _known(tree, config) if t.path not in removed or t.path in proposed]
     graph = tree.import_graph((target.path for target in known), removed)
     reached = graph.reached_by(edited | removed)
-    targets = [target for target in known if target.path in reached]
+    targets = [
+        target
+        for target in known
+        if target.path in reached
+        and (not target.is_command or _concerns_command(tree, target, edited | removed, removed))
+    ]
+    old_texts.update((path, text or "") for path, text in before.read(removed))
+    targets += _with_commands(kernels.changed(tree, old_texts), config)
     return (*targets, *_without_inputs(tree, edited - graph.imports.keys(), proposed))
 
 
@@ -58,6 +67,7 @@ def targets_at(
     known = _known(tree, config)
     if not paths:
         return tuple(known)
+    known += _with_commands(kernels.held_by(tree, _files_named(paths, tree)), config)
     named = (target for path in paths for target in _named(path, tree, known))
     return tuple({target.name: target for target in named}.values())
 
@@ -86,15 +96,44 @@ def _known(tree: SourceTree, config: Config) -> list[Target]:
     return [*config.targets, *(Target(name=path, path=path) for path in found)]
 
 
-def _edited_files(changes: Sequence[Change], before: SourceTree, after: SourceTree) -> set[str]:
-    """Files that are new or whose code differs. One that only moved is neither."""
+def _with_commands(found: Iterable[Target], config: Config) -> list[Target]:
+    """Any command may run any kernel: libraries pick theirs by imports that cannot be followed."""
+    commands = tuple(line for target in config.targets for line in target.commands)
+    reason = (
+        "no command is known to run it. Add one that calls it at realistic sizes to "
+        f"{CONFIG_PATHS[0]}:\ntargets:\n  - command: python benchmarks/bench.py"
+    )
+    return [replace(t, commands=commands, skip_reason=None if commands else reason) for t in found]
+
+
+def _concerns_command(
+    tree: SourceTree, command: Target, changed: set[str], removed: set[str]
+) -> bool:
+    """A command stands for all that it runs, so a change to some kernels does not name it."""
+    if command.path in changed:
+        return True
+    graph = tree.import_graph([command.path], removed)
+    if graph.imports.keys().isdisjoint(tree.mentioning(".compile")):
+        return False
+    kernels_only = {
+        path
+        for path, text in tree.read(changed.intersection(tree.mentioning("triton", "helion")))
+        if not source.module_classes(text or "")
+    }
+    return command.path in graph.reached_by(changed - kernels_only)
+
+
+def _edited_files(
+    changes: Sequence[Change], before: SourceTree, after: SourceTree
+) -> dict[str, str]:
+    """The old text of files that are new or whose code differs. One that only moved is neither."""
     old_texts = dict(before.read(change.old for change in changes if change.old))
     old_paths = {change.new: change.old or "" for change in changes if change.new}
-    edited = set()
+    edited = {}
     for path, text in after.read(old_paths):
         old_text = old_texts.get(old_paths[path])
         if text is None or old_text is None or not source.same_code(old_text, text):
-            edited.add(path)
+            edited[path] = old_text or ""
     return edited
 
 
@@ -107,12 +146,19 @@ def _proposed_paths(repo: Repository, head_sha: str) -> set[str]:
     return {target.path for target in targets if not target.skip_reason}
 
 
+def _files_named(names: Iterable[str], tree: SourceTree) -> set[str]:
+    paths = {
+        config_file.parse_model(n).path if ".py:" in n else posixpath.normpath(n) for n in names
+    }
+    folders = tuple("" if path == "." else f"{path}/" for path in paths)
+    return {file for file in tree.paths if file in paths or file.startswith(folders)}
+
+
 def _named(name: str, tree: SourceTree, known: Sequence[Target]) -> list[Target]:
     if exact := [target for target in known if target.name == name]:
         return exact
     explicit = config_file.parse_model(name) if ".py:" in name else None
-    path = explicit.path if explicit else posixpath.normpath(name)
-    files = {file for file in tree.paths if path in (file, ".") or file.startswith(f"{path}/")}
+    files = _files_named([name], tree)
     if not files:
         raise BadInput(f"no Python file or folder of that name at this commit: {name}")
     if explicit:
@@ -123,14 +169,14 @@ def _named(name: str, tree: SourceTree, known: Sequence[Target]) -> list[Target]
     importers = [target for target in known if target.path in reached]
     if targets := importers or _without_inputs(tree, files):
         return targets
-    raise BadInput(f"{name} holds no model, and no target imports it")
+    raise BadInput(f"{name} holds no model or kernel, and no target imports it")
 
 
 def _without_inputs(
     tree: SourceTree, paths: Iterable[str], proposed: Collection[str] = ()
 ) -> list[Target]:
     targets = []
-    for path, text in tree.read(sorted(path for path in paths if not _TEST_FILE.search(path))):
+    for path, text in tree.read(sorted(path for path in paths if not is_test(path))):
         if classes := source.module_classes(text or ""):
             reason = _why_skipped(path, classes, awaits_merge=path in proposed)
             targets.append(Target(name=path, path=path, skip_reason=reason))

@@ -33,6 +33,7 @@ class ImportResolver:
 
     def __init__(self, paths: Collection[str]) -> None:
         self._paths = paths
+        self._modules: dict[tuple[str, int, str], str | None] = {}
         self._package_roots: dict[str, list[str]] = defaultdict(list)
         for folder in sorted({posixpath.dirname(path) for path in paths}):
             root, name = posixpath.split(folder)
@@ -52,6 +53,14 @@ class ImportResolver:
                     imports.used.add(file)
                     imports.packages |= self._enclosing_packages(file)
         return imports
+
+    def module(self, importer: str, level: int, name: str) -> str | None:
+        key = (posixpath.dirname(importer), level, name)
+        if key not in self._modules:
+            roots = self._roots(importer, level, name.partition(".")[0])
+            files = (self._file(root, name) for root in roots)
+            self._modules[key] = next(filter(None, files), None)
+        return self._modules[key]
 
     def _roots(self, importer: str, level: int, top: str) -> list[str]:
         ancestors = list(_ancestors(importer))

@@ -1,6 +1,8 @@
 """Questions about one Python file."""
 
 import ast
+import contextlib
+import gc
 import importlib.util
 import re
 import warnings
@@ -9,7 +11,21 @@ from collections.abc import Iterator
 from kernelopt.engine.manifest import FOLDER
 
 _KERNELBENCH_NAMES = ("Model", "get_inputs", "get_init_inputs")
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+# Spares parsing the many files whose only classes are autograd functions.
+_MAY_DEFINE_MODULE = re.compile(r"class\s+\w+\s*(?!\(torch\.autograd\.Function\))[(\[]")
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """Syntax trees hold no cycles, and looking for some takes a third as long as parsing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def decode(content: bytes) -> str:
@@ -28,7 +44,7 @@ def same_code(old: str, new: str) -> bool:
 def in_kernelbench_form(source: str) -> bool:
     if not all(name in source for name in _KERNELBENCH_NAMES):
         return False
-    tree = _parse(source)
+    tree = parse(source)
     if tree is None:
         # Still a target: running it is what tells the author about the syntax error.
         names = set(re.findall(r"^(?:class|def) +(\w+)", source, re.MULTILINE))
@@ -39,7 +55,7 @@ def in_kernelbench_form(source: str) -> bool:
 
 def module_classes(source: str) -> list[str]:
     """The names of the classes that appear to be `torch.nn.Module`s."""
-    tree = _parse(source) if "torch" in source else None
+    tree = parse(source) if "torch" in source and _MAY_DEFINE_MODULE.search(source) else None
     if tree is None:
         return []
     origins = _import_origins(tree)
@@ -56,7 +72,7 @@ def module_classes(source: str) -> list[str]:
 
 def factories(source: str) -> list[str]:
     """Functions that take nothing, and plainly return one of this file's modules and a sequence."""
-    tree, classes = _parse(source), module_classes(source)
+    tree, classes = parse(source), module_classes(source)
     return [
         node.name
         for node in (tree.body if tree else ())
@@ -81,7 +97,7 @@ def _is_factory(function: ast.FunctionDef, classes: list[str]) -> bool:
     return False
 
 
-def _parse(source: str) -> ast.Module | None:
+def parse(source: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # such as an invalid escape, in code that is not ours
@@ -91,22 +107,26 @@ def _parse(source: str) -> ast.Module | None:
 
 
 def _meaning(source: str) -> list[object] | str:
-    tree = _parse(source)
+    tree = parse(source)
     if tree is None:
         return source
     # By line, since the activating one also imports what it needs.
     activating = {node.lineno for node in tree.body if _activates_replacements(node)}
     tree.body = [node for node in tree.body if node.lineno not in activating]
-    # Not ast.dump, which recurses, and so fails on a long chain of operators.
+    return meaning(tree)
+
+
+def meaning(code: object) -> list[object]:
+    """Of a node or a list of them. ast.dump recurses, and so fails on a long chain of operators."""
     meaning: list[object] = []
-    pending: list[object] = [tree]
+    pending = [code]
     while pending:
         value = pending.pop()
         if isinstance(value, ast.AST):
             meaning.append(type(value))
             pending += [field for _, field in ast.iter_fields(value)]
         elif isinstance(value, list):
-            items = [item for item in value if not _does_nothing(item)]
+            items = [item for item in value if not does_nothing(item)]
             meaning.append(len(items))
             pending += items
         else:
@@ -114,7 +134,7 @@ def _meaning(source: str) -> list[object] | str:
     return meaning
 
 
-def _does_nothing(node: object) -> bool:
+def does_nothing(node: object) -> bool:
     is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
     return is_docstring or isinstance(node, ast.Pass)
 
@@ -131,14 +151,14 @@ def _statements(parent: ast.AST) -> Iterator[ast.AST]:
     for node in ast.iter_child_nodes(parent):
         if not isinstance(node, ast.expr):
             yield node
-            if not isinstance(node, _DEFINITIONS):
+            if not isinstance(node, DEFINITIONS):
                 yield from _statements(node)
 
 
 def _bound_names(tree: ast.Module) -> Iterator[str]:
     yield from _import_origins(tree)
     for node in _statements(tree):
-        if isinstance(node, _DEFINITIONS):
+        if isinstance(node, DEFINITIONS):
             yield node.name
         elif isinstance(node, ast.Assign):
             yield from (target.id for target in node.targets if isinstance(target, ast.Name))

@@ -1,6 +1,7 @@
 """The Python files of one commit, read only when they are needed."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,6 +12,12 @@ from kernelopt.bot.git import GitError, Repository
 from kernelopt.engine import manifest
 
 MAX_SOURCE_BYTES = 2 * 1024 * 1024
+
+_TEST_FILE = re.compile(r"(^|/)(tests?/|test_[^/]*$|[^/]*_test\.py$|conftest\.py$)")
+
+
+def is_test(path: str) -> bool:
+    return bool(_TEST_FILE.search(path))
 
 
 def is_source(path: str) -> bool:
@@ -50,6 +57,8 @@ class SourceTree:
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, str | None]]:
         """Each file that exists with its text, which is None if it is over the size limit."""
         entries = {path: self.entries[path] for path in paths if path in self.paths}
+        if not entries:
+            return
         for path, content in zip(entries, self._repo.blobs(entries.values()), strict=True):
             yield path, source.decode(content) if len(content) <= MAX_SOURCE_BYTES else None
 
@@ -57,11 +66,13 @@ class SourceTree:
         texts = self.read(self.mentioning("get_init_inputs"))
         return [path for path, text in texts if source.in_kernelbench_form(text or "")]
 
-    def mentioning(self, word: str) -> list[str]:
+    def mentioning(self, *words: str) -> list[str]:
+        """The files that hold any of the words."""
         flags = ("--files-with-matches", "--fixed-strings", "--null", "--no-color")
+        patterns = [part for word in words for part in ("-e", word)]
         try:
             listing = self._repo.run(
-                *("grep", *flags, "--no-recurse-submodules", word, self._sha, "--", "*.py"),
+                *("grep", *flags, "--no-recurse-submodules", *patterns, self._sha, "--", "*.py"),
                 env={"GIT_LITERAL_PATHSPECS": "0"},
             )
         except GitError as error:

@@ -94,7 +94,7 @@ def _list(repo: Repository, head: str, targets: tuple[Target, ...], as_json: boo
             if target.skip_reason:
                 shared.progress(f"  skipped: {target.skip_reason}")
         if not targets:
-            shared.progress("The change reaches no model.")
+            shared.progress("The change reaches no model or kernel.")
     if missing := [target.path for target in targets if _is_missing(repo, head, target)]:
         raise BadInput(f"the config names {', '.join(missing)}, which the head does not have")
     return 0

@@ -1,0 +1,81 @@
+"""What a name stands for, across a commit's files. A file is parsed when it is first asked for."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from kernelopt.bot.discovery import definitions
+from kernelopt.bot.discovery.definitions import STAR, Definition, Dotted, Import
+from kernelopt.bot.discovery.imports import ImportResolver
+from kernelopt.bot.discovery.tree import SourceTree
+
+_MAX_PARTS = 16  # `from a.b import b` inside a/b.py would lengthen a name for ever
+
+
+class Symbol(NamedTuple):
+    path: str  # "" for what is not in the repository
+    key: str  # such as `Class.method`, or `triton.jit`
+
+
+class Symbols:
+    def __init__(self, tree: SourceTree, removed: Collection[str] = ()) -> None:
+        self._tree = tree
+        self._resolver = ImportResolver(tree.paths.union(removed))
+        self._files: dict[str, dict[str, Definition]] = {"": {}}
+        self._resolved: dict[tuple[str, Dotted], frozenset[Symbol]] = {}
+
+    def __getitem__(self, symbol: Symbol) -> Definition:
+        return self._file(symbol.path).get(symbol.key) or _UNDEFINED
+
+    def defined_in(self, paths: Collection[str]) -> list[Symbol]:
+        self._load(paths)
+        return [Symbol(path, key) for path in paths for key in self._files[path]]
+
+    def resolve(self, path: str, names: Iterable[Dotted]) -> set[Symbol]:
+        """All that the names may stand for in a file, with each import on the way there."""
+        found: set[Symbol] = set()
+        for name in names:
+            if (path, name) not in self._resolved:
+                self._resolved[path, name] = self._follow(path, name)
+            found |= self._resolved[path, name]
+        return found
+
+    def _follow(self, path: str, name: Dotted) -> frozenset[Symbol]:
+        found = set()
+        pending, seen = [(path, name)], {(path, name)}
+        while pending:
+            path, name = pending.pop()
+            file = self._file(path)
+            key, rest = name[0], name[1:]
+            while rest and file.get(key, _UNDEFINED).form == "class" and f"{key}.{rest[0]}" in file:
+                key, rest = f"{key}.{rest[0]}", rest[1:]
+            found.add(Symbol(path, key))  # even if it is undefined: the change may have removed it
+            if key not in file:
+                key, rest = STAR, name
+            for what in file.get(key, _UNDEFINED).imports:
+                if not what.level:
+                    found.add(Symbol("", ".".join((*what.module, *what.member, *rest))))
+                places = set(self._places(path, what, rest)) - seen
+                seen |= places
+                pending += places
+        return frozenset(found)
+
+    def _places(self, path: str, what: Import, rest: Dotted) -> Iterable[tuple[str, Dotted]]:
+        """In `a.b.c`, `b` may be something in `a`, or a module of its own."""
+        parts = (*what.module, *what.member, *rest)[:_MAX_PARTS]
+        for split in range(len(what.module), len(parts)):
+            if file := self._resolver.module(path, what.level, ".".join(parts[:split])):
+                yield file, parts[split:]
+
+    def _file(self, path: str) -> dict[str, Definition]:
+        if path not in self._files:
+            self._load([path])
+        return self._files[path]
+
+    def _load(self, paths: Collection[str]) -> None:
+        new = [path for path in paths if path not in self._files]
+        self._files.update({path: {} for path in new})
+        for path, text in self._tree.read(new):
+            self._files[path] = definitions.read(text or "")
+
+
+_UNDEFINED = Definition()
