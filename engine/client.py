@@ -95,11 +95,19 @@ class Worker:
             stop_on_full_disk(str(failure))
             raise
 
-    def output(self) -> str:
+    def output(self, size: int = 20_000) -> str:
         """The end of what the process printed."""
         with self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - 20_000))
+            log.seek(max(0, self._log.stat().st_size - size))
             return log.read().decode(errors="replace")
+
+    def finish(self, timeout_s: float) -> None:
+        """Lets the process end by itself, for a wrapper that reports only then."""
+        self._sockets[2].close()
+        deadline = time.monotonic() + min(timeout_s, self._workspace.clock.left_s)
+        while self._process and self._process.poll() is None and time.monotonic() < deadline:
+            time.sleep(POLL_S)
+        self.close()
 
     def close(self) -> None:
         if self._process:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from kernelopt.engine.errors import BadInput
-from kernelopt.engine.types import Settings, Target
+from kernelopt.engine.types import Agent, AgentSettings, Settings, Target
 from kernelopt.engine.yamlvalue import Value, read_document
 
 CONFIG_PATHS = (".github/kernelopt.yml", ".github/kernelopt.yaml")
@@ -60,16 +60,18 @@ def parse(content: bytes, filename: str) -> Config:
             "library-calls": lambda value: value.choice("keep", "compete"),
             "min-speedup": lambda value: value.parsed(parse_speedup),
             "budget": lambda value: value.parsed(parse_duration),
-            "llm": lambda value: value.fields({"model": Value.text}).get("model"),
+            "llm": _llm,
             "skip-label": Value.text,
             "blocking": Value.boolean,
         }
     )
+    llm, agents = fields.get("llm", (None, AgentSettings()))
     settings = Settings(
         budget_s=fields.get("budget", Settings.budget_s),
         min_speedup=fields.get("min-speedup", Settings.min_speedup),
         library_calls=fields.get("library-calls", Settings.library_calls),
-        llm=fields.get("llm"),
+        llm=llm,
+        agents=agents,
     )
     return Config(
         targets=fields.get("targets", ()),
@@ -110,6 +112,25 @@ def parse_model(text: str) -> Target:
     if path.startswith(("/", "../")):
         raise BadInput(f"{text!r:.200} is outside the repository: give the path from its root")
     return Target(name=path + colon + factory, path=path, factory=factory or None)
+
+
+def _llm(value: Value) -> tuple[str | None, AgentSettings]:
+    fields = value.fields(
+        {
+            "model": Value.text,
+            "models": lambda value: value.fields(dict.fromkeys(get_args(Agent), Value.text)),
+            "tokens": lambda value: value.whole_number(1_000, 10_000_000),
+            "reply-tokens": lambda value: value.whole_number(16, 1_000_000),
+            "rounds": lambda value: value.whole_number(1, 50),
+            "plans": lambda value: value.whole_number(1, 8),
+            "timeout": lambda value: value.parsed(parse_duration),
+        }
+    )
+    model = fields.pop("model", None)
+    if fields.get("models") and not model:
+        raise value.error("`llm` needs a `model`, for the agents that `models` leaves out")
+    names = {"reply-tokens": "reply_tokens", "timeout": "timeout_s"}
+    return model, AgentSettings(**{names.get(key, key): item for key, item in fields.items()})
 
 
 def _targets(value: Value) -> tuple[Target, ...]:

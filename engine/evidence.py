@@ -25,6 +25,14 @@ class Capture:
 
 
 @dataclass(frozen=True)
+class Resources:
+    warps: int
+    registers: int  # of each thread
+    stack_bytes: int  # the same; spills go there
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
 class Binary:
     """What compiling one kernel showed."""
 
@@ -35,6 +43,7 @@ class Binary:
     narrowings: tuple[str, ...] = ()  # float types that it rounds to
     dots: tuple[str, ...] = ()  # what each tl.dot multiplies: f32, tf32, f16, …
     wide_offsets: bool = False  # some pointer arithmetic is in 64 bits
+    resources: Resources | None = None  # only where the job asks for them
 
 
 @dataclass(frozen=True)

@@ -66,13 +66,23 @@ class Started:
     sources: str
 
 
-Record = Trial | Finished | Started
-KINDS: dict[str, type[Record]] = {"trial": Trial, "finished": Finished, "started": Started}
+@dataclass(frozen=True)
+class Memo:
+    """Something that the agents were told, and must be told again in a resumed run."""
+
+    target: str
+    key: str
+    value: Any
+
+
+Record = Trial | Finished | Started | Memo
+KINDS: dict[str, type[Record]] = {k.__name__.lower(): k for k in (Trial, Finished, Started, Memo)}
 
 
 class Journal:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
+        self.memos: dict[tuple[str, str], Memo] = {}  # by target and key
         self._trials: dict[tuple[str, str, str, Stage], Trial] = {}
         self.finished: dict[str, Finished] = {}
         self._sources: str | None = None
@@ -89,10 +99,13 @@ class Journal:
     def trial(self, target: str, region: str, candidate: str, stage: Stage) -> Trial | None:
         return self._trials.get((target, region, candidate, stage))
 
+    def trials_of(self, target: str) -> dict[tuple[str, str, Stage], Trial]:
+        return {key[1:]: trial for key, trial in self._trials.items() if key[0] == target}
+
     def append(self, record: Record) -> None:
         body = {"version": VERSION, type(record).__name__.lower(): codec.encode(record)}
         line = json.dumps(body).encode() + b"\n"
-        with self._path.open("ab") as file:
+        with self.path.open("ab") as file:
             file.truncate(self._size)
             file.write(line)
             file.flush()
@@ -106,7 +119,10 @@ class Journal:
                 self._trials[record.target, record.region, record.candidate, record.stage] = record
             case Finished():
                 self.finished[record.result.name] = record
+            case Memo():
+                self.memos[record.target, record.key] = record
             case Started():
+                self.memos = {}
                 self._sources, self._trials, self.finished = record.sources, {}, {}
 
     def _parse(self, line: bytes, number: int) -> Record | None:
@@ -117,4 +133,4 @@ class Journal:
             records = (codec.decode(KINDS[kind], body[kind]) for kind in KINDS if kind in body)
             return next(records, None)
         except (ValueError, KeyError, TypeError) as error:
-            raise BadInput(f"cannot read line {number} of {self._path}: {error}") from None
+            raise BadInput(f"cannot read line {number} of {self.path}: {error}") from None

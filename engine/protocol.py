@@ -49,6 +49,7 @@ class KernelJob:
     step: Step
     source: str | None = None  # a module's text, or
     path: str | None = None  # a file of the user's to import
+    wants_resources: bool = False
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ SCHEMA = 1
 
 Kind = Literal["model", "triton", "helion"]
 Outcome = Literal["improved", "kept", "unmeasured", "paused", "skipped", "failed"]
+Agent = Literal["profiler", "analyst", "planner", "executor", "summarizer"]
 GateName = Literal["static", "correctness", "model", "performance"]
 GateStatus = Literal["passed", "failed", "inconclusive", "not-run"]
 
@@ -34,6 +35,17 @@ class Target:
 
 
 @dataclass(frozen=True)
+class AgentSettings:
+    models: dict[str, str] = field(default_factory=dict)  # by agent, where it is not `llm`
+    tokens: int = 60_000  # for each target, sent and received
+    reply_tokens: int = 8_000
+    rounds: int = 3
+    plans: int = 3  # in each round
+    timeout_s: float = 180.0  # for one request, with its retries
+    exchange: bool = False  # requests wait as files, and the run pauses
+
+
+@dataclass(frozen=True)
 class Settings:
     """How to search. These come from the config file and from flags."""
 
@@ -41,6 +53,7 @@ class Settings:
     min_speedup: float = 1.03
     library_calls: Literal["keep", "compete"] = "keep"
     llm: str | None = None
+    agents: AgentSettings = field(default_factory=AgentSettings)
 
 
 @dataclass(frozen=True)
@@ -62,7 +75,7 @@ class Job:
 
     root: str
     targets: tuple[Target, ...]
-    settings: Settings = Settings()
+    settings: Settings = field(default_factory=Settings)
     host: Host = Host()
     head_sha: str | None = None  # the commit that `root` holds exactly, if it is one
     reproduce: str = ""  # a command that repeats the run
@@ -153,6 +166,19 @@ class Rejection:
 
 
 @dataclass(frozen=True)
+class AgentsAccount:
+    """What the agents did for one target, over all of a run's pauses."""
+
+    model: str
+    ending: str  # why they stopped; empty while they wait
+    rounds: int = 0
+    drafts: int = 0
+    requests: int = 0
+    tokens: int = 0
+    is_estimated: bool = False  # some tokens were counted by no endpoint
+
+
+@dataclass(frozen=True)
 class TargetResult:
     name: str
     path: str
@@ -170,6 +196,7 @@ class TargetResult:
     trials: int = 0
     engine_s: float = 0.0
     exit_code: int = 0  # 2: its own code is at fault; 3: it could not be run or decided
+    agents: AgentsAccount | None = None
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,12 @@ class Value:
             raise self._expected("true or false")
         return SafeConstructor.bool_values[spelled]
 
+    def whole_number(self, least: int, most: int) -> int:
+        digits = self.text().replace("_", "").replace(",", "")
+        if not (digits.isdecimal() and len(digits) < 20 and least <= int(digits) <= most):
+            raise self._expected(f"a whole number from {least:,} to {most:,}")
+        return int(digits)
+
     def choice(self, *choices: str) -> str:
         text = self.text()
         if text not in choices:

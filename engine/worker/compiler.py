@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import re
+import subprocess
 import time
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -17,7 +18,7 @@ from triton.runtime.cache import triton_key
 
 from kernelopt import runtime
 from kernelopt.engine import codec
-from kernelopt.engine.evidence import Binary
+from kernelopt.engine.evidence import Binary, Resources
 from kernelopt.engine.protocol import Compile, KernelJob, Request
 from kernelopt.engine.worker.errors import describe
 from kernelopt.engine.worker.sources import import_file, kernel_file
@@ -144,7 +145,19 @@ def _inspect(compiled: Any, job: KernelJob) -> Binary:
         narrowings=_found(rf"= (?:arith\.truncf|tt\.fp_to_fp) .*[ x<]{FLOAT}>? loc", ir),
         dots=tuple(sorted({_dot_type(line) for line in re.findall(r"= tt\.dot .*", ir)})),
         wide_offsets=bool(re.search(r"tt\.addptr .*[ x<]i64>? loc|tt\.make_tensor_", ir)),
+        resources=_resources(compiled) if job.wants_resources else None,
     )
+
+
+def _resources(compiled: Any) -> Resources | None:
+    """From the binary itself, with the cuobjdump that comes with Triton."""
+    cubin = next(path for path in compiled.metadata_group.values() if path.endswith(".cubin"))
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
+    listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    if not (usage := re.search(r"REG:(\d+) STACK:(\d+)", listing)):
+        return None
+    metadata = compiled.metadata
+    return Resources(metadata.num_warps, int(usage[1]), int(usage[2]), metadata.shared)
 
 
 def _found(pattern: str, ir: str) -> tuple[str, ...]:
