@@ -23,7 +23,7 @@ class Evaluator:
     def __init__(self, target: str, capture: Capture, crew: Crew, journal: Journal) -> None:
         self._target, self._crew, self._journal = target, crew, journal
         self.capture = capture
-        self.trials: dict[tuple[str, str, Stage], Trial] = {}
+        self.trials: dict[tuple[str, str, Stage], Trial] = journal.trials_of(target)
         self._originals: dict[str, tuple[Binary, ...]] = {}
         self._regenerated: dict[str, dict[str, LaunchPlan]] = {}
 
@@ -70,7 +70,7 @@ class Evaluator:
             )
         verdict = correctness.judge(examination, generated=True)
         if verdict.passed and self.capture.environment.gpu:
-            verdict = self._crew.sanitizer.confirm(verdict, _bare(region, candidate.plan))
+            verdict = self._crew.sanitizer.confirm(verdict, bare(region, candidate.plan))
         accuracy = numeric.accuracy([examination])
         return self._record(region, candidate, "gates", verdict=verdict, accuracy=accuracy)
 
@@ -159,7 +159,7 @@ def _refusal(check: Callable[..., None], *arguments: object) -> Verdict | None:
     return None
 
 
-def _bare(region: Region, plan: LaunchPlan) -> RunBare:
+def bare(region: Region, plan: LaunchPlan) -> RunBare:
     buffers = tuple((buffer.dtype, buffer.numel) for buffer in region.buffers)
     pointers = tuple((pointer.buffer, pointer.offset) for pointer in region.pointers)
     return RunBare(plan, buffers, pointers, region.sizes)

@@ -4,6 +4,9 @@ import contextlib
 from dataclasses import dataclass, replace
 
 from kernelopt.engine import analyse, patch
+from kernelopt.engine.agents.exchange import Paused
+from kernelopt.engine.agents.kinds.model import improve
+from kernelopt.engine.agents.team import Team
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.client import WorkerFailed
 from kernelopt.engine.clock import OutOfTime
@@ -49,12 +52,16 @@ class Optimiser:
         self._checkout, self._target = checkout, target
         self._clock = workspace.clock
         self._summary = Summary(target)
+        self._team = Team(settings, journal, target.name)
 
     def run(self) -> Optimised:
         started_s, summary = self._clock.elapsed_s, self._summary
         try:
+            self._team.check_replies()
             with hire(self._workspace) as crew:
                 result = self._optimise(crew)
+        except Paused as paused:
+            result = summary.result("paused", str(paused))
         except WorkerFailed as failure:
             result = summary.result("failed", str(failure), 2 if failure.kind == "input" else 3)
         except BadInput as error:
@@ -62,6 +69,7 @@ class Optimiser:
         except OutOfTime as error:
             result = summary.out_of_time(error)
         result = replace(result, engine_s=self._clock.elapsed_s - started_s)
+        result = replace(result, agents=self._team.account)
         environment = summary.capture.environment if summary.capture else None
         return Optimised(result, self._checkout, environment)
 
@@ -82,7 +90,9 @@ class Optimiser:
             crew.sanitizer.start()
         evaluator = Evaluator(target.name, capture, crew, self._journal)
         summary.trials = evaluator.trials
-        winners = self._search(evaluator)
+        with self._clock.limit(self._clock.left_s - self._reserve_s(capture)):
+            search, regions = lambda: self._search(evaluator), self._unserved(capture)
+            winners = improve(self._team, self._workspace, crew, evaluator, regions, search)
         expected = analyse.speedup_from(capture, sum(winner.saving_ms for winner in winners))
         # Search timings are only estimates, so a near miss still gets its confirmation.
         too_small = expected - 1 < (self._settings.min_speedup - 1) / 2
@@ -104,15 +114,18 @@ class Optimiser:
             self._checkout = staged.checkout
         return result
 
-    def _search(self, evaluator: Evaluator) -> list[Winner]:
-        capture, clock = evaluator.capture, self._clock
+    def _reserve_s(self, capture: Capture) -> float:
         needed_s = CONFIRM_BASE_S + CONFIRM_COMPILES * capture.compile_s
         needed_s += CONFIRM_CALLS * analyse.whole_ms(capture) / 1e3
-        reserve_s = min(needed_s, clock.left_s * 0.6)
+        return min(needed_s, self._clock.left_s * 0.6)
+
+    def _search(self, evaluator: Evaluator) -> list[Winner]:
+        """Without an LLM."""
+        capture, clock = evaluator.capture, self._clock
         regions = self._unserved(capture)
         winners: dict[Region, Winner] = {}
         self._summary.unfinished = len(regions)
-        with contextlib.suppress(OutOfTime), clock.limit(clock.left_s - reserve_s):
+        with contextlib.suppress(OutOfTime):
             for index, region in enumerate(regions):
                 clock.check()
                 clock.say(f"searching {' + '.join(region.kernels)} ({index + 1}/{len(regions)})")

@@ -41,7 +41,7 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
                 waiting = sum(not later.skip_reason for later in job.targets[index:])
                 with clock.limit(max(LEAST_TARGET_S, clock.left_s / max(1, waiting))):
                     done = _optimise(workspace, job.settings, journal, checkout, target)
-                if not done.result.exit_code:  # what could not run gets another try on resuming
+                if done.result.is_final:
                     patches = checkout.patch, done.checkout.patch
                     journal.append(Finished.of(done.result, done.environment, *patches))
             results.append(done.result)
@@ -87,6 +87,4 @@ def _notes(settings: Settings) -> tuple[str, ...]:
     notes = []
     if settings.library_calls == "compete":
         notes.append("library-calls: compete has no proposer yet, so every library call is kept.")
-    if settings.llm:
-        notes.append("llm is set, but no proposer uses a language model yet.")
     return tuple(notes)

@@ -198,6 +198,11 @@ class TargetResult:
     exit_code: int = 0  # 2: its own code is at fault; 3: it could not be run or decided
     agents: AgentsAccount | None = None
 
+    @property
+    def is_final(self) -> bool:
+        """What is paused, or could not run, gets another try on resuming."""
+        return not self.exit_code and self.outcome != "paused"
+
 
 @dataclass(frozen=True)
 class Result:

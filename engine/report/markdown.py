@@ -101,6 +101,7 @@ def _target_parts(target: TargetResult) -> Iterator[_Part]:
         sections.accuracy,
         sections.gates,
         sections.replacements,
+        sections.agents,
         sections.library_calls,
         sections.inputs,
     ):

@@ -2,7 +2,14 @@
 
 from collections.abc import Sequence
 
-from kernelopt.engine.report.summary import OUTCOMES, counted, interval, milliseconds, ratio
+from kernelopt.engine.report.summary import (
+    OUTCOMES,
+    agents_account,
+    counted,
+    interval,
+    milliseconds,
+    ratio,
+)
 from kernelopt.engine.report.text import escape, fenced, printable, shorten
 from kernelopt.engine.types import TargetResult
 
@@ -113,6 +120,14 @@ def replacements(target: TargetResult) -> str:
         ],
     )
     return _titled("What changed", changes)
+
+
+def agents(target: TargetResult) -> str:
+    if not target.agents:
+        return ""
+    found = any(each.proposer == "agents" for each in target.replacements)
+    origin = " A language model wrote their code and its description, and no figure." * found
+    return f"**Agents:** {prose(agents_account(target.agents))}{origin}"
 
 
 def library_calls(target: TargetResult) -> str:

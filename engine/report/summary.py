@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from kernelopt.engine.report.text import printable
-from kernelopt.engine.types import CaseTiming, Outcome, Result, TargetResult
+from kernelopt.engine.types import AgentsAccount, CaseTiming, Outcome, Result, TargetResult
 
 ONLY_UNDER_COMPILE = "Replacements act only under torch.compile; eager calls run as before."
 
@@ -83,6 +83,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def agents_account(account: AgentsAccount) -> str:
+    if not account.requests and account.ending:
+        return f"{account.model} was not asked: {account.ending}."
+    tokens = f"{'about ' * account.is_estimated}{account.tokens:,} tokens"
+    work = f"{counted(account.drafts, 'draft')} in {counted(account.rounds, 'round')}"
+    ending = f" They stopped because {account.ending}." if account.ending else ""
+    return f"{account.model}, {work}, {counted(account.requests, 'request')}, {tokens}.{ending}"
+
+
 def _terminal_target(target: TargetResult) -> list[str]:
     # A failure's cause goes to stderr, and is not said twice.
     details = [] if target.outcome == "failed" else target.reason.splitlines()
@@ -92,6 +101,8 @@ def _terminal_target(target: TargetResult) -> list[str]:
         for case in target.cases
     ]
     details += [f"{each.file}: {each.description}" for each in target.replacements]
+    if target.agents:
+        details.append(f"agents: {agents_account(target.agents)}")
     if target.gates:
         details.append("gates: " + ", ".join(f"{gate.name} {gate.status}" for gate in target.gates))
     return [f"{target.name}: {target.outcome}", *(f"  {line}" for line in details)]

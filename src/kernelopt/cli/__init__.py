@@ -12,6 +12,7 @@ from kernelopt.engine.errors import KerneloptError
 COMMANDS = {
     "pr": "optimize the models that a change reaches, and make a follow-up branch",
     "optimize": "search for faster kernels for one model",
+    "answer": "take a paused run's agents as far as they can go without the GPU",
     "verify": "put anyone's kernel through the four gates",
     "check": "do the committed replacements still apply, pass and win?",
     "demo": "optimise a small example model",

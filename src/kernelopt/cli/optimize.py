@@ -21,16 +21,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE[:FACTORY]",
         help="a file in KernelBench form, or a function in it that returns (module, inputs)",
     )
-    what.add_argument("--resume", metavar="DIR", type=Path, help="go on with an interrupted run")
+    what.add_argument("--resume", metavar="DIR", type=Path, help="go on with an unfinished run")
+    parser.add_argument(
+        "--root", metavar="DIR", type=Path, help="where a resumed run's code is now"
+    )
     shared.add_search_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.resume:
-        directory = RunDirectory(arguments.resume.absolute())
+        directory = shared.resumed_run_directory(arguments)
         job = _resumed_job(directory, arguments)
-        if directory.finished and (result := directory.read_result()).exit_code == 0:
+        result = directory.read_result() if directory.finished else None
+        if result and all(target.is_final for target in result.targets):
             return shared.finish(result, directory, arguments)
+        if not Path(job.root).is_dir():
+            raise BadInput(f"the run was made on {job.root}, which no longer exists: give --root")
+    elif arguments.root:
+        raise BadInput("--root is for --resume")
     else:
         job = _new_job(arguments)
         directory = shared.new_run_directory(arguments)
@@ -62,13 +70,9 @@ def _new_job(arguments: argparse.Namespace) -> Job:
 
 
 def _resumed_job(directory: RunDirectory, arguments: argparse.Namespace) -> Job:
-    if arguments.out:
-        raise BadInput("--resume goes on in the run's own directory, so --out has no place")
-    if not directory.started:
-        raise BadInput(f"{directory.path} is not a run directory: it has no job.json")
     job = directory.read_job()
-    if not directory.finished and not Path(job.root).is_dir():
-        raise BadInput(f"the run was made on {job.root}, which no longer exists")
+    if arguments.root:
+        job = replace(job, root=str(arguments.root.absolute()))
     host_given = arguments.python or arguments.sandbox or arguments.image
     host = shared.host_from(arguments) if host_given else job.host
     return replace(job, settings=shared.settings_from(arguments, job.settings), host=host)

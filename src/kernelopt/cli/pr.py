@@ -26,6 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--base", metavar="REF", required=True, help="the branch that the change is meant for")
     add("--head", metavar="REF", default="HEAD", help="the change (default: HEAD)")
     add("--list", action="store_true", help="only name the targets; none of their code is run")
+    add("--resume", metavar="DIR", type=Path, help="go on with an unfinished run of this change")
     shared.add_search_flags(parser)
 
 
@@ -35,15 +36,16 @@ def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
     config, targets = _discover(repo, base, head)
     if arguments.list:
         return _list(repo, head, targets, arguments.json)
-    settings = shared.settings_from(arguments, config.settings)
+    resumed = _resumed(arguments, head) if arguments.resume else None
+    settings = shared.settings_from(arguments, (resumed.read_job() if resumed else config).settings)
     host = replace(shared.host_from(arguments), memory=str(default_memory(repo.path)))
     name = _head_name(repo, arguments.head, head)
-    directory = shared.new_run_directory(arguments)
+    directory = resumed or shared.new_run_directory(arguments)
     with repo.export(head) as root:
         job = Job(str(root), targets, settings, host, head, _command(arguments, base, head))
         result = engine(job, directory, shared.progress)
     branch = refusal = None
-    if result.improved:
+    if result.improved and not any(target.outcome == "paused" for target in result.targets):
         try:
             branch = _make_branch(repo, f"kernelopt/{name}", head, directory)
         except CouldNotRun as error:
@@ -54,6 +56,14 @@ def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
     if branch and not arguments.json:
         shared.say(f"Branch: {branch}")
     return exit_code
+
+
+def _resumed(arguments: argparse.Namespace, head: str) -> RunDirectory:
+    directory = shared.resumed_run_directory(arguments)
+    if (measured := directory.read_job().head_sha) != head:
+        was = f"commit {measured:.12}" if measured else "no commit"
+        raise BadInput(f"{directory.path} is a run on {was}, and --head is {head:.12}")
+    return directory
 
 
 def _discover(repo: Repository, base: str, head: str) -> tuple[Config, tuple[Target, ...]]:

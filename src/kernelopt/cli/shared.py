@@ -25,6 +25,11 @@ def add_search_flags(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", type=Path, help="run directory (default: a new one in your cache)")
     add("--library-calls", choices=("keep", "compete"), help="whether cuBLAS and cuDNN calls stay")
     add("--llm", metavar="MODEL", help="a model at OPENAI_BASE_URL that proposes kernels")
+    add(
+        "--exchange",
+        action=argparse.BooleanOptionalAction,
+        help="write the model's requests as files and pause, in place of calling an endpoint",
+    )
     add_gate_flags(parser)
 
 
@@ -62,6 +67,10 @@ def settings_from(arguments: argparse.Namespace, base: Settings) -> Settings:
                 changes[field] = parse(text)
             except BadInput as error:
                 raise BadInput(f"--{flag.replace('_', '-')}: {error}") from None
+    if (exchange := getattr(arguments, "exchange", None)) is not None:
+        if exchange and not changes.get("llm", base.llm):
+            raise BadInput("--exchange needs a model: give --llm MODEL")
+        changes["agents"] = replace(base.agents, exchange=exchange)
     return replace(base, **changes)
 
 
@@ -87,6 +96,19 @@ def new_run_directory(arguments: argparse.Namespace) -> RunDirectory:
     if occupied:
         raise BadInput(f"{out} is not empty: give --out a new folder")
     return RunDirectory(out)
+
+
+def resumed_run_directory(arguments: argparse.Namespace) -> RunDirectory:
+    if arguments.out:
+        raise BadInput("--resume goes on in the run's own directory, so --out has no place")
+    return started_run_directory(arguments.resume)
+
+
+def started_run_directory(path: Path) -> RunDirectory:
+    directory = RunDirectory(path.absolute())
+    if not directory.started:
+        raise BadInput(f"{directory.path} is not a run directory: it has no job.json")
+    return directory
 
 
 def say(text: str) -> None:

@@ -1,0 +1,134 @@
+"""The agents' search on one subject: a small beam, over rounds.
+
+It depends on nothing but the brief, the replies and the lab's answers, all of which the run
+directory keeps. So a resumed run simply starts it again, and soon stands where it stood.
+"""
+
+from kernelopt.engine.agents import analyst, chat, executor, planner, profiler, summarizer
+from kernelopt.engine.agents.conversation import NO_TOKENS, Conversation, Stop
+from kernelopt.engine.agents.executor import Order
+from kernelopt.engine.agents.lab import NO_TIME, Counters, Lab
+from kernelopt.engine.agents.record import Record
+from kernelopt.engine.agents.subject import Brief, Task
+from kernelopt.engine.analyse import AT_THE_LIMIT
+from kernelopt.engine.clock import OutOfTime
+from kernelopt.engine.types import AgentSettings, Environment
+
+AT_THE_CARDS_LIMIT = "the kernel is at the card's limit"
+NOTHING_TO_RANK = "a candidate passed, and only a GPU could rank more"
+PLATEAU_ROUNDS = 2
+# A round with one plan: three agents read the code, and this much more is said.
+READERS = 3
+ROUND_TOKENS = 8000
+
+
+def least_tokens(code: str) -> int:
+    return READERS * chat.estimate(code) + ROUND_TOKENS
+
+
+def is_at_the_limit(task: Task, time_ms: float | None) -> bool:
+    return bool(time_ms and task.limit_ms and time_ms <= AT_THE_LIMIT * task.limit_ms)
+
+
+class Beam:
+    def __init__(
+        self,
+        brief: Brief,
+        environment: Environment,
+        settings: AgentSettings,
+        talk: Conversation,
+        lab: Lab,
+    ) -> None:
+        self._brief, self._environment, self._settings = brief, environment, settings
+        self.talk, self._lab = talk, lab
+        self.record = Record(brief)
+        self.rounds = self._last_gain = 0
+        self.ending = ""
+        self._to_repair: list[Order] = []
+        self._seen = {_layout_free(brief.task.code)}
+
+    def run(self) -> None:
+        """Raises `Paused`, or the lab's `NeedsWorkers`."""
+        try:
+            self.ending = self._why_end()
+            while not self.ending:
+                self._round()
+        except Stop as stop:
+            self.ending = self.ending or str(stop)
+        except OutOfTime:
+            self.ending = self.ending or NO_TIME
+
+    def _why_end(self) -> str:
+        best = self.record.best
+        if self._is_unbeatable():
+            return AT_THE_CARDS_LIMIT if self._environment.gpu else NOTHING_TO_RANK
+        if self.rounds >= self._settings.rounds:
+            return "they had used all their rounds"
+        if self.rounds - self._last_gain >= PLATEAU_ROUNDS:
+            return f"{PLATEAU_ROUNDS} rounds in a row gained nothing"
+        return NO_TOKENS if self.talk.tokens_left < least_tokens(best.attempt.code) else ""
+
+    def _round(self) -> None:
+        before = self.record.best
+        self._look_ahead()
+        orders = [*self._to_repair, *self._plan()]
+        if not orders:
+            raise Stop("the Planner had nothing more to try")
+        if not self._execute(orders):
+            raise Stop(f"the Executor wrote nothing new ({self.talk.complaint or 'only repeats'})")
+        self.rounds += 1
+        while self._to_repair and not self._brief.pauses and not self._is_unbeatable():
+            self._execute(self._to_repair)
+        if has_new_best := self.record.best is not before:
+            self._last_gain = self.rounds
+        self.ending = self._why_end()
+        if not self.ending:
+            self._look_ahead()
+        if not (self.ending and self._brief.pauses):  # a last summary is not worth a pause
+            summarizer.review(self.talk, self.record, has_new_best=has_new_best)
+
+    def _is_unbeatable(self) -> bool:
+        best = self.record.best
+        if not self._environment.gpu:
+            return best.number > 0
+        return is_at_the_limit(self._brief.task, best.attempt.time_ms)
+
+    def _plan(self) -> list[Order]:
+        talk, record = self.talk, self.record
+        evidence = profiler.profile(talk, record, self._environment, self._counters)
+        findings = f"{evidence}\n{analyst.diagnose(talk, record, evidence)}"
+        count = max(1, self._settings.plans - len(self._to_repair))
+        return [Order(*plan) for plan in planner.plan(talk, record, findings, count)]
+
+    def _counters(self) -> Counters:
+        best = self.record.best
+        return self._lab.counters(best.attempt.code if best.number else None)
+
+    def _look_ahead(self) -> None:
+        """Reads all counters while the GPU is at hand, for the Profiler to choose from later."""
+        if self._brief.pauses and self._brief.has_counters:
+            self._counters()
+
+    def _execute(self, orders: list[Order]) -> bool:
+        """Whether any draft was new."""
+        self._to_repair, fresh = [], []
+        for order, draft in executor.write(self.talk, self.record, orders):
+            if _layout_free(draft.code) not in self._seen:
+                self._seen.add(_layout_free(draft.code))
+                fresh.append((order, draft))
+        if not fresh:
+            return False
+        best_ms = self.record.best.attempt.time_ms
+        attempts = self._lab.try_drafts([draft for _, draft in fresh], best_ms)
+        for (order, draft), attempt in zip(fresh, attempts, strict=True):
+            self.record.add(draft.summary, attempt)
+            if attempt.refusal and draft.repairs < executor.MOST_REPAIRS:
+                self._to_repair.append(Order(order.start, order.change, (draft, attempt.refusal)))
+        if any(attempt.refusal == NO_TIME for attempt in attempts):
+            raise Stop(NO_TIME)
+        return True
+
+
+def _layout_free(code: str) -> str:
+    """Plain repeats end here. The evaluator drops those that compile to the same instructions."""
+    return "\n".join(line.rstrip() for line in code.splitlines() if line.strip())

@@ -1,0 +1,105 @@
+"""A chat completion's request and reply, as both transports carry them."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from kernelopt.engine import codec
+
+DEFAULT_URL = "https://api.openai.com/v1"
+# On the low side for prose, and about right for generated kernels, which are full of digits.
+CHARACTERS_PER_TOKEN = 2.5
+# A shorter key is a placeholder, such as "none", and blanking it would spoil the code.
+SHORTEST_SECRET = 8
+
+_OVERFLOW = re.compile(
+    r"context[ _](size|length|window)|exceed_context|(prompt|input) is too long|too many tokens",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    agent: str
+    model: str
+    messages: list[dict[str, str]]
+    schema: dict[str, Any]
+    most_tokens: int = 0
+
+    @property
+    def name(self) -> str:
+        """By content, so that a reply can never be taken for that to another question."""
+        return f"{self.agent}-{codec.digest(self.messages)}"
+
+    @property
+    def tokens(self) -> int:
+        return estimate(json.dumps(self.schema) + "".join(m["content"] for m in self.messages))
+
+    def body(self) -> dict[str, Any]:
+        """With no `temperature` or `max_tokens`, which reasoning models refuse."""
+        form = {"name": self.agent, "strict": True, "schema": self.schema}
+        return {
+            "model": self.model,
+            "messages": [{**m, "content": without_key(m["content"])} for m in self.messages],
+            "response_format": {"type": "json_schema", "json_schema": form},
+            "max_completion_tokens": self.most_tokens,
+        }
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str = ""
+    is_cut_off: bool = False
+    tokens: int | None = None  # of the request too, where the endpoint counts them
+    error: str | None = None
+
+    @property
+    def overflowed(self) -> bool:
+        return bool(_OVERFLOW.search(self.error or ""))
+
+    def body(self) -> dict[str, Any]:
+        if self.error:
+            return {"error": {"message": self.error}}
+        reason = "length" if self.is_cut_off else "stop"
+        choice = {"finish_reason": reason, "message": {"role": "assistant", "content": self.text}}
+        return {"choices": [choice], "usage": {"total_tokens": self.tokens}}
+
+
+def read(content: str) -> Reply | None:
+    """A completion or an error, if that is what `content` is."""
+    try:
+        body = json.loads(content)
+    except (ValueError, RecursionError):
+        return None
+    match body:
+        case {"choices": [{"message": dict(message)} as choice, *_]}:
+            text = message.get("content")
+            text = without_key(text) if isinstance(text, str) else ""
+            return Reply(text, choice.get("finish_reason") == "length", _tokens(body.get("usage")))
+        case {"error": {"message": str(error)}} | {"error": str(error)}:
+            return Reply(error=without_key(error) or "an error with no message")
+    return None
+
+
+def _tokens(usage: object) -> int | None:
+    match usage:
+        case {"total_tokens": int(total)} if total > 0:
+            return total
+        case {"prompt_tokens": int(sent), "completion_tokens": int(got)} if min(sent, got) > 0:
+            return sent + got
+    return None
+
+
+def estimate(text: str) -> int:
+    return round(len(text) / CHARACTERS_PER_TOKEN)
+
+
+def api_key() -> str:
+    return os.environ.get("OPENAI_API_KEY", "").strip()
+
+
+def without_key(text: str) -> str:
+    key = api_key()
+    return text.replace(key, "[the key]") if len(key) >= SHORTEST_SECRET else text

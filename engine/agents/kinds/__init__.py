@@ -1,0 +1,1 @@
+"""A `Subject` for each kind of target."""

@@ -1,0 +1,115 @@
+"""Measures drafts, and journals what it tells the agents, so that their talk can be replayed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from kernelopt.engine import codec
+from kernelopt.engine.agents import replies
+from kernelopt.engine.agents.subject import Attempt, Draft, Subject
+from kernelopt.engine.agents.tuning import Choice, Knobs
+from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.journal import Journal, Memo
+from kernelopt.engine.study import LEAST_SPEEDUP
+from kernelopt.engine.types import Verdict
+
+T = TypeVar("T")
+
+SPREAD = 16
+CLIMBS = 2
+LONGEST_MESSAGE = 700
+NO_TIME = "their time ran out"
+
+Counters = dict[str, dict[str, str]]
+
+
+class NeedsWorkers(Exception):
+    """The journal does not have this measurement, and there is no subject to make it on."""
+
+
+class Lab:
+    def __init__(
+        self, journal: Journal, target: str, id: str, subject: Subject[Any] | None
+    ) -> None:
+        self._journal, self._target, self._id, self._subject = journal, target, id, subject
+
+    def try_drafts(self, drafts: Sequence[Draft], best_ms: float | None) -> tuple[Attempt, ...]:
+        """At most one of them comes back verified."""
+        key = ["attempts", [draft.code for draft in drafts], best_ms]
+        return self._once(key, tuple[Attempt, ...], lambda it: _attempts(it, drafts, best_ms))
+
+    def counters(self, code: str | None) -> Counters:
+        """None: of the task's own code."""
+
+        def count(subject: Subject[Any]) -> Counters:
+            return subject.counters(None if code is None else subject.build(code, ""))
+
+        return self._once(["counters", code], Counters, count)
+
+    def _once(self, key: object, kind: type[T], measure: Callable[[Subject[Any]], T]) -> T:
+        name = codec.digest([self._id, key])
+        if (memo := self._journal.memos.get((self._target, name))) is None:
+            if self._subject is None:
+                raise NeedsWorkers
+            memo = Memo(self._target, name, codec.encode(measure(self._subject)))
+            self._journal.append(memo)
+        return codec.decode(kind, memo.value)
+
+
+def _attempts(
+    subject: Subject[Any], drafts: Sequence[Draft], best_ms: float | None
+) -> tuple[Attempt, ...]:
+    attempts = [_tuned(subject, draft, is_timed=best_ms is not None) for draft in drafts]
+    passed = [index for index, attempt in enumerate(attempts) if not attempt.refusal]
+    has_winner = False
+    for index in sorted(passed, key=lambda index: attempts[index].time_ms or 0.0):
+        attempt = attempts[index]
+        candidate = subject.build(attempt.code, drafts[index].summary)
+        attempt = replace(attempt, launches=tuple(subject.launches(candidate)))
+        is_faster = best_ms is None or LEAST_SPEEDUP * (attempt.time_ms or best_ms) <= best_ms
+        if is_faster and not has_winner:
+            verdict = subject.examine(candidate)
+            has_winner = verdict.passed
+            refusal = None if verdict.passed else _message(verdict)
+            attempt = replace(attempt, refusal=refusal, is_verified=verdict.passed)
+        attempts[index] = attempt
+    return tuple(attempts)
+
+
+def _tuned(subject: Subject[Any], draft: Draft, *, is_timed: bool) -> Attempt:
+    """The first settings alone, so that a broken draft costs one trial, and then the others."""
+    tried: dict[Choice, Attempt] = {}
+
+    def best() -> Choice:
+        passed = [choice for choice, attempt in tried.items() if not attempt.refusal]
+        return min(passed, key=lambda choice: tried[choice].time_ms or 0.0, default=knobs.first)
+
+    def screen(choices: Sequence[Choice]) -> None:
+        candidates = {}
+        for choice in (choice for choice in choices if choice not in tried):
+            try:
+                candidates[choice] = subject.build(knobs.code_at(choice), draft.summary)
+            except Refusal as refusal:
+                tried[choice] = Attempt(draft.code, _message(refusal.verdict("static")))
+        for choice, trial in zip(candidates, subject.screen([*candidates.values()]), strict=True):
+            if trial and trial.verdict:  # a repair starts from the draft, with all its knobs
+                tried[choice] = Attempt(draft.code, _message(trial.verdict))
+            elif trial:
+                tried[choice] = Attempt(knobs.code_at(choice), time_ms=trial.time_ms)
+
+    try:
+        knobs = Knobs(draft.code)
+    except Refusal as refusal:
+        return Attempt(draft.code, _message(refusal.verdict("static")))
+    screen([knobs.first])
+    if not tried:
+        return Attempt(draft.code, NO_TIME)
+    if is_timed and not tried[knobs.first].refusal:
+        screen(knobs.spread(SPREAD))
+        for _ in range(CLIMBS):
+            screen(knobs.neighbours(best()))
+    return tried[best()]
+
+
+def _message(verdict: Verdict) -> str:
+    return replies.line(f"the {verdict.name} gate: {verdict.reason}", LONGEST_MESSAGE)

@@ -1,0 +1,24 @@
+"""How many warps a multiprocessor can hold of a kernel, as CUDA's occupancy calculator has it."""
+
+from kernelopt.engine.crew import target_capability
+from kernelopt.engine.evidence import Resources
+from kernelopt.engine.types import Environment
+
+# By compute capability: a multiprocessor's warps, blocks and KiB of shared memory.
+LIMITS = {80: (64, 32, 164), 86: (48, 16, 100), 89: (48, 24, 100), 90: (64, 32, 228)}
+PARTITIONS = 4
+REGISTERS_PER_PARTITION = 16384
+REGISTER_UNIT = 256  # a warp's registers come in these
+RESERVED_SHARED_BYTES = 1024  # for each block
+
+
+def occupancy(used: Resources, environment: Environment) -> float | None:
+    """As a share of the most. None for a card that is not in the table."""
+    limits = LIMITS.get(target_capability(environment))
+    if limits is None or min(used.registers, used.warps) < 1:
+        return None
+    warps, blocks, shared_kib = limits
+    per_warp = -(-used.registers * 32 // REGISTER_UNIT) * REGISTER_UNIT
+    by_registers = REGISTERS_PER_PARTITION // per_warp * PARTITIONS // used.warps
+    by_shared = shared_kib * 1024 // (max(0, used.shared_bytes) + RESERVED_SHARED_BYTES)
+    return min(blocks, warps // used.warps, by_registers, by_shared) * used.warps / warps

@@ -1,0 +1,66 @@
+"""What has been tried so far, and how the agents are shown it."""
+
+from dataclasses import dataclass, field
+
+from kernelopt.engine.agents.prompt import Section
+from kernelopt.engine.agents.subject import Attempt, Brief
+
+BEAM = 2
+MOST_SHOWN = 12
+
+
+@dataclass
+class Entry:
+    number: int  # 0: where the agents started
+    summary: str
+    attempt: Attempt
+
+    def __str__(self) -> str:
+        attempt = self.attempt
+        if attempt.refusal:
+            outcome = f"refused by {attempt.refusal}"
+        else:
+            outcome = f"{attempt.time_ms * 1e3:.1f} us" if attempt.time_ms else "not timed"
+        return f"#{self.number}: {self.summary}\n  -> {outcome}"
+
+
+@dataclass
+class Record:
+    brief: Brief
+    entries: list[Entry] = field(init=False)
+    lessons: list[str] = field(default_factory=list)  # of this search
+
+    def __post_init__(self) -> None:
+        task = self.brief.task
+        start = Attempt(task.code, None, task.time_ms, True, self.brief.launches)
+        self.entries = [Entry(0, "the best without the agents", start)]
+
+    def add(self, summary: str, attempt: Attempt) -> Entry:
+        self.entries.append(Entry(len(self.entries), summary, attempt))
+        return self.entries[-1]
+
+    @property
+    def best(self) -> Entry:
+        return next(entry for entry in reversed(self.entries) if entry.attempt.is_verified)
+
+    @property
+    def beam(self) -> list[Entry]:
+        """The best, and the fastest of the agents' others: another approach may yet overtake it."""
+        others = [e for e in self.entries[1:] if not e.attempt.refusal and e is not self.best]
+        return [self.best, *sorted(others, key=lambda e: e.attempt.time_ms or 0.0)][:BEAM]
+
+    def contract(self) -> Section:
+        return Section("The contract", self.brief.task.contract)
+
+    def code(self, entry: Entry, *, is_needed: bool = True) -> Section:
+        return Section(f"The code of #{entry.number}", entry.attempt.code, "python", is_needed)
+
+    def history(self) -> Section:
+        shown = [self.entries[0], *self.entries[1:][-MOST_SHOWN:]]
+        return Section("What has been tried", "\n".join(map(str, shown)), is_needed=False)
+
+    def known_lessons(self) -> Section:
+        lessons = dict.fromkeys([*self.lessons, *self.brief.lessons])
+        return Section(
+            "Lessons so far", "\n".join(f"- {each}" for each in lessons), is_needed=False
+        )

@@ -1,0 +1,32 @@
+"""`kernelopt answer RUN_DIR`: takes a paused run's agents as far as they can go without its GPU."""
+
+import argparse
+import json
+import math
+from pathlib import Path
+
+from kernelopt.cli import shared
+from kernelopt.engine.agents import team
+from kernelopt.engine.clock import Clock
+from kernelopt.engine.errors import CouldNotRun
+from kernelopt.engine.types import SCHEMA
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN_DIR", type=Path, help="a paused run")
+    parser.add_argument("--json", action="store_true", help="print the open requests as JSON")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    directories = [shared.started_run_directory(path) for path in arguments.runs]
+    clock = Clock(math.inf, shared.progress)
+    clock.say("reading the replies" if not team.has_endpoint() else "asking the endpoint")
+    progress = [team.talk_on(directory, clock) for directory in directories]
+    waiting = [str(file) for each in progress for file in each.waiting]
+    if arguments.json:
+        print(json.dumps({"schema": SCHEMA, "waiting": waiting}, indent=1))
+    else:
+        shared.say("\n".join(waiting) or "No request is open: go on with --resume.")
+    if failure := next((each.failure for each in progress if each.failure), None):
+        raise CouldNotRun(f"the endpoint failed ({failure}): the requests stay open")
+    return 0
