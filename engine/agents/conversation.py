@@ -23,7 +23,8 @@ class Stop(Exception):
 class Conversation:
     def __init__(self, exchange: Exchange, settings: Settings, tokens: int) -> None:
         self._exchange, self._settings, self._budget = exchange, settings, tokens
-        self.tokens = self.requests = 0
+        self.tokens = 0
+        self.requests: set[str] = set()
         self.is_estimated = False
         self.complaint = ""  # about the latest reply that was of no use
 
@@ -83,7 +84,8 @@ class Conversation:
         return requests
 
     def _count(self, request: Request, reply: Reply) -> None:
-        self.requests += 1
-        if not reply.error:
+        is_new = request.name not in self.requests  # the exchange answers a repeat for nothing
+        self.requests.add(request.name)
+        if is_new and not reply.error:
             self.tokens += reply.tokens or request.tokens + chat.estimate(reply.text)
             self.is_estimated |= reply.tokens is None

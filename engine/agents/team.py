@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -160,7 +160,7 @@ class Team:
         if not self._pauses and not has_endpoint():
             return Opening(environment, (), NO_ENDPOINT)
         budget = self._settings.agents.tokens
-        tasks = [(subject, subject.task()) for subject in subjects]
+        tasks = [(subject, _without_key(subject.task())) for subject in subjects]
         tasks = [(s, task) for s, task in tasks if not beam.is_at_the_limit(task, task.time_ms)]
         chosen = [(s, task) for s, task in tasks if beam.least_tokens(task.code) <= budget]
         chosen = chosen[: max(1, budget // TOKENS_PER_SUBJECT)]
@@ -212,7 +212,7 @@ class Team:
             ending="" if "" in endings else "; ".join(endings) or passed_over,
             rounds=sum(each.rounds for each in beams),
             drafts=sum(len(each.record.entries) - 1 for each in beams),
-            requests=sum(each.talk.requests for each in beams),
+            requests=sum(len(each.talk.requests) for each in beams),
             tokens=sum(each.talk.tokens for each in beams),
             is_estimated=any(each.talk.is_estimated for each in beams),
         )
@@ -221,6 +221,10 @@ class Team:
     def _recall(self, key: str, kind: type[T]) -> T | None:
         memo = self._journal.memos.get((self._target, key))
         return None if memo is None else codec.decode(kind, memo.value)
+
+
+def _without_key(task: Task) -> Task:
+    return replace(task, code=chat.without_key(task.code))
 
 
 def _topic(task: Task, environment: Environment) -> Topic:

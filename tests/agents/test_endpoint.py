@@ -1,0 +1,138 @@
+"""An endpoint that fails, or talks nonsense, costs only the agents' share."""
+
+import json
+import time
+
+import pytest
+from werkzeug import Response
+
+from kernelopt.engine import clock
+from tests.agents.toy import Toy, search
+from tests.support.fake_llm import KEY, agent_of, completion, data_of, draft, error, plans
+from tests.support.servers import free_port
+
+GOOD = draft("takes 5")
+OVERFLOW = "request (9000 tokens) exceeds the available context size (8192 tokens)"
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        [error(429, "slow down"), error(500, "oops"), error(503, "loading")],
+        [completion(json.dumps(GOOD)[:20], "length")],
+        [error(400, OVERFLOW)],
+        ["Certainly! Here is a poem."],
+        [{"code": 5}],
+        ['{"code": "takes 1 \\ud800", "summary": ""}'],
+        ['{"code": ' + "[" * 50_000],
+    ],
+    ids=["429 and 500", "cut off", "overflow", "prose", "wrong type", "half a character", "deep"],
+)
+def test_a_passing_fault_costs_a_request(llm, tmp_path, faults):
+    llm.script["executor"] = [*faults, GOOD]
+    found, _ = search(tmp_path, toy := Toy(), rounds=1)
+    assert len(llm.asked("executor")) == len(faults) + 1
+    assert found["toy"].code == "takes 5" and toy.screened == ["takes 5"]
+
+
+@pytest.mark.parametrize(
+    "fault, requests, ending",
+    [
+        (lambda _: error(429, "no quota"), 4, "HTTP 429: no quota"),
+        (lambda _: error(500, "oops"), 4, "HTTP 500: oops"),
+        (lambda _: error(404, "no such model"), 1, "HTTP 404: no such model"),
+        (lambda _: error(400, OVERFLOW), 2, "exceeds the available context"),
+        (lambda _: completion('{"plans": [', "length"), 2, "cut off"),
+        (lambda _: completion("Hello."), 2, "no JSON object"),
+        (lambda _: Response("<html>Sign in</html>"), 1, "not a chat completion"),
+    ],
+)
+def test_a_lasting_fault_ends_the_search_and_keeps_what_it_found(
+    llm, tmp_path, fault, requests, ending
+):
+    llm.script["executor"], llm.script["planner"] = [GOOD], [plans("a")]
+    llm.usual["planner"] = fault
+    found, account = search(tmp_path, Toy())
+    assert found["toy"].code == "takes 5" and ending in account.ending
+    assert len(llm.asked("planner")) == 1 + requests
+
+
+def test_after_an_overflow_the_request_is_shorter(llm, tmp_path):
+    llm.script["analyst"] = [error(400, "This model's maximum context length is 4096 tokens")]
+    search(tmp_path, Toy())
+    first, second = (body for body in llm.bodies if agent_of(body) == "analyst")
+    assert "takes 10" in data_of(first) and "takes 10" not in data_of(second)
+    assert second["max_completion_tokens"] < first["max_completion_tokens"]
+
+
+def test_json_is_found_among_thoughts_and_fences(llm, tmp_path):
+    reply = json.dumps(draft("```python\ntakes 5\n```"))
+    llm.script["executor"] = [f"<think>{{hm}}</think>Sure:\n```json\n{reply}\n```"]
+    assert search(tmp_path, Toy(), rounds=1)[0]["toy"].code == "takes 5\n"
+
+
+def test_a_server_may_refuse_the_newer_parameters(llm, tmp_path):
+    llm.script["profiler"] = [
+        error(400, "Unknown field max_completion_tokens"),
+        error(400, "json_schema is not supported"),
+    ]
+    llm.script["executor"] = [GOOD]
+    assert search(tmp_path, Toy(), rounds=1)[0]
+    assert set(llm.bodies[-1]) == {"model", "messages", "max_tokens"}
+
+
+@pytest.mark.parametrize("limit", [{"timeout_s": 0.5}, {"budget_s": 1}])
+def test_a_hang_ends_in_time(llm, tmp_path, limit):
+    llm.usual["profiler"], started = llm.hang, time.monotonic()
+    _, account = search(tmp_path, Toy(), **limit)
+    assert "did not answer within" in account.ending or "time ran out" in account.ending
+    assert time.monotonic() - started < 10
+
+
+def test_one_hang_does_not_lose_the_other_drafts(llm, tmp_path):
+    llm.script["planner"], llm.script["executor"] = [plans("a", "b")], [llm.hang, GOOD]
+    assert search(tmp_path, Toy(), rounds=1, timeout_s=2)[0]
+
+
+def test_a_run_can_be_cancelled_during_a_hang(llm, tmp_path, monkeypatch):
+    def cancel(text):
+        if "still" in text:
+            raise InterruptedError
+
+    monkeypatch.setattr(clock, "HEARTBEAT_S", 0.3)
+    llm.usual["profiler"] = llm.hang
+    with pytest.raises(InterruptedError):
+        search(tmp_path, Toy(), progress=cancel)
+
+
+@pytest.mark.parametrize(
+    "url, ending",
+    [
+        (f"http://127.0.0.1:{free_port()}/v1", "could not be reached"),
+        ("http://127.0.0.1:port/v1", "OPENAI_BASE_URL"),
+        ("", "neither OPENAI_API_KEY nor OPENAI_BASE_URL"),
+    ],
+    ids=["nothing listens", "no URL", "not set"],
+)
+def test_no_endpoint_is_said_so(tmp_path, monkeypatch, url, ending):
+    monkeypatch.setattr("kernelopt.engine.agents.client.RETRIES", 0)
+    monkeypatch.setenv("OPENAI_BASE_URL", url)
+    found, account = search(tmp_path, Toy())
+    assert not found and ending in account.ending
+
+
+@pytest.mark.parametrize("status", [401, 400])
+def test_the_key_is_kept_nowhere_even_if_it_is_echoed(llm, tmp_path, status):
+    llm.script["executor"] = [draft(f"takes 5 # {KEY}", KEY)]
+    llm.script["summarizer"] = [error(status, f"bad key {KEY}")]
+    outcome = search(tmp_path, Toy(code=f"takes 10 # {KEY}"))
+    assert llm.keys == {KEY} and f"HTTP {status}" in outcome[1].ending
+    files = [file.read_text() for file in tmp_path.rglob("*") if file.is_file()]
+    assert KEY not in repr([outcome, llm.bodies, files])
+
+
+def test_a_resumed_run_asks_and_measures_nothing_twice(llm, tmp_path):
+    llm.script["executor"] = [draft("takes 5"), draft("takes 4")]
+    first, requests = search(tmp_path, Toy(), rounds=2), len(llm.bodies)
+    assert search(tmp_path, toy := Toy(), rounds=2) == first
+    assert len(llm.bodies) == requests and not toy.screened

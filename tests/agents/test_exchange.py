@@ -1,0 +1,122 @@
+"""Requests as files: pausing, `kernelopt answer` and `--resume`."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from kernelopt.cli import main
+from kernelopt.engine import search as engine
+from kernelopt.engine.agents import counters
+from kernelopt.engine.agents.exchange import Paused
+from kernelopt.engine.agents.team import Team
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.clock import Clock
+from kernelopt.engine.errors import BadInput
+from kernelopt.engine.journal import Journal
+from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.types import Job, Target
+from tests.agents.toy import CARD, Toy, search, settings
+from tests.support.fake_llm import USUAL, FakeLLM, draft, error, plans
+
+
+def pause(folder, *subjects, **fields):
+    with pytest.raises(Paused) as paused:
+        search(folder, *subjects, exchange=True, **fields)
+    return paused.value.waiting
+
+
+def reply_file(request):
+    return request.with_name(request.name.replace(".request.", ".reply."))
+
+
+@pytest.fixture
+def paused_run(tmp_path):
+    """Of two targets, the second with two subjects."""
+    directory = RunDirectory(tmp_path / "run")
+    job = Job(str(tmp_path), (Target("a", "a.py"), Target("b", "b.py")), settings(exchange=True))
+    directory.write_job(job)
+    Journal(directory.journal).begin(engine._sources(job, Checkout(tmp_path)))
+    pause(directory.path, Toy("a"), target="a")
+    pause(directory.path, Toy("b1"), Toy("b2"), target="b")
+    return directory.path
+
+
+def run(capsys, *words):
+    code = main([*map(str, words), "--json"])
+    return code, json.loads(capsys.readouterr().out)
+
+
+def test_a_round_needs_the_gpu_once_and_repairs_join_the_next(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(counters, "find_tool", lambda _: "ncu")
+    RunDirectory(tmp_path).write_job(Job("", (), settings(exchange=True, rounds=2)))
+    llm, toy = FakeLLM(), Toy()
+    llm.script["profiler"] = [{"findings": "", "counters": ["memory"]}]
+    llm.script["planner"] = [plans("a"), plans("b")]
+    llm.script["executor"] = [draft("broken"), draft("takes 5", "Mended."), draft("takes 7")]
+    for _ in range(2):
+        pause(tmp_path, toy, rounds=2)
+        while waiting := run(capsys, "answer", tmp_path)[1]["waiting"]:
+            for request in map(tmp_path.joinpath, waiting):
+                reply = llm.answer(json.loads(request.read_text()))
+                reply_file(request).write_text(json.dumps(reply))
+    found, account = search(tmp_path, toy, exchange=True, rounds=2)
+    assert (found["toy"].code, found["toy"].description) == ("takes 5", "Mended")
+    assert toy.screened == ["broken", "takes 5", "takes 7"] and toy.counted == [None]
+    assert "12 Gbyte" in llm.asked("profiler")[1] and account.is_estimated
+
+
+def test_resuming_a_moved_run_batches_all_targets_and_starts_no_worker(paused_run, capsys):
+    moved = shutil.move(paused_run, paused_run.with_name("moved"))
+    for request in (moved / "exchange").iterdir():
+        reply_file(request).write_text(json.dumps(USUAL["profiler"]), encoding="utf-16")
+    code, result = run(capsys, "optimize", "--resume", moved, "--python", "false")
+    assert (code, [target["outcome"] for target in result["targets"]]) == (0, ["paused"] * 2)
+    assert len([*moved.glob("exchange/analyst-*.request.json")]) == 3
+    assert (moved / "report.md").read_text().startswith("**Paused")
+
+
+def test_answer_asks_an_endpoint_up_to_the_next_measurement(paused_run, llm, capsys):
+    llm.usual["executor"] = draft("takes 5")
+    assert run(capsys, "answer", paused_run) == (0, {"schema": 1, "waiting": []})
+    assert len(llm.asked("executor")) == 3
+    assert search(paused_run, Toy("a"), target="a", exchange=True, rounds=1)[0]["a"].time_ms == 5
+
+
+def test_requests_stay_open_when_the_endpoint_fails(paused_run, llm, capsys):
+    llm.usual["analyst"] = lambda _: error(401, "who?")
+    code, output = run(capsys, "answer", paused_run)
+    assert (code, len(output["waiting"])) == (3, 3)
+
+
+def test_an_error_as_the_reply_ends_the_search(tmp_path):
+    [request] = pause(tmp_path, Toy())
+    reply_file(request).touch()
+    assert pause(tmp_path, Toy()) == (request,)
+    reply_file(request).write_text('{"error": "not today"}')
+    assert "not today" in search(tmp_path, Toy(), exchange=True)[1].ending
+
+
+def test_the_search_without_an_llm_is_not_repeated_nor_continued_on_another_card(tmp_path):
+    def start(card, result):
+        team = Team(settings(exchange=True), Journal(tmp_path / "journal.jsonl"), "net")
+        return team.start(Clock(9, print), card, str, lambda: result)
+
+    assert start(CARD, "first") == "first"
+    pause(tmp_path, Toy())
+    assert start(CARD, "second") == "first"
+    with pytest.raises(BadInput, match="began on Toy GPU"):
+        start(replace(CARD, gpu=None), "third")
+
+
+@pytest.mark.parametrize(
+    "words, cause",
+    [
+        (["optimize", __file__, "--exchange"], "--exchange needs a model"),
+        (["optimize", __file__, "--root", "."], "--root is for --resume"),
+        (["answer", "."], "has no job.json"),
+    ],
+)
+def test_bad_input_is_one_message(words, cause, capsys):
+    assert main(words) == 2 and cause in capsys.readouterr().err

@@ -1,0 +1,136 @@
+"""Launch plans as text, and what the Profiler reads."""
+
+import pytest
+
+from kernelopt.engine.agents import counters
+from kernelopt.engine.agents.kinds import launches, model
+from kernelopt.engine.agents.occupancy import occupancy
+from kernelopt.engine.evidence import Capture, Resources
+from kernelopt.engine.gates import static
+from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.plan import Argument, Buffer, LaunchPlan, Pointer, Region, Scratch, Step
+from kernelopt.engine.study import Winner
+from tests.agents.toy import CARD
+
+KERNEL = """\
+@triton.jit
+def copy(x, y, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)  # kept
+    tl.store(y + i, tl_math.abs(tl.load(x + i, i < n)), i < n)
+"""
+STEP = Step(
+    "kernelopt_abs_0",
+    (Argument("x", "*fp32", "p0", True), Argument("y", "*fp32", "p1"), Argument("n", "i32", "n0")),
+    {"BLOCK": 64},
+    ("cdiv(n0, BLOCK)", "1", "1"),
+    {"num_warps": 2, "num_stages": 1, "enable_fp_fusion": False},
+)
+
+
+def region(name="r", start=0, kernels=1, time_ms=None):
+    buffers = Buffer("float32", 99, True, False, False), Buffer("float32", 99, False, True, True)
+    pointers = Pointer(0, 0, (99,), (1,)), Pointer(1, 0, (99,), (1,))
+    plan = LaunchPlan(KERNEL.replace("copy", STEP.kernel), (STEP,))
+    sizes, moved = (99,), 4_000_000_000  # a limit of 1 ms
+    return Region(
+        name, "", sizes, ("k",) * kernels, plan, buffers, pointers, (start,), moved, time_ms
+    )
+
+
+def read(*lines, top=""):
+    body = "".join(f"    {line}\n" for line in lines or ["copy[(1,)](p0, p1, n0, 128)"])
+    plan = launches.read(region(), f"{top}\n{KERNEL}\ndef launch(p0, p1, n0):\n{body}")
+    static.check_plan(region(), plan)
+    return plan
+
+
+def test_what_the_agents_are_shown_reads_back_as_the_same_launch():
+    plan = launches.read(region(), launches.render(region(), region().baseline))
+    [step] = plan.steps
+    assert (step.kernel, step.arguments, step.options) == (
+        STEP.kernel,
+        STEP.arguments,
+        STEP.options,
+    )
+    assert step.grid == ("cdiv(n0, (64))", "1", "1") and "# kept" in plan.source
+
+
+def test_scratch_and_sizes_are_worked_out_and_the_kernels_name_is_ours():
+    plan = read(
+        "BLOCK = 2 * 16",
+        "grid = (triton.cdiv(96, BLOCK),)",
+        'between = scratch("float32", 3 * BLOCK)',
+        "copy[grid](p0, between, 96, BLOCK=BLOCK)",
+        "copy[3, 1](between, p1, 4294967296, BLOCK, num_warps=8)",
+        top="# coding: utf-7\nimport triton\nimport triton.language as tl",
+    )
+    first, second = plan.steps
+    assert plan.scratch == (Scratch("scratch0", "float32", "96"),) and first.grid == second.grid
+    assert first.arguments[1:] == (
+        Argument("y", "*fp32", "scratch0", divisible=True),
+        Argument("n", "i32", "96", divisible=True),
+    )
+    assert (second.arguments[2].type, second.options["num_warps"]) == ("i64", 8)
+    assert first.kernel == second.kernel == "kernelopt_abs_0" and "def copy" not in plan.source
+    assert "as tl_math" in plan.source and "coding" not in plan.source
+
+
+@pytest.mark.parametrize(
+    "lines, top, rule",
+    [
+        ([], "import os", "allowlist"),
+        ([], "import triton; import os", "allowlist"),
+        ([], "x = " + "+".join("1" * 5000), "compile"),
+        ([], "def (", "compile"),
+        (["import os"], "", "contract"),
+        (["pass"], "", "contract"),
+        (["other[1](p0)"], "", "contract"),
+        (["copy[1](p0, p1)"], "", "contract"),
+        (["copy[1](p0, p7, 9, 64)"], "", "contract"),
+        (["copy[1](p0, p1, 9, 1e999)"], "", "contract"),
+        (["copy[1](p0, p1, 9, 64, enable_fp_fusion=True)"], "", "contract"),
+        (["copy[len('ab')](p0, p1, 9, 64)"], "", "contract"),
+        (["a = 99", *["a = a * a"] * 40], "", "contract"),
+        (["s = scratch('complex64', 8)"], "", "contract"),
+        (["copy[1, 70000](p0, p1, 9, 64)"], "", "grid"),
+        (["copy[1](p1, p0, 9, 64)"], "", "mutation"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_draft_out_of_form_is_refused(lines, top, rule):
+    with pytest.raises(Refusal) as refused:
+        read(*lines, top=top)
+    assert refused.value.rule == rule
+
+
+def test_the_agents_get_the_regions_with_the_most_left_to_gain():
+    a, b, both = region("a", 0, 1, 4.0), region("b", 1, 1, 3.0), region("ab", 0, 2, 7.0)
+    tuned, small = region("tuned", 2, 1, 9.0), region("small", 3, 1, 1.5)
+    other = region("other", 4, 1, 5.0)
+    capture = Capture(CARD, "", "", (a, b, both, tuned, small, other), time_ms=22.5)
+    winners = [Winner(tuned, None, None, baseline_ms=9.0, time_ms=1.1)]
+    assert model.choose(capture, capture.regions, winners) == [both, other]
+
+
+@pytest.mark.parametrize(
+    "warps, registers, shared, share",
+    [(4, 32, 0, 1), (1, 16, 0, 0.5), (8, 40, 0, 0.75), (4, 255, 0, 0.125), (4, 32, 100_000, 0.125)],
+)
+def test_occupancy_is_set_by_the_scarcest_resource(warps, registers, shared, share):
+    assert occupancy(Resources(warps, registers, 0, shared), CARD) == share
+
+
+def test_ncus_table_is_found_among_other_output():
+    output = """\
+==PROF== Connected to process 7
+a warning from the model
+"ID","Process ID","Kernel Name","Section Name","Metric Name","Metric Unit","Metric Value"
+"0","7","k","Command line profiler metrics","dram__bytes_read.sum","Mbyte","1,073.7"
+"0","7","k","Command line profiler metrics","dram__bytes_write.sum","","n/a"
+"1","7","k","Command line profiler metrics","lts__t_sector_hit_rate.pct","%","51.2"
+"""
+    assert counters.parse(output) == {
+        "k (0)": {"dram__bytes_read.sum": "1,073.7 Mbyte"},
+        "k (1)": {"lts__t_sector_hit_rate.pct": "51.2 %"},
+    }
+    assert counters.parse("==ERROR== ERR_NVGPUCTRPERM") == {}
