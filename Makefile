@@ -9,7 +9,7 @@ else
 TORCH ?= torch==2.13.0
 endif
 
-.PHONY: demo test lint
+.PHONY: llama-server demo test lint
 
 demo: .venv/.installed
 	$(BIN)/kernelopt demo
@@ -25,6 +25,18 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The agents against a real endpoint with a tiny model. It needs micromamba, and takes minutes.
+llama-server: .venv/.installed-dev .tools/llama/bin/llama-server .tools/smollm2.gguf
+	$(BIN)/pytest -s tests/llama/check.py
+
+.tools/llama/bin/llama-server:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.tools/llama --channel conda-forge 'llama.cpp=*=cpu*'
+
+.tools/smollm2.gguf: | .venv/.installed-dev
+	$(BIN)/pip install --quiet --upgrade --target .tools/gguf gguf huggingface-hub safetensors
+	PYTHONPATH=.tools/gguf $(BIN)/python tests/llama/convert.py $@.partial
+	mv $@.partial $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit("kernelopt needs Python 3.11 or newer: make PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'

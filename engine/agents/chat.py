@@ -9,8 +9,8 @@ from typing import Any
 from kernelopt.engine import codec
 
 DEFAULT_URL = "https://api.openai.com/v1"
-# On the low side for prose, and about right for generated kernels, which are full of digits.
-CHARACTERS_PER_TOKEN = 2.5
+# About SmolLM2's rate on Inductor's kernels, which are full of digits. Prose takes fewer tokens.
+CHARACTERS_PER_TOKEN = 2.2
 # A shorter key is a placeholder, such as "none", and blanking it would spoil the code.
 SHORTEST_SECRET = 8
 
