@@ -18,9 +18,6 @@ MAX_BYTES = 256 * 1024
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
 _DURATION_PART = r"(\d{1,9}(?:\.\d+)?) *([hms]) *"
-_COMMAND_SKIPPED = (
-    "this version records no commands: name the model instead, as model: FILE.py:FACTORY"
-)
 
 
 @dataclass(frozen=True)
@@ -114,6 +111,13 @@ def parse_model(text: str) -> Target:
     return Target(name=path + colon + factory, path=path, factory=factory or None)
 
 
+def command_target(command: str, otherwise: str = ".") -> Target:
+    """Its path is the script that it runs, so that only changes which reach that one name it."""
+    words = (word.partition("::")[0].strip("'\"") for word in command.split())
+    script = next((word for word in words if word.endswith(".py")), otherwise)
+    return Target(name=command, path=posixpath.normpath(script), commands=(command,))
+
+
 def _llm(value: Value) -> tuple[str | None, AgentSettings]:
     fields = value.fields(
         {
@@ -161,10 +165,7 @@ def _target(value: Value) -> Target:
 
 
 def _command(value: Value) -> Target:
-    """Its path is the script that it runs, so that only changes which reach that one name it."""
-    command = value.text()
-    script = next((word for word in command.split() if word.endswith(".py")), value.filename)
-    return Target(name=command, path=posixpath.normpath(script), skip_reason=_COMMAND_SKIPPED)
+    return command_target(value.text(), value.filename)
 
 
 def _compile_keywords(value: Value) -> dict[str, Any]:

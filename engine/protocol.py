@@ -13,7 +13,14 @@ VERSION = 1
 Reply = TypeVar("Reply")
 
 
+REQUESTS: "dict[str, type[Request[Any]]]" = {}
+
+
 class Request(Generic[Reply]):
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        REQUESTS[cls.__name__] = cls
+
     @classmethod
     def reply_type(cls) -> Any:
         return typing.get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
@@ -45,11 +52,22 @@ class Regenerate(Request[dict[str, LaunchPlan]]):
 
 
 @dataclass(frozen=True)
+class Home:
+    """How a command imported the user's files. Both fields are relative to the checkout."""
+
+    import_path: tuple[str, ...] = ()
+    script: str | None = None  # the file that ran as `__main__`
+
+
+@dataclass(frozen=True)
 class KernelJob:
     step: Step
     source: str | None = None  # a module's text, or
     path: str | None = None  # a file of the user's to import
     wants_resources: bool = False
+    # For a recorded launch. `path` is then in this checkout, and `source` is a version of it.
+    root: str | None = None
+    home: Home = Home()
 
 
 @dataclass(frozen=True)
@@ -155,6 +173,3 @@ class RunCandidateBare(Request[None]):
     reference: str
     candidate: str
     train: bool
-
-
-REQUESTS: dict[str, type[Request[Any]]] = {kind.__name__: kind for kind in Request.__subclasses__()}

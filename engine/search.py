@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from kernelopt.engine import codec, report
@@ -10,6 +11,8 @@ from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.clock import Clock
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.journal import Finished, Journal
+from kernelopt.engine.kernels.commands import Commands
+from kernelopt.engine.kernels.optimise import KernelOptimiser
 from kernelopt.engine.optimise import Optimised, Optimiser
 from kernelopt.engine.rundir import RunDirectory, patch_sha256, write_atomically
 from kernelopt.engine.summary import Summary
@@ -29,9 +32,13 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
     checkout = Checkout(Path(job.root).resolve())
     directory.write_job(job)
     journal = Journal(directory.journal)
-    journal.begin(_sources(job, checkout))
     results, environment = [], None
-    with open_workspace(checkout.root, job.host, clock) as workspace:
+    with (
+        open_workspace(checkout.root, job.host, clock) as workspace,
+        Commands(workspace) as commands,
+    ):
+        job = replace(job, targets=commands.expand(job.targets))
+        journal.begin(_sources(job, checkout, commands.files))
         for index, target in enumerate(job.targets):
             if (finished := journal.finished.get(target.name)) and finished.fits(checkout.patch):
                 done = Optimised(
@@ -40,7 +47,7 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
             else:
                 waiting = sum(not later.skip_reason for later in job.targets[index:])
                 with clock.limit(max(LEAST_TARGET_S, clock.left_s / max(1, waiting))):
-                    done = _optimise(workspace, job.settings, journal, checkout, target)
+                    done = _optimise(workspace, job.settings, journal, checkout, target, commands)
                 if done.result.is_final:
                     patches = checkout.patch, done.checkout.patch
                     journal.append(Finished.of(done.result, done.environment, *patches))
@@ -64,22 +71,30 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
 
 
 def _optimise(
-    workspace: Workspace, settings: Settings, journal: Journal, checkout: Checkout, target: Target
+    workspace: Workspace,
+    settings: Settings,
+    journal: Journal,
+    checkout: Checkout,
+    target: Target,
+    commands: Commands,
 ) -> Optimised:
     if target.skip_reason:
         return Optimised(Summary(target).result("skipped", target.skip_reason), checkout, None)
     if workspace.clock.left_s <= 0:
         reason = "the budget was spent on the targets before it"
         return Optimised(Summary(target).result("skipped", reason, 3), checkout, None)
+    if target.kind != "model" or target.is_command:
+        return KernelOptimiser(workspace, settings, journal, checkout, target, commands).run()
+    commands.rest()
     return Optimiser(workspace, settings, journal, checkout, target).run()
 
 
-def _sources(job: Job, checkout: Checkout) -> str:
+def _sources(job: Job, checkout: Checkout, launchers: list[str]) -> str:
     """What a journal is good for. Kernels need no place here: trials name their guards."""
     files = []
-    for target in job.targets:
+    for path in (*(target.path for target in job.targets), *launchers):
         with contextlib.suppress(BadInput):  # that target alone fails, when its turn comes
-            files.append(hashlib.sha256(checkout.read(target.path) or b"").hexdigest())
+            files.append(hashlib.sha256(checkout.read(path) or b"").hexdigest())
     return codec.digest([job.head_sha, job.targets, job.settings.min_speedup, files])
 
 

@@ -38,6 +38,7 @@ class Workspace:
         return {
             "TORCHINDUCTOR_CACHE_DIR": str(self.cache / "inductor"),
             "TRITON_CACHE_DIR": str(self.cache / "triton"),
+            "KERNELOPT_RECORDINGS": str(self.scratch / "recordings"),
             "PYTHONUNBUFFERED": "1",
         }
 

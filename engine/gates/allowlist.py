@@ -1,7 +1,7 @@
 """What source may contain: nothing but jit functions if generated, and no side doors if not."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from kernelopt.engine.gates.verdicts import Refusal
 
@@ -68,6 +68,19 @@ def check_generated(tree: ast.Module) -> None:
             _check_kernel_code(statement, known | local)
 
 
+def check_body(function: ast.FunctionDef, original: ast.FunctionDef) -> None:
+    """A new body for a user's kernel may also use whatever the old one does."""
+    ours, theirs = ((f.name, ast.dump(f.args), f.returns is None) for f in (function, original))
+    if ours != theirs or function.decorator_list or function.returns:
+        raise Refusal("contract", f"it must have {original.name}'s signature, and no decorator")
+    known = {n.id for n in _names(function) if isinstance(n.ctx, ast.Store)} | BUILTINS
+    known |= {a.arg for a in function.args.args}
+    inherited = (node for statement in original.body for node in ast.walk(statement))
+    used = {ast.unparse(node) for node in inherited if isinstance(node, (ast.Name, ast.Attribute))}
+    for statement in function.body:
+        _check_kernel_code(statement, known, used)
+
+
 def _check_signature(function: ast.FunctionDef) -> None:
     """Decorators, defaults and annotations run as plain Python when the file is imported."""
     signature = function.args
@@ -79,7 +92,9 @@ def _check_signature(function: ast.FunctionDef) -> None:
         raise _forbidden(function, "parameters must be plain, or marked tl.constexpr")
 
 
-def _check_kernel_code(node: ast.AST, known: set[str] | frozenset[str]) -> None:
+def _check_kernel_code(node: ast.AST, known: Collection[str], used: Collection[str] = ()) -> None:
+    if isinstance(node, (ast.Name, ast.Attribute)) and ast.unparse(node) in used:
+        return
     if isinstance(node, ast.stmt) and not isinstance(node, KERNEL_STATEMENTS):
         raise _forbidden(node, "this statement has no place in a kernel")
     if isinstance(node, ast.Name) and (node.id not in known or node.id in FORBIDDEN_BUILTINS):
@@ -91,7 +106,7 @@ def _check_kernel_code(node: ast.AST, known: set[str] | frozenset[str]) -> None:
         if not is_read or node.attr not in TENSOR_ATTRIBUTES:
             raise _forbidden(node, "this attribute has no place in a kernel")
     for child in ast.iter_child_nodes(node):
-        _check_kernel_code(child, known)
+        _check_kernel_code(child, known, used)
 
 
 def check_host_code(tree: ast.Module) -> None:

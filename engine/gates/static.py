@@ -140,6 +140,15 @@ def check_binaries(region: Region, binaries: Sequence[Binary], original: Sequenc
         raise _overflow(binaries[0], largest)
 
 
+def check_edited(binary: Binary, original: Binary) -> None:
+    """Raises `Refusal`. For a hand-written kernel, which is held to its own precision."""
+    _check_compiled(original)
+    _check_compiled(binary)
+    _check_precision(binary, "rounds to", binary.narrowings, {*original.narrowings, "f64"})
+    _check_precision(binary, "computes in", binary.arithmetic, {*original.arithmetic, "f32", "f64"})
+    _check_precision(binary, "multiplies in", binary.dots, {*original.dots, "f32", "f64"})
+
+
 def check_foreign(reference: Conduct, candidate: Conduct, binaries: Sequence[Binary]) -> None:
     """Raises `Refusal`. No type may be narrower than the narrowest that the reference uses."""
     used = [IR_TYPES.get(dtype, dtype) for dtype in reference.float_types]

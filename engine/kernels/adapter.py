@@ -27,8 +27,8 @@ class Adapter(Protocol):
     def render(self, source: str, edits: Mapping[Case, Edit], environment: Environment) -> str:
         """The file with each edit applied to its own case alone. This text is what is measured."""
 
-    def jobs(self, root: str, source: str, case: Case, edit: Edit | None) -> Sequence[KernelJob]:
-        """What the compiling worker should build of a rendered edit, or of the original."""
+    def jobs(self, study: "KernelStudy", edit: Edit | None) -> Sequence[KernelJob]:
+        """What the compiling worker should build of an edit, or of the original."""
 
     def check_binaries(self, edit: Edit, built: Sequence[Binary], before: Sequence[Binary]) -> None:
         """Gate 1, on what `jobs` gave. Raises `Refusal`."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from kernelopt.engine import codec
 from kernelopt.engine.plan import Step
+from kernelopt.engine.protocol import Home
 from kernelopt.engine.types import Kind, Target
 
 # On a GPU, a call with less data than this times the host, and not its kernel.
@@ -18,11 +19,12 @@ class Site:
 
     index: int  # among those of its function
     facts: tuple[tuple[str, str], ...]  # each argument's source, and the literal that it matched
-    grid_reads: tuple[str, ...] = ()  # the constants that a callable grid looked up
-    wrappers: int = 0  # how many autotuners and heuristics are around the jit function
-    supplied: tuple[str, ...] = ()  # the constants and options that those added
-    has_heuristics: bool = False
-    configs: tuple[dict[str, Any], ...] = ()  # the constants of each of an autotuner's configs
+    parameters: tuple[str, ...] = ()  # the kernel's
+    grid_reads: tuple[str, ...] | None = None  # what a callable grid looked up; None for a tuple
+    derived: tuple[str, ...] = ()  # the constants and options that heuristics set
+    without_tuner: str | None = None  # the kernel with its autotuner left out; {0} is the kernel
+    chosen: dict[str, Any] = field(default_factory=dict)  # the config that the autotuner picked
+    configs: tuple[dict[str, Any], ...] = ()  # the constants of each of its configs
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Launch:
     step: Step | None = None  # as Triton got it, after any autotuner had its say
     site: Site | None = None
     details: dict[str, Any] = field(default_factory=dict)  # for the kind's own use
+    was_tuning: bool = False  # it ran many times, which may have compounded an in-place update
     obstacle: str | None = None  # why it cannot be edited, and what to change
 
 
@@ -46,6 +49,7 @@ class Call:
     arguments: str  # their dtypes and shapes, in words
     nbytes: int
     launches: tuple[Launch, ...]
+    home: Home = field(default_factory=Home)
     obstacle: str | None = None  # why it cannot be replayed
 
 

@@ -10,6 +10,7 @@ from kernelopt.engine.report.summary import (
     OUTCOMES,
     counted,
     headline,
+    scope,
     speedup_range,
 )
 from kernelopt.engine.report.text import escape, fenced, printable, shorten
@@ -17,6 +18,10 @@ from kernelopt.engine.types import Environment, Result, TargetResult
 
 _CUT = "Parts of this report were left out for length. The run directory has the whole result."
 _DIFF_CUT = "The patch is too long to show here. It is `patch.diff` in the run directory."
+_UNDO = (
+    "Other shapes, GPUs or versions fall back to the compiler's kernels, as does "
+    "`KERNELOPT_DISABLE=1`."
+)
 _SEPARATOR = "\n\n"
 
 
@@ -68,9 +73,8 @@ def _size(text: str) -> int:
 def _parts(result: Result, patch_diff: str | None) -> Iterator[_Part]:
     targets = sorted(result.targets, key=lambda target: list(OUTCOMES).index(target.outcome))
     yield _Part(_Rank.VERDICT, f"**{headline(result)}**")
-    if result.improved:
-        undo = "Other shapes, GPUs or versions fall back to the compiler's kernels, as does"
-        yield _Part(_Rank.RUN, f"{ONLY_UNDER_COMPILE} {undo} `KERNELOPT_DISABLE=1`.")
+    for text in scope(result):
+        yield _Part(_Rank.RUN, f"{text} {_UNDO}" if text == ONLY_UNDER_COMPILE else text)
     for note in result.notes[: sections.MAX_ROWS]:
         yield _Part(_Rank.RUN, sections.prose(note))
     if len(targets) > 1:
@@ -88,7 +92,8 @@ def _overview(targets: list[TargetResult]) -> str:
         (t.name, OUTCOMES[t.outcome], speedup_range(t.cases) if t.outcome == "improved" else "")
         for t in targets
     ]
-    return sections.table(("Model", "Outcome", "Speedup"), rows)
+    are_models = all(target.kind == "model" for target in targets)
+    return sections.table(("Model" if are_models else "Target", "Outcome", "Speedup"), rows)
 
 
 def _target_parts(target: TargetResult) -> Iterator[_Part]:

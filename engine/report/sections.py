@@ -53,7 +53,7 @@ def opening(target: TargetResult) -> str:
 def times(target: TargetResult) -> str:
     after = "With replacements" if target.outcome == "improved" else "Candidate (not shipped)"
     return table(
-        ("Case", "torch.compile", after, "Speedup", "99% interval", "Noise"),
+        ("Case", _baseline(target), after, "Speedup", "99% interval", "Noise"),
         [
             (
                 case.case,
@@ -91,7 +91,7 @@ xychart-beta horizontal
 
 def accuracy(target: TargetResult) -> str:
     errors = table(
-        ("Output", "torch.compile", "Candidate"),
+        ("Output", _baseline(target), "Candidate"),
         [
             (each.output, f"{each.baseline_error:.2e}", f"{each.optimized_error:.2e}")
             for each in target.accuracy
@@ -155,6 +155,8 @@ def regions(target: TargetResult) -> str:
             for region in target.regions
         ],
     )
+    if target.kind != "model":
+        return folded(counted(len(target.regions), "recorded shape"), profile)
     return folded(f"{counted(len(target.regions), 'region')} of the compiler's kernels", profile)
 
 
@@ -165,6 +167,10 @@ def rejected(target: TargetResult) -> str:
     ]
     summary = counted(len(rows), "rejected candidate")
     return folded(summary, table(("Candidate", "Gate", "Rule", "Why"), rows))
+
+
+def _baseline(target: TargetResult) -> str:
+    return "torch.compile" if target.kind == "model" else "As it stood"
 
 
 def _titled(title: str, body: str) -> str:

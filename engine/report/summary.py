@@ -7,6 +7,10 @@ from kernelopt.engine.report.text import printable
 from kernelopt.engine.types import AgentsAccount, CaseTiming, Outcome, Result, TargetResult
 
 ONLY_UNDER_COMPILE = "Replacements act only under torch.compile; eager calls run as before."
+ONLY_AS_RECORDED = (
+    "A kernel's speedup is that of the function that launches it, and not of the whole command. "
+    "Other shapes, dtypes and GPUs run as before."
+)
 
 # In the order in which they matter to a reader.
 OUTCOMES: dict[Outcome, str] = {
@@ -30,20 +34,25 @@ def headline(result: Result) -> str:
     """It holds no text from the repository, so it is safe as a title, in Markdown and in a log."""
     counts = Counter(target.outcome for target in result.targets)
     present = [outcome for outcome in OUTCOMES if counts[outcome]]
+    kinds = {target.kind for target in result.targets}
+    noun = "model" if kinds == {"model"} else "target" if "model" in kinds else "kernel"
     if not present:
         return "No models to optimize"
     tally = ", ".join(
-        f"{counted(counts[outcome], 'model') if outcome == present[0] else counts[outcome]} "
+        f"{counted(counts[outcome], noun) if outcome == present[0] else counts[outcome]} "
         + OUTCOMES[outcome]
         for outcome in present
     )
     if result.improved:
         speedup = speedup_range(case for target in result.improved for case in target.cases)
-        return f"{speedup} faster than torch.compile: {tally}".lstrip()
+        has_edits = any(target.kind != "model" for target in result.improved)
+        return (
+            f"{speedup} faster than {'before' if has_edits else 'torch.compile'}: {tally}".lstrip()
+        )
     # "Could not run" is the verdict only when nothing else did.
     ran = [outcome for outcome in present if outcome not in ("failed", "skipped")]
     if not ran and present == ["failed"]:
-        return f"Could not run {counted(counts['failed'], 'model')}"
+        return f"Could not run {counted(counts['failed'], noun)}"
     return f"{_VERDICTS[(ran or present)[0]]}: {tally}"
 
 
@@ -51,10 +60,16 @@ def terminal(result: Result) -> str:
     lines = [headline(result)]
     for target in result.targets:
         lines += ["", *_terminal_target(target)]
-    notes = [*result.notes, *([ONLY_UNDER_COMPILE] if result.improved else [])]
+    notes = [*result.notes, *scope(result)]
     if notes:
         lines += ["", *notes]
     return printable("\n".join(lines))
+
+
+def scope(result: Result) -> list[str]:
+    """Where the gains hold."""
+    kinds = {target.kind for target in result.improved}
+    return [ONLY_UNDER_COMPILE] * ("model" in kinds) + [ONLY_AS_RECORDED] * bool(kinds - {"model"})
 
 
 def speedup_range(cases: Iterable[CaseTiming]) -> str:

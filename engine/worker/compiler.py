@@ -21,6 +21,7 @@ from kernelopt.engine import codec
 from kernelopt.engine.evidence import Binary, Resources
 from kernelopt.engine.protocol import Compile, KernelJob, Request
 from kernelopt.engine.worker.errors import describe
+from kernelopt.engine.worker.kernels import warmup
 from kernelopt.engine.worker.sources import import_file, kernel_file
 
 # A compile that takes many times as long as its peers is spilling, and would lose anyway.
@@ -69,7 +70,9 @@ class Compiler:
         return tuple(done[index] for index in range(len(jobs)))
 
     def _fork(self, job: KernelJob, capability: int) -> tuple[Any, Any]:
-        path = Path(job.path) if job.path else kernel_file(self._folder, job.source or "")
+        path = kernel_file(self._folder, job.source) if job.source else Path(job.path or "")
+        if job.root:
+            warmup.prepare(job)
         context = multiprocessing.get_context("fork")
         receiver, sender = context.Pipe(duplex=False)
         child = context.Process(target=_compile_in_child, args=(job, path, capability, sender))
@@ -106,14 +109,20 @@ def _receive(pipe: Any, job: KernelJob) -> Binary:
 
 def _compile_in_child(job: KernelJob, path: Path, capability: int, pipe: Connection) -> None:
     try:
-        module = import_file(path) if job.path else runtime.import_kernels(path)
-        function = _jit_function(module, job.step.kernel)
-        step = codec.encode(job.step)
-        step["constants"] = {name: _constant(value) for name, value in step["constants"].items()}
-        binary = _inspect(runtime.compile_step(function, step, capability), job)
+        binary = _inspect(_compile(job, path, capability), job)
     except Exception as error:  # noqa: BLE001 - the process boundary
         binary = Binary(job.step.kernel, describe(error))
     pipe.send_bytes(json.dumps(codec.encode(binary)).encode())
+
+
+def _compile(job: KernelJob, path: Path, capability: int) -> Any:
+    constants = {name: _constant(value) for name, value in job.step.constants.items()}
+    if job.root:
+        function = _jit_function(warmup.definitions(job, path), job.step.kernel)
+        return warmup.compile_as_launched(function, job.step, constants, capability)
+    module = import_file(path) if job.path else runtime.import_kernels(path)
+    step = {**codec.encode(job.step), "constants": constants}
+    return runtime.compile_step(_jit_function(module, job.step.kernel), step, capability)
 
 
 def _constant(value: object) -> object:

@@ -21,6 +21,9 @@ class Fenced:
     def flat(self, dtype: torch.dtype) -> Tensor:
         return flat(self.storage, dtype)
 
+    def mend(self) -> None:
+        self._arena[:CANARY_BYTES] = self._arena[-CANARY_BYTES:] = POISON
+
     @property
     def is_intact(self) -> bool:
         canaries = torch.cat([self._arena[:CANARY_BYTES], self._arena[-CANARY_BYTES:]])

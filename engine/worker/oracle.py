@@ -42,6 +42,11 @@ def widened(plan: LaunchPlan, written: Collection[str]) -> LaunchPlan | None:
     return LaunchPlan(ast.unparse(tree), steps)
 
 
+def widen(function: ast.FunctionDef) -> None:
+    """For a jit function that will be given float64 tensors."""
+    _Widen(set()).visit(function)
+
+
 def _expression(text: str) -> ast.expr:
     return ast.parse(text, mode="eval").body
 
@@ -51,7 +56,7 @@ class _Widen(ast.NodeTransformer):
         self._float_pointers = float_pointers
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        if ast.unparse(node) in ("tl.float32", "tl.float16", "tl.bfloat16"):
+        if node.attr in ("float32", "float16", "bfloat16"):
             return _expression("tl.float64")
         if node.attr == "sqrt_rn":  # this and div_rn take fp32 only
             return _expression("tl.sqrt")

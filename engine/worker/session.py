@@ -19,6 +19,7 @@ from kernelopt.engine.worker.errors import TooLarge
 from kernelopt.engine.worker.examine import Breached, examine
 from kernelopt.engine.worker.foreign import ForeignBench, build_candidate
 from kernelopt.engine.worker.inductor import Taps
+from kernelopt.engine.worker.kernels.session import KernelSession
 from kernelopt.engine.worker.model import ModelBench
 from kernelopt.engine.worker.patched import PatchedModel
 from kernelopt.engine.worker.replay import load_plan
@@ -33,6 +34,7 @@ class Session:
         self._captured: CapturedModel
         self._patched: PatchedModel | None = None
         self._model: ModelBench
+        self._kernels = KernelSession(folder)
         torch._dynamo.config.recompile_limit *= COMPILED_COPIES
         torch._dynamo.config.accumulated_recompile_limit *= COMPILED_COPIES
 
@@ -69,7 +71,7 @@ class Session:
                 return Examination(tuple(self._examine_model(seed, depth)))
             case protocol.TimeModel(seed):
                 return self._time_model(seed)
-        raise ValueError(f"this worker does not answer {type(request).__name__}")
+        return self._kernels.handle(request)
 
     def _capture(self, root: Path, target: Target) -> Capture:
         os.environ["KERNELOPT_DISABLE"] = "1"  # errors must not compound over pull requests

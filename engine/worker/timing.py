@@ -5,12 +5,13 @@ import random
 import statistics
 import time
 from dataclasses import replace
+from typing import Any, Protocol
 
 import torch
 
 from kernelopt.engine.evidence import Blocks
 from kernelopt.engine.worker import compare, device, inputs
-from kernelopt.engine.worker.model import ModelBench
+from kernelopt.engine.worker.examine import Subject
 
 ARMS = ("baseline", "second baseline", "candidate")
 # A block is one call of each arm: the host's speed wanders within milliseconds, so longer blocks
@@ -31,7 +32,18 @@ BUSY_PROBE_S = 0.03
 STALL_MS = 0.25  # another process's time slice is longer than this; a round trip is far shorter
 
 
-def time_arms(bench: ModelBench, seed: int) -> Blocks:
+class Timed(Subject, Protocol):
+    """A model, or a function that launches hand-written kernels."""
+
+    @property
+    def case(self) -> object: ...
+
+    def call(self, arm: str) -> Any: ...
+
+    def mark_changed(self) -> None: ...
+
+
+def time_arms(bench: Timed, seed: int) -> Blocks:
     chance = random.Random(seed)
     bench.draw(inputs.RECORDED, 0)
 
@@ -49,7 +61,7 @@ def time_arms(bench: ModelBench, seed: int) -> Blocks:
     return Blocks(str(bench.case), baseline, second, candidate, _floor_ms(bench, chance))
 
 
-def with_gpu_times(bench: ModelBench, blocks: Blocks, seed: int) -> Blocks:
+def with_gpu_times(bench: Timed, blocks: Blocks, seed: int) -> Blocks:
     chance = random.Random(seed)
     times: dict[str, list[float]] = {"baseline": [], "candidate": []}
     for _ in range(GPU_PAIRS):
@@ -61,7 +73,7 @@ def with_gpu_times(bench: ModelBench, blocks: Blocks, seed: int) -> Blocks:
     return replace(blocks, gpu_baseline=(*times["baseline"],), gpu_candidate=(*times["candidate"],))
 
 
-def _refresh(bench: ModelBench, chance: random.Random) -> None:
+def _refresh(bench: Timed, chance: random.Random) -> None:
     """New values in the same memory, so that no result can be remembered."""
     for it in bench.inputs:
         if it.role == "input" and it.is_drawn:
@@ -69,7 +81,7 @@ def _refresh(bench: ModelBench, chance: random.Random) -> None:
     bench.mark_changed()
 
 
-def _floor_ms(bench: ModelBench, chance: random.Random) -> float:
+def _floor_ms(bench: Timed, chance: random.Random) -> float:
     """Writing the new outputs, and reading the inputs that the baseline's outputs depend on."""
     bench.draw(inputs.RECORDED, 0)
     outputs = bench.run("baseline")
@@ -88,7 +100,7 @@ def _floor_ms(bench: ModelBench, chance: random.Random) -> float:
     return max(0.0, read + written - device.l2_bytes()) / bandwidth
 
 
-def _needed(bench: ModelBench, it: inputs.Input, chance: random.Random) -> bool:
+def _needed(bench: Timed, it: inputs.Input, chance: random.Random) -> bool:
     """Whether a NaN anywhere in the input shows in the output. An embedding table's does not."""
 
     def count_nans() -> int:

@@ -22,7 +22,7 @@ from kernelopt.engine.worker.workload import dtype_name
 
 MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot")
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-COMPILER_OPTIONS = ("num_warps", "num_stages", "enable_fp_fusion")
+COMPILER_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion")
 
 
 class _Watch(TorchDispatchMode):
@@ -96,7 +96,7 @@ class LaunchWatch:
                 self.autotuners += [] if kernel in self.autotuners else [kernel]
             elif not kwargs.get("warmup") and "triton_heuristics" not in kernel.fn.__globals__:
                 self.streams.add(device.stream())
-                launch = _describe(kernel.fn, args, kwargs)
+                launch = describe_launch(kernel.fn, args, kwargs)
                 self.launches[repr(launch)] = launch
                 if self._is_cautious and _may_be_fatal(launch):
                     return None
@@ -110,7 +110,14 @@ def _may_be_fatal(launch: ForeignLaunch) -> bool:
     return launch.largest_numel > static.INT32_LIMIT or any(size > most for size, most in grid)
 
 
-def _describe(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ForeignLaunch:
+def _text(value: object) -> str:
+    """What Triton may specialise on. Floats are left out, so that they make no new launch."""
+    if isinstance(value, Tensor):
+        return dtype_name(value.dtype)
+    return str(value) if isinstance(value, int) else ""
+
+
+def describe_launch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ForeignLaunch:
     signature = inspect.signature(function)
     bound = signature.bind(*args, **{k: v for k, v in kwargs.items() if k in signature.parameters})
     bound.apply_defaults()
@@ -126,7 +133,7 @@ def _describe(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> F
         else:
             address = value.data_ptr() if isinstance(value, Tensor) else value
             divisible = type(address) is int and address % 16 == 0
-            arguments.append(Argument(name, str(mangle_type(value)), "", divisible))
+            arguments.append(Argument(name, str(mangle_type(value)), _text(value), divisible))
     options = {name: kwargs[name] for name in COMPILER_OPTIONS if kwargs.get(name) is not None}
     step = Step(function.__qualname__, tuple(arguments), constants, (x, y, z), options)
     tensors = [value for value in bound.arguments.values() if isinstance(value, Tensor)]

@@ -51,6 +51,8 @@ class Workload:
     @property
     def description(self) -> str:
         origin = f"{self.target.factory or 'get_inputs'}() in {self.target.path}"
+        if self.target.commands:
+            origin = f"recorded from `{self.target.commands[0]}`"
         mode = "forward and backward" if self.target.train else "eval mode, no gradients"
         if len(self.cases) > 1:
             mode += "; one compiled model called on these in turn"
@@ -60,7 +62,8 @@ class Workload:
     def module_path(self) -> str:
         """The repo's file that defines the model, or the factory's if a library does."""
         file = Path(getattr(inspect.getmodule(type(self.module)), "__file__", None) or "/")
-        if file.is_relative_to(self.root) and "site-packages" not in file.parts:
+        is_ours = file.is_relative_to(self.root) and "site-packages" not in file.parts
+        if is_ours and not self.target.commands:
             return file.relative_to(self.root).as_posix()
         return self.target.path
 
@@ -176,6 +179,8 @@ def _children(value: Any) -> list[tuple[str, Any]]:
 
 def load(root: Path, target: Target) -> Workload:
     with blaming(root):
+        if target.commands:
+            return _recorded(root, target)
         file = import_file(root / target.path, root)
         if not device.has_gpu():
             _refuse_large(file, target)
@@ -188,6 +193,13 @@ def load(root: Path, target: Target) -> Workload:
         module.to(device.current()).train(target.train)
         moved = functools.cache(_to_device)  # the same tensor passed twice stays the same
         return Workload(root, target, file, module, [case.map(moved) for case in cases])
+
+
+def _recorded(root: Path, target: Target) -> Workload:
+    from kernelopt.engine.worker.kernels import compiled  # which builds on this module
+
+    file, module, cases = compiled.load(root, target, device.current().type)
+    return Workload(root, target, file, module, [Case(*case) for case in cases])
 
 
 def on_device(build: Callable[[], Any]) -> Any:

@@ -45,7 +45,7 @@ def test_every_key_is_read():
     options = {"max_autotune": True, "triton.max_tiles": 3, "layout": "auto"}
     assert pool == Target("bench/pool.py", "bench/pool.py", compile={"options": options})
     assert command.path == "benchmarks/bench_norm.py"
-    assert "records no commands" in command.skip_reason
+    assert command.is_command and command.commands == ("python benchmarks/bench_norm.py --fast",)
     assert parsed.settings == Settings(90, 1.1, "compete", "small")
     assert (parsed.skip_label, parsed.blocking) == ("no-gpu", True)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from kernelopt.engine.kernels.cases import Launch
+from kernelopt.engine.kernels.cases import Call, Launch
 
 if TYPE_CHECKING:
     from kernelopt.engine.worker.kernels.bench import CallBench
@@ -23,7 +23,6 @@ class Entry:
 
     file: Path
     function: str
-    module: str  # its `__module__`
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -31,6 +30,9 @@ class Entry:
 class Listener(Protocol):
     def place(self, file: str) -> str | None:
         """A file's path in the checkout, or None if it is not the user's."""
+
+    def given(self, arguments: object) -> None:
+        """What a kernel gets from its launching function, which may be more than that got."""
 
     def launch(self, caller: FrameType | Entry, run: Callable[[], tuple[Launch, Any]]) -> Any:
         """`run` makes the launch, and gives its description and its result."""
@@ -42,10 +44,10 @@ class Adapter(Protocol):
     def watch(self, listener: Listener) -> AbstractContextManager[object]:
         """Passes every launch of one of the user's kernels through the listener."""
 
-    def function(self, module: ModuleType, file: Path, name: str) -> Callable[..., Any]:
+    def function(self, module: ModuleType, file: Path, call: Call) -> Callable[..., Any]:
         """The launching function as `file`, a version of the module's own, defines it."""
 
-    def in_float64(self, folder: Path) -> AbstractContextManager[object]:
+    def in_float64(self, folder: Path, call: Call) -> AbstractContextManager[object]:
         """Makes kernels that are given float64 tensors compute in float64 throughout."""
 
     def answer(self, bench: "CallBench", question: dict[str, Any]) -> dict[str, Any]:

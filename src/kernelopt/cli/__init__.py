@@ -11,7 +11,7 @@ from kernelopt.engine.errors import KerneloptError
 
 COMMANDS = {
     "pr": "optimize the models that a change reaches, and make a follow-up branch",
-    "optimize": "search for faster kernels for one model",
+    "optimize": "search for faster kernels for one model, or for all that a command runs",
     "answer": "take a paused run's agents as far as they can go without the GPU",
     "verify": "put anyone's kernel through the four gates",
     "check": "do the committed replacements still apply, pass and win?",
@@ -39,7 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"kernelopt.cli.{name}")
             module.configure(command)
             command.set_defaults(run=module.run)
-    arguments = parser.parse_args(words)
+    # What follows `optimize --` is a command of the user's, with flags of its own.
+    end = words.index("--") if words[:1] == ["optimize"] and "--" in words else len(words)
+    arguments = parser.parse_args(words[:end], argparse.Namespace(command=words[end + 1 :]))
     # A cancelled job unwinds like Ctrl-C, so that workers and scratch folders are cleaned up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -1,6 +1,7 @@
-"""`kernelopt optimize FILE[:FACTORY]`: search for faster kernels for one model."""
+"""`kernelopt optimize`: search for faster kernels for one model, or for what a command runs."""
 
 import argparse
+import os
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,9 @@ from kernelopt.engine.types import Job, Target
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    what = parser.add_mutually_exclusive_group(required=True)
+    parser.usage = "%(prog)s [FLAGS] (FILE[:FACTORY] | --resume DIR | -- COMMAND…)"
+    parser.epilog = "After --, give a script or a pytest selection that runs your kernels."
+    what = parser.add_mutually_exclusive_group()
     what.add_argument(
         "model",
         nargs="?",
@@ -29,6 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if [arguments.model, arguments.resume, arguments.command or None].count(None) != 2:
+        raise BadInput("give one of FILE[:FACTORY], --resume DIR and -- COMMAND")
     if arguments.resume:
         directory = shared.resumed_run_directory(arguments)
         job = _resumed_job(directory, arguments)
@@ -40,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif arguments.root:
         raise BadInput("--root is for --resume")
     else:
-        job = _new_job(arguments)
+        job = _command_job(arguments) if arguments.command else _new_job(arguments)
         directory = shared.new_run_directory(arguments)
     shared.progress(f"run directory: {directory.path}")
     result = search.run(job, directory, shared.progress)
@@ -69,6 +74,37 @@ def _new_job(arguments: argparse.Namespace) -> Job:
     )
 
 
+def _command_job(arguments: argparse.Namespace) -> Job:
+    here, words = Path.cwd(), arguments.command
+    root = _command_root(here, words)
+    line = words[0] if len(words) == 1 else shlex.join(words)
+    if here != root:
+        line = f"cd {shlex.quote(os.path.relpath(here, root))} && {line}"
+    return Job(
+        root=str(root),
+        targets=(config.command_target(line),),
+        settings=shared.settings_from(arguments, config.load(root).settings),
+        host=shared.host_from(arguments),
+        reproduce=shlex.join(["kernelopt", "optimize", "--", *words]),
+    )
+
+
+def _command_root(here: Path, words: list[str]) -> Path:
+    """The script's repository, or else the one that we are in, or else the nearest folder."""
+    files = ((here / word.partition("::")[0]).resolve() for word in words)
+    script = next((file for file in files if file.suffix == ".py" and file.is_file()), None)
+    if repository := (script and _repository(script)) or _repository(here / "script.py"):
+        return repository
+    return project_root(script) if script and not script.is_relative_to(here) else here
+
+
+def _repository(file: Path) -> Path | None:
+    for folder in file.parents:
+        if (folder / ".git").exists() or any((folder / p).is_file() for p in config.CONFIG_PATHS):
+            return folder
+    return None
+
+
 def _resumed_job(directory: RunDirectory, arguments: argparse.Namespace) -> Job:
     job = directory.read_job()
     if arguments.root:
@@ -80,7 +116,5 @@ def _resumed_job(directory: RunDirectory, arguments: argparse.Namespace) -> Job:
 
 def project_root(file: Path) -> Path:
     """The repository around the file, or else the folder that its package is imported from."""
-    for folder in file.parents:
-        if (folder / ".git").exists() or any((folder / p).is_file() for p in config.CONFIG_PATHS):
-            return folder
-    return next(folder for folder in file.parents if not (folder / "__init__.py").is_file())
+    outside = (folder for folder in file.parents if not (folder / "__init__.py").is_file())
+    return _repository(file) or next(outside)

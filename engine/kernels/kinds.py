@@ -1,0 +1,7 @@
+"""The engine's adapter for each kind of hand-written kernel."""
+
+from kernelopt.engine.kernels.adapter import Adapter
+from kernelopt.engine.kernels.triton import TritonAdapter
+from kernelopt.engine.types import Kind
+
+ADAPTERS: dict[Kind, Adapter] = {"triton": TritonAdapter()}

@@ -1,0 +1,169 @@
+"""One hand-written kernel, from its recorded launches to a verdict."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.client import WorkerFailed
+from kernelopt.engine.clock import OutOfTime
+from kernelopt.engine.crew import target_capability
+from kernelopt.engine.errors import BadInput
+from kernelopt.engine.gates import static
+from kernelopt.engine.journal import Journal
+from kernelopt.engine.kernels.cases import TOY_BYTES, Case, Edit
+from kernelopt.engine.kernels.commands import Commands
+from kernelopt.engine.kernels.confirm import Confirmer
+from kernelopt.engine.kernels.kinds import ADAPTERS
+from kernelopt.engine.kernels.protocol import Replay, Reproduce
+from kernelopt.engine.kernels.study import Desk, KernelStudy, KernelWinner
+from kernelopt.engine.kernels.summary import KernelSummary
+from kernelopt.engine.optimise import Optimised
+from kernelopt.engine.rundir import Patch, check_patch_path
+from kernelopt.engine.types import Environment, Settings, Target, TargetResult
+from kernelopt.engine.workspace import Workspace
+
+MOST_CASES = 8  # the largest are searched
+LEAST_CASE_S = 10.0
+SEARCH_SHARE = 0.6  # of the time that is left; the gates get the rest
+
+
+class KernelOptimiser:
+    def __init__(
+        self,
+        workspace: Workspace,
+        settings: Settings,
+        journal: Journal,
+        checkout: Checkout,
+        target: Target,
+        commands: Commands,
+    ) -> None:
+        self._workspace, self._settings, self._journal = workspace, settings, journal
+        self._checkout, self._target, self._commands = checkout, target, commands
+        self._clock = workspace.clock
+        self._environment: Environment | None = None
+        self._summary = KernelSummary(target)
+
+    def run(self) -> Optimised:
+        started_s, summary = self._clock.elapsed_s, self._summary
+        try:
+            result = self._optimise()
+        except WorkerFailed as failure:
+            result = summary.result("failed", str(failure), 2 if failure.kind == "input" else 3)
+        except BadInput as error:
+            result = summary.result("failed", str(error), error.exit_code)
+        except OutOfTime as error:
+            result = summary.out_of_time(error)
+        result = replace(result, engine_s=self._clock.elapsed_s - started_s)
+        return Optimised(result, self._checkout, self._environment)
+
+    def _optimise(self) -> TargetResult:
+        target, summary, crew = self._target, self._summary, self._commands.crew
+        if not (recorded := self._recorded()):
+            return summary.never_ran()
+        environment = self._environment = self._commands.environment
+        summary.has_gpu = environment.gpu is not None
+        shared = (self._workspace, crew, self._journal, self._settings, environment)
+        desk = Desk(*shared, target, ADAPTERS[target.kind])
+        winners = self._search(desk, recorded)
+        if not summary.studies:
+            return summary.nothing_searchable()
+        if not winners:
+            return summary.without_winners()
+        patched = self._checkout.patched(self._patch(desk, winners))
+        try:
+            cases = [study.case for study in summary.studies]
+            confirmation = Confirmer(desk, self._checkout, patched).run(winners, cases)
+        finally:
+            crew.confirmer.close()  # the next kernel gets a fresh one
+        first_gate = static.passed(target_capability(environment))
+        result = summary.with_winners(winners, first_gate, confirmation)
+        if result.outcome == "improved":
+            self._checkout = patched
+        return result
+
+    def _recorded(self) -> list[Case]:
+        """Largest first. A command that fails matters only if no other runs the kernel."""
+        target, cases, failures = self._target, {}, []
+        wanted = (target.kind, target.path, target.symbol)
+        for command in target.commands:
+            try:
+                calls = self._commands.recording(command).calls
+            except (WorkerFailed, OutOfTime) as error:
+                failures.append(error)
+                continue
+            for call in sorted(calls, key=lambda call: not call.obstacle):
+                for launch in call.launches:
+                    if (launch.kind, launch.path, launch.kernel) == wanted:
+                        cases[Case(call, launch).id] = Case(call, launch)
+        if failures and not cases:
+            raise failures[0]
+        return sorted(cases.values(), key=lambda case: -case.call.nbytes)
+
+    def _search(self, desk: Desk, recorded: Sequence[Case]) -> list[KernelWinner]:
+        clock, summary, winners = self._clock, self._summary, []
+        searchable = []
+        for case in recorded:
+            if obstacle := self._obstacle(case):
+                summary.left_out.append(obstacle)
+            else:
+                searchable.append(case)
+        if searchable[MOST_CASES:]:
+            summary.left_out.append(f"only its {MOST_CASES} largest shapes are searched")
+        deadline_s = clock.left_s * (1 - SEARCH_SHARE)
+        for index, case in enumerate(cases := searchable[:MOST_CASES]):
+            if summary.studies and clock.left_s <= deadline_s:
+                summary.left_out.append("the budget did not reach its smaller shapes")
+                break
+            desk.crew.confirmer.start()
+            if summary.has_gpu:
+                desk.crew.sanitizer.start()
+            clock.say(f"searching {case.launch.kernel} in {case} ({index + 1}/{len(cases)})")
+            if departure := self._departure(desk, case):
+                summary.left_out.append(f"{case.call.function} cannot be replayed: {departure}")
+                continue
+            seconds = max(LEAST_CASE_S, (clock.left_s - deadline_s) / (len(cases) - index))
+            study = KernelStudy(desk, case, self._source(case.call.path), seconds)
+            summary.studies.append(study)
+            study.run()
+            if winner := study.winner():
+                winners.append(winner)
+        return winners
+
+    def _obstacle(self, case: Case) -> str | None:
+        if obstacle := case.call.obstacle or case.launch.obstacle:
+            return obstacle
+        if self._summary.has_gpu and case.call.nbytes < TOY_BYTES:
+            return (
+                f"it was not exercised at a realistic size, only as {case}. Have a command call it "
+                f"with the shapes of production, on {TOY_BYTES >> 20} MiB of tensors or more"
+            )
+        try:
+            check_patch_path(case.call.path)
+            self._source(case.call.path)
+        except (BadInput, UnicodeDecodeError) as error:
+            return f"{case.call.path} cannot be edited ({error})"
+        return None
+
+    def _departure(self, desk: Desk, case: Case) -> str | None:
+        replay = Replay(str(self._workspace.root), case.call, case.launch.kind, None, None)
+        try:
+            return desk.crew.runner.ask(Reproduce(replay))
+        except WorkerFailed as failure:
+            if failure.kind != "input":
+                raise
+            return str(failure)
+
+    def _source(self, path: str) -> str:
+        if (self._checkout.root / path).resolve() != self._checkout.root / path:
+            raise BadInput("it is reached through a link")
+        return (self._checkout.read(path) or b"").decode()
+
+    def _patch(self, desk: Desk, winners: Sequence[KernelWinner]) -> Patch:
+        by_file: dict[str, dict[Case, Edit]] = defaultdict(dict)
+        for winner in winners:
+            by_file[winner.case.call.path][winner.case] = winner.edit
+        return {
+            path: desk.adapter.render(self._source(path), edits, desk.environment).encode()
+            for path, edits in by_file.items()
+        }

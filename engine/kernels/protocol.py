@@ -1,0 +1,73 @@
+"""The requests that a worker answers about hand-written kernels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kernelopt.engine.evidence import Examination, Screening, Timings
+from kernelopt.engine.kernels.cases import Call, Launch, Recording
+from kernelopt.engine.protocol import Request
+from kernelopt.engine.types import Kind
+
+
+@dataclass(frozen=True)
+class Record(Request[Recording]):
+    root: str
+    command: str
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A recorded call, and two versions of its function's file. None is the one in `root`."""
+
+    root: str
+    call: Call
+    kind: Kind
+    baseline: str | None
+    candidate: str | None
+
+
+@dataclass(frozen=True)
+class Reproduce(Request[str | None]):
+    """Call the original. Answers with the way in which it departs from the recording, if any."""
+
+    replay: Replay
+
+
+@dataclass(frozen=True)
+class ScreenEdit(Request[Screening]):
+    replay: Replay
+
+
+@dataclass(frozen=True)
+class ListLaunches(Request[tuple[Launch, ...]]):
+    """Those of the candidate."""
+
+    replay: Replay
+
+
+@dataclass(frozen=True)
+class ExamineEdit(Request[Examination]):
+    replay: Replay
+    seed: int
+    hard: bool  # the inputs of gate 2, or else those of gate 3
+
+
+@dataclass(frozen=True)
+class RunEditBare(Request[None]):
+    """Call the candidate once, with no canaries, for compute-sanitizer to watch."""
+
+    replay: Replay
+
+
+@dataclass(frozen=True)
+class TimeEdit(Request[Timings]):
+    replay: Replay
+    seed: int
+
+
+@dataclass(frozen=True)
+class Ask(Request[dict[str, Any]]):
+    """A proposer's question to the worker's adapter for its kind."""
+
+    replay: Replay
+    question: dict[str, Any]

@@ -1,0 +1,204 @@
+"""The search for one case of a kernel: what proposers see, and gates 1 and 2 for their edits."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from kernelopt.engine import codec
+from kernelopt.engine.client import WorkerFailed
+from kernelopt.engine.confirm import casualty
+from kernelopt.engine.crew import COMPILE_TIMEOUT_S, Crew, fresh_seed
+from kernelopt.engine.evaluate import EXAMINE_TIMEOUT_S, SCREEN_TIMEOUT_S
+from kernelopt.engine.evidence import Binary
+from kernelopt.engine.gates import correctness, numeric
+from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.journal import Journal, Stage, Trial
+from kernelopt.engine.kernels.adapter import Adapter
+from kernelopt.engine.kernels.cases import Case, Edit
+from kernelopt.engine.kernels.protocol import Ask, ExamineEdit, Replay, RunEditBare, ScreenEdit
+from kernelopt.engine.protocol import KernelJob
+from kernelopt.engine.study import LEAST_SPEEDUP, MOST_FINALISTS
+from kernelopt.engine.types import Environment, Settings, Target
+from kernelopt.engine.workspace import Workspace
+
+ORIGINAL = Edit("author", "the code as it stands")
+
+
+@dataclass(frozen=True)
+class Desk:
+    """What all the studies of one kernel share."""
+
+    workspace: Workspace
+    crew: Crew
+    journal: Journal
+    settings: Settings
+    environment: Environment
+    target: Target
+    adapter: Adapter
+
+
+@dataclass(frozen=True)
+class KernelWinner:
+    """An edit that passed gates 1 and 2."""
+
+    case: Case
+    edit: Edit
+    examined: Trial
+    baseline_ms: float = 0.0  # both stay 0 without a GPU
+    time_ms: float = 0.0
+
+
+class KernelStudy:
+    def __init__(self, desk: Desk, case: Case, source: str, seconds: float) -> None:
+        self.desk, self.case, self.source = desk, case, source
+        self.environment, self.settings = desk.environment, desk.settings
+        self.memory = desk.workspace.memory
+        self.has_gpu = desk.environment.gpu is not None
+        self.notes: list[str] = []
+        self.trials: dict[tuple[str, Stage], Trial] = {}
+        self._deadline = time.monotonic() + seconds
+        self._edits: dict[str, Edit] = {}
+        self._rendered: dict[str, str] = {ORIGINAL.id: source}
+
+    def time_left_s(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def was_tried(self, edit: Edit) -> bool:
+        return (edit.id, "screen") in self.trials
+
+    def trial(self, edit: Edit) -> Trial | None:
+        return self.trials.get((edit.id, "screen"))
+
+    def ranking(self) -> list[tuple[Edit, float]]:
+        """Those that came through the screen: fastest first, or latest first without a GPU."""
+        tried = ((edit, self.trial(edit)) for edit in reversed(self._edits.values()))
+        timed = [(edit, t.time_ms or 0.0) for edit, t in tried if t and not t.verdict]
+        return sorted(timed, key=lambda pair: pair[1])
+
+    def note(self, sentence: str) -> None:
+        self.notes.append(sentence)
+
+    def ask(self, question: dict[str, Any], timeout_s: float | None = None) -> dict[str, Any]:
+        """May raise `WorkerFailed`."""
+        return self.desk.crew.runner.ask(Ask(self._replay(ORIGINAL), question), timeout_s)
+
+    def rendered(self, edit: Edit) -> str:
+        """The user's file with this edit alone."""
+        if edit.id not in self._rendered:
+            text = self.desk.adapter.render(self.source, {self.case: edit}, self.environment)
+            self._rendered[edit.id] = text
+        return self._rendered[edit.id]
+
+    def compile(self, jobs: Sequence[KernelJob]) -> tuple[Binary, ...]:
+        timeout_s = min(COMPILE_TIMEOUT_S, max(self.time_left_s(), 5.0))
+        return self.desk.crew.compile(jobs, self.environment, timeout_s, drop_stragglers=True)
+
+    @cached_property
+    def baseline_ms(self) -> float | None:
+        """The GPU's time for the function as it stands, measured as the edits' is."""
+        if trial := self._recall(ORIGINAL, "screen"):
+            return trial.time_ms
+        screening = self.desk.crew.runner.ask(ScreenEdit(self._replay(ORIGINAL)))
+        return self._record(ORIGINAL, "screen", time_ms=screening.time_ms).time_ms
+
+    def run(self) -> None:
+        _ = self.baseline_ms  # first, so that no candidate's timeout covers the baseline's tuning
+        for proposer in self.desk.adapter.proposers:
+            batches = proposer(self)
+            while self.time_left_s() > 0 and (batch := next(batches, None)) is not None:
+                self.screen(batch)
+
+    def screen(self, edits: Sequence[Edit]) -> None:
+        """Gate 1, a cheap look at the outputs, and a time that serves only to rank."""
+        adapter, admitted = self.desk.adapter, []
+        for edit in {edit.id: edit for edit in edits if not self.was_tried(edit)}.values():
+            self._edits[edit.id] = edit
+            try:
+                if not self._recall(edit, "screen"):
+                    adapter.check(self.source, self.case, edit)
+                    admitted.append((edit, adapter.jobs(self, edit)))
+            except Refusal as refusal:
+                self._record(edit, "screen", verdict=refusal.verdict("static"))
+        if not admitted:
+            return
+        before = self._original_binaries
+        built = iter(self.compile([job for _, jobs in admitted for job in jobs]))
+        for edit, jobs in admitted:
+            if self.time_left_s() <= 0:
+                return
+            try:
+                adapter.check_binaries(edit, [next(built) for _ in jobs], before)
+            except Refusal as refusal:
+                self._record(edit, "screen", verdict=refusal.verdict("static"))
+            else:
+                self._run_once(edit)
+
+    def examine(self, edit: Edit) -> Trial:
+        """Gate 2, for an edit that came through the screen."""
+        if trial := self._recall(edit, "gates"):
+            return trial
+        crew, replay = self.desk.crew, self._replay(edit)
+        try:
+            examination = crew.runner.ask(
+                ExamineEdit(replay, fresh_seed(), True), EXAMINE_TIMEOUT_S
+            )
+        except WorkerFailed as failure:
+            return self._record(edit, "gates", verdict=casualty("correctness", failure))
+        verdict = correctness.judge(examination, generated=False)
+        if verdict.passed and self.has_gpu:
+            verdict = crew.sanitizer.confirm(verdict, RunEditBare(replay))
+        accuracy = numeric.accuracy([examination])
+        return self._record(edit, "gates", verdict=verdict, accuracy=accuracy)
+
+    def winner(self) -> KernelWinner | None:
+        """The fastest edit that passes gate 2."""
+        baseline_ms = self.baseline_ms or 0.0
+        least = max(LEAST_SPEEDUP, self.settings.min_speedup)
+        for edit, time_ms in self.ranking()[:MOST_FINALISTS]:
+            if self.has_gpu and baseline_ms < least * time_ms:
+                break
+            self.desk.workspace.clock.say(f"checking {edit.description} (gate 2)")
+            trial = self.examine(edit)
+            if trial.verdict and trial.verdict.passed:
+                return KernelWinner(self.case, edit, trial, baseline_ms, time_ms)
+        return None
+
+    @cached_property
+    def _original_binaries(self) -> tuple[Binary, ...]:
+        return self.desk.crew.compile(self.desk.adapter.jobs(self, None), self.environment)
+
+    def _run_once(self, edit: Edit) -> None:
+        timeout_s = SCREEN_TIMEOUT_S + (self.baseline_ms or 0.0)  # a thousand times its own time
+        try:
+            screening = self.desk.crew.runner.ask(ScreenEdit(self._replay(edit)), timeout_s)
+        except WorkerFailed as failure:
+            self._record(edit, "screen", verdict=casualty("correctness", failure))
+            return
+        verdict = correctness.screen(screening)
+        self._record(
+            edit, "screen", verdict=verdict, time_ms=None if verdict else screening.time_ms
+        )
+
+    def _replay(self, edit: Edit) -> Replay:
+        root, case = str(self.desk.workspace.root), self.case
+        return Replay(root, case.call, case.launch.kind, self.source, self.rendered(edit))
+
+    def _key(self, edit: Edit) -> str:
+        """A trial holds only for the text that it was made on."""
+        return codec.digest([self.source, self.environment.gpu, edit.id])
+
+    def _recall(self, edit: Edit, stage: Stage) -> Trial | None:
+        desk = self.desk
+        if trial := desk.journal.trial(desk.target.name, self.case.id, self._key(edit), stage):
+            self.trials[edit.id, stage] = trial
+        return trial
+
+    def _record(self, edit: Edit, stage: Stage, **found: Any) -> Trial:
+        origin = (self._key(edit), stage, edit.proposer, edit.description)
+        trial = self.trials[edit.id, stage] = Trial(
+            self.desk.target.name, self.case.id, *origin, **found
+        )
+        self.desk.journal.append(trial)
+        return trial

@@ -1,0 +1,63 @@
+"""Finds functions and launches in a user's file. The worker uses it too, so both count alike."""
+
+import ast
+from collections.abc import Iterator
+
+# Calls that read a size or convert a number, so that a guard may make them a second time.
+PLAIN_CALLS = {
+    *("abs", "bool", "cdiv", "dim", "element_size", "float", "int", "is_contiguous"),
+    *("len", "max", "min", "next_power_of_2", "numel", "size", "stride", "tuple"),
+}
+_SIDE_EFFECTS = (ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom, ast.GeneratorExp, ast.Lambda)
+
+
+def functions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.FunctionDef]]:
+    """By qualified name, all that are not inside another function."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.FunctionDef):
+            yield prefix + child.name, child
+        elif isinstance(child, ast.ClassDef):
+            yield from functions(child, f"{prefix}{child.name}.")
+        elif isinstance(child, (ast.If, ast.Try, ast.ExceptHandler, ast.With)):
+            yield from functions(child, prefix)
+
+
+def function(tree: ast.Module, name: str) -> ast.FunctionDef | None:
+    """None unless exactly one has that name."""
+    found = [node for qualified, node in functions(tree) if qualified == name]
+    return found[0] if len(found) == 1 else None
+
+
+def first_line(node: ast.stmt) -> int:
+    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+
+
+def launches(node: ast.AST) -> list[ast.Call]:
+    """Every `kernel[grid](…)`, in the order of the text. No edit adds or removes one."""
+    calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
+    found = [call for call in calls if isinstance(call.func, ast.Subscript)]
+    return sorted(found, key=lambda call: (call.lineno, call.col_offset))
+
+
+def parts(launch: ast.Call) -> tuple[ast.expr, ast.expr]:
+    """The kernel and the grid."""
+    assert isinstance(launch.func, ast.Subscript)
+    return launch.func.value, launch.func.slice
+
+
+def callee(call: ast.Call) -> str:
+    """The last part of its name, which is the same under any import."""
+    return ast.unparse(call.func).rpartition(".")[2]
+
+
+def names(node: ast.AST) -> set[str]:
+    return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def is_plain(expression: ast.expr) -> bool:
+    """Whether evaluating it twice is cheap and changes nothing."""
+    return not any(
+        isinstance(node, _SIDE_EFFECTS)
+        or (isinstance(node, ast.Call) and callee(node) not in PLAIN_CALLS)
+        for node in ast.walk(expression)
+    )

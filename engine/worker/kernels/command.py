@@ -1,0 +1,71 @@
+"""Runs a user's command with a recorder in each of its Python processes."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import kernelopt
+from kernelopt.engine import codec
+from kernelopt.engine.kernels.cases import Call, Recording
+from kernelopt.engine.types import Target
+from kernelopt.engine.worker.errors import UserCodeError
+from kernelopt.engine.worker.kernels import store
+
+STARTUP = Path(kernelopt.__file__).parent / "engine" / "worker" / "kernels" / "startup"
+SHOWN_BYTES = 1500
+
+
+def record(root: Path, command: str) -> Recording:
+    """Each command runs once in a run, whichever worker is asked."""
+    folder = store.folder() / codec.digest(command)
+    if not (folder / "done").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        _run(root, command, folder)
+        (folder / "done").touch()
+    calls = [codec.decode(Call, json.loads(f.read_bytes())) for f in _in_order(folder, "*.call")]
+    models = [
+        codec.decode(Target, json.loads(f.read_bytes())) for f in _in_order(folder, "*.model")
+    ]
+    return Recording(tuple(calls), tuple({model.name: model for model in models}.values()))
+
+
+def _in_order(folder: Path, pattern: str) -> list[Path]:
+    return sorted(folder.glob(pattern), key=lambda file: (file.stat().st_mtime_ns, file.name))
+
+
+def _run(root: Path, command: str, folder: Path) -> None:
+    log = folder / "output"
+    with log.open("wb") as output:
+        status = subprocess.call(
+            command,
+            shell=True,
+            cwd=root,
+            env=_environment(root, command, folder),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+    if status:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - SHOWN_BYTES))
+            tail = file.read().decode(errors="replace").strip()
+        raise UserCodeError(f"`{command}` ended with exit status {status}\n{tail}".strip())
+
+
+def _environment(root: Path, command: str, folder: Path) -> dict[str, str]:
+    env = dict(os.environ)
+    # The checkout comes before an installed copy of the same package.
+    paths = [str(path) for path in (STARTUP, root / "src", root) if path.is_dir()]
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, env.get("PYTHONPATH")]))
+    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
+    env["PYTEST_ADDOPTS"] = f"{env.get('PYTEST_ADDOPTS', '')} -o cache_dir={folder / 'pytest'}"
+    if "PYTHONPYCACHEPREFIX" not in env:
+        env["PYTHONDONTWRITEBYTECODE"] = "1"
+    return env | {
+        "KERNELOPT_DISABLE": "1",
+        "KERNELOPT_RECORD_ROOT": str(root),
+        "KERNELOPT_RECORD_INTO": str(folder),
+        "KERNELOPT_RECORD_COMMAND": command,
+    }

@@ -1,0 +1,177 @@
+"""What a worker does for each request about a hand-written kernel."""
+
+import functools
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelopt.engine.evidence import Breach, Examination, Screening, Timings
+from kernelopt.engine.gates.correctness import LOOSEST_SCREEN_LIMIT
+from kernelopt.engine.kernels import protocol
+from kernelopt.engine.kernels.cases import Launch
+from kernelopt.engine.kernels.protocol import Replay
+from kernelopt.engine.protocol import Request
+from kernelopt.engine.worker import compare, device, inputs, timing
+from kernelopt.engine.worker.errors import blaming
+from kernelopt.engine.worker.examine import Arm, Breached, examine
+from kernelopt.engine.worker.kernels import adapter, command, store
+from kernelopt.engine.worker.kernels.bench import CallBench
+from kernelopt.engine.worker.memory import checksum
+from kernelopt.engine.worker.workload import dtype_name
+
+SCREEN_CALLS = 9
+
+
+class KernelSession:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._held: CallBench | None = None  # one at a time: its inputs may fill the card
+        self._expected: tuple[object, dict[str, tuple[str, Tensor]]] = (None, {})
+
+    def handle(self, request: Request[Any]) -> Any:
+        with torch.enable_grad():  # a replay changes the mode, and this restores it
+            return self._handle(request)
+
+    def _handle(self, request: Request[Any]) -> Any:
+        match request:
+            case protocol.Record(root, line):
+                return command.record(Path(root), line)
+            case protocol.Reproduce(replay):
+                return _departure(self._bench(replay))
+            case protocol.ScreenEdit(replay):
+                return self._screen(self._bench(replay))
+            case protocol.ListLaunches(replay):
+                bench = self._bench(replay)
+                with bench.watching() as watcher, blaming(bench.root):
+                    bench.call("candidate")
+                return tuple(watcher.launches)
+            case protocol.ExamineEdit(replay, seed, hard):
+                bench = _warmed(self._bench(replay))
+                distributions = inputs.HARD if hard else inputs.ORDINARY
+                return Examination(tuple(examine(bench, distributions, seed)))
+            case protocol.RunEditBare(replay):
+                bench = self._bench(replay)
+                bench.bare_arguments().call(bench.arms["candidate"])
+                self._held = None  # its recorded values may have been overwritten
+                return None
+            case protocol.TimeEdit(replay, seed):
+                return _time(_warmed(self._bench(replay)), seed)
+            case protocol.Ask(replay, question):
+                return adapter.load(replay.kind).answer(self._bench(replay), question)
+        raise ValueError(f"this worker does not answer {type(request).__name__}")
+
+    def _bench(self, replay: Replay) -> CallBench:
+        if self._held is None or self._held.recorded.id != replay.call.id:
+            self._held, self._expected = None, (None, {})
+            torch.cuda.empty_cache()
+            self._held = CallBench(Path(replay.root), replay.call, replay.kind, self._folder)
+        bench = self._held
+        bench.arms["baseline"] = bench.arms["second baseline"] = bench.load(replay.baseline)
+        bench.arms["candidate"] = bench.load(replay.candidate)
+        for it in bench.inputs:  # one candidate's stray write must not be charged to the next
+            it.fenced.mend()
+        bench.draw(inputs.RECORDED, 0)
+        return bench
+
+    def _screen(self, bench: CallBench) -> Screening:
+        try:
+            if self._expected[0] is not bench.arms["baseline"]:
+                self._expected = (bench.arms["baseline"], _sampled(_warmed(bench), "baseline"))
+            found = _sampled(_warmed(bench), "candidate")
+        except Breached as breached:
+            return Screening({}, breached.breach, None)
+        differences: dict[str, float] = {}
+        for name, (dtype, expected) in self._expected[1].items():
+            if name not in found or found[name][1].shape != expected.shape:
+                return Screening({}, Breach("layout", f"{name} is not as the baseline's"), None)
+            distance = _distance(found[name][1], expected)
+            differences[dtype] = max(differences.get(dtype, 0.0), distance)
+        return Screening(differences, None, _gpu_ms(bench) if device.has_gpu() else None)
+
+
+def _warmed(bench: CallBench) -> CallBench:
+    """An autotuner's first call is not like its others."""
+    for arm in ("baseline", "candidate"):
+        if (function := bench.arms[arm]) not in bench.warm:
+            bench.draw(inputs.RECORDED, 0)
+            with blaming(bench.root):
+                bench.call(arm)
+            bench.warm.append(function)
+    return bench
+
+
+def _sampled(bench: CallBench, arm: Arm) -> dict[str, tuple[str, Tensor]]:
+    bench.draw(inputs.RECORDED, 0)
+    tensors = bench.run(arm) | {it.name: it.values for it in bench.inputs}
+    for it in bench.inputs:
+        if not it.fenced.is_intact:
+            raise Breached("bounds", f"it writes outside {it.name}")
+    return {
+        name: (dtype_name(tensor.dtype), compare.sample(tensor))
+        for name, tensor in tensors.items()
+        if tensor.dtype in inputs.DRAWN_TYPES
+    }
+
+
+def _distance(found: Tensor, expected: Tensor) -> float:
+    """Relative rms, over the places where `expected` is finite."""
+    places = expected.isfinite()
+    if not bool(found[places].isfinite().all()):
+        return float("inf")
+    return compare.rms(found[places] - expected[places]) / (compare.rms(expected) or 1.0)
+
+
+def _gpu_ms(bench: CallBench) -> float:
+    times = []
+    for _ in range(SCREEN_CALLS):
+        bench.draw(inputs.RECORDED, 0)
+        device.flush_l2()
+        torch.cuda._sleep(timing.HOST_HEAD_START_CYCLES)
+        times.append(device.gpu_ms(functools.partial(bench.call, "candidate")))
+    return statistics.median(times)
+
+
+def _time(bench: CallBench, seed: int) -> Timings:
+    busy = timing.busy_share()
+    blocks = timing.time_arms(bench, seed)
+    bench.draw(inputs.RECORDED, 0)
+    return Timings((timing.with_gpu_times(bench, blocks, seed),), max(busy, timing.busy_share()))
+
+
+def _departure(bench: CallBench) -> str | None:
+    call = bench.recorded
+    _warmed(bench).draw(inputs.RECORDED, 0)
+    with bench.watching() as first:
+        try:
+            outputs = bench.run("baseline")
+        except Breached as breached:
+            return breached.breach.detail
+    if not {*map(_identity, call.launches)} <= {*map(_identity, first.launches)}:
+        return "it makes other launches, so it depends on more than its arguments"
+    if not any(launch.was_tuning for launch in call.launches):
+        recorded = torch.load(store.folder() / f"{call.id}.outputs")
+        for name, expected in recorded.items():
+            found = compare.sample(outputs[name]).cpu() if name in outputs else expected[:0]
+            if found.shape != expected.shape or _distance(expected, found) > LOOSEST_SCREEN_LIMIT:
+                return f"its {name} is different, so it depends on more than its arguments"
+    del outputs
+    return _hidden_state(bench, first.memory)
+
+
+def _identity(launch: Launch) -> object:
+    return launch.kernel, launch.site and (launch.site.index, launch.site.facts)
+
+
+def _hidden_state(bench: CallBench, earlier: dict[int, Tensor]) -> str | None:
+    """No gate would see what a kernel writes to a tensor that outlives the call."""
+    arguments = {it.values.data_ptr() for it in bench.inputs}
+    before = {place: checksum(data) for place, data in earlier.items() if place not in arguments}
+    bench.draw(inputs.JITTERED, 0)
+    with blaming(bench.root):
+        bench.call("baseline")
+    if all(torch.equal(sums, checksum(earlier[place])) for place, sums in before.items()):
+        return None
+    return "a kernel writes to a tensor that is neither an argument nor made in the call"

@@ -1,0 +1,47 @@
+"""Compiles a recorded launch as Triton itself would, so that the launch finds it in the cache."""
+
+import contextlib
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kernelopt.engine.plan import Argument, Step
+from kernelopt.engine.protocol import KernelJob
+from kernelopt.engine.worker.errors import UserCodeError, blaming
+from kernelopt.engine.worker.kernels import variants
+
+
+def prepare(job: KernelJob) -> None:
+    """Imports once, before forking. An error shows again in the fork, which reports it."""
+    root = Path(job.root or "")
+    with contextlib.suppress(UserCodeError), blaming(root):
+        variants.load(root, job.path or "", job.home)
+
+
+def definitions(job: KernelJob, file: Path) -> object:
+    module = variants.load(Path(job.root or ""), job.path or "", job.home)
+    return SimpleNamespace(**variants.namespace(module, file)) if job.source else module
+
+
+def compile_as_launched(kernel: Any, step: Step, constants: dict[str, Any], capability: int) -> Any:
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    values = {argument.name: _like(argument) for argument in step.arguments}
+    return kernel.run(grid=None, warmup=True, **values, **constants, **step.options)
+
+
+def _like(argument: Argument) -> object:
+    if argument.is_pointer:
+        tensor = torch.empty(2, dtype=getattr(torch, argument.value), device="cpu")
+        return tensor if argument.divisible else tensor[1:]
+    if argument.value in ("True", "False"):
+        return argument.value == "True"
+    return int(argument.value) if argument.value else 0.5
