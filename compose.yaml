@@ -35,7 +35,10 @@ services:
   worker:
     <<: *kernelopt
     command: [worker]
-    environment: *environment
+    environment:
+      <<: *environment
+      OPENAI_API_KEY: ${OPENAI_API_KEY:-} # only for a repository whose config sets `llm`
+      OPENAI_BASE_URL: ${OPENAI_BASE_URL:-}
     volumes:
       - worker:/var/lib/kernelopt
     # Docker's default profiles forbid the namespaces and mounts that bubblewrap makes.

@@ -38,3 +38,5 @@ jobs:
       - uses: OWNER/kernelopt@COMMIT
         # with:
         #   python: /path/to/venv/bin/python  # has torch, triton and your model's packages
+        # env:
+        #   OPENAI_API_KEY: ${{ secrets.OPENAI_API_KEY }}  # only if the config sets `llm`

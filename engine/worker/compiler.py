@@ -111,7 +111,7 @@ def _compile_in_child(job: KernelJob, path: Path, capability: int, pipe: Connect
     try:
         binary = _inspect(_compile(job, path, capability), job)
     except Exception as error:  # noqa: BLE001 - the process boundary
-        binary = Binary(job.step.kernel, describe(error))
+        binary = Binary(job.step.kernel, describe(error) + _place(error))
     pipe.send_bytes(json.dumps(codec.encode(binary)).encode())
 
 
@@ -123,6 +123,13 @@ def _compile(job: KernelJob, path: Path, capability: int) -> Any:
     module = import_file(path) if job.path else runtime.import_kernels(path)
     step = {**codec.encode(job.step), "constants": constants}
     return runtime.compile_step(_jit_function(module, job.step.kernel), step, capability)
+
+
+def _place(error: BaseException) -> str:
+    """The line of the kernel that Triton stopped at."""
+    number = getattr(getattr(error, "node", None), "lineno", 0)
+    lines = (getattr(error, "src", None) or "").split("\n")
+    return f" (at `{lines[number - 1].strip():.200}`)" if 0 < number <= len(lines) else ""
 
 
 def _constant(value: object) -> object:

@@ -89,6 +89,11 @@ def test_a_faulty_body_is_refused(net, sine, lines, gate, rule):
     assert (verdict.name, verdict.status, verdict.rule) == (gate, "failed", rule), verdict.reason
 
 
+def test_a_compilers_refusal_quotes_the_line(net, sine):
+    line = "tmp1 += tl.arange(0, 3)"
+    assert f"(at `{line}`)" in net.try_plan(sine, before_store(sine.baseline, line)).reason
+
+
 def test_a_plan_that_breaks_the_contract_is_refused(net, sine):
     plan = sine.baseline
     first, *rest = plan.steps[0].arguments

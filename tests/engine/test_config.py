@@ -82,6 +82,9 @@ def test_how_it_was_saved_does_not_matter(content):
         ("min-speedup: nan", 1, "not a ratio"),
         ("library-calls: kep", 1, "the nearest is 'keep'"),
         ("blocking: perhaps", 1, "true or false"),
+        ("llm: {model: m, tokens: lots}", 1, "`tokens` must be a whole number from 1,000"),
+        ("llm: {model: m, models: {executer: x}}", 1, "the nearest is 'executor'"),
+        ("llm: {models: {executor: x}}", 1, "needs a `model`"),
         ("llm: small", 1, "`llm` must be `key: value` pairs"),
         ("targets:\n  model: a.py", 1, "must be a list"),
         ("targets:\n  - a.py", 2, "must be `key: value` pairs"),
@@ -146,3 +149,10 @@ def test_durations(text, seconds):
 def test_what_is_no_duration(text):
     with pytest.raises(BadInput, match="such as 90s"):
         config.parse_duration(text)
+
+
+def test_the_agents_keys():
+    text = b"llm: {model: m, models: {executor: x}, tokens: 90_000, reply-tokens: 500, timeout: 1m}"
+    agents = config.parse(text, "kernelopt.yml").settings.agents
+    assert (agents.models, agents.tokens) == ({"executor": "x"}, 90_000)
+    assert (agents.reply_tokens, agents.timeout_s) == (500, 60)

@@ -65,12 +65,13 @@ def _new_job(arguments: argparse.Namespace) -> Job:
     configured = config.load(root)
     target = Target(f"{path}:{factory}" if factory else path, path, factory=factory)
     target = next((known for known in configured.targets if known.name == target.name), target)
+    llm = ["--llm", arguments.llm] if arguments.llm else []
     return Job(
         root=str(root),
         targets=(target,),
         settings=shared.settings_from(arguments, configured.settings),
         host=shared.host_from(arguments),
-        reproduce=shlex.join(["kernelopt", "optimize", target.name]),
+        reproduce=shlex.join(["kernelopt", "optimize", target.name, *llm]),
     )
 
 
