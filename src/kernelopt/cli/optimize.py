@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     what.add_argument("--resume", metavar="DIR", type=Path, help="go on with an unfinished run")
     parser.add_argument(
-        "--root", metavar="DIR", type=Path, help="where a resumed run's code is now"
+        "--root", metavar="DIR", type=Path, help="a command's project, or where a resumed run's is now"
     )
     shared.add_search_flags(parser)
 
@@ -42,8 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
             return shared.finish(result, directory, arguments)
         if not Path(job.root).is_dir():
             raise BadInput(f"the run was made on {job.root}, which no longer exists: give --root")
-    elif arguments.root:
-        raise BadInput("--root is for --resume")
+    elif arguments.root and not arguments.command:
+        raise BadInput("--root is for --resume, and for a command")
     else:
         job = _command_job(arguments) if arguments.command else _new_job(arguments)
         directory = shared.new_run_directory(arguments)
@@ -77,7 +78,9 @@ def _new_job(arguments: argparse.Namespace) -> Job:
 
 def _command_job(arguments: argparse.Namespace) -> Job:
     here, words = Path.cwd(), arguments.command
-    root = _command_root(here, words)
+    root = arguments.root.resolve() if arguments.root else _command_root(here, words)
+    if not root.is_dir():
+        raise BadInput(f"--root: {root} is not a folder")
     line = words[0] if len(words) == 1 else shlex.join(words)
     if here != root:
         line = f"cd {shlex.quote(os.path.relpath(here, root))} && {line}"
@@ -91,12 +94,15 @@ def _command_job(arguments: argparse.Namespace) -> Job:
 
 
 def _command_root(here: Path, words: list[str]) -> Path:
-    """The script's repository, or else the one that we are in, or else the nearest folder."""
+    """The project that we are in, unless the script is elsewhere and imports nothing from it."""
+    ours = _repository(here / "script.py") or here
     files = ((here / word.partition("::")[0]).resolve() for word in words)
     script = next((file for file in files if file.suffix == ".py" and file.is_file()), None)
-    if repository := (script and _repository(script)) or _repository(here / "script.py"):
-        return repository
-    return project_root(script) if script and not script.is_relative_to(here) else here
+    if script is None or script.is_relative_to(ours):
+        return (script and _repository(script)) or ours
+    imported = re.findall(r"^\s*(?:from|import)\s+(\w+)", script.read_text(errors="replace"), re.M)
+    places = (f"{src}{name}{py}" for name in imported for src in ("", "src/") for py in ("", ".py"))
+    return ours if any((ours / place).exists() for place in places) else project_root(script)
 
 
 def _repository(file: Path) -> Path | None:
