@@ -44,9 +44,9 @@ class Crew:
 
 
 @contextlib.contextmanager
-def hire(workspace: Workspace) -> Iterator[Crew]:
+def hire(workspace: Workspace, env: dict[str, str] | None = None) -> Iterator[Crew]:
     runner, compiler, confirmer = (
-        Worker(workspace, role) for role in ("run", "compile", "confirm")
+        Worker(workspace, role, env) for role in ("run", "compile", "confirm")
     )
     sanitizer = Sanitizer(workspace)
     with contextlib.ExitStack() as stack:

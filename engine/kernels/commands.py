@@ -15,6 +15,8 @@ from kernelopt.engine.types import Environment, Target
 from kernelopt.engine.workspace import Workspace
 
 LEAST_RECORDING_S = 120.0
+# Inductor brings an assembler of its own, which a hand-written kernel does not get in production.
+AS_IN_EAGER_CODE = {"KERNELOPT_TRITONS_PTXAS": "1"}
 NOTHING_RAN = (
     "it launches no Triton or Helion kernel that this repository defines, and runs nothing under "
     "torch.compile"
@@ -31,7 +33,7 @@ class Commands(contextlib.ExitStack):
 
     @cached_property
     def crew(self) -> Crew:
-        return self.enter_context(hire(self._workspace))
+        return self.enter_context(hire(self._workspace, AS_IN_EAGER_CODE))
 
     @cached_property
     def environment(self) -> Environment:

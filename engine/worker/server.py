@@ -31,7 +31,8 @@ def _handler(folder: Path, role: str) -> Handler:
     os.environ["TRITON_INTERPRET"] = str(int(interprets))
     from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 
-    _set_triton_ptxas_path()  # workers must agree on the assembler to share Triton's cache
+    if "KERNELOPT_TRITONS_PTXAS" not in os.environ:
+        _set_triton_ptxas_path()  # workers must agree on the assembler to share Triton's cache
     if role == "compile":
         from kernelopt.engine.worker.compiler import Compiler
 

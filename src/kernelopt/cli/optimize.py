@@ -27,7 +27,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     what.add_argument("--resume", metavar="DIR", type=Path, help="go on with an unfinished run")
     parser.add_argument(
-        "--root", metavar="DIR", type=Path, help="a command's project, or where a resumed run's is now"
+        "--root",
+        metavar="DIR",
+        type=Path,
+        help="a command's project, or where a resumed run's is now",
     )
     shared.add_search_flags(parser)
 
