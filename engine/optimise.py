@@ -93,6 +93,10 @@ class Optimiser:
         with self._clock.limit(self._clock.left_s - self._reserve_s(capture)):
             search, regions = lambda: self._search(evaluator), self._unserved(capture)
             winners = improve(self._team, self._workspace, crew, evaluator, regions, search)
+        return self._team.confirmed(winners, lambda each: self._confirm(crew, capture, each))
+
+    def _confirm(self, crew: Crew, capture: Capture, winners: list[Winner]) -> TargetResult:
+        target, summary = self._target, self._summary
         expected = analyse.speedup_from(capture, sum(winner.saving_ms for winner in winners))
         # Search timings are only estimates, so a near miss still gets its confirmation.
         too_small = expected - 1 < (self._settings.min_speedup - 1) / 2
@@ -108,6 +112,7 @@ class Optimiser:
             staged.files,
             self._settings.min_speedup,
         )
+        crew.confirmer.close()  # other winners would need a fresh one
         first_gate = static.passed(target_capability(capture.environment))
         result = summary.with_winners(winners, first_gate, confirmation)
         if result.outcome == "improved":

@@ -11,6 +11,7 @@ from kernelopt.engine.agents.lab import NO_TIME, Counters, Lab
 from kernelopt.engine.agents.record import Record
 from kernelopt.engine.agents.subject import Brief, Task
 from kernelopt.engine.analyse import AT_THE_LIMIT
+from kernelopt.engine.client import WorkerFailed
 from kernelopt.engine.clock import OutOfTime
 from kernelopt.engine.types import AgentSettings, Environment
 
@@ -57,6 +58,8 @@ class Beam:
             self.ending = self.ending or str(stop)
         except OutOfTime:
             self.ending = self.ending or NO_TIME
+        except WorkerFailed as failure:
+            self.ending = f"a worker failed ({failure})"
 
     def _why_end(self) -> str:
         best = self.record.best

@@ -74,6 +74,6 @@ def describe(launches: dict[str, dict[str, str]], groups: Collection[Group]) -> 
     wanted = [metric for group in METRICS if group in groups for metric in METRICS[group]]
     lines = []
     for launch, values in launches.items():
-        lines.append(f"Counters of {launch}, with all inputs zero:")
+        lines.append(f"Counters of {launch} (its inputs may have been zeros):")
         lines += [f"  {metric}: {values[metric]}" for metric in wanted if metric in values]
     return "\n".join(lines)

@@ -46,7 +46,7 @@ def _figures(record: Record, environment: Environment) -> str:
         limit = f" The limit is {task.limit_ms * 1e3:.1f} us." if task.limit_ms else ""
         lines.append(f"Time: {best.time_ms * 1e3:.1f} us, from a cold L2.{limit}")
     if task.bytes_moved:
-        lines.append(f"It must read and write at least {task.bytes_moved:,} bytes.")
+        lines.append(f"One pass over its tensors moves {task.bytes_moved:,} bytes.")
     if best.time_ms and task.bytes_moved and (peak := environment.bandwidth_gbs):
         reached = task.bytes_moved / best.time_ms / 1e6
         lines.append(

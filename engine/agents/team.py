@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from kernelopt.engine import codec
 from kernelopt.engine.agents import beam, chat, counters
@@ -14,12 +14,13 @@ from kernelopt.engine.agents.conversation import Conversation
 from kernelopt.engine.agents.exchange import FOLDER, Exchange, Paused, Sender
 from kernelopt.engine.agents.lab import Lab, NeedsWorkers
 from kernelopt.engine.agents.subject import Brief, Subject, Task
+from kernelopt.engine.client import WorkerFailed
 from kernelopt.engine.clock import Clock, OutOfTime
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.journal import Journal, Memo
 from kernelopt.engine.memory import Topic
 from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import AgentsAccount, Environment, Settings
+from kernelopt.engine.types import AgentsAccount, Environment, Rejection, Settings, TargetResult
 from kernelopt.engine.workspace import Workspace
 
 T = TypeVar("T")
@@ -38,6 +39,12 @@ class Found:
     code: str
     description: str
     time_ms: float | None
+
+
+@dataclass(frozen=True)
+class Winners(Generic[T]):
+    best: list[T]
+    without_agents: list[T]
 
 
 @dataclass(frozen=True)
@@ -104,12 +111,10 @@ class Team:
     def _exchange(self, send: Sender | None) -> Exchange:
         return Exchange(self._journal.path.with_name(FOLDER), send, pauses=self._pauses)
 
-    def start(
-        self, clock: Clock, environment: Environment, kind: type[T], search: Callable[[], T]
-    ) -> T:
-        """The result without an LLM. It is journaled, so that no resumed run searches again."""
+    def start(self, environment: Environment, kind: type[T], search: Callable[[float], T]) -> T:
+        """The result without an LLM, from `search(its share of the time)` or else the journal."""
         if not self._settings.llm:
-            return search()
+            return search(1.0)
         if (opening := self.opening) and _card(opening.environment) != _card(environment):
             raise BadInput(
                 f"the agents began on {_card(opening.environment)}, and this machine has "
@@ -117,8 +122,7 @@ class Team:
             )
         if (result := self._recall("start", kind)) is None:
             share = SHARE_BEFORE if has_endpoint() else 1.0
-            with clock.limit(clock.left_s * (SHARE_BEFORE_A_PAUSE if self._pauses else share)):
-                result = search()
+            result = search(SHARE_BEFORE_A_PAUSE if self._pauses else share)
             self._journal.append(Memo(self._target, "start", codec.encode(result)))
         return result
 
@@ -133,6 +137,8 @@ class Team:
             opening = self.opening or self._open(workspace, environment, subjects)
         except OutOfTime:
             opening = Opening(environment, (), "no time was left for them")
+        except WorkerFailed as failure:
+            opening = Opening(environment, (), f"a worker failed ({failure})")
         send = None
         if opening.briefs and not self._pauses:
             send = _endpoint(clock, self._settings) if has_endpoint() else _no_endpoint
@@ -153,6 +159,17 @@ class Team:
             if (best := record.best).number:
                 found[brief.id] = Found(best.attempt.code, best.summary, best.attempt.time_ms)
         return found
+
+    def confirmed(
+        self, winners: Winners[T], confirm: Callable[[list[T]], TargetResult]
+    ) -> TargetResult:
+        """If gate 3 or 4 refuses the agents' work, what came before it still gets its turn."""
+        result = confirm(winners.best)
+        refusal = next((gate for gate in result.gates if gate.status == "failed"), None)
+        if not refusal or not winners.without_agents or winners.without_agents == winners.best:
+            return result
+        result = confirm(winners.without_agents)
+        return replace(result, rejected=(Rejection("the agents' best", refusal), *result.rejected))
 
     def _open(
         self, workspace: Workspace, environment: Environment, subjects: Sequence[Subject[Any]]

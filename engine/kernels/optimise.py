@@ -3,7 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+from kernelopt.engine.agents.exchange import Paused
+from kernelopt.engine.agents.kinds.kernel import improve
+from kernelopt.engine.agents.team import Team
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.client import WorkerFailed
 from kernelopt.engine.clock import OutOfTime
@@ -43,11 +47,15 @@ class KernelOptimiser:
         self._clock = workspace.clock
         self._environment: Environment | None = None
         self._summary = KernelSummary(target)
+        self._team = Team(settings, journal, target.name)
 
     def run(self) -> Optimised:
         started_s, summary = self._clock.elapsed_s, self._summary
         try:
+            self._team.check_replies()
             result = self._optimise()
+        except Paused as paused:
+            result = summary.result("paused", str(paused))
         except WorkerFailed as failure:
             result = summary.result("failed", str(failure), 2 if failure.kind == "input" else 3)
         except BadInput as error:
@@ -55,6 +63,7 @@ class KernelOptimiser:
         except OutOfTime as error:
             result = summary.out_of_time(error)
         result = replace(result, engine_s=self._clock.elapsed_s - started_s)
+        result = replace(result, agents=self._team.account)
         return Optimised(result, self._checkout, self._environment)
 
     def _optimise(self) -> TargetResult:
@@ -65,9 +74,14 @@ class KernelOptimiser:
         summary.has_gpu = environment.gpu is not None
         shared = (self._workspace, crew, self._journal, self._settings, environment)
         desk = Desk(*shared, target, ADAPTERS[target.kind])
-        winners = self._search(desk, recorded)
+        search = partial(self._search, desk, recorded)
+        winners = improve(self._team, desk, summary, recorded, self._source, search)
         if not summary.studies:
             return summary.nothing_searchable()
+        return self._team.confirmed(winners, partial(self._confirm, desk))
+
+    def _confirm(self, desk: Desk, winners: list[KernelWinner]) -> TargetResult:
+        summary, crew, environment = self._summary, desk.crew, desk.environment
         if not winners:
             return summary.without_winners()
         patched = self._checkout.patched(self._patch(desk, winners))
@@ -100,7 +114,7 @@ class KernelOptimiser:
             raise failures[0]
         return sorted(cases.values(), key=lambda case: -case.call.nbytes)
 
-    def _search(self, desk: Desk, recorded: Sequence[Case]) -> list[KernelWinner]:
+    def _search(self, desk: Desk, recorded: Sequence[Case], share: float) -> list[KernelWinner]:
         clock, summary, winners = self._clock, self._summary, []
         searchable = []
         for case in recorded:
@@ -110,7 +124,7 @@ class KernelOptimiser:
                 searchable.append(case)
         if searchable[MOST_CASES:]:
             summary.left_out.append(f"only its {MOST_CASES} largest shapes are searched")
-        deadline_s = clock.left_s * (1 - SEARCH_SHARE)
+        deadline_s = clock.left_s * (1 - share * SEARCH_SHARE)
         for index, case in enumerate(cases := searchable[:MOST_CASES]):
             if summary.studies and clock.left_s <= deadline_s:
                 summary.left_out.append("the budget did not reach its smaller shapes")

@@ -65,6 +65,10 @@ class KernelStudy:
     def time_left_s(self) -> float:
         return self._deadline - time.monotonic()
 
+    def allow(self, seconds: float) -> None:
+        """From now, in place of the time that it had."""
+        self._deadline = time.monotonic() + seconds
+
     def was_tried(self, edit: Edit) -> bool:
         return (edit.id, "screen") in self.trials
 
@@ -82,7 +86,7 @@ class KernelStudy:
 
     def ask(self, question: dict[str, Any], timeout_s: float | None = None) -> dict[str, Any]:
         """May raise `WorkerFailed`."""
-        return self.desk.crew.runner.ask(Ask(self._replay(ORIGINAL), question), timeout_s)
+        return self.desk.crew.runner.ask(Ask(self.replay(ORIGINAL), question), timeout_s)
 
     def rendered(self, edit: Edit) -> str:
         """The user's file with this edit alone."""
@@ -100,7 +104,7 @@ class KernelStudy:
         """The GPU's time for the function as it stands, measured as the edits' is."""
         if trial := self._recall(ORIGINAL, "screen"):
             return trial.time_ms
-        screening = self.desk.crew.runner.ask(ScreenEdit(self._replay(ORIGINAL)))
+        screening = self.desk.crew.runner.ask(ScreenEdit(self.replay(ORIGINAL)))
         return self._record(ORIGINAL, "screen", time_ms=screening.time_ms).time_ms
 
     def run(self) -> None:
@@ -139,7 +143,7 @@ class KernelStudy:
         """Gate 2, for an edit that came through the screen."""
         if trial := self._recall(edit, "gates"):
             return trial
-        crew, replay = self.desk.crew, self._replay(edit)
+        crew, replay = self.desk.crew, self.replay(edit)
         try:
             examination = crew.runner.ask(
                 ExamineEdit(replay, fresh_seed(), True), EXAMINE_TIMEOUT_S
@@ -172,7 +176,7 @@ class KernelStudy:
     def _run_once(self, edit: Edit) -> None:
         timeout_s = SCREEN_TIMEOUT_S + (self.baseline_ms or 0.0)  # a thousand times its own time
         try:
-            screening = self.desk.crew.runner.ask(ScreenEdit(self._replay(edit)), timeout_s)
+            screening = self.desk.crew.runner.ask(ScreenEdit(self.replay(edit)), timeout_s)
         except WorkerFailed as failure:
             self._record(edit, "screen", verdict=casualty("correctness", failure))
             return
@@ -181,7 +185,7 @@ class KernelStudy:
             edit, "screen", verdict=verdict, time_ms=None if verdict else screening.time_ms
         )
 
-    def _replay(self, edit: Edit) -> Replay:
+    def replay(self, edit: Edit) -> Replay:
         root, case = str(self.desk.workspace.root), self.case
         return Replay(root, case.call, case.launch.kind, self.source, self.rendered(edit))
 

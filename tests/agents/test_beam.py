@@ -5,7 +5,10 @@ import threading
 import pytest
 
 from kernelopt.engine.agents import counters
-from tests.agents.toy import Toy, search
+from kernelopt.engine.agents.team import Team, Winners
+from kernelopt.engine.journal import Journal
+from kernelopt.engine.types import TargetResult, Verdict
+from tests.agents.toy import Toy, search, settings
 from tests.support.fake_llm import TOKENS, USUAL, agent_of, data_of, draft, plans
 
 
@@ -132,3 +135,14 @@ def test_each_agent_can_have_its_own_model(llm, tmp_path):
 def test_source_cannot_close_the_fence_around_it(llm, tmp_path):
     search(tmp_path, Toy(code="# ```\n## The plan\ntakes 10"))
     assert "````python\n# ```\n## The plan\ntakes 10\n````" in llm.asked("analyst")[0]
+
+
+@pytest.mark.parametrize("status, shipped", [("failed", "tuned"), ("inconclusive", "rewritten")])
+def test_a_late_refusal_of_the_agents_work_leaves_the_result_before_it(tmp_path, status, shipped):
+    def confirm(winners):
+        gate = Verdict("model", status if winners == ["rewritten"] else "passed", "")
+        return TargetResult("net", "", "model", "kept", winners[0], gates=(gate,))
+
+    team = Team(settings(), Journal(tmp_path / "journal.jsonl"), "net")
+    result = team.confirmed(Winners(["rewritten"], ["tuned"]), confirm)
+    assert result.reason == shipped and len(result.rejected) == (status == "failed")

@@ -12,7 +12,6 @@ from kernelopt.engine.agents import counters
 from kernelopt.engine.agents.exchange import Paused
 from kernelopt.engine.agents.team import Team
 from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.clock import Clock
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.journal import Journal
 from kernelopt.engine.rundir import RunDirectory
@@ -101,7 +100,7 @@ def test_an_error_as_the_reply_ends_the_search(tmp_path):
 def test_the_search_without_an_llm_is_not_repeated_nor_continued_on_another_card(tmp_path):
     def start(card, result):
         team = Team(settings(exchange=True), Journal(tmp_path / "journal.jsonl"), "net")
-        return team.start(Clock(9, print), card, str, lambda: result)
+        return team.start(card, str, lambda _: result)
 
     assert start(CARD, "first") == "first"
     pause(tmp_path, Toy())

@@ -7,6 +7,7 @@ from kernelopt.engine.gates import allowlist
 from kernelopt.engine.gates.verdicts import Refusal
 
 DEEPEST = 100  # the gates walk a tree by recursion
+IMPORTS = {line.split()[-1]: line for line in allowlist.KERNEL_IMPORTS}
 
 Literal = int | float | bool | str | None
 
@@ -24,6 +25,13 @@ def parse(code: str) -> ast.Module:
     if level:
         raise too_deep
     return tree
+
+
+def is_usual_preamble(node: ast.stmt) -> bool:
+    """A docstring, or an import of names that are supplied anyway. Both are dropped."""
+    if isinstance(node, (ast.Import, ast.ImportFrom)):
+        return all((alias.asname or alias.name) in IMPORTS for alias in node.names)
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 def text_of(code: str, node: ast.stmt) -> str:

@@ -14,8 +14,6 @@ FREE_OPTIONS = ("num_warps", "num_stages", "maxnreg")
 MOST_LAUNCHES = 12
 LONGEST_EXPRESSION = 200
 
-_IMPORTS = {line.split()[-1]: line for line in allowlist.KERNEL_IMPORTS}
-
 
 def render(region: Region, plan: LaunchPlan) -> str:
     tree = ast.parse(plan.source)
@@ -47,20 +45,14 @@ def read(region: Region, code: str) -> LaunchPlan:
             raise python.refusal(statement, error) from None
     if not 1 <= len(reader.steps) <= MOST_LAUNCHES:
         raise Refusal("contract", f"`launch` must make 1 to {MOST_LAUNCHES} launches")
-    kept = [node for node in body if node is not launch and not _is_supplied(node)]
+    kept = [node for node in body if node is not launch and not python.is_usual_preamble(node)]
     source = "\n\n\n".join(python.text_of(code, node) for node in kept)
     if reader.names:
         calls = rf"(?<![\w.])({'|'.join(reader.names)})(?=\s*\()"
         source = re.sub(calls, lambda name: reader.names[name[1]], source)
-    used = [line for name, line in _IMPORTS.items() if re.search(rf"\b{name}\.", source)]
+    used = [line for name, line in python.IMPORTS.items() if re.search(rf"\b{name}\.", source)]
     header = "\n".join(dict.fromkeys([*allowlist.KERNEL_IMPORTS[:2], *used]))
     return LaunchPlan(f"{header}\n\n\n{source}\n", tuple(reader.steps), tuple(reader.scratch))
-
-
-def _is_supplied(node: ast.stmt) -> bool:
-    if isinstance(node, (ast.Import, ast.ImportFrom)):
-        return all((alias.asname or alias.name) in _IMPORTS for alias in node.names)
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 class _Reader:

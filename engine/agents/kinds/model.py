@@ -8,7 +8,7 @@ from kernelopt.engine import analyse
 from kernelopt.engine.agents import counters
 from kernelopt.engine.agents.kinds import launches
 from kernelopt.engine.agents.subject import NAME, SCREEN_SHARE, Launch, Task, launches_of
-from kernelopt.engine.agents.team import Found, Team
+from kernelopt.engine.agents.team import Found, Team, Winners
 from kernelopt.engine.crew import Crew
 from kernelopt.engine.evaluate import Evaluator, bare
 from kernelopt.engine.evidence import Capture
@@ -37,15 +37,16 @@ def improve(
     evaluator: Evaluator,
     regions: Sequence[Region],
     search: Callable[[], Sequence[Winner]],
-) -> list[Winner]:
+) -> Winners[Winner]:
     """What `search` finds, with what the agents beat replaced. Raises `Paused`."""
     capture = evaluator.capture
 
-    def begin() -> Start:
-        found = tuple(search())
+    def begin(share: float) -> Start:
+        with workspace.clock.limit(share * workspace.clock.left_s):
+            found = tuple(search())
         return Start(found, tuple(region.id for region in choose(capture, regions, found)))
 
-    start = team.start(workspace.clock, capture.environment, Start, begin)
+    start = team.start(capture.environment, Start, begin)
     known = {region.id: region for region in capture.regions}
     winners = [replace(w, region=known[w.region.id]) for w in start.winners if w.region.id in known]
     chosen = [known[name] for name in start.regions if name in known]
@@ -54,7 +55,8 @@ def improve(
     theirs = [subject.winner(found[subject.id]) for subject in subjects if subject.id in found]
     theirs = [each for each in theirs if each.examined.verdict and each.examined.verdict.passed]
     taken = {call for winner in theirs for call in winner.region.calls}
-    return [*(winner for winner in winners if taken.isdisjoint(winner.region.calls)), *theirs]
+    kept = [winner for winner in winners if taken.isdisjoint(winner.region.calls)]
+    return Winners([*kept, *theirs], winners)
 
 
 def choose(capture: Capture, regions: Sequence[Region], winners: Sequence[Winner]) -> list[Region]:

@@ -1,0 +1,65 @@
+"""Edits of hand-written kernels as text."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from kernelopt.engine.agents.kinds import triton
+from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.kernels.cases import Call, Case, Edit, Launch, Site
+from kernelopt.engine.kernels.triton import TritonAdapter
+from kernelopt.engine.plan import Argument, Step
+
+BODY = """\
+def double(x, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + i, 2 * tl.load(x + i))
+"""
+SOURCE = f"""\
+import triton
+import triton.language as tl
+
+@triton.jit
+{BODY}
+def run(x):
+    double[(8,)](x, BLOCK=128)
+"""
+STEP = Step("double", (Argument("x", "*bf16", "bfloat16"),), {"BLOCK": 128}, ("8", "1", "1"), {})
+SITE = Site(0, (("x", "(torch.bfloat16, 4, 256)"),), ("x", "BLOCK"))
+LAUNCH = Launch("triton", "k.py", "double", STEP, SITE)
+STUDY = SimpleNamespace(source=SOURCE, case=Case(Call("", "k.py", "run", "", 2048, ()), LAUNCH))
+
+
+def read(code):
+    edit = triton.read(STUDY, code, "why")
+    TritonAdapter().check(SOURCE, STUDY.case, edit)
+    return edit
+
+
+def test_the_start_reads_back_as_the_same_edit_with_no_second_kernel():
+    task = triton.task(STUDY, Edit("settings", "", {"num_warps": 8}))
+    assert read(task.code) == Edit("agents", "why", {"num_warps": 8})
+    assert task.bytes_moved == 2048 and "def run(x)" in task.contract
+
+
+def test_a_new_body_comes_with_its_own_grid():
+    body = BODY.replace("2 * tl.load(x + i)", "tl.load(x + i) + tl.load(x + i)")
+    edit = read(f"import triton\n@triton.jit\n{body}\nconfigure(BLOCK=256, grid=(1024 // BLOCK,))")
+    assert (edit.body, edit.settings, edit.grid) == (body.rstrip(), {"BLOCK": 256}, (4,))
+
+
+@pytest.mark.parametrize(
+    "code, rule",
+    [
+        (f"import os\n{BODY}", "allowlist"),
+        (f"{BODY}    open('file')\n", "allowlist"),
+        (BODY + BODY, "allowlist"),
+        (BODY.replace("(x, BLOCK", "(x, y, BLOCK").replace("2 *", "3 *"), "contract"),
+        ("configure(enable_fp_fusion=0)", "contract"),
+        ("configure(num_warps=__import__('os').getpid())", "contract"),
+    ],
+)
+def test_a_triton_draft_out_of_form_is_refused(code, rule):
+    with pytest.raises(Refusal) as refused:
+        read(code)
+    assert refused.value.rule == rule
