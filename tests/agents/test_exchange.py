@@ -11,11 +11,10 @@ from kernelopt.engine import search as engine
 from kernelopt.engine.agents import counters
 from kernelopt.engine.agents.exchange import Paused
 from kernelopt.engine.agents.team import Team
-from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.journal import Journal
 from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import Job, Target
+from kernelopt.engine.types import Job, Settings, Target
 from tests.agents.toy import CARD, Toy, search, settings
 from tests.support.fake_llm import USUAL, FakeLLM, draft, error, plans
 
@@ -35,8 +34,8 @@ def paused_run(tmp_path):
     """Of two targets, the second with two subjects."""
     directory = RunDirectory(tmp_path / "run")
     job = Job(str(tmp_path), (Target("a", "a.py"), Target("b", "b.py")), settings(exchange=True))
+    engine.run(replace(job, settings=Settings(budget_s=0)), directory, len)  # begins the journal
     directory.write_job(job)
-    Journal(directory.journal).begin(engine._sources(job, Checkout(tmp_path)))
     pause(directory.path, Toy("a"), target="a")
     pause(directory.path, Toy("b1"), Toy("b2"), target="b")
     return directory.path
