@@ -29,6 +29,11 @@ def speedup_from(capture: Capture, saved_ms: float) -> float:
     return whole_ms(capture) / max(whole_ms(capture) - saved_ms, 1e-9)
 
 
+def speedup_at_the_limit(capture: Capture) -> float:
+    savings = {region: saving_ms(capture, region) for region in capture.regions}
+    return speedup_from(capture, sum(savings[region] for region in disjoint(savings)))
+
+
 def worth_searching(capture: Capture) -> list[Region]:
     """Single launches first, each kind by the time that it could save."""
     if capture.time_ms is None:  # without a GPU every region gets its turn
@@ -49,8 +54,7 @@ def why_not_search(capture: Capture, min_speedup: float) -> str | None:
         return f"nothing to optimise: torch.compile generates {does} for it"
     if capture.time_ms is None:
         return None
-    savings = {region: saving_ms(capture, region) for region in capture.regions}
-    limit = speedup_from(capture, sum(savings[region] for region in disjoint(savings)))
+    limit = speedup_at_the_limit(capture)
     if limit >= min_speedup:
         return None
     bandwidth = f"{capture.environment.bandwidth_gbs:,.0f} GB/s"

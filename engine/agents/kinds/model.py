@@ -28,6 +28,7 @@ LEAST_OF_THE_FIRST = 0.3  # a region with less to gain than this is not worth a 
 class Start:
     winners: tuple[Winner, ...]
     regions: tuple[str, ...]  # for the agents
+    distance: float | None = None  # the call's time with the winners, over its time at the limit
 
 
 def improve(
@@ -44,7 +45,8 @@ def improve(
     def begin(share: float) -> Start:
         with workspace.clock.limit(share * workspace.clock.left_s):
             found = tuple(search())
-        return Start(found, tuple(region.id for region in choose(capture, regions, found)))
+        chosen = tuple(region.id for region in choose(capture, regions, found))
+        return Start(found, chosen, _distance(capture, found))
 
     start = team.start(capture.environment, Start, begin)
     known = {region.id: region for region in capture.regions}
@@ -77,6 +79,13 @@ def choose(capture: Capture, regions: Sequence[Region], winners: Sequence[Winner
         if all(region.calls.isdisjoint(other.calls) for other in chosen):
             chosen.append(region)
     return chosen[:MOST_REGIONS]
+
+
+def _distance(capture: Capture, winners: Sequence[Winner]) -> float | None:
+    if capture.time_ms is None:
+        return None
+    reached = analyse.speedup_from(capture, sum(winner.saving_ms for winner in winners))
+    return analyse.speedup_at_the_limit(capture) / reached
 
 
 def _saved_ms(region: Region, winners: Sequence[Winner]) -> float:

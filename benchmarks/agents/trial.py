@@ -1,0 +1,110 @@
+"""One target's folder, and the next thing that it needs of the GPU.
+
+run/     the run with the agents
+before/  a copy of it from its first pause, finished with no round: the result without an LLM
+"""
+
+import json
+import os
+import shutil
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from benchmarks.agents.retime import retime
+from kernelopt.engine import search
+from kernelopt.engine.agents import team
+from kernelopt.engine.clock import Clock
+from kernelopt.engine.journal import Journal
+from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.types import Job, Target
+
+LEAST_DISTANCE = 1.2
+
+
+@dataclass(frozen=True)
+class Trial:
+    folder: Path
+    line: str  # of targets.txt
+
+    @property
+    def name(self):
+        return self.line.split()[0]
+
+    @property
+    def run(self):
+        return RunDirectory(self.folder / "run")
+
+    def target(self):
+        """With its root, which may be elsewhere at each call."""
+        _, kind, root, place, *command = self.line.split()
+        root, (pattern, _, symbol) = Path(os.path.expandvars(root)).resolve(), place.partition(":")
+        if len(files := [*root.glob(pattern)]) != 1:
+            raise SystemExit(f"{self.name}: {len(files)} files match {root / pattern}")
+        path, commands = str(files[0].relative_to(root)), (" ".join(command),) * bool(command)
+        return str(root), Target(self.name, path, kind, commands=commands, symbol=symbol or None)
+
+    def read(self, name):
+        file = self.folder / f"{name}.json"
+        return json.loads(file.read_text()) if file.exists() else None
+
+    def write(self, name, value):
+        (self.folder / f"{name}.json").write_text(json.dumps(value, indent=1))
+
+    @property
+    def is_left_out(self):
+        """Hand-written kernels always count: their limit is only a guess."""
+        start = self.read("start")
+        return bool(
+            start and start["distance"] < LEAST_DISTANCE and self.line.split()[1] == "model"
+        )
+
+    @property
+    def result(self):
+        return self.run.read_result().targets[0] if self.run.finished else None
+
+    @property
+    def has_gain(self):
+        return any(each.proposer == "agents" for each in self.result.replacements)
+
+    def waiting(self):
+        """The open requests. An endpoint answers them first, if one is set."""
+        if self.is_left_out or not self.run.started:
+            return ()
+        return team.talk_on(self.run, Clock(float("inf"), print)).waiting
+
+    @property
+    def is_done(self):
+        is_decided = self.result and self.result.is_final
+        return self.is_left_out or bool(is_decided and (not self.has_gain or self.read("gain")))
+
+    def step(self, settings, host):
+        root, target = self.target()
+        job = Job(root, (target,), settings, host)
+        if not (self.result and self.result.is_final):
+            result = self._search(job, self.run)
+            self.write("seconds", (self.read("seconds") or 0) + result.engine_s)
+            if not self.read("start"):
+                self._note_start(result)
+        if self.result.is_final and self.has_gain:
+            before = RunDirectory(self.folder / "before")
+            no_round = replace(settings, agents=replace(settings.agents, rounds=0))
+            if self._search(replace(job, settings=no_round), before).targets[0].is_final:
+                self.write("gain", [asdict(case) for case in retime(job, before, self.run)])
+
+    def _search(self, job, directory):
+        result = search.run(job, directory, lambda text: print(f"{self.name}: {text}", flush=True))
+        print(f"{self.name}: {result.targets[0].outcome}: {result.targets[0].reason}", flush=True)
+        return result
+
+    def _note_start(self, result):
+        """How far the result without an LLM is from the limit, before any agent has spoken."""
+        memos = {key: memo.value for (_, key), memo in Journal(self.run.journal).memos.items()}
+        if "opening" not in memos and not result.targets[0].is_final:
+            return
+        distance = memos.get("start", {}).get("distance")
+        for task in (brief["task"] for brief in memos.get("opening", {}).get("briefs", [])[:1]):
+            if not distance and task["time_ms"] and task["bytes_moved"]:
+                limit_ms = task["bytes_moved"] / result.environment.bandwidth_gbs / 1e6
+                distance = task["time_ms"] / limit_ms
+        shutil.copytree(self.run.path, self.folder / "before", dirs_exist_ok=True)
+        self.write("start", {"distance": distance or 1.0, **asdict(result.environment)})
