@@ -48,7 +48,7 @@ def hire(workspace: Workspace, env: dict[str, str] | None = None) -> Iterator[Cr
     runner, compiler, confirmer = (
         Worker(workspace, role, env) for role in ("run", "compile", "confirm")
     )
-    sanitizer = Sanitizer(workspace)
+    sanitizer = Sanitizer(workspace, env)
     with contextlib.ExitStack() as stack:
         for member in (runner, compiler, confirmer, sanitizer):
             stack.callback(member.close)

@@ -18,12 +18,12 @@ PROBE = RunBare(LaunchPlan("", ()), buffers=(("float32", 1),), pointers=(), size
 class Sanitizer:
     """It sees what canaries cannot: a read out of bounds whose value is thrown away."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, env: dict[str, str] | None = None) -> None:
         tool = None if workspace.host.image else shutil.which("compute-sanitizer")
         self._unavailable = None if tool else "it was not found"
         self._is_probed = False
         # Without the caching allocator, every tensor is an allocation of its own exact size.
-        env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        env = {**(env or {}), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         wrapper = (tool or "", "--tool=memcheck", "--report-api-errors=no", "--print-limit=1")
         self._worker = Worker(workspace, env=env, wrapper=(*wrapper, "--show-backtrace=no"))
 

@@ -28,44 +28,26 @@ from kernelopt.engine.worker.workload import named_leaves, named_tensors
 NO_FLOAT64_FORM = (RuntimeError, TypeError, ValueError, KeyError, AssertionError, TritonError)
 
 
-class CallBench:
+class RecordedCall:
+    """Its saved arguments, and its function in any version."""
+
     def __init__(self, root: Path, call: Call, kind: Kind, folder: Path) -> None:
         self.root, self.recorded, self._folder = root, call, folder
-        self.case = f"{call.function}({call.arguments})"
-        self.arms: dict[str, Callable[..., Any]] = {}
         self._kind = adapter.load(kind)
-        self._functions: dict[str | None, Callable[..., Any]] = {}
-        self.warm: list[Callable[..., Any]] = []  # the functions that have been called
-        self._is_recorded_draw = self._has_oracle = True
+        self._functions: dict[Path, Callable[..., Any]] = {}
         with blaming(root):
             self.module = variants.load(root, call.path, call.home)
         self._saved = store.Saved(call.id)
-        original = self.bare_arguments()
-        named = {t.untyped_storage().data_ptr(): n for n, t in reversed(original.tensors().items())}
-        self._fenced: dict[int, Input] = {}
-        for view in self._saved.views:
-            tensor = self._saved.tensor(view).detach()
-            if view.storage not in self._fenced and tensor.device == device.current():
-                name = named.get(tensor.untyped_storage().data_ptr(), f"input {view.storage}")
-                self._fenced[view.storage] = Input(name, tensor, _role(tensor))
-        self.inputs: Sequence[Input] = list(self._fenced.values())
-        self.longest_sum = max((n for view in self._saved.views for n in view.layout[1]), default=1)
-        self._timed = self._build(self._fenced_view)
-        self._changing = list(self._timed.tensors().values())
 
     def load(self, source: str | None) -> Callable[..., Any]:
         """The launching function in a version of its file, or in the checkout's own."""
-        if source not in self._functions:
-            file = Path(self.module.__file__ or "")
-            if source is not None and source.encode() != file.read_bytes():
-                file = kernel_file(self._folder, source)
+        file = Path(self.module.__file__ or "")
+        if source is not None and source.encode() != file.read_bytes():
+            file = kernel_file(self._folder, source)
+        if file not in self._functions:
             with blaming(self.root):
-                function = self._kind.function(self.module, file, self.recorded)
-            self._functions[source] = function
-        return self._functions[source]
-
-    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self._timed.args, self._timed.kwargs
+                self._functions[file] = self._kind.function(self.module, file, self.recorded)
+        return self._functions[file]
 
     def bare_arguments(self) -> Arguments:
         """On the recorded storages themselves."""
@@ -79,6 +61,30 @@ class CallBench:
         with blaming(self.root):
             built: Arguments = self._saved.build(tensor, script)
         return built
+
+
+class CallBench(RecordedCall):
+    def __init__(self, root: Path, call: Call, kind: Kind, folder: Path) -> None:
+        super().__init__(root, call, kind, folder)
+        self.case = f"{call.function}({call.arguments})"
+        self.arms: dict[str, Callable[..., Any]] = {}
+        self.warm: list[Callable[..., Any]] = []  # the functions that have been called
+        self._is_recorded_draw = self._has_oracle = True
+        original = self.bare_arguments()
+        named = {t.untyped_storage().data_ptr(): n for n, t in reversed(original.tensors().items())}
+        self._fenced: dict[int, Input] = {}
+        for view in self._saved.views:
+            tensor = self._saved.tensor(view).detach()
+            if view.storage not in self._fenced and tensor.device == device.current():
+                name = named.get(tensor.untyped_storage().data_ptr(), f"input {view.storage}")
+                self._fenced[view.storage] = Input(name, tensor, _role(tensor))
+        self.inputs: Sequence[Input] = list(self._fenced.values())
+        self.longest_sum = max((n for view in self._saved.views for n in view.layout[1]), default=1)
+        self._timed = self._build(self._fenced_view)
+        self._changing = list(self._timed.tensors().values())
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self._timed.args, self._timed.kwargs
 
     def _fenced_view(self, view: store.View) -> Tensor:
         it = self._fenced.get(view.storage)

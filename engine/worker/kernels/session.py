@@ -18,7 +18,7 @@ from kernelopt.engine.worker import compare, device, inputs, timing
 from kernelopt.engine.worker.errors import blaming
 from kernelopt.engine.worker.examine import Arm, Breached, examine
 from kernelopt.engine.worker.kernels import adapter, command, store
-from kernelopt.engine.worker.kernels.bench import CallBench
+from kernelopt.engine.worker.kernels.bench import CallBench, RecordedCall
 from kernelopt.engine.worker.memory import checksum
 from kernelopt.engine.worker.workload import dtype_name
 
@@ -53,9 +53,8 @@ class KernelSession:
                 distributions = inputs.HARD if hard else inputs.ORDINARY
                 return Examination(tuple(examine(bench, distributions, seed)))
             case protocol.RunEditBare(replay):
-                bench = self._bench(replay)
-                bench.bare_arguments().call(bench.arms["candidate"])
-                self._held = None  # its recorded values may have been overwritten
+                call = RecordedCall(Path(replay.root), replay.call, replay.kind, self._folder)
+                call.bare_arguments().call(call.load(replay.candidate))
                 return None
             case protocol.TimeEdit(replay, seed):
                 return _time(_warmed(self._bench(replay)), seed)

@@ -1,0 +1,80 @@
+"""Which block sizes and rewrites a kernel's text allows."""
+
+import textwrap
+
+import pytest
+
+from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.kernels.cases import Call, Case, Edit, Launch, Site
+from kernelopt.engine.kernels.triton import blocks
+from kernelopt.engine.kernels.triton.kernel import Kernel
+from kernelopt.engine.kernels.triton.rewrites import REWRITES
+from kernelopt.engine.plan import Argument, Step
+
+ROW = "i = tl.arange(0, B)\nx += tl.program_id(0) * n\nv = tl.load(x + i, mask=i < n)\n"
+FLAT = "pid = tl.program_id(0)\ni = pid * B + tl.arange(0, B)\nv = tl.load(x + i, mask=i < n)\n"
+LOOP = "for s in range(0, n, B):\n    i = s + tl.arange(0, B)\n    v = tl.load(x + i, mask=i < n)\n"
+STORE = "tl.store(y + i, v, mask=i < n)"
+
+
+def kernel(body, grid_reads=None):
+    source = (
+        f"@triton.jit\ndef k(x, y, n, B: tl.constexpr):\n{textwrap.indent(body, '    ')}\n"
+        "def total(v):\n    return tl.sum(v)\n"
+        "def f(x, y):\n    k[(6,)](x, y, 1000, B=1024)\n"
+    )
+    arguments = (*(Argument(p, "*fp32", "float32") for p in "xy"), Argument("n", "i32", "1000"))
+    step = Step("k", arguments, {"B": 1024}, ("6", "1", "1"), {})
+    launch = Launch("triton", "m.py", "k", step, Site(0, (), grid_reads=grid_reads))
+    return Kernel.of(source, Case(Call("", "m.py", "f", "", 0, (launch,)), launch))
+
+
+@pytest.mark.parametrize(
+    ("body", "grid_reads", "is_free"),
+    [
+        (FLAT + STORE, None, True),
+        (FLAT + STORE, ("B",), True),
+        (LOOP, None, True),
+        (LOOP.replace("0, n, B", "tl.cdiv(n, B)").replace("s +", "s * B +"), None, True),
+        (ROW + STORE, None, False),
+        (ROW + STORE, ("B",), False),
+        (FLAT + STORE, (), False),  # the grid would not follow
+        (FLAT + "tl.store(y + pid, tl.sum(v))", None, False),  # a slot for each program
+        (LOOP + "tl.store(y + tl.arange(0, B), 0)", None, False),  # one pass covers the row
+        (LOOP.replace("0, n, B", "n").replace("s +", "s * B +"), None, False),  # the host counts
+        (FLAT + "helper(y, B)", None, False),
+    ],
+)
+def test_a_block_is_free_only_if_every_use_moves_on_by_it(body, grid_reads, is_free):
+    assert bool(blocks.free(kernel(body, grid_reads))) == is_free
+
+
+def test_a_fixed_grid_must_cover_exactly_the_same_elements():
+    flat = kernel(FLAT + STORE)
+    blocks.check(flat, Edit("", "", {"B": 512}, grid=(12,)))
+    for size, grid in ((512, None), (512, (11,)), (4096, (2,))):
+        with pytest.raises(Refusal, match="block"):
+            blocks.check(flat, Edit("", "", {"B": size}, grid=grid))
+
+
+@pytest.mark.parametrize(
+    ("rewrite", "body", "applies"),
+    [
+        ("tile", ROW + STORE, True),
+        ("tile", ROW + "v *= tl.load(x + 0)\n" + STORE, True),
+        ("tile", ROW + "v *= tl.load(y)\n" + STORE, False),
+        ("tile", ROW + "tl.store(y + i, v / tl.sum(v), mask=i < n)", False),
+        ("tile", ROW + "tl.store(y + i, v / total(v), mask=i < n)", False),
+        ("tile", ROW + "tl.store(x + n - i, v, mask=i < n)", False),
+        ("tile", ROW + "tl.store(y + i, v)", False),
+        ("tile", ROW + "tl.store(y, 1)", False),
+        ("pipeline", LOOP + "    " + STORE, True),
+        ("pipeline", LOOP + "    tl.store(x + i, v)", True),
+        ("pipeline", LOOP + "    tl.store(x + i + B, v)", False),
+        ("pipeline", LOOP + "    tl.store(y, tl.load(y) + 1)", False),
+        ("pipeline", LOOP + "    tl.atomic_add(y + i, v)", False),
+        ("pipeline", LOOP + "    helper(x + i)", False),
+    ],
+)
+def test_a_rewrite_applies_only_where_it_is_safe(rewrite, body, applies):
+    assert REWRITES[rewrite].applies(kernel(body)) == applies

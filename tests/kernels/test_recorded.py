@@ -1,0 +1,195 @@
+"""Recording a pytest selection, and edits of what it launched, with real workers."""
+
+import ast
+import difflib
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from kernelopt.engine import config
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.clock import Clock
+from kernelopt.engine.journal import Journal
+from kernelopt.engine.kernels.cases import Case, Edit
+from kernelopt.engine.kernels.commands import Commands
+from kernelopt.engine.kernels.kinds import ADAPTERS
+from kernelopt.engine.kernels.optimise import KernelOptimiser
+from kernelopt.engine.kernels.protocol import ListLaunches, Reproduce
+from kernelopt.engine.kernels.study import Desk, KernelStudy
+from kernelopt.engine.kernels.triton import kernel_source, propose
+from kernelopt.engine.protocol import CaptureModel
+from kernelopt.engine.types import Host, Settings, Target
+from kernelopt.engine.workspace import open_workspace
+
+ZOO = Path(__file__).resolve().with_name("zoo")
+SOURCE = (ZOO / "kernels.py").read_text()
+COMMAND = "pytest -q --noconftest -c /dev/null --rootdir . -p no:xdist check_kernels.py"
+TRITON = ADAPTERS["triton"]
+
+
+class Zoo:
+    def __init__(self, workspace, commands):
+        self.workspace, self.commands = workspace, commands
+        self.targets = commands.expand([config.command_target(COMMAND)])
+        self.calls = commands.recording(COMMAND).calls
+        self.journal = Journal(workspace.private / "journal.jsonl")
+        self.ask = commands.crew.runner.ask
+
+    def cases(self, kernel):
+        launches = ((call, launch) for call in self.calls for launch in call.launches)
+        return [Case(call, launch) for call, launch in launches if launch.kernel == kernel]
+
+    def study(self, kernel):
+        shared = (self.workspace, self.commands.crew, self.journal, Settings())
+        target = Target(kernel, "kernels.py", "triton")
+        desk = Desk(*shared, self.commands.environment, target, TRITON)
+        return KernelStudy(desk, self.cases(kernel)[0], SOURCE, 300)
+
+    def optimise(self, target):
+        shared = (self.workspace, Settings(), self.journal, Checkout(ZOO))
+        return KernelOptimiser(*shared, target, self.commands).run().result
+
+
+@pytest.fixture(scope="module")
+def zoo(no_gpu):
+    clock = Clock(900, lambda _: None)
+    with open_workspace(ZOO, Host(), clock) as workspace, Commands(workspace) as commands:
+        yield Zoo(workspace, commands)
+
+
+def verdict(study, edit):
+    study.screen([edit])
+    return study.trial(edit).verdict or study.examine(edit).verdict
+
+
+def with_body(study, old, new, **settings):
+    body = kernel_source(SOURCE, study.case)
+    assert old in body
+    return Edit("test", new, settings, body=body.replace(old, new))
+
+
+def test_each_distinct_shape_is_kept_once_backward_included(zoo):
+    assert sorted((call.function, call.arguments) for call in zoo.calls) == [
+        ("Square.backward", "float32[2, 600], float32[2, 600]"),
+        ("note", "float32[4]"),
+        ("row_sums", "float32[2, 200]"),
+        ("scale_", "float32[128]"),
+        ("softmax", "float32[100, 2]"),
+        ("softmax", "float32[20, 2]"),
+    ]
+    assert {path.name for path in ZOO.iterdir()} == {"kernels.py", "check_kernels.py"}
+
+
+@pytest.mark.parametrize("kernel", ["softmax_kernel", "scale_kernel", "square_kernel"])
+def test_a_replay_reproduces_the_recording(zoo, kernel):
+    study = zoo.study(kernel)
+    assert zoo.ask(Reproduce(study.replay(Edit("test", "")))) is None
+
+
+def test_a_block_that_must_cover_the_row_is_never_shrunk(zoo):
+    study = zoo.study("softmax_kernel")
+    study.has_gpu = True  # so that the proposers hold nothing back
+    proposed = [edit for each in TRITON.proposers for batch in each(study) for edit in batch]
+    assert proposed and all(edit.settings.keys() == {"num_warps"} for edit in proposed)
+    assert verdict(study, Edit("test", "half the row", {"BLOCK": 64})).rule == "block"
+    # With a body of its own it gets past the analysis, and the dropped columns show.
+    assert verdict(study, with_body(study, "e = ", "e = 1 * ", BLOCK=64)).rule == "screen"
+
+
+def test_a_block_that_a_loop_steps_by_is_searched_and_judged_against_float64(zoo):
+    study = zoo.study("sum_kernel")
+    study.has_gpu = True
+    [batch] = propose.launch_settings(study)
+    assert {16, 32, 128, 256} <= {edit.settings.get("BLOCK") for edit in batch}
+    passed = verdict(zoo.study("sum_kernel"), Edit("test", "", {"BLOCK": 256}))
+    assert passed.passed and "as close to float64" in passed.reason
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "rule"),
+    [
+        ("e / tl.sum(e)", "e * (1 / tl.sum(e))", None),
+        ("x - tl.max(x)", "x", "non-finite"),
+        ("e / tl.sum(e)", "e.to(tl.float16) / tl.sum(e)", "precision"),
+        ("e / tl.sum(e)", "e / torch.sum(e)", "allowlist"),
+        ("BLOCK: tl.constexpr", "BLOCK: tl.constexpr = print()", "contract"),
+    ],
+)
+def test_a_new_body_meets_the_same_gates(zoo, old, new, rule):
+    study = zoo.study("softmax_kernel")
+    assert verdict(study, with_body(study, old, new)).rule == rule
+
+
+def test_an_edit_adds_a_guard_and_changes_one_line(zoo):
+    study = zoo.study("softmax_kernel")
+    lines = study.rendered(Edit("test", "", {"num_warps": 1})).splitlines()
+    changes = [line for line in difflib.ndiff(SOURCE.splitlines(), lines) if line[0] in "+-"]
+    assert [line for line in changes if line[0] == "-"] == ["-         **options,  # kept"]
+    assert changes[-1] == '+         **({**options, "num_warps": 1} if tuned else options),  # kept'
+
+
+def test_an_edit_acts_only_on_the_shape_and_card_that_were_verified(zoo):
+    study, edit = zoo.study("softmax_kernel"), Edit("test", "", {"num_warps": 1})
+    wide, narrow = zoo.cases("softmax_kernel")
+
+    def warps(case, edits, gpu=None):
+        text = TRITON.render(SOURCE, edits, replace(study.environment, gpu=gpu))
+        replay = replace(study.replay(edit), call=case.call, candidate=text)
+        return zoo.ask(ListLaunches(replay))[0].step.options["num_warps"]
+
+    assert (warps(wide, {wide: edit}), warps(narrow, {wide: edit})) == (1, 4)
+    assert warps(wide, {wide: edit}, "NVIDIA H200") == 4
+    both = {wide: edit, narrow: Edit("test", "", {"num_warps": 2})}
+    assert (warps(wide, both), warps(narrow, both)) == (1, 2)
+
+
+def test_an_autotuned_kernel_that_works_in_place_is_pinned_with_its_heuristics(zoo):
+    study, edit = zoo.study("scale_kernel"), Edit("test", "", {"BLOCK": 128})
+    assert verdict(study, edit).passed
+    [launch] = zoo.ask(ListLaunches(study.replay(edit)))
+    assert launch.step.constants == {"bias_ptr": None, "HAS_BIAS": False, "BLOCK": 128}
+    assert launch.step.grid == ("1", "1", "1")
+
+
+def test_rows_are_tiled_in_place_with_the_comments_kept(zoo):
+    study = zoo.study("square_kernel")
+    [[edit, *_]] = propose.rewrites(study)
+    assert verdict(study, edit).passed
+    assert "start = (tl.program_id(0) // TILES) * n_cols  # of the row" in study.rendered(edit)
+    short = replace(edit, settings={**edit.settings, "TILES": 1}, grid=(2,))
+    assert verdict(study, short).rule == "screen"
+
+
+def test_a_file_keeps_its_line_endings_and_gets_the_imports_that_the_guard_needs(zoo):
+    study = zoo.study("square_kernel")
+    [[edit, *_]] = propose.rewrites(study)
+    source = SOURCE.replace("import torch\n", "# é\n").replace("\n", "\r\n")
+    text = TRITON.render(source, {study.case: edit}, study.environment)
+    assert text.count("\n") == text.count("\r\n")
+    assert ast.unparse(ast.parse(text).body[1]) == "import torch"
+
+
+def test_what_cannot_be_judged_is_skipped_or_fails_with_the_reason(zoo):
+    [hidden] = [target for target in zoo.targets if target.symbol == "note_kernel"]
+    assert "neither an argument nor made in the call" in zoo.optimise(hidden).reason
+    unused = zoo.optimise(replace(hidden, symbol="unused_kernel"))
+    assert unused.outcome == "skipped" and "- command:" in unused.reason
+    broken = zoo.optimise(config.command_target("echo no data; exit 7"))
+    assert (broken.outcome, broken.exit_code) == ("failed", 2)
+    assert "exit status 7\nno data" in broken.reason
+
+
+def test_on_a_gpu_toy_sizes_are_skipped(zoo, monkeypatch):
+    monkeypatch.setattr(zoo.commands, "environment", replace(zoo.commands.environment, gpu="H200"))
+    result = zoo.optimise(next(t for t in zoo.targets if t.symbol == "sum_kernel"))
+    assert result.outcome == "skipped" and "not exercised at a realistic size" in result.reason
+
+
+def test_a_compiled_model_is_captured_with_its_backward_graph(zoo):
+    gate, other = (target for target in zoo.targets if target.kind == "model")
+    assert gate.train and gate.compile == {"fullgraph": True}
+    assert "not by Inductor" in other.skip_reason
+    capture = zoo.ask(CaptureModel(str(ZOO), gate))
+    assert "float32[4, 8] (forward and backward)" in capture.inputs
+    assert any("backward" in kernel for region in capture.regions for kernel in region.kernels)
