@@ -64,7 +64,7 @@ def run_tests(checkout, run):
     with tempfile.TemporaryDirectory() as copy:
         for source in (checkout, run / "patch") if patched else ():
             shutil.copytree(source, copy, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".git"))
-        command = [sys.executable, "-m", "pytest", "-q", "-n", "12", "-rf", "--tb=line", *tests]
+        command = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "-rf", "--tb=line", *tests]
         return subprocess.run(command, cwd=copy).returncode if patched else 0
 
 

@@ -19,7 +19,8 @@ class Kernel:
     step: Step
     site: Site
     launch: ast.Call
-    module: ast.Module  # the launching function's file
+    launcher: ast.FunctionDef
+    module: ast.Module  # the launcher's file
     tree: ast.FunctionDef | None  # None: it is defined in another file
 
     @staticmethod
@@ -29,7 +30,7 @@ class Kernel:
         assert launch.step and launch.site and function
         tree = syntax.function(module, launch.kernel) if launch.path == case.call.path else None
         call = syntax.launches(function)[launch.site.index]
-        return Kernel(launch.step, launch.site, call, module, tree)
+        return Kernel(launch.step, launch.site, call, function, module, tree)
 
     @property
     def name(self) -> str:

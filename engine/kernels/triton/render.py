@@ -52,7 +52,8 @@ def render(source: str, edits: Mapping[Case, Edit], gpu: str | None) -> str:
     for case, edit in edits.items():
         kernel = Kernel.of(source, case)
         sibling = sibling_name(kernel.name, edit) if edit.body else None
-        sites[kernel.launch].append(Choice(file.new_name("tuned"), kernel, edit, sibling))
+        taken = syntax.names(kernel.launcher) | {c.flag for site in sites.values() for c in site}
+        sites[kernel.launch].append(Choice(_new_name("tuned", taken), kernel, edit, sibling))
     choices = [choice for site in sites.values() for choice in site]
     helper, splices = _helper(file, min(sites, key=lambda call: call.lineno))
     for call, site in sites.items():
@@ -72,19 +73,17 @@ def sibling_name(kernel: str, edit: Edit) -> str:
     return f"{kernel}_{codec.digest(edit.body)[:4]}"
 
 
+def _new_name(stem: str, taken: set[str]) -> str:
+    names = (f"{stem}_{n}" if n > 1 else stem for n in range(1, len(taken) + 2))
+    return next(name for name in names if name not in taken)
+
+
 class _File:
     def __init__(self, source: str) -> None:
         self.source, self.tree = source, parse(source)
         self._bytes = source.encode()
         self.lines = self._bytes.splitlines(keepends=True)
         self.newline = "\r\n" if self.lines[0].endswith(b"\r\n") else "\n"
-        self._taken = set(re.findall(r"\w+", source))
-
-    def new_name(self, stem: str) -> str:
-        names = (f"{stem}_{n}" if n > 1 else stem for n in range(1, len(self._taken) + 2))
-        name = next(name for name in names if name not in self._taken)
-        self._taken.add(name)
-        return name
 
     def offset(self, line: int) -> int:
         mark = 3 if line == 1 and self.source.startswith("\ufeff") else 0
@@ -132,7 +131,7 @@ def _helper(file: _File, first: ast.Call) -> tuple[str, list[_Splice]]:
             ours = ast.parse(HELPER.format(name=node.name)).body[0]
             if ast.dump(node) == ast.dump(ours):
                 return node.name, []
-    name = file.new_name(HELPER_NAME)
+    name = _new_name(HELPER_NAME, set(re.findall(r"\w+", file.source)))
     owner = next(node for node in file.tree.body if (node.end_lineno or 0) >= first.lineno)
     return name, [file.above(owner, f"{HELPER.format(name=name)}\n\n")]
 

@@ -18,6 +18,7 @@ from kernelopt.engine.kernels.triton.dataflow import MEMORY, Body, argument, spa
 from kernelopt.engine.kernels.triton.kernel import Kernel
 
 TILES_AND_WARPS = ((512, 2), (1024, 4), (2048, 4), (2048, 8), (4096, 4), (4096, 8))
+WARNING = "# With TILES > 1 a program has only part of its row, so it cannot reduce over it."
 ELEMENTWISE = {
     *("abs", "cast", "ceil", "clamp", "cos", "div_rn", "erf", "exp"),
     *("exp2", "expm1", "fdiv", "float", "floor", "fma", "log", "log1p"),
@@ -123,6 +124,14 @@ class _Transformer(cst.CSTTransformer):
         if m.matches(updated_node, first_axis):
             return cst.parse_expression(f"({text} // TILES)")
         return updated_node
+
+    def leave_SimpleStatementLine(
+        self, original_node: cst.SimpleStatementLine, updated_node: cst.SimpleStatementLine
+    ) -> cst.SimpleStatementLine:
+        if not m.findall(original_node, m.Name("arange")):
+            return updated_node
+        warning = cst.EmptyLine(comment=cst.Comment(WARNING))
+        return updated_node.with_changes(leading_lines=[*updated_node.leading_lines, warning])
 
     def leave_Assign(self, original_node: cst.Assign, updated_node: cst.Assign) -> cst.Assign:
         if isinstance(original_node.value, cst.Call) and not original_node.value.lpar:
