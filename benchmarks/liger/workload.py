@@ -1,6 +1,6 @@
 """Calls Liger-Kernel's ops, forward and backward, in bf16 at the widths of Llama 3 8B.
 
-Each op gets as many tokens as make its input about half a gigabyte. Name ops to run only those.
+Each op gets as many rows as make its input about 256 MB. Name ops to run only those.
 """
 
 import sys
@@ -9,8 +9,8 @@ import torch
 from liger_kernel import ops
 
 DEVICE = "cuda"
-HIDDEN, INTERMEDIATE, VOCABULARY, CONTEXT = 4096, 14336, 128256, 8192
-ELEMENTS = 1 << 28
+HIDDEN, INTERMEDIATE, CONTEXT = 4096, 14336, 8192
+ELEMENTS = 1 << 27
 
 
 def randn(*shape):
@@ -54,13 +54,7 @@ def rms_norm():
     backward(ops.LigerRMSNormFunction.apply(activations(HIDDEN), weight(), 1e-5))
 
 
-def cross_entropy():
-    logits = activations(VOCABULARY)
-    labels = torch.randint(VOCABULARY, logits.shape[:1], device=DEVICE)
-    ops.LigerCrossEntropyFunction.apply(logits, labels, None)[0].backward()
-
-
-OPS = (geglu, swiglu, softmax, layer_norm, rms_norm, cross_entropy)
+OPS = (geglu, swiglu, layer_norm, softmax, rms_norm)
 
 
 def main(names):
