@@ -68,6 +68,7 @@ class KernelJob:
     # For a recorded launch. `path` is then in this checkout, and `source` is a version of it.
     root: str | None = None
     home: Home = Home()
+    as_launched: bool = False  # `source` stands alone, and `kernel[grid](…)` will launch it
 
 
 @dataclass(frozen=True)

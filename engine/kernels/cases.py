@@ -12,6 +12,11 @@ from kernelopt.engine.types import Kind, Target
 # On a GPU, a call with less data than this times the host, and not its kernel.
 TOY_BYTES = 1 << 20
 
+INSTALL_HELION = (
+    "Helion is not installed in the Python that runs the kernels. Install it there with "
+    "`pip install 'helion~=1.4.0'`, or install kernelopt as `kernelopt[helion]`"
+)
+
 
 @dataclass(frozen=True)
 class Site:
@@ -69,7 +74,9 @@ class Case:
     @cached_property
     def id(self) -> str:
         call, site = self.call, self.launch.site
-        shape = codec.digest([self.launch.kernel, (site.index, site.facts) if site else call.id])
+        # Calls that an edit's guard cannot tell apart are one case.
+        guard = (site.index, site.facts) if site else self.launch.details.get("arguments", call.id)
+        shape = codec.digest([self.launch.kernel, guard])
         return f"{call.path}:{call.function}:{shape[:8]}"
 
     def __hash__(self) -> int:

@@ -15,11 +15,11 @@ from kernelopt.engine.crew import target_capability
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.gates import static
 from kernelopt.engine.journal import Journal
-from kernelopt.engine.kernels.cases import TOY_BYTES, Case, Edit
+from kernelopt.engine.kernels.cases import INSTALL_HELION, TOY_BYTES, Case, Edit
 from kernelopt.engine.kernels.commands import Commands
 from kernelopt.engine.kernels.confirm import Confirmer
 from kernelopt.engine.kernels.kinds import ADAPTERS
-from kernelopt.engine.kernels.protocol import Replay, Reproduce
+from kernelopt.engine.kernels.protocol import HasPackage, Replay, Reproduce
 from kernelopt.engine.kernels.study import Desk, KernelStudy, KernelWinner
 from kernelopt.engine.kernels.summary import KernelSummary
 from kernelopt.engine.optimise import Optimised
@@ -68,6 +68,8 @@ class KernelOptimiser:
 
     def _optimise(self) -> TargetResult:
         target, summary, crew = self._target, self._summary, self._commands.crew
+        if target.kind == "helion" and not crew.runner.ask(HasPackage("helion")):
+            return summary.result("skipped", INSTALL_HELION)
         if not (recorded := self._recorded()):
             return summary.never_ran()
         environment = self._environment = self._commands.environment

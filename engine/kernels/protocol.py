@@ -16,6 +16,11 @@ class Record(Request[Recording]):
 
 
 @dataclass(frozen=True)
+class HasPackage(Request[bool]):
+    name: str
+
+
+@dataclass(frozen=True)
 class Replay:
     """A recorded call, and two versions of its function's file. None is the one in `root`."""
 

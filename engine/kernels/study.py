@@ -1,9 +1,9 @@
 """The search for one case of a kernel: what proposers see, and gates 1 and 2 for their edits."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from kernelopt.engine import codec
@@ -11,7 +11,7 @@ from kernelopt.engine.client import WorkerFailed
 from kernelopt.engine.confirm import casualty
 from kernelopt.engine.crew import COMPILE_TIMEOUT_S, Crew, fresh_seed
 from kernelopt.engine.evaluate import EXAMINE_TIMEOUT_S, SCREEN_TIMEOUT_S
-from kernelopt.engine.evidence import Binary
+from kernelopt.engine.evidence import Binary, Screening
 from kernelopt.engine.gates import correctness, numeric
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.journal import Journal, Stage, Trial
@@ -132,12 +132,31 @@ class KernelStudy:
         for edit, jobs in admitted:
             if self.time_left_s() <= 0:
                 return
-            try:
-                adapter.check_binaries(edit, [next(built) for _ in jobs], before)
-            except Refusal as refusal:
-                self._record(edit, "screen", verdict=refusal.verdict("static"))
-            else:
-                self._run_once(edit)
+            run = partial(self.desk.crew.runner.ask, ScreenEdit(self.replay(edit)))
+            self.screen_built(edit, [next(built) for _ in jobs], before, run)
+
+    def screen_built(
+        self,
+        edit: Edit,
+        built: Sequence[Binary],
+        before: Sequence[Binary],
+        run: Callable[[float], Screening],
+    ) -> Trial:
+        """The rest of the screen, once the edit is compiled. `run` is given a timeout."""
+        self._edits[edit.id] = edit
+        if trial := self._recall(edit, "screen"):
+            return trial
+        try:
+            self.desk.adapter.check_binaries(edit, built, before)
+            # A thousand times its own time.
+            screening = run(SCREEN_TIMEOUT_S + (self.baseline_ms or 0.0))
+        except Refusal as refusal:
+            return self._record(edit, "screen", verdict=refusal.verdict("static"))
+        except WorkerFailed as failure:
+            return self._record(edit, "screen", verdict=casualty("correctness", failure))
+        verdict = correctness.screen(screening)
+        time_ms = None if verdict else screening.time_ms
+        return self._record(edit, "screen", verdict=verdict, time_ms=time_ms)
 
     def examine(self, edit: Edit) -> Trial:
         """Gate 2, for an edit that came through the screen."""
@@ -172,18 +191,6 @@ class KernelStudy:
     @cached_property
     def _original_binaries(self) -> tuple[Binary, ...]:
         return self.desk.crew.compile(self.desk.adapter.jobs(self, None), self.environment)
-
-    def _run_once(self, edit: Edit) -> None:
-        timeout_s = SCREEN_TIMEOUT_S + (self.baseline_ms or 0.0)  # a thousand times its own time
-        try:
-            screening = self.desk.crew.runner.ask(ScreenEdit(self.replay(edit)), timeout_s)
-        except WorkerFailed as failure:
-            self._record(edit, "screen", verdict=casualty("correctness", failure))
-            return
-        verdict = correctness.screen(screening)
-        self._record(
-            edit, "screen", verdict=verdict, time_ms=None if verdict else screening.time_ms
-        )
 
     def replay(self, edit: Edit) -> Replay:
         root, case = str(self.desk.workspace.root), self.case

@@ -17,7 +17,7 @@ HOST_PATHS = (
 )
 _HOST_ONLY = (*HOST_PATHS, "CC", "CXX", "PATH", "PYTHONPATH", "PYTHONUSERBASE")
 _TUNING = ("CUBLAS", "CUDA_", "CUDNN_", "MKL_", "NVIDIA_", "OMP_", "OPENBLAS_", "PYTORCH_")
-_COMPILERS = ("TORCH", "TRITON_")
+_COMPILERS = ("HELION_", "TORCH", "TRITON_")
 
 # Ours, the runner's and those of credential agents: some are secrets, and others lead to one.
 _PRIVATE_PREFIXES = (

@@ -121,8 +121,11 @@ def _compile(job: KernelJob, path: Path, capability: int) -> Any:
         function = _jit_function(warmup.definitions(job, path), job.step.kernel)
         return warmup.compile_as_launched(function, job.step, constants, capability)
     module = import_file(path) if job.path else runtime.import_kernels(path)
+    function = _jit_function(module, job.step.kernel)
+    if job.as_launched:
+        return warmup.compile_as_launched(function, job.step, constants, capability)
     step = {**codec.encode(job.step), "constants": constants}
-    return runtime.compile_step(_jit_function(module, job.step.kernel), step, capability)
+    return runtime.compile_step(function, step, capability)
 
 
 def _place(error: BaseException) -> str:

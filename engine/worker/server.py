@@ -1,5 +1,6 @@
 """Answers the engine's requests, one at a time."""
 
+import importlib
 import json
 import os
 import socket
@@ -49,12 +50,16 @@ def _handler(folder: Path, role: str) -> Handler:
 
 
 def _warm_up() -> None:
-    """The first compile of a process spends seconds hashing torch and Triton. Do that early."""
+    """The first compile of a process spends seconds on hashes and imports. Do those early."""
     from torch._inductor.codecache import torch_key
     from triton.runtime.cache import triton_key
 
+    from kernelopt.engine.worker.kernels import store
+
     torch_key()
     triton_key()
+    if store.has_kind("helion"):
+        importlib.import_module("helion")
 
 
 def _answer(handle: Handler, message: dict[str, Any]) -> dict[str, Any]:

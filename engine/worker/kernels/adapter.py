@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from kernelopt.engine.worker.kernels.bench import CallBench
 
 # Each is the name of a package, and of its adapter's module in this folder.
-KINDS = ("triton",)
+KINDS = ("triton", "helion")
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,8 @@ class CallBench(RecordedCall):
         self.case = f"{call.function}({call.arguments})"
         self.arms: dict[str, Callable[..., Any]] = {}
         self.warm: list[Callable[..., Any]] = []  # the functions that have been called
+        # A baseline, and samples of its outputs with their dtypes.
+        self.expected: tuple[object, dict[str, tuple[str, Tensor]]] = (None, {})
         self._is_recorded_draw = self._has_oracle = True
         original = self.bare_arguments()
         named = {t.untyped_storage().data_ptr(): n for n, t in reversed(original.tensors().items())}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import kernelopt
 from kernelopt.engine import codec
-from kernelopt.engine.kernels.cases import Call, Recording
+from kernelopt.engine.kernels.cases import INSTALL_HELION, Call, Recording
 from kernelopt.engine.types import Target
 from kernelopt.engine.worker.errors import UserCodeError
 from kernelopt.engine.worker.kernels import store
@@ -51,6 +51,7 @@ def _run(root: Path, command: str, folder: Path) -> None:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - SHOWN_BYTES))
             tail = file.read().decode(errors="replace").strip()
+        tail += f"\n{INSTALL_HELION}" if "No module named 'helion'" in tail else ""
         raise UserCodeError(f"`{command}` ended with exit status {status}\n{tail}".strip())
 
 

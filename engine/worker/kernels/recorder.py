@@ -62,6 +62,7 @@ class Recorder:
         for kind in adapter.KINDS:
             if kind in sys.modules and kind not in self._kinds:
                 self._kinds.add(kind)
+                store.note_kind(kind)
                 self._watches.enter_context(adapter.load(kind).watch(self))
 
     def place(self, file: str) -> str | None:

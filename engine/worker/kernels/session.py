@@ -1,14 +1,16 @@
 """What a worker does for each request about a hand-written kernel."""
 
 import functools
+import importlib.util
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelopt.engine.evidence import Breach, Examination, Screening, Timings
+from kernelopt.engine.evidence import Examination, Screening, Timings
 from kernelopt.engine.gates.correctness import LOOSEST_SCREEN_LIMIT
 from kernelopt.engine.kernels import protocol
 from kernelopt.engine.kernels.cases import Launch
@@ -16,11 +18,11 @@ from kernelopt.engine.kernels.protocol import Replay
 from kernelopt.engine.protocol import Request
 from kernelopt.engine.worker import compare, device, inputs, timing
 from kernelopt.engine.worker.errors import blaming
-from kernelopt.engine.worker.examine import Arm, Breached, examine
+from kernelopt.engine.worker.examine import Breached, examine
 from kernelopt.engine.worker.kernels import adapter, command, store
 from kernelopt.engine.worker.kernels.bench import CallBench, RecordedCall
+from kernelopt.engine.worker.kernels.screen import compare_arms, distance, warmed
 from kernelopt.engine.worker.memory import checksum
-from kernelopt.engine.worker.workload import dtype_name
 
 SCREEN_CALLS = 9
 
@@ -29,7 +31,6 @@ class KernelSession:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._held: CallBench | None = None  # one at a time: its inputs may fill the card
-        self._expected: tuple[object, dict[str, tuple[str, Tensor]]] = (None, {})
 
     def handle(self, request: Request[Any]) -> Any:
         with torch.enable_grad():  # a replay changes the mode, and this restores it
@@ -39,17 +40,19 @@ class KernelSession:
         match request:
             case protocol.Record(root, line):
                 return command.record(Path(root), line)
+            case protocol.HasPackage(name):
+                return bool(getattr(importlib.util.find_spec(name), "origin", None))
             case protocol.Reproduce(replay):
                 return _departure(self._bench(replay))
             case protocol.ScreenEdit(replay):
-                return self._screen(self._bench(replay))
+                return _screen(self._bench(replay))
             case protocol.ListLaunches(replay):
                 bench = self._bench(replay)
                 with bench.watching() as watcher, blaming(bench.root):
                     bench.call("candidate")
                 return tuple(watcher.launches)
             case protocol.ExamineEdit(replay, seed, hard):
-                bench = _warmed(self._bench(replay))
+                bench = warmed(self._bench(replay))
                 distributions = inputs.HARD if hard else inputs.ORDINARY
                 return Examination(tuple(examine(bench, distributions, seed)))
             case protocol.RunEditBare(replay):
@@ -57,14 +60,14 @@ class KernelSession:
                 call.bare_arguments().call(call.load(replay.candidate))
                 return None
             case protocol.TimeEdit(replay, seed):
-                return _time(_warmed(self._bench(replay)), seed)
+                return _time(warmed(self._bench(replay)), seed)
             case protocol.Ask(replay, question):
                 return adapter.load(replay.kind).answer(self._bench(replay), question)
         raise ValueError(f"this worker does not answer {type(request).__name__}")
 
     def _bench(self, replay: Replay) -> CallBench:
         if self._held is None or self._held.recorded.id != replay.call.id:
-            self._held, self._expected = None, (None, {})
+            self._held = None
             torch.cuda.empty_cache()
             self._held = CallBench(Path(replay.root), replay.call, replay.kind, self._folder)
         bench = self._held
@@ -75,52 +78,11 @@ class KernelSession:
         bench.draw(inputs.RECORDED, 0)
         return bench
 
-    def _screen(self, bench: CallBench) -> Screening:
-        try:
-            if self._expected[0] is not bench.arms["baseline"]:
-                self._expected = (bench.arms["baseline"], _sampled(_warmed(bench), "baseline"))
-            found = _sampled(_warmed(bench), "candidate")
-        except Breached as breached:
-            return Screening({}, breached.breach, None)
-        differences: dict[str, float] = {}
-        for name, (dtype, expected) in self._expected[1].items():
-            if name not in found or found[name][1].shape != expected.shape:
-                return Screening({}, Breach("layout", f"{name} is not as the baseline's"), None)
-            distance = _distance(found[name][1], expected)
-            differences[dtype] = max(differences.get(dtype, 0.0), distance)
-        return Screening(differences, None, _gpu_ms(bench) if device.has_gpu() else None)
 
-
-def _warmed(bench: CallBench) -> CallBench:
-    """An autotuner's first call is not like its others."""
-    for arm in ("baseline", "candidate"):
-        if (function := bench.arms[arm]) not in bench.warm:
-            bench.draw(inputs.RECORDED, 0)
-            with blaming(bench.root):
-                bench.call(arm)
-            bench.warm.append(function)
-    return bench
-
-
-def _sampled(bench: CallBench, arm: Arm) -> dict[str, tuple[str, Tensor]]:
-    bench.draw(inputs.RECORDED, 0)
-    tensors = bench.run(arm) | {it.name: it.values for it in bench.inputs}
-    for it in bench.inputs:
-        if not it.fenced.is_intact:
-            raise Breached("bounds", f"it writes outside {it.name}")
-    return {
-        name: (dtype_name(tensor.dtype), compare.sample(tensor))
-        for name, tensor in tensors.items()
-        if tensor.dtype in inputs.DRAWN_TYPES
-    }
-
-
-def _distance(found: Tensor, expected: Tensor) -> float:
-    """Relative rms, over the places where `expected` is finite."""
-    places = expected.isfinite()
-    if not bool(found[places].isfinite().all()):
-        return float("inf")
-    return compare.rms(found[places] - expected[places]) / (compare.rms(expected) or 1.0)
+def _screen(bench: CallBench) -> Screening:
+    screening = compare_arms(bench)
+    is_timed = device.has_gpu() and not screening.breach
+    return replace(screening, time_ms=_gpu_ms(bench) if is_timed else None)
 
 
 def _gpu_ms(bench: CallBench) -> float:
@@ -142,7 +104,7 @@ def _time(bench: CallBench, seed: int) -> Timings:
 
 def _departure(bench: CallBench) -> str | None:
     call = bench.recorded
-    _warmed(bench).draw(inputs.RECORDED, 0)
+    warmed(bench).draw(inputs.RECORDED, 0)
     with bench.watching() as first:
         try:
             outputs = bench.run("baseline")
@@ -154,7 +116,7 @@ def _departure(bench: CallBench) -> str | None:
         recorded = torch.load(store.folder() / f"{call.id}.outputs")
         for name, expected in recorded.items():
             found = compare.sample(outputs[name]).cpu() if name in outputs else expected[:0]
-            if found.shape != expected.shape or _distance(expected, found) > LOOSEST_SCREEN_LIMIT:
+            if found.shape != expected.shape or distance(expected, found) > LOOSEST_SCREEN_LIMIT:
                 return f"its {name} is different, so it depends on more than its arguments"
     del outputs
     return _hidden_state(bench, first.memory)

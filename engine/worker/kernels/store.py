@@ -31,6 +31,15 @@ def folder() -> Path:
     return Path(os.environ["KERNELOPT_RECORDINGS"])
 
 
+def note_kind(kind: str) -> None:
+    (folder() / f"{kind}.kind").touch()
+
+
+def has_kind(kind: str) -> bool:
+    """Whether a command of this run was recorded with that package imported."""
+    return "KERNELOPT_RECORDINGS" in os.environ and (folder() / f"{kind}.kind").exists()
+
+
 class Context:
     """Stands in for the `ctx` of a `torch.autograd.Function`."""
 

@@ -24,7 +24,8 @@ def _record_after_imports(root: str, folder: str) -> None:
     def importing(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
         module = stock(name, globals, *args, **kwargs)
         # In a library's own import, torch may be only half there.
-        file = str((globals or {}).get("__file__") or root)
+        scope = globals or {}  # one with no file is `python -c`, or code that a library made
+        file = str(scope.get("__file__") or (root if scope.get("__name__") == "__main__" else "<"))
         is_users = file.startswith(root) or not file.startswith("/")
         is_users &= "site-packages" not in file and not file.startswith((str(PACKAGE), "<"))
         if is_users and globals and ("torch" in sys.modules or "triton" in sys.modules):

@@ -1,0 +1,1 @@
+"""Helion kernels. The worker imports `questions`, so nothing else may be imported here."""

@@ -1,0 +1,43 @@
+"""The engine's adapter for `@helion.kernel` functions. An edit's settings are a config to pin."""
+
+from collections.abc import Mapping, Sequence
+
+from kernelopt.engine.evidence import Binary
+from kernelopt.engine.gates import static
+from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.kernels.adapter import Proposer
+from kernelopt.engine.kernels.cases import Case, Edit, Launch
+from kernelopt.engine.kernels.helion import pins, search
+from kernelopt.engine.kernels.helion.questions import Generate, Generated
+from kernelopt.engine.kernels.study import KernelStudy
+from kernelopt.engine.protocol import KernelJob
+from kernelopt.engine.types import Environment
+
+
+class HelionAdapter:
+    proposers: Sequence[Proposer] = (search.propose,)
+
+    def check(self, source: str, case: Case, edit: Edit) -> None:
+        if edit.body or edit.grid or edit.rewrite or not all(map(str.isidentifier, edit.settings)):
+            raise Refusal("contract", "only a config can be pinned")
+
+    def render(self, source: str, edits: Mapping[Case, Edit], environment: Environment) -> str:
+        def pin(case: Case, edit: Edit) -> pins.Pin:
+            details = search.details_of(case)
+            guard = (details.arguments, environment.gpu, details.version)
+            return pins.Pin(case.call.function, *guard, edit.settings)
+
+        return pins.apply(source, [pin(case, edit) for case, edit in edits.items()])
+
+    def jobs(self, study: KernelStudy, edit: Edit | None) -> Sequence[KernelJob]:
+        config = edit.settings if edit else search.details_of(study.case).config
+        return search.ask(study, Generate(config), Generated).jobs
+
+    def check_binaries(self, edit: Edit, built: Sequence[Binary], before: Sequence[Binary]) -> None:
+        if len(built) != len(before) or not built:
+            raise Refusal("contract", f"it has {len(built)} launches, and not {len(before)}")
+        for binary, original in zip(built, before, strict=True):
+            static.check_edited(binary, original)
+
+    def took_effect(self, case: Case, edit: Edit, launches: Sequence[Launch]) -> bool:
+        return any(launch.details.get("config") == edit.settings for launch in launches)

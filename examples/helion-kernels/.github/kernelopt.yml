@@ -1,0 +1,2 @@
+targets:
+  - command: python bench.py
