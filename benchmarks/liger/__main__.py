@@ -4,7 +4,6 @@ python -m benchmarks.liger LIGER_CHECKOUT RUN_DIR benchmarks/results/kernels.csv
 """
 
 import argparse
-import csv
 import json
 import os
 import shutil
@@ -13,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.gates.rig import write_csv
+from benchmarks import kernel_rows
 
 WORKLOAD = Path(__file__).with_name("workload.py")
 PREFIX = "liger/"
@@ -50,14 +49,6 @@ def row(target, result, retimed, commit):
     }
 
 
-def save(path, rows):
-    """In place of Liger's earlier rows. Other libraries' stay."""
-    earlier = csv.DictReader(path.read_text().splitlines() if path.exists() else [])
-    rows = [*rows, *(each for each in earlier if not each["name"].startswith(PREFIX))]
-    columns = dict.fromkeys((column for each in rows for column in each), "")
-    write_csv(path, [columns | each for each in rows])
-
-
 def run_tests(checkout, run):
     patched = sorted((run / "patch").rglob("*.py"))
     tests = [f"test/transformers/test_{file.name}" for file in patched]
@@ -77,7 +68,8 @@ def main():
     arguments, flags = parser.parse_known_args()
     commit = arguments.commit or subprocess.getoutput("git rev-parse --short HEAD")
     result, retimed = optimize(arguments.checkout, arguments.run, arguments.ops, flags)
-    save(arguments.out, [row(target, result, retimed, commit) for target in result["targets"]])
+    rows = [row(target, result, retimed, commit) for target in result["targets"]]
+    kernel_rows.save(arguments.out, rows, PREFIX)
     return run_tests(arguments.checkout, arguments.run)
 
 

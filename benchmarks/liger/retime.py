@@ -3,39 +3,15 @@
 python -m benchmarks.liger.retime RUN_DIR [OP…], with the unpatched liger_kernel importable
 """
 
-import functools
 import importlib
 import json
-import random
 import runpy
 import sys
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
-
+from benchmarks.calls import compare
 from benchmarks.liger import workload
-from kernelopt.engine.evidence import Blocks
-from kernelopt.engine.gates import performance
-from kernelopt.engine.worker import device
-
-BLOCKS = 200
-
-
-def compare(before, after, args, kwargs):
-    """Whole calls from an idle GPU, in random order, on fresh copies of the inputs."""
-    inputs = [(each, each.clone()) for each in args if isinstance(each, torch.Tensor)]
-    arms = (before, before, after)
-    times = ([], [], [])
-    for _ in range(BLOCKS + 1):
-        for arm in random.sample(range(3), 3):
-            for tensor, values in inputs:
-                tensor.data.copy_(values)
-            device.flush_l2()
-            times[arm].append(device.wall_ms(functools.partial(arms[arm], *args, **kwargs)))
-    for tensor, values in inputs:
-        tensor.data.copy_(values)
-    return performance.summarise(Blocks(before.__name__, *(each[1:] for each in times)))
 
 
 def intercept(run, place, timings):
