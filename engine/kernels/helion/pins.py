@@ -73,12 +73,13 @@ def _pinned(binding: Binding, pin: Pin, module: cst.Module) -> Binding:
 
 
 def _is_outdated(node: cst.CSTNode, pin: Pin) -> bool:
-    def keyword(name: str, text: str | None) -> m.Arg:
-        same = m.SimpleString(value=m.MatchIfTrue(lambda quoted: quoted[1:-1] == text))
-        return m.Arg(keyword=m.Name(name), value=same if text else m.Name("None"))
-
-    guard = [keyword("arguments", pin.arguments), keyword("gpu", pin.gpu), m.ZeroOrMore()]
-    return m.matches(node, m.Call(m.Name(PIN), guard))
+    """Whether it is a pin for the same calls."""
+    if not isinstance(node, cst.Call) or not m.matches(node.func, m.Name(PIN)):
+        return False
+    texts = {
+        a.keyword.value: getattr(a.value, "evaluated_value", None) for a in node.args if a.keyword
+    }
+    return (texts.get("arguments"), texts.get("gpu")) == (pin.arguments, pin.gpu)
 
 
 def _call(pin: Pin, module: cst.Module) -> cst.BaseExpression:

@@ -63,15 +63,13 @@ class Space:
         timed = sorted((each for each in ranked if each.ms), key=lambda each: each.ms or 0.0)
         leaders = [*filter(None, (self._flat(each.config) for each in timed[: 2 * LEADERS]))]
         if len(leaders) > LEADERS:
-            steps = [
-                *itertools.islice(new(filter(self._fits, self._steps(leaders[0]))), count // 2)
-            ]
-            near = [*new(filter(self._fits, self._near(leaders)))]
+            steps = [*itertools.islice(new(self._fitting(self._steps(leaders[0]))), count // 2)]
+            near = [*new(self._fitting(self._near(leaders)))]
             return steps + self._most_promising(near, ranked, count - len(steps))
         known = [*map(self._flat, question.seeds), self._default]
         known += [flat for flat, _ in self._forms.seed_flat_config_pairs()]
         likely = self._matmul_tiles() if self._spec.matmul_facts else self._row_tiles(8 * count)
-        others = filter(self._fits, itertools.chain(likely, self._near([*leaders, self._default])))
+        others = self._fitting(itertools.chain(likely, self._near([*leaders, self._default])))
         return [*itertools.islice(new(itertools.chain(known, others)), count)]
 
     def _tuner(self) -> Any:
@@ -156,6 +154,9 @@ class Space:
                 launch = {"block_sizes": tile, "num_warps": warps, "num_stages": stages}
                 if flat := self._flat({**default, **style, **launch}):
                     yield flat
+
+    def _fitting(self, flats: Iterable[Flat]) -> Iterator[Flat]:
+        return filter(self._fits, flats)
 
     def _fits(self, flat: Flat) -> bool:
         """Whether its tile fits on a multiprocessor, or is no larger than Helion's own choice."""
