@@ -7,7 +7,7 @@ Sizes, grids and scratch shapes are restricted expressions: integers, the region
 import ast
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -119,6 +119,20 @@ class Candidate:
     @cached_property
     def id(self) -> str:
         return codec.digest(self.plan)
+
+
+_IMPORTS = {
+    r"\btriton_helpers\.": "from torch._inductor.runtime import triton_helpers",
+    r"\blibdevice\.": "from torch._inductor.runtime.triton_helpers import libdevice",
+    r"\btl_math\.": "from torch._inductor.runtime.triton_helpers import math as tl_math",
+}
+
+
+def module_of(functions: Iterable[str]) -> str:
+    """A plan's source: these jit functions, under the imports that they need."""
+    body = "\n\n".join(functions)
+    imports = [line for pattern, line in _IMPORTS.items() if re.search(pattern, body)]
+    return "\n".join(["import triton", "import triton.language as tl", *imports, "", "", body])
 
 
 _OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {

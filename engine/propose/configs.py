@@ -132,4 +132,4 @@ def _power(size: int) -> int:
 def _fixed_elements(source: str, kernel: str) -> int:
     """A persistent reduction sets its own block, to cover the row."""
     body = source.partition(f"def {kernel}(")[2].partition("\n@")[0]
-    return math.prod(map(int, re.findall(r"\b(?:R\d_|X)BLOCK: tl\.constexpr = (\d+)", body)))
+    return math.prod(map(int, re.findall(r"BLOCK: tl\.constexpr = (\d+)", body)))

@@ -1,19 +1,13 @@
 """Restates a window of Inductor's launches as a launch plan: plain jit functions and steps."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
 
 from kernelopt import runtime
-from kernelopt.engine.plan import Argument, LaunchPlan, Step
+from kernelopt.engine.plan import Argument, LaunchPlan, Step, module_of
 
-IMPORTS = {
-    r"\btriton_helpers\.": "from torch._inductor.runtime import triton_helpers",
-    r"\blibdevice\.": "from torch._inductor.runtime.triton_helpers import libdevice",
-    r"\btl_math\.": "from torch._inductor.runtime.triton_helpers import math as tl_math",
-}
 PLAIN_GRIDS = ("Grid1D", "Grid2D", "Grid3D", "Grid2DWithYZOverflow")
 LARGEST_GRID_Y = 65535
 LONGEST_NAME = 60
@@ -34,10 +28,7 @@ def plan_of(window: runtime.Window, autotuners: Sequence[Any]) -> LaunchPlan:
             functions.append(f"@triton.jit\n{renamed}\n")
         config = autotuner.launchers[0].config if autotuner.launchers else autotuner.configs[0]
         steps.append(_step(name, kernel, window.arguments[index], config, autotuner.inductor_meta))
-    body = "\n\n".join(functions)
-    imports = [line for pattern, line in IMPORTS.items() if re.search(pattern, body)]
-    header = "\n".join(["import triton", "import triton.language as tl", *imports])
-    return LaunchPlan(f"{header}\n\n\n{body}", tuple(steps))
+    return LaunchPlan(module_of(functions), tuple(steps))
 
 
 def _step(

@@ -1,0 +1,192 @@
+"""Integer expressions over loop axes, kept in a normal form and simplified by their ranges."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True, order=True)
+class Axis:
+    """Runs from 0 to `extent` - 1."""
+
+    name: str
+    extent: int
+
+    @property
+    def index(self) -> "Index":
+        return Index(((self, 1),)) if self.extent > 1 else Index()
+
+    @property
+    def highest(self) -> int:
+        return self.extent - 1
+
+    @property
+    def axes(self) -> frozenset["Axis"]:
+        return frozenset([self])
+
+
+@dataclass(frozen=True)
+class Digit:
+    """`base // divisor % modulus`. The base is never negative, so Triton rounds as Python does."""
+
+    base: "Index"
+    divisor: int
+    modulus: int | None
+
+    @property
+    def highest(self) -> int:
+        return self.modulus - 1 if self.modulus else self.base.highest // self.divisor
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return self.base.axes
+
+
+Atom = Axis | Digit
+
+
+@dataclass(frozen=True)
+class Index:
+    """A constant plus multiples of atoms."""
+
+    terms: tuple[tuple[Atom, int], ...] = ()
+    constant: int = 0
+
+    @staticmethod
+    def of(terms: Iterable[tuple[Atom, int]], constant: int = 0) -> "Index":
+        factors: Counter[Atom] = Counter()
+        for atom, factor in terms:
+            factors[atom] += factor
+        ordered = sorted(factors.items(), key=lambda term: (abs(term[1]), repr(term[0])))
+        return Index(tuple(term for term in ordered if term[1]), constant)._rejoined()
+
+    def _rejoined(self) -> "Index":
+        """Neighbouring digits of one number are that number's digit again."""
+        for low, factor in self.terms:
+            if not isinstance(low, Digit) or not low.modulus:
+                continue
+            above = (low.base, low.divisor * low.modulus, factor * low.modulus)
+            for high, its_factor in self.terms:
+                if isinstance(high, Digit) and (high.base, high.divisor, its_factor) == above:
+                    joined = low.base // low.divisor
+                    joined = joined % (low.modulus * high.modulus) if high.modulus else joined
+                    rest = tuple(term for term in self.terms if term[0] not in (low, high))
+                    return Index(rest, self.constant) + joined * factor
+        return self
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset().union(*(atom.axes for atom, _ in self.terms))
+
+    @cached_property
+    def lowest(self) -> int:
+        return self.constant + sum(min(0, factor * atom.highest) for atom, factor in self.terms)
+
+    @cached_property
+    def highest(self) -> int:
+        return self.constant + sum(max(0, factor * atom.highest) for atom, factor in self.terms)
+
+    def stride(self, axis: Axis) -> int:
+        """How far a step along the axis moves. Inside a digit, how far it may."""
+        return sum(
+            factor if isinstance(atom, Axis) else factor * atom.base.stride(axis)
+            for atom, factor in self.terms
+            if axis in atom.axes
+        )
+
+    def __add__(self, other: "Index | int") -> "Index":
+        if isinstance(other, int):
+            return Index(self.terms, self.constant + other)
+        return Index.of(self.terms + other.terms, self.constant + other.constant)
+
+    def __sub__(self, other: "Index | int") -> "Index":
+        return self + other * -1
+
+    def __mul__(self, factor: int) -> "Index":
+        return Index.of(((atom, its * factor) for atom, its in self.terms), self.constant * factor)
+
+    def __floordiv__(self, divisor: int) -> "Index":
+        quotient, rest = self._divided(divisor)
+        if rest.highest < divisor:
+            return quotient
+        if coarse := rest._coarsened(divisor):
+            unit, units, _ = coarse
+            return quotient + units // (divisor // unit)
+        digit = Digit(rest, divisor, None)
+        if (inner := rest._only_digit) and (inner.modulus or 0) % divisor == 0:
+            modulus = inner.modulus and inner.modulus // divisor
+            digit = Digit(inner.base, inner.divisor * divisor, modulus)
+        return quotient + Index(((digit, 1),))
+
+    def __mod__(self, modulus: int) -> "Index":
+        _, rest = self._divided(modulus)
+        if rest.highest < modulus:
+            return rest
+        if coarse := rest._coarsened(modulus):
+            unit, units, fine = coarse
+            return units % (modulus // unit) * unit + fine
+        digit = Digit(rest, 1, modulus)
+        if (inner := rest._only_digit) and (inner.modulus or 0) % modulus == 0:
+            digit = Digit(inner.base, inner.divisor, modulus)
+        return Index(((digit, 1),))
+
+    @property
+    def _only_digit(self) -> Digit | None:
+        match self:
+            case Index(terms=((Digit() as digit, 1),), constant=0):
+                return digit
+        return None
+
+    def _divided(self, divisor: int) -> tuple["Index", "Index"]:
+        """Whole multiples of the divisor, and a rest whose least value is in [0, divisor)."""
+        rest = Index(tuple(term for term in self.terms if term[1] % divisor), self.constant)
+        whole = ((atom, factor // divisor) for atom, factor in self.terms if factor % divisor == 0)
+        carried = rest.lowest // divisor
+        return Index.of(whole, carried), rest - carried * divisor
+
+    def _coarsened(self, divisor: int) -> tuple[int, "Index", "Index"] | None:
+        """As `unit * units + fine`, where the unit divides the divisor and fine stays below it."""
+        for unit in sorted({math.gcd(divisor, f) for _, f in self.terms} - {1}, reverse=True):
+            units, fine = self._divided(unit)
+            if fine.highest < unit:
+                return unit, units, fine
+        return None
+
+    def substituted(self, values: Mapping[Axis, "Index"]) -> "Index":
+        if self.axes.isdisjoint(values):
+            return self
+        total = Index((), self.constant)
+        for atom, factor in self.terms:
+            if isinstance(atom, Axis):
+                total += values.get(atom, atom.index) * factor
+            else:
+                quotient = atom.base.substituted(values) // atom.divisor
+                total += (quotient % atom.modulus if atom.modulus else quotient) * factor
+        return total
+
+    def digits(self) -> Iterable[Digit]:
+        for atom, _ in self.terms:
+            if isinstance(atom, Digit):
+                yield from atom.base.digits()
+                yield atom
+
+
+def extent(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
+def flattened(axes: Iterable[Axis]) -> Index:
+    """A dense index, in which the first axis varies fastest."""
+    total, stride = Index(), 1
+    for axis in axes:
+        total, stride = total + axis.index * stride, stride * axis.extent
+    return total
+
+
+def unflattened(position: Index, axes: Iterable[Axis]) -> dict[Axis, Index]:
+    values, stride = {}, 1
+    for axis in axes:
+        values[axis], stride = position // stride % axis.extent, stride * axis.extent
+    return values

@@ -1,0 +1,331 @@
+"""Reads one of Inductor's kernels as a stage, by running its statements on symbols.
+
+A loop runs once. Whatever is not understood becomes None, which is an error only if it is stored.
+"""
+
+import ast
+import copy
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from kernelopt.engine.loops import values
+from kernelopt.engine.loops.index import Axis, Index
+from kernelopt.engine.loops.values import (
+    TRUE,
+    Load,
+    Op,
+    Part,
+    Position,
+    Reduce,
+    Reduction,
+    Scan,
+    Stage,
+    Store,
+    Unsupported,
+    Value,
+    op,
+)
+from kernelopt.engine.plan import Step
+
+ELEMENTWISE = re.compile(
+    r"(libdevice|tl_math)\.\w+|triton_helpers\.(div_floor_integer|remainder_integer|div_rn)"
+    r"|tl\.(where|abs|sigmoid|sqrt|sqrt_rn|div_rn|rsqrt|exp|exp2|log|log2|fma|maximum|minimum)"
+)
+# The hardware has one instruction for these. Only the sign of a zero can differ.
+TEMPLATES = {"triton_helpers.maximum": values.MAXIMUM, "triton_helpers.minimum": values.MINIMUM}
+FINISHERS: dict[str, Reduction] = {
+    "tl.sum": "sum",
+    "triton_helpers.max2": "max",
+    "triton_helpers.min2": "min",
+    "triton_helpers.welford": "moments",
+    "triton_helpers.online_softmax_reduce": "softmax",
+}
+# Each with the positions of the arguments that it adds to the state.
+ACCUMULATORS: dict[str, tuple[Reduction, slice]] = {
+    "triton_helpers.welford_reduce": ("moments", slice(0, 1)),
+    "triton_helpers.welford_combine": ("moments", slice(3, 6)),
+    "triton_helpers.online_softmax_combine": ("softmax", slice(2, 3)),
+}
+TO_FLOAT = "{0}.to(tl.float32)"
+
+
+@dataclass(frozen=True)
+class _Running:
+    """An fp32 accumulator, with what the loop has added to it."""
+
+    kind: Reduction | None = None
+    arguments: tuple[Value, ...] = ()
+
+
+def lift(source: str, step: Step, label: str) -> Stage:
+    """Pointers keep the step's names for them. `label` sets its axes apart from other stages'."""
+    functions = {f.name: f for f in ast.parse(source).body if isinstance(f, ast.FunctionDef)}
+    reader = _Reader(functions, step, label)
+    reader.run(functions[step.kernel].body)
+    return Stage(tuple(reader.stores.values()))
+
+
+class _Reader:
+    def __init__(self, functions: dict[str, ast.FunctionDef], step: Step, label: str) -> None:
+        self._functions = functions
+        self._pointers = {a.name: a.value for a in step.arguments if a.is_pointer}
+        sizes = {a.name: a.value for a in step.arguments if not a.is_pointer}
+        sizes |= {name: str(size) for name, size in step.constants.items() if "numel" in name}
+        if not all(re.fullmatch(r"([xyz]|r0_)numel", n) and s.isdigit() for n, s in sizes.items()):
+            raise Unsupported("its sizes are dynamic")
+        if "0" in sizes.values():
+            raise Unsupported("it is empty")
+        prefixes = {name.removesuffix("numel"): int(size) for name, size in sizes.items()}
+        axes = {prefix: Axis(f"{label}{prefix[0]}", size) for prefix, size in prefixes.items()}
+        self._given: dict[str, Any] = {f"{prefix}mask": TRUE for prefix in axes}
+        self._given |= {f"{prefix}index": axis.index for prefix, axis in axes.items()}
+        self._names = dict(self._given)
+        self._row = axes.get("r0_", Axis("", 1))
+        # Reductions get an axis of their own, so that substituting the stores' leaves them alone.
+        self._reduced = Axis(f"{label}k", self._row.extent)
+        self._index_type = "tl.int64" if self._is_wide(functions[step.kernel]) else "tl.int32"
+        self.stores: dict[str, Store] = {}
+
+    @staticmethod
+    def _is_wide(function: ast.FunctionDef) -> bool:
+        return bool(re.search(r"program_id\(\d\)+\.to\(tl\.int64", ast.unparse(function)))
+
+    def run(self, block: list[ast.stmt]) -> None:
+        for statement in block:
+            match statement:
+                case ast.Assign(targets=[ast.Name(id=name)], value=value):
+                    self._assign(name, self._read(value))
+                case ast.Assign(targets=[ast.Tuple(elts=names)], value=value):
+                    results = self._read(value) or [None] * len(names)
+                    for target, result in zip(names, results, strict=False):
+                        self._assign(ast.unparse(target), result)
+                case ast.For(target=ast.Name(id="r0_offset"), body=body):
+                    self._start_accumulators(body)
+                    self.run(body)
+                case ast.Expr(value=ast.Call() as call) if ast.unparse(call.func) == "tl.store":
+                    self._store(*call.args)
+                case ast.AnnAssign() | ast.Pass():  # block sizes
+                    continue
+                case _ if ast.unparse(statement) != "tl.debug_barrier()":
+                    raise Unsupported(ast.unparse(statement))
+
+    def _assign(self, name: str, value: Any) -> None:
+        if isinstance(value, Index) and name.startswith("tmp"):
+            value = Position(value, self._index_type)
+        self._names[name] = self._given.get(name, value)
+
+    def _start_accumulators(self, body: list[ast.stmt]) -> None:
+        for node in (node for statement in body for node in ast.walk(statement)):
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                initial = self._names.get(node.id)
+                if isinstance(initial, Value) and node.id not in self._given:
+                    is_float = isinstance(initial, Op) and initial.template.endswith("float32)")
+                    self._names[node.id] = _Running() if is_float else None
+
+    def _store(self, address: ast.expr, stored: ast.expr, mask: ast.expr) -> None:
+        (pointer, index), value = self._address(address), self._value(stored)
+        if index is None or value is None or self._mask(mask) is not TRUE:
+            raise Unsupported(f"the store to {ast.unparse(address)}")
+        earlier = self.stores.get(pointer)
+        if not value.axes <= index.axes or (earlier and earlier.index != index):
+            raise Unsupported("several stores go to one buffer")
+        self.stores[pointer] = Store(pointer, index, value)
+
+    def _address(self, node: ast.expr) -> tuple[str, Index | None]:
+        match node:
+            case ast.BinOp(left=ast.Name(id=name), op=ast.Add()) if name in self._pointers:
+                return self._pointers[name], _as_index(self._read(node.right))
+        raise Unsupported(ast.unparse(node))
+
+    def _mask(self, node: ast.expr) -> Value | None:
+        return TRUE if ast.unparse(node) == "None" else self._value(node)
+
+    def _value(self, node: ast.expr) -> Value | None:
+        found = self._read(node)
+        found = Position(found, self._index_type) if isinstance(found, Index) else found
+        return found if isinstance(found, Value) else None
+
+    def _read(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Name(id=name):
+                return self._names.get(name)
+            case ast.Subscript(value=value, slice=index) if "None" in ast.unparse(index):
+                return self._read(value)
+            case ast.Call():
+                return self._call(node, ast.unparse(node.func))
+        if re.fullmatch(r"-?\d+", text := ast.unparse(node)):
+            return Index((), int(text))
+        if _is_literal(node):
+            return Op(text, ())
+        if isinstance(node, ast.BinOp):
+            left, right = self._read(node.left), self._read(node.right)
+            if isinstance(left, Index) and isinstance(right, Index):
+                return _arithmetic(node.op, left, right)
+            if left == _Running() and isinstance(node.op, ast.Add):
+                return self._accumulate("sum", [node.right])
+        if isinstance(node, ast.Compare) and (condition := self._compare(node)):
+            return condition
+        is_operator = isinstance(node, (ast.BinOp, ast.UnaryOp, ast.Compare))
+        return self._elementwise(node) if is_operator else None
+
+    def _compare(self, node: ast.Compare) -> Value | None:
+        left, right = _as_index(self._read(node.left)), _as_index(self._read(node.comparators[0]))
+        if left is None or right is None:
+            return None
+        margin = {
+            ast.GtE: left - right,
+            ast.Gt: left - right - 1,
+            ast.LtE: right - left,
+            ast.Lt: right - left - 1,
+        }.get(type(node.ops[0]))
+        return values.not_negative(margin) if margin else None
+
+    def _call(self, node: ast.Call, callee: str) -> Any:
+        arguments = node.args
+        if callee in ("tl.full", "tl.zeros"):
+            return self._constant(node, callee)
+        if callee == "tl.broadcast_to":
+            return self._read(arguments[0])
+        if callee == "tl.load":
+            return self._load(node)
+        if callee == "tl.where" and self._read(arguments[0]) is TRUE:
+            return self._read(arguments[1])
+        if callee == "tl.where" and ast.unparse(arguments[0]) == "roffset > 0":
+            return self._read(arguments[2])  # a scan's first block stands for the whole row
+        if callee == "tl.associative_scan":
+            return self._scan(arguments[0], ast.unparse(arguments[2]))
+        if callee in ACCUMULATORS:
+            kind, added = ACCUMULATORS[callee]
+            return [self._accumulate(kind, arguments[added])] * len(values.IDENTITY[kind])
+        if callee in FINISHERS:
+            return self._finish(FINISHERS[callee], self._read(arguments[0]))
+        if callee in TEMPLATES and self._read(arguments[0]) == _Running():
+            return self._accumulate("max" if "max" in callee else "min", arguments[1:])
+        if callee in TEMPLATES:
+            left, right = map(self._value, arguments)
+            return left and right and op(TEMPLATES[callee], left, right)
+        if isinstance(node.func, ast.Attribute) and node.func.attr in ("to", "broadcast_to"):
+            return self._method(node, node.func)
+        if _is_literal(node):
+            return Op(ast.unparse(node), ())
+        return self._elementwise(node) if ELEMENTWISE.fullmatch(callee) else None
+
+    def _constant(self, node: ast.Call, callee: str) -> Value | None:
+        fill = "0" if callee == "tl.zeros" else ast.unparse(node.args[1])
+        dtype = ast.unparse(node.args[-1])
+        if dtype in ("tl.int32", "tl.int64") and re.fullmatch(r"-?\d+", fill):
+            return Position(Index((), int(fill)), dtype)
+        if len(node.args) < 2 or (callee == "tl.full" and not _is_literal(node.args[1])):
+            return None
+        if dtype.endswith(".dtype"):
+            like = self._names.get(dtype.removesuffix(".dtype"))
+            return (
+                op(f"tl.full([], {fill}, {{0}}.dtype)", like) if isinstance(like, Value) else None
+            )
+        return Op(f"tl.full([], {fill}, {dtype})", ())
+
+    def _method(self, node: ast.Call, method: ast.Attribute) -> Any:
+        target, dtype = self._read(method.value), ast.unparse(node.args[0])
+        if method.attr == "broadcast_to":
+            return target
+        if isinstance(target, Index) and dtype in ("tl.int32", "tl.int64"):
+            return Position(target, dtype) if dtype == self._index_type else self._elementwise(node)
+        if isinstance(target, Position) and dtype == "tl.int64":
+            return Position(target.index, dtype)
+        if isinstance(target, _Running) and target.kind and dtype == "tl.float32":
+            return self._finish(target.kind, target)
+        is_float = isinstance(target, Part) or (
+            isinstance(target, Op) and target.template == TO_FLOAT
+        )
+        return target if is_float and dtype == "tl.float32" else self._elementwise(node)
+
+    def _elementwise(self, node: ast.expr) -> Value | None:
+        node, arguments = copy.deepcopy(node), list[Value | None]()
+
+        def hole(child: ast.expr) -> ast.expr:
+            if _is_literal(child):
+                return child
+            arguments.append(self._value(child))
+            return ast.Name(f"{{{len(arguments) - 1}}}")
+
+        match node:
+            case ast.BinOp():
+                node.left, node.right = hole(node.left), hole(node.right)
+            case ast.UnaryOp():
+                node.operand = hole(node.operand)
+            case ast.Compare():
+                node.left, node.comparators = hole(node.left), [*map(hole, node.comparators)]
+            case ast.Call(func=ast.Attribute() as callee):
+                callee.value = hole(callee.value)
+                node.args = [*map(hole, node.args)]
+                for keyword in node.keywords:
+                    keyword.value = hole(keyword.value)
+        known = [argument for argument in arguments if argument]
+        return op(ast.unparse(node), *known) if known == arguments else None
+
+    def _load(self, node: ast.Call) -> Value | None:
+        pointer, index = self._address(node.args[0])
+        mask = self._mask(node.args[1]) if len(node.args) > 1 else TRUE
+        if index is None or mask is None:
+            return None
+        if stored := self.stores.get(pointer):
+            return stored.value if (stored.index, TRUE) == (index, mask) else None
+        other = next((ast.unparse(k.value) for k in node.keywords if k.arg == "other"), "0.0")
+        return Load(pointer, index, mask, "0.0" if mask is TRUE else other)
+
+    def _accumulate(self, kind: Reduction, nodes: list[ast.expr]) -> _Running | None:
+        added = tuple(filter(None, map(self._value, nodes)))
+        return _Running(kind, added) if len(added) == len(nodes) else None
+
+    def _finish(self, kind: Reduction, state: object) -> Any:
+        if isinstance(state, Value) and kind in values.COMBINE:
+            return _Running(kind, (state,))  # a whole row: it is fp32 if a cast to that follows
+        if not isinstance(state, _Running) or state.kind != kind or self._row.extent == 1:
+            return None
+        arguments = tuple(map(self._along_reduced, state.arguments))
+        reduce = Reduce(kind, self._reduced.axes, TRUE, arguments)
+        parts = [Part(reduce, slot) for slot in range(len(values.IDENTITY[kind]))]
+        return parts if len(parts) > 1 else parts[0]
+
+    def _along_reduced(self, value: Value) -> Value:
+        renamed = {self._row: self._reduced.index}
+        return values.moved([value], lambda index: index.substituted(renamed))[0]
+
+    def _scan(self, scanned: ast.expr, helper: str) -> list[Value] | None:
+        body = "; ".join(map(ast.unparse, self._functions[helper].body))
+        found = re.fullmatch(r"tmp0 = arg0_0 ([+*]) arg1_0; return tmp0", body)
+        value = self._value(scanned.elts[0]) if isinstance(scanned, ast.Tuple) else None
+        if not found or not isinstance(value, Op) or value.template != TO_FLOAT:
+            return None
+        operator: Any = found[1]
+        return [Scan(operator, self._reduced, self._along_reduced(value), self._row.index)]
+
+
+def _as_index(found: object) -> Index | None:
+    index = found.index if isinstance(found, Position) else found
+    return index if isinstance(index, Index) else None
+
+
+def _is_literal(node: ast.expr) -> bool:
+    names = {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
+    return names <= {"float", "tl", "libdevice", "tl_math", "triton_helpers"} and not any(
+        isinstance(call, ast.Call) and ast.unparse(call.func) != "float" for call in ast.walk(node)
+    )
+
+
+def _arithmetic(operator: ast.operator, left: Index, right: Index) -> Index | None:
+    # Triton rounds a negative quotient towards zero, and an Index does not.
+    divides = not right.terms and right.constant > 0 and left.lowest >= 0
+    match operator:
+        case ast.Add():
+            return left + right
+        case ast.Sub():
+            return left - right
+        case ast.Mult() if not (left.terms and right.terms):
+            return left * right.constant if left.terms else right * left.constant
+        case ast.FloorDiv() if divides:
+            return left // right.constant
+        case ast.Mod() if divides:
+            return left % right.constant
+    return None

@@ -1,0 +1,65 @@
+"""Collects written kernels and their scratch buffers into a launch plan."""
+
+import math
+from dataclasses import replace
+
+from kernelopt.engine.gates.static import TRITON_TYPES
+from kernelopt.engine.loops.emit import Emitter, Kernel
+from kernelopt.engine.loops.fuse import check_in_place
+from kernelopt.engine.loops.tiling import Tiling
+from kernelopt.engine.loops.values import Stage
+from kernelopt.engine.plan import Argument, LaunchPlan, Region, Scratch, Step, module_of
+
+WARP = 32
+MOST_WARPS = 32
+
+
+class Program:
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        self._scratch: list[Scratch] = []
+        self._launches: list[tuple[Kernel, Tiling]] = []
+
+    def new_scratch(self, dtype: str, numel: int) -> Scratch:
+        self._scratch.append(Scratch(f"scratch{len(self._scratch)}", dtype, str(numel)))
+        return self._scratch[-1]
+
+    def add(self, stage: Stage, tiling: Tiling, kernel: Kernel | None = None) -> None:
+        check_in_place(stage, tiling.shared)
+        self._launches.append((kernel or Emitter(stage, tiling).kernel(), tiling))
+
+    def plan(self, elements: int, per_thread: int) -> LaunchPlan:
+        """With blocks of about that many elements."""
+        title = self._region.baseline.steps[-1].kernel.rpartition("_")[0]
+        functions, steps = [], []
+        for number, (kernel, tiling) in enumerate(self._launches):
+            step = self._step(f"{title}_{number}", kernel, tiling, elements, per_thread)
+            names = [argument.name for argument in step.arguments]
+            names += [f"{block}: tl.constexpr" for block in step.constants]
+            functions.append(f"@triton.jit\ndef {step.kernel}({', '.join(names)}):\n{kernel.body}")
+            steps.append(step)
+        return LaunchPlan(module_of(functions), tuple(steps), tuple(self._scratch))
+
+    def _step(
+        self, name: str, kernel: Kernel, tiling: Tiling, elements: int, per_thread: int
+    ) -> Step:
+        sizes = tiling.blocks(elements)
+        tile = math.prod(sizes.get(dim, dim.largest_block) for dim in tiling.tile)
+        warps = max(1, min(MOST_WARPS, tile // (WARP * per_thread)))
+        options = {**self._region.baseline.steps[-1].options, "num_warps": warps, "num_stages": 1}
+        pointers = sorted(
+            kernel.pointers.items(), key=lambda pair: (pair[1][0], len(pair[1]), pair[1])
+        )
+        return Step(
+            kernel=name,
+            arguments=tuple(replace(self._argument(buffer), name=own) for buffer, own in pointers),
+            constants={block: sizes[dim] for dim, block in kernel.blocks.items()},
+            grid=(kernel.programs, "1", "1"),
+            options={**options, "debug": False},  # it has no assertions to keep
+            tunable={block: dim.largest_block for dim, block in kernel.blocks.items()},
+        )
+
+    def _argument(self, buffer: str) -> Argument:
+        own = [Argument("", f"*{TRITON_TYPES[s.dtype]}", s.name, True) for s in self._scratch]
+        given = [argument for step in self._region.baseline.steps for argument in step.arguments]
+        return next(argument for argument in (*own, *given) if argument.value == buffer)

@@ -1,0 +1,62 @@
+"""The arithmetic of each kind of reduction: one more element, and many states into one."""
+
+from collections.abc import Sequence
+
+from kernelopt.engine.loops.index import extent
+from kernelopt.engine.loops.values import (
+    COMBINE,
+    MAXIMUM,
+    TRUE,
+    WHERE,
+    Part,
+    Reduce,
+    Reduction,
+    Value,
+    number,
+    op,
+)
+
+ADD, SUBTRACT, MULTIPLY, DIVIDE = (f"{{0}} {sign} {{1}}" for sign in "+-*/")
+EXP = "libdevice.exp({0})"
+
+
+def stepped(kind: Reduction, state: Sequence[Value], element: Value) -> list[Value]:
+    if kind == "moments":
+        mean, squares, count = state
+        count, deviation = op("{0} + 1.0", count), op(SUBTRACT, element, mean)
+        mean = op(ADD, mean, op(MULTIPLY, deviation, op("1.0 / {0}", count)))
+        return [mean, op("{0} + {1} * ({2} - {3})", squares, deviation, element, mean), count]
+    if kind == "softmax":
+        # One of the two terms is always scaled by 1, so one exponential does for both.
+        top, total = state
+        gap = op("tl.where({0} == {1}, 0.0, -tl.abs({0} - {1}))", element, top)
+        scaled = "tl.where({0} > {1}, {2} * {3} + 1.0, {2} + {3})"
+        return [op(MAXIMUM, top, element), op(scaled, element, top, total, op(EXP, gap))]
+    return [op(COMBINE[kind], state[0], element)]
+
+
+def in_passes(reduce: Reduce) -> list[Value]:
+    """Moments or softmax as plain sums and maxima, for a row that is held whole."""
+
+    def across(kind: Reduction, value: Value) -> Value:
+        return Part(Reduce(kind, reduce.over, reduce.mask, (value,)), 0)
+
+    first, *rest = reduce.arguments
+    if reduce.kind == "softmax":
+        top = across("max", first)
+        term = op(
+            WHERE, op('{0} == float("-inf")', top), number(1.0), op(EXP, op(SUBTRACT, first, top))
+        )
+        return [top, across("sum", op(MULTIPLY, rest[0], term) if rest else term)]
+    if rest:
+        squares, counts = rest
+        count, total = across("sum", counts), across("sum", op(MULTIPLY, counts, first))
+    else:
+        is_full = reduce.mask is TRUE
+        count = number(float(extent(reduce.over))) if is_full else across("sum", number(1.0))
+        total = across("sum", first)
+    mean = op("tl.where({1} == 0.0, 0.0, {0} / {1})", total, count)
+    deviation = op(SUBTRACT, first, mean)
+    if rest:
+        return [mean, across("sum", op("{0} + {1} * {2} * {2}", squares, counts, deviation)), count]
+    return [mean, across("sum", op(MULTIPLY, deviation, deviation)), count]

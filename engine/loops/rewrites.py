@@ -1,0 +1,189 @@
+"""Changes to a stage that keep what it computes."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelopt.engine.loops import values
+from kernelopt.engine.loops.index import Axis, Index, extent, flattened, unflattened
+from kernelopt.engine.loops.reductions import MULTIPLY
+from kernelopt.engine.loops.values import (
+    AND,
+    COMBINE,
+    IDENTITY,
+    TRUE,
+    Load,
+    Op,
+    Part,
+    Reduce,
+    Stage,
+    Store,
+    Value,
+    number,
+    op,
+)
+from kernelopt.engine.plan import Scratch
+
+# log2(erfc(x)) / x for x >= 0, highest power first. Fitted for the absolute error of erfc, which
+# stays under 2e-7 in fp32. The first is negative, so that erfc falls to zero and stays there.
+ERFC_COEFFICIENTS = (
+    *(-2.9933502e-05, 0.0003312583, -0.0011585883, -0.0012528467),
+    *(0.028618557, -0.1486242, -0.91839117, -1.62791),
+)
+LEAST_SHARED_LOADS = 1.6
+
+NewScratch = Callable[[str, int], Scratch]
+
+
+def unrolled(stage: Stage, chosen: Sequence[Reduce]) -> Stage:
+    """A small window as straight code, in which each load's offset and bounds are known."""
+
+    def change(old: Value, new: Value) -> Value:
+        if not (isinstance(old, Part) and old.of in chosen and isinstance(new, Part)):
+            return new
+        reduce, axes = new.of, sorted(new.of.over, reverse=True)
+        term = op(values.WHERE, reduce.mask, *reduce.arguments, number(IDENTITY[reduce.kind][0]))
+        terms = [
+            _at(term, {axis: Index((), at) for axis, at in zip(axes, point, strict=True)})
+            for point in itertools.product(*(range(axis.extent) for axis in axes))
+        ]
+        return _combined(COMBINE[reduce.kind], terms)
+
+    return stage.changed(change)
+
+
+def _at(value: Value, point: dict[Axis, Index]) -> Value:
+    return values.moved([value], lambda index: index.substituted(point))[0]
+
+
+def _combined(template: str, terms: list[Value]) -> Value:
+    """Pairwise, which is as accurate as the tree that a block's reduction makes."""
+    if len(terms) == 1:
+        return terms[0]
+    half = len(terms) // 2
+    return op(template, _combined(template, terms[:half]), _combined(template, terms[half:]))
+
+
+def joined(stage: Stage, runs: Sequence[tuple[Axis, ...]]) -> Stage:
+    """Each run of axes as one."""
+    for run in runs:
+        if len(run) > 1:
+            whole = Axis(f"{run[0].name}j", extent(run))
+            stage = stage.substituted(unflattened(whole.index, run))
+    return stage
+
+
+def slid(stage: Stage, axis: Axis, count: int) -> tuple[Stage, Axis] | None:
+    """`count` neighbours along the axis at once, if their windows overlap. Gives their first."""
+    first = Axis(f"{axis.name}w", axis.extent - count + 1)
+    if first.extent < 2 or {s.pointer for s in stage.stores} & {v.pointer for v in stage.loads}:
+        return None
+    copies = [stage.substituted({axis: first.index + offset}) for offset in range(count)]
+    together = Stage(tuple(store for copy in copies for store in copy.stores))
+    apart = sum(axis in load.axes for load in stage.loads)
+    shared = sum(first in load.axes for load in together.loads)
+    return (together, first) if apart and apart * count >= LEAST_SHARED_LOADS * shared else None
+
+
+@dataclass(frozen=True)
+class Chunked:
+    """A stage whose row axis is cut into equal chunks, the last of which may be ragged."""
+
+    stage: Stage
+    chunk: Axis
+    within: Axis
+
+
+def chunked(stage: Stage, axis: Axis, length: int) -> Chunked:
+    chunk = Axis(f"{axis.name}c", -(axis.extent // -length))
+    within = Axis(f"{axis.name}i", length)
+    position = chunk.index * length + within.index
+    valid = values.not_negative(Index((), axis.highest) - position)
+
+    def masked(old: Value, new: Value) -> Value:
+        if isinstance(new, Load) and axis in old.axes:
+            return Load(new.pointer, new.index, op(AND, new.mask, valid), new.other)
+        if isinstance(new, Reduce) and chunk in new.over:
+            return Reduce(new.kind, new.over, op(AND, new.mask, valid), new.arguments)
+        return new
+
+    changed = stage.changed(masked, lambda index: index.substituted({axis: position}))
+    stores = (
+        Store(new.pointer, new.index, new.value, valid if axis in old.index.axes else TRUE)
+        for old, new in zip(stage.stores, changed.stores, strict=True)
+    )
+    return Chunked(Stage(tuple(stores)), chunk, within)
+
+
+def split(
+    stage: Stage, axis: Axis, length: int, order: Sequence[Axis], new_scratch: NewScratch
+) -> list[Stage]:
+    """Each reduction over the axis as two launches: chunks in parallel, and then their states.
+
+    `order` is the layout for the states, fastest axis first.
+    """
+    stages = []
+    while first := _innermost(stage, axis):
+        roots = tuple(Store("", Index(), reduce) for reduce in first)
+        pieces = chunked(Stage(roots), axis, length)
+        partials: list[Store] = []
+        merged: dict[Value, Value] = {}
+        for reduce, root in zip(first, pieces.stage.stores, strict=True):
+            whole = root.value
+            assert isinstance(whole, Reduce)
+            piece = Reduce(whole.kind, whole.over - {pieces.chunk}, whole.mask, whole.arguments)
+            layout = flattened([*(a for a in order if a in reduce.axes), pieces.chunk])
+            parts = [Part(piece, slot) for slot in range(len(IDENTITY[piece.kind]))]
+            states = tuple(_kept(part, layout, new_scratch, partials) for part in parts)
+            merged[reduce] = Reduce(reduce.kind, pieces.chunk.axes, TRUE, states)
+        stages.append(Stage(tuple(partials)))
+        stage = _replaced(stage, merged)
+        if axis in stage.axes or _innermost(stage, axis):
+            totals: list[Store] = []
+            used = [v for v in stage.values if isinstance(v, Part) and v.of in merged.values()]
+            layouts = (flattened(a for a in order if a in part.axes) for part in used)
+            kept = {
+                p: _kept(p, at, new_scratch, totals) for p, at in zip(used, layouts, strict=True)
+            }
+            stages.append(Stage(tuple(totals)))
+            stage = _replaced(stage, kept)
+    return [*stages, stage]
+
+
+def _innermost(stage: Stage, axis: Axis) -> list[Reduce]:
+    along = [reduce for reduce in stage.reductions if axis in reduce.over]
+    return [r for r in along if set(along).isdisjoint(values.ordered(r.children))]
+
+
+def _kept(value: Value, layout: Index, new_scratch: NewScratch, stores: list[Store]) -> Value:
+    pointer = new_scratch("float32", extent(layout.axes)).name
+    stores.append(Store(pointer, layout, value))
+    return Load(pointer, layout, TRUE, "0.0")
+
+
+def _replaced(stage: Stage, others: Mapping[Any, Value]) -> Stage:
+    return stage.changed(lambda old, new: others.get(old, new))
+
+
+def with_cheaper_math(stage: Stage) -> Stage:
+    """GELU needs 1 + erf(x) only to an absolute error, which one short polynomial gives."""
+
+    def change(old: Value, new: Value) -> Value:
+        match new:
+            case Op(template="{0} + {1}", arguments=(Op() as erf, Op() as one)):
+                is_one = one is number(1.0) or one.template == "1.0"
+                if is_one and erf.template == "libdevice.erf({0})":
+                    return _one_plus_erf(erf.arguments[0])
+        return new
+
+    return stage.changed(change)
+
+
+def _one_plus_erf(x: Value) -> Value:
+    size = op("tl.abs({0})", x)
+    polynomial = number(ERFC_COEFFICIENTS[0])
+    for coefficient in ERFC_COEFFICIENTS[1:]:
+        polynomial = op(f"{{0}} * {{1}} + {coefficient}", polynomial, size)
+    erfc = op("tl.exp2({0})", op(MULTIPLY, polynomial, size))
+    return op("tl.where({0} > 0.0, 2.0 - {1}, {1})", x, erfc)

@@ -1,0 +1,196 @@
+"""The few ways of running a region that are worth timing, from its operations and its layout."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from kernelopt.engine.loops import rewrites
+from kernelopt.engine.loops.fuse import aligned, fuse
+from kernelopt.engine.loops.index import Axis, extent
+from kernelopt.engine.loops.program import Program
+from kernelopt.engine.loops.teams import TeamEmitter
+from kernelopt.engine.loops.tiling import COALESCED, SHORT_RUN, Dim, Layout, Tiling
+from kernelopt.engine.loops.values import COMBINE, Reduce, Stage, Unsupported
+from kernelopt.engine.plan import LaunchPlan, Region
+
+LONGEST_UNROLLED = 128
+LONGEST_NESTED_UNROLLED = 32
+LONGEST_NESTED = 512
+MOST_REPEATS = 128  # of a reduction, by outputs that could lie in different programs
+SLIDES = (4, 8)
+
+FEW_PROGRAMS = 2048
+SHORTEST_SPLIT_ROW = 2048
+SPLIT_PROGRAMS = 4096
+LEAST_CHUNK_ELEMENTS = 16384
+MOST_CHUNKS = 2048
+
+SHORTEST_TEAM_ROW = 32768
+TEAM_CHUNKS = (4096, 8192, 16384, 32768)
+LARGEST_TEAM = 128
+
+# Elements in a block, and in a thread.
+Seed = tuple[int, int]
+POINTWISE: tuple[Seed, ...] = ((2048, 8), (4096, 16), (1024, 8))
+WINDOWS: tuple[Seed, ...] = ((512, 4), (256, 1))
+ROWS: tuple[Seed, ...] = ((2048, 16), (4096, 8))
+MANY_LOADS = 4
+
+
+@dataclass(frozen=True)
+class Schedule:
+    description: str
+    plans: tuple[LaunchPlan, ...]  # one source, with a few likely configs
+
+
+def schedules(region: Region) -> list[Schedule]:
+    """Likeliest first. Empty if the region's launches cannot be restated as one stage."""
+    try:
+        stage = _prepared(region)
+        found = [each for way in WAYS for each in _attempt(way, region, stage)]
+    except Unsupported:
+        return []
+    verb = "fused" if len(region.kernels) > 1 else "rewritten"
+    unique = {each.plans[0].source: each for each in reversed(found)}
+    return [
+        replace(s, description=f"{verb} {s.description}") for s in found if s in unique.values()
+    ]
+
+
+def _prepared(region: Region) -> Stage:
+    stage = fuse(region)
+    if all(buffer.dtype != "float64" for buffer in region.buffers):
+        stage = rewrites.with_cheaper_math(stage)
+    nested = [reduce for reduce in stage.reductions if not reduce.axes <= stage.axes]
+    stage = aligned(rewrites.unrolled(stage, _unrollable(nested, LONGEST_NESTED_UNROLLED)))
+    layout = Layout(stage)
+    if not stage.scans:
+        stage = rewrites.joined(stage, layout.runs(layout.order(layout.row)))
+        layout = Layout(stage)
+    for reduce in stage.reductions:
+        is_long = reduce.over != layout.row and extent(reduce.over) > LONGEST_NESTED
+        is_inner = reduce.over == layout.row and not reduce.axes <= layout.outer
+        if is_long or is_inner or extent(layout.outer - reduce.axes) > MOST_REPEATS:
+            raise Unsupported("a reduction would be serial, or be done many times over")
+    return stage
+
+
+def _unrollable(reductions: list[Reduce], longest: int) -> list[Reduce]:
+    return [r for r in reductions if r.kind in COMBINE and extent(r.over) <= longest]
+
+
+Way = Callable[[Region, Stage], Iterator[Schedule]]
+
+
+def _attempt(way: Way, region: Region, stage: Stage) -> Iterator[Schedule]:
+    with contextlib.suppress(Unsupported):
+        yield from way(region, stage)
+
+
+def _schedule(description: str, program: Program, seeds: tuple[Seed, ...]) -> Schedule:
+    return Schedule(description, tuple(program.plan(*seed) for seed in seeds))
+
+
+def _single(region: Region, stage: Stage, tiling: Tiling, description: str) -> Schedule:
+    program = Program(region)
+    program.add(stage, tiling)
+    large = [load for load in stage.loads if stage.axes <= load.axes]
+    seeds = WINDOWS if len(large) > MANY_LOADS else ROWS if tiling.row else POINTWISE
+    return _schedule(description, program, seeds)
+
+
+def _as_tiles(region: Region, stage: Stage, manner: str = "") -> Iterator[Schedule]:
+    if stage.reductions or stage.scans:
+        return
+    layout = Layout(stage)
+    for tiling in layout.tilings():
+        spans = " x ".join(f"{dim.extent:,}" for dim in tiling.tile)
+        yield _single(region, stage, tiling, f"{manner}in tiles over {spans}")
+    for count in SLIDES:
+        slides = (rewrites.slid(stage, axis, count) for axis in layout.order(layout.outer)[1:])
+        if found := next(filter(None, slides), None):
+            together, first = found
+            tiling = Layout(together).tilings(apart=Dim((first,), "program", count))[0]
+            yield _single(region, together, tiling, f"so that {count} windows share their loads")
+
+
+def _as_unrolled(region: Region, stage: Stage) -> Iterator[Schedule]:
+    windows = _unrollable(stage.reductions, LONGEST_UNROLLED)
+    if windows and windows == stage.reductions and Layout(stage).row.isdisjoint(stage.axes):
+        long = [axis for axis in windows[0].over if axis.extent >= COALESCED]
+        if not any(load.index.stride(axis) == 1 for load in stage.loads for axis in long):
+            yield from _as_tiles(region, rewrites.unrolled(stage, windows), "unrolled, ")
+
+
+def _as_rows(region: Region, stage: Stage) -> Iterator[Schedule]:
+    layout = Layout(stage)
+    merges = any(len(reduce.arguments) > 1 for reduce in stage.reductions)
+    for whole in (True,) if merges else (True, False):
+        if layout.row and (row := layout.rows(whole=whole)):
+            how = "with each row in registers" if whole else "with a loop over each row"
+            for tiling in layout.tilings(row):
+                yield _single(region, stage, tiling, how)
+
+
+def _longest(layout: Layout) -> Axis:
+    return max(sorted(layout.row), key=lambda axis: axis.extent)
+
+
+def _as_split(region: Region, stage: Stage) -> Iterator[Schedule]:
+    """For rows that are too few to fill the card, at least if neighbours are read together."""
+    layout = Layout(stage)
+    if stage.scans or extent(layout.row) < SHORTEST_SPLIT_ROW:
+        return
+    axis, together = _longest(layout), min(2 * SHORT_RUN, extent(layout.interleaved()))
+    programs = -(extent(layout.outer) // -together)
+    chunks = min(
+        MOST_CHUNKS,
+        SPLIT_PROGRAMS // programs,
+        together * extent(layout.row) // LEAST_CHUNK_ELEMENTS,
+    )
+    if programs > FEW_PROGRAMS or chunks < 2:
+        return
+    length = 1 << (axis.extent // chunks).bit_length()
+    if length >= axis.extent:
+        return
+    program = Program(region)
+    order = layout.order(layout.outer)
+    for each in rewrites.split(stage, axis, length, order, program.new_scratch):
+        own = Layout(each)
+        chunk = tuple(own.outer - stage.axes)  # only the launches that reduce chunks have one
+        row = (own.rows(whole=not chunk) or own.rows(whole=True)) if own.row else ()
+        if row is None:
+            raise Unsupported("its states do not fit in a block")
+        program.add(each, own.tilings(row, Dim(chunk, "program") if chunk else None)[0])
+    yield _schedule("with each row split over several programs", program, ROWS)
+
+
+def _as_teams(region: Region, stage: Stage) -> Iterator[Schedule]:
+    layout = Layout(stage)
+    is_read_twice = stage.reductions and layout.row <= stage.axes
+    is_in_place = {store.pointer for store in stage.stores} & {v.pointer for v in stage.loads}
+    if not is_read_twice or is_in_place or layout.interleaved():
+        return
+    if extent(layout.row) < SHORTEST_TEAM_ROW or any(
+        r.over != layout.row for r in stage.reductions
+    ):
+        return
+    axis = _longest(layout)
+    lengths = [n for n in TEAM_CHUNKS if n < axis.extent and extent(layout.row) <= n * LARGEST_TEAM]
+    for length in lengths[:3]:
+        pieces = rewrites.chunked(stage, axis, length)
+        row = Dim((pieces.within,), "whole")
+        others = [Dim((each,), "program") for each in layout.order(layout.outer)]
+        # The row's other axes, such as a group's channels, only make for more chunks.
+        team = Dim((pieces.chunk, *sorted(layout.row - {axis})), "program")
+        tiling = Tiling((team, *others), (row,), (row,), ())
+        program = Program(region)
+        emitter = TeamEmitter(pieces.stage, tiling, program.new_scratch)
+        kernel, clearing = emitter.kernel(), emitter.clearing()
+        program.add(clearing, Layout(clearing).tilings()[0])
+        program.add(pieces.stage, tiling, kernel)
+        about = f"so that each row is read once, by programs that each hold {length:,} elements"
+        yield _schedule(about, program, ((length, 32), (length, 16)))
+
+
+WAYS: tuple[Way, ...] = (_as_tiles, _as_unrolled, _as_rows, _as_split, _as_teams)
