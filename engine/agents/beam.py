@@ -23,8 +23,8 @@ READERS = 3
 ROUND_TOKENS = 8000
 
 
-def least_tokens(code: str) -> int:
-    return READERS * chat.estimate(code) + ROUND_TOKENS
+def least_tokens(task: Task, code: str = "") -> int:
+    return READERS * chat.estimate(task.contract + (code or task.code)) + ROUND_TOKENS
 
 
 def is_at_the_limit(task: Task, time_ms: float | None) -> bool:
@@ -69,7 +69,8 @@ class Beam:
             return "they had used all their rounds"
         if self.rounds - self._last_gain >= PLATEAU_ROUNDS:
             return f"{PLATEAU_ROUNDS} rounds in a row gained nothing"
-        return NO_TOKENS if self.talk.tokens_left < least_tokens(best.attempt.code) else ""
+        needed = least_tokens(self._brief.task, best.attempt.code)
+        return NO_TOKENS if self.talk.tokens_left < needed else ""
 
     def _round(self) -> None:
         before = self.record.best

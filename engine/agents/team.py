@@ -179,9 +179,9 @@ class Team:
         budget = self._settings.agents.tokens
         tasks = [(subject, _without_key(subject.task())) for subject in subjects]
         tasks = [(s, task) for s, task in tasks if not beam.is_at_the_limit(task, task.time_ms)]
-        chosen = [(s, task) for s, task in tasks if beam.least_tokens(task.code) <= budget]
+        chosen = [(s, task) for s, task in tasks if beam.least_tokens(task) <= budget]
         chosen = chosen[: max(1, budget // TOKENS_PER_SUBJECT)]
-        while any(beam.least_tokens(task.code) > budget // len(chosen) for _, task in chosen):
+        while any(beam.least_tokens(task) > budget // len(chosen) for _, task in chosen):
             chosen.pop()
         briefs = tuple(
             Brief(

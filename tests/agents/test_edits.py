@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelopt.engine.agents.kinds import triton
+from kernelopt.engine.agents.kinds import helion, triton
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.kernels.cases import Call, Case, Edit, Launch, Site
 from kernelopt.engine.kernels.triton import TritonAdapter
@@ -63,3 +63,24 @@ def test_a_triton_draft_out_of_form_is_refused(code, rule):
     with pytest.raises(Refusal) as refused:
         read(code)
     assert refused.value.rule == rule
+
+
+def test_a_helion_config_is_read_as_plain_values():
+    code = "helion.Config(block_sizes=(1, 64), reduction_loops=[None], pid_type='flat')"
+    settings = {"block_sizes": [1, 64], "reduction_loops": [None], "pid_type": "flat"}
+    assert helion.read(STUDY, code, "why") == Edit("agents", "why", settings)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import os\nhelion.Config()",
+        "helion.Config(advanced_controls_file='controls')",
+        "helion.Config(pid_type='../elsewhere')",
+        "helion.Config(num_warps=len('ab'))",
+        "helion.Config(**{})",
+    ],
+)
+def test_a_helion_draft_out_of_form_is_refused(code):
+    with pytest.raises(Refusal):
+        helion.read(STUDY, code, "why")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from kernelopt.engine.agents import counters
-from kernelopt.engine.agents.kinds import triton
+from kernelopt.engine.agents.kinds import helion, triton
 from kernelopt.engine.agents.subject import SCREEN_SHARE, Launch, Task, launches_of
 from kernelopt.engine.agents.team import Team, Winners
 from kernelopt.engine.journal import Trial
@@ -29,7 +29,7 @@ class Form(Protocol):
         """Raises `Refusal`."""
 
 
-FORMS: dict[Kind, Form] = {"triton": triton}
+FORMS: dict[Kind, Form] = {"triton": triton, "helion": helion}
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def improve(
         notes = {study.case.id: tuple(study.notes) for study in summary.studies}
         return Start(winners, notes, tuple(summary.left_out))
 
-    if not desk.settings.llm or desk.target.kind not in FORMS:
+    if not desk.settings.llm:
         return Winners(list(search(1.0)), [])
     start, clock = team.start(desk.environment, Start, begin), desk.workspace.clock
     if not summary.studies:

@@ -31,7 +31,10 @@ class HelionAdapter:
 
     def jobs(self, study: KernelStudy, edit: Edit | None) -> Sequence[KernelJob]:
         config = edit.settings if edit else search.details_of(study.case).config
-        return search.ask(study, Generate(config), Generated).jobs
+        generated = search.ask(study, Generate(config), Generated)
+        if edit and generated.error:
+            raise Refusal("compile", generated.error)
+        return generated.jobs
 
     def check_binaries(self, edit: Edit, built: Sequence[Binary], before: Sequence[Binary]) -> None:
         if len(built) != len(before) or not built:

@@ -59,6 +59,7 @@ class Try:
 class Generated:
     config: Config
     jobs: tuple[KernelJob, ...]  # none if Helion refuses the config
+    error: str = ""  # why it does
 
 
 @dataclass(frozen=True)

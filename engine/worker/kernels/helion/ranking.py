@@ -16,6 +16,7 @@ from kernelopt.engine.gates import correctness
 from kernelopt.engine.kernels.helion import questions
 from kernelopt.engine.kernels.helion.questions import Config, Generated, Ranked, Suggestions
 from kernelopt.engine.worker import device, inputs, timing
+from kernelopt.engine.worker.errors import describe
 from kernelopt.engine.worker.kernels import screen
 from kernelopt.engine.worker.kernels.bench import CallBench
 from kernelopt.engine.worker.kernels.helion import generated
@@ -60,7 +61,7 @@ class _Bound:
             if not device.is_usable():
                 raise
             print(f"{config} gives no code: {error!r}")
-            return Generated(config, ())
+            return Generated(config, (), describe(error))
 
     def screen(self, config: Config, leader: Ranked) -> Screening:
         host = self._host(config)
