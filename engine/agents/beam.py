@@ -4,15 +4,19 @@ It depends on nothing but the brief, the replies and the lab's answers, all of w
 directory keeps. So a resumed run simply starts it again, and soon stands where it stood.
 """
 
+import ast
+
 from kernelopt.engine.agents import analyst, chat, executor, planner, profiler, summarizer
 from kernelopt.engine.agents.conversation import NO_TOKENS, Conversation, Stop
 from kernelopt.engine.agents.executor import Order
+from kernelopt.engine.agents.kinds.code import parse
 from kernelopt.engine.agents.lab import NO_TIME, Counters, Lab
 from kernelopt.engine.agents.record import Record
 from kernelopt.engine.agents.subject import Brief, Task
 from kernelopt.engine.analyse import AT_THE_LIMIT
 from kernelopt.engine.client import WorkerFailed
 from kernelopt.engine.clock import OutOfTime
+from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.types import AgentSettings, Environment
 
 AT_THE_CARDS_LIMIT = "the kernel is at the card's limit"
@@ -134,5 +138,7 @@ class Beam:
 
 
 def _layout_free(code: str) -> str:
-    """Plain repeats end here. The evaluator drops those that compile to the same instructions."""
-    return "\n".join(line.rstrip() for line in code.splitlines() if line.strip())
+    try:
+        return ast.dump(parse(code))
+    except Refusal:
+        return code.strip()

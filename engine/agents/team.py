@@ -241,7 +241,7 @@ class Team:
 
 
 def _without_key(task: Task) -> Task:
-    return replace(task, code=chat.without_key(task.code))
+    return replace(task, code=chat.without_key(task.code), contract=chat.without_key(task.contract))
 
 
 def _topic(task: Task, environment: Environment) -> Topic:

@@ -47,9 +47,9 @@ def test_the_gpu_chooses_among_the_settings_that_a_draft_offers(llm, tmp_path):
 
 def test_a_repeat_is_not_measured(llm, tmp_path):
     llm.script["planner"] = [plans("a", "b", "c")]
-    llm.script["executor"] = [by_plan(a="takes 5", b="\ntakes 5  \n", c="takes 10")] * 3
+    llm.script["executor"] = [by_plan(a="takes(5)", b="\ntakes( 5 )  # now", c="takes 10")] * 3
     search(tmp_path, toy := Toy(), rounds=1)
-    assert toy.screened == ["takes 5"]
+    assert toy.screened == ["takes(5)"]
 
 
 def test_a_later_round_may_start_from_the_runner_up_and_knows_what_was_tried(llm, tmp_path):

@@ -81,6 +81,7 @@ def test_scratch_and_sizes_are_worked_out_and_the_kernels_name_is_ours():
         ([], "import os", "allowlist"),
         ([], "import triton; import os", "allowlist"),
         ([], "x = " + "+".join("1" * 5000), "compile"),
+        ([], "# \u202e", "allowlist"),
         ([], "def (", "compile"),
         (["import os"], "", "contract"),
         (["pass"], "", "contract"),

@@ -170,3 +170,19 @@ sys.exit(main(["pr", "--base", "main", "--list", "--json"]))
     model, net = json.loads(output)["targets"]
     assert model == {"name": "m.py", "path": "m.py", "kind": "model"}
     assert net["outcome"] == "skipped" and "model: net.py:build" in net["reason"]
+
+
+def test_a_paused_run_is_resumed_with_its_own_settings_on_its_own_commit(repo, tmp_path):
+    def pausing(job, directory, progress):
+        directory.write_job(job)
+        return StandIn("paused")(job, directory, progress)
+
+    repo.change({}, {"m.py": KERNELBENCH})
+    out = str(tmp_path / "run")
+    assert run(repo, "--llm", "small", "--exchange", "--out", out, engine=pausing) == 0
+    assert not repo.git("branch", "--list", "kernelopt/*")
+    with pytest.raises(BadInput, match="is a run on commit"):
+        run(repo, "--resume", out, "--head", "main")
+    run(repo, "--resume", out, engine=(engine := StandIn()))
+    assert engine.job.settings.llm == "small" and engine.job.settings.agents.exchange
+    assert repo.git("branch", "--list", "kernelopt/*")

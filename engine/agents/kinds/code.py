@@ -14,6 +14,8 @@ Literal = int | float | bool | str | None
 
 def parse(code: str) -> ast.Module:
     """Raises `Refusal`."""
+    if hidden := next((c for c in code if not c.isprintable() and c not in "\t\r\n"), None):
+        raise Refusal("allowlist", f"it holds {hidden!a}, which a reviewer could not see")
     too_deep = Refusal("compile", "an expression is nested too deeply")
     try:
         tree = allowlist.parse(code)
