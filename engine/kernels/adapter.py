@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from kernelopt.engine.evidence import Binary
 from kernelopt.engine.kernels.cases import Case, Edit, Launch
+from kernelopt.engine.memory import Topic
 from kernelopt.engine.protocol import KernelJob
 from kernelopt.engine.types import Environment
 
@@ -32,6 +33,9 @@ class Adapter(Protocol):
 
     def check_binaries(self, edit: Edit, built: Sequence[Binary], before: Sequence[Binary]) -> None:
         """Gate 1, on what `jobs` gave. Raises `Refusal`."""
+
+    def memento(self, study: "KernelStudy", edit: Edit) -> tuple[Topic, object]:
+        """Where a winner is remembered, and as what."""
 
     def took_effect(self, case: Case, edit: Edit, launches: Sequence[Launch]) -> bool:
         """Whether a call that made these launches used the edit."""

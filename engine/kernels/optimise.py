@@ -22,6 +22,7 @@ from kernelopt.engine.kernels.kinds import ADAPTERS
 from kernelopt.engine.kernels.protocol import HasPackage, Replay, Reproduce
 from kernelopt.engine.kernels.study import Desk, KernelStudy, KernelWinner
 from kernelopt.engine.kernels.summary import KernelSummary
+from kernelopt.engine.memory import Remembered
 from kernelopt.engine.optimise import Optimised
 from kernelopt.engine.rundir import Patch, check_patch_path
 from kernelopt.engine.types import Environment, Settings, Target, TargetResult
@@ -94,9 +95,18 @@ class KernelOptimiser:
             crew.confirmer.close()  # the next kernel gets a fresh one
         first_gate = static.passed(target_capability(environment))
         result = summary.with_winners(winners, first_gate, confirmation)
+        if not any(gate.status == "failed" for gate in result.gates):
+            self._remember(desk, winners)
         if result.outcome == "improved":
             self._checkout = patched
         return result
+
+    def _remember(self, desk: Desk, winners: Sequence[KernelWinner]) -> None:
+        studies = {study.case.id: study for study in self._summary.studies}
+        for case, edit in ((winner.case.id, winner.edit) for winner in winners):
+            topic, payload = desk.adapter.memento(studies[case], edit)
+            winner = Remembered(case, payload, edit.proposer, edit.description)
+            self._workspace.memory.remember(topic, winner)
 
     def _recorded(self) -> list[Case]:
         """Largest first. A command that fails matters only if no other runs the kernel."""

@@ -7,8 +7,10 @@ import pytest
 from kernelopt.engine.agents.kinds import helion, triton
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.kernels.cases import Call, Case, Edit, Launch, Site
-from kernelopt.engine.kernels.triton import TritonAdapter
+from kernelopt.engine.kernels.triton import TritonAdapter, remembered
+from kernelopt.engine.memory import Memory, Remembered
 from kernelopt.engine.plan import Argument, Step
+from tests.agents.toy import CARD
 
 BODY = """\
 def double(x, BLOCK: tl.constexpr):
@@ -63,6 +65,19 @@ def test_a_triton_draft_out_of_form_is_refused(code, rule):
     with pytest.raises(Refusal) as refused:
         read(code)
     assert refused.value.rule == rule
+
+
+def test_a_winning_body_is_proposed_again_until_the_kernel_changes(tmp_path):
+    def study(source):
+        return SimpleNamespace(
+            source=source, case=STUDY.case, environment=CARD, memory=Memory(tmp_path)
+        )
+
+    edit = read(BODY.replace("2 *", "2.0 *"))
+    topic, payload = TritonAdapter().memento(study(SOURCE), edit)
+    Memory(tmp_path).remember(topic, Remembered(STUDY.case.id, payload, "agents", "why"))
+    assert [*remembered.propose(study(f"# a comment\n{SOURCE}"))] == [[edit]]
+    assert [*remembered.propose(study(SOURCE.replace("2 *", "3 *")))] == [[]]
 
 
 def test_a_helion_config_is_read_as_plain_values():

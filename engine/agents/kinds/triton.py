@@ -4,7 +4,6 @@ import ast
 import math
 import re
 
-from kernelopt.engine import codec
 from kernelopt.engine.agents.kinds import code as python
 from kernelopt.engine.agents.subject import NAME, Task
 from kernelopt.engine.gates.verdicts import Refusal
@@ -13,6 +12,7 @@ from kernelopt.engine.kernels.cases import Case, Edit
 from kernelopt.engine.kernels.study import ORIGINAL, KernelStudy
 from kernelopt.engine.kernels.triton import OPTIONS, kernel_source
 from kernelopt.engine.kernels.triton.kernel import Kernel
+from kernelopt.engine.kernels.triton.remembered import family
 from kernelopt.engine.plan import evaluate
 from kernelopt.engine.report.text import shorten
 
@@ -33,8 +33,7 @@ def task(study: KernelStudy, start: Edit | None) -> Task:
         words.append(f"grid={shown.grid or kernel.grid}")
     body = shown.body or kernel_source(study.source, case) or FIXED_BODY
     code = f"{body.rstrip()}\n\nconfigure({', '.join(words)})"
-    family = codec.digest([case.launch.path, kernel.name])
-    return Task("triton", family, contract, code, bytes_moved=_bytes(kernel) or None)
+    return Task("triton", family(kernel), contract, code, bytes_moved=_bytes(kernel) or None)
 
 
 def _contract(kernel: Kernel, case: Case) -> str:

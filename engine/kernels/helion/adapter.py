@@ -10,6 +10,7 @@ from kernelopt.engine.kernels.cases import Case, Edit, Launch
 from kernelopt.engine.kernels.helion import pins, search
 from kernelopt.engine.kernels.helion.questions import Generate, Generated
 from kernelopt.engine.kernels.study import KernelStudy
+from kernelopt.engine.memory import Topic
 from kernelopt.engine.protocol import KernelJob
 from kernelopt.engine.types import Environment
 
@@ -41,6 +42,10 @@ class HelionAdapter:
             raise Refusal("contract", f"it has {len(built)} launches, and not {len(before)}")
         for binary, original in zip(built, before, strict=True):
             static.check_edited(binary, original)
+
+    def memento(self, study: KernelStudy, edit: Edit) -> tuple[Topic, object]:
+        family = search.details_of(study.case).family
+        return Topic("helion", family, study.environment.gpu), edit.settings
 
     def took_effect(self, case: Case, edit: Edit, launches: Sequence[Launch]) -> bool:
         return any(launch.details.get("config") == edit.settings for launch in launches)

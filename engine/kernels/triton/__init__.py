@@ -6,21 +6,28 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from kernelopt.engine import codec
 from kernelopt.engine.evidence import Binary
 from kernelopt.engine.gates import allowlist, static
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.kernels.adapter import Proposer
 from kernelopt.engine.kernels.cases import Case, Edit, Launch
 from kernelopt.engine.kernels.study import KernelStudy
-from kernelopt.engine.kernels.triton import blocks, propose, render
+from kernelopt.engine.kernels.triton import blocks, propose, remembered, render
 from kernelopt.engine.kernels.triton.kernel import Kernel, kernel_source
 from kernelopt.engine.kernels.triton.rewrites import REWRITES
+from kernelopt.engine.memory import Topic
 from kernelopt.engine.protocol import KernelJob
 from kernelopt.engine.types import Environment
 
 __all__ = ["PROPOSERS", "TritonAdapter", "kernel_source"]
 
-PROPOSERS: list[Proposer] = [propose.launch_settings, propose.rewrites, propose.neighbours]
+PROPOSERS: list[Proposer] = [
+    remembered.propose,
+    propose.launch_settings,
+    propose.rewrites,
+    propose.neighbours,
+]
 OPTIONS = ("num_warps", "num_stages", "maxnreg")
 
 
@@ -73,6 +80,9 @@ class TritonAdapter:
         if edit.rewrite and built[1].digest != before[0].digest:
             detail = built[1].error or "other instructions than before"
             raise Refusal("neutral", f"with the rewrite switched off, it compiles to {detail}")
+
+    def memento(self, study: KernelStudy, edit: Edit) -> tuple[Topic, object]:
+        return remembered.topic(study), codec.encode(edit)
 
     def took_effect(self, case: Case, edit: Edit, launches: Sequence[Launch]) -> bool:
         kernel = render.sibling_name(case.launch.kernel, edit) if edit.body else case.launch.kernel
