@@ -26,8 +26,8 @@ from kernelopt.engine.memory import Remembered, Topic
 Answer = TypeVar("Answer")
 
 NAME = "configs"
-BATCH = 24
-FEWEST_BATCHES = 5
+BATCH = 20
+FEWEST_BATCHES = 4
 MOST_BATCHES = 30
 # The search goes on for as long as its last PATIENCE batches gained this much together.
 LEAST_GAIN = 1.01

@@ -15,7 +15,7 @@ from kernelopt.engine.evidence import Screening
 from kernelopt.engine.gates import correctness
 from kernelopt.engine.kernels.helion import questions
 from kernelopt.engine.kernels.helion.questions import Config, Generated, Ranked, Suggestions
-from kernelopt.engine.worker import device, inputs, timing
+from kernelopt.engine.worker import device, inputs
 from kernelopt.engine.worker.errors import describe
 from kernelopt.engine.worker.kernels import screen
 from kernelopt.engine.worker.kernels.bench import CallBench
@@ -23,9 +23,10 @@ from kernelopt.engine.worker.kernels.helion import generated
 from kernelopt.engine.worker.kernels.helion.calls import Replayed
 from kernelopt.engine.worker.kernels.helion.space import Space
 
-PAIRS = 11
-# One that is this far behind the leader after its first calls is not timed any further.
-HOPELESS, FIRST_CALLS = 1.08, 3
+PAIRS = 9
+# A config that is not this near the leader is timed alone, and only a few times.
+CLOSE = 1.06
+HEAD_START_CYCLES = 1_000_000  # about 0.5 ms: the host has to share its cores with the compiler
 
 
 def answer(bench: CallBench, question: dict[str, Any]) -> dict[str, Any]:
@@ -81,14 +82,14 @@ class _Bound:
     def _time_beside(
         self, host: Callable[..., Any], leader: Callable[..., Any], leader_ms: float
     ) -> float:
-        first = min(self._gpu_ms(host) for _ in range(FIRST_CALLS))
-        if not 1 / HOPELESS < first / leader_ms < HOPELESS:
-            return first
+        alone = min(self._gpu_ms(host) for _ in range(2))
+        if not 1 / CLOSE < alone / leader_ms < CLOSE:
+            return alone
         ratios = [self._gpu_ms(host) / self._gpu_ms(leader) for _ in range(PAIRS)]
         return leader_ms * statistics.median(ratios)
 
     def _gpu_ms(self, host: Callable[..., Any]) -> float:
         self._bench.draw(inputs.RECORDED, 0)
         device.flush_l2()
-        torch.cuda._sleep(timing.HOST_HEAD_START_CYCLES)
+        torch.cuda._sleep(HEAD_START_CYCLES)
         return device.gpu_ms(functools.partial(host, *self.args))

@@ -23,6 +23,7 @@ CROSSINGS = 24
 # Larger tiles spill registers, and take many seconds to compile.
 MOST_ELEMENTS = 1 << 15
 MOST_PER_THREAD = 128
+FEWEST_TILES = 32  # with fewer, most of a card stands idle
 MOST_OPERAND_BYTES = 80 << 10  # of a matmul's one stage: shared memory has to hold three
 # Rows, columns and bytes of depth of a tile, warps and stages: what suits tensor cores.
 MATMUL_TILES = (
@@ -145,24 +146,32 @@ class Space:
             "pid_type": "persistent_interleaved",
             "range_flattens": [index == 0 or None for index in range(len(default.range_flattens))],
         }
-        for style in (described, grouped, persistent):
-            for rows, columns, depth, warps, stages in MATMUL_TILES:
-                sizes = {fact.m_block_id: rows, fact.n_block_id: columns}
-                sizes[fact.k_block_id] = depth // fact.lhs_dtype.itemsize
-                blocks = zip(self._spec.block_sizes, default.block_sizes, strict=True)
-                tile = [sizes.get(block.block_id, size) for block, size in blocks]
-                launch = {"block_sizes": tile, "num_warps": warps, "num_stages": stages}
-                if flat := self._flat({**default, **style, **launch}):
-                    yield flat
+        for rows, columns, depth, warps, stages in MATMUL_TILES:
+            sizes = {fact.m_block_id: rows, fact.n_block_id: columns}
+            sizes[fact.k_block_id] = depth // fact.lhs_dtype.itemsize
+            blocks = zip(self._spec.block_sizes, default.block_sizes, strict=True)
+            tile = [sizes.get(block.block_id, size) for block, size in blocks]
+            launch = {"block_sizes": tile, "num_warps": warps, "num_stages": stages}
+            for style in (grouped, described, persistent):
+                yield from filter(None, [self._flat({**default, **style, **launch})])
 
     def _fitting(self, flats: Iterable[Flat]) -> Iterator[Flat]:
         return filter(self._fits, flats)
 
     def _fits(self, flat: Flat) -> bool:
-        """Whether its tile fits on a multiprocessor, or is no larger than Helion's own choice."""
+        """Whether its tile is of a sensible size. That of Helion's default always is."""
         threads = 32 * flat[self._forms.num_warps_index]
         most = max(min(MOST_ELEMENTS, MOST_PER_THREAD * threads), self._elements(self._default))
-        return self._elements(flat) <= most and self._operand_bytes(flat) <= MOST_OPERAND_BYTES
+        return (
+            self._elements(flat) <= most
+            and self._operand_bytes(flat) <= MOST_OPERAND_BYTES
+            and self._tiles(flat) >= min(FEWEST_TILES, self._tiles(self._default) / 16)
+        )
+
+    def _tiles(self, flat: Flat) -> int:
+        blocks = zip(self._spec.block_sizes, flat, strict=False)
+        grid = self._spec.grid_block_ids
+        return math.prod(math.ceil(b.size_hint / size) for b, size in blocks if b.block_id in grid)
 
     def _elements(self, flat: Flat) -> int:
         """A matmul's depth lives in shared memory, and not in registers."""
