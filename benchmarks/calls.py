@@ -9,15 +9,13 @@ from kernelopt.engine.evidence import Blocks
 from kernelopt.engine.gates import performance
 from kernelopt.engine.worker import device
 
-BLOCKS = 200
 
-
-def compare(before, after, args, kwargs):
+def compare(before, after, args, kwargs, blocks=200):
     """Whole calls from an idle GPU, in random order, on fresh copies of the inputs."""
     inputs = [(each, each.clone()) for each in args if isinstance(each, torch.Tensor)]
     arms = (before, before, after)
     times = ([], [], [])
-    for _ in range(BLOCKS + 1):
+    for _ in range(blocks + 1):
         for arm in random.sample(range(3), 3):
             for tensor, values in inputs:
                 tensor.data.copy_(values)

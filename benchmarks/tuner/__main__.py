@@ -33,14 +33,21 @@ def optimize(run, folder, names):
     return result, seconds - sum(target["engine_s"] for target in result["targets"])
 
 
-def tune(run, folder, names):
-    """Yields each kernel's figures as soon as they are known."""
+def start_tuner(run, folder):
+    """It does its imports, which its time leaves out, and then waits to be given names."""
     caches = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "HELION_CACHE_DIR")
     env = {**os.environ, **{name: str(folder / name) for name in caches}}
     env["PYTHONPATH"] = os.pathsep.join([str(EXAMPLE), env.get("PYTHONPATH", "")])
-    command = [sys.executable, "-m", "benchmarks.tuner.quick", run, *names]
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
-        yield from (json.loads(line) for line in process.stdout if line.startswith("{"))
+    command = [sys.executable, "-m", "benchmarks.tuner.quick", run]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, env=env, text=True, **pipes)
+
+
+def tune(tuner, names):
+    """Yields each kernel's figures as soon as they are known."""
+    with tuner.stdin:
+        tuner.stdin.write(" ".join(names))
+    yield from (json.loads(line) for line in tuner.stdout if line.startswith("{"))
 
 
 def row(target, result, shared_s, found, commit):
@@ -70,13 +77,13 @@ def main():
     parser.add_argument("--commit", help="kernelopt's, where git cannot tell")
     arguments = parser.parse_args()
     commit = arguments.commit or subprocess.getoutput("git rev-parse --short HEAD")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, start_tuner(arguments.run, Path(folder)) as tuner:
         result, shared_s = optimize(arguments.run, Path(folder), arguments.kernels)
         targets = {target["name"].rpartition(":")[2]: target for target in result["targets"]}
         if any(target["outcome"] not in ("improved", "kept") for target in targets.values()):
             return "kernelopt did not measure every kernel"
         rows = []
-        for found in tune(arguments.run, Path(folder), [*targets]):
+        for found in tune(tuner, targets):
             rows.append(row(targets[found["name"]], result, shared_s, found, commit))
             print(rows[-1], flush=True)
             kernel_rows.save(arguments.out, rows, "helion/")

@@ -1,6 +1,6 @@
 """Runs Helion's `quick` tuner, and times its choice beside a run's patch and the baseline.
 
-python -m benchmarks.tuner.quick RUN_DIR KERNEL…, with examples/helion-kernels importable
+echo KERNEL… | python -m benchmarks.tuner.quick RUN_DIR, with examples/helion-kernels importable
 """
 
 import functools
@@ -23,7 +23,7 @@ from helion.autotuner.base_search import PopulationBasedSearch
 from benchmarks.calls import compare
 from kernelopt.engine.worker import device, timing
 
-ROUNDS = 100
+ROUNDS = 60
 
 
 def tune(kernel, args):
@@ -54,7 +54,8 @@ def gpu_times(arms, args):
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
-def main(run, names):
+def main(run):
+    names = sys.stdin.read().split()  # waits until kernelopt is done
     patch = run / "patch" / "kernels.py"
     patched = runpy.run_path(str(patch)) if patch.exists() else vars(kernels)
     for name in names:
@@ -63,9 +64,9 @@ def main(run, names):
         arms = {"baseline": baseline, "optimized": patched[name], "tuner": tuned}
         found = {"name": name, "tuner_s": tuner_s, "verifying_s": verifying_s}
         found["gpu_ms"] = gpu_times(arms, args)
-        found["call"] = asdict(compare(baseline, patched[name], args, {}))
+        found["call"] = asdict(compare(baseline, patched[name], args, {}, ROUNDS))
         print(json.dumps(found), flush=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:])
+    main(Path(sys.argv[1]))

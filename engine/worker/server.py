@@ -1,6 +1,5 @@
 """Answers the engine's requests, one at a time."""
 
-import importlib
 import json
 import os
 import socket
@@ -58,8 +57,7 @@ def _warm_up() -> None:
 
     torch_key()
     triton_key()
-    if store.has_kind("helion"):
-        importlib.import_module("helion")
+    store.import_kinds()
 
 
 def _answer(handle: Handler, message: dict[str, Any]) -> dict[str, Any]:

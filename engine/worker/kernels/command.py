@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import kernelopt
@@ -15,6 +16,7 @@ from kernelopt.engine.worker.kernels import store
 
 STARTUP = Path(kernelopt.__file__).parent / "engine" / "worker" / "kernels" / "startup"
 SHOWN_BYTES = 1500
+POLL_S = 0.05
 
 
 def record(root: Path, command: str) -> Recording:
@@ -38,7 +40,7 @@ def _in_order(folder: Path, pattern: str) -> list[Path]:
 def _run(root: Path, command: str, folder: Path) -> None:
     log = folder / "output"
     with log.open("wb") as output:
-        status = subprocess.call(
+        process = subprocess.Popen(
             command,
             shell=True,
             cwd=root,
@@ -47,7 +49,10 @@ def _run(root: Path, command: str, folder: Path) -> None:
             stdout=output,
             stderr=output,
         )
-    if status:
+    while process.poll() is None and not store.has_kind("helion"):
+        time.sleep(POLL_S)
+    store.import_kinds()  # it takes seconds, and this process has nothing else to do
+    if status := process.wait():
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - SHOWN_BYTES))
             tail = file.read().decode(errors="replace").strip()

@@ -1,6 +1,8 @@
 """Keeps the arguments of recorded calls on disk. Only workers write or read these pickles."""
 
+import contextlib
 import hashlib
+import importlib
 import io
 import operator
 import os
@@ -38,6 +40,13 @@ def note_kind(kind: str) -> None:
 def has_kind(kind: str) -> bool:
     """Whether a command of this run was recorded with that package imported."""
     return "KERNELOPT_RECORDINGS" in os.environ and (folder() / f"{kind}.kind").exists()
+
+
+def import_kinds() -> None:
+    """Ahead of need. The command may have had a Helion that this interpreter lacks."""
+    if has_kind("helion"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module("helion")
 
 
 class Context:
