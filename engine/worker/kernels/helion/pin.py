@@ -39,6 +39,8 @@ def _kernelopt_pin(*, arguments, gpu, version, config):
         bind, cache_key = kernel.bind, helion.Kernel._fast_dispatch_key
 
         def choose(args):
+            if torch.compiler.is_compiling() or torch._guards.TracingContext.try_get():
+                return bind(args)  # torch.compile makes other code of it
             whole = kernel.normalize_args(*args)
             is_verified = _kernelopt_describe(whole) == arguments and on_verified_gpu(whole)
             return pinned.bind(args) if is_verified else bind(args)
@@ -46,9 +48,11 @@ def _kernelopt_pin(*, arguments, gpu, version, config):
         def key_with_alignment(args):
             """Helion binds once for each key, and its own does not tell alignments apart."""
             key = cache_key(kernel, args)
-            return key and (key, *[a.data_ptr() % 16 for a in args if type(a) in tensor_types])
+            if key is None or torch.compiler.is_compiling():
+                return key
+            is_aligned = not any(a.data_ptr() % 16 for a in args if isinstance(a, torch.Tensor))
+            return key if is_aligned else (key, "unaligned")
 
-        tensor_types = (torch.Tensor, torch.nn.Parameter)
         kernel.bind, kernel._fast_dispatch_key = choose, key_with_alignment
         return kernel
 

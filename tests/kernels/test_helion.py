@@ -1,0 +1,146 @@
+"""Helion kernels through recording, search, pins and gates, with real workers."""
+
+import difflib
+import json
+import shutil
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from kernelopt.engine import config
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.clock import Clock
+from kernelopt.engine.journal import Journal
+from kernelopt.engine.kernels.cases import Case, Edit
+from kernelopt.engine.kernels.commands import Commands
+from kernelopt.engine.kernels.helion import pins, search
+from kernelopt.engine.kernels.helion.questions import Ranked, Suggest, Suggestions
+from kernelopt.engine.kernels.kinds import ADAPTERS
+from kernelopt.engine.kernels.optimise import KernelOptimiser
+from kernelopt.engine.kernels.study import Desk, KernelStudy
+from kernelopt.engine.memory import Remembered, Topic
+from kernelopt.engine.types import Host, Settings
+from kernelopt.engine.workspace import open_workspace
+
+pytestmark = pytest.mark.xdist_group("helion")
+
+ZOO = Path(__file__).with_name("helion_zoo")
+COMMAND = "python run.py"
+TELLING = (ZOO / "telling.py").read_text()
+
+
+def pin(length, block, **guard):
+    arguments = f"(float32[{length}][1], 1)"
+    config = {"block_sizes": [block]}
+    return replace(
+        pins.Pin("block_size", arguments, None, metadata.version("helion"), config), **guard
+    )
+
+
+class Zoo:
+    def __init__(self, workspace, commands):
+        self.workspace, self.commands, self.root = workspace, commands, workspace.root
+        self.targets = {t.symbol: t for t in commands.expand([config.command_target(COMMAND)])}
+        self.calls = commands.recording(COMMAND).calls
+        self.journal = Journal(workspace.private / "journal.jsonl")
+
+    def case(self, kernel):
+        return next(Case(c, c.launches[0]) for c in self.calls if c.launches[0].kernel == kernel)
+
+    def study(self, case):
+        shared = (self.workspace, self.commands.crew, self.journal, Settings())
+        target = self.targets[case.launch.kernel]
+        desk = Desk(*shared, self.commands.environment, target, ADAPTERS["helion"])
+        return KernelStudy(desk, case, (self.root / case.call.path).read_text(), 300)
+
+    def optimise(self, kernel):
+        shared = (self.workspace, Settings(), self.journal, Checkout(self.root))
+        return KernelOptimiser(*shared, self.targets[kernel], self.commands).run().result
+
+
+@pytest.fixture(scope="module")
+def zoo(no_gpu, tmp_path_factory):
+    root = shutil.copytree(ZOO, tmp_path_factory.mktemp("helion") / "zoo").resolve()
+    pinned = [pin(64, 32), pin(40, 8, gpu="NVIDIA H200"), pin(24, 8, version="0.1")]
+    (root / "telling.py").write_text(pins.apply(TELLING, pinned))
+    clock = Clock(900, lambda _: None)
+    with open_workspace(root, Host(), clock) as workspace, Commands(workspace) as commands:
+        yield Zoo(workspace, commands)
+
+
+def test_a_remembered_config_is_fitted_pinned_and_passes_gates_1_to_3(zoo, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELOPT_MEMORY", str(tmp_path))
+    topic = Topic("helion", search.details_of(zoo.case("rms_norm")).family, None)
+    of_a_larger_kernel = {"block_sizes": [512], "reduction_loops": [32], "num_warps": 2}
+    zoo.workspace.memory.remember(topic, Remembered("larger", of_a_larger_kernel, "configs", ""))
+
+    result = zoo.optimise("rms_norm")
+
+    assert (result.kind, result.outcome, len(result.regions)) == ("helion", "unmeasured", 1)
+    assert "block_sizes=[16], num_warps=2, reduction_loops=[32]" in result.reason
+    assert [gate.status for gate in result.gates] == ["passed"] * 3 + ["not-run"]
+    assert "every edit took effect" in result.gates[2].reason
+
+
+def test_a_config_that_changes_the_result_is_refused_against_float64(zoo):
+    study = zoo.study(zoo.case("sum_of_exponentials"))
+    edit = Edit("test", "", {"block_sizes": [8, 32]})
+    study.screen([edit])
+    assert study.trial(edit).verdict is None
+    verdict = study.examine(edit).verdict
+    assert verdict.rule == "non-finite" and "float64" in verdict.reason
+
+
+def test_a_pin_leaves_every_other_call_as_it_was(zoo):
+    seen = json.loads((zoo.root / "seen.json").read_text())
+    pinned = {name for name, block in seen.items() if block == 32}
+    assert pinned == {"pinned", "pinned, again", "pinned, by keyword"}
+    assert {seen[name] for name in seen.keys() - pinned} == {16}
+
+
+def test_helions_tuner_goes_on_from_the_fastest_configs(zoo):
+    study = zoo.study(zoo.case("sum_of_exponentials"))
+    ranked = [Ranked({"block_sizes": [1, 16], "num_warps": 1}, 1.0)]
+    ranked += [Ranked({"block_sizes": [8, 64], "num_warps": w}, 2.0 + w) for w in (2, 4, 8, 16)]
+    taken = [each.config for each in ranked]
+    found = search.ask(study, Suggest(4, (), (*ranked,), (*taken,)), Suggestions).configs
+    assert len(found) == 4 and all(each.config not in taken for each in found)
+    assert found[0].config == {"block_sizes": [2, 16], "num_warps": 1} and found[0].jobs
+
+
+def test_the_time_that_a_kernel_spent_tuning_itself_is_told(zoo):
+    case = zoo.case("rms_norm")
+    launch = replace(case.launch, details=case.launch.details | {"tuning_s": 101.0})
+    study = zoo.study(replace(case, launch=launch))
+    study.run()
+    assert "101.0 s tuning itself" in study.notes[0]
+
+
+def test_a_call_that_no_pin_can_tell_apart_is_skipped(zoo):
+    result = zoo.optimise("apply")
+    assert result.outcome == "skipped" and "a pin takes only" in result.reason
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        TELLING,
+        TELLING.replace("\n", "\r\n"),
+        "from helion import kernel\nif True:\n\t# why\n\t@kernel\n\tdef block_size(): ...  # how\n",
+    ],
+)
+def test_a_pin_only_adds_lines_and_replaces_its_own_kind(source):
+    once = pins.apply(source, [pin(64, 32), pin(8, 4)])
+    lines = difflib.ndiff(source.splitlines(keepends=True), once.splitlines(keepends=True))
+    assert not [line for line in lines if line.startswith("-")]
+    assert once.count("\r\n") in (0, once.count("\n"))
+    compile(once, "pinned.py", "exec")
+    assert pins.apply(once, [pin(64, 2)]) == once.replace("block_sizes=[32]", "block_sizes=[2]")
+
+
+def test_of_two_definitions_neither_is_pinned():
+    source = "if a:\n    def k(): ...\nelse:\n    def k(): ...\n"
+    assert not pins.has_place(source, "k")
+    assert pins.has_place(source + "k = helion.kernel(k)", "k")
