@@ -49,8 +49,10 @@ class Planner:
         # A run's patch takes the place of the follow-up's, so those models are measured too.
         offered = [target for target in changed if pending and pending.may_cover(target.path)]
         targets = {target.name: target for target in (*named, *offered)}
+        lines = dict.fromkeys(line for target in targets.values() for line in target.commands)
         steps = [
             ["git", "checkout", tip[:12]],
-            *(["kernelopt", "optimize", name] for name in targets),
+            *(["kernelopt", "optimize", t.name] for t in targets.values() if not t.commands),
+            *(["kernelopt", "optimize", "--", line] for line in lines),
         ]
         return Plan(config, tuple(targets.values()), " && ".join(map(shlex.join, steps)))

@@ -87,7 +87,8 @@ def _discover(repo: Repository, base: str, head: str) -> tuple[Config, tuple[Tar
 
 
 def _is_missing(repo: Repository, sha: str, target: Target) -> bool:
-    return not target.skip_reason and not repo.entries(sha, target.path)
+    is_named = not target.skip_reason and not target.is_command  # a command's path is a guess
+    return is_named and not repo.entries(sha, target.path)
 
 
 def _list(repo: Repository, head: str, targets: tuple[Target, ...], as_json: bool) -> int:

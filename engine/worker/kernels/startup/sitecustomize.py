@@ -23,12 +23,7 @@ def _record_after_imports(root: str, folder: str) -> None:
 
     def importing(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
         module = stock(name, globals, *args, **kwargs)
-        # In a library's own import, torch may be only half there.
-        scope = globals or {}  # one with no file is `python -c`, or code that a library made
-        file = str(scope.get("__file__") or (root if scope.get("__name__") == "__main__" else "<"))
-        is_users = file.startswith(root) or not file.startswith("/")
-        is_users &= "site-packages" not in file and not file.startswith((str(PACKAGE), "<"))
-        if is_users and globals and ("torch" in sys.modules or "triton" in sys.modules):
+        if ("torch" in sys.modules or "triton" in sys.modules) and _is_users(globals or {}, root):
             builtins.__import__ = stock
             try:
                 recorders[:] = recorders or [_start(root, folder)]
@@ -38,6 +33,13 @@ def _record_after_imports(root: str, folder: str) -> None:
         return module
 
     builtins.__import__ = importing
+
+
+def _is_users(scope: dict[str, Any], root: str) -> bool:
+    """During a library's own import, torch may be only half there."""
+    file = str(scope.get("__file__"))
+    is_library = "site-packages" in file or file.startswith(str(PACKAGE))
+    return not is_library and (file.startswith(root) or scope.get("__name__") == "__main__")
 
 
 def _start(root: str, folder: str) -> Any:
