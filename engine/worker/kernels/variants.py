@@ -27,13 +27,13 @@ def load(root: Path, path: str, home: Home) -> ModuleType:
 @functools.cache
 def _script(file: Path, root: Path) -> ModuleType:
     """Its definitions, without the work that it does when it is run."""
-    body = parsed(str(file)).body
-    kept = [node for node in body if _defines(node) and "__name__" not in syntax.names(node)]
+    body = [node for node in parsed(str(file)).body if not _is_main_block(node)]
+    kept = [node for node in body if _defines(node)]
     kept += [node for node in body if ast.unparse(node).startswith(_SETTINGS)]
     while True:
         needed = {name for node in kept for name in _globals_read(node)}
         added = [node for node in body if node not in kept and _assigned(node) & needed]
-        if not (added := [node for node in added if "__name__" not in syntax.names(node)]):
+        if not added:
             break
         kept += added
     name = f"_script_{len(sys.modules)}"
@@ -43,6 +43,10 @@ def _script(file: Path, root: Path) -> ModuleType:
     sys.dont_write_bytecode = True
     _execute([node for node in body if node in kept], file, vars(module))
     return module
+
+
+def _is_main_block(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and "__name__" in syntax.names(node.test)
 
 
 def _defines(node: ast.stmt) -> bool:
