@@ -17,11 +17,11 @@ LOOP = "for s in range(0, n, B):\n    i = s + tl.arange(0, B)\n    v = tl.load(x
 STORE = "tl.store(y + i, v, mask=i < n)"
 
 
-def kernel(body, grid_reads=None):
+def kernel(body, grid_reads=None, rest=""):
     source = (
         f"@triton.jit\ndef k(x, y, n, B: tl.constexpr):\n{textwrap.indent(body, '    ')}\n"
         "def total(v):\n    return tl.sum(v)\n"
-        "def f(x, y):\n    k[(6,)](x, y, 1000, B=1024)\n"
+        "def f(x, y):\n    k[(6,)](x, y, 1000, B=1024)\n" + rest
     )
     arguments = (*(Argument(p, "*fp32", "float32") for p in "xy"), Argument("n", "i32", "1000"))
     step = Step("k", arguments, {"B": 1024}, ("6", "1", "1"), {})
@@ -78,3 +78,8 @@ def test_a_fixed_grid_must_cover_exactly_the_same_elements():
 )
 def test_a_rewrite_applies_only_where_it_is_safe(rewrite, body, applies):
     assert REWRITES[rewrite].applies(kernel(body)) == applies
+
+
+def test_a_kernel_with_a_second_launch_gets_no_new_parameter():
+    second = "def g(x):\n    k[(1,)](x, x, 8, B=8)\n"
+    assert not REWRITES["tile"].applies(kernel(ROW + STORE, rest=second))

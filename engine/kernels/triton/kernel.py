@@ -56,6 +56,12 @@ class Kernel:
         is_named = ast.unparse(syntax.parts(self.launch)[0]) == self.name
         return is_named and self.tree in self.module.body and self.jit_decorator is not None
 
+    @property
+    def can_gain_a_switch(self) -> bool:
+        """torch.compile needs every launch to pass a new parameter, and an edit changes one."""
+        named = (node for node in ast.walk(self.module) if isinstance(node, ast.Name))
+        return self.is_rewritable and sum(node.id == self.name for node in named) == 1
+
     def value(self, name: str) -> int | None:
         """Of an integer parameter, in this launch."""
         given = {a.name: int(a.value) for a in self.step.arguments if a.value.isdigit()}

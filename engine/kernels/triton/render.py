@@ -19,7 +19,7 @@ from kernelopt.engine.kernels.triton.launch import Choice
 from kernelopt.engine.kernels.triton.lists import appended
 from kernelopt.engine.kernels.triton.rewrites import REWRITES
 
-# It stops at the first difference, so that other shapes pay about a microsecond.
+# It stops at the first difference, so that other shapes pay little.
 HELPER = '''\
 def {name}(gpu, *arguments):
     """Whether a launch is one that kernelopt verified: the same GPU, dtypes, shapes and sizes."""

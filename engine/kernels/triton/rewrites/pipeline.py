@@ -24,7 +24,7 @@ class Pipeline:
     off: int | None = None
 
     def applies(self, kernel: Kernel) -> bool:
-        if not kernel.is_rewritable or kernel.tree is None:
+        if not kernel.can_gain_a_switch or kernel.tree is None:
             return False
         body = Body(kernel.tree)
         loops = [node for node in body.nodes if isinstance(node, ast.For)]

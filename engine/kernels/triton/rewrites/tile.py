@@ -57,7 +57,7 @@ class Tile:
 
 def _row(kernel: Kernel) -> _Row | None:
     """If each lane of the kernel's one `arange` works on its own column, under one mask."""
-    if not kernel.is_rewritable or kernel.tree is None or kernel.site.grid_reads is not None:
+    if not kernel.can_gain_a_switch or kernel.tree is None or kernel.site.grid_reads is not None:
         return None
     body = Body(kernel.tree)
     match body.calls("arange"):
