@@ -96,7 +96,7 @@ class LaunchWatch:
                 self.autotuners += [] if kernel in self.autotuners else [kernel]
             elif not kwargs.get("warmup") and "triton_heuristics" not in kernel.fn.__globals__:
                 self.streams.add(device.stream())
-                launch = describe_launch(kernel.fn, args, kwargs)
+                launch = describe_launch(kernel.fn, args, kwargs, with_values=False)
                 self.launches[repr(launch)] = launch
                 if self._is_cautious and _may_be_fatal(launch):
                     return None
@@ -117,7 +117,10 @@ def _text(value: object) -> str:
     return str(value) if isinstance(value, int) else ""
 
 
-def describe_launch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ForeignLaunch:
+def describe_launch(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, with_values: bool = True
+) -> ForeignLaunch:
+    """Without values, launches that compile alike are equal."""
     signature = inspect.signature(function)
     bound = signature.bind(*args, **{k: v for k, v in kwargs.items() if k in signature.parameters})
     bound.apply_defaults()
@@ -133,7 +136,8 @@ def describe_launch(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         else:
             address = value.data_ptr() if isinstance(value, Tensor) else value
             divisible = type(address) is int and address % 16 == 0
-            arguments.append(Argument(name, str(mangle_type(value)), _text(value), divisible))
+            text = _text(value) if with_values else ""
+            arguments.append(Argument(name, str(mangle_type(value)), text, divisible))
     options = {name: kwargs[name] for name in COMPILER_OPTIONS if kwargs.get(name) is not None}
     step = Step(function.__qualname__, tuple(arguments), constants, (x, y, z), options)
     tensors = [value for value in bound.arguments.values() if isinstance(value, Tensor)]
