@@ -35,12 +35,12 @@ def speedup_at_the_limit(capture: Capture) -> float:
 
 
 def worth_searching(capture: Capture) -> list[Region]:
-    """Single launches first, each kind by the time that it could save."""
+    """By the time that each could save."""
     if capture.time_ms is None:  # without a GPU every region gets its turn
         return sorted(capture.regions, key=lambda region: len(region.kernels))
     least = LEAST_SHARE * whole_ms(capture)
     regions = [region for region in capture.regions if saving_ms(capture, region) >= least]
-    return sorted(regions, key=lambda r: (len(r.kernels) > 1, -saving_ms(capture, r)))
+    return sorted(regions, key=lambda region: -saving_ms(capture, region))
 
 
 def why_not_search(capture: Capture, min_speedup: float) -> str | None:

@@ -15,6 +15,7 @@ import kernelopt
 from kernelopt.engine import codec, protocol, sandbox
 from kernelopt.engine.errors import CouldNotRun
 from kernelopt.engine.protocol import Failure, Request
+from kernelopt.engine.turns import Turn
 from kernelopt.engine.workspace import Workspace
 
 Reply = TypeVar("Reply")
@@ -55,6 +56,8 @@ class Worker:
         self._setup: list[Request[Any]] = []
         self._restored = False
         self._log = Path()
+        lock_file = workspace.host.gpu_lock
+        self._turn = Turn(lock_file, workspace.clock) if lock_file else None
 
     def start(self) -> None:
         """Begin the slow imports now, without waiting for them."""
@@ -114,6 +117,8 @@ class Worker:
             self._process.kill()
         for connection in self._sockets:
             connection.close()
+        if self._turn:
+            self._turn.give_up()
         self._process, self._sockets, self._restored = None, [], False
 
     def _restore(self) -> None:
@@ -130,7 +135,7 @@ class Worker:
 
     def _exchange(self, request: Request[Reply], timeout_s: float | None) -> Reply:
         channel = self._sockets[2]
-        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        deadline = None if timeout_s is None else self._workspace.clock.elapsed_s + timeout_s
         message = {"version": protocol.VERSION, "request": type(request).__name__}
         reply = bytearray()
         try:
@@ -142,9 +147,20 @@ class Worker:
                 if not received or len(reply) > LARGEST_REPLY:
                     raise self._crashed()
                 reply += received
+                self._take_turns(reply)
         except (ConnectionError, TimeoutError):
             raise self._crashed() from None
         return self._decode(request, reply)
+
+    def _take_turns(self, received: bytearray) -> None:
+        """Acts on the lines about the GPU that come before a reply, and drops them."""
+        while self._turn and received.startswith((protocol.WANTS_GPU, protocol.LEAVES_GPU)):
+            if received.startswith(protocol.WANTS_GPU):
+                self._turn.take()
+                self._sockets[2].sendall(b"\n")
+            else:
+                self._turn.give_up()
+            del received[: received.index(b"\n") + 1]
 
     def _decode(self, request: Request[Reply], reply: bytearray) -> Reply:
         try:
@@ -167,7 +183,7 @@ class Worker:
             if clock.left_s <= 0:
                 self.close()
                 clock.check()
-            if deadline is not None and time.monotonic() > deadline:
+            if deadline is not None and clock.elapsed_s > deadline:
                 self.close()
                 raise WorkerFailed(Failure("timeout", "it did not finish in time"))
 

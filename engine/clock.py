@@ -14,17 +14,18 @@ class OutOfTime(Exception):
 class Clock:
     def __init__(self, budget_s: float, progress: Callable[[str], None]) -> None:
         self._started = self._said_at = self._spoke_at = time.monotonic()
-        self._deadline = self._started + budget_s
+        self._stopped_s = 0.0
+        self._deadline = budget_s
         self._progress = progress
         self._doing = "starting"
 
     @property
     def elapsed_s(self) -> float:
-        return time.monotonic() - self._started
+        return time.monotonic() - self._started - self._stopped_s
 
     @property
     def left_s(self) -> float:
-        return self._deadline - time.monotonic()
+        return self._deadline - self.elapsed_s
 
     def check(self) -> None:
         self.tick()
@@ -35,11 +36,19 @@ class Clock:
     def limit(self, seconds: float) -> Iterator[None]:
         """Brings the deadline forward for a while."""
         outer = self._deadline
-        self._deadline = min(outer, time.monotonic() + seconds)
+        self._deadline = min(outer, self.elapsed_s + seconds)
         try:
             yield
         finally:
             self._deadline = outer
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self._stopped_s += time.monotonic() - started
 
     def say(self, doing: str) -> None:
         self._doing = doing

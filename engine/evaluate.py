@@ -9,7 +9,7 @@ from kernelopt.engine.confirm import casualty
 from kernelopt.engine.crew import COMPILE_TIMEOUT_S, Crew, fresh_seed
 from kernelopt.engine.evidence import Binary, Capture
 from kernelopt.engine.gates import correctness, numeric, static
-from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.gates.verdicts import Refusal, failed
 from kernelopt.engine.journal import Journal, Stage, Trial
 from kernelopt.engine.plan import Candidate, LaunchPlan, Region
 from kernelopt.engine.protocol import ExamineRegion, KernelJob, Regenerate, RunBare, Screen
@@ -17,6 +17,7 @@ from kernelopt.engine.types import Accuracy, Verdict
 
 SCREEN_TIMEOUT_S = 20.0
 EXAMINE_TIMEOUT_S = 120.0
+MOST_SPILLED_BYTES = 256
 
 
 class Evaluator:
@@ -28,9 +29,17 @@ class Evaluator:
         self._regenerated: dict[str, dict[str, LaunchPlan]] = {}
 
     def screen(
-        self, region: Region, candidates: Sequence[Candidate], time_left_s: Callable[[], float]
+        self,
+        region: Region,
+        candidates: Sequence[Candidate],
+        time_left_s: Callable[[], float],
+        *,
+        prunes: bool = False,
     ) -> Iterator[tuple[Candidate, Trial]]:
-        """Gate 1, a cheap look at the output, and a time that serves only to rank."""
+        """Gate 1, a cheap look at the output, and a time that serves only to rank.
+
+        With `prunes`, a kernel that spills much of its state is not worth its time on the GPU.
+        """
         admitted = []
         for candidate in candidates:
             if trial := self._recall(region, candidate, "screen"):
@@ -46,7 +55,10 @@ class Evaluator:
         for candidate, binaries in zip(admitted, compiled, strict=True):
             if time_left_s() <= 0:
                 return
-            yield candidate, self._screen_compiled(region, candidate, binaries)
+            if prunes and self.capture.environment.gpu and (verdict := _spills(binaries)):
+                yield candidate, self._record(region, candidate, "screen", verdict=verdict)
+            else:
+                yield candidate, self._screen_compiled(region, candidate, binaries)
 
     def baseline_ms(self, region: Region) -> float | None:
         """The compiler's own launches, timed as the candidates are."""
@@ -148,7 +160,15 @@ class Evaluator:
 
 
 def _jobs(plan: LaunchPlan) -> list[KernelJob]:
-    return [KernelJob(step, source=plan.source) for step in plan.steps]
+    return [KernelJob(step, source=plan.source, wants_resources=True) for step in plan.steps]
+
+
+def _spills(binaries: Sequence[Binary]) -> Verdict | None:
+    for binary in binaries:
+        if binary.resources and binary.resources.stack_bytes > MOST_SPILLED_BYTES:
+            detail = f"{binary.kernel} spills {binary.resources.stack_bytes} bytes for each thread"
+            return failed("static", "spills", detail)
+    return None
 
 
 def _refusal(check: Callable[..., None], *arguments: object) -> Verdict | None:

@@ -1,6 +1,5 @@
 """One target, from capture to verdict: analyse, search, select, patch, confirm."""
 
-import contextlib
 from dataclasses import dataclass, replace
 
 from kernelopt.engine import analyse, patch
@@ -18,9 +17,10 @@ from kernelopt.engine.evidence import Capture
 from kernelopt.engine.gates import static
 from kernelopt.engine.journal import Journal
 from kernelopt.engine.plan import Region
-from kernelopt.engine.propose import PROPOSERS
+from kernelopt.engine.propose import remembered
 from kernelopt.engine.protocol import CaptureModel
-from kernelopt.engine.study import Study, Winner
+from kernelopt.engine.select import Selection
+from kernelopt.engine.study import Winner
 from kernelopt.engine.summary import Summary
 from kernelopt.engine.types import Environment, Settings, Target, TargetResult
 from kernelopt.engine.workspace import Workspace
@@ -29,7 +29,6 @@ from kernelopt.engine.workspace import Workspace
 CONFIRM_BASE_S = 8.0
 CONFIRM_COMPILES = 1.5
 CONFIRM_CALLS = 400
-LEAST_REGION_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -97,6 +96,7 @@ class Optimiser:
 
     def _confirm(self, crew: Crew, capture: Capture, winners: list[Winner]) -> TargetResult:
         target, summary = self._target, self._summary
+        remembered.remember(self._workspace.memory, capture.environment, winners)
         expected = analyse.speedup_from(capture, sum(winner.saving_ms for winner in winners))
         # Search timings are only estimates, so a near miss still gets its confirmation.
         too_small = expected - 1 < (self._settings.min_speedup - 1) / 2
@@ -126,23 +126,11 @@ class Optimiser:
 
     def _search(self, evaluator: Evaluator) -> list[Winner]:
         """Without an LLM."""
-        capture, clock = evaluator.capture, self._clock
-        regions = self._unserved(capture)
-        winners: dict[Region, Winner] = {}
-        self._summary.unfinished = len(regions)
-        with contextlib.suppress(OutOfTime):
-            for index, region in enumerate(regions):
-                clock.check()
-                clock.say(f"searching {' + '.join(region.kernels)} ({index + 1}/{len(regions)})")
-                study = Study(region, evaluator, self._share_s(capture, regions[index:]))
-                study.run(PROPOSERS)
-                inside = {r: w.saving_ms for r, w in winners.items() if r.calls <= region.calls}
-                if winner := study.winner(sum(inside[r] for r in analyse.disjoint(inside))):
-                    winners[region] = winner
-                self._summary.unfinished -= study.was_completed
-        # Without a GPU nothing saves time, and the longest regions make the better test.
-        savings = {r: w.saving_ms or len(r.kernels) ** 2 for r, w in winners.items()}
-        return [winners[region] for region in analyse.disjoint(savings)]
+        regions = self._unserved(evaluator.capture)
+        selection = Selection(regions, evaluator, self._clock, self._workspace.memory)
+        winners = selection.run()
+        self._summary.unfinished = selection.unfinished
+        return winners
 
     def _unserved(self, capture: Capture) -> list[Region]:
         """Another target in the same folder may already have a replacement for a region."""
@@ -155,9 +143,3 @@ class Optimiser:
             for region in analyse.worth_searching(capture)
             if not any(e.guard == region.guard and e.admits(region.sizes) for e in theirs)
         ]
-
-    def _share_s(self, capture: Capture, remaining: list[Region]) -> float:
-        """In proportion to what each could save. Some is held back for the finalist's gate 2."""
-        weights = [analyse.saving_ms(capture, r) / len(r.kernels) ** 2 or 1.0 for r in remaining]
-        available_s = 0.75 * self._clock.left_s
-        return min(available_s, max(LEAST_REGION_S, available_s * weights[0] / sum(weights)))

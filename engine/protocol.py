@@ -10,6 +10,10 @@ from kernelopt.engine.types import Environment, Target
 
 VERSION = 1
 
+# With a shared GPU, a worker sends these lines during a request. An empty line grants the first.
+WANTS_GPU = b'{"gpu": "wanted"}\n'
+LEAVES_GPU = b'{"gpu": "left"}\n'
+
 Reply = TypeVar("Reply")
 
 
@@ -165,6 +169,25 @@ class ExamineModel(Request[Examination]):
 @dataclass(frozen=True)
 class TimeModel(Request[Timings]):
     seed: int
+
+
+@dataclass(frozen=True)
+class TimeBesideOptions(Request[Timings]):
+    """Like `TimeModel`, but the second baseline is compiled with these Inductor options."""
+
+    options: dict[str, Any]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Footprints:
+    available_bytes: int
+    largest_bytes: tuple[int, ...]  # of each model's inputs and weights, or its largest tensor
+
+
+@dataclass(frozen=True)
+class MeasureFootprints(Request[Footprints]):
+    paths: tuple[str, ...]  # files in KernelBench form
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,19 @@
 """The search for one region: what proposers see, and the loop that gives each its turn."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kernelopt.engine import analyse
+from kernelopt.engine.clock import Clock
 from kernelopt.engine.evaluate import Evaluator
 from kernelopt.engine.journal import Trial
+from kernelopt.engine.memory import Memory, Recollection, Topic
 from kernelopt.engine.plan import Candidate, LaunchPlan, Region
 
 LEAST_SPEEDUP = 1.02  # a smaller gain in a search timing is as likely luck
 MOST_FINALISTS = 3
+LEAST_SHARE_LEFT = 0.002  # of the call
 
 # A proposer yields batches of candidates. Each batch is tried before it is asked for the next.
 Proposer = Callable[["Study"], Iterator[Sequence[Candidate]]]
@@ -33,24 +35,52 @@ class Winner:
 
 
 class Study:
-    def __init__(self, region: Region, evaluator: Evaluator, seconds: float) -> None:
+    def __init__(
+        self, region: Region, evaluator: Evaluator, clock: Clock, memory: Memory, seconds: float
+    ) -> None:
         self.region = region
         self.has_gpu = evaluator.capture.environment.gpu is not None
-        self._evaluator = evaluator
-        self._deadline = time.monotonic() + seconds
+        self._evaluator, self._clock, self._memory = evaluator, clock, memory
+        self._deadline_s = clock.elapsed_s + seconds
+        self._is_settled = False
         self.was_completed = False  # every proposer had its say
         self._tried: dict[str, tuple[Candidate, Trial]] = {}
 
     def time_left_s(self) -> float:
-        return self._deadline - time.monotonic()
+        return self._deadline_s - self._clock.elapsed_s
 
-    def was_tried(self, candidate: Candidate) -> bool:
-        return candidate.id in self._tried
+    def recall(self) -> Recollection:
+        card = self._evaluator.capture.environment.gpu
+        return self._memory.recall(Topic("model", self.region.family, card))
+
+    def settle(self) -> None:
+        """No other proposer needs a turn."""
+        self._is_settled = True
 
     def ranking(self) -> list[tuple[Candidate, float]]:
         """Those that came through the screen: fastest first, or latest first without a GPU."""
         timed = [(c, t.time_ms or 0.0) for c, t in reversed(self._tried.values()) if not t.verdict]
         return sorted(timed, key=lambda pair: pair[1])
+
+    def times_by_source(self) -> dict[str, float]:
+        return {candidate.plan.source: ms for candidate, ms in reversed(self.ranking())}
+
+    def speedup(self) -> float:
+        """Of the fastest so far."""
+        best_ms = min(self.times_by_source().values(), default=None)
+        return (self._evaluator.baseline_ms(self.region) or 0.0) / best_ms if best_ms else 1.0
+
+    def share_left(self) -> float:
+        """How much of the whole call a kernel at the limit would still save."""
+        capture, region = self._evaluator.capture, self.region
+        reached_ms = min([region.time_ms or 0.0, *self.times_by_source().values()])
+        left_ms = reached_ms - (analyse.limit_ms(capture, region) or 0.0)
+        return left_ms * len(region.starts) / (analyse.whole_ms(capture) or 1.0)
+
+    def saving_ms(self, time_ms: float) -> float:
+        return ((self._evaluator.baseline_ms(self.region) or 0.0) - time_ms) * len(
+            self.region.starts
+        )
 
     def regenerate(self, options: dict[str, Any]) -> LaunchPlan | None:
         """This region as Inductor writes it under other options, if that is any different."""
@@ -63,29 +93,40 @@ class Study:
         for proposer in proposers:
             batches = proposer(self)
             while not self._is_over() and (batch := next(batches, None)) is not None:
-                fresh = {c.id: c for c in batch if not self.was_tried(c)}
-                if fresh:
-                    self._evaluator.baseline_ms(self.region)
-                for each in self._evaluator.screen(
-                    self.region, [*fresh.values()], self.time_left_s
-                ):
-                    self._tried[each[0].id] = each
+                self._screen([*{c.id: c for c in batch if c.id not in self._tried}.values()])
         self.was_completed = self.time_left_s() > 0
 
-    def _is_over(self) -> bool:
-        limit_ms = analyse.limit_ms(self._evaluator.capture, self.region)
-        best_ms = min((time_ms for _, time_ms in self.ranking()), default=None)
-        at_limit = limit_ms and best_ms and best_ms <= analyse.AT_THE_LIMIT * limit_ms
-        return bool(at_limit) or self.time_left_s() <= 0
+    def _screen(self, candidates: Sequence[Candidate]) -> None:
+        if candidates and not self._tried:
+            self._clock.say(f"searching {' + '.join(self.region.kernels)}")
+            self._evaluator.baseline_ms(self.region)
+        screened = self._evaluator.screen(self.region, candidates, self.time_left_s, prunes=True)
+        for candidate, trial in screened:
+            self._tried[candidate.id] = (candidate, trial)
 
-    def winner(self, to_beat_ms: float = 0.0) -> Winner | None:
-        """The fastest candidate that passes gate 2, if it would save more than `to_beat_ms`."""
-        for candidate, time_ms in self.ranking()[:MOST_FINALISTS]:
-            baseline_ms = self._evaluator.baseline_ms(self.region) or 0.0
-            saving_ms = (baseline_ms - time_ms) * len(self.region.starts)
-            if self.has_gpu and (baseline_ms < LEAST_SPEEDUP * time_ms or saving_ms <= to_beat_ms):
-                break
+    def _is_over(self) -> bool:
+        return self._is_settled or self.time_left_s() <= 0 or self._is_at_the_limit()
+
+    def _is_at_the_limit(self) -> bool:
+        limit_ms = analyse.limit_ms(self._evaluator.capture, self.region)
+        best_ms = min(self.times_by_source().values(), default=None)
+        if not limit_ms or not best_ms:
+            return False
+        return best_ms <= analyse.AT_THE_LIMIT * limit_ms or self.share_left() < LEAST_SHARE_LEFT
+
+    def finalists(self) -> list[tuple[Candidate, float]]:
+        """The fastest of each source, since what gate 2 refuses is most often the source."""
+        best: dict[str, tuple[Candidate, float]] = {}
+        for candidate, time_ms in self.ranking():
+            if not self.has_gpu or self.saving_ms(LEAST_SPEEDUP * time_ms) > 0:
+                best.setdefault(candidate.plan.source, (candidate, time_ms))
+        return list(best.values())[:MOST_FINALISTS]
+
+    def winner(self) -> Winner | None:
+        """The fastest finalist that passes gate 2."""
+        for candidate, time_ms in self.finalists():
             trial = self._evaluator.examine(self.region, candidate)
             if trial.verdict and trial.verdict.passed:
+                baseline_ms = self._evaluator.baseline_ms(self.region) or 0.0
                 return Winner(self.region, candidate, trial, baseline_ms, time_ms)
         return None

@@ -13,6 +13,7 @@ from kernelopt.engine.plan import Region
 from kernelopt.engine.study import Winner
 from kernelopt.engine.types import (
     Outcome,
+    Profile,
     RegionSummary,
     Rejection,
     Replacement,
@@ -54,6 +55,7 @@ class Summary:
             regions=self._regions(capture),
             rejected=tuple(rejected[:MOST_REJECTIONS]),
             inputs=capture.inputs,
+            profile=_profile(capture),
             trials=len(self._screened),
             exit_code=exit_code,
         )
@@ -145,6 +147,13 @@ class Summary:
             )
             for region in shown
         )
+
+
+def _profile(capture: Capture) -> Profile | None:
+    if not capture.time_ms:
+        return None
+    limit = analyse.speedup_at_the_limit(capture)
+    return Profile(analyse.whole_ms(capture), limit, capture.compile_s)
 
 
 _VERBS = {"failed": "refused the replacements", "inconclusive": "could not decide"}

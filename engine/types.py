@@ -67,6 +67,7 @@ class Host:
     memory_gb: float | None = None  # a sandbox's limit; None: most of the machine's memory
     processes: int = 4096  # a sandbox's limit, threads included
     memory: str | None = None  # this repository's search memory; None: chosen by the job's root
+    gpu_lock: str | None = None  # runs that name the same file take turns on the GPU
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,15 @@ class RegionSummary:
     time_ms: float | None  # of all occurrences together
     limit_ms: float | None  # the same, at the card's bandwidth
     trials: int = 0
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Of a model as the compiler leaves it."""
+
+    call_ms: float
+    limit: float  # the speedup with its Triton kernels fused, and at the card's bandwidth
+    compile_s: float
 
 
 @dataclass(frozen=True)
@@ -197,6 +207,7 @@ class TargetResult:
     engine_s: float = 0.0
     exit_code: int = 0  # 2: its own code is at fault; 3: it could not be run or decided
     agents: AgentsAccount | None = None
+    profile: Profile | None = None
 
     @property
     def is_final(self) -> bool:

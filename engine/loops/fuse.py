@@ -21,7 +21,7 @@ from kernelopt.engine.loops.values import (
 from kernelopt.engine.plan import Buffer, Region
 
 MOST_VALUES = 4000
-DEEPEST_VALUE = 200
+DEEPEST_VALUE = 150
 # How a value reads back after it is stored. Inductor computes 16-bit floats in fp32, unrounded.
 READ_BACK = dict.fromkeys(("float32", "float16", "bfloat16"), TO_FLOAT) | {
     "bool": "{0}.to(tl.int1)",

@@ -26,7 +26,7 @@ from kernelopt.engine.loops.values import (
     Value,
     op,
 )
-from kernelopt.engine.plan import Step
+from kernelopt.engine.plan import LaunchPlan, Step
 
 ELEMENTWISE = re.compile(
     r"(libdevice|tl_math)\.\w+|triton_helpers\.(div_floor_integer|remainder_integer|div_rn)"
@@ -62,12 +62,26 @@ def lift(source: str, step: Step, label: str) -> Stage:
     """Pointers keep the step's names for them. `label` sets its axes apart from other stages'."""
     functions = {f.name: f for f in ast.parse(source).body if isinstance(f, ast.FunctionDef)}
     reader = _Reader(functions, step, label)
-    reader.run(functions[step.kernel].body)
+    try:
+        reader.run(functions[step.kernel].body)
+    except (LookupError, TypeError) as error:
+        raise Unsupported(
+            "a call does not have the arguments that Inductor usually gives"
+        ) from error
     return Stage(tuple(reader.stores.values()))
+
+
+def can_lift(plan: LaunchPlan) -> bool:
+    try:
+        return all(lift(plan.source, step, "").stores for step in plan.steps)
+    except Unsupported:
+        return False
 
 
 class _Reader:
     def __init__(self, functions: dict[str, ast.FunctionDef], step: Step, label: str) -> None:
+        if re.search(r"[{}]", ast.unparse(functions[step.kernel])):
+            raise Unsupported("braces would be taken for an operation's arguments")
         self._functions = functions
         self._pointers = {a.name: a.value for a in step.arguments if a.is_pointer}
         sizes = {a.name: a.value for a in step.arguments if not a.is_pointer}

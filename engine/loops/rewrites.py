@@ -7,14 +7,12 @@ from typing import Any
 
 from kernelopt.engine.loops import values
 from kernelopt.engine.loops.index import Axis, Index, extent, flattened, unflattened
-from kernelopt.engine.loops.reductions import MULTIPLY
 from kernelopt.engine.loops.values import (
     AND,
     COMBINE,
     IDENTITY,
     TRUE,
     Load,
-    Op,
     Part,
     Reduce,
     Stage,
@@ -25,13 +23,7 @@ from kernelopt.engine.loops.values import (
 )
 from kernelopt.engine.plan import Scratch
 
-# log2(erfc(x)) / x for x >= 0, highest power first. Fitted for the absolute error of erfc, which
-# stays under 2e-7 in fp32. The first is negative, so that erfc falls to zero and stays there.
-ERFC_COEFFICIENTS = (
-    *(-2.9933502e-05, 0.0003312583, -0.0011585883, -0.0012528467),
-    *(0.028618557, -0.1486242, -0.91839117, -1.62791),
-)
-LEAST_SHARED_LOADS = 1.6
+LEAST_SHARED_LOADS = 1.5
 
 NewScratch = Callable[[str, int], Scratch]
 
@@ -164,26 +156,3 @@ def _kept(value: Value, layout: Index, new_scratch: NewScratch, stores: list[Sto
 
 def _replaced(stage: Stage, others: Mapping[Any, Value]) -> Stage:
     return stage.changed(lambda old, new: others.get(old, new))
-
-
-def with_cheaper_math(stage: Stage) -> Stage:
-    """GELU needs 1 + erf(x) only to an absolute error, which one short polynomial gives."""
-
-    def change(old: Value, new: Value) -> Value:
-        match new:
-            case Op(template="{0} + {1}", arguments=(Op() as erf, Op() as one)):
-                is_one = one is number(1.0) or one.template == "1.0"
-                if is_one and erf.template == "libdevice.erf({0})":
-                    return _one_plus_erf(erf.arguments[0])
-        return new
-
-    return stage.changed(change)
-
-
-def _one_plus_erf(x: Value) -> Value:
-    size = op("tl.abs({0})", x)
-    polynomial = number(ERFC_COEFFICIENTS[0])
-    for coefficient in ERFC_COEFFICIENTS[1:]:
-        polynomial = op(f"{{0}} * {{1}} + {coefficient}", polynomial, size)
-    erfc = op("tl.exp2({0})", op(MULTIPLY, polynomial, size))
-    return op("tl.where({0} > 0.0, 2.0 - {1}, {1})", x, erfc)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from kernelopt.engine.loops import rewrites
+from kernelopt.engine.loops.functions import with_cheaper_math
 from kernelopt.engine.loops.fuse import aligned, fuse
 from kernelopt.engine.loops.index import Axis, extent
 from kernelopt.engine.loops.program import Program
@@ -25,15 +26,17 @@ SPLIT_PROGRAMS = 4096
 LEAST_CHUNK_ELEMENTS = 16384
 MOST_CHUNKS = 2048
 
-SHORTEST_TEAM_ROW = 32768
-TEAM_CHUNKS = (4096, 8192, 16384, 32768)
-LARGEST_TEAM = 128
+SHORTEST_TEAM_ROW = 16384
+TEAM_CHUNKS = (2048, 4096, 8192)
+LARGEST_TEAM = 128  # so that a team fits on a part of the card, beside other streams' work
 
 # Elements in a block, and in a thread.
 Seed = tuple[int, int]
-POINTWISE: tuple[Seed, ...] = ((2048, 8), (4096, 16), (1024, 8))
-WINDOWS: tuple[Seed, ...] = ((512, 4), (256, 1))
-ROWS: tuple[Seed, ...] = ((2048, 16), (4096, 8))
+POINTWISE: tuple[Seed, ...] = ((1024, 8), (2048, 8), (4096, 16))
+TRANSPOSES: tuple[Seed, ...] = ((1024, 8), (4096, 16), (8192, 16))
+WINDOWS: tuple[Seed, ...] = ((256, 1), (512, 2), (512, 4))
+LOOPED_ROWS: tuple[Seed, ...] = ((1024, 8), (2048, 4), (2048, 16))
+WHOLE_ROWS: tuple[Seed, ...] = ((2048, 16), (4096, 32), (8192, 32))
 MANY_LOADS = 4
 
 
@@ -60,7 +63,7 @@ def schedules(region: Region) -> list[Schedule]:
 def _prepared(region: Region) -> Stage:
     stage = fuse(region)
     if all(buffer.dtype != "float64" for buffer in region.buffers):
-        stage = rewrites.with_cheaper_math(stage)
+        stage = with_cheaper_math(stage)
     nested = [reduce for reduce in stage.reductions if not reduce.axes <= stage.axes]
     stage = aligned(rewrites.unrolled(stage, _unrollable(nested, LONGEST_NESTED_UNROLLED)))
     layout = Layout(stage)
@@ -95,7 +98,12 @@ def _single(region: Region, stage: Stage, tiling: Tiling, description: str) -> S
     program = Program(region)
     program.add(stage, tiling)
     large = [load for load in stage.loads if stage.axes <= load.axes]
-    seeds = WINDOWS if len(large) > MANY_LOADS else ROWS if tiling.row else POINTWISE
+    if len(large) > MANY_LOADS and not tiling.row:
+        seeds = WINDOWS
+    elif tiling.row:
+        seeds = WHOLE_ROWS if tiling.row[-1].mode == "whole" else LOOPED_ROWS
+    else:
+        seeds = TRANSPOSES if len({walk[:1] for walk in tiling.walks}) > 1 else POINTWISE
     return _schedule(description, program, seeds)
 
 
@@ -162,7 +170,7 @@ def _as_split(region: Region, stage: Stage) -> Iterator[Schedule]:
         if row is None:
             raise Unsupported("its states do not fit in a block")
         program.add(each, own.tilings(row, Dim(chunk, "program") if chunk else None)[0])
-    yield _schedule("with each row split over several programs", program, ROWS)
+    yield _schedule("with each row split over several programs", program, LOOPED_ROWS)
 
 
 def _as_teams(region: Region, stage: Stage) -> Iterator[Schedule]:
@@ -177,7 +185,7 @@ def _as_teams(region: Region, stage: Stage) -> Iterator[Schedule]:
         return
     axis = _longest(layout)
     lengths = [n for n in TEAM_CHUNKS if n < axis.extent and extent(layout.row) <= n * LARGEST_TEAM]
-    for length in lengths[:3]:
+    for length in lengths:
         pieces = rewrites.chunked(stage, axis, length)
         row = Dim((pieces.within,), "whole")
         others = [Dim((each,), "program") for each in layout.order(layout.outer)]
@@ -190,7 +198,7 @@ def _as_teams(region: Region, stage: Stage) -> Iterator[Schedule]:
         program.add(clearing, Layout(clearing).tilings()[0])
         program.add(pieces.stage, tiling, kernel)
         about = f"so that each row is read once, by programs that each hold {length:,} elements"
-        yield _schedule(about, program, ((length, 32), (length, 16)))
+        yield _schedule(about, program, ((length, 32), (length, 64)))
 
 
 WAYS: tuple[Way, ...] = (_as_tiles, _as_unrolled, _as_rows, _as_split, _as_teams)

@@ -49,7 +49,8 @@ class Tiling:
     grid: tuple[Dim, ...]  # the first varies fastest from program to program
     row: tuple[Dim, ...]
     tile: tuple[Dim, ...]  # a block's dimensions, the last fastest
-    # For each large access, the dimensions that it walks, from the contiguous one.
+    # For each large access, the dimensions that it walks, from the contiguous one. Stores come
+    # first, since a short unaligned store costs more than such a load.
     walks: tuple[tuple[Dim, ...], ...]
 
     @property
@@ -100,6 +101,7 @@ class Layout:
             weights[Index(index.terms)] += extent(index.axes)
         self._accesses = [index for index, _ in weights.most_common()]
         self._indices = {Index(index.terms) for index in stage.indices}
+        self._stored = {Index(store.index.terms) for store in stage.stores}
         least = HEAVY_SHARE * max(weights.values())
         self._heavy = [index for index in self._accesses if weights[index] >= least]
 
@@ -192,7 +194,8 @@ class Layout:
             dims = [Dim((), "block")]
         firsts = self.order([dim.axes[0] for dim in (*dims, *row) if dim.axes])
         tile = sorted((*dims, *row), key=lambda d: -firsts.index(d.axes[0]) if d.axes else 0)
-        walks = dict.fromkeys(self._walk(index, tile) for index in self._heavy)
+        heavy = sorted(self._heavy, key=lambda index: index not in self._stored)
+        walks = dict.fromkeys(self._walk(index, tile) for index in heavy)
         if sum(dim in {walk[0] for walk in walks if walk} for dim in dims) > 1:
             dims.sort(key=lambda dim: dim.extent)  # finish the short side while it is in cache
         programs = [Dim(run, "program") for run in self.runs(self.order(rest))]

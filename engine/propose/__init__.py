@@ -1,7 +1,15 @@
 """Sources of candidates. They only suggest: the gates decide."""
 
-from kernelopt.engine.propose import configs, regenerate
+from kernelopt.engine.propose import configs, regenerate, remembered, reschedule
 from kernelopt.engine.study import Proposer
 
-# Configs come first because they are quick, and again last to tune what the others wrote.
-PROPOSERS: tuple[Proposer, ...] = (configs.propose, regenerate.propose, configs.propose)
+# Those that write kernels come first, and the search over configs then tunes the best of them.
+PROPOSERS: tuple[Proposer, ...] = (
+    remembered.same_region,
+    reschedule.propose,
+    remembered.other_sizes,
+    configs.climb,
+    configs.spread,
+    regenerate.propose,
+    configs.spread,
+)

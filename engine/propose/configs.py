@@ -1,4 +1,4 @@
-"""Searches block sizes and warps: a spread over the whole space, then a climb from the best."""
+"""Searches block sizes and warps: a climb from the best, after a spread if nothing is known."""
 
 import itertools
 import math
@@ -14,6 +14,10 @@ WARPS = (1, 2, 4, 8, 16, 32)
 SPREAD = 32
 CLIMB_ROUNDS = 6
 TUNED_BODIES = 3
+CLIMBED_BODIES = 2
+CLOSE_BEHIND = 1.2
+WORTH_ANOTHER_ROUND = 1.005
+WORTH_A_SPREAD = 0.02  # of the call, that the region could still save
 # More elements than this for each thread spill registers, and take seconds to compile.
 MOST_PER_THREAD = 64
 
@@ -21,53 +25,83 @@ MOST_PER_THREAD = 64
 Point = tuple[int, ...]
 
 
-def propose(study: Study) -> Iterator[Sequence[Candidate]]:
-    for start in _starting_points(study):
-        for index in range(len(start.plan.steps)):
-            yield from _tune(study, start, index)
-
-
-def _starting_points(study: Study) -> list[Candidate]:
+def leaders(study: Study) -> list[Candidate]:
     """The fastest of each distinct source. Longer regions' own kernels are tuned one by one."""
     region = study.region
-    starts: dict[str, Candidate] = {}
-    for candidate, _ in study.ranking():
-        if candidate.plan.source != region.baseline.source:
-            starts.setdefault(candidate.plan.source, candidate)
     own = [Candidate(region.baseline, NAME, "the same kernel")] if len(region.kernels) == 1 else []
-    return [*own, *starts.values()][: 1 + TUNED_BODIES]
+    starts: dict[str, Candidate] = {}
+    for candidate in (*(candidate for candidate, _ in study.ranking()), *own):
+        starts.setdefault(candidate.plan.source, candidate)
+    return list(starts.values())
 
 
-def _tune(study: Study, start: Candidate, index: int) -> Iterator[Sequence[Candidate]]:
-    def leaders() -> list[LaunchPlan]:
-        plans = [c.plan for c, _ in study.ranking() if c.plan.source == start.plan.source]
-        return [*plans, start.plan][:2]
+def climb(study: Study) -> Iterator[Sequence[Candidate]]:
+    """For kernels that came with likely configs."""
+    ranking = study.times_by_source()
+    for start in leaders(study)[:CLIMBED_BODIES] if study.has_gpu else ():
+        if ranking.get(start.plan.source, math.inf) <= CLOSE_BEHIND * min(
+            ranking.values(), default=0
+        ):
+            for index in _tuned_steps(start.plan):
+                yield from _climb(study, start, index)
 
-    base = leaders()[0] if index else start.plan
-    space = Space(base, index, study.region.size_names)
 
-    def candidates(points: Sequence[Point]) -> list[Candidate]:
-        plans = (space.plan_at(point) for point in points)
-        return [Candidate(plan, start.proposer, _describe(start, plan)) for plan in plans]
+def spread(study: Study) -> Iterator[Sequence[Candidate]]:
+    """For Inductor's kernels, unless a rewritten one has left too little to gain."""
+    inductors = [c for c in leaders(study) if c.proposer in (NAME, "regenerate")]
+    for start in inductors[: 1 + TUNED_BODIES]:
+        for index in _tuned_steps(start.plan):
+            space = Space(_fastest(study, start), index, study.region.size_names)
+            if not study.has_gpu:  # nothing can be ranked, so one neighbour stands for them all
+                yield _at(start, space, space.nearest(space.point_of(start.plan)))
+            elif study.share_left() >= WORTH_A_SPREAD or study.speedup() <= 1:
+                is_small = study.share_left() < WORTH_A_SPREAD
+                yield _at(start, space, space.spread(SPREAD // 4 if is_small else SPREAD))
+                yield from _climb(study, start, index)
 
-    if not study.has_gpu:  # nothing can be ranked, so one neighbour stands for them all
-        yield candidates(space.nearest(space.point_of(base)))
-        return
-    yield candidates(space.spread(SPREAD))
+
+def _tuned_steps(plan: LaunchPlan) -> list[int]:
+    """Not those that only clear or merge scratch buffers, which take no time."""
+    return [
+        index
+        for index, step in enumerate(plan.steps)
+        if any(
+            argument.is_pointer and argument.value.startswith("p") for argument in step.arguments
+        )
+    ]
+
+
+def _fastest(study: Study, start: Candidate) -> LaunchPlan:
+    alike = (c.plan for c, _ in study.ranking() if c.plan.source == start.plan.source)
+    return next(alike, start.plan)
+
+
+def _climb(study: Study, start: Candidate, index: int) -> Iterator[Sequence[Candidate]]:
+    def time_ms() -> float:
+        return study.times_by_source().get(start.plan.source, math.inf)
+
     for _ in range(CLIMB_ROUNDS):
-        near = [point for plan in leaders() for point in space.neighbours(space.point_of(plan))]
-        batch = [candidate for candidate in candidates(near) if not study.was_tried(candidate)]
-        if not batch:
+        base, before_ms = _fastest(study, start), time_ms()
+        space = Space(base, index, study.region.size_names)
+        yield _at(start, space, space.neighbours(space.point_of(base)))
+        best_ms = min((ms for _, ms in study.ranking()), default=math.inf)
+        if not WORTH_ANOTHER_ROUND * time_ms() < before_ms or time_ms() > CLOSE_BEHIND * best_ms:
             return
-        yield batch
 
 
-def _describe(start: Candidate, plan: LaunchPlan) -> str:
+def _at(start: Candidate, space: "Space", points: Sequence[Point]) -> list[Candidate]:
+    plans = map(space.plan_at, points)
+    return [Candidate(plan, start.proposer, described(start.description, plan)) for plan in plans]
+
+
+def described(description: str, plan: LaunchPlan) -> str:
+    """With the plan's configs in the place of any that it names."""
+
     def settings(step: Step) -> str:
         blocks = [f"{name}={step.constants[name]}" for name in step.tunable]
         return ", ".join([*blocks, f"num_warps={step.options['num_warps']}"])
 
-    what = start.description.partition(", launched with ")[0]
+    what = description.partition(", launched with ")[0]
     return f"{what}, launched with {'; '.join(map(settings, plan.steps))}"
 
 

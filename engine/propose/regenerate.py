@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kernelopt.engine.loops.lift import can_lift
 from kernelopt.engine.plan import Candidate
 from kernelopt.engine.study import Study
 
 NAME = "regenerate"
+LEAST_SHARE = 0.01  # of the call, that the region could still save
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,17 @@ VARIANTS = (
 )
 
 
+def _may_add_something(study: Study) -> bool:
+    """Rescheduling does all this and more, for the kernels that it can read."""
+    region = study.region
+    has_temporary = any(buffer.is_written and not buffer.is_output for buffer in region.buffers)
+    is_one_job = len(region.kernels) == 1 or has_temporary
+    return is_one_job and study.share_left() >= LEAST_SHARE and not can_lift(region.baseline)
+
+
 def propose(study: Study) -> Iterator[Sequence[Candidate]]:
+    if study.has_gpu and not _may_add_something(study):
+        return
     for variant in VARIANTS:
         applies = re.search(variant.when, study.region.baseline.source)
         if applies and (plan := study.regenerate(variant.options)):

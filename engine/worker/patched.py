@@ -25,10 +25,10 @@ class PatchedModel:
         for arm in ("baseline", "candidate"):
             self.add_arm(arm)
 
-    def add_arm(self, arm: str) -> None:
+    def add_arm(self, arm: str, options: dict[str, Any] | None = None) -> None:
         self._choose(arm)
         self._library_calls = []
-        compiled = self.bench.workload.compile()
+        compiled = self.bench.workload.compile(options)
         self._calls_by_arm[arm] = tuple(self._library_calls)
 
         def call(*args: Any, **kwargs: Any) -> Any:

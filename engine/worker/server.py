@@ -14,15 +14,23 @@ from kernelopt.engine import codec, protocol
 from kernelopt.engine.protocol import Failure, Request
 from kernelopt.engine.worker import device
 from kernelopt.engine.worker.errors import UserCodeError, describe
+from kernelopt.engine.worker.turns import Turns
 
 Handler = Callable[[Request[Any]], Any]
 
 
 def serve(channel: socket.socket, folder: Path, role: str) -> None:
+    stream: Any = channel.makefile("rwb")
+    turns = Turns(stream) if "KERNELOPT_SHARES_GPU" in os.environ else None
     handle = _handler(folder, role)
-    for line in channel.makefile("rb"):
+    if turns and role != "compile":
+        handle = turns.around(handle)
+    for line in stream:
         answer = _answer(handle, json.loads(line))
-        channel.sendall(json.dumps(answer).encode() + b"\n")
+        if turns:
+            turns.give_up()  # only now is what a failed request held free again
+        stream.write(json.dumps(answer).encode() + b"\n")
+        stream.flush()
 
 
 def _handler(folder: Path, role: str) -> Handler:

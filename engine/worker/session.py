@@ -13,7 +13,7 @@ from kernelopt.engine import protocol
 from kernelopt.engine.evidence import Capture, CaseEvidence, Examination, Timings
 from kernelopt.engine.protocol import Conduct, Pair
 from kernelopt.engine.types import Target
-from kernelopt.engine.worker import device, inputs, timing, workload
+from kernelopt.engine.worker import device, footprint, inputs, timing, workload
 from kernelopt.engine.worker.captured import CapturedModel
 from kernelopt.engine.worker.errors import TooLarge
 from kernelopt.engine.worker.examine import Breached, examine
@@ -71,6 +71,12 @@ class Session:
                 return Examination(tuple(self._examine_model(seed, depth)))
             case protocol.TimeModel(seed):
                 return self._time_model(seed)
+            case protocol.TimeBesideOptions(options, seed):
+                assert self._patched
+                self._patched.add_arm("second baseline", options)
+                return self._time_model(seed)
+            case protocol.MeasureFootprints(paths):
+                return footprint.measure(paths)
         return self._kernels.handle(request)
 
     def _capture(self, root: Path, target: Target) -> Capture:

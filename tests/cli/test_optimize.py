@@ -43,7 +43,7 @@ def processes_in(folder):
     return found
 
 
-def test_the_demo_gives_both_proposers_a_turn_and_ships_nothing(tmp_path):
+def test_the_demo_gives_each_proposer_a_turn_and_ships_nothing(tmp_path):
     code, result = kernelopt("demo", "--out", tmp_path)
     [target] = result["targets"]
     assert (code, target["outcome"], target["replacements"]) == (0, "unmeasured", [])
@@ -51,6 +51,7 @@ def test_the_demo_gives_both_proposers_a_turn_and_ships_nothing(tmp_path):
     assert target["library_calls"] and not (tmp_path / "patch").exists()
     journal = (tmp_path / "journal.jsonl").read_text()
     assert '"proposer": "configs"' in journal and '"proposer": "regenerate"' in journal
+    assert '"proposer": "reschedule"' in journal
 
 
 @pytest.mark.parametrize(

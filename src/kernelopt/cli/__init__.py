@@ -16,6 +16,7 @@ COMMANDS = {
     "verify": "put anyone's kernel through the four gates",
     "check": "do the committed replacements still apply, pass and win?",
     "demo": "optimise a small example model",
+    "bench": "run the search over a KernelBench checkout, and keep the results",
     "init": "write the workflow and a config for this repository",
     "doctor": "check this machine, and give the fix for what it lacks",
     "publish": "open or update the follow-up pull request from a finished run",

@@ -1,0 +1,112 @@
+"""One problem: the ordinary search, and then a timing that had no say in its verdict."""
+
+import statistics
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kernelopt.engine import search
+from kernelopt.engine.bench.problems import Problem
+from kernelopt.engine.bench.table import Row
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.client import Worker, WorkerFailed
+from kernelopt.engine.clock import Clock, OutOfTime
+from kernelopt.engine.crew import fresh_seed
+from kernelopt.engine.gates import performance
+from kernelopt.engine.manifest import FOLDER
+from kernelopt.engine.protocol import LoadPatched, TimeBesideOptions, TimeModel
+from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.types import Host, Job, Result, Settings, Target
+from kernelopt.engine.workspace import open_workspace
+
+INDUCTORS_TUNER = {"max_autotune_pointwise": True, "coordinate_descent_tuning": True}
+
+
+@dataclass(frozen=True)
+class Setup:
+    settings: Settings
+    host: Host
+    runs: Path
+    commit: str
+    times_tuner: bool
+
+
+@dataclass(frozen=True)
+class Measured:
+    row: Row
+    was_disturbed: bool  # by a lack of memory or by noise, which other problems may have caused
+
+
+def measure(problem: Problem, setup: Setup) -> Measured:
+    """Goes on from the problem's run directory, if it has one."""
+    directory = RunDirectory(run_path(problem, setup))
+    target = Target(problem.file.name, problem.file.name)
+    host = replace(setup.host, memory=str(directory.path / "memory"))  # each starts from nothing
+    job = Job(str(problem.file.parent), (target,), setup.settings, host)
+    directory.path.mkdir(parents=True, exist_ok=True)
+    result = search.run(job, directory, lambda message: None)
+    row, [done] = _row(problem, result, setup.commit), result.targets
+    verdicts = [*done.gates, *(rejection.verdict for rejection in done.rejected)]
+    was_disturbed = done.exit_code == 3 or any(verdict.rule == "memory" for verdict in verdicts)
+    if row.gpu and (row.outcome == "improved" or (setup.times_tuner and row.outcome == "kept")):
+        try:
+            row = _timed_again(row, job, directory, setup.times_tuner and bool(done.regions))
+        except (WorkerFailed, OutOfTime) as error:
+            return Measured(
+                replace(row, outcome="failed", detail=f"timing it again: {error}"), True
+            )
+    return Measured(row, was_disturbed)
+
+
+def run_path(problem: Problem, setup: Setup) -> Path:
+    return setup.runs / f"{problem.level}-{problem.number}"
+
+
+def _row(problem: Problem, result: Result, commit: str) -> Row:
+    [done], environment = result.targets, result.environment
+    profile = done.profile
+    return Row(
+        level=problem.level,
+        problem=problem.number,
+        name=problem.file.stem.partition("_")[2],
+        outcome=done.outcome,
+        baseline_ms=profile.call_ms if profile else None,
+        optimized_ms=profile.call_ms if profile else None,
+        limit=profile.limit if profile else None,
+        compile_s=profile.compile_s if profile else None,
+        engine_s=result.engine_s,
+        gpu=(environment and environment.gpu) or "",
+        torch=environment.torch if environment else "",
+        commit=commit,
+        detail="; ".join(each.description for each in done.replacements) or done.reason,
+    )
+
+
+def _timed_again(row: Row, job: Job, directory: RunDirectory, times_tuner: bool) -> Row:
+    if row.outcome != "improved" and not times_tuner:  # with no Triton kernel, nothing is tuned
+        return replace(row, tuner_speedup=1.0, over_tuner=1.0)
+    [target], clock = job.targets, Clock(job.settings.budget_s, lambda message: None)
+    checkout = Checkout(Path(job.root)).patched(directory.read_patch())
+    with open_workspace(checkout.root, job.host, clock) as workspace:
+        root = checkout.lay_out(workspace.staged, [target.path])
+        worker = Worker(workspace, "confirm")
+        try:
+            worker.ask(LoadPatched(str(root), target, str(root / FOLDER)))
+            if row.outcome == "improved":
+                case = performance.summarise(worker.ask(TimeModel(fresh_seed())).cases[0])
+                times = {"baseline_ms": case.baseline_ms, "optimized_ms": case.optimized_ms}
+                row = replace(row, speedup=case.speedup, **times)  # type: ignore[arg-type]
+            if times_tuner:
+                [blocks] = worker.ask(TimeBesideOptions(INDUCTORS_TUNER, fresh_seed())).cases
+                tuner = blocks.second_baseline
+                row = replace(
+                    row,
+                    tuner_speedup=_ratio(blocks.baseline, tuner),
+                    over_tuner=_ratio(tuner, blocks.candidate),
+                )
+        finally:
+            worker.close()
+    return row
+
+
+def _ratio(slow: tuple[float, ...], fast: tuple[float, ...]) -> float:
+    return statistics.median(a / b for a, b in zip(slow, fast, strict=True))

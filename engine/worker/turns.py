@@ -1,0 +1,85 @@
+"""The worker's side of a shared GPU. It holds the turn for a request, except while it compiles."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+import torch
+
+from kernelopt.engine import protocol
+from kernelopt.engine.worker import device
+
+# Whoever has the GPU gets cores of its own, since launch overhead is a part of what is timed.
+OWN_CORES = 2
+FEWEST_CORES = 8
+MOST_IDLE_BYTES = 1 << 30
+
+
+class Turns:
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self._is_ours = stream, False
+        cores = sorted(os.sched_getaffinity(0))
+        has_spare = len(cores) >= FEWEST_CORES
+        self._own = cores[-OWN_CORES:] if has_spare else cores
+        self._common = cores[:-OWN_CORES] if has_spare else cores
+        os.sched_setaffinity(0, self._common)
+
+    def take(self) -> None:
+        if not self._is_ours:
+            self._say(protocol.WANTS_GPU)
+            self._stream.readline()
+            self._is_ours = True
+            os.sched_setaffinity(0, self._own)
+
+    def give_up(self) -> None:
+        if self._is_ours:
+            idle_bytes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+            if device.is_usable() and idle_bytes > MOST_IDLE_BYTES:
+                torch.cuda.empty_cache()
+            os.sched_setaffinity(0, self._common)
+            self._is_ours = False
+            self._say(protocol.LEAVES_GPU)
+
+    def _say(self, line: bytes) -> None:
+        self._stream.write(line)
+        self._stream.flush()
+
+    def around(self, handle: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def in_turn(request: Any) -> Any:
+            self.take()
+            return handle(request)
+
+        self._leave_while_compiling()
+        return in_turn
+
+    def _leave_while_compiling(self) -> None:
+        from torch._dynamo.callback import CallbackTrigger, callback_handler
+        from torch._inductor.runtime.benchmarking import benchmarker
+        from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+        compiles = (CallbackTrigger.DYNAMO, CallbackTrigger.LAZY_BACKWARD)
+
+        def started(event: Any) -> None:
+            if event.callback_trigger in compiles:
+                self.give_up()
+
+        callback_handler.register_start_callback(started)
+        callback_handler.register_end_callback(lambda event: self.take())
+        # Inductor times some choices as it compiles, and compiles some as it times.
+        timer: Any = benchmarker
+        tuner: Any = CachingAutotuner
+        timer.benchmark_gpu = self._during(timer.benchmark_gpu, holds=True)
+        tuner._precompile_config = self._during(tuner._precompile_config, holds=False)
+
+    def _during(self, function: Callable[..., Any], *, holds: bool) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            held = self._is_ours
+            (self.take if holds else self.give_up)()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                (self.take if held else self.give_up)()
+
+        return wrapped

@@ -1,0 +1,85 @@
+import csv
+
+import pytest
+
+from kernelopt.cli import main
+from kernelopt.engine.bench import table
+from kernelopt.engine.bench.table import Row
+from tests.support.cli import kernelopt
+
+PROBLEM = """
+import torch
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return {}
+
+def get_inputs():
+    return [torch.randn(8, 40)]
+
+def get_init_inputs():
+    return []
+"""
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    level = tmp_path / "KernelBench" / "level1"
+    level.mkdir(parents=True)
+    for name, forward in (("1_Gram", "x @ x.T"), ("2_Broken", "x @ x"), ("10_Other", "x")):
+        (level / f"{name}.py").write_text(PROBLEM.format(forward))
+    return tmp_path
+
+
+def test_problems_take_turns_and_a_second_call_repeats_no_finished_one(checkout, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(checkout / "cache"))
+    out, runs = checkout / "rows.csv", checkout / "runs"
+    flags = ("--out", out, "--runs", runs, "--jobs", "2", "--commit", "abc")
+
+    code, printed = kernelopt("bench", checkout, "1/1,2", *flags)
+    rows = list(csv.DictReader(out.read_text().splitlines()))
+    assert (code, printed["unfinished"]) == (3, 0)
+    assert [(r["problem"], r["outcome"], r["speedup"], r["commit"]) for r in rows] == [
+        ("1", "kept", "1", "abc"),
+        ("2", "failed", "1", "abc"),
+    ]
+    assert "2_Broken.py:6" in rows[1]["detail"]
+
+    finished_at = (runs / "1-1" / "result.json").stat().st_mtime_ns
+    code, printed = kernelopt("bench", checkout, "1/1", *flags)
+    assert (code, printed["means"][0]["problems"]) == (0, 1)
+    assert (runs / "1-1" / "result.json").stat().st_mtime_ns == finished_at
+    assert len(table.read(out)) == 2
+
+
+@pytest.mark.parametrize(
+    "words, content, cause",
+    [
+        (["1/3"], None, "no problem 1/3"),
+        (["one"], None, "give LEVEL or LEVEL/NUMBER"),
+        (["--jobs", "0"], None, "at least 1"),
+        ([], "a,b\n1,2\n", "other columns"),
+        ([], f"{','.join(table.COLUMNS)}\n1,1,x,kept,1,,,,,,,1,,,old,\n", "from commit old"),
+    ],
+)
+def test_bad_input_is_refused_and_the_file_is_left(checkout, capsys, words, content, cause):
+    out = checkout / "rows.csv"
+    if content:
+        out.write_text(content)
+    assert main(["bench", str(checkout), *words, "--out", str(out), "--commit", "new"]) == 2
+    assert cause in capsys.readouterr().err
+    assert (out.read_text() if out.exists() else None) == content
+
+
+def test_the_halves_are_reported_apart_each_with_its_limit():
+    rows = [
+        Row(1, 1, "a", "improved", 4.0, limit=9.0),
+        Row(1, 3, "b", "kept", limit=1.0),
+        Row(1, 2, "c", "improved", 2.0, limit=3.0),
+    ]
+    found = {m.half: (m.improved, m.speedup, m.limit) for m in table.means(rows)}
+    assert found == {
+        "all": pytest.approx((2, 2, 3)),
+        "odd": pytest.approx((1, 2, 3)),
+        "even": pytest.approx((1, 2, 3)),
+    }

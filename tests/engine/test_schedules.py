@@ -1,0 +1,192 @@
+"""Real Inductor kernels at ragged sizes, fused and rescheduled. With a GPU, they run on it."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from kernelopt.engine.gates import correctness, static
+from kernelopt.engine.journal import Trial
+from kernelopt.engine.loops import schedules, teams
+from kernelopt.engine.memory import Memory
+from kernelopt.engine.propose import PROPOSERS, remembered
+from kernelopt.engine.propose.reschedule import for_interpreter
+from kernelopt.engine.protocol import Screen
+from kernelopt.engine.select import Selection
+from kernelopt.engine.study import Study
+from kernelopt.engine.types import Target, Verdict
+from tests.support.engine import captured
+
+pytestmark = pytest.mark.xdist_group("schedules")
+
+MODEL = """
+import torch
+import torch.nn.functional as F
+from torch._inductor.test_operators import realize
+
+# Inductor interleaves unrelated work, and only consecutive launches are fused.
+from torch._dynamo import graph_break
+
+class Net(torch.nn.Module):
+    def forward(self, image, bias, volume, long, plane, rows, cube):
+        pooled = F.max_pool2d(realize(F.gelu(image + bias)), 2, 2, 1).contiguous()
+        graph_break()
+        summed = rows.flip(1).cumsum(1).flip(1)
+        graph_break()
+        normed = F.layer_norm(volume, volume.shape[1:])
+        smooth = F.mish(F.avg_pool2d(plane, 3, 1))
+        return pooled, summed, normed, smooth, long.softmax(-1), cube.amin(1), rows.argmax(1)
+
+def build():
+    image = torch.randn(2, 6, 19, 17).contiguous(memory_format=torch.channels_last)
+    shapes = [(6, 1, 1), (3, 1103), (2, 1301), (1, 1, 7, 37), (5, 203), (4, 21, 7)]
+    bias, volume, long, plane, rows, cube = map(torch.randn, shapes)
+    return Net(), (image, bias, volume, long, plane.bfloat16(), rows, cube)
+"""
+
+
+@pytest.fixture(scope="module")
+def net(tmp_path_factory):
+    root = tmp_path_factory.mktemp("net")
+    (root / "net.py").write_text(MODEL)
+    with captured(root, Target("net", "net.py", factory="build")) as net:
+        yield net
+
+
+@pytest.fixture(autouse=True)
+def short_rows_count_as_long(monkeypatch):
+    monkeypatch.setattr(schedules, "SHORTEST_SPLIT_ROW", 256)
+    monkeypatch.setattr(schedules, "LEAST_CHUNK_ELEMENTS", 256)
+    monkeypatch.setattr(schedules, "SHORTEST_TEAM_ROW", 256)
+    monkeypatch.setattr(schedules, "TEAM_CHUNKS", (512,))
+    monkeypatch.setattr(schedules, "SLIDES", (2,))
+    monkeypatch.setattr(teams, "MOST_POLLS", 2)
+
+
+def longest(net, operation, manner):
+    """The schedule, in that manner, of the most launches that end in the operation."""
+    regions = [region for region in net.capture.regions if operation in " ".join(region.kernels)]
+    return next(
+        (region, for_interpreter(schedule.plans[0]))
+        for region in sorted(regions, key=lambda region: -len(region.kernels))
+        for schedule in schedules.schedules(region)
+        if manner in schedule.description
+    )
+
+
+def test_every_schedule_gives_the_compilers_results(net):
+    found = [(r, schedule) for r in net.capture.regions for schedule in schedules.schedules(r)]
+    for region, schedule in found:
+        plan = for_interpreter(schedule.plans[0])
+        static.check_plan(region, plan)
+        refusal = correctness.screen(net.crew.runner.ask(Screen(region.id, plan)))
+        assert refusal is None, f"{refusal.reason}\n{plan.source}"
+    said = " ".join(schedule.description for _, schedule in found)
+    for manner in ("in tiles", "unrolled", "share", "registers", "a loop", "split", "read once"):
+        assert manner in said
+
+
+@pytest.mark.parametrize(
+    "operation, manner",
+    [
+        ("gelu", "fused in tiles"),
+        ("layer_norm", "split"),
+        ("softmax", "read once"),
+        ("mish", "share their loads"),
+        ("cumsum", "fused with a loop"),
+    ],
+)
+def test_a_schedule_passes_gates_1_and_2(net, operation, manner):
+    verdict = net.try_plan(*longest(net, operation, manner))
+    assert verdict.passed, verdict.reason
+
+
+def test_fusing_leaves_one_launch_and_no_temporary(net):
+    region, plan = longest(net, "gelu", "fused")
+    passed = {argument.value for argument in plan.steps[0].arguments}
+    temporaries = {
+        f"p{index}"
+        for index, pointer in enumerate(region.pointers)
+        if not (buffer := region.buffers[pointer.buffer]).is_input and not buffer.is_output
+    }
+    assert len(region.kernels) > 1 and len(plan.steps) == 1
+    assert temporaries and passed.isdisjoint(temporaries)
+    assert "libdevice.erf" in region.baseline.source and "libdevice.erf" not in plan.source
+
+
+def test_what_cannot_be_read_or_does_not_connect_has_no_schedule(net):
+    for region in net.capture.regions:
+        names = " ".join(region.kernels)
+        if "argmax" in names or ("softmax" in names and "amin" in names):
+            assert schedules.schedules(region) == []
+    assert any("argmax" in region.kernels[0] for region in net.capture.regions)
+
+
+def test_a_later_search_starts_from_the_remembered_winner(net, tmp_path):
+    region, memory = net.region("amin"), Memory(tmp_path)
+
+    def searched(proposers):
+        study = Study(region, net.evaluator, net.workspace.clock, memory, 60)
+        study.run(proposers)
+        return study
+
+    assert searched([remembered.same_region]).ranking() == []
+    winner = searched(PROPOSERS[:2]).winner()
+    if winner is None:
+        assert net.capture.environment.gpu, "only a timing can rule a correct kernel out"
+        return
+    remembered.remember(memory, net.capture.environment, [winner])
+    assert [c for c, _ in searched([remembered.same_region]).ranking()] == [winner.candidate]
+
+
+class Stopwatch:
+    """An evaluator with made-up times: 1 ms a kernel, and less for a plan with four warps."""
+
+    def __init__(self, capture, refuses=()):
+        regions = tuple(replace(r, time_ms=float(len(r.kernels))) for r in capture.regions)
+        card = replace(capture.environment, gpu="made up", bandwidth_gbs=4000.0)
+        self.capture = replace(
+            capture, regions=regions, environment=card, time_ms=20.0, launch_ms=0.3
+        )
+        self.searched, self.examined, self._refuses = set(), [], refuses
+
+    def baseline_ms(self, region):
+        return region.time_ms
+
+    def screen(self, region, candidates, time_left_s, prunes):
+        for candidate in candidates:
+            self.searched.add(region)
+            warps = [step.options["num_warps"] for step in candidate.plan.steps]
+            time_ms = sum(0.4 + 0.1 * abs(math.log2(count / 4)) for count in warps)
+            yield candidate, Trial("", region.id, candidate.id, "screen", "", "", None, time_ms)
+
+    def examine(self, region, candidate):
+        self.examined.append(region)
+        status = "failed" if region in self._refuses else "passed"
+        return Trial(
+            "", region.id, candidate.id, "gates", "", "", Verdict("correctness", status, "")
+        )
+
+    def has_regenerated(self, options):
+        return True
+
+    def regenerate(self, options):
+        return {}
+
+
+def selected(net, stopwatch):
+    regions = stopwatch.capture.regions
+    return Selection(regions, stopwatch, net.workspace.clock, Memory(None)).run()
+
+
+def test_kernels_are_searched_alone_only_if_their_fusion_fails(net):
+    stopwatch = Stopwatch(net.capture)
+    winners = selected(net, stopwatch)
+    [fused] = [w.region for w in winners if any("cumsum" in name for name in w.region.kernels)]
+    assert len(fused.kernels) == 2
+    assert not any(region.calls < fused.calls for region in stopwatch.searched)
+    assert sorted(r.id for r in stopwatch.examined) == sorted(w.region.id for w in winners)
+    assert all(winner.time_ms == pytest.approx(0.4) for winner in winners)
+
+    winners = selected(net, Stopwatch(net.capture, refuses=[fused]))
+    assert [len(w.region.kernels) for w in winners if w.region.calls <= fused.calls] == [1, 1]
