@@ -12,7 +12,6 @@ from kernelopt.engine.clock import Clock
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.journal import Finished, Journal
 from kernelopt.engine.kernels.commands import Commands
-from kernelopt.engine.kernels.optimise import KernelOptimiser
 from kernelopt.engine.optimise import Optimised, Optimiser
 from kernelopt.engine.rundir import RunDirectory, patch_sha256, write_atomically
 from kernelopt.engine.summary import Summary
@@ -84,6 +83,9 @@ def _optimise(
         reason = "the budget was spent on the targets before it"
         return Optimised(Summary(target).result("skipped", reason, 3), checkout, None)
     if target.kind != "model" or target.is_command:
+        # It brings libcst, which is slow to import and of no use for a model.
+        from kernelopt.engine.kernels.optimise import KernelOptimiser
+
         return KernelOptimiser(workspace, settings, journal, checkout, target, commands).run()
     commands.rest()
     return Optimiser(workspace, settings, journal, checkout, target).run()
