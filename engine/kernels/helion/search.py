@@ -21,7 +21,7 @@ from kernelopt.engine.kernels.helion.questions import (
     Try,
 )
 from kernelopt.engine.kernels.study import KernelStudy
-from kernelopt.engine.memory import Remembered, Topic
+from kernelopt.engine.memory import Topic
 
 Answer = TypeVar("Answer")
 
@@ -69,10 +69,6 @@ def propose(study: KernelStudy) -> Iterator[Sequence[Edit]]:
             built, building = building.result(), compiler.submit(search.build, following)
             search.screen(batch, built, before.result())
             batch = following
-    for edit, time_ms in study.ranking()[:1]:
-        if study.baseline_ms and time_ms < study.baseline_ms:
-            origin = (NAME, edit.description, study.baseline_ms / time_ms)
-            study.memory.remember(topic, Remembered(study.case.id, edit.settings, *origin))
     yield ()
 
 
