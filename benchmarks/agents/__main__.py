@@ -5,11 +5,9 @@ import json
 import os
 import statistics
 import sys
-import time
-import traceback
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from benchmarks.agents.pool import run_steps
 from benchmarks.agents.trial import LEAST_DISTANCE, Trial
 from benchmarks.gates.rig import write_csv
 from kernelopt.engine import codec
@@ -39,14 +37,6 @@ def load(state):
     return plan, [*map(Trial, folders, plan["targets"])]
 
 
-def step(trial, settings, host, last_start):
-    if time.time() < last_start:
-        try:
-            trial.step(settings, host)
-        except Exception:  # noqa: BLE001 - the others have the GPU too, and this one another try
-            traceback.print_exc()
-
-
 def measure(arguments):
     """On the GPU: the next step of every target that is not waiting for a reply."""
     plan, trials = load(arguments.state)
@@ -54,10 +44,9 @@ def measure(arguments):
     ready = [trial for trial in trials if not trial.is_done and not trial.waiting()]
     for trial in ready:
         trial.target()  # a wrong path ends it now
-    shared = codec.decode(Settings, plan["settings"]), Host(), time.time() + arguments.seconds
-    with ProcessPoolExecutor(arguments.jobs) as pool:
-        for future in [pool.submit(step, trial, *shared) for trial in ready]:
-            future.result()
+    settings = codec.decode(Settings, plan["settings"])
+    host = Host(gpu_lock=str(arguments.state.resolve() / "gpu.lock"))
+    run_steps(ready, settings, host, arguments.jobs, arguments.seconds)
     status(arguments)
 
 
@@ -138,7 +127,7 @@ def main():
     flags[begin]("--targets", type=Path, default=Path(__file__).with_name("targets.txt"))
     flags[begin]("--rounds", type=int, default=2)
     flags[begin]("--budget", type=float, default=300.0, help="seconds, for each step of a target")
-    flags[measure]("--jobs", type=int, default=1)
+    flags[measure]("--jobs", type=int, default=8, help="targets at once, at most")
     flags[measure]("--seconds", type=float, default=1e9, help="no target is begun after this")
     flags[report]("out")
     flags[report]("--commit", help="of the agents' steps, if that is not the baseline's")

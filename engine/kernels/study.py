@@ -1,6 +1,5 @@
 """The search for one case of a kernel: what proposers see, and gates 1 and 2 for their edits."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -58,16 +57,16 @@ class KernelStudy:
         self.has_gpu = desk.environment.gpu is not None
         self.notes: list[str] = []
         self.trials: dict[tuple[str, Stage], Trial] = {}
-        self._deadline = time.monotonic() + seconds
+        self._deadline = self.desk.workspace.clock.elapsed_s + seconds
         self._edits: dict[str, Edit] = {}
         self._rendered: dict[str, str] = {ORIGINAL.id: source}
 
     def time_left_s(self) -> float:
-        return self._deadline - time.monotonic()
+        return self._deadline - self.desk.workspace.clock.elapsed_s
 
     def allow(self, seconds: float) -> None:
         """From now, in place of the time that it had."""
-        self._deadline = time.monotonic() + seconds
+        self._deadline = self.desk.workspace.clock.elapsed_s + seconds
 
     def was_tried(self, edit: Edit) -> bool:
         return (edit.id, "screen") in self.trials

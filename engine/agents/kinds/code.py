@@ -7,7 +7,7 @@ from kernelopt.engine.gates import allowlist
 from kernelopt.engine.gates.verdicts import Refusal
 
 DEEPEST = 100  # the gates walk a tree by recursion
-IMPORTS = {line.split()[-1]: line for line in allowlist.KERNEL_IMPORTS}
+SUPPLIED = {line.split()[-1] for line in allowlist.KERNEL_IMPORTS}
 
 Literal = int | float | bool | str | None
 
@@ -32,7 +32,7 @@ def parse(code: str) -> ast.Module:
 def is_usual_preamble(node: ast.stmt) -> bool:
     """A docstring, or an import of names that are supplied anyway. Both are dropped."""
     if isinstance(node, (ast.Import, ast.ImportFrom)):
-        return all((alias.asname or alias.name) in IMPORTS for alias in node.names)
+        return all((alias.asname or alias.name) in SUPPLIED for alias in node.names)
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 

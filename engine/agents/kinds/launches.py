@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 
 from kernelopt.engine.agents.kinds import code as python
-from kernelopt.engine.gates import allowlist, static
+from kernelopt.engine.gates import static
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.plan import Argument, LaunchPlan, Region, Scratch, Step, evaluate
+from kernelopt.engine.plan import Argument, LaunchPlan, Region, Scratch, Step, evaluate, module_of
 
 FREE_OPTIONS = ("num_warps", "num_stages", "maxnreg")
 MOST_LAUNCHES = 12
@@ -50,9 +50,7 @@ def read(region: Region, code: str) -> LaunchPlan:
     if reader.names:
         calls = rf"(?<![\w.])({'|'.join(reader.names)})(?=\s*\()"
         source = re.sub(calls, lambda name: reader.names[name[1]], source)
-    used = [line for name, line in python.IMPORTS.items() if re.search(rf"\b{name}\.", source)]
-    header = "\n".join(dict.fromkeys([*allowlist.KERNEL_IMPORTS[:2], *used]))
-    return LaunchPlan(f"{header}\n\n\n{source}\n", tuple(reader.steps), tuple(reader.scratch))
+    return LaunchPlan(module_of([f"{source}\n"]), tuple(reader.steps), tuple(reader.scratch))
 
 
 class _Reader:

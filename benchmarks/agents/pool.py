@@ -1,0 +1,55 @@
+"""Steps side by side, as many as fit in the card's memory. They take turns to use it."""
+
+import contextlib
+import time
+import traceback
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from pathlib import Path
+
+from kernelopt.engine.bench.sweep import CONTEXTS_BYTES, HELD, IN_ITS_TURN, SIZING_TIMEOUT_S
+from kernelopt.engine.client import Worker
+from kernelopt.engine.clock import Clock
+from kernelopt.engine.protocol import MeasureFootprints
+from kernelopt.engine.workspace import open_workspace
+
+HAND_WRITTEN_BYTES = 2 << 30  # a command cannot be sized without running it
+
+
+def run_steps(trials, settings, host, jobs, seconds):
+    """No step is begun after `seconds`."""
+    last_start = time.monotonic() + seconds
+    sizes, available = sizes_of(trials, host) if jobs > 1 else (dict.fromkeys(trials, 0), 0)
+
+    def fits(together):
+        held = sum(CONTEXTS_BYTES + HELD * sizes[trial] for trial in together)
+        needed = held + IN_ITS_TURN * max(sizes[trial] for trial in together)
+        return len(together) <= jobs and needed <= available
+
+    waiting, running = sorted(trials, key=sizes.get), {}
+    with ProcessPoolExecutor(jobs) as pool:
+        while waiting and time.monotonic() < last_start:
+            if not running or fits([waiting[0], *running.values()]):
+                trial = waiting.pop(0)
+                running[pool.submit(step, trial, settings, host)] = trial
+            else:
+                for done in wait(running, return_when=FIRST_COMPLETED).done:
+                    del running[done]
+
+
+def step(trial, settings, host):
+    try:
+        trial.step(settings, host)
+    except Exception:  # noqa: BLE001 - the process boundary; the next call tries it again
+        traceback.print_exc()
+
+
+def sizes_of(trials, host):
+    places = {trial: trial.target() for trial in trials}
+    files = {t: f"{root}/{it.path}" for t, (root, it) in places.items() if it.kind == "model"}
+    with (
+        open_workspace(Path.cwd(), host, Clock(SIZING_TIMEOUT_S, print)) as workspace,
+        contextlib.closing(Worker(workspace)) as worker,
+    ):
+        found = worker.ask(MeasureFootprints(tuple(files.values())))
+    sizes = dict(zip(files, found.largest_bytes, strict=True))
+    return dict.fromkeys(trials, HAND_WRITTEN_BYTES) | sizes, found.available_bytes
