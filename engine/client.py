@@ -1,5 +1,6 @@
 """The engine's end of a worker process."""
 
+import contextlib
 import errno
 import json
 import os
@@ -8,6 +9,7 @@ import signal
 import socket
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -54,7 +56,7 @@ class Worker:
         self._process: sandbox.Process | None = None
         self._sockets: list[socket.socket] = []  # the listener, the lifeline, the channel
         self._setup: list[Request[Any]] = []
-        self._restored = False
+        self._restored = self._keeps_turn = False
         self._log = Path()
         lock_file = workspace.host.gpu_lock
         self._turn = Turn(lock_file, workspace.clock) if lock_file else None
@@ -98,6 +100,17 @@ class Worker:
             stop_on_full_disk(str(failure))
             raise
 
+    @contextlib.contextmanager
+    def keeping_turn(self) -> Iterator[None]:
+        """On a shared GPU, many short requests are cheaper in one turn. Ask no other worker."""
+        self._keeps_turn = True
+        try:
+            yield
+        finally:
+            self._keeps_turn = False
+        if self._turn and self._turn.is_ours:
+            self.ask(protocol.Describe())
+
     def output(self, size: int = 20_000) -> str:
         """The end of what the process printed."""
         with self._log.open("rb") as log:
@@ -137,6 +150,7 @@ class Worker:
         channel = self._sockets[2]
         deadline = None if timeout_s is None else self._workspace.clock.elapsed_s + timeout_s
         message = {"version": protocol.VERSION, "request": type(request).__name__}
+        message["keeps_turn"] = self._keeps_turn
         reply = bytearray()
         try:
             channel.settimeout(max(POLL_S, self._workspace.clock.left_s))

@@ -51,14 +51,18 @@ class Evaluator:
         if not admitted or time_left_s() <= 0:
             return
         timeout_s = min(COMPILE_TIMEOUT_S, max(time_left_s(), 5.0))
-        compiled = self._compile(region, admitted, timeout_s)
-        for candidate, binaries in zip(admitted, compiled, strict=True):
-            if time_left_s() <= 0:
-                return
-            if prunes and self.capture.environment.gpu and (verdict := _spills(binaries)):
-                yield candidate, self._record(region, candidate, "screen", verdict=verdict)
-            else:
-                yield candidate, self._screen_compiled(region, candidate, binaries)
+        compiled = list(self._compile(region, admitted, timeout_s))
+        screened = []
+        with self._crew.runner.keeping_turn():
+            for candidate, binaries in zip(admitted, compiled, strict=True):
+                if time_left_s() <= 0:
+                    break
+                if prunes and self.capture.environment.gpu and (verdict := _spills(binaries)):
+                    trial = self._record(region, candidate, "screen", verdict=verdict)
+                else:
+                    trial = self._screen_compiled(region, candidate, binaries)
+                screened.append((candidate, trial))
+        yield from screened
 
     def baseline_ms(self, region: Region) -> float | None:
         """The compiler's own launches, timed as the candidates are."""

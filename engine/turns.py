@@ -14,9 +14,13 @@ class Turn:
     def __init__(self, lock_file: str, clock: Clock) -> None:
         self._lock, self._clock = FileLock(lock_file), clock
 
+    @property
+    def is_ours(self) -> bool:
+        return self._lock.is_locked
+
     def take(self) -> None:
         with self._clock.stopped():
-            while not self._lock.is_locked:
+            while not self.is_ours:
                 try:
                     self._lock.acquire(TICK_S, POLL_S)
                 except Timeout:

@@ -271,7 +271,7 @@ class Emitter:
 
     def _in_loop(self, group: list[Reduce], scope: Scope) -> None:
         over = group[0].over
-        if any(len(reduce.arguments) > 1 for reduce in group):
+        if any(reduce.merges for reduce in group):
             raise Unsupported("whole states are merged only in one block")
         is_row = over == self._row
         loop, header = self._open_row(scope) if is_row else self.open_serial(scope, over)
@@ -309,7 +309,7 @@ class Emitter:
             for axes, start in zip(shapes, IDENTITY[reduce.kind], strict=True)
         ]
         before = [Variable(name, looped) for name in names]
-        after = reductions.stepped(reduce.kind, before, reduce.arguments[0])
+        after = reductions.stepped(reduce.kind, before, reduce.arguments)
         updates = [
             self.value(op(WHERE, valid, *pair), loop) for pair in zip(after, before, strict=True)
         ]

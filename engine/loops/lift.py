@@ -40,14 +40,19 @@ FINISHERS: dict[str, Reduction] = {
     "triton_helpers.min2": "min",
     "triton_helpers.welford": "moments",
     "triton_helpers.online_softmax_reduce": "softmax",
+    "triton_helpers.max_with_index": "argmax",
+    "triton_helpers.min_with_index": "argmin",
 }
 # Each with the positions of the arguments that it adds to the state.
 ACCUMULATORS: dict[str, tuple[Reduction, slice]] = {
     "triton_helpers.welford_reduce": ("moments", slice(0, 1)),
     "triton_helpers.welford_combine": ("moments", slice(3, 6)),
     "triton_helpers.online_softmax_combine": ("softmax", slice(2, 3)),
+    "triton_helpers.maximum_with_index": ("argmax", slice(2, 4)),
+    "triton_helpers.minimum_with_index": ("argmin", slice(2, 4)),
 }
 TO_FLOAT = "{0}.to(tl.float32)"
+EXACT_FLOAT = 2**24
 
 
 @dataclass(frozen=True)
@@ -209,7 +214,7 @@ class _Reader:
             return self._read(arguments[2])  # a scan's first block stands for the whole row
         if callee == "tl.associative_scan":
             return self._scan(arguments[0], ast.unparse(arguments[2]))
-        if callee in ACCUMULATORS:
+        if callee in ACCUMULATORS and _Running() in map(self._read, arguments):
             kind, added = ACCUMULATORS[callee]
             return [self._accumulate(kind, arguments[added])] * len(values.IDENTITY[kind])
         if callee in FINISHERS:
@@ -298,9 +303,20 @@ class _Reader:
         if not isinstance(state, _Running) or state.kind != kind or self._row.extent == 1:
             return None
         arguments = tuple(map(self._along_reduced, state.arguments))
+        if kind in ("argmax", "argmin"):
+            return self._finish_with_index(kind, *arguments)
         reduce = Reduce(kind, self._reduced.axes, TRUE, arguments)
         parts = [Part(reduce, slot) for slot in range(len(values.IDENTITY[kind]))]
         return parts if len(parts) > 1 else parts[0]
+
+    def _finish_with_index(self, kind: Reduction, value: Value, at: Value) -> list[Value] | None:
+        if (
+            not isinstance(at, Position)
+            or not 0 <= at.index.lowest <= at.index.highest <= EXACT_FLOAT
+        ):
+            return None
+        reduce = Reduce(kind, self._reduced.axes, TRUE, (value, op(TO_FLOAT, at)))
+        return [Part(reduce, 0), op(f"{{0}}.to({at.dtype})", Part(reduce, 1))]
 
     def _along_reduced(self, value: Value) -> Value:
         renamed = {self._row: self._reduced.index}

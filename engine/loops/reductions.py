@@ -18,9 +18,19 @@ from kernelopt.engine.loops.values import (
 
 ADD, SUBTRACT, MULTIPLY, DIVIDE = (f"{{0}} {sign} {{1}}" for sign in "+-*/")
 EXP = "libdevice.exp({0})"
+IS_NAN = "{0} != {0}"
 
 
-def stepped(kind: Reduction, state: Sequence[Value], element: Value) -> list[Value]:
+def stepped(kind: Reduction, state: Sequence[Value], added: Sequence[Value]) -> list[Value]:
+    element = added[0]
+    if kind in ("argmax", "argmin"):  # NaN wins, and of two equals the first
+        beats = op("{0} > {1}" if kind == "argmax" else "{0} < {1}", element, state[0])
+        is_nan, was_nan = (op(IS_NAN, value) for value in (element, state[0]))
+        ties = op("({0} == {1}) | {2} & {3}", element, state[0], is_nan, was_nan)
+        wins = op(
+            "{0} | {1} & ~{2} | {3} & ({4} < {5})", beats, is_nan, was_nan, ties, added[1], state[1]
+        )
+        return [op(WHERE, wins, new, old) for new, old in zip(added, state, strict=True)]
     if kind == "moments":
         mean, squares, count = state
         count, deviation = op("{0} + 1.0", count), op(SUBTRACT, element, mean)
@@ -36,12 +46,16 @@ def stepped(kind: Reduction, state: Sequence[Value], element: Value) -> list[Val
 
 
 def in_passes(reduce: Reduce) -> list[Value]:
-    """Moments or softmax as plain sums and maxima, for a row that is held whole."""
+    """A reduction with a larger state as plain sums and maxima, for a row that is held whole."""
 
     def across(kind: Reduction, value: Value) -> Value:
         return Part(Reduce(kind, reduce.over, reduce.mask, (value,)), 0)
 
     first, *rest = reduce.arguments
+    if reduce.kind in ("argmax", "argmin"):
+        best = across("max" if reduce.kind == "argmax" else "min", first)
+        is_best = op("({0} == {1}) | {2}", first, best, op(IS_NAN, first))
+        return [best, across("min", op(WHERE, is_best, rest[0], number('float("inf")')))]
     if reduce.kind == "softmax":
         top = across("max", first)
         term = op(

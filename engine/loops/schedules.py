@@ -132,7 +132,7 @@ def _as_unrolled(region: Region, stage: Stage) -> Iterator[Schedule]:
 
 def _as_rows(region: Region, stage: Stage) -> Iterator[Schedule]:
     layout = Layout(stage)
-    merges = any(len(reduce.arguments) > 1 for reduce in stage.reductions)
+    merges = any(reduce.merges for reduce in stage.reductions)
     for whole in (True,) if merges else (True, False):
         if layout.row and (row := layout.rows(whole=whole)):
             how = "with each row in registers" if whole else "with a loop over each row"

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from kernelopt.engine.loops.index import Axis, Index
 
-Reduction = Literal["sum", "max", "min", "moments", "softmax"]
+Reduction = Literal["sum", "max", "min", "moments", "softmax", "argmax", "argmin"]
 Reindex = Callable[[Index], Index]
 
 # A reduction's state over no elements.
@@ -18,6 +18,8 @@ IDENTITY: dict[Reduction, tuple[str, ...]] = {
     "min": ('float("inf")',),
     "moments": ("0.0", "0.0", "0.0"),  # mean, sum of squared deviations, count
     "softmax": ('float("-inf")', "0.0"),  # maximum, sum of exp(v - maximum)
+    "argmax": ('float("-inf")', 'float("inf")'),  # the value, and its index as a float
+    "argmin": ('float("inf")', 'float("inf")'),
 }
 
 MAXIMUM = "tl.maximum({0}, {1}, tl.PropagateNan.ALL)"
@@ -120,6 +122,11 @@ class Reduce(Value):
     over: frozenset[Axis]
     mask: Value
     arguments: tuple[Value, ...]  # one element, or a whole state to merge
+
+    @property
+    def merges(self) -> bool:
+        """Whether its arguments are a state, of a kind in which that is more than an element."""
+        return self.kind in ("moments", "softmax") and len(self.arguments) > 1
 
     @property
     def children(self) -> tuple[Value, ...]:

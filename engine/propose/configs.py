@@ -10,14 +10,17 @@ from kernelopt.engine.plan import Candidate, LaunchPlan, Step, evaluate
 from kernelopt.engine.study import Study
 
 NAME = "configs"
+INDUCTORS = (NAME, "regenerate")  # proposers whose kernels Inductor wrote
 WARPS = (1, 2, 4, 8, 16, 32)
 SPREAD = 32
+SMALL_SPREAD = 12
 CLIMB_ROUNDS = 6
 TUNED_BODIES = 3
 CLIMBED_BODIES = 2
 CLOSE_BEHIND = 1.2
 WORTH_ANOTHER_ROUND = 1.005
-WORTH_A_SPREAD = 0.02  # of the call, that the region could still save
+CLEAR_WIN = 1.1
+LARGE_SHARE = 0.02  # of the call, that the region could still save
 # More elements than this for each thread spill registers, and take seconds to compile.
 MOST_PER_THREAD = 64
 
@@ -47,17 +50,23 @@ def climb(study: Study) -> Iterator[Sequence[Candidate]]:
 
 
 def spread(study: Study) -> Iterator[Sequence[Candidate]]:
-    """For Inductor's kernels, unless a rewritten one has left too little to gain."""
-    inductors = [c for c in leaders(study) if c.proposer in (NAME, "regenerate")]
+    """For Inductor's kernels, unless a rewritten one has won clearly or left little to gain."""
+    inductors = [c for c in leaders(study) if c.proposer in INDUCTORS]
     for start in inductors[: 1 + TUNED_BODIES]:
         for index in _tuned_steps(start.plan):
             space = Space(_fastest(study, start), index, study.region.size_names)
             if not study.has_gpu:  # nothing can be ranked, so one neighbour stands for them all
                 yield _at(start, space, space.nearest(space.point_of(start.plan)))
-            elif study.share_left() >= WORTH_A_SPREAD or study.speedup() <= 1:
-                is_small = study.share_left() < WORTH_A_SPREAD
-                yield _at(start, space, space.spread(SPREAD // 4 if is_small else SPREAD))
+            elif count := _spread_size(study):
+                yield _at(start, space, space.spread(count))
                 yield from _climb(study, start, index)
+
+
+def _spread_size(study: Study) -> int:
+    rivals = [c for c, _ in study.ranking() if c.proposer not in INDUCTORS]
+    if rivals and (study.speedup() >= CLEAR_WIN or study.share_left() < LARGE_SHARE):
+        return 0
+    return SPREAD if study.share_left() >= LARGE_SHARE and not rivals else SMALL_SPREAD
 
 
 def _tuned_steps(plan: LaunchPlan) -> list[int]:

@@ -42,7 +42,7 @@ def measure(paths: tuple[str, ...]) -> Footprints:
 
 def _largest(path: Path) -> int:
     """As far as the model runs on the meta device."""
-    largest, given = _Largest(), 0
+    largest, given = _Largest(), 0  # type: ignore[no-untyped-call]
     try:
         with torch.device("meta"), torch.no_grad():
             file = import_file(path)

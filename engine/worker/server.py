@@ -26,8 +26,9 @@ def serve(channel: socket.socket, folder: Path, role: str) -> None:
     if turns and role != "compile":
         handle = turns.around(handle)
     for line in stream:
-        answer = _answer(handle, json.loads(line))
-        if turns:
+        message = json.loads(line)
+        answer = _answer(handle, message)
+        if turns and not message["keeps_turn"]:
             turns.give_up()  # only now is what a failed request held free again
         stream.write(json.dumps(answer).encode() + b"\n")
         stream.flush()

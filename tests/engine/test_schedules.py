@@ -35,7 +35,9 @@ class Net(torch.nn.Module):
         graph_break()
         normed = F.layer_norm(volume, volume.shape[1:])
         smooth = F.mish(F.avg_pool2d(plane, 3, 1))
-        return pooled, summed, normed, smooth, long.softmax(-1), cube.amin(1), rows.argmax(1)
+        best = volume.flatten()[1:].view(1, -1).argmax(1)
+        others = long.softmax(-1), cube.amin(1), best, (rows > 2).any(1)
+        return pooled, summed, normed, smooth, others
 
 def build():
     image = torch.randn(2, 6, 19, 17).contiguous(memory_format=torch.channels_last)
@@ -92,6 +94,7 @@ def test_every_schedule_gives_the_compilers_results(net):
         ("gelu", "fused in tiles"),
         ("layer_norm", "split"),
         ("softmax", "read once"),
+        ("argmax", "with a loop"),
         ("mish", "share their loads"),
         ("cumsum", "fused with a loop"),
     ],
@@ -117,9 +120,9 @@ def test_fusing_leaves_one_launch_and_no_temporary(net):
 def test_what_cannot_be_read_or_does_not_connect_has_no_schedule(net):
     for region in net.capture.regions:
         names = " ".join(region.kernels)
-        if "argmax" in names or ("softmax" in names and "amin" in names):
+        if "any" in names or ("softmax" in names and "amin" in names):
             assert schedules.schedules(region) == []
-    assert any("argmax" in region.kernels[0] for region in net.capture.regions)
+    assert any("any" in region.kernels[0] for region in net.capture.regions)
 
 
 def test_a_later_search_starts_from_the_remembered_winner(net, tmp_path):
