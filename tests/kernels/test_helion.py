@@ -1,5 +1,6 @@
 """Helion kernels through recording, search, pins and gates, with real workers."""
 
+import ast
 import difflib
 import json
 import shutil
@@ -138,6 +139,15 @@ def test_a_pin_only_adds_lines_and_replaces_its_own_kind(source):
     assert once.count("\r\n") in (0, once.count("\n"))
     compile(once, "pinned.py", "exec")
     assert pins.apply(once, [pin(64, 2)]) == once.replace("block_sizes=[32]", "block_sizes=[2]")
+
+
+@pytest.mark.parametrize("order", [("upper", "lower"), ("lower", "upper")])
+def test_the_kernels_of_one_file_can_be_pinned_one_after_another(order):
+    source = "def upper(): ...\n\n\ndef lower(): ...\n"
+    for name in order:
+        source = pins.apply(source, [pin(64, 32, name=name)])
+    defined = [node.name for node in ast.parse(source).body]
+    assert defined == ["_kernelopt_describe", "_kernelopt_pin", "upper", "lower"]
 
 
 def test_of_two_definitions_neither_is_pinned():

@@ -105,11 +105,12 @@ def _literal(value: object) -> str:
 
 
 def _with_helpers(module: cst.Module) -> cst.Module:
-    """Just above the first pin. A file that has them keeps its own."""
-    if any(m.matches(statement, m.FunctionDef(name=m.Name(PIN))) for statement in module.body):
-        return module
-    helpers = [
-        s for s in cst.parse_module(HELPERS.read_text()).body if m.matches(s, m.FunctionDef())
-    ]
-    first = next(i for i, each in enumerate(module.body) if m.findall(each, m.Name(PIN)))
-    return module.with_changes(body=[*module.body[:first], *helpers, *module.body[first:]])
+    """Above the first pin. A file that has them keeps its own, which may have to move up."""
+    ours = [s for s in cst.parse_module(HELPERS.read_text()).body if isinstance(s, cst.FunctionDef)]
+    is_helper = m.FunctionDef(name=m.OneOf(*(m.Name(each.name.value) for each in ours)))
+    body = list(module.body)
+    first = next(index for index, each in enumerate(body) if m.findall(each, m.Call(m.Name(PIN))))
+    own = [each for each in body if m.matches(each, is_helper)]
+    below = [each for each in body[first:] if each in own] if own else ours
+    rest = [each for each in body[first:] if each not in own]
+    return module.with_changes(body=[*body[:first], *below, *rest])

@@ -73,7 +73,7 @@ def propose(study: KernelStudy) -> Iterator[Sequence[Edit]]:
 
 
 def describe(config: Config) -> str:
-    return ", ".join(f"{key}={value}" for key, value in sorted(config.items())).replace("'", "")
+    return ", ".join(f"{key}={value!r}" for key, value in sorted(config.items()))
 
 
 class _Search:
