@@ -25,9 +25,8 @@ def _kernelopt_pin(*, arguments, gpu, version, config):
 
     def on_verified_gpu(args):
         tensors = filter(torch.is_tensor, torch.utils._pytree.tree_leaves(args))
-        return {torch.cuda.get_device_name(t.device) if t.is_cuda else None for t in tensors} == {
-            gpu
-        }
+        cards = {torch.cuda.get_device_name(t.device) if t.is_cuda else None for t in tensors}
+        return cards == {gpu}
 
     def decorate(kernel):
         installed = {each.version for each in importlib.metadata.distributions(name="helion")}
