@@ -4,6 +4,7 @@ kernelopt need not be installed there. It is loaded from its own folder without 
 `sys.path`, so that nothing from its environment can shadow the user's packages.
 """
 
+import gc
 import importlib.util
 import os
 import signal
@@ -68,6 +69,7 @@ def main(package: Path, folder: Path, cache: Path, role: str) -> None:
     die_with_engine(folder)
     channel = connect(folder)
     keep_bytecode(cache, fill=role == "run")
+    gc.disable()  # until the imports are done: collecting takes a quarter of their time
     import_kernelopt(package)
     from kernelopt.engine.worker.server import serve
 

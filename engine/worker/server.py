@@ -1,5 +1,6 @@
 """Answers the engine's requests, one at a time."""
 
+import gc
 import json
 import os
 import socket
@@ -25,6 +26,8 @@ def serve(channel: socket.socket, folder: Path, role: str) -> None:
     handle = _handler(folder, role)
     if turns and role != "compile":
         handle = turns.around(handle)
+    gc.freeze()
+    gc.enable()
     for line in stream:
         message = json.loads(line)
         answer = _answer(handle, message)
