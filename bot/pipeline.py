@@ -130,7 +130,7 @@ class _Pipeline:
         if plan.targets:
             return plan
         self._wind_up("no longer changes a model")
-        return self._decline("This pull request changes no model that kernelopt knows.")
+        return self._decline("This pull request changes no model or kernel that kernelopt knows.")
 
     def _measure_and_publish(self, plan: Plan) -> Ran | DidNotRun:
         identity = (self._event, self._pull.tip, plan)

@@ -94,8 +94,7 @@ def _commit(remote: Remote, source: Pull, result: Result, patch: Patch) -> str:
     if not verified:
         raise BadInput("this run holds a patch that did not pass all four gates")
     remote.fetch_commit(source.tip, source.number)
-    message = f"Add verified kernel replacements\n\n{report.headline(result)}."
-    return remote.local.commit_patch(source.tip, patch, message)
+    return remote.local.commit_patch(source.tip, patch, report.commit_message(result))
 
 
 def _proposal(source: Pull, result: Result, commit: str) -> Proposal:

@@ -1,5 +1,6 @@
 """One target, from capture to verdict: analyse, search, select, patch, confirm."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kernelopt.engine import analyse, patch
@@ -8,7 +9,7 @@ from kernelopt.engine.agents.kinds.model import improve
 from kernelopt.engine.agents.team import Team
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.client import WorkerFailed
-from kernelopt.engine.clock import OutOfTime
+from kernelopt.engine.clock import Clock, OutOfTime
 from kernelopt.engine.confirm import confirm
 from kernelopt.engine.crew import Crew, hire, target_capability
 from kernelopt.engine.errors import BadInput
@@ -21,7 +22,7 @@ from kernelopt.engine.propose import remembered
 from kernelopt.engine.protocol import CaptureModel
 from kernelopt.engine.select import Selection
 from kernelopt.engine.study import Winner
-from kernelopt.engine.summary import Summary
+from kernelopt.engine.summary import Account, Summary
 from kernelopt.engine.types import Environment, Settings, Target, TargetResult
 from kernelopt.engine.workspace import Workspace
 
@@ -36,6 +37,25 @@ class Optimised:
     result: TargetResult
     checkout: Checkout  # with this target's replacements, if it improved
     environment: Environment | None
+
+
+def attempt(
+    work: Callable[[], TargetResult], summary: Account, team: Team, clock: Clock
+) -> TargetResult:
+    """Whatever stops one target's work becomes its result."""
+    started_s = clock.elapsed_s
+    try:
+        team.check_replies()
+        result = work()
+    except Paused as paused:
+        result = summary.result("paused", str(paused))
+    except WorkerFailed as failure:
+        result = summary.result("failed", str(failure), 2 if failure.kind == "input" else 3)
+    except BadInput as error:
+        result = summary.result("failed", str(error), error.exit_code)
+    except OutOfTime as error:
+        result = summary.out_of_time(error)
+    return replace(result, engine_s=clock.elapsed_s - started_s, agents=team.account)
 
 
 class Optimiser:
@@ -54,21 +74,12 @@ class Optimiser:
         self._team = Team(settings, journal, target.name)
 
     def run(self) -> Optimised:
-        started_s, summary = self._clock.elapsed_s, self._summary
-        try:
-            self._team.check_replies()
+        def work() -> TargetResult:
             with hire(self._workspace) as crew:
-                result = self._optimise(crew)
-        except Paused as paused:
-            result = summary.result("paused", str(paused))
-        except WorkerFailed as failure:
-            result = summary.result("failed", str(failure), 2 if failure.kind == "input" else 3)
-        except BadInput as error:
-            result = summary.result("failed", str(error), error.exit_code)
-        except OutOfTime as error:
-            result = summary.out_of_time(error)
-        result = replace(result, engine_s=self._clock.elapsed_s - started_s)
-        result = replace(result, agents=self._team.account)
+                return self._optimise(crew)
+
+        summary = self._summary
+        result = attempt(work, summary, self._team, self._clock)
         environment = summary.capture.environment if summary.capture else None
         return Optimised(result, self._checkout, environment)
 

@@ -79,7 +79,7 @@ def _optimise(
 ) -> Optimised:
     if target.skip_reason:
         return Optimised(Summary(target).result("skipped", target.skip_reason), checkout, None)
-    if workspace.clock.left_s <= 0:
+    if workspace.clock.left_s <= 0 and not commands.all_failed(target):
         reason = "the budget was spent on the targets before it"
         return Optimised(Summary(target).result("skipped", reason, 3), checkout, None)
     if target.kind != "model" or target.is_command:

@@ -1,8 +1,8 @@
 """Turns what happened to one target into its result."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from kernelopt.engine import analyse, patch
 from kernelopt.engine.clock import OutOfTime
@@ -25,6 +25,32 @@ from kernelopt.engine.types import (
 MOST_REJECTIONS = 50
 
 
+class Account(Protocol):
+    """The summary of a target of any kind."""
+
+    def result(self, outcome: Outcome, reason: str, exit_code: int = 0) -> TargetResult: ...
+
+    def out_of_time(self, error: OutOfTime) -> TargetResult: ...
+
+
+def rejections(trials: Iterable[Trial]) -> tuple[Rejection, ...]:
+    finalists_first = sorted(trials, key=lambda trial: trial.stage != "gates")
+    rejected = [
+        Rejection(trial.description, trial.verdict)
+        for trial in finalists_first
+        if trial.verdict and not trial.verdict.passed
+    ]
+    return tuple(rejected[:MOST_REJECTIONS])
+
+
+def four_gates(
+    first: Verdict, examined: Iterable[Trial], confirmation: Confirmation
+) -> tuple[Verdict, ...]:
+    second = [trial.verdict for trial in examined if trial.verdict]
+    reasons = "; ".join(dict.fromkeys(verdict.reason for verdict in second))
+    return first, replace(second[0], reason=reasons), confirmation.model, confirmation.performance
+
+
 class Summary:
     """Filled in as the work goes on, so that a target cut short still says what is known."""
 
@@ -43,17 +69,11 @@ class Summary:
         result = TargetResult(target.name, target.path, target.kind, outcome, reason)
         if capture is None:
             return replace(result, exit_code=exit_code)
-        finalists_first = sorted(self.trials.values(), key=lambda trial: trial.stage != "gates")
-        rejected = [
-            Rejection(trial.description, trial.verdict)
-            for trial in finalists_first
-            if trial.verdict and not trial.verdict.passed
-        ]
         return replace(
             result,
             library_calls=capture.library_calls,
             regions=self._regions(capture),
-            rejected=tuple(rejected[:MOST_REJECTIONS]),
+            rejected=rejections(self.trials.values()),
             inputs=capture.inputs,
             profile=_profile(capture),
             trials=len(self._screened),
@@ -80,14 +100,7 @@ class Summary:
     def with_winners(
         self, winners: Sequence[Winner], first_gate: Verdict, confirmation: Confirmation
     ) -> TargetResult:
-        second = [winner.examined.verdict for winner in winners if winner.examined.verdict]
-        reasons = "; ".join(dict.fromkeys(verdict.reason for verdict in second))
-        gates = (
-            first_gate,
-            replace(second[0], reason=reasons),
-            confirmation.model,
-            confirmation.performance,
-        )
+        gates = four_gates(first_gate, (winner.examined for winner in winners), confirmation)
         stopped = next((gate for gate in gates if not gate.passed), None)
         kernel_accuracy = [
             replace(each, output=f"{each.output} of {winner.region.kernels[-1]}")

@@ -210,6 +210,11 @@ class TargetResult:
     profile: Profile | None = None
 
     @property
+    def is_command(self) -> bool:
+        """A model or kernel is named after its file."""
+        return not f"{self.name}:".startswith(f"{self.path}:")
+
+    @property
     def is_final(self) -> bool:
         """What is paused, or could not run, gets another try on resuming."""
         return not self.exit_code and self.outcome != "paused"

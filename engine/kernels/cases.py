@@ -30,6 +30,8 @@ class Site:
     without_tuner: str | None = None  # the kernel with its autotuner left out; {0} is the kernel
     chosen: dict[str, Any] = field(default_factory=dict)  # the config that the autotuner picked
     configs: tuple[dict[str, Any], ...] = ()  # the constants of each of its configs
+    # The values behind the facts that say only `float`.
+    floats: dict[str, str] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,11 @@ class Commands(contextlib.ExitStack):
             return found
         raise found
 
+    def all_failed(self, target: Target) -> bool:
+        """Then that is its result, however little time is left."""
+        found = [self._recordings.get(command) for command in target.commands]
+        return bool(found) and all(isinstance(each, Exception) for each in found)
+
     @property
     def files(self) -> list[str]:
         """Those that an edit could change."""

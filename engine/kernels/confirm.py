@@ -23,15 +23,22 @@ class Confirmer:
         self._desk, self._before, self._worker = desk, before, desk.crew.confirmer
         self._root = after.lay_out(Path(tempfile.mkdtemp(dir=desk.workspace.staged)))
 
-    def run(self, winners: Sequence[KernelWinner], cases: Sequence[Case]) -> Confirmation:
-        """`cases` are all the kernel's. Those without an edit still pay for the guard."""
+    def run(
+        self, winners: Sequence[KernelWinner], cases: Sequence[Case], recorded: Sequence[Case]
+    ) -> Confirmation:
+        """`cases` were searched, and pay for the guard even without an edit.
+
+        Of `recorded`, any that a guard lets through is checked: its tensors may share memory.
+        """
         clock = self._desk.workspace.clock
         edited = {winner.case.call.id: winner.case.call for winner in winners}
         files = {call.path for call in edited.values()}
         others = {c.call.id: c.call for c in cases if c.call.path in files}
+        guarded = {winner.case.id for winner in winners}
+        admitted = edited | {case.call.id: case.call for case in recorded if case.id in guarded}
         try:
             clock.say("checking the patched checkout (gate 3)")
-            verdict, examinations = self._examine(winners, [*edited.values()])
+            verdict, examinations = self._examine(winners, [*admitted.values()])
         except WorkerFailed as failure:
             return Confirmation(casualty("model", failure), not_reached("performance"))
         accuracy = numeric.accuracy(examinations)

@@ -2,10 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
-from kernelopt.engine.agents.exchange import Paused
 from kernelopt.engine.agents.kinds.kernel import improve
 from kernelopt.engine.agents.team import Team
 from kernelopt.engine.checkout import Checkout
@@ -23,7 +21,7 @@ from kernelopt.engine.kernels.protocol import HasPackage, Replay, Reproduce
 from kernelopt.engine.kernels.study import Desk, KernelStudy, KernelWinner
 from kernelopt.engine.kernels.summary import KernelSummary
 from kernelopt.engine.memory import Remembered
-from kernelopt.engine.optimise import Optimised
+from kernelopt.engine.optimise import Optimised, attempt
 from kernelopt.engine.rundir import Patch, check_patch_path
 from kernelopt.engine.types import Environment, Settings, Target, TargetResult
 from kernelopt.engine.workspace import Workspace
@@ -51,20 +49,7 @@ class KernelOptimiser:
         self._team = Team(settings, journal, target.name)
 
     def run(self) -> Optimised:
-        started_s, summary = self._clock.elapsed_s, self._summary
-        try:
-            self._team.check_replies()
-            result = self._optimise()
-        except Paused as paused:
-            result = summary.result("paused", str(paused))
-        except WorkerFailed as failure:
-            result = summary.result("failed", str(failure), 2 if failure.kind == "input" else 3)
-        except BadInput as error:
-            result = summary.result("failed", str(error), error.exit_code)
-        except OutOfTime as error:
-            result = summary.out_of_time(error)
-        result = replace(result, engine_s=self._clock.elapsed_s - started_s)
-        result = replace(result, agents=self._team.account)
+        result = attempt(self._optimise, self._summary, self._team, self._clock)
         return Optimised(result, self._checkout, self._environment)
 
     def _optimise(self) -> TargetResult:
@@ -77,20 +62,25 @@ class KernelOptimiser:
         summary.has_gpu = environment.gpu is not None
         shared = (self._workspace, crew, self._journal, self._settings, environment)
         desk = Desk(*shared, target, ADAPTERS[target.kind])
-        search = partial(self._search, desk, recorded)
-        winners = improve(self._team, desk, summary, recorded, self._source, search)
+        cases = [*{case.id: case for case in recorded}.values()]
+        cases.sort(key=lambda case: -case.call.nbytes)
+        search = partial(self._search, desk, cases)
+        winners = improve(self._team, desk, summary, cases, self._source, search)
         if not summary.studies:
             return summary.nothing_searchable()
-        return self._team.confirmed(winners, partial(self._confirm, desk))
+        return self._team.confirmed(winners, partial(self._confirm, desk, recorded))
 
-    def _confirm(self, desk: Desk, winners: list[KernelWinner]) -> TargetResult:
+    def _confirm(
+        self, desk: Desk, recorded: Sequence[Case], winners: list[KernelWinner]
+    ) -> TargetResult:
         summary, crew, environment = self._summary, desk.crew, desk.environment
         if not winners:
             return summary.without_winners()
         patched = self._checkout.patched(self._patch(desk, winners))
         try:
             cases = [study.case for study in summary.studies]
-            confirmation = Confirmer(desk, self._checkout, patched).run(winners, cases)
+            replayable = [case for case in recorded if not self._obstacle(case)]
+            confirmation = Confirmer(desk, self._checkout, patched).run(winners, cases, replayable)
         finally:
             crew.confirmer.close()  # the next kernel gets a fresh one
         first_gate = static.passed(target_capability(environment))
@@ -109,8 +99,8 @@ class KernelOptimiser:
             self._workspace.memory.remember(topic, winner)
 
     def _recorded(self) -> list[Case]:
-        """Largest first. A command that fails matters only if no other runs the kernel."""
-        target, cases, failures = self._target, {}, []
+        """Those with obstacles first. A failed command matters only if no other runs the kernel."""
+        target, cases, failures = self._target, [], []
         wanted = (target.kind, target.path, target.symbol)
         for command in target.commands:
             try:
@@ -118,13 +108,13 @@ class KernelOptimiser:
             except (WorkerFailed, OutOfTime) as error:
                 failures.append(error)
                 continue
-            for call in sorted(calls, key=lambda call: not call.obstacle):
+            for call in calls:
                 for launch in call.launches:
                     if (launch.kind, launch.path, launch.kernel) == wanted:
-                        cases[Case(call, launch).id] = Case(call, launch)
+                        cases.append(Case(call, launch))
         if failures and not cases:
             raise failures[0]
-        return sorted(cases.values(), key=lambda case: -case.call.nbytes)
+        return sorted(cases, key=lambda case: not (case.call.obstacle or case.launch.obstacle))
 
     def _search(self, desk: Desk, recorded: Sequence[Case], share: float) -> list[KernelWinner]:
         clock, summary, winners = self._clock, self._summary, []

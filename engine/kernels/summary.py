@@ -8,11 +8,10 @@ from kernelopt.engine.confirm import Confirmation
 from kernelopt.engine.journal import Trial
 from kernelopt.engine.kernels.study import ORIGINAL, KernelStudy, KernelWinner
 from kernelopt.engine.report.summary import counted
-from kernelopt.engine.summary import MOST_REJECTIONS
+from kernelopt.engine.summary import four_gates, rejections
 from kernelopt.engine.types import (
     Outcome,
     RegionSummary,
-    Rejection,
     Replacement,
     Target,
     TargetResult,
@@ -33,17 +32,11 @@ class KernelSummary:
 
     def result(self, outcome: Outcome, reason: str, exit_code: int = 0) -> TargetResult:
         target, studies = self._target, self.studies
-        trials = [trial for study in studies for trial in study.trials.values()]
-        rejected = [
-            Rejection(trial.description, trial.verdict)
-            for trial in sorted(trials, key=lambda trial: trial.stage != "gates")
-            if trial.verdict and not trial.verdict.passed
-        ]
         notes = dict.fromkeys(note for study in studies for note in study.notes)
         return TargetResult(
             *(target.name, target.path, target.kind, outcome, "; ".join([reason, *notes])),
             regions=tuple(map(_region, studies)),
-            rejected=tuple(rejected[:MOST_REJECTIONS]),
+            rejected=rejections(trial for study in studies for trial in study.trials.values()),
             inputs=self._inputs() if studies else "",
             trials=self._tried,
             exit_code=exit_code,
@@ -74,10 +67,7 @@ class KernelSummary:
     def with_winners(
         self, winners: Sequence[KernelWinner], first_gate: Verdict, confirmation: Confirmation
     ) -> TargetResult:
-        second = [winner.examined.verdict for winner in winners if winner.examined.verdict]
-        reasons = "; ".join(dict.fromkeys(verdict.reason for verdict in second))
-        later = (confirmation.model, confirmation.performance)
-        gates = (first_gate, replace(second[0], reason=reasons), *later)
+        gates = four_gates(first_gate, (winner.examined for winner in winners), confirmation)
         stopped = next((gate for gate in gates if not gate.passed), None)
         return replace(
             self._conclude(stopped, winners),

@@ -8,6 +8,7 @@ PLAIN_CALLS = {
     *("abs", "bool", "cdiv", "dim", "element_size", "float", "int", "is_contiguous"),
     *("len", "max", "min", "next_power_of_2", "numel", "size", "stride", "tuple"),
 }
+GUARD = "_is_tuned_for"  # how the name of the function that edits add begins
 _SIDE_EFFECTS = (ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom, ast.GeneratorExp, ast.Lambda)
 
 
@@ -52,6 +53,47 @@ def callee(call: ast.Call) -> str:
 
 def names(node: ast.AST) -> set[str]:
     return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+
+
+def surely_bound(launcher: ast.FunctionDef, launch: ast.Call) -> set[str]:
+    """The variables that have a value at the launch, whichever branches led to it."""
+    found = {node.arg for node in ast.walk(launcher.args) if isinstance(node, ast.arg)}
+    blocks = (value for node in ast.walk(launcher) for _, value in ast.iter_fields(node))
+    for block in (value for value in blocks if isinstance(value, list)):
+        statements = [node for node in block if isinstance(node, ast.stmt)]
+        if any(launch in ast.walk(statement) for statement in statements):
+            for statement in (each for each in statements if each.lineno < launch.lineno):
+                if isinstance(statement, ast.Assign):
+                    found.update(*map(stored, statement.targets))
+    return found
+
+
+def times_bound(launcher: ast.FunctionDef, name: str) -> int:
+    nodes = [node for statement in launcher.body for node in ast.walk(statement)]
+    defined = [node.name for node in nodes if isinstance(node, ast.FunctionDef)]
+    return [*defined, *stored(launcher)].count(name)
+
+
+def stored(node: ast.AST) -> list[str]:
+    found = (each for each in ast.walk(node) if isinstance(each, ast.Name))
+    return [name.id for name in found if isinstance(name.ctx, ast.Store)]
+
+
+def flags(launcher: ast.AST) -> set[str]:
+    """The names that hold the answers of earlier edits' guards."""
+    found = set()
+    for node in ast.walk(launcher):
+        match node:
+            case ast.Assign([ast.Name(flag)], ast.Call(ast.Name(name))) if name.startswith(GUARD):
+                found.add(flag)
+    return found
+
+
+def unedited(expression: ast.expr, flags: set[str]) -> ast.expr:
+    """A part of a launch as its author wrote it, without `… if tuned else`."""
+    while isinstance(expression, ast.IfExp) and ast.unparse(expression.test) in flags:
+        expression = expression.orelse
+    return expression
 
 
 def is_plain(expression: ast.expr) -> bool:

@@ -51,9 +51,12 @@ def opening(target: TargetResult) -> str:
 
 
 def times(target: TargetResult) -> str:
-    after = "With replacements" if target.outcome == "improved" else "Candidate (not shipped)"
+    is_model = target.kind == "model"
+    shipped = "With replacements" if is_model else "Edited"
+    after = shipped if target.outcome == "improved" else "Candidate (not shipped)"
+    speedup = "Speedup" if is_model else "Kernel speedup"
     return table(
-        ("Case", _baseline(target), after, "Speedup", "99% interval", "Noise"),
+        ("Case", _baseline(target), after, speedup, "99% interval", "Noise"),
         [
             (
                 case.case,
@@ -106,8 +109,9 @@ def gates(target: TargetResult) -> str:
 
 
 def replacements(target: TargetResult) -> str:
+    kernels = "Stands in for" if target.kind == "model" else "Kernel"
     changes = table(
-        ("File", "Stands in for", "What and why", "Found by", "Calls"),
+        ("File", kernels, "What and why", "Found by", "Calls"),
         [
             (
                 each.file,

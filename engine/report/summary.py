@@ -8,7 +8,7 @@ from kernelopt.engine.types import AgentsAccount, CaseTiming, Outcome, Result, T
 
 ONLY_UNDER_COMPILE = "Replacements act only under torch.compile; eager calls run as before."
 ONLY_AS_RECORDED = (
-    "A kernel's speedup is that of the function that launches it, and not of the whole command. "
+    "A kernel speedup is that of the function that launches it, and not of the whole command. "
     "Other shapes, dtypes and GPUs run as before."
 )
 
@@ -34,8 +34,8 @@ def headline(result: Result) -> str:
     """It holds no text from the repository, so it is safe as a title, in Markdown and in a log."""
     counts = Counter(target.outcome for target in result.targets)
     present = [outcome for outcome in OUTCOMES if counts[outcome]]
-    kinds = {target.kind for target in result.targets}
-    noun = "model" if kinds == {"model"} else "target" if "model" in kinds else "kernel"
+    nouns = {_noun(target) for target in result.targets}
+    noun = nouns.pop() if len(nouns) == 1 else "target"
     if not present:
         return "No models to optimize"
     tally = ", ".join(
@@ -54,6 +54,12 @@ def headline(result: Result) -> str:
     if not ran and present == ["failed"]:
         return f"Could not run {counted(counts['failed'], noun)}"
     return f"{_VERDICTS[(ran or present)[0]]}: {tally}"
+
+
+def commit_message(result: Result) -> str:
+    has_models = any(target.kind == "model" for target in result.improved)
+    subject = "Add verified kernel replacements" if has_models else "Apply verified kernel edits"
+    return f"{subject}\n\n{headline(result)}."
 
 
 def terminal(result: Result) -> str:
@@ -105,6 +111,10 @@ def agents_account(account: AgentsAccount) -> str:
     work = f"{counted(account.drafts, 'draft')} in {counted(account.rounds, 'round')}"
     ending = f" They stopped because {account.ending}." if account.ending else ""
     return f"{account.model}, {work}, {counted(account.requests, 'request')}, {tokens}.{ending}"
+
+
+def _noun(target: TargetResult) -> str:
+    return "kernel" if target.kind != "model" else "command" if target.is_command else "model"
 
 
 def _terminal_target(target: TargetResult) -> list[str]:

@@ -43,6 +43,8 @@ def kernel(body, grid_reads=None, rest=""):
         (LOOP + "tl.store(y + tl.arange(0, B), 0)", None, False),  # one pass covers the row
         (LOOP.replace("0, n, B", "n").replace("s +", "s * B +"), None, False),  # the host counts
         (FLAT + "helper(y, B)", None, False),
+        ("n = tl.load(y)\n" + LOOP, None, True),
+        ("n = tl.load(y)\n" + LOOP.replace(", mask=i < n", ""), None, False),  # whole blocks
     ],
 )
 def test_a_block_is_free_only_if_every_use_moves_on_by_it(body, grid_reads, is_free):
@@ -63,6 +65,7 @@ def test_a_fixed_grid_must_cover_exactly_the_same_elements():
         ("tile", ROW + STORE, True),
         ("tile", ROW + "v *= tl.load(x + 0)\n" + STORE, True),
         ("tile", ROW + "v *= tl.load(y)\n" + STORE, False),
+        ("tile", ROW + "p = y\np += 1\nv *= tl.load(p)\n" + STORE, False),
         ("tile", ROW + "tl.store(y + i, v / tl.sum(v), mask=i < n)", False),
         ("tile", ROW + "tl.store(y + i, v / total(v), mask=i < n)", False),
         ("tile", ROW + "tl.store(x + n - i, v, mask=i < n)", False),
@@ -74,6 +77,12 @@ def test_a_fixed_grid_must_cover_exactly_the_same_elements():
         ("pipeline", LOOP + "    tl.store(y, tl.load(y) + 1)", False),
         ("pipeline", LOOP + "    tl.atomic_add(y + i, v)", False),
         ("pipeline", LOOP + "    helper(x + i)", False),
+        ("pipeline", LOOP + "    helpers.put(x + i)", False),
+        ("pipeline", LOOP + "    tl.store(i + B + x, v)", False),
+        ("pipeline", LOOP + "    i += B\n    tl.store(x + i, v)", False),
+        ("pipeline", "p = x\n" + LOOP + "    p += 1\n    tl.store(p + i, v)", False),
+        ("pipeline", LOOP + "    tl.store(y + v, tl.load(y + v) + 1)", False),  # v may repeat
+        ("pipeline", LOOP + "    tl.store(y + i, tl.load(x + v))", True),
     ],
 )
 def test_a_rewrite_applies_only_where_it_is_safe(rewrite, body, applies):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.engine import config
+from kernelopt.engine import config, report
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.clock import Clock
 from kernelopt.engine.journal import Journal
@@ -19,12 +19,15 @@ from kernelopt.engine.kernels.protocol import ListLaunches, Reproduce
 from kernelopt.engine.kernels.study import Desk, KernelStudy
 from kernelopt.engine.kernels.triton import kernel_source, propose
 from kernelopt.engine.protocol import CaptureModel
-from kernelopt.engine.types import Host, Settings, Target
+from kernelopt.engine.types import Host, Result, Settings, Target
 from kernelopt.engine.workspace import open_workspace
 
 ZOO = Path(__file__).resolve().with_name("zoo")
 SOURCE = (ZOO / "kernels.py").read_text()
-COMMAND = "pytest -q --noconftest -c /dev/null --rootdir . -p no:xdist check_kernels.py"
+COMMAND = (
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "
+    "pytest -q --noconftest -c /dev/null --rootdir . --assert plain check_kernels.py"
+)
 TRITON = ADAPTERS["triton"]
 
 
@@ -73,7 +76,7 @@ def test_each_distinct_shape_is_kept_once_backward_included(zoo):
     assert sorted((call.function, call.arguments) for call in zoo.calls) == [
         ("Square.backward", "float32[2, 600], float32[2, 600]"),
         ("note", "float32[4]"),
-        ("row_sums", "float32[2, 200]"),
+        ("row_sums", "float32[1, 130]"),
         ("scale_", "float32[128]"),
         ("softmax", "float32[100, 2]"),
         ("softmax", "float32[20, 2]"),
@@ -114,6 +117,7 @@ def test_a_block_that_a_loop_steps_by_is_searched_and_judged_against_float64(zoo
         ("e / tl.sum(e)", "e.to(tl.float16) / tl.sum(e)", "precision"),
         ("e / tl.sum(e)", "e / torch.sum(e)", "allowlist"),
         ("BLOCK: tl.constexpr", "BLOCK: tl.constexpr = print()", "contract"),
+        ("tl.load(x_ptr", "tl.load(tl.multiple_of(x_ptr, 16)", "contract"),
     ],
 )
 def test_a_new_body_meets_the_same_gates(zoo, old, new, rule):
@@ -142,6 +146,37 @@ def test_an_edit_acts_only_on_the_shape_and_card_that_were_verified(zoo):
     assert warps(wide, {wide: edit}, "NVIDIA H200") == 4
     both = {wide: edit, narrow: Edit("test", "", {"num_warps": 2})}
     assert (warps(wide, both), warps(narrow, both)) == (1, 2)
+
+
+def test_a_second_run_leaves_a_tuned_launch_alone_and_adds_another_shape(zoo):
+    study, edit = zoo.study("softmax_kernel"), Edit("test", "", {"num_warps": 1})
+    wide, narrow = zoo.cases("softmax_kernel")
+
+    def launch(case, text):
+        replay = replace(study.replay(edit), call=case.call, candidate=text)
+        return zoo.ask(ListLaunches(replay))[0]
+
+    once = study.rendered(edit)
+    assert "has tuned this launch already" in launch(wide, once).obstacle
+    assert launch(narrow, once).site == narrow.launch.site
+    twice = TRITON.render(once, {narrow: Edit("test", "", {"num_warps": 2})}, study.environment)
+    assert [launch(case, twice).step.options["num_warps"] for case in (wide, narrow)] == [1, 2]
+    assert twice.count("def _is_tuned_for") == 1
+
+
+def test_the_helper_moves_up_when_an_earlier_launch_is_edited(zoo):
+    study, edit = zoo.study("sum_kernel"), Edit("test", "", {"num_warps": 1})
+    earlier = zoo.cases("softmax_kernel")[0]
+    text = TRITON.render(study.rendered(edit), {earlier: edit}, study.environment)
+    assert text.count("def _is_tuned_for") == 1
+    assert text.index("def _is_tuned_for") < text.index("tuned = ")
+
+
+def test_a_guard_reads_what_the_grid_reads_and_for_a_new_body_the_floats(zoo):
+    study = zoo.study("scale_kernel")
+    text = study.rendered(Edit("test", "", {"BLOCK": 128}))
+    assert "(count, 128)," in text and "(factor, float)," in text
+    assert "(factor, 2.0)," in study.rendered(with_body(study, "* factor", "* 2"))
 
 
 def test_an_autotuned_kernel_that_works_in_place_is_pinned_with_its_heuristics(zoo):
@@ -178,6 +213,9 @@ def test_what_cannot_be_judged_is_skipped_or_fails_with_the_reason(zoo):
     broken = zoo.optimise(config.command_target("echo no data; exit 7"))
     assert (broken.outcome, broken.exit_code) == ("failed", 2)
     assert "exit status 7\nno data" in broken.reason
+    assert report.headline(Result((broken,))) == "Could not run 1 command"
+    loud = zoo.optimise(config.command_target("seq 1000000; exit 1"))
+    assert loud.reason.endswith("999999\n1000000") and len(loud.reason) < 2000
 
 
 def test_on_a_gpu_toy_sizes_are_skipped(zoo, monkeypatch):

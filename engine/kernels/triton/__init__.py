@@ -14,25 +14,26 @@ from kernelopt.engine.kernels.adapter import Proposer
 from kernelopt.engine.kernels.cases import Case, Edit, Launch
 from kernelopt.engine.kernels.study import KernelStudy
 from kernelopt.engine.kernels.triton import blocks, propose, remembered, render
+from kernelopt.engine.kernels.triton.dataflow import Body
 from kernelopt.engine.kernels.triton.kernel import Kernel, kernel_source
 from kernelopt.engine.kernels.triton.rewrites import REWRITES
 from kernelopt.engine.memory import Topic
 from kernelopt.engine.protocol import KernelJob
 from kernelopt.engine.types import Environment
 
-__all__ = ["PROPOSERS", "TritonAdapter", "kernel_source"]
+__all__ = ["TritonAdapter", "kernel_source"]
 
-PROPOSERS: list[Proposer] = [
-    remembered.propose,
-    propose.launch_settings,
-    propose.rewrites,
-    propose.neighbours,
-]
+HINTS = ("multiple_of", "max_contiguous", "max_constancy", "assume")
 OPTIONS = ("num_warps", "num_stages", "maxnreg")
 
 
 class TritonAdapter:
-    proposers = PROPOSERS
+    proposers: Sequence[Proposer] = (
+        remembered.propose,
+        propose.launch_settings,
+        propose.rewrites,
+        propose.neighbours,
+    )
 
     def check(self, source: str, case: Case, edit: Edit) -> None:
         kernel = Kernel.of(source, case)
@@ -102,3 +103,9 @@ def _check_body(kernel: Kernel, edit: Edit) -> None:
         found, had = (re.findall(construct, ast.unparse(f)) for f in (function, kernel.tree))
         if Counter(found) != Counter(had):
             raise Refusal(rule, f"it calls {sorted(found)}, and the original {sorted(had)}")
+    if _promises(function) - _promises(kernel.tree):
+        raise Refusal("contract", "it adds a hint about alignment or values, which no guard checks")
+
+
+def _promises(function: ast.FunctionDef) -> set[str]:
+    return set(map(ast.unparse, Body(function).calls(*HINTS)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.kernels import syntax
 from kernelopt.engine.kernels.cases import Edit
-from kernelopt.engine.kernels.triton.dataflow import Body, spans
+from kernelopt.engine.kernels.triton.dataflow import MEMORY, Body, mask_of, spans
 from kernelopt.engine.kernels.triton.kernel import Kernel
 
 RANGES = ("range", "static_range")
@@ -38,6 +38,8 @@ def free(kernel: Kernel) -> list[Block]:
         if not size or not aranges or name in kernel.site.derived or body.assigned[name]:
             continue
         if not all(spans(arange, name) for arange in aranges) or _is_passed_on(body, name):
+            continue
+        if _trusts_a_loaded_length(body, aranges):
             continue
         movers = {_mover(body, name, *use) for arange in aranges for use in body.uses(arange)}
         axes, reads = movers - {_LOOP}, kernel.site.grid_reads
@@ -71,6 +73,16 @@ def _is_passed_on(body: Body, block: str) -> bool:
         isinstance(call, ast.keyword)
         or (isinstance(call, ast.Call) and syntax.callee(call) not in known)
         for call in calls
+    )
+
+
+def _trusts_a_loaded_length(body: Body, aranges: list[ast.Call]) -> bool:
+    """With no mask it must be whole blocks, which the recorded one may be only by chance."""
+    bounds = [node.iter for node in body.nodes if isinstance(node, ast.For)]
+    bounds += [node.test for node in body.nodes if isinstance(node, (ast.If, ast.While))]
+    unmasked = (access for access in body.calls(*MEMORY) if mask_of(access) is None)
+    return any(map(body.depends_on_data, bounds)) and any(
+        body.sources(address) & {*aranges} for access in unmasked for address in access.args[:1]
     )
 
 

@@ -63,6 +63,29 @@ class Body:
                 return [*self.terms(left), *self.terms(right)]
         return [found]
 
+    def bases(self, node: ast.expr) -> set[str]:
+        """The names that an address may be an offset from, however it was put together."""
+        found: set[str] = set()
+        pending = [node]
+        while pending:
+            match pending.pop():
+                case ast.Name(id=name) if name not in found:
+                    found.add(name)
+                    pending += self.assigned[name]
+                case ast.BinOp(left=left, op=ast.Add() | ast.Sub(), right=right):
+                    pending += [left, right]
+                case ast.IfExp(body=left, orelse=right):
+                    pending += [left, right]
+                case ast.Subscript(value=value) | ast.Call(func=ast.Attribute(value, "to")):
+                    pending.append(value)
+                case ast.Tuple(elts=values):
+                    pending += values
+        return found
+
+    def depends_on_data(self, node: ast.AST) -> bool:
+        """The gates see only some of a tensor's values, and the guard sees none."""
+        return not self.sources(node).isdisjoint(self.calls("load"))
+
     def sources(self, node: ast.AST) -> set[ast.AST]:
         """Every node that its value may come from."""
         found: set[ast.AST] = set()
@@ -80,6 +103,10 @@ class Body:
 def argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
     keywords = (keyword.value for keyword in call.keywords if keyword.arg == name)
     return call.args[position] if position < len(call.args) else next(keywords, None)
+
+
+def mask_of(access: ast.Call) -> ast.expr | None:
+    return argument(access, 1 if syntax.callee(access) == "load" else 2, "mask")
 
 
 def spans(arange: ast.Call, block: str) -> bool:

@@ -46,6 +46,12 @@ class Kernel:
         return self.step.options.get("num_warps", 4)
 
     @property
+    def pointers(self) -> set[str]:
+        """Optional ones that this launch leaves out included."""
+        absent = {name for name, value in self.step.constants.items() if value is None}
+        return absent | {argument.name for argument in self.step.arguments if argument.is_pointer}
+
+    @property
     def jit_decorator(self) -> ast.expr | None:
         last = self.tree.decorator_list[-1:] if self.tree else []
         return next((node for node in last if "jit" in ast.unparse(node).partition("(")[0]), None)

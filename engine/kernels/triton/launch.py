@@ -4,10 +4,12 @@ import ast
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import libcst as cst
 
 from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.kernels import syntax
 from kernelopt.engine.kernels.cases import Edit
 from kernelopt.engine.kernels.triton.kernel import Kernel
 from kernelopt.engine.kernels.triton.lists import appended
@@ -34,7 +36,7 @@ def edited(text: str, choices: Sequence[Choice], newline: str) -> str:
     def parsed(text: str) -> cst.BaseExpression:
         return cst.parse_expression(text, config)
 
-    if options := [(c.flag, it) for c in choices if (it := _callee(c, code(subscript.value)))]:
+    if options := [(c.flag, it) for c in choices if (it := _callee(c))]:
         subscript = subscript.with_changes(
             value=parsed(f"({_chain(options, code(subscript.value))})")
         )
@@ -63,9 +65,10 @@ def _chain(options: Options, otherwise: str) -> str:
     return "".join(f"{text} if {flag} else " for flag, text in options) + otherwise
 
 
-def _callee(choice: Choice, kernel: str) -> str | None:
+def _callee(choice: Choice) -> str | None:
     """An autotuner would choose again, so the verified launch goes round it."""
-    site = choice.kernel.site
+    site, (callee, _) = choice.kernel.site, syntax.parts(choice.kernel.launch)
+    kernel = _enclosed(ast.unparse(syntax.unedited(callee, syntax.flags(choice.kernel.launcher))))
     if not choice.sibling:
         return site.without_tuner and site.without_tuner.format(kernel)
     if not site.derived:
@@ -107,27 +110,24 @@ def _all_take(choices: Sequence[Choice]) -> bool:
 
 
 def _enclosed(text: str) -> str:
-    return text if text.isidentifier() else f"({text})"
+    return text if text.replace(".", "").isidentifier() else f"({text})"
 
 
 def _giver(kernel: Kernel, name: str) -> ast.expr | ast.keyword | None:
     """The part of the launch that gives this parameter or option its value."""
-    facts = dict(kernel.site.facts)
+    facts, flags = {"{}": "{}", **dict(kernel.site.facts)}, syntax.flags(kernel.launcher)
+
+    def unpacked(node: ast.expr) -> Any:
+        return ast.literal_eval(facts[ast.unparse(syntax.unedited(node, flags))])
+
     for keyword in kernel.launch.keywords:
-        if keyword.arg is None and name in ast.literal_eval(facts[ast.unparse(keyword.value)]):
-            return keyword
-        if keyword.arg == name:
+        if name in ([keyword.arg] if keyword.arg else unpacked(keyword.value)):
             return keyword
     position = 0
     for node in kernel.launch.args:
-        is_starred = isinstance(node, ast.Starred)
-        count = (
-            len(ast.literal_eval(facts[ast.unparse(node.value)]))
-            if isinstance(node, ast.Starred)
-            else 1
-        )
+        count = len(unpacked(node.value)) if isinstance(node, ast.Starred) else 1
         if name in kernel.site.parameters[position : position + count]:
-            if is_starred:
+            if isinstance(node, ast.Starred):
                 raise Refusal("contract", f"{name} is given inside `{ast.unparse(node)}`")
             return node
         position += count

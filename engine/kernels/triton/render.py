@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import libcst as cst
 
@@ -36,7 +37,6 @@ def {name}(gpu, *arguments):
             return False
     return gpu == (torch.cuda.get_device_name() if torch.cuda.is_initialized() else None)
 '''
-HELPER_NAME = "_is_tuned_for"
 
 
 @dataclass(frozen=True, order=True)
@@ -111,6 +111,13 @@ class _File:
             line -= 1
         return self.before_line(line, text)
 
+    def without(self, node: ast.stmt) -> _Splice:
+        """Nor the blank lines after it."""
+        last = node.end_lineno or 0
+        while last < len(self.lines) and not self.lines[last].strip():
+            last += 1
+        return _Splice(self.offset(node.lineno), self.offset(last + 1), "")
+
     def before_line(self, line: int, text: str) -> _Splice:
         if line > len(self.lines) and not self.lines[-1].endswith(b"\n"):
             text = "\n" + text
@@ -126,14 +133,20 @@ class _File:
 
 
 def _helper(file: _File, first: ast.Call) -> tuple[str, list[_Splice]]:
-    for node in file.tree.body:
-        if isinstance(node, ast.FunctionDef) and node.name.startswith(HELPER_NAME):
-            ours = ast.parse(HELPER.format(name=node.name)).body[0]
-            if ast.dump(node) == ast.dump(ours):
-                return node.name, []
-    name = _new_name(HELPER_NAME, set(re.findall(r"\w+", file.source)))
+    """It stands above every guard, since a script may make a launch before its last line."""
     owner = next(node for node in file.tree.body if (node.end_lineno or 0) >= first.lineno)
-    return name, [file.above(owner, f"{HELPER.format(name=name)}\n\n")]
+    known = next(filter(_is_helper, file.tree.body), None)
+    if known and known.lineno < owner.lineno:
+        return known.name, []
+    name = known.name if known else _new_name(syntax.GUARD, set(re.findall(r"\w+", file.source)))
+    added = file.above(owner, f"{HELPER.format(name=name)}\n\n")
+    return name, [added, file.without(known)] if known else [added]
+
+
+def _is_helper(node: ast.stmt) -> TypeGuard[ast.FunctionDef]:
+    if not isinstance(node, ast.FunctionDef) or not node.name.startswith(syntax.GUARD):
+        return False
+    return ast.dump(node) == ast.dump(ast.parse(HELPER.format(name=node.name)).body[0])
 
 
 def _guards(
@@ -144,7 +157,10 @@ def _guards(
     indent = file.lines[statement.lineno - 1][: statement.col_offset].decode()
     step, lines = "\t" if "\t" in indent else "    ", []
     for choice in choices:
-        facts = [f"({text}, {literal})" for text, literal in choice.kernel.site.facts]
+        site = choice.kernel.site
+        # No gate varies a float, so a new body may be right for the recorded one alone.
+        verified = dict(site.facts) | (site.floats if choice.sibling else {})
+        facts = [f"({text}, {literal})" for text, literal in verified.items()]
         lines.append(f"{choice.flag} = {helper}(")
         lines += [f"{step}{each}," for each in (json.dumps(gpu) if gpu else "None", *facts)]
         lines.append(")")

@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
+from typing import IO
 
 import kernelopt
 from kernelopt.engine import codec
@@ -38,26 +40,34 @@ def _in_order(folder: Path, pattern: str) -> list[Path]:
 
 
 def _run(root: Path, command: str, folder: Path) -> None:
-    log = folder / "output"
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            shell=True,
-            cwd=root,
-            env=_environment(root, command, folder),
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-        )
+    process = subprocess.Popen(
+        command,
+        shell=True,
+        cwd=root,
+        env=_environment(root, command, folder),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        bufsize=0,
+    )
+    output = bytearray()
+    reader = threading.Thread(target=_keep_the_end, args=(process.stdout, output), daemon=True)
+    reader.start()
     while process.poll() is None and not store.has_kind("helion"):
         time.sleep(POLL_S)
     store.import_kinds()  # it takes seconds, and this process has nothing else to do
     if status := process.wait():
-        with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - SHOWN_BYTES))
-            tail = file.read().decode(errors="replace").strip()
+        reader.join(1.0)  # a child that it left running keeps the pipe open
+        tail = output.decode(errors="replace").strip()
         tail += f"\n{INSTALL_HELION}" if "No module named 'helion'" in tail else ""
         raise UserCodeError(f"`{command}` ended with exit status {status}\n{tail}".strip())
+
+
+def _keep_the_end(pipe: IO[bytes], kept: bytearray) -> None:
+    """A command that prints without end must not fill the disk."""
+    with pipe:
+        while piece := pipe.read(1 << 16):
+            kept[:] = (kept + piece)[-SHOWN_BYTES:]
 
 
 def _environment(root: Path, command: str, folder: Path) -> dict[str, str]:

@@ -1,29 +1,21 @@
-"""Describes a Triton launch where it is made: what a guard must check, and what may be edited."""
+"""Describes a Triton launch where it is made: which expression it is, and what may be edited."""
 
 import ast
-import contextlib
 import linecache
 import math
-import numbers
-from collections.abc import Iterator
 from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-import torch
-import triton.language as tl
 from triton.runtime import Autotuner, Heuristics, JITFunction
 from triton.runtime.interpreter import InterpretedFunction
 
 from kernelopt.engine.kernels import syntax
 from kernelopt.engine.kernels.cases import Site
-from kernelopt.engine.worker.kernels import frames
+from kernelopt.engine.worker.kernels import facts, frames
+from kernelopt.engine.worker.kernels.facts import Uneditable
 
 JIT_TYPES = (JITFunction, InterpretedFunction)
-
-
-class Uneditable(Exception):
-    pass
 
 
 def layers(kernel: Any) -> list[Any]:
@@ -36,11 +28,32 @@ def layers(kernel: Any) -> list[Any]:
 
 def describe(frame: FrameType, kernel: Any, grid: Any, sent: dict[str, Any]) -> Site:
     """`sent` is what the jit function got, by name, options included."""
-    index, launch = _expression(frame)
-    facts = tuple(dict(_facts(frame, launch, kernel, sent)).items())
-    site = Site(index, facts, tuple(layers(kernel)[-1].arg_names))
+    launcher, index, launch = _expression(frame)
+    flags = syntax.flags(launcher) & syntax.names(launch)
+    if flag := next(filter(frame.f_locals.get, flags), None):
+        raise Uneditable(
+            f"kernelopt has tuned this launch already. To have it searched again, take `{flag}` "
+            f"out of {frame.f_code.co_name}"
+        )
+    values = dict(facts.given(frame, launch, flags, kernel))
+    exact = _exact_floats(kernel, sent)
+    floats = {
+        text: repr(value) if math.isfinite(value) else f"float('{value}')"
+        for text, value in values.items()
+        if type(value) is float and value not in exact
+    }
+    known = {t: "float" if t in floats else facts.literal(t, v) for t, v in values.items()}
+    grid_reads = None
     if callable(grid):
-        site = replace(site, grid_reads=_reads(grid, sent))
+        enclosed = facts.enclosed(frame, launcher, launch, grid)
+        known |= enclosed or {}
+        grid_reads = () if enclosed is None else _reads(grid, sent)
+    parameters = tuple(layers(kernel)[-1].arg_names)
+    site = Site(index, tuple(known.items()), parameters, grid_reads, floats=floats)
+    return _with_wrappers(site, kernel)
+
+
+def _with_wrappers(site: Site, kernel: Any) -> Site:
     match layers(kernel)[:-1]:
         case []:
             return site
@@ -56,22 +69,27 @@ def describe(frame: FrameType, kernel: Any, grid: Any, sent: dict[str, Any]) -> 
     raise Uneditable("it is wrapped in more than one autotuner and one set of heuristics")
 
 
-def _expression(frame: FrameType) -> tuple[int, ast.Call]:
-    _, function = frames.launcher(frame.f_code) or (None, ast.Pass())
-    found = [
-        (index, launch)
-        for index, launch in enumerate(syntax.launches(function))
-        if launch.lineno <= frame.f_lineno <= (launch.end_lineno or 0)
-    ]
-    values = [
+def _expression(frame: FrameType) -> tuple[ast.FunctionDef, int, ast.Call]:
+    if named := frames.launcher(frame.f_code):
+        _, function = named
+        found = [
+            (index, launch)
+            for index, launch in enumerate(syntax.launches(function))
+            if launch.lineno <= frame.f_lineno <= (launch.end_lineno or 0)
+        ]
+        if len(found) == 1 and found[0][1] in _whole_lines(function, frame.f_code.co_filename):
+            return function, *found[0]
+    raise Uneditable("write its launch as a statement of its own: kernel[grid](…)")
+
+
+def _whole_lines(function: ast.FunctionDef, file: str) -> list[ast.expr | None]:
+    """The values of statements that begin a line, so that a guard can go above them."""
+    return [
         node.value
         for node in ast.walk(function)
         if isinstance(node, (ast.Expr, ast.Assign, ast.Return))
-        and not linecache.getline(frame.f_code.co_filename, node.lineno)[: node.col_offset].strip()
+        and not linecache.getline(file, node.lineno)[: node.col_offset].strip()
     ]
-    if len(found) != 1 or found[0][1] not in values:
-        raise Uneditable("write its launch as a statement of its own: kernel[grid](…)")
-    return found[0]
 
 
 def _tuned(site: Site, tuner: Any, without_tuner: str, derived: dict[str, Any]) -> Site:
@@ -88,7 +106,8 @@ def _tuned(site: Site, tuner: Any, without_tuner: str, derived: dict[str, Any]) 
     )
 
 
-def _reads(grid: Any, sent: dict[str, Any]) -> tuple[str, ...]:
+def _reads(function: Any, sent: dict[str, Any]) -> tuple[str, ...]:
+    """The arguments that a grid or a heuristic looks up."""
     read: list[str] = []
 
     class Spy(dict[str, Any]):
@@ -96,65 +115,14 @@ def _reads(grid: Any, sent: dict[str, Any]) -> tuple[str, ...]:
             read.append(name)
             return super().__getitem__(name)
 
-    grid(Spy(sent))
+    function(Spy(sent))
     return tuple(dict.fromkeys(read))
 
 
-def _facts(
-    frame: FrameType, launch: ast.Call, kernel: Any, sent: dict[str, Any]
-) -> Iterator[tuple[str, str]]:
-    """All that the kernel is given. A guard that checks these lets no other launch through."""
-    callee, grid = syntax.parts(launch)
-    parameters = layers(kernel)[-1].fn.__annotations__
-    constants = [sent.get(name) for name, kind in parameters.items() if "constexpr" in str(kind)]
-    floats = [value for value in constants if isinstance(value, float)]
-    scope = {**frame.f_globals, **frame.f_locals}
-    for node in (*launch.args, *(keyword.value for keyword in launch.keywords), grid):
-        node = _without_copy(node.value if isinstance(node, ast.Starred) else node)
-        if isinstance(node, ast.Constant) or (node is grid and isinstance(node, ast.Lambda)):
-            continue
-        text = ast.unparse(node)
-        if not syntax.is_plain(node):
-            raise Uneditable(f"a guard would have to compute `{text}` again: give it a name first")
-        value = eval(text, scope)
-        if isinstance(value, float) and value not in floats:
-            yield text, "float"
-        elif not (node is grid and callable(value)):
-            yield text, _literal(text, value)
-    if syntax.names(callee) & {*frame.f_locals} or not syntax.is_plain(callee):
-        names = [name for name, value in frame.f_globals.items() if value is kernel]
-        if not names or not syntax.is_plain(callee):
-            raise Uneditable(f"`{ast.unparse(callee)}` may be another kernel in another call")
-        yield f"({ast.unparse(callee)}) is {names[0]}", "True"
-
-
-def _without_copy(node: ast.expr) -> ast.expr:
-    match node:
-        case ast.Call(func=ast.Attribute(value=tensor, attr="contiguous"), args=[], keywords=[]):
-            return tensor
-    return node
-
-
-def _literal(text: str, value: object) -> str:
-    """As the guard's helper will see the value."""
-    if isinstance(value, torch.Tensor):
-        return f"({', '.join(map(str, (value.dtype, *value.shape)))}{'' if value.ndim else ','})"
-    if isinstance(value, (tl.dtype, tl.constexpr, torch.dtype)):
-        return repr(str(value))
-    with contextlib.suppress(ValueError):
-        return repr(_plain(value))
-    raise Uneditable(f"a guard cannot compare `{text}`, which is a {type(value).__name__}")
-
-
-def _plain(value: object) -> object:
-    if value is None or type(value) in (bool, str):
-        return value
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, float) and math.isfinite(value):
-        return float(value)
-    if isinstance(value, (tuple, list)):
-        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    raise ValueError
+def _exact_floats(kernel: Any, sent: dict[str, Any]) -> list[float]:
+    """Those that decide which code is compiled."""
+    *wrappers, jit = layers(kernel)
+    names = [name for name, kind in jit.fn.__annotations__.items() if "constexpr" in str(kind)]
+    rules = (rule for it in wrappers if isinstance(it, Heuristics) for rule in it.values.values())
+    names += [name for rule in rules for name in _reads(rule, sent)]
+    return [sent[name] for name in names if isinstance(sent.get(name), float)]

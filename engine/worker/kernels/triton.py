@@ -21,6 +21,7 @@ from kernelopt.engine.kernels.cases import Call, Launch
 from kernelopt.engine.worker import oracle
 from kernelopt.engine.worker.kernels import sites, variants
 from kernelopt.engine.worker.kernels.adapter import Listener
+from kernelopt.engine.worker.kernels.facts import Uneditable
 from kernelopt.engine.worker.sources import kernel_file
 from kernelopt.engine.worker.watch import describe_launch
 
@@ -85,13 +86,13 @@ def _observe(
     described = Launch("triton", path, jit.fn.__name__)
     try:
         if not sent or "." in jit.fn.__qualname__:
-            raise sites.Uneditable("define it at the top level of its file")
+            raise Uneditable("define it at the top level of its file")
         args, kwargs = sent[-1]
         named = {**dict(zip(jit.arg_names, args, strict=False)), **kwargs}
         step = describe_launch(jit.fn, args, kwargs).job.step
         described = replace(described, step=step, was_tuning=len(sent) > 1)
         return replace(described, site=sites.describe(frame, kernel, grid, named)), result
-    except sites.Uneditable as error:
+    except Uneditable as error:
         return replace(described, obstacle=str(error)), result
     except (TypeError, KeyError, ValueError) as error:  # the user's command must go on
         return replace(described, obstacle=f"its launch cannot be described ({error})"), result

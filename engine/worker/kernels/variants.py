@@ -32,7 +32,7 @@ def _script(file: Path, root: Path) -> ModuleType:
     kept += [node for node in body if ast.unparse(node).startswith(_SETTINGS)]
     while True:
         needed = {name for node in kept for name in _globals_read(node)}
-        added = [node for node in body if node not in kept and _assigned(node) & needed]
+        added = [node for node in body if node not in kept and needed & {*syntax.stored(node)}]
         if not added:
             break
         kept += added
@@ -53,17 +53,13 @@ def _defines(node: ast.stmt) -> bool:
     return any(isinstance(each, _DEFINITIONS) for each in ast.walk(node))
 
 
-def _assigned(node: ast.AST) -> set[str]:
-    names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
-    return {name.id for name in names if isinstance(name.ctx, ast.Store)}
-
-
 def _globals_read(node: ast.AST) -> set[str]:
     if isinstance(node, ast.Name):
         return {node.id}
     read = {name for child in ast.iter_child_nodes(node) for name in _globals_read(child)}
     if isinstance(node, ast.FunctionDef):
-        read -= _assigned(node) | {a.arg for a in ast.walk(node.args) if isinstance(a, ast.arg)}
+        parameters = (each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg))
+        read -= {*syntax.stored(node), *parameters}
     return read
 
 
@@ -81,7 +77,7 @@ def namespace(module: ModuleType, file: Path, without: str = "") -> dict[str, An
         wraps_changed = isinstance(node, ast.Assign) and syntax.names(node.value) & redefined
         if (ast.dump(node) not in known or wraps_changed) and getattr(node, "name", 0) != without:
             changed.append(node)
-            redefined |= _assigned(node) if isinstance(node, ast.Assign) else set()
+            redefined.update(syntax.stored(node) if isinstance(node, ast.Assign) else ())
             redefined |= {name for name, _ in syntax.functions(ast.Module([node], []))}
     scope = dict(vars(module))
     _execute(changed, file, scope)

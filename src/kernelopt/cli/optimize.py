@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     result = search.run(job, directory, shared.progress)
     if result.improved:
         apply = shlex.join(["git", "-C", job.root, "apply", str(directory.diff)])
-        shared.progress(f"to use the replacements: {apply}")
+        shared.progress(f"to use the patch: {apply}")
     return shared.finish(result, directory, arguments)
 
 
@@ -85,6 +85,8 @@ def _command_job(arguments: argparse.Namespace) -> Job:
     if not root.is_dir():
         raise BadInput(f"--root: {root} is not a folder")
     line = words[0] if len(words) == 1 else shlex.join(words)
+    if not line.strip():
+        raise BadInput("the command after -- is empty")
     if here != root:
         line = f"cd {shlex.quote(os.path.relpath(here, root))} && {line}"
     return Job(

@@ -61,7 +61,8 @@ def scale_kernel(x_ptr, bias_ptr, factor, n, HAS_BIAS: tl.constexpr, BLOCK: tl.c
 
 
 def scale_(x, factor, bias=None):
-    scale_kernel[lambda meta: (triton.cdiv(len(x), meta["BLOCK"]),)](x, bias, factor, len(x))
+    count = len(x)
+    scale_kernel[lambda meta: (triton.cdiv(count, meta["BLOCK"]),)](x, bias, factor, len(x))
 
 
 @triton.jit

@@ -4,6 +4,7 @@ Triton does that by itself only for loads that feed a `tl.dot`.
 """
 
 import ast
+from collections import Counter
 from collections.abc import Iterator
 
 import libcst as cst
@@ -15,6 +16,7 @@ from kernelopt.engine.kernels.triton.dataflow import MEMORY, Body
 from kernelopt.engine.kernels.triton.kernel import Kernel
 
 STAGES = (2, 3, 4)
+RANGES = ("range", "tl.range")
 ORDERED = ("atomic", "barrier", "dot", "inline_asm")
 
 
@@ -33,11 +35,8 @@ class Pipeline:
             and self.switch not in syntax.names(kernel.tree)
             and "tl" in syntax.names(kernel.tree)
             and not any(word in syntax.callee(call) for call in body.calls() for word in ORDERED)
-            and not any(
-                isinstance(call.func, ast.Name) and _touches_memory(kernel, call)
-                for call in body.calls()
-            )
-            and all(_is_independent(body, loop) for loop in loops)
+            and not any(_hides_an_access(body, kernel.pointers, call) for call in body.calls())
+            and all(_is_independent(body, kernel.pointers, loop) for loop in loops)
         )
 
     def edits(self, kernel: Kernel) -> Iterator[Edit]:
@@ -53,38 +52,44 @@ class Pipeline:
         return _Transformer()
 
 
-def _touches_memory(kernel: Kernel, call: ast.Call) -> bool:
-    """A helper can only if it is given a pointer, or a value that came from one."""
-    assert kernel.tree
-    body = Body(kernel.tree)
-    pointers = {argument.name for argument in kernel.step.arguments if argument.is_pointer}
+def _hides_an_access(body: Body, pointers: set[str], call: ast.Call) -> bool:
+    """Only a load or a store may be given a pointer, and it must be clear which."""
+    if syntax.callee(call) in MEMORY:
+        return not (call.args and body.bases(call.args[0]) & pointers)
     given = [*call.args, *(keyword.value for keyword in call.keywords)]
-    terms = (term for argument in given for term in body.terms(argument))
-    return any(isinstance(term, ast.Name) and term.id in pointers for term in terms)
+    return any(body.bases(argument) & pointers for argument in given)
 
 
-def _is_independent(body: Body, loop: ast.For) -> bool:
+def _is_independent(body: Body, pointers: set[str], loop: ast.For) -> bool:
     """No iteration may read what an earlier one wrote, as far as the text shows."""
-    is_range = isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter.func) in (
-        "range",
-        "tl.range",
-    )
     inside = [node for statement in loop.body for node in ast.walk(statement)]
-    if not is_range or getattr(loop.iter, "keywords", None):
-        return False
-    addresses: dict[str, list[ast.expr]] = {kind: [] for kind in MEMORY}
-    for call in (call for call in body.calls(*MEMORY) if call in inside):
-        if not call.args:
+    match loop.iter:
+        case ast.Call(func=function, keywords=[]) if ast.unparse(function) in RANGES:
+            loads, stores = ([c.args[0] for c in body.calls(op) if c in inside] for op in MEMORY)
+        case _:
             return False
-        addresses[syntax.callee(call)].append(call.args[0])
-    for store in addresses["store"]:
-        base, *offsets = map(ast.dump, body.terms(store))
-        for load in addresses["load"]:
-            other_base, *other_offsets = map(ast.dump, body.terms(load))
-            moves = loop.iter in body.sources(store)
-            if base == other_base and (offsets != other_offsets or not moves):
-                return False
-    return bool(addresses["load"]) and not any(isinstance(node, ast.For) for node in inside)
+    if not loads or any(isinstance(node, ast.For) for node in inside):
+        return False
+    for store in stores:
+        # An index that is loaded may come twice, and any two arguments may be one tensor.
+        if any(load in inside for load in body.sources(store) & {*body.calls("load")}):
+            return False
+        shared = body.bases(store) & pointers
+        if not all(_in_place(body, loop, at, store) for at in loads if body.bases(at) & shared):
+            return False
+    return True
+
+
+def _in_place(body: Body, loop: ast.For, load: ast.expr, store: ast.expr) -> bool:
+    """Whether both are one address, which is another in each iteration."""
+    loaded, stored = (sorted(map(ast.dump, body.terms(address))) for address in (load, store))
+    sources = body.sources(store)
+    targets = (node for node in ast.walk(loop) if isinstance(node, ast.Name))
+    writes = Counter(node.id for node in targets if isinstance(node.ctx, ast.Store))
+    stepped = {ast.unparse(n.target) for n in ast.walk(loop) if isinstance(n, ast.AugAssign)}
+    names = {node.id for node in sources if isinstance(node, ast.Name)}
+    moves_midway = any(writes[name] > 1 or name in stepped for name in names)
+    return loaded == stored and loop.iter in sources and not moves_midway
 
 
 class _Transformer(cst.CSTTransformer):

@@ -14,7 +14,7 @@ import libcst.matchers as m
 from kernelopt.engine.kernels import syntax
 from kernelopt.engine.kernels.cases import Edit
 from kernelopt.engine.kernels.triton.blocks import program_axis
-from kernelopt.engine.kernels.triton.dataflow import MEMORY, Body, argument, spans
+from kernelopt.engine.kernels.triton.dataflow import MEMORY, Body, argument, mask_of, spans
 from kernelopt.engine.kernels.triton.kernel import Kernel
 
 TILES_AND_WARPS = ((512, 2), (1024, 4), (2048, 4), (2048, 8), (4096, 4), (4096, 8))
@@ -76,32 +76,29 @@ def _row(kernel: Kernel) -> _Row | None:
         or not all(_is_elementwise(kernel.module, call, allowed) for call in body.calls())
     ):
         return None
-    limits = {_limit(body, arange, call) for call in body.calls(*MEMORY)} - {""}
+    limits = {_limit(body, kernel.pointers, arange, call) for call in body.calls(*MEMORY)} - {""}
     limit = limits.pop() if len(limits) == 1 else None
     length = kernel.value(limit) if limit and not body.assigned[limit] else None
     return _Row(block, length) if length and length <= size else None
 
 
-def _limit(body: Body, arange: ast.Call, access: ast.Call) -> str | None:
+def _limit(body: Body, pointers: set[str], arange: ast.Call, access: ast.Call) -> str | None:
     """The row's length by the access's mask; "" if every tile may repeat it; None if unsafe."""
     is_load = syntax.callee(access) == "load"
-    address, mask = argument(access, 0, "pointer"), argument(access, 1 if is_load else 2, "mask")
+    address, mask = argument(access, 0, "pointer"), mask_of(access)
     if address is None:
         return None
     others = [term for term in body.terms(address) if term is not arange]
     if any(arange in body.sources(term) for term in others):
         return None
     if arange not in body.sources(address):  # one tile could overwrite it before another reads it
-        written = {n for s in body.calls("store") for a in s.args[:1] for n in _roots(body, a)}
-        return "" if is_load and not _roots(body, address) & written else None
+        written = {n for s in body.calls("store") for a in s.args[:1] for n in body.bases(a)}
+        read = body.bases(address) & pointers
+        return "" if is_load and read and not read & written else None
     match mask and body.definition(mask):
         case ast.Compare(left=left, ops=[ast.Lt()], comparators=[ast.Name(id=limit)]):
             return limit if body.definition(left) is arange else None
     return None
-
-
-def _roots(body: Body, address: ast.expr) -> set[str]:
-    return {term.id for term in body.terms(address) if isinstance(term, ast.Name)}
 
 
 def _is_elementwise(module: ast.Module, call: ast.Call, allowed: set[str], depth: int = 0) -> bool:

@@ -1,0 +1,66 @@
+"""An improved kernel, from `kernelopt pr`'s branch to its follow-up. Only the gates are made up."""
+
+import argparse
+from pathlib import Path
+
+from kernelopt import cli
+from kernelopt.cli import pr
+from kernelopt.engine.confirm import Confirmation
+from kernelopt.engine.journal import Trial
+from kernelopt.engine.kernels.cases import Call, Case, Edit, Launch, Site
+from kernelopt.engine.kernels.study import KernelWinner
+from kernelopt.engine.kernels.summary import KernelSummary
+from kernelopt.engine.kernels.triton.render import render
+from kernelopt.engine.plan import Step
+from kernelopt.engine.rundir import RunDirectory, patch_sha256
+from kernelopt.engine.types import GATES, CaseTiming, Result, Verdict
+from tests.support.project import git
+
+PATH = "ops/norm.py"
+SOURCE = (Path(__file__).parents[2] / "examples" / "triton-kernels" / PATH).read_text()
+
+
+def engine(job, directory, progress):
+    [target] = job.targets
+    site = Site(0, (("x", "(torch.bfloat16, 8192, 4096)"),))
+    launch = Launch(
+        "triton", PATH, target.symbol, Step(target.symbol, (), {}, ("1",) * 3, {}), site
+    )
+    case = Case(Call("", PATH, "rms_norm", "bfloat16[8192, 4096]", 0, (launch,)), launch)
+    edit = Edit("settings", "num_warps 8 (was 4)", {"num_warps": 8})
+    first, second, *later = (Verdict(gate, "passed", "") for gate in GATES)
+    examined = Trial(target.name, case.id, edit.id, "gates", "settings", "", verdict=second)
+    confirmation = Confirmation(*later, cases=(CaseTiming(str(case), 1.2, 1, 1.2, 1.1, 1.3, 0),))
+    winners = [KernelWinner(case, edit, examined)]
+    improved = KernelSummary(target).with_winners(winners, first, confirmation)
+    patch = {PATH: render(SOURCE, {case: edit}, "NVIDIA H200").encode()}
+    result = Result((improved,), head_sha=job.head_sha, patch_sha256=patch_sha256(patch))
+    directory.write_patch(patch)
+    directory.write_result(result)
+    return result
+
+
+def test_an_edit_becomes_a_branch_and_a_follow_up(on_gitea, tmp_path, monkeypatch):
+    on_gitea.push("main", {".github/kernelopt.yml": "targets:\n  - command: python bench.py\n"})
+    head = on_gitea.push("topic", {PATH: SOURCE}, new=True)
+    number, run = on_gitea.open_pull("topic"), RunDirectory(tmp_path / "run")
+    parser = argparse.ArgumentParser()
+    pr.configure(parser)
+    flags = ["--repo", on_gitea.clone, "--base", "HEAD^", "--out", run.path]
+    for name, value in on_gitea.bot_environment().items():
+        monkeypatch.setenv(name, value)
+
+    assert pr.run(parser.parse_args(map(str, flags)), engine) == 0
+    assert cli.main(["publish", str(run.path)]) == 0
+
+    [follow_up] = on_gitea.follow_ups(number)
+    assert on_gitea.patch_on(follow_up["head"]["ref"]) == (head, run.read_patch())
+    local, published = (
+        git(on_gitea.clone, "log", "-1", "--format=%T %P %B", ref)
+        for ref in (f"kernelopt/{head[:12]}", "HEAD")
+    )
+    assert local == published
+    assert "1.20x faster than before: 1 kernel improved" in published
+    assert "| As it stood | Edited | Kernel speedup |" in follow_up["body"]
+    words = f"{published} {follow_up['body']} {on_gitea.sticky(number)}".lower()
+    assert "torch.compile" not in words and "replacement" not in words
