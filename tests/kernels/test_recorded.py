@@ -78,7 +78,7 @@ def test_each_distinct_shape_is_kept_once_backward_included(zoo):
         ("note", "float32[4]"),
         ("row_sums", "float32[1, 130]"),
         ("scale_", "float32[128]"),
-        ("softmax", "float32[100, 2]"),
+        ("softmax", "float32[130, 2]"),
         ("softmax", "float32[20, 2]"),
     ]
     assert {path.name for path in ZOO.iterdir()} == {"kernels.py", "check_kernels.py"}
@@ -95,7 +95,7 @@ def test_a_block_that_must_cover_the_row_is_never_shrunk(zoo):
     study.has_gpu = True  # so that the proposers hold nothing back
     proposed = [edit for each in TRITON.proposers for batch in each(study) for edit in batch]
     assert proposed and all(edit.settings.keys() == {"num_warps"} for edit in proposed)
-    assert verdict(study, Edit("test", "half the row", {"BLOCK": 64})).rule == "block"
+    assert verdict(study, Edit("test", "half the block", {"BLOCK": 128})).rule == "block"
     # With a body of its own it gets past the analysis, and the dropped columns show.
     assert verdict(study, with_body(study, "e = ", "e = 1 * ", BLOCK=64)).rule == "screen"
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 
-@pytest.mark.parametrize("n_cols", [100, 100, 20])
+@pytest.mark.parametrize("n_cols", [130, 130, 20])
 def test_softmax(n_cols):
     x = torch.randn(2, n_cols)
     torch.testing.assert_close(kernels.softmax(x.t()), x.softmax(1))
