@@ -1,5 +1,6 @@
 """Runs inside a user's command, and keeps each distinct call of a function that launches."""
 
+import atexit
 import contextlib
 import json
 import os
@@ -57,6 +58,7 @@ class Recorder:
         torch.autograd.set_multithreading_enabled(False)
         threading.setprofile(self._profile)
         sys.setprofile(self._profile)
+        atexit.register(sys.setprofile, None)  # this module is torn down before the last call
 
     def watch_imported_kinds(self) -> None:
         for kind in adapter.KINDS:
