@@ -13,6 +13,7 @@ from kernelopt.engine.loops.values import (
     IDENTITY,
     TRUE,
     WHERE,
+    Gather,
     Load,
     NotNegative,
     Op,
@@ -175,6 +176,9 @@ class Emitter:
 
     def store(self, stores: Sequence[Store], scope: Scope) -> None:
         names = [self.value(store.value, scope) for store in stores]
+        if len(self.stage.stores) > 1 and any(s.pointer in self.stage.in_place for s in stores):
+            # Warps may each load a copy of one element, for another store, and some run late.
+            scope.lines.append("tl.debug_barrier()")
         for store, name in zip(stores, names, strict=True):
             address = self._address(store.pointer, store.index, scope, as_block=True)
             mask = self._masked(store.mask, store.index.axes)
@@ -210,11 +214,23 @@ class Emitter:
         raise TypeError(value)
 
     def _load(self, load: Load, scope: Scope) -> str:
-        mask = self._masked(load.mask, load.index.axes)
+        mask = self._masked(load.mask, load.address_axes)
         as_block = mask is not TRUE
         arguments = [self._address(load.pointer, load.index, scope, as_block=as_block)]
+        if isinstance(load, Gather):
+            self._assert_in_bounds(load, scope)
+            arguments[0] += f" + {self.value(load.offset, scope)}"
         arguments += [self.value(mask, scope), load.other] if as_block else []
         return f"tl.load({', '.join([*arguments, *self.load_options(load)])})"
+
+    def _assert_in_bounds(self, load: Gather, scope: Scope) -> None:
+        if load.in_bounds is TRUE:
+            return
+        mask = self._masked(load.mask, load.in_bounds.axes | load.mask.axes)
+        holds = load.in_bounds if mask is TRUE else op("{0} | ~{1}", load.in_bounds, mask)
+        line = f'tl.device_assert({self.value(holds, scope)}, "index out of bounds")'
+        if line not in (lines := scope.outermost(holds.axes).lines):
+            lines.append(line)
 
     def load_options(self, load: Load) -> list[str]:
         return [f'eviction_policy="{self._eviction[load]}"'] if load in self._eviction else []
@@ -292,6 +308,8 @@ class Emitter:
             if is_row:
                 merging = Reduce(reduce.kind, over - looped | lanes, TRUE, tuple(parts))
                 parts = self.reduce(merging, scope)
+            elif reduce.kind == "softmax":  # inf - inf, which only merging would meet
+                parts[1] = op('tl.where({0} == float("inf"), float("nan"), {1})', *parts)
             scope.states[reduce] = parts
 
     def _accumulate(

@@ -1,27 +1,28 @@
 """Makes one stage of a region's launches, by computing each stored value where it is loaded."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from kernelopt.engine.loops import values
 from kernelopt.engine.loops.index import Axis, Index, extent
-from kernelopt.engine.loops.lift import TO_FLOAT, lift
+from kernelopt.engine.loops.lift import lift
 from kernelopt.engine.loops.values import (
+    TO_FLOAT,
     TRUE,
+    Gather,
     Load,
-    Op,
     Reduce,
     Scan,
     Stage,
     Store,
     Unsupported,
     Value,
+    cast,
     op,
 )
 from kernelopt.engine.plan import Buffer, Region
 
-MOST_VALUES = 4000
-DEEPEST_VALUE = 150
 # How a value reads back after it is stored. Inductor computes 16-bit floats in fp32, unrounded.
 READ_BACK = dict.fromkeys(("float32", "float16", "bfloat16"), TO_FLOAT) | {
     "bool": "{0}.to(tl.int1)",
@@ -31,7 +32,7 @@ READ_BACK = dict.fromkeys(("float32", "float16", "bfloat16"), TO_FLOAT) | {
 
 
 def fuse(region: Region) -> Stage:
-    """Raises `Unsupported` unless the last launch uses all the others and makes every output."""
+    """Raises `Unsupported` unless the last launch uses all the others and can make every output."""
     plan = region.baseline
     written: dict[str, Store] = {}
     writers: dict[str, int] = {}
@@ -40,7 +41,10 @@ def fuse(region: Region) -> Stage:
         stage = lift(plan.source, step, f"s{number}")
         _check_aliasing(region, stage, written)
         unused = unused - {writers.get(load.pointer) for load in stage.loads} | {number}
-        stage = _refined(_inlined(region, _refined(stage), written))
+        stage = _refined(stage)
+        if step is plan.steps[-1]:
+            stage = _with_earlier_outputs(region, stage, written)
+        stage = _refined(_inlined(region, stage, written))
         for store in stage.stores:
             if store.pointer in written and not _fills(region, store):
                 raise Unsupported("two launches each write a part of one buffer")
@@ -70,39 +74,48 @@ def _check_aliasing(region: Region, stage: Stage, written: dict[str, Store]) -> 
 def _fills(region: Region, store: Store) -> bool:
     """Whether nothing that the pointer held before can still be read."""
     pointer = region.pointers[int(store.pointer[1:])]
-    return extent(store.index.axes) >= extent(Axis("", size) for size in pointer.shape)
+    return extent(store.index.axes) >= math.prod(pointer.shape)
+
+
+def _with_earlier_outputs(region: Region, stage: Stage, written: dict[str, Store]) -> Stage:
+    """An earlier launch's output is stored where this one loads the whole of it."""
+    stores = {store.pointer: store for store in stage.stores}
+    for load in stage.loads:
+        earlier, axes = written.get(load.pointer), load.index.axes
+        if earlier and _buffer_of(region, load.pointer).is_output and load.mask is TRUE:
+            is_whole = load.index.is_one_to_one and extent(axes) == extent(earlier.index.axes)
+            if is_whole and (axes <= stage.axes or stage.axes <= axes):
+                stores.setdefault(load.pointer, Store(load.pointer, load.index, load))
+    return Stage(tuple(stores.values()))
 
 
 def _inlined(region: Region, stage: Stage, written: dict[str, Store]) -> Stage:
     def computed(old: Value, load: Value) -> Value:
         if not isinstance(load, Load) or not (store := written.get(load.pointer)):
             return load
+        if isinstance(load, Gather):
+            raise Unsupported("a launch gathers from what the one before it wrote")
         buffer = _buffer_of(region, load.pointer)
         if buffer.dtype not in READ_BACK or (buffer.is_input and not _fills(region, store)):
             raise Unsupported("a launch reads more than the one before it wrote")
         value = _value_at(store, load)
-        if not (isinstance(value, Op) and value.template == READ_BACK[buffer.dtype]):
-            value = op(READ_BACK[buffer.dtype], value)
+        value = cast(READ_BACK[buffer.dtype], value)
         other = op(f"tl.full([], {load.other}, {{0}}.dtype)", value)
         return op(values.WHERE, load.mask, value, other)
 
-    stage = stage.changed(computed)
-    depths: dict[Value, int] = {}
-    for value in stage.values:
-        depths[value] = 1 + max((depths[child] for child in value.children), default=0)
-    if len(depths) > MOST_VALUES or max(depths.values(), default=0) > DEEPEST_VALUE:
+    stores = [written[load.pointer] for load in stage.loads if load.pointer in written]
+    if sum(len(values.ordered([store.value])) for store in stores) > values.MOST_COPIES:
         raise Unsupported("it is too long")
-    return stage
+    return stage.changed(computed)
 
 
 def _value_at(store: Store, load: Load) -> Value:
     """Solves the store's index for its axes."""
-    rest, solved = load.index - store.index.constant, {}
-    span = store.index.highest - store.index.constant
-    for axis, stride in reversed(store.index.terms):
-        span -= stride * axis.highest
-        if not isinstance(axis, Axis) or stride <= span or stride < 0:
-            raise Unsupported("a store's index cannot be solved")
+    if not store.index.is_one_to_one:
+        raise Unsupported("a store's index cannot be solved")
+    rest, solved = load.index - store.index.constant, dict[Axis, Index]()
+    for atom, stride in reversed(store.index.terms):
+        [axis] = atom.axes
         solved[axis], rest = rest // stride, rest % stride
     own = Index(store.index.terms)
 
@@ -111,7 +124,7 @@ def _value_at(store: Store, load: Load) -> Value:
             return (index - own).substituted(solved) + load.index - store.index.constant
         return index.substituted(solved)
 
-    [value] = values.moved([store.value], reindex, load.mask)
+    value = values.moved(store.value, reindex, load.mask)
     if load.mask is not TRUE and any(isinstance(v, Scan) for v in values.ordered([value])):
         raise Unsupported("a scan is read under a mask")
     return value
@@ -156,7 +169,8 @@ def _alignments(stage: Stage) -> Iterator[Stage]:
         if reduce.over <= stage.axes or stage.scans:
             continue
         kin = [other for other in stage.reductions if other.over & reduce.over]
-        taken = reduce.over.union(*(other.axes for other in kin))
+        within = [other for other in stage.reductions if other.axes & reduce.over]
+        taken = reduce.over.union(*(r.axes for r in kin), *(r.over for r in within))
         if any(other.over != reduce.over for other in kin):
             continue
         inside = [v for v in values.ordered(reduce.arguments) if isinstance(v, Load)]
@@ -201,5 +215,5 @@ def check_in_place(stage: Stage, shared: frozenset[Axis]) -> None:
     """A program may overwrite only what it alone reads. `shared` are the axes across programs."""
     for store, load in itertools.product(stage.stores, stage.loads):
         is_private = store.index == load.index and shared <= store.index.axes
-        if store.pointer == load.pointer and not is_private:
+        if store.pointer == load.pointer and (not is_private or isinstance(load, Gather)):
             raise Unsupported("it would overwrite what another program reads")

@@ -157,14 +157,27 @@ class Index:
     def substituted(self, values: Mapping[Axis, "Index"]) -> "Index":
         if self.axes.isdisjoint(values):
             return self
-        total = Index((), self.constant)
+        terms: list[tuple[Atom, int]] = []
+        constant = self.constant
         for atom, factor in self.terms:
             if isinstance(atom, Axis):
-                total += values.get(atom, atom.index) * factor
+                new = values.get(atom, atom.index)
             else:
-                quotient = atom.base.substituted(values) // atom.divisor
-                total += (quotient % atom.modulus if atom.modulus else quotient) * factor
-        return total
+                new = atom.base.substituted(values) // atom.divisor
+                new = new % atom.modulus if atom.modulus else new
+            terms += [(part, its * factor) for part, its in new.terms]
+            constant += new.constant * factor
+        return Index.of(terms, constant)
+
+    @property
+    def is_one_to_one(self) -> bool:
+        """Whether each axis steps further than all those before it reach."""
+        reach = 0
+        for atom, factor in self.terms:
+            if not isinstance(atom, Axis) or factor <= reach:
+                return False
+            reach += factor * atom.highest
+        return True
 
     def digits(self) -> Iterable[Digit]:
         for atom, _ in self.terms:

@@ -12,7 +12,9 @@ from typing import Any
 from kernelopt.engine.loops import values
 from kernelopt.engine.loops.index import Axis, Index
 from kernelopt.engine.loops.values import (
+    TO_FLOAT,
     TRUE,
+    Gather,
     Load,
     Op,
     Part,
@@ -51,7 +53,7 @@ ACCUMULATORS: dict[str, tuple[Reduction, slice]] = {
     "triton_helpers.maximum_with_index": ("argmax", slice(2, 4)),
     "triton_helpers.minimum_with_index": ("argmin", slice(2, 4)),
 }
-TO_FLOAT = "{0}.to(tl.float32)"
+NAMESPACES = ("float", "tl", "libdevice", "tl_math", "triton_helpers")
 EXACT_FLOAT = 2**24
 
 
@@ -69,10 +71,12 @@ def lift(source: str, step: Step, label: str) -> Stage:
     reader = _Reader(functions, step, label)
     try:
         reader.run(functions[step.kernel].body)
-    except (LookupError, TypeError) as error:
+    except (LookupError, TypeError, ValueError) as error:
         raise Unsupported(
             "a call does not have the arguments that Inductor usually gives"
         ) from error
+    if reader.unkept:
+        raise Unsupported("an assertion guards no load")
     return Stage(tuple(reader.stores.values()))
 
 
@@ -89,6 +93,7 @@ class _Reader:
             raise Unsupported("braces would be taken for an operation's arguments")
         self._functions = functions
         self._pointers = {a.name: a.value for a in step.arguments if a.is_pointer}
+        self._has_doubles = any(a.type == "*fp64" for a in step.arguments)
         sizes = {a.name: a.value for a in step.arguments if not a.is_pointer}
         sizes |= {name: str(size) for name, size in step.constants.items() if "numel" in name}
         if not all(re.fullmatch(r"([xyz]|r0_)numel", n) and s.isdigit() for n, s in sizes.items()):
@@ -104,6 +109,9 @@ class _Reader:
         # Reductions get an axis of their own, so that substituting the stores' leaves them alone.
         self._reduced = Axis(f"{label}k", self._row.extent)
         self._index_type = "tl.int64" if self._is_wide(functions[step.kernel]) else "tl.int32"
+        self._known: dict[ast.expr, Any] = {}  # nested expressions are asked for many times over
+        self._checks: dict[Value, Value] = {}  # what is asserted of each indirect index
+        self.unkept: set[Value] = set()  # those indices, until a load takes the assertion over
         self.stores: dict[str, Store] = {}
 
     @staticmethod
@@ -124,6 +132,8 @@ class _Reader:
                     self.run(body)
                 case ast.Expr(value=ast.Call() as call) if ast.unparse(call.func) == "tl.store":
                     self._store(*call.args)
+                case ast.Expr(value=ast.Call(func=ast.Attribute(attr="device_assert")) as call):
+                    self._assert(call.args[0])
                 case ast.AnnAssign() | ast.Pass():  # block sizes
                     continue
                 case _ if ast.unparse(statement) != "tl.debug_barrier()":
@@ -143,19 +153,38 @@ class _Reader:
                     self._names[node.id] = _Running() if is_float else None
 
     def _store(self, address: ast.expr, stored: ast.expr, mask: ast.expr) -> None:
-        (pointer, index), value = self._address(address), self._value(stored)
-        if index is None or value is None or self._mask(mask) is not TRUE:
+        (pointer, index, offsets), value = self._address(address), self._value(stored)
+        if offsets or value is None or self._mask(mask) is not TRUE:
             raise Unsupported(f"the store to {ast.unparse(address)}")
         earlier = self.stores.get(pointer)
         if not value.axes <= index.axes or (earlier and earlier.index != index):
             raise Unsupported("several stores go to one buffer")
         self.stores[pointer] = Store(pointer, index, value)
 
-    def _address(self, node: ast.expr) -> tuple[str, Index | None]:
-        match node:
-            case ast.BinOp(left=ast.Name(id=name), op=ast.Add()) if name in self._pointers:
-                return self._pointers[name], _as_index(self._read(node.right))
-        raise Unsupported(ast.unparse(node))
+    def _assert(self, condition: ast.expr) -> None:
+        """Inductor writes `(0 <= tmp1) & (tmp1 < size)`, and `| ~mask` after it if there is one."""
+        match condition:
+            case ast.BinOp(op=ast.BitOr(), left=bounds, right=ast.UnaryOp(operand=mask)):
+                condition = bounds if self._read(mask) is TRUE else condition
+        names = (node for node in ast.walk(condition) if isinstance(node, ast.Name))
+        index = self._value(min(names, key=lambda name: (name.lineno, name.col_offset)))
+        if not index or not (holds := self._value(condition)):
+            raise Unsupported(ast.unparse(condition))
+        self._checks[index] = op(values.AND, self._checks.get(index, TRUE), holds)
+        self.unkept.add(index)
+
+    def _address(self, node: ast.expr) -> tuple[str, Index, list[Value | None]]:
+        """The pointer, the terms that make an index, and the others."""
+        base, *terms = _summands(node)
+        if ast.unparse(base) not in self._pointers:
+            raise Unsupported(ast.unparse(node))
+        indices = {term: _as_index(self._read(term)) for term in terms}
+        others = [self._value(term) for term in terms if not indices[term]]
+        return (
+            self._pointers[ast.unparse(base)],
+            sum(filter(None, indices.values()), Index()),
+            others,
+        )
 
     def _mask(self, node: ast.expr) -> Value | None:
         return TRUE if ast.unparse(node) == "None" else self._value(node)
@@ -166,6 +195,11 @@ class _Reader:
         return found if isinstance(found, Value) else None
 
     def _read(self, node: ast.expr) -> Any:
+        if node not in self._known:
+            self._known[node] = self._meaning(node)
+        return self._known[node]
+
+    def _meaning(self, node: ast.expr) -> Any:
         match node:
             case ast.Name(id=name):
                 return self._names.get(name)
@@ -173,14 +207,13 @@ class _Reader:
                 return self._read(value)
             case ast.Call():
                 return self._call(node, ast.unparse(node.func))
-        if re.fullmatch(r"-?\d+", text := ast.unparse(node)):
-            return Index((), int(text))
         if _is_literal(node):
-            return Op(text, ())
+            text = ast.unparse(node)
+            return Index((), int(text)) if re.fullmatch(r"-?\d+", text) else Op(text, ())
         if isinstance(node, ast.BinOp):
             left, right = self._read(node.left), self._read(node.right)
-            if isinstance(left, Index) and isinstance(right, Index):
-                return _arithmetic(node.op, left, right)
+            if result := _arithmetic(node.op, left, right):
+                return result
             if left == _Running() and isinstance(node.op, ast.Add):
                 return self._accumulate("sum", [node.right])
         if isinstance(node, ast.Compare) and (condition := self._compare(node)):
@@ -218,7 +251,7 @@ class _Reader:
             kind, added = ACCUMULATORS[callee]
             return [self._accumulate(kind, arguments[added])] * len(values.IDENTITY[kind])
         if callee in FINISHERS:
-            return self._finish(FINISHERS[callee], self._read(arguments[0]))
+            return self._reduction(FINISHERS[callee], arguments)
         if callee in TEMPLATES and self._read(arguments[0]) == _Running():
             return self._accumulate("max" if "max" in callee else "min", arguments[1:])
         if callee in TEMPLATES:
@@ -254,13 +287,12 @@ class _Reader:
             return Position(target.index, dtype)
         if isinstance(target, _Running) and target.kind and dtype == "tl.float32":
             return self._finish(target.kind, target)
-        is_float = isinstance(target, Part) or (
-            isinstance(target, Op) and target.template == TO_FLOAT
-        )
-        return target if is_float and dtype == "tl.float32" else self._elementwise(node)
+        if isinstance(target, Value) and ast.unparse(node).endswith(".to(tl.float32)"):
+            return values.cast(TO_FLOAT, target)
+        return self._elementwise(node)
 
     def _elementwise(self, node: ast.expr) -> Value | None:
-        node, arguments = copy.deepcopy(node), list[Value | None]()
+        node, arguments = copy.copy(node), list[Value | None]()
 
         def hole(child: ast.expr) -> ast.expr:
             if _is_literal(child):
@@ -276,30 +308,42 @@ class _Reader:
             case ast.Compare():
                 node.left, node.comparators = hole(node.left), [*map(hole, node.comparators)]
             case ast.Call(func=ast.Attribute() as callee):
-                callee.value = hole(callee.value)
+                node.func = ast.Attribute(hole(callee.value), callee.attr)
                 node.args = [*map(hole, node.args)]
-                for keyword in node.keywords:
-                    keyword.value = hole(keyword.value)
+                node.keywords = [ast.keyword(k.arg, hole(k.value)) for k in node.keywords]
         known = [argument for argument in arguments if argument]
         return op(ast.unparse(node), *known) if known == arguments else None
 
     def _load(self, node: ast.Call) -> Value | None:
-        pointer, index = self._address(node.args[0])
+        pointer, index, offsets = self._address(node.args[0])
         mask = self._mask(node.args[1]) if len(node.args) > 1 else TRUE
-        if index is None or mask is None:
+        if mask is None or None in offsets:
             return None
         if stored := self.stores.get(pointer):
-            return stored.value if (stored.index, TRUE) == (index, mask) else None
-        other = next((ast.unparse(k.value) for k in node.keywords if k.arg == "other"), "0.0")
-        return Load(pointer, index, mask, "0.0" if mask is TRUE else other)
+            return stored.value if (stored.index, TRUE, []) == (index, mask, offsets) else None
+        given = (ast.unparse(k.value) for k in node.keywords if k.arg == "other")
+        other = "0.0" if mask is TRUE else next(given, "0.0")
+        if not offsets:
+            return Load(pointer, index, mask, other)
+        offset = values.folded(values.COMBINE["sum"], [*filter(None, offsets)])
+        checked = [value for value in values.ordered([offset]) if value in self._checks]
+        self.unkept.difference_update(checked)
+        in_bounds = values.folded(values.AND, [TRUE, *(self._checks[each] for each in checked)])
+        return Gather(pointer, index, mask, other, offset, in_bounds)
 
     def _accumulate(self, kind: Reduction, nodes: list[ast.expr]) -> _Running | None:
         added = tuple(filter(None, map(self._value, nodes)))
         return _Running(kind, added) if len(added) == len(nodes) else None
 
-    def _finish(self, kind: Reduction, state: object) -> Any:
+    def _reduction(self, kind: Reduction, nodes: list[ast.expr]) -> Any:
+        state = self._read(nodes[0])
         if isinstance(state, Value) and kind in values.COMBINE:
             return _Running(kind, (state,))  # a whole row: it is fp32 if a cast to that follows
+        if isinstance(state, Value) and kind == "moments" and not self._has_doubles:
+            state = self._accumulate(kind, nodes[:3])  # a whole row of states
+        return self._finish(kind, state)
+
+    def _finish(self, kind: Reduction, state: object) -> Any:
         if not isinstance(state, _Running) or state.kind != kind or self._row.extent == 1:
             return None
         arguments = tuple(map(self._along_reduced, state.arguments))
@@ -319,8 +363,7 @@ class _Reader:
         return [Part(reduce, 0), op(f"{{0}}.to({at.dtype})", Part(reduce, 1))]
 
     def _along_reduced(self, value: Value) -> Value:
-        renamed = {self._row: self._reduced.index}
-        return values.moved([value], lambda index: index.substituted(renamed))[0]
+        return values.at(value, {self._row: self._reduced.index})
 
     def _scan(self, scanned: ast.expr, helper: str) -> list[Value] | None:
         body = "; ".join(map(ast.unparse, self._functions[helper].body))
@@ -332,19 +375,29 @@ class _Reader:
         return [Scan(operator, self._reduced, self._along_reduced(value), self._row.index)]
 
 
+def _summands(node: ast.expr) -> list[ast.expr]:
+    match node:
+        case ast.BinOp(left=left, op=ast.Add(), right=right):
+            return [*_summands(left), *_summands(right)]
+    return [node]
+
+
 def _as_index(found: object) -> Index | None:
     index = found.index if isinstance(found, Position) else found
     return index if isinstance(index, Index) else None
 
 
 def _is_literal(node: ast.expr) -> bool:
-    names = {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
-    return names <= {"float", "tl", "libdevice", "tl_math", "triton_helpers"} and not any(
-        isinstance(call, ast.Call) and ast.unparse(call.func) != "float" for call in ast.walk(node)
+    return not any(
+        (isinstance(part, ast.Name) and part.id not in NAMESPACES)
+        or (isinstance(part, ast.Call) and ast.unparse(part.func) != "float")
+        for part in ast.walk(node)
     )
 
 
-def _arithmetic(operator: ast.operator, left: Index, right: Index) -> Index | None:
+def _arithmetic(operator: ast.operator, left: object, right: object) -> Index | None:
+    if not (isinstance(left, Index) and isinstance(right, Index)):
+        return None
     # Triton rounds a negative quotient towards zero, and an Index does not.
     divides = not right.terms and right.constant > 0 and left.lowest >= 0
     match operator:

@@ -55,7 +55,7 @@ class Program:
             arguments=tuple(replace(self._argument(buffer), name=own) for buffer, own in pointers),
             constants={block: sizes[dim] for dim, block in kernel.blocks.items()},
             grid=(kernel.programs, "1", "1"),
-            options={**options, "debug": False},  # it has no assertions to keep
+            options={**options, "debug": "tl.device_assert" in kernel.body},
             tunable={block: dim.largest_block for dim, block in kernel.blocks.items()},
         )
 

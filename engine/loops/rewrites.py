@@ -17,6 +17,7 @@ from kernelopt.engine.loops.values import (
     Reduce,
     Stage,
     Store,
+    Unsupported,
     Value,
     number,
     op,
@@ -36,25 +37,32 @@ def unrolled(stage: Stage, chosen: Sequence[Reduce]) -> Stage:
             return new
         reduce, axes = new.of, sorted(new.of.over, reverse=True)
         term = op(values.WHERE, reduce.mask, *reduce.arguments, number(IDENTITY[reduce.kind][0]))
+        if len(values.ordered([term])) * extent(axes) > values.MOST_COPIES:
+            raise Unsupported("it is too long")
         terms = [
-            _at(term, {axis: Index((), at) for axis, at in zip(axes, point, strict=True)})
+            values.at(term, {axis: Index((), at) for axis, at in zip(axes, point, strict=True)})
             for point in itertools.product(*(range(axis.extent) for axis in axes))
         ]
-        return _combined(COMBINE[reduce.kind], terms)
+        return values.folded(COMBINE[reduce.kind], terms)
 
     return stage.changed(change)
 
 
-def _at(value: Value, point: dict[Axis, Index]) -> Value:
-    return values.moved([value], lambda index: index.substituted(point))[0]
+def unsplit(stage: Stage, longer_than: int) -> Stage:
+    """Inductor's two launches for a long row, chunks and then their states, as one reduction."""
 
+    def change(old: Value, outer: Value) -> Value:
+        if not (isinstance(outer, Reduce) and isinstance(first := outer.arguments[0], Part)):
+            return outer
+        inner = first.of
+        state = tuple(Part(inner, slot) for slot in range(len(IDENTITY[inner.kind])))
+        if (inner.kind, state) != (outer.kind, outer.arguments) or not outer.over <= inner.axes:
+            return outer
+        over = inner.over | outer.over
+        is_long = extent(over) > longer_than
+        return Reduce(inner.kind, over, inner.mask, inner.arguments) if is_long else outer
 
-def _combined(template: str, terms: list[Value]) -> Value:
-    """Pairwise, which is as accurate as the tree that a block's reduction makes."""
-    if len(terms) == 1:
-        return terms[0]
-    half = len(terms) // 2
-    return op(template, _combined(template, terms[:half]), _combined(template, terms[half:]))
+    return stage.changed(change)
 
 
 def joined(stage: Stage, runs: Sequence[tuple[Axis, ...]]) -> Stage:
@@ -69,13 +77,16 @@ def joined(stage: Stage, runs: Sequence[tuple[Axis, ...]]) -> Stage:
 def slid(stage: Stage, axis: Axis, count: int) -> tuple[Stage, Axis] | None:
     """`count` neighbours along the axis at once, if their windows overlap. Gives their first."""
     first = Axis(f"{axis.name}w", axis.extent - count + 1)
-    if first.extent < 2 or {s.pointer for s in stage.stores} & {v.pointer for v in stage.loads}:
+    if first.extent < 2 or stage.in_place:
+        return None
+    # A cheap first look: loads are shared only between places that differ by a constant.
+    moving = [load for load in stage.loads if axis in load.axes]
+    if len({(load.pointer, load.index.terms) for load in moving}) == len(moving):
         return None
     copies = [stage.substituted({axis: first.index + offset}) for offset in range(count)]
     together = Stage(tuple(store for copy in copies for store in copy.stores))
-    apart = sum(axis in load.axes for load in stage.loads)
     shared = sum(first in load.axes for load in together.loads)
-    return (together, first) if apart and apart * count >= LEAST_SHARED_LOADS * shared else None
+    return (together, first) if len(moving) * count >= LEAST_SHARED_LOADS * shared else None
 
 
 @dataclass(frozen=True)
@@ -95,7 +106,7 @@ def chunked(stage: Stage, axis: Axis, length: int) -> Chunked:
 
     def masked(old: Value, new: Value) -> Value:
         if isinstance(new, Load) and axis in old.axes:
-            return Load(new.pointer, new.index, op(AND, new.mask, valid), new.other)
+            return new.only_where(valid)
         if isinstance(new, Reduce) and chunk in new.over:
             return Reduce(new.kind, new.over, op(AND, new.mask, valid), new.arguments)
         return new

@@ -20,6 +20,10 @@ LONGEST_NESTED = 512
 MOST_REPEATS = 128  # of a reduction, by outputs that could lie in different programs
 SLIDES = (4, 8)
 
+# So few programs would take so long over such rows that timing them would stall the search.
+FEW_ROWS = 16
+LONGEST_LONE_ROW = 2**20
+
 FEW_PROGRAMS = 2048
 SHORTEST_SPLIT_ROW = 2048
 SPLIT_PROGRAMS = 4096
@@ -61,7 +65,7 @@ def schedules(region: Region) -> list[Schedule]:
 
 
 def _prepared(region: Region) -> Stage:
-    stage = fuse(region)
+    stage = rewrites.unsplit(fuse(region), SHORTEST_SPLIT_ROW)
     if all(buffer.dtype != "float64" for buffer in region.buffers):
         stage = with_cheaper_math(stage)
     nested = [reduce for reduce in stage.reductions if not reduce.axes <= stage.axes]
@@ -133,7 +137,8 @@ def _as_unrolled(region: Region, stage: Stage) -> Iterator[Schedule]:
 def _as_rows(region: Region, stage: Stage) -> Iterator[Schedule]:
     layout = Layout(stage)
     merges = any(reduce.merges for reduce in stage.reductions)
-    for whole in (True,) if merges else (True, False):
+    is_too_few = extent(layout.outer) <= FEW_ROWS and extent(layout.row) > LONGEST_LONE_ROW
+    for whole in (True,) if merges or (is_too_few and not stage.scans) else (True, False):
         if layout.row and (row := layout.rows(whole=whole)):
             how = "with each row in registers" if whole else "with a loop over each row"
             for tiling in layout.tilings(row):
@@ -176,8 +181,7 @@ def _as_split(region: Region, stage: Stage) -> Iterator[Schedule]:
 def _as_teams(region: Region, stage: Stage) -> Iterator[Schedule]:
     layout = Layout(stage)
     is_read_twice = stage.reductions and layout.row <= stage.axes
-    is_in_place = {store.pointer for store in stage.stores} & {v.pointer for v in stage.loads}
-    if not is_read_twice or is_in_place or layout.interleaved():
+    if not is_read_twice or stage.in_place or layout.interleaved():
         return
     if extent(layout.row) < SHORTEST_TEAM_ROW or any(
         r.over != layout.row for r in stage.reductions

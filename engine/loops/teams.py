@@ -66,7 +66,9 @@ class TeamEmitter(Emitter):
         arrived = self._wait(scope)
         other = Axis(self.code.fresh("chunk"), self._size)
         loop, header = self.open_serial(late, [other])
-        self._post(self._for_chunk(own, other), posts, other.index, loop)
+        theirs = values.at(own, unflattened(other.index, self._chunks))
+        assert isinstance(theirs, Reduce)
+        self._post(theirs, posts, other.index, loop)
         loop.close(header)
         late.lines.append("tl.debug_barrier()")
         # Loading again frees the registers for the loop above, which so costs the usual path none.
@@ -78,17 +80,6 @@ class TeamEmitter(Emitter):
             Load(post, self._place(members.axes[0].index), TRUE, "0.0") for post in posts
         )
         return super().reduce(Reduce(reduce.kind, frozenset(members.axes), TRUE, states), scope)
-
-    def _for_chunk(self, own: Reduce, other: Axis) -> Reduce:
-        """Earlier reductions over the whole row are known by now, and stay as they are."""
-
-        def moved(old: Value, new: Value) -> Value:
-            return old if old.axes.isdisjoint(self._chunks) else new
-
-        places = unflattened(other.index, self._chunks)
-        [result] = values.rewritten([own], moved, lambda index: index.substituted(places))
-        assert isinstance(result, Reduce)
-        return result
 
     def _place(self, member: Index) -> Index:
         return self._team * self._size + member

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kernelopt.engine.loops.index import Axis, Index, extent
-from kernelopt.engine.loops.values import Stage, Unsupported
+from kernelopt.engine.loops.values import Gather, Stage, Unsupported
 
 # An access that touches less than this share of the largest one does not shape the tiles.
 HEAVY_SHARE = 1 / 32
@@ -97,9 +97,13 @@ class Layout:
             raise Unsupported("its reductions run over overlapping rows")
         self.outer = stage.axes - self.row
         weights: Counter[Index] = Counter()
-        for index in (*(v.index for v in stage.loads), *(store.index for store in stage.stores)):
-            weights[Index(index.terms)] += extent(index.axes)
+        for load in stage.loads:  # a gather's index says nothing, unless it is contiguous
+            if not isinstance(load, Gather) or 1 in map(load.index.stride, load.index.axes):
+                weights[Index(load.index.terms)] += extent(load.address_axes)
+        for store in stage.stores:
+            weights[Index(store.index.terms)] += extent(store.index.axes)
         self._accesses = [index for index, _ in weights.most_common()]
+        self._strides: dict[Axis, list[float]] = {}
         self._indices = {Index(index.terms) for index in stage.indices}
         self._stored = {Index(store.index.terms) for store in stage.stores}
         least = HEAVY_SHARE * max(weights.values())
@@ -107,10 +111,11 @@ class Layout:
 
     def order(self, axes: Collection[Axis], first: Index | None = None) -> list[Axis]:
         """Fastest first, in the largest access that has them."""
-        accesses = [first, *self._accesses] if first else self._accesses
 
-        def key(axis: Axis) -> tuple[list[float], Axis]:
-            return [abs(index.stride(axis)) or math.inf for index in accesses], axis
+        def key(axis: Axis) -> tuple[float, list[float], Axis]:
+            if axis not in self._strides:
+                self._strides[axis] = [_distance(index, axis) for index in self._accesses]
+            return _distance(first, axis) if first else 0, self._strides[axis], axis
 
         return sorted(axes, key=key)
 
@@ -204,3 +209,7 @@ class Layout:
     def _walk(self, index: Index, tile: Sequence[Dim]) -> tuple[Dim, ...]:
         ordered = self.order(index.axes, index)
         return tuple(dict.fromkeys(dim for axis in ordered for dim in tile if axis in dim.axes))
+
+
+def _distance(index: Index, axis: Axis) -> float:
+    return abs(index.stride(axis)) or math.inf

@@ -26,6 +26,10 @@ MAXIMUM = "tl.maximum({0}, {1}, tl.PropagateNan.ALL)"
 MINIMUM = "tl.minimum({0}, {1}, tl.PropagateNan.ALL)"
 COMBINE: dict[Reduction, str] = {"sum": "{0} + {1}", "max": MAXIMUM, "min": MINIMUM}
 
+DEEPEST_VALUE = 200  # the emitter recurses, with three frames to a value
+MOST_VALUES = 1200  # in one kernel: twice as many can take half a minute to compile
+MOST_COPIES = 10 * MOST_VALUES  # that one rewrite may make, many of which turn out equal
+
 
 class Unsupported(Exception):
     """These kernels cannot be restated, and are left to the other proposers."""
@@ -36,18 +40,26 @@ _interned: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionar
 
 class _Interning(type):
     def __call__(cls, *fields: Any) -> Any:
-        return _interned.setdefault((cls, *fields), super().__call__(*fields))
+        key = (cls, *fields)
+        if (value := _interned.get(key)) is None:
+            value = _interned[key] = super().__call__(*fields)
+        return value
 
 
 class Value(metaclass=_Interning):
+    axes: frozenset[Axis]  # those that it varies along
+    depth: int
+
+    def __post_init__(self) -> None:
+        axes = self._axes(frozenset().union(*(child.axes for child in self.children)))
+        depth = 1 + max((child.depth for child in self.children), default=0)
+        if depth > DEEPEST_VALUE:
+            raise Unsupported("it is too long")
+        vars(self).update(axes=axes, depth=depth)
+
     @property
     def children(self) -> tuple["Value", ...]:
         return ()
-
-    @cached_property
-    def axes(self) -> frozenset[Axis]:
-        """Those that it varies along."""
-        return self._axes(frozenset().union(*(child.axes for child in self.children)))
 
     def _axes(self, of_children: frozenset[Axis]) -> frozenset[Axis]:
         return of_children
@@ -112,6 +124,33 @@ class Load(Value):
 
     def rebuilt(self, children: Sequence[Value], reindex: Reindex) -> Value:
         return Load(self.pointer, reindex(self.index), children[0], self.other)
+
+    @property
+    def address_axes(self) -> frozenset[Axis]:
+        return self.index.axes
+
+    def only_where(self, valid: Value) -> Value:
+        mask, *rest = self.children
+        return self.rebuilt([op(AND, mask, valid), *rest], lambda index: index)
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Load):
+    """A load with a part of its address that is no index, such as a row of an embedding."""
+
+    offset: Value
+    in_bounds: Value  # asserted wherever the mask holds
+
+    @property
+    def children(self) -> tuple[Value, ...]:
+        return (self.mask, self.offset, self.in_bounds)
+
+    @property
+    def address_axes(self) -> frozenset[Axis]:
+        return self.index.axes | self.offset.axes
+
+    def rebuilt(self, children: Sequence[Value], reindex: Reindex) -> Value:
+        return Gather(self.pointer, reindex(self.index), children[0], self.other, *children[1:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,6 +233,7 @@ class Variable(Value):
 TRUE: Value = Op("tl.full([], True, tl.int1)", ())
 FALSE = Op("tl.full([], False, tl.int1)", ())
 AND = "{0} & {1}"
+TO_FLOAT = "{0}.to(tl.float32)"
 WHERE = "tl.where({0}, {1}, {2})"
 
 
@@ -207,6 +247,21 @@ def op(template: str, *arguments: Value) -> Value:
     if template == WHERE and arguments[0] is TRUE:
         return arguments[1]
     return Op(template, arguments)
+
+
+def cast(template: str, value: Value) -> Value:
+    """Unless it is known to have that type."""
+    if isinstance(value, Part):
+        return value if template == TO_FLOAT else op(template, value)
+    return value if isinstance(value, Op) and value.template == template else op(template, value)
+
+
+def folded(template: str, terms: Sequence[Value]) -> Value:
+    """Pairwise, which is as accurate as the tree that a block's reduction makes."""
+    if len(terms) == 1:
+        return terms[0]
+    half = len(terms) // 2
+    return op(template, folded(template, terms[:half]), folded(template, terms[half:]))
 
 
 def number(value: float | str) -> Value:
@@ -242,17 +297,26 @@ def rewritten(
     return [new[root] for root in roots]
 
 
-def moved(roots: Sequence[Value], reindex: Reindex, valid: Value = TRUE) -> list[Value]:
-    """The values at other indices, which mean something only where `valid` holds."""
+def at(value: Value, point: Mapping[Axis, Index]) -> Value:
+    """The value at that point. A reduction inside it that runs over those axes stays whole."""
+
+    def where_it_varies(old: Value, new: Value) -> Value:
+        return old if old.axes.isdisjoint(point) else new
+
+    return rewritten([value], where_it_varies, lambda index: index.substituted(point))[0]
+
+
+def moved(value: Value, reindex: Reindex, valid: Value) -> Value:
+    """The value at other indices, which mean something only where `valid` holds."""
 
     def within_bounds(old: Value, new: Value) -> Value:
         if isinstance(old, Load) and isinstance(new, Load):
             strays = new.index.lowest < old.index.lowest or new.index.highest > old.index.highest
-            if strays or old.mask is not TRUE:
-                return Load(new.pointer, new.index, op(AND, new.mask, valid), new.other)
+            if strays or old.mask is not TRUE or isinstance(old, Gather):
+                return new.only_where(valid)
         return new
 
-    return rewritten(roots, within_bounds, reindex)
+    return rewritten([value], within_bounds, reindex)[0]
 
 
 @dataclass(frozen=True)
@@ -269,6 +333,10 @@ class Stage:
 
     stores: tuple[Store, ...]
 
+    def __post_init__(self) -> None:
+        if len(self.values) > MOST_VALUES:
+            raise Unsupported("it is too long")
+
     @cached_property
     def values(self) -> list[Value]:
         return ordered(store.value for store in self.stores)
@@ -284,6 +352,11 @@ class Stage:
     @property
     def scans(self) -> list[Scan]:
         return [value for value in self.values if isinstance(value, Scan)]
+
+    @cached_property
+    def in_place(self) -> set[str]:
+        """The pointers that it both loads from and stores to."""
+        return {store.pointer for store in self.stores} & {load.pointer for load in self.loads}
 
     @property
     def indices(self) -> list[Index]:

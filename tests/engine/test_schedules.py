@@ -28,22 +28,26 @@ from torch._inductor.test_operators import realize
 from torch._dynamo import graph_break
 
 class Net(torch.nn.Module):
-    def forward(self, image, bias, volume, long, plane, rows, cube):
+    def forward(self, image, bias, volume, long, plane, rows, cube, ids):
         pooled = F.max_pool2d(realize(F.gelu(image + bias)), 2, 2, 1).contiguous()
         graph_break()
         summed = rows.flip(1).cumsum(1).flip(1)
+        graph_break()
+        picked = realize(F.embedding(ids, rows) + 1)
+        turned = picked.t().contiguous()
         graph_break()
         normed = F.layer_norm(volume, volume.shape[1:])
         smooth = F.mish(F.avg_pool2d(plane, 3, 1))
         best = volume.flatten()[1:].view(1, -1).argmax(1)
         others = long.softmax(-1), cube.amin(1), best, (rows > 2).any(1)
-        return pooled, summed, normed, smooth, others
+        return pooled, summed, picked, turned, normed, smooth, others
 
 def build():
     image = torch.randn(2, 6, 19, 17).contiguous(memory_format=torch.channels_last)
     shapes = [(6, 1, 1), (3, 1103), (2, 1301), (1, 1, 7, 37), (5, 203), (4, 21, 7)]
     bias, volume, long, plane, rows, cube = map(torch.randn, shapes)
-    return Net(), (image, bias, volume, long, plane.bfloat16(), rows, cube)
+    ids = torch.tensor([4, 0, 2])
+    return Net(), (image, bias, volume, long, plane.bfloat16(), rows, cube, ids)
 """
 
 
@@ -115,6 +119,13 @@ def test_fusing_leaves_one_launch_and_no_temporary(net):
     assert len(region.kernels) > 1 and len(plan.steps) == 1
     assert temporaries and passed.isdisjoint(temporaries)
     assert "libdevice.erf" in region.baseline.source and "libdevice.erf" not in plan.source
+
+
+def test_a_gather_keeps_its_bounds_check_and_an_earlier_output_is_still_made(net):
+    region, plan = longest(net, "embedding", "fused")
+    [step] = plan.steps
+    assert "tl.device_assert" in plan.source and step.options["debug"]
+    assert plan.source.count("tl.store") == sum(b.is_output for b in region.buffers) == 2
 
 
 def test_what_cannot_be_read_or_does_not_connect_has_no_schedule(net):

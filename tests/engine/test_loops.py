@@ -1,0 +1,86 @@
+"""Kernels in Inductor's manner, written out here because no small model compiles to them."""
+
+import ast
+
+import pytest
+
+from kernelopt.engine.loops import rewrites
+from kernelopt.engine.loops.index import Axis, Index
+from kernelopt.engine.loops.schedules import schedules
+from kernelopt.engine.loops.values import TRUE, Load, Part, Reduce, Stage, Store, op
+from kernelopt.engine.plan import Argument, Buffer, LaunchPlan, Pointer, Region, Step, module_of
+
+SIZE = 4096
+
+
+def region_of(*bodies, outputs=None):
+    """Launch i reads `source`, which is p(i), and writes `target`, which is p(i + 1)."""
+    functions, steps = [], []
+    for at, body in enumerate(bodies):
+        lines = ["xindex = tl.arange(0, 1)", "tmp = tl.load(source + (xindex), None)", *body]
+        lines.append("tl.store(target + (xindex), tmp, None)")
+        functions.append("\n    ".join([f"def k_{at}(source, target, xnumel):", *lines]))
+        pointers = Argument("source", "*fp32", f"p{at}"), Argument("target", "*fp32", f"p{at + 1}")
+        arguments = (*pointers, Argument("xnumel", "i32", str(SIZE)))
+        steps.append(Step(f"k_{at}", arguments, {}, ("1", "1", "1"), {}))
+    places, outputs = range(len(bodies) + 1), outputs or [len(bodies)]
+    return Region(
+        *("", "", (), tuple(step.kernel for step in steps)),
+        baseline=LaunchPlan(module_of(functions), tuple(steps)),
+        buffers=tuple(Buffer("float32", SIZE, at == 0, at > 0, at in outputs) for at in places),
+        pointers=tuple(Pointer(at, 0, (SIZE,), (1,)) for at in places),
+        starts=(0,),
+        bytes_moved=0,
+    )
+
+
+GELU = ["tmp = libdevice.erf(tmp) + tl.full([1], 1.0, tl.float32)"]
+
+
+@pytest.mark.parametrize(
+    "bodies, fits",
+    [
+        ([["tmp = -tmp"] * 195], True),
+        ([GELU * 60], False),
+        ([GELU * 500], False),
+        ([GELU * 5] * 6, False),
+    ],
+)
+def test_a_long_chain_is_rewritten_or_refused_and_never_overflows_the_stack(bodies, fits):
+    assert bool(schedules(region_of(*bodies))) == fits
+
+
+def test_an_assertion_is_never_dropped():
+    check = ["tmp1 = tmp.to(tl.int32)", 'tl.device_assert((0 <= tmp1) & (tmp1 < 9), "bounds")']
+    assert schedules(region_of(check)) == []
+    [first, *_] = schedules(region_of([*check, "tmp = tl.load(source + (tmp1), None)"]))
+    assert "tl.device_assert" in first.plans[0].source
+
+
+def test_no_warp_overwrites_an_input_before_the_others_have_loaded_it():
+    region = region_of(["tl.store(source + (xindex), tmp + 1.0, None)"], outputs=[0, 1])
+    body = ast.parse(schedules(region)[0].plans[0].source).body[-1].body
+    calls = [ast.unparse(line.value.func) for line in body if isinstance(line, ast.Expr)]
+    assert calls == ["tl.debug_barrier", "tl.store", "tl.store"]
+
+
+def test_unrolling_leaves_whole_a_reduction_inside_it_over_the_same_row():
+    row = Axis("k", 3)
+    element = Load("p0", row.index, TRUE, "0.0")
+    moments = Reduce("moments", row.axes, TRUE, (element,))
+    total = Reduce("sum", row.axes, TRUE, (op("{0} - {1}", element, Part(moments, 0)),))
+    stage = rewrites.unrolled(Stage((Store("p1", Index(), Part(total, 0)),)), [total])
+    assert stage.reductions == [moments]
+
+
+def test_chunks_and_their_states_become_one_reduction():
+    within, chunk = Axis("k", 1000), Axis("c", 8)
+    element = Load("p0", within.index + chunk.index * 1000, TRUE, "0.0")
+
+    def after(outer):
+        partial = Part(Reduce("sum", within.axes, TRUE, (element,)), 0)
+        result = Part(Reduce(outer, chunk.axes, TRUE, (partial,)), 0)
+        return rewrites.unsplit(Stage((Store("p1", Index(), result),)), 2048).reductions
+
+    assert after("sum") == [Reduce("sum", within.axes | chunk.axes, TRUE, (element,))]
+    assert len(after("max")) == 2
