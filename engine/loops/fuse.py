@@ -209,11 +209,3 @@ def _along_scan(stage: Stage) -> Stage:
     ):
         raise Unsupported("a scan is not read in its order")
     return stage
-
-
-def check_in_place(stage: Stage, shared: frozenset[Axis]) -> None:
-    """A program may overwrite only what it alone reads. `shared` are the axes across programs."""
-    for store, load in itertools.product(stage.stores, stage.loads):
-        is_private = store.index == load.index and shared <= store.index.axes
-        if store.pointer == load.pointer and (not is_private or isinstance(load, Gather)):
-            raise Unsupported("it would overwrite what another program reads")

@@ -180,11 +180,8 @@ class _Reader:
             raise Unsupported(ast.unparse(node))
         indices = {term: _as_index(self._read(term)) for term in terms}
         others = [self._value(term) for term in terms if not indices[term]]
-        return (
-            self._pointers[ast.unparse(base)],
-            sum(filter(None, indices.values()), Index()),
-            others,
-        )
+        index = sum(filter(None, indices.values()), Index())
+        return self._pointers[ast.unparse(base)], index, others
 
     def _mask(self, node: ast.expr) -> Value | None:
         return TRUE if ast.unparse(node) == "None" else self._value(node)

@@ -1,13 +1,13 @@
 """Collects written kernels and their scratch buffers into a launch plan."""
 
+import itertools
 import math
 from dataclasses import replace
 
 from kernelopt.engine.gates.static import TRITON_TYPES
 from kernelopt.engine.loops.emit import Emitter, Kernel
-from kernelopt.engine.loops.fuse import check_in_place
 from kernelopt.engine.loops.tiling import Tiling
-from kernelopt.engine.loops.values import Stage
+from kernelopt.engine.loops.values import Gather, Stage, Unsupported
 from kernelopt.engine.plan import Argument, LaunchPlan, Region, Scratch, Step, module_of
 
 WARP = 32
@@ -25,7 +25,7 @@ class Program:
         return self._scratch[-1]
 
     def add(self, stage: Stage, tiling: Tiling, kernel: Kernel | None = None) -> None:
-        check_in_place(stage, tiling.shared)
+        _check_in_place(stage, tiling)
         self._launches.append((kernel or Emitter(stage, tiling).kernel(), tiling))
 
     def plan(self, elements: int, per_thread: int) -> LaunchPlan:
@@ -63,3 +63,15 @@ class Program:
         own = [Argument("", f"*{TRITON_TYPES[s.dtype]}", s.name, True) for s in self._scratch]
         given = [argument for step in self._region.baseline.steps for argument in step.arguments]
         return next(argument for argument in (*own, *given) if argument.value == buffer)
+
+
+def _check_in_place(stage: Stage, tiling: Tiling) -> None:
+    """An element may be overwritten only if no other program, and no later step, reads it."""
+    for store, load in itertools.product(stage.stores, stage.loads):
+        if store.pointer != load.pointer:
+            continue
+        axes = store.index.axes
+        loops = [dim for dim in tiling.row if dim.mode == "loop" and axes & set(dim.axes)]
+        is_private = all(axes.issuperset(dim.axes) for dim in (*tiling.grid, *loops))
+        if not is_private or load.index != store.index or isinstance(load, Gather):
+            raise Unsupported("it would overwrite what is still to be read")

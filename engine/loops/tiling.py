@@ -53,10 +53,6 @@ class Tiling:
     # first, since a short unaligned store costs more than such a load.
     walks: tuple[tuple[Dim, ...], ...]
 
-    @property
-    def shared(self) -> frozenset[Axis]:
-        return frozenset(axis for dim in self.grid for axis in dim.axes)
-
     def blocks(self, elements: int) -> dict[Dim, int]:
         """Sizes for a block of about that many elements: coalesced first, and then long."""
         sizes = {dim: dim.largest_block if dim.mode == "whole" else 1 for dim in self.tile}

@@ -64,6 +64,13 @@ def test_no_warp_overwrites_an_input_before_the_others_have_loaded_it():
     assert calls == ["tl.debug_barrier", "tl.store", "tl.store"]
 
 
+def test_an_input_is_not_overwritten_in_another_order_than_it_is_read():
+    flipped = [f"tmp = tl.load(source + ({SIZE - 1} - xindex), None)"]
+    overwriting = [*flipped, "tl.store(source + (xindex), tmp, None)"]
+    assert schedules(region_of(flipped))
+    assert schedules(region_of(overwriting, outputs=[0, 1])) == []
+
+
 def test_unrolling_leaves_whole_a_reduction_inside_it_over_the_same_row():
     row = Axis("k", 3)
     element = Load("p0", row.index, TRUE, "0.0")
