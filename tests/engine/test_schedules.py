@@ -34,7 +34,7 @@ class Net(torch.nn.Module):
         summed = rows.flip(1).cumsum(1).flip(1)
         graph_break()
         picked = realize(F.embedding(ids, rows) + 1)
-        turned = picked.t().contiguous()
+        turned = picked.flip(1)
         graph_break()
         normed = F.layer_norm(volume, volume.shape[1:])
         smooth = F.mish(F.avg_pool2d(plane, 3, 1))
