@@ -13,7 +13,9 @@ inputs:
 
 outputs:
   outcome:
-    description: improved, failed, unmeasured, paused, kept or skipped; none if there was no run
+    description: >-
+      improved, failed, unmeasured, paused, kept or skipped; none if there was no run. For a check
+      of the default branch: current, stale or undecided.
     value: ${{ steps.kernelopt.outputs.outcome }}
   follow-up:
     description: The follow-up pull request's URL, if this run opened or updated one

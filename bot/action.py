@@ -4,10 +4,12 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
-from kernelopt.bot import credentials, events, pipeline, policy
+from kernelopt.bot import credentials, events, pipeline, policy, refresh
 from kernelopt.bot.github import GitHub
 from kernelopt.bot.pipeline import DidNotRun, Machine, Ran
 from kernelopt.bot.publish import is_decided
+from kernelopt.bot.refresh import Upshot
+from kernelopt.bot.resources import REPOSITORY_NAME
 from kernelopt.engine import report
 from kernelopt.engine.errors import BadInput, CouldNotRun
 
@@ -18,6 +20,15 @@ _OUTCOMES = ("improved", "failed", "unmeasured", "paused", "kept", "skipped")
 def run(env: Mapping[str, str], machine: Machine) -> int:
     """The exit code. Unless the config says `blocking`, no model can make the job fail."""
     ending = _handle(env, machine)
+    if isinstance(ending, Upshot):
+        machine.progress(ending.note)
+        outputs = {
+            "outcome": ending.status,
+            "follow-up": ending.pull.html_url if ending.pull else "",
+            "run-directory": str(ending.directory.path) if ending.directory else "",
+        }
+        _write(env, ending.summary, outputs)
+        return ending.exit_code
     if isinstance(ending, DidNotRun):
         machine.progress(f"No run: {ending.reason}")
         _write(env, f"No run: {ending.reason}", {"outcome": "none"})
@@ -35,7 +46,7 @@ def run(env: Mapping[str, str], machine: Machine) -> int:
     return 0
 
 
-def _handle(env: Mapping[str, str], machine: Machine) -> Ran | DidNotRun:
+def _handle(env: Mapping[str, str], machine: Machine) -> Ran | DidNotRun | Upshot:
     name, path = env.get("GITHUB_EVENT_NAME"), env.get("GITHUB_EVENT_PATH")
     if not name or not path:
         raise BadInput(
@@ -46,6 +57,11 @@ def _handle(env: Mapping[str, str], machine: Machine) -> Ran | DidNotRun:
         event = events.parse(name, Path(path).read_bytes())
     except OSError as error:
         raise BadInput(f"cannot read the event in {path}: {error.strerror}") from None
+    if event is None and name in events.CHECKUPS:
+        # A schedule's payload need not name the repository.
+        if not REPOSITORY_NAME.fullmatch(repository := env.get("GITHUB_REPOSITORY", "")):
+            raise BadInput("GITHUB_REPOSITORY must name the repository as OWNER/NAME")
+        return refresh.run(GitHub(credentials.require(env), repository), machine)
     if event is None:
         return DidNotRun("kernelopt does not act on this event.")
     github = GitHub(credentials.require(env), event.repository)

@@ -1,5 +1,7 @@
 """Which models and kernels a change reaches. Inputs are never guessed: what has none is skipped."""
 
+import contextlib
+import functools
 import json
 import posixpath
 import re
@@ -10,6 +12,7 @@ from kernelopt.bot.discovery import kernels, source
 from kernelopt.bot.discovery.tree import SourceTree, is_source, is_test
 from kernelopt.bot.git import Change, Repository
 from kernelopt.engine import config as config_file
+from kernelopt.engine import folders, manifest, upkeep
 from kernelopt.engine.config import CONFIG_PATHS, Config
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.types import Target
@@ -27,23 +30,66 @@ def find_config(repo: Repository, sha: str) -> Config | None:
 def changed_targets(
     repo: Repository, base_sha: str, head_sha: str, config: Config
 ) -> tuple[Target, ...]:
-    """The targets whose code at the head differs from that at the merge base."""
+    """The targets whose code at the head differs from that at the merge base.
+
+    One that has replacements and is deleted counts too, so that the run can remove them.
+    """
     merge_base = repo.merge_base(base_sha, head_sha)
+    before, tree = SourceTree(repo, merge_base), SourceTree(repo, head_sha)
+    owners, proposed = _owners(repo, merge_base, before), _proposed(repo, head_sha)
+    # A model that has replacements is looked after, even if the config does not list it.
+    listed = {target.name for target in config.targets}
+    unlisted = [t for t in owners if t.name not in listed and not t.commands]
+    config = replace(config, targets=(*config.targets, *unlisted))
+    changes = repo.changes(merge_base, head_sha)
+    targets = _reached(changes, before, tree, config, {target.path for target in proposed})
+    gone = [
+        replace(owner, skip_reason=upkeep.GONE)
+        for owner in owners
+        if all(owner.name != target.name for target in proposed)  # or else it is a mistake
+        and folders.is_gone(owner, functools.partial(repo.read, head_sha))
+    ]
+    if not gone:
+        return targets
+    # Any new target may be one of these under another name, and then takes over its replacements.
+    earlier = {target.name for target in _known(before, config)}
+    heirs = [t for t in _known(tree, Config(proposed)) if not (t.name in earlier or t.commands)]
+    paths = {heir.path for heir in heirs}
+    targets = tuple(t for t in targets if not (t.skip_reason and t.path in paths))
+    return tuple({target.name: target for target in (*targets, *heirs, *gone)}.values())
+
+
+def _owners(repo: Repository, sha: str, tree: SourceTree) -> list[Target]:
+    """The targets that have replacements."""
+    owners: dict[str, Target] = {}
+    for path in tree.entries:
+        if f"/{path}".endswith(f"/{manifest.FOLDER}/{manifest.FILE}"):
+            with contextlib.suppress(BadInput):  # the run says so, if it needs that folder
+                entries = manifest.parse(repo.read(sha, path) or b"", path)
+                owners |= {entry.target.name: entry.target for entry in entries}
+    read = functools.partial(repo.read, sha)
+    return [owner for owner in owners.values() if not folders.is_gone(owner, read)]
+
+
+def _reached(
+    all_changes: Sequence[Change],
+    before: SourceTree,
+    tree: SourceTree,
+    config: Config,
+    proposed: Collection[str],
+) -> tuple[Target, ...]:
     changes = [
         change
-        for change in repo.changes(merge_base, head_sha)
+        for change in all_changes
         if is_source(change.old or "") or is_source(change.new or "")
     ]
     if not changes:
         return ()
-    tree = SourceTree(repo, head_sha)
-    before = SourceTree(repo, merge_base)
     old_texts = _edited_files(changes, before, tree)
     edited = set(old_texts)
     removed = {c.old for c in changes if c.old and is_source(c.old)} - tree.paths
     if not edited and not removed:
         return ()
-    proposed = _proposed_paths(repo, head_sha)
     # A model that was removed together with its config entry is not worth a word.
     known = [t for t in _known(tree, config) if t.path not in removed or t.path in proposed]
     graph = tree.import_graph((target.path for target in known), removed)
@@ -137,21 +183,20 @@ def _edited_files(
     return edited
 
 
-def _proposed_paths(repo: Repository, head_sha: str) -> set[str]:
-    """What the change's own config lists. It only words messages, so a broken one may pass."""
+def _proposed(repo: Repository, head_sha: str) -> tuple[Target, ...]:
+    """What the change's own config lists. The base's config rules, so a broken one may pass."""
     try:
-        targets = config_at(repo, head_sha).targets
+        return config_at(repo, head_sha).targets
     except BadInput:
-        return set()
-    return {target.path for target in targets if not target.skip_reason}
+        return ()
 
 
 def _files_named(names: Iterable[str], tree: SourceTree) -> set[str]:
     paths = {
         config_file.parse_model(n).path if ".py:" in n else posixpath.normpath(n) for n in names
     }
-    folders = tuple("" if path == "." else f"{path}/" for path in paths)
-    return {file for file in tree.paths if file in paths or file.startswith(folders)}
+    prefixes = tuple("" if path == "." else f"{path}/" for path in paths)
+    return {file for file in tree.paths if file in paths or file.startswith(prefixes)}
 
 
 def _named(name: str, tree: SourceTree, known: Sequence[Target]) -> list[Target]:

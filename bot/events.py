@@ -17,6 +17,7 @@ from kernelopt.engine.errors import BadInput
 
 MAX_BYTES = 25 * 2**20  # the most that GitHub sends
 DISPATCH_INPUT = "pull-request"
+CHECKUPS = ("schedule", "workflow_dispatch")  # unless they name a pull request
 
 # Gitea says "synchronized".
 _PULL_ACTIONS = ("opened", "reopened", "synchronize", "synchronized", "ready_for_review", "closed")
@@ -34,7 +35,7 @@ class Event:
 
 
 def parse(name: str, body: bytes) -> Event | None:
-    """None for an event that the bot ignores."""
+    """None for an event that gives no reason to look at a pull request."""
     try:
         payload = codec.decode(dict[str, Any], json.loads(body))
         reader = _READERS.get(name)
@@ -82,9 +83,11 @@ def _issue_comment(payload: dict[str, Any]) -> Event | None:
     )
 
 
-def _workflow_dispatch(payload: dict[str, Any]) -> Event:
+def _workflow_dispatch(payload: dict[str, Any]) -> Event | None:
     inputs = payload.get("inputs")
-    number = str(inputs.get(DISPATCH_INPUT) if isinstance(inputs, dict) else "").strip(" #")
+    given = inputs.get(DISPATCH_INPUT) if isinstance(inputs, dict) else None
+    if not (number := "" if given is None else str(given).strip(" #")):
+        return None
     if not number.isdecimal():
         raise BadInput(f"the input {DISPATCH_INPUT} must be a pull request's number")
     return Event("dispatch", _repository(payload), int(number), _now(), Command("run"))

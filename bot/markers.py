@@ -50,13 +50,19 @@ class Offer:
     paths: tuple[str, ...] = ()  # of the targets that it speeds up
     changes: tuple[str, ...] = ()  # of the pieces of those that it replaces
     withdrawn: bool = False  # the bot closed it, so that is no refusal
+    card: str = ""  # of a refresh: the kind of GPU that made it
 
     @classmethod
     def of(cls, result: Result) -> "Offer":
+        won = {target.name for target in result.improved}
         # A search does not find the same bytes twice, so a change is known by what it replaces.
         changes = [(t.name, r.kernels) for t in result.improved for r in t.replacements]
-        paths = [target.path for target in result.improved]
-        return cls(result.head_sha or "", _digests(paths), _digests(changes))
+        changes += [
+            (f"retire {r.target}", r.kernels) for r in result.retired if r.target not in won
+        ]
+        owners = won | {retired.target for retired in result.retired}
+        paths = [target.path for target in result.targets if target.name in owners]
+        return cls(result.head_sha or "", digests(paths), digests(changes))
 
     def may_cover(self, path: str) -> bool:
         return not self.paths or codec.digest(path) in self.paths
@@ -89,5 +95,5 @@ def text_of(body: str | None) -> str:
     return body.partition("\n")[2] if is_marked(body) else body
 
 
-def _digests(values: Iterable[object]) -> tuple[str, ...]:
+def digests(values: Iterable[object]) -> tuple[str, ...]:
     return tuple(sorted(set(map(codec.digest, values)))[:MAX_DIGESTS])

@@ -7,6 +7,7 @@ import functools
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from kernelopt.bot import policy
@@ -21,13 +22,15 @@ from kernelopt.bot.status import Status
 from kernelopt.bot.storage import Storage
 from kernelopt.bot.thread import Thread, sentence, with_error
 from kernelopt.bot.watch import Cancelled, Stopped, Watch
-from kernelopt.engine import codec, sandbox
+from kernelopt.engine import check, codec, sandbox
+from kernelopt.engine.config import Config
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.rundir import RunDirectory
 from kernelopt.engine.types import Host, Job, Result
 
 Progress = Callable[[str], None]
 Engine = Callable[[Job, RunDirectory, Progress], Result]
+Checker = Callable[[Path, Config, Host, Progress], check.Checkup]
 
 NOT_SANDBOXED = "This run was not sandboxed: its machine has neither bubblewrap nor Docker."
 FORK_NEEDS_SANDBOX = (
@@ -42,6 +45,11 @@ class Machine:
     storage: Storage
     host: Host
     progress: Progress  # what it raises unwinds the job
+    checker: Checker = check.run
+
+    def host_for(self, repository: str) -> Host:
+        cache, memory = self.storage.cache(repository), self.storage.memory(repository)
+        return replace(self.host, cache=str(cache), memory=str(memory))
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,12 @@ class DidNotRun:
 def run(github: GitHub, event: Event, machine: Machine) -> Ran | DidNotRun:
     with machine.storage.claim(machine.progress):
         return _Pipeline(github, event, machine).run()
+
+
+def with_sandbox_note(result: Result, host: Host) -> Result:
+    if result.environment and host.sandbox == "none":
+        return replace(result, notes=(NOT_SANDBOXED, *result.notes))
+    return result
 
 
 class _Pipeline:
@@ -163,23 +177,21 @@ class _Pipeline:
         if directory.finished and not is_decided(directory.read_result()):
             shutil.rmtree(directory.path)  # a job that is run again deserves a new try
             directory.path.mkdir()
-        storage, pull = self._machine.storage, self._pull
-        # Compiled code in a cache is run by later jobs, so a fork's is thrown away.
-        cache = storage.scratch / "cache" if pull.is_fork else storage.cache(self._event.repository)
-        cache.mkdir(exist_ok=True)
-        # Nor may a fork leave lessons for later prompts, or see the kernels of other branches.
-        memory = storage.scratch / "own" if pull.is_fork else storage.memory(self._event.repository)
-        host = replace(self._machine.host, cache=str(cache), memory=str(memory))
+        pull, scratch = self._pull, self._machine.storage.scratch
+        if pull.is_fork:
+            # Compiled code in a cache is run by later jobs, so a fork's is thrown away. Nor may a
+            # fork leave lessons for later prompts, or see the kernels of other branches.
+            (cache := scratch / "cache").mkdir(exist_ok=True)
+            host = replace(self._machine.host, cache=str(cache), memory=str(scratch / "own"))
+        else:
+            host = self._machine.host_for(self._event.repository)
         host = replace(host, sandbox=self._sandbox)
         if not directory.finished:
             with self._remote.local.export(pull.tip) as root:
                 settings = plan.config.settings
                 job = Job(str(root), plan.targets, settings, host, pull.tip, plan.reproduce)
                 self._machine.engine(job, directory, progress)
-        result = directory.read_result()
-        if result.environment and host.sandbox == "none":
-            return replace(result, notes=(NOT_SANDBOXED, *result.notes))
-        return result
+        return with_sandbox_note(directory.read_result(), host)
 
     def _wind_up(self, what_happened: str) -> DidNotRun:
         """Takes back what earlier runs left, and stays silent if there were none."""

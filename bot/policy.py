@@ -1,8 +1,8 @@
 """Whether an event leads to a run. All that needs no GPU is answered here, at once."""
 
 from kernelopt.bot import commands, markers
+from kernelopt.bot.branch import BRANCH_PREFIX
 from kernelopt.bot.events import Event
-from kernelopt.bot.followup import BRANCH_PREFIX
 from kernelopt.bot.github import GitHub
 from kernelopt.bot.resources import Pull
 from kernelopt.bot.thread import Thread

@@ -1,15 +1,18 @@
 """Turns a finished run into a follow-up, and into the words for the source pull request."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 
-from kernelopt.bot.followup import BRANCH_PREFIX, FollowUp, Proposal, Standing
+from kernelopt.bot.branch import BRANCH_PREFIX, Proposal, Standing
+from kernelopt.bot.followup import FollowUp
+from kernelopt.bot.git import Repository
 from kernelopt.bot.github import GitHub
 from kernelopt.bot.markers import Offer, Sticky
 from kernelopt.bot.remote import Remote
 from kernelopt.bot.resources import Pull
 from kernelopt.bot.thread import sentence
-from kernelopt.engine import report
+from kernelopt.engine import report, upkeep
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.rundir import Patch
 from kernelopt.engine.types import GATES, Result, TargetResult
@@ -64,7 +67,8 @@ def publish(
     follow_up = FollowUp(github, remote, source)
     diff = None
     if patch:
-        commit = _commit(remote, source, result, patch)
+        remote.fetch_commit(source.tip, source.number)
+        commit = commit_run(remote.local, source.tip, result, patch)
         diff = remote.local.run("diff-tree", "-p", source.tip, commit).decode(errors="replace")
         if not diff:
             standing = follow_up.withdraw("its patch is in the branch already")
@@ -85,16 +89,16 @@ def publish(
     return Publication(state, lead if standing.pull else summary, summary, standing.pull)
 
 
-def _commit(remote: Remote, source: Pull, result: Result, patch: Patch) -> str:
+def commit_run(repo: Repository, sha: str, result: Result, patch: Patch) -> str:
     # A run directory may come from anywhere, so its own claims are held against each other.
-    verified = result.improved and all(
-        {gate.name for gate in target.gates if gate.passed} == set(GATES)
-        for target in result.improved
-    )
+    if result.improved:
+        passed = ({gate.name for gate in t.gates if gate.passed} for t in result.improved)
+        verified = all(names == set(GATES) for names in passed)
+    else:
+        verified = upkeep.is_removal(functools.partial(repo.read, sha), patch)
     if not verified:
         raise BadInput("this run holds a patch that did not pass all four gates")
-    remote.fetch_commit(source.tip, source.number)
-    return remote.local.commit_patch(source.tip, patch, report.commit_message(result))
+    return repo.commit_patch(sha, patch, report.commit_message(result))
 
 
 def _proposal(source: Pull, result: Result, commit: str) -> Proposal:
@@ -102,9 +106,10 @@ def _proposal(source: Pull, result: Result, commit: str) -> Proposal:
         f"Follows #{source.number}, and was verified on {source.tip}. "
         "Close it without merging, and this change is not offered again."
     )
+    what = "Faster kernels for" if result.improved else "Retire stale kernels after"
     return Proposal(
         commit,
-        title=f"Faster kernels for #{source.number}",
+        title=f"{what} #{source.number}",
         report=f"{report.render(result, limit=REPORT_LIMIT)}\n{intro}",
         offer=Offer.of(result),
     )

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 from pathlib import Path
 
 from kernelopt.bot.git import GitError, Repository
@@ -51,6 +52,12 @@ class Remote:
         if not self.local.find(sha):  # a merge commit, or that ref lags behind a push
             self.fetch(sha, "commit")
 
+    def default_branch(self) -> str:
+        listed = self._git("ls-remote", "--symref", self._url, "HEAD")
+        if not (found := re.match(r"ref: refs/heads/(\S+)", listed)):
+            raise CouldNotRun(f"{self._github.repository} has no default branch")
+        return found[1]
+
     def branch_tip(self, branch: str) -> str | None:
         """Fetches a branch, if it exists."""
         try:
@@ -73,7 +80,7 @@ class Remote:
             if tip != to:  # else the push worked, and only its answer was lost
                 raise BranchMoved(f"someone pushed to {branch} at the same time") from error
 
-    def _git(self, *arguments: str) -> None:
+    def _git(self, *arguments: str) -> str:
         login = base64.b64encode(f"x-access-token:{self._github.api.token()}".encode()).decode()
         header = f"http.{self._url}.extraHeader"
         # The empty value drops any header from the machine's own git config.
@@ -82,4 +89,4 @@ class Remote:
         env = {"GIT_CONFIG_COUNT": str(first + len(settings)), "GIT_ASKPASS": ""}
         for index, (key, value) in enumerate(settings, first):
             env |= {f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value}
-        self.local.run(*arguments, env=env)
+        return self.local.text(*arguments, env=env)

@@ -6,11 +6,13 @@ on:
   # For /kernelopt. It runs nothing until the API says that the comment's author may push.
   issue_comment: # zizmor: ignore[dangerous-triggers]
     types: [created]
+  # Checks the default branch's replacements, and offers to refresh those that are stale.
+  schedule:
+    - cron: "17 3 * * 1"
   workflow_dispatch:
     inputs:
       pull-request:
-        description: The pull request's number
-        required: true
+        description: A pull request's number, or nothing to check the default branch
 
 permissions: {}
 
@@ -19,7 +21,7 @@ jobs:
     name: kernelopt
     # This only spares the runner. kernelopt checks forks and permissions itself.
     if: >-
-      github.event_name == 'workflow_dispatch'
+      github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
       || github.event.pull_request.head.repo.full_name == github.repository
       || (github.event.issue.pull_request && startsWith(github.event.comment.body, '/kernelopt'))
     runs-on: [self-hosted, gpu]

@@ -1,28 +1,30 @@
 """Do the replacements in a checkout still apply, pass and win?"""
 
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from kernelopt.engine import manifest, patch
+from kernelopt.engine import folders
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.client import WorkerFailed
 from kernelopt.engine.clock import Clock, OutOfTime
+from kernelopt.engine.config import Config
 from kernelopt.engine.confirm import confirm
 from kernelopt.engine.crew import Crew, hire
 from kernelopt.engine.evaluate import Evaluator
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.journal import Journal
 from kernelopt.engine.manifest import Entry
-from kernelopt.engine.plan import Candidate, LaunchPlan, Region
+from kernelopt.engine.plan import Region
 from kernelopt.engine.protocol import CaptureModel, Describe, LoadPatched
-from kernelopt.engine.types import SCHEMA, Environment, Host, Settings, Target, Verdict
+from kernelopt.engine.types import SCHEMA, Environment, Host, Settings, Stale, Target, Verdict
 from kernelopt.engine.workspace import Workspace, open_workspace
 
 Status = Literal["current", "stale", "undecided"]
+
+_EXIT_CODES: dict[Status, int] = {"current": 0, "undecided": 3, "stale": 1}  # the worst is last
 
 
 @dataclass(frozen=True)
@@ -31,17 +33,25 @@ class Checked:
     folder: str
     status: Status
     reason: str
+    target: Target
+    stale: Stale | None = None  # set if this card may refresh it
+    is_for_another_card: bool = False
 
 
 @dataclass(frozen=True)
 class Checkup:
     targets: tuple[Checked, ...]
+    environment: Environment | None = None  # None when no worker was started
     schema: int = SCHEMA
 
     @property
+    def status(self) -> Status:
+        statuses = (target.status for target in self.targets)
+        return max(statuses, key=list(_EXIT_CODES).index, default="current")
+
+    @property
     def exit_code(self) -> int:
-        statuses = {target.status for target in self.targets}
-        return 1 if "stale" in statuses else 3 if "undecided" in statuses else 0
+        return _EXIT_CODES[self.status]
 
 
 class _Concluded(Exception):
@@ -50,51 +60,63 @@ class _Concluded(Exception):
         self.status = status
 
 
-def run(root: Path, settings: Settings, host: Host, progress: Callable[[str], None]) -> Checkup:
-    clock, results = Clock(settings.budget_s, progress), []
+def run(root: Path, config: Config, host: Host, progress: Callable[[str], None]) -> Checkup:
+    clock, checkout, results = Clock(config.settings.budget_s, progress), Checkout(root), []
+    configured = {target.name: target for target in config.targets}
     with open_workspace(root, host, clock) as workspace:
-        for folder in _folders(root):
+        checker = _Checker(workspace, config.settings)
+        for folder in folders.find(checkout):
             by_target = defaultdict(list)
-            for entry in patch.entries_in(Checkout(root), folder):
+            for entry in folders.entries_in(checkout, folder):
                 by_target[entry.target.name].append(entry)
             for name, entries in by_target.items():
                 clock.say(f"checking {name}")
-                status, reason = _check(workspace, settings, folder, entries)
-                results.append(Checked(name, str(folder), status, reason))
-    return Checkup(tuple(results))
+                target = configured.get(name, entries[-1].target)
+                results.append(checker.check(target, folder, entries))
+    return Checkup(tuple(results), checker.here)
 
 
-def _folders(root: Path) -> Iterator[PurePosixPath]:
-    for parent, children, files in os.walk(root):
-        hidden = (name for name in children if name.startswith(".") or name == "site-packages")
-        children[:] = sorted(set(children) - set(hidden))
-        is_run = "patch.json" in files and "job.json" in files
-        if is_run:  # it holds a patch that was never applied
-            children.clear()
-        if Path(parent).name == manifest.FOLDER and manifest.FILE in files:
-            yield PurePosixPath(Path(parent).relative_to(root).as_posix())
+class _Checker:
+    def __init__(self, workspace: Workspace, settings: Settings) -> None:
+        self._workspace, self._settings = workspace, settings
+        self.here: Environment | None = None
 
+    def check(self, target: Target, folder: PurePosixPath, entries: list[Entry]) -> Checked:
+        status, reason = self._conclude(target, folder, entries)
+        checked = Checked(target.name, str(folder), status, reason, target)
+        if self.here is None:
+            return checked
+        if not (files := tuple(entry.file for entry in entries if entry.gpu == self.here.gpu)):
+            return replace(checked, is_for_another_card=True)
+        stale = Stale(target.name, str(folder), self.here.gpu, files, reason)
+        return replace(checked, stale=stale) if status == "stale" else checked
 
-def _check(
-    workspace: Workspace, settings: Settings, folder: PurePosixPath, entries: list[Entry]
-) -> tuple[Status, str]:
-    try:
-        with hire(workspace) as crew:
-            entries = _for_this_machine(entries, crew.runner.ask(Describe()))
-            return "current", _regate(workspace, settings, crew, folder, entries)
-    except _Concluded as concluded:
-        return concluded.status, str(concluded)
-    except WorkerFailed as failure:
-        return "stale" if failure.kind == "input" else "undecided", f"it does not run: {failure}"
-    except OutOfTime as error:
-        return "undecided", str(error)
+    def _conclude(
+        self, target: Target, folder: PurePosixPath, entries: list[Entry]
+    ) -> tuple[Status, str]:
+        workspace = self._workspace
+        try:
+            with hire(workspace) as crew:
+                self.here = self.here or crew.runner.ask(Describe())
+                if folders.is_gone(target, Checkout(workspace.root).read):
+                    return "stale", f"{target.name} no longer exists"
+                entries = _for_this_machine(entries, self.here)
+                return "current", _regate(workspace, self._settings, crew, target, folder, entries)
+        except _Concluded as concluded:
+            return concluded.status, str(concluded)
+        except WorkerFailed as failure:
+            is_its_fault = self.here and failure.kind == "input"
+            return "stale" if is_its_fault else "undecided", f"it does not run: {failure}"
+        except OutOfTime as error:
+            return "undecided", str(error)
 
 
 def _for_this_machine(entries: list[Entry], here: Environment) -> list[Entry]:
     """Those for other kinds of GPU live beside ours, and only such a GPU can judge them."""
-    ours = [entry for entry in entries if entry.capability == here.capability]
+    alike = [entry for entry in entries if entry.capability == here.capability]
+    ours = [entry for entry in alike if entry.gpu == here.gpu] or alike
     for entry in ours or entries:
-        if (entry.torch, entry.triton) != (here.torch, here.triton):
+        if not entry.is_for_versions(here):
             was = f"{entry.file} was verified for torch {entry.torch} with triton {entry.triton}"
             raise _Concluded("stale", f"{was}, and this is {here.torch} with {here.triton}")
     if not ours:
@@ -107,21 +129,20 @@ def _regate(
     workspace: Workspace,
     settings: Settings,
     crew: Crew,
+    target: Target,
     folder: PurePosixPath,
     entries: list[Entry],
 ) -> str:
-    root, target = workspace.root, entries[0].target
+    root = workspace.root
     crew.confirmer.start()
     capture = _capture(crew, root, target)
     journal = Journal(workspace.private / "journal.jsonl")
     journal.begin(f"{folder}:{target.name}")
     evaluator = Evaluator(target.name, capture, crew, journal)
     for entry in entries:
-        region, source = _region(capture, entry), Checkout(root).read(str(folder / entry.file))
-        if source is None:
+        region = _region(capture, entry)
+        if not (candidate := folders.candidate_of(Checkout(root), folder, entry)):
             raise _Concluded("stale", f"{entry.file} is missing")
-        plan = LaunchPlan(source.decode(errors="replace"), entry.plan.steps, entry.plan.scratch)
-        candidate = Candidate(plan, "manifest", entry.description)
         for _, trial in evaluator.screen(region, [candidate], lambda: float("inf")):
             _require(trial.verdict or evaluator.examine(region, candidate).verdict, entry.file)
     crew.end_search()
@@ -136,8 +157,6 @@ def _regate(
 
 
 def _capture(crew: Crew, root: Path, target: Target) -> Capture:
-    if not (root / target.path).is_file():
-        raise _Concluded("stale", f"{target.path} no longer exists")
     capture = crew.runner.set_up(CaptureModel(str(root), target))
     if capture.too_large:
         raise _Concluded("undecided", f"there is no GPU, and {capture.too_large}")
@@ -145,9 +164,8 @@ def _capture(crew: Crew, root: Path, target: Target) -> Capture:
 
 
 def _region(capture: Capture, entry: Entry) -> Region:
-    for region in capture.regions:
-        if region.guard == entry.guard and entry.admits(region.sizes):
-            return region
+    if served := folders.regions_served(entry, capture):
+        return served[0]
     kin = any(region.family == entry.family for region in capture.regions)
     change = "has other shapes or types now" if kin else "is no longer part of the model"
     what = f"{' + '.join(entry.replaces)} {change} ({capture.inputs})"

@@ -28,6 +28,12 @@ class Checkout:
             check_patch_path(path)
         return Checkout(self.root, {**self.patch, **patch})
 
+    def trimmed(self) -> "Checkout":
+        """Without the files that one change took away and another put back."""
+        original = Checkout(self.root)
+        changed = {path: new for path, new in self.patch.items() if new != original.read(path)}
+        return Checkout(self.root, changed)
+
     def lay_out(self, destination: Path, copied: Iterable[str] = ()) -> Path:
         """Real files for what is patched or `copied`, and links to all the rest."""
         files = {path: self.read(path) for path in (*copied, *self.patch)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kernelopt.engine import codec
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.plan import Scratch, Step
-from kernelopt.engine.types import Target
+from kernelopt.engine.types import Environment, Target
 
 FOLDER = "kernelopt_replacements"
 FILE = "manifest.json"
@@ -37,6 +37,9 @@ class Entry:
     family: str
     left_alone: tuple[str, ...]  # guards of the model's other kernels in the family: not misses
     plan: Launches
+
+    def is_for_versions(self, here: Environment) -> bool:
+        return (self.torch, self.triton) == (here.torch, here.triton)
 
     def admits(self, sizes: tuple[int, ...]) -> bool:
         return all(low <= n <= high for n, (low, high) in zip(sizes, self.sizes, strict=True))

@@ -16,14 +16,15 @@ from kernelopt.engine.errors import BadInput
 from kernelopt.engine.evaluate import Evaluator
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.gates import static
+from kernelopt.engine.incumbents import Incumbents
 from kernelopt.engine.journal import Journal
-from kernelopt.engine.plan import Region
 from kernelopt.engine.propose import remembered
 from kernelopt.engine.protocol import CaptureModel
 from kernelopt.engine.select import Selection
 from kernelopt.engine.study import Winner
 from kernelopt.engine.summary import Account, Summary
-from kernelopt.engine.types import Environment, Settings, Target, TargetResult
+from kernelopt.engine.types import Environment, Outcome, Settings, Target, TargetResult
+from kernelopt.engine.upkeep import Upkeep
 from kernelopt.engine.workspace import Workspace
 
 # Confirming loads and compiles the model again, and calls it a few hundred times.
@@ -66,9 +67,12 @@ class Optimiser:
         journal: Journal,
         checkout: Checkout,
         target: Target,
+        upkeep: Upkeep,
     ) -> None:
         self._workspace, self._settings, self._journal = workspace, settings, journal
         self._checkout, self._target = checkout, target
+        self._upkeep = upkeep
+        self._incumbents: Incumbents
         self._clock = workspace.clock
         self._summary = Summary(target)
         self._team = Team(settings, journal, target.name)
@@ -93,6 +97,7 @@ class Optimiser:
         )
         if capture.too_large:
             return summary.result("unmeasured", f"there is no GPU, and {capture.too_large}")
+        self._incumbents = self._upkeep.incumbents(self._checkout, target, capture)
         if reason := analyse.why_not_search(capture, self._settings.min_speedup):
             return summary.result("kept", reason)
         crew.confirmer.start()
@@ -100,15 +105,20 @@ class Optimiser:
             crew.sanitizer.start()
         evaluator = Evaluator(target.name, capture, crew, self._journal)
         summary.trials = evaluator.trials
+        self._incumbents.measure(evaluator)
         with self._clock.limit(self._clock.left_s - self._reserve_s(capture)):
-            search, regions = lambda: self._search(evaluator), self._unserved(capture)
+            search, regions = lambda: self._search(evaluator), self._incumbents.open_regions()
             winners = improve(self._team, self._workspace, crew, evaluator, regions, search)
         return self._team.confirmed(winners, lambda each: self._confirm(crew, capture, each))
 
     def _confirm(self, crew: Crew, capture: Capture, winners: list[Winner]) -> TargetResult:
         target, summary = self._target, self._summary
         remembered.remember(self._workspace.memory, capture.environment, winners)
-        expected = analyse.speedup_from(capture, sum(winner.saving_ms for winner in winners))
+        winners, saved_ms = self._incumbents.contest(winners)
+        if not winners and self._incumbents.count:
+            outcome: Outcome = "kept" if capture.environment.gpu else "unmeasured"
+            return summary.result(outcome, "nothing was found to beat the replacements that it has")
+        expected = analyse.speedup_from(capture, saved_ms)
         # Search timings are only estimates, so a near miss still gets its confirmation.
         too_small = expected - 1 < (self._settings.min_speedup - 1) / 2
         if not winners or (capture.environment.gpu and too_small):
@@ -137,20 +147,8 @@ class Optimiser:
 
     def _search(self, evaluator: Evaluator) -> list[Winner]:
         """Without an LLM."""
-        regions = self._unserved(evaluator.capture)
+        regions = self._incumbents.open_regions()
         selection = Selection(regions, evaluator, self._clock, self._workspace.memory)
         winners = selection.run()
         self._summary.unfinished = selection.unfinished
         return winners
-
-    def _unserved(self, capture: Capture) -> list[Region]:
-        """Another target in the same folder may already have a replacement for a region."""
-        entries = patch.entries_in(self._checkout, patch.folder_of(capture))
-        versions = (capture.environment.torch, capture.environment.triton)
-        usable = [entry for entry in entries if (entry.torch, entry.triton) == versions]
-        theirs = [entry for entry in usable if entry.target.name != self._target.name]
-        return [
-            region
-            for region in analyse.worth_searching(capture)
-            if not any(e.guard == region.guard and e.admits(region.sizes) for e in theirs)
-        ]

@@ -1,6 +1,5 @@
 """Writes winners as a replacement folder, plus the one line that activates it."""
 
-import ast
 import tempfile
 import textwrap
 from collections.abc import Sequence
@@ -8,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import kernelopt
-from kernelopt.engine import manifest
+from kernelopt.engine import codec
+from kernelopt.engine.activation import activated
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.evidence import Capture
+from kernelopt.engine.folders import belongs_to, entries_in, holding, regions_served
 from kernelopt.engine.manifest import FOLDER, Entry, Launches
 from kernelopt.engine.protocol import LoadPatched
 from kernelopt.engine.rundir import Patch
@@ -20,12 +21,6 @@ from kernelopt.engine.workspace import Workspace
 
 RUNTIME = Path(kernelopt.__file__).with_name("runtime.py")
 
-# It binds no name, works however the module is loaded (in a package, alone, or as a script), and
-# does nothing in a build that left the folder out.
-ACTIVATION = (
-    '[__import__("runpy").run_path(str(file))["activate"]() for file in '
-    f'__import__("pathlib").Path(__file__).parent.glob("{FOLDER}/runtime.py")]  # noqa  # fmt: skip'
-)
 PACKAGE_DOCSTRING = '''"""Verified kernels that stand in for some of torch.compile's own.
 
 manifest.json says when each one applies and how it is launched. When you package your code,
@@ -38,30 +33,29 @@ def folder_of(capture: Capture) -> PurePosixPath:
     return PurePosixPath(capture.module_path).with_name(FOLDER)
 
 
-def entries_in(checkout: Checkout, folder: PurePosixPath) -> tuple[Entry, ...]:
-    path = str(folder / manifest.FILE)
-    content = checkout.read(path)
-    return () if content is None else manifest.parse(content, path)
-
-
 def file_name(winner: Winner) -> str:
+    """Entries get the same name only for the same code, whatever their card, torch or target."""
     operations = winner.candidate.plan.steps[-1].kernel.removeprefix("kernelopt_fused_")
-    return f"{operations.rpartition('_')[0].strip('_')[:40]}_{winner.region.id[:8]}.py"
+    digest = codec.digest([winner.region.id, winner.candidate.id])
+    return f"{operations.rpartition('_')[0].strip('_')[:40]}_{digest[:8]}.py"
 
 
 def build(checkout: Checkout, target: Target, capture: Capture, winners: Sequence[Winner]) -> Patch:
-    """The winners take the place of whatever the target had on this kind of GPU."""
+    """The winners displace those of the target's replacements that they share a launch with."""
     folder = folder_of(capture)
-    here = (target.name, capture.environment.capability)
-    existing = entries_in(checkout, folder)
-    others = [entry for entry in existing if (entry.target.name, entry.capability) != here]
-    entries = (*others, *(_entry(winner, target, capture) for winner in winners))
-    files: dict[str, bytes | None] = {entry.file: None for entry in existing if entry not in others}
-    files |= {file_name(winner): _kernel_file(winner) for winner in winners}
-    files[manifest.FILE] = manifest.render(entries)
+    taken = {call for winner in winners for call in winner.region.calls}
+    entries = [
+        entry
+        for entry in entries_in(checkout, folder)
+        if not belongs_to(checkout, entry, target, capture.environment)
+        or not any(taken & region.calls for region in regions_served(entry, capture))
+    ]
+    entries += [_entry(winner, target, capture) for winner in winners]
+    files = {file_name(winner): _kernel_file(winner) for winner in winners}
     files["runtime.py"] = RUNTIME.read_bytes()
     files["__init__.py"] = PACKAGE_DOCSTRING.encode()
-    patch = {str(folder / name): content for name, content in files.items()}
+    patch = {**holding(checkout, folder, entries)}
+    patch |= {str(folder / name): content for name, content in files.items()}
     patch[capture.module_path] = activated(checkout.read(capture.module_path) or b"")
     return {path: content for path, content in patch.items() if content != checkout.read(path)}
 
@@ -90,21 +84,6 @@ def stage(
         previous = str(checkout.lay_out(place / "before", [capture.module_path]) / folder)
     request = LoadPatched(str(root), target, str(root / folder), previous)
     return Staged(patched, request, [file_name(winner) for winner in winners])
-
-
-def activated(source: bytes) -> bytes:
-    """The line goes after imports and constants, so that settings made there come first."""
-    if f"{FOLDER}/runtime.py".encode() in source:
-        return source
-    body = ast.parse(source).body
-    definitions = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
-    count = next((i for i, node in enumerate(body) if isinstance(node, definitions)), len(body))
-    lines = source.splitlines(keepends=True)
-    newline = b"\r\n" if b"\r\n" in source else b"\n"
-    at = (body[count - 1].end_lineno or 0) if 0 < count < len(body) else len(lines)
-    if at and not lines[at - 1].endswith((b"\n", b"\r")):
-        lines[at - 1] += newline
-    return b"".join([*lines[:at], ACTIVATION.encode() + newline, *lines[at:]])
 
 
 def _kernel_file(winner: Winner) -> bytes:

@@ -1,6 +1,7 @@
 """Runs a job: each target in turn, into a run directory."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,14 +9,17 @@ from pathlib import Path
 
 from kernelopt.engine import codec, report
 from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.clock import Clock
+from kernelopt.engine.client import Worker, WorkerFailed
+from kernelopt.engine.clock import Clock, OutOfTime
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.journal import Finished, Journal
 from kernelopt.engine.kernels.commands import Commands
 from kernelopt.engine.optimise import Optimised, Optimiser
+from kernelopt.engine.protocol import Describe
 from kernelopt.engine.rundir import RunDirectory, patch_sha256, write_atomically
 from kernelopt.engine.summary import Summary
-from kernelopt.engine.types import Job, Result, Settings, Target
+from kernelopt.engine.types import Environment, Job, Result, Settings, Target
+from kernelopt.engine.upkeep import Upkeep
 from kernelopt.engine.workspace import Workspace, open_workspace
 
 # With many targets, it is better to finish some than to start them all.
@@ -38,6 +42,7 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
     ):
         job = replace(job, targets=commands.expand(job.targets))
         journal.begin(_sources(job, checkout, commands.files))
+        upkeep = Upkeep(job, checkout, journal)
         for index, target in enumerate(job.targets):
             if (finished := journal.finished.get(target.name)) and finished.fits(checkout.patch):
                 done = Optimised(
@@ -46,18 +51,24 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
             else:
                 waiting = sum(not later.skip_reason for later in job.targets[index:])
                 with clock.limit(max(LEAST_TARGET_S, clock.left_s / max(1, waiting))):
-                    done = _optimise(workspace, job.settings, journal, checkout, target, commands)
+                    done = _optimise(
+                        workspace, job.settings, journal, checkout, target, commands, upkeep
+                    )
                 if done.result.is_final:
                     patches = checkout.patch, done.checkout.patch
                     journal.append(Finished.of(done.result, done.environment, *patches))
             results.append(done.result)
             checkout, environment = done.checkout, done.environment or environment
+        card = functools.cache(lambda: environment or _describe(workspace))
+        checkout, retired = upkeep.sweep(checkout, results, card)
+    checkout = checkout.trimmed()
     result = Result(
         targets=tuple(results),
         environment=environment,
         head_sha=job.head_sha,
         patch_sha256=patch_sha256(checkout.patch) if checkout.patch else None,
-        notes=_notes(job.settings),
+        notes=(*_notes(job.settings), *upkeep.notes()),
+        retired=retired,
         reproduce=job.reproduce,
         engine_s=clock.elapsed_s,
     )
@@ -76,6 +87,7 @@ def _optimise(
     checkout: Checkout,
     target: Target,
     commands: Commands,
+    upkeep: Upkeep,
 ) -> Optimised:
     if target.skip_reason:
         return Optimised(Summary(target).result("skipped", target.skip_reason), checkout, None)
@@ -88,7 +100,17 @@ def _optimise(
 
         return KernelOptimiser(workspace, settings, journal, checkout, target, commands).run()
     commands.rest()
-    return Optimiser(workspace, settings, journal, checkout, target).run()
+    start = upkeep.start_of(target, checkout)
+    done = Optimiser(workspace, settings, journal, start, target, upkeep).run()
+    return done if done.result.is_final else replace(done, checkout=checkout)
+
+
+def _describe(workspace: Workspace) -> Environment | None:
+    with contextlib.closing(Worker(workspace)) as worker:
+        try:
+            return worker.ask(Describe())
+        except (WorkerFailed, OutOfTime):
+            return None
 
 
 def _sources(job: Job, checkout: Checkout, launchers: list[str]) -> str:

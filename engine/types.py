@@ -71,6 +71,17 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Stale:
+    """A target's replacements in one folder and for one card, which `check` has given up on."""
+
+    target: str
+    folder: str
+    gpu: str | None
+    files: tuple[str, ...]
+    reason: str
+
+
+@dataclass(frozen=True)
 class Job:
     """One run of the engine over a checkout."""
 
@@ -80,6 +91,7 @@ class Job:
     host: Host = Host()
     head_sha: str | None = None  # the commit that `root` holds exactly, if it is one
     reproduce: str = ""  # a command that repeats the run
+    stale: tuple[Stale, ...] = ()  # a refresh starts without these
     schema: int = SCHEMA
 
 
@@ -145,6 +157,16 @@ class Replacement:
     occurrences: int
     baseline_ms: float  # one occurrence, from the search: it ranks, and is no claim
     optimized_ms: float
+
+
+@dataclass(frozen=True)
+class Retired:
+    """An earlier replacement that the patch takes from its target."""
+
+    target: str
+    file: str
+    kernels: tuple[str, ...]
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -227,6 +249,7 @@ class Result:
     head_sha: str | None = None
     patch_sha256: str | None = None  # None when there is no patch
     notes: tuple[str, ...] = ()  # things that the reader should know about the whole run
+    retired: tuple[Retired, ...] = ()
     reproduce: str = ""
     engine_s: float = 0.0
     schema: int = SCHEMA

@@ -79,6 +79,8 @@ def _parts(result: Result, patch_diff: str | None) -> Iterator[_Part]:
         yield _Part(_Rank.RUN, sections.prose(note))
     if len(targets) > 1:
         yield _Part(_Rank.WIN, _overview(targets))
+    retired = [(each.file, each.target, each.reason) for each in result.retired]
+    yield _Part(_Rank.WIN, sections.table(("Retired", "From", "Why"), retired))
     for target in targets:
         yield from _target_parts(target)
     if patch_diff:

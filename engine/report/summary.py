@@ -32,6 +32,11 @@ _VERDICTS: dict[Outcome, str] = {
 
 def headline(result: Result) -> str:
     """It holds no text from the repository, so it is safe as a title, in Markdown and in a log."""
+    retired = counted(len(result.retired), "earlier replacement")
+    return _verdict(result) + f"; {retired} retired" * bool(result.retired)
+
+
+def _verdict(result: Result) -> str:
     counts = Counter(target.outcome for target in result.targets)
     present = [outcome for outcome in OUTCOMES if counts[outcome]]
     nouns = {_noun(target) for target in result.targets}
@@ -59,6 +64,8 @@ def headline(result: Result) -> str:
 def commit_message(result: Result) -> str:
     has_models = any(target.kind == "model" for target in result.improved)
     subject = "Add verified kernel replacements" if has_models else "Apply verified kernel edits"
+    if result.retired and not result.improved:
+        subject = "Retire stale kernel replacements"
     return f"{subject}\n\n{headline(result)}."
 
 
@@ -66,7 +73,8 @@ def terminal(result: Result) -> str:
     lines = [headline(result)]
     for target in result.targets:
         lines += ["", *_terminal_target(target)]
-    notes = [*result.notes, *scope(result)]
+    retired = [f"Retired {each.file}: {each.reason}" for each in result.retired]
+    notes = [*retired, *result.notes, *scope(result)]
     if notes:
         lines += ["", *notes]
     return printable("\n".join(lines))

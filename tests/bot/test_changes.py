@@ -3,7 +3,7 @@ import codecs
 import pytest
 
 from kernelopt.bot import changes
-from kernelopt.engine import config, patch
+from kernelopt.engine import activation, config
 from kernelopt.engine.errors import BadInput
 from tests.support.local_repo import CONFIG, FACTORY, KERNELBENCH, LocalRepo
 
@@ -92,7 +92,7 @@ def test_what_does_not_use_a_file_is_not_reached(repo, statement):
         KERNELBENCH.replace("(4, 8)", "(\n4,\n8,\n)"),
         codecs.BOM_UTF8 + KERNELBENCH.replace("\n", "\r\n").encode(),
         ("# coding: latin-1\n# é\n" + KERNELBENCH).encode("latin-1"),
-        patch.activated(KERNELBENCH.encode()),
+        activation.activated(KERNELBENCH.encode()),
     ],
     ids=["comment", "docstrings", "layout", "bom and crlf", "latin-1", "activated"],
 )

@@ -3,11 +3,11 @@ import subprocess
 
 import pytest
 
-from kernelopt.engine import patch
+from kernelopt.engine import activation
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.errors import BadInput
 
-LINE = patch.ACTIVATION.encode()
+LINE = activation.ACTIVATION.encode()
 
 
 @pytest.mark.parametrize(
@@ -25,9 +25,10 @@ LINE = patch.ACTIVATION.encode()
 )
 def test_the_line_goes_before_the_definitions_and_nothing_else_changes(before, after):
     newline = b"\r\n" if b"\r\n" in before else b"\n"
-    activated = patch.activated(before + after)
+    activated = activation.activated(before + after)
     assert activated == before + LINE + newline + after
-    assert patch.activated(activated) == activated
+    assert activation.activated(activated) == activated
+    assert activation.deactivated(activated) == before + after
     assert len(ast.parse(activated).body) > len(ast.parse(before + after).body)
 
 

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from kernelopt.bot import credentials, markers
 from kernelopt.bot.api import Unavailable
-from kernelopt.bot.followup import CREATION_SETTING
+from kernelopt.bot.branch import CREATION_SETTING
 from kernelopt.engine.errors import BadInput
 from tests.support import openapi, recorded, standin
 from tests.support.fake_github import APP_ID, APP_LOGIN

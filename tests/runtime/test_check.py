@@ -33,4 +33,5 @@ def test_it_says_what_changed(patched, tmp_path, file, old, new, code, cause):
 
 
 def test_a_repo_without_replacements_has_nothing_stale(tmp_path):
-    assert kernelopt("check", "--repo", tmp_path) == (0, {"targets": [], "schema": 1})
+    exit_code, result = kernelopt("check", "--repo", tmp_path)
+    assert (exit_code, result["targets"]) == (0, [])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kernelopt.bot import action
 from kernelopt.bot.pipeline import Machine
 from kernelopt.bot.storage import Storage
+from kernelopt.engine import check
 from kernelopt.engine.types import Host
 from tests.support import standin
 from tests.support.project import WRITER
@@ -27,6 +28,7 @@ class Bot:
         self.host = Host(sandbox="none")
         self.storage = Storage(folder / "storage")
         self.engine = standin.engine
+        self.checker = check.run
         self.meanwhile = None  # called once, while the next run is in flight
         self.jobs = []
 
@@ -48,7 +50,7 @@ class Bot:
         return {**self.environment, **paths, "GITHUB_EVENT_NAME": name}
 
     def handle(self, name, payload):
-        machine = Machine(self._engine, self.storage, self.host, lambda _: None)
+        machine = Machine(self._engine, self.storage, self.host, lambda _: None, self.checker)
         return self.step(action.run(self.runner_environment(name, payload), machine))
 
     def step(self, exit_code):

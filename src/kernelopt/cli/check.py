@@ -2,29 +2,61 @@
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from kernelopt.cli import shared
-from kernelopt.engine import check, codec, config, report
+from kernelopt.cli.files import say_how_to_apply
+from kernelopt.engine import check, codec, config, refresh, report, search
 from kernelopt.engine.errors import BadInput
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--repo", metavar="DIR", type=Path, help="default: the one you are in")
+    add = parser.add_argument
+    add("--repo", metavar="DIR", type=Path, help="default: the one you are in")
+    add("--refresh", action="store_true", help="make a patch that renews or removes what is stale")
+    add("--out", metavar="DIR", type=Path, help="the refresh's run directory")
     shared.add_gate_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.out and not arguments.refresh:
+        raise BadInput("--out is for --refresh")
+    root = _root(arguments.repo)
+    configured, host = config.load(root), shared.host_from(arguments)
+    configured = replace(configured, settings=shared.settings_from(arguments, configured.settings))
+    checkup = check.run(root, configured, host, shared.progress)
+    fields: dict[str, Any] = codec.encode(checkup)
+    lines = [_line(checked) for checked in checkup.targets] or [f"{root} has no replacements"]
+    stale = [checked for checked in checkup.targets if checked.stale]
+    if stale and arguments.refresh:
+        directory = shared.new_run_directory(arguments)
+        shared.progress(f"run directory: {directory.path}")
+        job = refresh.job(root, configured, host, checkup, stale)
+        result = search.run(job, directory, shared.progress)
+        say_how_to_apply(job, result, directory)
+        fields["refresh"] = {**codec.encode(result), "run_directory": str(directory.path)}
+        lines += ["", report.terminal(result), "", f"Report: {directory.report}"]
+    elif stale:
+        lines += ["", f"To renew or remove what is stale: {refresh.COMMAND}"]
+    if arguments.json:
+        print(json.dumps(fields, indent=1))
+    else:
+        shared.say("\n".join(lines))
+    return checkup.exit_code
+
+
+def _root(given: Path | None) -> Path:
     here = Path.cwd()
     enclosing = next((p for p in (here, *here.parents) if (p / ".git").exists()), here)
-    root = (arguments.repo or enclosing).resolve()
-    if not root.is_dir():
-        raise BadInput(f"{arguments.repo} is not a folder")
-    settings = shared.settings_from(arguments, config.load(root).settings)
-    checkup = check.run(root, settings, shared.host_from(arguments), shared.progress)
-    if arguments.json:
-        print(json.dumps(codec.encode(checkup), indent=1))
-    else:
-        lines = [f"{target.name}: {target.status}: {target.reason}" for target in checkup.targets]
-        print("\n".join(map(report.printable, lines)) or f"{root} has no replacements")
-    return checkup.exit_code
+    if not (root := (given or enclosing).resolve()).is_dir():
+        raise BadInput(f"{given} is not a folder")
+    return root
+
+
+def _line(checked: check.Checked) -> str:
+    line = f"{checked.name}: {checked.status}: {checked.reason}"
+    if checked.status == "stale" and checked.is_for_another_card:
+        return f"{line}. Only the kind of GPU that it was made on can refresh it."
+    return line

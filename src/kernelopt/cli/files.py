@@ -1,8 +1,12 @@
-"""Checks the files that a command is given."""
+"""The files that a command is given, and the patch that it gives back."""
 
+import shlex
 from pathlib import Path
 
+from kernelopt.cli import shared
 from kernelopt.engine.errors import BadInput
+from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.types import Job, Result
 
 
 def python_file(name: str) -> Path:
@@ -14,3 +18,9 @@ def python_file(name: str) -> Path:
     if file.suffix != ".py":
         raise BadInput(f"{name} is not a Python file")
     return file
+
+
+def say_how_to_apply(job: Job, result: Result, directory: RunDirectory) -> None:
+    if result.patch_sha256:
+        apply = shlex.join(["git", "-C", job.root, "apply", str(directory.diff)])
+        shared.progress(f"to use the patch: {apply}")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kernelopt.cli import shared
-from kernelopt.cli.files import python_file
+from kernelopt.cli.files import python_file, say_how_to_apply
 from kernelopt.engine import config, search
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.rundir import RunDirectory
@@ -53,9 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         directory = shared.new_run_directory(arguments)
     shared.progress(f"run directory: {directory.path}")
     result = search.run(job, directory, shared.progress)
-    if result.improved:
-        apply = shlex.join(["git", "-C", job.root, "apply", str(directory.diff)])
-        shared.progress(f"to use the patch: {apply}")
+    say_how_to_apply(job, result, directory)
     return shared.finish(result, directory, arguments)
 
 

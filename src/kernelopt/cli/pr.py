@@ -45,7 +45,8 @@ def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
         job = Job(str(root), targets, settings, host, head, _command(arguments, base, head))
         result = engine(job, directory, shared.progress)
     branch = refusal = None
-    if result.improved and not any(target.outcome == "paused" for target in result.targets):
+    has_change = result.improved or result.retired
+    if has_change and not any(target.outcome == "paused" for target in result.targets):
         try:
             branch = _make_branch(repo, f"kernelopt/{name}", head, directory)
         except CouldNotRun as error:

@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     directory = RunDirectory(arguments.directory)
     result, patch = directory.read_result(), directory.read_patch()
-    if not any(target.outcome in ("improved", "kept") for target in result.targets):
+    if not patch and not any(target.outcome in ("improved", "kept") for target in result.targets):
         print(f"Nothing was measured, so nothing is published. {report.headline(result)}.")
         return 0
     if result.head_sha is None:

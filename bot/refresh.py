@@ -1,0 +1,135 @@
+"""A check of the default branch, and the one pull request that refreshes what is stale there."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kernelopt.bot import changes
+from kernelopt.bot.branch import OfferBranch, Proposal, Standing
+from kernelopt.bot.github import GitHub
+from kernelopt.bot.markers import Offer, digests
+from kernelopt.bot.pipeline import Machine, with_sandbox_note
+from kernelopt.bot.publish import REPORT_LIMIT, commit_run
+from kernelopt.bot.remote import Remote
+from kernelopt.bot.resources import Pull
+from kernelopt.bot.thread import sentence
+from kernelopt.engine import codec, refresh, report, sandbox
+from kernelopt.engine.check import Checked, Checkup, Status
+from kernelopt.engine.report.sections import table
+from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.types import Result
+
+TITLE = "Refresh stale kernel replacements"
+
+_WAITS = "The open refresh is for another kind of GPU, so this one waits its turn."
+
+
+@dataclass(frozen=True)
+class Upshot:
+    status: Status
+    note: str
+    summary: str  # Markdown
+    pull: Pull | None
+    directory: RunDirectory | None
+    exit_code: int
+
+
+def run(github: GitHub, machine: Machine) -> Upshot:
+    with machine.storage.claim(machine.progress):
+        return _Refresh(github, machine).run()
+
+
+class _Refresh:
+    def __init__(self, github: GitHub, machine: Machine) -> None:
+        self._github, self._machine = github, machine
+        self._remote = Remote(github, machine.storage.clone(github.repository))
+        self._base = self._remote.default_branch()
+        self._tip = self._remote.fetch(f"refs/heads/{self._base}", "base")
+        self._config = changes.config_at(self._remote.local, self._tip)
+        host = machine.host_for(github.repository)
+        self._host = replace(host, sandbox=sandbox.resolve(host))
+        self._directory: RunDirectory | None = None
+        self._report = ""
+
+    def run(self) -> Upshot:
+        with self._remote.local.export(self._tip) as root:
+            checkup = self._machine.checker(root, self._config, self._host, self._machine.progress)
+            standing = self._respond(root, checkup)
+        verdict = f"Its replacements are {checkup.status}" if checkup.targets else "No replacements"
+        note = sentence(self._tip, verdict, standing.note)
+        rows = [(checked.name, checked.status, checked.reason) for checked in checkup.targets]
+        parts = (note, table(("Target", "Status", "Why"), rows), self._report)
+        exit_code = checkup.exit_code if self._config.blocking else 0
+        summary = "\n\n".join(filter(None, parts))
+        return Upshot(checkup.status, note, summary, standing.pull, self._directory, exit_code)
+
+    def _respond(self, root: Path, checkup: Checkup) -> Standing:
+        branch = self._read_branch()
+        stale = [checked for checked in checkup.targets if checked.stale]
+        if _is_another_cards(branch, checkup):
+            return Standing(_WAITS if stale else "")
+        if not stale:
+            if any(c.status == "undecided" and not c.is_for_another_card for c in checkup.targets):
+                return branch.warn_if_outdated()
+            return branch.withdraw(f"this GPU finds nothing to refresh on {self._tip}")
+        refusals = [branch.refusal(self._offer(checkup, [each])) for each in stale]
+        if not (chosen := [c for c, refusal in zip(stale, refusals, strict=True) if not refusal]):
+            closed = max(pull.number for pull in refusals if pull)
+            return Standing(f"No refresh is offered again, since #{closed} was closed.")
+        if branch.pending == self._offer(checkup, chosen):
+            return Standing("The open refresh is up to date.")
+        return self._search_and_offer(root, checkup, chosen)
+
+    def _search_and_offer(self, root: Path, checkup: Checkup, chosen: list[Checked]) -> Standing:
+        job = refresh.job(root, self._config, self._host, checkup, chosen)
+        path = self._machine.storage.run((self._github.repository, "refresh"))
+        shutil.rmtree(path)
+        path.mkdir()
+        self._directory = directory = RunDirectory(path)
+        self._machine.engine(replace(job, head_sha=self._tip), directory, self._machine.progress)
+        result, patch = (
+            with_sandbox_note(directory.read_result(), self._host),
+            directory.read_patch(),
+        )
+        self._report = report.render(result, limit=REPORT_LIMIT)
+        branch = self._read_branch()  # a person may have closed it during the search
+        if _is_another_cards(branch, checkup):
+            return Standing(_WAITS)
+        if not patch:
+            return branch.warn_if_outdated()
+        commit = commit_run(self._remote.local, self._tip, result, patch)
+        intro = (
+            f"`kernelopt check` found these stale on {self._tip}. "
+            "Close this without merging, and it is not offered again until torch changes."
+        )
+        offer = self._offer(checkup, [each for each in chosen if _is_mended(each, result)])
+        standing = branch.propose(Proposal(commit, TITLE, f"{self._report}\n{intro}", offer))
+        if standing.undelivered:
+            diff = directory.diff.read_text(errors="replace")
+            self._report = report.render(result, patch_diff=diff, limit=REPORT_LIMIT)
+        return standing
+
+    def _read_branch(self) -> OfferBranch:
+        return OfferBranch(self._github, self._remote, "refresh", self._base, self._tip)
+
+    def _offer(self, checkup: Checkup, chosen: list[Checked]) -> Offer:
+        """It is known by what is stale, and under which torch, so no search is needed to tell."""
+        here = checkup.environment
+        versions = (here.torch, here.triton) if here else None
+        stale = [(s.target, s.folder, s.files, versions) for c in chosen if (s := c.stale)]
+        return Offer(self._tip, changes=digests(stale), card=_card(checkup))
+
+
+def _is_another_cards(branch: OfferBranch, checkup: Checkup) -> bool:
+    offer = branch.pending
+    return bool(checkup.targets and offer and offer.card not in ("", _card(checkup)))
+
+
+def _card(checkup: Checkup) -> str:
+    return codec.digest(checkup.environment and checkup.environment.gpu)
+
+
+def _is_mended(checked: Checked, result: Result) -> bool:
+    """One that could not be run gets another try next time."""
+    names = {*(t.name for t in result.improved), *(retired.target for retired in result.retired)}
+    return checked.name in names

@@ -1,0 +1,38 @@
+"""The job that renews or removes what `check` found stale."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from kernelopt.engine import folders, upkeep
+from kernelopt.engine.check import Checked, Checkup
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.config import Config, command_target
+from kernelopt.engine.types import Host, Job, Target
+
+COMMAND = "kernelopt check --refresh"
+
+
+def job(root: Path, config: Config, host: Host, checkup: Checkup, chosen: Sequence[Checked]) -> Job:
+    checkout, targets = Checkout(root), []
+    owners = {checked.name for checked in checkup.targets}
+    for checked in chosen:
+        target = checked.target
+        if folders.is_gone(target, checkout.read):
+            heirs = _heirs(checkout, config, PurePosixPath(checked.folder))
+            targets += [heir for heir in heirs if heir.name not in owners]
+            targets.append(replace(target, skip_reason=upkeep.GONE))
+        else:  # a recorded model is found by its command, under whatever name it has now
+            targets += [command_target(line) for line in target.commands] or [target]
+    distinct = tuple({target.name: target for target in targets}.values())
+    stale = tuple(checked.stale for checked in chosen if checked.stale)
+    return Job(str(root), distinct, config.settings, host, reproduce=COMMAND, stale=stale)
+
+
+def _heirs(checkout: Checkout, config: Config, folder: PurePosixPath) -> Iterator[Target]:
+    """Those that may be a lost target under another name."""
+    yield from (target for target in config.targets if not target.commands)
+    configured = {target.path for target in config.targets}
+    for path, source in folders.activators(checkout, folder).items():
+        if path not in configured and b"def get_init_inputs" in source:
+            yield Target(path, path)

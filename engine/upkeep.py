@@ -1,0 +1,183 @@
+"""Keeps replacement folders from growing: a run ends by removing what it has shown to be stale.
+
+Only the card that an entry was verified on can judge it, and only in a run that reached a verdict.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from kernelopt.engine import codec, folders, manifest, patch
+from kernelopt.engine.activation import deactivated
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.evidence import Capture
+from kernelopt.engine.incumbents import Incumbents
+from kernelopt.engine.journal import Journal, Memo
+from kernelopt.engine.manifest import Entry
+from kernelopt.engine.types import Environment, Job, Retired, Target, TargetResult
+
+GONE = "it was deleted or renamed"
+
+_SURVEY = "survey"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a target launches. It is journaled, since a resumed run does not capture again."""
+
+    folder: str
+    environment: Environment
+    regions: tuple[tuple[str, tuple[int, ...]], ...]  # guards and sizes
+    incumbents: int
+
+    def has_use_for(self, entry: Entry) -> bool:
+        return entry.is_for_versions(self.environment) and any(
+            entry.guard == guard and entry.admits(sizes) for guard, sizes in self.regions
+        )
+
+
+class Upkeep:
+    def __init__(self, job: Job, checkout: Checkout, journal: Journal) -> None:
+        self._job, self._journal, self._original = job, journal, Checkout(checkout.root)
+        self._targets = {target.name: target for target in job.targets}
+        # A working tree may hold a data set, so only a commit is searched for folders.
+        found = folders.find(checkout) if job.head_sha else []
+        self._places = [*found, *(PurePosixPath(stale.folder) for stale in job.stale)]
+
+    def start_of(self, target: Target, checkout: Checkout) -> Checkout:
+        """A target that `check` found stale is searched as if it had no replacements."""
+        for stale in (stale for stale in self._job.stale if stale.target == target.name):
+            folder = PurePosixPath(stale.folder)
+            entries = folders.entries_in(checkout, folder)
+            others = [e for e in entries if (e.target.name, e.gpu) != (stale.target, stale.gpu)]
+            checkout = checkout.patched(folders.holding(checkout, folder, others))
+        return checkout
+
+    def incumbents(self, checkout: Checkout, target: Target, capture: Capture) -> Incumbents:
+        found = Incumbents(checkout, target, capture, self._places)
+        regions = tuple((region.guard, region.sizes) for region in capture.regions)
+        survey = Survey(str(patch.folder_of(capture)), capture.environment, regions, found.count)
+        self._journal.append(Memo(target.name, _SURVEY, codec.encode(survey)))
+        return found
+
+    def notes(self) -> tuple[str, ...]:
+        return tuple(
+            f"The baseline of {name} is torch.compile with the replacements that it has already."
+            for name, survey in self._surveys.items()
+            if survey.incumbents
+        )
+
+    def sweep(
+        self,
+        checkout: Checkout,
+        results: Sequence[TargetResult],
+        card: Callable[[], Environment | None],
+    ) -> tuple[Checkout, tuple[Retired, ...]]:
+        """`card` may start a worker, so it is asked only if there is something to judge."""
+        judge = _Judge(self._targets, self._surveys, {r.name: r for r in results}, card)
+        surveyed = (PurePosixPath(survey.folder) for survey in self._surveys.values())
+        retired: list[Retired] = []
+        for folder in dict.fromkeys((*surveyed, *self._places)):
+            if not (before := folders.readable_entries_in(self._original, folder)):
+                continue
+            kept, entries = [], folders.entries_in(checkout, folder)
+            retired += [self._displaced(folder, e) for e in before if e not in entries]
+            for entry in entries:
+                owner, why = judge.fate(checkout, folder, entry)
+                kept += [replace(entry, target=owner)] if owner else []
+                retired += [_retired(folder, entry, why)] if why else []
+            checkout = checkout.patched(folders.holding(checkout, folder, kept))
+            if not kept:
+                checkout = checkout.patched(folders.removal(checkout, folder))
+        return checkout, tuple(retired)
+
+    @functools.cached_property
+    def _surveys(self) -> dict[str, Survey]:
+        """Read when the last target is done."""
+        memos = (self._journal.memos.get((name, _SURVEY)) for name in self._targets)
+        return {memo.target: codec.decode(Survey, memo.value) for memo in memos if memo}
+
+    def _displaced(self, folder: PurePosixPath, entry: Entry) -> Retired:
+        reasons = (s.reason for s in self._job.stale if s.target == entry.target.name)
+        return _retired(folder, entry, next(reasons, "a faster one takes its place"))
+
+
+@dataclass(frozen=True)
+class _Judge:
+    targets: Mapping[str, Target]
+    surveys: Mapping[str, Survey]
+    results: Mapping[str, TargetResult]
+    card: Callable[[], Environment | None]
+
+    def fate(
+        self, checkout: Checkout, folder: PurePosixPath, entry: Entry
+    ) -> tuple[Target | None, str]:
+        """The target that has the entry from now on, if any, and the reason if that is a change."""
+        name, unchanged = entry.target.name, (entry.target, "")
+        has_file = checkout.read(str(folder / entry.file)) is not None
+        users = [user for user in self.surveys if has_file and self._uses(user, folder, entry)]
+        if name in users:
+            return unchanged
+        if name in self.surveys and self.results[name].is_final:
+            why = _why_unused(entry, self.surveys[name]) if has_file else "its file is missing"
+        elif self._is_gone(entry.target) or (
+            users and folders.is_gone(entry.target, checkout.read)
+        ):
+            why = f"{name} was deleted or renamed"
+            if not users and not all(result.is_final for result in self.results.values()):
+                return unchanged  # the target that could not be run may be its new name
+        else:
+            return unchanged
+        if (here := self.card()) is None or here.gpu != entry.gpu:
+            return unchanged
+        if users:
+            return self.targets[users[0]], f"{why}, so it now belongs to {users[0]}"
+        return None, why
+
+    def _uses(self, name: str, folder: PurePosixPath, entry: Entry) -> bool:
+        survey = self.surveys[name]
+        # A model that moved may still import its old folder, until it has a new one.
+        has_left = survey.folder != str(folder) and self.results[name].outcome == "improved"
+        return survey.has_use_for(entry) and not has_left
+
+    def _is_gone(self, owner: Target) -> bool:
+        if owner.name in self.targets:
+            return self.targets[owner.name].skip_reason == GONE
+        # A recorded model's name changes with its weights. Its command now runs others.
+        recorded = (self.targets[name].commands for name in self.surveys)
+        return bool(owner.commands) and owner.commands in recorded
+
+
+def is_removal(before: Callable[[str], bytes | None], changes: Mapping[str, bytes | None]) -> bool:
+    """Whether a patch adds no code and no launch, so that it needs no gates."""
+
+    def launches(content: bytes, path: str) -> list[Entry]:
+        return [replace(e, target=Target("", "")) for e in manifest.parse(content, path)]
+
+    def only_removes(path: str, old: bytes, new: bytes | None) -> bool:
+        file = PurePosixPath(path)
+        if file.parent.name != manifest.FOLDER:
+            return new == deactivated(old)
+        if new is None or file.name != manifest.FILE:
+            return new is None
+        earlier = launches(old, path)
+        return all(entry in earlier for entry in launches(new, path))
+
+    return all(
+        (old := before(path)) == new or (old is not None and only_removes(path, old, new))
+        for path, new in changes.items()
+    )
+
+
+def _why_unused(entry: Entry, survey: Survey) -> str:
+    here = survey.environment
+    if not entry.is_for_versions(here):
+        return f"it is for torch {entry.torch} with triton {entry.triton}"
+    if survey.has_use_for(entry):
+        return f"the model's replacements are now in {survey.folder}"
+    return "the model no longer launches these kernels with these shapes"
+
+
+def _retired(folder: PurePosixPath, entry: Entry, why: str) -> Retired:
+    return Retired(entry.target.name, str(folder / entry.file), entry.replaces, why)

@@ -1,0 +1,214 @@
+"""What a later run keeps, displaces and removes. Captures and times are given."""
+
+from dataclasses import replace
+from pathlib import PurePosixPath
+from types import SimpleNamespace
+
+import pytest
+
+from kernelopt.engine import folders, patch, upkeep
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.evidence import Capture
+from kernelopt.engine.incumbents import Incumbents
+from kernelopt.engine.journal import Journal
+from kernelopt.engine.plan import Candidate, LaunchPlan, Region, Step
+from kernelopt.engine.study import Winner
+from kernelopt.engine.types import Environment, Job, Stale, Target, TargetResult, Verdict
+from tests.support.local_repo import FACTORY
+
+FOLDER = PurePosixPath("kernelopt_replacements")
+NET = Target("net.py:build", "net.py", factory="build")
+RENAMED = Target("net.py:make", "net.py", factory="make")
+H200 = Environment("2.13.0", "3.7.1", "3.11", "H200", 90, 4000.0)
+H100, A100 = replace(H200, gpu="H100"), replace(H200, gpu="A100", capability=80)
+UPGRADED, NO_GPU = replace(H200, torch="2.14.1"), Environment("2.13.0", "3.7.1", "3.11")
+
+
+def plan(name):
+    step = Step("kernelopt_fused_add_0", (), {}, ("1", "1", "1"), {})
+    return LaunchPlan(f"import triton  # {name}\n", (step,))
+
+
+def region(kernels):
+    """Each letter is a kernel that takes 10 ms, launched at its place in the alphabet."""
+    start, time_ms = ord(kernels[0]) - ord("a"), 10.0 * len(kernels)
+    return Region(kernels, kernels, (), tuple(kernels), plan(""), (), (), (start,), 0, time_ms)
+
+
+def capture(*regions, on=H200):
+    return Capture(on, "", "net.py", tuple(map(region, regions)), time_ms=100.0)
+
+
+def winner(kernels, time_ms=5.0, name="old"):
+    candidate = Candidate(plan(name), "test", name)
+    return Winner(region(kernels), candidate, None, region(kernels).time_ms, time_ms)
+
+
+def commit(root, changes):
+    for path, content in changes.items():
+        (root / path).parent.mkdir(exist_ok=True)
+        (root / path).write_bytes(content)
+
+
+def add(root, *regions, on=H200, name="old"):
+    winners = [winner(each, name=name) for each in regions]
+    commit(root, patch.build(Checkout(root), NET, capture(*regions, on=on), winners))
+
+
+def held(checkout):
+    entries = folders.entries_in(checkout, FOLDER)
+    assert all(checkout.read(str(FOLDER / entry.file)) for entry in entries)
+    return sorted((e.guard, e.description, e.gpu, e.target.factory) for e in entries)
+
+
+@pytest.fixture
+def root(tmp_path):
+    commit(tmp_path / "repo", {"net.py": FACTORY.encode()})
+    add(tmp_path / "repo", "a", "b")
+    return tmp_path / "repo"
+
+
+def sweep(root, *runs, on=H200, stale=()):
+    """Each run is a target, what it launches (None if it does not run), and its exit code."""
+    job = Job(str(root), tuple(run[0] for run in runs), head_sha="0" * 40, stale=stale)
+    path, checkout, results = root.with_name("journal"), Checkout(root), []
+    path.unlink(missing_ok=True)
+    keeper = upkeep.Upkeep(job, checkout, Journal(path))
+    for target, regions, exit_code in runs:
+        checkout = keeper.start_of(target, checkout)
+        if regions is not None:
+            keeper.incumbents(checkout, target, capture(*regions, on=on))
+        results.append(
+            TargetResult(target.name, target.path, "model", "kept", "", exit_code=exit_code)
+        )
+    resumed = upkeep.Upkeep(job, checkout, Journal(path))
+    checkout, retired = resumed.sweep(checkout, results, lambda: on)
+    checkout = checkout.trimmed()
+    assert upkeep.is_removal(Checkout(root).read, checkout.patch)
+    return checkout, retired
+
+
+def test_only_what_no_longer_applies_is_removed(root):
+    checkout, [retired] = sweep(root, (NET, ["a", "c"], 0))
+    assert held(checkout) == [("a", "old", "H200", "build")]
+    assert retired.kernels == ("b",) and checkout.patch[retired.file] is None
+
+
+@pytest.mark.parametrize("regions, on", [(["c"], H200), (["a", "b"], UPGRADED)])
+def test_the_last_removal_takes_the_folder_and_its_line(root, regions, on):
+    checkout, _ = sweep(root, (NET, regions, 0), on=on)
+    left = checkout.lay_out(root.with_name("after"))
+    assert {f.name: f.read_text() for f in left.rglob("*") if f.is_file()} == {"net.py": FACTORY}
+
+
+@pytest.mark.parametrize(
+    "run, on",
+    [
+        ((NET, ["a", "b"], 0), H200),
+        ((NET, ["c"], 3), H200),
+        ((NET, None, 2), H200),
+        ((RENAMED, ["c"], 0), H200),
+        ((NET, ["c"], 0), H100),
+        ((NET, ["c"], 0), NO_GPU),
+        ((replace(NET, skip_reason=upkeep.GONE), None, 0), NO_GPU),
+    ],
+    ids=["current", "undecided", "failed", "not run", "other card", "no GPU", "gone, no GPU"],
+)
+def test_what_is_current_or_could_not_be_judged_stays(root, run, on):
+    assert sweep(root, run, on=on) == (Checkout(root), ())
+
+
+def test_a_renamed_target_keeps_what_still_applies(root):
+    (root / "net.py").write_text((root / "net.py").read_text().replace("build", "make"))
+    gone = (replace(NET, skip_reason=upkeep.GONE), None, 0)
+    assert held(sweep(root, gone, (RENAMED, ["a"], 0))[0]) == [("a", "old", "H200", "make")]
+    assert not sweep(root, gone, (RENAMED, None, 2))[0].patch
+
+
+def test_an_entry_passes_to_another_target_that_uses_it(root):
+    checkout, _ = sweep(root, (RENAMED, ["b"], 0), (NET, ["a"], 0))
+    assert [(guard, owner) for guard, *_, owner in held(checkout)] == [
+        ("a", "build"),
+        ("b", "make"),
+    ]
+
+
+def test_cards_live_side_by_side_and_each_removes_only_its_own(root):
+    add(root, "a", on=A100, name="other")
+    add(root, "a", on=replace(H100, torch="2.14.1"))  # the same code, so the same file
+    assert len(held(Checkout(root))) == 4
+    stale = Stale(NET.name, str(FOLDER), "H200", (), "it no longer wins")
+    checkout, retired = sweep(root, (NET, ["a", "b"], 0), stale=(stale,))
+    assert held(checkout) == [("a", "old", "H100", "build"), ("a", "other", "A100", "build")]
+    assert [each.reason for each in retired] == ["it no longer wins"] * 2
+
+
+def contest(root, found, on=H200):
+    """The earlier plans take 5 ms."""
+    passed = SimpleNamespace(verdict=Verdict("correctness", "passed", ""))
+    evaluator = SimpleNamespace(
+        screen=lambda _, each, __: [(each[0], SimpleNamespace(verdict=None, time_ms=5.0))],
+        baseline_ms=lambda region: region.time_ms,
+        examine=lambda *_: passed,
+    )
+    captured = capture("a", "b", "c", "bc", on=on)
+    incumbents = Incumbents(Checkout(root), NET, captured)
+    incumbents.measure(evaluator)
+    winners, saved_ms = incumbents.contest([winner(*each, "new") for each in found.items()])
+    after = Checkout(root).patched(patch.build(Checkout(root), NET, captured, winners))
+    entries = [e for e in folders.entries_in(after, FOLDER) if e.is_for_versions(on)]
+    return {entry.guard: entry.description for entry in entries}, saved_ms
+
+
+@pytest.mark.parametrize(
+    "found, expected, saved_ms",
+    [
+        ({}, {"a": "old", "b": "old"}, 0),
+        ({"a": 7.0, "b": 4.95, "c": 8.0}, {"a": "old", "b": "old", "c": "new"}, 2),
+        ({"b": 3.0}, {"a": "old", "b": "new"}, 2),
+        ({"bc": 16.0}, {"a": "old", "b": "old"}, 0),
+        ({"bc": 9.0}, {"a": "old", "bc": "new"}, 6),
+    ],
+    ids=["not found again", "slower or level", "faster", "slower fusion", "faster fusion"],
+)
+def test_a_replacement_stays_until_it_is_beaten(root, found, expected, saved_ms):
+    assert contest(root, found) == (expected, saved_ms)
+
+
+def test_under_a_new_torch_the_old_plans_compete_again(root):
+    assert contest(root, {"b": 3.0}, UPGRADED) == ({"a": "old", "b": "new"}, 12)
+
+
+def test_launches_that_another_card_has_replaced_are_not_searched(root):
+    incumbents = Incumbents(Checkout(root), NET, capture("a", "b", "bc", "c", on=H100))
+    assert incumbents.open_regions() == [region("c")]
+
+
+@pytest.mark.parametrize(
+    "source, is_gone",
+    [
+        (None, True),
+        ("def make(): return builder.build()", True),
+        ("from lib import build", False),
+        ("from lib import *", False),
+        ("if x:\n    build = 1", False),
+        ("def make(:", False),
+    ],
+)
+def test_a_target_is_gone_only_for_certain(source, is_gone):
+    assert folders.is_gone(NET, lambda _: source and source.encode()) == is_gone
+
+
+@pytest.mark.parametrize(
+    "pattern, edit",
+    [
+        ("net.py", lambda old: old + b"import os\n"),
+        ("net.py", lambda old: None),
+        ("*/runtime.py", lambda old: old + b"import os\n"),
+        ("*/manifest.json", lambda old: old.replace(b'"guard": "a"', b'"guard": "z"')),
+    ],
+)
+def test_a_patch_that_does_more_is_no_removal(root, pattern, edit):
+    [file] = root.glob(pattern)
+    changes = {str(file.relative_to(root)): edit(file.read_bytes())}
+    assert not upkeep.is_removal(Checkout(root).read, changes)
