@@ -122,8 +122,9 @@ def survey(repo: Repository, sha: str) -> tuple[Target, ...]:
     """For a first config: files in KernelBench form, evident factories, and skipped modules."""
     tree = SourceTree(repo, sha)
     targets = _known(tree, Config())
-    modules = {t.path for t in _without_inputs(tree, tree.mentioning("torch"))}
-    for path, text in tree.read(sorted(modules - {target.path for target in targets})):
+    uses_torch = {path for path in tree.mentioning("torch") if not is_test(path)}
+    modules = {t.path for t in _without_inputs(tree, uses_torch)}
+    for path, text in tree.read(sorted(uses_torch - {target.path for target in targets})):
         found = source.factories(text or "")
         targets += [Target(f"{path}:{name}", path, factory=name) for name in found]
     imported = tree.import_graph(target.path for target in targets).imports.keys()

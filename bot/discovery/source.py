@@ -13,6 +13,10 @@ from kernelopt.engine.manifest import FOLDER
 _KERNELBENCH_NAMES = ("Model", "get_inputs", "get_init_inputs")
 # Spares parsing the many files whose only classes are autograd functions.
 _MAY_DEFINE_MODULE = re.compile(r"class\s+\w+\s*(?!\(torch\.autograd\.Function\))[(\[]")
+_LIBRARY_MODEL = re.compile(
+    r"timm\.|torchvision\.models\.|torch\.nn\.[A-Z]|transformers\.\w*(Model|For[A-Z])"
+)
+_NEW_TENSOR = re.compile(r"torch\.(rand|zeros|ones|full|arange)")
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -71,16 +75,17 @@ def module_classes(source: str) -> list[str]:
 
 
 def factories(source: str) -> list[str]:
-    """Functions that take nothing, and plainly return one of this file's modules and a sequence."""
+    """Functions that take nothing, and plainly return a module and its inputs."""
     tree, classes = parse(source), module_classes(source)
+    origins = _import_origins(tree) if tree else {}
     return [
         node.name
         for node in (tree.body if tree else ())
-        if isinstance(node, ast.FunctionDef) and _is_factory(node, classes)
+        if isinstance(node, ast.FunctionDef) and _is_factory(node, classes, origins)
     ]
 
 
-def _is_factory(function: ast.FunctionDef, classes: list[str]) -> bool:
+def _is_factory(function: ast.FunctionDef, classes: list[str], origins: dict[str, str]) -> bool:
     parameters = function.args
     required = len(parameters.posonlyargs + parameters.args) - len(parameters.defaults)
     if required or None in parameters.kw_defaults:
@@ -92,9 +97,17 @@ def _is_factory(function: ast.FunctionDef, classes: list[str]) -> bool:
                 assigned[name] = value
             case ast.Return(value=ast.Tuple(elts=[_, _] as pair)):
                 module, inputs = (assigned.get(getattr(part, "id", ""), part) for part in pair)
-                builds = any(getattr(node, "id", None) in classes for node in ast.walk(module))
-                return builds and isinstance(inputs, (ast.List, ast.Tuple, ast.ListComp))
+                builds = any(
+                    getattr(node, "id", None) in classes or _calls(_LIBRARY_MODEL, node, origins)
+                    for node in ast.walk(module)
+                )
+                is_listed = isinstance(inputs, (ast.List, ast.Tuple, ast.ListComp, ast.Dict))
+                return builds and (is_listed or _calls(_NEW_TENSOR, inputs, origins))
     return False
+
+
+def _calls(pattern: re.Pattern[str], node: ast.AST, origins: dict[str, str]) -> bool:
+    return isinstance(node, ast.Call) and bool(pattern.match(_origin(node.func, origins)))
 
 
 def parse(source: str) -> ast.Module | None:

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from kernelopt.cli import main
-from kernelopt.cli.doctor import services
+from kernelopt.cli.doctor import machine, services
 from tests.support.local_repo import CONFIG, LocalRepo
 from tests.support.sandboxed import needs_bubblewrap
 
@@ -32,6 +32,15 @@ def test_this_machine_passes_inside_the_sandbox(doctor):
     assert checks["sandbox"]["detail"] == "bubblewrap"
     assert {checks[name]["status"] for name in ("torch", "triton", "compiler")} == {"ok"}
     assert "GITHUB_TOKEN" in checks["github"]["fix"]
+
+
+@pytest.mark.parametrize(
+    "source, status", [("def build(): ...", "ok"), ("class Net: ...", "failed")]
+)
+def test_a_listed_factory_must_be_defined(tmp_path, source, status):
+    repo = LocalRepo(tmp_path / "repo")
+    repo.write({CONFIG: "targets:\n  - model: net.py:build\n", "net.py": source})
+    assert [finding.status for finding in machine.repository(repo.path)] == ["ok", status]
 
 
 def test_the_users_interpreter_and_config_are_what_is_checked(doctor, tmp_path, monkeypatch):

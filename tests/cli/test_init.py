@@ -24,6 +24,22 @@ def step(repo):
     return yaml.safe_load((repo.path / WORKFLOW).read_text())["jobs"]["kernelopt"]["steps"][-1]
 
 
+def test_a_factory_may_take_its_model_from_a_library(repo):
+    zoo = """import timm, torch
+
+def build():
+    model = timm.create_model("resnet18").half()
+    return model, torch.randn(2, 3, 32, 32)
+
+def with_config():
+    return timm.create_model("resnet18"), timm.get_pretrained_cfg("resnet18")
+"""
+    repo.commit({"zoo.py": zoo})
+    assert init(repo) == 0
+    assert [target.name for target in config.load(repo.path).targets] == ["zoo.py:build"]
+    assert "schedule" in yaml.safe_load((repo.path / WORKFLOW).read_text())[True]
+
+
 def test_factories_are_listed_and_other_modules_only_suggested(repo, capsys):
     functions = """
 def large(width=8):

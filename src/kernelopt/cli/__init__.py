@@ -7,14 +7,14 @@ import sys
 from collections.abc import Sequence
 
 from kernelopt import __version__
-from kernelopt.engine.errors import KerneloptError
+from kernelopt.engine.errors import BadInput, KerneloptError
 
 COMMANDS = {
     "pr": "optimize the models that a change reaches, and make a follow-up branch",
     "optimize": "search for faster kernels for one model, or for all that a command runs",
     "answer": "take a paused run's agents as far as they can go without the GPU",
     "verify": "put anyone's kernel through the four gates",
-    "check": "do the committed replacements still apply, pass and win?",
+    "check": "do the committed replacements still apply, pass and win? Refresh those that do not",
     "demo": "optimise a small example model",
     "bench": "run the search over a KernelBench checkout, and keep the results",
     "init": "write the workflow and a config for this repository",
@@ -40,6 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"kernelopt.cli.{name}")
             module.configure(command)
             command.set_defaults(run=module.run)
+    if not words:
+        parser.print_help(sys.stderr)
+        return BadInput.exit_code
     # What follows `optimize --` is a command of the user's, with flags of its own.
     end = words.index("--") if words[:1] == ["optimize"] and "--" in words else len(words)
     arguments = parser.parse_args(words[:end], argparse.Namespace(command=words[end + 1 :]))

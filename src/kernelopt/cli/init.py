@@ -18,11 +18,19 @@ from kernelopt.engine.types import Target
 _WORKFLOW_PATHS = (".github/workflows/kernelopt.yml", ".github/workflows/kernelopt.yaml")
 _PLACEHOLDER = "OWNER/kernelopt@COMMIT"
 _MAX_SUGGESTIONS = 50
+_ADD_SCHEDULE = (
+    "Your workflow has no schedule, so nothing notices a torch upgrade. "
+    "Move it away and run this again to get one that has."
+)
 
 _CONFIG = """\
 # The models that kernelopt may optimize. Each needs a function that takes no arguments and
-# returns (module, inputs), with the shapes and dtypes of production. Files in KernelBench
-# form need no entry.
+# returns (module, inputs), with the shapes and dtypes of production:
+#
+#   def build():
+#       return Net(), (torch.randn(32, 3, 224, 224),)
+#
+# Files in KernelBench form need no entry.
 targets:
 {entries}
 
@@ -61,6 +69,8 @@ def run(arguments: argparse.Namespace) -> int:
             steps.append(f"Give your models a factory, and list them in {CONFIG_PATHS[0]}.")
     if new_workflow and action == _PLACEHOLDER:
         steps.append(f"In the workflow, replace {_PLACEHOLDER} with kernelopt's repository.")
+    if not new_workflow and not _has_schedule(repo.path):
+        steps.append(_ADD_SCHEDULE)
     steps += [
         "Add a self-hosted runner with the label `gpu`, and run `kernelopt doctor` on it.",
         'In Settings > Actions, tick "Allow GitHub Actions to create and approve pull requests".',
@@ -78,6 +88,11 @@ def _create(root: Path, names: Sequence[str], text: str) -> bool:
     write_atomically(root / names[0], text.encode())
     shared.say(f"Wrote {names[0]}.")
     return True
+
+
+def _has_schedule(root: Path) -> bool:
+    files = (root / name for name in _WORKFLOW_PATHS)
+    return any(b"schedule" in file.read_bytes() for file in files if file.is_file())
 
 
 def _config(found: Sequence[Target]) -> str:

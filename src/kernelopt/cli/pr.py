@@ -34,6 +34,8 @@ def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
     repo = Repository.containing(arguments.repo)
     base, head = repo.resolve(arguments.base), repo.resolve(arguments.head)
     config, targets = _discover(repo, base, head)
+    if not targets and head == repo.find("HEAD") and (repo.path / ".git").exists():
+        shared.progress("Only commits are compared: commit your change first, if you have not.")
     if arguments.list:
         return _list(repo, head, targets, arguments.json)
     resumed = _resumed(arguments, head) if arguments.resume else None

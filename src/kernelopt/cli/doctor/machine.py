@@ -13,7 +13,8 @@ from pathlib import Path
 
 from kernelopt.bot.git import Repository
 from kernelopt.cli.doctor.finding import Finding
-from kernelopt.engine import codec, config, sandbox
+from kernelopt.engine import codec, config, folders, sandbox
+from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.errors import BadInput, KerneloptError
 from kernelopt.engine.types import Host
 
@@ -67,10 +68,14 @@ def _config(root: Path) -> Finding:
         targets = config.load(root).targets
     except BadInput as error:
         return Finding("config", "failed", str(error), "correct that line")
-    for target in targets:
-        if not target.skip_reason and not (root / target.path).is_file():
+    for target in (target for target in targets if not target.commands):
+        if not (root / target.path).is_file():
             detail = f"{target.path} does not exist"
             return Finding("config", "failed", detail, "give its path from the repository's root")
+        if folders.is_gone(target, Checkout(root).read):
+            detail = f"{target.path} does not define {target.factory or 'get_inputs'}"
+            fix = "name a function that returns (module, inputs), as FILE.py:FUNCTION"
+            return Finding("config", "failed", detail, fix)
     return Finding("config", "ok", f"targets listed: {len(targets)}")
 
 
