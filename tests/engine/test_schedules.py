@@ -34,13 +34,13 @@ class Net(torch.nn.Module):
         summed = rows.flip(1).cumsum(1).flip(1)
         graph_break()
         picked = realize(F.embedding(ids, rows) + 1)
-        turned = picked.flip(1)
+        spread = picked * bias  # of another size, so Inductor leaves it a launch of its own
         graph_break()
         normed = F.layer_norm(volume, volume.shape[1:])
         smooth = F.mish(F.avg_pool2d(plane, 3, 1))
         best = volume.flatten()[1:].view(1, -1).argmax(1)
         others = long.softmax(-1), cube.amin(1), best, (rows > 2).any(1)
-        return pooled, summed, picked, turned, normed, smooth, others
+        return pooled, summed, picked, spread, normed, smooth, others
 
 def build():
     image = torch.randn(2, 6, 19, 17).contiguous(memory_format=torch.channels_last)
