@@ -22,6 +22,8 @@ from kernelopt.engine.protocol import CaptureModel
 from kernelopt.engine.types import Host, Result, Settings, Target
 from kernelopt.engine.workspace import open_workspace
 
+pytestmark = pytest.mark.xdist_group("recorded")
+
 ZOO = Path(__file__).resolve().with_name("zoo")
 SOURCE = (ZOO / "kernels.py").read_text()
 COMMAND = (
@@ -106,7 +108,7 @@ def test_a_block_that_a_loop_steps_by_is_searched_and_judged_against_float64(zoo
     [batch] = propose.launch_settings(study)
     assert {16, 32, 128, 256} <= {edit.settings.get("BLOCK") for edit in batch}
     passed = verdict(zoo.study("sum_kernel"), Edit("test", "", {"BLOCK": 256}))
-    assert passed.passed and "as close to float64" in passed.reason
+    assert passed.passed and "as close to float64" in passed.reason, passed.reason
 
 
 @pytest.mark.parametrize(
