@@ -1,6 +1,7 @@
 """The worker processes that one target needs."""
 
 import contextlib
+import os
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,12 +9,14 @@ from dataclasses import dataclass
 from kernelopt.engine.client import Worker, stop_on_full_disk
 from kernelopt.engine.evidence import Binary
 from kernelopt.engine.protocol import Compile, KernelJob
+from kernelopt.engine.sandbox.exposure import gpu_devices
 from kernelopt.engine.sanitizer import Sanitizer
 from kernelopt.engine.types import Environment
 from kernelopt.engine.workspace import Workspace
 
 COMPILE_TIMEOUT_S = 60.0
 CAPABILITY_WITHOUT_GPU = 90
+BUSY_CORES = 2  # the runner's and the confirmer's
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,14 @@ def hire(workspace: Workspace, env: dict[str, str] | None = None) -> Iterator[Cr
         for member in (runner, compiler, confirmer, sanitizer):
             stack.callback(member.close)
         runner.start()
-        compiler.start()
+        if _compiler_starts_early():
+            compiler.start()
         yield Crew(runner, compiler, confirmer, sanitizer)
+
+
+def _compiler_starts_early() -> bool:
+    """Many runs end before they compile anything. Only a GPU's time or a spare core is worth it."""
+    return bool(gpu_devices()) or len(os.sched_getaffinity(0)) > BUSY_CORES
 
 
 def target_capability(environment: Environment) -> int:
