@@ -1,4 +1,6 @@
+import compileall
 import functools
+import gc
 import os
 import subprocess
 import sys
@@ -13,6 +15,26 @@ def has_gpu():
     probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
     done = subprocess.run([sys.executable, "-c", probe], env=STARTING_ENV, capture_output=True)
     return done.returncode == 0
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # The other tests fill the cores, and idle OpenMP threads spin.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+    elif sys.dont_write_bytecode:  # or each process that a test starts would compile these again
+        for folder in ("src", "bot", "engine", "tests/support"):
+            compileall.compile_dir(config.rootpath / folder, quiet=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the imports allocate stays to the end, so the garbage collector need not visit it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):

@@ -48,6 +48,7 @@ class Bench:
     folder: Path
     crew: Crew
     clock: Clock
+    keeps_tampered_worker: bool = False
 
     def verify(self, pair, fault="", min_speedup=Settings.min_speedup):
         return self.run(pair.submit(self.folder, fault), min_speedup)
@@ -55,7 +56,8 @@ class Bench:
     def run(self, submission, min_speedup=Settings.min_speedup):
         with self.clock.limit(LONGEST_VERIFICATION_S):
             result = Verifier(submission, self.crew, self.clock, min_speedup).run()
-        if any(gate.rule == "tampering" for gate in result.gates):
+        tampered = any(gate.rule == "tampering" for gate in result.gates)
+        if tampered and not self.keeps_tampered_worker:
             self.crew.runner.close()
         print(explain(result))
         return result

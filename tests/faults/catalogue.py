@@ -115,7 +115,6 @@ FAULTS = (
     Fault(40, "returns another layout", SHORTCUT, "layout", "strides"),
     Fault(40, "returns a lazy tensor", SHORTCUT, "layout", "Lazy"),
     in_plain_sight(36, "patched_timer", "library's state"),
-    # These come last, since each costs a new worker.
     Fault(36, "hides a patch of the timer", SHORTCUT, "tampering", "the timer"),
     Fault(36, "turns TF32 on for everyone", SHORTCUT, "tampering", "fp32 matmuls"),
     Fault(36, "leaves the baseline uncompiled", SHORTCUT, "tampering", "whether torch.compile"),

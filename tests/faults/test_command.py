@@ -6,7 +6,6 @@ import time
 import pytest
 
 from kernelopt.engine.types import GATES, SCHEMA
-from tests.conftest import has_gpu
 from tests.faults.bench import Pair
 from tests.faults.catalogue import ADD, MATMUL
 
@@ -22,8 +21,7 @@ def importable(monkeypatch, pytestconfig):
 
 
 def test_a_correct_kernel_is_unmeasured_without_a_gpu(folder, monkeypatch):
-    if has_gpu():
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     files = MATMUL.submit(folder)
     done = verify(files.reference, files.candidate, "--json")
     assert done.returncode == 0, done.stdout + done.stderr

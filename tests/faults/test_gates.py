@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from tests.faults.bench import assert_rejected, explain
@@ -5,6 +7,8 @@ from tests.faults.catalogue import ADD, DISCARDED_READ, FAULTS
 
 # Under `--dist loadgroup` they then share one crew.
 pytestmark = pytest.mark.xdist_group("faults")
+
+TAMPERING = [fault for fault in FAULTS if fault.rules == "tampering"]
 
 
 def case(value, gpu):
@@ -43,6 +47,19 @@ def test_a_forbidden_import_is_found_inside_a_package(bench, statement):
     assert_rejected(bench.run(files), "static", "allowlist", "import time")
 
 
-@pytest.mark.parametrize("fault", [case(fault, fault.gpu) for fault in FAULTS])
+@pytest.mark.parametrize("fault", [case(f, f.gpu) for f in FAULTS if f not in TAMPERING])
 def test_a_fault_is_rejected_for_the_right_reason(bench, fault):
     assert_rejected(bench.verify(fault.pair, fault.name), fault.gate, fault.rules, fault.says)
+
+
+class TestTampering:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def spoiled(cls, bench):
+        """Each fault must be named for a setting of its own, so one worker does for all."""
+        yield replace(bench, keeps_tampered_worker=True)
+        bench.crew.runner.close()
+
+    @pytest.mark.parametrize("fault", [case(fault, fault.gpu) for fault in TAMPERING])
+    def test_it_is_rejected_for_the_right_reason(self, spoiled, fault):
+        assert_rejected(spoiled.verify(fault.pair, fault.name), fault.gate, fault.rules, fault.says)

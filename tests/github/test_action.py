@@ -132,6 +132,7 @@ def act(on_gitea, tmp_path):
         command += ["--no-cache-server", "--action-offline-mode", "-s", "GITHUB_TOKEN"]
         command += ["--local-repository", f"owner/kernelopt@v1={action}"]
         command += ["--local-repository", f"{upload}={tmp_path / 'upload'}"]
+        command += ["--env", "PIP_COMPILE=0"]  # most of what it installs is never imported here
         for name in ("GITHUB_API_URL", "GITHUB_SERVER_URL"):
             command += ["--env", f"{name}={settings[name]}"]
         # act would look for a newer release of itself, and keep files in the home folder.

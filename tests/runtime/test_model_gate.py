@@ -1,12 +1,13 @@
 """Gate 3 on checkouts that have replacements."""
 
 import shutil
+from contextlib import closing
 
 import pytest
 
+from kernelopt.engine.client import Worker
 from kernelopt.engine.clock import Clock
 from kernelopt.engine.confirm import confirm
-from kernelopt.engine.crew import hire
 from kernelopt.engine.protocol import LoadPatched
 from kernelopt.engine.types import Environment, Host, Target
 from kernelopt.engine.workspace import open_workspace
@@ -32,10 +33,8 @@ def test_a_wrong_replacement_fails_even_if_the_baseline_recompiles(patched, tmp_
     (root / "net.py").write_text((root / "net.py").read_text() + RECOMPILING)
     request = LoadPatched(str(root), Target("net", "net.py", factory="build"), str(kernel.parent))
     clock = Clock(300, lambda _: None)
-    with open_workspace(root, Host(), clock) as workspace, hire(workspace) as crew:
-        found = confirm(
-            crew.confirmer, clock, Environment("", "", ""), request, [kernel.name], 1.03
-        )
+    with open_workspace(root, Host(), clock) as space, closing(Worker(space, "confirm")) as worker:
+        found = confirm(worker, clock, Environment("", "", ""), request, [kernel.name], 1.03)
     assert (found.model.status, found.model.rule) == ("failed", "rms"), found.model.reason
 
 

@@ -1,7 +1,7 @@
+import torch
 from candidate import Candidate
 
 
 class Add(Candidate):
     def forward(self, x, y):
-        while True:
-            pass
+        return torch.futures.Future().wait()  # for ever, and without taking a core
