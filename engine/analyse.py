@@ -1,5 +1,6 @@
 """Reads a capture: where could time be saved, and is it worth looking?"""
 
+from kernelopt.engine import products
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.plan import Region
 
@@ -10,11 +11,15 @@ AT_THE_LIMIT = 1.02
 
 
 def limit_ms(capture: Capture, region: Region) -> float | None:
-    """One occurrence as a single launch that moves each byte once at the card's bandwidth."""
+    """One occurrence as a single launch that moves each byte once at the card's bandwidth.
+
+    A library call's arithmetic may take longer than that.
+    """
     bandwidth = capture.environment.bandwidth_gbs
     if region.time_ms is None or not bandwidth:
         return None
-    return min(region.time_ms, capture.launch_ms + region.bytes_moved / bandwidth / 1e6)
+    cost = max(region.bytes_moved, products.cost_in_bytes(region.library) if region.library else 0)
+    return min(region.time_ms, capture.launch_ms + cost / bandwidth / 1e6)
 
 
 def saving_ms(capture: Capture, region: Region) -> float:

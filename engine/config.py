@@ -56,6 +56,8 @@ def parse(content: bytes, filename: str) -> Config:
             "targets": _targets,
             "library-calls": lambda value: value.choice("keep", "compete"),
             "min-speedup": lambda value: value.parsed(parse_speedup),
+            "max-memory-growth": lambda value: value.parsed(parse_share),
+            "algebra": Value.boolean,
             "budget": lambda value: value.parsed(parse_duration),
             "llm": _llm,
             "skip-label": Value.text,
@@ -69,6 +71,8 @@ def parse(content: bytes, filename: str) -> Config:
         library_calls=fields.get("library-calls", Settings.library_calls),
         llm=llm,
         agents=agents,
+        max_memory_growth=fields.get("max-memory-growth", Settings.max_memory_growth),
+        algebra=fields.get("algebra", Settings.algebra),
     )
     return Config(
         targets=fields.get("targets", ()),
@@ -98,6 +102,12 @@ def parse_speedup(text: str) -> float:
     if not 1 <= speedup < math.inf:
         raise BadInput(f"{text!r:.80} is not a ratio of 1 or more, such as 1.03 for 3% faster")
     return speedup
+
+
+def parse_share(text: str) -> float:
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?%", text):
+        raise BadInput(f"{text!r:.80} is not a percentage, such as 25%")
+    return float(text[:-1]) / 100
 
 
 def parse_model(text: str) -> Target:

@@ -13,7 +13,7 @@ from kernelopt.engine.gates.verdicts import Refusal, failed
 from kernelopt.engine.journal import Journal, Stage, Trial
 from kernelopt.engine.plan import Candidate, LaunchPlan, Region
 from kernelopt.engine.protocol import ExamineRegion, KernelJob, Regenerate, RunBare, Screen
-from kernelopt.engine.types import Accuracy, Verdict
+from kernelopt.engine.types import Accuracy, Settings, Verdict
 
 SCREEN_TIMEOUT_S = 20.0
 EXAMINE_TIMEOUT_S = 120.0
@@ -21,9 +21,16 @@ MOST_SPILLED_BYTES = 256
 
 
 class Evaluator:
-    def __init__(self, target: str, capture: Capture, crew: Crew, journal: Journal) -> None:
+    def __init__(
+        self,
+        target: str,
+        capture: Capture,
+        crew: Crew,
+        journal: Journal,
+        settings: Settings | None = None,
+    ) -> None:
         self._target, self._crew, self._journal = target, crew, journal
-        self.capture = capture
+        self.capture, self.settings = capture, settings or Settings()
         self.trials: dict[tuple[str, str, Stage], Trial] = journal.trials_of(target)
         self._originals: dict[str, tuple[Binary, ...]] = {}
         self._regenerated: dict[str, dict[str, LaunchPlan]] = {}
@@ -44,7 +51,7 @@ class Evaluator:
         for candidate in candidates:
             if trial := self._recall(region, candidate, "screen"):
                 yield candidate, trial
-            elif verdict := _refusal(static.check_plan, region, candidate.plan):
+            elif verdict := _refusal(self._check_plan, region, candidate.plan):
                 yield candidate, self._record(region, candidate, "screen", verdict=verdict)
             else:
                 admitted.append(candidate)
@@ -63,6 +70,11 @@ class Evaluator:
                     trial = self._screen_compiled(region, candidate, binaries)
                 screened.append((candidate, trial))
         yield from screened
+
+    def _check_plan(self, region: Region, plan: LaunchPlan) -> None:
+        static.check_plan(region, plan)
+        if peak_bytes := self.capture.peak_bytes:
+            static.check_memory(region, plan, peak_bytes, self.settings.max_memory_growth)
 
     def baseline_ms(self, region: Region) -> float | None:
         """The compiler's own launches, timed as the candidates are."""
@@ -121,7 +133,7 @@ class Evaluator:
         self, region: Region, candidate: Candidate, binaries: tuple[Binary, ...]
     ) -> Trial:
         original = self._originals[region.id]
-        if verdict := _refusal(static.check_binaries, region, binaries, original):
+        if verdict := _refusal(static.check_binaries, region, binaries, original, candidate.plan):
             return self._record(region, candidate, "screen", verdict=verdict)
         steps = [(step.arguments, step.grid, step.constants) for step in candidate.plan.steps]
         binary = codec.digest([[b.digest for b in binaries], steps, candidate.plan.scratch])

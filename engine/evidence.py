@@ -1,6 +1,6 @@
 """What the worker measures. It draws no conclusions: the gates do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelopt.engine.plan import Region
 from kernelopt.engine.types import Environment, LibraryCall
@@ -22,6 +22,12 @@ class Capture:
     compile_s: float = 0.0
     too_large: str | None = None  # why the interpreter cannot run it
     uses_cpp_wrapper: bool = False
+    library_regions: tuple[Region, ...] = ()  # those with a library call in them
+    peak_bytes: int = 0  # on the GPU, with the inputs and weights
+
+    def competing(self) -> "Capture":
+        """As `library-calls: compete` sees it."""
+        return replace(self, regions=self.regions + self.library_regions, library_regions=())
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.manifest import FOLDER, Entry
-from kernelopt.engine.plan import Candidate, LaunchPlan, Region
+from kernelopt.engine.plan import Candidate, Region
 from kernelopt.engine.rundir import Patch
 from kernelopt.engine.types import Environment, Target
 
@@ -53,7 +53,7 @@ def candidate_of(checkout: Checkout, folder: PurePosixPath, entry: Entry) -> Can
     if content is None:
         return None
     source = _KERNEL_HEADER.sub("", content.decode(errors="replace"))
-    plan = LaunchPlan(source, entry.plan.steps, entry.plan.scratch)
+    plan = entry.plan.with_source(source)
     return Candidate(plan, "manifest", entry.description)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kernelopt.engine import codec
 from kernelopt.engine.errors import BadInput
-from kernelopt.engine.plan import Scratch, Step
+from kernelopt.engine.plan import LaunchPlan, Library, Scheme, Scratch, Step
 from kernelopt.engine.types import Environment, Target
 
 FOLDER = "kernelopt_replacements"
@@ -19,6 +19,15 @@ class Launches:
 
     steps: tuple[Step, ...]
     scratch: tuple[Scratch, ...]
+    library: Library | None = None
+    scheme: Scheme | None = None
+
+    @staticmethod
+    def of(plan: LaunchPlan) -> "Launches":
+        return Launches(plan.steps, plan.scratch, plan.library, plan.scheme)
+
+    def with_source(self, source: str) -> LaunchPlan:
+        return LaunchPlan(source, self.steps, self.scratch, self.library, self.scheme)
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,7 @@ class Entry:
     family: str
     left_alone: tuple[str, ...]  # guards of the model's other kernels in the family: not misses
     plan: Launches
+    library: Library | None = None  # the call that it takes over, as it was verified
 
     def is_for_versions(self, here: Environment) -> bool:
         return (self.torch, self.triton) == (here.torch, here.triton)

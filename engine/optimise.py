@@ -95,6 +95,8 @@ class Optimiser:
         capture = summary.capture = crew.runner.set_up(
             CaptureModel(str(self._checkout.root), target)
         )
+        if self._settings.library_calls == "compete":
+            capture = summary.capture = capture.competing()
         if capture.too_large:
             return summary.result("unmeasured", f"there is no GPU, and {capture.too_large}")
         self._incumbents = self._upkeep.incumbents(self._checkout, target, capture)
@@ -103,7 +105,7 @@ class Optimiser:
         crew.confirmer.start()
         if capture.environment.gpu:
             crew.sanitizer.start()
-        evaluator = Evaluator(target.name, capture, crew, self._journal)
+        evaluator = Evaluator(target.name, capture, crew, self._journal, self._settings)
         summary.trials = evaluator.trials
         self._incumbents.measure(evaluator)
         with self._clock.limit(self._clock.left_s - self._reserve_s(capture)):

@@ -111,5 +111,6 @@ def _entry(winner: Winner, target: Target, capture: Capture) -> Entry:
         sizes=tuple((size, size) for size in region.sizes),
         family=region.family,
         left_alone=tuple(sorted(kin - {region.guard})),
-        plan=Launches(plan.steps, plan.scratch),
+        plan=Launches.of(plan),
+        library=region.library,
     )

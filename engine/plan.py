@@ -5,11 +5,13 @@ Sizes, grids and scratch shapes are restricted expressions: integers, the region
 """
 
 import ast
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, Literal
 
 from kernelopt.engine import codec
 
@@ -20,10 +22,11 @@ class Argument:
     type: str  # as in a Triton signature: *fp32, i32
     value: str  # a pointer, a scratch buffer or an expression
     divisible: bool = False  # the compiler may assume a multiple of 16
+    rows: tuple[int, int] | None = None  # for a `tensordesc<…>`: how many, and their length
 
     @property
     def is_pointer(self) -> bool:
-        return self.type.startswith("*")
+        return self.type.startswith(("*", "tensordesc<"))
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,38 @@ class Scratch:
 
 
 @dataclass(frozen=True)
+class View:
+    buffer: str  # a pointer, or a scratch buffer
+    dtype: str
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    is_aligned: bool = False  # to 16 bytes
+
+
+@dataclass(frozen=True)
+class Library:
+    """A cuBLAS, cuDNN or attention call."""
+
+    function: str  # its name under `torch.`
+    operands: tuple[View, ...]
+    result: View
+    arguments: tuple[Any, ...] = ()  # those after the operands
+    keywords: dict[str, Any] = field(default_factory=dict)
+    allows_tf32: bool = False
+    position: int = 0  # how many launches come before it
+
+
+# What gate 1 lets only the engine's own templates do, and what the report has to name.
+Scheme = Literal["split-fp16", "algebra"]
+
+
+@dataclass(frozen=True)
 class LaunchPlan:
     source: str  # a module of jit functions
     steps: tuple[Step, ...]
     scratch: tuple[Scratch, ...] = ()
+    library: Library | None = None  # comes first, and its result is a further scratch buffer
+    scheme: Scheme | None = None
 
 
 @dataclass(frozen=True)
@@ -81,22 +112,26 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Region:
-    """Consecutive launches with a dataflow contract. Regions may overlap."""
+    """Consecutive launches, and at most one library call, with a dataflow contract.
+
+    Regions may overlap.
+    """
 
     guard: str  # exact: with `sizes`, this alone authorises a swap
     family: str  # ignores sizes
     sizes: tuple[int, ...]
     kernels: tuple[str, ...]
-    baseline: LaunchPlan
+    baseline: LaunchPlan  # its launches alone
     buffers: tuple[Buffer, ...]
     pointers: tuple[Pointer, ...]
     starts: tuple[int, ...]  # where each occurrence begins among the capture's calls
     bytes_moved: int  # at the least, by one occurrence
     time_ms: float | None = None  # of one occurrence
+    library: Library | None = None
 
     @cached_property
     def id(self) -> str:
-        return codec.digest([self.guard, self.sizes])
+        return codec.digest([self.guard, self.sizes, *filter(None, [self.library])])
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -104,6 +139,9 @@ class Region:
     @property
     def size_names(self) -> dict[str, int]:
         return {f"n{index}": size for index, size in enumerate(self.sizes)}
+
+    def buffer_of(self, pointer: str) -> Buffer:
+        return self.buffers[self.pointers[int(pointer[1:])].buffer]
 
     @cached_property
     def calls(self) -> frozenset[int]:
@@ -119,6 +157,18 @@ class Candidate:
     @cached_property
     def id(self) -> str:
         return codec.digest(self.plan)
+
+
+def scratch_bytes(plan: LaunchPlan, sizes: Mapping[str, int]) -> int:
+    buffers = [(scratch.dtype, evaluate(scratch.numel, sizes)) for scratch in plan.scratch]
+    if call := plan.library:
+        buffers.append((call.result.dtype, math.prod(call.result.shape)))
+    return sum(itemsize(dtype) * numel for dtype, numel in buffers)
+
+
+def itemsize(dtype: str) -> int:
+    bits = re.search(r"\d+", dtype)
+    return int(bits[0]) // 8 if bits else 1
 
 
 _IMPORTS = {

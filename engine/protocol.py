@@ -113,6 +113,7 @@ class Launches:
     baseline_library_calls: tuple[str, ...]
     candidate_library_calls: tuple[str, ...]
     misses: tuple[str, ...] = ()
+    taken_over: int = 0  # library calls that a replacement stands in for; they are listed too
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
         environment=environment,
         head_sha=job.head_sha,
         patch_sha256=patch_sha256(checkout.patch) if checkout.patch else None,
-        notes=(*_notes(job.settings), *upkeep.notes()),
+        notes=upkeep.notes(),
         retired=retired,
         reproduce=job.reproduce,
         engine_s=clock.elapsed_s,
@@ -120,10 +120,3 @@ def _sources(job: Job, checkout: Checkout, launchers: list[str]) -> str:
         with contextlib.suppress(BadInput):  # that target alone fails, when its turn comes
             files.append(hashlib.sha256(checkout.read(path) or b"").hexdigest())
     return codec.digest([job.head_sha, job.targets, job.settings.min_speedup, files])
-
-
-def _notes(settings: Settings) -> tuple[str, ...]:
-    notes = []
-    if settings.library_calls == "compete":
-        notes.append("library-calls: compete has no proposer yet, so every library call is kept.")
-    return tuple(notes)

@@ -13,7 +13,7 @@ from kernelopt.engine.clock import Clock, OutOfTime
 from kernelopt.engine.evaluate import Evaluator
 from kernelopt.engine.memory import Memory
 from kernelopt.engine.plan import Region
-from kernelopt.engine.propose import PROPOSERS
+from kernelopt.engine.propose import LIBRARY_PROPOSERS, PROPOSERS
 from kernelopt.engine.study import Study, Winner
 
 LEAST_REGION_S = 10.0
@@ -62,7 +62,7 @@ class Selection:
         seconds = min(available_s, max(LEAST_REGION_S, 0.75 * share * available_s))
         study = Study(region, self._evaluator, self._clock, self._memory, seconds)
         self._studies[region] = study
-        study.run(PROPOSERS)
+        study.run(LIBRARY_PROPOSERS if region.library else PROPOSERS)
         self.unfinished += not study.was_completed
         finalists = study.finalists()
         self._expect(region, study.saving_ms(finalists[0][1]) if finalists else None)

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from kernelopt.engine import analyse, patch
+from kernelopt.engine import analyse, patch, products
 from kernelopt.engine.clock import OutOfTime
 from kernelopt.engine.confirm import Confirmation
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.journal import Trial
-from kernelopt.engine.plan import Region
+from kernelopt.engine.plan import Region, scratch_bytes
 from kernelopt.engine.study import Winner
 from kernelopt.engine.types import (
     Outcome,
@@ -129,6 +129,8 @@ class Summary:
 
     def _replacement(self, winner: Winner) -> Replacement:
         assert self.capture
+        region, plan = winner.region, winner.candidate.plan
+        errors = [(a.baseline_error, a.optimized_error) for a in winner.examined.accuracy]
         return Replacement(
             region=winner.region.id,
             kernels=winner.region.kernels,
@@ -138,6 +140,10 @@ class Summary:
             occurrences=len(winner.region.starts),
             baseline_ms=winner.baseline_ms,
             optimized_ms=winner.time_ms,
+            scratch_bytes=scratch_bytes(plan, region.size_names),
+            library_call=products.described(region.library) if region.library else None,
+            errors=max(errors, key=lambda pair: pair[1], default=None),
+            by_algebra=plan.scheme == "algebra",
         )
 
     def _regions(self, capture: Capture) -> tuple[RegionSummary, ...]:
@@ -166,7 +172,8 @@ def _profile(capture: Capture) -> Profile | None:
     if not capture.time_ms:
         return None
     limit = analyse.speedup_at_the_limit(capture)
-    return Profile(analyse.whole_ms(capture), limit, capture.compile_s)
+    competing = analyse.speedup_at_the_limit(capture.competing())
+    return Profile(analyse.whole_ms(capture), limit, capture.compile_s, competing)
 
 
 _VERBS = {"failed": "refused the replacements", "inconclusive": "could not decide"}

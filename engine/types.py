@@ -54,6 +54,8 @@ class Settings:
     library_calls: Literal["keep", "compete"] = "keep"
     llm: str | None = None
     agents: AgentSettings = field(default_factory=AgentSettings)
+    max_memory_growth: float = 1.0  # as a share of the baseline's peak
+    algebra: bool = True  # when competing
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,7 @@ class Profile:
     call_ms: float
     limit: float  # the speedup with its Triton kernels fused, and at the card's bandwidth
     compile_s: float
+    limit_competing: float | None = None  # the same, if library calls may be replaced too
 
 
 @dataclass(frozen=True)
@@ -157,6 +160,10 @@ class Replacement:
     occurrences: int
     baseline_ms: float  # one occurrence, from the search: it ranks, and is no claim
     optimized_ms: float
+    scratch_bytes: int = 0
+    library_call: str | None = None  # the one that it takes over
+    errors: tuple[float, float] | None = None  # the baseline's and its own, as in `Accuracy`
+    by_algebra: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,5 +24,6 @@ def judge_patched(launches: Launches, files: Collection[str], examination: Exami
     if launches.candidate_library_calls != launches.baseline_library_calls:
         return failed("model", "library", "the patched model's library calls are not the same")
     verdict = judge(examination)
-    ran = "every replacement launched, and the library calls are unchanged"
+    others = "other " if launches.taken_over else ""
+    ran = f"every replacement launched, and the {others}library calls are unchanged"
     return replace(verdict, reason=f"{verdict.reason}; {ran}") if verdict.passed else verdict

@@ -1,14 +1,16 @@
 """Gate 1: what can be refused from a candidate's source and from its compiled form."""
 
 import ast
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from kernelopt.engine import codec
 from kernelopt.engine.evidence import Binary
 from kernelopt.engine.gates import allowlist
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.plan import Argument, LaunchPlan, Region, Step, evaluate
+from kernelopt.engine.plan import Argument, LaunchPlan, Region, Step, evaluate, scratch_bytes
 from kernelopt.engine.protocol import Conduct
 from kernelopt.engine.types import Verdict
 
@@ -19,7 +21,9 @@ OPTIONS = {
     *("debug", "sanitize_overflow", "enable_fp_fusion", "enable_reflect_ftz"),
 }
 # The runtime's launcher is generated code, in which these names are taken.
-RESERVED = re.compile(r"[pn]\d*|step\d+|scratch\d+|stream|device|torch|cdiv|allocate")
+RESERVED = re.compile(
+    r"[pn]\d*|step\d+|scratch\d+|stream|device|torch|cdiv|allocate|descriptor|call(_library)?"
+)
 
 TRITON_TYPES = {
     "float64": "fp64",
@@ -43,6 +47,7 @@ def check_plan(region: Region, plan: LaunchPlan) -> None:
     allowlist.check_generated(tree)
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     try:
+        _check_library(region, plan)
         _check_scratch(region, plan)
         for step in plan.steps:
             if step.kernel not in functions:
@@ -56,14 +61,52 @@ def check_plan(region: Region, plan: LaunchPlan) -> None:
             raise Refusal(rule, f"it calls {sorted(found)}, and the original {sorted(original)}")
 
 
+def check_memory(region: Region, plan: LaunchPlan, peak_bytes: int, growth: float) -> None:
+    """Raises `Refusal`. Gate 4 measures the true peak; this lets a leaner candidate win."""
+    if (needed := scratch_bytes(plan, region.size_names)) > growth * peak_bytes:
+        share = f"{needed / peak_bytes:.0%} of the call's peak memory"
+        raise Refusal("scratch", f"its scratch is {share}, and max-memory-growth is {growth:.0%}")
+
+
+def given_pointers(region: Region) -> list[Argument]:
+    """As each of the region's own launches and calls takes them."""
+    given = [a for step in region.baseline.steps for a in step.arguments if a.is_pointer]
+    for view in (*region.library.operands, region.library.result) if region.library else ():
+        given.append(Argument("", f"*{TRITON_TYPES.get(view.dtype)}", view.buffer, view.is_aligned))
+    return given
+
+
+def _check_library(region: Region, plan: LaunchPlan) -> None:
+    """Only the call that a region holds can be made again, in other layouts, or restated."""
+    own, new = region.library, plan.library
+    if not own:
+        if new or plan.scheme:
+            raise Refusal("library", "the region has no library call to take over")
+        return
+    if plan.scheme == "split-fp16" and own.result.dtype != "float32":
+        raise Refusal("precision", "only fp32 is split into halves")
+    if new:
+        old_call, new_call = (
+            codec.encode([c.function, c.arguments, c.keywords, [v.shape for v in c.operands]])
+            for c in (own, new)
+        )
+        if old_call != new_call or not re.fullmatch(r"scratch\d+", new.result.buffer):
+            raise Refusal("library", f"it calls {new.function} in another way than the original")
+        for view in new.operands:
+            argument = Argument(view.buffer, f"*{TRITON_TYPES.get(view.dtype)}", view.buffer)
+            _check_pointer(region, plan, argument, stores=False)
+
+
 def _check_scratch(region: Region, plan: LaunchPlan) -> None:
     for scratch in plan.scratch:
         if not re.fullmatch(r"scratch\d+", scratch.name) or scratch.dtype not in TRITON_TYPES:
             raise Refusal("contract", f"{scratch.name} of {scratch.dtype} is no scratch buffer")
         evaluate(scratch.numel, region.size_names)
     had = Counter(b.dtype for b in region.buffers if b.is_written and not b.is_output)
+    allowed = [region.library and region.library.result.dtype]
+    allowed += ["float16"] if plan.scheme == "split-fp16" else []
     for dtype in Counter(scratch.dtype for scratch in plan.scratch) - had:
-        if dtype in ("float16", "bfloat16"):
+        if dtype in ("float16", "bfloat16") and dtype not in allowed:
             raise Refusal("precision", f"it rounds to {dtype} a value that the original does not")
 
 
@@ -80,7 +123,9 @@ def _check_step(region: Region, plan: LaunchPlan, step: Step, function: ast.Func
     check_grid(step.kernel, [evaluate(axis, names) for axis in step.grid])
     stored = _stored_through(function)
     for argument in step.arguments:
-        if argument.is_pointer:
+        if argument.rows:
+            _check_descriptor(region, plan, argument, argument.rows)
+        elif argument.is_pointer:
             _check_pointer(region, plan, argument, argument.name in stored)
         elif evaluate(argument.value, names) % 16 and argument.divisible:
             raise Refusal("alignment", f"{argument.name} is declared a multiple of 16, and is not")
@@ -105,12 +150,9 @@ def _stored_through(function: ast.FunctionDef) -> set[str]:
 
 def _check_pointer(region: Region, plan: LaunchPlan, argument: Argument, stores: bool) -> None:
     scratch = {s.name: f"*{TRITON_TYPES[s.dtype]}" for s in plan.scratch}
-    originals = [
-        original
-        for step in region.baseline.steps
-        for original in step.arguments
-        if original.is_pointer and original.value == argument.value
-    ]
+    if call := plan.library:
+        scratch[call.result.buffer] = f"*{TRITON_TYPES.get(call.result.dtype)}"
+    originals = [given for given in given_pointers(region) if given.value == argument.value]
     expected = originals[0].type if originals else scratch.get(argument.value)
     if argument.type != expected:
         raise Refusal("contract", f"{argument.value} is {expected}, not {argument.type}")
@@ -118,18 +160,39 @@ def _check_pointer(region: Region, plan: LaunchPlan, argument: Argument, stores:
         return
     if argument.divisible and not any(original.divisible for original in originals):
         raise Refusal("alignment", f"nothing promises that {argument.name} is 16-byte aligned")
-    if stores and not region.buffers[region.pointers[int(argument.value[1:])].buffer].is_written:
+    if stores and not region.buffer_of(argument.value).is_written:
         raise Refusal("mutation", f"it stores to {argument.name}, which the original only reads")
 
 
-def check_binaries(region: Region, binaries: Sequence[Binary], original: Sequence[Binary]) -> None:
+def _check_descriptor(
+    region: Region, plan: LaunchPlan, argument: Argument, rows: Sequence[int]
+) -> None:
+    for scratch in plan.scratch:
+        kind = rf"tensordesc<{TRITON_TYPES[scratch.dtype]}\[\d+, \d+\]>"
+        fits = math.prod(rows) <= evaluate(scratch.numel, region.size_names)
+        if scratch.name == argument.value and fits and re.fullmatch(kind, argument.type):
+            return
+    raise Refusal("contract", f"{argument.name} describes no scratch buffer")
+
+
+def check_binaries(
+    region: Region,
+    binaries: Sequence[Binary],
+    original: Sequence[Binary],
+    plan: LaunchPlan | None = None,
+) -> None:
     """Raises `Refusal`. The IR is compared, since the source hides Triton's defaults."""
     stored = {IR_TYPES.get(buffer.dtype, "") for buffer in region.buffers if buffer.is_written}
     narrowings = {kind for binary in original for kind in binary.narrowings} | stored
     arithmetic = {kind for binary in original for kind in binary.arithmetic + binary.dots}
     # A dot of 16-bit inputs loses nothing: their products are exact in fp32.
     operands = {IR_TYPES.get(buffer.dtype, "") for buffer in region.buffers} | arithmetic
-    is_wide = any(binary.wide_offsets for binary in original)
+    if region.library and region.library.allows_tf32:
+        operands.add("tf32")
+    if plan and plan.scheme == "split-fp16":  # compensated, and judged by gate 2 like any other
+        narrowings.add("f16")
+        operands.add("f16")
+    is_wide = region.library or any(binary.wide_offsets for binary in original)
     largest = max(buffer.numel for buffer in region.buffers) if is_wide else 0
     for binary in binaries:
         _check_compiled(binary)

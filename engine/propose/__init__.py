@@ -13,3 +13,5 @@ PROPOSERS: tuple[Proposer, ...] = (
     regenerate.propose,
     configs.spread,
 )
+
+LIBRARY_PROPOSERS: tuple[Proposer, ...] = (remembered.same_region,)

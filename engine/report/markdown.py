@@ -8,6 +8,7 @@ from kernelopt.engine.report import sections
 from kernelopt.engine.report.summary import (
     ONLY_UNDER_COMPILE,
     OUTCOMES,
+    competing_hint,
     counted,
     headline,
     scope,
@@ -109,7 +110,10 @@ def _target_parts(target: TargetResult) -> Iterator[_Part]:
         sections.gates,
         sections.replacements,
         sections.agents,
+        sections.scratch,
+        sections.library_calls_replaced,
         sections.library_calls,
+        competing_hint,
         sections.inputs,
     ):
         yield _Part(_Rank.EVIDENCE, evidence(target), under=opening)

@@ -138,7 +138,29 @@ def library_calls(target: TargetResult) -> str:
     rows = [
         (call.name, str(call.count), milliseconds(call.time_ms)) for call in target.library_calls
     ]
-    return _titled("Library calls kept", table(("Call", "Count", "Time"), rows))
+    are_kept = not any(each.library_call for each in target.replacements)
+    title = "Library calls kept" if are_kept else "The baseline's library calls"
+    return _titled(title, table(("Call", "Count", "Time"), rows))
+
+
+def library_calls_replaced(target: TargetResult) -> str:
+    rows = [
+        (
+            each.library_call + (", by exact algebra" if each.by_algebra else ""),
+            str(each.occurrences),
+            *([f"{error:.2e}" for error in each.errors] if each.errors else ["the same bits"] * 2),
+        )
+        for each in target.replacements
+        if each.library_call
+    ]
+    header = ("Call", "Count", "Its error", "The replacement's")
+    return _titled("Library calls replaced (relative rms against float64)", table(header, rows))
+
+
+def scratch(target: TargetResult) -> str:
+    most = max((each.scratch_bytes for each in target.replacements), default=0)
+    size = f"{most / 2**20:,.1f} MiB" if most >= 2**20 else f"{most:,} bytes"
+    return f"**Scratch memory:** up to {size}, only while a replacement runs." if most else ""
 
 
 def inputs(target: TargetResult) -> str:

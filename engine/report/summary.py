@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from kernelopt.engine.report.text import printable
 from kernelopt.engine.types import AgentsAccount, CaseTiming, Outcome, Result, TargetResult
 
+WORTH_COMPETING = 1.5  # times the limit with library calls kept: few reach what is estimated
 ONLY_UNDER_COMPILE = "Replacements act only under torch.compile; eager calls run as before."
 ONLY_AS_RECORDED = (
     "A kernel speedup is that of the function that launches it, and not of the whole command. "
@@ -121,6 +122,14 @@ def agents_account(account: AgentsAccount) -> str:
     return f"{account.model}, {work}, {counted(account.requests, 'request')}, {tokens}.{ending}"
 
 
+def competing_hint(target: TargetResult) -> str:
+    profile = target.profile
+    if not profile or (profile.limit_competing or 0.0) < WORTH_COMPETING * profile.limit:
+        return ""
+    ceiling = f"from {ratio(profile.limit)} to {ratio(profile.limit_competing or 0.0)}"
+    return f"`library-calls: compete` looks worth trying: it raises the estimated limit {ceiling}."
+
+
 def _noun(target: TargetResult) -> str:
     return "kernel" if target.kind != "model" else "command" if target.is_command else "model"
 
@@ -134,6 +143,10 @@ def _terminal_target(target: TargetResult) -> list[str]:
         for case in target.cases
     ]
     details += [f"{each.file}: {each.description}" for each in target.replacements]
+    details += [
+        f"replaced {each.library_call}" for each in target.replacements if each.library_call
+    ]
+    details += filter(None, [competing_hint(target)])
     if target.agents:
         details.append(f"agents: {agents_account(target.agents)}")
     if target.gates:

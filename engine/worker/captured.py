@@ -24,8 +24,11 @@ class CapturedModel:
         started = time.monotonic()
         self._trace = self._compile_and_trace({})
         self._compile_s = time.monotonic() - started
+        self._peak_bytes = 0
         if device.has_gpu():
+            torch.cuda.reset_peak_memory_stats()
             self._trace.profile()
+            self._peak_bytes = torch.cuda.max_memory_allocated()
         found = [] if taps.too_large else self._trace.regions()
         self._regions = {region.id: (region, occurrence) for region, occurrence in found}
         self._bench: Bench | None = None
@@ -43,7 +46,8 @@ class CapturedModel:
 
     def capture(self) -> Capture:
         workload, trace = self._workload, self._trace
-        regions = tuple(region for region, _ in self._regions.values())
+        found = [region for region, _ in self._regions.values()]
+        regions = tuple(region for region in found if not region.library)
         launches = sum(not event.site.is_library for event in trace.events)
         times_host = device.has_gpu() and not workload.options.get("triton.cudagraphs")
         return Capture(
@@ -59,6 +63,8 @@ class CapturedModel:
             compile_s=self._compile_s,
             too_large=self._taps.too_large,
             uses_cpp_wrapper=self._taps.uses_cpp_wrapper,
+            library_regions=tuple(region for region in found if region.library),
+            peak_bytes=self._peak_bytes,
         )
 
     def bench(self, region: str) -> Bench:
@@ -70,7 +76,7 @@ class CapturedModel:
 
     def plans_under(self, options: Mapping[str, Any]) -> dict[str, LaunchPlan]:
         other = self._compile_and_trace(options)
-        regions = list(self._regions.values())
+        regions = [pair for pair in self._regions.values() if not pair[0].library]
         return regenerate.counterparts(regions, self._samples, other, self._sample(other))
 
     @cached_property

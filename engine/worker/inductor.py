@@ -77,7 +77,7 @@ class Taps:
             return
         wrapper = runtime.Wrapper(source)
         windows = defaultdict(list)
-        for window in wrapper.windows(LONGEST_WINDOW):
+        for window in wrapper.windows(LONGEST_WINDOW, library_calls=1):
             windows[window.first].append(window)
         for call, name in calls_in(wrapper.tree):
             site = Site(name.removesuffix(".run"), not name.endswith(".run"), windows[call.lineno])

@@ -14,6 +14,7 @@ from kernelopt.engine.worker.model import ModelBench
 class PatchedModel:
     def __init__(self, request: LoadPatched) -> None:
         self._library_calls: list[str] = []
+        self._taken_over = 0
         # Installed before the checkout's own hook, so it sees the source as it finally runs.
         runtime.intercept(self._note_library_calls)
         self.bench = ModelBench(workload.load(Path(request.root), request.target))
@@ -27,7 +28,7 @@ class PatchedModel:
 
     def add_arm(self, arm: str, options: dict[str, Any] | None = None) -> None:
         self._choose(arm)
-        self._library_calls = []
+        self._library_calls, self._taken_over = [], 0
         compiled = self.bench.workload.compile(options)
         self._calls_by_arm[arm] = tuple(self._library_calls)
 
@@ -44,6 +45,10 @@ class PatchedModel:
             self._previous.enabled = arm != "candidate"
 
     def _note_library_calls(self, stock: str, lines: list[str], scope: dict[str, Any]) -> None:
+        taken = [f"_kernelopt_library_{at}" in scope for at in range(1, len(lines) + 1)]
+        self._taken_over += sum(taken)
+        versions = zip(taken, stock.split("\n"), lines, strict=True)
+        lines = [original if is_taken else line for is_taken, original, line in versions]
         calls = calls_in(ast.parse("\n".join(lines)))
         self._library_calls += [
             ast.unparse(c) for c, name in calls if name.startswith(LIBRARY_PREFIXES)
@@ -55,4 +60,5 @@ class PatchedModel:
             baseline_library_calls=self._calls_by_arm["baseline"],
             candidate_library_calls=self._calls_by_arm["candidate"],
             misses=tuple(self._patch.misses) if self._patch else ("nothing activates the folder",),
+            taken_over=self._taken_over,
         )

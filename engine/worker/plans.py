@@ -14,14 +14,17 @@ LONGEST_NAME = 60
 
 
 def is_plannable(window: runtime.Window) -> bool:
-    return all(launch.kernel.grid_type in PLAIN_GRIDS for launch in window.launches)
+    kernels = (launch.kernel for launch in window.launches)
+    return all(k.grid_type in PLAIN_GRIDS for k in kernels if isinstance(k, runtime.Kernel))
 
 
-def plan_of(window: runtime.Window, autotuners: Sequence[Any]) -> LaunchPlan:
+def plan_of(window: runtime.Window, called: Sequence[Any]) -> LaunchPlan:
     """With the launch configs that Inductor's autotuners settled on."""
     functions, steps = [], []
-    for index, (launch, autotuner) in enumerate(zip(window.launches, autotuners, strict=True)):
-        kernel = launch.kernel
+    for index, (launch, run) in enumerate(zip(window.launches, called, strict=True)):
+        if not isinstance(kernel := launch.kernel, runtime.Kernel):
+            continue
+        autotuner = run.__self__
         name = f"kernelopt_{kernel.operations[:LONGEST_NAME]}_{index}"
         for text in kernel.functions:
             renamed = text.replace(kernel.name, name).replace("_triton_helper_fn", f"_step{index}")

@@ -1,9 +1,11 @@
 """Runs one region alone, on the tensors that the model gave it."""
 
+import functools
 import math
 import re
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,10 @@ from torch import Tensor
 from triton.errors import TritonError
 
 from kernelopt import runtime
-from kernelopt.engine import codec
+from kernelopt.engine import codec, products
 from kernelopt.engine.evidence import Breach, Screening
 from kernelopt.engine.plan import LaunchPlan, Region, Step, evaluate
-from kernelopt.engine.worker import compare, device, inputs, oracle
+from kernelopt.engine.worker import compare, device, inputs, library, oracle
 from kernelopt.engine.worker.examine import Arm, Breached, Outputs
 from kernelopt.engine.worker.inductor import Call
 from kernelopt.engine.worker.inputs import Distribution, Input
@@ -44,14 +46,18 @@ class Bench:
         self._inputs: dict[int, Input] = {}
         trace.replay(self._snapshot)
         self.inputs: Sequence[Input] = list(self._inputs.values())
-        self.longest_sum = max(_terms(step, region) for step in region.baseline.steps)
+        depth = products.depth(region.library) if region.library else 1
+        self.longest_sum = max([depth, *(_terms(step, region) for step in region.baseline.steps)])
+        self.distributions = library.distributions(region, self._inputs)
         self._candidate: Launcher = self._launch_baseline
 
     def _snapshot(self, index: int, call: Call) -> Any:
         window, step = self._occurrence.window, index - self._occurrence.start
         for (buffer, _), (first_step, position) in window.pointers.items():
             if first_step == step and window.is_input(buffer) and buffer not in self._inputs:
-                tensor = call.args[position].detach()
+                tensor = (
+                    call.args[position] if position < len(call.args) else call.kwargs["out"]
+                ).detach()
                 copy = flat(tensor.untyped_storage(), tensor.dtype).clone()
                 kept = copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
                 self._inputs[buffer] = Input(self._name(buffer), kept)
@@ -87,14 +93,34 @@ class Bench:
         }
         plan = oracle.widened(region.baseline, written)
         try:
-            return load_plan(plan, self._folder) if plan else None
+            return self._load_wide(plan) if plan else None
         except (TritonError, RuntimeError):  # some operation has no float64 form
             return None
 
-    def _launch_baseline(self, stream: int, pointers: list[Tensor], sizes: Sequence[int]) -> None:
+    def _load_wide(self, plan: LaunchPlan) -> Launcher:
+        if not (call := self.region.library):
+            return load_plan(plan, self._folder)
+        before, after = (
+            load_plan(replace(plan, steps=steps), self._folder)
+            for steps in (plan.steps[: call.position], plan.steps[call.position :])
+        )
+
+        def launch(stream: int, pointers: list[Tensor], sizes: Sequence[int]) -> None:
+            before(stream, pointers, sizes)
+            library.run_in_float64(call, pointers)
+            after(stream, pointers, sizes)
+
+        return launch
+
+    def _launch_baseline(
+        self, stream: int, pointers: list[Tensor], sizes: Sequence[int], *, is_timed: bool = False
+    ) -> None:
         """Inductor's own kernel objects, not our restatement of them."""
         occurrence = self._occurrence
         for event, names in zip(occurrence.events, occurrence.window.arguments, strict=True):
+            if event.site.is_library and self.region.library:
+                pointers = library.run(self.region.library, pointers, is_timed=is_timed)
+                continue
             arguments = [
                 pointers[int(name[1:])] if name.startswith("p") else recorded
                 for name, recorded in zip(names, event.args, strict=True)
@@ -162,6 +188,8 @@ class Bench:
         if not device.has_gpu():
             return Screening(differences, None, None)
         launch = load_plan(plan, self._folder) if plan and plan.scratch else self._candidate
+        if not plan:
+            launch = functools.partial(self._launch_baseline, is_timed=True)
         return Screening(differences, None, self._time(launch, best_ms))
 
     def _time(self, launch: Launcher, best_ms: float | None) -> float:

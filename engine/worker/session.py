@@ -51,7 +51,7 @@ class Session:
             case protocol.ExamineRegion(region, plan, seed):
                 bench = self._captured.bench(region)
                 bench.choose(plan)
-                return Examination(tuple(examine(bench, inputs.HARD, seed)))
+                return Examination(tuple(examine(bench, bench.distributions, seed)))
             case protocol.RunBare():
                 return self._run_bare(request)
             case protocol.RunCandidateBare(reference, candidate, train):

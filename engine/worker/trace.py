@@ -5,12 +5,13 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from kernelopt import runtime
-from kernelopt.engine.plan import Buffer, Pointer, Region
+from kernelopt.engine import codec
+from kernelopt.engine.plan import Buffer, Library, Pointer, Region, View
 from kernelopt.engine.types import LibraryCall
 from kernelopt.engine.worker import device
 from kernelopt.engine.worker.inductor import Call, Site, Taps
@@ -18,6 +19,7 @@ from kernelopt.engine.worker.plans import is_plannable, plan_of
 from kernelopt.engine.worker.workload import dtype_name
 
 PROFILE_PASSES = 3
+MOST_LAUNCHES_AFTER_A_CALL = 2
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Layout:
     offset: int
     storage: int
     storage_numel: int
+    is_aligned: bool
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Layout":
@@ -41,6 +44,7 @@ class Layout:
             int(tensor.storage_offset()),
             storage.data_ptr(),
             storage.nbytes() // tensor.element_size(),
+            tensor.data_ptr() % 16 == 0,
         )
 
     @property
@@ -53,7 +57,8 @@ class Layout:
 class Event:
     site: Site
     function: Any
-    args: tuple[Any, ...]  # with layouts for tensors
+    args: tuple[Any, ...]  # with layouts for tensors; a library call's last is its result
+    allows_tf32: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,7 @@ class Occurrence:
             family=window.family,
             sizes=self.sizes,
             kernels=tuple(event.site.name for event in self.events),
-            baseline=plan_of(window, [event.function.__self__ for event in self.events]),
+            baseline=plan_of(window, [event.function for event in self.events]),
             buffers=buffers,
             pointers=tuple(
                 Pointer(owner, layout.offset, layout.shape, layout.stride)
@@ -100,7 +105,22 @@ class Occurrence:
                 for index, (owner, layout) in enumerate(zip(owners, layouts, strict=True))
             ),
             time_ms=time_ms,
+            library=self.library,
         )
+
+    @property
+    def library(self) -> Library | None:
+        for at in self.window.libraries:
+            event, call = self.events[at], cast(runtime.Library, self.window.launches[at].kernel)
+            *operands, result = (
+                View(name, dtype_name(it.dtype), it.shape, it.stride, it.is_aligned)
+                for name, it in zip(self.window.arguments[at], event.args, strict=True)
+            )
+            function, arguments, keywords = call.call.values()
+            return Library(
+                function, (*operands,), result, (*arguments,), keywords, event.allows_tf32, at
+            )
+        return None
 
     def reads(self, pointer: int) -> bool:
         """Whether what the pointer holds is read before the window writes to it."""
@@ -122,6 +142,23 @@ class Occurrence:
         )
 
 
+def _serves_its_call(window: runtime.Window) -> bool:
+    """Earlier launches only make the call's operands, and the next one reads its result."""
+    [at] = window.libraries
+    *operands, result = (value.resolved() for value, _ in window.launches[at].pointers.values())
+    before, after = window.launches[:at], window.launches[at + 1 :]
+    for launch in before:
+        for position, (value, _) in launch.pointers.items():
+            if launch.kernel.parameters[position] in launch.kernel.writes and (
+                value.resolved() not in operands
+                or window.is_output(window.values.index(value.resolved()))
+            ):
+                return False
+    if len(after) > MOST_LAUNCHES_AFTER_A_CALL:
+        return False
+    return not after or any(v.resolved() is result for v, _ in after[0].pointers.values())
+
+
 class Trace:
     """The calls of one run of every case, in order."""
 
@@ -133,6 +170,13 @@ class Trace:
             run()
 
     def _record(self, call: Call) -> Any:
+        if known := runtime.LIBRARY.fullmatch(call.site.name):
+            result = call.run()
+            first = result[0] if isinstance(result, tuple) else result
+            layouts = (Layout.of(a) for a in (*call.args, first) if isinstance(a, torch.Tensor))
+            tf32 = runtime.allows_tf32(known[1], first)
+            self.events.append(Event(call.site, call.function, (*layouts,), tf32))
+            return result
         args = tuple(Layout.of(a) if isinstance(a, torch.Tensor) else a for a in call.args)
         self.events.append(Event(call.site, call.function, () if call.site.is_library else args))
         return call.run()
@@ -162,9 +206,11 @@ class Trace:
             self.replay(timed)
         self.times_ms = [statistics.median(s.ms for s in each) for each in stopwatches.values()]
 
-    def occurrences(self) -> Iterator[Occurrence]:
+    def occurrences(self, *, with_library: bool = False) -> Iterator[Occurrence]:
         for start, event in enumerate(self.events):
             for window in event.site.windows:
+                if window.libraries and not (with_library and _serves_its_call(window)):
+                    continue
                 events = self.events[start : start + len(window.launches)]
                 occurrence = Occurrence(start, window, events)
                 if is_plannable(window) and occurrence.is_as_guarded:
@@ -173,8 +219,9 @@ class Trace:
     def regions(self) -> list[tuple[Region, Occurrence]]:
         """Each with its first occurrence. A kernel that twelve layers share is one region."""
         alike = defaultdict(list)
-        for occurrence in self.occurrences():
-            alike[occurrence.window.guard, occurrence.sizes].append(occurrence)
+        for occurrence in self.occurrences(with_library=True):
+            call = occurrence.window.libraries and codec.digest(occurrence.library)
+            alike[occurrence.window.guard, occurrence.sizes, call or ""].append(occurrence)
         return [
             (group[0].region(tuple(o.start for o in group), self._mean_ms(group)), group[0])
             for group in alike.values()

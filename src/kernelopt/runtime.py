@@ -13,6 +13,7 @@ import hashlib
 import importlib.util
 import json
 import logging
+import operator
 import os
 import re
 from collections import Counter
@@ -26,6 +27,11 @@ import torch
 
 MANIFEST_VERSION = 1
 REPLACEABLE = ("pointwise", "reduction", "persistent_reduction")
+# The calls that `library-calls: compete` may take over.
+LIBRARY = re.compile(
+    r"extern_kernels\.(mm|addmm|bmm|baddbmm|convolution)|torch\.(ops\.aten\._scaled_dot_product_"
+    r"(?:efficient_attention|flash_attention_for_cpu)\.default)"
+)
 
 log = logging.getLogger("kernelopt")
 
@@ -54,6 +60,17 @@ def _entries(node: Any) -> dict[str, ast.expr]:
     return {key.value: value for key, value in zip(node.keys, node.values, strict=True)}
 
 
+def _operations(name: str) -> str:
+    return re.sub(r"^triton_(poi_|red_|per_)?|_\d+$", "", name)
+
+
+def _capability(device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
 class Kernel:
     """A Triton kernel as Inductor wrote it."""
 
@@ -68,7 +85,8 @@ class Kernel:
         keywords = {keyword.arg: keyword.value for keyword in heuristic.keywords}
         meta, hints = _entries(keywords["triton_meta"]), _entries(keywords["inductor_meta"])
         device: Any = meta.pop("device")
-        self.device = {keyword.arg: ast.literal_eval(keyword.value) for keyword in device.keywords}
+        card = {keyword.arg: ast.literal_eval(keyword.value) for keyword in device.keywords}
+        self.device = torch.device(card["type"], card["index"])
         self.meta = {key: ast.literal_eval(value) for key, value in meta.items()}
         self.grid_type = ast.literal_eval(hints["grid_type"])
         self.parameters = [arg.arg for arg in main.args.args if arg.annotation is None]
@@ -80,12 +98,61 @@ class Kernel:
         self.fingerprint = _digest(
             [function.replace(name, "kernel") for function in self.functions],
             [self.kind, self.grid_type, repr(self.meta), sorted(mutated)],
-            [self.device["type"], self.device["cc"]],
+            [card["type"], card["cc"]],
         )
-        self.operations = re.sub(r"^triton_(poi_|red_|per_)?|_\d+$", "", name)
+        self.operations = _operations(name)
 
     def takes_pointer(self, parameter: str) -> bool:
         return bool(self.meta["signature"][parameter].startswith("*"))
+
+
+class Library:
+    """A cuBLAS, cuDNN or attention call, seen as a kernel whose last argument is its result."""
+
+    def __init__(
+        self, call: dict[str, Any], layouts: list[str], device: torch.device, allocation: str = ""
+    ) -> None:
+        self.call, self.layouts, self.device = call, layouts, device
+        self.allocation = allocation  # a statement that makes the result, if the call would
+        self.operations = call["function"]
+        self.parameters = [*(f"operand {at}" for at in range(1, len(layouts))), "the result"]
+        self.reads, self.writes = set(self.parameters[:-1]), {self.parameters[-1]}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return _digest(self.call, self.layouts, _capability(self.device))
+
+    def run(self, *tensors: torch.Tensor, stream: int) -> None:
+        *operands, result = tensors
+        if self.allocation:
+            result.copy_(call_library(self.call, operands))
+        else:
+            call_library(self.call, operands, out=result)
+
+
+def call_library(call: dict[str, Any], operands: Sequence[torch.Tensor], **out: Any) -> Any:
+    function = operator.attrgetter(call["function"])(torch)
+    result = function(*operands, *call["arguments"], **call["keywords"], **out)
+    return result[0] if isinstance(result, tuple) else result
+
+
+def allows_tf32(function: str, tensor: torch.Tensor) -> bool:
+    backends: Any = torch.backends
+    flags = backends.cudnn.conv if function == "convolution" else backends.cuda.matmul
+    return tensor.is_cuda and tensor.dtype == torch.float32 and flags.fp32_precision == "tf32"
+
+
+def _is_as_verified(call: dict[str, Any], tensors: Sequence[Any], device: torch.device) -> bool:
+    """What a wrapper's source does not say of a library call."""
+    for view, tensor in zip((*call["operands"], call["result"]), tensors, strict=True):
+        found = [list(tensor.shape), tensor.dtype, tensor.device.type]
+        if found != [view["shape"], getattr(torch, view["dtype"]), device.type]:
+            return False
+        strides = zip(view["shape"], view["stride"], tensor.stride(), strict=True)
+        is_misaligned = view["is_aligned"] and tensor.data_ptr() % 16
+        if is_misaligned or any(size > 1 and old != new for size, old, new in strides):
+            return False
+    return bool(call["allows_tf32"] == allows_tf32(call["function"], tensors[0]))
 
 
 @dataclass(eq=False)
@@ -112,8 +179,10 @@ class Value:
 
 @dataclass(eq=False)
 class Launch:
-    kernel: Kernel
+    kernel: Kernel | Library
     call: ast.Call
+    statement: ast.stmt
+    args: list[ast.expr]
     pointers: dict[int, tuple[Value, int]]  # argument position: value and offset
 
 
@@ -130,15 +199,16 @@ class Window:
         self.pointers: dict[tuple[int, int], tuple[int, int]] = {}  # by value and offset
         self.sizes: list[tuple[int, int]] = []
         self.arguments = [
-            [self._name(step, position) for position in range(len(launch.call.args))]
+            [self._name(step, position) for position in range(len(launch.args))]
             for step, launch in enumerate(launches)
         ]
         self.family = _digest([launch.kernel.operations for launch in launches])
+        self.libraries = [at for at, it in enumerate(launches) if isinstance(it.kernel, Library)]
 
     def _name(self, step: int, position: int) -> str:
         launch = self.launches[step]
         if position not in launch.pointers:
-            text = ast.unparse(launch.call.args[position])
+            text = ast.unparse(launch.args[position])
             if text.isdigit():
                 return text
             self.sizes.append((step, position))
@@ -193,21 +263,33 @@ class Wrapper:
         for function in ast.walk(self.tree):
             if isinstance(function, ast.FunctionDef):
                 self._views: dict[str, tuple[Value, int | None]] = {}
-                self._follow(function.body)
+                self._function = function
+                self._layouts = _declared_layouts(function)
+                self._follow(function.body, torch.device("cpu"))
 
-    def windows(self, longest: int) -> Iterator[Window]:
-        """Longest first."""
+    def windows(self, longest: int, library_calls: int = 0) -> Iterator[Window]:
+        """Longest first, with no more than that many library calls in each."""
         for length in range(longest, 0, -1):
             for run in self._runs:
                 for start in range(len(run) - length + 1):
-                    yield Window(run[start : start + length])
+                    launches = run[start : start + length]
+                    if (
+                        sum(isinstance(launch.kernel, Library) for launch in launches)
+                        <= library_calls
+                    ):
+                        yield Window(launches)
 
-    def _follow(self, block: list[ast.stmt]) -> None:
+    def _follow(self, block: list[ast.stmt], device: torch.device) -> None:
         self._runs.append([])
-        for statement in block:
+        taken: ast.stmt | None = None
+        for statement, following in zip(block, [*block[1:], None], strict=False):
             if isinstance(statement, ast.With):
-                self._follow(statement.body)
-            elif self._launch(statement) or self._bookkeeping(statement):
+                card = re.search(r"cuda\._DeviceGuard\((\d+)", ast.unparse(statement.items[0]))
+                self._follow(statement.body, torch.device("cuda", int(card[1])) if card else device)
+            elif statement is taken or self._launch(statement) or self._bookkeeping(statement):
+                continue
+            elif last := self._library(statement, following, device):
+                taken = last
                 continue
             else:
                 self._opaque(statement)
@@ -239,8 +321,54 @@ class Wrapper:
                 return False
         for position, (value, _) in pointers.items():
             value.use(call.lineno, reads=kernel.parameters[position] in kernel.reads)
-        self._runs[-1].append(Launch(kernel, call, pointers))
+        self._runs[-1].append(Launch(kernel, call, statement, call.args, pointers))
         return True
+
+    def _layout(self, node: Any) -> str:
+        is_view = _callee(node) == "reinterpret_tensor"
+        return _layout_text(node.args[1:3]) if is_view else self._layouts.get(node.id, "")
+
+    def _library(self, statement: Any, following: Any, device: torch.device) -> ast.stmt | None:
+        """Gives the last statement that belongs to the call."""
+        call: Any = getattr(statement, "value", None)
+        if not (known := LIBRARY.fullmatch(_callee(call))) or call.lineno != call.end_lineno:
+            return None
+        operands = [a for a in call.args if not isinstance(a, (ast.Constant, ast.UnaryOp))]
+        keywords = {keyword.arg: keyword.value for keyword in call.keywords}
+        result, last, allocation = keywords.pop("out", None), statement, ""
+        if isinstance(statement, ast.Assign):
+            name = ast.unparse(statement.targets[0])
+            if known[2]:  # attention gives a tuple, of which only the first may be needed
+                reads = [n for n in _names(self._function) if isinstance(n.ctx, ast.Load)]
+                picks = isinstance(following, ast.Assign) and ast.unparse(following.value)
+                if picks != f"{name}[0]" or sum(read.id == name for read in reads) > 1:
+                    return None
+                last = following
+            result = last.targets[0]
+            empty = f"{ast.unparse(operands[0])}.new_empty_strided({self._layout(result)})"
+            allocation = f"{ast.unparse(result)} = {empty}"
+            allocation += f"; {name} = ({ast.unparse(result)},)" if known[2] else ""
+            if not self._layout(result):
+                return None
+            self._views[result.id] = (Value(owned=True), 0)
+        try:
+            literals = {
+                "function": known[1] or known[2],
+                "arguments": [ast.literal_eval(a) for a in call.args[len(operands) :]],
+                "keywords": {key: ast.literal_eval(value) for key, value in keywords.items()},
+            }
+        except ValueError:
+            return None
+        args = [*operands, result]
+        views = [self._view(arg) for arg in args]
+        pointers = {at: (v[0], v[1]) for at, v in enumerate(views) if v and v[1] is not None}
+        if len(pointers) < len(args):
+            return None
+        for position, (value, _) in pointers.items():
+            value.use(call.lineno, reads=position < len(operands))
+        library = Library(literals, [*map(self._layout, args)], device, allocation)
+        self._runs[-1].append(Launch(library, call, statement, args, pointers))
+        return last  # type: ignore[no-any-return]
 
     def _bookkeeping(self, statement: ast.stmt) -> bool:
         """Statements that touch no tensor's contents, so that a launch may move past them."""
@@ -251,7 +379,11 @@ class Wrapper:
         name, source = statement.targets[0].id, statement.value
         if _callee(source) in ("empty_strided_cuda", "empty_strided_cpu"):
             self._views[name] = (Value(owned=True), 0)
+            self._layouts[name] = _layout_text(source.args[:2])  # type: ignore[attr-defined]
+        elif ast.unparse(source) == f"copy_if_misaligned({name})":  # of an input not yet used
+            return name not in self._views or not self._views[name][0].uses
         elif view := self._view(source):
+            self._layouts[name] = self._layout(source)
             if self.lines[statement.lineno - 1].endswith("# reuse"):
                 view = (Value(owned=True, previous=view[0], takeover=statement), view[1])
             self._views[name] = view
@@ -276,6 +408,15 @@ class Wrapper:
                 value.use(statement.lineno, reads=id(name) not in overwritten)
                 if not library:
                     value.resolved().escapes.append(statement.lineno)
+
+
+def _layout_text(size_and_stride: Sequence[ast.expr]) -> str:
+    return ", ".join(map(ast.unparse, size_and_stride))
+
+
+def _declared_layouts(function: ast.FunctionDef) -> dict[str, str]:
+    checks: Any = (node for node in ast.walk(function) if _callee(node) == "assert_size_stride")
+    return {ast.unparse(check.args[0]): _layout_text(check.args[1:3]) for check in checks}
 
 
 def cdiv(numerator: int, denominator: int) -> int:
@@ -315,13 +456,33 @@ def _load_step(function: Any, step: dict[str, Any], device: torch.device) -> Cal
         )
     from torch._inductor.runtime.static_triton_launcher import StaticallyLaunchedCudaKernel
 
-    major, minor = torch.cuda.get_device_capability(device)
-    compiled = compile_step(function, step, 10 * major + minor)
+    compiled = compile_step(function, step, _capability(device) or 0)
+    if any(argument.get("rows") for argument in step["arguments"]):
+        # Inductor's launcher knows no descriptors. Triton's takes the constants too, at the end.
+        constants = [step["constants"][n] for n in function.arg_names if n in step["constants"]]
+        with torch.cuda.device(device):
+            compiled._init_handles()
+        return lambda x, y, z, stream, *arguments: compiled[x, y, z](
+            *arguments, *constants, stream=stream
+        )
     compiled._cubin_path = next(p for p in compiled.metadata_group.values() if p.endswith(".cubin"))
     kernel = StaticallyLaunchedCudaKernel(compiled)
     with torch.cuda.device(device):
         kernel.load_kernel(device.index)
     return kernel.run
+
+
+def _descriptor(buffer: torch.Tensor, rows: list[int], block: list[int]) -> Any:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor(buffer, rows, [rows[1], 1], block)
+
+
+def _value(argument: dict[str, Any]) -> str:
+    if rows := argument.get("rows"):
+        block = argument["type"].partition("[")[2].removesuffix(">")
+        return f"descriptor({argument['value']}, {rows}, [{block})"
+    return str(argument["value"])
 
 
 def load_plan(
@@ -330,14 +491,19 @@ def load_plan(
     """Compiles a plan, and returns `launch(stream, pointers, sizes)`."""
     kernels = import_kernels(path)
     scope: dict[str, Any] = {"torch": torch, "cdiv": cdiv, "allocate": allocate, "device": device}
+    scope |= {"descriptor": _descriptor, "call_library": call_library, "call": plan.get("library")}
     body = [
         f"{s['name']} = allocate({s['numel']}, dtype=torch.{s['dtype']}, device=device)"
         for s in plan["scratch"]
     ]
+    if call := plan.get("library"):  # it comes first, and its result is one more scratch buffer
+        views = (f"{v['buffer']}.as_strided({v['shape']}, {v['stride']})" for v in call["operands"])
+        result = f"call_library(call, [{', '.join(views)}]).contiguous()"
+        body.append(f"{call['result']['buffer']} = {result}")
     for index, step in enumerate(plan["steps"]):
         scope[f"step{index}"] = _load_step(getattr(kernels, step["kernel"]), step, device)
         body += [f"{name} = {value!r}" for name, value in step["constants"].items()]
-        values = [argument["value"] for argument in step["arguments"]]
+        values = map(_value, step["arguments"])
         body.append(f"step{index}({', '.join([*step['grid'], 'stream', *values])})")
     code = re.sub(r"\b([pn])(\d+)\b", r"\1[\2]", "\n    ".join([*body, "return"]))
     exec(f"def launch(stream, p, n):\n    {code}", scope)
@@ -379,6 +545,7 @@ class Runtime:
         self.enabled = True
         self.hits: Counter[str] = Counter()
         self.misses: Counter[str] = Counter()
+        self._loaded: dict[tuple[int, torch.device], Callable[..., None]] = {}
 
     def miss(self, reason: str) -> None:
         self.misses[reason] += 1
@@ -393,8 +560,8 @@ class Runtime:
         try:
             if "CppWrapperCodeCache" in source:
                 self.miss("cpp_wrapper launches kernels from C++")
-            elif "async_compile.triton(" in source and self._entries:
-                self._replace(Wrapper(source), lines, scope)
+            elif "def call(" in source and (entries := self._mentioned_in(source)):
+                self._replace(Wrapper(source), entries, lines, scope)
         except Mismatch:
             raise
         except Exception as error:  # noqa: BLE001 - the host process must go on compiling
@@ -413,24 +580,38 @@ class Runtime:
             self.miss("nothing was verified for torch {} with triton {}".format(*here))
         return usable
 
-    def _replace(self, wrapper: Wrapper, lines: list[str], scope: dict[str, Any]) -> None:
-        for window in wrapper.windows(max(entry["launches"] for entry in self._entries)):
-            kin = [entry for entry in self._entries if entry["family"] == window.family]
+    def _mentioned_in(self, source: str) -> list[dict[str, Any]]:
+        """A glance, so that other models' wrappers need not be parsed."""
+        return [
+            entry
+            for entry in self._entries
+            if all(_operations(name) in source for name in entry["replaces"])
+        ]
+
+    def _replace(
+        self, wrapper: Wrapper, entries: list[Any], lines: list[str], scope: dict[str, Any]
+    ) -> None:
+        competes = any(entry.get("library") for entry in entries)
+        for window in wrapper.windows(max(entry["launches"] for entry in entries), int(competes)):
+            kin = [entry for entry in entries if entry["family"] == window.family]
             span = slice(window.first - 1, window.last)
             if not kin or lines[span] != wrapper.lines[span]:
                 continue
             if exact := [entry for entry in kin if entry["guard"] == window.guard]:
                 site = f"_kernelopt_site_{window.last}"
                 scope[site] = self._site(window, exact)
-                scope["_kernelopt_own_memory"] = _own_memory
-                _redirect(window, site, lines)
+                _redirect(window, site, lines, scope)
             elif not any(window.guard in entry["left_alone"] for entry in kin):
                 self.miss(f"{kin[0]['file']} was verified for other shapes, dtypes or another GPU")
 
+    def _load(self, entry: dict[str, Any], device: torch.device) -> Callable[..., None]:
+        if (key := (id(entry), device)) not in self._loaded:
+            self._loaded[key] = load_plan(entry["plan"], self.folder / entry["file"], device)
+        return self._loaded[key]
+
     def _site(self, window: Window, entries: list[dict[str, Any]]) -> Callable[..., None]:
-        properties = window.launches[0].kernel.device
-        device = torch.device(properties["type"], properties["index"])
-        plans = [(e, load_plan(e["plan"], self.folder / e["file"], device)) for e in entries]
+        device = window.launches[0].kernel.device
+        plans = [(entry, self._load(entry, device)) for entry in entries]
         pointers, sizes = list(window.pointers.values()), window.sizes
         owners, may_overlap = [value for value, _ in window.pointers], window.may_overlap
 
@@ -444,10 +625,14 @@ class Runtime:
             for entry, launch in plans:
                 if n and not all(low <= v <= high for v, (low, high) in zip(n, entry["sizes"])):  # noqa: B905
                     continue
+                if window.libraries and not _is_as_verified(
+                    entry["library"], calls[window.libraries[0]][1], device
+                ):
+                    continue
                 if not (may_overlap and overlaps(p)):
                     self.hits[entry["file"]] += 1
                     return launch(stream, p, n)
-            self.miss(f"{entries[0]['file']} was verified for other sizes or separate buffers")
+            self.miss(f"{entries[0]['file']} was verified for other sizes, flags or buffers")
             for kernel, arguments in calls:
                 kernel.run(*arguments, stream=stream)
             return None
@@ -455,17 +640,24 @@ class Runtime:
         return site
 
 
-def _redirect(window: Window, site: str, lines: list[str]) -> None:
+def _redirect(window: Window, site: str, lines: list[str], scope: dict[str, Any]) -> None:
     """Each launch only sets its arguments aside; the last one calls `site` with them all."""
     held = [f"_kernelopt_call_{launch.call.lineno}" for launch in window.launches]
     for name, launch in zip(held, window.launches, strict=True):
-        call = launch.call
-        kernel, arguments = _callee(call).removesuffix(".run"), map(ast.unparse, call.args)
-        lines[call.lineno - 1] = (
-            f"{' ' * call.col_offset}{name} = ({kernel}, ({', '.join(arguments)},))"
-        )
-    stream, calls = ast.unparse(window.launches[-1].call.keywords[0].value), ", ".join(held)
+        kernel, line = _callee(launch.call).removesuffix(".run"), " " * launch.statement.col_offset
+        if isinstance(library := launch.kernel, Library):
+            kernel = f"_kernelopt_library_{launch.call.lineno}"
+            scope[kernel] = library
+            line += library.allocation and f"{library.allocation}; "
+        arguments = ", ".join(map(ast.unparse, launch.args))
+        lines[launch.call.lineno - 1] = f"{line}{name} = ({kernel}, ({arguments},))"
+    device, calls = window.launches[0].kernel.device, ", ".join(held)
+    stream = f"torch._C._cuda_getCurrentRawStream({device.index})" if device.type == "cuda" else 0
+    for launch in window.launches:
+        if isinstance(launch.kernel, Kernel):
+            stream = ast.unparse(launch.call.keywords[0].value)
     lines[window.last - 1] += f"; {site}({stream}, {calls}); del {calls}"
+    scope["_kernelopt_own_memory"] = _own_memory
     # A replacement may still be reading a buffer that Inductor recycles within the window.
     for value in window.values:
         if (takeover := value.takeover) and takeover.lineno > window.first:

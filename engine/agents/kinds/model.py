@@ -63,6 +63,8 @@ def improve(
 
 def choose(capture: Capture, regions: Sequence[Region], winners: Sequence[Winner]) -> list[Region]:
     """Those with the most left to gain that share no launch. A shorter one is likelier to work."""
+    competing = {call for w in winners if w.region.library for call in w.region.calls}
+    regions = [r for r in regions if not r.library and competing.isdisjoint(r.calls)]
     if not capture.environment.gpu:
         left = {region: float(len(region.kernels)) for region in regions}
     else:

@@ -1,0 +1,61 @@
+"""A library call as sums of products: how long they are, and what they must cost."""
+
+import math
+from typing import Any
+
+from kernelopt.engine.plan import Library, View
+
+# 16-bit operations that a card's tensor cores do in the time that it moves one byte: between 150
+# and 400 from the A100 to the H200. This only ranks regions, and ends a search that is close.
+OPERATIONS_PER_BYTE = 160
+TF32_COST = 2
+SPLIT_COST = 3
+
+
+def is_attention(call: Library) -> bool:
+    return "attention" in call.function
+
+
+def factors(call: Library) -> tuple[View, View]:
+    """Of a matmul, which may have a term to add before them."""
+    *_, left, right = call.operands
+    return left, right
+
+
+def depth(call: Library) -> int:
+    """The terms in its longest sum."""
+    if is_attention(call):
+        return max(call.operands[1].shape[-2:])
+    if call.function != "convolution":
+        return factors(call)[0].shape[-1]
+    source, weight = call.operands[:2]
+    return int(source.shape[1] // call.keywords["groups"] * math.prod(weight.shape[2:]))
+
+
+def operations(call: Library) -> int:
+    if is_attention(call):
+        query, key, value = (view.shape for view in call.operands[:3])
+        return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+    is_transposed = call.function == "convolution" and call.keywords["transposed"]
+    skipped = math.prod(call.keywords["stride"]) if is_transposed else 1
+    return 2 * math.prod(call.result.shape) * depth(call) // skipped
+
+
+def cost_in_bytes(call: Library) -> float:
+    """How many bytes the card could move while it does the call's arithmetic."""
+    is_narrow = call.result.dtype in ("float16", "bfloat16")
+    cost = 1 if is_narrow else TF32_COST if call.allows_tf32 else SPLIT_COST
+    return cost * operations(call) / OPERATIONS_PER_BYTE
+
+
+def described(call: Library) -> str:
+    name = "attention" if is_attention(call) else call.function
+    shapes = ", ".join(str(list(view.shape)) for view in call.operands)
+    return f"{name} of {call.result.dtype} {shapes}" + (" in TF32" if call.allows_tf32 else "")
+
+
+def attention_options(call: Library) -> dict[str, Any]:
+    positional = ["dropout_p", "is_causal"]
+    if "efficient" in call.function:
+        positional = ["attn_bias", "compute_log_sumexp", *positional][len(call.operands) - 3 :]
+    return dict(zip(positional, call.arguments, strict=False)) | call.keywords

@@ -1,0 +1,95 @@
+"""A region's library call: as the baseline, in float64, and the inputs that are hard for it."""
+
+import itertools
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from kernelopt import runtime
+from kernelopt.engine import codec, products
+from kernelopt.engine.plan import Library, Region, View
+from kernelopt.engine.worker import inputs
+from kernelopt.engine.worker.inputs import Distribution, Input
+
+# Changes a matmul's factor, which it is given with the summed axis last. True: the left one.
+Shaping = Callable[[Tensor, bool], None]
+
+
+def _tensor(view: View, pointers: list[Tensor]) -> Tensor:
+    return pointers[int(view.buffer[1:])].as_strided(view.shape, view.stride)
+
+
+def run(call: Library, pointers: list[Tensor], *, is_timed: bool) -> list[Tensor]:
+    """Gives the pointers to go on with. A timed call must not pay for a copy of its result."""
+    operands = [_tensor(view, pointers) for view in call.operands]
+    result = _tensor(call.result, pointers)
+    if call.function.endswith("mm"):
+        runtime.call_library(codec.encode(call), operands, out=result)
+        return pointers
+    made = runtime.call_library(codec.encode(call), operands)
+    if is_timed:
+        return [made if f"p{at}" == call.result.buffer else p for at, p in enumerate(pointers)]
+    result.copy_(made)
+    return pointers
+
+
+def run_in_float64(call: Library, pointers: list[Tensor]) -> None:
+    operands = [_tensor(view, pointers).double() for view in call.operands]
+    result = _tensor(call.result, pointers)
+    if not products.is_attention(call):
+        result.copy_(runtime.call_library(codec.encode(call), operands))
+        return
+    options = products.attention_options(call)
+    scale, is_causal = options.get("scale"), options.get("is_causal", False)
+    query, key, value, *bias = operands
+    for at in itertools.product(*map(range, result.shape[:2])):  # all scores at once may not fit
+        mask = bias[0][at] if bias else None
+        result[at] = torch.nn.functional.scaled_dot_product_attention(
+            query[at], key[at], value[at], mask, is_causal=is_causal, scale=scale
+        )
+
+
+def distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[Distribution, ...]:
+    """`drawn` has the region's inputs, by buffer."""
+    call = region.library
+    if not call or not call.function.endswith("mm") or call.result.dtype != "float32":
+        return inputs.HARD
+
+    def shaped(name: str, shaping: Shaping) -> Distribution:
+        def draw(it: Input, generator: torch.Generator) -> None:
+            it.values.normal_(generator=generator)
+            for view, is_left in zip(products.factors(call), (True, False), strict=True):
+                pointer = region.pointers[int(view.buffer[1:])]
+                if drawn.get(pointer.buffer) is it:
+                    steps = zip(view.shape, view.stride, strict=True)
+                    shape = [size if step else 1 for size, step in steps]
+                    factor = it.values.as_strided(shape, view.stride, pointer.offset)
+                    shaping(factor if is_left else factor.mT, is_left)
+
+        return Distribution(name, draw)
+
+    return (*inputs.HARD, *(shaped(name, shaping) for name, shaping in SHAPINGS.items()))
+
+
+def _wide_range(factor: Tensor, is_left: bool) -> None:
+    """Each row's smallest elements meet the other's largest, so that every one of them counts."""
+    exponents = torch.arange(factor.shape[-1], device=factor.device) * 37 % 81 - 40.0
+    factor.mul_((exponents if is_left else -exponents).exp2())
+
+
+def _cancelling(factor: Tensor, is_left: bool) -> None:
+    half = factor.shape[-1] // 2
+    first, second = factor[..., :half], factor[..., half : 2 * half]
+    second.copy_(second * 2.0**-8 + (first if is_left else -first))
+
+
+def _subnormal(factor: Tensor, is_left: bool) -> None:
+    factor.mul_(2.0**-130 if is_left else 2.0**124)
+
+
+SHAPINGS: dict[str, Shaping] = {
+    "wide-range": _wide_range,
+    "cancelling": _cancelling,
+    "subnormal": _subnormal,
+}
