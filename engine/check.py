@@ -55,9 +55,9 @@ class Checkup:
 
 
 class _Concluded(Exception):
-    def __init__(self, status: Status, reason: str) -> None:
+    def __init__(self, status: Status, reason: str, *, by_a_gate: bool = False) -> None:
         super().__init__(reason)
-        self.status = status
+        self.status, self.by_a_gate = status, by_a_gate
 
 
 def run(root: Path, config: Config, host: Host, progress: Callable[[str], None]) -> Checkup:
@@ -82,33 +82,33 @@ class _Checker:
         self.here: Environment | None = None
 
     def check(self, target: Target, folder: PurePosixPath, entries: list[Entry]) -> Checked:
-        status, reason = self._conclude(target, folder, entries)
+        conclusion = self._conclude(target, folder, entries)
+        status, reason = conclusion.status, str(conclusion)
         checked = Checked(target.name, str(folder), status, reason, target)
         if self.here is None:
             return checked
         if not (files := tuple(entry.file for entry in entries if entry.gpu == self.here.gpu)):
             return replace(checked, is_for_another_card=True)
-        stale = Stale(target.name, str(folder), self.here.gpu, files, reason)
+        stale = Stale(target.name, str(folder), self.here.gpu, files, reason, conclusion.by_a_gate)
         return replace(checked, stale=stale) if status == "stale" else checked
 
-    def _conclude(
-        self, target: Target, folder: PurePosixPath, entries: list[Entry]
-    ) -> tuple[Status, str]:
+    def _conclude(self, target: Target, folder: PurePosixPath, entries: list[Entry]) -> _Concluded:
         workspace = self._workspace
         try:
             with hire(workspace) as crew:
                 self.here = self.here or crew.runner.ask(Describe())
                 if folders.is_gone(target, Checkout(workspace.root).read):
-                    return "stale", f"{target.name} no longer exists"
+                    return _Concluded("stale", f"{target.name} no longer exists")
                 entries = _for_this_machine(entries, self.here)
-                return "current", _regate(workspace, self._settings, crew, target, folder, entries)
+                gain = _regate(workspace, self._settings, crew, target, folder, entries)
+                return _Concluded("current", gain)
         except _Concluded as concluded:
-            return concluded.status, str(concluded)
+            return concluded
         except WorkerFailed as failure:
-            is_its_fault = self.here and failure.kind == "input"
-            return "stale" if is_its_fault else "undecided", f"it does not run: {failure}"
+            status: Status = "stale" if self.here and failure.kind == "input" else "undecided"
+            return _Concluded(status, f"it does not run: {failure}")
         except OutOfTime as error:
-            return "undecided", str(error)
+            return _Concluded("undecided", str(error))
 
 
 def _for_this_machine(entries: list[Entry], here: Environment) -> list[Entry]:
@@ -175,4 +175,6 @@ def _region(capture: Capture, entry: Entry) -> Region:
 def _require(verdict: Verdict | None, subject: str) -> None:
     if verdict and not verdict.passed:
         status: Status = "stale" if verdict.status == "failed" else "undecided"
-        raise _Concluded(status, f"{subject}: the {verdict.name} gate: {verdict.reason}")
+        raise _Concluded(
+            status, f"{subject}: the {verdict.name} gate: {verdict.reason}", by_a_gate=True
+        )

@@ -74,13 +74,14 @@ class Host:
 
 @dataclass(frozen=True)
 class Stale:
-    """A target's replacements in one folder and for one card, which `check` has given up on."""
+    """A target's replacements in one folder and for one card, which `check` found stale."""
 
     target: str
     folder: str
     gpu: str | None
     files: tuple[str, ...]
     reason: str
+    failed_a_gate: bool = False  # or else some of them no longer apply, and the others may stay
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Job:
     host: Host = Host()
     head_sha: str | None = None  # the commit that `root` holds exactly, if it is one
     reproduce: str = ""  # a command that repeats the run
-    stale: tuple[Stale, ...] = ()  # a refresh starts without these
+    stale: tuple[Stale, ...] = ()  # what a refresh is for
     schema: int = SCHEMA
 
 

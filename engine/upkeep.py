@@ -15,7 +15,7 @@ from kernelopt.engine.evidence import Capture
 from kernelopt.engine.incumbents import Incumbents
 from kernelopt.engine.journal import Journal, Memo
 from kernelopt.engine.manifest import Entry
-from kernelopt.engine.types import Environment, Job, Retired, Target, TargetResult
+from kernelopt.engine.types import Environment, Job, Retired, Stale, Target, TargetResult
 
 GONE = "it was deleted or renamed"
 
@@ -46,8 +46,8 @@ class Upkeep:
         self._places = [*found, *(PurePosixPath(stale.folder) for stale in job.stale)]
 
     def start_of(self, target: Target, checkout: Checkout) -> Checkout:
-        """A target that `check` found stale is searched as if it had no replacements."""
-        for stale in (stale for stale in self._job.stale if stale.target == target.name):
+        """A target whose replacements failed a gate is searched as if it had none."""
+        for stale in self._refused(target):
             folder = PurePosixPath(stale.folder)
             entries = folders.entries_in(checkout, folder)
             others = [e for e in entries if (e.target.name, e.gpu) != (stale.target, stale.gpu)]
@@ -98,8 +98,11 @@ class Upkeep:
         memos = (self._journal.memos.get((name, _SURVEY)) for name in self._targets)
         return {memo.target: codec.decode(Survey, memo.value) for memo in memos if memo}
 
+    def _refused(self, target: Target) -> list[Stale]:
+        return [s for s in self._job.stale if s.target == target.name and s.failed_a_gate]
+
     def _displaced(self, folder: PurePosixPath, entry: Entry) -> Retired:
-        reasons = (s.reason for s in self._job.stale if s.target == entry.target.name)
+        reasons = (stale.reason for stale in self._refused(entry.target))
         return _retired(folder, entry, next(reasons, "a faster one takes its place"))
 
 

@@ -16,6 +16,12 @@ jobs:
   test:
     runs-on: ubuntu-24.04
     timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        torch: ["torch==2.13.0 triton==3.7.1", "torch==2.14.1"]
+    env:
+      TORCH: ${{ matrix.torch }}
     steps:
       - uses: actions/checkout@11bd71901bbe5b1630ceea73d27597364c9af683 # v4.2.2
         with:

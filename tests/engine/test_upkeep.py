@@ -88,8 +88,9 @@ def sweep(root, *runs, on=H200, stale=()):
     return checkout, retired
 
 
-def test_only_what_no_longer_applies_is_removed(root):
-    checkout, [retired] = sweep(root, (NET, ["a", "c"], 0))
+@pytest.mark.parametrize("stale", [(), (Stale(NET.name, str(FOLDER), "H200", (), "b is gone"),)])
+def test_a_run_or_a_refresh_removes_only_what_no_longer_applies(root, stale):
+    checkout, [retired] = sweep(root, (NET, ["a", "c"], 0), stale=stale)
     assert held(checkout) == [("a", "old", "H200", "build")]
     assert retired.kernels == ("b",) and checkout.patch[retired.file] is None
 
@@ -137,7 +138,7 @@ def test_cards_live_side_by_side_and_each_removes_only_its_own(root):
     add(root, "a", on=A100, name="other")
     add(root, "a", on=replace(H100, torch="2.14.1"))  # the same code, so the same file
     assert len(held(Checkout(root))) == 4
-    stale = Stale(NET.name, str(FOLDER), "H200", (), "it no longer wins")
+    stale = Stale(NET.name, str(FOLDER), "H200", (), "it no longer wins", failed_a_gate=True)
     checkout, retired = sweep(root, (NET, ["a", "b"], 0), stale=(stale,))
     assert held(checkout) == [("a", "old", "H100", "build"), ("a", "other", "A100", "build")]
     assert [each.reason for each in retired] == ["it no longer wins"] * 2

@@ -30,6 +30,8 @@ def test_it_says_what_changed(patched, tmp_path, file, old, new, code, cause):
     exit_code, result = kernelopt("check", "--repo", repo)
     [target] = result["targets"]
     assert exit_code == code and cause in target["reason"], target
+    failed_a_gate = bool(target["stale"] and target["stale"]["failed_a_gate"])
+    assert failed_a_gate == (cause in ("nothing activates", "correctness gate"))
 
 
 def test_a_repo_without_replacements_has_nothing_stale(tmp_path):
