@@ -40,6 +40,7 @@ class Study:
     ) -> None:
         self.region = region
         self.has_gpu = evaluator.capture.environment.gpu is not None
+        self.settings = evaluator.settings
         self._evaluator, self._clock, self._memory = evaluator, clock, memory
         self._deadline_s = clock.elapsed_s + seconds
         self._is_settled = False

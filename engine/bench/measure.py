@@ -19,6 +19,7 @@ from kernelopt.engine.types import Host, Job, Result, Settings, Target
 from kernelopt.engine.workspace import open_workspace
 
 INDUCTORS_TUNER = {"max_autotune_pointwise": True, "coordinate_descent_tuning": True}
+MAX_AUTOTUNE = {"max_autotune": True, "coordinate_descent_tuning": True, "triton.cudagraphs": True}
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,22 @@ class Measured:
 
 def measure(problem: Problem, setup: Setup) -> Measured:
     """Goes on from the problem's run directory, if it has one."""
-    directory = RunDirectory(run_path(problem, setup))
+    measured, by_algebra = _measure(problem, setup, RunDirectory(run_path(problem, setup)))
+    row = measured.row
+    if setup.settings.library_calls == "keep":
+        return measured
+    if not by_algebra:
+        return replace(measured, row=replace(row, speedup_without_algebra=row.speedup))
+    plain = replace(setup, settings=replace(setup.settings, algebra=False), times_tuner=False)
+    again, _ = _measure(problem, plain, RunDirectory(run_path(problem, setup) / "without-algebra"))
+    if again.row.outcome == "failed":
+        return again
+    row = replace(row, speedup_without_algebra=again.row.speedup)
+    return Measured(row, measured.was_disturbed or again.was_disturbed)
+
+
+def _measure(problem: Problem, setup: Setup, directory: RunDirectory) -> tuple[Measured, bool]:
+    """With whether algebra had a part in the result."""
     target = Target(problem.file.name, problem.file.name)
     host = replace(setup.host, memory=str(directory.path / "memory"))  # each starts from nothing
     job = Job(str(problem.file.parent), (target,), setup.settings, host)
@@ -51,10 +67,9 @@ def measure(problem: Problem, setup: Setup) -> Measured:
         try:
             row = _timed_again(row, job, directory, setup.times_tuner and bool(done.regions))
         except (WorkerFailed, OutOfTime) as error:
-            return Measured(
-                replace(row, outcome="failed", detail=f"timing it again: {error}"), True
-            )
-    return Measured(row, was_disturbed)
+            failed = replace(row, outcome="failed", detail=f"timing it again: {error}")
+            return Measured(failed, was_disturbed=True), False
+    return Measured(row, was_disturbed), any(each.by_algebra for each in done.replacements)
 
 
 def run_path(problem: Problem, setup: Setup) -> Path:
@@ -96,7 +111,8 @@ def _timed_again(row: Row, job: Job, directory: RunDirectory, times_tuner: bool)
                 times = {"baseline_ms": case.baseline_ms, "optimized_ms": case.optimized_ms}
                 row = replace(row, speedup=case.speedup, **times)  # type: ignore[arg-type]
             if times_tuner:
-                [blocks] = worker.ask(TimeBesideOptions(INDUCTORS_TUNER, fresh_seed())).cases
+                peer = INDUCTORS_TUNER if job.settings.library_calls == "keep" else MAX_AUTOTUNE
+                [blocks] = worker.ask(TimeBesideOptions(peer, fresh_seed())).cases
                 tuner = blocks.second_baseline
                 row = replace(
                     row,

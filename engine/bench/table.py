@@ -30,6 +30,7 @@ class Row:
     torch: str = ""
     commit: str = ""
     detail: str = ""
+    speedup_without_algebra: float | None = None  # only when competing
 
 
 COLUMNS = [field.name for field in fields(Row)]
@@ -40,9 +41,9 @@ def read(path: Path) -> list[Row]:
         return []
     try:
         header, *lines = csv.reader(io.StringIO(path.read_text(encoding="utf-8-sig"), newline=""))
-        if header != COLUMNS:
+        if "commit" not in header or header != COLUMNS[: len(header)]:
             raise ValueError("it has other columns")
-        return [Row(*map(_parsed, COLUMNS, line)) for line in lines if line]
+        return [Row(*map(_parsed, header, line)) for line in lines if line]
     except (ValueError, TypeError, csv.Error) as error:
         raise BadInput(f"{path} is not a file of kernelopt bench ({error})") from None
 
@@ -72,6 +73,7 @@ class Means:
     speedup: float
     limit: float
     over_tuner: float | None
+    speedup_without_algebra: float
 
 
 def means(rows: Sequence[Row]) -> list[Means]:
@@ -86,5 +88,7 @@ def means(rows: Sequence[Row]) -> list[Means]:
                 limit = statistics.geometric_mean(row.limit or 1.0 for row in some)
                 ratios = [row.over_tuner for row in some if row.over_tuner]
                 over = statistics.geometric_mean(ratios) if len(ratios) == len(some) else None
-                found.append(Means(level, half, *counts, speedup, limit, over))
+                plain = (row.speedup_without_algebra or row.speedup for row in some)
+                without = statistics.geometric_mean(plain)
+                found.append(Means(level, half, *counts, speedup, limit, over, without))
     return found

@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import replace
 
-from kernelopt.engine.gates.static import TRITON_TYPES
+from kernelopt.engine.gates.static import TRITON_TYPES, given_pointers
 from kernelopt.engine.loops.emit import Emitter, Kernel
 from kernelopt.engine.loops.tiling import Tiling
 from kernelopt.engine.loops.values import Gather, Stage, Unsupported
@@ -61,7 +61,7 @@ class Program:
 
     def _argument(self, buffer: str) -> Argument:
         own = [Argument("", f"*{TRITON_TYPES[s.dtype]}", s.name, True) for s in self._scratch]
-        given = [argument for step in self._region.baseline.steps for argument in step.arguments]
+        given = given_pointers(self._region)
         return next(argument for argument in (*own, *given) if argument.value == buffer)
 
 

@@ -1,6 +1,6 @@
 """Sources of candidates. They only suggest: the gates decide."""
 
-from kernelopt.engine.propose import configs, regenerate, remembered, reschedule
+from kernelopt.engine.propose import compete, configs, regenerate, remembered, reschedule
 from kernelopt.engine.study import Proposer
 
 # Those that write kernels come first, and the search over configs then tunes the best of them.
@@ -14,4 +14,4 @@ PROPOSERS: tuple[Proposer, ...] = (
     configs.spread,
 )
 
-LIBRARY_PROPOSERS: tuple[Proposer, ...] = (remembered.same_region,)
+LIBRARY_PROPOSERS: tuple[Proposer, ...] = (remembered.same_region, compete.propose)

@@ -282,6 +282,7 @@ class Wrapper:
     def _follow(self, block: list[ast.stmt], device: torch.device) -> None:
         self._runs.append([])
         taken: ast.stmt | None = None
+        block = [statement for statement in block if not isinstance(statement, ast.Delete)]
         for statement, following in zip(block, [*block[1:], None], strict=False):
             if isinstance(statement, ast.With):
                 card = re.search(r"cuda\._DeviceGuard\((\d+)", ast.unparse(statement.items[0]))
@@ -375,7 +376,7 @@ class Wrapper:
         if isinstance(statement, ast.Expr):
             return _callee(statement.value) in ("assert_size_stride", "assert_alignment")
         if not isinstance(statement, ast.Assign) or not isinstance(statement.targets[0], ast.Name):
-            return isinstance(statement, ast.Delete)
+            return False
         name, source = statement.targets[0].id, statement.value
         if _callee(source) in ("empty_strided_cuda", "empty_strided_cpu"):
             self._views[name] = (Value(owned=True), 0)

@@ -89,11 +89,13 @@ def _print(means: list[table.Means], unfinished: int, *, as_json: bool) -> None:
     if as_json:
         print(json.dumps({"schema": 1, "means": codec.encode(means), "unfinished": unfinished}))
         return
-    shared.say("level  half  problems  improved  failed  speedup  limit  over the tuner")
+    shared.say(
+        "level  half  problems  improved  failed  speedup  no algebra  limit  over the tuner"
+    )
     for each in means:
         counts = f"{each.problems:8}  {each.improved:8}  {each.failed:6}"
         over = f"{each.over_tuner:.3f}" if each.over_tuner else "-"
-        ratios = f"{each.speedup:7.3f}  {each.limit:5.3f}  {over}"
-        shared.say(f"{each.level:5}  {each.half:4}  {counts}  {ratios}")
+        ratios = f"{each.speedup:7.3f}  {each.speedup_without_algebra:10.3f}  {each.limit:5.3f}"
+        shared.say(f"{each.level:5}  {each.half:4}  {counts}  {ratios}  {over}")
     if unfinished:
         shared.say(f"{unfinished} unfinished: run the same command again to go on")

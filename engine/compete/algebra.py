@@ -1,0 +1,127 @@
+"""A sum along the rows of a product needs only each row's mean: x times the mean of W's columns."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kernelopt.engine.compete.assembly import Assembly, Offer, block_for, cdiv
+from kernelopt.engine.compete.surroundings import fused, without_copies
+from kernelopt.engine.loops import schedules, values
+from kernelopt.engine.loops.fuse import aligned
+from kernelopt.engine.loops.index import Axis, Index, extent
+from kernelopt.engine.loops.values import TRUE, Gather, Load, Op, Reduce, Stage, Unsupported, Value
+from kernelopt.engine.plan import LaunchPlan, Library, Region, module_of
+
+ADDING = ("{0} + {1}", "{0} - {1}", "-{0}", values.TO_FLOAT)
+MULTIPLYING, DIVIDING = "{0} * {1}", "{0} / {1}"
+ABOUT = "exact algebra: the sum over a product's columns is taken on its right factor first"
+
+
+def offers(region: Region) -> Iterator[Offer]:
+    library = without_copies(region)
+    result, later = library.result, region.baseline.steps[library.position :]
+    is_plain = library.function in ("mm", "addmm") and result.dtype == "float32"
+    if not (is_plain and later) or region.buffer_of(result.buffer).is_output:
+        raise Unsupported("it is no fp32 product that only the next launch needs")
+    if any(library.keywords.get(factor, 1) != 1 for factor in ("alpha", "beta")):
+        raise Unsupported("it is scaled")
+    stage = aligned(_with_means(region, fused(region, later), library))
+    means = _means(region, library)
+    for way in schedules.WAYS:
+        with contextlib.suppress(Unsupported):
+            for schedule in way(region, stage):
+                if not schedule.plans[0].scratch:
+                    yield from (Offer(ABOUT, _joined(means, plan)) for plan in schedule.plans)
+                    return
+
+
+def _with_means(region: Region, stage: Stage, library: Library) -> Stage:
+    """Every element of a row is read as the row's mean, which stands in its first place."""
+    result = library.result
+    loads = [
+        x for x in stage.loads if region.buffer_of(x.pointer) is region.buffer_of(result.buffer)
+    ]
+    load = loads[0] if len(loads) == 1 else None
+    if (
+        not load
+        or load.mask is not TRUE
+        or isinstance(load, Gather)
+        or load.pointer != result.buffer
+    ):
+        raise Unsupported("the product is not read once, and in full")
+    sums = [r for r in stage.reductions if load in values.ordered(r.children)]
+    over = sums[0].over if sums else frozenset[Axis]()
+    row = load.index.substituted(dict.fromkeys(over, Index()))
+    column = load.index - row
+    (rows, columns), (row_stride, column_stride) = result.shape, result.stride
+    is_row = row == Index(row.terms) and all(by % row_stride == 0 for _, by in row.terms)
+    is_column = column.is_one_to_one and column.axes == over and column.highest == columns - 1
+    covers = column_stride == 1 and extent(over) == columns and row.highest < rows * row_stride
+    if not (is_row and is_column and covers and _only_summed(stage, load, over)):
+        raise Unsupported("the product's rows are not just summed")
+    mean: Value = Load(load.pointer, row, TRUE, "0.0")
+    for bias in library.operands[:-2]:
+        if bias.shape[-1] != columns or bias.shape[:-1] not in ((), (1,)):
+            raise Unsupported("its bias is not one row")
+        mean = values.op(
+            "{0} + {1}", mean, Load(bias.buffer, column * bias.stride[-1], TRUE, "0.0")
+        )
+    return stage.changed(lambda old, new: mean if old is load else new)
+
+
+def _only_summed(stage: Stage, load: Load, over: frozenset[Axis]) -> bool:
+    """Whether all that depends on the load is affine in it, with one factor for the whole row,
+    until it is summed along that row."""
+    affine: set[Value] = {load}
+    for value in stage.values:
+        uses = [child in affine for child in value.children]
+        if not any(uses):
+            continue
+        if isinstance(value, Reduce):
+            if (value.kind, value.over, value.mask) != ("sum", over, TRUE):
+                return False
+        elif isinstance(value, Op) and _keeps_affine(value, uses, over):
+            affine.add(value)
+        else:
+            return False
+    return not any(store.value in affine for store in stage.stores)
+
+
+def _keeps_affine(value: Op, uses: list[bool], over: frozenset[Axis]) -> bool:
+    if value.template in ADDING:
+        return True
+    is_scaling = value.template == MULTIPLYING or (value.template == DIVIDING and uses[0])
+    others = [child for child, used in zip(value.children, uses, strict=True) if not used]
+    return is_scaling and len(others) == 1 and others[0].axes.isdisjoint(over)
+
+
+def _means(region: Region, library: Library) -> LaunchPlan:
+    *_, left, right = library.operands
+    (depth, columns), assembly = right.shape, Assembly(region)
+    means = assembly.scratch("float64", depth)
+    sizes = {"DEPTH": depth, "COLUMNS": columns}
+    along, across = (32, 64) if right.stride[0] == 1 else (2, 1024)
+    assembly.launch_template(
+        "mean_of_columns",
+        {"right": right.buffer, "means": means},
+        {**sizes, "DEPTH_STRIDE": right.stride[0], "COLUMN_STRIDE": right.stride[1]},
+        {"DEPTH_BLOCK": along, "COLUMN_BLOCK": block_for(columns, 1, across)},
+        (cdiv(depth, along),),
+        warps=8,
+    )
+    strides = {"LEFT_STRIDES": left.stride, "RIGHT_STRIDES": right.stride}
+    buffers = {"left": left.buffer, "right": right.buffer, "means": means}
+    assembly.launch_template(
+        "mean_of_product",
+        buffers | {"result": library.result.buffer},
+        {**sizes, **strides, "RESULT_STRIDE": library.result.stride[0]},
+        {"DEPTH_BLOCK": block_for(depth, 32, 1024)},
+        (left.shape[0],),
+        warps=4,
+    )
+    return assembly.plan("algebra")
+
+
+def _joined(first: LaunchPlan, second: LaunchPlan) -> LaunchPlan:
+    functions = (plan.source[plan.source.index("@triton.jit") :] for plan in (first, second))
+    return replace(first, source=module_of(functions), steps=first.steps + second.steps)

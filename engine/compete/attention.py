@@ -1,0 +1,55 @@
+"""fp32 attention as two products of halves, with the scores kept in scratch between them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kernelopt.engine import products
+from kernelopt.engine.compete import matmul
+from kernelopt.engine.compete.assembly import Assembly, Offer, block_for
+from kernelopt.engine.compete.surroundings import Surroundings, contiguous, stored_as_it_is
+from kernelopt.engine.loops.values import Unsupported
+from kernelopt.engine.plan import Library, View
+
+MOST_KEYS = 16384  # a row of scores is held in registers
+CONFIGS_TRIED = 2
+
+
+def offers(around: Surroundings) -> Iterator[Offer]:
+    library, epilogue = around.call, around.epilogue
+    options = products.attention_options(library)
+    if len(library.operands) > 3 or options.get("dropout_p") or library.result.dtype != "float32":
+        raise Unsupported("it has a mask or dropout, or is not in fp32")
+    query, key, value = library.operands
+    (*batches, queries, width), keys = query.shape, key.shape[-2]
+    is_whole = [axis.extent for axis in epilogue.axes] == list(library.result.shape)
+    is_long_enough = min(width, keys, queries, value.shape[-1]) >= matmul.SHORTEST_SPLIT_SUM
+    if not (is_whole and is_long_enough) or keys > MOST_KEYS or [*key.shape[:-2]] != batches:
+        raise Unsupported("its sizes do not suit two plain products")
+    scale = options.get("scale")
+    sizes = {"QUERIES": queries, "KEYS": keys, "SCALE": width**-0.5 if scale is None else scale}
+    block = block_for(keys, 32, MOST_KEYS)
+    methods: tuple[matmul.Method, ...] = ("halves of one", "halves")
+    for method in methods:
+        for config in matmul.CONFIGS[method][:CONFIGS_TRIED]:
+            assembly, shape = Assembly(around.region), (*batches, queries, keys)
+            scores = contiguous(assembly.scratch("float32", math.prod(shape)), query, shape)
+            first = Library("scores", (query, _transposed(key)), scores)
+            matmul.Matmul(assembly, first, stored_as_it_is(scores), method, config).write()
+            assembly.launch_template(
+                "softmax_in_place",
+                {"scores": scores.buffer},
+                {**sizes, "IS_CAUSAL": bool(options.get("is_causal"))},
+                {"KEY_BLOCK": block},
+                (math.prod(shape[:-1]),),
+                warps=block_for(block // 512, 1, 32),
+            )
+            second = Library("attention", (scores, value), library.result)
+            settings = matmul.Matmul(assembly, second, epilogue, method, config).write()
+            about = f"attention {matmul.DESCRIPTIONS[method]}{around.described}"
+            yield Offer(f"{about}, launched with {settings}", assembly.plan("split-fp16"))
+
+
+def _transposed(view: View) -> View:
+    shape, stride = ((*each[:-2], each[-1], each[-2]) for each in (view.shape, view.stride))
+    return replace(view, shape=shape, stride=stride)

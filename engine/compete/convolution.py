@@ -1,0 +1,356 @@
+"""Convolutions of up to three axes, transposed or not, with their epilogues."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from kernelopt.engine.compete.assembly import Assembly, Offer, block_for, call, cdiv
+from kernelopt.engine.compete.surroundings import Surroundings
+from kernelopt.engine.compete.tile import Lanes, Tile, computed, placed, with_result
+from kernelopt.engine.loops.index import Axis, extent, unflattened
+from kernelopt.engine.loops.values import (
+    AND,
+    TRUE,
+    Load,
+    Stage,
+    Unsupported,
+    Value,
+    not_negative,
+    op,
+)
+
+Method = Literal["direct", "tf32", "ieee", "native"]
+
+LONGEST_DIRECT_SUM = 200
+LONGEST_UNROLLED_ROW = 31
+LONGEST_EXACT_DOT = 600  # past it, a library that sums in fp32 is out of reach
+LEAST_DOT_OUTPUTS = 4
+LARGE_IMAGE = 2048  # pixels: tiles then stay within one image, and need no division for it
+
+# How many taps and inputs share a dot, and its depth.
+Packing = tuple[int, int, int]
+# Pixels, channels and warps.
+Config = tuple[int, int, int]
+DOT_CONFIGS: tuple[Config, ...] = ((128, 128, 8), (128, 64, 4), (64, 128, 4), (256, 32, 8))
+DEPTHWISE_CONFIGS: tuple[Config, ...] = ((512, 1, 4), (256, 1, 4), (128, 1, 4), (128, 8, 4))
+CHANNELS_LAST_CONFIGS: tuple[Config, ...] = ((16, 64, 4), (64, 64, 4), (64, 32, 4), (16, 256, 8))
+SHARED_INPUT_CONFIGS: tuple[Config, ...] = ((128, 16, 4), (256, 16, 4), (128, 32, 4), (512, 8, 4))
+
+
+@dataclass(frozen=True)
+class Span:
+    """One spatial axis. A transposed convolution's outputs are computed phase by phase, since
+    those that lie a stride apart share their taps."""
+
+    axis: Axis  # of the epilogue
+    pooled: int  # its step through the result
+    length: int  # of the input
+    memory_stride: int
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+    is_transposed: bool
+
+    @property
+    def phase(self) -> Axis:
+        return Axis(f"{self.axis.name}phase", self.stride if self.is_transposed else 1)
+
+    @property
+    def turns(self) -> Axis:
+        return Axis(f"{self.axis.name}turn", cdiv(self.axis.extent, self.phase.extent))
+
+    @property
+    def skip(self) -> int:
+        return self.phase.extent // math.gcd(self.phase.extent, self.dilation)
+
+    @property
+    def delta(self) -> int:
+        return -self.dilation * self.skip // self.stride if self.is_transposed else self.dilation
+
+    @property
+    def scale(self) -> int:
+        """How far the input moves with each output of a phase."""
+        return 1 if self.is_transposed else self.stride
+
+    @property
+    def is_padded(self) -> bool:
+        is_one_to_one = self.kernel * self.stride * self.dilation == 1
+        return self.padding > 0 or (self.is_transposed and not is_one_to_one)
+
+    def first_tap(self, phase: int) -> tuple[int, int]:
+        """The first tap that meets the input in that phase, and where it does so at turn 0."""
+        if not self.is_transposed:
+            return 0, -self.padding
+        for tap in range(self.kernel):
+            place, is_between = divmod(phase + self.padding - tap * self.dilation, self.stride)
+            if not is_between:
+                return tap, place
+        return self.kernel, 0
+
+
+def offers(around: Surroundings) -> Iterator[Offer]:
+    library = around.call
+    source, weight = library.operands[:2]
+    inputs, outputs = source.shape[1] // library.keywords["groups"], library.result.shape[1]
+    depth = inputs * math.prod(weight.shape[2:])
+    methods: list[Method] = []
+    if library.result.shape[1] // library.keywords["groups"] >= LEAST_DOT_OUTPUTS and inputs > 1:
+        if library.result.dtype != "float32":
+            methods.append("native")
+        methods += ["tf32"] * library.allows_tf32
+        methods += ["ieee"] * (library.result.dtype == "float32" and depth <= LONGEST_EXACT_DOT)
+    if (depth <= LONGEST_DIRECT_SUM or inputs == 1) and weight.shape[-1] <= LONGEST_UNROLLED_ROW:
+        methods.append("direct")
+    for method in methods:
+        configs = DOT_CONFIGS
+        if method == "direct" and source.stride[1] == 1 and outputs > 1:
+            configs = CHANNELS_LAST_CONFIGS
+        elif method == "direct":
+            configs = SHARED_INPUT_CONFIGS if inputs > 1 else DEPTHWISE_CONFIGS
+        # Libraries differ in whether padding turns an infinite weight into NaN. Gate 2 will tell.
+        is_padded = method == "direct" and any(span.is_padded for span in _spans(around))
+        for skips, config in itertools.product((True, False)[not is_padded :], configs):
+            yield Convolution(around, method, config, skips_padding=skips).offer()
+
+
+class Convolution:
+    def __init__(
+        self, around: Surroundings, method: Method, config: Config, *, skips_padding: bool
+    ) -> None:
+        self._skips_padding = skips_padding
+        self._around, self._method, self._assembly = around, method, Assembly(around.region)
+        library, epilogue = around.call, around.epilogue
+        self._source, self._weight = library.operands[:2]
+        self._spans = _spans(around)
+        image, channel = epilogue.axes[:2]
+        groups = self._groups = library.keywords["groups"]
+        self._inputs, self._outputs = self._source.shape[1] // groups, channel.extent // groups
+        # A direct tile of a depthwise convolution spans groups. All others stay within one.
+        self._spans_groups = method == "direct" and self._outputs < LEAST_DOT_OUTPUTS
+        self._group = Axis("group", 1 if self._spans_groups else groups)
+        self._channels = Axis("channel", channel.extent // self._group.extent)
+        self._pixels = [span.turns for span in reversed(self._spans)]
+        self._images = [image] if extent(self._pixels) >= LARGE_IMAGE else []
+        self._pixels += [] if self._images else [image]
+        if extent(self._pixels) < 2:
+            raise Unsupported("it has one pixel")
+        least = 1 if method == "direct" else 16
+        self._pixel_block = block_for(extent(self._pixels), least, config[0])
+        self._channel_block = block_for(self._channels.extent, least, config[1])
+        self._warps = config[2]
+        self._tile = Tile(self._assembly)
+
+    def offer(self) -> Offer:
+        tile, epilogue = self._tile, self._around.epilogue
+        programs = self._enter()
+        template, operands, constants = self._direct() if self._method == "direct" else self._dots()
+        constants |= self._geometry()
+        store = epilogue.stage.stores[0].index
+        stores_pixels_last = abs(store.stride(epilogue.axes[1])) != 1
+        everything = [*self._pixels, self._channels]
+
+        def result(tap: tuple[int, ...]) -> Value:
+            text = call(template, [*self._window(tap), *operands], constants)
+            return computed(text + ".T" * stores_pixels_last, everything)
+
+        sides = (
+            Lanes("pixel", tuple(self._pixels), "pixel_tile * PIXEL_BLOCK", "PIXEL_BLOCK"),
+            Lanes("channel", (self._channels,), "channel_tile * CHANNEL_BLOCK", "CHANNEL_BLOCK"),
+        )
+        tile.finish(self._stage(result), sides[::-1] if stores_pixels_last else sides)
+        blocks = {"PIXEL_BLOCK": self._pixel_block, "CHANNEL_BLOCK": self._channel_block}
+        stages = 1 if self._method == "direct" else 3
+        tile.launch("convolution", blocks, programs, self._warps, stages)
+        how = "tap by tap" if self._method == "direct" else "as a matmul over its windows"
+        how += " in TF32, which the baseline allows" * (self._method == "tf32")
+        tiles = f"{self._pixel_block} pixels x {self._channel_block} channels"
+        about = f"convolution {how}{self._around.described}, launched with {tiles}"
+        return Offer(about, self._assembly.plan())
+
+    def _stage(self, result: Callable[[tuple[int, ...]], Value]) -> Stage:
+        epilogue, biases = self._around.epilogue, self._around.call.operands[2:]
+        channel = epilogue.axes[1]
+        terms = (Load(bias.buffer, channel.index * bias.stride[0], TRUE, "0.0") for bias in biases)
+        places = {channel: self._group.index * self._channels.extent + self._channels.index}
+        valid = TRUE
+        for span in self._spans:
+            places[span.axis] = span.turns.index * span.phase.extent + span.phase.index
+            valid = op(AND, valid, not_negative(places[span.axis] * -1 + span.axis.highest))
+        return placed(with_result(epilogue, result, next(terms, None)), places, valid)
+
+    def _enter(self) -> int:
+        """Writes where this program's tile lies, and gives the number of programs."""
+        tile, pixels, channels = self._tile, extent(self._pixels), self._channels.extent
+        # Programs that read the same pixels, or write the same lines, run side by side.
+        inner = [*(span.phase for span in reversed(self._spans)), self._group]
+        channel_tiles, pixel_tiles = (
+            f"tl.cdiv({channels}, CHANNEL_BLOCK)",
+            f"tl.cdiv({pixels}, PIXEL_BLOCK)",
+        )
+        tile.write(
+            f"channel_tile = tl.program_id(0) % {channel_tiles}",
+            f"rest = tl.program_id(0) // {channel_tiles}",
+        )
+        if extent(inner) > 1:
+            tile.write(f"kind = rest % {extent(inner)}", f"rest //= {extent(inner)}")
+        tile.write(
+            f"pixel_tile = rest % {pixel_tiles}",
+            *[f"image = rest // {pixel_tiles}"] * bool(self._images),
+        )
+        tile.bind("kind", inner)
+        tile.bind("image", self._images)
+        tile.write(
+            "pixels = pixel_tile * PIXEL_BLOCK + tl.arange(0, PIXEL_BLOCK)",
+            "channels = channel_tile * CHANNEL_BLOCK + tl.arange(0, CHANNEL_BLOCK)",
+            f"has_pixel = pixels < {pixels}",
+        )
+        self._write_windows()
+        tiles = cdiv(channels, self._channel_block) * cdiv(pixels, self._pixel_block)
+        return tiles * extent([*inner, *self._images])
+
+    def _write_windows(self) -> None:
+        tile, source, image = self._tile, self._source, self._around.epilogue.axes[0]
+        at = unflattened(Axis("pixels", extent(self._pixels)).index, self._pixels)
+        start = image.index * source.stride[0] + self._group.index * self._inputs * source.stride[1]
+        shifts = []
+        for number, span in enumerate(self._spans):
+            origin = span.turns.index * span.scale * span.pooled
+            taps, places = zip(*map(span.first_tap, range(span.phase.extent)), strict=True)
+            if span.phase.extent == 1:
+                origin += places[0]
+            else:
+                tile.write(f"first{number} = {self._by_phase(span, taps)}")
+                tile.write(f"place{number} = {self._by_phase(span, places)}")
+                shifts.append(f" + place{number} * {span.memory_stride}")
+            start += origin * span.memory_stride
+            text = (
+                tile.integer(origin.substituted(at))
+                if origin.terms
+                else f"0 * pixels + {origin.constant}"
+            )
+            tile.write(f"origin{number} = {text}" + f" + place{number}" * (span.phase.extent > 1))
+        offsets = tile.integer(start.substituted(at))
+        tile.write(
+            f"windows = {tile.pointer(source.buffer, 'source')} + ({offsets}{''.join(shifts)})"
+        )
+
+    def _by_phase(self, span: Span, table: tuple[int, ...]) -> str:
+        phase, text = self._tile.integer(span.phase.index), str(table[-1])
+        for at, entry in reversed([*enumerate(table[:-1])]):
+            text = f"tl.where({phase} == {at}, {entry}, {text})"
+        return text
+
+    def _window(self, tap: tuple[int, ...]) -> list[str]:
+        """The arguments that place one of a pooling window's convolutions."""
+        moves = [
+            at * span.scale for at, span in zip((0, 0, *tap[2:])[-3:], self._spans, strict=True)
+        ]
+        shift = sum(
+            move * span.memory_stride for move, span in zip(moves, self._spans, strict=True)
+        )
+        origins = [f"origin{at}" + f" + {move}" * bool(move) for at, move in enumerate(moves)]
+        firsts = [f"first{at}" if s.phase.extent > 1 else "0" for at, s in enumerate(self._spans)]
+        tuples = [f"({', '.join(each)})" for each in (origins, firsts)]
+        return ["windows" + f" + {shift}" * bool(shift), "has_pixel", *tuples]
+
+    def _geometry(self) -> dict[str, object]:
+        spans = self._spans
+        return {
+            "INPUTS": self._inputs,
+            "INPUT_STRIDE": self._source.stride[1],
+            "LENGTHS": tuple(span.length for span in spans),
+            "STRIDES": tuple(span.memory_stride for span in spans),
+            "KERNEL": tuple(span.kernel for span in spans),
+            "SKIPS": tuple(span.skip for span in spans),
+            "DELTAS": tuple(span.delta for span in spans),
+            "PADDED": tuple(span.is_padded for span in spans),
+            "PIXELS_LAST": self._source.stride[1] != 1,
+        }
+
+    @property
+    def _weight_strides(self) -> tuple[int, ...]:
+        """Of the group, the output, the input and the three axes of taps."""
+        first, second, *taps = self._weight.stride
+        if self._around.call.keywords["transposed"]:
+            return (first * self._inputs, second, first, *(0, 0, *taps)[-3:])
+        return (first * self._outputs, first, second, *(0, 0, *taps)[-3:])
+
+    def _direct(self) -> tuple[str, list[str], dict[str, object]]:
+        tile, lanes = self._tile, Axis("channels", self._channels.extent).index
+        channel = self._group.index * self._channels.extent + lanes
+        tile.write(f"has_channel = channels < {self._channels.extent}")
+        operands = ["tl.zeros([1], tl.int32)", "tl.full([1], True, tl.int1)"]
+        if self._spans_groups and (group := channel // self._outputs).terms:
+            operands = [tile.integer(group * self._inputs * self._source.stride[1]), "has_channel"]
+        groups, outputs, strides = self._groups, self._outputs, self._weight_strides
+        if outputs == 1:  # as one group, so that a tap's weights lie side by side
+            groups, outputs, strides = 1, groups, (0, strides[0], *strides[2:])
+        packed = self._pack(groups, outputs, strides, (1, 1, 1))
+        each_group = math.prod(self._weight.shape) // groups
+        offsets = channel // outputs * each_group + channel % outputs
+        weights = f"{packed} + ({tile.integer(offsets)}{' + channels' * (not lanes.terms)})"
+        constants: dict[str, object] = {"OUTPUTS": outputs, "SKIPS_PADDING": self._skips_padding}
+        return "convolve_directly", [*operands, weights, "has_channel"], constants
+
+    def _dots(self) -> tuple[str, list[str], dict[str, object]]:
+        fold, chunk, depth = packing = self._packing()
+        packed = self._pack(self._groups, self._outputs, self._weight_strides, packing)
+        sizes: dict[str, object] = {"OUTPUTS": self._outputs, "FOLD": fold, "CHUNK": chunk}
+        sizes |= {"DEPTH_BLOCK": depth, "PRECISION": f'"{self._method}"'}
+        operands = [packed, self._tile.integer(self._group.index), "channels"]
+        return "convolve_by_dots", operands, sizes
+
+    def _pack(self, groups: int, outputs: int, strides: tuple[int, ...], packing: Packing) -> str:
+        """At every call, since the weights may have changed. Gives the tile's pointer to them."""
+        (fold, chunk, depth), kernel = packing, tuple(span.kernel for span in self._spans)
+        blocks = groups * math.prod(kernel) // fold * cdiv(self._inputs, chunk)
+        packed = self._assembly.scratch(self._weight.dtype, blocks * outputs * depth)
+        sizes = {"OUTPUTS": outputs, "INPUTS": self._inputs, "KERNEL": kernel, "STRIDES": strides}
+        sizes |= {"FOLD": fold, "CHUNK": chunk, "DEPTH_BLOCK": depth}
+        self._assembly.launch_template(
+            "pack_weights",
+            {"weights": self._weight.buffer, "packed": packed},
+            sizes | {"IN_TF32": self._method == "tf32"},
+            {},
+            (blocks, cdiv(outputs, 16)),
+            warps=4,
+        )
+        return self._tile.pointer(packed, "packed")
+
+    def _packing(self) -> Packing:
+        """The one with the least padding."""
+        last = self._spans[-1]
+        depths = {"ieee": (16,), "tf32": (32, 16)}.get(self._method, (64, 32, 16))
+        folds = (1, last.kernel) if last.phase.extent == 1 else (1,)
+        options = [
+            (fold, min(self._inputs, depth // fold), depth)
+            for fold in folds
+            for depth in depths
+            if fold <= depth
+        ]
+        return min(options, key=lambda o: last.kernel // o[0] * cdiv(self._inputs, o[1]) * o[2])
+
+
+def _spans(around: Surroundings) -> list[Span]:
+    library, epilogue = around.call, around.epilogue
+    (source, weight), keywords = library.operands[:2], library.keywords
+    rank, is_transposed = len(source.shape) - 2, bool(keywords["transposed"])
+
+    def each(name: str) -> list[int]:
+        return (list(keywords[name]) * rank)[:rank]
+
+    columns = (epilogue.axes[2:], epilogue.steps[2:], source.shape[2:], source.stride[2:])
+    settings = (weight.shape[2:], each("stride"), each("padding"), each("dilation"))
+    spans = list(map(Span, *columns, *settings, [is_transposed] * rank))
+    whole = [axis.extent for axis in epilogue.axes[:2]] == list(library.result.shape[:2])
+    if not whole or (epilogue.pools and any(span.phase.extent > 1 for span in spans)):
+        raise Unsupported("it pools over channels, or over the phases of a transposed convolution")
+    reach = sum((n - 1) * step for n, step in zip(source.shape[1:], source.stride[1:], strict=True))
+    pixels = math.prod(library.result.shape[2:])
+    if max(reach, pixels, 16 * math.prod(weight.shape)) >= 2**30:
+        raise Unsupported("one image needs 64-bit offsets")
+    absent = [Span(Axis(f"none{at}", 1), 1, 1, 0, 1, 1, 0, 1, False) for at in range(3 - rank)]
+    return [*absent, *spans]

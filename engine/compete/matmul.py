@@ -1,0 +1,333 @@
+"""`mm`, `addmm`, `bmm` and `baddbmm`, in any layout, with their epilogues."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from kernelopt.engine import products
+from kernelopt.engine.compete.assembly import Assembly, Offer, block_for, call, cdiv
+from kernelopt.engine.compete.surroundings import Epilogue, Surroundings, dense
+from kernelopt.engine.compete.tile import Lanes, Tile, computed, with_result
+from kernelopt.engine.loops import values
+from kernelopt.engine.loops.index import Axis, Index, extent, flattened
+from kernelopt.engine.loops.values import TRUE, Load, Stage, Store, Unsupported, Value
+from kernelopt.engine.plan import Argument, Library, View
+
+Method = Literal["halves", "halves of one", "plain"]
+
+SHORTEST_SPLIT_SUM = 32  # a shorter chain of fp32 sums is more accurate than the halves are
+LONGEST_COARSE_SUM = 256  # up to here the baseline's error is too small to hide a block's bias
+LONGEST_PART = 2**21  # so that offsets within a tile fit in 32 bits
+PART_MULTIPLE = 64
+SHORTEST_PART = 1024
+MOST_PARTS = 64
+ENOUGH_PROGRAMS = 128
+FEW_READS = 1024  # with more columns than this, splitting a factor beforehand pays for itself
+
+
+@dataclass(frozen=True)
+class Config:
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    by_descriptor: bool = False
+
+
+CONFIGS: dict[Method, tuple[Config, ...]] = {
+    "halves": (
+        Config(128, 128, 64, 8, 3),
+        Config(128, 128, 64, 8, 3, by_descriptor=True),
+        Config(128, 128, 32, 8, 5, by_descriptor=True),
+        Config(128, 64, 64, 8, 4),
+        Config(64, 128, 32, 4, 4),
+        Config(64, 128, 32, 4, 4, by_descriptor=True),
+        Config(64, 64, 64, 4, 3),
+    ),
+    "halves of one": (
+        Config(128, 128, 64, 8, 3),
+        Config(64, 128, 64, 4, 2),
+        Config(64, 128, 32, 4, 3),
+        Config(64, 64, 64, 4, 3),
+    ),
+    "plain": (
+        Config(128, 128, 32, 8, 4),
+        Config(128, 128, 64, 8, 3),
+        Config(128, 256, 64, 8, 3),
+        Config(64, 128, 32, 4, 4),
+        Config(64, 64, 16, 4, 3),
+    ),
+}
+DESCRIPTIONS: dict[Method, str] = {
+    "halves": "on tensor cores as three products of fp16 halves",
+    "halves of one": "on tensor cores as three products of fp16 halves, splitting as it reads",
+    "plain": "in Triton",
+}
+
+
+@dataclass(frozen=True)
+class Factor:
+    """Rows that are summed along, whichever side of the product they come from."""
+
+    buffer: str
+    axis: Axis  # of the result
+    batch_strides: tuple[int, ...]
+    row_stride: int
+    depth_stride: int
+
+    @staticmethod
+    def of(view: View, axis: Axis, *, is_left: bool) -> "Factor":
+        *batch, outer, inner = view.stride
+        strides = (outer, inner) if is_left else (inner, outer)
+        return Factor(view.buffer, axis, tuple(batch), *strides)
+
+
+def offers(around: Surroundings) -> Iterator[Offer]:
+    library, epilogue = around.call, around.epilogue
+    *_, rows, columns = epilogue.axes
+    is_scaled = any(library.keywords.get(factor, 1) != 1 for factor in ("alpha", "beta"))
+    is_whole = [axis.extent for axis in epilogue.axes] == list(library.result.shape)
+    if is_scaled or epilogue.pools or not is_whole or min(rows.extent, columns.extent) < 2:
+        raise Unsupported("it is no plain product of two matrices")
+    for method in _methods(around):
+        for config in CONFIGS[method]:
+            assembly = Assembly(around.region)
+            settings = Matmul(assembly, library, epilogue, method, config).write()
+            about = f"{library.function} {DESCRIPTIONS[method]}{around.described}"
+            plan = assembly.plan(None if method == "plain" else "split-fp16")
+            yield Offer(f"{about}, launched with {settings}", plan)
+
+
+def _methods(around: Surroundings) -> list[Method]:
+    library = around.call
+    if library.result.dtype != "float32" or library.allows_tf32:
+        return ["plain"] if around.region.baseline.steps else []  # it can gain only by fusing
+    if products.depth(library) < SHORTEST_SPLIT_SUM:
+        return ["plain"]
+    # Splitting only the smaller factor also takes far less scratch.
+    if min(library.result.shape[-2:]) > FEW_READS:
+        return ["halves", "halves of one"]
+    return ["halves of one", "halves"]
+
+
+class Matmul:
+    """Its factors may have up to two axes of batches."""
+
+    def __init__(
+        self,
+        assembly: Assembly,
+        library: Library,
+        epilogue: Epilogue,
+        method: Method,
+        config: Config,
+    ) -> None:
+        self._assembly, self._library, self._epilogue = assembly, library, epilogue
+        self._method = method
+        *self._batches, rows, columns = epilogue.axes
+        left, right = products.factors(library)
+        self._factors = (
+            Factor.of(left, rows, is_left=True),
+            Factor.of(right, columns, is_left=False),
+        )
+        if method == "halves of one" and columns.extent > rows.extent:
+            self._factors = self._factors[::-1]  # only a dot's left side can come from registers
+        self._depth = products.depth(library)
+        self._config = config = self._fitted(config)
+        self._batch = extent(self._batches)
+        self._tiles = [cdiv(f.axis.extent, size) for f, size in zip(self._factors, self._blocks)]  # noqa: B905
+        wanted = ENOUGH_PROGRAMS // (self._batch * self._tiles[0] * self._tiles[1])
+        parts = max(1, min(wanted, MOST_PARTS, self._depth // SHORTEST_PART))
+        self._part = min(LONGEST_PART, PART_MULTIPLE * cdiv(self._depth, parts * PART_MULTIPLE))
+        if self._depth <= config.depth:
+            self._part = config.depth
+        self._parts = Axis("part", cdiv(self._depth, self._part))
+        self._programs = self._batch * self._parts.extent * self._tiles[0] * self._tiles[1]
+
+    def _fitted(self, config: Config) -> Config:
+        left, right = (factor.axis.extent for factor in self._factors)
+        rows, columns = block_for(left, 16, config.rows), block_for(right, 16, config.columns)
+        is_short = self._method != "plain" and self._depth <= LONGEST_COARSE_SUM
+        depth = block_for(self._depth, 16, 32 if is_short else config.depth)
+        warps = min(config.warps, 8 if rows * columns > 64 * 64 else 4)
+        return replace(
+            config, rows=rows, columns=columns, depth=min(depth, config.depth), warps=warps
+        )
+
+    @property
+    def _blocks(self) -> tuple[int, int]:
+        return self._config.rows, self._config.columns
+
+    def write(self) -> str:
+        """Adds its launches to the assembly, and says how they are tiled."""
+        stage, last = self._stages()
+        if self._method == "plain":
+            self._multiply_plainly(stage)
+        else:
+            self._multiply_plainly(stage, flags=self._multiply_halves(stage))
+        if last:
+            self._add_parts(last)
+        config = self._config
+        tiles = f"{config.rows} x {config.columns} x {config.depth} tiles"
+        return tiles + " through TMA" * config.by_descriptor
+
+    def _stages(self) -> tuple[Stage, Stage | None]:
+        """What becomes of a tile's `product`. If the sum is cut into parts, their total follows."""
+        epilogue, operands = self._epilogue, self._library.operands
+        term = None
+        if len(operands) > 2:
+            bias = operands[0]
+            strides = [
+                step * (size > 1) for size, step in zip(bias.shape, bias.stride, strict=True)
+            ]
+            index = dense(epilogue.axes[len(epilogue.axes) - len(strides) :], strides)
+            term = Load(bias.buffer, index, TRUE, "0.0")
+        product = computed("product", [*epilogue.axes, self._parts])
+        if self._parts.extent == 1:
+            return with_result(epilogue, lambda tap: product, term), None
+        left, right = self._factors
+        layout = flattened([right.axis, left.axis, *self._batches[::-1], self._parts])
+        sums = self._assembly.scratch("float32", layout.highest + 1)
+        parts: list[Value] = [
+            Load(sums, layout.substituted({self._parts: Index((), part)}), TRUE, "0.0")
+            for part in range(self._parts.extent)
+        ]
+        total = values.folded("{0} + {1}", parts)
+        return Stage((Store(sums, layout, product),)), with_result(epilogue, lambda _: total, term)
+
+    def _tile(self, parts: Axis) -> Tile:
+        tile, (rows, columns) = Tile(self._assembly), (f.axis.extent for f in self._factors)
+        counts = f"tl.cdiv({rows}, ROW_BLOCK), tl.cdiv({columns}, COLUMN_BLOCK)"
+        tile.write(f"plane, row_tile, column_tile = tile_of({counts})")
+        tile.bind("plane", [parts, *self._batches[::-1]])
+        return tile
+
+    def _begin(self) -> Tile:
+        tile = self._tile(self._parts)
+        for name, factor in zip(("row", "column"), self._factors, strict=True):
+            size = f"{name.upper()}_BLOCK"
+            tile.write(
+                f"{name}s = {name}_tile * {size} + tl.arange(0, {size})",
+                f"has_{name} = {name}s < {factor.axis.extent}",
+            )
+        return tile
+
+    def _finish(self, tile: Tile, stage: Stage, only_if: str = "") -> None:
+        rows, columns = (
+            Lanes(name, (factor.axis,), f"{name}_tile * {size}", size)
+            for name, size, factor in zip(
+                ("row", "column"), ("ROW_BLOCK", "COLUMN_BLOCK"), self._factors, strict=True
+            )
+        )
+        tile.finish(stage, (rows, columns), only_if)
+
+    def _constants(self, depth: int) -> dict[str, int]:
+        rows, columns = self._blocks
+        return {"ROW_BLOCK": rows, "COLUMN_BLOCK": columns, "DEPTH_BLOCK": depth}
+
+    def _rows_of(self, tile: Tile, factor: Factor, name: str, lanes: str) -> str:
+        """Pointers to the tile's rows of a factor, as the model has it."""
+        batch = tile.integer(dense(self._batches, factor.batch_strides))
+        offsets = f"{lanes}.to(tl.int64) * {factor.row_stride}"
+        return " + ".join(
+            [tile.pointer(factor.buffer, name), *[f"({batch})"] * (batch != "0"), offsets]
+        )
+
+    def _multiply_plainly(self, stage: Stage, flags: str | None = None) -> None:
+        """With flags, only the tiles for which the halves were not accurate enough."""
+        tile, (left, right), config = self._begin(), self._factors, self._config
+        library = self._library
+        if flags:
+            is_done = f"tl.load({tile.pointer(flags, 'is_done')} + tl.program_id(0))"
+            tile.write(f"if {is_done} != 0:", "    return")
+        is_narrow = library.result.dtype != "float32"
+        precision = "native" if is_narrow else "tf32" if library.allows_tf32 else "ieee"
+        arguments = [self._rows_of(tile, left, "left", "rows"), "has_row"]
+        arguments += [self._rows_of(tile, right, "right", "columns"), "has_column"]
+        arguments.append(tile.integer(self._parts.index * self._part))
+        sizes = {"DEPTH": self._depth, "PART": self._part, "DEPTH_BLOCK": "DEPTH_BLOCK"}
+        strides = {"LEFT_STRIDE": left.depth_stride, "RIGHT_STRIDE": right.depth_stride}
+        constants = sizes | strides | {"PRECISION": f'"{precision}"'}
+        tile.write(f"product = {call('plain_product', arguments, constants)}")
+        self._finish(tile, stage)
+        depth, stages = (16, 1) if precision == "ieee" else (config.depth, config.stages)
+        title = "redo_in_fp32" if flags else library.function
+        tile.launch(title, self._constants(depth), self._programs, config.warps, stages)
+
+    def _multiply_halves(self, stage: Stage) -> str:
+        """Gives the flags of the tiles that it finished."""
+        tile, (left, right), config = self._begin(), self._factors, self._config
+        constants: dict[str, object] = {"PART": self._part, "DEPTH_BLOCK": "DEPTH_BLOCK"}
+        if self._method == "halves":
+            template, own = "product_of_halves", {"BY_DESCRIPTOR": config.by_descriptor}
+            arguments, constants["LAST_ROW"] = self._halves(tile, left, "row", config.rows)
+            constants["BY_DESCRIPTOR"] = "BY_DESCRIPTOR"
+        else:
+            template, own = "product_splitting_left", {}
+            first = tile.integer(self._parts.index * self._part)
+            arguments = [self._rows_of(tile, left, "left", "rows"), first, "has_row"]
+            constants |= {"DEPTH": self._depth, "DEPTH_STRIDE": left.depth_stride}
+        more, constants["LAST_COLUMN"] = self._halves(tile, right, "column", config.columns)
+        flags = self._assembly.scratch("int8", self._programs)
+        tile.write(
+            f"product, is_good = {call(template, [*arguments, *more], constants)}",
+            f"tl.store({tile.pointer(flags, 'is_done')} + tl.program_id(0), is_good.to(tl.int8))",
+        )
+        self._finish(tile, stage, only_if="is_good")
+        title, blocks = self._library.function, self._constants(config.depth)
+        tile.launch(title, blocks | own, self._programs, config.warps, config.stages)
+        return flags
+
+    def _halves(self, tile: Tile, factor: Factor, name: str, block: int) -> tuple[list[str], int]:
+        """Splits the factor beforehand. Gives the arguments for it, and its very last row."""
+        planes = flattened(
+            [self._parts, *(self._batches[::-1] if any(factor.batch_strides) else ())]
+        )
+        rows = factor.axis.extent
+        count = (planes.highest + 1) * rows
+        if count >= 2**31:
+            raise Unsupported("it has too many rows")
+        halves = self._assembly.scratch("float16", count * 2 * self._part)
+        notes = self._assembly.scratch("float32", count * 2)
+        if factor.depth_stride == 1 or factor.row_stride != 1:
+            depth = block_for(self._part, 16, 2048)
+            across = block_for(rows, 1, 2048 // depth)
+        else:  # it is transposed on the way
+            across, depth = (32, 128) if count >= 32 * 2 * ENOUGH_PROGRAMS else (16, 256)
+        sizes = {
+            "ROWS": rows,
+            "DEPTH": self._depth,
+            "PARTS": self._parts.extent,
+            "PART": self._part,
+        }
+        heads = self._batches[-1].extent if self._batches else 1
+        batches = {"HEADS": heads, "BATCH_STRIDES": (0, 0, *factor.batch_strides)[-2:]}
+        self._assembly.launch_template(
+            "split_rows",
+            {"source": factor.buffer, "halves": halves, "notes": notes},
+            {
+                **sizes,
+                **batches,
+                "ROW_STRIDE": factor.row_stride,
+                "DEPTH_STRIDE": factor.depth_stride,
+            },
+            {"ROW_BLOCK": across, "DEPTH_BLOCK": block_for(self._part, 16, depth)},
+            ((planes.highest + 1) * cdiv(rows, across),),
+            warps=8 if across * depth > 2048 else 4,
+        )
+        parameter = tile.pointer(halves, f"{name}_halves")
+        if self._config.by_descriptor:
+            kind = f"tensordesc<fp16[{block}, {self._config.depth}]>"
+            tile.descriptors[halves] = Argument(
+                parameter, kind, halves, rows=(count, 2 * self._part)
+            )
+        first = f"{tile.integer(planes * rows)} + {name}_tile * {name.upper()}_BLOCK"
+        notes = tile.pointer(notes, f"{name}_notes")
+        return [parameter, notes, first.removeprefix("0 + "), f"has_{name}"], count - 1
+
+    def _add_parts(self, stage: Stage) -> None:
+        tile, (left, right) = self._tile(Axis("none", 1)), self._factors
+        self._finish(tile, stage)
+        rows, columns = 16, block_for(right.axis.extent, 16, 32)
+        programs = self._batch * cdiv(left.axis.extent, rows) * cdiv(right.axis.extent, columns)
+        tile.launch("add_parts", {"ROW_BLOCK": rows, "COLUMN_BLOCK": columns}, programs, 4)

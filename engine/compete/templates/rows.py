@@ -1,0 +1,89 @@
+"""Work on whole rows, between or in the place of products."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def softmax_in_place(
+    scores,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    SCALE: tl.constexpr,
+    IS_CAUSAL: tl.constexpr,
+    KEY_BLOCK: tl.constexpr,
+):
+    keys = tl.arange(0, KEY_BLOCK)
+    row = scores + tl.program_id(0).to(tl.int64) * KEYS + keys
+    is_seen = keys < KEYS
+    if IS_CAUSAL:
+        is_seen &= keys <= tl.program_id(0) % QUERIES
+    scaled = tl.where(is_seen, tl.load(row, is_seen, 0.0) * SCALE, float("-inf"))
+    weights = tl.exp(scaled - tl.max(scaled))
+    tl.debug_barrier()  # several threads may each have loaded one element
+    tl.store(row, weights / tl.sum(weights), keys < KEYS)
+
+
+@triton.jit
+def mean_of_columns(
+    right,
+    means,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH_STRIDE: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr,
+    DEPTH_BLOCK: tl.constexpr,
+    COLUMN_BLOCK: tl.constexpr,
+):
+    """In float64, as is the product with it, so that reordering the sums costs no accuracy."""
+    along = tl.program_id(0).to(tl.int64) * DEPTH_BLOCK + tl.arange(0, DEPTH_BLOCK)
+    total = tl.zeros([DEPTH_BLOCK, COLUMN_BLOCK], tl.float64)
+    for start in range(0, COLUMNS, COLUMN_BLOCK):
+        columns = start + tl.arange(0, COLUMN_BLOCK).to(tl.int64)[None, :]
+        address = right + along[:, None] * DEPTH_STRIDE + columns * COLUMN_STRIDE
+        total += tl.load(address, (along[:, None] < DEPTH) & (columns < COLUMNS), 0.0)
+    tl.store(means + along, tl.sum(total, 1) / COLUMNS, along < DEPTH)
+
+
+@triton.jit
+def mean_of_product(
+    left,
+    right,
+    means,
+    result,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LEFT_STRIDES: tl.constexpr,
+    RIGHT_STRIDES: tl.constexpr,
+    RESULT_STRIDE: tl.constexpr,
+    DEPTH_BLOCK: tl.constexpr,
+):
+    """One row's mean, from the right factor's means, in the place of the row's first element."""
+    row = left + tl.program_id(0).to(tl.int64) * LEFT_STRIDES[0]
+    mean = dot_in_float64(row, means, DEPTH, LEFT_STRIDES[1], 1, DEPTH_BLOCK)
+    if mean - mean != 0.0:  # whether infinities meet as NaN depends on the order, so keep it
+        mean = tl.zeros([], tl.float64)
+        for column in range(COLUMNS):
+            other = right + tl.cast(column, tl.int64) * RIGHT_STRIDES[1]
+            mean += dot_in_float64(
+                row, other, DEPTH, LEFT_STRIDES[1], RIGHT_STRIDES[0], DEPTH_BLOCK
+            )
+        mean /= COLUMNS
+    tl.store(result + tl.program_id(0).to(tl.int64) * RESULT_STRIDE, mean)
+
+
+@triton.jit
+def dot_in_float64(
+    left,
+    right,
+    DEPTH: tl.constexpr,
+    LEFT_STRIDE: tl.constexpr,
+    RIGHT_STRIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    total = tl.zeros([BLOCK], tl.float64)
+    for start in range(0, DEPTH, BLOCK):
+        along = start + tl.arange(0, BLOCK).to(tl.int64)
+        factor = tl.load(left + along * LEFT_STRIDE, along < DEPTH, 0.0).to(tl.float64)
+        total += factor * tl.load(right + along * RIGHT_STRIDE, along < DEPTH, 0.0).to(tl.float64)
+    return tl.sum(total)

@@ -1,0 +1,105 @@
+"""`random_calls.py COUNT`: competes with that many seeded convolutions and matmuls."""
+
+import json
+import math
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from kernelopt import runtime
+from kernelopt.engine import codec
+from kernelopt.engine.compete import convolution, matmul
+from kernelopt.engine.gates import static
+from kernelopt.engine.plan import Buffer, LaunchPlan, Library, Pointer, Region, View
+from kernelopt.engine.propose.compete import offers
+from kernelopt.engine.worker import device, interpreter
+from kernelopt.engine.worker.replay import load_plan
+
+
+def strides(shape, chance):
+    order = list(range(len(shape)))
+    if chance.random() < 0.5:
+        order = chance.sample(order, len(order))
+    return tuple(
+        math.prod(shape[a] for a in order[order.index(axis) + 1 :]) for axis in sorted(order)
+    )
+
+
+def some_convolution(chance):
+    rank, groups = chance.randint(1, 3), chance.choice([1, 1, 2, 5])
+    inputs, outputs = chance.choice([1, 1, 2, 3, 19]), chance.choice([1, 1, 2, 4, 18])
+    most = 3 if rank < 3 else 2
+
+    def each(low, high):
+        return [chance.randint(low, high) for _ in range(rank)]
+
+    kernel, stride, dilation = each(1, most), each(1, most), each(1, 2)
+    is_transposed = chance.random() < 0.5
+    keywords = {"stride": stride, "padding": each(0, 1), "dilation": dilation, "groups": groups}
+    extra = [
+        chance.randrange(max(pair)) * is_transposed for pair in zip(stride, dilation, strict=True)
+    ]
+    keywords |= {"transposed": is_transposed, "output_padding": extra, "bias": None}
+    lengths = [d * (k - 1) + n for k, d, n in zip(kernel, dilation, each(4, 6), strict=True)]
+    channels = (groups * inputs, outputs) if is_transposed else (groups * outputs, inputs)
+    return "convolution", [(2, groups * inputs, *lengths), (*channels, *kernel)], keywords
+
+
+def some_matmul(chance):
+    batch, depth = chance.choice([(), (), (3,)]), chance.choice([5, 32, 33, 200, 300])
+    rows, columns = chance.choice([2, 17, 130]), chance.choice([3, 64, 131])
+    return "bmm" if batch else "mm", [(*batch, rows, depth), (*batch, depth, columns)], {}
+
+
+def case(seed):
+    chance = random.Random(seed)
+    function, shapes, keywords = (some_convolution if seed % 4 else some_matmul)(chance)
+    operands = [laid_out(shape, chance).normal_() for shape in shapes]
+    if seed % 8 == 0:
+        operands[0][..., 0, 1] = math.inf
+    call = {"function": function, "arguments": (), "keywords": keywords}
+    expected = runtime.call_library(call, [operand.double() for operand in operands])
+    tensors = [*operands, laid_out(expected.shape, chance)]
+    views = [View(f"p{i}", "float32", (*t.shape,), t.stride(), True) for i, t in enumerate(tensors)]
+    region = Region(
+        *("guard", "family", (), (function,), LaunchPlan("", ())),
+        buffers=tuple(
+            Buffer("float32", t.numel(), i < 2, i == 2, i == 2) for i, t in enumerate(tensors)
+        ),
+        pointers=tuple(Pointer(i, 0, view.shape, view.stride) for i, view in enumerate(views)),
+        starts=(0,),
+        bytes_moved=0,
+        library=Library(function, (*views[:2],), views[2], (), keywords, seed % 5 == 2),
+    )
+    return codec.decode(Region, codec.encode(region)), tensors, expected
+
+
+def laid_out(shape, chance):
+    return torch.empty_strided(shape, strides(shape, chance), device=device.current())
+
+
+def main(count, folder):
+    plans, wrong = 0, []
+    for seed in range(count):
+        region, tensors, expected = case(seed)
+        found = random.Random(seed).sample(every := offers(region), len(every))
+        for what, offer in {o.description.partition(", launched")[0]: o for o in found}.items():
+            static.check_plan(region, offer.plan)
+            tensors[-1].fill_(math.nan)
+            load_plan(offer.plan, folder)(device.stream(), tensors, ())
+            limit = 0.1 if region.library.allows_tf32 else 1e-4
+            plans += 1
+            if not torch.allclose(tensors[-1].double(), expected, 0, limit, equal_nan=True):
+                wrong.append(f"seed {seed}: {what}")
+    print(json.dumps({"plans": plans, "wrong": wrong}))
+
+
+if not device.has_gpu():
+    interpreter.install()
+convolution.LARGE_IMAGE, matmul.SHORTEST_PART = 40, 64  # so that small sizes take every path
+torch.manual_seed(0)
+with tempfile.TemporaryDirectory() as temporary:
+    main(int(sys.argv[1]), Path(temporary))

@@ -1,0 +1,180 @@
+"""Kernels that take a library call over, on the calls that Inductor really makes."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from kernelopt.engine import analyse, patch, report
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.gates import correctness, static
+from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.plan import Candidate, scratch_bytes
+from kernelopt.engine.propose.compete import offers
+from kernelopt.engine.protocol import ExamineModel, LoadPatched, Screen
+from kernelopt.engine.study import Winner
+from kernelopt.engine.summary import Summary
+from kernelopt.engine.types import Profile, Result, Target
+from tests.support.cli import SOURCE
+from tests.support.engine import captured, edited
+
+pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("compete")]
+
+MODEL = """
+import torch
+import torch.nn.functional as F
+
+class Net(torch.nn.Module):
+    def forward(self, x, weight, bias, image, filters, other, query, key, left, right):
+        hidden = F.relu(F.linear(x, weight, bias) - 0.5)
+        torch._dynamo.graph_break()
+        pooled = F.max_pool2d(F.conv2d(image, filters, padding=1).relu(), 2)
+        torch._dynamo.graph_break()
+        total = (F.linear(x[:5], other, bias) * 2).mean(1)
+        torch._dynamo.graph_break()
+        return hidden, pooled, total, F.scaled_dot_product_attention(query, key, key), left @ right
+
+def build():
+    shapes = [(37, 70), (45, 70), (45,), (1, 3, 12, 12), (8, 3, 3, 3), (45, 70)]
+    shapes += [(1, 2, 33, 32), (1, 2, 40, 32), (3, 20, 40), (3, 40, 21)]
+    return Net(), tuple(map(torch.randn, shapes))
+"""
+
+
+SPLIT = ("halves, with the pointwise",)
+
+
+@pytest.fixture(scope="module")
+def net(tmp_path_factory):
+    root = tmp_path_factory.mktemp("net")
+    (root / "net.py").write_text(MODEL)
+    with captured(root, Target("net", "net.py", factory="build")) as net:
+        net.kept = net.capture
+        net.evaluator.capture = net.capture.competing()
+        yield net
+
+
+def offer(net, *words):
+    """The first that says all this of itself, for the longest region that has one."""
+    regions = sorted(net.kept.library_regions, key=lambda region: -len(region.kernels))
+    return next(
+        (region, each.plan)
+        for region in regions
+        for each in offers(region)
+        if all(word in each.description for word in words)
+    )
+
+
+def test_every_kind_of_offer_gives_the_librarys_result(net):
+    for words in (
+        ("addmm", "splitting as it reads", "pointwise work"),
+        ("addmm", "TMA"),
+        ("bmm",),
+        ("attention",),
+        ("matmul over its windows", "without the copies", "pooling"),
+        ("tap by tap", "without the copies", "pooling"),
+        ("the library's convolution",),
+        ("algebra",),
+    ):
+        region, plan = offer(net, *words)
+        static.check_plan(region, plan)
+        assert correctness.screen(net.crew.runner.ask(Screen(region.id, plan))) is None, words
+
+
+@pytest.mark.parametrize("words", [SPLIT, ("windows, launched",)])
+def test_it_passes_gates_1_and_2(net, words):
+    verdict = net.try_plan(*offer(net, *words))
+    assert verdict.passed, verdict.reason
+
+
+def test_without_its_exact_path_the_split_is_refused_on_a_wide_range(net):
+    region, plan = offer(net, "bmm")
+    verdict = net.try_plan(region, edited(plan, ">= 8.0 * losses", ">= 0.0"))
+    assert verdict.rule == "rms" and "wide-range" in verdict.reason
+
+
+def test_lower_precision_is_refused_against_an_fp32_baseline(net):
+    region, plan = offer(net, "bmm")
+    assert net.try_plan(region, replace(plan, scheme=None)).rule == "precision"
+    in_tf32 = edited(plan, 'PRECISION="ieee"', 'PRECISION="tf32"')
+    verdict = net.try_plan(region, replace(in_tf32, steps=plan.steps[-1:]))
+    assert verdict.rule == "precision" and "tf32" in verdict.reason
+
+
+def test_scratch_beyond_the_allowed_share_is_refused(net):
+    region, plan = offer(net, "bmm")
+    needed = scratch_bytes(plan, {})
+    static.check_memory(region, plan, 4 * needed, 0.25)
+    with pytest.raises(Refusal, match="25% of the call's peak memory"):
+        static.check_memory(region, plan, 4 * needed, 0.2)
+
+
+def test_algebra_needs_a_plain_sum_and_can_be_turned_off(net):
+    summed, _ = offer(net, "algebra")
+    for region in net.kept.library_regions:
+        assert any(o.plan.scheme == "algebra" for o in offers(region)) == (region == summed)
+    assert all(o.plan.scheme != "algebra" for o in offers(summed, with_algebra=False))
+    squared = summed.baseline.source.replace("tmp0 * tmp1", "tmp0 * tmp0")
+    assert squared != summed.baseline.source
+    assert not offers(replace(summed, baseline=replace(summed.baseline, source=squared)))
+
+
+def test_keep_has_no_region_with_a_library_call_and_takes_no_plan_that_makes_one(net):
+    assert not any(region.library for region in analyse.worth_searching(net.kept))
+    _, plan = offer(net, "the library's convolution")
+    region = net.kept.regions[0]
+    for changes in ({"library": plan.library}, {"scheme": "split-fp16"}):
+        with pytest.raises(Refusal, match="no library call to take over"):
+            static.check_plan(region, replace(region.baseline, **changes))
+
+
+def test_the_shipped_runtime_takes_over_these_calls_and_no_others(net):
+    chosen = [("addmm", "TMA", "pointwise"), ("attention",), ("the library's",), ("algebra",)]
+    winners = [
+        Winner(region, Candidate(plan, "test", "taken over"), None)
+        for region, plan in (offer(net, *words) for words in chosen)
+    ]
+    checkout = Checkout(net.workspace.root)
+    request = patch.stage(net.workspace, checkout, net.target, net.capture, winners).request
+    launches = net.crew.confirmer.ask(request)
+    assert isinstance(request, LoadPatched) and not launches.misses
+    assert launches.taken_over == len(launches.hits) == 4
+    assert launches.candidate_library_calls == launches.baseline_library_calls
+    examination = net.crew.confirmer.ask(ExamineModel(0, "model"))
+    assert correctness.judge(examination, generated=False).passed
+
+
+def test_the_report_names_what_was_replaced_and_when_competing_may_pay(net):
+    region, plan = offer(net, *SPLIT)
+    candidate = Candidate(plan, "test", "split")
+    winner = Winner(region, candidate, net.evaluator.examine(region, candidate))
+    summary = Summary(net.target)
+    summary.capture = net.capture
+    target = replace(summary.result("improved", ""), replacements=(summary._replacement(winner),))
+    text = report.render(Result((target,))).replace("\\", "")
+    assert "| addmm of float32 [45], [37, 70], [70, 45] | 1 |" in text
+    assert "{:.2e} | {:.2e}".format(*target.replacements[0].errors) in text
+    assert "**Scratch memory:** up to 42,641 bytes" in text
+    reordered = replace(winner, candidate=Candidate(offer(net, "algebra")[1], "test", "reordered"))
+    target = replace(target, replacements=(summary._replacement(reordered),))
+    assert "by exact algebra" in report.render(Result((target,)))
+
+    for competing, is_hinted in ((3.2, True), (1.2, False)):
+        kept = replace(summary.result("kept", ""), profile=Profile(1.0, 1.1, 1.0, competing))
+        assert ("compete` looks worth trying" in report.render(Result((kept,)))) == is_hinted
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_random_shapes_and_layouts_match_float64(on_gpu):
+    env = {**os.environ, "PYTHONPATH": str(SOURCE), "TRITON_INTERPRET": str(int(not on_gpu))}
+    if on_gpu:
+        del env["CUDA_VISIBLE_DEVICES"]
+    script = Path(__file__).with_name("random_calls.py")
+    done = subprocess.run([sys.executable, script, "12"], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert found["plans"] >= 12 and found["wrong"] == []

@@ -1,0 +1,30 @@
+"""fp32 matmuls on tensor cores, through all four gates."""
+
+import pytest
+
+from tests.support.cli import kernelopt
+
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("whole GPU")]
+
+MODEL = """import torch
+
+class Product(torch.nn.Module):
+    def forward(self, left, right):
+        return left @ right
+
+def build():
+    return Product(), (torch.randn({0}, {1}), torch.randn({1}, {2}))
+"""
+
+
+@pytest.mark.parametrize("sizes", [(4096, 4096, 4096), (4093, 4099, 4091)])
+def test_a_large_matmul_is_taken_over(tmp_path, sizes):
+    (tmp_path / "net.py").write_text(MODEL.format(*sizes))
+    flags = ("--library-calls", "compete", "--out", tmp_path / "run")
+    code, result = kernelopt("optimize", f"{tmp_path}/net.py:build", *flags)
+    [target] = result["targets"]
+    assert (code, target["outcome"]) == (0, "improved"), target
+    [replacement] = target["replacements"]
+    print(sizes, target["cases"], replacement)
+    baseline_error, error = replacement["errors"]
+    assert "halves" in replacement["description"] and error <= baseline_error
