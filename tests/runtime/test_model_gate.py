@@ -21,7 +21,7 @@ class Net(Net):
     calls = 0
 
     def forward(self, x, y):
-        self.calls += 1
+        self.calls = min(self.calls + 1, 6)
         return super().forward(x, y), self.calls > 4
 """
 
