@@ -14,11 +14,12 @@ endif
 demo: .venv/.installed
 	$(BIN)/kernelopt demo
 
-# GPU tests run one at a time, since gate 4 refuses a GPU that is shared.
+# GPU tests run one at a time, since gate 4 refuses a GPU that is shared. The others often wait
+# for a server or a timeout, so it takes three at a time to fill two cores.
 test: .venv/.installed-dev
 	-PYTHON=$(BIN)/python scripts/install-test-tools.sh
 	$(BIN)/pytest -m gpu $(PYTEST_FLAGS)
-	$(BIN)/pytest -m "not gpu" -n 2 --dist loadgroup $(PYTEST_FLAGS)
+	$(BIN)/pytest -m "not gpu" -n 3 --dist loadgroup $(PYTEST_FLAGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
