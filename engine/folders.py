@@ -58,7 +58,7 @@ def candidate_of(checkout: Checkout, folder: PurePosixPath, entry: Entry) -> Can
 
 
 def regions_served(entry: Entry, capture: Capture) -> list[Region]:
-    regions = capture.regions if entry.is_for_versions(capture.environment) else ()
+    regions = capture.competing().regions if entry.is_for_versions(capture.environment) else ()
     return [r for r in regions if r.guard == entry.guard and entry.admits(r.sizes)]
 
 

@@ -36,13 +36,14 @@ class Incumbents:
             if not regions or not (candidate := folders.candidate_of(checkout, folder, entry)):
                 continue
             self.count += 1
-            if folders.belongs_to(checkout, entry, target, capture.environment):
+            is_searched = regions[0] in capture.regions  # not a library call, under `keep`
+            if is_searched and folders.belongs_to(checkout, entry, target, capture.environment):
                 self._ours |= dict.fromkeys(regions, candidate)
             else:
                 self._others_calls.update(*(region.calls for region in regions))
 
     def open_regions(self) -> list[Region]:
-        """What another target or card has replaced is not this run's to change."""
+        """What another target, card or mode has replaced is not this run's to change."""
         regions = analyse.worth_searching(self._capture)
         return [region for region in regions if self._others_calls.isdisjoint(region.calls)]
 

@@ -56,7 +56,7 @@ class Upkeep:
 
     def incumbents(self, checkout: Checkout, target: Target, capture: Capture) -> Incumbents:
         found = Incumbents(checkout, target, capture, self._places)
-        regions = tuple((region.guard, region.sizes) for region in capture.regions)
+        regions = tuple((region.guard, region.sizes) for region in capture.competing().regions)
         survey = Survey(str(patch.folder_of(capture)), capture.environment, regions, found.count)
         self._journal.append(Memo(target.name, _SURVEY, codec.encode(survey)))
         return found

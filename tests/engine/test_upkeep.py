@@ -180,6 +180,15 @@ def test_under_a_new_torch_the_old_plans_compete_again(root):
     assert contest(root, {"b": 3.0}, UPGRADED) == ({"a": "old", "b": "new"}, 12)
 
 
+def test_a_run_that_keeps_library_calls_leaves_one_that_was_taken_over(root):
+    job, journal = Job(str(root), (NET,)), Journal(root.with_name("journal"))
+    keeper, checkout = upkeep.Upkeep(job, Checkout(root), journal), Checkout(root)
+    keeping = replace(capture("a", "bc"), library_regions=(region("b"),))
+    assert keeper.incumbents(checkout, NET, keeping).open_regions() == [region("a")]
+    kept = TargetResult(NET.name, NET.path, "model", "kept", "")
+    assert keeper.sweep(checkout, [kept], lambda: H200) == (checkout, ())
+
+
 def test_launches_that_another_card_has_replaced_are_not_searched(root):
     incumbents = Incumbents(Checkout(root), NET, capture("a", "b", "bc", "c", on=H100))
     assert incumbents.open_regions() == [region("c")]
