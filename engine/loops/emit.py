@@ -1,12 +1,13 @@
 """Writes a tiled stage as a Triton function. Each value goes in the outermost loop that it can."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kernelopt.engine.loops import reductions, values
 from kernelopt.engine.loops.code import NARROW, Code, Scope, joined
 from kernelopt.engine.loops.index import Axis, Index, extent, unflattened
-from kernelopt.engine.loops.tiling import Dim, Tiling
+from kernelopt.engine.loops.tiling import Dim, Tiling, is_ragged
 from kernelopt.engine.loops.values import (
     AND,
     COMBINE,
@@ -85,9 +86,8 @@ class Emitter:
         for store in outside:
             self.value(store.value, self.top)
         if inside:
-            loop, header = self._open_row(self.top)
-            self.store(inside, loop)
-            loop.close(header)
+            with self._row_loop(self.top) as loop:
+                self.store(inside, loop)
         self.store(outside, self.top)
         body = "".join(f"    {line}\n" for line in self.top.lines)
         return Kernel(body, self.pointers, self._blocks, programs)
@@ -141,16 +141,27 @@ class Emitter:
             mask = Variable(f"{name}_ok", frozenset(dim.axes))
         self.lanes |= dict.fromkeys(dim.axes, _Lanes(position, size, mask))
 
-    def _open_row(self, scope: Scope) -> tuple[Scope, str]:
+    @contextlib.contextmanager
+    def _row_loop(self, scope: Scope) -> Iterator[Scope]:
         assert self._loop
         loop, position = scope.inner(frozenset()), self.tiling.tile.index(self._loop)
         self.enter(loop, self._loop, "r", "start + ", "RBLOCK", position)
-        return loop, f"for start in tl.range(0, {self._loop.extent}, RBLOCK):"
+        yield loop
+        begin, end = "0", self._loop.extent
+        if is_ragged(end):  # whole blocks first, with no mask
+            begin, (lanes, _, *body) = f"{end} // RBLOCK * RBLOCK", loop.lines
+            name = lanes.partition(" ")[0]
+            everywhere = f"{name}_ok = tl.full({name}.shape, True, tl.int1)"
+            whole = Scope(loop.axes, scope, [lanes, everywhere, *body])
+            whole.close(f"for start in tl.range(0, {begin}, RBLOCK):")
+        loop.close(f"for start in tl.range({begin}, {end}, RBLOCK):")
 
-    def open_serial(self, scope: Scope, axes: Iterable[Axis]) -> tuple[Scope, str]:
+    @contextlib.contextmanager
+    def serial_loop(self, scope: Scope, axes: Iterable[Axis]) -> Iterator[Scope]:
         loop, name, ordered = scope.inner(frozenset()), self.code.fresh("k"), sorted(axes)
         self.bind(loop, ordered, name)
-        return loop, f"for {name} in range({extent(ordered)}):"
+        yield loop
+        loop.close(f"for {name} in range({extent(ordered)}):")
 
     def _masked(self, mask: Value, axes: Iterable[Axis]) -> Value:
         for each in dict.fromkeys(self.lanes[a].mask for a in sorted(axes) if a in self.lanes):
@@ -290,10 +301,9 @@ class Emitter:
         if any(reduce.merges for reduce in group):
             raise Unsupported("whole states are merged only in one block")
         is_row = over == self._row
-        loop, header = self._open_row(scope) if is_row else self.open_serial(scope, over)
         looped = over - scope.axes
-        states = {reduce: self._accumulate(reduce, loop, looped) for reduce in group}
-        loop.close(header)
+        with self._row_loop(scope) if is_row else self.serial_loop(scope, over) as loop:
+            states = {reduce: self._accumulate(reduce, loop, looped) for reduce in group}
         # After the loop, an accumulator's lanes are one more axis, with nothing past its end.
         lanes = Axis(self.code.fresh("lanes"), 2).axes if is_row else frozenset()
         for axis in lanes:

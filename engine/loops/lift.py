@@ -278,8 +278,8 @@ class _Reader:
         target, dtype = self._read(method.value), ast.unparse(node.args[0])
         if method.attr == "broadcast_to":
             return target
-        if isinstance(target, Index) and dtype in ("tl.int32", "tl.int64"):
-            return Position(target, dtype) if dtype == self._index_type else self._elementwise(node)
+        if isinstance(target, Index) and dtype in (self._index_type, "tl.int64"):
+            return Position(target, dtype)
         if isinstance(target, Position) and dtype == "tl.int64":
             return Position(target.index, dtype)
         if isinstance(target, _Running) and target.kind and dtype == "tl.float32":

@@ -18,6 +18,8 @@ from kernelopt.engine.loops.values import (
 
 ADD, SUBTRACT, MULTIPLY, DIVIDE = (f"{{0}} {sign} {{1}}" for sign in "+-*/")
 EXP = "libdevice.exp({0})"
+# Its relative error grows with the size of its argument, by 2 ** -24 for each unit.
+QUICK_EXP = "tl.exp2({0} * 1.4426950408889634)"
 IS_NAN = "{0} != {0}"
 
 
@@ -38,10 +40,11 @@ def stepped(kind: Reduction, state: Sequence[Value], added: Sequence[Value]) -> 
         return [mean, op("{0} + {1} * ({2} - {3})", squares, deviation, element, mean), count]
     if kind == "softmax":
         # One of the two terms is always scaled by 1, so one exponential does for both.
+        # It can be the quick one, since a wide gap makes its term too small to matter.
         top, total = state
         gap = op("tl.where({0} == {1}, 0.0, -tl.abs({0} - {1}))", element, top)
         scaled = "tl.where({0} > {1}, {2} * {3} + 1.0, {2} + {3})"
-        return [op(MAXIMUM, top, element), op(scaled, element, top, total, op(EXP, gap))]
+        return [op(MAXIMUM, top, element), op(scaled, element, top, total, op(QUICK_EXP, gap))]
     return [op(COMBINE[kind], state[0], element)]
 
 

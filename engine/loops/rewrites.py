@@ -10,10 +10,14 @@ from kernelopt.engine.loops.index import Axis, Index, extent, flattened, unflatt
 from kernelopt.engine.loops.values import (
     AND,
     COMBINE,
+    FALSE,
     IDENTITY,
+    TO_FLOAT,
     TRUE,
     Load,
+    Op,
     Part,
+    Position,
     Reduce,
     Stage,
     Store,
@@ -63,6 +67,51 @@ def unsplit(stage: Stage, longer_than: int) -> Stage:
         return Reduce(inner.kind, over, inner.mask, inner.arguments) if is_long else outer
 
     return stage.changed(change)
+
+
+def without_one_hot_sums(stage: Stage) -> Stage:
+    """Cross-entropy's gradient sums a row that depends on its column only by `label == column`."""
+
+    def change(old: Value, part: Value) -> Value:
+        if not (isinstance(part, Part) and part.of.kind == "sum" and part.of.mask is TRUE):
+            return part
+        axes, [term] = part.of.over, part.of.arguments
+        for test in values.ordered([term]) if len(axes) == 1 else ():
+            if label := _label_in(test, min(axes)):
+                hit, miss = (_replaced_in(term, test, holds) for holds in (TRUE, FALSE))
+                if axes.isdisjoint(hit.axes | miss.axes):
+                    length = extent(axes)
+                    is_hit = op(f"({{0}} >= 0) & ({{0}} < {length})", label)
+                    one = op(values.WHERE, is_hit, hit, miss)
+                    return op(TO_FLOAT, op(f"{{0}} + {{1}} * {length - 1}.0", one, miss))
+        return part
+
+    return stage.changed(change)
+
+
+def _label_in(test: Value, axis: Axis) -> Value | None:
+    """The other side of `… == column`, or -1 where that is no whole number."""
+    if not isinstance(test, Op) or test.template != "{0} == {1}":
+        return None
+    for column, label in (test.arguments, test.arguments[::-1]):
+        if isinstance(column, Position) and column.index == axis.index and axis not in label.axes:
+            return op(
+                values.WHERE,
+                op("{0} == {0}.to(tl.int64)", label),
+                label,
+                Position(Index((), -1), "tl.int32"),
+            )
+    return None
+
+
+def _replaced_in(value: Value, old: Value, new: Value) -> Value:
+    return values.rewritten([value], lambda was, now: new if was is old else now)[0]
+
+
+def parted(stage: Stage, axis: Axis, length: int) -> tuple[Stage, Stage]:
+    """Pointwise work on the first `length` points of the axis, and on the rest."""
+    first, rest = Axis(f"{axis.name}a", length), Axis(f"{axis.name}b", axis.extent - length)
+    return stage.substituted({axis: first.index}), stage.substituted({axis: rest.index + length})
 
 
 def joined(stage: Stage, runs: Sequence[tuple[Axis, ...]]) -> Stage:

@@ -10,8 +10,16 @@ from kernelopt.engine.loops.fuse import aligned, fuse
 from kernelopt.engine.loops.index import Axis, extent
 from kernelopt.engine.loops.program import Program
 from kernelopt.engine.loops.teams import TeamEmitter
-from kernelopt.engine.loops.tiling import COALESCED, SHORT_RUN, Dim, Layout, Tiling
-from kernelopt.engine.loops.values import COMBINE, Reduce, Stage, Unsupported
+from kernelopt.engine.loops.tiling import (
+    COALESCED,
+    SHORT_RUN,
+    VECTOR,
+    Dim,
+    Layout,
+    Tiling,
+    is_ragged,
+)
+from kernelopt.engine.loops.values import COMBINE, NotNegative, Reduce, Stage, Unsupported
 from kernelopt.engine.plan import LaunchPlan, Region
 
 LONGEST_UNROLLED = 128
@@ -65,9 +73,9 @@ def schedules(region: Region) -> list[Schedule]:
 
 
 def _prepared(region: Region) -> Stage:
-    stage = rewrites.unsplit(fuse(region), SHORTEST_SPLIT_ROW)
+    stage = rewrites.without_one_hot_sums(rewrites.unsplit(fuse(region), SHORTEST_SPLIT_ROW))
     if all(buffer.dtype != "float64" for buffer in region.buffers):
-        stage = with_cheaper_math(stage)
+        stage = with_cheaper_math(stage, {b.dtype for b in region.buffers if b.is_output})
     nested = [reduce for reduce in stage.reductions if not reduce.axes <= stage.axes]
     stage = aligned(rewrites.unrolled(stage, _unrollable(nested, LONGEST_NESTED_UNROLLED)))
     layout = Layout(stage)
@@ -124,6 +132,24 @@ def _as_tiles(region: Region, stage: Stage, manner: str = "") -> Iterator[Schedu
             together, first = found
             tiling = Layout(together).tilings(apart=Dim((first,), "program", count))[0]
             yield _single(region, together, tiling, f"so that {count} windows share their loads")
+
+
+def _as_parts(region: Region, stage: Stage) -> Iterator[Schedule]:
+    """For aligned rows whose mask ends at an odd place, as over a vocabulary of 50,257 words."""
+    if stage.reductions or stage.scans:
+        return
+    match stage.stores[0].index.terms:
+        case ((Axis() as axis, 1), *others) if others and not any(n % VECTOR for _, n in others):
+            masks = (v.index for v in stage.values if isinstance(v, NotNegative))
+            ends = [mask.constant + 1 for mask in masks if mask.terms == ((axis, -1),)]
+            end = min([axis.extent, *ends])
+        case _:
+            return
+    if is_ragged(end):
+        program = Program(region)
+        for part in rewrites.parted(stage, axis, end - end % VECTOR):
+            program.add(part, Layout(part).tilings()[0])
+        yield _schedule("in tiles, with the odd end of each row apart", program, POINTWISE)
 
 
 def _as_unrolled(region: Region, stage: Stage) -> Iterator[Schedule]:
@@ -205,4 +231,4 @@ def _as_teams(region: Region, stage: Stage) -> Iterator[Schedule]:
         yield _schedule(about, program, ((length, 32), (length, 64)))
 
 
-WAYS: tuple[Way, ...] = (_as_tiles, _as_unrolled, _as_rows, _as_split, _as_teams)
+WAYS: tuple[Way, ...] = (_as_parts, _as_tiles, _as_unrolled, _as_rows, _as_split, _as_teams)

@@ -65,11 +65,10 @@ class TeamEmitter(Emitter):
         late = scope.inner(frozenset())
         arrived = self._wait(scope)
         other = Axis(self.code.fresh("chunk"), self._size)
-        loop, header = self.open_serial(late, [other])
         theirs = values.at(own, unflattened(other.index, self._chunks))
         assert isinstance(theirs, Reduce)
-        self._post(theirs, posts, other.index, loop)
-        loop.close(header)
+        with self.serial_loop(late, [other]) as loop:
+            self._post(theirs, posts, other.index, loop)
         late.lines.append("tl.debug_barrier()")
         # Loading again frees the registers for the loop above, which so costs the usual path none.
         late.lines += [f"{scope.names[value]} = {self.text(value, scope)}" for value in held]

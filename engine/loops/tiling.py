@@ -21,6 +21,13 @@ COALESCED = 32
 LONG_RUN = 256
 ENOUGH_PROGRAMS = 256
 MOST_PADDING = 1.15
+VECTOR = 8  # 16-bit elements in the widest load
+SHORTEST_RAGGED_ROW = 2048
+
+
+def is_ragged(length: int) -> bool:
+    """Under a mask that ends there, Triton would load a long row one element at a time."""
+    return length >= SHORTEST_RAGGED_ROW and length % VECTOR > 0
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,68 @@
+"""The rewrites that real models call for, on Inductor's kernels for such layers."""
+
+import re
+
+import pytest
+
+from kernelopt.engine.gates import correctness, static
+from kernelopt.engine.loops import schedules, tiling
+from kernelopt.engine.propose.reschedule import for_interpreter
+from kernelopt.engine.protocol import ExamineRegion
+from kernelopt.engine.types import Target
+from tests.support.engine import captured
+
+pytestmark = pytest.mark.xdist_group("rewrites")
+
+MODEL = """
+import torch
+import torch.nn.functional as F
+
+class Net(torch.nn.Module):
+    def forward(self, logits, labels):
+        return F.cross_entropy(logits[:, :1029].float(), labels, reduction="none")
+
+def build():
+    logits = torch.randn(4, 1040).bfloat16().requires_grad_()
+    return Net(), (logits, torch.tensor([1028, -100, 0, 517]))
+"""
+
+
+@pytest.fixture(scope="module")
+def net(tmp_path_factory):
+    root = tmp_path_factory.mktemp("net")
+    (root / "net.py").write_text(MODEL)
+    with captured(root, Target("net", "net.py", factory="build", train=True)) as net:
+        yield net
+
+
+@pytest.fixture(autouse=True)
+def short_rows_count_as_long(monkeypatch):
+    monkeypatch.setattr(tiling, "SHORTEST_RAGGED_ROW", 256)
+
+
+def checked(net, operation, manner):
+    """The plan in that manner for the most launches that have the operation, after gate 2."""
+    regions = [r for r in net.capture.regions if all(operation in name for name in r.kernels)]
+    region, plan = next(
+        (region, for_interpreter(schedule.plans[0]))
+        for region in sorted(regions, key=lambda region: -len(region.kernels))
+        for schedule in schedules.schedules(region)
+        if manner in schedule.description
+    )
+    static.check_plan(region, plan)
+    examination = net.crew.runner.ask(ExamineRegion(region.id, plan, 0))
+    verdict = correctness.judge(examination, generated=True)
+    assert verdict.passed, f"{verdict.reason}\n{plan.source}"
+    return region, plan
+
+
+def test_a_ragged_row_is_read_without_a_mask_up_to_its_last_block(net):
+    _, plan = checked(net, "log_softmax", "with a loop")
+    assert re.search(r"range\(0, 1029 // RBLOCK \* RBLOCK.*\n.*\n.*True", plan.source)
+
+
+def test_the_gradient_of_cross_entropy_needs_no_sum_and_no_odd_mask(net):
+    region, plan = checked(net, "backward", "odd end of each row apart")
+    assert "tl.sum" in region.baseline.source and "tl.sum" not in plan.source
+    bulk, _ = plan.source.split("@triton.jit")[1:]
+    assert not re.search(r"x0 < 1029", bulk)
