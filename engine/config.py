@@ -165,13 +165,14 @@ def _target(value: Value) -> Target:
             "model": lambda value: value.parsed(parse_model),
             "command": _command,
             "train": Value.boolean,
+            "autocast": lambda value: value.choice("bfloat16", "float16"),
             "compile": _compile_keywords,
         }
     )
     if ("model" in fields) == ("command" in fields):
         raise value.error("a target needs exactly one of `model` and `command`")
     target: Target = fields.get("model") or fields["command"]
-    return replace(target, train=fields.get("train", False), compile=fields.get("compile", {}))
+    return replace(target, **{k: v for k, v in fields.items() if k not in ("model", "command")})
 
 
 def _command(value: Value) -> Target:

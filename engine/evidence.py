@@ -24,6 +24,8 @@ class Capture:
     uses_cpp_wrapper: bool = False
     library_regions: tuple[Region, ...] = ()  # those with a library call in them
     peak_bytes: int = 0  # on the GPU, with the inputs and weights
+    busy_ms: float | None = None  # like `time_ms`, but with what runs outside compiled graphs
+    eager_ms: float | None = None
 
     def competing(self) -> "Capture":
         """As `library-calls: compete` sees it."""
@@ -110,6 +112,7 @@ class Comparison:
     mismatches: int = 0  # places where only equality will do, and it fails
     first_mismatch: Element | None = None
     errors: Errors | None = None  # None: compared for equality only
+    largest_errors: tuple[float, float] | None = None  # of a gradient: B's, and C's
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,8 @@ class CaseEvidence:
     comparisons: tuple[Comparison, ...] = ()
     breach: Breach | None = None
     unjudged: str | None = None  # why the outputs cannot be compared
+    # With random draws, R is the baseline, and B is that plus the eager model's rounding error.
+    against_baseline: bool = False
 
 
 @dataclass(frozen=True)
@@ -138,6 +143,13 @@ class Blocks:
     # Only where the arms differ in host code: pairs of calls, without the host's share.
     gpu_baseline: tuple[float, ...] = ()
     gpu_candidate: tuple[float, ...] = ()
+    # Only for a patched model, and as `CaseTiming` describes them.
+    baseline_peak_bytes: int | None = None
+    candidate_peak_bytes: int | None = None
+    eager_peak_bytes: int | None = None
+    eager_ms: float | None = None
+    baseline_busy_ms: float | None = None
+    candidate_busy_ms: float | None = None
 
 
 @dataclass(frozen=True)

@@ -127,6 +127,13 @@ class LoadPatched(Request[Launches]):
 
 
 @dataclass(frozen=True)
+class SwapPatch(Request[Launches]):
+    """After `LoadPatched`: compile the candidate again, with this folder's replacements instead."""
+
+    folder: str
+
+
+@dataclass(frozen=True)
 class ForeignLaunch:
     job: KernelJob
     largest_numel: int

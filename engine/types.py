@@ -27,6 +27,7 @@ class Target:
     skip_reason: str | None = None  # set when it cannot be run; says what to add
     commands: tuple[str, ...] = ()  # shell lines that run it, from the root of the checkout
     symbol: str | None = None  # which kernel or compiled model of `path` those run
+    autocast: Literal["bfloat16", "float16"] | None = None  # the model is called under it
 
     @property
     def is_command(self) -> bool:
@@ -147,6 +148,8 @@ class Profile:
     limit: float  # the speedup with its Triton kernels fused, and at the card's bandwidth
     compile_s: float
     limit_competing: float | None = None  # the same, if library calls may be replaced too
+    busy_ms: float | None = None  # how long the GPU works within the call
+    eager_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -188,6 +191,13 @@ class CaseTiming:
     speedup_low: float  # 99% bounds
     speedup_high: float
     noise: float  # how far two identical baselines may differ, as a fraction
+    # The rest is for models, and from a few calls. Under CUDA graphs only eager's is measured.
+    baseline_peak_bytes: int | None = None  # what a call allocates, beyond weights and inputs
+    optimized_peak_bytes: int | None = None
+    eager_peak_bytes: int | None = None
+    eager_ms: float | None = None
+    baseline_busy_ms: float | None = None  # how long the GPU works within the call
+    optimized_busy_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -238,6 +248,7 @@ class TargetResult:
     exit_code: int = 0  # 2: its own code is at fault; 3: it could not be run or decided
     agents: AgentsAccount | None = None
     profile: Profile | None = None
+    dropped: tuple[Rejection, ...] = ()  # winners that spoiled the set at gate 3 or 4
 
     @property
     def is_command(self) -> bool:

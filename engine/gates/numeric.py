@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
-from kernelopt.engine.evidence import CaseEvidence, Comparison, Element, Errors, Examination
+from kernelopt.engine.evidence import Bias, CaseEvidence, Comparison, Element, Errors, Examination
 from kernelopt.engine.gates import tolerances
 from kernelopt.engine.gates.verdicts import Refusal, inconclusive
 from kernelopt.engine.types import Accuracy, GateName, Verdict
@@ -16,10 +17,10 @@ def judge(
 
     `rounds_once` holds 16-bit outputs to the accuracy of Inductor's own kernels.
     """
-    cases = examination.cases
+    cases, is_model = examination.cases, gate == "model"
     try:
         for case in cases:
-            _check_case(case, rounds_once)
+            _check_case(case, rounds_once, is_model)
     except Refusal as refusal:
         return refusal.verdict(gate)
     for case in cases:
@@ -29,12 +30,18 @@ def judge(
     if not compared:
         return inconclusive(gate, "power", "there is no tensor output to compare")
     inexact = {each.output for _, each in compared if each.errors}
-    informative = Counter(each.output for case, each in compared if _is_informative(case, each))
+    informative = Counter(
+        each.output
+        for case, each in compared
+        if _is_informative(case, each) or (is_model and _shows_its_scale(case, each))
+    )
     for output in sorted(inexact):
         if informative[output] < informative_cases:
             detail = f"the baseline's {output} is so far from float64 that zeros would pass too"
             return inconclusive(gate, "power", detail)
     agreement = "as close to float64 as" if inexact else "exactly equal to"
+    if any(case.against_baseline for case in cases):
+        agreement = "with the same random draws, within rounding of"
     return Verdict(gate, "passed", f"{agreement} the baseline on {len(cases)} sets of inputs")
 
 
@@ -43,60 +50,74 @@ def accuracy(examinations: Iterable[Examination]) -> tuple[Accuracy, ...]:
     found: dict[str, Accuracy] = {}
     for case in (case for examination in examinations for case in examination.cases):
         for each in case.comparisons:
-            if (errors := each.errors) and (scale := errors.reference_rms):
+            errors = None if case.against_baseline else each.errors
+            if errors and (scale := errors.reference_rms):
                 relative = (errors.baseline_rms / scale, errors.candidate_rms / scale)
                 found.setdefault(each.output, Accuracy(each.output, *relative))
     return tuple(found.values())
 
 
-def _check_case(case: CaseEvidence, rounds_once: bool) -> None:
+def _check_case(case: CaseEvidence, rounds_once: bool, is_model: bool) -> None:
     if case.breach:
         raise Refusal(case.breach.rule, f"on {case.case}, {case.breach.detail}")
     for each in case.comparisons:
         where = f"on {case.case}, {each.output}"
         if each.first_mismatch:
-            raise _mismatch(where, each, each.first_mismatch)
+            raise _mismatch(where, each, each.first_mismatch, case)
         if each.errors:
             floor = tolerances.floor(each.dtype, case.slack)
             bound = _rms_bound(each, each.errors, floor)
             if rounds_once and each.dtype in ("float16", "bfloat16"):
                 bound = min(bound, _rounded_once_bound(each.errors, case.slack))
-            _check_errors(where, each.errors, floor, bound)
+            errors = _allowing_for_kinks(each, each.errors) if is_model else each.errors
+            _check_errors(where, errors, floor, bound, case)
 
 
-def _mismatch(where: str, each: Comparison, first: Element) -> Refusal:
+def _allowing_for_kinks(each: Comparison, errors: Errors) -> Errors:
+    """Where rounding tips a ReLU or a maximum, a gradient jumps, in other rows for each arm."""
+    if each.largest_errors:
+        baseline, candidate = each.largest_errors
+        if candidate <= (bound := tolerances.ELEMENT_FACTOR * baseline):
+            return replace(errors, worst_bound=max(errors.worst_bound, bound))
+    return errors
+
+
+def _mismatch(where: str, each: Comparison, first: Element, case: CaseEvidence) -> Refusal:
     places = f"{where} differs at {each.mismatches:,} of {each.count:,} places"
     if each.dtype not in tolerances.FLOORS:
-        return Refusal("exact", f"{places}, first {_element(first)}")
+        return Refusal("exact", f"{places}, first {_element(first, case)}")
     if first.reference is None:
-        return Refusal("exact", f"{places} and has no float64 form, first {_element(first)}")
-    return Refusal("non-finite", f"{places} in NaN or Inf, first {_element(first)}")
+        return Refusal("exact", f"{places} and has no float64 form, first {_element(first, case)}")
+    return Refusal("non-finite", f"{places} in NaN or Inf, first {_element(first, case)}")
 
 
-def _check_errors(where: str, errors: Errors, floor: float, rms_bound: float) -> None:
-    worst = f"worst {_element(errors.worst)}"
+def _check_errors(
+    where: str, errors: Errors, floor: float, rms_bound: float, case: CaseEvidence
+) -> None:
+    worst = _element(errors.worst, case)
     if errors.candidate_rms > rms_bound:
+        whose = "eager's" if case.against_baseline else "the baseline's"
         raise Refusal(
             "rms",
             f"{where} has an rms error of {errors.candidate_rms:.3g}, over the bound of "
-            f"{rms_bound:.3g} (the baseline's is {errors.baseline_rms:.3g}); {worst}",
+            f"{rms_bound:.3g} ({whose} is {errors.baseline_rms:.3g}); worst {worst}",
         )
     error = abs(errors.worst.candidate - (errors.worst.reference or 0.0))
     if error > errors.worst_bound:
         bounded = f"off by {error:.3g}, over its bound of {errors.worst_bound:.3g}"
-        raise Refusal("element", f"{where} has an element {bounded}: {_element(errors.worst)}")
+        raise Refusal("element", f"{where} has an element {bounded}: {worst}")
     for how, bias, scale in (
         ("biased by", errors.offset, errors.reference_mean_abs),
         ("scaled by 1 +", errors.gain, 1.0),
     ):
-        bound = (
-            tolerances.BIAS_FACTOR * abs(bias.baseline)
-            + floor / 2 * scale
-            + tolerances.BIAS_STANDARD_ERRORS * bias.standard_error
-        )
-        if abs(bias.candidate) > bound:
+        if abs(bias.candidate) > (bound := _bias_bound(bias, floor * scale)):
             biased = f"is {how} {bias.candidate:.3g}, over the bound of {bound:.3g}"
-            raise Refusal("bias", f"{where} {biased}; {worst}")
+            raise Refusal("bias", f"{where} {biased}; worst {worst}")
+
+
+def _bias_bound(bias: Bias, floor: float) -> float:
+    spread = tolerances.BIAS_STANDARD_ERRORS * bias.standard_error
+    return tolerances.BIAS_FACTOR * abs(bias.baseline) + floor / 2 + spread
 
 
 def _rms_bound(each: Comparison, errors: Errors, floor: float) -> float:
@@ -118,7 +139,21 @@ def _is_informative(case: CaseEvidence, each: Comparison) -> bool:
     return bound < each.errors.reference_rms and (each.variation is None or bound < each.variation)
 
 
-def _element(element: Element) -> str:
-    reference = "" if element.reference is None else f", float64 {element.reference:.9g}"
-    values = f"{element.candidate:.9g}, baseline {element.baseline:.9g}{reference}"
-    return f"at {list(element.index)}: {values}"
+def _shows_its_scale(case: CaseEvidence, each: Comparison) -> bool:
+    """A deep model's 16-bit gradient may be too noisy for the rms rule to refuse zeros.
+
+    The bias rule still does, and refuses an unrelated output too: both are scaled by 1 - 1.
+    """
+    if not each.errors or not each.largest_errors or not each.errors.reference_rms:
+        return False
+    bound = _bias_bound(each.errors.gain, tolerances.floor(each.dtype, case.slack))
+    is_unrelated = each.variation is None or each.variation >= each.errors.reference_rms
+    return bound < tolerances.LOOSEST_GAIN and is_unrelated
+
+
+def _element(element: Element, case: CaseEvidence) -> str:
+    baseline, reference = element.baseline, element.reference
+    if case.against_baseline and reference is not None:
+        baseline, reference = reference, None
+    exact = "" if reference is None else f", float64 {reference:.9g}"
+    return f"at {list(element.index)}: {element.candidate:.9g}, baseline {baseline:.9g}{exact}"

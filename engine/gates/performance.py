@@ -54,6 +54,12 @@ def summarise(blocks: Blocks) -> CaseTiming:
         speedup_low=speedup.low,
         speedup_high=speedup.high,
         noise=max(same.high, 1 / same.low) - 1,
+        baseline_peak_bytes=blocks.baseline_peak_bytes,
+        optimized_peak_bytes=blocks.candidate_peak_bytes,
+        eager_peak_bytes=blocks.eager_peak_bytes,
+        eager_ms=blocks.eager_ms,
+        baseline_busy_ms=blocks.baseline_busy_ms,
+        optimized_busy_ms=blocks.candidate_busy_ms,
     )
 
 

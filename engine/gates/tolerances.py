@@ -23,6 +23,7 @@ LONGEST_ROW = 65536
 
 BIAS_FACTOR = 2.0
 BIAS_STANDARD_ERRORS = 4.0
+LOOSEST_GAIN = 0.5  # a gradient whose scale is not held closer than this proves nothing
 
 # Rounding errors in a sum of n terms grow as sqrt(n), by how much depends on the order.
 SHORT_SUM = 256

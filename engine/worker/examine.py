@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -13,13 +13,15 @@ from torch import Tensor
 from kernelopt.engine.evidence import Breach, CaseEvidence, Comparison
 from kernelopt.engine.gates import tolerances
 from kernelopt.engine.worker import compare, device
+from kernelopt.engine.worker.cases import dtype_name
+from kernelopt.engine.worker.draws import generator_state
 from kernelopt.engine.worker.inputs import Distribution, Input
 from kernelopt.engine.worker.memory import checksum
-from kernelopt.engine.worker.workload import dtype_name
 
 POOLED_ELEMENTS = 512
 MOST_POOLED_SEEDS = 8
 BASELINE_REPEATS = 5
+GRADIENTS = "output.gradient."
 
 Arm = Literal["baseline", "candidate"]
 Outputs = dict[str, Tensor]
@@ -50,11 +52,20 @@ class Subject(Protocol):
         """The outputs and the mutated inputs in float64, if there is such a form."""
 
 
+@runtime_checkable
+class SharesDraws(Protocol):
+    """A subject whose two arms must draw the same random numbers from the same seed."""
+
+    def rounding_errors(self, mutated: Sequence[Input]) -> Outputs | None:
+        """How far a correct run is from float64, on these inputs but with other draws."""
+
+
 @dataclass(frozen=True)
 class _Run:
     outputs: Outputs
     layouts: dict[str, str]
     mutated: list[Input]
+    has_drawn: bool
 
 
 def examine(
@@ -77,7 +88,7 @@ class _Examiner:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self._previous: Outputs = {}  # samples of the baseline's outputs on the case before
-        self._is_random: bool | None = None
+        self._is_random = False
         self._drawn: tuple[Distribution, int]
         self._checksums: list[Tensor] = []
         self._is_dirty = True
@@ -90,9 +101,15 @@ class _Examiner:
             self._drawn, self._is_dirty = (distribution, seed + repeat), True
             baseline, candidate = self._run_both()
             same = all(compare.identical(baseline[name], candidate[name]) for name in baseline)
-            if not same and self._is_random:
+            if same:
+                reference = None
+            elif not self._is_random:
+                reference = self._reference()
+            elif rounded := self._rounded_again(baseline):
+                reference, baseline = baseline, rounded
+                evidence = replace(evidence, against_baseline=True)
+            else:
                 return replace(evidence, unjudged="the model draws random numbers")
-            reference = None if same else self._reference()
             for name, b in baseline.items():
                 c = candidate[name]
                 r = b if same else reference and reference.get(name)
@@ -119,6 +136,9 @@ class _Examiner:
             comparison = Comparison(name, dtype_name(b.dtype), b.numel())
         else:
             comparison = compare.compare(name, b, c, r, slack)
+            if name.startswith(GRADIENTS) and comparison.errors and r is not None:
+                largest = _largest_error(b, r), _largest_error(c, r)
+                comparison = replace(comparison, largest_errors=largest)
         sample, previous = compare.sample(b), self._previous.get(name)
         self._previous[name] = sample
         variation = None
@@ -141,7 +161,7 @@ class _Examiner:
             if found != wanted:
                 raise Breached("layout", f"{name} is {found}, but the baseline's is {wanted}")
         self._check_second_call(candidate)
-        if self._is_random is None:
+        if baseline.has_drawn and not self._is_random:
             self._is_random = self._check_randomness(baseline.outputs, candidate.outputs)
         return baseline.outputs, candidate.outputs
 
@@ -167,11 +187,12 @@ class _Examiner:
         return all(torch.equal(first, other) for other in runs)
 
     def _check_randomness(self, baseline: Outputs, candidate: Outputs) -> bool:
-        """Another generator's numbers cannot be compared, but missing or frozen ones show."""
+        """Whether the baseline's draws matter. Missing or frozen ones show, whatever draws them."""
         name = _first_difference(baseline, self._run("baseline", random_seed=1).outputs)
-        if name is None or not self._is_deterministic(name):
+        if name is None:
             return False
-        if compare.identical(candidate[name], self._run("candidate", random_seed=1).outputs[name]):
+        other = self._run("candidate", random_seed=1).outputs[name]
+        if compare.identical(candidate[name], other) and self._is_deterministic(name):
             raise Breached("randomness", f"{name} ignores the random seed, and the baseline's not")
         return True
 
@@ -184,9 +205,11 @@ class _Examiner:
     def _run(self, arm: Arm, random_seed: int = 0) -> _Run:
         inputs = self._subject.inputs
         self._draw()
-        torch.manual_seed(random_seed)
+        torch.manual_seed(self._drawn[1] + random_seed)
+        seeded = generator_state()
         outputs = self._subject.run(arm)
         device.synchronize()
+        has_drawn = generator_state() != seeded
         layouts = _layouts(outputs, inputs)
         mutated = [
             it
@@ -200,12 +223,37 @@ class _Examiner:
         if mutated:  # the next draw would change outputs that are views of inputs
             outputs = {name: tensor.clone() for name, tensor in outputs.items()}
         outputs |= {it.name: it.shaped(it.values.clone()) for it in mutated}
-        return _Run({name: _real(tensor) for name, tensor in outputs.items()}, layouts, mutated)
+        outputs = {name: _real(tensor) for name, tensor in outputs.items()}
+        return _Run(outputs, layouts, mutated, has_drawn)
 
     def _reference(self) -> Outputs | None:
         self._draw()
         outputs = self._subject.reference(self._mutated)
         return outputs and {name: _real(tensor) for name, tensor in outputs.items()}
+
+    def _rounded_again(self, baseline: Outputs) -> Outputs | None:
+        """The baseline's outputs, each moved by a correct run's rounding error.
+
+        Float64 cannot be given a compiled model's draws. So the baseline takes its place in the
+        numeric rule, and these take the baseline's.
+        """
+        if not isinstance(self._subject, SharesDraws):
+            return None
+        self._draw()
+        errors = self._subject.rounding_errors(self._mutated)
+        if errors is None:
+            return None
+        return {name: _moved(tensor, errors.get(name)) for name, tensor in baseline.items()}
+
+
+def _largest_error(tensor: Tensor, reference: Tensor) -> float:
+    return float((tensor - reference.double()).abs_().nan_to_num_(0, 0).max())
+
+
+def _moved(tensor: Tensor, error: Tensor | None) -> Tensor:
+    if error is None or (error := _real(error)).shape != tensor.shape:
+        return tensor
+    return torch.empty_like(tensor).copy_(tensor + error.nan_to_num(0, 0, 0))
 
 
 def _real(tensor: Tensor) -> Tensor:

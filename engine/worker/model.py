@@ -1,16 +1,19 @@
 """A whole model with a candidate for it, sharing one set of inputs and weights."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kernelopt.engine.worker import device, inputs, oracle
+from kernelopt.engine.worker.cases import Case, named_leaves
+from kernelopt.engine.worker.draws import Draws
 from kernelopt.engine.worker.examine import Arm, Outputs
 from kernelopt.engine.worker.inputs import Distribution, Input, Role
-from kernelopt.engine.worker.workload import Case, Workload, named_leaves
+from kernelopt.engine.worker.workload import Workload
 
 CHUNK_COUNTS = (4, 16, 64)
 
@@ -59,6 +62,7 @@ class ModelBench:
     def mark_changed(self) -> None:
         """As an optimiser's step would, for code that caches by a tensor's version."""
         torch.autograd.graph.increment_version(self.changing)
+        self.workload.state.prepare(self.case)
 
     def call(self, arm: str) -> Any:
         return self.workload.call(self.arms[arm], self.case)
@@ -68,52 +72,89 @@ class ModelBench:
         return {n: t.clone() for n, t in outputs.items()} if self._copies_outputs else outputs
 
     def reference(self, mutated: Sequence[Input]) -> Outputs | None:
-        attempts = [functools.partial(self._reference, mutated)]
+        attempts = [functools.partial(self._on_copies, mutated, wide=True)]
         if not mutated and not self.workload.target.train:
             attempts += [functools.partial(self._chunked_reference, n) for n in CHUNK_COUNTS]
-        for attempt in attempts:
-            try:
-                return attempt()
-            except torch.OutOfMemoryError:
-                continue
-            except (RuntimeError, TypeError, ValueError):  # an operation has no float64 form
-                if not device.is_usable():
-                    raise
-                break
-        return None
+        return _first_to_fit(attempts)
 
-    def _reference(self, mutated: Sequence[Input]) -> Outputs:
-        wide = {it.values.data_ptr(): _double(it.values, copy=True) for it in self.inputs}
+    def _on_copies(self, mutated: Sequence[Input], *, wide: bool) -> Outputs:
+        """The eager model, on copies of the inputs that share memory as those do."""
+        convert = _double if wide else _copy
+        copies = {it.values.data_ptr(): convert(it.values) for it in self.inputs}
 
         @functools.cache
         def view(tensor: Tensor) -> Tensor:
-            values = wide.get(tensor.untyped_storage().data_ptr())
+            values = copies.get(tensor.untyped_storage().data_ptr())
             if values is None or values.is_floating_point() != tensor.is_floating_point():
-                return _double(tensor)
+                return convert(tensor)
             offset, shape, stride = _layout(tensor)
             return values.as_strided(shape, stride, offset).requires_grad_(tensor.requires_grad)
 
-        outputs = self._eager(view, self.case.map(view))
-        return outputs | {it.name: it.shaped(wide[it.values.data_ptr()]) for it in mutated}
+        outputs = self._eager(view, self.case.map(view), wide=wide)
+        return outputs | {it.name: it.shaped(copies[it.values.data_ptr()]) for it in mutated}
 
     def _chunked_reference(self, count: int) -> Outputs:
         """By batch, into host memory. A model that mixes its batch then proves nothing."""
         parts = [
-            {name: tensor.cpu() for name, tensor in self._eager(_double, chunk).items()}
+            {name: tensor.cpu() for name, tensor in self._eager(_double, chunk, wide=True).items()}
             for chunk in _chunks(self.case, count)
         ]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
-    def _eager(self, widen: Callable[[Tensor], Tensor], case: Case) -> Outputs:
-        module = self.workload.module
-        weights = {name: widen(weight) for name, weight in module.named_parameters()}
-        state = weights | {name: widen(buffer) for name, buffer in module.named_buffers()}
+    def _eager(self, convert: Callable[[Tensor], Tensor], case: Case, *, wide: bool) -> Outputs:
+        workload, module = self.workload, self.workload.module
+        weights = {name: convert(weight) for name, weight in module.named_parameters()}
+        state = weights | {name: convert(buffer) for name, buffer in module.named_buffers()}
 
         def model(*args: Any, **kwargs: Any) -> Any:
-            with oracle.in_float64():
-                return torch.func.functional_call(module, state, args, kwargs)
+            with oracle.in_float64() if wide else contextlib.nullcontext():
+                return module(*args, **kwargs)
 
-        return _outputs(self.workload.call(model, case, weights))
+        # The backward pass of a checkpointed block reads the module's weights again.
+        whole = _Holding(module, lambda: workload.call(model, case, weights))
+        with torch.compiler.set_stance("force_eager"):
+            held = {f"module.{name}": tensor for name, tensor in state.items()}
+            return _outputs(torch.func.functional_call(whole, held))
+
+
+class PatchedBench(ModelBench):
+    """Both arms are the compiler's, so they draw the same random numbers."""
+
+    def rounding_errors(self, mutated: Sequence[Input]) -> Outputs | None:
+        return _first_to_fit([functools.partial(self._rounding_errors, mutated)])
+
+    def _rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
+        draws = Draws()
+        with draws.recorded():
+            eager = self._on_copies(mutated, wide=False)
+        with draws.repeated():
+            exact = self._on_copies(mutated, wide=True)
+        return {
+            name: eager[name] - tensor
+            for name, tensor in exact.items()
+            if name in eager and (tensor.is_floating_point() or tensor.is_complex())
+        }
+
+
+class _Holding(nn.Module):
+    """Lets `functional_call` lend a module other weights for the whole of some work."""
+
+    def __init__(self, module: nn.Module, work: Callable[[], Any]) -> None:
+        super().__init__()
+        self.module, self.forward = module, work
+
+
+def _first_to_fit(attempts: Sequence[Callable[[], Outputs]]) -> Outputs | None:
+    for attempt in attempts:
+        try:
+            return attempt()
+        except torch.OutOfMemoryError:
+            continue
+        except (RuntimeError, TypeError, ValueError):  # an operation has no float64 form
+            if not device.is_usable():
+                raise
+            break
+    return None
 
 
 def _outputs(result: Any) -> Outputs:
@@ -131,9 +172,13 @@ def buffer_role(name: str) -> Role:
     return roles.get(name.rpartition(".")[2], "fixed")
 
 
-def _double(tensor: Tensor, *, copy: bool = False) -> Tensor:
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+def _double(tensor: Tensor) -> Tensor:
     dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
-    return tensor.detach().to(dtype, copy=copy)
+    return tensor.detach().to(dtype, copy=True)
 
 
 def _chunks(case: Case, count: int) -> Iterator[Case]:

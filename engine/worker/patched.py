@@ -8,7 +8,7 @@ from kernelopt import runtime
 from kernelopt.engine.protocol import Launches, LoadPatched
 from kernelopt.engine.worker import workload
 from kernelopt.engine.worker.inductor import LIBRARY_PREFIXES, calls_in
-from kernelopt.engine.worker.model import ModelBench
+from kernelopt.engine.worker.model import PatchedBench
 
 
 class PatchedModel:
@@ -17,7 +17,7 @@ class PatchedModel:
         self._taken_over = 0
         # Installed before the checkout's own hook, so it sees the source as it finally runs.
         runtime.intercept(self._note_library_calls)
-        self.bench = ModelBench(workload.load(Path(request.root), request.target))
+        self.bench = PatchedBench(workload.load(Path(request.root), request.target))
         # Only the checkout's own activating line can have put it there.
         self._patch = runtime.active().get(Path(request.folder).resolve())
         previous = request.previous_folder
@@ -37,6 +37,11 @@ class PatchedModel:
             return compiled(*args, **kwargs)
 
         self.bench.arms[arm] = call
+
+    def swap(self, folder: Path) -> None:
+        self._choose("baseline")
+        self._patch = runtime.activate(folder)
+        self.add_arm("candidate")
 
     def _choose(self, arm: str) -> None:
         if self._patch:

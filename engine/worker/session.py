@@ -13,7 +13,7 @@ from kernelopt.engine import protocol
 from kernelopt.engine.evidence import Capture, CaseEvidence, Examination, Timings
 from kernelopt.engine.protocol import Conduct, Pair
 from kernelopt.engine.types import Target
-from kernelopt.engine.worker import device, footprint, inputs, timing, workload
+from kernelopt.engine.worker import costs, device, footprint, inputs, timing, workload
 from kernelopt.engine.worker.captured import CapturedModel
 from kernelopt.engine.worker.errors import TooLarge
 from kernelopt.engine.worker.examine import Breached, examine
@@ -63,6 +63,10 @@ class Session:
                 self._patched = PatchedModel(request)
                 self._model = self._patched.bench
                 return self._patched.launches()
+            case protocol.SwapPatch(folder):
+                assert self._patched
+                self._patched.swap(Path(folder))
+                return self._patched.launches()
             case protocol.LoadReference(path, train):
                 return self._load_reference(Path(path), train)
             case protocol.LoadCandidate(path):
@@ -87,7 +91,8 @@ class Session:
         except TooLarge as error:
             return Capture(device.environment(), "", target.path, too_large=str(error))
         self._captured = CapturedModel(loaded, taps, self._folder)
-        return self._captured.capture()
+        capture = self._captured.capture()
+        return costs.with_pace(loaded, capture) if device.has_gpu() else capture
 
     def _run_bare(self, request: protocol.RunBare) -> None:
         buffers = [
@@ -140,6 +145,8 @@ class Session:
             blocks.append(timing.time_arms(bench, seed))
             if isinstance(bench, ForeignBench):
                 blocks[-1] = timing.with_gpu_times(bench, blocks[-1], seed)
+            else:
+                blocks[-1] = costs.with_costs(bench, blocks[-1])
             busy.append(timing.busy_share())
         timings = Timings(tuple(blocks), max(busy))
         try:

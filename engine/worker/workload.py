@@ -1,43 +1,38 @@
 """A user's model with its inputs, built and called as they would."""
 
-import copy
-import dataclasses
+import contextlib
 import functools
 import inspect
-import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._python_dispatch import _disable_current_modes
 
 from kernelopt.engine.types import Target
 from kernelopt.engine.worker import device
+from kernelopt.engine.worker.blocks import compiled_by, taken_apart
+from kernelopt.engine.worker.cases import Case, dtype_name, named_leaves, named_tensors
 from kernelopt.engine.worker.errors import TooLarge, UserCodeError, blaming
 from kernelopt.engine.worker.sources import import_file
+from kernelopt.engine.worker.state import State
+
+__all__ = [
+    "Workload",
+    "attribute",
+    "dtype_name",
+    "load",
+    "named_leaves",
+    "named_tensors",
+    "on_device",
+]
 
 LARGEST_CPU_INPUT_BYTES = 1 << 30
-DEEPEST_NESTING = 6
-
-
-@dataclass(frozen=True)
-class Case:
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def tensors(self) -> dict[str, Tensor]:
-        return dict(named_tensors("input", self.args)) | dict(named_tensors("input", self.kwargs))
-
-    def map(self, change: Callable[[Any], Any], kind: type = Tensor) -> "Case":
-        return Case(*_mapped((self.args, self.kwargs), kind, change))
-
-    def __str__(self) -> str:
-        shapes = [f"{dtype_name(t.dtype)}{list(t.shape)}" for t in self.tensors().values()]
-        return ", ".join(shapes) or "no tensors"
+PARALLEL_WRAPPERS = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel")
 
 
 @dataclass
@@ -47,6 +42,12 @@ class Workload:
     file: ModuleType
     module: nn.Module
     cases: list[Case]
+    blocks: list[nn.Module] = field(default_factory=list)  # if only these are compiled
+    compiled: Callable[..., Any] | None = None  # the latest copy
+
+    @functools.cached_property
+    def state(self) -> State:
+        return State(self.module)
 
     @property
     def description(self) -> str:
@@ -54,6 +55,10 @@ class Workload:
         if self.target.commands:
             origin = f"recorded from `{self.target.commands[0]}`"
         mode = "forward and backward" if self.target.train else "eval mode, no gradients"
+        if self.target.autocast:
+            mode += f"; under autocast to {self.target.autocast}"
+        if self.blocks:
+            mode += f"; compiled in {len(self.blocks)} blocks"
         if len(self.cases) > 1:
             mode += "; one compiled model called on these in turn"
         return f"{origin}: {'; '.join(map(str, self.cases))} ({mode})"
@@ -83,16 +88,38 @@ class Workload:
         with blaming(self.root):
             inductor = torch._TorchCompileInductorWrapper(None, options, dynamic)
         reset_code_state()  # or an earlier copy's shapes would make this one dynamic
-        compiled: Callable[..., Any] = torch.compile(
-            self.module,
+        compile_one = functools.partial(
+            torch.compile,
             backend=lambda graph, inputs: inductor(graph, inputs),
             dynamic=dynamic,
             fullgraph=bool(self.target.compile.get("fullgraph")),
         )
-        # Twice: a later case, or a table that the first call filled, can cause a recompile.
-        for case in self.cases * 2:
-            self._first_call(compiled, case)
+        compiled: Callable[..., Any]
+        if self.blocks:
+            compiled = compiled_by(compile_one, self.module, self.blocks)
+        else:
+            compiled = compile_one(self.module)
+        self._warm_up(functools.partial(self._first_call, compiled))
+        self.compiled = compiled
         return compiled
+
+    def _warm_up(self, call: Callable[[Case], None]) -> None:
+        """Twice: a later case, or a table that the first call filled, can cause a recompile."""
+        self.cases[:] = [self.state.learn(case, call) for case in self.cases]
+        shapes = self.state.shapes()
+        for case in self.cases:
+            call(case)
+        for name, shape in self.state.shapes().items():
+            if shapes.get(name, shape) != shape:
+                raise UserCodeError(
+                    f"the model's {name} changes shape with every call, so no two calls are alike: "
+                    "pass such a cache as an input, or give it a fixed size"
+                )
+
+    def eager(self, *args: Any, **kwargs: Any) -> Any:
+        """The model with nothing compiled, not even its blocks."""
+        with torch.compiler.set_stance("force_eager"):
+            return self.module(*args, **kwargs)
 
     def _first_call(self, compiled: Callable[..., Any], case: Case) -> None:
         try:
@@ -101,15 +128,18 @@ class Workload:
             raise
         except Exception:
             with blaming(self.root):  # the model's own fault, if it raises uncompiled too
-                self.call(self.module, case)
+                self.call(self.eager, case)
             raise
 
     def call(
         self, model: Callable[..., Any], case: Case, weights: Mapping[str, Tensor] | None = None
     ) -> Any:
         """What the model returns; in training, that and the gradients by name."""
-        with torch.set_grad_enabled(self.target.train):
-            result = model(*case.args, **case.kwargs)
+        fresh = self.state.fresh(case)
+        with torch.set_grad_enabled(self.target.train), self._autocast():
+            result = model(*fresh.args, **fresh.kwargs)
+        if fresh is not case:
+            result = {"returned": result, "arguments": (fresh.args, fresh.kwargs)}
         if not self.target.train:
             return result
         weights = dict(self.module.named_parameters()) if weights is None else weights
@@ -121,60 +151,20 @@ class Workload:
         gradients = torch.autograd.grad(outputs, [*leaves.values()], cotangents, allow_unused=True)
         return {"forward": result, "gradient": dict(zip(leaves, gradients, strict=True))}
 
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if not self.target.autocast:
+            return contextlib.nullcontext()
+        return torch.autocast(device.current().type, getattr(torch, self.target.autocast))
+
 
 @functools.lru_cache(maxsize=32)
 def _cotangent(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """The same values in every dtype."""
     generator = torch.Generator(device.current()).manual_seed(0)
-    values = torch.randn(shape, generator=generator, device=device.current(), dtype=torch.float32)
+    with _disable_current_modes():  # this is none of the model's draws
+        values = torch.empty(shape, device=device.current(), dtype=torch.float32)
+        values.normal_(generator=generator)
     return values.bfloat16().half().to(dtype)
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def named_leaves(name: str, value: Any, kind: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, kind):
-        yield name, value
-    elif depth < DEEPEST_NESTING:
-        for suffix, item in _children(value):
-            yield from named_leaves(name + suffix, item, kind, depth + 1)
-
-
-def named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    return named_leaves(name, value, Tensor)
-
-
-def _mapped(value: Any, kind: type, change: Callable[[Any], Any], depth: int = 0) -> Any:
-    """Reaches all that `named_leaves` does: pytree stops at dataclasses and other objects."""
-
-    def leaf(item: Any) -> Any:
-        if isinstance(item, kind):
-            return change(item)
-        if isinstance(item, Tensor) or not any(named_leaves("", item, kind, depth)):
-            return item
-        item = copy.copy(item)
-        for suffix, child in _children(item):
-            assign = operator.setitem if isinstance(item, Mapping) else object.__setattr__
-            assign(item, suffix[1:], _mapped(child, kind, change, depth + 1))
-        return item
-
-    return tree_map(leaf, value)
-
-
-def _children(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        return [(f".{key}", item) for key, item in value.items()]
-    if isinstance(value, (list, tuple)):
-        return [(f"[{index}]", item) for index, item in enumerate(value)]
-    if dataclasses.is_dataclass(value):
-        return [(f".{f.name}", getattr(value, f.name)) for f in dataclasses.fields(value)]
-    return (
-        []
-        if callable(value) or isinstance(value, Tensor)
-        else _children(getattr(value, "__dict__", {}))
-    )
 
 
 def load(root: Path, target: Target) -> Workload:
@@ -192,7 +182,26 @@ def load(root: Path, target: Target) -> Workload:
             )
         module.to(device.current()).train(target.train)
         moved = functools.cache(_to_device)  # the same tensor passed twice stays the same
-        return Workload(root, target, file, module, [case.map(moved) for case in cases])
+        loaded = Workload(root, target, file, module, [case.map(moved) for case in cases])
+        _refuse_unsupported(loaded)
+        loaded.blocks = taken_apart(module, loaded.options)
+        return loaded
+
+
+def _refuse_unsupported(workload: Workload) -> None:
+    name, module = workload.target.name, workload.module
+    for each in module.modules():
+        if (wrapper := type(each).__name__) in PARALLEL_WRAPPERS:
+            raise UserCodeError(
+                f"{name} gives a {wrapper}: return the module inside it. Replacements are made "
+                "on one GPU, and load in every rank"
+            )
+    tensors = [*module.named_parameters(), *module.named_buffers()]
+    for label, tensor in (*tensors, *(t for c in workload.cases for t in c.tensors().items())):
+        is_subclass = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if is_subclass or tensor.is_nested or tensor.layout != torch.strided:
+            kind = type(tensor).__name__ if is_subclass else "sparse or nested tensor"
+            raise UserCodeError(f"{label} of {name} is a {kind}: only dense tensors can be checked")
 
 
 def _recorded(root: Path, target: Target) -> Workload:
