@@ -173,7 +173,8 @@ def _profile(capture: Capture) -> Profile | None:
         return None
     limit = analyse.speedup_at_the_limit(capture)
     competing = analyse.speedup_at_the_limit(capture.competing())
-    return Profile(analyse.whole_ms(capture), limit, capture.compile_s, competing)
+    whole_ms, paces = analyse.whole_ms(capture), (capture.busy_ms, capture.eager_ms)
+    return Profile(whole_ms, limit, capture.compile_s, competing, *paces)
 
 
 _VERBS = {"failed": "refused the replacements", "inconclusive": "could not decide"}

@@ -104,11 +104,14 @@ def _target_parts(target: TargetResult) -> Iterator[_Part]:
     opening = _Part(_Rank.WIN if won else _Rank.OPENING, sections.opening(target))
     yield opening
     yield _Part(opening.rank, sections.times(target), under=opening)
+    yield _Part(opening.rank, sections.tips(target), under=opening)
     for evidence in (
         sections.picture,
+        sections.costs,
         sections.accuracy,
         sections.gates,
         sections.replacements,
+        sections.dropped,
         sections.agents,
         sections.scratch,
         sections.library_calls_replaced,

@@ -2,14 +2,9 @@
 
 from collections.abc import Sequence
 
-from kernelopt.engine.report.summary import (
-    OUTCOMES,
-    agents_account,
-    counted,
-    interval,
-    milliseconds,
-    ratio,
-)
+from kernelopt.engine.report.advice import advice
+from kernelopt.engine.report.figures import interval, memory, milliseconds, ratio
+from kernelopt.engine.report.summary import OUTCOMES, agents_account, counted
 from kernelopt.engine.report.text import escape, fenced, printable, shorten
 from kernelopt.engine.types import TargetResult
 
@@ -69,6 +64,29 @@ def times(target: TargetResult) -> str:
             for case in target.cases
         ],
     )
+
+
+def tips(target: TargetResult) -> str:
+    return "\n\n".join(f"**Advice:** {text}" for text in advice(target))
+
+
+def costs(target: TargetResult) -> str:
+    rows = [
+        (
+            case.case,
+            *map(memory, (case.baseline_peak_bytes, case.optimized_peak_bytes)),
+            *(memory(case.eager_peak_bytes), milliseconds(case.eager_ms)),
+        )
+        for case in target.cases
+        if case.eager_ms or case.baseline_peak_bytes is not None
+    ]
+    header = ("Case", "torch.compile", "Candidate", "Eager", "Eager's time")
+    return _titled("Peak memory of a call, beyond weights and inputs", table(header, rows))
+
+
+def dropped(target: TargetResult) -> str:
+    rows = [(each.description, each.verdict.name, each.verdict.reason) for each in target.dropped]
+    return _titled("Dropped from the set", table(("Replacement for", "Gate", "Why"), rows))
 
 
 def picture(target: TargetResult) -> str:

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from kernelopt.engine.report.advice import advice
+from kernelopt.engine.report.figures import interval, milliseconds, ratio
 from kernelopt.engine.report.text import printable
 from kernelopt.engine.types import AgentsAccount, CaseTiming, Outcome, Result, TargetResult
 
@@ -95,20 +97,6 @@ def speedup_range(cases: Iterable[CaseTiming]) -> str:
     return lowest if lowest == highest else f"{lowest} to {highest}"
 
 
-def interval(case: CaseTiming) -> str:
-    return f"{ratio(case.speedup_low)} to {ratio(case.speedup_high)}"
-
-
-def ratio(speedup: float) -> str:
-    return f"{speedup:.2f}x"
-
-
-def milliseconds(time_ms: float | None) -> str:
-    if time_ms is None:
-        return "not measured"
-    return f"{time_ms:.0f} ms" if time_ms >= 99.95 else f"{time_ms:#.3g} ms"
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
@@ -147,6 +135,8 @@ def _terminal_target(target: TargetResult) -> list[str]:
         f"replaced {each.library_call}" for each in target.replacements if each.library_call
     ]
     details += filter(None, [competing_hint(target)])
+    details += [f"dropped {each.description}: {each.verdict.reason}" for each in target.dropped]
+    details += advice(target)
     if target.agents:
         details.append(f"agents: {agents_account(target.agents)}")
     if target.gates:

@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+import pytest
+
+from kernelopt.engine import report
+from kernelopt.engine.types import CaseTiming, Profile, Rejection, Result, TargetResult, Verdict
+
+KEPT = TargetResult("net.py", "net.py", "model", "kept", "nothing to gain")
+
+
+def timed(baseline_ms, optimized_ms, outcome="kept", **costs):
+    speedup = baseline_ms / optimized_ms
+    case = CaseTiming("x", baseline_ms, optimized_ms, speedup, speedup, speedup, 0.01, **costs)
+    return replace(KEPT, outcome=outcome, cases=(case,))
+
+
+def both_forms(target):
+    return report.render(Result((target,))), report.terminal(Result((target,)))
+
+
+@pytest.mark.parametrize(
+    "target, says",
+    [
+        (
+            replace(KEPT, profile=Profile(34.0, 1.02, 9.0, busy_ms=33.8, eager_ms=14.6)),
+            "Eager PyTorch is 2.33x faster than torch.compile here: 14.6 ms against 34.0 ms.",
+        ),
+        (timed(10, 9, "improved", eager_ms=8), "It beats the replacements too"),
+        (timed(10, 7, "improved", eager_ms=8), "The replacements close that gap"),
+        (timed(10, 7, eager_ms=8), "Consider not compiling"),
+        (
+            replace(KEPT, profile=Profile(4.0, 1.02, 9.0, busy_ms=1.5)),
+            "the GPU works for 1.50 ms of the call's 4.00 ms. Try `mode: reduce-overhead`",
+        ),
+        (
+            timed(4.0, 4.04, baseline_busy_ms=3.8, optimized_busy_ms=3.45),
+            "make the GPU's part 1.10x faster, and then it waits longer. Try `mode: reduce-over",
+        ),
+    ],
+)
+def test_both_reports_give_the_advice(target, says):
+    assert all(says in text for text in both_forms(target))
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        KEPT,
+        replace(KEPT, profile=Profile(10.0, 1.02, 9.0, busy_ms=9.5, eager_ms=9.8)),
+        timed(10, 9, "improved", eager_ms=20, baseline_busy_ms=9.5, optimized_busy_ms=8.5),
+    ],
+)
+def test_there_is_none_when_kernels_set_the_pace_and_compiling_pays(target):
+    assert not any("Eager PyTorch" in text or "Launches" in text for text in both_forms(target))
+
+
+def test_the_report_has_each_arms_memory_and_what_was_dropped():
+    peaks = {"baseline_peak_bytes": 3 << 30, "optimized_peak_bytes": 5 << 20}
+    dropped = Rejection("softmax_3", Verdict("model", "failed", "rms: too far", "rms"))
+    markdown, terminal = both_forms(replace(timed(10, 9, eager_ms=20, **peaks), dropped=(dropped,)))
+    assert "| x | 3.00 GiB | 5.0 MiB | not measured | 20.0 ms |" in markdown
+    assert "| softmax_3 | model | rms: too far |" in markdown
+    assert "dropped softmax_3: rms: too far" in terminal
