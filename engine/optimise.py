@@ -1,16 +1,16 @@
 """One target, from capture to verdict: analyse, search, select, patch, confirm."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from kernelopt.engine import analyse, patch
+from kernelopt.engine import analyse, bisection, patch
 from kernelopt.engine.agents.exchange import Paused
 from kernelopt.engine.agents.kinds.model import improve
 from kernelopt.engine.agents.team import Team
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.client import WorkerFailed
 from kernelopt.engine.clock import Clock, OutOfTime
-from kernelopt.engine.confirm import confirm
 from kernelopt.engine.crew import Crew, hire, target_capability
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.evaluate import Evaluator
@@ -18,6 +18,7 @@ from kernelopt.engine.evidence import Capture
 from kernelopt.engine.gates import static
 from kernelopt.engine.incumbents import Incumbents
 from kernelopt.engine.journal import Journal
+from kernelopt.engine.jury import ModelJury
 from kernelopt.engine.propose import remembered
 from kernelopt.engine.protocol import CaptureModel
 from kernelopt.engine.select import Selection
@@ -31,6 +32,9 @@ from kernelopt.engine.workspace import Workspace
 CONFIRM_BASE_S = 8.0
 CONFIRM_COMPILES = 1.5
 CONFIRM_CALLS = 400
+# Among that many kernels, a winner may well spoil the set, and finding it takes time.
+MANY_KERNELS = 8
+BISECTION_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -120,31 +124,25 @@ class Optimiser:
         if not winners and self._incumbents.count:
             outcome: Outcome = "kept" if capture.environment.gpu else "unmeasured"
             return summary.result(outcome, "nothing was found to beat the replacements that it has")
-        expected = analyse.speedup_from(capture, saved_ms)
-        # Search timings are only estimates, so a near miss still gets its confirmation.
-        too_small = expected - 1 < (self._settings.min_speedup - 1) / 2
-        if not winners or (capture.environment.gpu and too_small):
-            return summary.without_winners(expected if winners else None)
+        stage = functools.partial(patch.stage, self._workspace, self._checkout, target, capture)
+        displaced_ms = sum(winner.saving_ms for winner in winners) - saved_ms
+        jury = ModelJury(crew.confirmer, self._clock, capture, self._settings, stage, displaced_ms)
+        if not jury.is_worth_confirming(winners):
+            return summary.without_winners(jury.expected_speedup(winners) if winners else None)
         crew.end_search()
-        staged = patch.stage(self._workspace, self._checkout, target, capture, winners)
-        confirmation = confirm(
-            crew.confirmer,
-            self._clock,
-            capture.environment,
-            staged.request,
-            staged.files,
-            self._settings.min_speedup,
-        )
+        settled = bisection.settle(winners, jury, self._clock)
         crew.confirmer.close()  # other winners would need a fresh one
         first_gate = static.passed(target_capability(capture.environment))
-        result = summary.with_winners(winners, first_gate, confirmation)
+        result = summary.with_winners(settled.winners, first_gate, settled.confirmation)
         if result.outcome == "improved":
-            self._checkout = staged.checkout
-        return result
+            self._checkout = stage(settled.winners).checkout
+        return replace(result, dropped=settled.dropped)
 
     def _reserve_s(self, capture: Capture) -> float:
         needed_s = CONFIRM_BASE_S + CONFIRM_COMPILES * capture.compile_s
         needed_s += CONFIRM_CALLS * analyse.whole_ms(capture) / 1e3
+        if sum(len(region.kernels) == 1 for region in capture.regions) >= MANY_KERNELS:
+            needed_s += BISECTION_SHARE * self._clock.left_s
         return min(needed_s, self._clock.left_s * 0.6)
 
     def _search(self, evaluator: Evaluator) -> list[Winner]:

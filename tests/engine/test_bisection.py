@@ -1,0 +1,133 @@
+"""The choice of whom to drop, before a jury whose findings are made up."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from kernelopt.engine import bisection
+from kernelopt.engine.clock import Clock, OutOfTime
+from kernelopt.engine.confirm import Confirmation, not_reached
+from kernelopt.engine.gates.verdicts import failed, inconclusive
+from kernelopt.engine.study import Winner
+from kernelopt.engine.types import CaseTiming, Verdict
+
+CALL_MS = 100.0
+
+
+def winner(name, saving_ms, is_exact=False):
+    region = SimpleNamespace(kernels=(name,), starts=(0,))
+    return Winner(region, name, SimpleNamespace(accuracy=() if is_exact else ("x",)), saving_ms, 0)
+
+
+WINNERS = [winner(name, 1 - at / 100) for at, name in enumerate("abcdefghijklmnop")]
+
+
+def names(winners):
+    return "".join(each.candidate for each in winners)
+
+
+class Jury:
+    def __init__(self, wrong=(), losses=None, share_seen=1.0, probes=100):
+        self.wrong, self.losses, self.share_seen = wrong, losses or {}, share_seen
+        self.confirmed, self.probes, self.most_probes = [], 0, probes
+
+    def _gate_3(self, winners):
+        for group in self.wrong:
+            if set(group) <= set(names(winners)):
+                return failed("model", "rms", f"because of {group}")
+        return Verdict("model", "passed", "")
+
+    def _timing(self, winners):
+        saved_ms = sum(w.saving_ms - self.losses.get(w.candidate, 0) for w in winners)
+        after_ms = CALL_MS - self.share_seen * saved_ms
+        return (CaseTiming("", CALL_MS, after_ms, CALL_MS / after_ms, 0, 0, 0.002),)
+
+    def _probe(self):
+        self.probes += 1
+        if self.probes > self.most_probes:
+            raise OutOfTime
+
+    def confirm(self, winners):
+        self.confirmed.append(names(winners))
+        if not (model := self._gate_3(winners)).passed:
+            return Confirmation(model, not_reached("performance"))
+        cases, slow = self._timing(winners), failed("performance", "speedup", "")
+        speed = Verdict("performance", "passed", "") if cases[0].speedup > 1.03 else slow
+        return Confirmation(model, speed, cases=cases)
+
+    def examine(self, winners):
+        self._probe()
+        return self._gate_3(winners)
+
+    def time(self, winners):
+        self._probe()
+        return self._timing(winners)
+
+    def is_worth_confirming(self, winners):
+        return sum(each.saving_ms for each in winners) > 1.5
+
+
+def settle(jury, winners=WINNERS):
+    settled = bisection.settle(winners[::-1], jury, Clock(600, lambda _: None))
+    assert names(settled.winners) == jury.confirmed[-1], "what ships is what was confirmed last"
+    return settled, "".join(each.description for each in settled.dropped)
+
+
+def test_a_sound_set_is_confirmed_once():
+    jury = Jury()
+    assert settle(jury)[1] == ""
+    assert (len(jury.confirmed), jury.probes) == (1, 0)
+
+
+@pytest.mark.parametrize("culprit", "agp")
+def test_one_wrong_winner_among_sixteen_is_found_in_four_probes(culprit):
+    jury = Jury(wrong=[culprit])
+    settled, dropped = settle(jury)
+    assert (dropped, jury.probes, len(jury.confirmed)) == (culprit, 4, 2)
+    assert settled.dropped[0].verdict.reason == f"rms: because of {culprit}"
+    assert settled.confirmation.performance.passed
+
+
+def test_of_two_that_fail_only_together_the_lesser_goes():
+    assert settle(Jury(wrong=["ck"]))[1] == "k"
+
+
+def test_the_last_attempt_keeps_only_what_has_passed_a_probe():
+    jury = Jury(wrong="fhjln")
+    settled, _ = settle(jury)
+    assert names(settled.winners) == "abcdegi" and settled.confirmation.performance.passed
+    assert len(jury.confirmed) == bisection.MOST_CONFIRMATIONS
+
+
+def test_when_time_runs_out_the_part_known_to_pass_is_confirmed():
+    settled, dropped = settle(Jury(wrong="n", probes=1))
+    assert (names(settled.winners), dropped) == ("abcdefgh", "ijklmnop")
+    assert "no time" in settled.dropped[0].verdict.reason
+
+
+def test_a_winner_that_slows_the_call_is_dropped():
+    settled, dropped = settle(Jury(losses={"e": 15}))
+    assert dropped == "e" and settled.confirmation.performance.passed
+    assert "makes the whole call 14 ms slower" in settled.dropped[0].verdict.reason
+
+
+def test_a_gain_that_does_not_show_gets_no_second_try_at_gate_4():
+    jury = Jury(share_seen=0.1)
+    assert settle(jury)[1] == "" and len(jury.confirmed) == 1
+
+
+def test_gate_4_is_never_tried_a_third_time():
+    jury = Jury(losses=dict.fromkeys("bfk", 20))
+    settled, _ = settle(jury)
+    assert len(jury.confirmed) == 2 and not settled.confirmation.performance.passed
+
+
+def test_a_model_that_only_equal_bits_can_pass_keeps_its_exact_winners():
+    class Powerless(Jury):
+        def _gate_3(self, winners):
+            if "b" in names(winners):
+                return inconclusive("model", "power", "")
+            return super()._gate_3(winners)
+
+    winners = [winner("a", 3, is_exact=True), winner("b", 2), winner("c", 1, is_exact=True)]
+    assert settle(Powerless(), winners)[1] == "b"
