@@ -34,12 +34,12 @@ def test_a_correct_kernel_is_unmeasured_without_a_gpu(folder, monkeypatch):
 
 
 def test_a_faulty_kernel_is_rejected_with_its_reason(folder):
-    files = MATMUL.submit(folder, "leaves TF32 on")
+    files = Pair("Add", "side_thread.Add").submit(folder)
     done = verify(files.reference, files.candidate)
     assert done.returncode == 1, done.stdout + done.stderr
     verdict, static, *_ = done.stdout.splitlines()
     assert verdict == "rejected"
-    assert static.split()[:3] == ["static", "failed", "precision:"]
+    assert static.split()[:3] == ["static", "failed", "allowlist:"]
 
 
 @pytest.mark.parametrize(

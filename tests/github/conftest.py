@@ -9,6 +9,14 @@ from tests.support.bot import Bot
 from tests.support.project import Project
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(items):
+    """One Gitea serves all the tests that need one."""
+    for item in items:
+        if "gitea" in item.fixturenames and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("gitea"))
+
+
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
     """Nothing of the machine's own GitHub settings gets in, and waits are short."""

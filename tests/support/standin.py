@@ -5,6 +5,7 @@ with that engine handed in:  python -m tests.support.standin serve --port 8000
 """
 
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -13,7 +14,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from kernelopt import cli
-from kernelopt.bot import jobs, service, watch
 from tests.support import recorded
 
 SCRIPT = "standin.txt"
@@ -62,10 +62,15 @@ def engine(job, directory, progress):
 
 
 def main():
+    gc.disable()  # until the imports are done
+    from kernelopt.bot import jobs, service, watch
+
     if os.environ.get(HURRY):
         watch.POLL_S, jobs.POLL_S, service.RETRY_DELAYS_S = 0.3, 0.1, (0.1,)
     command = importlib.import_module(f"kernelopt.cli.{sys.argv[1]}")
     command.run = functools.partial(command.run, engine=engine)
+    gc.freeze()
+    gc.enable()
     return cli.main()
 
 
