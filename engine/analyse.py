@@ -23,7 +23,7 @@ def limit_ms(capture: Capture, region: Region) -> float | None:
 
 
 def saving_ms(capture: Capture, region: Region) -> float:
-    return ((region.time_ms or 0.0) - (limit_ms(capture, region) or 0.0)) * len(region.starts)
+    return ((region.time_ms or 0.0) - (limit_ms(capture, region) or 0.0)) * region.weight
 
 
 def whole_ms(capture: Capture) -> float:

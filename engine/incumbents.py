@@ -10,6 +10,7 @@ from kernelopt.engine.evaluate import Evaluator
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.manifest import Entry
 from kernelopt.engine.plan import Candidate, Region
+from kernelopt.engine.ranges import verified_below
 from kernelopt.engine.study import LEAST_SPEEDUP, Winner
 from kernelopt.engine.types import Target
 
@@ -51,13 +52,14 @@ class Incumbents:
         """Times them as candidates are timed. A plan that is out of use must pass gate 2 again."""
         for region, candidate in self._ours.items():
             if times := _screen(evaluator, region, candidate):
-                self._savings_ms[region] = (times[0] - times[1]) * len(region.starts)
+                self._savings_ms[region] = (times[0] - times[1]) * region.weight
         for region, candidate in self._out_of_use():
             times = _screen(evaluator, region, candidate)
             if times and times[1] <= times[0]:
                 trial = evaluator.examine(region, candidate)
-                if trial.verdict and trial.verdict.passed:
-                    self._revived.append(Winner(region, candidate, trial, *times))
+                passed = trial.verdict and trial.verdict.passed
+                if passed and (below := verified_below(evaluator, region, candidate)) is not None:
+                    self._revived.append(Winner(region, candidate, trial, *times, below))
 
     def contest(self, found: Sequence[Winner]) -> tuple[list[Winner], float]:
         """The winners that are worth a change, and what they save over what is there now."""

@@ -1,6 +1,7 @@
 """The manifest of a replacement folder. The runtime reads the same JSON without these types."""
 
 import json
+import operator
 from dataclasses import dataclass
 
 from kernelopt.engine import codec
@@ -47,12 +48,14 @@ class Entry:
     left_alone: tuple[str, ...]  # guards of the model's other kernels in the family: not misses
     plan: Launches
     library: Library | None = None  # the call that it takes over, as it was verified
+    multiples: tuple[int, ...] = ()  # what each dynamic size must be a multiple of
 
     def is_for_versions(self, here: Environment) -> bool:
         return (self.torch, self.triton) == (here.torch, here.triton)
 
     def admits(self, sizes: tuple[int, ...]) -> bool:
-        return all(low <= n <= high for n, (low, high) in zip(sizes, self.sizes, strict=True))
+        is_within = all(low <= n <= high for n, (low, high) in zip(sizes, self.sizes, strict=True))
+        return is_within and not any(map(operator.mod, sizes, self.multiples))
 
 
 @dataclass(frozen=True)

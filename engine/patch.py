@@ -1,5 +1,6 @@
 """Writes winners as a replacement folder, plus the one line that activates it."""
 
+import math
 import tempfile
 import textwrap
 from collections.abc import Sequence
@@ -108,9 +109,10 @@ def _entry(winner: Winner, target: Target, capture: Capture) -> Entry:
         triton=environment.triton,
         guard=region.guard,
         launches=len(region.kernels),
-        sizes=tuple((size, size) for size in region.sizes),
+        sizes=tuple((min(seen), max(seen)) for seen in winner.sizes),
         family=region.family,
         left_alone=tuple(sorted(kin - {region.guard})),
         plan=Launches.of(plan),
         library=region.library,
+        multiples=tuple(math.gcd(*seen) or 1 for seen in winner.sizes),
     )

@@ -128,6 +128,8 @@ class Region:
     bytes_moved: int  # at the least, by one occurrence
     time_ms: float | None = None  # of one occurrence
     library: Library | None = None
+    # The same launches at smaller sizes, largest first. Those between the cases have no starts.
+    smaller: tuple["Region", ...] = ()
 
     @cached_property
     def id(self) -> str:
@@ -139,6 +141,12 @@ class Region:
     @property
     def size_names(self) -> dict[str, int]:
         return {f"n{index}": size for index, size in enumerate(self.sizes)}
+
+    @property
+    def weight(self) -> float:
+        """Its occurrences, with those at smaller sizes counted by their bytes."""
+        below = sum(len(each.starts) * each.bytes_moved for each in self.smaller)
+        return len(self.starts) + below / max(1, self.bytes_moved)
 
     def buffer_of(self, pointer: str) -> Buffer:
         return self.buffers[self.pointers[int(pointer[1:])].buffer]
@@ -203,6 +211,8 @@ def evaluate(expression: str, names: Mapping[str, object]) -> int:
                 return number
             case ast.Name(id=name) if isinstance(known := names.get(name), int):
                 return known
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return -value(operand)
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
                 return _OPERATORS[type(op)](value(left), value(right))
             case ast.Call(func=ast.Name(id="cdiv"), args=[left, right], keywords=[]):

@@ -1,7 +1,7 @@
 """The search for one region: what proposers see, and the loop that gives each its turn."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelopt.engine import analyse
@@ -10,6 +10,7 @@ from kernelopt.engine.evaluate import Evaluator
 from kernelopt.engine.journal import Trial
 from kernelopt.engine.memory import Memory, Recollection, Topic
 from kernelopt.engine.plan import Candidate, LaunchPlan, Region
+from kernelopt.engine.ranges import verified_below
 
 LEAST_SPEEDUP = 1.02  # a smaller gain in a search timing is as likely luck
 MOST_FINALISTS = 3
@@ -28,10 +29,16 @@ class Winner:
     examined: Trial
     baseline_ms: float = 0.0  # both stay 0 without a GPU
     time_ms: float = 0.0
+    below: tuple[Region, ...] = ()  # those of the region's smaller sizes that it passed at too
+
+    @property
+    def sizes(self) -> list[tuple[int, ...]]:
+        """For each dynamic size, the values that it was verified at."""
+        return list(zip(*(each.sizes for each in (self.region, *self.below)), strict=True))
 
     @property
     def saving_ms(self) -> float:
-        return (self.baseline_ms - self.time_ms) * len(self.region.starts)
+        return (self.baseline_ms - self.time_ms) * replace(self.region, smaller=self.below).weight
 
 
 class Study:
@@ -76,12 +83,10 @@ class Study:
         capture, region = self._evaluator.capture, self.region
         reached_ms = min([region.time_ms or 0.0, *self.times_by_source().values()])
         left_ms = reached_ms - (analyse.limit_ms(capture, region) or 0.0)
-        return left_ms * len(region.starts) / (analyse.whole_ms(capture) or 1.0)
+        return left_ms * region.weight / (analyse.whole_ms(capture) or 1.0)
 
     def saving_ms(self, time_ms: float) -> float:
-        return ((self._evaluator.baseline_ms(self.region) or 0.0) - time_ms) * len(
-            self.region.starts
-        )
+        return ((self._evaluator.baseline_ms(self.region) or 0.0) - time_ms) * self.region.weight
 
     def regenerate(self, options: dict[str, Any]) -> LaunchPlan | None:
         """This region as Inductor writes it under other options, if that is any different."""
@@ -127,7 +132,9 @@ class Study:
         """The fastest finalist that passes gate 2."""
         for candidate, time_ms in self.finalists():
             trial = self._evaluator.examine(self.region, candidate)
-            if trial.verdict and trial.verdict.passed:
+            if not trial.verdict or not trial.verdict.passed:
+                continue
+            if (below := verified_below(self._evaluator, self.region, candidate)) is not None:
                 baseline_ms = self._evaluator.baseline_ms(self.region) or 0.0
-                return Winner(self.region, candidate, trial, baseline_ms, time_ms)
+                return Winner(self.region, candidate, trial, baseline_ms, time_ms, below)
         return None

@@ -1,5 +1,6 @@
 """Turns what happened to one target into its result."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -136,7 +137,7 @@ class Summary:
             kernels=winner.region.kernels,
             file=str(patch.folder_of(self.capture) / patch.file_name(winner)),
             proposer=winner.candidate.proposer,
-            description=winner.candidate.description,
+            description=winner.candidate.description + _range(winner),
             occurrences=len(winner.region.starts),
             baseline_ms=winner.baseline_ms,
             optimized_ms=winner.time_ms,
@@ -166,6 +167,14 @@ class Summary:
             )
             for region in shown
         )
+
+
+def _range(winner: Winner) -> str:
+    if not winner.below:
+        return ""
+    low, high = winner.below[-1].pointers, winner.region.pointers
+    at = max(range(len(high)), key=lambda at: math.prod(high[at].shape) - math.prod(low[at].shape))
+    return f"; verified for {list(low[at].shape)} to {list(high[at].shape)}"
 
 
 def _profile(capture: Capture) -> Profile | None:

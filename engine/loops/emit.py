@@ -108,7 +108,8 @@ class Emitter:
         lines.append(f"program = tl.program_id(0){'.to(tl.int64)' if is_wide else ''}")
         for dim in grid:
             size = self._blocks.get(dim)
-            count = f"cdiv({dim.extent}, {size})" if size else str(_programs(dim))
+            end = self._end(dim)
+            count = f"cdiv({end or dim.extent}, {size})" if size else end or str(_programs(dim))
             counts.append(count)
             count = count.replace("cdiv", "tl.cdiv")
             place = "program" if dim is grid[-1] else f"program % {count}"
@@ -123,6 +124,11 @@ class Emitter:
                 lines.append(f"program = program // {count}")
         return " * ".join(counts) or "1"
 
+    def _end(self, dim: Dim) -> str | None:
+        """Where the launch decides it."""
+        per_sample = self.tiling.per_sample
+        return f"samples * {per_sample}" if per_sample and dim is self.tiling.grid[-1] else None
+
     def bind(self, scope: Scope, axes: Sequence[Axis], name: str) -> None:
         walker = Axis(name, extent(axes))
         self.code.coordinates |= unflattened(walker.index, axes)
@@ -136,8 +142,8 @@ class Emitter:
         lanes = f"tl.arange(0, {size})" + (f"[{spread}]" if rank > 1 else "")
         name, mask = self.code.assign(scope, prefix, start + lanes), TRUE
         self.bind(scope, dim.axes, name)
-        if dim.extent % dim.largest_block:
-            scope.lines.append(f"{name}_ok = {name} < {dim.extent}")
+        if (end := self._end(dim)) or dim.extent % dim.largest_block:
+            scope.lines.append(f"{name}_ok = {name} < {end or dim.extent}")
             mask = Variable(f"{name}_ok", frozenset(dim.axes))
         self.lanes |= dict.fromkeys(dim.axes, _Lanes(position, size, mask))
 

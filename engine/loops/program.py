@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from kernelopt.engine.gates.static import TRITON_TYPES, given_pointers
 from kernelopt.engine.loops.emit import Emitter, Kernel
+from kernelopt.engine.loops.sizes import Pinned
 from kernelopt.engine.loops.tiling import Tiling
 from kernelopt.engine.loops.values import Gather, Stage, Unsupported
 from kernelopt.engine.plan import Argument, LaunchPlan, Region, Scratch, Step, module_of
@@ -17,6 +18,7 @@ MOST_WARPS = 32
 class Program:
     def __init__(self, region: Region) -> None:
         self._region = region
+        self._batch = region.batch if isinstance(region, Pinned) else None
         self._scratch: list[Scratch] = []
         self._launches: list[tuple[Kernel, Tiling]] = []
 
@@ -24,8 +26,14 @@ class Program:
         self._scratch.append(Scratch(f"scratch{len(self._scratch)}", dtype, str(numel)))
         return self._scratch[-1]
 
+    def bound(self, stage: Stage, tiling: Tiling) -> Tiling:
+        """For as many samples as each launch is given, if that varies."""
+        return self._batch.bound(stage, tiling) if self._batch else tiling
+
     def add(self, stage: Stage, tiling: Tiling, kernel: Kernel | None = None) -> None:
+        """A kernel that is already written must be for a tiling that is already bound."""
         _check_in_place(stage, tiling)
+        tiling = self.bound(stage, tiling)
         self._launches.append((kernel or Emitter(stage, tiling).kernel(), tiling))
 
     def plan(self, elements: int, per_thread: int) -> LaunchPlan:
@@ -50,11 +58,16 @@ class Program:
         pointers = sorted(
             kernel.pointers.items(), key=lambda pair: (pair[1][0], len(pair[1]), pair[1])
         )
+        arguments = [replace(self._argument(buffer), name=own) for buffer, own in pointers]
+        programs = kernel.programs
+        if self._batch and tiling.per_sample:
+            arguments.append(samples := self._batch.argument)
+            programs = programs.replace(samples.name, f"({samples.value})")
         return Step(
             kernel=name,
-            arguments=tuple(replace(self._argument(buffer), name=own) for buffer, own in pointers),
+            arguments=tuple(arguments),
             constants={block: sizes[dim] for dim, block in kernel.blocks.items()},
-            grid=(kernel.programs, "1", "1"),
+            grid=(programs, "1", "1"),
             options={**options, "debug": "tl.device_assert" in kernel.body},
             tunable={block: dim.largest_block for dim, block in kernel.blocks.items()},
         )

@@ -9,6 +9,7 @@ from kernelopt.engine.loops.functions import with_cheaper_math
 from kernelopt.engine.loops.fuse import aligned, fuse
 from kernelopt.engine.loops.index import Axis, extent
 from kernelopt.engine.loops.program import Program
+from kernelopt.engine.loops.sizes import pinned
 from kernelopt.engine.loops.teams import TeamEmitter
 from kernelopt.engine.loops.tiling import (
     COALESCED,
@@ -61,6 +62,7 @@ class Schedule:
 def schedules(region: Region) -> list[Schedule]:
     """Likeliest first. Empty if the region's launches cannot be restated as one stage."""
     try:
+        region = pinned(region)
         stage = _prepared(region)
         found = [each for way in WAYS for each in _attempt(way, region, stage)]
     except Unsupported:
@@ -221,8 +223,8 @@ def _as_teams(region: Region, stage: Stage) -> Iterator[Schedule]:
         others = [Dim((each,), "program") for each in layout.order(layout.outer)]
         # The row's other axes, such as a group's channels, only make for more chunks.
         team = Dim((pieces.chunk, *sorted(layout.row - {axis})), "program")
-        tiling = Tiling((team, *others), (row,), (row,), ())
         program = Program(region)
+        tiling = program.bound(pieces.stage, Tiling((team, *others), (row,), (row,), ()))
         emitter = TeamEmitter(pieces.stage, tiling, program.new_scratch)
         kernel, clearing = emitter.kernel(), emitter.clearing()
         program.add(clearing, Layout(clearing).tilings()[0])

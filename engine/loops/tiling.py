@@ -59,6 +59,7 @@ class Tiling:
     # For each large access, the dimensions that it walks, from the contiguous one. Stores come
     # first, since a short unaligned store costs more than such a load.
     walks: tuple[tuple[Dim, ...], ...]
+    per_sample: int = 0  # if set, the grid's last dimension ends at this times a launch's `samples`
 
     def blocks(self, elements: int) -> dict[Dim, int]:
         """Sizes for a block of about that many elements: coalesced first, and then long."""

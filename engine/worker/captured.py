@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.plan import LaunchPlan
-from kernelopt.engine.worker import device, inputs, regenerate
+from kernelopt.engine.worker import between, device, inputs, regenerate
 from kernelopt.engine.worker.inductor import Taps
 from kernelopt.engine.worker.replay import Bench
 from kernelopt.engine.worker.trace import Trace
@@ -22,7 +22,8 @@ class CapturedModel:
     def __init__(self, workload: Workload, taps: Taps, folder: Path) -> None:
         self._workload, self._taps, self._folder = workload, taps, folder
         started = time.monotonic()
-        self._trace = self._compile_and_trace({})
+        compiled = self._compile({})
+        self._trace = self._traced(compiled)
         self._compile_s = time.monotonic() - started
         self._peak_bytes = 0
         if device.has_gpu():
@@ -30,13 +31,19 @@ class CapturedModel:
             self._trace.profile()
             self._peak_bytes = torch.cuda.max_memory_allocated()
         found = [] if taps.too_large else self._trace.regions()
-        self._regions = {region.id: (region, occurrence) for region, occurrence in found}
+        is_dynamic = any(each.region.sizes for each in found)
+        probes = between.probes(workload, compiled, taps) if is_dynamic else ()
+        probed = [each for trace in probes for each in trace.regions()]
+        self._found = between.gathered(found, probed) if is_dynamic else found
+        self._by_id = {each.region.id: each for each in (*probed, *found)}
         self._bench: Bench | None = None
 
-    def _compile_and_trace(self, options: Mapping[str, Any]) -> Trace:
-        workload = self._workload
+    def _compile(self, options: Mapping[str, Any]) -> Callable[..., Any]:
         # A replayed CUDA graph passes no tap. It holds the same kernels.
-        compiled = workload.compile({**options, "triton.cudagraphs": False})
+        return self._workload.compile({**options, "triton.cudagraphs": False})
+
+    def _traced(self, compiled: Callable[..., Any]) -> Trace:
+        workload = self._workload
 
         def run() -> None:
             for case in workload.cases:
@@ -46,8 +53,9 @@ class CapturedModel:
 
     def capture(self) -> Capture:
         workload, trace = self._workload, self._trace
-        found = [region for region, _ in self._regions.values()]
+        found = [each.region for each in self._found]
         regions = tuple(region for region in found if not region.library)
+        covered = {call for r in regions for each in (r, *r.smaller) for call in each.calls}
         launches = sum(not event.site.is_library for event in trace.events)
         times_host = device.has_gpu() and not workload.options.get("triton.cudagraphs")
         return Capture(
@@ -56,7 +64,7 @@ class CapturedModel:
             module_path=workload.module_path,
             regions=regions,
             library_calls=trace.library_calls(),
-            other_launches=launches - len({call for r in regions for call in r.calls}),
+            other_launches=launches - len(covered),
             time_ms=None if trace.times_ms is None else sum(trace.times_ms),
             call_ms=min(device.wall_ms(trace.run) for _ in range(3)) if times_host else None,
             launch_ms=device.launch_ms() if device.has_gpu() else 0.0,
@@ -71,12 +79,13 @@ class CapturedModel:
         """Only one region's tensors are held at a time."""
         if not self._bench or self._bench.region.id != region:
             self._bench = None
-            self._bench = Bench(*self._regions[region], self._trace, self._folder)
+            found = self._by_id[region]
+            self._bench = Bench(found.region, found.first, found.trace, self._folder)
         return self._bench
 
     def plans_under(self, options: Mapping[str, Any]) -> dict[str, LaunchPlan]:
-        other = self._compile_and_trace(options)
-        regions = [pair for pair in self._regions.values() if not pair[0].library]
+        other = self._traced(self._compile(options))
+        regions = [(each.region, each.first) for each in self._found if not each.region.library]
         return regenerate.counterparts(regions, self._samples, other, self._sample(other))
 
     @cached_property

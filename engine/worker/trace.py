@@ -159,10 +159,20 @@ def _serves_its_call(window: runtime.Window) -> bool:
     return not after or any(v.resolved() is result for v, _ in after[0].pointers.values())
 
 
+@dataclass(frozen=True, eq=False)
+class Found:
+    """A region, with all that is needed to run it again."""
+
+    region: Region
+    first: Occurrence
+    windows: frozenset[runtime.Window]  # of all its occurrences
+    trace: "Trace"
+
+
 class Trace:
     """The calls of one run of every case, in order."""
 
-    def __init__(self, taps: Taps, run: Callable[[], None]) -> None:
+    def __init__(self, taps: Taps, run: Callable[[], object]) -> None:
         self._taps, self.run = taps, run
         self.events: list[Event] = []
         self.times_ms: list[float] | None = None
@@ -216,16 +226,17 @@ class Trace:
                 if is_plannable(window) and occurrence.is_as_guarded:
                     yield occurrence
 
-    def regions(self) -> list[tuple[Region, Occurrence]]:
-        """Each with its first occurrence. A kernel that twelve layers share is one region."""
+    def regions(self) -> list[Found]:
+        """A kernel that twelve layers share is one region."""
         alike = defaultdict(list)
         for occurrence in self.occurrences(with_library=True):
             call = occurrence.window.libraries and codec.digest(occurrence.library)
             alike[occurrence.window.guard, occurrence.sizes, call or ""].append(occurrence)
-        return [
-            (group[0].region(tuple(o.start for o in group), self._mean_ms(group)), group[0])
-            for group in alike.values()
-        ]
+        return list(map(self._found, alike.values()))
+
+    def _found(self, group: list[Occurrence]) -> Found:
+        region = group[0].region(tuple(o.start for o in group), self._mean_ms(group))
+        return Found(region, group[0], frozenset(o.window for o in group), self)
 
     def _mean_ms(self, group: list[Occurrence]) -> float | None:
         if (times := self.times_ms) is None:

@@ -533,6 +533,11 @@ def intercept(edit: Callable[[str, list[str], dict[str, Any]], None]) -> None:
     PyCodeCache.load_by_key_path = staticmethod(hook)  # type: ignore[method-assign]
 
 
+def _admits(entry: dict[str, Any], sizes: list[int]) -> bool:
+    is_within = all(low <= n <= high for n, (low, high) in zip(sizes, entry["sizes"]))  # noqa: B905
+    return is_within and not any(map(operator.mod, sizes, entry.get("multiples", ())))
+
+
 def _own_memory(tensor: torch.Tensor) -> torch.Tensor:
     storage = tensor.new_empty(tensor.untyped_storage().nbytes() // tensor.element_size())
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -624,7 +629,7 @@ class Runtime:
             p = [calls[step][1][position] for step, position in pointers]
             n = [calls[step][1][position] for step, position in sizes]
             for entry, launch in plans:
-                if n and not all(low <= v <= high for v, (low, high) in zip(n, entry["sizes"])):  # noqa: B905
+                if n and not _admits(entry, n):
                     continue
                 if window.libraries and not _is_as_verified(
                     entry["library"], calls[window.libraries[0]][1], device

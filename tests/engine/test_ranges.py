@@ -1,0 +1,95 @@
+"""One replacement for a range of dynamic sizes."""
+
+from dataclasses import replace
+
+import pytest
+
+from kernelopt.engine import folders, patch
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.gates import model
+from kernelopt.engine.loops.schedules import schedules
+from kernelopt.engine.plan import Candidate
+from kernelopt.engine.propose.reschedule import for_interpreter
+from kernelopt.engine.protocol import ExamineModel
+from kernelopt.engine.ranges import verified_below
+from kernelopt.engine.study import Winner
+from kernelopt.engine.types import Target
+from tests.support.engine import captured, edited
+
+pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("ranges")]
+
+MODEL = """import torch
+from torch._inductor.test_operators import realize
+
+class Net(torch.nn.Module):
+    def forward(self, x):
+        return realize(x * 3 + 1).transpose(1, 2).contiguous() - 2
+
+def cases(*batches):
+    return Net(), [(torch.randn(batch, 5, 37),) for batch in batches]
+
+def build():
+    return cases(4, 16)
+
+def in_production():
+    return cases(4, 7, 16, 1, 3, 17)
+"""
+TARGET = Target("net", "net.py", factory="build", compile={"dynamic": True})
+
+
+@pytest.fixture(scope="module")
+def net(tmp_path_factory):
+    root = tmp_path_factory.mktemp("net")
+    (root / "net.py").write_text(MODEL)
+    with captured(root, TARGET) as net:
+        yield net
+
+
+def fused(net):
+    region = max(net.capture.regions, key=lambda region: len(region.kernels))
+    return region, for_interpreter(schedules(region)[0].plans[0])
+
+
+def test_the_largest_case_stands_for_the_others_and_a_size_between_them(net):
+    region, plan = fused(net)
+    assert len(region.kernels) == 2 and len(plan.steps) == 1
+    sizes = [(each.pointers[0].shape[0], bool(each.starts)) for each in (region, *region.smaller)]
+    assert sizes == [(16, True), (11, False), (4, True)]
+    assert region.weight == 1.25
+
+
+def test_a_kernel_that_is_right_only_at_the_largest_size_is_dropped(net):
+    region, plan = fused(net)
+    wrong = edited(
+        plan,
+        "    program = tl.program_id(0)\n",
+        "    program = tl.program_id(0) * (samples // 16)\n",
+    )
+    assert verified_below(net.evaluator, region, Candidate(wrong, "test", "")) is None
+
+
+def test_a_kernel_for_one_size_gets_no_range_and_a_varying_row_no_schedule(net):
+    region, _ = fused(net)
+    [for_one_size, *_] = schedules(replace(region, smaller=()))[0].plans
+    assert verified_below(net.evaluator, region, Candidate(for_one_size, "test", "")) == ()
+    every_size_halved = replace(region, sizes=tuple(size // 2 for size in region.sizes))
+    assert not schedules(replace(region, smaller=(every_size_halved,)))
+
+
+def test_the_runtime_keeps_to_the_range_and_the_model_is_right_outside_it(net):
+    region, plan = fused(net)
+    candidate = Candidate(plan, "test", "fused")
+    below = verified_below(net.evaluator, region, candidate)
+    assert below == region.smaller
+    winners = [Winner(region, candidate, None, below=below)]
+    staged = patch.stage(net.workspace, Checkout(net.workspace.root), TARGET, net.capture, winners)
+    [entry] = folders.entries_in(staged.checkout, patch.folder_of(net.capture))
+    assert entry.admits(below[-1].sizes) and entry.admits(region.sizes)
+    pairs = zip(below[0].sizes, region.sizes, strict=True)
+    assert not entry.admits(tuple(size + (size != top) for size, top in pairs))
+
+    request = replace(staged.request, target=replace(TARGET, factory="in_production"))
+    launches = net.crew.confirmer.ask(request)
+    assert launches.hits == {entry.file: 2 * 3}  # batches 4, 7 and 16, each called twice
+    assert any("other sizes" in miss for miss in launches.misses)
+    assert model.judge(net.crew.confirmer.ask(ExamineModel(0, "model"))).passed
