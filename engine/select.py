@@ -19,6 +19,7 @@ from kernelopt.engine.study import Study, Winner
 LEAST_REGION_S = 10.0
 GATE_SHARE = 0.3  # of the time, held back for the finalists' gate 2
 HOPED_FOR = 0.9  # of the saving at the limit, which few kernels reach
+SIBLING_SHARE = 0.8  # of that time, with another layout or less fused in
 
 
 class Selection:
@@ -66,6 +67,15 @@ class Selection:
         self.unfinished += not study.was_completed
         finalists = study.finalists()
         self._expect(region, study.saving_ms(finalists[0][1]) if finalists else None)
+        if region.library and (ranking := study.ranking()):
+            self._temper(region, ranking[0][1])
+
+    def _temper(self, searched: Region, best_ms: float) -> None:
+        """Other regions around the same library call will take about as long as this one did."""
+        for region in [r for r in self._savings if r not in self._studies and r.time_ms]:
+            if _library_calls(region) & _library_calls(searched):
+                hope = ((region.time_ms or 0.0) - SIBLING_SHARE * best_ms) * region.weight
+                self._expect(region, min(hope, self._savings[region]) if hope > 0 else None)
 
     def _prove(self, region: Region) -> None:
         self._clock.say(f"checking the best for {' + '.join(region.kernels)} (gate 2)")
@@ -78,3 +88,7 @@ class Selection:
             del self._savings[region]
         else:  # without a GPU nothing saves time, and the longest regions make the better test
             self._savings[region] = saving_ms or len(region.kernels) ** 2
+
+
+def _library_calls(region: Region) -> set[int]:
+    return {start + region.library.position for start in region.starts} if region.library else set()

@@ -166,7 +166,8 @@ def _pointwise(region: Region, stage: Stage) -> Stage:
     if stage.reductions or stage.scans:
         raise Unsupported("a reduction follows the call")
     has_doubles = any(buffer.dtype == "float64" for buffer in region.buffers)
-    return stage if has_doubles else with_cheaper_math(stage)
+    stored = {buffer.dtype for buffer in region.buffers if buffer.is_output}
+    return stage if has_doubles else with_cheaper_math(stage, stored)
 
 
 def _loads_of(region: Region, stage: Stage, result: View) -> list[Load]:

@@ -36,6 +36,8 @@ ELEMENTWISE = re.compile(
 )
 # The hardware has one instruction for these. Only the sign of a zero can differ.
 TEMPLATES = {"triton_helpers.maximum": values.MAXIMUM, "triton_helpers.minimum": values.MINIMUM}
+# From torch 2.14 on, Inductor writes those helpers out.
+HELPERS = {"tl.maximum": "triton_helpers.maximum", "tl.minimum": "triton_helpers.minimum"}
 FINISHERS: dict[str, Reduction] = {
     "tl.sum": "sum",
     "triton_helpers.max2": "max",
@@ -232,6 +234,8 @@ class _Reader:
 
     def _call(self, node: ast.Call, callee: str) -> Any:
         arguments = node.args
+        if callee in HELPERS and ast.unparse(arguments[-1]) == "tl.PropagateNan.ALL":
+            callee, arguments = HELPERS[callee], arguments[:2]
         if callee in ("tl.full", "tl.zeros"):
             return self._constant(node, callee)
         if callee == "tl.broadcast_to":

@@ -27,6 +27,12 @@ import torch
 
 MANIFEST_VERSION = 1
 REPLACEABLE = ("pointwise", "reduction", "persistent_reduction")
+SHAPE_CHECKS = (
+    "assert_alignment",
+    "assert_size_stride",
+    "assert_size_stride_grouped",
+    "assert_tensor_metadata",
+)
 # The calls that `library-calls: compete` may take over.
 LIBRARY = re.compile(
     r"extern_kernels\.(mm|addmm|bmm|baddbmm|convolution)|torch\.(ops\.aten\._scaled_dot_product_"
@@ -374,15 +380,15 @@ class Wrapper:
     def _bookkeeping(self, statement: ast.stmt) -> bool:
         """Statements that touch no tensor's contents, so that a launch may move past them."""
         if isinstance(statement, ast.Expr):
-            return _callee(statement.value) in ("assert_size_stride", "assert_alignment")
+            return _callee(statement.value) in SHAPE_CHECKS
         if not isinstance(statement, ast.Assign) or not isinstance(statement.targets[0], ast.Name):
             return False
         name, source = statement.targets[0].id, statement.value
         if _callee(source) in ("empty_strided_cuda", "empty_strided_cpu"):
             self._views[name] = (Value(owned=True), 0)
             self._layouts[name] = _layout_text(source.args[:2])  # type: ignore[attr-defined]
-        elif ast.unparse(source) == f"copy_if_misaligned({name})":  # of an input not yet used
-            return name not in self._views or not self._views[name][0].uses
+        elif ast.unparse(source) == f"copy_if_misaligned({name})":  # of an input only unpacked
+            return name not in self._views or len(self._views[name][0].uses) <= 1
         elif view := self._view(source):
             self._layouts[name] = self._layout(source)
             if self.lines[statement.lineno - 1].endswith("# reuse"):
@@ -416,8 +422,15 @@ def _layout_text(size_and_stride: Sequence[ast.expr]) -> str:
 
 
 def _declared_layouts(function: ast.FunctionDef) -> dict[str, str]:
-    checks: Any = (node for node in ast.walk(function) if _callee(node) == "assert_size_stride")
-    return {ast.unparse(check.args[0]): _layout_text(check.args[1:3]) for check in checks}
+    layouts = {}
+    check: Any
+    for check in ast.walk(function):
+        if _callee(check) in ("assert_size_stride", "assert_tensor_metadata"):
+            layouts[ast.unparse(check.args[0])] = _layout_text(check.args[1:3])
+        elif _callee(check) == "assert_size_stride_grouped":
+            for name, *layout in zip(*(group.elts for group in check.args[:3]), strict=True):
+                layouts[ast.unparse(name)] = _layout_text(layout)
+    return layouts
 
 
 def cdiv(numerator: int, denominator: int) -> int:
@@ -533,6 +546,10 @@ def intercept(edit: Callable[[str, list[str], dict[str, Any]], None]) -> None:
     PyCodeCache.load_by_key_path = staticmethod(hook)  # type: ignore[method-assign]
 
 
+def _in_order(calls: Sequence[str]) -> str:
+    return "".join(f" {_operations(call.removesuffix('.run'))} " for call in calls)
+
+
 def _admits(entry: dict[str, Any], sizes: list[int]) -> bool:
     is_within = all(low <= n <= high for n, (low, high) in zip(sizes, entry["sizes"]))  # noqa: B905
     return is_within and not any(map(operator.mod, sizes, entry.get("multiples", ())))
@@ -588,11 +605,9 @@ class Runtime:
 
     def _mentioned_in(self, source: str) -> list[dict[str, Any]]:
         """A glance, so that other models' wrappers need not be parsed."""
-        return [
-            entry
-            for entry in self._entries
-            if all(_operations(name) in source for name in entry["replaces"])
-        ]
+        body = source[source.find("async_compile.wait(") :]
+        called = _in_order(re.findall(r"((?:triton_|extern_kernels|torch\.ops)[\w.]+)\(", body))
+        return [entry for entry in self._entries if _in_order(entry["replaces"]) in called]
 
     def _replace(
         self, wrapper: Wrapper, entries: list[Any], lines: list[str], scope: dict[str, Any]
@@ -600,6 +615,9 @@ class Runtime:
         competes = any(entry.get("library") for entry in entries)
         for window in wrapper.windows(max(entry["launches"] for entry in entries), int(competes)):
             kin = [entry for entry in entries if entry["family"] == window.family]
+            card = _capability(window.launches[0].kernel.device) if kin else None
+            if any(entry["capability"] == card for entry in self._entries):
+                kin = [entry for entry in kin if entry["capability"] == card]
             span = slice(window.first - 1, window.last)
             if not kin or lines[span] != wrapper.lines[span]:
                 continue

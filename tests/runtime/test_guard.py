@@ -32,6 +32,20 @@ def splice(source, start, end, text):
     return source[:start] + text + source[end:]
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{0} = copy_if_misaligned({0})",
+        "assert_size_stride_grouped(({0}, ), ((20, 24), ), ((24, 1), ), 'input')",
+    ],
+)
+def test_what_a_newer_torch_does_to_an_input_between_launches_does_not_matter(stock, line):
+    last = lines_matching(stock, r"triton_\w+\.run")[-1]
+    indent, name = re.match(" *", last[0])[0], re.search(r"arg\w+", last[0])[0]
+    changed = splice(stock, last.start(), last.start(), f"{indent}{line.format(name)}\n")
+    assert pair(changed).guard == pair(stock).guard
+
+
 @seeded
 @given(st.permutations(range(10)), st.integers(0, 500))
 def test_names_and_numbering_do_not_matter(stock, order, shift):

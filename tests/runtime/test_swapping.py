@@ -52,3 +52,12 @@ def test_strict_mode_raises_instead(facts):
 
 def test_two_copies_launch_the_replacement_once(facts):
     assert (facts["two copies"]["hits"], facts["two copies"]["log"]) == (1, [])
+
+
+def test_another_model_runs_its_stock_code_and_compiles_as_fast(facts):
+    another = facts["another model"]
+    assert (
+        "triton_" in another["wrapper"]
+        and "kernelopt" not in another["wrapper"].split("def call")[1]
+    )
+    assert another["log"] == [] and another["share"] < 0.01

@@ -6,6 +6,7 @@ import os
 import runpy
 import shutil
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -62,6 +63,23 @@ def copy(name, file="manifest.json", edit=lambda text: text):
     return checkout
 
 
+def use_another_model():
+    """How much of a compile from the cache the runtime takes, for a model that it does not know."""
+    runtime = PyCodeCache._kernelopt_runtimes[STATIC / FOLDER]
+    runtime.enabled, x = True, torch.randn(20, 24)
+    for _ in range(2):
+        torch._dynamo.reset()
+        messages.clear()
+        started = time.process_time()
+        torch.compile(lambda x: (x @ x.T).softmax(0).sin().sum(1))(x)
+    compile_s = time.process_time() - started
+    source = Path([m for m in PyCodeCache.modules if hasattr(m, "call")][-1].__file__).read_text()
+    started = time.process_time()
+    runtime.edit(source, source.split("\n"), {})
+    share = (time.process_time() - started) / compile_s
+    return {"share": share, "log": list(messages), "wrapper": source}
+
+
 facts = {
     "cold": use(STATIC),
     "cached": use(STATIC, batches=(20, 20)),
@@ -77,4 +95,5 @@ facts = {
     "broken manifest": use(copy("manifest", edit=lambda text: text[:50])),
     "broken kernel": use(copy("kernel", "*mul*.py", edit=lambda text: text + "(")),
 }
+facts["another model"] = use_another_model()
 print(json.dumps(facts))
