@@ -1,6 +1,7 @@
 """Puts sets of one target's winners before gates 3 and 4, for `bisection` to choose among."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from kernelopt.engine import analyse
 from kernelopt.engine.client import Worker, WorkerFailed
@@ -47,7 +48,11 @@ class ModelJury:
         environment, least = self._capture.environment, self._settings.min_speedup
         found = confirm(self._worker, self._clock, environment, staged.request, staged.files, least)
         self._has_model = found.model.rule not in ("error", "crash", "timeout", "memory")
-        return found
+        if not found.performance.passed:
+            return found
+        allowed = (self._capture.peak_bytes, self._settings.max_memory_growth)
+        refusal = performance.check_memory(found.cases, *allowed)
+        return replace(found, performance=refusal or found.performance)
 
     def examine(self, winners: Sequence[Winner]) -> Verdict:
         self._clock.say(f"trying {len(winners)} of the replacements, to find the one that fails")

@@ -63,6 +63,15 @@ def summarise(blocks: Blocks) -> CaseTiming:
     )
 
 
+def check_memory(cases: Sequence[CaseTiming], peak_bytes: int, growth: float) -> Verdict | None:
+    """A refusal, or None. `peak_bytes` is the baseline's, with its weights and inputs."""
+    added = max((c.optimized_peak_bytes or 0) - (c.baseline_peak_bytes or 0) for c in cases)
+    if not peak_bytes or added <= growth * peak_bytes:
+        return None
+    detail = f"peak memory grows by {added / peak_bytes:.0%}, and max-memory-growth is {growth:.0%}"
+    return failed("performance", "scratch", detail)
+
+
 def judge(timings: Timings, min_speedup: float) -> Verdict:
     if timings.breach:
         return failed("performance", timings.breach.rule, timings.breach.detail)

@@ -38,6 +38,12 @@ def test_verdicts(timings, status, rule):
     assert (verdict.status, verdict.rule) == (status, rule)
 
 
+def test_a_win_is_refused_if_it_raises_peak_memory_too_far():
+    cases = [performance.summarise(blocks(2, baseline_peak_bytes=100, candidate_peak_bytes=400))]
+    assert performance.check_memory(cases, peak_bytes=1000, growth=0.3) is None
+    assert "grows by 30%" in performance.check_memory(cases, peak_bytes=1000, growth=0.25).reason
+
+
 def test_the_lower_bound_holds_99_times_in_100():
     lows = [performance.summarise(blocks(1.1, 0.03, seed)).speedup_low for seed in range(2000)]
     assert sum(low > 1.1 for low in lows) <= 20
