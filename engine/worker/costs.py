@@ -52,7 +52,7 @@ def with_pace(workload: Workload, capture: Capture) -> Capture:
         for case in workload.cases:
             workload.call(model, case)
 
-    if capture.call_ms and workload.compiled:
+    if capture.call_ms and workload.compiled is not None:  # a compiled module's bool() raises
         busy_ms = _busy_ms(functools.partial(run, workload.compiled), capture.call_ms)
         capture = replace(capture, busy_ms=busy_ms)
     eager = functools.partial(run, workload.eager)

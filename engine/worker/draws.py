@@ -69,4 +69,4 @@ def generator_state() -> bytes:
     states = [torch.get_rng_state()]
     if torch.cuda.is_initialized():
         states.append(torch.cuda.get_rng_state())
-    return torch.cat(states).numpy().tobytes()
+    return bytes(torch.cat(states).tolist())
