@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kernelopt.engine.plan import Region
 from kernelopt.engine.worker import device
+from kernelopt.engine.worker.errors import UserCodeError, blaming
 from kernelopt.engine.worker.inductor import Taps
 from kernelopt.engine.worker.trace import Found, Trace
 from kernelopt.engine.worker.workload import Case, Workload
@@ -39,12 +40,12 @@ def probes(workload: Workload, compiled: Callable[..., Any], taps: Taps) -> Iter
     )
     for high, low in itertools.islice(itertools.pairwise(cases), MOST_PROBES):
         for choose in (_ragged, _round):
-            if not (case := _between(low, high, choose)):
-                break
             try:
-                with torch.compiler.set_stance("fail_on_recompile"):
+                if not (case := between(low, high, choose)):
+                    break
+                with blaming(workload.root), torch.compiler.set_stance("fail_on_recompile"):
                     trace = Trace(taps, functools.partial(workload.call, compiled, case))
-            except (RuntimeError, AssertionError, ValueError):  # the model refuses such a size
+            except (UserCodeError, torch.OutOfMemoryError):  # the model refuses such a size
                 if not device.is_usable():
                     raise
                 continue
@@ -52,20 +53,38 @@ def probes(workload: Workload, compiled: Callable[..., Any], taps: Taps) -> Iter
             break
 
 
-def _between(low: Case, high: Case, choose: Choice) -> Case | None:
-    """The larger case, cut down."""
+def between(low: Case, high: Case, choose: Choice = _ragged) -> Case | None:
+    """None unless every tensor of the one fits inside the other's."""
     small, large = low.tensors(), high.tensors()
-    if small.keys() != large.keys() or any(small[n].ndim != t.ndim for n, t in large.items()):
+    if small.keys() != large.keys() or not all(_fits(small[n], t) for n, t in large.items()):
         return None
-    shapes = {id(tensor): small[name].shape for name, tensor in large.items()}
+    partners = {id(tensor): small[name] for name, tensor in large.items()}
 
     @functools.cache
-    def cut(tensor: Tensor) -> Tensor:
-        pairs = zip(shapes[id(tensor)], tensor.shape, strict=True)
-        part = tensor.detach()[tuple(slice(choose(a, b) if a < b else b) for a, b in pairs)]
-        return part.clone().requires_grad_(tensor.requires_grad)
+    def resized(tensor: Tensor) -> Tensor:
+        partner = partners[id(tensor)]
+        pairs = zip(partner.shape, tensor.shape, strict=True)
+        shape = [choose(a, b) if a < b else b for a, b in pairs]
+        part = tensor.detach()[tuple(map(slice, shape))].clone()
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            # The larger case's indices may point past the cut, which on a GPU ends the process.
+            part.copy_(_stretched(partner, shape))
+        return part.requires_grad_(tensor.requires_grad)
 
-    return high.map(cut)
+    return high.map(resized)
+
+
+def _fits(small: Tensor, large: Tensor) -> bool:
+    pairs = zip(small.shape, large.shape, strict=False)
+    return small.ndim == large.ndim and all(a == b or 0 < a < b for a, b in pairs)
+
+
+def _stretched(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Repeats neighbours, so that offsets stay in order."""
+    for axis, size in enumerate(shape):
+        places = torch.arange(size, device=tensor.device) * tensor.shape[axis] // max(1, size)
+        tensor = tensor.index_select(axis, places)
+    return tensor
 
 
 def gathered(found: Sequence[Found], probed: Sequence[Found]) -> list[Found]:
