@@ -148,7 +148,8 @@ class Evaluator:
             return self._record(
                 region, candidate, "screen", casualty("correctness", failure), binary=binary
             )
-        verdict = correctness.screen(screening)
+        in_tf32 = bool(region.library and region.library.allows_tf32)
+        verdict = correctness.screen(screening, in_tf32=in_tf32)
         time_ms = None if verdict else screening.time_ms
         return self._record(region, candidate, "screen", verdict, time_ms, binary)
 

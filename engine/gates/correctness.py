@@ -16,12 +16,13 @@ def judge(examination: Examination, *, generated: bool) -> Verdict:
     return numeric.judge("correctness", examination, INFORMATIVE_CASES, rounds_once=generated)
 
 
-def screen(screening: Screening) -> Verdict | None:
-    """A refusal, or None: the screen passes nothing."""
+def screen(screening: Screening, *, in_tf32: bool = False) -> Verdict | None:
+    """A refusal, or None: the screen passes nothing. A baseline in TF32 is as coarse as fp16."""
+    limits = {} if in_tf32 else SCREEN_LIMITS
     if breach := screening.breach:
         return failed("correctness", breach.rule, f"on recorded inputs, {breach.detail}")
     for dtype, difference in screening.differences.items():
-        if not difference <= SCREEN_LIMITS.get(dtype, LOOSEST_SCREEN_LIMIT):
+        if not difference <= limits.get(dtype, LOOSEST_SCREEN_LIMIT):
             detail = (
                 f"its {dtype} output differs from the baseline's by {difference:.3g} of its rms"
             )

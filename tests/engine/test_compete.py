@@ -11,6 +11,7 @@ import pytest
 
 from kernelopt.engine import analyse, patch, report
 from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.evidence import Screening
 from kernelopt.engine.gates import correctness, static
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.plan import Candidate, scratch_bytes
@@ -103,6 +104,12 @@ def test_lower_precision_is_refused_against_an_fp32_baseline(net):
     in_tf32 = edited(plan, 'PRECISION="ieee"', 'PRECISION="tf32"')
     verdict = net.try_plan(region, replace(in_tf32, steps=plan.steps[-1:]))
     assert verdict.rule == "precision" and "tf32" in verdict.reason
+
+
+def test_the_screen_allows_for_a_baseline_in_tf32():
+    rounded, wrong = (Screening({"float32": by}, None, None) for by in (2e-3, 0.1))
+    assert correctness.screen(rounded) and correctness.screen(wrong, in_tf32=True)
+    assert correctness.screen(rounded, in_tf32=True) is None
 
 
 def test_scratch_beyond_the_allowed_share_is_refused(net):
