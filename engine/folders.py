@@ -58,8 +58,13 @@ def candidate_of(checkout: Checkout, folder: PurePosixPath, entry: Entry) -> Can
 
 
 def regions_served(entry: Entry, capture: Capture) -> list[Region]:
+    """Each at the largest of its cases that the entry holds for."""
     regions = capture.competing().regions if entry.is_for_versions(capture.environment) else ()
-    return [r for r in regions if r.guard == entry.guard and entry.admits(r.sizes)]
+    served = (
+        [each for each in region.cases if entry.serves(each.guard, each.sizes, each.library)]
+        for region in regions
+    )
+    return [cases[0] for cases in served if cases]
 
 
 def is_gone(target: Target, read: Callable[[str], bytes | None]) -> bool:

@@ -37,7 +37,8 @@ class Incumbents:
             if not regions or not (candidate := folders.candidate_of(checkout, folder, entry)):
                 continue
             self.count += 1
-            is_searched = regions[0] in capture.regions  # not a library call, under `keep`
+            # A library call under `keep` is not, nor a case that a larger one stands for.
+            is_searched = regions[0] in capture.regions
             if is_searched and folders.belongs_to(checkout, entry, target, capture.environment):
                 self._ours |= dict.fromkeys(regions, candidate)
             else:
@@ -92,9 +93,8 @@ class Incumbents:
         here = self._capture.environment
         # A new torch changes the text of most kernels, and with it their guards.
         has_same_names = not entry.is_for_versions(here) and entry.replaces == region.kernels
-        return entry.capability == here.capability and (
-            entry.guard == region.guard or has_same_names
-        )
+        is_alike = (entry.capability, entry.library) == (here.capability, region.library)
+        return is_alike and (entry.guard == region.guard or has_same_names)
 
 
 def _screen(

@@ -49,13 +49,23 @@ class Entry:
     plan: Launches
     library: Library | None = None  # the call that it takes over, as it was verified
     multiples: tuple[int, ...] = ()  # what each dynamic size must be a multiple of
+    # Pairs of sizes whose ratio never changed, so that a kernel may work one out from the other.
+    in_proportion: tuple[tuple[int, int], ...] = ()
 
     def is_for_versions(self, here: Environment) -> bool:
         return (self.torch, self.triton) == (here.torch, here.triton)
 
     def admits(self, sizes: tuple[int, ...]) -> bool:
-        is_within = all(low <= n <= high for n, (low, high) in zip(sizes, self.sizes, strict=True))
-        return is_within and not any(map(operator.mod, sizes, self.multiples))
+        ranges, ties = self.sizes, self.in_proportion
+        return (
+            all(low <= n <= high for n, (low, high) in zip(sizes, ranges, strict=True))
+            and not any(map(operator.mod, sizes, self.multiples))
+            and all(sizes[a] * ranges[b][1] == sizes[b] * ranges[a][1] for a, b in ties)
+        )
+
+    def serves(self, guard: str, sizes: tuple[int, ...], library: Library | None) -> bool:
+        """A guard says nothing of a library call's types and flags, or of its dynamic shapes."""
+        return (self.guard, self.library) == (guard, library) and self.admits(sizes)
 
 
 @dataclass(frozen=True)

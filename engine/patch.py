@@ -3,12 +3,13 @@
 import math
 import tempfile
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path, PurePosixPath
 
 import kernelopt
-from kernelopt.engine import codec
+from kernelopt.engine import codec, products
 from kernelopt.engine.activation import activated
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.evidence import Capture
@@ -36,9 +37,13 @@ def folder_of(capture: Capture) -> PurePosixPath:
 
 def file_name(winner: Winner) -> str:
     """Entries get the same name only for the same code, whatever their card, torch or target."""
-    operations = winner.candidate.plan.steps[-1].kernel.removeprefix("kernelopt_fused_")
+    if call := winner.region.library:
+        operations = products.name(call)
+    else:
+        kernel = winner.candidate.plan.steps[-1].kernel
+        operations = kernel.removeprefix("kernelopt_fused_").rpartition("_")[0].strip("_")
     digest = codec.digest([winner.region.id, winner.candidate.id])
-    return f"{operations.rpartition('_')[0].strip('_')[:40]}_{digest[:8]}.py"
+    return f"{operations[:40]}_{digest[:8]}.py"
 
 
 def build(checkout: Checkout, target: Target, capture: Capture, winners: Sequence[Winner]) -> Patch:
@@ -115,4 +120,15 @@ def _entry(winner: Winner, target: Target, capture: Capture) -> Entry:
         plan=Launches.of(plan),
         library=region.library,
         multiples=tuple(math.gcd(*seen) or 1 for seen in winner.sizes),
+        in_proportion=tuple(_in_proportion(winner.sizes)),
     )
+
+
+def _in_proportion(sizes: Sequence[tuple[int, ...]]) -> Iterator[tuple[int, int]]:
+    """Pairs each size that varies with the first one that it grows in step with."""
+    leaders: dict[tuple[Fraction, ...], int] = {}
+    for at, seen in enumerate(sizes):
+        if min(seen) < max(seen):
+            leader = leaders.setdefault(tuple(Fraction(size, max(seen)) for size in seen), at)
+            if leader != at:
+                yield leader, at

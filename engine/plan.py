@@ -143,6 +143,11 @@ class Region:
         return {f"n{index}": size for index, size in enumerate(self.sizes)}
 
     @property
+    def cases(self) -> tuple["Region", ...]:
+        """At each size that the target launches it with, largest first."""
+        return (self, *(each for each in self.smaller if each.starts))
+
+    @property
     def weight(self) -> float:
         """Its occurrences, with those at smaller sizes counted by their bytes."""
         below = sum(len(each.starts) * each.bytes_moved for each in self.smaller)

@@ -16,6 +16,10 @@ def is_attention(call: Library) -> bool:
     return "attention" in call.function
 
 
+def name(call: Library) -> str:
+    return "attention" if is_attention(call) else call.function
+
+
 def factors(call: Library) -> tuple[View, View]:
     """Of a matmul, which may have a term to add before them."""
     *_, left, right = call.operands
@@ -49,9 +53,10 @@ def cost_in_bytes(call: Library) -> float:
 
 
 def described(call: Library) -> str:
-    name = "attention" if is_attention(call) else call.function
     shapes = ", ".join(str(list(view.shape)) for view in call.operands)
-    return f"{name} of {call.result.dtype} {shapes}" + (" in TF32" if call.allows_tf32 else "")
+    return f"{name(call)} of {call.result.dtype} {shapes}" + (
+        " in TF32" if call.allows_tf32 else ""
+    )
 
 
 def attention_options(call: Library) -> dict[str, Any]:

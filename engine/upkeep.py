@@ -15,6 +15,7 @@ from kernelopt.engine.evidence import Capture
 from kernelopt.engine.incumbents import Incumbents
 from kernelopt.engine.journal import Journal, Memo
 from kernelopt.engine.manifest import Entry
+from kernelopt.engine.plan import Library
 from kernelopt.engine.types import Environment, Job, Retired, Stale, Target, TargetResult
 
 GONE = "it was deleted or renamed"
@@ -30,11 +31,23 @@ class Survey:
     environment: Environment
     regions: tuple[tuple[str, tuple[int, ...]], ...]  # guards and sizes
     incumbents: int
+    calls: tuple[Library, ...] = ()  # the library calls in those regions
+
+    @staticmethod
+    def of(capture: Capture, incumbents: int) -> "Survey":
+        launched = [each for region in capture.competing().regions for each in region.cases]
+        return Survey(
+            folder=str(patch.folder_of(capture)),
+            environment=capture.environment,
+            regions=tuple((region.guard, region.sizes) for region in launched),
+            incumbents=incumbents,
+            calls=tuple(region.library for region in launched if region.library),
+        )
 
     def has_use_for(self, entry: Entry) -> bool:
-        return entry.is_for_versions(self.environment) and any(
-            entry.guard == guard and entry.admits(sizes) for guard, sizes in self.regions
-        )
+        if not entry.is_for_versions(self.environment) or entry.library not in (None, *self.calls):
+            return False
+        return any(entry.guard == guard and entry.admits(sizes) for guard, sizes in self.regions)
 
 
 class Upkeep:
@@ -56,8 +69,7 @@ class Upkeep:
 
     def incumbents(self, checkout: Checkout, target: Target, capture: Capture) -> Incumbents:
         found = Incumbents(checkout, target, capture, self._places)
-        regions = tuple((region.guard, region.sizes) for region in capture.competing().regions)
-        survey = Survey(str(patch.folder_of(capture)), capture.environment, regions, found.count)
+        survey = Survey.of(capture, found.count)
         self._journal.append(Memo(target.name, _SURVEY, codec.encode(survey)))
         return found
 

@@ -38,6 +38,8 @@ LIBRARY = re.compile(
     r"extern_kernels\.(mm|addmm|bmm|baddbmm|convolution)|torch\.(ops\.aten\._scaled_dot_product_"
     r"(?:efficient_attention|flash_attention_for_cpu)\.default)"
 )
+# A launch or a library call, in whichever of a wrapper's functions.
+CALL = re.compile(r"^ +(?:\w+ = )?(\w+\.run|(?:extern_kernels|torch\.ops)[\w.]+)\(", re.MULTILINE)
 
 log = logging.getLogger("kernelopt")
 
@@ -269,7 +271,7 @@ class Wrapper:
         for function in ast.walk(self.tree):
             if isinstance(function, ast.FunctionDef):
                 self._views: dict[str, tuple[Value, int | None]] = {}
-                self._function = function
+                self._reads = Counter(n.id for n in _names(function) if type(n.ctx) is ast.Load)
                 self._layouts = _declared_layouts(function)
                 self._follow(function.body, torch.device("cpu"))
 
@@ -346,9 +348,8 @@ class Wrapper:
         if isinstance(statement, ast.Assign):
             name = ast.unparse(statement.targets[0])
             if known[2]:  # attention gives a tuple, of which only the first may be needed
-                reads = [n for n in _names(self._function) if isinstance(n.ctx, ast.Load)]
                 picks = isinstance(following, ast.Assign) and ast.unparse(following.value)
-                if picks != f"{name}[0]" or sum(read.id == name for read in reads) > 1:
+                if picks != f"{name}[0]" or self._reads[name] > 1:
                     return None
                 last = following
             result = last.targets[0]
@@ -551,8 +552,12 @@ def _in_order(calls: Sequence[str]) -> str:
 
 
 def _admits(entry: dict[str, Any], sizes: list[int]) -> bool:
-    is_within = all(low <= n <= high for n, (low, high) in zip(sizes, entry["sizes"]))  # noqa: B905
-    return is_within and not any(map(operator.mod, sizes, entry.get("multiples", ())))
+    ranges, ties = entry["sizes"], entry.get("in_proportion", ())
+    return (
+        all(low <= n <= high for n, (low, high) in zip(sizes, ranges))  # noqa: B905
+        and not any(map(operator.mod, sizes, entry.get("multiples", ())))
+        and all(sizes[a] * ranges[b][1] == sizes[b] * ranges[a][1] for a, b in ties)
+    )
 
 
 def _own_memory(tensor: torch.Tensor) -> torch.Tensor:
@@ -605,8 +610,7 @@ class Runtime:
 
     def _mentioned_in(self, source: str) -> list[dict[str, Any]]:
         """A glance, so that other models' wrappers need not be parsed."""
-        body = source[source.find("async_compile.wait(") :]
-        called = _in_order(re.findall(r"((?:triton_|extern_kernels|torch\.ops)[\w.]+)\(", body))
+        called = _in_order(CALL.findall(source))
         return [entry for entry in self._entries if _in_order(entry["replaces"]) in called]
 
     def _replace(

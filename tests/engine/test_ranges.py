@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
-from kernelopt.engine import folders, patch
+from kernelopt import runtime
+from kernelopt.engine import codec, folders, patch
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.gates import model
 from kernelopt.engine.loops.schedules import schedules
@@ -14,6 +16,8 @@ from kernelopt.engine.protocol import ExamineModel
 from kernelopt.engine.ranges import verified_below
 from kernelopt.engine.study import Winner
 from kernelopt.engine.types import Target
+from kernelopt.engine.worker.between import between
+from kernelopt.engine.worker.cases import Case
 from tests.support.engine import captured, edited
 
 pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("ranges")]
@@ -87,9 +91,24 @@ def test_the_runtime_keeps_to_the_range_and_the_model_is_right_outside_it(net):
     assert entry.admits(below[-1].sizes) and entry.admits(region.sizes)
     pairs = zip(below[0].sizes, region.sizes, strict=True)
     assert not entry.admits(tuple(size + (size != top) for size, top in pairs))
+    # The fused kernel reads only the last launch's size, so the first's must keep in step.
+    out_of_step = (region.sizes[0], *below[-1].sizes[1:])
+    assert not entry.admits(out_of_step)
+    assert not runtime._admits(codec.encode(entry), out_of_step)
 
     request = replace(staged.request, target=replace(TARGET, factory="in_production"))
     launches = net.crew.confirmer.ask(request)
     assert launches.hits == {entry.file: 2 * 3}  # batches 4, 7 and 16, each called twice
     assert any("other sizes" in miss for miss in launches.misses)
     assert model.judge(net.crew.confirmer.ask(ExamineModel(0, "model"))).passed
+
+
+def test_indices_and_offsets_stay_valid_between_two_cases():
+    low, high = (
+        Case((torch.randn(n, 3), torch.arange(n).flip(0), torch.arange(0, n, 2)), {})
+        for n in (4, 16)
+    )
+    table, indices, offsets = between(low, high).args
+    assert table[indices].shape == (11, 3)
+    assert len(offsets) == 5 and offsets[-1] < 11 and (offsets.diff() >= 0).all()
+    assert between(high, low) is None

@@ -11,7 +11,7 @@ from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.incumbents import Incumbents
 from kernelopt.engine.journal import Journal
-from kernelopt.engine.plan import Candidate, LaunchPlan, Region, Step
+from kernelopt.engine.plan import Candidate, LaunchPlan, Library, Region, Step, View
 from kernelopt.engine.study import Winner
 from kernelopt.engine.types import Environment, Job, Stale, Target, TargetResult, Verdict
 from tests.support.local_repo import FACTORY
@@ -187,6 +187,40 @@ def test_a_run_that_keeps_library_calls_leaves_one_that_was_taken_over(root):
     assert keeper.incumbents(checkout, NET, keeping).open_regions() == [region("a")]
     kept = TargetResult(NET.name, NET.path, "model", "kept", "")
     assert keeper.sweep(checkout, [kept], lambda: H200) == (checkout, ())
+
+
+def keeps(root, launched):
+    """Whether a run removes nothing, if the model launches only that region now."""
+    checkout, journal = Checkout(root), Journal(root / "journal")
+    keeper = upkeep.Upkeep(Job(str(root), (NET,)), checkout, journal)
+    keeper.incumbents(checkout, NET, replace(capture(), regions=(launched,)))
+    kept = TargetResult(NET.name, NET.path, "model", "kept", "")
+    return keeper.sweep(checkout, [kept], lambda: H200) == (checkout, ())
+
+
+def holding_only(root, replaced):
+    commit(root, {"net.py": FACTORY.encode()})
+    winners = [replace(winner("a"), region=replaced)]
+    commit(root, patch.build(Checkout(root), NET, capture(), winners))
+    [entry] = folders.entries_in(Checkout(root), FOLDER)
+    return entry
+
+
+def test_calls_that_share_a_guard_are_told_apart_by_their_shapes(tmp_path):
+    views = [View("p0", "float32", (rows, 8), (8, 1)) for rows in (4, 16)]
+    small, large = (replace(region("a"), library=Library("mm", (v, v), v)) for v in views)
+    entry = holding_only(tmp_path, large)
+    assert folders.regions_served(entry, replace(capture(), regions=(small, large))) == [large]
+    assert keeps(tmp_path, large) and not keeps(tmp_path, small)
+
+
+def test_a_larger_case_does_not_retire_what_serves_the_others(tmp_path):
+    small = replace(region("a"), sizes=(4,))
+    large = replace(small, sizes=(16,), starts=(1,), smaller=(small,))
+    entry = holding_only(tmp_path, small)
+    assert folders.regions_served(entry, replace(capture(), regions=(large,))) == [small]
+    assert keeps(tmp_path, large)
+    assert not keeps(tmp_path, replace(large, smaller=(replace(small, starts=()),)))
 
 
 def test_launches_that_another_card_has_replaced_are_not_searched(root):

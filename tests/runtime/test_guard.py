@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelopt.runtime import Wrapper
+from kernelopt.engine.manifest import FOLDER
+from kernelopt.runtime import Runtime, Wrapper
 
 pytestmark = pytest.mark.xdist_group("runtime")
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -110,3 +111,12 @@ def test_sizes_that_share_a_name_are_each_checked(stock):
     """Inductor reassigns a kernel's `xnumel` variable before each of its launches."""
     dynamic, count = re.subn(r"\d+, stream=", "shared_xnumel, stream=", stock)
     assert len(pair(dynamic).sizes) == count == 2
+
+
+def test_launches_are_found_in_a_cuda_graphs_partition(stock, patched):
+    """Inductor defines those functions before it waits for the kernels."""
+    wait = "async_compile.wait(globals())\n"
+    assert wait in stock
+    source, runtime = stock.replace(wait, "") + wait, Runtime(patched["static"] / FOLDER)
+    runtime.edit(source, lines := source.split("\n"), {})
+    assert "_kernelopt_site" in "".join(lines) and not runtime.misses
