@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kernelopt.engine.loops.index import Atom, Axis, Digit, Index
+from kernelopt.engine.loops.index import Atom, Axis, Excess, Index
 from kernelopt.engine.loops.values import Reduce, Value
 
 # Below int32's limit by more than a block, since padded lanes count past the end.
@@ -20,7 +20,7 @@ class Scope:
     axes: frozenset[Axis]
     parent: "Scope | None" = None
     lines: list[str] = field(default_factory=list)
-    names: dict[Value | Digit, str] = field(default_factory=dict)
+    names: dict[Value | Atom, str] = field(default_factory=dict)
     states: dict[Reduce, list[Value]] = field(default_factory=dict)
 
     def outermost(self, axes: frozenset[Axis]) -> "Scope":
@@ -70,15 +70,18 @@ class Code:
         return narrow, wide
 
     def _atom(self, atom: Atom, scope: Scope) -> str:
-        if not isinstance(atom, Digit):
+        if isinstance(atom, Axis):
             return atom.name
         scope = scope.outermost(atom.axes)
         if atom not in scope.names:
             narrow, wide = self._terms(atom.base, scope)
             text = joined([*narrow, *wide])
-            text = text if text.isidentifier() else f"({text})"
-            text += f" // {atom.divisor}" if atom.divisor > 1 else ""
-            text += f" % {atom.modulus}" if atom.modulus else ""
+            if isinstance(atom, Excess):
+                text = f"tl.maximum({text}, 0)"
+            else:
+                text = text if text.isidentifier() else f"({text})"
+                text += f" // {atom.divisor}" if atom.divisor > 1 else ""
+                text += f" % {atom.modulus}" if atom.modulus else ""
             scope.names[atom] = self.assign(scope, "d", text)
         return scope.names[atom]
 

@@ -14,6 +14,7 @@ from kernelopt.engine.loops.values import (
     IDENTITY,
     TRUE,
     WHERE,
+    Checked,
     Gather,
     Load,
     NotNegative,
@@ -226,6 +227,9 @@ class Emitter:
                 return f"{self.code.integer(Index(terms), scope)} >= {-constant}"
             case Load():
                 return self._load(value, scope)
+            case Checked():
+                self._assert_in_bounds(value, scope)
+                return self.value(value.index, scope)
             case Scan():
                 return self._scan(value, scope)
         raise TypeError(value)
@@ -240,11 +244,11 @@ class Emitter:
         arguments += [self.value(mask, scope), load.other] if as_block else []
         return f"tl.load({', '.join([*arguments, *self.load_options(load)])})"
 
-    def _assert_in_bounds(self, load: Gather, scope: Scope) -> None:
-        if load.in_bounds is TRUE:
+    def _assert_in_bounds(self, use: Gather | Checked, scope: Scope) -> None:
+        if use.in_bounds is TRUE:
             return
-        mask = self._masked(load.mask, load.in_bounds.axes | load.mask.axes)
-        holds = load.in_bounds if mask is TRUE else op("{0} | ~{1}", load.in_bounds, mask)
+        mask = self._masked(use.mask, use.in_bounds.axes | use.mask.axes)
+        holds = use.in_bounds if mask is TRUE else op("{0} | ~{1}", use.in_bounds, mask)
         line = f'tl.device_assert({self.value(holds, scope)}, "index out of bounds")'
         if line not in (lines := scope.outermost(holds.axes).lines):
             lines.append(line)

@@ -1,10 +1,13 @@
 """Integer expressions over loop axes, kept in a normal form and simplified by their ranges."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+
+LONGEST_TRACED_AXIS = 4096
 
 
 @dataclass(frozen=True, order=True)
@@ -44,7 +47,22 @@ class Digit:
         return self.base.axes
 
 
-Atom = Axis | Digit
+@dataclass(frozen=True)
+class Excess:
+    """`max(base, 0)`, of a base that takes both signs. It clamps an index at an edge."""
+
+    base: "Index"
+
+    @property
+    def highest(self) -> int:
+        return self.base.highest
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return self.base.axes
+
+
+Atom = Axis | Digit | Excess
 
 
 @dataclass(frozen=True)
@@ -93,7 +111,31 @@ class Index:
         return sum(
             factor if isinstance(atom, Axis) else factor * atom.base.stride(axis)
             for atom, factor in self.terms
-            if axis in atom.axes
+            if axis in atom.axes and not isinstance(atom, Excess)
+        )
+
+    @property
+    def excess(self) -> "Index":
+        """`max(self, 0)`."""
+        if self.lowest >= 0:
+            return self
+        if self.highest <= 0:
+            return Index()
+        if len(self.axes) > 1 or any(self.digits()) or extent(self.axes) > LONGEST_TRACED_AXIS:
+            return Index(((Excess(self), 1),))
+        # Written by where it bends, so that equal functions of one axis are equal indices.
+        [axis] = self.axes
+        points = [max(0, self._at(point)) for point in range(axis.extent)]
+        slopes = [after - before for before, after in itertools.pairwise(points)]
+        bends = enumerate(after - before for before, after in itertools.pairwise(slopes))
+        terms = [(Excess(axis.index - at - 1), bend) for at, bend in bends if bend]
+        return Index.of([(axis, slopes[0]), *terms], points[0])
+
+    def _at(self, point: int) -> int:
+        """For one axis and no digits."""
+        return self.constant + sum(
+            factor * (point if isinstance(atom, Axis) else max(0, atom.base._at(point)))
+            for atom, factor in self.terms
         )
 
     def __add__(self, other: "Index | int") -> "Index":
@@ -162,6 +204,8 @@ class Index:
         for atom, factor in self.terms:
             if isinstance(atom, Axis):
                 new = values.get(atom, atom.index)
+            elif isinstance(atom, Excess):
+                new = atom.base.substituted(values).excess
             else:
                 new = atom.base.substituted(values) // atom.divisor
                 new = new % atom.modulus if atom.modulus else new
@@ -181,8 +225,9 @@ class Index:
 
     def digits(self) -> Iterable[Digit]:
         for atom, _ in self.terms:
-            if isinstance(atom, Digit):
+            if not isinstance(atom, Axis):
                 yield from atom.base.digits()
+            if isinstance(atom, Digit):
                 yield atom
 
 

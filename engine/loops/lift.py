@@ -14,6 +14,7 @@ from kernelopt.engine.loops.index import Axis, Index
 from kernelopt.engine.loops.values import (
     TO_FLOAT,
     TRUE,
+    Checked,
     Gather,
     Load,
     Op,
@@ -77,9 +78,14 @@ def lift(source: str, step: Step, label: str) -> Stage:
         raise Unsupported(
             "a call does not have the arguments that Inductor usually gives"
         ) from error
-    if reader.unkept:
-        raise Unsupported("an assertion guards no load")
-    return Stage(tuple(reader.stores.values()))
+    stage, unkept = Stage(tuple(reader.stores.values())), reader.unkept
+    if not unkept <= set(stage.values):
+        raise Unsupported("an assertion guards nothing that is stored")
+    if not unkept:
+        return stage
+    return stage.changed(
+        lambda old, new: Checked(new, reader.checks[old], TRUE) if old in unkept else new
+    )
 
 
 def can_lift(plan: LaunchPlan) -> bool:
@@ -112,7 +118,7 @@ class _Reader:
         self._reduced = Axis(f"{label}k", self._row.extent)
         self._index_type = "tl.int64" if self._is_wide(functions[step.kernel]) else "tl.int32"
         self._known: dict[ast.expr, Any] = {}  # nested expressions are asked for many times over
-        self._checks: dict[Value, Value] = {}  # what is asserted of each indirect index
+        self.checks: dict[Value, Value] = {}  # what is asserted of each indirect index
         self.unkept: set[Value] = set()  # those indices, until a load takes the assertion over
         self.stores: dict[str, Store] = {}
 
@@ -172,7 +178,7 @@ class _Reader:
         index = self._value(min(names, key=lambda name: (name.lineno, name.col_offset)))
         if not index or not (holds := self._value(condition)):
             raise Unsupported(ast.unparse(condition))
-        self._checks[index] = op(values.AND, self._checks.get(index, TRUE), holds)
+        self.checks[index] = op(values.AND, self.checks.get(index, TRUE), holds)
         self.unkept.add(index)
 
     def _address(self, node: ast.expr) -> tuple[str, Index, list[Value | None]]:
@@ -209,6 +215,10 @@ class _Reader:
         if _is_literal(node):
             text = ast.unparse(node)
             return Index((), int(text)) if re.fullmatch(r"-?\d+", text) else Op(text, ())
+        if extreme := _extreme(node):
+            is_least, (one, other) = extreme[0], map(self._read, extreme[1:])
+            if isinstance(one, Index) and isinstance(other, Index):
+                return one - (one - other).excess if is_least else one + (other - one).excess
         if isinstance(node, ast.BinOp):
             left, right = self._read(node.left), self._read(node.right)
             if result := _arithmetic(node.op, left, right):
@@ -327,9 +337,9 @@ class _Reader:
         if not offsets:
             return Load(pointer, index, mask, other)
         offset = values.folded(values.COMBINE["sum"], [*filter(None, offsets)])
-        checked = [value for value in values.ordered([offset]) if value in self._checks]
+        checked = [value for value in values.ordered([offset]) if value in self.checks]
         self.unkept.difference_update(checked)
-        in_bounds = values.folded(values.AND, [TRUE, *(self._checks[each] for each in checked)])
+        in_bounds = values.folded(values.AND, [TRUE, *(self.checks[each] for each in checked)])
         return Gather(pointer, index, mask, other, offset, in_bounds)
 
     def _accumulate(self, kind: Reduction, nodes: list[ast.expr]) -> _Running | None:
@@ -378,9 +388,21 @@ class _Reader:
 
 def _summands(node: ast.expr) -> list[ast.expr]:
     match node:
-        case ast.BinOp(left=left, op=ast.Add(), right=right):
+        case ast.BinOp(left=left, op=ast.Add(), right=right) if not _extreme(node):
             return [*_summands(left), *_summands(right)]
     return [node]
+
+
+def _extreme(node: ast.expr) -> tuple[bool, ast.expr, ast.expr] | None:
+    """Inductor writes min(a, b) as `a * (a <= b) + b * (b < a)`. Gives whether it is a minimum."""
+    match node:
+        case ast.BinOp(ast.BinOp(a, ast.Mult(), ast.Compare(_, [order], [b])), ast.Add()):
+            is_least, one, other = isinstance(order, ast.LtE), ast.unparse(a), ast.unparse(b)
+            sign = "<" if is_least else ">"
+            text = f"({one}) * (({one}) {sign}= ({other})) + ({other}) * (({other}) {sign} ({one}))"
+            if ast.dump(node) == ast.dump(ast.parse(text, mode="eval").body):
+                return is_least, a, b
+    return None
 
 
 def _as_index(found: object) -> Index | None:

@@ -1,7 +1,7 @@
 """Changes to a stage that keep what it computes."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from kernelopt.engine.loops.values import (
     IDENTITY,
     TO_FLOAT,
     TRUE,
+    Checked,
     Load,
     Op,
     Part,
@@ -43,10 +44,7 @@ def unrolled(stage: Stage, chosen: Sequence[Reduce]) -> Stage:
         term = op(values.WHERE, reduce.mask, *reduce.arguments, number(IDENTITY[reduce.kind][0]))
         if len(values.ordered([term])) * extent(axes) > values.MOST_COPIES:
             raise Unsupported("it is too long")
-        terms = [
-            values.at(term, {axis: Index((), at) for axis, at in zip(axes, point, strict=True)})
-            for point in itertools.product(*(range(axis.extent) for axis in axes))
-        ]
+        terms = [values.at(term, point) for point in _points(axes)]
         return values.folded(COMBINE[reduce.kind], terms)
 
     return stage.changed(change)
@@ -138,6 +136,22 @@ def slid(stage: Stage, axis: Axis, count: int) -> tuple[Stage, Axis] | None:
     return (together, first) if len(moving) * count >= LEAST_SHARED_LOADS * shared else None
 
 
+def by_phase(stage: Stage, axes: Sequence[Axis]) -> Stage | None:
+    """All points of these short axes at once, if they share loads, as in a pooling's gradient."""
+    moving = [load for load in stage.loads if not load.axes.isdisjoint(axes)]
+    if not moving or stage.in_place:
+        return None
+    copies = [stage.substituted(point) for point in _points(axes)]
+    together = Stage(tuple(store for copy in copies for store in copy.stores))
+    shared = len(together.loads) - (len(stage.loads) - len(moving))
+    return together if len(moving) * len(copies) >= LEAST_SHARED_LOADS * shared else None
+
+
+def _points(axes: Sequence[Axis]) -> Iterator[dict[Axis, Index]]:
+    for point in itertools.product(*(range(axis.extent) for axis in axes)):
+        yield {axis: Index((), at) for axis, at in zip(axes, point, strict=True)}
+
+
 @dataclass(frozen=True)
 class Chunked:
     """A stage whose row axis is cut into equal chunks, the last of which may be ragged."""
@@ -154,7 +168,7 @@ def chunked(stage: Stage, axis: Axis, length: int) -> Chunked:
     valid = values.not_negative(Index((), axis.highest) - position)
 
     def masked(old: Value, new: Value) -> Value:
-        if isinstance(new, Load) and axis in old.axes:
+        if isinstance(new, (Load, Checked)) and axis in old.axes:
             return new.only_where(valid)
         if isinstance(new, Reduce) and chunk in new.over:
             return Reduce(new.kind, new.over, op(AND, new.mask, valid), new.arguments)

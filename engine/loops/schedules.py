@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from kernelopt.engine.loops import rewrites
 from kernelopt.engine.loops.functions import with_cheaper_math
 from kernelopt.engine.loops.fuse import aligned, fuse
-from kernelopt.engine.loops.index import Axis, extent
+from kernelopt.engine.loops.index import Axis, Excess, extent
 from kernelopt.engine.loops.program import Program
 from kernelopt.engine.loops.sizes import pinned
 from kernelopt.engine.loops.teams import TeamEmitter
@@ -28,6 +28,8 @@ LONGEST_NESTED_UNROLLED = 32
 LONGEST_NESTED = 512
 MOST_REPEATS = 128  # of a reduction, by outputs that could lie in different programs
 SLIDES = (4, 8)
+LONGEST_PHASE = 3  # a pooling's stride
+MOST_PHASES = 9
 
 # So few programs would take so long over such rows that timing them would stall the search.
 FEW_ROWS = 16
@@ -48,6 +50,7 @@ Seed = tuple[int, int]
 POINTWISE: tuple[Seed, ...] = ((1024, 8), (2048, 8), (4096, 16))
 TRANSPOSES: tuple[Seed, ...] = ((1024, 8), (4096, 16), (8192, 16))
 WINDOWS: tuple[Seed, ...] = ((256, 1), (512, 2), (512, 4))
+PHASES: tuple[Seed, ...] = ((1024, 8), (512, 4), (512, 2))
 LOOPED_ROWS: tuple[Seed, ...] = ((1024, 8), (2048, 4), (2048, 16))
 WHOLE_ROWS: tuple[Seed, ...] = ((2048, 16), (4096, 32), (8192, 32))
 MANY_LOADS = 4
@@ -154,6 +157,23 @@ def _as_parts(region: Region, stage: Stage) -> Iterator[Schedule]:
         yield _schedule("in tiles, with the odd end of each row apart", program, POINTWISE)
 
 
+def _as_phases(region: Region, stage: Stage) -> Iterator[Schedule]:
+    short = sorted(axis for axis in stage.axes if axis.extent <= LONGEST_PHASE)
+    moved = [axis for axis in short if any(axis in e.axes for e in _clamps(stage))]
+    if stage.reductions or stage.scans or not 1 < extent(moved) <= MOST_PHASES:
+        return
+    if together := rewrites.by_phase(stage, moved):
+        about = f"so that {extent(moved)} neighbours share their loads"
+        for tiling in Layout(together).tilings():
+            program = Program(region)
+            program.add(together, tiling)
+            yield _schedule(about, program, PHASES)
+
+
+def _clamps(stage: Stage) -> list[Excess]:
+    return [atom for index in stage.indices for atom, _ in index.terms if isinstance(atom, Excess)]
+
+
 def _as_unrolled(region: Region, stage: Stage) -> Iterator[Schedule]:
     windows = _unrollable(stage.reductions, LONGEST_UNROLLED)
     if windows and windows == stage.reductions and Layout(stage).row.isdisjoint(stage.axes):
@@ -233,4 +253,12 @@ def _as_teams(region: Region, stage: Stage) -> Iterator[Schedule]:
         yield _schedule(about, program, ((length, 32), (length, 64)))
 
 
-WAYS: tuple[Way, ...] = (_as_parts, _as_tiles, _as_unrolled, _as_rows, _as_split, _as_teams)
+WAYS: tuple[Way, ...] = (
+    _as_parts,
+    _as_phases,
+    _as_tiles,
+    _as_unrolled,
+    _as_rows,
+    _as_split,
+    _as_teams,
+)

@@ -154,6 +154,25 @@ class Gather(Load):
 
 
 @dataclass(frozen=True, eq=False)
+class Checked(Value):
+    """An index that addresses no memory, such as a maximum's place in its window."""
+
+    index: Value
+    in_bounds: Value  # asserted wherever the mask holds
+    mask: Value
+
+    @property
+    def children(self) -> tuple[Value, ...]:
+        return (self.index, self.in_bounds, self.mask)
+
+    def rebuilt(self, children: Sequence[Value], reindex: Reindex) -> Value:
+        return Checked(*children)
+
+    def only_where(self, valid: Value) -> Value:
+        return Checked(self.index, self.in_bounds, op(AND, self.mask, valid))
+
+
+@dataclass(frozen=True, eq=False)
 class Reduce(Value):
     """In fp32, over the points where the mask holds. `Part` reads the result."""
 
@@ -314,7 +333,7 @@ def moved(value: Value, reindex: Reindex, valid: Value) -> Value:
             strays = new.index.lowest < old.index.lowest or new.index.highest > old.index.highest
             if strays or old.mask is not TRUE or isinstance(old, Gather):
                 return new.only_where(valid)
-        return new
+        return new.only_where(valid) if isinstance(new, Checked) else new
 
     return rewritten([value], within_bounds, reindex)[0]
 

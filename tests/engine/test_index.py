@@ -6,7 +6,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelopt.engine.loops.index import Axis, Index, flattened, unflattened
+from kernelopt.engine.loops.index import Axis, Excess, Index, flattened, unflattened
 
 AXES = (Axis("a", 4), Axis("b", 6), Axis("c", 5))
 POINTS = list(itertools.product(*(range(axis.extent) for axis in AXES)))
@@ -19,8 +19,12 @@ def with_number(pair, function, number):
     return function(pair[0], number), [function(value, number) for value in pair[1]]
 
 
+def over(x, number):
+    return (x - number).excess if isinstance(x, Index) else max(x - number, 0)
+
+
 def extended(pairs):
-    by_number = st.sampled_from([operator.mul, operator.floordiv, operator.mod, operator.sub])
+    by_number = st.sampled_from([operator.mul, operator.floordiv, operator.mod, operator.sub, over])
     return st.builds(with_number, pairs, by_number, NUMBERS) | st.builds(
         lambda x, y, function: (function(x[0], y[0]), list(map(function, x[1], y[1]))),
         pairs,
@@ -33,6 +37,8 @@ def value(index, point):
     def of(atom):
         if isinstance(atom, Axis):
             return point[AXES.index(atom)]
+        if isinstance(atom, Excess):
+            return max(value(atom.base, point), 0)
         quotient = value(atom.base, point) // atom.divisor
         return quotient % atom.modulus if atom.modulus else quotient
 

@@ -16,14 +16,20 @@ pytestmark = pytest.mark.xdist_group("rewrites")
 MODEL = """
 import torch
 import torch.nn.functional as F
+from torch._inductor.decomposition import decompositions
+
+# Torch 2.11 gathers this gradient, and 2.13 scatters it unless it is told not to.
+decompositions.pop(torch.ops.aten.max_pool2d_with_indices_backward.default, None)
 
 class Net(torch.nn.Module):
-    def forward(self, logits, labels):
-        return F.cross_entropy(logits[:, :1029].float(), labels, reduction="none")
+    def forward(self, logits, labels, image):
+        loss = F.cross_entropy(logits[:, :1029].float(), labels, reduction="none")
+        return loss, F.max_pool2d(image, 3, 2, 1)
 
 def build():
     logits = torch.randn(4, 1040).bfloat16().requires_grad_()
-    return Net(), (logits, torch.tensor([1028, -100, 0, 517]))
+    image = torch.randn(2, 6, 10, 12).contiguous(memory_format=torch.channels_last)
+    return Net(), (logits, torch.tensor([1028, -100, 0, 517]), image.requires_grad_())
 """
 
 
@@ -62,7 +68,14 @@ def test_a_ragged_row_is_read_without_a_mask_up_to_its_last_block(net):
 
 
 def test_the_gradient_of_cross_entropy_needs_no_sum_and_no_odd_mask(net):
-    region, plan = checked(net, "backward", "odd end of each row apart")
+    region, plan = checked(net, "softmax_backward", "odd end of each row apart")
     assert "tl.sum" in region.baseline.source and "tl.sum" not in plan.source
     bulk, _ = plan.source.split("@triton.jit")[1:]
     assert not re.search(r"x0 < 1029", bulk)
+
+
+def test_max_poolings_gradient_loads_each_window_once_and_keeps_its_assertions(net):
+    region, plan = checked(net, "indices_backward", "4 neighbours share their loads")
+    for call in ("tl.load", "tl.device_assert"):
+        assert plan.source.count(call) == region.baseline.source.count(call)
+    assert plan.source.count("tl.store") == 4
