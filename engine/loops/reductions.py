@@ -74,6 +74,8 @@ def in_passes(reduce: Reduce) -> list[Value]:
         total = across("sum", first)
     mean = op("tl.where({1} == 0.0, 0.0, {0} / {1})", total, count)
     deviation = op(SUBTRACT, first, mean)
+    term = op(MULTIPLY, deviation, deviation)
     if rest:
-        return [mean, across("sum", op("{0} + {1} * {2} * {2}", squares, counts, deviation)), count]
-    return [mean, across("sum", op(MULTIPLY, deviation, deviation)), count]
+        term = op("{0} + {1} * {2} * {2}", squares, counts, deviation)
+    # Inductor's running mean turns an infinity into NaN, unless that is the last element it meets.
+    return [op("{0} + ({0} - {0})", mean), across("sum", term), count]

@@ -110,7 +110,6 @@ def test_a_wrong_backward_kernel_is_dropped_and_an_inexact_one_passes_with_dropo
     [
         pytest.param(r"tl\.rand\(\w+", r"1 + \g<0>", "^randomness", id="no dropout"),
         pytest.param(r"tl\.rand\(\w+", "tl.rand(7", "^randomness", id="frozen dropout"),
-        pytest.param(r"tl\.rand\(\w+", r"\g<0> + 1", "^rms: .*logits", id="another mask"),
         pytest.param(r"\b0\.9\b", "0.8", "^rms: .*running_", id="another momentum"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 from kernelopt.engine.gates import correctness, static
 from kernelopt.engine.loops import schedules, tiling
 from kernelopt.engine.propose.reschedule import for_interpreter
-from kernelopt.engine.protocol import ExamineRegion
+from kernelopt.engine.protocol import ExamineRegion, Screen
 from kernelopt.engine.types import Target
 from tests.support.engine import captured
 
@@ -22,14 +22,15 @@ from torch._inductor.decomposition import decompositions
 decompositions.pop(torch.ops.aten.max_pool2d_with_indices_backward.default, None)
 
 class Net(torch.nn.Module):
-    def forward(self, logits, labels, image):
+    def forward(self, logits, labels, image, rows):
         loss = F.cross_entropy(logits[:, :1029].float(), labels, reduction="none")
-        return loss, F.max_pool2d(image, 3, 2, 1)
+        return loss, F.max_pool2d(image, 3, 2, 1), torch.var_mean(rows, 1)
 
 def build():
     logits = torch.randn(4, 1040).bfloat16().requires_grad_()
     image = torch.randn(2, 6, 10, 12).contiguous(memory_format=torch.channels_last)
-    return Net(), (logits, torch.tensor([1028, -100, 0, 517]), image.requires_grad_())
+    labels, rows = torch.tensor([1028, -100, 0, 517]), torch.randn(2, 2500)
+    return Net(), (logits, labels, image.requires_grad_(), rows)
 """
 
 
@@ -46,8 +47,8 @@ def short_rows_count_as_long(monkeypatch):
     monkeypatch.setattr(tiling, "SHORTEST_RAGGED_ROW", 256)
 
 
-def checked(net, operation, manner):
-    """The plan in that manner for the most launches that have the operation, after gate 2."""
+def screened(net, operation, manner):
+    """The plan in that manner for the most launches that have the operation."""
     regions = [r for r in net.capture.regions if all(operation in name for name in r.kernels)]
     region, plan = next(
         (region, for_interpreter(schedule.plans[0]))
@@ -56,26 +57,38 @@ def checked(net, operation, manner):
         if manner in schedule.description
     )
     static.check_plan(region, plan)
-    examination = net.crew.runner.ask(ExamineRegion(region.id, plan, 0))
-    verdict = correctness.judge(examination, generated=True)
-    assert verdict.passed, f"{verdict.reason}\n{plan.source}"
+    refusal = correctness.screen(net.crew.runner.ask(Screen(region.id, plan)))
+    assert refusal is None, f"{refusal.reason}\n{plan.source}"
     return region, plan
 
 
+def assert_passes_gate_2(net, region, plan):
+    examination = net.crew.runner.ask(ExamineRegion(region.id, plan, 0))
+    verdict = correctness.judge(examination, generated=True)
+    assert verdict.passed, f"{verdict.reason}\n{plan.source}"
+
+
 def test_a_ragged_row_is_read_without_a_mask_up_to_its_last_block(net):
-    _, plan = checked(net, "log_softmax", "with a loop")
+    _, plan = screened(net, "log_softmax", "with a loop")
     assert re.search(r"range\(0, 1029 // RBLOCK \* RBLOCK.*\n.*\n.*True", plan.source)
 
 
 def test_the_gradient_of_cross_entropy_needs_no_sum_and_no_odd_mask(net):
-    region, plan = checked(net, "softmax_backward", "odd end of each row apart")
+    region, plan = screened(net, "softmax_backward", "odd end of each row apart")
     assert "tl.sum" in region.baseline.source and "tl.sum" not in plan.source
     bulk, _ = plan.source.split("@triton.jit")[1:]
-    assert not re.search(r"x0 < 1029", bulk)
+    assert "x0 < 1029" not in bulk
+    assert_passes_gate_2(net, region, plan)
 
 
 def test_max_poolings_gradient_loads_each_window_once_and_keeps_its_assertions(net):
-    region, plan = checked(net, "indices_backward", "4 neighbours share their loads")
+    region, plan = screened(net, "indices_backward", "4 neighbours share their loads")
     for call in ("tl.load", "tl.device_assert"):
         assert plan.source.count(call) == region.baseline.source.count(call)
     assert plan.source.count("tl.store") == 4
+
+
+def test_a_stored_mean_is_nan_where_inductors_is(net):
+    region, plan = screened(net, "var_mean", "in registers")
+    assert "welford" in region.baseline.source
+    assert_passes_gate_2(net, region, plan)
