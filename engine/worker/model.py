@@ -106,15 +106,14 @@ class ModelBench:
         weights = {name: convert(weight) for name, weight in module.named_parameters()}
         state = weights | {name: convert(buffer) for name, buffer in module.named_buffers()}
 
-        def model(*args: Any, **kwargs: Any) -> Any:
+        def call() -> Any:
             with oracle.in_float64() if wide else contextlib.nullcontext():
-                return module(*args, **kwargs)
+                return workload.call(module, case, weights)
 
         # The backward pass of a checkpointed block reads the module's weights again.
-        whole = _Holding(module, lambda: workload.call(model, case, weights))
+        held = {f"module.{name}": tensor for name, tensor in state.items()}
         with torch.compiler.set_stance("force_eager"):
-            held = {f"module.{name}": tensor for name, tensor in state.items()}
-            return _outputs(torch.func.functional_call(whole, held))
+            return _outputs(torch.func.functional_call(_Holding(module, call), held))
 
 
 class PatchedBench(ModelBench):

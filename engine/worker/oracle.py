@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -87,6 +88,11 @@ class _Float64Mode(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is torch.autograd.grad:
+            # A checkpointed block runs again in there. Given edges, it does not come back here.
+            with self:
+                edges = (tuple(map(get_gradient_edge, tensors)) for tensors in args[:2])
+                return func(*edges, *args[2:], **(kwargs or {}))
         if func in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16):
             func = torch.Tensor.double
         if func is not torch.Tensor.view:  # there a dtype names the bits, not a precision

@@ -160,11 +160,11 @@ class Workload:
 @functools.lru_cache(maxsize=32)
 def _cotangent(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """The same values in every dtype."""
-    generator = torch.Generator(device.current()).manual_seed(0)
-    with _disable_current_modes():  # this is none of the model's draws
+    # The reference's modes would widen these, and take them for the model's own draws.
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        generator = torch.Generator(device.current()).manual_seed(0)
         values = torch.empty(shape, device=device.current(), dtype=torch.float32)
-        values.normal_(generator=generator)
-    return values.bfloat16().half().to(dtype)
+        return values.normal_(generator=generator).bfloat16().half().to(dtype)
 
 
 def load(root: Path, target: Target) -> Workload:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 WIDTH, WORDS, BATCH = 1024, 128, 8  # a smaller output would be pooled over many slow runs
 
@@ -24,7 +25,7 @@ class Block(nn.Module):
 
 
 class Trained(nn.Module):
-    """Tied weights, dropout, BatchNorm, and blocks that are compiled one by one, in both ways."""
+    """Tied weights, dropout, BatchNorm, a checkpoint, and blocks compiled in both ways."""
 
     def __init__(self):
         super().__init__()
@@ -35,6 +36,7 @@ class Trained(nn.Module):
 
     def forward(self, *, tokens, extra):
         x = self.blocks(self.embedding(tokens).bfloat16())
+        x = checkpoint(lambda x: x.float().tanh(), x, use_reentrant=False)
         return Output(self.head(x * extra["masks"][0]))
 
 
