@@ -1,0 +1,99 @@
+"""Runs the ordinary search on nine real models, one at a time, and writes a row for each.
+
+python -m benchmarks.models
+
+It goes on where it stopped: a model with a row is left alone, unless that row is a failure.
+"""
+
+import csv
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.gates.rig import write_csv
+from benchmarks.models import runs
+from kernelopt.engine import search
+from kernelopt.engine.client import Worker, WorkerFailed
+from kernelopt.engine.clock import OutOfTime
+from kernelopt.engine.crew import fresh_seed
+from kernelopt.engine.gates import performance
+from kernelopt.engine.manifest import FOLDER
+from kernelopt.engine.protocol import LoadPatched, TimeModel
+
+RESULTS = Path("benchmarks/results/models.csv")
+TIMES = ("baseline_ms", "optimized_ms", "eager_ms", "baseline_busy_ms")
+PEAKS = ("baseline_peak_bytes", "optimized_peak_bytes", "eager_peak_bytes")
+
+
+def timed_again(job, patch):
+    """In a new process, after the verdict. With no patch, the candidate is one more baseline."""
+    with runs.workspace_for(job) as workspace:
+        root, worker = runs.patched_copy(workspace, patch), Worker(workspace, "confirm")
+        try:
+            worker.ask(LoadPatched(str(root), job.targets[0], str(root / FOLDER)))
+            [blocks] = worker.ask(TimeModel(fresh_seed())).cases
+        finally:
+            worker.close()
+    return performance.summarise(blocks)
+
+
+def figures(timing, is_improved):
+    found = {column: getattr(timing, column, None) for column in (*TIMES, *PEAKS)}
+    if not is_improved:
+        found["optimized_ms"] = found["baseline_ms"]
+        found["optimized_peak_bytes"] = found["baseline_peak_bytes"]
+    found = {"speedup": timing.speedup if is_improved else 1.0, **found}
+    return {key: f"{x:.5g}" if isinstance(x, float) else x for key, x in found.items()}
+
+
+def measure(name, arguments):
+    job, directory = runs.run_of(name, arguments)
+    result = search.run(job, directory, lambda text: print(f"{name}: {text}", file=sys.stderr))
+    [done], environment = result.targets, result.environment
+    outcome, detail, timing = done.outcome, done.reason, None
+    if outcome in ("improved", "kept") and environment.gpu:
+        try:
+            timing = timed_again(job, directory.read_patch() if outcome == "improved" else {})
+        except (WorkerFailed, OutOfTime) as error:
+            outcome, detail = "failed", f"timing it again: {error}"
+    return {
+        "name": name,
+        "outcome": outcome,
+        **figures(timing, outcome == "improved"),
+        "replacements": len(done.replacements),
+        "dropped": len(done.dropped),
+        "engine_s": f"{result.engine_s:.1f}",
+        "gpu": environment and environment.gpu,
+        "torch": environment and environment.torch,
+        "commit": arguments.commit or subprocess.getoutput("git rev-parse --short HEAD"),
+        "detail": detail,
+    }
+
+
+def read(path):
+    if not path.exists():
+        return {}
+    with path.open(newline="") as file:
+        return {row["name"]: row for row in csv.DictReader(file)}
+
+
+def main():
+    parser = runs.parser(__doc__, runs.NAMES)
+    parser.add_argument("--out", type=Path, help=f"default: {RESULTS}, or in --runs if --small")
+    parser.add_argument("--commit", help="kernelopt's, where git cannot tell")
+    arguments = parser.parse_args()
+    out = arguments.out or (arguments.runs / "small.csv" if arguments.small else RESULTS)
+    rows = read(out)
+    for name in arguments.names:
+        if name not in rows or rows[name]["outcome"] == "failed":
+            rows[name] = measure(name, arguments)
+            write_csv(out, [rows[each] for each in runs.NAMES if each in rows])
+        print("{name}: {outcome}, {speedup}x ({detail})".format_map(rows[name]), flush=True)
+    mean = statistics.geometric_mean(float(row["speedup"]) for row in rows.values())
+    print(f"{len(rows)} of {len(runs.NAMES)} models in {out}; geometric mean {mean:.3f}x")
+    return 3 if any(row["outcome"] == "failed" for row in rows.values()) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,103 @@
+"""Do the replacements change how a model trains? Run this after `python -m benchmarks.models`.
+
+python -m benchmarks.models.losses
+
+It trains the baseline, the patched model and two other correct builds from the same weights and
+seeds, and prints how far apart their loss curves are. The curves go into each run directory.
+"""
+
+import itertools
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import kernelopt
+from benchmarks.gates.rig import write_csv
+from benchmarks.models import runs
+from kernelopt.engine import analyse, patch
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.crew import hire
+from kernelopt.engine.evaluate import Evaluator
+from kernelopt.engine.journal import Journal
+from kernelopt.engine.protocol import CaptureModel
+from kernelopt.engine.select import Selection
+
+# Inductor's options. Neither of the last two changes a precision, or the random numbers.
+CORRECT_BUILDS = {
+    "baseline": {},
+    "looped": {"triton.persistent_reductions": False, "split_reductions": False},
+    "less_fused": {"max_fusion_size": 2},
+}
+
+
+def train(job, workspace, root, steps, options):
+    script, [target] = Path(__file__).with_name("train.py"), job.targets
+    arguments = [root / target.path, target.factory, str(steps), json.dumps(options)]
+    paths = [Path(kernelopt.__file__).parents[1], os.environ.get("PYTHONPATH")]
+    environment = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
+    done = subprocess.run(
+        [job.host.python or sys.executable, script, *arguments],
+        env=os.environ | workspace.worker_env | environment,
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def untimed_patch(job, workspace, directory):
+    """A run without a GPU makes no patch, so its winners are written out here."""
+    [target] = job.targets
+    with hire(workspace) as crew:
+        capture = crew.runner.set_up(CaptureModel(job.root, target))
+        journal = Journal(directory.journal)
+        evaluator = Evaluator(target.name, capture, crew, journal)
+        regions = analyse.worth_searching(capture)
+        winners = Selection(regions, evaluator, workspace.clock, workspace.memory).run()
+    return patch.build(Checkout(runs.ROOT), target, capture, winners)
+
+
+def distance(one, other):
+    return math.dist(one, other) / math.sqrt(len(one))
+
+
+def compare(name, arguments):
+    """Whether there were replacements, and they ran."""
+    job, directory = runs.run_of(name, arguments)
+    with runs.workspace_for(job) as workspace:
+        changes = directory.read_patch() if (directory.path / "result.json").exists() else {}
+        if not changes and arguments.small:
+            changes = untimed_patch(job, workspace, directory)
+        if not changes:
+            print(f"{name}: {directory.path} has no patch; run python -m benchmarks.models first")
+            return False
+        patched = train(job, workspace, runs.patched_copy(workspace, changes), arguments.steps, {})
+        curves = {
+            build: train(job, workspace, runs.ROOT, arguments.steps, options)["losses"]
+            for build, options in CORRECT_BUILDS.items()
+        }
+    curves["patched"] = patched["losses"]
+    steps = zip(*curves.values(), strict=True)
+    write_csv(directory.path / "losses.csv", [dict(zip(curves, s, strict=True)) for s in steps])
+    first, *_, last = curves["baseline"]
+    hits = patched["hits"]
+    print(f"{name}: the loss goes from {first:.4g} to {last:.4g}; replacements ran {hits} times")
+    for one, other in (*itertools.combinations(CORRECT_BUILDS, 2), ("baseline", "patched")):
+        print(f"  rms distance of {one} from {other}: {distance(curves[one], curves[other]):.3g}")
+    return hits > 0
+
+
+def main():
+    parser = runs.parser(__doc__, runs.TRAINING)
+    parser.add_argument("--steps", type=int, default=100)
+    arguments = parser.parse_args()
+    if arguments.steps < 2:
+        parser.error("a curve needs at least 2 steps")
+    compared = [compare(name, arguments) for name in arguments.names]
+    return 0 if all(compared) else 3
+
+
+if __name__ == "__main__":
+    sys.exit(main())

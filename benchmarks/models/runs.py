@@ -1,0 +1,58 @@
+"""What the two commands share: the workloads as targets, and each one's run directory."""
+
+import argparse
+import contextlib
+from pathlib import Path
+
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.clock import Clock
+from kernelopt.engine.config import parse_duration
+from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.types import Host, Job, Settings, Target
+from kernelopt.engine.workspace import open_workspace
+
+ROOT, FILE = Path(__file__).resolve().parent, "workloads.py"
+TRAINING = ("gpt2_training", "resnet18_training")
+NAMES = (
+    *("efficientnet_b0", "swin_tiny", "resnet50", "convnext_tiny", "vit_base"),
+    *(*TRAINING, "llama", "bert_base"),
+)
+
+
+def parser(description, names):
+    def known(name):
+        if name not in names:
+            raise argparse.ArgumentTypeError(f"{name} is not one of {', '.join(names)}")
+        return name
+
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", type=known, default=names, metavar="NAME")
+    parser.add_argument(
+        "--runs", type=Path, default=Path("kernelopt-runs/models"), help="run directories"
+    )
+    parser.add_argument("--budget", type=parse_duration, default="6m", help="for each workload")
+    parser.add_argument("--python", help="an interpreter with torch, timm and transformers")
+    parser.add_argument("--small", action="store_true", help="sizes that run without a GPU")
+    return parser
+
+
+def run_of(name, arguments):
+    """The job, and the directory that it runs into."""
+    factory = f"{name}_small" if arguments.small else name
+    target = Target(f"{FILE}:{factory}", FILE, factory=factory, train=name in TRAINING)
+    directory = RunDirectory(arguments.runs.resolve() / factory)
+    directory.path.mkdir(parents=True, exist_ok=True)
+    host = Host(arguments.python, memory=str(directory.path / "memory"))
+    return Job(str(ROOT), (target,), Settings(arguments.budget), host), directory
+
+
+@contextlib.contextmanager
+def workspace_for(job):
+    with open_workspace(ROOT, job.host, Clock(job.settings.budget_s, lambda _: None)) as workspace:
+        yield workspace
+
+
+def patched_copy(workspace, patch):
+    return Checkout(ROOT).patched(patch).lay_out(workspace.staged, [FILE])

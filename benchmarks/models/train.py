@@ -1,0 +1,51 @@
+"""Trains a workload with plain torch.compile, as its user would, and prints the losses as JSON.
+
+python train.py FILE FACTORY STEPS INDUCTOR_OPTIONS
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+LEARNING_RATE = 3e-4
+
+
+def losses(model, inputs, steps, options):
+    """On one batch, which it learns by heart. The optimiser keeps the weights in fp32."""
+    compiled, weights = torch.compile(model, options=options), list(model.parameters())
+    masters = [weight.detach().float() for weight in weights]
+    optimiser = torch.optim.AdamW(masters, LEARNING_RATE)
+    for step in range(steps):
+        torch.manual_seed(step)
+        loss = compiled(*inputs)
+        for master, gradient in zip(masters, torch.autograd.grad(loss, weights), strict=True):
+            master.grad = gradient.float()
+        optimiser.step()
+        with torch.no_grad():
+            torch._foreach_copy_(weights, masters)
+        yield loss.item()
+
+
+def main(file, factory, steps, options):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+        from kernelopt.engine.worker import interpreter
+
+        interpreter.install()
+    from kernelopt import runtime
+    from kernelopt.engine.worker.sources import import_file
+
+    torch.manual_seed(0)
+    with torch.device(device):
+        model, inputs = getattr(import_file(Path(file)), factory)()
+    curve = list(losses(model.train(), inputs, int(steps), json.loads(options)))
+    hits = sum(each.hits.total() for each in runtime.active().values())
+    print(json.dumps({"losses": curve, "hits": hits}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
