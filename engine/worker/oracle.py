@@ -91,8 +91,8 @@ class _Float64Mode(TorchFunctionMode):
         if func is torch.autograd.grad:
             # A checkpointed block runs again in there. Given edges, it does not come back here.
             with self:
-                edges = (tuple(map(get_gradient_edge, tensors)) for tensors in args[:2])
-                return func(*edges, *args[2:], **(kwargs or {}))
+                outputs, inputs = (tuple(map(get_gradient_edge, tensors)) for tensors in args)
+                return func(outputs, inputs, **(kwargs or {}))
         if func in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16):
             func = torch.Tensor.double
         if func is not torch.Tensor.view:  # there a dtype names the bits, not a precision

@@ -22,6 +22,7 @@ from kernelopt.engine.worker.sources import import_file
 from kernelopt.engine.worker.state import State
 
 __all__ = [
+    "Case",
     "Workload",
     "attribute",
     "dtype_name",
