@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernelopt import runtime
-from kernelopt.engine import codec, products
+from kernelopt.engine import products
 from kernelopt.engine.plan import Library, Region, View
 from kernelopt.engine.worker import inputs
 from kernelopt.engine.worker.inputs import Distribution, Input
@@ -25,9 +25,9 @@ def run(call: Library, pointers: list[Tensor], *, is_timed: bool) -> list[Tensor
     operands = [_tensor(view, pointers) for view in call.operands]
     result = _tensor(call.result, pointers)
     if call.function.endswith("mm"):
-        runtime.call_library(codec.encode(call), operands, out=result)
+        runtime.call_library(vars(call), operands, out=result)
         return pointers
-    made = runtime.call_library(codec.encode(call), operands)
+    made = runtime.call_library(vars(call), operands)
     if is_timed:
         return [made if f"p{at}" == call.result.buffer else p for at, p in enumerate(pointers)]
     result.copy_(made)
@@ -38,7 +38,7 @@ def run_in_float64(call: Library, pointers: list[Tensor]) -> None:
     operands = [_tensor(view, pointers).double() for view in call.operands]
     result = _tensor(call.result, pointers)
     if not products.is_attention(call):
-        result.copy_(runtime.call_library(codec.encode(call), operands))
+        result.copy_(runtime.call_library(vars(call), operands))
         return
     options = products.attention_options(call)
     scale, is_causal = options.get("scale"), options.get("is_causal", False)
