@@ -20,6 +20,10 @@ def name(call: Library) -> str:
     return "attention" if is_attention(call) else call.function
 
 
+def is_scaled(call: Library) -> bool:
+    return any(call.keywords.get(factor, 1) != 1 for factor in ("alpha", "beta"))
+
+
 def factors(call: Library) -> tuple[View, View]:
     """Of a matmul, which may have a term to add before them."""
     *_, left, right = call.operands

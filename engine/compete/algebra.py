@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
+from kernelopt.engine import products
 from kernelopt.engine.compete.assembly import Assembly, Offer, block_for, cdiv
-from kernelopt.engine.compete.surroundings import fused, without_copies
+from kernelopt.engine.compete.surroundings import fused, loads_from, without_copies
 from kernelopt.engine.loops import schedules, values
 from kernelopt.engine.loops.fuse import aligned
 from kernelopt.engine.loops.index import Axis, Index, extent
@@ -23,7 +24,7 @@ def offers(region: Region) -> Iterator[Offer]:
     is_plain = library.function in ("mm", "addmm") and result.dtype == "float32"
     if not (is_plain and later) or region.buffer_of(result.buffer).is_output:
         raise Unsupported("it is no fp32 product that only the next launch needs")
-    if any(library.keywords.get(factor, 1) != 1 for factor in ("alpha", "beta")):
+    if products.is_scaled(library):
         raise Unsupported("it is scaled")
     stage = aligned(_with_means(region, fused(region, later), library))
     means = _means(region, library)
@@ -38,17 +39,12 @@ def offers(region: Region) -> Iterator[Offer]:
 def _with_means(region: Region, stage: Stage, library: Library) -> Stage:
     """Every element of a row is read as the row's mean, which stands in its first place."""
     result = library.result
-    loads = [
-        x for x in stage.loads if region.buffer_of(x.pointer) is region.buffer_of(result.buffer)
-    ]
-    load = loads[0] if len(loads) == 1 else None
-    if (
-        not load
-        or load.mask is not TRUE
-        or isinstance(load, Gather)
-        or load.pointer != result.buffer
-    ):
-        raise Unsupported("the product is not read once, and in full")
+    loads = loads_from(region, stage, result)
+    if len(loads) != 1:
+        raise Unsupported("the product is not read once")
+    [load] = loads
+    if load.mask is not TRUE or isinstance(load, Gather) or load.pointer != result.buffer:
+        raise Unsupported("the product is not read in full")
     sums = [r for r in stage.reductions if load in values.ordered(r.children)]
     over = sums[0].over if sums else frozenset[Axis]()
     row = load.index.substituted(dict.fromkeys(over, Index()))
@@ -63,9 +59,8 @@ def _with_means(region: Region, stage: Stage, library: Library) -> Stage:
     for bias in library.operands[:-2]:
         if bias.shape[-1] != columns or bias.shape[:-1] not in ((), (1,)):
             raise Unsupported("its bias is not one row")
-        mean = values.op(
-            "{0} + {1}", mean, Load(bias.buffer, column * bias.stride[-1], TRUE, "0.0")
-        )
+        term = Load(bias.buffer, column * bias.stride[-1], TRUE, "0.0")
+        mean = values.op("{0} + {1}", mean, term)
     return stage.changed(lambda old, new: mean if old is load else new)
 
 

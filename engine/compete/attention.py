@@ -22,9 +22,9 @@ def offers(around: Surroundings) -> Iterator[Offer]:
         raise Unsupported("it has a mask or dropout, or is not in fp32")
     query, key, value = library.operands
     (*batches, queries, width), keys = query.shape, key.shape[-2]
-    is_whole = [axis.extent for axis in epilogue.axes] == list(library.result.shape)
     is_long_enough = min(width, keys, queries, value.shape[-1]) >= matmul.SHORTEST_SPLIT_SUM
-    if not (is_whole and is_long_enough) or keys > MOST_KEYS or [*key.shape[:-2]] != batches:
+    shares_heads = [*key.shape[:-2]] != batches
+    if not (around.uses_whole_result and is_long_enough) or keys > MOST_KEYS or shares_heads:
         raise Unsupported("its sizes do not suit two plain products")
     scale = options.get("scale")
     sizes = {"QUERIES": queries, "KEYS": keys, "SCALE": width**-0.5 if scale is None else scale}

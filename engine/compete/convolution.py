@@ -1,11 +1,11 @@
 """Convolutions of up to three axes, transposed or not, with their epilogues."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from kernelopt.engine import products
 from kernelopt.engine.compete.assembly import Assembly, Offer, block_for, call, cdiv
 from kernelopt.engine.compete.surroundings import Surroundings
 from kernelopt.engine.compete.tile import Lanes, Tile, computed, placed, with_result
@@ -20,6 +20,7 @@ from kernelopt.engine.loops.values import (
     not_negative,
     op,
 )
+from kernelopt.engine.plan import Library
 
 Method = Literal["direct", "tf32", "ieee", "native"]
 
@@ -29,14 +30,35 @@ LONGEST_EXACT_DOT = 600  # past it, a library that sums in fp32 is out of reach
 LEAST_DOT_OUTPUTS = 4
 LARGE_IMAGE = 2048  # pixels: tiles then stay within one image, and need no division for it
 
-# How many taps and inputs share a dot, and its depth.
-Packing = tuple[int, int, int]
-# Pixels, channels and warps.
-Config = tuple[int, int, int]
-DOT_CONFIGS: tuple[Config, ...] = ((128, 128, 8), (128, 64, 4), (64, 128, 4), (256, 32, 8))
-DEPTHWISE_CONFIGS: tuple[Config, ...] = ((512, 1, 4), (256, 1, 4), (128, 1, 4), (128, 8, 4))
-CHANNELS_LAST_CONFIGS: tuple[Config, ...] = ((16, 64, 4), (64, 64, 4), (64, 32, 4), (16, 256, 8))
-SHARED_INPUT_CONFIGS: tuple[Config, ...] = ((128, 16, 4), (256, 16, 4), (128, 32, 4), (512, 8, 4))
+
+class Packing(NamedTuple):
+    """What shares one dot."""
+
+    fold: int  # neighbouring taps
+    chunk: int  # inputs
+    depth: int  # at least their product
+
+
+class Config(NamedTuple):
+    pixels: int
+    channels: int
+    warps: int
+
+
+DOT_CONFIGS = (Config(128, 128, 8), Config(128, 64, 4), Config(64, 128, 4), Config(256, 32, 8))
+DEPTHWISE_CONFIGS = (Config(512, 1, 4), Config(256, 1, 4), Config(128, 1, 4), Config(128, 8, 4))
+CHANNELS_LAST_CONFIGS = (
+    Config(16, 64, 4),
+    Config(64, 64, 4),
+    Config(64, 32, 4),
+    Config(16, 256, 8),
+)
+SHARED_INPUT_CONFIGS = (
+    Config(128, 16, 4),
+    Config(256, 16, 4),
+    Config(128, 32, 4),
+    Config(512, 8, 4),
+)
 
 
 @dataclass(frozen=True)
@@ -45,14 +67,14 @@ class Span:
     those that lie a stride apart share their taps."""
 
     axis: Axis  # of the epilogue
-    pooled: int  # its step through the result
-    length: int  # of the input
-    memory_stride: int
-    kernel: int
-    stride: int
-    padding: int
-    dilation: int
-    is_transposed: bool
+    pooled: int = 1  # its step through the result
+    length: int = 1  # of the input
+    memory_stride: int = 0
+    kernel: int = 1
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+    is_transposed: bool = False
 
     @property
     def phase(self) -> Axis:
@@ -64,10 +86,12 @@ class Span:
 
     @property
     def skip(self) -> int:
+        """From one tap that meets the input to the next."""
         return self.phase.extent // math.gcd(self.phase.extent, self.dilation)
 
     @property
     def delta(self) -> int:
+        """How far the input moves between those taps."""
         return -self.dilation * self.skip // self.stride if self.is_transposed else self.dilation
 
     @property
@@ -92,28 +116,37 @@ class Span:
 
 
 def offers(around: Surroundings) -> Iterator[Offer]:
-    library = around.call
-    source, weight = library.operands[:2]
-    inputs, outputs = source.shape[1] // library.keywords["groups"], library.result.shape[1]
-    depth = inputs * math.prod(weight.shape[2:])
-    methods: list[Method] = []
-    if library.result.shape[1] // library.keywords["groups"] >= LEAST_DOT_OUTPUTS and inputs > 1:
-        if library.result.dtype != "float32":
-            methods.append("native")
-        methods += ["tf32"] * library.allows_tf32
-        methods += ["ieee"] * (library.result.dtype == "float32" and depth <= LONGEST_EXACT_DOT)
-    if (depth <= LONGEST_DIRECT_SUM or inputs == 1) and weight.shape[-1] <= LONGEST_UNROLLED_ROW:
-        methods.append("direct")
-    for method in methods:
-        configs = DOT_CONFIGS
-        if method == "direct" and source.stride[1] == 1 and outputs > 1:
-            configs = CHANNELS_LAST_CONFIGS
-        elif method == "direct":
-            configs = SHARED_INPUT_CONFIGS if inputs > 1 else DEPTHWISE_CONFIGS
+    for method in _methods(around.call):
         # Libraries differ in whether padding turns an infinite weight into NaN. Gate 2 will tell.
-        is_padded = method == "direct" and any(span.is_padded for span in _spans(around))
-        for skips, config in itertools.product((True, False)[not is_padded :], configs):
-            yield Convolution(around, method, config, skips_padding=skips).offer()
+        has_choice = method == "direct" and any(span.is_padded for span in _spans(around))
+        for skips in (True, False) if has_choice else (False,):
+            for config in _configs(around.call, method):
+                yield Convolution(around, method, config, skips_padding=skips).offer()
+
+
+def _methods(library: Library) -> Iterator[Method]:
+    (source, weight), groups = library.operands[:2], library.keywords["groups"]
+    inputs, outputs = source.shape[1] // groups, library.result.shape[1] // groups
+    depth, is_fp32 = products.depth(library), library.result.dtype == "float32"
+    if outputs >= LEAST_DOT_OUTPUTS and inputs > 1:
+        if not is_fp32:
+            yield "native"
+        if library.allows_tf32:
+            yield "tf32"
+        if is_fp32 and depth <= LONGEST_EXACT_DOT:
+            yield "ieee"
+    if (depth <= LONGEST_DIRECT_SUM or inputs == 1) and weight.shape[-1] <= LONGEST_UNROLLED_ROW:
+        yield "direct"
+
+
+def _configs(library: Library, method: Method) -> tuple[Config, ...]:
+    source = library.operands[0]
+    if method != "direct":
+        return DOT_CONFIGS
+    if source.stride[1] == 1 and library.result.shape[1] > 1:
+        return CHANNELS_LAST_CONFIGS
+    is_depthwise = source.shape[1] == library.keywords["groups"]
+    return DEPTHWISE_CONFIGS if is_depthwise else SHARED_INPUT_CONFIGS
 
 
 class Convolution:
@@ -138,9 +171,9 @@ class Convolution:
         if extent(self._pixels) < 2:
             raise Unsupported("it has one pixel")
         least = 1 if method == "direct" else 16
-        self._pixel_block = block_for(extent(self._pixels), least, config[0])
-        self._channel_block = block_for(self._channels.extent, least, config[1])
-        self._warps = config[2]
+        self._pixel_block = block_for(extent(self._pixels), least, config.pixels)
+        self._channel_block = block_for(self._channels.extent, least, config.channels)
+        self._warps = config.warps
         self._tile = Tile(self._assembly)
 
     def offer(self) -> Offer:
@@ -154,7 +187,7 @@ class Convolution:
 
         def result(tap: tuple[int, ...]) -> Value:
             text = call(template, [*self._window(tap), *operands], constants)
-            return computed(text + ".T" * stores_pixels_last, everything)
+            return computed(f"{text}.T" if stores_pixels_last else text, everything)
 
         sides = (
             Lanes("pixel", tuple(self._pixels), "pixel_tile * PIXEL_BLOCK", "PIXEL_BLOCK"),
@@ -165,7 +198,8 @@ class Convolution:
         stages = 1 if self._method == "direct" else 3
         tile.launch("convolution", blocks, programs, self._warps, stages)
         how = "tap by tap" if self._method == "direct" else "as a matmul over its windows"
-        how += " in TF32, which the baseline allows" * (self._method == "tf32")
+        if self._method == "tf32":
+            how += " in TF32, which the baseline allows"
         tiles = f"{self._pixel_block} pixels x {self._channel_block} channels"
         about = f"convolution {how}{self._around.described}, launched with {tiles}"
         return Offer(about, self._assembly.plan())
@@ -186,20 +220,17 @@ class Convolution:
         tile, pixels, channels = self._tile, extent(self._pixels), self._channels.extent
         # Programs that read the same pixels, or write the same lines, run side by side.
         inner = [*(span.phase for span in reversed(self._spans)), self._group]
-        channel_tiles, pixel_tiles = (
-            f"tl.cdiv({channels}, CHANNEL_BLOCK)",
-            f"tl.cdiv({pixels}, PIXEL_BLOCK)",
-        )
+        channel_tiles = f"tl.cdiv({channels}, CHANNEL_BLOCK)"
+        pixel_tiles = f"tl.cdiv({pixels}, PIXEL_BLOCK)"
         tile.write(
             f"channel_tile = tl.program_id(0) % {channel_tiles}",
             f"rest = tl.program_id(0) // {channel_tiles}",
         )
         if extent(inner) > 1:
             tile.write(f"kind = rest % {extent(inner)}", f"rest //= {extent(inner)}")
-        tile.write(
-            f"pixel_tile = rest % {pixel_tiles}",
-            *[f"image = rest // {pixel_tiles}"] * bool(self._images),
-        )
+        tile.write(f"pixel_tile = rest % {pixel_tiles}")
+        if self._images:
+            tile.write(f"image = rest // {pixel_tiles}")
         tile.bind("kind", inner)
         tile.bind("image", self._images)
         tile.write(
@@ -212,6 +243,7 @@ class Convolution:
         return tiles * extent([*inner, *self._images])
 
     def _write_windows(self) -> None:
+        """Each pixel's first tap: its place on every axis, and a pointer to it."""
         tile, source, image = self._tile, self._source, self._around.epilogue.axes[0]
         at = unflattened(Axis("pixels", extent(self._pixels)).index, self._pixels)
         start = image.index * source.stride[0] + self._group.index * self._inputs * source.stride[1]
@@ -226,12 +258,13 @@ class Convolution:
                 tile.write(f"place{number} = {self._by_phase(span, places)}")
                 shifts.append(f" + place{number} * {span.memory_stride}")
             start += origin * span.memory_stride
-            text = (
-                tile.integer(origin.substituted(at))
-                if origin.terms
-                else f"0 * pixels + {origin.constant}"
-            )
-            tile.write(f"origin{number} = {text}" + f" + place{number}" * (span.phase.extent > 1))
+            if origin.terms:
+                text = tile.integer(origin.substituted(at))
+            else:  # the templates need a vector
+                text = f"0 * pixels + {origin.constant}"
+            if span.phase.extent > 1:
+                text += f" + place{number}"
+            tile.write(f"origin{number} = {text}")
         offsets = tile.integer(start.substituted(at))
         tile.write(
             f"windows = {tile.pointer(source.buffer, 'source')} + ({offsets}{''.join(shifts)})"
@@ -245,16 +278,13 @@ class Convolution:
 
     def _window(self, tap: tuple[int, ...]) -> list[str]:
         """The arguments that place one of a pooling window's convolutions."""
-        moves = [
-            at * span.scale for at, span in zip((0, 0, *tap[2:])[-3:], self._spans, strict=True)
-        ]
-        shift = sum(
-            move * span.memory_stride for move, span in zip(moves, self._spans, strict=True)
-        )
-        origins = [f"origin{at}" + f" + {move}" * bool(move) for at, move in enumerate(moves)]
-        firsts = [f"first{at}" if s.phase.extent > 1 else "0" for at, s in enumerate(self._spans)]
+        shift, origins, firsts = 0, [], []
+        for number, (span, at) in enumerate(zip(self._spans, _on_three_axes(tap[2:]), strict=True)):
+            shift += at * span.scale * span.memory_stride
+            origins.append(_plus(f"origin{number}", at * span.scale))
+            firsts.append(f"first{number}" if span.phase.extent > 1 else "0")
         tuples = [f"({', '.join(each)})" for each in (origins, firsts)]
-        return ["windows" + f" + {shift}" * bool(shift), "has_pixel", *tuples]
+        return [_plus("windows", shift), "has_pixel", *tuples]
 
     def _geometry(self) -> dict[str, object]:
         spans = self._spans
@@ -275,8 +305,8 @@ class Convolution:
         """Of the group, the output, the input and the three axes of taps."""
         first, second, *taps = self._weight.stride
         if self._around.call.keywords["transposed"]:
-            return (first * self._inputs, second, first, *(0, 0, *taps)[-3:])
-        return (first * self._outputs, first, second, *(0, 0, *taps)[-3:])
+            return (first * self._inputs, second, first, *_on_three_axes(taps))
+        return (first * self._outputs, first, second, *_on_three_axes(taps))
 
     def _direct(self) -> tuple[str, list[str], dict[str, object]]:
         tile, lanes = self._tile, Axis("channels", self._channels.extent).index
@@ -288,10 +318,11 @@ class Convolution:
         groups, outputs, strides = self._groups, self._outputs, self._weight_strides
         if outputs == 1:  # as one group, so that a tap's weights lie side by side
             groups, outputs, strides = 1, groups, (0, strides[0], *strides[2:])
-        packed = self._pack(groups, outputs, strides, (1, 1, 1))
+        packed = self._pack(groups, outputs, strides, Packing(1, 1, 1))
         each_group = math.prod(self._weight.shape) // groups
         offsets = channel // outputs * each_group + channel % outputs
-        weights = f"{packed} + ({tile.integer(offsets)}{' + channels' * (not lanes.terms)})"
+        as_vector = "" if lanes.terms else " + channels"  # a lone channel's offset is a scalar
+        weights = f"{packed} + ({tile.integer(offsets)}{as_vector})"
         constants: dict[str, object] = {"OUTPUTS": outputs, "SKIPS_PADDING": self._skips_padding}
         return "convolve_directly", [*operands, weights, "has_channel"], constants
 
@@ -326,12 +357,25 @@ class Convolution:
         depths = {"ieee": (16,), "tf32": (32, 16)}.get(self._method, (64, 32, 16))
         folds = (1, last.kernel) if last.phase.extent == 1 else (1,)
         options = [
-            (fold, min(self._inputs, depth // fold), depth)
+            Packing(fold, min(self._inputs, depth // fold), depth)
             for fold in folds
             for depth in depths
             if fold <= depth
         ]
-        return min(options, key=lambda o: last.kernel // o[0] * cdiv(self._inputs, o[1]) * o[2])
+
+        def padded_depth(packing: Packing) -> int:
+            return last.kernel // packing.fold * cdiv(self._inputs, packing.chunk) * packing.depth
+
+        return min(options, key=padded_depth)
+
+
+def _plus(name: str, number: int) -> str:
+    return f"{name} + {number}" if number else name
+
+
+def _on_three_axes(numbers: Sequence[int]) -> tuple[int, ...]:
+    """With zeros for the leading axes that a smaller convolution lacks."""
+    return (0,) * (3 - len(numbers)) + tuple(numbers)
 
 
 def _spans(around: Surroundings) -> list[Span]:
@@ -339,12 +383,24 @@ def _spans(around: Surroundings) -> list[Span]:
     (source, weight), keywords = library.operands[:2], library.keywords
     rank, is_transposed = len(source.shape) - 2, bool(keywords["transposed"])
 
-    def each(name: str) -> list[int]:
-        return (list(keywords[name]) * rank)[:rank]
+    def setting(name: str, axis: int) -> int:
+        """One number may stand for every axis."""
+        return int(keywords[name][axis % len(keywords[name])])
 
-    columns = (epilogue.axes[2:], epilogue.steps[2:], source.shape[2:], source.stride[2:])
-    settings = (weight.shape[2:], each("stride"), each("padding"), each("dilation"))
-    spans = list(map(Span, *columns, *settings, [is_transposed] * rank))
+    spans = [
+        Span(
+            axis=epilogue.axes[2 + at],
+            pooled=epilogue.steps[2 + at],
+            length=source.shape[2 + at],
+            memory_stride=source.stride[2 + at],
+            kernel=weight.shape[2 + at],
+            stride=setting("stride", at),
+            padding=setting("padding", at),
+            dilation=setting("dilation", at),
+            is_transposed=is_transposed,
+        )
+        for at in range(rank)
+    ]
     whole = [axis.extent for axis in epilogue.axes[:2]] == list(library.result.shape[:2])
     if not whole or (epilogue.pools and any(span.phase.extent > 1 for span in spans)):
         raise Unsupported("it pools over channels, or over the phases of a transposed convolution")
@@ -352,5 +408,5 @@ def _spans(around: Surroundings) -> list[Span]:
     pixels = math.prod(library.result.shape[2:])
     if max(reach, pixels, 16 * math.prod(weight.shape)) >= 2**30:
         raise Unsupported("one image needs 64-bit offsets")
-    absent = [Span(Axis(f"none{at}", 1), 1, 1, 0, 1, 1, 0, 1, False) for at in range(3 - rank)]
+    absent = [Span(Axis(f"none{at}", 1)) for at in range(3 - rank)]
     return [*absent, *spans]

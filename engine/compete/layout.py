@@ -16,9 +16,7 @@ from kernelopt.engine.loops.values import TRUE, Load, Unsupported, Value
 def offers(around: Surroundings) -> Iterator[Offer]:
     region, library, epilogue = around.region, around.call, around.epilogue
     if not 0 < library.position < len(region.baseline.steps):
-        raise Unsupported(
-            "there is no copy to skip, or no launch after the call to read its result"
-        )
+        raise Unsupported("there is no copy to skip, or no launch that reads the result")
     program, shape = Program(region), library.result.shape
     scratch = program.new_scratch(library.result.dtype, math.prod(shape))
     result = contiguous(scratch.name, library.result, shape)

@@ -86,9 +86,8 @@ class Factor:
 def offers(around: Surroundings) -> Iterator[Offer]:
     library, epilogue = around.call, around.epilogue
     *_, rows, columns = epilogue.axes
-    is_scaled = any(library.keywords.get(factor, 1) != 1 for factor in ("alpha", "beta"))
-    is_whole = [axis.extent for axis in epilogue.axes] == list(library.result.shape)
-    if is_scaled or epilogue.pools or not is_whole or min(rows.extent, columns.extent) < 2:
+    is_plain = around.uses_whole_result and not epilogue.pools and not products.is_scaled(library)
+    if not is_plain or min(rows.extent, columns.extent) < 2:
         raise Unsupported("it is no plain product of two matrices")
     for method in _methods(around):
         for config in CONFIGS[method]:
@@ -134,15 +133,21 @@ class Matmul:
             self._factors = self._factors[::-1]  # only a dot's left side can come from registers
         self._depth = products.depth(library)
         self._config = config = self._fitted(config)
-        self._batch = extent(self._batches)
-        self._tiles = [cdiv(f.axis.extent, size) for f, size in zip(self._factors, self._blocks)]  # noqa: B905
-        wanted = ENOUGH_PROGRAMS // (self._batch * self._tiles[0] * self._tiles[1])
-        parts = max(1, min(wanted, MOST_PARTS, self._depth // SHORTEST_PART))
-        self._part = min(LONGEST_PART, PART_MULTIPLE * cdiv(self._depth, parts * PART_MULTIPLE))
-        if self._depth <= config.depth:
-            self._part = config.depth
+        tiles = self._count_tiles(config.rows, config.columns)
+        self._part = self._part_length(tiles)
         self._parts = Axis("part", cdiv(self._depth, self._part))
-        self._programs = self._batch * self._parts.extent * self._tiles[0] * self._tiles[1]
+        self._programs = tiles * self._parts.extent
+
+    def _count_tiles(self, rows: int, columns: int) -> int:
+        left, right = (factor.axis.extent for factor in self._factors)
+        return extent(self._batches) * cdiv(left, rows) * cdiv(right, columns)
+
+    def _part_length(self, tiles: int) -> int:
+        """With too few tiles to fill the card, the sum is cut into parts."""
+        if self._depth <= self._config.depth:
+            return self._config.depth
+        parts = max(1, min(ENOUGH_PROGRAMS // tiles, MOST_PARTS, self._depth // SHORTEST_PART))
+        return min(LONGEST_PART, PART_MULTIPLE * cdiv(self._depth, parts * PART_MULTIPLE))
 
     def _fitted(self, config: Config) -> Config:
         left, right = (factor.axis.extent for factor in self._factors)
@@ -153,10 +158,6 @@ class Matmul:
         return replace(
             config, rows=rows, columns=columns, depth=min(depth, config.depth), warps=warps
         )
-
-    @property
-    def _blocks(self) -> tuple[int, int]:
-        return self._config.rows, self._config.columns
 
     def write(self) -> str:
         """Adds its launches to the assembly, and says how they are tiled."""
@@ -169,7 +170,7 @@ class Matmul:
             self._add_parts(last)
         config = self._config
         tiles = f"{config.rows} x {config.columns} x {config.depth} tiles"
-        return tiles + " through TMA" * config.by_descriptor
+        return f"{tiles} through TMA" if config.by_descriptor else tiles
 
     def _stages(self) -> tuple[Stage, Stage | None]:
         """What becomes of a tile's `product`. If the sum is cut into parts, their total follows."""
@@ -177,9 +178,8 @@ class Matmul:
         term = None
         if len(operands) > 2:
             bias = operands[0]
-            strides = [
-                step * (size > 1) for size, step in zip(bias.shape, bias.stride, strict=True)
-            ]
+            dims = zip(bias.shape, bias.stride, strict=True)
+            strides = [stride if size > 1 else 0 for size, stride in dims]
             index = dense(epilogue.axes[len(epilogue.axes) - len(strides) :], strides)
             term = Load(bias.buffer, index, TRUE, "0.0")
         product = computed("product", [*epilogue.axes, self._parts])
@@ -222,16 +222,15 @@ class Matmul:
         tile.finish(stage, (rows, columns), only_if)
 
     def _constants(self, depth: int) -> dict[str, int]:
-        rows, columns = self._blocks
+        rows, columns = self._config.rows, self._config.columns
         return {"ROW_BLOCK": rows, "COLUMN_BLOCK": columns, "DEPTH_BLOCK": depth}
 
     def _rows_of(self, tile: Tile, factor: Factor, name: str, lanes: str) -> str:
         """Pointers to the tile's rows of a factor, as the model has it."""
         batch = tile.integer(dense(self._batches, factor.batch_strides))
         offsets = f"{lanes}.to(tl.int64) * {factor.row_stride}"
-        return " + ".join(
-            [tile.pointer(factor.buffer, name), *[f"({batch})"] * (batch != "0"), offsets]
-        )
+        start = tile.pointer(factor.buffer, name)
+        return f"{start} + {offsets}" if batch == "0" else f"{start} + ({batch}) + {offsets}"
 
     def _multiply_plainly(self, stage: Stage, flags: str | None = None) -> None:
         """With flags, only the tiles for which the halves were not accurate enough."""
@@ -280,41 +279,12 @@ class Matmul:
 
     def _halves(self, tile: Tile, factor: Factor, name: str, block: int) -> tuple[list[str], int]:
         """Splits the factor beforehand. Gives the arguments for it, and its very last row."""
-        planes = flattened(
-            [self._parts, *(self._batches[::-1] if any(factor.batch_strides) else ())]
-        )
-        rows = factor.axis.extent
+        batches = self._batches[::-1] if any(factor.batch_strides) else []  # or all share one
+        planes, rows = flattened([self._parts, *batches]), factor.axis.extent
         count = (planes.highest + 1) * rows
         if count >= 2**31:
             raise Unsupported("it has too many rows")
-        halves = self._assembly.scratch("float16", count * 2 * self._part)
-        notes = self._assembly.scratch("float32", count * 2)
-        if factor.depth_stride == 1 or factor.row_stride != 1:
-            depth = block_for(self._part, 16, 2048)
-            across = block_for(rows, 1, 2048 // depth)
-        else:  # it is transposed on the way
-            across, depth = (32, 128) if count >= 32 * 2 * ENOUGH_PROGRAMS else (16, 256)
-        sizes = {
-            "ROWS": rows,
-            "DEPTH": self._depth,
-            "PARTS": self._parts.extent,
-            "PART": self._part,
-        }
-        heads = self._batches[-1].extent if self._batches else 1
-        batches = {"HEADS": heads, "BATCH_STRIDES": (0, 0, *factor.batch_strides)[-2:]}
-        self._assembly.launch_template(
-            "split_rows",
-            {"source": factor.buffer, "halves": halves, "notes": notes},
-            {
-                **sizes,
-                **batches,
-                "ROW_STRIDE": factor.row_stride,
-                "DEPTH_STRIDE": factor.depth_stride,
-            },
-            {"ROW_BLOCK": across, "DEPTH_BLOCK": block_for(self._part, 16, depth)},
-            ((planes.highest + 1) * cdiv(rows, across),),
-            warps=8 if across * depth > 2048 else 4,
-        )
+        halves, notes = self._split(factor, planes.highest + 1)
         parameter = tile.pointer(halves, f"{name}_halves")
         if self._config.by_descriptor:
             kind = f"tensordesc<fp16[{block}, {self._config.depth}]>"
@@ -325,9 +295,39 @@ class Matmul:
         notes = tile.pointer(notes, f"{name}_notes")
         return [parameter, notes, first.removeprefix("0 + "), f"has_{name}"], count - 1
 
+    def _split(self, factor: Factor, planes: int) -> tuple[str, str]:
+        """Launches `split_rows`, and gives its halves and its notes."""
+        rows = factor.axis.extent
+        halves = self._assembly.scratch("float16", planes * rows * 2 * self._part)
+        notes = self._assembly.scratch("float32", planes * rows * 2)
+        if factor.depth_stride == 1 or factor.row_stride != 1:
+            depth = block_for(self._part, 16, 2048)
+            across = block_for(rows, 1, 2048 // depth)
+        else:  # it is transposed on the way
+            across, depth = (32, 128) if planes * rows >= 32 * 2 * ENOUGH_PROGRAMS else (16, 256)
+        sizes = {
+            "ROWS": rows,
+            "DEPTH": self._depth,
+            "PARTS": self._parts.extent,
+            "PART": self._part,
+            "HEADS": self._batches[-1].extent if self._batches else 1,
+            "BATCH_STRIDES": (0,) * (2 - len(factor.batch_strides)) + factor.batch_strides,
+            "ROW_STRIDE": factor.row_stride,
+            "DEPTH_STRIDE": factor.depth_stride,
+        }
+        self._assembly.launch_template(
+            "split_rows",
+            {"source": factor.buffer, "halves": halves, "notes": notes},
+            sizes,
+            {"ROW_BLOCK": across, "DEPTH_BLOCK": block_for(self._part, 16, depth)},
+            (planes * cdiv(rows, across),),
+            warps=8 if across * depth > 2048 else 4,
+        )
+        return halves, notes
+
     def _add_parts(self, stage: Stage) -> None:
-        tile, (left, right) = self._tile(Axis("none", 1)), self._factors
+        tile, (_, right) = self._tile(Axis("none", 1)), self._factors
         self._finish(tile, stage)
         rows, columns = 16, block_for(right.axis.extent, 16, 32)
-        programs = self._batch * cdiv(left.axis.extent, rows) * cdiv(right.axis.extent, columns)
+        programs = self._count_tiles(rows, columns)
         tile.launch("add_parts", {"ROW_BLOCK": rows, "COLUMN_BLOCK": columns}, programs, 4)

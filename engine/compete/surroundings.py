@@ -1,5 +1,6 @@
 """Reads the copies before a library call as views, and the work after it as an epilogue."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -50,12 +51,16 @@ class Surroundings:
     epilogue: Epilogue
 
     @property
+    def uses_whole_result(self) -> bool:
+        return tuple(axis.extent for axis in self.epilogue.axes) == self.call.result.shape
+
+    @property
     def described(self) -> str:
-        copies = self.call.position
-        later = len(self.region.baseline.steps) - copies
-        fused = "the pooling" if self.epilogue.pools else "the pointwise work"
-        parts = [", without the copies before it"] * bool(copies)
-        return "".join([*parts, f", with {fused} after it" * bool(later)])
+        text = ", without the copies before it" if self.call.position else ""
+        if self.call.position < len(self.region.baseline.steps):
+            work = "the pooling" if self.epilogue.pools else "the pointwise work"
+            text += f", with {work} after it"
+        return text
 
 
 def read(region: Region) -> Surroundings:
@@ -93,6 +98,7 @@ def without_copies(region: Region) -> Library:
 
 
 def _through(region: Region, call: Library, copy: Stage) -> tuple[View, ...]:
+    """The call's operands, with a view of the copy's source in the place of what it makes."""
     store, load = copy.stores[0], next(iter(copy.loads), None)
     if len(copy.stores) > 1 or not load or store.value not in (load, op(TO_FLOAT, load)):
         raise Unsupported("a launch before the call is no copy")
@@ -143,12 +149,13 @@ def _epilogue(region: Region, call: Library) -> Epilogue:
     if not steps:
         return stored_as_it_is(result)
     stage = _pointwise(region, fused(region, steps))
-    loads = _loads_of(region, stage, result)
+    loads = _window_of(region, stage, result)
     walk = Index(loads[0].index.terms)
     taps = [_place(load.index.constant, result) for load in loads]
     pitch = tuple(_pitch(walk, *dim) for dim in zip(result.shape, result.stride, strict=True))
     reach = [max(column) for column in zip(*taps, strict=True)]
-    axes = axes_of([(n - 1 - far) // by + 1 for n, far, by in zip(result.shape, reach, pitch)])  # noqa: B905
+    dims = zip(result.shape, reach, pitch, strict=True)
+    axes = axes_of([(size - 1 - farthest) // step + 1 for size, farthest, step in dims])
     if len(taps) * extent(axes) > MOST_RECOMPUTED * math.prod(result.shape):
         raise Unsupported("its windows overlap")
     if any(store.index.axes != walk.axes for store in stage.stores):
@@ -170,26 +177,32 @@ def _pointwise(region: Region, stage: Stage) -> Stage:
     return stage if has_doubles else with_cheaper_math(stage, stored)
 
 
-def _loads_of(region: Region, stage: Stage, result: View) -> list[Load]:
-    loads = [
-        x for x in stage.loads if region.buffer_of(x.pointer) is region.buffer_of(result.buffer)
-    ]
-    if not 0 < len(loads) <= LARGEST_WINDOW or any(
-        (x.pointer, x.index.terms, x.mask) != (result.buffer, loads[0].index.terms, TRUE)
-        or isinstance(x, Gather)
-        for x in loads
-    ):
+def loads_from(region: Region, stage: Stage, view: View) -> list[Load]:
+    """Through any pointer into the view's buffer."""
+    buffer = region.buffer_of(view.buffer)
+    return [load for load in stage.loads if region.buffer_of(load.pointer) is buffer]
+
+
+def _window_of(region: Region, stage: Stage, result: View) -> list[Load]:
+    """The loads of the result, which may differ only by a constant offset."""
+    loads = loads_from(region, stage, result)
+
+    def is_tap(load: Load) -> bool:
+        is_plain = load.mask is TRUE and not isinstance(load, Gather)
+        is_in_step = load.index.terms == loads[0].index.terms
+        return is_plain and is_in_step and load.pointer == result.buffer
+
+    if not 0 < len(loads) <= LARGEST_WINDOW or not all(map(is_tap, loads)):
         raise Unsupported("the result is not read in one plain window")
-    for store in stage.stores:
-        for load in set(stage.loads) - set(loads):
-            if load.pointer == store.pointer and (
-                load.index != store.index or isinstance(load, Gather)
-            ):
-                raise Unsupported("it would overwrite what is still to be read")
+    for store, load in itertools.product(stage.stores, set(stage.loads) - set(loads)):
+        is_elsewhere = load.index != store.index or isinstance(load, Gather)
+        if load.pointer == store.pointer and is_elsewhere:
+            raise Unsupported("it would overwrite what is still to be read")
     return loads
 
 
 def _place(offset: int, view: View) -> tuple[int, ...]:
+    """The coordinates of the element at that offset."""
     dims = zip(view.shape, view.stride, strict=True)
     place = tuple(offset // stride % size if stride else 0 for size, stride in dims)
     if sum(at * stride for at, stride in zip(place, view.stride, strict=True)) != offset:
