@@ -14,7 +14,7 @@ from kernelopt.engine.evaluate import Evaluator
 from kernelopt.engine.memory import Memory
 from kernelopt.engine.plan import Region
 from kernelopt.engine.propose import LIBRARY_PROPOSERS, PROPOSERS
-from kernelopt.engine.study import Study, Winner
+from kernelopt.engine.study import Precedent, Study, Winner
 
 LEAST_REGION_S = 10.0
 GATE_SHARE = 0.3  # of the time, held back for the finalists' gate 2
@@ -31,6 +31,7 @@ class Selection:
         self._savings = {r: HOPED_FOR * analyse.saving_ms(self._capture, r) for r in regions}
         self._studies: dict[Region, Study] = {}
         self._winners: dict[Region, Winner] = {}
+        self._precedents: dict[str, Precedent] = {}  # by family
         self._held_back_s = GATE_SHARE * clock.left_s
         self.unfinished = 0  # regions whose search the budget cut short
 
@@ -62,13 +63,18 @@ class Selection:
         share = (self._savings[region] or 1.0) / sum(hopes)
         seconds = min(available_s, max(LEAST_REGION_S, 0.75 * share * available_s))
         study = Study(region, self._evaluator, self._clock, self._memory, seconds)
-        self._studies[region] = study
+        self._studies[region], study.precedent = study, self._precedents.get(region.family)
         study.run(LIBRARY_PROPOSERS if region.library else PROPOSERS)
         self.unfinished += not study.was_completed
         finalists = study.finalists()
         self._expect(region, study.saving_ms(finalists[0][1]) if finalists else None)
-        if region.library and (ranking := study.ranking()):
-            self._temper(region, ranking[0][1])
+        if not region.time_ms or not (ranking := study.ranking()):
+            return
+        fastest, time_ms = ranking[0]
+        if region.library:
+            self._temper(region, time_ms)
+        elif study.was_completed:
+            self._precedents.setdefault(region.family, Precedent(fastest.plan, study.distance()))
 
     def _temper(self, searched: Region, best_ms: float) -> None:
         """Other regions around the same library call will take about as long as this one did."""

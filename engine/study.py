@@ -41,6 +41,14 @@ class Winner:
         return (self.baseline_ms - self.time_ms) * replace(self.region, smaller=self.below).weight
 
 
+@dataclass(frozen=True)
+class Precedent:
+    """How a region of the same family ended, earlier in this search."""
+
+    plan: LaunchPlan  # the fastest
+    distance: float  # its time over its limit
+
+
 class Study:
     def __init__(
         self, region: Region, evaluator: Evaluator, clock: Clock, memory: Memory, seconds: float
@@ -51,6 +59,7 @@ class Study:
         self._evaluator, self._clock, self._memory = evaluator, clock, memory
         self._deadline_s = clock.elapsed_s + seconds
         self._is_settled = False
+        self.precedent: Precedent | None = None
         self.was_completed = False  # every proposer had its say
         self._tried: dict[str, tuple[Candidate, Trial]] = {}
 
@@ -84,6 +93,12 @@ class Study:
         reached_ms = min([region.time_ms or 0.0, *self.times_by_source().values()])
         left_ms = reached_ms - (analyse.limit_ms(capture, region) or 0.0)
         return left_ms * region.weight / (analyse.whole_ms(capture) or 1.0)
+
+    def distance(self) -> float:
+        """The best time so far, the compiler's included, over the limit."""
+        limit_ms = analyse.limit_ms(self._evaluator.capture, self.region)
+        reached_ms = min([self.region.time_ms or 0.0, *self.times_by_source().values()])
+        return reached_ms / limit_ms if limit_ms else 1.0
 
     def saving_ms(self, time_ms: float) -> float:
         return ((self._evaluator.baseline_ms(self.region) or 0.0) - time_ms) * self.region.weight

@@ -38,6 +38,26 @@ def leaders(study: Study) -> list[Candidate]:
     return list(starts.values())
 
 
+def with_configs_from(earlier: LaunchPlan, study: Study) -> list[Candidate]:
+    """The study's leaders, launched as a plan for other sizes was."""
+    return [
+        Candidate(plan, start.proposer, described(start.description, plan))
+        for start in leaders(study)
+        if (plan := _with_configs_of(earlier, start.plan))
+    ]
+
+
+def _with_configs_of(earlier: LaunchPlan, plan: LaunchPlan) -> LaunchPlan | None:
+    if [set(step.tunable) for step in earlier.steps] != [set(s.tunable) for s in plan.steps]:
+        return None
+    steps = []
+    for old, step in zip(earlier.steps, plan.steps, strict=True):
+        blocks = {b: min(int(old.constants[b] or 1), most) for b, most in step.tunable.items()}
+        options = {**step.options, "num_warps": old.options["num_warps"]}
+        steps.append(replace(step, constants={**step.constants, **blocks}, options=options))
+    return replace(plan, steps=tuple(steps))
+
+
 def climb(study: Study) -> Iterator[Sequence[Candidate]]:
     """For kernels that came with likely configs."""
     ranking = study.times_by_source()

@@ -2,12 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from kernelopt.engine import codec
 from kernelopt.engine.memory import Memory, Remembered, Topic
 from kernelopt.engine.plan import Candidate, LaunchPlan
-from kernelopt.engine.propose.configs import described, leaders
+from kernelopt.engine.propose.configs import with_configs_from
 from kernelopt.engine.study import Study, Winner
 from kernelopt.engine.types import Environment
 
@@ -40,20 +39,4 @@ def same_region(study: Study) -> Iterator[Sequence[Candidate]]:
 
 
 def other_sizes(study: Study) -> Iterator[Sequence[Candidate]]:
-    yield [
-        Candidate(plan, start.proposer, described(start.description, plan))
-        for start in leaders(study)
-        for _, earlier in _recalled(study)
-        if (plan := _with_configs_of(earlier, start.plan))
-    ]
-
-
-def _with_configs_of(earlier: LaunchPlan, plan: LaunchPlan) -> LaunchPlan | None:
-    if [set(step.tunable) for step in earlier.steps] != [set(s.tunable) for s in plan.steps]:
-        return None
-    steps = []
-    for old, step in zip(earlier.steps, plan.steps, strict=True):
-        blocks = {b: min(int(old.constants[b] or 1), most) for b, most in step.tunable.items()}
-        options = {**step.options, "num_warps": old.options["num_warps"]}
-        steps.append(replace(step, constants={**step.constants, **blocks}, options=options))
-    return replace(plan, steps=tuple(steps))
+    yield [each for _, earlier in _recalled(study) for each in with_configs_from(earlier, study)]

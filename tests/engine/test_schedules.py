@@ -1,6 +1,7 @@
 """Real Inductor kernels at ragged sizes, fused and rescheduled. With a GPU, they run on it."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,7 @@ from kernelopt.engine.propose.reschedule import for_interpreter
 from kernelopt.engine.protocol import Screen
 from kernelopt.engine.select import Selection
 from kernelopt.engine.study import Study
-from kernelopt.engine.types import Target, Verdict
+from kernelopt.engine.types import Settings, Target, Verdict
 from tests.support.engine import captured
 
 pytestmark = pytest.mark.xdist_group("schedules")
@@ -162,14 +163,15 @@ class Stopwatch:
         self.capture = replace(
             capture, regions=regions, environment=card, time_ms=20.0, launch_ms=0.3
         )
-        self.searched, self.examined, self._refuses = set(), [], refuses
+        self.searched, self.examined, self._refuses = Counter(), [], refuses
+        self.settings = Settings()
 
     def baseline_ms(self, region):
         return region.time_ms
 
     def screen(self, region, candidates, time_left_s, prunes):
         for candidate in candidates:
-            self.searched.add(region)
+            self.searched[region] += 1
             warps = [step.options["num_warps"] for step in candidate.plan.steps]
             time_ms = sum(0.4 + 0.1 * abs(math.log2(count / 4)) for count in warps)
             yield candidate, Trial("", region.id, candidate.id, "screen", "", "", None, time_ms)
@@ -204,3 +206,15 @@ def test_kernels_are_searched_alone_only_if_their_fusion_fails(net):
 
     winners = selected(net, Stopwatch(net.capture, refuses=[fused]))
     assert [len(w.region.kernels) for w in winners if w.region.calls <= fused.calls] == [1, 1]
+
+
+def test_a_small_kernel_starts_from_the_result_of_its_family(net):
+    first = next(r for r in net.capture.regions if len(r.kernels) == 1 and "any" in r.kernels[0])
+    second = replace(first, guard="other sizes", starts=(1000,))
+    trials = []
+    for family in (first.family, "another"):
+        stopwatch = Stopwatch(replace(net.capture, regions=(first, replace(second, family=family))))
+        winners = selected(net, stopwatch)
+        assert [winner.time_ms for winner in winners] == pytest.approx([0.4, 0.4])
+        trials.append(stopwatch.searched[stopwatch.capture.regions[1]])
+    assert trials[0] == 1 and trials[1] > 5
