@@ -8,6 +8,7 @@ from kernelopt.engine import bisection
 from kernelopt.engine.clock import Clock, OutOfTime
 from kernelopt.engine.confirm import Confirmation, not_reached
 from kernelopt.engine.gates.verdicts import failed, inconclusive
+from kernelopt.engine.plan import LaunchPlan, Region
 from kernelopt.engine.study import Winner
 from kernelopt.engine.types import CaseTiming, Verdict
 
@@ -15,7 +16,7 @@ CALL_MS = 100.0
 
 
 def winner(name, saving_ms, is_exact=False):
-    region = SimpleNamespace(kernels=(name,), starts=(0,))
+    region = Region(name, name, (), (name,), LaunchPlan("", ()), (), (), starts=(0,), bytes_moved=1)
     return Winner(region, name, SimpleNamespace(accuracy=() if is_exact else ("x",)), saving_ms, 0)
 
 
