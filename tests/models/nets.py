@@ -17,7 +17,8 @@ class Output:
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm = nn.BatchNorm1d(WIDTH)
+        # Over so few rows a variance can be near 0, which would magnify one rounding 300 times.
+        self.norm = nn.BatchNorm1d(WIDTH, eps=0.5)
         self.norm.num_batches_tracked = None
 
     def forward(self, x):
