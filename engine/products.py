@@ -5,8 +5,8 @@ from typing import Any
 
 from kernelopt.engine.plan import Library, View
 
-# 16-bit operations that a card's tensor cores do in the time that it moves one byte: between 150
-# and 400 from the A100 to the H200. This only ranks regions, and ends a search that is close.
+# 16-bit operations that a card's tensor cores do in the time that it moves one byte. It is an
+# estimate, which only ranks regions and ends a search that is close.
 OPERATIONS_PER_BYTE = 160
 TF32_COST = 2
 SPLIT_COST = 3

@@ -90,15 +90,16 @@ class Study:
     def share_left(self) -> float:
         """How much of the whole call a kernel at the limit would still save."""
         capture, region = self._evaluator.capture, self.region
-        reached_ms = min([region.time_ms or 0.0, *self.times_by_source().values()])
-        left_ms = reached_ms - (analyse.limit_ms(capture, region) or 0.0)
+        left_ms = self._reached_ms() - (analyse.limit_ms(capture, region) or 0.0)
         return left_ms * region.weight / (analyse.whole_ms(capture) or 1.0)
 
     def distance(self) -> float:
         """The best time so far, the compiler's included, over the limit."""
         limit_ms = analyse.limit_ms(self._evaluator.capture, self.region)
-        reached_ms = min([self.region.time_ms or 0.0, *self.times_by_source().values()])
-        return reached_ms / limit_ms if limit_ms else 1.0
+        return self._reached_ms() / limit_ms if limit_ms else 1.0
+
+    def _reached_ms(self) -> float:
+        return min([self.region.time_ms or 0.0, *self.times_by_source().values()])
 
     def saving_ms(self, time_ms: float) -> float:
         return ((self._evaluator.baseline_ms(self.region) or 0.0) - time_ms) * self.region.weight

@@ -91,7 +91,7 @@ def _keeps_affine(value: Op, uses: list[bool], over: frozenset[Axis]) -> bool:
 
 
 def _means(region: Region, library: Library) -> LaunchPlan:
-    *_, left, right = library.operands
+    left, right = products.factors(library)
     (depth, columns), assembly = right.shape, Assembly(region)
     means = assembly.scratch("float64", depth)
     sizes = {"DEPTH": depth, "COLUMNS": columns}

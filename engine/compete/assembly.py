@@ -4,7 +4,7 @@ import ast
 import functools
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -48,11 +48,7 @@ class Assembly:
         return self._scratch[-1].name
 
     def argument(self, name: str, buffer: str) -> Argument:
-        own = [
-            Argument("", f"*{static.TRITON_TYPES[s.dtype]}", s.name, True) for s in self._scratch
-        ]
-        given = static.given_pointers(self._region)
-        return replace(next(a for a in (*own, *given) if a.value == buffer), name=name)
+        return static.pointer_argument(self._region, self._scratch, buffer, name)
 
     def launch(
         self,

@@ -5,12 +5,21 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from kernelopt.engine import codec
 from kernelopt.engine.evidence import Binary
 from kernelopt.engine.gates import allowlist
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.plan import Argument, LaunchPlan, Region, Step, evaluate, scratch_bytes
+from kernelopt.engine.plan import (
+    Argument,
+    LaunchPlan,
+    Region,
+    Scratch,
+    Step,
+    evaluate,
+    scratch_bytes,
+)
 from kernelopt.engine.protocol import Conduct
 from kernelopt.engine.types import Verdict
 
@@ -74,6 +83,14 @@ def given_pointers(region: Region) -> list[Argument]:
     for view in (*region.library.operands, region.library.result) if region.library else ():
         given.append(Argument("", f"*{TRITON_TYPES.get(view.dtype)}", view.buffer, view.is_aligned))
     return given
+
+
+def pointer_argument(
+    region: Region, scratch: Sequence[Scratch], buffer: str, name: str
+) -> Argument:
+    """One of the region's pointers or a plan's scratch buffers, as a parameter of that name."""
+    own = [Argument("", f"*{TRITON_TYPES[s.dtype]}", s.name, True) for s in scratch]
+    return replace(next(a for a in (*own, *given_pointers(region)) if a.value == buffer), name=name)
 
 
 def _check_library(region: Region, plan: LaunchPlan) -> None:

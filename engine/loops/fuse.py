@@ -21,7 +21,7 @@ from kernelopt.engine.loops.values import (
     cast,
     op,
 )
-from kernelopt.engine.plan import Buffer, Region
+from kernelopt.engine.plan import Region
 
 # How a value reads back after it is stored. Inductor computes 16-bit floats in fp32, unrounded.
 READ_BACK = dict.fromkeys(("float32", "float16", "bfloat16"), TO_FLOAT) | {
@@ -51,14 +51,10 @@ def fuse(region: Region) -> Stage:
             written[store.pointer], writers[store.pointer] = store, number
     if len(unused) > 1:
         raise Unsupported("its launches do not feed each other")
-    outputs = [store for store in written.values() if _buffer_of(region, store.pointer).is_output]
+    outputs = [store for store in written.values() if region.buffer_of(store.pointer).is_output]
     if not outputs or not set(outputs) <= set(stage.stores):
         raise Unsupported("an earlier launch has an output of its own")
     return _refined(Stage(tuple(outputs)))
-
-
-def _buffer_of(region: Region, pointer: str) -> Buffer:
-    return region.buffers[region.pointers[int(pointer[1:])].buffer]
 
 
 def _check_aliasing(region: Region, stage: Stage, written: dict[str, Store]) -> None:
@@ -82,7 +78,7 @@ def _with_earlier_outputs(region: Region, stage: Stage, written: dict[str, Store
     stores = {store.pointer: store for store in stage.stores}
     for load in stage.loads:
         earlier, axes = written.get(load.pointer), load.index.axes
-        if earlier and _buffer_of(region, load.pointer).is_output and load.mask is TRUE:
+        if earlier and region.buffer_of(load.pointer).is_output and load.mask is TRUE:
             is_whole = load.index.is_one_to_one and extent(axes) == extent(earlier.index.axes)
             if is_whole and (axes <= stage.axes or stage.axes <= axes):
                 stores.setdefault(load.pointer, Store(load.pointer, load.index, load))
@@ -95,7 +91,7 @@ def _inlined(region: Region, stage: Stage, written: dict[str, Store]) -> Stage:
             return load
         if isinstance(load, Gather):
             raise Unsupported("a launch gathers from what the one before it wrote")
-        buffer = _buffer_of(region, load.pointer)
+        buffer = region.buffer_of(load.pointer)
         if buffer.dtype not in READ_BACK or (buffer.is_input and not _fills(region, store)):
             raise Unsupported("a launch reads more than the one before it wrote")
         value = _value_at(store, load)

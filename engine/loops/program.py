@@ -2,14 +2,13 @@
 
 import itertools
 import math
-from dataclasses import replace
 
-from kernelopt.engine.gates.static import TRITON_TYPES, given_pointers
+from kernelopt.engine.gates.static import pointer_argument
 from kernelopt.engine.loops.emit import Emitter, Kernel
 from kernelopt.engine.loops.sizes import Pinned
 from kernelopt.engine.loops.tiling import Tiling
 from kernelopt.engine.loops.values import Gather, Stage, Unsupported
-from kernelopt.engine.plan import Argument, LaunchPlan, Region, Scratch, Step, module_of
+from kernelopt.engine.plan import LaunchPlan, Region, Scratch, Step, module_of
 
 WARP = 32
 MOST_WARPS = 32
@@ -58,7 +57,9 @@ class Program:
         pointers = sorted(
             kernel.pointers.items(), key=lambda pair: (pair[1][0], len(pair[1]), pair[1])
         )
-        arguments = [replace(self._argument(buffer), name=own) for buffer, own in pointers]
+        arguments = [
+            pointer_argument(self._region, self._scratch, buffer, own) for buffer, own in pointers
+        ]
         programs = kernel.programs
         if self._batch and tiling.per_sample:
             arguments.append(samples := self._batch.argument)
@@ -71,11 +72,6 @@ class Program:
             options={**options, "debug": "tl.device_assert" in kernel.body},
             tunable={block: dim.largest_block for dim, block in kernel.blocks.items()},
         )
-
-    def _argument(self, buffer: str) -> Argument:
-        own = [Argument("", f"*{TRITON_TYPES[s.dtype]}", s.name, True) for s in self._scratch]
-        given = given_pointers(self._region)
-        return next(argument for argument in (*own, *given) if argument.value == buffer)
 
 
 def _check_in_place(stage: Stage, tiling: Tiling) -> None:
