@@ -1,9 +1,11 @@
 """Steps side by side, as many as fit in the card's memory. They take turns to use it."""
 
 import contextlib
+import tempfile
 import time
 import traceback
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from dataclasses import replace
 from pathlib import Path
 
 from kernelopt.engine.bench.sweep import CONTEXTS_BYTES, HELD, IN_ITS_TURN, SIZING_TIMEOUT_S
@@ -12,7 +14,7 @@ from kernelopt.engine.clock import Clock
 from kernelopt.engine.protocol import MeasureFootprints
 from kernelopt.engine.workspace import open_workspace
 
-HAND_WRITTEN_BYTES = 2 << 30  # a command cannot be sized without running it
+HAND_WRITTEN_BYTES = 1 << 30  # a command cannot be sized without running it
 
 
 def run_steps(trials, settings, host, jobs, seconds):
@@ -38,7 +40,8 @@ def run_steps(trials, settings, host, jobs, seconds):
 
 def step(trial, settings, host):
     try:
-        trial.step(settings, host)
+        with tempfile.TemporaryDirectory() as recordings:
+            trial.step(settings, replace(host, recordings=recordings))
     except Exception:  # noqa: BLE001 - the process boundary; the next call tries it again
         traceback.print_exc()
 

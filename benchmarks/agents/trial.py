@@ -31,6 +31,10 @@ class Trial:
         return self.line.split()[0]
 
     @property
+    def kind(self):
+        return self.line.split()[1]
+
+    @property
     def run(self):
         return RunDirectory(self.folder / "run")
 
@@ -52,11 +56,8 @@ class Trial:
 
     @property
     def is_left_out(self):
-        """Hand-written kernels always count: their limit is only a guess."""
         start = self.read("start")
-        return bool(
-            start and start["distance"] < LEAST_DISTANCE and self.line.split()[1] == "model"
-        )
+        return bool(start and start["distance"] < LEAST_DISTANCE and self.kind != "helion")
 
     @property
     def result(self):
