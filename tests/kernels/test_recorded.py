@@ -107,7 +107,7 @@ def test_a_block_that_a_loop_steps_by_is_searched_and_judged_against_float64(zoo
     study.has_gpu = True
     [batch] = propose.launch_settings(study)
     assert {16, 32, 128, 256} <= {edit.settings.get("BLOCK") for edit in batch}
-    passed = verdict(zoo.study("sum_kernel"), Edit("test", "", {"BLOCK": 256}))
+    passed = verdict(zoo.study("sum_kernel"), Edit("test", "", {"BLOCK": 256, "num_warps": 2}))
     assert passed.passed and "as close to float64" in passed.reason, passed.reason
 
 

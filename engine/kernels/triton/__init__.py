@@ -65,7 +65,8 @@ class TritonAdapter:
         if edit is None:
             return [original]
         options = {name: value for name, value in edit.settings.items() if name in OPTIONS}
-        constants = {name: value for name, value in edit.settings.items() if name not in OPTIONS}
+        only_options = options.keys() - step.constants.keys()
+        constants = {name: v for name, v in edit.settings.items() if name not in only_options}
         step = replace(
             step,
             kernel=render.sibling_name(step.kernel, edit) if edit.body else step.kernel,

@@ -55,6 +55,9 @@ def check(kernel: Kernel, edit: Edit) -> None:
     changed = {n: v for n, v in edit.settings.items() if n in constants and v != constants[n]}
     if edit.grid is None and any(changed.items() <= c.items() for c in kernel.site.configs):
         return  # its author lists it among the autotuner's configs
+    if kernel.tree:  # some kernels declare `num_warps` as a parameter, and never read it
+        read = syntax.names(ast.Module(kernel.tree.body, []))
+        changed = {name: value for name, value in changed.items() if name in read}
     blocks = {block.name: block for block in free(kernel)}
     grid: tuple[int, ...] | None = kernel.grid
     for name, size in changed.items():

@@ -109,7 +109,8 @@ def in_float64(folder: Path, call: Call) -> Iterator[None]:
         def run_wide(*args: Any, **kwargs: Any) -> Any:
             kwargs = {name: _wide(value) for name, value in kwargs.items()}
             if "dot(" not in inspect.getsource(jit.fn):  # or it spills, and compiles for minutes
-                kwargs |= {"num_warps": WIDEST_WARPS, "num_stages": 1}
+                roomy = {"num_warps": WIDEST_WARPS, "num_stages": 1}
+                kwargs |= {name: roomy[name] for name in roomy.keys() - jit.arg_names}
             return _widened(jit, folder).run(*map(_wide, args), **kwargs)
 
         def launch(*args: Any, **kwargs: Any) -> Any:

@@ -35,7 +35,8 @@ def compile_as_launched(kernel: Any, step: Step, constants: dict[str, Any], capa
     )
     triton.runtime.driver.set_active(driver)
     values = {argument.name: _like(argument) for argument in step.arguments}
-    return kernel.run(grid=None, warmup=True, **values, **constants, **step.options)
+    settings = constants | step.options  # a kernel may have `num_warps` as a parameter
+    return kernel.run(grid=None, warmup=True, **values, **settings)
 
 
 def _like(argument: Argument) -> object:

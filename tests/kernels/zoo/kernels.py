@@ -35,7 +35,7 @@ def softmax(x):
 
 
 @triton.jit
-def sum_kernel(x_ptr, out_ptr, n_cols, BLOCK: tl.constexpr):
+def sum_kernel(x_ptr, out_ptr, n_cols, BLOCK: tl.constexpr, num_warps: tl.constexpr):
     total = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, n_cols, BLOCK):
         cols = start + tl.arange(0, BLOCK)
@@ -45,7 +45,7 @@ def sum_kernel(x_ptr, out_ptr, n_cols, BLOCK: tl.constexpr):
 
 def row_sums(x):
     out = x.new_empty(len(x))
-    sum_kernel[(len(x),)](x, out, x.shape[1], BLOCK=64)
+    sum_kernel[(len(x),)](x, out, x.shape[1], BLOCK=64, num_warps=4)
     return out
 
 
