@@ -168,9 +168,10 @@ class Worker:
 
     def _take_turns(self, received: bytearray) -> None:
         """Acts on the lines about the GPU that come before a reply, and drops them."""
-        while self._turn and received.startswith((protocol.WANTS_GPU, protocol.LEAVES_GPU)):
-            if received.startswith(protocol.WANTS_GPU):
-                self._turn.take()
+        wishes = (protocol.WANTS_GPU, protocol.WANTS_A_SHARE)
+        while self._turn and received.startswith((*wishes, protocol.LEAVES_GPU)):
+            if received.startswith(wishes):
+                self._turn.take(shared=received.startswith(protocol.WANTS_A_SHARE))
                 self._sockets[2].sendall(b"\n")
             else:
                 self._turn.give_up()

@@ -10,8 +10,9 @@ from kernelopt.engine.types import Environment, Target
 
 VERSION = 1
 
-# With a shared GPU, a worker sends these lines during a request. An empty line grants the first.
+# With a shared GPU, a worker sends these lines during a request. An empty line grants a wish.
 WANTS_GPU = b'{"gpu": "wanted"}\n'
+WANTS_A_SHARE = b'{"gpu": "a share wanted"}\n'
 LEAVES_GPU = b'{"gpu": "left"}\n'
 
 Reply = TypeVar("Reply")

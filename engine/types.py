@@ -71,6 +71,7 @@ class Host:
     processes: int = 4096  # a sandbox's limit, threads included
     memory: str | None = None  # this repository's search memory; None: chosen by the job's root
     gpu_lock: str | None = None  # runs that name the same file take turns on the GPU
+    recordings: str | None = None  # unsandboxed runs that name this folder record a command once
 
 
 @dataclass(frozen=True)

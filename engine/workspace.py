@@ -41,7 +41,7 @@ class Workspace:
             **(shared if self.host.gpu_lock else {}),
             "TORCHINDUCTOR_CACHE_DIR": str(self.cache / "inductor"),
             "TRITON_CACHE_DIR": str(self.cache / "triton"),
-            "KERNELOPT_RECORDINGS": str(self.scratch / "recordings"),
+            "KERNELOPT_RECORDINGS": self.host.recordings or str(self.scratch / "recordings"),
             "PYTHONUNBUFFERED": "1",
         }
 

@@ -128,11 +128,13 @@ class KernelStudy:
             return
         before = self._original_binaries
         built = iter(self.compile([job for _, jobs in admitted for job in jobs]))
-        for edit, jobs in admitted:
-            if self.time_left_s() <= 0:
-                return
-            run = partial(self.desk.crew.runner.ask, ScreenEdit(self.replay(edit)))
-            self.screen_built(edit, [next(built) for _ in jobs], before, run)
+        runner = self.desk.crew.runner
+        with runner.keeping_turn():
+            for edit, jobs in admitted:
+                if self.time_left_s() <= 0:
+                    return
+                run = partial(runner.ask, ScreenEdit(self.replay(edit)))
+                self.screen_built(edit, [next(built) for _ in jobs], before, run)
 
     def screen_built(
         self,

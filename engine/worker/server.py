@@ -30,8 +30,10 @@ def serve(channel: socket.socket, folder: Path, role: str) -> None:
     gc.enable()
     for line in stream:
         message = json.loads(line)
+        if turns:
+            turns.is_kept = message["keeps_turn"]
         answer = _answer(handle, message)
-        if turns and not message["keeps_turn"]:
+        if turns and not turns.is_kept:
             turns.give_up()  # only now is what a failed request held free again
         stream.write(json.dumps(answer).encode() + b"\n")
         stream.flush()

@@ -8,29 +8,32 @@ from typing import Any, BinaryIO
 import torch
 
 from kernelopt.engine import protocol
+from kernelopt.engine.kernels.protocol import Record
 from kernelopt.engine.worker import device
 
 # Whoever has the GPU gets cores of its own, since launch overhead is a part of what is timed.
 OWN_CORES = 2
 FEWEST_CORES = 8
 MOST_IDLE_BYTES = 1 << 30
+MOST_BYTES_AWAY = 8 << 30  # with more in use, the next run might not fit beside this one
 
 
 class Turns:
     def __init__(self, stream: BinaryIO) -> None:
         self._stream, self._is_ours = stream, False
+        self.is_kept = False  # for the next request too
         cores = sorted(os.sched_getaffinity(0))
         has_spare = len(cores) >= FEWEST_CORES
         self._own = cores[-OWN_CORES:] if has_spare else cores
         self._common = cores[:-OWN_CORES] if has_spare else cores
         os.sched_setaffinity(0, self._common)
 
-    def take(self) -> None:
+    def take(self, *, shared: bool = False) -> None:
         if not self._is_ours:
-            self._say(protocol.WANTS_GPU)
+            self._say(protocol.WANTS_A_SHARE if shared else protocol.WANTS_GPU)
             self._stream.readline()
             self._is_ours = True
-            os.sched_setaffinity(0, self._own)
+            os.sched_setaffinity(0, self._common if shared else self._own)
 
     def give_up(self) -> None:
         if self._is_ours:
@@ -47,10 +50,16 @@ class Turns:
 
     def around(self, handle: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def in_turn(request: Any) -> Any:
-            self.take()
+            if isinstance(request, Record):  # most of a command's time goes to its imports
+                self.take(shared=True)
+            elif torch.cuda.is_initialized() or not device.has_gpu():
+                self.take()
             return handle(request)
 
         self._leave_while_compiling()
+        self._leave_while_triton_compiles()
+        if not torch.cuda.is_initialized():
+            torch.cuda._lazy_call(self.take)  # the user's imports come before that
         return in_turn
 
     def _leave_while_compiling(self) -> None:
@@ -71,6 +80,18 @@ class Turns:
         tuner: Any = CachingAutotuner
         timer.benchmark_gpu = self._during(timer.benchmark_gpu, holds=True)
         tuner._precompile_config = self._during(tuner._precompile_config, holds=False)
+
+    def _leave_while_triton_compiles(self) -> None:
+        import triton
+
+        stock = triton.compile
+        away = self._during(stock, holds=False)
+
+        def compile_away(*args: Any, **kwargs: Any) -> Any:
+            stays = self.is_kept or torch.cuda.memory_allocated() > MOST_BYTES_AWAY
+            return (stock if stays else away)(*args, **kwargs)
+
+        triton.compile = triton.compiler.compile = compile_away
 
     def _during(self, function: Callable[..., Any], *, holds: bool) -> Callable[..., Any]:
         @functools.wraps(function)
