@@ -1,6 +1,7 @@
 """What source may contain: nothing but jit functions if generated, and no side doors if not."""
 
 import ast
+import re
 from collections.abc import Collection, Iterator
 
 from kernelopt.engine.gates.verdicts import Refusal
@@ -32,6 +33,8 @@ KERNEL_STATEMENTS = (
     *(ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Expr),
     *(ast.For, ast.While, ast.If, ast.Return, ast.Pass),
 )
+
+UNCACHED = re.compile(r"volatile=|cache_modifier='\.cv'")
 
 FORBIDDEN_MODULES = _words(
     "_thread asyncio atexit builtins concurrent ctypes gc http importlib inspect io kernelopt "
@@ -79,6 +82,27 @@ def check_body(function: ast.FunctionDef, original: ast.FunctionDef) -> None:
     used = {ast.unparse(node) for node in inherited if isinstance(node, (ast.Name, ast.Attribute))}
     for statement in function.body:
         _check_kernel_code(statement, known, used)
+    if not any(_polls(original)):
+        check_no_waiting(function)
+
+
+def check_no_waiting(tree: ast.AST) -> None:
+    """On this card a wait may always end, and on a smaller or busier one never."""
+    if poll := next(_polls(tree), None):
+        raise _forbidden(poll, "a program that waits for another can hang where fewer run at once")
+
+
+def _polls(tree: ast.AST) -> Iterator[ast.Call]:
+    """What a loop reads that another program may be changing. A helper may be called in one."""
+    called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    unused = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    for loop in ast.walk(tree):
+        is_helper = isinstance(loop, ast.FunctionDef) and loop.name in called
+        for node in ast.walk(loop) if is_helper or isinstance(loop, (ast.For, ast.While)) else ():
+            if isinstance(node, ast.Call) and node not in unused:
+                settings = map(ast.unparse, node.keywords)
+                if "atomic_" in ast.unparse(node.func) or any(map(UNCACHED.match, settings)):
+                    yield node
 
 
 def _check_signature(function: ast.FunctionDef) -> None:

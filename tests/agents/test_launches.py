@@ -83,6 +83,8 @@ def test_scratch_and_sizes_are_worked_out_and_the_kernels_name_is_ours():
         ([], "x = " + "+".join("1" * 5000), "compile"),
         ([], "# \u202e", "allowlist"),
         ([], "def (", "compile"),
+        ([], "def wait(n):\n    while tl.atomic_add(n, 0) < 9: pass", "allowlist"),
+        ([], "def wait(n):\n    for _ in range(9): m = tl.load(n, volatile=True)", "allowlist"),
         (["import os"], "", "contract"),
         (["pass"], "", "contract"),
         (["other[1](p0)"], "", "contract"),

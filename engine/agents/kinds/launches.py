@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 
 from kernelopt.engine.agents.kinds import code as python
-from kernelopt.engine.gates import static
+from kernelopt.engine.gates import allowlist, static
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.plan import Argument, LaunchPlan, Region, Scratch, Step, evaluate, module_of
 
@@ -33,7 +33,8 @@ def render(region: Region, plan: LaunchPlan) -> str:
 def read(region: Region, code: str) -> LaunchPlan:
     """Raises `Refusal`. What is neither `launch` nor a usual import is left for gate 1 to judge."""
     code = python.with_plain_newlines(code)
-    body = python.parse(code).body
+    allowlist.check_no_waiting(tree := python.parse(code))
+    body = tree.body
     functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
     if (launch := functions.pop("launch", None)) is None:
         raise Refusal("contract", "there is no `def launch(…)`")
