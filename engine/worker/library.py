@@ -1,7 +1,9 @@
 """A region's library call: as the baseline, in float64, and the inputs that are hard for it."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +40,7 @@ def run_in_float64(call: Library, pointers: list[Tensor]) -> None:
     operands = [_tensor(view, pointers).double() for view in call.operands]
     result = _tensor(call.result, pointers)
     if not products.is_attention(call):
-        result.copy_(runtime.call_library(vars(call), operands))
+        result.copy_(_without_cudnn_if_it_fits(call, operands))
         return
     options = products.attention_options(call)
     scale, is_causal = options.get("scale"), options.get("is_causal", False)
@@ -48,6 +50,17 @@ def run_in_float64(call: Library, pointers: list[Tensor]) -> None:
         result[at] = torch.nn.functional.scaled_dot_product_attention(
             query[at], key[at], value[at], mask, is_causal=is_causal, scale=scale
         )
+
+
+def _without_cudnn_if_it_fits(call: Library, operands: list[Tensor]) -> Any:
+    """Its float64 convolutions are up to 8 times slower than torch's, but need less memory."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return runtime.call_library(vars(call), operands)
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
+    return runtime.call_library(vars(call), operands)
 
 
 def distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[Distribution, ...]:

@@ -27,6 +27,7 @@ class Turns:
         self._own = cores[-OWN_CORES:] if has_spare else cores
         self._common = cores[:-OWN_CORES] if has_spare else cores
         os.sched_setaffinity(0, self._common)
+        torch.set_num_threads(1)  # more would spin for each other on those few cores
 
     def take(self, *, shared: bool = False) -> None:
         if not self._is_ours:
@@ -49,6 +50,8 @@ class Turns:
         self._stream.flush()
 
     def around(self, handle: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        from kernelopt.engine.worker.kernels import variants
+
         def in_turn(request: Any) -> Any:
             if isinstance(request, Record):  # most of a command's time goes to its imports
                 self.take(shared=True)
@@ -58,6 +61,7 @@ class Turns:
 
         self._leave_while_compiling()
         self._leave_while_triton_compiles()
+        variants.load = self._during(variants.load, holds=False)
         if not torch.cuda.is_initialized():
             torch.cuda._lazy_call(self.take)  # the user's imports come before that
         return in_turn
