@@ -17,8 +17,12 @@ def judge(examination: Examination, *, generated: bool) -> Verdict:
 
 
 def screen(screening: Screening, *, in_tf32: bool = False) -> Verdict | None:
-    """A refusal, or None: the screen passes nothing. A baseline in TF32 is as coarse as fp16."""
-    limits = {} if in_tf32 else SCREEN_LIMITS
+    """A refusal, or None: the screen passes nothing.
+
+    A baseline's fp32 results may be as coarse as its 16-bit ones, or as TF32.
+    """
+    is_coarse = in_tf32 or not screening.differences.keys().isdisjoint(("float16", "bfloat16"))
+    limits = {} if is_coarse else SCREEN_LIMITS
     if breach := screening.breach:
         return failed("correctness", breach.rule, f"on recorded inputs, {breach.detail}")
     for dtype, difference in screening.differences.items():
