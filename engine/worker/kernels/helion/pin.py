@@ -36,9 +36,10 @@ def _kernelopt_pin(*, arguments, gpu, version, config):
             kernel.fn, config=config, key=kernel._key_fn, settings=kernel.settings
         )
         bind, cache_key = kernel.bind, helion.Kernel._fast_dispatch_key
+        is_compiling, tensor_types = torch.compiler.is_compiling, (torch.Tensor, torch.nn.Parameter)
 
         def choose(args):
-            if torch.compiler.is_compiling() or torch._guards.TracingContext.try_get():
+            if is_compiling() or torch._guards.TracingContext.try_get():
                 return bind(args)  # torch.compile makes other code of it
             whole = kernel.normalize_args(*args)
             is_verified = _kernelopt_describe(whole) == arguments and on_verified_gpu(whole)
@@ -47,10 +48,11 @@ def _kernelopt_pin(*, arguments, gpu, version, config):
         def key_with_alignment(args):
             """Helion binds once for each key, and its own does not tell alignments apart."""
             key = cache_key(kernel, args)
-            if key is None or torch.compiler.is_compiling():
-                return key
-            is_aligned = not any(a.data_ptr() % 16 for a in args if isinstance(a, torch.Tensor))
-            return key if is_aligned else (key, "unaligned")
+            if key is not None and not is_compiling():
+                for argument in args:  # every call pays for this loop, so it is a bare one
+                    if type(argument) in tensor_types and argument.data_ptr() % 16:
+                        return key, "unaligned"
+            return key
 
         kernel.bind, kernel._fast_dispatch_key = choose, key_with_alignment
         return kernel
