@@ -18,6 +18,7 @@ CLIMB_ROUNDS = 6
 TUNED_BODIES = 3
 CLIMBED_BODIES = 2
 CLOSE_BEHIND = 1.2
+MOST_CLIMBED = 2.0  # no config makes up for being this much slower than the compiler's kernel
 WORTH_ANOTHER_ROUND = 1.005
 CLEAR_WIN = 1.1
 LARGE_SHARE = 0.02  # of the call, that the region could still save
@@ -61,7 +62,8 @@ def _with_configs_of(earlier: LaunchPlan, plan: LaunchPlan) -> LaunchPlan | None
 def climb(study: Study) -> Iterator[Sequence[Candidate]]:
     """For kernels that came with likely configs."""
     ranking = study.times_by_source()
-    for start in leaders(study)[:CLIMBED_BODIES] if study.has_gpu else ():
+    is_hopeful = study.has_gpu and study.speedup() * MOST_CLIMBED > 1
+    for start in leaders(study)[:CLIMBED_BODIES] if is_hopeful else ():
         if ranking.get(start.plan.source, math.inf) <= CLOSE_BEHIND * min(
             ranking.values(), default=0
         ):
