@@ -25,6 +25,7 @@ output.logits.float().square().mean().backward()
 
 [runtime] = torch._inductor.codecache.PyCodeCache._kernelopt_runtimes.values()
 facts = {"hits": runtime.hits, "misses": runtime.misses}
-print(json.dumps({**facts, "gradient": model.head.weight.grad.sum().item()}), flush=True)
+line = json.dumps({**facts, "gradient": model.head.weight.grad.sum().item()})
+os.write(sys.stdout.fileno(), f"{line}\n".encode())  # in one piece: both ranks share the pipe
 distributed.barrier()
 os._exit(child and os.waitstatus_to_exitcode(os.wait()[1]))
