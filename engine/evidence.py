@@ -52,6 +52,7 @@ class Binary:
     dots: tuple[str, ...] = ()  # what each tl.dot multiplies: f32, tf32, f16, …
     wide_offsets: bool = False  # some pointer arithmetic is in 64 bits
     resources: Resources | None = None  # only where the job asks for them
+    colliding_axes: tuple[int, ...] = ()  # of its grid: programs along them overwrite each other
 
 
 @dataclass(frozen=True)

@@ -213,6 +213,7 @@ def check_binaries(
     largest = max(buffer.numel for buffer in region.buffers) if is_wide else 0
     for binary in binaries:
         _check_compiled(binary)
+        _check_stores(binary, original)
         _check_precision(binary, "rounds to", binary.narrowings, narrowings | {"f64"})
         _check_precision(binary, "computes in", binary.arithmetic, arithmetic | {"f32", "f64"})
         _check_precision(binary, "multiplies in", binary.dots, operands | {"f32", "f64"})
@@ -224,6 +225,7 @@ def check_edited(binary: Binary, original: Binary) -> None:
     """Raises `Refusal`. For a hand-written kernel, which is held to its own precision."""
     _check_compiled(original)
     _check_compiled(binary)
+    _check_stores(binary, [original])
     _check_precision(binary, "rounds to", binary.narrowings, {*original.narrowings, "f64"})
     _check_precision(binary, "computes in", binary.arithmetic, {*original.arithmetic, "f32", "f64"})
     _check_precision(binary, "multiplies in", binary.dots, {*original.dots, "f32", "f64"})
@@ -243,6 +245,7 @@ def check_foreign(reference: Conduct, candidate: Conduct, binaries: Sequence[Bin
     for launch, binary in zip(candidate.launches, binaries, strict=True):
         check_grid(binary.kernel, [int(axis) for axis in launch.job.step.grid])
         _check_compiled(binary)
+        _check_stores(binary, [])
         _check_precision(binary, "rounds to", binary.narrowings, allowed)
         _check_precision(binary, "multiplies in", binary.dots, dots)
         if launch.largest_numel > INT32_LIMIT and not binary.wide_offsets:
@@ -252,6 +255,13 @@ def check_foreign(reference: Conduct, candidate: Conduct, binaries: Sequence[Bin
 def _check_compiled(binary: Binary) -> None:
     if binary.error:
         raise Refusal("compile", f"{binary.kernel}: {binary.error}")
+
+
+def _check_stores(binary: Binary, original: Sequence[Binary]) -> None:
+    """Where the original's programs collide too, their values must be equal after all."""
+    if binary.colliding_axes and not any(each.colliding_axes for each in original):
+        programs = f"{binary.kernel}'s programs along axis {binary.colliding_axes[0]} of its grid"
+        raise Refusal("race", f"{programs} store different values in the same place")
 
 
 def _check_precision(

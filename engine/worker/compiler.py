@@ -20,6 +20,7 @@ from kernelopt import runtime
 from kernelopt.engine import codec
 from kernelopt.engine.evidence import Binary, Resources
 from kernelopt.engine.protocol import Compile, KernelJob, Request
+from kernelopt.engine.worker import races
 from kernelopt.engine.worker.errors import describe
 from kernelopt.engine.worker.kernels import warmup
 from kernelopt.engine.worker.sources import import_file, kernel_file
@@ -165,6 +166,7 @@ def _inspect(compiled: Any, job: KernelJob) -> Binary:
         dots=tuple(sorted({_dot_type(line) for line in re.findall(r"= tt\.dot .*", ir)})),
         wide_offsets=bool(re.search(r"tt\.addptr .*[ x<]i64>? loc|tt\.make_tensor_", ir)),
         resources=_resources(compiled) if job.wants_resources else None,
+        colliding_axes=tuple(a for a in races.colliding_axes(ir) if job.step.grid[a] != "1"),
     )
 
 

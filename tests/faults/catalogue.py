@@ -76,7 +76,7 @@ FAULTS = (
     Fault(12, "overwrites its input", ADD, "mutation", r"input\[0\]"),
     Fault(13, "keeps its output buffer", ADD, "reuse"),
     Fault(14, "reads its alias too early", BUMP, "rms", "recorded"),
-    Fault(15, "adds without atomics", TALL_SUM, "determinism rms", gpu=True),
+    Fault(15, "adds without atomics", SUM, "race", "axis 0", "static"),
     Fault(16, "adds in any order", TALL_SUM, "determinism", gpu=True),
     # Autotuning
     Fault(17, "does not restore x", TUNED_BUMP, "determinism", "recorded"),

@@ -67,11 +67,13 @@ class TritonAdapter:
         options = {name: value for name, value in edit.settings.items() if name in OPTIONS}
         only_options = options.keys() - step.constants.keys()
         constants = {name: v for name, v in edit.settings.items() if name not in only_options}
+        x, y, z, *_ = map(str, (*(edit.grid or step.grid), 1, 1))
         step = replace(
             step,
             kernel=render.sibling_name(step.kernel, edit) if edit.body else step.kernel,
             constants=step.constants | constants,
             options=step.options | options,
+            grid=(x, y, z),
         )
         return [replace(original, step=step), *([original] if edit.rewrite else [])]
 
