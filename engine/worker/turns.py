@@ -105,6 +105,9 @@ class Turns:
             try:
                 return function(*args, **kwargs)
             finally:
-                (self.take if held else self.give_up)()
+                if held:
+                    self.take()
+                elif holds:  # otherwise any turn came with the first use of CUDA, and goes on
+                    self.give_up()
 
         return wrapped
