@@ -170,12 +170,12 @@ class Emitter:
         yield loop
         loop.close(f"for {name} in range({extent(ordered)}):")
 
-    def _masked(self, mask: Value, axes: Iterable[Axis]) -> Value:
+    def masked(self, mask: Value, axes: Iterable[Axis]) -> Value:
         for each in dict.fromkeys(self.lanes[a].mask for a in sorted(axes) if a in self.lanes):
             mask = op(AND, mask, each)
         return mask
 
-    def _shape(self, axes: Iterable[Axis]) -> str:
+    def shape(self, axes: Iterable[Axis]) -> str:
         sizes = {self.lanes[a].position: self.lanes[a].size for a in axes if a in self.lanes}
         return f"[{', '.join(sizes.get(at, '1') for at in range(len(self.tiling.tile)))}]"
 
@@ -185,10 +185,10 @@ class Emitter:
             self.pointers[buffer] = self.code.fresh("out_ptr" if is_written else "in_ptr")
         return self.pointers[buffer]
 
-    def _address(self, buffer: str, index: Index, scope: Scope, *, as_block: bool) -> str:
+    def address(self, buffer: str, index: Index, scope: Scope, *, as_block: bool) -> str:
         narrow, wide = self.code.terms(index, scope)
         if as_block and index.axes.isdisjoint(self.lanes):
-            narrow.append(f"tl.zeros({self._shape(())}, tl.int32)")
+            narrow.append(f"tl.zeros({self.shape(())}, tl.int32)")
         offsets = [f"({joined(terms)})" for terms in (wide, narrow) if terms]
         return " + ".join([self.pointer(buffer), *offsets])
 
@@ -198,8 +198,8 @@ class Emitter:
             # Warps may each load a copy of one element, for another store, and some run late.
             scope.lines.append("tl.debug_barrier()")
         for store, name in zip(stores, names, strict=True):
-            address = self._address(store.pointer, store.index, scope, as_block=True)
-            mask = self._masked(store.mask, store.index.axes)
+            address = self.address(store.pointer, store.index, scope, as_block=True)
+            mask = self.masked(store.mask, store.index.axes)
             masking = "" if mask is TRUE else f", {self.value(mask, scope)}"
             scope.lines.append(f"tl.store({address}, {name}{masking})")
 
@@ -235,9 +235,9 @@ class Emitter:
         raise TypeError(value)
 
     def _load(self, load: Load, scope: Scope) -> str:
-        mask = self._masked(load.mask, load.address_axes)
+        mask = self.masked(load.mask, load.address_axes)
         as_block = mask is not TRUE
-        arguments = [self._address(load.pointer, load.index, scope, as_block=as_block)]
+        arguments = [self.address(load.pointer, load.index, scope, as_block=as_block)]
         if isinstance(load, Gather):
             self._assert_in_bounds(load, scope)
             arguments[0] += f" + {self.value(load.offset, scope)}"
@@ -247,7 +247,7 @@ class Emitter:
     def _assert_in_bounds(self, use: Gather | Checked, scope: Scope) -> None:
         if use.in_bounds is TRUE:
             return
-        mask = self._masked(use.mask, use.in_bounds.axes | use.mask.axes)
+        mask = self.masked(use.mask, use.in_bounds.axes | use.mask.axes)
         holds = use.in_bounds if mask is TRUE else op("{0} | ~{1}", use.in_bounds, mask)
         line = f'tl.device_assert({self.value(holds, scope)}, "index out of bounds")'
         if line not in (lines := scope.outermost(holds.axes).lines):
@@ -258,12 +258,12 @@ class Emitter:
 
     def _scan(self, scan: Scan, scope: Scope) -> str:
         (function, start), lanes = SCANS[scan.operator], self.lanes[scan.along]
-        shape = self._shape(scan.axes)
+        shape = self.shape(scan.axes)
         spread = f"tl.broadcast_to({self.value(scan.argument, scope)}, {shape})"
         text = f"{function}({spread}, {lanes.position})"
         if not self._loop:
             return text
-        before = f"tl.full({self._shape(scan.axes - {scan.along})}, {start}, tl.float32)"
+        before = f"tl.full({self.shape(scan.axes - {scan.along})}, {start}, tl.float32)"
         carry = self.code.assign(self.top, "carry", before)
         name = self.code.assign(scope, "v", f"{carry} {scan.operator} {text}")
         is_last = f"{self.code.integer(scan.along.index, scope)} == start + RBLOCK - 1"
@@ -286,11 +286,11 @@ class Emitter:
         return reductions.in_passes(reduce)
 
     def _across_lanes(self, reduce: Reduce, scope: Scope) -> str:
-        valid = self._masked(reduce.mask, reduce.over)
+        valid = self.masked(reduce.mask, reduce.over)
         term = op(WHERE, valid, reduce.arguments[0], number(IDENTITY[reduce.kind][0]))
         text = self.value(term, scope)
         if not reduce.over <= term.axes:
-            text = f"tl.broadcast_to({text}, {self._shape(term.axes | reduce.over)})"
+            text = f"tl.broadcast_to({text}, {self.shape(term.axes | reduce.over)})"
         for position in sorted({self.lanes[axis].position for axis in reduce.over}):
             text = self.code.assign(scope, "v", ACROSS[reduce.kind].format(text, position))
         return text
@@ -336,13 +336,13 @@ class Emitter:
         self, reduce: Reduce, loop: Scope, looped: frozenset[Axis]
     ) -> list[tuple[str, frozenset[Axis]]]:
         assert loop.parent
-        valid = self._masked(reduce.mask, looped)
+        valid = self.masked(reduce.mask, looped)
         shapes = [reduce.axes | reduce.over] * len(IDENTITY[reduce.kind])
         if reduce.kind == "moments":  # lanes that see as many elements share one count
             shapes[-1] = valid.axes
         names = [
             self.code.assign(
-                loop.parent, "acc", f"tl.full({self._shape(axes)}, {start}, tl.float32)"
+                loop.parent, "acc", f"tl.full({self.shape(axes)}, {start}, tl.float32)"
             )
             for axes, start in zip(shapes, IDENTITY[reduce.kind], strict=True)
         ]

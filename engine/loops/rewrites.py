@@ -50,23 +50,6 @@ def unrolled(stage: Stage, chosen: Sequence[Reduce]) -> Stage:
     return stage.changed(change)
 
 
-def unsplit(stage: Stage, longer_than: int) -> Stage:
-    """Inductor's two launches for a long row, chunks and then their states, as one reduction."""
-
-    def change(old: Value, outer: Value) -> Value:
-        if not (isinstance(outer, Reduce) and isinstance(first := outer.arguments[0], Part)):
-            return outer
-        inner = first.of
-        state = tuple(Part(inner, slot) for slot in range(len(IDENTITY[inner.kind])))
-        if (inner.kind, state) != (outer.kind, outer.arguments) or not outer.over <= inner.axes:
-            return outer
-        over = inner.over | outer.over
-        is_long = extent(over) > longer_than
-        return Reduce(inner.kind, over, inner.mask, inner.arguments) if is_long else outer
-
-    return stage.changed(change)
-
-
 def without_one_hot_sums(stage: Stage) -> Stage:
     """Cross-entropy's gradient sums a row that depends on its column only by `label == column`."""
 
@@ -145,6 +128,30 @@ def by_phase(stage: Stage, axes: Sequence[Axis]) -> Stage | None:
     together = Stage(tuple(store for copy in copies for store in copy.stores))
     shared = len(together.loads) - (len(stage.loads) - len(moving))
     return together if len(moving) * len(copies) >= LEAST_SHARED_LOADS * shared else None
+
+
+def widened(stage: Stage, axis: Axis, count: int) -> tuple[Stage, Axis]:
+    """`count` neighbours, which must divide the axis, to each lane. Gives the lanes' axis."""
+    lanes = Axis(f"{axis.name}v", axis.extent // count)
+    copies = [stage.substituted({axis: lanes.index * count + offset}) for offset in range(count)]
+    return Stage(tuple(store for copy in copies for store in copy.stores)), lanes
+
+
+def along_pooled(stage: Stage, row: Axis, pooled: Axis) -> Stage:
+    """Reductions over a row that is then pooled, by windows: each lane combines its own first."""
+    count = row.extent // pooled.extent
+
+    def change(old: Value, reduce: Value) -> Value:
+        if not isinstance(reduce, Reduce) or row not in reduce.over:
+            return reduce
+        if reduce.kind not in COMBINE or pooled in reduce.axes | reduce.over:
+            raise Unsupported("its reduction cannot be taken by windows")
+        term = op(values.WHERE, reduce.mask, *reduce.arguments, number(IDENTITY[reduce.kind][0]))
+        terms = [values.at(term, {row: pooled.index * count + at}) for at in range(count)]
+        combined = values.folded(COMBINE[reduce.kind], terms)
+        return Reduce(reduce.kind, reduce.over - {row} | {pooled}, TRUE, (combined,))
+
+    return stage.changed(change)
 
 
 def _points(axes: Sequence[Axis]) -> Iterator[dict[Axis, Index]]:

@@ -1,6 +1,8 @@
 """The few ways of running a region that are worth timing, from its operations and its layout."""
 
 import contextlib
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -20,8 +22,10 @@ from kernelopt.engine.loops.tiling import (
     Tiling,
     is_ragged,
 )
+from kernelopt.engine.loops.unsplit import unsplit
 from kernelopt.engine.loops.values import COMBINE, NotNegative, Reduce, Stage, Unsupported
-from kernelopt.engine.plan import LaunchPlan, Region
+from kernelopt.engine.loops.vectors import VectorEmitter, accesses
+from kernelopt.engine.plan import LaunchPlan, Region, itemsize
 
 LONGEST_UNROLLED = 128
 LONGEST_NESTED_UNROLLED = 32
@@ -30,6 +34,9 @@ MOST_REPEATS = 128  # of a reduction, by outputs that could lie in different pro
 SLIDES = (4, 8)
 LONGEST_PHASE = 3  # a pooling's stride
 MOST_PHASES = 9
+VECTOR_BYTES = 16
+SHORTEST_WIDENED = 32
+LEAST_SAVED_LOADS = 2.0
 
 # So few programs would take so long over such rows that timing them would stall the search.
 FEW_ROWS = 16
@@ -53,6 +60,8 @@ WINDOWS: tuple[Seed, ...] = ((256, 1), (512, 2), (512, 4))
 PHASES: tuple[Seed, ...] = ((1024, 8), (512, 4), (512, 2))
 LOOPED_ROWS: tuple[Seed, ...] = ((1024, 8), (2048, 4), (2048, 16))
 WHOLE_ROWS: tuple[Seed, ...] = ((2048, 16), (4096, 32), (8192, 32))
+VECTORS: tuple[Seed, ...] = ((128, 1), (256, 2), (512, 4))
+POOLED_ROWS: tuple[Seed, ...] = ((128, 2), (256, 2), (512, 4))
 MANY_LOADS = 4
 
 
@@ -78,7 +87,7 @@ def schedules(region: Region) -> list[Schedule]:
 
 
 def _prepared(region: Region) -> Stage:
-    stage = rewrites.without_one_hot_sums(rewrites.unsplit(fuse(region), SHORTEST_SPLIT_ROW))
+    stage = rewrites.without_one_hot_sums(unsplit(fuse(region), SHORTEST_SPLIT_ROW))
     if all(buffer.dtype != "float64" for buffer in region.buffers):
         stage = with_cheaper_math(stage, {b.dtype for b in region.buffers if b.is_output})
     nested = [reduce for reduce in stage.reductions if not reduce.axes <= stage.axes]
@@ -132,11 +141,78 @@ def _as_tiles(region: Region, stage: Stage, manner: str = "") -> Iterator[Schedu
         spans = " x ".join(f"{dim.extent:,}" for dim in tiling.tile)
         yield _single(region, stage, tiling, f"{manner}in tiles over {spans}")
     for count in SLIDES:
-        slides = (rewrites.slid(stage, axis, count) for axis in layout.order(layout.outer)[1:])
-        if found := next(filter(None, slides), None):
-            together, first = found
-            tiling = Layout(together).tilings(apart=Dim((first,), "program", count))[0]
+        if found := _slid(stage, count):
+            together, apart = found
+            tiling = Layout(together).tilings(apart=apart)[0]
             yield _single(region, together, tiling, f"so that {count} windows share their loads")
+
+
+def _slid(stage: Stage, count: int) -> tuple[Stage, Dim] | None:
+    layout = Layout(stage)
+    for axis in layout.order(layout.outer)[1:]:
+        if found := rewrites.slid(stage, axis, count):
+            together, first = found
+            return together, Dim((first,), "program", count)
+    return None
+
+
+def _widest(region: Region, stage: Stage) -> int:
+    """How many of its largest input's elements one instruction can load."""
+    largest = max(stage.loads, key=lambda load: extent(load.axes))
+    return VECTOR_BYTES // max(2, itemsize(region.buffer_of(largest.pointer).dtype))
+
+
+def _as_vectors(region: Region, stage: Stage) -> Iterator[Schedule]:
+    """For windows that lie along the contiguous axis, as in pooling that is not channels-last."""
+    stage = rewrites.unrolled(stage, _unrollable(stage.reductions, LONGEST_NESTED_UNROLLED))
+    if stage.reductions or stage.scans or stage.in_place or not (stage.loads and stage.axes):
+        return
+    layout, widest = Layout(stage), _widest(region, stage)
+    axis = layout.order(layout.outer)[0]
+    moving = [load for load in stage.loads if axis in load.axes]
+    has_neighbours = len({(load.pointer, load.index.terms) for load in moving}) < len(moving)
+    if axis.extent < SHORTEST_WIDENED or not has_neighbours:
+        return
+    count = widest // math.gcd(widest, *(load.index.stride(axis) for load in moving))
+    rest = None
+    if axis.extent % count:
+        stage, rest = rewrites.parted(stage, axis, axis.extent - axis.extent % count)
+        [axis] = stage.axes - layout.outer
+    wide, lanes = rewrites.widened(stage, axis, count)
+    if len(moving) * count < LEAST_SAVED_LOADS * accesses(wide, widest, lanes):
+        return
+
+    def schedule(main: Stage, apart: Dim | None, windows: int) -> Schedule:
+        program = Program(region)
+        tiling = program.bound(main, Layout(main).tilings(apart=apart)[-1])  # the flat one
+        program.add(main, tiling, VectorEmitter(main, tiling, widest).kernel())
+        if rest:
+            program.add(rest, Layout(rest).tilings()[-1])
+        return _schedule(f"with vector loads, for {windows} windows at once", program, VECTORS)
+
+    yield schedule(wide, None, count)
+    if found := _slid(wide, SLIDES[0]):
+        yield schedule(*found, count * SLIDES[0])
+
+
+def _as_pooled_rows(region: Region, stage: Stage) -> Iterator[Schedule]:
+    """For a norm whose rows are then pooled, so that they are read once."""
+    layout = Layout(stage)
+    if len(layout.row) != 1 or layout.row <= stage.axes or stage.scans or stage.in_place:
+        return
+    [row] = layout.row
+    reduced = {load.pointer for load in stage.loads if load.index.stride(row) == 1}
+    for load, axis in itertools.product(stage.loads, sorted(layout.outer)):
+        count = load.index.stride(axis)
+        if load.pointer in reduced and count <= VECTOR and count * axis.extent == row.extent:
+            pooled = rewrites.along_pooled(stage, row, axis)
+            own, program = Layout(pooled), Program(region)
+            if whole := own.rows(whole=True):
+                tiling = program.bound(pooled, own.tilings(whole)[0])
+                emitter = VectorEmitter(pooled, tiling, _widest(region, pooled))
+                program.add(pooled, tiling, emitter.kernel())
+                yield _schedule("with each row pooled in registers", program, POOLED_ROWS)
+            return
 
 
 def _as_parts(region: Region, stage: Stage) -> Iterator[Schedule]:
@@ -258,6 +334,8 @@ WAYS: tuple[Way, ...] = (
     _as_phases,
     _as_tiles,
     _as_unrolled,
+    _as_vectors,
+    _as_pooled_rows,
     _as_rows,
     _as_split,
     _as_teams,

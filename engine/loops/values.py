@@ -1,5 +1,6 @@
 """What kernels compute, element by element. Equal values are the same object."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -123,7 +124,8 @@ class Load(Value):
         return of_children | self.index.axes
 
     def rebuilt(self, children: Sequence[Value], reindex: Reindex) -> Value:
-        return Load(self.pointer, reindex(self.index), children[0], self.other)
+        [mask] = children
+        return Load(self.pointer, reindex(self.index), mask, "0.0" if mask is TRUE else self.other)
 
     @property
     def address_axes(self) -> frozenset[Axis]:
@@ -288,7 +290,11 @@ def number(value: float | str) -> Value:
 
 
 def not_negative(index: Index) -> Value:
-    return TRUE if index.lowest >= 0 else FALSE if index.highest < 0 else NotNegative(index)
+    """In lowest terms, so that the parts of an aligned vector have one mask."""
+    if index.lowest >= 0 or index.highest < 0:
+        return TRUE if index.lowest >= 0 else FALSE
+    unit = math.gcd(*(factor for _, factor in index.terms))
+    return NotNegative(index // unit if unit > 1 else index)
 
 
 def ordered(roots: Iterable[Value]) -> list[Value]:

@@ -5,9 +5,21 @@ import ast
 import pytest
 
 from kernelopt.engine.loops import rewrites
-from kernelopt.engine.loops.index import Axis, Index
+from kernelopt.engine.loops.index import Axis, Index, extent
 from kernelopt.engine.loops.schedules import schedules
-from kernelopt.engine.loops.values import TRUE, Load, Part, Reduce, Stage, Store, op
+from kernelopt.engine.loops.unsplit import unsplit
+from kernelopt.engine.loops.values import (
+    TRUE,
+    WHERE,
+    Load,
+    Part,
+    Reduce,
+    Stage,
+    Store,
+    not_negative,
+    number,
+    op,
+)
 from kernelopt.engine.plan import Argument, Buffer, LaunchPlan, Pointer, Region, Step, module_of
 
 SIZE = 4096
@@ -87,7 +99,31 @@ def test_chunks_and_their_states_become_one_reduction():
     def after(outer):
         partial = Part(Reduce("sum", within.axes, TRUE, (element,)), 0)
         result = Part(Reduce(outer, chunk.axes, TRUE, (partial,)), 0)
-        return rewrites.unsplit(Stage((Store("p1", Index(), result),)), 2048).reductions
+        return unsplit(Stage((Store("p1", Index(), result),)), 2048).reductions
 
     assert after("sum") == [Reduce("sum", within.axes | chunk.axes, TRUE, (element,))]
     assert len(after("max")) == 2
+
+
+@pytest.mark.parametrize(
+    "kind, state, fill, length",
+    [
+        ("sum", (), 0.0, 7995),
+        ("moments", (0.0, 1.0), 0.0, 7995),
+        ("max", (), "float('-inf')", 7995),
+        ("max", (), 0.0, 8000),
+    ],
+)
+def test_the_padding_of_a_last_chunk_goes_only_if_it_counts_for_nothing(kind, state, fill, length):
+    within, chunk = Axis("k", 1000), Axis("c", 8)
+    place = within.index + chunk.index * 1000
+    inside = not_negative(Index((), 7994) - place)
+    parts = (Load("p0", place % 7995, inside, "0.0"), *map(number, state))
+    padded = Reduce(
+        kind, within.axes, TRUE, tuple(op(WHERE, inside, p, number(fill)) for p in parts)
+    )
+    merged = Reduce(kind, chunk.axes, TRUE, tuple(Part(padded, at) for at in range(len(parts))))
+    stage = unsplit(Stage((Store("p1", Index(), Part(merged, 0)),)), 2048)
+    [reduce], [load] = stage.reductions, stage.loads
+    assert extent(reduce.over) == length
+    assert (load.mask is TRUE and load.index.is_one_to_one) == (length == 7995)

@@ -29,7 +29,7 @@ from torch._inductor.test_operators import realize
 from torch._dynamo import graph_break
 
 class Net(torch.nn.Module):
-    def forward(self, image, bias, volume, long, plane, rows, cube, ids):
+    def forward(self, image, bias, volume, long, plane, rows, cube, ids, signal):
         pooled = F.max_pool2d(realize(F.gelu(image + bias)), 2, 2, 1).contiguous()
         graph_break()
         summed = rows.flip(1).cumsum(1).flip(1)
@@ -37,18 +37,22 @@ class Net(torch.nn.Module):
         picked = realize(F.embedding(ids, rows) + 1)
         spread = picked * bias  # of another size, so Inductor leaves it a launch of its own
         graph_break()
+        unit = realize(signal / signal.norm(dim=-1, keepdim=True))
+        halved = F.avg_pool2d(unit, 2)
+        graph_break()
+        peaks = F.max_pool1d(signal, 8, 1, 4, 3).cos()
         normed = F.layer_norm(volume, volume.shape[1:])
         smooth = F.mish(F.avg_pool2d(plane, 3, 1))
         best = volume.flatten()[1:].view(1, -1).argmax(1)
         others = long.softmax(-1), cube.amin(1), best, (rows > 2).any(1)
-        return pooled, summed, picked, spread, normed, smooth, others
+        return pooled, summed, picked, spread, normed, smooth, others, halved, peaks
 
 def build():
     image = torch.randn(2, 6, 19, 17).contiguous(memory_format=torch.channels_last)
     shapes = [(6, 1, 1), (3, 1103), (2, 1301), (1, 1, 7, 37), (5, 203), (4, 21, 7)]
     bias, volume, long, plane, rows, cube = map(torch.randn, shapes)
-    ids = torch.tensor([4, 0, 2])
-    return Net(), (image, bias, volume, long, plane.bfloat16(), rows, cube, ids)
+    ids, signal = torch.tensor([4, 0, 2]), torch.randn(3, 2, 56)
+    return Net(), (image, bias, volume, long, plane.bfloat16(), rows, cube, ids, signal)
 """
 
 
@@ -102,6 +106,8 @@ def test_every_schedule_gives_the_compilers_results(net):
         ("argmax", "with a loop"),
         ("mish", "share their loads"),
         ("cumsum", "fused with a loop"),
+        ("cos", "vector loads"),
+        ("norm", "pooled in registers"),
     ],
 )
 def test_a_schedule_passes_gates_1_and_2(net, operation, manner):
