@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from kernelopt.engine.client import Worker, WorkerFailed
 from kernelopt.engine.clock import Clock
 from kernelopt.engine.crew import fresh_seed
+from kernelopt.engine.evidence import Timings
 from kernelopt.engine.gates import model, numeric, performance
 from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.protocol import ExamineModel, LoadPatched, TimeModel
 from kernelopt.engine.types import Accuracy, CaseTiming, Environment, GateName, Verdict
 
+MOST_TIMINGS = 3
 NO_GPU = Verdict("performance", "not-run", "there is no GPU to measure on")
 
 
@@ -53,11 +55,20 @@ def confirm(
 
 def measure(worker: Worker, min_speedup: float) -> tuple[Verdict, tuple[CaseTiming, ...]]:
     try:
-        timings = worker.ask(TimeModel(fresh_seed()))
+        timings = time_undisturbed(worker)
     except WorkerFailed as failure:
         return casualty("performance", failure), ()
     cases = tuple(performance.summarise(blocks) for blocks in timings.cases)
     return performance.judge(timings, min_speedup), cases
+
+
+def time_undisturbed(worker: Worker) -> Timings:
+    """Other work on the GPU often passes. Only its presence, never a result, asks for a repeat."""
+    for _ in range(MOST_TIMINGS):
+        timings: Timings = worker.ask(TimeModel(fresh_seed()))
+        if timings.breach or timings.busy_share <= performance.LARGEST_BUSY_SHARE:
+            break
+    return timings
 
 
 def casualty(gate: GateName, failure: WorkerFailed) -> Verdict:

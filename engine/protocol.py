@@ -192,6 +192,7 @@ class TimeBesideOptions(Request[Timings]):
 class Footprints:
     available_bytes: int
     largest_bytes: tuple[int, ...]  # of each model's inputs and weights, or its largest tensor
+    operations: tuple[int, ...]  # in each model's forward pass
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from kernelopt.engine.bench.table import Row
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.client import Worker, WorkerFailed
 from kernelopt.engine.clock import Clock, OutOfTime
+from kernelopt.engine.confirm import time_undisturbed
 from kernelopt.engine.crew import fresh_seed
 from kernelopt.engine.gates import performance
 from kernelopt.engine.manifest import FOLDER
-from kernelopt.engine.protocol import LoadPatched, TimeBesideOptions, TimeModel
+from kernelopt.engine.protocol import LoadPatched, TimeBesideOptions
 from kernelopt.engine.rundir import RunDirectory
 from kernelopt.engine.types import Host, Job, Result, Settings, Target
 from kernelopt.engine.workspace import open_workspace
@@ -34,7 +35,7 @@ class Setup:
 @dataclass(frozen=True)
 class Measured:
     row: Row
-    was_disturbed: bool  # by a lack of memory or by noise, which other problems may have caused
+    is_spoiled: bool  # by a lack of memory or a crash, which other problems may have caused
 
 
 def measure(problem: Problem, setup: Setup) -> Measured:
@@ -47,10 +48,10 @@ def measure(problem: Problem, setup: Setup) -> Measured:
         return replace(measured, row=replace(row, speedup_without_algebra=row.speedup))
     plain = replace(setup, settings=replace(setup.settings, algebra=False), times_tuner=False)
     again, _ = _measure(problem, plain, RunDirectory(run_path(problem, setup) / "without-algebra"))
-    if again.row.outcome == "failed":
+    if again.row.outcome in ("failed", "undecided"):
         return again
     row = replace(row, speedup_without_algebra=again.row.speedup)
-    return Measured(row, measured.was_disturbed or again.was_disturbed)
+    return Measured(row, measured.is_spoiled or again.is_spoiled)
 
 
 def _measure(problem: Problem, setup: Setup, directory: RunDirectory) -> tuple[Measured, bool]:
@@ -61,15 +62,17 @@ def _measure(problem: Problem, setup: Setup, directory: RunDirectory) -> tuple[M
     directory.path.mkdir(parents=True, exist_ok=True)
     result = search.run(job, directory, lambda message: None)
     row, [done] = _row(problem, result, setup.commit), result.targets
-    verdicts = [*done.gates, *(rejection.verdict for rejection in done.rejected)]
-    was_disturbed = done.exit_code == 3 or any(verdict.rule == "memory" for verdict in verdicts)
-    if row.gpu and (row.outcome == "improved" or (setup.times_tuner and row.outcome == "kept")):
+    rules = {verdict.rule for verdict in (*done.gates, *(each.verdict for each in done.rejected))}
+    is_spoiled = "memory" in rules or (row.outcome == "failed" and done.exit_code == 3)
+    if row.outcome == "kept" and rules & {"noise", "shared"}:
+        row = replace(row, outcome="undecided")
+    if row.gpu and (row.outcome == "improved" or (setup.times_tuner and row.outcome != "failed")):
         try:
             row = _timed_again(row, job, directory, setup.times_tuner and bool(done.regions))
         except (WorkerFailed, OutOfTime) as error:
             failed = replace(row, outcome="failed", detail=f"timing it again: {error}")
-            return Measured(failed, was_disturbed=True), False
-    return Measured(row, was_disturbed), any(each.by_algebra for each in done.replacements)
+            return Measured(failed, is_spoiled=True), False
+    return Measured(row, is_spoiled), any(each.by_algebra for each in done.replacements)
 
 
 def run_path(problem: Problem, setup: Setup) -> Path:
@@ -107,7 +110,7 @@ def _timed_again(row: Row, job: Job, directory: RunDirectory, times_tuner: bool)
         try:
             worker.ask(LoadPatched(str(root), target, str(root / FOLDER)))
             if row.outcome == "improved":
-                case = performance.summarise(worker.ask(TimeModel(fresh_seed())).cases[0])
+                case = performance.summarise(time_undisturbed(worker).cases[0])
                 times = {"baseline_ms": case.baseline_ms, "optimized_ms": case.optimized_ms}
                 row = replace(row, speedup=case.speedup, **times)  # type: ignore[arg-type]
             if times_tuner:

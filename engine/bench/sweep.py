@@ -33,39 +33,55 @@ class _Running:
 def sweep(
     problems: Sequence[Problem], setup: Setup, jobs: int, seconds: float | None
 ) -> Iterator[Row]:
-    """Each row when it is final. After `seconds`, what is unfinished is left for the next sweep."""
+    """An undecided row may be followed by another. After `seconds`, the rest is left unfinished."""
     deadline = None if seconds is None else time.monotonic() + seconds
-    is_shared = jobs > 1 and len(problems) > 1
-    sizes, available = _sizes(problems, setup) if is_shared else (dict.fromkeys(problems, 0), 0)
+    if jobs == 1 or len(problems) < 2:
+        yield from _one_by_one(problems, setup, deadline)
+        return
+    found = _footprints(problems, setup)
+    sizes = dict(zip(problems, found.largest_bytes, strict=True))
 
     def fits(together: Sequence[Problem]) -> bool:
         held = sum(CONTEXTS_BYTES + HELD * sizes[problem] for problem in together)
         needed = held + IN_ITS_TURN * max(sizes[problem] for problem in together)
-        return len(together) <= jobs and needed <= available
+        return len(together) <= jobs and needed <= found.available_bytes
 
     disturbed = []
-    largest_first = sorted(problems, key=lambda problem: -sizes[problem])
-    for problem, measured in _run(largest_first, setup, fits, deadline):
-        if measured.was_disturbed and is_shared:
+    for problem, measured in _run(hardest_first(problems, found), setup, fits, deadline):
+        if measured.is_spoiled:
             shutil.rmtree(run_path(problem, setup), ignore_errors=True)
-            disturbed.append(problem)
         else:
             yield measured.row
-    yield from (alone.row for _, alone in _run(disturbed, setup, lambda _: False, deadline))
+        if measured.is_spoiled or measured.row.outcome == "undecided":
+            disturbed.append(problem)
+    yield from _one_by_one(disturbed, setup, deadline)
 
 
-def _sizes(problems: Sequence[Problem], setup: Setup) -> tuple[dict[Problem, int], int]:
+def hardest_first(problems: Sequence[Problem], found: Footprints) -> list[Problem]:
+    """The largest keep the GPU busy and the deepest the cores, so they take turns to start."""
+
+    def descending(measures: Sequence[int]) -> list[Problem]:
+        return [problem for _, problem in sorted(zip(measures, problems, strict=True))][::-1]
+
+    pairs = zip(descending(found.largest_bytes), descending(found.operations), strict=True)
+    return list(dict.fromkeys(problem for pair in pairs for problem in pair))
+
+
+def _one_by_one(problems: Sequence[Problem], setup: Setup, deadline: float | None) -> Iterator[Row]:
+    return (measured.row for _, measured in _run(problems, setup, lambda _: False, deadline))
+
+
+def _footprints(problems: Sequence[Problem], setup: Setup) -> Footprints:
     files, clock = [problem.file for problem in problems], Clock(SIZING_TIMEOUT_S, lambda _: None)
     folders = sorted({file.parent for file in files})
     with open_workspace(folders[0], setup.host, clock, *folders) as workspace:
         worker = Worker(workspace)
         try:
-            found: Footprints = worker.ask(MeasureFootprints(tuple(map(str, files))))
+            return worker.ask(MeasureFootprints(tuple(map(str, files))))
         except (WorkerFailed, OutOfTime) as error:
             raise CouldNotRun(f"cannot size the problems: {error}") from None
         finally:
             worker.close()
-    return dict(zip(problems, found.largest_bytes, strict=True)), found.available_bytes
 
 
 def _run(
@@ -117,7 +133,7 @@ def _receive(pipe: Any, ended: _Running, setup: Setup) -> Measured:
     except EOFError:
         detail = "the engine's process died"
         row = Row(problem.level, problem.number, "", "failed", commit=setup.commit, detail=detail)
-        return Measured(row, was_disturbed=True)
+        return Measured(row, is_spoiled=True)
     finally:
         pipe.close()
         ended.process.join()

@@ -20,11 +20,11 @@ class _Enough(Exception):
 
 
 class _Largest(TorchDispatchMode):
-    nbytes = _count = 0
+    nbytes = count = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._count += 1
-        if self._count > MOST_OPERATIONS:
+        self.count += 1
+        if self.count > MOST_OPERATIONS:
             raise _Enough
         result = func(*args, **(kwargs or {}))
         sizes = (tensor.untyped_storage().nbytes() for _, tensor in named_tensors("", result))
@@ -37,10 +37,11 @@ def measure(paths: tuple[str, ...]) -> Footprints:
         available = torch.cuda.get_device_properties(0).total_memory
     else:
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return Footprints(available, tuple(_largest(Path(path)) for path in paths))
+    sizes, counts = zip(*(_bytes_and_operations(Path(path)) for path in paths), strict=True)
+    return Footprints(available, sizes, counts)
 
 
-def _largest(path: Path) -> int:
+def _bytes_and_operations(path: Path) -> tuple[int, int]:
     """As far as the model runs on the meta device."""
     largest, given = _Largest(), 0  # type: ignore[no-untyped-call]
     try:
@@ -52,4 +53,4 @@ def _largest(path: Path) -> int:
                 model(*inputs)
     except Exception:  # noqa: BLE001 - the user's code; its own run will say what is wrong with it
         pass
-    return max(given, largest.nbytes)
+    return max(given, largest.nbytes), largest.count

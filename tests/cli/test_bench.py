@@ -4,7 +4,9 @@ import pytest
 
 from kernelopt.cli import main
 from kernelopt.engine.bench import table
+from kernelopt.engine.bench.sweep import hardest_first
 from kernelopt.engine.bench.table import Row
+from kernelopt.engine.protocol import Footprints
 from tests.support.cli import kernelopt
 
 PROBLEM = """
@@ -69,6 +71,11 @@ def test_bad_input_is_refused_and_the_file_is_left(checkout, capsys, words, cont
     assert main(["bench", str(checkout), *words, "--out", str(out), "--commit", "new"]) == 2
     assert cause in capsys.readouterr().err
     assert (out.read_text() if out.exists() else None) == content
+
+
+def test_the_largest_and_the_deepest_problems_take_turns_to_start():
+    found = Footprints(0, largest_bytes=(1, 9, 8, 2, 3), operations=(1, 2, 3, 90, 80))
+    assert hardest_first("abcde", found) == list("bdcea")
 
 
 def test_the_halves_are_reported_apart_each_with_its_limit():

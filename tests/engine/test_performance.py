@@ -1,7 +1,9 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 
+from kernelopt.engine import confirm
 from kernelopt.engine.evidence import Blocks, Timings
 from kernelopt.engine.gates import performance
 
@@ -36,6 +38,20 @@ def blocks(speedup, noise=0.005, seed=0, **fields):
 def test_verdicts(timings, status, rule):
     verdict = performance.judge(timings, min_speedup=1.03)
     assert (verdict.status, verdict.rule) == (status, rule)
+
+
+@pytest.mark.parametrize(
+    "runs, rule, left",
+    [
+        ([(1.0, 0.9), (1.5, 0.0), (1.0, 0.0)], None, 1),
+        ([(1.0, 0.0), (1.5, 0.0)], "speedup", 1),
+        ([(1.5, 0.9)] * 5, "shared", 2),
+    ],
+)
+def test_a_timing_is_repeated_for_other_work_on_the_gpu_but_not_for_its_result(runs, rule, left):
+    timings = [Timings((blocks(speedup),), busy_share) for speedup, busy_share in runs]
+    verdict, _ = confirm.measure(SimpleNamespace(ask=lambda request: timings.pop(0)), 1.03)
+    assert (verdict.rule, len(timings)) == (rule, left)
 
 
 def test_a_win_is_refused_if_it_raises_peak_memory_too_far():

@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _is_done(row: table.Row | None, wants_tuner: bool) -> bool:
-    if row is None or row.outcome == "failed":
+    if row is None or row.outcome in ("failed", "undecided"):
         return False
     return not (wants_tuner and row.gpu and row.over_tuner is None)
 
