@@ -73,6 +73,13 @@ def _fills(region: Region, store: Store) -> bool:
     return extent(store.index.axes) >= math.prod(pointer.shape)
 
 
+def _covers(region: Region, store: Store, load: Load) -> bool:
+    """A concatenation's first part has the pointer of the whole, which a later launch may read."""
+    if extent(store.index.axes) >= region.buffer_of(store.pointer).numel:
+        return True
+    return _fills(region, store) and load.index.highest <= store.index.highest
+
+
 def _with_earlier_outputs(region: Region, stage: Stage, written: dict[str, Store]) -> Stage:
     """An earlier launch's output is stored where this one loads the whole of it."""
     stores = {store.pointer: store for store in stage.stores}
@@ -92,7 +99,7 @@ def _inlined(region: Region, stage: Stage, written: dict[str, Store]) -> Stage:
         if isinstance(load, Gather):
             raise Unsupported("a launch gathers from what the one before it wrote")
         buffer = region.buffer_of(load.pointer)
-        if buffer.dtype not in READ_BACK or (buffer.is_input and not _fills(region, store)):
+        if buffer.dtype not in READ_BACK or (buffer.is_input and not _covers(region, store, load)):
             raise Unsupported("a launch reads more than the one before it wrote")
         value = _value_at(store, load)
         value = cast(READ_BACK[buffer.dtype], value)

@@ -36,8 +36,10 @@ def stepped(kind: Reduction, state: Sequence[Value], added: Sequence[Value]) -> 
     if kind == "moments":
         mean, squares, count = state
         count, deviation = op("{0} + 1.0", count), op(SUBTRACT, element, mean)
-        mean = op(ADD, mean, op(MULTIPLY, deviation, op("1.0 / {0}", count)))
-        return [mean, op("{0} + {1} * ({2} - {3})", squares, deviation, element, mean), count]
+        step = op(MULTIPLY, deviation, op("1.0 / {0}", count))
+        # Not `element - mean`: a fused multiply-add would leave the first element's rounding there.
+        squares = op("{0} + {1} * ({1} - {2})", squares, deviation, step)
+        return [op(ADD, mean, step), squares, count]
     if kind == "softmax":
         # One of the two terms is always scaled by 1, so one exponential does for both.
         # It can be the quick one, since a wide gap makes its term too small to matter.

@@ -170,8 +170,9 @@ def _as_vectors(region: Region, stage: Stage) -> Iterator[Schedule]:
     layout, widest = Layout(stage), _widest(region, stage)
     axis = layout.order(layout.outer)[0]
     moving = [load for load in stage.loads if axis in load.axes]
-    has_neighbours = len({(load.pointer, load.index.terms) for load in moving}) < len(moving)
-    if axis.extent < SHORTEST_WIDENED or not has_neighbours:
+    places = {(load.pointer, load.index) for load in moving}
+    near = {(pointer, index + step) for pointer, index in places for step in range(1, widest + 1)}
+    if axis.extent < SHORTEST_WIDENED or places.isdisjoint(near):
         return
     count = widest // math.gcd(widest, *(load.index.stride(axis) for load in moving))
     rest = None

@@ -1,6 +1,7 @@
 """Kernels in Inductor's manner, written out here because no small model compiles to them."""
 
 import ast
+from dataclasses import replace
 
 import pytest
 
@@ -81,6 +82,14 @@ def test_an_input_is_not_overwritten_in_another_order_than_it_is_read():
     overwriting = [*flipped, "tl.store(source + (xindex), tmp, None)"]
     assert schedules(region_of(flipped))
     assert schedules(region_of(overwriting, outputs=[0, 1])) == []
+
+
+def test_a_launch_is_not_fused_with_one_that_wrote_only_the_first_part_of_what_it_reads():
+    region = region_of([], [f"tmp = tl.load(source + (xindex + {SIZE // 2}), None)"])
+    source, _, target = region.buffers
+    joined = Buffer("float32", 2 * SIZE, True, True, False)
+    assert schedules(replace(region, buffers=(source, joined, target))) == []
+    assert schedules(replace(region_of([], []), buffers=(source, joined, target)))
 
 
 def test_unrolling_leaves_whole_a_reduction_inside_it_over_the_same_row():
