@@ -62,10 +62,10 @@ def measure(worker: Worker, min_speedup: float) -> tuple[Verdict, tuple[CaseTimi
     return performance.judge(timings, min_speedup), cases
 
 
-def time_undisturbed(worker: Worker) -> Timings:
+def time_undisturbed(worker: Worker, *, times_only: bool = False) -> Timings:
     """Other work on the GPU often passes. Only its presence, never a result, asks for a repeat."""
     for _ in range(MOST_TIMINGS):
-        timings: Timings = worker.ask(TimeModel(fresh_seed()))
+        timings: Timings = worker.ask(TimeModel(fresh_seed(), times_only))
         if timings.breach or timings.busy_share <= performance.LARGEST_BUSY_SHARE:
             break
     return timings

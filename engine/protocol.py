@@ -178,11 +178,12 @@ class ExamineModel(Request[Examination]):
 @dataclass(frozen=True)
 class TimeModel(Request[Timings]):
     seed: int
+    times_only: bool = False  # with none of the other evidence that gate 4 and the report need
 
 
 @dataclass(frozen=True)
 class TimeBesideOptions(Request[Timings]):
-    """Like `TimeModel`, but the second baseline is compiled with these Inductor options."""
+    """Times only, and the second baseline is compiled with these Inductor options."""
 
     options: dict[str, Any]
     seed: int

@@ -91,7 +91,7 @@ def _row(problem: Problem, result: Result, commit: str) -> Row:
         optimized_ms=profile.call_ms if profile else None,
         limit=profile.limit if profile else None,
         compile_s=profile.compile_s if profile else None,
-        engine_s=result.engine_s,
+        engine_s=done.engine_s,
         gpu=(environment and environment.gpu) or "",
         torch=environment.torch if environment else "",
         commit=commit,
@@ -110,7 +110,7 @@ def _timed_again(row: Row, job: Job, directory: RunDirectory, times_tuner: bool)
         try:
             worker.ask(LoadPatched(str(root), target, str(root / FOLDER)))
             if row.outcome == "improved":
-                case = performance.summarise(time_undisturbed(worker).cases[0])
+                case = performance.summarise(time_undisturbed(worker, times_only=True).cases[0])
                 times = {"baseline_ms": case.baseline_ms, "optimized_ms": case.optimized_ms}
                 row = replace(row, speedup=case.speedup, **times)  # type: ignore[arg-type]
             if times_tuner:

@@ -20,6 +20,7 @@ from kernelopt.engine.workspace import open_workspace
 
 # In multiples of a problem's largest tensor: what it holds between its turns, and more in one.
 HELD, IN_ITS_TURN = 3, 6
+LARGEST_SHARE = 0.85  # of the card, for one problem, so that small ones can run beside any
 CONTEXTS_BYTES = 2 << 30  # of one problem's processes
 SIZING_TIMEOUT_S = 600.0
 
@@ -39,7 +40,8 @@ def sweep(
         yield from _one_by_one(problems, setup, deadline)
         return
     found = _footprints(problems, setup)
-    sizes = dict(zip(problems, found.largest_bytes, strict=True))
+    most = int(LARGEST_SHARE * found.available_bytes / (HELD + IN_ITS_TURN))
+    sizes = {p: min(size, most) for p, size in zip(problems, found.largest_bytes, strict=True)}
 
     def fits(together: Sequence[Problem]) -> bool:
         held = sum(CONTEXTS_BYTES + HELD * sizes[problem] for problem in together)

@@ -2,7 +2,6 @@
 
 import functools
 import platform
-import statistics
 import time
 from collections.abc import Callable
 
@@ -11,7 +10,7 @@ import torch
 from kernelopt.engine.types import Environment
 
 # Long enough for the host to queue an event, a call and an event before the GPU gets to them.
-HEAD_START_CYCLES = 300_000
+HEAD_START_CYCLES = 500_000
 
 
 @functools.cache
@@ -111,7 +110,7 @@ def flush_l2() -> None:
 def launch_ms() -> float:
     """What the stopwatch shows for a kernel that does nothing."""
     one = torch.zeros(1, device=current())
-    return statistics.median(gpu_ms(one.zero_) for _ in range(15))
+    return min(gpu_ms(one.zero_) for _ in range(15))
 
 
 def _bandwidth() -> float:

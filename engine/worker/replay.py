@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -27,8 +26,10 @@ from kernelopt.engine.worker.sources import kernel_file
 from kernelopt.engine.worker.trace import Occurrence, Trace
 from kernelopt.engine.worker.workload import dtype_name
 
-TIMED_RUNS = 7
-FAR_BEHIND = 1.25
+TIMED_RUNS = 5
+# A kernel is behind if it is slower than the best by this factor and a late launch, in two runs.
+BEHIND = 1.02
+LATE_LAUNCH_MS = 0.05
 
 Launcher = Callable[[int, list[Tensor], Sequence[int]], None]
 
@@ -201,10 +202,10 @@ class Bench:
             times.append(
                 device.gpu_ms(lambda: launch(device.stream(), pointers, self.region.sizes))
             )
-            if best_ms is not None and min(times) > FAR_BEHIND * best_ms:
+            if best_ms and len(times) > 1 and min(times) > BEHIND * best_ms + LATE_LAUNCH_MS:
                 break
         self._allocator.release()
-        return statistics.median(times)
+        return min(times)  # a busy host only ever adds time
 
 
 def _terms(step: Step, region: Region) -> int:

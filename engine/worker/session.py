@@ -10,7 +10,7 @@ import torch._dynamo
 import torch._inductor.compile_fx  # imported now, while the engine is not yet waiting
 
 from kernelopt.engine import protocol
-from kernelopt.engine.evidence import Capture, CaseEvidence, Examination, Timings
+from kernelopt.engine.evidence import Blocks, Capture, CaseEvidence, Examination, Timings
 from kernelopt.engine.protocol import Conduct, Pair
 from kernelopt.engine.types import Target
 from kernelopt.engine.worker import costs, device, footprint, inputs, timing, workload
@@ -73,12 +73,12 @@ class Session:
                 return self._load_candidate(Path(path))
             case protocol.ExamineModel(seed, depth):
                 return Examination(tuple(self._examine_model(seed, depth)))
-            case protocol.TimeModel(seed):
-                return self._time_model(seed)
+            case protocol.TimeModel(seed, times_only):
+                return self._time_model(seed, times_only=times_only)
             case protocol.TimeBesideOptions(options, seed):
                 assert self._patched
                 self._patched.add_arm("second baseline", options)
-                return self._time_model(seed)
+                return self._time_model(seed, times_only=True)
             case protocol.MeasureFootprints(paths):
                 return footprint.measure(paths)
         return self._kernels.handle(request)
@@ -135,18 +135,15 @@ class Session:
             evidence += examine(bench, inputs.ORDINARY, seed, label)
         return evidence
 
-    def _time_model(self, seed: int) -> Timings:
+    def _time_model(self, seed: int, *, times_only: bool) -> Timings:
         bench = self._model
         self._add_baseline("baseline")
         self._add_baseline("second baseline")
         busy, blocks = [timing.busy_share()], []
         for case in bench.workload.cases:
             bench.case = case
-            blocks.append(timing.time_arms(bench, seed))
-            if isinstance(bench, ForeignBench):
-                blocks[-1] = timing.with_gpu_times(bench, blocks[-1], seed)
-            else:
-                blocks[-1] = costs.with_costs(bench, blocks[-1])
+            timed = timing.time_arms(bench, seed)
+            blocks.append(timed if times_only else _with_evidence(bench, timed, seed))
             busy.append(timing.busy_share())
         timings = Timings(tuple(blocks), max(busy))
         try:
@@ -155,6 +152,13 @@ class Session:
         except Breached as breached:
             return dataclasses.replace(timings, breach=breached.breach)
         return timings
+
+
+def _with_evidence(bench: ModelBench, blocks: Blocks, seed: int) -> Blocks:
+    blocks = timing.with_floor(bench, blocks, seed)
+    if isinstance(bench, ForeignBench):
+        return timing.with_gpu_times(bench, blocks, seed)
+    return costs.with_costs(bench, blocks)
 
 
 def _reference(path: Path, train: bool) -> workload.Workload:

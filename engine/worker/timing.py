@@ -28,7 +28,8 @@ NEED_PROBES = 8
 # Reads alone run faster than the copy that measured the bandwidth.
 BANDWIDTH_MARGIN = 1.3
 
-BUSY_PROBE_S = 0.03
+BUSY_PROBES = 5
+BUSY_PROBE_S = 0.01
 STALL_MS = 0.25  # another process's time slice is longer than this; a round trip is far shorter
 
 
@@ -58,7 +59,11 @@ def time_arms(bench: Timed, seed: int) -> Blocks:
         for arm in chance.sample(ARMS, len(ARMS)):
             times[arm].append(timed_call(arm))
     baseline, second, candidate = (tuple(times[arm]) for arm in ARMS)
-    return Blocks(str(bench.case), baseline, second, candidate, _floor_ms(bench, chance))
+    return Blocks(str(bench.case), baseline, second, candidate)
+
+
+def with_floor(bench: Timed, blocks: Blocks, seed: int) -> Blocks:
+    return replace(blocks, floor_ms=_floor_ms(bench, random.Random(seed)))
 
 
 def with_gpu_times(bench: Timed, blocks: Blocks, seed: int) -> Blocks:
@@ -119,8 +124,12 @@ def _needed(bench: Timed, it: inputs.Input, chance: random.Random) -> bool:
 
 
 def busy_share() -> float:
-    """How much of the time a trivial kernel has to wait for the GPU."""
+    """How much of the time a trivial kernel waits for the GPU, leaving out a single stall."""
     one = torch.zeros(1, device=device.current())
+    return statistics.median(_waiting_share(one) for _ in range(BUSY_PROBES))
+
+
+def _waiting_share(one: torch.Tensor) -> float:
     waits, start = [], time.perf_counter()
     while time.perf_counter() - start < BUSY_PROBE_S:
         waits.append(device.wall_ms(one.zero_))

@@ -214,7 +214,7 @@ class Trace:
 
         for _ in range(PROFILE_PASSES):
             self.replay(timed)
-        self.times_ms = [statistics.median(s.ms for s in each) for each in stopwatches.values()]
+        self.times_ms = [min(s.ms for s in each) for each in stopwatches.values()]
 
     def occurrences(self, *, with_library: bool = False) -> Iterator[Occurrence]:
         for start, event in enumerate(self.events):

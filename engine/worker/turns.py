@@ -1,7 +1,7 @@
 """The worker's side of a shared GPU. It holds the turn for a request, except while it compiles."""
 
+import contextlib
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
@@ -9,11 +9,8 @@ import torch
 
 from kernelopt.engine import protocol
 from kernelopt.engine.kernels.protocol import Record
-from kernelopt.engine.worker import device
+from kernelopt.engine.worker import cores, device
 
-# Whoever has the GPU gets cores of its own, since launch overhead is a part of what is timed.
-OWN_CORES = 2
-FEWEST_CORES = 8
 MOST_IDLE_BYTES = 1 << 30
 MOST_BYTES_AWAY = 8 << 30  # with more in use, the next run might not fit beside this one
 
@@ -22,11 +19,6 @@ class Turns:
     def __init__(self, stream: BinaryIO) -> None:
         self._stream, self._is_ours = stream, False
         self.is_kept = False  # for the next request too
-        cores = sorted(os.sched_getaffinity(0))
-        has_spare = len(cores) >= FEWEST_CORES
-        self._own = cores[-OWN_CORES:] if has_spare else cores
-        self._common = cores[:-OWN_CORES] if has_spare else cores
-        os.sched_setaffinity(0, self._common)
         torch.set_num_threads(1)  # more would spin for each other on those few cores
 
     def take(self, *, shared: bool = False) -> None:
@@ -34,14 +26,15 @@ class Turns:
             self._say(protocol.WANTS_A_SHARE if shared else protocol.WANTS_GPU)
             self._stream.readline()
             self._is_ours = True
-            os.sched_setaffinity(0, self._common if shared else self._own)
+            if not shared:
+                cores.use_own()
 
     def give_up(self) -> None:
         if self._is_ours:
             idle_bytes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
             if device.is_usable() and idle_bytes > MOST_IDLE_BYTES:
                 torch.cuda.empty_cache()
-            os.sched_setaffinity(0, self._common)
+            cores.use_common()
             self._is_ours = False
             self._say(protocol.LEAVES_GPU)
 
@@ -63,8 +56,14 @@ class Turns:
         self._leave_while_triton_compiles()
         variants.load = self._during(variants.load, holds=False)
         if not torch.cuda.is_initialized():
-            torch.cuda._lazy_call(self.take)  # the user's imports come before that
+            torch.cuda._lazy_call(self._arrive)  # the user's imports come before that
         return in_turn
+
+    def _arrive(self) -> None:
+        """Making a context is slow and all but leaves the GPU idle, so it needs no turn."""
+        with contextlib.suppress(RuntimeError):  # the card may be full until this turn comes
+            torch.zeros(1, device=device.current())
+        self.take()
 
     def _leave_while_compiling(self) -> None:
         from torch._dynamo.callback import CallbackTrigger, callback_handler

@@ -97,7 +97,7 @@ def _gpu_ms(bench: CallBench) -> float:
 
 def _time(bench: CallBench, seed: int) -> Timings:
     busy = timing.busy_share()
-    blocks = timing.time_arms(bench, seed)
+    blocks = timing.with_floor(bench, timing.time_arms(bench, seed), seed)
     bench.draw(inputs.RECORDED, 0)
     return Timings((timing.with_gpu_times(bench, blocks, seed),), max(busy, timing.busy_share()))
 
