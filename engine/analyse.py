@@ -60,13 +60,16 @@ def why_not_search(capture: Capture, min_speedup: float) -> str | None:
     if capture.time_ms is None:
         return None
     limit = speedup_at_the_limit(capture)
-    if limit >= min_speedup:
-        return None
     bandwidth = f"{capture.environment.bandwidth_gbs:,.0f} GB/s"
-    return (
-        f"nothing to gain: with its Triton kernels at the card's {bandwidth}, "
+    at_best = (
+        f"with its Triton kernels at the card's {bandwidth}, "
         f"the call would be at most {limit:.3f}x faster"
     )
+    if limit < min_speedup:
+        return f"nothing to gain: {at_best}"
+    if not worth_searching(capture):
+        return f"spread too thin: {at_best}, but no kernel could save {LEAST_SHARE:.1%} of it"
+    return None
 
 
 def disjoint(savings: dict[Region, float]) -> list[Region]:

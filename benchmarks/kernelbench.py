@@ -1,0 +1,72 @@
+"""Turns a sweep of `kernelopt bench` into the manual's table of means, and its plot.
+
+python -m benchmarks.kernelbench benchmarks/results/kernelbench-keep.csv docs/kernelbench-keep.svg
+"""
+
+import argparse
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+from matplotlib import ticker
+
+from kernelopt.engine.bench import table
+
+# Early experiments were written for these, so they are no test of the search.
+SEEN_BEFORE = {(1, 38), (1, 42)}
+TICKS = (1, 1.25, 1.5, 2, 3, 4, 6, 10, 20, 50)
+
+
+def means_table(rows):
+    unseen = [row for row in rows if (row.level, row.problem) not in SEEN_BEFORE]
+    halves = {(each.level, each.half): each for each in table.means(unseen)}
+    yield "| Level | Problems | Improved | Speedup | Limit | Odd | Its limit | Even | Its limit |"
+    yield "|---" * 9 + "|"
+    for whole in (each for each in table.means(rows) if each.half == "all"):
+        cells = [whole.level, whole.problems, whole.improved]
+        for part in (whole, halves.get((whole.level, "odd")), halves.get((whole.level, "even"))):
+            cells += [f"{part.speedup:.3f}", f"{part.limit:.3f}"] if part else ["", ""]
+        yield f"| {' | '.join(map(str, cells))} |"
+
+
+def draw_level(axes, rows):
+    numbers = [row.problem for row in rows]
+    speedups, limits = [row.speedup for row in rows], [row.limit or 1.0 for row in rows]
+    axes.bar(numbers, [limit - 1 for limit in limits], bottom=1, color="0.8", label="limit")
+    axes.plot(numbers, speedups, "o", color="C0", markersize=3, label="measured")
+    axes.set_yscale("log")
+    axes.set_yticks(TICKS, [f"{tick:g}x" for tick in TICKS])
+    axes.yaxis.set_minor_locator(ticker.NullLocator())
+    axes.xaxis.set_major_locator(ticker.MultipleLocator(5))
+    top = max(*speedups, *limits, TICKS[1])
+    axes.set(xlim=(0, max(numbers) + 1), ylim=(min(*speedups, 1) / top**0.05, top**1.08))
+    axes.set_title(f"Level {rows[0].level}", loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def plot(rows, path):
+    levels = sorted({row.level for row in rows})
+    size = (9, 2.3 * len(levels))
+    figure, grid = plt.subplots(len(levels), figsize=size, squeeze=False, layout="constrained")
+    for level, [axes] in zip(levels, grid, strict=True):
+        draw_level(axes, [row for row in rows if row.level == level])
+    grid[0, 0].legend(frameon=False)
+    figure.supxlabel("Problem", fontsize=10)
+    figure.supylabel("Speedup over default torch.compile", fontsize=10)
+    # The same rows must give the same file.
+    with plt.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("plot", type=Path)
+    arguments = parser.parse_args()
+    if not (rows := table.read(arguments.results)):
+        parser.error(f"{arguments.results} is missing or has no rows")
+    print(*means_table(rows), sep="\n")
+    plot(rows, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
