@@ -51,6 +51,8 @@ class Entry:
     multiples: tuple[int, ...] = ()  # what each dynamic size must be a multiple of
     # Pairs of sizes whose ratio never changed, so that a kernel may work one out from the other.
     in_proportion: tuple[tuple[int, int], ...] = ()
+    # Its region's, and those of each one left alone. With none, its names alone lead to a parse.
+    bodies: tuple[tuple[str, ...], ...] = ()
 
     def is_for_versions(self, here: Environment) -> bool:
         return (self.torch, self.triton) == (here.torch, here.triton)

@@ -102,7 +102,7 @@ def _kernel_file(winner: Winner) -> bytes:
 
 def _entry(winner: Winner, target: Target, capture: Capture) -> Entry:
     region, plan, environment = winner.region, winner.candidate.plan, capture.environment
-    kin = {other.guard for other in capture.regions if other.family == region.family}
+    kin = [region, *(other for other in capture.regions if other.family == region.family)]
     return Entry(
         file=file_name(winner),
         description=winner.candidate.description,
@@ -116,11 +116,12 @@ def _entry(winner: Winner, target: Target, capture: Capture) -> Entry:
         launches=len(region.kernels),
         sizes=tuple((min(seen), max(seen)) for seen in winner.sizes),
         family=region.family,
-        left_alone=tuple(sorted(kin - {region.guard})),
+        left_alone=tuple(sorted({other.guard for other in kin} - {region.guard})),
         plan=Launches.of(plan),
         library=region.library,
         multiples=tuple(math.gcd(*seen) or 1 for seen in winner.sizes),
         in_proportion=tuple(_in_proportion(winner.sizes)),
+        bodies=tuple(sorted({other.bodies for other in kin})),
     )
 
 

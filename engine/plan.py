@@ -130,6 +130,7 @@ class Region:
     library: Library | None = None
     # The same launches at smaller sizes, largest first. Those between the cases have no starts.
     smaller: tuple["Region", ...] = ()
+    bodies: tuple[str, ...] = ()  # digests of its kernels' text, which the runtime can find quickly
 
     @cached_property
     def id(self) -> str:

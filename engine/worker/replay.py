@@ -34,7 +34,7 @@ LATE_LAUNCH_MS = 0.05
 Launcher = Callable[[int, list[Tensor], Sequence[int]], None]
 
 
-def load_plan(plan: LaunchPlan, folder: Path, allocate: Any = torch.empty) -> Launcher:
+def load_plan(plan: LaunchPlan, folder: Path, allocate: Allocator | None = None) -> Launcher:
     """Through the shipped runtime, so that what is checked is what ships."""
     path = kernel_file(folder, plan.source)
     return runtime.load_plan(codec.encode(plan), path, device.current(), allocate)

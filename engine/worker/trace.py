@@ -106,6 +106,7 @@ class Occurrence:
             ),
             time_ms=time_ms,
             library=self.library,
+            bodies=window.bodies,
         )
 
     @property

@@ -40,6 +40,8 @@ LIBRARY = re.compile(
 )
 # A launch or a library call, in whichever of a wrapper's functions.
 CALL = re.compile(r"^ +(?:\w+ = )?(\w+\.run|(?:extern_kernels|torch\.ops)[\w.]+)\(", re.MULTILINE)
+# A kernel's function, without its name.
+BODY = re.compile(r"\ndef triton_\w*(\(.*(?:\n+    .*)+)")
 
 log = logging.getLogger("kernelopt")
 
@@ -72,6 +74,11 @@ def _operations(name: str) -> str:
     return re.sub(r"^triton_(poi_|red_|per_)?|_\d+$", "", name)
 
 
+def _bodies(source: str) -> set[str]:
+    """Cheap stand-ins for the fingerprints of a wrapper's kernels. They authorise nothing."""
+    return set(map(_digest, BODY.findall(source)))
+
+
 def _capability(device: torch.device) -> int | None:
     if device.type != "cuda":
         return None
@@ -82,8 +89,8 @@ def _capability(device: torch.device) -> int | None:
 class Kernel:
     """A Triton kernel as Inductor wrote it."""
 
-    def __init__(self, name: str, source: str) -> None:
-        self.name = name
+    def __init__(self, name: str, source: str, bodies: set[str]) -> None:
+        self.name, self.bodies = name, bodies
         functions = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
         lines = source.split("\n")
         self.functions = ["\n".join(lines[f.lineno - 1 : f.end_lineno]) for f in functions]
@@ -249,6 +256,11 @@ class Window:
         )
 
     @property
+    def bodies(self) -> tuple[str, ...]:
+        kernels = [it.kernel for it in self.launches if isinstance(it.kernel, Kernel)]
+        return tuple(sorted({body for kernel in kernels for body in kernel.bodies}))
+
+    @property
     def may_overlap(self) -> bool:
         """Whether a written buffer could share memory with another, unseen by the guard."""
         written = [self.values[index] for index in self.written]
@@ -267,7 +279,10 @@ class Wrapper:
             if isinstance(node, ast.Assign) and _callee(node.value) == "async_compile.triton":
                 name, text = (argument.value for argument in node.value.args[:2])  # type: ignore[attr-defined]
                 if any(f"@triton_heuristics.{kind}(" in text for kind in REPLACEABLE):
-                    self._kernels[f"{ast.unparse(node.targets[0])}.run"] = Kernel(name, text)
+                    bodies = _bodies("\n".join(self.lines[node.lineno - 1 : node.end_lineno]))
+                    self._kernels[f"{ast.unparse(node.targets[0])}.run"] = Kernel(
+                        name, text, bodies
+                    )
         for function in ast.walk(self.tree):
             if isinstance(function, ast.FunctionDef):
                 self._views: dict[str, tuple[Value, int | None]] = {}
@@ -501,16 +516,21 @@ def _value(argument: dict[str, Any]) -> str:
 
 
 def load_plan(
-    plan: dict[str, Any], path: Path, device: torch.device, allocate: Any = torch.empty
+    plan: dict[str, Any], path: Path, device: torch.device, allocate: Any = None
 ) -> Callable[..., None]:
-    """Compiles a plan, and returns `launch(stream, pointers, sizes)`."""
+    """Compiles a plan, and returns `launch(stream, pointers, sizes)`, for the current device."""
     kernels = import_kernels(path)
-    scope: dict[str, Any] = {"torch": torch, "cdiv": cdiv, "allocate": allocate, "device": device}
+    # Inductor's own way to allocate is in the CPU's caches by then, where `torch.empty` is cold.
+    empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    scope: dict[str, Any] = {"torch": torch, "cdiv": cdiv, "empty": empty}
+    scope |= {"allocate": allocate, "device": device}
     scope |= {"descriptor": _descriptor, "call_library": call_library, "call": plan.get("library")}
-    body = [
-        f"{s['name']} = allocate({s['numel']}, dtype=torch.{s['dtype']}, device=device)"
-        for s in plan["scratch"]
-    ]
+    allocation = (
+        "{name} = allocate({numel}, dtype=torch.{dtype}, device=device)"
+        if allocate
+        else "{name} = empty(({numel},), (1,), torch.{dtype})"
+    )
+    body = [allocation.format_map(scratch) for scratch in plan["scratch"]]
     if call := plan.get("library"):  # it comes first, and its result is one more scratch buffer
         views = (f"{v['buffer']}.as_strided({v['shape']}, {v['stride']})" for v in call["operands"])
         result = f"call_library(call, [{', '.join(views)}]).contiguous()"
@@ -551,6 +571,14 @@ def _in_order(calls: Sequence[str]) -> str:
     return "".join(f" {_operations(call.removesuffix('.run'))} " for call in calls)
 
 
+def _could_fit(entries: Sequence[dict[str, Any]], source: str) -> bool:
+    """A second glance, since most models have kernels with the same names."""
+    if os.environ.get("KERNELOPT_STRICT") == "1":  # only a miss that is certain may raise
+        return True
+    here = _bodies(source)
+    return any(here.issuperset(seen) for entry in entries for seen in entry.get("bodies") or [[]])
+
+
 def _admits(entry: dict[str, Any], sizes: list[int]) -> bool:
     ranges, ties = entry["sizes"], entry.get("in_proportion", ())
     return (
@@ -589,7 +617,10 @@ class Runtime:
             if "CppWrapperCodeCache" in source:
                 self.miss("cpp_wrapper launches kernels from C++")
             elif "def call(" in source and (entries := self._mentioned_in(source)):
-                self._replace(Wrapper(source), entries, lines, scope)
+                if _could_fit(entries, source):
+                    self._replace(Wrapper(source), entries, lines, scope)
+                else:
+                    self._miss_by_guard(entries[0])
         except Mismatch:
             raise
         except Exception as error:  # noqa: BLE001 - the host process must go on compiling
@@ -630,7 +661,10 @@ class Runtime:
                 scope[site] = self._site(window, exact)
                 _redirect(window, site, lines, scope)
             elif not any(window.guard in entry["left_alone"] for entry in kin):
-                self.miss(f"{kin[0]['file']} was verified for other shapes, dtypes or another GPU")
+                self._miss_by_guard(kin[0])
+
+    def _miss_by_guard(self, entry: dict[str, Any]) -> None:
+        self.miss(f"{entry['file']} was verified for other shapes, dtypes or another GPU")
 
     def _load(self, entry: dict[str, Any], device: torch.device) -> Callable[..., None]:
         if (key := (id(entry), device)) not in self._loaded:

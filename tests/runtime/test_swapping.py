@@ -54,10 +54,12 @@ def test_two_copies_launch_the_replacement_once(facts):
     assert (facts["two copies"]["hits"], facts["two copies"]["log"]) == (1, [])
 
 
-def test_another_model_runs_its_stock_code_and_compiles_as_fast(facts):
-    another = facts["another model"]
-    assert (
-        "triton_" in another["wrapper"]
-        and "kernelopt" not in another["wrapper"].split("def call")[1]
-    )
-    assert another["log"] == [] and another["share"] < 0.01
+def test_a_manifest_without_bodies_still_swaps(facts):
+    assert (facts["without bodies"]["hits"], facts["without bodies"]["log"]) == (1, [])
+
+
+@pytest.mark.parametrize("use, misses", [("another model", 0), ("the same names", 1)])
+def test_an_unmatched_model_runs_its_stock_code_and_compiles_as_fast(facts, use, misses):
+    wrapper = facts[use]["wrapper"]
+    assert "triton_" in wrapper and "kernelopt" not in wrapper.split("def call")[1]
+    assert len(facts[use]["misses"]) == misses and facts[use]["share"] < 0.01

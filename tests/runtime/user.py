@@ -63,21 +63,23 @@ def copy(name, file="manifest.json", edit=lambda text: text):
     return checkout
 
 
-def use_another_model():
-    """How much of a compile from the cache the runtime takes, for a model that it does not know."""
+def use_unmatched(model, *inputs):
+    """How much of a compile from the cache the runtime takes, for a model that it does not fit."""
     runtime = PyCodeCache._kernelopt_runtimes[STATIC / FOLDER]
-    runtime.enabled, x = True, torch.randn(20, 24)
+    for other in PyCodeCache._kernelopt_runtimes.values():
+        other.enabled = other is runtime
+    runtime.misses.clear()
     for _ in range(2):
         torch._dynamo.reset()
-        messages.clear()
         started = time.process_time()
-        torch.compile(lambda x: (x @ x.T).softmax(0).sin().sum(1))(x)
+        with torch.no_grad():
+            torch.compile(model)(*inputs)
     compile_s = time.process_time() - started
     source = Path([m for m in PyCodeCache.modules if hasattr(m, "call")][-1].__file__).read_text()
     started = time.process_time()
     runtime.edit(source, source.split("\n"), {})
     share = (time.process_time() - started) / compile_s
-    return {"share": share, "log": list(messages), "wrapper": source}
+    return {"share": share, "misses": list(runtime.misses), "wrapper": source}
 
 
 facts = {
@@ -91,9 +93,12 @@ facts = {
     "behind a copy that misses": use(
         copy("inner"), copy("outer", edit=lambda t: t.replace('"guard": "', '"guard": "x'))
     ),
+    "without bodies": use(copy("older", edit=lambda text: text.replace('"bodies"', '"unread"'))),
     "other torch": use(copy("torch", edit=lambda text: text.replace(torch.__version__, "2.0.0"))),
     "broken manifest": use(copy("manifest", edit=lambda text: text[:50])),
     "broken kernel": use(copy("kernel", "*mul*.py", edit=lambda text: text + "(")),
 }
-facts["another model"] = use_another_model()
+facts["another model"] = use_unmatched(lambda x: (x @ x.T).softmax(0).sum(1), torch.randn(20, 24))
+namesake, inputs = runpy.run_path(str(STATIC / "net.py"))["build"](batch=23)
+facts["the same names"] = use_unmatched(namesake, *inputs)
 print(json.dumps(facts))
