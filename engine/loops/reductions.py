@@ -21,6 +21,7 @@ EXP = "libdevice.exp({0})"
 # Its relative error grows with the size of its argument, by 2 ** -24 for each unit.
 QUICK_EXP = "tl.exp2({0} * 1.4426950408889634)"
 IS_NAN = "{0} != {0}"
+SHARE = "tl.where({1} == 0.0, 0.0, {0} / {1})"
 
 
 def stepped(kind: Reduction, state: Sequence[Value], added: Sequence[Value]) -> list[Value]:
@@ -74,7 +75,10 @@ def in_passes(reduce: Reduce) -> list[Value]:
         is_full = reduce.mask is TRUE
         count = number(float(extent(reduce.over))) if is_full else across("sum", number(1.0))
         total = across("sum", first)
-    mean = op("tl.where({1} == 0.0, 0.0, {0} / {1})", total, count)
+    mean = op(SHARE, total, count)
+    if rest:  # a sum of means rounds more than Inductor's pairwise merge, so add back what it lost
+        lost = across("sum", op(MULTIPLY, counts, op(SUBTRACT, first, mean)))
+        mean = op(ADD, mean, op(SHARE, lost, count))
     deviation = op(SUBTRACT, first, mean)
     term = op(MULTIPLY, deviation, deviation)
     if rest:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from kernelopt.engine import analyse
 from kernelopt.engine.gates import correctness, static
 from kernelopt.engine.journal import Trial
 from kernelopt.engine.loops import schedules, teams
@@ -51,6 +52,7 @@ def build():
     image = torch.randn(2, 6, 19, 17).contiguous(memory_format=torch.channels_last)
     shapes = [(6, 1, 1), (3, 1103), (2, 1301), (1, 1, 7, 37), (5, 203), (4, 21, 7)]
     bias, volume, long, plane, rows, cube = map(torch.randn, shapes)
+    volume[0] = 1.7  # its mean must be exact, since the norm magnifies any error 300 times
     ids, signal = torch.tensor([4, 0, 2]), torch.randn(3, 2, 56)
     return Net(), (image, bias, volume, long, plane.bfloat16(), rows, cube, ids, signal)
 """
@@ -224,3 +226,15 @@ def test_a_small_kernel_starts_from_the_result_of_its_family(net):
         assert [winner.time_ms for winner in winners] == pytest.approx([0.4, 0.4])
         trials.append(stopwatch.searched[stopwatch.capture.regions[1]])
     assert trials[0] == 1 and trials[1] > 5
+
+
+@pytest.mark.parametrize(
+    "kernels, call_ms, reason",
+    [(1, 20.0, None), (1, 200.0, "nothing to gain"), (40, 500.0, "spread too thin")],
+)
+def test_a_search_starts_only_if_some_kernel_could_matter(net, kernels, call_ms, reason):
+    region = net.region("amin")
+    regions = tuple(replace(region, guard=str(n), starts=(n,)) for n in range(kernels))
+    capture = replace(Stopwatch(replace(net.capture, regions=regions)).capture, time_ms=call_ms)
+    found = analyse.why_not_search(capture, Settings().min_speedup)
+    assert (found and found.partition(":")[0]) == reason
