@@ -8,7 +8,7 @@ from kernelopt.engine.compete.assembly import Offer
 from kernelopt.engine.compete.surroundings import Surroundings, contiguous, dense
 from kernelopt.engine.compete.tile import with_result
 from kernelopt.engine.loops.program import Program
-from kernelopt.engine.loops.schedules import POINTWISE
+from kernelopt.engine.loops.schedules.seeds import POINTWISE
 from kernelopt.engine.loops.tiling import Layout
 from kernelopt.engine.loops.values import TRUE, Load, Unsupported, Value
 

@@ -9,9 +9,12 @@ from collections.abc import Iterator, Sequence
 
 from kernelopt.engine.loops.code import Scope
 from kernelopt.engine.loops.emit import Emitter
-from kernelopt.engine.loops.index import Axis, Index
+from kernelopt.engine.loops.index import Axis, Index, extent
 from kernelopt.engine.loops.tiling import Dim, Tiling
 from kernelopt.engine.loops.values import TRUE, Gather, Load, Stage, Store, Value
+from kernelopt.engine.plan import Region, itemsize
+
+VECTOR_BYTES = 16
 
 Vector = tuple[Load, ...]
 
@@ -120,3 +123,9 @@ def _joined(names: Sequence[str]) -> str:
     if len(names) == 1:
         return names[0]
     return f"tl.join({_joined(names[::2])}, {_joined(names[1::2])})"
+
+
+def widest_load(region: Region, stage: Stage) -> int:
+    """How many of its largest input's elements one instruction can load."""
+    largest = max(stage.loads, key=lambda load: extent(load.axes))
+    return VECTOR_BYTES // max(2, itemsize(region.buffer_of(largest.pointer).dtype))

@@ -68,11 +68,11 @@ def net(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_rows_count_as_long(monkeypatch):
-    monkeypatch.setattr(schedules, "SHORTEST_SPLIT_ROW", 256)
-    monkeypatch.setattr(schedules, "LEAST_CHUNK_ELEMENTS", 256)
-    monkeypatch.setattr(schedules, "SHORTEST_TEAM_ROW", 256)
-    monkeypatch.setattr(schedules, "TEAM_CHUNKS", (512,))
-    monkeypatch.setattr(schedules, "SLIDES", (2,))
+    monkeypatch.setattr(schedules.rows, "SHORTEST_SPLIT_ROW", 256)
+    monkeypatch.setattr(schedules.rows, "LEAST_CHUNK_ELEMENTS", 256)
+    monkeypatch.setattr(schedules.rows, "SHORTEST_TEAM_ROW", 256)
+    monkeypatch.setattr(schedules.rows, "TEAM_CHUNKS", (512,))
+    monkeypatch.setattr(schedules.tiles, "SLIDES", (2,))
     monkeypatch.setattr(teams, "MOST_POLLS", 2)
 
 
