@@ -77,7 +77,8 @@ def _covers(region: Region, store: Store, load: Load) -> bool:
     """A concatenation's first part has the pointer of the whole, which a later launch may read."""
     if extent(store.index.axes) >= region.buffer_of(store.pointer).numel:
         return True
-    return _fills(region, store) and load.index.highest <= store.index.highest
+    has_no_holes = extent(store.index.axes) == store.index.highest - store.index.lowest + 1
+    return _fills(region, store) and has_no_holes and load.index.highest <= store.index.highest
 
 
 def _with_earlier_outputs(region: Region, stage: Stage, written: dict[str, Store]) -> Stage:

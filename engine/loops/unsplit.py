@@ -9,6 +9,7 @@ from kernelopt.engine.loops.values import (
     IDENTITY,
     TRUE,
     WHERE,
+    Load,
     NotNegative,
     Op,
     Part,
@@ -39,7 +40,7 @@ def unsplit(stage: Stage, longer_than: int) -> Stage:
 
 def _with_padding_as_mask(reduce: Reduce) -> Reduce:
     """Inductor fills a ragged last chunk with the identity, and for moments gives each a weight."""
-    choices = [a.arguments for a in reduce.arguments if isinstance(a, Op) and a.template == WHERE]
+    choices = [choice for argument in reduce.arguments if (choice := _choice(argument))]
     if reduce.mask is not TRUE or len(choices) < len(reduce.arguments):
         return reduce
     (inside, *others), (element, *state), fills = zip(*choices, strict=True)
@@ -52,6 +53,13 @@ def _with_padding_as_mask(reduce: Reduce) -> Reduce:
     return reduce
 
 
+def _choice(value: Value) -> tuple[Value, ...] | None:
+    """Its condition, its value where that holds, and its value elsewhere."""
+    if isinstance(value, Load):
+        return value.mask, value, values.number(value.other)
+    return value.arguments if isinstance(value, Op) and value.template == WHERE else None
+
+
 def _constant(value: Value) -> float | None:
     found = isinstance(value, Op) and CONSTANT.fullmatch(value.template)
     return float(found[1]) if found else None
@@ -61,6 +69,9 @@ def _without_padding(reduce: Reduce) -> Reduce:
     """If its mask only ends the row early, over an axis of just that length."""
     if not isinstance(reduce.mask, NotNegative):
         return reduce
+    inner = (value for value in values.ordered(reduce.arguments) if isinstance(value, Reduce))
+    if any(each.over & reduce.over and each.axes & reduce.over for each in inner):
+        return reduce  # a statistic of each chunk would become one of the whole row
     room = reduce.mask.index
     axes = sorted(reduce.over, key=lambda axis: -room.stride(axis))
     if Index(room.terms) != flattened(axes) * -1:

@@ -92,6 +92,15 @@ def test_a_launch_is_not_fused_with_one_that_wrote_only_the_first_part_of_what_i
     assert schedules(replace(region_of([], []), buffers=(source, joined, target)))
 
 
+def test_nor_with_one_whose_part_has_holes_for_the_others():
+    region = region_of([], [])
+    gapped = region.baseline.source.replace("target + (xindex)", "target + (2 * xindex)", 1)
+    source, _, target = region.buffers
+    buffers = (source, Buffer("float32", 2 * SIZE, True, True, False), target)
+    baseline = replace(region.baseline, source=gapped)
+    assert schedules(replace(region, baseline=baseline, buffers=buffers)) == []
+
+
 def test_unrolling_leaves_whole_a_reduction_inside_it_over_the_same_row():
     row = Axis("k", 3)
     element = Load("p0", row.index, TRUE, "0.0")
@@ -114,6 +123,23 @@ def test_chunks_and_their_states_become_one_reduction():
     assert len(after("max")) == 2
 
 
+WITHIN, CHUNK = Axis("k", 1000), Axis("c", 8)
+PLACE = WITHIN.index + CHUNK.index * 1000
+INSIDE = not_negative(Index((), 7994) - PLACE)
+ELEMENT = Load("p0", PLACE % 7995, INSIDE, "0.0")
+
+
+def padded(value, fill=0.0):
+    return op(WHERE, INSIDE, value, number(fill))
+
+
+def unsplit_chunks(kind, *parts):
+    """A row of 7,995 elements, reduced in 8 chunks of 1,000."""
+    chunks = Reduce(kind, WITHIN.axes, TRUE, parts)
+    merged = Reduce(kind, CHUNK.axes, TRUE, tuple(Part(chunks, at) for at in range(len(parts))))
+    return unsplit(Stage((Store("p1", Index(), Part(merged, 0)),)), 2048)
+
+
 @pytest.mark.parametrize(
     "kind, state, fill, length",
     [
@@ -124,15 +150,18 @@ def test_chunks_and_their_states_become_one_reduction():
     ],
 )
 def test_the_padding_of_a_last_chunk_goes_only_if_it_counts_for_nothing(kind, state, fill, length):
-    within, chunk = Axis("k", 1000), Axis("c", 8)
-    place = within.index + chunk.index * 1000
-    inside = not_negative(Index((), 7994) - place)
-    parts = (Load("p0", place % 7995, inside, "0.0"), *map(number, state))
-    padded = Reduce(
-        kind, within.axes, TRUE, tuple(op(WHERE, inside, p, number(fill)) for p in parts)
-    )
-    merged = Reduce(kind, chunk.axes, TRUE, tuple(Part(padded, at) for at in range(len(parts))))
-    stage = unsplit(Stage((Store("p1", Index(), Part(merged, 0)),)), 2048)
+    stage = unsplit_chunks(kind, *(padded(part, fill) for part in (ELEMENT, *map(number, state))))
     [reduce], [load] = stage.reductions, stage.loads
     assert extent(reduce.over) == length
     assert (load.mask is TRUE and load.index.is_one_to_one) == (length == 7995)
+
+
+def test_a_masked_load_is_its_own_padding():
+    stage = unsplit_chunks("moments", ELEMENT, padded(number(0.0)), padded(number(1.0)))
+    assert [extent(reduce.over) for reduce in stage.reductions] == [7995]
+
+
+def test_a_statistic_of_each_chunk_is_not_taken_over_the_whole_row():
+    top = Reduce("max", WITHIN.axes, TRUE, (ELEMENT,))
+    stage = unsplit_chunks("sum", padded(op("{0} - {1}", ELEMENT, Part(top, 0))))
+    assert top in stage.reductions
