@@ -1,6 +1,6 @@
 """Gates 3 and 4, in a process that has seen nothing of the search."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from kernelopt.engine.client import Worker, WorkerFailed
@@ -12,7 +12,6 @@ from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.protocol import ExamineModel, LoadPatched, TimeModel
 from kernelopt.engine.types import Accuracy, CaseTiming, Environment, GateName, Verdict
 
-MOST_TIMINGS = 3
 NO_GPU = Verdict("performance", "not-run", "there is no GPU to measure on")
 
 
@@ -63,9 +62,13 @@ def measure(worker: Worker, min_speedup: float) -> tuple[Verdict, tuple[CaseTimi
 
 
 def time_undisturbed(worker: Worker, *, times_only: bool = False) -> Timings:
+    return undisturbed(lambda attempt: worker.ask(TimeModel(fresh_seed(), times_only, attempt)))
+
+
+def undisturbed(time: Callable[[int], Timings]) -> Timings:
     """Other work on the GPU often passes. Only its presence, never a result, asks for a repeat."""
-    for _ in range(MOST_TIMINGS):
-        timings: Timings = worker.ask(TimeModel(fresh_seed(), times_only))
+    for attempt in range(len(performance.PROBES_S)):
+        timings = time(attempt)
         if timings.breach or timings.busy_share <= performance.LARGEST_BUSY_SHARE:
             break
     return timings

@@ -179,6 +179,7 @@ class ExamineModel(Request[Examination]):
 class TimeModel(Request[Timings]):
     seed: int
     times_only: bool = False  # with none of the other evidence that gate 4 and the report need
+    attempt: int = 0
 
 
 @dataclass(frozen=True)

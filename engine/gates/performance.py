@@ -15,6 +15,9 @@ TAIL = 0.01  # outside each bound
 LARGEST_NOISE = 0.05
 CLEAR_OF_NOISE = 3.0
 SLOWEST_CASE = 0.99
+# How long other work is watched for, around a first timing and around each repeat. Short looks
+# would give a repeat one more chance to fall between that work's bursts.
+PROBES_S = (0.03, 0.5, 0.5)
 LARGEST_BUSY_SHARE = 0.25
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.client import WorkerFailed
-from kernelopt.engine.confirm import NO_GPU, Confirmation, casualty, not_reached
+from kernelopt.engine.confirm import NO_GPU, Confirmation, casualty, not_reached, undisturbed
 from kernelopt.engine.crew import fresh_seed
 from kernelopt.engine.evidence import Examination, Timings
 from kernelopt.engine.gates import model, numeric, performance
@@ -77,8 +77,12 @@ class Confirmer:
     def _measure(
         self, edited: Sequence[Call], unedited: Sequence[Call]
     ) -> tuple[Verdict, tuple[CaseTiming, ...]]:
+        def time_one(call: Call) -> Timings:
+            replay = self._replay(call)
+            return undisturbed(lambda n: self._worker.ask(TimeEdit(replay, fresh_seed(), n)))
+
         def time(calls: Sequence[Call]) -> Timings:
-            each = [self._worker.ask(TimeEdit(self._replay(c), fresh_seed())) for c in calls]
+            each = [time_one(call) for call in calls]
             blocks = tuple(blocks for timings in each for blocks in timings.cases)
             return Timings(blocks, max((timings.busy_share for timings in each), default=0.0))
 

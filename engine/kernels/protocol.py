@@ -68,6 +68,7 @@ class RunEditBare(Request[None]):
 class TimeEdit(Request[Timings]):
     replay: Replay
     seed: int
+    attempt: int = 0
 
 
 @dataclass(frozen=True)

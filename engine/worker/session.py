@@ -73,8 +73,8 @@ class Session:
                 return self._load_candidate(Path(path))
             case protocol.ExamineModel(seed, depth):
                 return Examination(tuple(self._examine_model(seed, depth)))
-            case protocol.TimeModel(seed, times_only):
-                return self._time_model(seed, times_only=times_only)
+            case protocol.TimeModel(seed, times_only, attempt):
+                return self._time_model(seed, attempt, times_only=times_only)
             case protocol.TimeBesideOptions(options, seed):
                 assert self._patched
                 self._patched.add_arm("second baseline", options)
@@ -135,16 +135,16 @@ class Session:
             evidence += examine(bench, inputs.ORDINARY, seed, label)
         return evidence
 
-    def _time_model(self, seed: int, *, times_only: bool) -> Timings:
+    def _time_model(self, seed: int, attempt: int = 0, *, times_only: bool) -> Timings:
         bench = self._model
         self._add_baseline("baseline")
         self._add_baseline("second baseline")
-        busy, blocks = [timing.busy_share()], []
+        busy, blocks = [timing.busy_share(attempt)], []
         for case in bench.workload.cases:
             bench.case = case
             timed = timing.time_arms(bench, seed)
             blocks.append(timed if times_only else _with_evidence(bench, timed, seed))
-            busy.append(timing.busy_share())
+            busy.append(timing.busy_share(attempt))
         timings = Timings(tuple(blocks), max(busy))
         try:
             if isinstance(bench, ForeignBench):

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from kernelopt.engine.evidence import Blocks
+from kernelopt.engine.gates.performance import PROBES_S
 from kernelopt.engine.worker import compare, device, inputs
 from kernelopt.engine.worker.examine import Subject
 
@@ -28,8 +29,6 @@ NEED_PROBES = 8
 # Reads alone run faster than the copy that measured the bandwidth.
 BANDWIDTH_MARGIN = 1.3
 
-BUSY_PROBES = 5
-BUSY_PROBE_S = 0.01
 STALL_MS = 0.25  # another process's time slice is longer than this; a round trip is far shorter
 
 
@@ -123,14 +122,10 @@ def _needed(bench: Timed, it: inputs.Input, chance: random.Random) -> bool:
     return True
 
 
-def busy_share() -> float:
-    """How much of the time a trivial kernel waits for the GPU, leaving out a single stall."""
+def busy_share(attempt: int) -> float:
+    """How much of the time a trivial kernel waits for the GPU."""
     one = torch.zeros(1, device=device.current())
-    return statistics.median(_waiting_share(one) for _ in range(BUSY_PROBES))
-
-
-def _waiting_share(one: torch.Tensor) -> float:
     waits, start = [], time.perf_counter()
-    while time.perf_counter() - start < BUSY_PROBE_S:
+    while time.perf_counter() - start < PROBES_S[attempt]:
         waits.append(device.wall_ms(one.zero_))
     return sum(wait for wait in waits if wait > STALL_MS) / sum(waits)

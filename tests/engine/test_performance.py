@@ -6,6 +6,7 @@ import pytest
 from kernelopt.engine import confirm
 from kernelopt.engine.evidence import Blocks, Timings
 from kernelopt.engine.gates import performance
+from kernelopt.engine.worker import timing
 
 
 def blocks(speedup, noise=0.005, seed=0, **fields):
@@ -52,6 +53,21 @@ def test_a_timing_is_repeated_for_other_work_on_the_gpu_but_not_for_its_result(r
     timings = [Timings((blocks(speedup),), busy_share) for speedup, busy_share in runs]
     verdict, _ = confirm.measure(SimpleNamespace(ask=lambda request: timings.pop(0)), 1.03)
     assert (verdict.rule, len(timings)) == (rule, left)
+
+
+@pytest.mark.parametrize("period_ms, busy_ms", [(50, 15), (100, 40), (500, 250)])
+def test_a_repeat_cannot_fall_between_a_neighbours_bursts(monkeypatch, period_ms, busy_ms):
+    now = SimpleNamespace(ms=0.0)
+
+    def wall_ms(call):
+        waited = 2.0 if now.ms % period_ms < busy_ms else 0.05
+        now.ms += waited
+        return waited
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now.ms / 1e3))
+    monkeypatch.setattr(timing, "device", SimpleNamespace(wall_ms=wall_ms, current=lambda: "cpu"))
+    for now.ms in range(0, period_ms, period_ms // 10):
+        assert timing.busy_share(attempt=1) > performance.LARGEST_BUSY_SHARE
 
 
 def test_a_win_is_refused_if_it_raises_peak_memory_too_far():

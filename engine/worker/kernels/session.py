@@ -59,8 +59,8 @@ class KernelSession:
                 call = RecordedCall(Path(replay.root), replay.call, replay.kind, self._folder)
                 call.bare_arguments().call(call.load(replay.candidate))
                 return None
-            case protocol.TimeEdit(replay, seed):
-                return _time(warmed(self._bench(replay)), seed)
+            case protocol.TimeEdit(replay, seed, attempt):
+                return _time(warmed(self._bench(replay)), seed, attempt)
             case protocol.Ask(replay, question):
                 return adapter.load(replay.kind).answer(self._bench(replay), question)
         raise ValueError(f"this worker does not answer {type(request).__name__}")
@@ -95,11 +95,12 @@ def _gpu_ms(bench: CallBench) -> float:
     return statistics.median(times)
 
 
-def _time(bench: CallBench, seed: int) -> Timings:
-    busy = timing.busy_share()
+def _time(bench: CallBench, seed: int, attempt: int) -> Timings:
+    busy = timing.busy_share(attempt)
     blocks = timing.with_floor(bench, timing.time_arms(bench, seed), seed)
     bench.draw(inputs.RECORDED, 0)
-    return Timings((timing.with_gpu_times(bench, blocks, seed),), max(busy, timing.busy_share()))
+    blocks = timing.with_gpu_times(bench, blocks, seed)
+    return Timings((blocks,), max(busy, timing.busy_share(attempt)))
 
 
 def _departure(bench: CallBench) -> str | None:
