@@ -54,6 +54,14 @@ def test_problems_take_turns_and_a_second_call_repeats_no_finished_one(checkout,
     assert len(table.read(out)) == 2
 
 
+def test_an_undecided_problem_is_unfinished(checkout, capsys):
+    out = checkout / "rows.csv"
+    table.write(out, [Row(1, 1, "Gram", "undecided", commit="abc")])
+    flags = ("--out", str(out), "--commit", "abc", "--stop-after", "0.001s")
+    assert main(["bench", str(checkout), "1/1", *flags]) == 3
+    assert "1 unfinished" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     "words, content, cause",
     [

@@ -56,8 +56,9 @@ def run(arguments: argparse.Namespace) -> int:
         about = f"{row.outcome}, {row.speedup:.3f}x in {row.engine_s:.0f} s"
         shared.progress(f"{row.level}/{row.problem} {row.name}: {about}")
     done = [rows[p.level, p.number] for p in chosen if (p.level, p.number) in rows]
-    _print(table.means(done), len(chosen) - len(done), as_json=arguments.json)
-    return 3 if len(done) < len(chosen) or any(row.outcome == "failed" for row in done) else 0
+    unfinished = len(chosen) - sum(row.outcome != "undecided" for row in done)
+    _print(table.means(done), unfinished, as_json=arguments.json)
+    return 3 if unfinished or any(row.outcome == "failed" for row in done) else 0
 
 
 def _is_done(row: table.Row | None, wants_tuner: bool) -> bool:
