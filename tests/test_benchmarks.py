@@ -1,0 +1,18 @@
+from pathlib import Path
+
+from benchmarks import kernelbench
+from kernelopt.engine.bench import table
+
+ROOT = Path(__file__).parents[1]
+ROWS = table.read(ROOT / "benchmarks/results/kernelbench-keep.csv")
+
+
+def test_the_manuals_means_are_those_of_the_results():
+    means = "\n".join(kernelbench.means_table(ROWS))
+    assert ROWS and means in (ROOT / "docs/benchmarks.md").read_text()
+
+
+def test_the_plot_has_a_panel_for_each_level(tmp_path):
+    kernelbench.plot(ROWS, tmp_path / "plot.svg")
+    drawn = (tmp_path / "plot.svg").read_text()
+    assert all(f">Level {level}<" in drawn for level in (1, 2, 3))
