@@ -1,14 +1,18 @@
-"""Runs the ordinary search on nine real models, one at a time, and writes a row for each.
+"""Runs the ordinary search on nine real models, and writes a row for each.
 
 python -m benchmarks.models
 
 It goes on where it stopped: a model with a row is left alone, unless that row is a failure.
+With --jobs, models compile side by side and take turns on the GPU.
 """
 
 import csv
+import shutil
 import statistics
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks.gates.rig import write_csv
@@ -16,10 +20,10 @@ from benchmarks.models import runs
 from kernelopt.engine import search
 from kernelopt.engine.client import Worker, WorkerFailed
 from kernelopt.engine.clock import OutOfTime
-from kernelopt.engine.crew import fresh_seed
+from kernelopt.engine.confirm import time_undisturbed
 from kernelopt.engine.gates import performance
 from kernelopt.engine.manifest import FOLDER
-from kernelopt.engine.protocol import LoadPatched, TimeModel
+from kernelopt.engine.protocol import LoadPatched
 
 RESULTS = Path("benchmarks/results/models.csv")
 TIMES = ("baseline_ms", "optimized_ms", "eager_ms", "baseline_busy_ms")
@@ -32,7 +36,7 @@ def timed_again(job, patch):
         root, worker = runs.patched_copy(workspace, patch), Worker(workspace, "confirm")
         try:
             worker.ask(LoadPatched(str(root), job.targets[0], str(root / FOLDER)))
-            [blocks] = worker.ask(TimeModel(fresh_seed())).cases
+            [blocks] = time_undisturbed(worker).cases
         finally:
             worker.close()
     return performance.summarise(blocks)
@@ -48,7 +52,8 @@ def figures(timing, is_improved):
 
 
 def measure(name, arguments):
-    job, directory = runs.run_of(name, arguments)
+    """Its row, and whether a run beside it may have spoiled that."""
+    job, directory = runs.run_of(name, arguments, shares_gpu=arguments.jobs > 1)
     result = search.run(job, directory, lambda text: print(f"{name}: {text}", file=sys.stderr))
     [done], environment = result.targets, result.environment
     outcome, detail, timing = done.outcome, done.reason, None
@@ -57,7 +62,7 @@ def measure(name, arguments):
             timing = timed_again(job, directory.read_patch() if outcome == "improved" else {})
         except (WorkerFailed, OutOfTime) as error:
             outcome, detail = "failed", f"timing it again: {error}"
-    return {
+    row = {
         "name": name,
         "outcome": outcome,
         **figures(timing, outcome == "improved"),
@@ -69,6 +74,25 @@ def measure(name, arguments):
         "commit": arguments.commit or subprocess.getoutput("git rev-parse --short HEAD"),
         "detail": detail,
     }
+    rules = {verdict.rule for verdict in (*done.gates, *(each.verdict for each in done.rejected))}
+    return row, outcome == "failed" or bool(rules & {"memory", "noise", "shared"})
+
+
+def measure_all(names, arguments):
+    """A model that others may have starved of memory, or disturbed, runs again alone."""
+    alone = names
+    if arguments.jobs > 1:
+        alone = []
+        with ProcessPoolExecutor(arguments.jobs, get_context("fork")) as pool:
+            for done in as_completed(pool.submit(measure, name, arguments) for name in names):
+                row, is_spoiled = done.result()
+                if is_spoiled:
+                    shutil.rmtree(runs.run_of(row["name"], arguments)[1].path)
+                    alone.append(row["name"])
+                else:
+                    yield row
+    for name in alone:
+        yield measure(name, arguments)[0]
 
 
 def read(path):
@@ -82,13 +106,15 @@ def main():
     parser = runs.parser(__doc__, runs.NAMES)
     parser.add_argument("--out", type=Path, help=f"default: {RESULTS}, or in --runs if --small")
     parser.add_argument("--commit", help="kernelopt's, where git cannot tell")
+    parser.add_argument("--jobs", type=int, default=1, help="models at once")
     arguments = parser.parse_args()
     out = arguments.out or (arguments.runs / "small.csv" if arguments.small else RESULTS)
     rows = read(out)
+    finished = {name for name, row in rows.items() if row["outcome"] != "failed"}
+    for row in measure_all([name for name in arguments.names if name not in finished], arguments):
+        rows[row["name"]] = row
+        write_csv(out, [rows[each] for each in runs.NAMES if each in rows])
     for name in arguments.names:
-        if name not in rows or rows[name]["outcome"] == "failed":
-            rows[name] = measure(name, arguments)
-            write_csv(out, [rows[each] for each in runs.NAMES if each in rows])
         print("{name}: {outcome}, {speedup}x ({detail})".format_map(rows[name]), flush=True)
     mean = statistics.geometric_mean(float(row["speedup"]) for row in rows.values())
     print(f"{len(rows)} of {len(runs.NAMES)} models in {out}; geometric mean {mean:.3f}x")

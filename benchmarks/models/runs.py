@@ -38,13 +38,14 @@ def parser(description, names):
     return parser
 
 
-def run_of(name, arguments):
+def run_of(name, arguments, *, shares_gpu=False):
     """The job, and the directory that it runs into."""
     factory = f"{name}_small" if arguments.small else name
     target = Target(f"{FILE}:{factory}", FILE, factory=factory, train=name in TRAINING)
     directory = RunDirectory(arguments.runs.resolve() / factory)
     directory.path.mkdir(parents=True, exist_ok=True)
-    host = Host(arguments.python, memory=str(directory.path / "memory"))
+    lock = str(directory.path.with_name("gpu.lock")) if shares_gpu else None
+    host = Host(arguments.python, memory=str(directory.path / "memory"), gpu_lock=lock)
     return Job(str(ROOT), (target,), Settings(arguments.budget), host), directory
 
 
