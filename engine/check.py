@@ -36,6 +36,7 @@ class Checked:
     target: Target
     stale: Stale | None = None  # set if this card may refresh it
     is_for_another_card: bool = False
+    gpus: tuple[str, ...] = ()  # that its replacements were made on
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,8 @@ class _Checker:
     def check(self, target: Target, folder: PurePosixPath, entries: list[Entry]) -> Checked:
         conclusion = self._conclude(target, folder, entries)
         status, reason = conclusion.status, str(conclusion)
-        checked = Checked(target.name, str(folder), status, reason, target)
+        gpus = tuple(sorted({entry.gpu or "a CPU" for entry in entries}))
+        checked = Checked(target.name, str(folder), status, reason, target, gpus=gpus)
         if self.here is None:
             return checked
         if not (files := tuple(entry.file for entry in entries if entry.gpu == self.here.gpu)):

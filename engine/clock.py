@@ -30,7 +30,7 @@ class Clock:
     def check(self) -> None:
         self.tick()
         if self.left_s <= 0:
-            raise OutOfTime(f"the budget ran out while {self._doing}")
+            raise OutOfTime(f"the budget ran out after {self.elapsed_s:.0f} s, while {self._doing}")
 
     @contextlib.contextmanager
     def limit(self, seconds: float) -> Iterator[None]:

@@ -17,7 +17,7 @@ MAX_BYTES = 256 * 1024
 
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _SECONDS = {"h": 3600, "m": 60, "s": 1}
-_DURATION_PART = r"(\d{1,9}(?:\.\d+)?) *([hms]) *"
+_DURATION_PART = r"(\d{1,9}(?:\.\d+)?) *([hms])(?:(?<=m)in|(?<=s)ec)? *"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """One target, from capture to verdict: analyse, search, select, patch, confirm."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -31,7 +32,9 @@ from kernelopt.engine.workspace import Workspace
 # Confirming loads and compiles the model again, and calls it a few hundred times.
 CONFIRM_BASE_S = 8.0
 CONFIRM_COMPILES = 1.5
+INTERPRETED_CONFIRM_COMPILES = 4.0  # its few calls are slow, and not timed beforehand
 CONFIRM_CALLS = 400
+LARGEST_CONFIRM_SHARE = 0.6
 # Among that many kernels, a winner may well spoil the set, and finding it takes time.
 MANY_KERNELS = 8
 BISECTION_SHARE = 0.1
@@ -81,17 +84,19 @@ class Optimiser:
         self._summary = Summary(target)
         self._team = Team(settings, journal, target.name)
 
-    def run(self) -> Optimised:
+    def run(self, *, was_unconfirmed: bool = False) -> Optimised:
+        """If an earlier try ran out of time after its search, more is held back for confirming."""
+
         def work() -> TargetResult:
             with hire(self._workspace) as crew:
-                return self._optimise(crew)
+                return self._optimise(crew, was_unconfirmed)
 
         summary = self._summary
         result = attempt(work, summary, self._team, self._clock)
         environment = summary.capture.environment if summary.capture else None
         return Optimised(result, self._checkout, environment)
 
-    def _optimise(self, crew: Crew) -> TargetResult:
+    def _optimise(self, crew: Crew, was_unconfirmed: bool) -> TargetResult:
         target, summary = self._target, self._summary
         if self._checkout.read(target.path) is None:
             raise BadInput(f"{target.path} does not exist")
@@ -112,7 +117,9 @@ class Optimiser:
         evaluator = Evaluator(target.name, capture, crew, self._journal, self._settings)
         summary.trials = evaluator.trials
         self._incumbents.measure(evaluator)
-        with self._clock.limit(self._clock.left_s - self._reserve_s(capture)):
+        needed_s = math.inf if was_unconfirmed else self._confirming_s(capture)
+        left_s = self._clock.left_s
+        with self._clock.limit(left_s - min(needed_s, LARGEST_CONFIRM_SHARE * left_s)):
             search, regions = lambda: self._search(evaluator), self._incumbents.open_regions()
             winners = improve(self._team, self._workspace, crew, evaluator, regions, search)
         return self._team.confirmed(winners, lambda each: self._confirm(crew, capture, each))
@@ -138,12 +145,13 @@ class Optimiser:
             self._checkout = stage(settled.winners).checkout
         return replace(result, dropped=settled.dropped)
 
-    def _reserve_s(self, capture: Capture) -> float:
-        needed_s = CONFIRM_BASE_S + CONFIRM_COMPILES * capture.compile_s
+    def _confirming_s(self, capture: Capture) -> float:
+        compiles = CONFIRM_COMPILES if capture.environment.gpu else INTERPRETED_CONFIRM_COMPILES
+        needed_s = CONFIRM_BASE_S + compiles * capture.compile_s
         needed_s += CONFIRM_CALLS * analyse.whole_ms(capture) / 1e3
         if sum(len(region.kernels) == 1 for region in capture.regions) >= MANY_KERNELS:
             needed_s += BISECTION_SHARE * self._clock.left_s
-        return min(needed_s, self._clock.left_s * 0.6)
+        return needed_s
 
     def _search(self, evaluator: Evaluator) -> list[Winner]:
         """Without an LLM."""

@@ -33,6 +33,7 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
     """
     clock = Clock(job.settings.budget_s, progress)
     checkout = Checkout(Path(job.root).resolve())
+    unconfirmed = _unconfirmed(directory)
     directory.write_job(job)
     journal = Journal(directory.journal)
     results, environment = [], None
@@ -51,9 +52,8 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
             else:
                 waiting = sum(not later.skip_reason for later in job.targets[index:])
                 with clock.limit(max(LEAST_TARGET_S, clock.left_s / max(1, waiting))):
-                    done = _optimise(
-                        workspace, job.settings, journal, checkout, target, commands, upkeep
-                    )
+                    shared = workspace, job.settings, journal, checkout, target, commands, upkeep
+                    done = _optimise(*shared, was_unconfirmed=target.name in unconfirmed)
                 if done.result.is_final:
                     patches = checkout.patch, done.checkout.patch
                     journal.append(Finished.of(done.result, done.environment, *patches))
@@ -80,6 +80,12 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
     return result
 
 
+def _unconfirmed(directory: RunDirectory) -> set[str]:
+    """The targets that an earlier try searched, and could not bring to a verdict."""
+    earlier = directory.read_result().targets if directory.finished else ()
+    return {target.name for target in earlier if target.trials and target.exit_code == 3}
+
+
 def _optimise(
     workspace: Workspace,
     settings: Settings,
@@ -88,6 +94,8 @@ def _optimise(
     target: Target,
     commands: Commands,
     upkeep: Upkeep,
+    *,
+    was_unconfirmed: bool,
 ) -> Optimised:
     if target.skip_reason:
         return Optimised(Summary(target).result("skipped", target.skip_reason), checkout, None)
@@ -101,7 +109,8 @@ def _optimise(
         return KernelOptimiser(workspace, settings, journal, checkout, target, commands).run()
     commands.rest()
     start = upkeep.start_of(target, checkout)
-    done = Optimiser(workspace, settings, journal, start, target, upkeep).run()
+    optimiser = Optimiser(workspace, settings, journal, start, target, upkeep)
+    done = optimiser.run(was_unconfirmed=was_unconfirmed)
     return done if done.result.is_final else replace(done, checkout=checkout)
 
 

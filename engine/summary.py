@@ -1,6 +1,7 @@
 """Turns what happened to one target into its result."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -24,6 +25,7 @@ from kernelopt.engine.types import (
 )
 
 MOST_REJECTIONS = 50
+NO_PATCH = "only a GPU can show a speedup, so there is no patch"
 
 
 class Account(Protocol):
@@ -48,7 +50,9 @@ def four_gates(
     first: Verdict, examined: Iterable[Trial], confirmation: Confirmation
 ) -> tuple[Verdict, ...]:
     second = [trial.verdict for trial in examined if trial.verdict]
-    reasons = "; ".join(dict.fromkeys(verdict.reason for verdict in second))
+    counts = Counter(verdict.reason for verdict in second)
+    prefix = f"{{}} of {len(second)} replacements: " if len(counts) > 1 else ""
+    reasons = "; ".join(prefix.format(count) + reason for reason, count in counts.items())
     return first, replace(second[0], reason=reasons), confirmation.model, confirmation.performance
 
 
@@ -88,6 +92,8 @@ class Summary:
         return self.result("kept" if self.capture.environment.gpu else "unmeasured", reason, 3)
 
     def without_winners(self, expected_speedup: float | None) -> TargetResult:
+        if self.unfinished and not self._screened:
+            return self.out_of_time(OutOfTime("the budget ran out before any candidate was tried"))
         tried = f"{len(self._screened)} candidates"
         if self.unfinished:
             tried = f"the {tried} that the budget had time for"
@@ -122,7 +128,7 @@ class Summary:
             return self.result("improved", f"{kernels} passed all four gates")
         if stopped.status == "not-run":
             passed = f"{kernels} passed gates 1 to 3 in the Triton interpreter"
-            return self.result("unmeasured", f"{passed}; only a GPU can show a speedup")
+            return self.result("unmeasured", f"{passed}; {NO_PATCH}")
         reason = f"the {stopped.name} gate {_VERBS[stopped.status]} ({stopped.reason})"
         if self.capture and not self.capture.environment.gpu:
             return self.result("unmeasured", f"there is no GPU, and {reason}")

@@ -8,7 +8,7 @@ from kernelopt.engine.confirm import Confirmation
 from kernelopt.engine.journal import Trial
 from kernelopt.engine.kernels.study import ORIGINAL, KernelStudy, KernelWinner
 from kernelopt.engine.report.summary import counted
-from kernelopt.engine.summary import four_gates, rejections
+from kernelopt.engine.summary import NO_PATCH, four_gates, rejections
 from kernelopt.engine.types import (
     Outcome,
     RegionSummary,
@@ -84,7 +84,7 @@ class KernelSummary:
         if stopped.status == "not-run":
             what = "; ".join(dict.fromkeys(winner.edit.description for winner in winners))
             passed = f"{edits} ({what}) passed gates 1 to 3 in the Triton interpreter"
-            return self.result("unmeasured", f"{passed}; only a GPU can show a speedup")
+            return self.result("unmeasured", f"{passed}; {NO_PATCH}")
         reason = f"the {stopped.name} gate {_VERBS[stopped.status]} ({stopped.reason})"
         if not self.has_gpu:
             return self.result("unmeasured", f"there is no GPU, and {reason}")

@@ -1,6 +1,7 @@
 """Turns an exception into one line that names its cause."""
 
 import contextlib
+import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,4 +47,6 @@ def blaming(root: Path) -> Iterator[None]:
             message = f"{Path(last.filename).relative_to(root)}:{last.lineno}: {message}"
             if isinstance(error, AssertionError) and last.line:
                 message += f" ({last.line[:200]})"
+        if isinstance(error, ModuleNotFoundError):
+            message += f" (in {sys.executable}; --python names another interpreter)"
         raise UserCodeError(message) from error

@@ -1,6 +1,7 @@
 """A user's model with its inputs, built and called as they would."""
 
 import contextlib
+import difflib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,7 @@ from kernelopt.engine.worker import device
 from kernelopt.engine.worker.blocks import compiled_by, taken_apart
 from kernelopt.engine.worker.cases import Case, dtype_name, named_leaves, named_tensors
 from kernelopt.engine.worker.errors import TooLarge, UserCodeError, blaming
+from kernelopt.engine.worker.inductor import too_large_to_interpret
 from kernelopt.engine.worker.sources import import_file
 from kernelopt.engine.worker.state import State
 
@@ -176,6 +178,8 @@ def load(root: Path, target: Target) -> Workload:
         if not device.has_gpu():
             _refuse_large(file, target)
         module, cases = on_device(lambda: _build(file, target))
+        if target.factory and not device.has_gpu():
+            _refuse_uninterpretable(cases)
         if hasattr(module, "_orig_mod") or module._compiled_call_impl:
             raise UserCodeError(
                 f"{target.name} gives a compiled module: return it uncompiled, and put "
@@ -225,6 +229,8 @@ def on_device(build: Callable[[], Any]) -> Any:
 
 def attribute(file: ModuleType, name: str, advice: str = "") -> Any:
     if not hasattr(file, name):
+        if not advice and (nearest := difflib.get_close_matches(name, dir(file), n=1)):
+            advice = f"; the nearest is {nearest[0]}"
         raise UserCodeError(f"{Path(file.__file__ or '').name} does not define {name}{advice}")
     return getattr(file, name)
 
@@ -237,17 +243,25 @@ def _to_device(tensor: Tensor) -> Tensor:
 
 def _build(file: ModuleType, target: Target) -> tuple[nn.Module, list[Case]]:
     if target.factory is None:
-        advice = ": give FILE:FACTORY, or define Model, get_inputs and get_init_inputs"
+        advice = (
+            ": give FILE:FACTORY, or define Model, get_inputs and get_init_inputs. "
+            f"For a script, run kernelopt optimize -- python {target.path}"
+        )
         model, inputs, init = (
             attribute(file, name, advice) for name in ("Model", "get_inputs", "get_init_inputs")
         )
         return model(*init()), [Case(tuple(inputs()), {})]
-    match attribute(file, target.factory)():
+    match built := attribute(file, target.factory)():
         case (nn.Module() as module, list(cases)) if _are_cases(cases):
             return module, [_case(inputs) for inputs in cases]
         case (nn.Module() as module, inputs):
             return module, [_case(inputs)]
-    raise UserCodeError(f"{target.factory}() in {target.path} must return (module, inputs)")
+    got = type(built).__name__
+    if isinstance(built, tuple):
+        got = f"({', '.join(type(part).__name__ for part in built)})"
+    raise UserCodeError(
+        f"{target.factory}() in {target.path} must return (module, inputs), not {got}"
+    )
 
 
 def _are_cases(items: Sequence[Any]) -> bool:
@@ -271,3 +285,10 @@ def _refuse_large(file: ModuleType, target: Target) -> None:
         return
     if size > LARGEST_CPU_INPUT_BYTES:
         raise TooLarge(f"its inputs take {size / 2**30:.1f} GiB, and the limit on a CPU is 1 GiB")
+
+
+def _refuse_uninterpretable(cases: Sequence[Case]) -> None:
+    """Compiling would find the same, but may take minutes on a CPU."""
+    sizes = (tensor.numel() for case in cases for tensor in case.tensors().values())
+    if reason := too_large_to_interpret(max(sizes, default=0)):
+        raise TooLarge(reason)

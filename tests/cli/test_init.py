@@ -88,6 +88,11 @@ def test_existing_files_are_kept(repo):
     assert repo.git("status", "--porcelain") == ""
 
 
+def test_the_placeholder_is_a_step_for_as_long_as_the_workflow_has_it(repo, capsys):
+    assert init(repo) == init(repo) == 0
+    assert capsys.readouterr().out.count("replace OWNER/kernelopt@COMMIT") == 2
+
+
 def test_bad_input_writes_nothing(repo, tmp_path):
     assert init(repo, "--action", "kernelopt") == 2
     assert main(["init", "--repo", str(tmp_path / "missing")]) == 2

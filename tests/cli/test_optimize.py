@@ -10,6 +10,10 @@ from pathlib import Path
 import pytest
 
 from kernelopt.cli import main
+from kernelopt.engine import search
+from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.select import Selection
+from kernelopt.engine.types import Job, Result, Settings, Target, TargetResult
 from tests.support.cli import kernelopt, start
 from tests.support.servers import wait_for
 
@@ -70,6 +74,28 @@ def test_a_model_that_is_not_searched_says_why(tmp_path, forward, shape, code, o
     assert [path.name for path in tmp_path.iterdir()] == ["net.py"]
 
 
+FACTORIES = """import torch
+def swapped(): return (torch.randn(4),), torch.nn.ReLU()
+def lacking(): import no_such_package
+def large(): return torch.nn.ReLU(), torch.randn(2000, 1000)
+"""
+
+
+@pytest.mark.parametrize(
+    "factory, cause",
+    [
+        ("swapped", "must return (module, inputs), not (tuple, ReLU)"),
+        ("swaped", "does not define swaped; the nearest is swapped"),
+        ("lacking", "--python names another interpreter"),
+        ("large", "a tensor of 2,000,000 elements"),
+    ],
+)
+def test_a_factory_that_cannot_be_used_says_why(tmp_path, factory, cause):
+    (tmp_path / "net.py").write_text(FACTORIES)
+    _, result = kernelopt("optimize", f"{tmp_path}/net.py:{factory}")
+    assert cause in result["targets"][0]["reason"]
+
+
 def test_training_with_several_cases_goes_through_gates_1_to_3(tmp_path):
     (tmp_path / ".github").mkdir()
     (tmp_path / ".github/kernelopt.yml").write_text(
@@ -90,6 +116,9 @@ def test_training_with_several_cases_goes_through_gates_1_to_3(tmp_path):
     "words, cause",
     [
         (["missing.py"], "missing.py does not exist"),
+        (["pkg.net:build"], "'pkg.net' does not exist: give the path of a .py file"),
+        (["python", "bench.py"], "kernelopt optimize -- python bench.py"),
+        (["--", __file__], f"give -- python {__file__}"),
         (["--resume", "."], "has no job.json"),
         ([__file__, "--budget", "soon"], "--budget"),
     ],
@@ -130,3 +159,14 @@ def test_a_run_survives_a_kill_and_a_full_disk_and_repeats_no_trial(tmp_path):
     assert (code, result["targets"][0]["gates"][2]["status"]) == (0, "passed")
     assert after[: len(before)] == before and len(before) < len(after) == len(set(after))
     assert kernelopt("optimize", "--resume", run) == (code, result)
+
+
+def test_a_run_that_had_no_time_to_confirm_holds_more_back_when_resumed(tmp_path, monkeypatch):
+    model_file(tmp_path, "return x.sin()")
+    run = RunDirectory(tmp_path / "run")
+    cut_short = TargetResult("net.py", "net.py", "model", "unmeasured", "", trials=5, exit_code=3)
+    run.write_result(Result((cut_short,)))
+    left_s = []
+    monkeypatch.setattr(Selection, "run", lambda self: left_s.append(self._clock.left_s) or [])
+    search.run(Job(str(tmp_path), (Target("net.py", "net.py"),), Settings(1000)), run, print)
+    assert left_s == [pytest.approx(400, abs=30)]

@@ -44,10 +44,10 @@ def repo(tmp_path, monkeypatch):
     return LocalRepo(tmp_path / "repo")
 
 
-def run(repo, *flags, engine=None):
+def run(repo, *flags, engine=None, base=("--base", "main")):
     parser = argparse.ArgumentParser()
     pr.configure(parser)
-    arguments = parser.parse_args(["--repo", str(repo.path), "--base", "main", *flags])
+    arguments = parser.parse_args(["--repo", str(repo.path), *base, *flags])
     return pr.run(arguments, engine or StandIn())
 
 
@@ -183,6 +183,10 @@ def test_a_paused_run_is_resumed_with_its_own_settings_on_its_own_commit(repo, t
     assert not repo.git("branch", "--list", "kernelopt/*")
     with pytest.raises(BadInput, match="is a run on commit"):
         run(repo, "--resume", out, "--head", "main")
-    run(repo, "--resume", out, engine=(engine := StandIn()))
+    with pytest.raises(BadInput, match="give --base"):
+        run(repo, base=())
+    run(repo, "--resume", out, engine=pausing)
+    run(repo, "--resume", out, engine=(engine := StandIn()), base=())
+    assert [target.name for target in engine.job.targets] == ["m.py"]
     assert engine.job.settings.llm == "small" and engine.job.settings.agents.exchange
     assert repo.git("branch", "--list", "kernelopt/*")

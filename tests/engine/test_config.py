@@ -139,7 +139,8 @@ def test_load_takes_either_name_but_not_both(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "seconds"), [("90s", 90), ("10m", 600), ("1h", 3600), ("45", 45), ("1h 1.5M", 3690)]
+    ("text", "seconds"),
+    [("90s", 90), ("10m", 600), ("2 min", 120), ("1h", 3600), ("45", 45), ("1h 1.5M", 3690)],
 )
 def test_durations(text, seconds):
     assert config.parse_duration(text) == seconds

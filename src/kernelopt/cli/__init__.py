@@ -57,5 +57,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"kernelopt: {error}", file=sys.stderr)
         return 3
     except KeyboardInterrupt:
-        print("kernelopt: interrupted", file=sys.stderr)
+        advice = "; --resume with the run directory goes on" if "resume" in arguments else ""
+        print(f"kernelopt: interrupted{advice}", file=sys.stderr)
         return 130

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     stale = [checked for checked in checkup.targets if checked.stale]
     if stale and arguments.refresh:
         directory = shared.new_run_directory(arguments)
-        shared.progress(f"run directory: {directory.path}")
+        shared.announce(directory)
         job = refresh.job(root, configured, host, checkup, stale)
         result = search.run(job, directory, shared.progress)
         say_how_to_apply(job, result, directory)
@@ -40,6 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
         lines += ["", report.terminal(result), "", f"Report: {directory.report}"]
     elif stale:
         lines += ["", f"To renew or remove what is stale: {refresh.COMMAND}"]
+    elif arguments.refresh:
+        lines += ["", "This machine has nothing to refresh, so there is no patch."]
     if arguments.json:
         print(json.dumps(fields, indent=1))
     else:
@@ -58,5 +60,5 @@ def _root(given: Path | None) -> Path:
 def _line(checked: check.Checked) -> str:
     line = f"{checked.name}: {checked.status}: {checked.reason}"
     if checked.status == "stale" and checked.is_for_another_card:
-        return f"{line}. Only the kind of GPU that it was made on can refresh it."
+        return f"{line}. It can be refreshed only on {' or '.join(checked.gpus)}."
     return line

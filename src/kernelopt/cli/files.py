@@ -11,10 +11,12 @@ from kernelopt.engine.types import Job, Result
 
 def python_file(name: str) -> Path:
     file = Path(name).expanduser().resolve()
+    if file.is_dir():
+        raise BadInput(f"{name} is a folder, not a file")
     if not file.is_file():
-        raise BadInput(
-            f"{name} is a folder, not a file" if file.is_dir() else f"{name} does not exist"
-        )
+        if name.endswith(".py"):
+            raise BadInput(f"{name} does not exist")
+        raise BadInput(f"{name!r} does not exist: give the path of a .py file")
     if file.suffix != ".py":
         raise BadInput(f"{name} is not a Python file")
     return file

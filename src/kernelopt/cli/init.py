@@ -67,9 +67,9 @@ def run(arguments: argparse.Namespace) -> int:
         shared.say(f"Committed models: {ready} with inputs, {len(found) - ready} without.")
         if ready < len(found) or not found:
             steps.append(f"Give your models a factory, and list them in {CONFIG_PATHS[0]}.")
-    if new_workflow and action == _PLACEHOLDER:
+    if _workflow_has(repo.path, _PLACEHOLDER):
         steps.append(f"In the workflow, replace {_PLACEHOLDER} with kernelopt's repository.")
-    if not new_workflow and not _has_schedule(repo.path):
+    if not new_workflow and not _workflow_has(repo.path, "schedule"):
         steps.append(_ADD_SCHEDULE)
     steps += [
         "Add a self-hosted runner with the label `gpu`, and run `kernelopt doctor` on it.",
@@ -90,9 +90,9 @@ def _create(root: Path, names: Sequence[str], text: str) -> bool:
     return True
 
 
-def _has_schedule(root: Path) -> bool:
+def _workflow_has(root: Path, text: str) -> bool:
     files = (root / name for name in _WORKFLOW_PATHS)
-    return any(b"schedule" in file.read_bytes() for file in files if file.is_file())
+    return any(text.encode() in file.read_bytes() for file in files if file.is_file())
 
 
 def _config(found: Sequence[Target]) -> str:

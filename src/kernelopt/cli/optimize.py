@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import shlex
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,6 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE[:FACTORY]",
         help="a file in KernelBench form, or a function in it that returns (module, inputs)",
     )
+    parser.add_argument("stray", nargs="*", help=argparse.SUPPRESS)
     what.add_argument("--resume", metavar="DIR", type=Path, help="go on with an unfinished run")
     parser.add_argument(
         "--root",
@@ -36,6 +38,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.stray:
+        command = shlex.join([arguments.model, *arguments.stray])
+        raise BadInput(f"give one file, or a command after --: kernelopt optimize -- {command}")
     if [arguments.model, arguments.resume, arguments.command or None].count(None) != 2:
         raise BadInput("give one of FILE[:FACTORY], --resume DIR and -- COMMAND")
     if arguments.resume:
@@ -51,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         job = _command_job(arguments) if arguments.command else _new_job(arguments)
         directory = shared.new_run_directory(arguments)
-    shared.progress(f"run directory: {directory.path}")
+    shared.announce(directory)
     result = search.run(job, directory, shared.progress)
     say_how_to_apply(job, result, directory)
     return shared.finish(result, directory, arguments)
@@ -85,6 +90,8 @@ def _command_job(arguments: argparse.Namespace) -> Job:
     line = words[0] if len(words) == 1 else shlex.join(words)
     if not line.strip():
         raise BadInput("the command after -- is empty")
+    if words[0].endswith(".py") and Path(words[0]).is_file() and not shutil.which(words[0]):
+        raise BadInput(f"{words[0]} is not a program: give -- python {line}")
     if here != root:
         line = f"cd {shlex.quote(os.path.relpath(here, root))} && {line}"
     return Job(

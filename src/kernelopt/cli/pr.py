@@ -23,7 +23,7 @@ Engine = Callable[[Job, RunDirectory, Callable[[str], None]], Result]
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--repo", metavar="DIR", type=Path, default=Path(), help="the repository (default: here)")
-    add("--base", metavar="REF", required=True, help="the branch that the change is meant for")
+    add("--base", metavar="REF", help="the branch that the change is meant for")
     add("--head", metavar="REF", default="HEAD", help="the change (default: HEAD)")
     add("--list", action="store_true", help="only name the targets; none of their code is run")
     add("--resume", metavar="DIR", type=Path, help="go on with an unfinished run of this change")
@@ -32,19 +32,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
     repo = Repository.containing(arguments.repo)
-    base, head = repo.resolve(arguments.base), repo.resolve(arguments.head)
-    config, targets = _discover(repo, base, head)
+    head = repo.resolve(arguments.head)
+    resumed = _resumed(arguments, head) if arguments.resume else None
+    if arguments.base:
+        base = repo.resolve(arguments.base)
+        config, targets = _discover(repo, base, head)
+        settings = (resumed.read_job() if resumed else config).settings
+        command = _command(arguments, base, head)
+    elif resumed:
+        earlier = resumed.read_job()
+        targets, settings, command = earlier.targets, earlier.settings, earlier.reproduce
+    else:
+        raise BadInput("give --base REF, the branch that the change is meant for")
     if not targets and head == repo.find("HEAD") and (repo.path / ".git").exists():
         shared.progress("Only commits are compared: commit your change first, if you have not.")
     if arguments.list:
         return _list(repo, head, targets, arguments.json)
-    resumed = _resumed(arguments, head) if arguments.resume else None
-    settings = shared.settings_from(arguments, (resumed.read_job() if resumed else config).settings)
+    settings = shared.settings_from(arguments, settings)
     host = replace(shared.host_from(arguments), memory=str(default_memory(repo.path)))
     name = _head_name(repo, arguments.head, head)
     directory = resumed or shared.new_run_directory(arguments)
+    if targets:
+        shared.announce(directory)
     with repo.export(head) as root:
-        job = Job(str(root), targets, settings, host, head, _command(arguments, base, head))
+        job = Job(str(root), targets, settings, host, head, command)
         result = engine(job, directory, shared.progress)
     branch = refusal = None
     has_change = result.improved or result.retired

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shlex
 import shutil
 import sys
 import tempfile
@@ -14,8 +15,9 @@ from typing import Any
 
 from kernelopt.engine import codec, report
 from kernelopt.engine.config import parse_duration, parse_speedup
-from kernelopt.engine.errors import BadInput
+from kernelopt.engine.errors import BadInput, CouldNotRun
 from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.sandbox.exposure import gpu_devices
 from kernelopt.engine.types import Host, Result, Settings
 from kernelopt.engine.workspace import default_cache
 
@@ -111,6 +113,12 @@ def started_run_directory(path: Path) -> RunDirectory:
     return directory
 
 
+def announce(directory: RunDirectory) -> None:
+    progress(f"run directory: {directory.path}")
+    if not gpu_devices():
+        progress("there is no GPU: gates 1 to 3 run in Triton's interpreter, and no patch is made")
+
+
 def say(text: str) -> None:
     """On stdout, which unlike stderr raises at a character that its encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
@@ -136,6 +144,8 @@ def finish(
     for target in result.targets:
         if target.outcome == "failed":
             progress(f"kernelopt: {target.name}: {target.reason}")
+    if result.exit_code == CouldNotRun.exit_code and "resume" in arguments:
+        progress(f"to go on: --resume {shlex.quote(str(directory.path))}")
     return result.exit_code
 
 

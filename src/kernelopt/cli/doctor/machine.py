@@ -64,6 +64,8 @@ def _sandbox(host: Host) -> Finding:
 
 
 def _config(root: Path) -> Finding:
+    if not any((root / path).exists() for path in config.CONFIG_PATHS):
+        return Finding("config", "warning", "there is none", "run kernelopt init to write one")
     try:
         targets = config.load(root).targets
     except BadInput as error:
