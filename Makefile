@@ -1,9 +1,10 @@
 # Every target sets up what it needs, in .venv and .tools. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
 BIN := .venv/bin
+GPUS := $(shell nvidia-smi -L 2>/dev/null)
 
 # The CPU build of torch pins no triton, and the Triton interpreter's fixes depend on its version.
-ifeq ($(shell nvidia-smi -L 2>/dev/null),)
+ifeq ($(GPUS),)
 TORCH ?= torch==2.13.0 triton==3.7.1
 else
 TORCH ?= torch==2.13.0
@@ -18,8 +19,8 @@ demo: .venv/.installed
 # for a server or a timeout, so it takes three at a time to fill two cores.
 test: .venv/.installed-dev
 	-PYTHON=$(BIN)/python scripts/install-test-tools.sh
-	$(BIN)/pytest -m gpu $(PYTEST_FLAGS)
-	$(BIN)/pytest -m "not gpu" -n 3 --dist loadgroup $(PYTEST_FLAGS)
+	$(if $(GPUS),$(BIN)/pytest -m gpu $(PYTEST_FLAGS))
+	$(BIN)/pytest $(if $(GPUS),-m "not gpu") -n 3 --dist loadgroup $(PYTEST_FLAGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

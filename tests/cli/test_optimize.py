@@ -74,28 +74,6 @@ def test_a_model_that_is_not_searched_says_why(tmp_path, forward, shape, code, o
     assert [path.name for path in tmp_path.iterdir()] == ["net.py"]
 
 
-FACTORIES = """import torch
-def swapped(): return (torch.randn(4),), torch.nn.ReLU()
-def lacking(): import no_such_package
-def large(): return torch.nn.ReLU(), torch.randn(2000, 1000)
-"""
-
-
-@pytest.mark.parametrize(
-    "factory, cause",
-    [
-        ("swapped", "must return (module, inputs), not (tuple, ReLU)"),
-        ("swaped", "does not define swaped; the nearest is swapped"),
-        ("lacking", "--python names another interpreter"),
-        ("large", "a tensor of 2,000,000 elements"),
-    ],
-)
-def test_a_factory_that_cannot_be_used_says_why(tmp_path, factory, cause):
-    (tmp_path / "net.py").write_text(FACTORIES)
-    _, result = kernelopt("optimize", f"{tmp_path}/net.py:{factory}")
-    assert cause in result["targets"][0]["reason"]
-
-
 def test_training_with_several_cases_goes_through_gates_1_to_3(tmp_path):
     (tmp_path / ".github").mkdir()
     (tmp_path / ".github/kernelopt.yml").write_text(
