@@ -1,0 +1,80 @@
+"""How much longer does the search take for ten times the layers?
+
+python -m benchmarks.layers
+
+It optimises a stack of bf16 MLP blocks at two depths, each from empty caches.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+from kernelopt.engine import search
+from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.types import Host, Job, Settings, Target
+
+MODEL = """
+import torch
+from torch import nn
+
+class Block(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+def build():
+    width, wide = {width}, 4 * {width}
+    blocks = [
+        Block(nn.LayerNorm(width), nn.Linear(width, wide), nn.GELU(), nn.Linear(wide, width))
+        for _ in range({layers})
+    ]
+    return nn.Sequential(*blocks).bfloat16(), (torch.randn({rows}, width).bfloat16(),)
+"""
+
+
+class Phases:
+    """The search runs from its first message to gate 3's, or else to the end."""
+
+    def __init__(self):
+        self.began = self.ended = None
+
+    def hear(self, message):
+        if message.startswith("searching"):
+            self.began = self.began or time.monotonic()
+        elif message.endswith("(gate 3)"):
+            self.ended = self.ended or time.monotonic()
+
+    def search_s(self):
+        if self.began is None:
+            raise SystemExit("nothing was searched, so there is nothing to compare")
+        return (self.ended or time.monotonic()) - self.began
+
+
+def measure(layers, width, rows):
+    with tempfile.TemporaryDirectory() as folder:
+        root, run, phases = Path(folder, "model"), Path(folder, "run"), Phases()
+        root.mkdir()
+        run.mkdir()
+        (root / "model.py").write_text(MODEL.format(layers=layers, width=width, rows=rows))
+        host = Host(cache=f"{folder}/cache", memory=f"{folder}/memory")
+        job = Job(str(root), (Target("stack", "model.py", factory="build"),), Settings(), host)
+        [done] = search.run(job, RunDirectory(run), phases.hear).targets
+        seconds = phases.search_s()
+    counts = f"{len(done.regions)} regions, {done.trials} trials"
+    times = f"{seconds:.1f} s of search, {done.engine_s:.1f} s in all"
+    print(f"{layers} layers: {done.outcome}, {counts}, {times}", flush=True)
+    return seconds
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=8, help="of the shallow model")
+    parser.add_argument("--small", action="store_true", help="sizes that run without a GPU")
+    arguments = parser.parse_args()
+    width, rows = (16, 8) if arguments.small else (256, 65536)
+    shallow, deep = (measure(times * arguments.layers, width, rows) for times in (1, 10))
+    print(f"ten times the layers: {deep / shallow:.2f} times the search")
+
+
+if __name__ == "__main__":
+    main()
