@@ -172,11 +172,28 @@ sys.exit(main(["pr", "--base", "main", "--list", "--json"]))
     assert net["outcome"] == "skipped" and "model: net.py:build" in net["reason"]
 
 
-def test_a_paused_run_is_resumed_with_its_own_settings_on_its_own_commit(repo, tmp_path):
-    def pausing(job, directory, progress):
-        directory.write_job(job)
-        return StandIn("paused")(job, directory, progress)
+def pausing(job, directory, progress):
+    directory.write_job(job)
+    return StandIn("paused")(job, directory, progress)
 
+
+@pytest.mark.parametrize(
+    "flags, host",
+    [
+        ((), ("docker", "ours", "/opt/python")),
+        (("--python", "/opt/newer"), ("docker", "ours", "/opt/newer")),
+        (("--sandbox", "bubblewrap"), ("bubblewrap", None, None)),
+    ],
+)
+def test_a_resumed_run_stays_in_its_sandbox_unless_another_is_named(repo, tmp_path, flags, host):
+    repo.change({}, {"m.py": KERNELBENCH})
+    out = str(tmp_path / "run")
+    run(repo, "--image", "ours", "--python", "/opt/python", "--out", out, engine=pausing)
+    run(repo, "--resume", out, *flags, engine=(engine := StandIn()), base=())
+    assert (engine.job.host.sandbox, engine.job.host.image, engine.job.host.python) == host
+
+
+def test_a_paused_run_is_resumed_with_its_own_settings_on_its_own_commit(repo, tmp_path):
     repo.change({}, {"m.py": KERNELBENCH})
     out = str(tmp_path / "run")
     assert run(repo, "--llm", "small", "--exchange", "--out", out, engine=pausing) == 0

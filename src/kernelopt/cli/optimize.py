@@ -126,8 +126,7 @@ def _resumed_job(directory: RunDirectory, arguments: argparse.Namespace) -> Job:
     job = directory.read_job()
     if arguments.root:
         job = replace(job, root=str(arguments.root.absolute()))
-    host_given = arguments.python or arguments.sandbox or arguments.image
-    host = shared.host_from(arguments) if host_given else job.host
+    host = shared.resumed_host(arguments, job.host)
     return replace(job, settings=shared.settings_from(arguments, job.settings), host=host)
 
 

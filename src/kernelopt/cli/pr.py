@@ -49,7 +49,11 @@ def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
     if arguments.list:
         return _list(repo, head, targets, arguments.json)
     settings = shared.settings_from(arguments, settings)
-    host = replace(shared.host_from(arguments), memory=str(default_memory(repo.path)))
+    if resumed:
+        host = shared.resumed_host(arguments, resumed.read_job().host)
+    else:
+        host = shared.host_from(arguments)
+    host = replace(host, memory=str(default_memory(repo.path)))
     name = _head_name(repo, arguments.head, head)
     directory = resumed or shared.new_run_directory(arguments)
     if targets:

@@ -83,6 +83,16 @@ def host_from(arguments: argparse.Namespace) -> Host:
     return Host(python, sandbox=arguments.sandbox or arguments.default_sandbox)
 
 
+def resumed_host(arguments: argparse.Namespace, earlier: Host) -> Host:
+    """A run stays in its sandbox unless another is named."""
+    if arguments.sandbox or arguments.image:
+        return host_from(arguments)
+    if not arguments.python:
+        return earlier
+    python = arguments.python if earlier.image else _interpreter(arguments.python)
+    return replace(earlier, python=python)
+
+
 def new_run_directory(arguments: argparse.Namespace) -> RunDirectory:
     if arguments.out is None:
         runs = default_cache().with_name("runs")
