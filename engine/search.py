@@ -17,7 +17,7 @@ from kernelopt.engine.kernels.commands import Commands
 from kernelopt.engine.optimise import Optimised, Optimiser
 from kernelopt.engine.protocol import Describe
 from kernelopt.engine.rundir import RunDirectory, patch_sha256, write_atomically
-from kernelopt.engine.summary import Summary
+from kernelopt.engine.summary import LARGER_BUDGET, Summary
 from kernelopt.engine.types import Environment, Job, Result, Settings, Target
 from kernelopt.engine.upkeep import Upkeep
 from kernelopt.engine.workspace import Workspace, open_workspace
@@ -81,9 +81,9 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
 
 
 def _unconfirmed(directory: RunDirectory) -> set[str]:
-    """The targets that an earlier try searched, and could not bring to a verdict."""
+    """The targets that an earlier try searched, and had no time to bring to a verdict."""
     earlier = directory.read_result().targets if directory.finished else ()
-    return {target.name for target in earlier if target.trials and target.exit_code == 3}
+    return {target.name for target in earlier if target.trials and LARGER_BUDGET in target.reason}
 
 
 def _optimise(

@@ -25,6 +25,7 @@ from kernelopt.engine.types import (
 )
 
 MOST_REJECTIONS = 50
+LARGER_BUDGET = "give it a larger budget"
 NO_PATCH = "only a GPU can show a speedup, so there is no patch"
 
 
@@ -86,7 +87,7 @@ class Summary:
         )
 
     def out_of_time(self, error: OutOfTime) -> TargetResult:
-        reason = f"{error}: give it a larger budget"
+        reason = f"{error}: {LARGER_BUDGET}"
         if self.capture is None:
             return self.result("failed", reason, 3)
         return self.result("kept" if self.capture.environment.gpu else "unmeasured", reason, 3)

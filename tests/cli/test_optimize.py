@@ -5,15 +5,18 @@ import json
 import resource
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from kernelopt.cli import main
 from kernelopt.engine import search
+from kernelopt.engine.clock import OutOfTime
 from kernelopt.engine.rundir import RunDirectory
 from kernelopt.engine.select import Selection
-from kernelopt.engine.types import Job, Result, Settings, Target, TargetResult
+from kernelopt.engine.summary import Summary
+from kernelopt.engine.types import Job, Result, Settings, Target
 from tests.support.cli import kernelopt, start
 from tests.support.servers import wait_for
 
@@ -139,12 +142,18 @@ def test_a_run_survives_a_kill_and_a_full_disk_and_repeats_no_trial(tmp_path):
     assert kernelopt("optimize", "--resume", run) == (code, result)
 
 
-def test_a_run_that_had_no_time_to_confirm_holds_more_back_when_resumed(tmp_path, monkeypatch):
+@pytest.mark.parametrize("was_out_of_time", [True, False])
+def test_only_a_run_that_had_no_time_to_confirm_holds_more_back_when_resumed(
+    tmp_path, monkeypatch, was_out_of_time
+):
     model_file(tmp_path, "return x.sin()")
     run = RunDirectory(tmp_path / "run")
-    cut_short = TargetResult("net.py", "net.py", "model", "unmeasured", "", trials=5, exit_code=3)
-    run.write_result(Result((cut_short,)))
+    summary = Summary(Target("net.py", "net.py"))
+    undecided = summary.result("kept", "the GPU is shared", 3)
+    earlier = summary.out_of_time(OutOfTime()) if was_out_of_time else undecided
+    run.write_result(Result((replace(earlier, trials=5),)))
     left_s = []
     monkeypatch.setattr(Selection, "run", lambda self: left_s.append(self._clock.left_s) or [])
     search.run(Job(str(tmp_path), (Target("net.py", "net.py"),), Settings(1000)), run, print)
-    assert left_s == [pytest.approx(400, abs=30)]
+    [search_s] = left_s
+    assert search_s == pytest.approx(400, abs=30) if was_out_of_time else search_s > 500
