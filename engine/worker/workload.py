@@ -19,7 +19,6 @@ from kernelopt.engine.worker import device
 from kernelopt.engine.worker.blocks import compiled_by, taken_apart
 from kernelopt.engine.worker.cases import Case, dtype_name, named_leaves, named_tensors
 from kernelopt.engine.worker.errors import TooLarge, UserCodeError, blaming
-from kernelopt.engine.worker.inductor import too_large_to_interpret
 from kernelopt.engine.worker.sources import import_file
 from kernelopt.engine.worker.state import State
 
@@ -178,8 +177,6 @@ def load(root: Path, target: Target) -> Workload:
         if not device.has_gpu():
             _refuse_large(file, target)
         module, cases = on_device(lambda: _build(file, target))
-        if target.factory and not device.has_gpu():
-            _refuse_uninterpretable(cases)
         if hasattr(module, "_orig_mod") or module._compiled_call_impl:
             raise UserCodeError(
                 f"{target.name} gives a compiled module: return it uncompiled, and put "
@@ -285,10 +282,3 @@ def _refuse_large(file: ModuleType, target: Target) -> None:
         return
     if size > LARGEST_CPU_INPUT_BYTES:
         raise TooLarge(f"its inputs take {size / 2**30:.1f} GiB, and the limit on a CPU is 1 GiB")
-
-
-def _refuse_uninterpretable(cases: Sequence[Case]) -> None:
-    """Compiling would find the same, but may take minutes on a CPU."""
-    sizes = (tensor.numel() for case in cases for tensor in case.tensors().values())
-    if reason := too_large_to_interpret(max(sizes, default=0)):
-        raise TooLarge(reason)

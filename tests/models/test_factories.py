@@ -5,28 +5,37 @@ import pytest
 
 from kernelopt.engine.types import Target
 from kernelopt.engine.worker import device, workload
-from kernelopt.engine.worker.errors import TooLarge, UserCodeError
+from kernelopt.engine.worker.errors import UserCodeError
 
 FACTORIES = """import torch
 def swapped(): return (torch.randn(4),), torch.nn.ReLU()
 def lacking(): import no_such_package
-def large(): return torch.nn.ReLU(), torch.randn(2000, 1000)
+def large(): return torch.nn.Linear(1000, 4), torch.randn(2000, 1000)
 """
 
 
-@pytest.mark.parametrize(
-    "factory, error, cause",
-    [
-        ("swapped", UserCodeError, "must return (module, inputs), not (tuple, ReLU)"),
-        ("swaped", UserCodeError, "does not define swaped; the nearest is swapped"),
-        ("lacking", UserCodeError, "--python names another interpreter"),
-        (None, UserCodeError, "kernelopt optimize -- python factories.py"),
-        ("large", TooLarge, "a tensor of 2,000,000 elements"),
-    ],
-)
-def test_a_factory_that_cannot_be_used_says_why(tmp_path, monkeypatch, factory, error, cause):
+@pytest.fixture
+def load(tmp_path, monkeypatch):
     monkeypatch.setattr(device, "has_gpu", lambda: False)
     monkeypatch.setattr(sys, "path", [*sys.path])
     (tmp_path / "factories.py").write_text(FACTORIES)
-    with pytest.raises(error, match=re.escape(cause)):
-        workload.load(tmp_path, Target("net", "factories.py", factory=factory))
+    return lambda factory: workload.load(tmp_path, Target("net", "factories.py", factory=factory))
+
+
+@pytest.mark.parametrize(
+    "factory, cause",
+    [
+        ("swapped", "must return (module, inputs), not (tuple, ReLU)"),
+        ("swaped", "does not define swaped; the nearest is swapped"),
+        ("lacking", "--python names another interpreter"),
+        (None, "kernelopt optimize -- python factories.py"),
+    ],
+)
+def test_a_factory_that_cannot_be_used_says_why(load, factory, cause):
+    with pytest.raises(UserCodeError, match=re.escape(cause)):
+        load(factory)
+
+
+def test_a_large_input_is_loaded_on_a_cpu_since_only_a_library_call_may_read_it(load):
+    [case] = load("large").cases
+    assert [tensor.numel() for tensor in case.tensors().values()] == [2_000_000]
