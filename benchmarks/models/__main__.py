@@ -51,9 +51,9 @@ def figures(timing, is_improved):
     return {key: f"{x:.5g}" if isinstance(x, float) else x for key, x in found.items()}
 
 
-def measure(name, arguments):
+def measure(name, arguments, *, shares_gpu=False):
     """Its row, and whether a run beside it may have spoiled that."""
-    job, directory = runs.run_of(name, arguments, shares_gpu=arguments.jobs > 1)
+    job, directory = runs.run_of(name, arguments, shares_gpu=shares_gpu)
     result = search.run(job, directory, lambda text: print(f"{name}: {text}", file=sys.stderr))
     [done], environment = result.targets, result.environment
     outcome, detail, timing = done.outcome, done.reason, None
@@ -75,16 +75,18 @@ def measure(name, arguments):
         "detail": detail,
     }
     rules = {verdict.rule for verdict in (*done.gates, *(each.verdict for each in done.rejected))}
-    return row, outcome == "failed" or bool(rules & {"memory", "noise", "shared"})
+    is_unfinished = outcome == "failed" or not done.is_final
+    return row, is_unfinished or bool(rules & {"memory", "noise", "shared"})
 
 
 def measure_all(names, arguments):
-    """A model that others may have starved of memory, or disturbed, runs again alone."""
+    """A model that others may have starved of memory or time, or disturbed, runs again alone."""
     alone = names
     if arguments.jobs > 1:
         alone = []
         with ProcessPoolExecutor(arguments.jobs, get_context("fork")) as pool:
-            for done in as_completed(pool.submit(measure, name, arguments) for name in names):
+            started = [pool.submit(measure, name, arguments, shares_gpu=True) for name in names]
+            for done in as_completed(started):
                 row, is_spoiled = done.result()
                 if is_spoiled:
                     shutil.rmtree(runs.run_of(row["name"], arguments)[1].path)
