@@ -10,17 +10,22 @@ else
 TORCH ?= torch==2.13.0
 endif
 
-.PHONY: llama-server demo test lint
+.PHONY: llama-server demo test test-slow test-tools lint
 
 demo: .venv/.installed
 	$(BIN)/kernelopt demo
 
 # GPU tests run one at a time, since gate 4 refuses a GPU that is shared. The others often wait
 # for a server or a timeout, so it takes three at a time to fill two cores.
-test: .venv/.installed-dev
-	-PYTHON=$(BIN)/python scripts/install-test-tools.sh
+test: test-tools
 	$(if $(GPUS),$(BIN)/pytest -m gpu $(PYTEST_FLAGS))
-	$(BIN)/pytest $(if $(GPUS),-m "not gpu") -n 3 --dist loadgroup $(PYTEST_FLAGS)
+	$(BIN)/pytest -m "not slow$(if $(GPUS), and not gpu)" -n 3 --dist loadgroup $(PYTEST_FLAGS)
+
+test-slow: test-tools
+	$(BIN)/pytest -m "slow and not gpu" -n 3 --dist loadgroup $(PYTEST_FLAGS)
+
+test-tools: .venv/.installed-dev
+	-PYTHON=$(BIN)/python scripts/install-test-tools.sh
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -77,6 +77,7 @@ def test_a_model_that_is_not_searched_says_why(tmp_path, forward, shape, code, o
     assert [path.name for path in tmp_path.iterdir()] == ["net.py"]
 
 
+@pytest.mark.slow
 def test_training_with_several_cases_goes_through_gates_1_to_3(tmp_path):
     (tmp_path / ".github").mkdir()
     (tmp_path / ".github/kernelopt.yml").write_text(
@@ -119,6 +120,7 @@ def test_a_model_that_hangs_ends_with_the_budget_and_leaves_no_process(tmp_path)
     wait_for(lambda: not processes_in(tmp_path), "the workers to end", 5)
 
 
+@pytest.mark.slow
 def test_a_run_survives_a_kill_and_a_full_disk_and_repeats_no_trial(tmp_path):
     file, run = model_file(tmp_path, "return x.sin().sum(0), x.cos()"), tmp_path / "run"
     with start("optimize", file, "--out", run) as process:

@@ -8,6 +8,8 @@ import sys
 import venv
 from pathlib import Path
 
+import pytest
+
 from tests.support.local_repo import CONFIG, FACTORY, KERNELBENCH, LocalRepo
 from tests.support.sandboxed import needs_bubblewrap
 
@@ -21,6 +23,7 @@ def pr(repo, *flags):
     return done, output, {target["name"]: target for target in output["targets"]}
 
 
+@pytest.mark.slow
 def test_a_broken_target_does_not_stop_one_in_a_repo_with_its_own_engine_and_bot(tmp_path):
     repo = LocalRepo(tmp_path / "repo")
     model = "import engine\nfrom bot import arm\nassert engine.OURS and arm.OURS\n" + FACTORY
@@ -50,6 +53,7 @@ def test_a_broken_target_does_not_stop_one_in_a_repo_with_its_own_engine_and_bot
 
 
 @needs_bubblewrap
+@pytest.mark.slow
 def test_a_package_that_only_the_users_interpreter_has_works_in_the_sandbox(tmp_path):
     venv.create(tmp_path / "env", symlinks=True)
     packages = next(tmp_path.glob("env/lib/*/site-packages"))

@@ -147,6 +147,7 @@ def act(on_gitea, tmp_path):
     return act
 
 
+@pytest.mark.slow
 def test_act_runs_the_action_and_the_real_engine_for_a_pull_request_and_a_comment(on_gitea, act):
     on_gitea.push("topic", {"tiny.py": TINY_MODEL}, new=True)
     number = on_gitea.open_pull("topic")

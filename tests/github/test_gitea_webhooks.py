@@ -96,6 +96,7 @@ def test_a_persons_commit_on_the_follow_up_is_never_overwritten(project):
     assert "Do not merge" in after["body"]
 
 
+@pytest.mark.slow
 def test_closing_the_follow_up_is_remembered_after_its_branch_is_deleted(project):
     number = project.propose()
     follow_up = offered(project, number, project.tip("topic"))
@@ -108,6 +109,7 @@ def test_closing_the_follow_up_is_remembered_after_its_branch_is_deleted(project
     assert project.tip(follow_up["head"]["ref"]) is None
 
 
+@pytest.mark.slow
 def test_the_follow_up_closes_when_the_gain_goes_and_reopens_when_it_is_back(project):
     number = project.propose()
     follow_up = offered(project, number, project.tip("topic"))
@@ -135,6 +137,7 @@ def test_a_fork_runs_only_on_its_full_sha_and_gets_its_patch_in_the_report(proje
     assert project.tip(f"kernelopt/pr-{number}") is None
 
 
+@pytest.mark.slow
 def test_after_a_squash_merge_the_follow_up_is_made_again_on_the_base(project):
     number = project.propose()
     offered(project, number, project.tip("topic"))

@@ -94,6 +94,7 @@ def test_a_task_that_meets_an_outage_is_tried_again_and_old_ones_are_purged(
             wait_for(lambda: db.execute(queues).fetchall() == [("run",)], "the purge")
 
 
+@pytest.mark.slow
 def test_on_postgres_a_dead_workers_job_moves_on_and_a_live_ones_does_not(project, fake, tmp_path):
     number = project.propose(files=behaves("hang"))
     with contextlib.ExitStack() as stack:
@@ -122,6 +123,7 @@ def test_on_postgres_a_dead_workers_job_moves_on_and_a_live_ones_does_not(projec
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgres"])
+@pytest.mark.slow
 def test_a_small_run_of_the_kill_benchmark_does_no_damage(database):
     figures = deliveries.measure(database, deliveries=20, workers=2)
 

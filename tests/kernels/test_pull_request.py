@@ -8,7 +8,7 @@ from tests.support import interpreters
 from tests.support.cli import kernelopt
 from tests.support.local_repo import LocalRepo
 
-pytestmark = pytest.mark.xdist_group("kernel pull request")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kernel pull request")]
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "triton-kernels"
 

@@ -125,6 +125,7 @@ def test_a_model_with_dropout_is_refused_for(trained, pattern, new, says):
     assert verdict.status == "failed" and re.search(says, verdict.reason), verdict.reason
 
 
+@pytest.mark.slow
 def test_the_replacements_run_in_every_rank_under_ddp(trained, tmp_path):
     staged = trained.stage([trained.winner(SINE), trained.winner(COSINE)])
     environment = {"PYTHONPATH": str(SOURCE), "TRITON_INTERPRET": "1", "GLOO_SOCKET_IFNAME": "lo"}

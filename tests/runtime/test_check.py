@@ -23,6 +23,7 @@ MANIFEST = "kernelopt_replacements/manifest.json"
     ],
     ids=["unchanged", "new shapes", "not activated", "edited kernel", "other torch"],
 )
+@pytest.mark.slow
 def test_it_says_what_changed(patched, tmp_path, file, old, new, code, cause):
     repo = shutil.copytree(patched["static"], tmp_path / "repo")
     [path] = repo.glob(file)

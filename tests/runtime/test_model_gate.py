@@ -38,6 +38,7 @@ def test_a_wrong_replacement_fails_even_if_the_baseline_recompiles(patched, tmp_
     assert (found.model.status, found.model.rule) == ("failed", "rms"), found.model.reason
 
 
+@pytest.mark.slow
 def test_a_later_run_takes_the_committed_replacements_as_its_baseline(patched, tmp_path):
     """They are made wrong here, so that it shows whether the baseline ran them."""
     root = shutil.copytree(patched["static"], tmp_path / "repo")
