@@ -257,6 +257,11 @@ class TargetResult:
         return not f"{self.name}:".startswith(f"{self.path}:")
 
     @property
+    def rules(self) -> set[str | None]:
+        """Those that its gates and its rejected candidates name."""
+        return {gate.rule for gate in self.gates} | {each.verdict.rule for each in self.rejected}
+
+    @property
     def is_final(self) -> bool:
         """What is paused, or could not run, gets another try on resuming."""
         return not self.exit_code and self.outcome != "paused"

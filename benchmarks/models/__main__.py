@@ -74,9 +74,8 @@ def measure(name, arguments, *, shares_gpu=False):
         "commit": arguments.commit or subprocess.getoutput("git rev-parse --short HEAD"),
         "detail": detail,
     }
-    rules = {verdict.rule for verdict in (*done.gates, *(each.verdict for each in done.rejected))}
     is_unfinished = outcome == "failed" or not done.is_final
-    return row, is_unfinished or bool(rules & {"memory", "noise", "shared"})
+    return row, is_unfinished or bool(done.rules & {"memory", "noise", "shared"})
 
 
 def measure_all(names, arguments):

@@ -62,9 +62,8 @@ def _measure(problem: Problem, setup: Setup, directory: RunDirectory) -> tuple[M
     directory.path.mkdir(parents=True, exist_ok=True)
     result = search.run(job, directory, lambda message: None)
     row, [done] = _row(problem, result, setup.commit), result.targets
-    rules = {verdict.rule for verdict in (*done.gates, *(each.verdict for each in done.rejected))}
-    is_spoiled = "memory" in rules or (row.outcome == "failed" and done.exit_code == 3)
-    if row.outcome == "kept" and rules & {"noise", "shared"}:
+    is_spoiled = "memory" in done.rules or (row.outcome == "failed" and done.exit_code == 3)
+    if row.outcome == "kept" and done.rules & {"noise", "shared"}:
         row = replace(row, outcome="undecided")
     if row.gpu and (row.outcome == "improved" or (setup.times_tuner and row.outcome != "failed")):
         try:
