@@ -28,6 +28,10 @@ class Config:
     blocking: bool = False  # whether the bot's check may fail
 
 
+def exists(root: Path) -> bool:
+    return any((root / path).is_file() for path in CONFIG_PATHS)
+
+
 def load(root: Path) -> Config:
     """The config in a working tree, or the defaults if it has none."""
 

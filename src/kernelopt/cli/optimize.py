@@ -117,7 +117,7 @@ def _command_root(here: Path, words: list[str]) -> Path:
 
 def _repository(file: Path) -> Path | None:
     for folder in file.parents:
-        if (folder / ".git").exists() or any((folder / p).is_file() for p in config.CONFIG_PATHS):
+        if (folder / ".git").exists() or config.exists(folder):
             return folder
     return None
 

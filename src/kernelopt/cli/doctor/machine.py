@@ -64,7 +64,7 @@ def _sandbox(host: Host) -> Finding:
 
 
 def _config(root: Path) -> Finding:
-    if not any((root / path).exists() for path in config.CONFIG_PATHS):
+    if not config.exists(root):
         return Finding("config", "warning", "there is none", "run kernelopt init to write one")
     try:
         targets = config.load(root).targets
