@@ -33,14 +33,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
     repo = Repository.containing(arguments.repo)
     head = repo.resolve(arguments.head)
-    resumed = _resumed(arguments, head) if arguments.resume else None
+    resumed = shared.resumed_run_directory(arguments) if arguments.resume else None
+    earlier = _earlier_job(resumed, head) if resumed else None
     if arguments.base:
         base = repo.resolve(arguments.base)
         config, targets = _discover(repo, base, head)
-        settings = (resumed.read_job() if resumed else config).settings
+        settings = (earlier or config).settings
         command = _command(arguments, base, head)
-    elif resumed:
-        earlier = resumed.read_job()
+    elif earlier:
         targets, settings, command = earlier.targets, earlier.settings, earlier.reproduce
     else:
         raise BadInput("give --base REF, the branch that the change is meant for")
@@ -49,10 +49,7 @@ def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
     if arguments.list:
         return _list(repo, head, targets, arguments.json)
     settings = shared.settings_from(arguments, settings)
-    if resumed:
-        host = shared.resumed_host(arguments, resumed.read_job().host)
-    else:
-        host = shared.host_from(arguments)
+    host = shared.resumed_host(arguments, earlier.host) if earlier else shared.host_from(arguments)
     host = replace(host, memory=str(default_memory(repo.path)))
     name = _head_name(repo, arguments.head, head)
     directory = resumed or shared.new_run_directory(arguments)
@@ -76,12 +73,12 @@ def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
     return exit_code
 
 
-def _resumed(arguments: argparse.Namespace, head: str) -> RunDirectory:
-    directory = shared.resumed_run_directory(arguments)
-    if (measured := directory.read_job().head_sha) != head:
-        was = f"commit {measured:.12}" if measured else "no commit"
+def _earlier_job(directory: RunDirectory, head: str) -> Job:
+    job = directory.read_job()
+    if job.head_sha != head:
+        was = f"commit {job.head_sha:.12}" if job.head_sha else "no commit"
         raise BadInput(f"{directory.path} is a run on {was}, and --head is {head:.12}")
-    return directory
+    return job
 
 
 def _discover(repo: Repository, base: str, head: str) -> tuple[Config, tuple[Target, ...]]:
