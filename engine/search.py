@@ -52,8 +52,16 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
             else:
                 waiting = sum(not later.skip_reason for later in job.targets[index:])
                 with clock.limit(max(LEAST_TARGET_S, clock.left_s / max(1, waiting))):
-                    shared = workspace, job.settings, journal, checkout, target, commands, upkeep
-                    done = _optimise(*shared, was_unconfirmed=target.name in unconfirmed)
+                    done = _optimise(
+                        workspace,
+                        job.settings,
+                        journal,
+                        checkout,
+                        target,
+                        commands,
+                        upkeep,
+                        was_unconfirmed=target.name in unconfirmed,
+                    )
                 if done.result.is_final:
                     patches = checkout.patch, done.checkout.patch
                     journal.append(Finished.of(done.result, done.environment, *patches))

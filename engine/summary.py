@@ -52,8 +52,8 @@ def four_gates(
 ) -> tuple[Verdict, ...]:
     second = [trial.verdict for trial in examined if trial.verdict]
     counts = Counter(verdict.reason for verdict in second)
-    prefix = f"{{}} of {len(second)} replacements: " if len(counts) > 1 else ""
-    reasons = "; ".join(prefix.format(count) + reason for reason, count in counts.items())
+    shares = (f"{n} of {len(second)} replacements: {reason}" for reason, n in counts.items())
+    reasons = "; ".join(shares) if len(counts) > 1 else second[0].reason
     return first, replace(second[0], reason=reasons), confirmation.model, confirmation.performance
 
 

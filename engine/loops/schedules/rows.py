@@ -14,13 +14,7 @@ from kernelopt.engine.loops.schedules.seeds import (
     single,
 )
 from kernelopt.engine.loops.teams import TeamEmitter
-from kernelopt.engine.loops.tiling import (
-    SHORT_RUN,
-    VECTOR,
-    Dim,
-    Layout,
-    Tiling,
-)
+from kernelopt.engine.loops.tiling import SHORT_RUN, VECTOR, Dim, Layout, Tiling
 from kernelopt.engine.loops.values import Stage, Unsupported
 from kernelopt.engine.loops.vectors import VectorEmitter, widest_load
 from kernelopt.engine.plan import Region

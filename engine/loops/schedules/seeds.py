@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from kernelopt.engine.loops.program import Program
-from kernelopt.engine.loops.tiling import (
-    Tiling,
-)
+from kernelopt.engine.loops.tiling import Tiling
 from kernelopt.engine.loops.values import Stage
 from kernelopt.engine.plan import LaunchPlan, Region
 

@@ -14,13 +14,7 @@ from kernelopt.engine.loops.schedules.seeds import (
     seeded,
     single,
 )
-from kernelopt.engine.loops.tiling import (
-    COALESCED,
-    VECTOR,
-    Dim,
-    Layout,
-    is_ragged,
-)
+from kernelopt.engine.loops.tiling import COALESCED, VECTOR, Dim, Layout, is_ragged
 from kernelopt.engine.loops.values import COMBINE, NotNegative, Reduce, Stage
 from kernelopt.engine.loops.vectors import VectorEmitter, accesses, widest_load
 from kernelopt.engine.plan import Region
