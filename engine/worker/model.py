@@ -1,6 +1,7 @@
 """A whole model with a candidate for it, sharing one set of inputs and weights."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -112,7 +113,7 @@ class ModelBench:
 
         # The backward pass of a checkpointed block reads the module's weights again.
         held = {f"module.{name}": tensor for name, tensor in state.items()}
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance("force_eager"), _scratch_attributes(module):
             return _outputs(torch.func.functional_call(_Holding(module, call), held))
 
 
@@ -141,6 +142,23 @@ class _Holding(nn.Module):
     def __init__(self, module: nn.Module, work: Callable[[], Any]) -> None:
         super().__init__()
         self.module, self.forward = module, work
+
+
+@contextlib.contextmanager
+def _scratch_attributes(module: nn.Module) -> Iterator[None]:
+    """Meanwhile, its modules hold copies of their dictionaries.
+
+    One that has changed, even back again, slows the guards of every arm compiled before, for good.
+    """
+    originals = [(each, vars(each)) for each in module.modules()]
+    try:
+        for each, attributes in originals:
+            weights = {name: copy.copy(attributes[name]) for name in ("_parameters", "_buffers")}
+            object.__setattr__(each, "__dict__", attributes | weights)
+        yield
+    finally:
+        for each, attributes in originals:
+            object.__setattr__(each, "__dict__", attributes)
 
 
 def _first_to_fit(attempts: Sequence[Callable[[], Outputs]]) -> Outputs | None:

@@ -1,4 +1,4 @@
-"""The measurements that only a GPU run takes, with a given stopwatch."""
+"""What a call costs, with a given stopwatch, and what must not change that."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from kernelopt.engine.evidence import Capture
 from kernelopt.engine.types import Environment, Target
 from kernelopt.engine.worker import costs, device
 from kernelopt.engine.worker.cases import Case
+from kernelopt.engine.worker.model import ModelBench
 from kernelopt.engine.worker.workload import Workload
 
 
@@ -25,3 +26,19 @@ def test_a_compiled_module_and_its_eager_form_are_both_timed(monkeypatch):
     capture = Capture(Environment("", "", ""), "", "net.py", call_ms=2.0)
     paced = costs.with_pace(workload, capture)
     assert (paced.busy_ms, paced.eager_ms) == (1.0, 3.0)
+
+
+def test_the_float64_reference_leaves_what_dynamos_quick_guards_watch():
+    module = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)).eval()
+    cases = [Case((torch.ones(3, 2),), {})]
+    bench = ModelBench(Workload(Path(), Target("net", "net.py"), None, module, cases))
+
+    def tags():
+        held = [
+            d for each in module.modules() for d in (vars(each), each._parameters, each._buffers)
+        ]
+        return [(id(each), torch._C._dynamo.guards.dict_version(each)) for each in held]
+
+    before = tags()
+    assert bench.reference([])["output"].dtype == torch.float64
+    assert tags() == before
