@@ -20,6 +20,12 @@ SLOWEST_CASE = 0.99
 PROBES_S = (0.03, 0.5, 0.5)
 LARGEST_BUSY_SHARE = 0.25
 
+FEWEST_BLOCKS, MOST_BLOCKS = 40, 300
+SHORTEST_ARM_MS, LONGEST_ARM_MS = 200.0, 4000.0  # of all its calls, where those counts allow
+WANTED_NOISE = 0.015
+# The 99% bound on a median of n normal values is this many median deviations, over sqrt(n).
+BOUND_IN_DEVIATIONS = 4.3
+
 
 @dataclass(frozen=True)
 class _Ratio:
@@ -42,6 +48,16 @@ def _bounding_rank(count: int) -> int:
     while sum(math.comb(count, k) for k in range(rank + 2)) / 2**count <= TAIL:
         rank += 1
     return rank
+
+
+def blocks_for(pilot: Blocks) -> int:
+    """More where the two baselines scatter, as they do when the host sets the pace."""
+    call_ms = statistics.median((*pilot.baseline, *pilot.second_baseline, *pilot.candidate))
+    pairs = zip(pilot.baseline, pilot.second_baseline, strict=True)
+    deviation = statistics.median(abs(math.log(a / b)) for a, b in pairs)
+    wanted = (BOUND_IN_DEVIATIONS * deviation / WANTED_NOISE) ** 2
+    count = max(SHORTEST_ARM_MS / call_ms, min(wanted, LONGEST_ARM_MS / call_ms))
+    return max(FEWEST_BLOCKS, min(MOST_BLOCKS, round(count)))
 
 
 def summarise(blocks: Blocks) -> CaseTiming:

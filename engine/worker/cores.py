@@ -1,6 +1,8 @@
 """On a shared GPU, whoever has the turn gets cores of its own: launch overhead is timed too."""
 
+import contextlib
 import os
+from pathlib import Path
 
 OWN_CORES = 2
 FEWEST_CORES = 8
@@ -10,8 +12,15 @@ _HAS_SPARE = len(_GIVEN) >= FEWEST_CORES
 
 
 def use_own() -> None:
-    os.sched_setaffinity(0, _GIVEN[-OWN_CORES:] if _HAS_SPARE else _GIVEN)
+    _move_to(_GIVEN[-OWN_CORES:] if _HAS_SPARE else _GIVEN)
 
 
 def use_common() -> None:
-    os.sched_setaffinity(0, _GIVEN[:-OWN_CORES] if _HAS_SPARE else _GIVEN)
+    _move_to(_GIVEN[:-OWN_CORES] if _HAS_SPARE else _GIVEN)
+
+
+def _move_to(cores: list[int]) -> None:
+    """Every thread, since one of autograd's launches the backward pass."""
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread.name), cores)

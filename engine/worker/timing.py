@@ -2,7 +2,6 @@
 
 import functools
 import random
-import statistics
 import time
 from dataclasses import replace
 from typing import Any, Protocol
@@ -10,17 +9,12 @@ from typing import Any, Protocol
 import torch
 
 from kernelopt.engine.evidence import Blocks
-from kernelopt.engine.gates.performance import PROBES_S
+from kernelopt.engine.gates.performance import PROBES_S, blocks_for
 from kernelopt.engine.worker import compare, device, inputs
 from kernelopt.engine.worker.examine import Subject
 
 ARMS = ("baseline", "second baseline", "candidate")
-# A block is one call of each arm: the host's speed wanders within milliseconds, so longer blocks
-# would not share it. Their number is fixed before the first, to fill about ARM_MS for each arm.
-ARM_MS = 200.0
-FEWEST_BLOCKS = 40
-MOST_BLOCKS = 300
-WARM_UP_CALLS = 3
+PILOT_BLOCKS = 8  # which warm up, show how many are needed, and do not count
 
 GPU_PAIRS = 21
 HOST_HEAD_START_CYCLES = 4_000_000  # about 2 ms, for a compiled call to reach its first launch
@@ -52,13 +46,16 @@ def time_arms(bench: Timed, seed: int) -> Blocks:
         device.flush_l2()
         return device.wall_ms(lambda: bench.call(arm))
 
-    typical = statistics.median(timed_call(arm) for arm in ARMS for _ in range(WARM_UP_CALLS))
-    times: dict[str, list[float]] = {arm: [] for arm in ARMS}
-    for _ in range(max(FEWEST_BLOCKS, min(MOST_BLOCKS, round(ARM_MS / typical)))):
-        for arm in chance.sample(ARMS, len(ARMS)):
-            times[arm].append(timed_call(arm))
-    baseline, second, candidate = (tuple(times[arm]) for arm in ARMS)
-    return Blocks(str(bench.case), baseline, second, candidate)
+    def blocks(count: int) -> Blocks:
+        """One call of each arm to a block: the host's speed wanders within milliseconds."""
+        times: dict[str, list[float]] = {arm: [] for arm in ARMS}
+        for _ in range(count):
+            for arm in chance.sample(ARMS, len(ARMS)):
+                times[arm].append(timed_call(arm))
+        baseline, second, candidate = (tuple(times[arm]) for arm in ARMS)
+        return Blocks(str(bench.case), baseline, second, candidate)
+
+    return blocks(blocks_for(blocks(PILOT_BLOCKS)))
 
 
 def with_floor(bench: Timed, blocks: Blocks, seed: int) -> Blocks:

@@ -84,3 +84,13 @@ def test_the_lower_bound_holds_99_times_in_100():
 def test_noise_alone_never_passes_even_with_no_minimum():
     trials = (Timings((blocks(1.0, 0.02, seed),)) for seed in range(1000))
     assert not any(performance.judge(timings, min_speedup=1.0).passed for timings in trials)
+
+
+@pytest.mark.parametrize(
+    "call_ms, noise, least, most",
+    [(10, 0.002, 40, 40), (10, 0.04, 80, 200), (10, 0.2, 300, 300), (50, 0.2, 70, 90)],
+)
+def test_scattered_baselines_get_more_blocks_within_a_time(call_ms, noise, least, most):
+    chance = random.Random(0)
+    arms = [tuple(call_ms * chance.gauss(1, noise) for _ in range(999)) for _ in range(3)]
+    assert least <= performance.blocks_for(Blocks("case", *arms)) <= most
