@@ -4,7 +4,7 @@ from kernelopt.engine import products
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.plan import Region
 
-# A region that could save less than this share of the call is not searched.
+# A region that could save less than this share of the GPU's time is not searched.
 LEAST_SHARE = 0.002
 # The bandwidth limit is an estimate; nothing is this close to it by skill alone.
 AT_THE_LIMIT = 1.02
@@ -43,7 +43,7 @@ def worth_searching(capture: Capture) -> list[Region]:
     """By the time that each could save."""
     if capture.time_ms is None:  # without a GPU every region gets its turn
         return sorted(capture.regions, key=lambda region: len(region.kernels))
-    least = LEAST_SHARE * whole_ms(capture)
+    least = LEAST_SHARE * capture.time_ms
     regions = [region for region in capture.regions if saving_ms(capture, region) >= least]
     return sorted(regions, key=lambda region: -saving_ms(capture, region))
 

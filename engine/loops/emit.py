@@ -34,9 +34,11 @@ from kernelopt.engine.loops.values import (
 
 ACROSS = {
     "sum": "tl.sum({0}, {1}, keep_dims=True)",
-    "max": "tl.reduce({0}, {1}, triton_helpers.maximum, keep_dims=True)",
-    "min": "tl.reduce({0}, {1}, triton_helpers.minimum, keep_dims=True)",
+    "max": "tl.reduce({0}, {1}, combine_max, keep_dims=True)",
+    "min": "tl.reduce({0}, {1}, combine_min, keep_dims=True)",
 }
+# One instruction each, where Inductor's helpers take four.
+COMBINERS = {f"combine_{kind}": COMBINE[kind].format("a", "b") for kind in ("max", "min")}
 SCANS = {"+": ("tl.cumsum", "0.0"), "*": ("tl.cumprod", "1.0")}
 
 
@@ -72,6 +74,7 @@ class Emitter:
             if dim.mode != "whole"
         }
         self._eviction: dict[Value, str] = {}
+        self._early: list[Store] = []  # for the first loop over the row to make
 
     def kernel(self) -> Kernel:
         programs = self._enter_grid()
@@ -83,10 +86,12 @@ class Emitter:
         looped = frozenset(self._loop.axes if self._loop else ())
         inside = [store for store in self.stage.stores if store.index.axes & looped]
         outside = [store for store in self.stage.stores if store not in inside]
-        self._run_reductions(inside)
+        self._early = [store for store in self.stage.unreduced_stores if store in inside]
+        late = [store for store in inside if store not in self._early]
+        self._run_reductions(late)
         for store in outside:
             self.value(store.value, self.top)
-        if inside:
+        if inside := [store for store in inside if store in (*late, *self._early)]:
             with self._row_loop(self.top) as loop:
                 self.store(inside, loop)
         self.store(outside, self.top)
@@ -314,6 +319,9 @@ class Emitter:
         looped = over - scope.axes
         with self._row_loop(scope) if is_row else self.serial_loop(scope, over) as loop:
             states = {reduce: self._accumulate(reduce, loop, looped) for reduce in group}
+            if is_row and scope is self.top:
+                self.store(self._early, loop)
+                self._early = []
         # After the loop, an accumulator's lanes are one more axis, with nothing past its end.
         lanes = Axis(self.code.fresh("lanes"), 2).axes if is_row else frozenset()
         for axis in lanes:

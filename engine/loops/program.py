@@ -4,7 +4,7 @@ import itertools
 import math
 
 from kernelopt.engine.gates.static import pointer_argument
-from kernelopt.engine.loops.emit import Emitter, Kernel
+from kernelopt.engine.loops.emit import COMBINERS, Emitter, Kernel
 from kernelopt.engine.loops.sizes import Pinned
 from kernelopt.engine.loops.tiling import Tiling
 from kernelopt.engine.loops.values import Gather, Stage, Unsupported
@@ -38,7 +38,12 @@ class Program:
     def plan(self, elements: int, per_thread: int) -> LaunchPlan:
         """With blocks of about that many elements."""
         title = self._region.baseline.steps[-1].kernel.rpartition("_")[0]
-        functions, steps = [], []
+        bodies, steps = "".join(kernel.body for kernel, _ in self._launches), []
+        functions = [
+            f"@triton.jit\ndef {name}(a, b):\n    return {combined}\n"
+            for name, combined in COMBINERS.items()
+            if name in bodies
+        ]
         for number, (kernel, tiling) in enumerate(self._launches):
             step = self._step(f"{title}_{number}", kernel, tiling, elements, per_thread)
             names = [argument.name for argument in step.arguments]

@@ -199,10 +199,12 @@ def split(
     stages = []
     while first := _innermost(stage, axis):
         roots = tuple(Store("", Index(), reduce) for reduce in first)
-        pieces = chunked(Stage(roots), axis, length)
-        partials: list[Store] = []
+        early = [store for store in stage.unreduced_stores if axis in store.index.axes]
+        pieces = chunked(Stage((*roots, *early)), axis, length)
+        stage = Stage(tuple(store for store in stage.stores if store not in early))
+        partials = list(pieces.stage.stores[len(roots) :])
         merged: dict[Value, Value] = {}
-        for reduce, root in zip(first, pieces.stage.stores, strict=True):
+        for reduce, root in zip(first, pieces.stage.stores, strict=False):
             whole = root.value
             assert isinstance(whole, Reduce)
             piece = Reduce(whole.kind, whole.over - {pieces.chunk}, whole.mask, whole.arguments)
@@ -222,6 +224,16 @@ def split(
             stages.append(Stage(tuple(totals)))
             stage = _replaced(stage, kept)
     return [*stages, stage]
+
+
+def tabulated(
+    stage: Stage, gathers: Sequence[Load], order: Sequence[Axis], new_scratch: NewScratch
+) -> list[Stage]:
+    """For each of these loads of floats, a launch that fills a table. Then the rest."""
+    tables: list[Store] = []
+    layouts = {each: flattened(a for a in order if a in each.axes) for each in gathers}
+    kept = {each: _kept(each, at, new_scratch, tables) for each, at in layouts.items()}
+    return [*(Stage((table,)) for table in tables), _replaced(stage, kept)]
 
 
 def _innermost(stage: Stage, axis: Axis) -> list[Reduce]:

@@ -384,6 +384,12 @@ class Stage:
         return {store.pointer for store in self.stores} & {load.pointer for load in self.loads}
 
     @property
+    def unreduced_stores(self) -> list[Store]:
+        """Those that need not wait for a reduction, or for another load of their buffer."""
+        free = (store for store in self.stores if store.pointer not in self.in_place)
+        return [store for store in free if not Stage((store,)).reductions]
+
+    @property
     def indices(self) -> list[Index]:
         indexed = (v for v in self.values if isinstance(v, (Load, Position, NotNegative)))
         return [store.index for store in self.stores] + [value.index for value in indexed]

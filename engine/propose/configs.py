@@ -152,7 +152,8 @@ class Space:
             point: fixed * 2 ** sum(point[:-1]) / (32 * 2 ** point[-1])
             for point in itertools.product(*axes, map(_power, WARPS))
         }
-        least = min(1.0, max(self._per_thread.values()) / 4)
+        shows_its_blocks = bool(axes) or fixed > 1
+        least = min(1.0, max(self._per_thread.values()) / 4) if shows_its_blocks else 0
         most = max(MOST_PER_THREAD, min(self._per_thread.values()))
         self.points = [p for p, count in self._per_thread.items() if least <= count <= most]
 

@@ -229,10 +229,13 @@ class Trace:
 
     def regions(self) -> list[Found]:
         """A kernel that twelve layers share is one region."""
-        alike = defaultdict(list)
+        alike: dict[object, list[Occurrence]] = defaultdict(list)
         for occurrence in self.occurrences(with_library=True):
             call = occurrence.window.libraries and codec.digest(occurrence.library)
-            alike[occurrence.window.guard, occurrence.sizes, call or ""].append(occurrence)
+            group = alike[occurrence.window.guard, occurrence.sizes, call or ""]
+            # Of those that overlap, the runtime replaces the first.
+            if not group or group[-1].start + len(occurrence.events) <= occurrence.start:
+                group.append(occurrence)
         return list(map(self._found, alike.values()))
 
     def _found(self, group: list[Occurrence]) -> Found:

@@ -27,6 +27,7 @@ WAYS: tuple[Way, ...] = (
     tiles.as_unrolled,
     tiles.as_vectors,
     rows.as_pooled_rows,
+    rows.as_tabulated,
     rows.as_rows,
     rows.as_split,
     rows.as_teams,

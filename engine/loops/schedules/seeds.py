@@ -15,6 +15,7 @@ WINDOWS: tuple[Seed, ...] = ((256, 1), (512, 2), (512, 4))
 PHASES: tuple[Seed, ...] = ((1024, 8), (512, 4), (512, 2))
 LOOPED_ROWS: tuple[Seed, ...] = ((1024, 8), (2048, 4), (2048, 16))
 WHOLE_ROWS: tuple[Seed, ...] = ((2048, 16), (4096, 32), (8192, 32))
+SHORT_ROWS: tuple[Seed, ...] = ((512, 16), (1024, 8), (2048, 16))
 VECTORS: tuple[Seed, ...] = ((128, 1), (256, 2), (512, 4))
 POOLED_ROWS: tuple[Seed, ...] = ((128, 2), (256, 2), (512, 4))
 MANY_LOADS = 4

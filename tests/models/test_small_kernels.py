@@ -1,0 +1,113 @@
+"""What deep models repeat: tiny independent launches, a gathered bias, a pooled activation."""
+
+import pytest
+
+from kernelopt.engine import patch
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.jury import ModelJury
+from kernelopt.engine.loops import schedules
+from kernelopt.engine.plan import Candidate
+from kernelopt.engine.propose.abreast import as_one_launch
+from kernelopt.engine.propose.reschedule import for_interpreter
+from kernelopt.engine.study import Winner
+from kernelopt.engine.types import Settings, Target
+from tests.support.engine import captured
+
+pytestmark = pytest.mark.xdist_group("small kernels")
+
+MODEL = """
+import torch
+from torch._dynamo import graph_break
+from torch._inductor.test_operators import realize
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        for number in range(5):
+            self.register_buffer(f"count{number}", torch.tensor(number))
+
+    def forward(self, weight, partial, vector, scores, table, places, long):
+        for count in self.buffers():
+            count += 1
+        graph_break()
+        apart = weight.permute(0, 2, 1).contiguous(), partial.sum(0), vector.tan()
+        graph_break()
+        chained = realize(vector.sin())[:, None] * partial[:, 0]
+        graph_break()
+        attention = (scores + table[places]).softmax(-1)
+        graph_break()
+        shifted = long + 1
+        return apart, chained, attention, shifted, shifted.cos().mean(1)
+
+def build():
+    shapes = [(5, 70, 9), (13, 37), (2500,), (5, 7, 11), (19,), (3, 1300)]
+    weight, partial, vector, scores, table, long = map(torch.randn, shapes)
+    return Net(), (weight, partial, vector, scores, table, torch.randint(19, (7, 11)), long)
+"""
+
+
+@pytest.fixture(scope="module")
+def net(tmp_path_factory):
+    root = tmp_path_factory.mktemp("net")
+    (root / "net.py").write_text(MODEL)
+    with captured(root, Target("net", "net.py", factory="build")) as net:
+        yield net
+
+
+def longest_with(net, operation):
+    regions = (r for r in net.capture.regions if operation in " ".join(r.kernels))
+    return max(regions, key=lambda region: len(region.kernels))
+
+
+def passing(net, region, manner):
+    found = next(each for each in schedules.schedules(region) if manner in each.description)
+    plan = for_interpreter(found.plans[0])
+    verdict = net.try_plan(region, plan)
+    assert verdict.passed, f"{verdict.reason}\n{plan.source}"
+    return plan
+
+
+def test_independent_launches_with_grids_of_their_own_become_one(net):
+    region = longest_with(net, "tan")
+    plan = as_one_launch(region)
+    assert (len(region.kernels), len(plan.steps)) == (3, 1)
+    verdict = net.try_plan(region, plan)
+    assert verdict.passed, verdict.reason
+
+
+def test_launches_that_feed_each_other_do_not(net):
+    region = longest_with(net, "sin")
+    assert len(region.kernels) == 2 and as_one_launch(region) is None
+
+
+def test_occurrences_that_overlap_count_once(net):
+    assert len(net.region("add", "add").starts) == 2
+
+
+@pytest.mark.slow
+def test_the_patched_model_counts_as_the_baseline_does(net):
+    region, checkout = net.region("add", "add"), Checkout(net.workspace.root)
+    winner = Winner(region, Candidate(as_one_launch(region), "test", "as one"), None)
+
+    def stage(winners):
+        return patch.stage(net.workspace, checkout, net.target, net.capture, winners)
+
+    jury = ModelJury(net.crew.confirmer, net.workspace.clock, net.capture, Settings(), stage)
+    verdict = jury.confirm([winner]).model
+    assert verdict.passed and "exactly equal" in verdict.reason
+
+
+def test_a_gather_that_every_sample_repeats_is_made_once(net, monkeypatch):
+    monkeypatch.setattr(schedules.rows, "LEAST_TABLE_USES", 5)
+    plan = passing(net, longest_with(net, "softmax"), "made once")
+    table, rest = plan.source.split("def kernelopt_")[1:]
+    assert "tl.device_assert" in table and "tl.device_assert" not in rest
+    assert [scratch.numel for scratch in plan.scratch] == ["77"]
+
+
+@pytest.mark.parametrize("manner", ["with a loop", "split"])
+def test_a_row_is_stored_while_it_is_reduced(net, monkeypatch, manner):
+    monkeypatch.setattr(schedules.rows, "SHORTEST_SPLIT_ROW", 256)
+    monkeypatch.setattr(schedules.rows, "LEAST_CHUNK_ELEMENTS", 256)
+    plan = passing(net, longest_with(net, "mean"), manner)
+    assert plan.source.count("tl.load") == len(plan.steps)
