@@ -12,6 +12,7 @@ import math
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import kernelopt
@@ -73,16 +74,18 @@ def compare(name, arguments):
         if not changes:
             print(f"{name}: {directory.path} has no patch; run python -m benchmarks.models first")
             return False
-        patched = train(job, workspace, runs.patched_copy(workspace, changes), arguments.steps, {})
-        curves = {
-            build: train(job, workspace, runs.ROOT, arguments.steps, options)["losses"]
-            for build, options in CORRECT_BUILDS.items()
-        }
-    curves["patched"] = patched["losses"]
+        builds = {build: (runs.ROOT, options) for build, options in CORRECT_BUILDS.items()}
+        builds["patched"] = runs.patched_copy(workspace, changes), {}
+        with ThreadPoolExecutor() as pool:  # nothing is timed
+            started = {
+                build: pool.submit(train, job, workspace, root, arguments.steps, options)
+                for build, (root, options) in builds.items()
+            }
+    curves = {build: done.result()["losses"] for build, done in started.items()}
     steps = zip(*curves.values(), strict=True)
     write_csv(directory.path / "losses.csv", [dict(zip(curves, s, strict=True)) for s in steps])
     first, *_, last = curves["baseline"]
-    hits = patched["hits"]
+    hits = started["patched"].result()["hits"]
     print(f"{name}: the loss goes from {first:.4g} to {last:.4g}; replacements ran {hits} times")
     for one, other in (*itertools.combinations(CORRECT_BUILDS, 2), ("baseline", "patched")):
         print(f"  rms distance of {one} from {other}: {distance(curves[one], curves[other]):.3g}")
