@@ -153,7 +153,8 @@ def _scratch_attributes(module: nn.Module) -> Iterator[None]:
     originals = [(each, vars(each)) for each in module.modules()]
     try:
         for each, attributes in originals:
-            weights = {name: copy.copy(attributes[name]) for name in ("_parameters", "_buffers")}
+            held = attributes.keys() & {"_parameters", "_buffers"}  # a traced module has neither
+            weights = {name: copy.copy(attributes[name]) for name in held}
             object.__setattr__(each, "__dict__", attributes | weights)
         yield
     finally:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 
 from kernelopt.engine.evidence import Capture
@@ -42,3 +43,11 @@ def test_the_float64_reference_leaves_what_dynamos_quick_guards_watch():
     before = tags()
     assert bench.reference([])["output"].dtype == torch.float64
     assert tags() == before
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_layer_has_a_float64_reference_too():
+    module = torch.nn.Sequential(torch.jit.trace(torch.nn.GELU(), torch.ones(2)))
+    cases = [Case((torch.ones(2),), {})]
+    bench = ModelBench(Workload(Path(), Target("net", "net.py"), None, module, cases))
+    assert bench.reference([])["output"].dtype == torch.float64
