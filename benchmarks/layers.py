@@ -2,15 +2,17 @@
 
 python -m benchmarks.layers
 
-It optimises a stack of bf16 MLP blocks at two depths, each from empty caches.
+It searches a stack of bf16 MLP blocks at two depths, each from empty caches.
 """
 
 import argparse
+import contextlib
 import tempfile
 import time
 from pathlib import Path
 
 from kernelopt.engine import search
+from kernelopt.engine.journal import Journal
 from kernelopt.engine.rundir import RunDirectory
 from kernelopt.engine.types import Host, Job, Settings, Target
 
@@ -32,17 +34,22 @@ def build():
 """
 
 
-class Phases:
-    """The search runs from its first message to gate 3's, or else to the end."""
+class SearchIsOver(Exception):
+    pass
+
+
+class Stopwatch:
+    """The search runs from its first message to gate 3's, or else to the end of the run."""
 
     def __init__(self):
-        self.began = self.ended = None
+        self.began, self.ended = None, None
 
     def hear(self, message):
         if message.startswith("searching"):
             self.began = self.began or time.monotonic()
         elif message.endswith("(gate 3)"):
-            self.ended = self.ended or time.monotonic()
+            self.ended = time.monotonic()
+            raise SearchIsOver
 
     def search_s(self):
         if self.began is None:
@@ -52,17 +59,16 @@ class Phases:
 
 def measure(layers, width, rows):
     with tempfile.TemporaryDirectory() as folder:
-        root, run, phases = Path(folder, "model"), Path(folder, "run"), Phases()
+        root, run, stopwatch = Path(folder, "model"), RunDirectory(Path(folder, "run")), Stopwatch()
         root.mkdir()
-        run.mkdir()
+        run.path.mkdir()
         (root / "model.py").write_text(MODEL.format(layers=layers, width=width, rows=rows))
         host = Host(cache=f"{folder}/cache", memory=f"{folder}/memory")
         job = Job(str(root), (Target("stack", "model.py", factory="build"),), Settings(), host)
-        [done] = search.run(job, RunDirectory(run), phases.hear).targets
-        seconds = phases.search_s()
-    counts = f"{len(done.regions)} regions, {done.trials} trials"
-    times = f"{seconds:.1f} s of search, {done.engine_s:.1f} s in all"
-    print(f"{layers} layers: {done.outcome}, {counts}, {times}", flush=True)
+        with contextlib.suppress(SearchIsOver):
+            search.run(job, run, stopwatch.hear)
+        seconds, trials = stopwatch.search_s(), Journal(run.journal).trials_of("stack")
+    print(f"{layers} layers: {len(trials)} trials, {seconds:.1f} s of search", flush=True)
     return seconds
 
 
