@@ -184,6 +184,13 @@ class Value:
     def resolved(self) -> "Value":
         return self.previous.resolved() if self.in_place and self.previous else self
 
+    def may_succeed(self, others: Sequence["Value"]) -> bool:
+        """Whether its memory was one of theirs before, or has views that cannot be followed."""
+        earlier = self.previous
+        while earlier and earlier.owned and not earlier.escapes and earlier not in others:
+            earlier = earlier.previous
+        return earlier is not None
+
     def use(self, line: int, *, reads: bool) -> None:
         if reads and self.previous and not self.uses:
             self.in_place = True
@@ -722,7 +729,8 @@ def _redirect(window: Window, site: str, lines: list[str], scope: dict[str, Any]
     scope["_kernelopt_own_memory"] = _own_memory
     # A replacement may still be reading a buffer that Inductor recycles within the window.
     for value in window.values:
-        if (takeover := value.takeover) and takeover.lineno > window.first:
+        takeover = value.takeover
+        if takeover and takeover.lineno > window.first and value.may_succeed(window.values):
             view = ast.unparse(takeover.targets[0])
             line = lines[takeover.lineno - 1].removesuffix("# reuse").rstrip()
             lines[takeover.lineno - 1] = f"{line}; {view} = _kernelopt_own_memory({view})"

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelopt.engine.manifest import FOLDER
-from kernelopt.runtime import Runtime, Wrapper
+from kernelopt.runtime import Runtime, Wrapper, _redirect
 
 pytestmark = pytest.mark.xdist_group("runtime")
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -120,3 +120,23 @@ def test_launches_are_found_in_a_cuda_graphs_partition(stock, patched):
     source, runtime = stock.replace(wait, "") + wait, Runtime(patched["static"] / FOLDER)
     runtime.edit(source, lines := source.split("\n"), {})
     assert "_kernelopt_site" in "".join(lines) and not runtime.misses
+
+
+@pytest.mark.parametrize(
+    "origin, needs_new_memory",
+    [
+        (["empty_strided_cpu((9,), (1,), torch.float32)"], False),
+        (["empty_strided_cpu((9,), (1,), torch.float32)", "view = aten.view(spare)"], True),
+        (["aten.view(elsewhere)"], True),
+    ],
+)
+def test_memory_that_the_window_cannot_have_read_stays_recycled(stock, origin, needs_new_memory):
+    first = lines_matching(stock, r"triton_\w+\.run")[0]
+    [reuse] = lines_matching(stock, r"\w+ = .*# reuse")
+    indent, name = re.match(r"( *)(\w+)", reuse[0]).groups()
+    changed = splice(stock, *reuse.span(), f"{indent}{name} = spare; del spare  # reuse")
+    made = f"{indent}spare = " + f"\n{indent}".join(origin) + "\n"
+    changed = splice(changed, first.start(), first.start(), made)
+    lines = changed.split("\n")
+    _redirect(pair(changed), "site", lines, {})
+    assert ("_kernelopt_own_memory" in "".join(lines)) == needs_new_memory
