@@ -174,7 +174,7 @@ class _Reader:
         match condition:
             case ast.BinOp(op=ast.BitOr(), left=bounds, right=ast.UnaryOp(operand=mask)):
                 condition = bounds if self._read(mask) is TRUE else condition
-        names = (node for node in ast.walk(condition) if isinstance(node, ast.Name))
+        names = (n for n in ast.walk(condition) if isinstance(n, ast.Name) and n.id != "tl")
         index = self._value(min(names, key=lambda name: (name.lineno, name.col_offset)))
         if not index or not (holds := self._value(condition)):
             raise Unsupported(ast.unparse(condition))

@@ -36,8 +36,12 @@ class Net(torch.nn.Module):
         graph_break()
         attention = (scores + table[places]).softmax(-1)
         graph_break()
+        padded = torch.nn.functional.pad(scores * table[places], (0, 5, 0, 1))
+        graph_break()
+        peaks = (scores - table[places]).amax(-1)
+        graph_break()
         shifted = long + 1
-        return apart, chained, attention, shifted, shifted.cos().mean(1)
+        return apart, chained, attention, padded, peaks, shifted, shifted.cos().mean(1)
 
 def build():
     shapes = [(5, 70, 9), (13, 37), (2500,), (5, 7, 11), (19,), (3, 1300)]
@@ -97,12 +101,13 @@ def test_the_patched_model_counts_as_the_baseline_does(net):
     assert verdict.passed and "exactly equal" in verdict.reason
 
 
-def test_a_gather_that_every_sample_repeats_is_made_once(net, monkeypatch):
-    monkeypatch.setattr(schedules.rows, "LEAST_TABLE_USES", 5)
-    plan = passing(net, longest_with(net, "softmax"), "made once")
+@pytest.mark.parametrize("operation, entries", [("softmax", 77), ("pad", 128), ("amax", 77)])
+def test_a_gather_that_every_sample_repeats_is_made_once(net, monkeypatch, operation, entries):
+    monkeypatch.setattr(schedules.tables, "LEAST_USES", 5)
+    plan = passing(net, longest_with(net, operation), "made once")
     table, rest = plan.source.split("def kernelopt_")[1:]
     assert "tl.device_assert" in table and "tl.device_assert" not in rest
-    assert [scratch.numel for scratch in plan.scratch] == ["77"]
+    assert [scratch.numel for scratch in plan.scratch] == [str(entries)]
 
 
 @pytest.mark.parametrize("manner", ["with a loop", "split"])

@@ -8,7 +8,7 @@ from kernelopt.engine.loops import rewrites
 from kernelopt.engine.loops.functions import with_cheaper_math
 from kernelopt.engine.loops.fuse import aligned, fuse
 from kernelopt.engine.loops.index import extent
-from kernelopt.engine.loops.schedules import rows, tiles
+from kernelopt.engine.loops.schedules import rows, tables, tiles
 from kernelopt.engine.loops.schedules.seeds import Schedule
 from kernelopt.engine.loops.sizes import pinned
 from kernelopt.engine.loops.tiling import Layout
@@ -21,13 +21,13 @@ MOST_REPEATS = 128  # of a reduction, by outputs that could lie in different pro
 
 Way = Callable[[Region, Stage], Iterator[Schedule]]
 WAYS: tuple[Way, ...] = (
+    tables.as_tabulated,
     tiles.as_parts,
     tiles.as_phases,
     tiles.as_tiles,
     tiles.as_unrolled,
     tiles.as_vectors,
     rows.as_pooled_rows,
-    rows.as_tabulated,
     rows.as_rows,
     rows.as_split,
     rows.as_teams,

@@ -9,23 +9,19 @@ from kernelopt.engine.loops.program import Program
 from kernelopt.engine.loops.schedules.seeds import (
     LOOPED_ROWS,
     POOLED_ROWS,
-    SHORT_ROWS,
     Schedule,
     seeded,
     single,
 )
 from kernelopt.engine.loops.teams import TeamEmitter
 from kernelopt.engine.loops.tiling import SHORT_RUN, VECTOR, Dim, Layout, Tiling
-from kernelopt.engine.loops.values import Gather, Stage, Unsupported
+from kernelopt.engine.loops.values import Stage, Unsupported
 from kernelopt.engine.loops.vectors import VectorEmitter, widest_load
 from kernelopt.engine.plan import Region
 
 # So few programs would take so long over such rows that timing them would stall the search.
 FEW_ROWS = 16
 LONGEST_LONE_ROW = 2**20
-
-LEAST_TABLE_USES = 64
-TABLE_TYPES = ("float32", "float16", "bfloat16")  # which an fp32 table holds exactly
 
 FEW_PROGRAMS = 2048
 SHORTEST_SPLIT_ROW = 2048
@@ -67,26 +63,6 @@ def as_pooled_rows(region: Region, stage: Stage) -> Iterator[Schedule]:
                 program.add(pooled, tiling, emitter.kernel())
                 yield seeded("with each row pooled in registers", program, POOLED_ROWS)
             return
-
-
-def as_tabulated(region: Region, stage: Stage) -> Iterator[Schedule]:
-    """For a gather that every sample repeats, such as attention's bias by relative position."""
-    gathers = [
-        load
-        for load in stage.loads
-        if isinstance(load, Gather) and region.buffer_of(load.pointer).dtype in TABLE_TYPES
-        if load.axes <= stage.axes and LEAST_TABLE_USES * extent(load.axes) <= extent(stage.axes)
-    ]
-    program, layout = Program(region), Layout(stage)
-    if not gathers or not layout.row or stage.scans:
-        return
-    order = layout.order(stage.axes)
-    *tables, rest = rewrites.tabulated(stage, gathers, order, program.new_scratch)
-    if (row := Layout(rest).rows(whole=True)) and not any(table.reductions for table in tables):
-        for table in tables:
-            program.add(table, Layout(table).tilings()[-1])
-        program.add(rest, Layout(rest).tilings(row)[0])
-        yield seeded("with a repeated gather made once", program, SHORT_ROWS)
 
 
 def as_split(region: Region, stage: Stage) -> Iterator[Schedule]:
