@@ -1,3 +1,5 @@
+import csv
+import statistics
 from pathlib import Path
 
 from benchmarks import kernelbench
@@ -10,6 +12,14 @@ ROWS = table.read(ROOT / "benchmarks/results/kernelbench-keep.csv")
 def test_the_manuals_means_are_those_of_the_results():
     means = "\n".join(kernelbench.means_table(ROWS))
     assert ROWS and means in (ROOT / "docs/benchmarks.md").read_text()
+
+
+def test_the_manuals_model_speedups_are_those_of_the_results():
+    with (ROOT / "benchmarks/results/models.csv").open() as file:
+        speedups = [float(row["speedup"]) for row in csv.DictReader(file)]
+    manual = (ROOT / "docs/models.md").read_text()
+    assert f"**{statistics.geometric_mean(speedups):.3f}x**" in manual
+    assert all(f"| {speedup:.3f} |" in manual for speedup in speedups if speedup > 1)
 
 
 def test_the_plot_has_a_panel_for_each_level(tmp_path):
