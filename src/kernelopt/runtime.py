@@ -62,6 +62,10 @@ def _names(node: ast.AST) -> list[ast.Name]:
     return [name for name in ast.walk(node) if isinstance(name, ast.Name)]
 
 
+def _is_jitted(node: ast.AST) -> bool:
+    return "triton.jit" in map(ast.unparse, getattr(node, "decorator_list", ())[-1:])
+
+
 def _integer(node: ast.AST) -> int | None:
     return node.value if isinstance(node, ast.Constant) and type(node.value) is int else None
 
@@ -282,20 +286,32 @@ class Wrapper:
         self.tree = ast.parse(source)
         self._kernels: dict[str, Kernel] = {}
         self._runs: list[list[Launch]] = []
-        for node in self.tree.body:
-            if isinstance(node, ast.Assign) and _callee(node.value) == "async_compile.triton":
-                name, text = (argument.value for argument in node.value.args[:2])  # type: ignore[attr-defined]
-                if any(f"@triton_heuristics.{kind}(" in text for kind in REPLACEABLE):
-                    bodies = _bodies("\n".join(self.lines[node.lineno - 1 : node.end_lineno]))
-                    self._kernels[f"{ast.unparse(node.targets[0])}.run"] = Kernel(
-                        name, text, bodies
-                    )
+        for variable, name, text, as_written in self._definitions():
+            if any(f"@triton_heuristics.{kind}(" in text for kind in REPLACEABLE):
+                self._kernels[f"{variable}.run"] = Kernel(name, text, _bodies(as_written))
         for function in ast.walk(self.tree):
-            if isinstance(function, ast.FunctionDef):
+            if isinstance(function, ast.FunctionDef) and not _is_jitted(function):
                 self._views: dict[str, tuple[Value, int | None]] = {}
                 self._reads = Counter(n.id for n in _names(function) if type(n.ctx) is ast.Load)
                 self._layouts = _declared_layouts(function)
                 self._follow(function.body, torch.device("cpu"))
+
+    def _definitions(self) -> Iterator[tuple[str, str, str, str]]:
+        """Each kernel's variable, its name, its source with its helpers, and its lines here."""
+        helpers: dict[str, str] = {}
+        node: Any
+        for node in self.tree.body:
+            start = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+            text = "\n".join(self.lines[start - 1 : node.end_lineno])
+            if isinstance(node, ast.Assign) and _callee(node.value) == "async_compile.triton":
+                name, source = (argument.value for argument in node.value.args[:2])  # type: ignore[attr-defined]
+                yield ast.unparse(node.targets[0]), name, source, text
+            elif _is_jitted(node) and len(node.decorator_list) == 1:
+                helpers[node.name] = text
+            elif _is_jitted(node):  # torch 2.16 defines kernels in the wrapper itself
+                used = {name.id for name in _names(node)}
+                source = "\n".join([*(helpers[name] for name in helpers if name in used), text])
+                yield node.name, node.name, source, text
 
     def windows(self, longest: int, library_calls: int = 0) -> Iterator[Window]:
         """Longest first, with no more than that many library calls in each."""
