@@ -42,6 +42,8 @@ LIBRARY = re.compile(
 CALL = re.compile(r"^ +(?:\w+ = )?(\w+\.run|(?:extern_kernels|torch\.ops)[\w.]+)\(", re.MULTILINE)
 # A kernel's function, without its name.
 BODY = re.compile(r"\ndef triton_\w*(\(.*(?:\n+    .*)+)")
+# What torch 2.16 adds to a helper's name: that of its kernel, number and all.
+HELPERS_KERNEL = re.compile(r"_triton_(?:poi|red|per)_\w+")
 
 log = logging.getLogger("kernelopt")
 
@@ -80,7 +82,7 @@ def _operations(name: str) -> str:
 
 def _bodies(source: str) -> set[str]:
     """Cheap stand-ins for the fingerprints of a wrapper's kernels. They authorise nothing."""
-    return set(map(_digest, BODY.findall(source)))
+    return {_digest(HELPERS_KERNEL.sub("", body)) for body in BODY.findall(source)}
 
 
 def _capability(device: torch.device) -> int | None:

@@ -47,6 +47,34 @@ def test_what_a_newer_torch_does_to_an_input_between_launches_does_not_matter(st
     assert pair(changed).guard == pair(stock).guard
 
 
+def defined_in_place(source):
+    """As torch 2.16 writes a wrapper: its kernels are code, not strings."""
+    quoted = r"^\w+ = async_compile\.triton\('\w+', '''(.*?)''', device_str='\w+'\)"
+    return re.sub(quoted, r"\1", source, flags=re.MULTILINE | re.DOTALL)
+
+
+def with_a_helper(source, operator="+", number=0):
+    """The first kernel gets another number, and a helper that is named after it."""
+    old = re.search(r"def (triton_\w+)", source)[1]
+    name = re.sub(r"\d+$", str(number), old)
+    source, helper = defined_in_place(source).replace(old, name), f"_triton_helper_fn_add0_{name}"
+    definition = f"@triton.jit\ndef {helper}(a, b):\n    return a {operator} b\n\n"
+    source = source.replace("@triton_heuristics.", f"{definition}@triton_heuristics.", 1)
+    return source.replace("    tl.store(", f"    {helper}(xindex, xindex)\n    tl.store(", 1)
+
+
+def test_kernels_that_the_wrapper_defines_itself_are_the_same_kernels(stock):
+    source = defined_in_place(stock)
+    assert "async_compile.triton(" not in source
+    assert (pair(source).guard, pair(source).bodies) == (pair(stock).guard, pair(stock).bodies)
+
+
+def test_a_helpers_code_matters_and_its_kernels_number_does_not(stock):
+    first, renumbered = pair(with_a_helper(stock)), pair(with_a_helper(stock, number=7))
+    assert (renumbered.guard, renumbered.bodies) == (first.guard, first.bodies)
+    assert pair(with_a_helper(stock, operator="*")).guard != first.guard
+
+
 @seeded
 @given(st.permutations(range(10)), st.integers(0, 500))
 def test_names_and_numbering_do_not_matter(stock, order, shift):
