@@ -19,7 +19,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        torch: ["torch==2.13.0 triton==3.7.1", "torch==2.14.1"]
+        torch: ["torch==2.13.0 triton==3.7.1", "torch==2.16.0"]
     env:
       TORCH: ${{ matrix.torch }}
     steps:

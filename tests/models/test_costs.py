@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.jit._trace import trace  # torch 2.16 no longer exports it
 
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.types import Environment, Target
@@ -47,7 +48,7 @@ def test_the_float64_reference_leaves_what_dynamos_quick_guards_watch():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_traced_layer_has_a_float64_reference_too():
-    module = torch.nn.Sequential(torch.jit.trace(torch.nn.GELU(), torch.ones(2)))
+    module = torch.nn.Sequential(trace(torch.nn.GELU(), torch.ones(2)))
     cases = [Case((torch.ones(2),), {})]
     bench = ModelBench(Workload(Path(), Target("net", "net.py"), None, module, cases))
     assert bench.reference([])["output"].dtype == torch.float64
