@@ -65,7 +65,8 @@ def _names(node: ast.AST) -> list[ast.Name]:
 
 
 def _is_jitted(node: ast.AST) -> bool:
-    return "triton.jit" in map(ast.unparse, getattr(node, "decorator_list", ())[-1:])
+    decorators = getattr(node, "decorator_list", [])
+    return bool(decorators) and ast.unparse(decorators[-1]).startswith("triton.jit")
 
 
 def _integer(node: ast.AST) -> int | None:
@@ -300,7 +301,7 @@ class Wrapper:
 
     def _definitions(self) -> Iterator[tuple[str, str, str, str]]:
         """Each kernel's variable, its name, its source with its helpers, and its lines here."""
-        helpers: dict[str, str] = {}
+        helpers: list[str] = []
         node: Any
         for node in self.tree.body:
             start = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
@@ -309,11 +310,10 @@ class Wrapper:
                 name, source = (argument.value for argument in node.value.args[:2])  # type: ignore[attr-defined]
                 yield ast.unparse(node.targets[0]), name, source, text
             elif _is_jitted(node) and len(node.decorator_list) == 1:
-                helpers[node.name] = text
-            elif _is_jitted(node):  # torch 2.16 defines kernels in the wrapper itself
-                used = {name.id for name in _names(node)}
-                source = "\n".join([*(helpers[name] for name in helpers if name in used), text])
-                yield node.name, node.name, source, text
+                helpers.append(text)
+            elif _is_jitted(node):  # torch 2.16 defines each kernel here, after its own helpers
+                yield node.name, node.name, "\n".join([*helpers, text]), text
+                helpers = []
 
     def windows(self, longest: int, library_calls: int = 0) -> Iterator[Window]:
         """Longest first, with no more than that many library calls in each."""

@@ -54,11 +54,14 @@ def defined_in_place(source):
 
 
 def with_a_helper(source, operator="+", number=0):
-    """The first kernel gets another number, and a helper that is named after it."""
+    """The first kernel gets another number, and two nested helpers that are named after it."""
     old = re.search(r"def (triton_\w+)", source)[1]
     name = re.sub(r"\d+$", str(number), old)
     source, helper = defined_in_place(source).replace(old, name), f"_triton_helper_fn_add0_{name}"
-    definition = f"@triton.jit\ndef {helper}(a, b):\n    return a {operator} b\n\n"
+    definition = (
+        f"@triton.jit(noinline=True)\ndef inner{helper}(a, b):\n    return a {operator} b\n\n"
+        f"@triton.jit\ndef {helper}(a, b):\n    return inner{helper}(a, b)\n\n"
+    )
     source = source.replace("@triton_heuristics.", f"{definition}@triton_heuristics.", 1)
     return source.replace("    tl.store(", f"    {helper}(xindex, xindex)\n    tl.store(", 1)
 
