@@ -5,6 +5,7 @@ import math
 
 from kernelopt.engine.gates import allowlist
 from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.kernels import syntax
 
 DEEPEST = 100  # the gates walk a tree by recursion
 SUPPLIED = {line.split()[-1] for line in allowlist.KERNEL_IMPORTS}
@@ -38,8 +39,7 @@ def is_usual_preamble(node: ast.stmt) -> bool:
 
 def text_of(code: str, node: ast.stmt) -> str:
     """A statement with its decorators and comments. `code` must end its lines with \\n alone."""
-    first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
-    return "\n".join(code.split("\n")[first - 1 : node.end_lineno])
+    return "\n".join(code.split("\n")[syntax.first_line(node) - 1 : node.end_lineno])
 
 
 def with_plain_newlines(code: str) -> str:
