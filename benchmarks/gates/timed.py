@@ -20,6 +20,11 @@ def with_matmul():
     return nn.Sequential(*layers), (torch.randn(4096, COLUMNS),)
 
 
+def deep_and_small():
+    blocks = (nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU()) for _ in range(40))
+    return nn.Sequential(*blocks), (torch.randn(8, 64),)
+
+
 def get_inputs():
     return [torch.randn(ROWS, 11 * 1024, dtype=torch.bfloat16)]
 

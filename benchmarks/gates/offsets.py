@@ -1,0 +1,57 @@
+"""Do identical compiles of a model differ lastingly in speed, where the host sets the pace?
+
+    python -m benchmarks.gates.offsets OUT.csv
+
+Each new process compiles the model three times, and gate 4 judges the third copy.
+"""
+
+import argparse
+import contextlib
+import statistics
+
+from benchmarks.gates import rig as rigs
+from kernelopt.engine.client import Worker
+from kernelopt.engine.clock import Clock
+from kernelopt.engine.confirm import time_undisturbed
+from kernelopt.engine.gates import performance
+from kernelopt.engine.protocol import LoadPatched
+from kernelopt.engine.types import Host, Settings, Target
+from kernelopt.engine.workspace import open_workspace
+
+TARGET = Target("deep_and_small", "timed.py", factory="deep_and_small")
+
+
+def trial(workspace):
+    with contextlib.closing(Worker(workspace)) as worker:
+        worker.ask(LoadPatched(str(rigs.HERE), TARGET, str(workspace.staged)))
+        timings = time_undisturbed(worker, times_only=True)
+    verdict, [blocks] = performance.judge(timings, Settings().min_speedup), timings.cases
+
+    def over_the_first(times):
+        ratios = (first / other for first, other in zip(blocks.baseline, times, strict=True))
+        return f"{statistics.median(ratios):.4f}"
+
+    return {
+        "status": verdict.status,
+        "rule": verdict.rule,
+        "blocks": len(blocks.baseline),
+        "baseline_ms": f"{statistics.median(blocks.baseline):.4f}",
+        "second_speedup": over_the_first(blocks.second_baseline),
+        "third_speedup": over_the_first(blocks.candidate),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out")
+    parser.add_argument("--processes", type=int, default=12)
+    arguments = parser.parse_args()
+    rows = []
+    with open_workspace(rigs.HERE, Host(), Clock(rigs.DAY_S, lambda _: None)) as workspace:
+        for _ in range(arguments.processes):
+            rows.append(trial(workspace))
+            rigs.write_csv(arguments.out, rows)
+
+
+if __name__ == "__main__":
+    main()
