@@ -224,17 +224,26 @@ def _without_inputs(
     targets = []
     for path, text in tree.read(sorted(path for path in paths if not is_test(path))):
         if classes := source.module_classes(text or ""):
-            reason = _why_skipped(path, classes, awaits_merge=path in proposed)
+            factories = source.factories(text or "")
+            reason = _why_skipped(path, classes, factories, awaits_merge=path in proposed)
             targets.append(Target(name=path, path=path, skip_reason=reason))
     return targets
 
 
-def _why_skipped(path: str, classes: Sequence[str], awaits_merge: bool) -> str:
+def _why_skipped(
+    path: str, classes: Sequence[str], factories: Sequence[str], awaits_merge: bool
+) -> str:
     names = ", ".join(classes[:3]) + (f" and {len(classes) - 3} more" if classes[3:] else "")
     if awaits_merge:
         return (
             f"no inputs are known for {names} yet: the config comes from the base branch, so "
             f"this change's entry in {CONFIG_PATHS[0]} counts once it is merged"
+        )
+    if factories:
+        entries = "\n".join(config_line(path, factory) for factory in factories)
+        return (
+            f"no listed factory builds {names}. Add these lines to {CONFIG_PATHS[0]}:\n"
+            f"targets:\n{entries}"
         )
     return (
         f"no inputs are known for {names}. Add a function build() that returns "

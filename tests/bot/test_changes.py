@@ -141,6 +141,15 @@ def test_a_module_without_inputs_is_skipped_with_lines_that_work(repo, source):
     assert names(config.parse(lines.encode(), CONFIG).targets) == ["my nets/#1.py:build"]
 
 
+def test_a_factory_that_is_only_unlisted_is_not_asked_for_again(repo):
+    source = "import torch\nclass Net(torch.nn.Module): ...\n"
+    source += "def example():\n  return Net(), (torch.randn(2),)\n"
+    (target,) = reached(repo, {}, {"net.py": source})
+    sentence, _, lines = target.skip_reason.partition("\n")
+    assert "Add a function" not in sentence
+    assert names(config.parse(lines.encode(), CONFIG).targets) == ["net.py:example"]
+
+
 def test_no_word_about_layers_of_a_target_tests_or_other_classes(repo):
     after = {
         "layer.py": FACTORY,
