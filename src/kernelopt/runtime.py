@@ -275,10 +275,19 @@ class Window:
         return tuple(sorted({body for kernel in kernels for body in kernel.bodies}))
 
     @property
-    def may_overlap(self) -> bool:
-        """Whether a written buffer could share memory with another, unseen by the guard."""
-        written = [self.values[index] for index in self.written]
-        return any(not v.owned or any(at < self.last for at in v.escapes) for v in written)
+    def suspects(self) -> dict[int, int]:
+        """Buffers that could share memory with a written one, unseen by the guard.
+
+        Each comes with one of its pointers.
+        """
+        exposed = [not v.owned or any(at < self.last for at in v.escapes) for v in self.values]
+        if not any(exposed[index] for index in self.written):
+            return {}
+        return {
+            index: pointer
+            for pointer, (index, _) in enumerate(self.pointers)
+            if exposed[index] or self.values[index].may_succeed(())
+        }
 
 
 class Wrapper:
@@ -533,10 +542,12 @@ def _descriptor(buffer: torch.Tensor, rows: list[int], block: list[int]) -> Any:
     return TensorDescriptor(buffer, rows, [rows[1], 1], block)
 
 
-def _value(argument: dict[str, Any]) -> str:
+def _value(argument: dict[str, Any], device: torch.device) -> str:
     if rows := argument.get("rows"):
         block = argument["type"].partition("[")[2].removesuffix(">")
         return f"descriptor({argument['value']}, {rows}, [{block})"
+    if argument["type"].startswith("*") and device.type == "cuda":
+        return f"{argument['value']}.data_ptr()"  # for a tensor, the launcher asks the driver
     return str(argument["value"])
 
 
@@ -563,7 +574,7 @@ def load_plan(
     for index, step in enumerate(plan["steps"]):
         scope[f"step{index}"] = _load_step(getattr(kernels, step["kernel"]), step, device)
         body += [f"{name} = {value!r}" for name, value in step["constants"].items()]
-        values = map(_value, step["arguments"])
+        values = [_value(argument, device) for argument in step["arguments"]]
         body.append(f"step{index}({', '.join([*step['grid'], 'stream', *values])})")
     code = re.sub(r"\b([pn])(\d+)\b", r"\1[\2]", "\n    ".join([*body, "return"]))
     exec(f"def launch(stream, p, n):\n    {code}", scope)
@@ -700,11 +711,12 @@ class Runtime:
         device = window.launches[0].kernel.device
         plans = [(entry, self._load(entry, device)) for entry in entries]
         pointers, sizes = list(window.pointers.values()), window.sizes
-        owners, may_overlap = [value for value, _ in window.pointers], window.may_overlap
+        suspects = window.suspects
+        written = [at for at, buffer in enumerate(suspects) if buffer in window.written]
 
         def overlaps(tensors: list[torch.Tensor]) -> bool:
-            memory = {o: t.untyped_storage().data_ptr() for o, t in zip(owners, tensors)}  # noqa: B905
-            return any(list(memory.values()).count(memory[o]) > 1 for o in window.written)
+            memory = [tensors[at].untyped_storage().data_ptr() for at in suspects.values()]
+            return any(memory.count(memory[at]) > 1 for at in written)
 
         def site(stream: int, *calls: tuple[Any, tuple[Any, ...]]) -> None:
             p = [calls[step][1][position] for step, position in pointers]
@@ -716,7 +728,7 @@ class Runtime:
                     entry["library"], calls[window.libraries[0]][1], device
                 ):
                     continue
-                if not (may_overlap and overlaps(p)):
+                if len(suspects) < 2 or not overlaps(p):
                     self.hits[entry["file"]] += 1
                     return launch(stream, p, n)
             self.miss(f"{entries[0]['file']} was verified for other sizes, flags or buffers")

@@ -31,18 +31,31 @@ class Net(torch.nn.Module):
 
 def build(batch=20):
     return Net(), (torch.randn(batch, 24), torch.randn(batch, 24))
+
+
+class InPlace(torch.nn.Module):
+    def forward(self, x, y):
+        return x.mul_(y.sum(0))
+
+
+def in_place():
+    return InPlace(), (torch.randn(20, 24), torch.randn(20, 24))
 """
 
 
 @pytest.fixture(scope="package")
 def patched(tmp_path_factory):
-    """The checkouts for a static and a dynamic compile. One window of two launches is replaced."""
+    """A checkout for each way to compile. In each, one window of two launches is replaced."""
     root, checkouts = tmp_path_factory.mktemp("original"), {}
     (root / "net.py").write_text(MODEL)
     with pytest.MonkeyPatch.context() as environment:
         environment.setenv("CUDA_VISIBLE_DEVICES", "")
-        for name, options in (("static", {}), ("dynamic", {"dynamic": True})):
-            target = Target("net.py:build", "net.py", factory="build", compile=options)
+        for name, factory, options in (
+            ("static", "build", {}),
+            ("dynamic", "build", {"dynamic": True}),
+            ("in_place", "in_place", {}),
+        ):
+            target = Target(f"net.py:{factory}", "net.py", factory=factory, compile=options)
             with captured(root, target) as net:
                 region = net.region("sum", "mul")
                 winner = Winner(region, Candidate(region.baseline, "test", "restated"), None)
@@ -63,7 +76,7 @@ def facts(patched, tmp_path_factory):
     }
     script = Path(__file__).with_name("user.py")
     done = subprocess.run(
-        [sys.executable, script, patched["static"], patched["dynamic"], folder],
+        [sys.executable, script, *patched.values(), folder],
         env=os.environ | environment,
         capture_output=True,
         text=True,

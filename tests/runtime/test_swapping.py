@@ -46,6 +46,11 @@ def test_a_mismatch_falls_back_and_is_logged_once(facts, use, hits, cause):
     assert cause in message
 
 
+def test_an_input_that_shares_memory_with_a_written_one_gets_the_compilers_kernel(facts):
+    [miss] = facts["shared memory"]["misses"]
+    assert facts["shared memory"]["hits"] == [1, 1] and "buffers" in miss
+
+
 def test_strict_mode_raises_instead(facts):
     assert "verified for other shapes" in facts["strict"]["raised"]
 

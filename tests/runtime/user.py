@@ -20,7 +20,7 @@ interpreter.install()
 for name in [name for name in sys.modules if name.startswith("kernelopt")]:
     sys.modules[name] = None  # from here on, importing it fails
 
-STATIC, DYNAMIC, SCRATCH = map(Path, sys.argv[1:])
+STATIC, DYNAMIC, IN_PLACE, SCRATCH = map(Path, sys.argv[1:])
 FOLDER = "kernelopt_replacements"
 messages = []
 logging.getLogger("kernelopt").addFilter(lambda record: messages.append(record.getMessage()))
@@ -82,6 +82,20 @@ def use_unmatched(model, *inputs):
     return {"share": share, "misses": list(runtime.misses), "wrapper": source}
 
 
+def use_on_shared_memory():
+    """Past Dynamo, whose guards would compile again for inputs that overlap."""
+    model, inputs = runpy.run_path(str(IN_PLACE / "net.py"))["in_place"]()
+    runtime = PyCodeCache._kernelopt_runtimes[IN_PLACE / FOLDER]
+    with torch.no_grad():
+        torch.compile(model)(*inputs)
+    apart = runtime.hits.total()
+    both = torch.ones(2, 20, 24)
+    wrapper = [m for m in PyCodeCache.modules if hasattr(m, "call")][-1]
+    wrapper.call([*both])
+    assert sorted(half.unique().item() for half in both) == [1, 20]
+    return {"hits": [apart, runtime.hits.total()], "misses": list(runtime.misses)}
+
+
 facts = {
     "cold": use(STATIC),
     "cached": use(STATIC, batches=(20, 20)),
@@ -101,4 +115,5 @@ facts = {
 facts["another model"] = use_unmatched(lambda x: (x @ x.T).softmax(0).sum(1), torch.randn(20, 24))
 namesake, inputs = runpy.run_path(str(STATIC / "net.py"))["build"](batch=23)
 facts["the same names"] = use_unmatched(namesake, *inputs)
+facts["shared memory"] = use_on_shared_memory()
 print(json.dumps(facts))
