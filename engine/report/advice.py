@@ -19,6 +19,7 @@ class _Pace:
     busy: float | None  # how long the GPU works within the compiled call
     optimized: float | None = None
     optimized_busy: float | None = None
+    surely_saved: float = 0.0  # by the lower bound, which falls when the host paces some calls
 
 
 def advice(target: TargetResult) -> list[str]:
@@ -37,7 +38,9 @@ def _pace(target: TargetResult) -> _Pace | None:
 
     if compiled := total("baseline_ms"):
         fields = ("eager_ms", "baseline_busy_ms", "optimized_ms", "optimized_busy_ms")
-        return _Pace(compiled, *map(total, fields))
+        eager, busy, optimized, optimized_busy = map(total, fields)
+        saved = sum(case.baseline_ms * (1 - 1 / case.speedup_low) for case in target.cases)
+        return _Pace(compiled, eager, busy, optimized, optimized_busy, saved)
     profile = target.profile
     return _Pace(profile.call_ms, profile.eager_ms, profile.busy_ms) if profile else None
 
@@ -61,7 +64,7 @@ def _launches(pace: _Pace) -> str | None:
         return None
     idle, unseen = pace.compiled - pace.busy, ""
     if pace.optimized and pace.optimized_busy:
-        saved, shown = pace.busy - pace.optimized_busy, pace.compiled - pace.optimized
+        saved, shown = pace.busy - pace.optimized_busy, pace.surely_saved
         if saved > 2 * max(0.0, shown) and saved - shown > HIDDEN_GAIN * pace.compiled:
             gain = ratio(pace.busy / pace.optimized_busy)
             unseen = (

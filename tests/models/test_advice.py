@@ -42,6 +42,13 @@ def test_both_reports_give_the_advice(target, says):
     assert all(says in text for text in both_forms(target))
 
 
+def test_a_gain_that_only_some_calls_show_comes_with_advice():
+    steady = timed(5.4, 4.8, "improved", baseline_busy_ms=4.7, optimized_busy_ms=4.0)
+    fickle = replace(steady, cases=(replace(steady.cases[0], speedup_low=1.01),))
+    assert not any("Launches" in text for text in both_forms(steady))
+    assert all("Launches, not kernels, set the pace" in text for text in both_forms(fickle))
+
+
 @pytest.mark.parametrize(
     "target",
     [
