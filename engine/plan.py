@@ -173,6 +173,11 @@ class Candidate:
         return codec.digest(self.plan)
 
 
+def method_of(description: str) -> str:
+    """What a candidate does, without its configs."""
+    return description.partition(", launched with ")[0]
+
+
 def scratch_bytes(plan: LaunchPlan, sizes: Mapping[str, int]) -> int:
     buffers = [(scratch.dtype, evaluate(scratch.numel, sizes)) for scratch in plan.scratch]
     if call := plan.library:

@@ -30,6 +30,10 @@ def factors(call: Library) -> tuple[View, View]:
     return left, right
 
 
+def broadcast_strides(term: View) -> list[int]:
+    return [stride if size > 1 else 0 for size, stride in zip(term.shape, term.stride, strict=True)]
+
+
 def depth(call: Library) -> int:
     """The terms in its longest sum."""
     if is_attention(call):

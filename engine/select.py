@@ -12,14 +12,14 @@ from kernelopt.engine import analyse
 from kernelopt.engine.clock import Clock, OutOfTime
 from kernelopt.engine.evaluate import Evaluator
 from kernelopt.engine.memory import Memory
-from kernelopt.engine.plan import Region
+from kernelopt.engine.plan import LaunchPlan, Region
 from kernelopt.engine.propose import LIBRARY_PROPOSERS, PROPOSERS
 from kernelopt.engine.study import Precedent, Study, Winner
 
 LEAST_REGION_S = 10.0
 GATE_SHARE = 0.3  # of the time, held back for the finalists' gate 2
 HOPED_FOR = 0.9  # of the saving at the limit, which few kernels reach
-SIBLING_SHARE = 0.8  # of that time, with another layout or less fused in
+SIBLING_SHARE = 0.7  # of a searched region's share, with another layout or less fused in
 
 
 class Selection:
@@ -70,17 +70,18 @@ class Selection:
         self._expect(region, study.saving_ms(finalists[0][1]) if finalists else None)
         if not region.time_ms or not (ranking := study.ranking()):
             return
-        fastest, time_ms = ranking[0]
         if region.library:
-            self._temper(region, time_ms)
+            if times := [ms for each, ms in ranking if _does_the_calls_work(each.plan)]:
+                self._temper(region, times[0] / region.time_ms)
         elif study.was_completed:
-            self._precedents.setdefault(region.family, Precedent(fastest.plan, study.distance()))
+            fastest = ranking[0][0].plan
+            self._precedents.setdefault(region.family, Precedent(fastest, study.distance()))
 
-    def _temper(self, searched: Region, best_ms: float) -> None:
-        """Other regions around the same library call will take about as long as this one did."""
+    def _temper(self, searched: Region, share: float) -> None:
+        """Its best took that share of its time. Others around its call will not do much better."""
         for region in [r for r in self._savings if r not in self._studies and r.time_ms]:
             if _library_calls(region) & _library_calls(searched):
-                hope = ((region.time_ms or 0.0) - SIBLING_SHARE * best_ms) * region.weight
+                hope = (region.time_ms or 0.0) * (1 - SIBLING_SHARE * share) * region.weight
                 self._expect(region, min(hope, self._savings[region]) if hope > 0 else None)
 
     def _prove(self, region: Region) -> None:
@@ -98,3 +99,7 @@ class Selection:
 
 def _library_calls(region: Region) -> set[int]:
     return {start + region.library.position for start in region.starts} if region.library else set()
+
+
+def _does_the_calls_work(plan: LaunchPlan) -> bool:
+    return not plan.library and plan.scheme != "algebra"

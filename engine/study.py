@@ -9,7 +9,7 @@ from kernelopt.engine.clock import Clock
 from kernelopt.engine.evaluate import Evaluator
 from kernelopt.engine.journal import Trial
 from kernelopt.engine.memory import Memory, Recollection, Topic
-from kernelopt.engine.plan import Candidate, LaunchPlan, Region
+from kernelopt.engine.plan import Candidate, LaunchPlan, Region, method_of
 from kernelopt.engine.ranges import verified_below
 
 LEAST_SPEEDUP = 1.02  # a smaller gain in a search timing is as likely luck
@@ -137,11 +137,16 @@ class Study:
         return best_ms <= analyse.AT_THE_LIMIT * limit_ms or self.share_left() < LEAST_SHARE_LEFT
 
     def finalists(self) -> list[tuple[Candidate, float]]:
-        """The fastest of each source, since what gate 2 refuses is most often the source."""
+        """The fastest of each source, since what gate 2 refuses is most often the source.
+
+        Around a library call a config changes the source too, so there it is each method's.
+        """
         best: dict[str, tuple[Candidate, float]] = {}
         for candidate, time_ms in self.ranking():
             if not self.has_gpu or self.saving_ms(LEAST_SPEEDUP * time_ms) > 0:
-                best.setdefault(candidate.plan.source, (candidate, time_ms))
+                method = method_of(candidate.description)
+                kind = method if self.region.library else candidate.plan.source
+                best.setdefault(kind, (candidate, time_ms))
         return list(best.values())[:MOST_FINALISTS]
 
     def winner(self) -> Winner | None:

@@ -1,17 +1,16 @@
 """A sum along the rows of a product needs only each row's mean: x times the mean of W's columns."""
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
 from kernelopt.engine import products
 from kernelopt.engine.compete.assembly import Assembly, Offer, block_for, cdiv
 from kernelopt.engine.compete.surroundings import fused, loads_from, without_copies
-from kernelopt.engine.loops import schedules, values
+from kernelopt.engine.loops import values
 from kernelopt.engine.loops.fuse import aligned
 from kernelopt.engine.loops.index import Axis, Index, extent
 from kernelopt.engine.loops.values import TRUE, Gather, Load, Op, Reduce, Stage, Unsupported, Value
-from kernelopt.engine.plan import LaunchPlan, Library, Region, module_of
+from kernelopt.engine.plan import LaunchPlan, Library, Region, View, module_of
 
 ADDING = ("{0} + {1}", "{0} - {1}", "-{0}", values.TO_FLOAT)
 MULTIPLYING, DIVIDING = "{0} * {1}", "{0} / {1}"
@@ -26,19 +25,12 @@ def offers(region: Region) -> Iterator[Offer]:
         raise Unsupported("it is no fp32 product that only the next launch needs")
     if products.is_scaled(library):
         raise Unsupported("it is scaled")
-    stage = aligned(_with_means(region, fused(region, later), library))
-    means = _means(region, library)
-    for way in schedules.WAYS:
-        with contextlib.suppress(Unsupported):
-            for schedule in way(region, stage):
-                if not schedule.plans[0].scratch:
-                    yield from (Offer(ABOUT, _joined(means, plan)) for plan in schedule.plans)
-                    return
+    _check_only_summed(region, aligned(fused(region, later)), library.result)
+    yield Offer(ABOUT, _joined(_means(region, library), replace(region.baseline, steps=later)))
 
 
-def _with_means(region: Region, stage: Stage, library: Library) -> Stage:
-    """Every element of a row is read as the row's mean, which stands in its first place."""
-    result = library.result
+def _check_only_summed(region: Region, stage: Stage, result: View) -> None:
+    """Then a row's mean can stand in for each of its elements. Raises `Unsupported`."""
     loads = loads_from(region, stage, result)
     if len(loads) != 1:
         raise Unsupported("the product is not read once")
@@ -55,13 +47,6 @@ def _with_means(region: Region, stage: Stage, library: Library) -> Stage:
     covers = column_stride == 1 and extent(over) == columns and row.highest < rows * row_stride
     if not (is_row and is_column and covers and _only_summed(stage, load, over)):
         raise Unsupported("the product's rows are not just summed")
-    mean: Value = Load(load.pointer, row, TRUE, "0.0")
-    for bias in library.operands[:-2]:
-        if bias.shape[-1] != columns or bias.shape[:-1] not in ((), (1,)):
-            raise Unsupported("its bias is not one row")
-        term = Load(bias.buffer, column * bias.stride[-1], TRUE, "0.0")
-        mean = values.op("{0} + {1}", mean, term)
-    return stage.changed(lambda old, new: mean if old is load else new)
 
 
 def _only_summed(stage: Stage, load: Load, over: frozenset[Axis]) -> bool:
@@ -105,12 +90,15 @@ def _means(region: Region, library: Library) -> LaunchPlan:
         warps=8,
     )
     strides = {"LEFT_STRIDES": left.stride, "RIGHT_STRIDES": right.stride}
+    *biases, _, _ = library.operands
     buffers = {"left": left.buffer, "right": right.buffer, "means": means}
+    buffers |= {"bias": biases[0].buffer if biases else means, "result": library.result.buffer}
+    bias_strides = (0, 0, *products.broadcast_strides(biases[0]))[-2:] if biases else None
     assembly.launch_template(
         "mean_of_product",
-        buffers | {"result": library.result.buffer},
-        {**sizes, **strides, "RESULT_STRIDE": library.result.stride[0]},
-        {"DEPTH_BLOCK": block_for(depth, 32, 1024)},
+        buffers,
+        sizes | strides | {"BIAS_STRIDES": bias_strides, "RESULT_STRIDE": library.result.stride[0]},
+        {"DEPTH_BLOCK": block_for(depth, 32, 1024), "COLUMN_BLOCK": block_for(columns, 32, 1024)},
         (left.shape[0],),
         warps=4,
     )

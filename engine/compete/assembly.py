@@ -3,19 +3,33 @@
 import ast
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kernelopt.engine.gates import static
-from kernelopt.engine.plan import Argument, LaunchPlan, Region, Scheme, Scratch, Step, module_of
+from kernelopt.engine.plan import (
+    Argument,
+    LaunchPlan,
+    Region,
+    Scheme,
+    Scratch,
+    Step,
+    method_of,
+    module_of,
+)
 
 
 @dataclass(frozen=True)
 class Offer:
     description: str
     plan: LaunchPlan
+    neighbours: Callable[[], Iterable["Offer"]] = tuple  # the same kernels, launched otherwise
+
+    @property
+    def kind(self) -> str:
+        return method_of(self.description)
 
 
 @functools.cache

@@ -13,10 +13,11 @@ from kernelopt.engine.plan import Library, View
 
 MOST_KEYS = 16384  # a row of scores is held in registers
 CONFIGS_TRIED = 2
+METHODS: tuple[matmul.Method, ...] = ("halves of one", "halves")
 
 
 def offers(around: Surroundings) -> Iterator[Offer]:
-    library, epilogue = around.call, around.epilogue
+    library = around.call
     options = products.attention_options(library)
     if len(library.operands) > 3 or options.get("dropout_p") or library.result.dtype != "float32":
         raise Unsupported("it has a mask or dropout, or is not in fp32")
@@ -26,28 +27,36 @@ def offers(around: Surroundings) -> Iterator[Offer]:
     shares_heads = [*key.shape[:-2]] != batches
     if not (around.uses_whole_result and is_long_enough) or keys > MOST_KEYS or shares_heads:
         raise Unsupported("its sizes do not suit two plain products")
-    scale = options.get("scale")
-    sizes = {"QUERIES": queries, "KEYS": keys, "SCALE": width**-0.5 if scale is None else scale}
-    block = block_for(keys, 32, MOST_KEYS)
-    methods: tuple[matmul.Method, ...] = ("halves of one", "halves")
-    for method in methods:
+    for method in METHODS:
         for config in matmul.CONFIGS[method][:CONFIGS_TRIED]:
-            assembly, shape = Assembly(around.region), (*batches, queries, keys)
-            scores = contiguous(assembly.scratch("float32", math.prod(shape)), query, shape)
-            first = Library("scores", (query, _transposed(key)), scores)
-            matmul.Matmul(assembly, first, stored_as_it_is(scores), method, config).write()
-            assembly.launch_template(
-                "softmax_in_place",
-                {"scores": scores.buffer},
-                {**sizes, "IS_CAUSAL": bool(options.get("is_causal"))},
-                {"KEY_BLOCK": block},
-                (math.prod(shape[:-1]),),
-                warps=block_for(block // 512, 1, 32),
-            )
-            second = Library("attention", (scores, value), library.result)
-            settings = matmul.Matmul(assembly, second, epilogue, method, config).write()
-            about = f"attention {matmul.DESCRIPTIONS[method]}{around.described}"
-            yield Offer(f"{about}, launched with {settings}", assembly.plan("split-fp16"))
+            yield _offer(around, method, config)
+
+
+def _offer(around: Surroundings, method: matmul.Method, config: matmul.Config) -> Offer:
+    library, assembly = around.call, Assembly(around.region)
+    query, key, value = library.operands
+    (*batches, queries, width), keys = query.shape, key.shape[-2]
+    options, shape = products.attention_options(library), (*batches, queries, keys)
+    scale, block = options.get("scale"), block_for(keys, 32, MOST_KEYS)
+    sizes = {"QUERIES": queries, "KEYS": keys, "SCALE": width**-0.5 if scale is None else scale}
+    scores = contiguous(assembly.scratch("float32", math.prod(shape)), query, shape)
+    first = Library("scores", (query, _transposed(key)), scores)
+    matmul.Matmul(assembly, first, stored_as_it_is(scores), method, config).write()
+    assembly.launch_template(
+        "softmax_in_place",
+        {"scores": scores.buffer},
+        {**sizes, "IS_CAUSAL": bool(options.get("is_causal"))},
+        {"KEY_BLOCK": block},
+        (math.prod(shape[:-1]),),
+        warps=block_for(block // 512, 1, 32),
+    )
+    second = Library("attention", (scores, value), library.result)
+    settings = matmul.Matmul(assembly, second, around.epilogue, method, config).write()
+    return Offer(
+        f"attention {matmul.DESCRIPTIONS[method]}{around.described}, launched with {settings}",
+        assembly.plan("split-fp16"),
+        lambda: (_offer(around, method, near) for near in matmul.neighbours(method, config)),
+    )
 
 
 def _transposed(view: View) -> View:

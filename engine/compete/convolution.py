@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from kernelopt.engine import products
 from kernelopt.engine.compete.assembly import Assembly, Offer, block_for, call, cdiv
+from kernelopt.engine.compete.blocks import Blocks
 from kernelopt.engine.compete.surroundings import Surroundings
 from kernelopt.engine.compete.tile import Lanes, Tile, computed, placed, with_result
 from kernelopt.engine.loops.index import Axis, extent, unflattened
@@ -39,25 +40,30 @@ class Packing(NamedTuple):
     depth: int  # at least their product
 
 
-class Config(NamedTuple):
-    pixels: int
-    channels: int
-    warps: int
-
-
-DOT_CONFIGS = (Config(128, 128, 8), Config(128, 64, 4), Config(64, 128, 4), Config(256, 32, 8))
-DEPTHWISE_CONFIGS = (Config(512, 1, 4), Config(256, 1, 4), Config(128, 1, 4), Config(128, 8, 4))
+# A tile's rows are pixels and its columns channels. A dot's depth counts 32-bit words.
+DOT_CONFIGS = (
+    Blocks(128, 64, 32, 4, 3),
+    Blocks(64, 128, 32, 4, 3),
+    Blocks(128, 128, 32, 8, 3),
+    Blocks(256, 32, 32, 8, 3),
+)
+DEPTHWISE_CONFIGS = (
+    Blocks(512, 1, 1, 4, 1),
+    Blocks(256, 1, 1, 4, 1),
+    Blocks(128, 1, 1, 4, 1),
+    Blocks(128, 8, 1, 4, 1),
+)
 CHANNELS_LAST_CONFIGS = (
-    Config(16, 64, 4),
-    Config(64, 64, 4),
-    Config(64, 32, 4),
-    Config(16, 256, 8),
+    Blocks(16, 64, 1, 4, 1),
+    Blocks(64, 64, 1, 4, 1),
+    Blocks(64, 32, 1, 4, 1),
+    Blocks(16, 256, 1, 8, 1),
 )
 SHARED_INPUT_CONFIGS = (
-    Config(128, 16, 4),
-    Config(256, 16, 4),
-    Config(128, 32, 4),
-    Config(512, 8, 4),
+    Blocks(512, 8, 1, 4, 1),
+    Blocks(256, 16, 1, 4, 1),
+    Blocks(128, 16, 1, 4, 1),
+    Blocks(128, 32, 1, 4, 1),
 )
 
 
@@ -121,7 +127,8 @@ def offers(around: Surroundings) -> Iterator[Offer]:
         has_choice = method == "direct" and any(span.is_padded for span in _spans(around))
         for skips in (True, False) if has_choice else (False,):
             for config in _configs(around.call, method):
-                yield Convolution(around, method, config, skips_padding=skips).offer()
+                held = config.holding(len(around.epilogue.taps))
+                yield Convolution(around, method, held, skips_padding=skips).offer()
 
 
 def _methods(library: Library) -> Iterator[Method]:
@@ -139,7 +146,7 @@ def _methods(library: Library) -> Iterator[Method]:
         yield "direct"
 
 
-def _configs(library: Library, method: Method) -> tuple[Config, ...]:
+def _configs(library: Library, method: Method) -> tuple[Blocks, ...]:
     source = library.operands[0]
     if method != "direct":
         return DOT_CONFIGS
@@ -151,7 +158,7 @@ def _configs(library: Library, method: Method) -> tuple[Config, ...]:
 
 class Convolution:
     def __init__(
-        self, around: Surroundings, method: Method, config: Config, *, skips_padding: bool
+        self, around: Surroundings, method: Method, config: Blocks, *, skips_padding: bool
     ) -> None:
         self._skips_padding = skips_padding
         self._around, self._method, self._assembly = around, method, Assembly(around.region)
@@ -171,9 +178,12 @@ class Convolution:
         if extent(self._pixels) < 2:
             raise Unsupported("it has one pixel")
         least = 1 if method == "direct" else 16
-        self._pixel_block = block_for(extent(self._pixels), least, config.pixels)
-        self._channel_block = block_for(self._channels.extent, least, config.channels)
-        self._warps = config.warps
+        self._config = replace(
+            config,
+            rows=block_for(extent(self._pixels), least, config.rows),
+            columns=block_for(self._channels.extent, least, config.columns),
+            stages=1 if method == "direct" else config.stages,
+        )
         self._tile = Tile(self._assembly)
 
     def offer(self) -> Offer:
@@ -194,15 +204,22 @@ class Convolution:
             Lanes("channel", (self._channels,), "channel_tile * CHANNEL_BLOCK", "CHANNEL_BLOCK"),
         )
         tile.finish(self._stage(result), sides[::-1] if stores_pixels_last else sides)
-        blocks = {"PIXEL_BLOCK": self._pixel_block, "CHANNEL_BLOCK": self._channel_block}
-        stages = 1 if self._method == "direct" else 3
-        tile.launch("convolution", blocks, programs, self._warps, stages)
+        config = self._config
+        blocks = {"PIXEL_BLOCK": config.rows, "CHANNEL_BLOCK": config.columns}
+        tile.launch("convolution", blocks, programs, config.warps, config.stages)
         how = "tap by tap" if self._method == "direct" else "as a matmul over its windows"
+        if self._skips_padding:
+            how += ", skipping the padding"
         if self._method == "tf32":
             how += " in TF32, which the baseline allows"
-        tiles = f"{self._pixel_block} pixels x {self._channel_block} channels"
+        tiles = f"{config.rows} pixels x {config.columns} channels, {config.launch}"
         about = f"convolution {how}{self._around.described}, launched with {tiles}"
-        return Offer(about, self._assembly.plan())
+        return Offer(about, self._assembly.plan(), self._neighbours)
+
+    def _neighbours(self) -> Iterator[Offer]:
+        around, method = self._around, self._method
+        for near in self._config.neighbours():
+            yield Convolution(around, method, near, skips_padding=self._skips_padding).offer()
 
     def _stage(self, result: Callable[[tuple[int, ...]], Value]) -> Stage:
         epilogue, biases = self._around.epilogue, self._around.call.operands[2:]
@@ -239,7 +256,7 @@ class Convolution:
             f"has_pixel = pixels < {pixels}",
         )
         self._write_windows()
-        tiles = cdiv(channels, self._channel_block) * cdiv(pixels, self._pixel_block)
+        tiles = cdiv(channels, self._config.columns) * cdiv(pixels, self._config.rows)
         return tiles * extent([*inner, *self._images])
 
     def _write_windows(self) -> None:
@@ -354,7 +371,8 @@ class Convolution:
     def _packing(self) -> Packing:
         """The one with the least padding."""
         last = self._spans[-1]
-        depths = {"ieee": (16,), "tf32": (32, 16)}.get(self._method, (64, 32, 16))
+        deepest = {"ieee": 16, "tf32": self._config.depth}.get(self._method, 2 * self._config.depth)
+        depths = [depth for depth in (128, 64, 32, 16) if depth <= max(16, deepest)]
         folds = (1, last.kernel) if last.phase.extent == 1 else (1,)
         options = [
             Packing(fold, min(self._inputs, depth // fold), depth)

@@ -1,11 +1,12 @@
 """`mm`, `addmm`, `bmm` and `baddbmm`, in any layout, with their epilogues."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from kernelopt.engine import products
 from kernelopt.engine.compete.assembly import Assembly, Offer, block_for, call, cdiv
+from kernelopt.engine.compete.blocks import Blocks
 from kernelopt.engine.compete.surroundings import Epilogue, Surroundings, dense
 from kernelopt.engine.compete.tile import Lanes, Tile, computed, with_result
 from kernelopt.engine.loops import values
@@ -23,16 +24,19 @@ SHORTEST_PART = 1024
 MOST_PARTS = 64
 ENOUGH_PROGRAMS = 128
 FEW_READS = 1024  # with more columns than this, splitting a factor beforehand pays for itself
+REDOING_PROGRAMS = 512  # one for each tile would take long just to find nothing to do
+MOST_HALVED_SUMS = 64  # for each thread, which holds three sets of them
+MOST_WARPS = 8  # more leave each thread too few registers
+REDONE_PER_WARP = 1024  # elements of a tile. With more, the loop over tiles spills
 
 
 @dataclass(frozen=True)
-class Config:
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
+class Config(Blocks):
     by_descriptor: bool = False
+
+    def _moves(self) -> Iterator[dict[str, Any]]:
+        yield from super()._moves()
+        yield {"by_descriptor": not self.by_descriptor}
 
 
 CONFIGS: dict[Method, tuple[Config, ...]] = {
@@ -90,12 +94,24 @@ def offers(around: Surroundings) -> Iterator[Offer]:
     if not is_plain or min(rows.extent, columns.extent) < 2:
         raise Unsupported("it is no plain product of two matrices")
     for method in _methods(around):
-        for config in CONFIGS[method]:
-            assembly = Assembly(around.region)
-            settings = Matmul(assembly, library, epilogue, method, config).write()
-            about = f"{library.function} {DESCRIPTIONS[method]}{around.described}"
-            plan = assembly.plan(None if method == "plain" else "split-fp16")
-            yield Offer(f"{about}, launched with {settings}", plan)
+        yield from (_offer(around, method, config) for config in CONFIGS[method])
+
+
+def _offer(around: Surroundings, method: Method, config: Config) -> Offer:
+    assembly = Assembly(around.region)
+    matmul = Matmul(assembly, around.call, around.epilogue, method, config)
+    settings = matmul.write()
+    about = f"{around.call.function} {DESCRIPTIONS[method]}{around.described}"
+    return Offer(
+        f"{about}, launched with {settings}",
+        assembly.plan(None if method == "plain" else "split-fp16"),
+        lambda: (_offer(around, method, near) for near in neighbours(method, matmul.config)),
+    )
+
+
+def neighbours(method: Method, config: Config) -> list[Config]:
+    near = [each for each in config.neighbours() if each.warps <= MOST_WARPS]
+    return [c for c in near if method == "plain" or c.sums_per_thread <= MOST_HALVED_SUMS]
 
 
 def _methods(around: Surroundings) -> list[Method]:
@@ -132,11 +148,11 @@ class Matmul:
         if method == "halves of one" and columns.extent > rows.extent:
             self._factors = self._factors[::-1]  # only a dot's left side can come from registers
         self._depth = products.depth(library)
-        self._config = config = self._fitted(config)
+        self.config = config = self._fitted(config)
         tiles = self._count_tiles(config.rows, config.columns)
         self._part = self._part_length(tiles)
         self._parts = Axis("part", cdiv(self._depth, self._part))
-        self._programs = tiles * self._parts.extent
+        self._tiles = tiles * self._parts.extent
 
     def _count_tiles(self, rows: int, columns: int) -> int:
         left, right = (factor.axis.extent for factor in self._factors)
@@ -144,8 +160,8 @@ class Matmul:
 
     def _part_length(self, tiles: int) -> int:
         """With too few tiles to fill the card, the sum is cut into parts."""
-        if self._depth <= self._config.depth:
-            return self._config.depth
+        if self._depth <= self.config.depth:
+            return self.config.depth
         parts = max(1, min(ENOUGH_PROGRAMS // tiles, MOST_PARTS, self._depth // SHORTEST_PART))
         return min(LONGEST_PART, PART_MULTIPLE * cdiv(self._depth, parts * PART_MULTIPLE))
 
@@ -154,10 +170,10 @@ class Matmul:
         rows, columns = block_for(left, 16, config.rows), block_for(right, 16, config.columns)
         is_short = self._method != "plain" and self._depth <= LONGEST_COARSE_SUM
         depth = block_for(self._depth, 16, 32 if is_short else config.depth)
-        warps = min(config.warps, 8 if rows * columns > 64 * 64 else 4)
-        return replace(
-            config, rows=rows, columns=columns, depth=min(depth, config.depth), warps=warps
-        )
+        warps = min(config.warps, MOST_WARPS if rows * columns > 64 * 64 else 4)
+        depth = min(depth, max(16, config.depth), PART_MULTIPLE)
+        by_descriptor = config.by_descriptor and self._method == "halves"
+        return Config(rows, columns, depth, warps, config.stages, by_descriptor)
 
     def write(self) -> str:
         """Adds its launches to the assembly, and says how they are tiled."""
@@ -165,12 +181,12 @@ class Matmul:
         if self._method == "plain":
             self._multiply_plainly(stage)
         else:
-            self._multiply_plainly(stage, flags=self._multiply_halves(stage))
+            self._redo(stage, flags=self._multiply_halves(stage))
         if last:
             self._add_parts(last)
-        config = self._config
+        config = self.config
         tiles = f"{config.rows} x {config.columns} x {config.depth} tiles"
-        return f"{tiles} through TMA" if config.by_descriptor else tiles
+        return f"{tiles}{' through TMA' if config.by_descriptor else ''}, {config.launch}"
 
     def _stages(self) -> tuple[Stage, Stage | None]:
         """What becomes of a tile's `product`. If the sum is cut into parts, their total follows."""
@@ -178,8 +194,7 @@ class Matmul:
         term = None
         if len(operands) > 2:
             bias = operands[0]
-            dims = zip(bias.shape, bias.stride, strict=True)
-            strides = [stride if size > 1 else 0 for size, stride in dims]
+            strides = products.broadcast_strides(bias)
             index = dense(epilogue.axes[len(epilogue.axes) - len(strides) :], strides)
             term = Load(bias.buffer, index, TRUE, "0.0")
         product = computed("product", [*epilogue.axes, self._parts])
@@ -195,34 +210,32 @@ class Matmul:
         total = values.folded("{0} + {1}", parts)
         return Stage((Store(sums, layout, product),)), with_result(epilogue, lambda _: total, term)
 
-    def _tile(self, parts: Axis) -> Tile:
-        tile, (rows, columns) = Tile(self._assembly), (f.axis.extent for f in self._factors)
+    def _locate(self, tile: Tile, number: str, parts: Axis) -> None:
+        rows, columns = (factor.axis.extent for factor in self._factors)
         counts = f"tl.cdiv({rows}, ROW_BLOCK), tl.cdiv({columns}, COLUMN_BLOCK)"
-        tile.write(f"plane, row_tile, column_tile = tile_of({counts})")
+        tile.write(f"plane, row_tile, column_tile = tile_of({number}, {counts})")
         tile.bind("plane", [parts, *self._batches[::-1]])
-        return tile
 
-    def _begin(self) -> Tile:
-        tile = self._tile(self._parts)
+    def _begin(self, tile: Tile, number: str) -> None:
+        self._locate(tile, number, self._parts)
         for name, factor in zip(("row", "column"), self._factors, strict=True):
             size = f"{name.upper()}_BLOCK"
             tile.write(
                 f"{name}s = {name}_tile * {size} + tl.arange(0, {size})",
                 f"has_{name} = {name}s < {factor.axis.extent}",
             )
-        return tile
 
-    def _finish(self, tile: Tile, stage: Stage, only_if: str = "") -> None:
+    def _finish(self, tile: Tile, stage: Stage) -> None:
         rows, columns = (
             Lanes(name, (factor.axis,), f"{name}_tile * {size}", size)
             for name, size, factor in zip(
                 ("row", "column"), ("ROW_BLOCK", "COLUMN_BLOCK"), self._factors, strict=True
             )
         )
-        tile.finish(stage, (rows, columns), only_if)
+        tile.finish(stage, (rows, columns))
 
     def _constants(self, depth: int) -> dict[str, int]:
-        rows, columns = self._config.rows, self._config.columns
+        rows, columns = self.config.rows, self.config.columns
         return {"ROW_BLOCK": rows, "COLUMN_BLOCK": columns, "DEPTH_BLOCK": depth}
 
     def _rows_of(self, tile: Tile, factor: Factor, name: str, lanes: str) -> str:
@@ -232,50 +245,75 @@ class Matmul:
         start = tile.pointer(factor.buffer, name)
         return f"{start} + {offsets}" if batch == "0" else f"{start} + ({batch}) + {offsets}"
 
-    def _multiply_plainly(self, stage: Stage, flags: str | None = None) -> None:
-        """With flags, only the tiles for which the halves were not accurate enough."""
-        tile, (left, right), config = self._begin(), self._factors, self._config
-        library = self._library
-        if flags:
-            is_done = f"tl.load({tile.pointer(flags, 'is_done')} + tl.program_id(0))"
-            tile.write(f"if {is_done} != 0:", "    return")
-        is_narrow = library.result.dtype != "float32"
-        precision = "native" if is_narrow else "tf32" if library.allows_tf32 else "ieee"
+    @property
+    def _precision(self) -> str:
+        is_narrow = self._library.result.dtype != "float32"
+        return "native" if is_narrow else "tf32" if self._library.allows_tf32 else "ieee"
+
+    def _multiply_plainly(self, stage: Stage) -> None:
+        tile, config = Tile(self._assembly), self.config
+        self._write_plain_tile(tile, "tl.program_id(0)", stage)
+        depth, stages = (16, 1) if self._precision == "ieee" else (config.depth, config.stages)
+        title = self._library.function
+        tile.launch(title, self._constants(depth), self._tiles, config.warps, stages)
+
+    def _redo(self, stage: Stage, flags: str) -> None:
+        """The tiles for which the halves were not accurate enough."""
+        tile, count = Tile(self._assembly), self._tiles
+        share = block_for(cdiv(count, REDOING_PROGRAMS), 1, 1024)
+        is_done = tile.pointer(flags, "is_done")
+        tile.write(f"first_tile = tl.program_id(0) * {share}")
+        with tile.under(f"if all_are_set({is_done}, first_tile, {count}, {share})"):
+            tile.write("return")
+        with (
+            tile.under(f"for number in range(first_tile, min(first_tile + {share}, {count}))"),
+            tile.under(f"if tl.load({is_done} + number) == 0"),
+        ):
+            self._write_plain_tile(tile, "number", stage)
+        warps = max(4, self.config.rows * self.config.columns // REDONE_PER_WARP)
+        tile.launch("redo_in_fp32", self._constants(16), cdiv(count, share), warps)
+
+    def _write_plain_tile(self, tile: Tile, number: str, stage: Stage) -> None:
+        self._begin(tile, number)
+        left, right = self._factors
         arguments = [self._rows_of(tile, left, "left", "rows"), "has_row"]
         arguments += [self._rows_of(tile, right, "right", "columns"), "has_column"]
         arguments.append(tile.integer(self._parts.index * self._part))
         sizes = {"DEPTH": self._depth, "PART": self._part, "DEPTH_BLOCK": "DEPTH_BLOCK"}
         strides = {"LEFT_STRIDE": left.depth_stride, "RIGHT_STRIDE": right.depth_stride}
-        constants = sizes | strides | {"PRECISION": f'"{precision}"'}
+        constants = sizes | strides | {"PRECISION": f'"{self._precision}"'}
         tile.write(f"product = {call('plain_product', arguments, constants)}")
         self._finish(tile, stage)
-        depth, stages = (16, 1) if precision == "ieee" else (config.depth, config.stages)
-        title = "redo_in_fp32" if flags else library.function
-        tile.launch(title, self._constants(depth), self._programs, config.warps, stages)
 
     def _multiply_halves(self, stage: Stage) -> str:
         """Gives the flags of the tiles that it finished."""
-        tile, (left, right), config = self._begin(), self._factors, self._config
+        tile, config = Tile(self._assembly), self.config
+        self._begin(tile, "tl.program_id(0)")
+        tile.write(f"product, is_good = {self._product_of_halves(tile)}")
+        flags = self._assembly.scratch("int8", self._tiles)
+        is_done = tile.pointer(flags, "is_done")
+        tile.write(f"tl.store({is_done} + tl.program_id(0), is_good.to(tl.int8))")
+        with tile.under("if is_good"):
+            self._finish(tile, stage)
+        own = {"BY_DESCRIPTOR": config.by_descriptor} if self._method == "halves" else {}
+        title, blocks = self._library.function, self._constants(config.depth)
+        tile.launch(title, blocks | own, self._tiles, config.warps, config.stages)
+        return flags
+
+    def _product_of_halves(self, tile: Tile) -> str:
+        (left, right), config = self._factors, self.config
         constants: dict[str, object] = {"PART": self._part, "DEPTH_BLOCK": "DEPTH_BLOCK"}
         if self._method == "halves":
-            template, own = "product_of_halves", {"BY_DESCRIPTOR": config.by_descriptor}
+            template = "product_of_halves"
             arguments, constants["LAST_ROW"] = self._halves(tile, left, "row", config.rows)
             constants["BY_DESCRIPTOR"] = "BY_DESCRIPTOR"
         else:
-            template, own = "product_splitting_left", {}
+            template = "product_splitting_left"
             first = tile.integer(self._parts.index * self._part)
             arguments = [self._rows_of(tile, left, "left", "rows"), first, "has_row"]
             constants |= {"DEPTH": self._depth, "DEPTH_STRIDE": left.depth_stride}
         more, constants["LAST_COLUMN"] = self._halves(tile, right, "column", config.columns)
-        flags = self._assembly.scratch("int8", self._programs)
-        tile.write(
-            f"product, is_good = {call(template, [*arguments, *more], constants)}",
-            f"tl.store({tile.pointer(flags, 'is_done')} + tl.program_id(0), is_good.to(tl.int8))",
-        )
-        self._finish(tile, stage, only_if="is_good")
-        title, blocks = self._library.function, self._constants(config.depth)
-        tile.launch(title, blocks | own, self._programs, config.warps, config.stages)
-        return flags
+        return call(template, [*arguments, *more], constants)
 
     def _halves(self, tile: Tile, factor: Factor, name: str, block: int) -> tuple[list[str], int]:
         """Splits the factor beforehand. Gives the arguments for it, and its very last row."""
@@ -286,8 +324,8 @@ class Matmul:
             raise Unsupported("it has too many rows")
         halves, notes = self._split(factor, planes.highest + 1)
         parameter = tile.pointer(halves, f"{name}_halves")
-        if self._config.by_descriptor:
-            kind = f"tensordesc<fp16[{block}, {self._config.depth}]>"
+        if self.config.by_descriptor:
+            kind = f"tensordesc<fp16[{block}, {self.config.depth}]>"
             tile.descriptors[halves] = Argument(
                 parameter, kind, halves, rows=(count, 2 * self._part)
             )
@@ -326,7 +364,8 @@ class Matmul:
         return halves, notes
 
     def _add_parts(self, stage: Stage) -> None:
-        tile, (_, right) = self._tile(Axis("none", 1)), self._factors
+        tile, (_, right) = Tile(self._assembly), self._factors
+        self._locate(tile, "tl.program_id(0)", Axis("none", 1))
         self._finish(tile, stage)
         rows, columns = 16, block_for(right.axis.extent, 16, 32)
         programs = self._count_tiles(rows, columns)

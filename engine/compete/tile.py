@@ -1,6 +1,8 @@
 """Writes a kernel that computes one tile of a library call's result, and its epilogue."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +54,14 @@ class Tile:
     def write(self, *lines: str) -> None:
         self._emitter.top.lines += lines
 
+    @contextlib.contextmanager
+    def under(self, header: str) -> Iterator[None]:
+        """What is written meanwhile is the body of that `if` or `for`."""
+        lines = self._emitter.top.lines
+        before = len(lines)
+        yield
+        lines[before:] = [f"{header}:", *(textwrap.indent(x, "    ") for x in lines[before:])]
+
     def pointer(self, buffer: str, name: str) -> str:
         """The parameter for a buffer, under this name unless it has one."""
         return self._emitter.pointers.setdefault(buffer, name)
@@ -63,16 +73,13 @@ class Tile:
     def integer(self, index: Index) -> str:
         return self._emitter.code.integer(index, self._emitter.top)
 
-    def finish(self, stage: Stage, sides: tuple[Lanes, Lanes], only_if: str = "") -> None:
+    def finish(self, stage: Stage, sides: tuple[Lanes, Lanes]) -> None:
         emitter, top = self._emitter, self._emitter.top
         dims = tuple(_Side(side.axes, "block") for side in sides)
         emitter.stage, emitter.tiling = stage, Tiling((), (), dims, ())
-        before = len(top.lines)
         for position, (side, dim) in enumerate(zip(sides, dims, strict=True)):
             emitter.enter(top, dim, side.name, f"{side.start} + ", side.size, position)
         emitter.store(stage.stores, top)
-        if only_if:
-            top.lines[before:] = [f"if {only_if}:", *(f"    {x}" for x in top.lines[before:])]
 
     def launch(
         self, title: str, constants: Mapping[str, Any], programs: int, warps: int, stages: int = 1

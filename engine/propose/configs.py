@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from kernelopt.engine.plan import Candidate, LaunchPlan, Step, evaluate
+from kernelopt.engine.plan import Candidate, LaunchPlan, Step, evaluate, method_of
 from kernelopt.engine.study import Study
 
 NAME = "configs"
@@ -132,8 +132,7 @@ def described(description: str, plan: LaunchPlan) -> str:
         blocks = [f"{name}={step.constants[name]}" for name in step.tunable]
         return ", ".join([*blocks, f"num_warps={step.options['num_warps']}"])
 
-    what = description.partition(", launched with ")[0]
-    return f"{what}, launched with {'; '.join(map(settings, plan.steps))}"
+    return f"{method_of(description)}, launched with {'; '.join(map(settings, plan.steps))}"
 
 
 class Space:

@@ -85,8 +85,10 @@ def main(count, folder):
     plans, wrong = 0, []
     for seed in range(count):
         region, tensors, expected = case(seed)
-        found = random.Random(seed).sample(every := offers(region), len(every))
-        for what, offer in {o.description.partition(", launched")[0]: o for o in found}.items():
+        chance = random.Random(seed)
+        found = chance.sample(every := offers(region), len(every))
+        for what, first in {each.kind: each for each in found}.items():
+            offer = chance.choice([first, *first.neighbours()])
             static.check_plan(region, offer.plan)
             tensors[-1].fill_(math.nan)
             load_plan(offer.plan, folder)(device.stream(), tensors, ())
@@ -100,6 +102,7 @@ def main(count, folder):
 if not device.has_gpu():
     interpreter.install()
 convolution.LARGE_IMAGE, matmul.SHORTEST_PART = 40, 64  # so that small sizes take every path
+matmul.REDOING_PROGRAMS = 2
 torch.manual_seed(0)
 with tempfile.TemporaryDirectory() as temporary:
     main(int(sys.argv[1]), Path(temporary))

@@ -50,16 +50,20 @@ def mean_of_product(
     left,
     right,
     means,
+    bias,
     result,
     DEPTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     LEFT_STRIDES: tl.constexpr,
     RIGHT_STRIDES: tl.constexpr,
+    BIAS_STRIDES: tl.constexpr,
     RESULT_STRIDE: tl.constexpr,
     DEPTH_BLOCK: tl.constexpr,
+    COLUMN_BLOCK: tl.constexpr,
 ):
-    """One row's mean, from the right factor's means, in the place of the row's first element."""
-    row = left + tl.program_id(0).to(tl.int64) * LEFT_STRIDES[0]
+    """One row's mean, from the right factor's means, in the place of each of its elements."""
+    number = tl.program_id(0).to(tl.int64)
+    row = left + number * LEFT_STRIDES[0]
     mean = dot_in_float64(row, means, DEPTH, LEFT_STRIDES[1], 1, DEPTH_BLOCK)
     if mean - mean != 0.0:  # whether infinities meet as NaN depends on the order, so keep it
         mean = tl.zeros([], tl.float64)
@@ -69,7 +73,13 @@ def mean_of_product(
                 row, other, DEPTH, LEFT_STRIDES[1], RIGHT_STRIDES[0], DEPTH_BLOCK
             )
         mean /= COLUMNS
-    tl.store(result + tl.program_id(0).to(tl.int64) * RESULT_STRIDE, mean)
+    for start in range(0, COLUMNS, COLUMN_BLOCK):
+        columns = start + tl.arange(0, COLUMN_BLOCK).to(tl.int64)
+        values = mean + tl.zeros([COLUMN_BLOCK], tl.float64)
+        if BIAS_STRIDES is not None:
+            places = number * BIAS_STRIDES[0] + columns * BIAS_STRIDES[1]
+            values += tl.load(bias + places, columns < COLUMNS, 0.0)
+        tl.store(result + number * RESULT_STRIDE + columns, values, columns < COLUMNS)
 
 
 @triton.jit

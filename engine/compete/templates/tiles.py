@@ -49,11 +49,17 @@ def plain_product(
 
 
 @triton.jit
-def tile_of(ROW_TILES: tl.constexpr, COLUMN_TILES: tl.constexpr):
-    """The program's plane, row and column. Neighbours share rows and columns in the L2 cache."""
-    plane = tl.program_id(0) // (ROW_TILES * COLUMN_TILES)
-    tile = tl.program_id(0) % (ROW_TILES * COLUMN_TILES)
+def tile_of(number, ROW_TILES: tl.constexpr, COLUMN_TILES: tl.constexpr):
+    """That tile's plane, row and column. Neighbours share rows and columns in the L2 cache."""
+    plane = number // (ROW_TILES * COLUMN_TILES)
+    tile = number % (ROW_TILES * COLUMN_TILES)
     band = tile // (8 * COLUMN_TILES)
     height = tl.minimum(ROW_TILES - 8 * band, 8)
     within = tile % (8 * COLUMN_TILES)
     return plane, 8 * band + within % height, within // height
+
+
+@triton.jit
+def all_are_set(flags, first, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    places = first + tl.arange(0, BLOCK)
+    return tl.min(tl.load(flags + places, places < COUNT, 1).to(tl.int32)) != 0

@@ -1,0 +1,114 @@
+"""Where the search around a library call spends its trials, with made-up times."""
+
+import math
+import re
+from dataclasses import replace
+
+import pytest
+
+from kernelopt.engine.journal import Trial
+from kernelopt.engine.memory import Memory
+from kernelopt.engine.select import Selection
+from kernelopt.engine.types import Settings, Target, Verdict
+from tests.support.engine import captured
+
+pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("compete search")]
+
+MODEL = """
+import torch
+import torch.nn.functional as F
+
+class Net(torch.nn.Module):
+    def forward(self, x, weight, image, filters):
+        centred = x + F.linear(x, weight).mean(1, keepdim=True)
+        torch._dynamo.graph_break()
+        return centred, F.conv2d(image, filters).relu()
+
+def build():
+    return Net(), tuple(map(torch.randn, [(5, 40), (45, 40), (1, 3, 20, 20), (16, 3, 3, 3)]))
+"""
+LIBRARY_MS = 10.0
+
+
+@pytest.fixture(scope="module")
+def net(tmp_path_factory):
+    root = tmp_path_factory.mktemp("net")
+    (root / "net.py").write_text(MODEL)
+    with captured(root, Target("net", "net.py", factory="build")) as net:
+        yield net
+
+
+class Stopwatch:
+    """An evaluator for the regions around one call, which times a candidate by its description."""
+
+    def __init__(self, capture, function, time_ms, refuses):
+        regions = tuple(
+            replace(region, time_ms=LIBRARY_MS + len(region.kernels))
+            for region in capture.library_regions
+            if region.library.function == function
+        )
+        card = replace(capture.environment, gpu="made up", bandwidth_gbs=4000.0)
+        self.capture = replace(capture, regions=regions, environment=card, time_ms=20.0)
+        self.tried, self.settings = [], Settings()
+        self._time_ms, self._refuses = time_ms, refuses
+
+    def baseline_ms(self, region):
+        return region.time_ms
+
+    def screen(self, region, candidates, time_left_s, prunes):
+        for each in candidates:
+            self.tried.append((region, each.description))
+            time_ms = self._time_ms(each.description)
+            yield each, Trial("", region.id, each.id, "screen", "", "", None, time_ms)
+
+    def examine(self, region, candidate):
+        status = "failed" if self._refuses in candidate.description else "passed"
+        verdict = Verdict("correctness", status, "")
+        return Trial("", region.id, candidate.id, "gates", "", "", verdict)
+
+
+def searched(net, function, time_ms, refuses="nothing"):
+    stopwatch = Stopwatch(net.capture, function, time_ms, refuses)
+    selection = Selection(stopwatch.capture.regions, stopwatch, net.workspace.clock, Memory(None))
+    return selection.run(), stopwatch.tried
+
+
+def test_a_climb_reaches_a_config_that_is_in_no_list(net):
+    def time_ms(description):
+        if not (found := re.search(r"windows.* (\d+) pixels.*num_stages=(\d)", description)):
+            return 100.0
+        return 4 + abs(math.log2(int(found[1]) / 512)) + abs(int(found[2]) - 2)
+
+    [winner], tried = searched(net, "convolution", time_ms)
+    assert winner.time_ms == 4
+    assert sum(region == winner.region and "tap by tap" in what for region, what in tried) == 1
+
+
+def test_a_call_that_is_out_of_reach_costs_one_trial_of_each_kind(net):
+    winners, tried = searched(net, "convolution", lambda description: 100.0)
+    kinds = [what.partition(", launched")[0] for _, what in tried]
+    assert winners == [] and len(kinds) == len(set(kinds)) == 3
+    assert len({region for region, _ in tried}) == 1
+
+
+def test_a_refused_method_leaves_the_next_one_its_turn(net):
+    def time_ms(description):
+        return 3.0 if "splitting as it reads" in description else 4.0
+
+    [winner], _ = searched(net, "mm", time_ms, refuses="splitting as it reads")
+    assert winner.time_ms == 4
+
+
+def test_slow_algebra_does_not_keep_the_product_itself_from_being_searched(net):
+    [winner], tried = searched(net, "mm", lambda what: 100.0 if "algebra" in what else 3.0)
+    assert "algebra" in tried[0][1]
+    assert "halves" in winner.candidate.description
+
+
+def test_algebra_works_where_the_sum_is_spread_over_another_row(net):
+    [winner], _ = searched(net, "mm", lambda what: 1.0 if "algebra" in what else 3.0)
+    [region] = [each for each in net.capture.library_regions if each.id == winner.region.id]
+    plan = winner.candidate.plan
+    assert plan.steps[2:] == region.baseline.steps
+    verdict = net.try_plan(region, plan)
+    assert verdict.passed, verdict.reason
