@@ -6,8 +6,7 @@ import pytest
 
 from kernelopt.engine import evaluate
 from kernelopt.engine.plan import Scratch
-from kernelopt.engine.types import Target
-from tests.support.engine import captured, edited, with_step
+from tests.support.engine import captured_source, edited, with_step
 
 pytestmark = pytest.mark.xdist_group("candidates")
 
@@ -33,9 +32,7 @@ STORE = "    tl.store("
 
 @pytest.fixture(scope="module")
 def net(tmp_path_factory):
-    root = tmp_path_factory.mktemp("net")
-    (root / "net.py").write_text(MODEL)
-    with captured(root, Target("net", "net.py", factory="build")) as net:
+    with captured_source(tmp_path_factory.mktemp("net"), MODEL) as net:
         yield net
 
 

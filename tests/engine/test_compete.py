@@ -19,9 +19,9 @@ from kernelopt.engine.propose.compete import offers
 from kernelopt.engine.protocol import ExamineModel, LoadPatched, Screen
 from kernelopt.engine.study import Winner
 from kernelopt.engine.summary import Summary
-from kernelopt.engine.types import Profile, Result, Target
+from kernelopt.engine.types import Profile, Result
 from tests.support.cli import SOURCE
-from tests.support.engine import captured, edited
+from tests.support.engine import captured_source, edited
 
 pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("compete")]
 
@@ -51,9 +51,7 @@ SPLIT = ("halves, with the pointwise",)
 
 @pytest.fixture(scope="module")
 def net(tmp_path_factory):
-    root = tmp_path_factory.mktemp("net")
-    (root / "net.py").write_text(MODEL)
-    with captured(root, Target("net", "net.py", factory="build")) as net:
+    with captured_source(tmp_path_factory.mktemp("net"), MODEL) as net:
         net.kept = net.capture
         net.evaluator.capture = net.capture.competing()
         yield net

@@ -9,8 +9,8 @@ import pytest
 from kernelopt.engine.journal import Trial
 from kernelopt.engine.memory import Memory
 from kernelopt.engine.select import Selection
-from kernelopt.engine.types import Settings, Target, Verdict
-from tests.support.engine import captured
+from kernelopt.engine.types import Settings, Verdict
+from tests.support.engine import captured_source
 
 pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("compete search")]
 
@@ -32,9 +32,7 @@ LIBRARY_MS = 10.0
 
 @pytest.fixture(scope="module")
 def net(tmp_path_factory):
-    root = tmp_path_factory.mktemp("net")
-    (root / "net.py").write_text(MODEL)
-    with captured(root, Target("net", "net.py", factory="build")) as net:
+    with captured_source(tmp_path_factory.mktemp("net"), MODEL) as net:
         yield net
 
 

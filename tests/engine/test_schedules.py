@@ -16,8 +16,8 @@ from kernelopt.engine.propose.reschedule import for_interpreter
 from kernelopt.engine.protocol import Screen
 from kernelopt.engine.select import Selection
 from kernelopt.engine.study import Study
-from kernelopt.engine.types import Settings, Target, Verdict
-from tests.support.engine import captured
+from kernelopt.engine.types import Settings, Verdict
+from tests.support.engine import captured_source
 
 pytestmark = pytest.mark.xdist_group("schedules")
 
@@ -60,9 +60,7 @@ def build():
 
 @pytest.fixture(scope="module")
 def net(tmp_path_factory):
-    root = tmp_path_factory.mktemp("net")
-    (root / "net.py").write_text(MODEL)
-    with captured(root, Target("net", "net.py", factory="build")) as net:
+    with captured_source(tmp_path_factory.mktemp("net"), MODEL) as net:
         yield net
 
 

@@ -10,8 +10,8 @@ from kernelopt.engine.plan import Candidate
 from kernelopt.engine.propose.abreast import as_one_launch
 from kernelopt.engine.propose.reschedule import for_interpreter
 from kernelopt.engine.study import Winner
-from kernelopt.engine.types import Settings, Target
-from tests.support.engine import captured
+from kernelopt.engine.types import Settings
+from tests.support.engine import captured_source
 
 pytestmark = pytest.mark.xdist_group("small kernels")
 
@@ -52,9 +52,7 @@ def build():
 
 @pytest.fixture(scope="module")
 def net(tmp_path_factory):
-    root = tmp_path_factory.mktemp("net")
-    (root / "net.py").write_text(MODEL)
-    with captured(root, Target("net", "net.py", factory="build")) as net:
+    with captured_source(tmp_path_factory.mktemp("net"), MODEL) as net:
         yield net
 
 

@@ -51,6 +51,12 @@ def captured(root: Path, target: Target):
         yield Captured(workspace, crew, target, Evaluator(target.name, capture, crew, journal))
 
 
+def captured_source(root: Path, source: str):
+    """The model that the source's `build` makes."""
+    (root / "net.py").write_text(source)
+    return captured(root, Target("net", "net.py", factory="build"))
+
+
 def edited(plan, old, new):
     assert old in plan.source, plan.source
     return replace(plan, source=plan.source.replace(old, new))
