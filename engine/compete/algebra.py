@@ -50,8 +50,8 @@ def _check_only_summed(region: Region, stage: Stage, result: View) -> None:
 
 
 def _only_summed(stage: Stage, load: Load, over: frozenset[Axis]) -> bool:
-    """Whether all that depends on the load is affine in it, with one factor for the whole row,
-    until it is summed along that row."""
+    """Whether all that depends on the load is affine in it, with constant factors, until it is
+    summed along its row."""
     affine: set[Value] = {load}
     for value in stage.values:
         uses = [child in affine for child in value.children]
@@ -60,19 +60,21 @@ def _only_summed(stage: Stage, load: Load, over: frozenset[Axis]) -> bool:
         if isinstance(value, Reduce):
             if (value.kind, value.over, value.mask) != ("sum", over, TRUE):
                 return False
-        elif isinstance(value, Op) and _keeps_affine(value, uses, over):
+        elif isinstance(value, Op) and _keeps_affine(value, uses):
             affine.add(value)
         else:
             return False
     return not any(store.value in affine for store in stage.stores)
 
 
-def _keeps_affine(value: Op, uses: list[bool], over: frozenset[Axis]) -> bool:
+def _keeps_affine(value: Op, uses: list[bool]) -> bool:
     if value.template in ADDING:
         return True
     is_scaling = value.template == MULTIPLYING or (value.template == DIVIDING and uses[0])
     others = [child for child, used in zip(value.children, uses, strict=True) if not used]
-    return is_scaling and len(others) == 1 and others[0].axes.isdisjoint(over)
+    # A factor from memory may be infinite, and then the elements' signs decide between Inf and NaN.
+    varies = any(v.axes or isinstance(v, Load) for v in values.ordered(others))
+    return is_scaling and len(others) == 1 and not varies
 
 
 def _means(region: Region, library: Library) -> LaunchPlan:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from kernelopt.engine.compete.tile import LARGEST_BLOCK
+
 Tiled = TypeVar("Tiled", bound="Blocks")
 
 WARPS = (4, 8, 16)  # tensor cores take warps in groups of four
@@ -48,4 +50,5 @@ class Blocks:
 
     def _is_sensible(self) -> bool:
         is_launchable = self.warps in WARPS and self.stages in STAGES and self.depth > 0
-        return is_launchable and self.sums_per_thread in SUMS_PER_THREAD
+        is_masked = max(self.rows, self.columns) <= LARGEST_BLOCK
+        return is_launchable and is_masked and self.sums_per_thread in SUMS_PER_THREAD

@@ -84,11 +84,15 @@ def axes_of(shape: Sequence[int]) -> tuple[Axis, ...]:
 def without_copies(region: Region) -> Library:
     call = region.library
     assert call
+    later = region.baseline.steps[call.position :]
+    needed_later = [region.buffer_of(a.value) for s in later for a in s.arguments if a.is_pointer]
     for step in region.baseline.steps[: call.position]:
         # `fuse` keeps only what a region puts out, and a copy is a temporary.
         buffers = tuple(replace(buffer, is_output=True) for buffer in region.buffers)
         copy = fused(replace(region, buffers=buffers), [step])
         call = replace(call, operands=_through(region, call, copy))
+        if any(region.buffer_of(copy.stores[0].pointer) is buffer for buffer in needed_later):
+            raise Unsupported("a later launch reads a copy too")
     for view in call.operands:
         if region.buffer_of(view.buffer).is_written:
             raise Unsupported("an operand would change while it is still being read")

@@ -22,7 +22,7 @@ from kernelopt.engine.loops.values import (
 )
 from kernelopt.engine.plan import Argument
 
-LARGEST_BLOCK = 1024
+LARGEST_BLOCK = 1024  # an axis that is a multiple of it gets no mask
 
 
 @dataclass(frozen=True)

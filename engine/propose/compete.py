@@ -37,7 +37,10 @@ def propose(study: Study) -> Iterator[Sequence[Candidate]]:
     if not study.has_gpu:  # nothing can be ranked, so the likeliest stands for them all
         yield candidates(found[:1])
         return
-    yield candidates({offer.kind: offer for offer in reversed(found)}.values())
+    likeliest: dict[str, Offer] = {}
+    for offer in found:
+        likeliest.setdefault(offer.kind, offer)
+    yield candidates(likeliest.values())
     hopeless = {offer.kind for offer, ms in timed() if study.saving_ms(ms / HOPELESS) < 0}
     yield candidates(offer for offer in found if offer.kind not in hopeless)
     for _ in range(CLIMB_ROUNDS):

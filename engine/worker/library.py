@@ -10,6 +10,8 @@ from torch import Tensor
 
 from kernelopt import runtime
 from kernelopt.engine import products
+from kernelopt.engine.compete.surroundings import without_copies
+from kernelopt.engine.loops.values import Unsupported
 from kernelopt.engine.plan import Library, Region, View
 from kernelopt.engine.worker import inputs
 from kernelopt.engine.worker.inputs import Distribution, Input
@@ -68,6 +70,8 @@ def distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[Distribut
     call = region.library
     if not call or not call.function.endswith("mm") or call.result.dtype != "float32":
         return inputs.HARD
+    with contextlib.suppress(Unsupported):  # a copy is no input, so its source is shaped
+        call = without_copies(region)
 
     def shaped(name: str, shaping: Shaping) -> Distribution:
         def draw(it: Input, generator: torch.Generator) -> None:

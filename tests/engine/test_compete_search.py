@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from kernelopt.engine.compete import convolution, tile
 from kernelopt.engine.journal import Trial
 from kernelopt.engine.memory import Memory
 from kernelopt.engine.select import Selection
@@ -80,6 +81,14 @@ def test_a_climb_reaches_a_config_that_is_in_no_list(net):
     [winner], tried = searched(net, "convolution", time_ms)
     assert winner.time_ms == 4
     assert sum(region == winner.region and "tap by tap" in what for region, what in tried) == 1
+
+
+def test_no_climb_reaches_a_block_that_would_need_a_mask_where_none_is_written():
+    reached, waiting = set(), set(convolution.DEPTHWISE_CONFIGS)
+    for _ in range(6):
+        reached |= waiting
+        waiting = {near for each in waiting for near in each.neighbours()} - reached
+    assert max(max(each.rows, each.columns) for each in reached) == tile.LARGEST_BLOCK
 
 
 def test_a_call_that_is_out_of_reach_costs_one_trial_of_each_kind(net):
