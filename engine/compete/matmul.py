@@ -169,9 +169,8 @@ class Matmul:
         left, right = (factor.axis.extent for factor in self._factors)
         rows, columns = block_for(left, 16, config.rows), block_for(right, 16, config.columns)
         is_short = self._method != "plain" and self._depth <= LONGEST_COARSE_SUM
-        depth = block_for(self._depth, 16, 32 if is_short else config.depth)
+        depth = block_for(self._depth, 16, min(config.depth, 32 if is_short else PART_MULTIPLE))
         warps = min(config.warps, MOST_WARPS if rows * columns > 64 * 64 else 4)
-        depth = min(depth, max(16, config.depth), PART_MULTIPLE)
         by_descriptor = config.by_descriptor and self._method == "halves"
         return Config(rows, columns, depth, warps, config.stages, by_descriptor)
 

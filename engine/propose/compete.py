@@ -14,7 +14,7 @@ from kernelopt.engine.study import Study
 
 NAME = "compete"
 DTYPES = ("float32", "float16", "bfloat16")
-# Times the library's own. A kind's other configs, and a climb, make up for less than this.
+# Times the baseline's. A kind's other configs, and a climb, make up for less than this.
 HOPELESS, MOST_CLIMBED = 2.5, 1.3
 CLOSE_TO_THE_LIMIT = 1.25
 CLIMB_ROUNDS = 3

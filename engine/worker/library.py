@@ -10,8 +10,6 @@ from torch import Tensor
 
 from kernelopt import runtime
 from kernelopt.engine import products
-from kernelopt.engine.compete.surroundings import without_copies
-from kernelopt.engine.loops.values import Unsupported
 from kernelopt.engine.plan import Library, Region, View
 from kernelopt.engine.worker import inputs
 from kernelopt.engine.worker.inputs import Distribution, Input
@@ -70,6 +68,10 @@ def distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[Distribut
     call = region.library
     if not call or not call.function.endswith("mm") or call.result.dtype != "float32":
         return inputs.HARD
+    # Imported here, since most runs never compete and would pay for it at every start.
+    from kernelopt.engine.compete.surroundings import without_copies
+    from kernelopt.engine.loops.values import Unsupported
+
     with contextlib.suppress(Unsupported):  # a copy is no input, so its source is shaped
         call = without_copies(region)
 

@@ -89,8 +89,9 @@ def _answer(handle: Handler, message: dict[str, Any]) -> dict[str, Any]:
 
 def _failure(error: BaseException) -> Failure:
     on_cpu = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
-    is_shared = "out of resource" in str(error)  # a kernel's shared memory, however free the card
-    if on_cpu or (isinstance(error, torch.OutOfMemoryError) and not is_shared):
+    # Torch raises the same for a kernel's shared memory, however free the card is.
+    on_gpu = isinstance(error, torch.OutOfMemoryError) and "out of resource" not in str(error)
+    if on_cpu or on_gpu:
         return Failure("memory", "it ran out of memory", fatal=not device.is_usable())
     kind = "input" if isinstance(error, UserCodeError) else "error"
     message = str(error) if isinstance(error, UserCodeError) else describe(error)

@@ -9,6 +9,7 @@ import pytest
 from kernelopt.engine.compete import convolution, tile
 from kernelopt.engine.journal import Trial
 from kernelopt.engine.memory import Memory
+from kernelopt.engine.plan import method_of
 from kernelopt.engine.select import Selection
 from kernelopt.engine.types import Settings, Verdict
 from tests.support.engine import captured_source
@@ -93,7 +94,7 @@ def test_no_climb_reaches_a_block_that_would_need_a_mask_where_none_is_written()
 
 def test_a_call_that_is_out_of_reach_costs_one_trial_of_each_kind(net):
     winners, tried = searched(net, "convolution", lambda description: 100.0)
-    kinds = [what.partition(", launched")[0] for _, what in tried]
+    kinds = [method_of(what) for _, what in tried]
     assert winners == [] and len(kinds) == len(set(kinds)) == 3
     assert len({region for region, _ in tried}) == 1
 

@@ -26,6 +26,10 @@ messages = []
 logging.getLogger("kernelopt").addFilter(lambda record: messages.append(record.getMessage()))
 
 
+def last_wrapper():
+    return [m for m in PyCodeCache.modules if hasattr(m, "call")][-1]
+
+
 def use(*checkouts, batches=(20,), env=None, **options):
     """Imports each checkout's model, and runs the last. Earlier uses' runtimes are set aside."""
     runtimes = getattr(PyCodeCache, "_kernelopt_runtimes", {})
@@ -50,9 +54,7 @@ def use(*checkouts, batches=(20,), env=None, **options):
         "hits": sum(runtime.hits.total() for runtime in PyCodeCache._kernelopt_runtimes.values()),
         "log": list(messages),
         "from_cache": counters["inductor"]["fxgraph_cache_hit"] > 0,
-        "wrapper": Path(
-            [m for m in PyCodeCache.modules if hasattr(m, "call")][-1].__file__
-        ).read_text(),
+        "wrapper": Path(last_wrapper().__file__).read_text(),
     }
 
 
@@ -75,7 +77,7 @@ def use_unmatched(model, *inputs):
         with torch.no_grad():
             torch.compile(model)(*inputs)
     compile_s = time.process_time() - started
-    source = Path([m for m in PyCodeCache.modules if hasattr(m, "call")][-1].__file__).read_text()
+    source = Path(last_wrapper().__file__).read_text()
     started = time.process_time()
     runtime.edit(source, source.split("\n"), {})
     share = (time.process_time() - started) / compile_s
@@ -90,8 +92,7 @@ def use_on_shared_memory():
         torch.compile(model)(*inputs)
     apart = runtime.hits.total()
     both = torch.ones(2, 20, 24)
-    wrapper = [m for m in PyCodeCache.modules if hasattr(m, "call")][-1]
-    wrapper.call([*both])
+    last_wrapper().call([*both])
     assert sorted(half.unique().item() for half in both) == [1, 20]
     return {"hits": [apart, runtime.hits.total()], "misses": list(runtime.misses)}
 
