@@ -50,7 +50,7 @@ def _offer(around: Surroundings, method: matmul.Method, config: matmul.Config) -
         (math.prod(shape[:-1]),),
         warps=block_for(block // 512, 1, 32),
     )
-    second = Library("attention", (scores, value), library.result)
+    second = Library("weighted_sum", (scores, value), library.result)
     settings = matmul.Matmul(assembly, second, around.epilogue, method, config).write()
     return Offer(
         f"attention {matmul.DESCRIPTIONS[method]}{around.described}, launched with {settings}",

@@ -41,7 +41,7 @@ class Net(torch.nn.Module):
 
 def build():
     shapes = [(37, 70), (45, 70), (45,), (1, 3, 12, 12), (8, 3, 3, 3), (45, 70)]
-    shapes += [(1, 2, 33, 32), (1, 2, 40, 32), (3, 20, 40), (3, 40, 21)]
+    shapes += [(1, 2, 33, 72), (1, 2, 40, 72), (3, 20, 40), (3, 40, 21)]
     return Net(), tuple(map(torch.randn, shapes))
 """
 
