@@ -17,14 +17,19 @@ TICKS = (1, 1.25, 1.5, 2, 3, 4, 6, 10, 20, 50)
 
 
 def means_table(rows):
+    """Beside each speedup stands its limit or, when competing, the speedup without algebra."""
     unseen = [row for row in rows if (row.level, row.problem) not in SEEN_BEFORE]
     halves = {(each.level, each.half): each for each in table.means(unseen)}
-    yield "| Level | Problems | Improved | Speedup | Limit | Odd | Its limit | Even | Its limit |"
+    if any(row.speedup_without_algebra for row in rows):
+        beside, titles = "speedup_without_algebra", ["Without algebra", "Without", "Without"]
+    else:
+        beside, titles = "limit", ["Limit", "Its limit", "Its limit"]
+    yield "| Level | Problems | Improved | Speedup | {} | Odd | {} | Even | {} |".format(*titles)
     yield "|---" * 9 + "|"
     for whole in (each for each in table.means(rows) if each.half == "all"):
         cells = [whole.level, whole.problems, whole.improved]
         for part in (whole, halves.get((whole.level, "odd")), halves.get((whole.level, "even"))):
-            cells += [f"{part.speedup:.3f}", f"{part.limit:.3f}"] if part else ["", ""]
+            cells += [f"{part.speedup:.3f}", f"{getattr(part, beside):.3f}"] if part else ["", ""]
         yield f"| {' | '.join(map(str, cells))} |"
 
 
