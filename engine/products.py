@@ -10,6 +10,7 @@ from kernelopt.engine.plan import Library, View
 OPERATIONS_PER_BYTE = 160
 TF32_COST = 2
 SPLIT_COST = 3
+FP32_COST = 16
 
 
 def is_attention(call: Library) -> bool:
@@ -53,11 +54,11 @@ def operations(call: Library) -> int:
     return 2 * math.prod(call.result.shape) * depth(call) // skipped
 
 
-def cost_in_bytes(call: Library) -> float:
+def cost_in_bytes(call: Library, *, on_tensor_cores: bool = True) -> float:
     """How many bytes the card could move while it does the call's arithmetic."""
     is_narrow = call.result.dtype in ("float16", "bfloat16")
     cost = 1 if is_narrow else TF32_COST if call.allows_tf32 else SPLIT_COST
-    return cost * operations(call) / OPERATIONS_PER_BYTE
+    return (cost if on_tensor_cores else FP32_COST) * operations(call) / OPERATIONS_PER_BYTE
 
 
 def described(call: Library) -> str:

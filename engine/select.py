@@ -63,6 +63,7 @@ class Selection:
         share = (self._savings[region] or 1.0) / sum(hopes)
         seconds = min(available_s, max(LEAST_REGION_S, 0.75 * share * available_s))
         study = Study(region, self._evaluator, self._clock, self._memory, seconds)
+        study.siblings = [s for r, s in self._studies.items() if _share_a_call(r, region)]
         self._studies[region], study.precedent = study, self._precedents.get(region.family)
         study.run(LIBRARY_PROPOSERS if region.library else PROPOSERS)
         self.unfinished += not study.was_completed
@@ -80,7 +81,7 @@ class Selection:
     def _temper(self, searched: Region, share: float) -> None:
         """Its best took that share of its time. Others around its call will not do much better."""
         for region in [r for r in self._savings if r not in self._studies and r.time_ms]:
-            if _library_calls(region) & _library_calls(searched):
+            if _share_a_call(region, searched):
                 hope = (region.time_ms or 0.0) * (1 - SIBLING_SHARE * share) * region.weight
                 self._expect(region, min(hope, self._savings[region]) if hope > 0 else None)
 
@@ -95,6 +96,10 @@ class Selection:
             del self._savings[region]
         else:  # without a GPU nothing saves time, and the longest regions make the better test
             self._savings[region] = saving_ms or len(region.kernels) ** 2
+
+
+def _share_a_call(one: Region, other: Region) -> bool:
+    return not _library_calls(one).isdisjoint(_library_calls(other))
 
 
 def _library_calls(region: Region) -> set[int]:

@@ -60,6 +60,7 @@ class Study:
         self._deadline_s = clock.elapsed_s + seconds
         self._is_settled = False
         self.precedent: Precedent | None = None
+        self.siblings: list[Study] = []  # earlier ones around the same library call
         self.was_completed = False  # every proposer had its say
         self._tried: dict[str, tuple[Candidate, Trial]] = {}
 
@@ -103,6 +104,10 @@ class Study:
 
     def saving_ms(self, time_ms: float) -> float:
         return ((self._evaluator.baseline_ms(self.region) or 0.0) - time_ms) * self.region.weight
+
+    def ms_to_move(self, size_bytes: float) -> float:
+        bandwidth = self._evaluator.capture.environment.bandwidth_gbs
+        return size_bytes / bandwidth / 1e6 if bandwidth else 0.0
 
     def regenerate(self, options: dict[str, Any]) -> LaunchPlan | None:
         """This region as Inductor writes it under other options, if that is any different."""

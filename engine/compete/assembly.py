@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kernelopt.engine.compete.surroundings import Surroundings
 from kernelopt.engine.gates import static
 from kernelopt.engine.plan import (
     Argument,
@@ -26,6 +27,8 @@ class Offer:
     description: str
     plan: LaunchPlan
     neighbours: Callable[[], Iterable["Offer"]] = tuple  # the same kernels, launched otherwise
+    moved_to: Callable[[Surroundings], "Offer"] | None = None  # another region around its call
+    cost_in_bytes: float = 0.0  # of its arithmetic, at the least
 
     @property
     def kind(self) -> str:

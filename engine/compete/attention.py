@@ -56,6 +56,7 @@ def _offer(around: Surroundings, method: matmul.Method, config: matmul.Config) -
         f"attention {matmul.DESCRIPTIONS[method]}{around.described}, launched with {settings}",
         assembly.plan("split-fp16"),
         lambda: (_offer(around, method, near) for near in matmul.neighbours(method, config)),
+        lambda other: _offer(other, method, config),
     )
 
 

@@ -10,6 +10,7 @@ Tiled = TypeVar("Tiled", bound="Blocks")
 
 WARPS = (4, 8, 16)  # tensor cores take warps in groups of four
 TENSOR_CORE_ROWS = 64  # for each group
+ENOUGH_PROGRAMS = 128  # to fill a card
 STAGES = range(1, 6)
 SUMS_PER_THREAD = range(2, 129)  # more would spill
 

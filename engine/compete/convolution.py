@@ -1,13 +1,18 @@
 """Convolutions of up to three axes, transposed or not, with their epilogues."""
 
+import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
 from kernelopt.engine import products
+from kernelopt.engine.compete import packing
 from kernelopt.engine.compete.assembly import Assembly, Offer, block_for, call, cdiv
-from kernelopt.engine.compete.blocks import Blocks
+from kernelopt.engine.compete.blocks import ENOUGH_PROGRAMS, Blocks
+from kernelopt.engine.compete.packing import ONE_BY_ONE
+from kernelopt.engine.compete.spans import Span, on_three_axes, spans_of
 from kernelopt.engine.compete.surroundings import Surroundings
 from kernelopt.engine.compete.tile import Lanes, Tile, computed, placed, with_result
 from kernelopt.engine.loops.index import Axis, extent, unflattened
@@ -24,6 +29,7 @@ from kernelopt.engine.loops.values import (
 from kernelopt.engine.plan import Library
 
 Method = Literal["direct", "tf32", "ieee", "native"]
+ON_TENSOR_CORES = ("tf32", "native")
 
 LONGEST_DIRECT_SUM = 200
 LONGEST_UNROLLED_ROW = 31
@@ -32,20 +38,12 @@ LEAST_DOT_OUTPUTS = 4
 LARGE_IMAGE = 2048  # pixels: tiles then stay within one image, and need no division for it
 
 
-class Packing(NamedTuple):
-    """What shares one dot."""
-
-    fold: int  # neighbouring taps
-    chunk: int  # inputs
-    depth: int  # at least their product
-
-
 # A tile's rows are pixels and its columns channels. A dot's depth counts 32-bit words.
 DOT_CONFIGS = (
-    Blocks(128, 64, 32, 4, 3),
+    Blocks(128, 128, 32, 4, 3),
+    Blocks(256, 128, 32, 8, 3),
     Blocks(64, 128, 32, 4, 3),
-    Blocks(128, 128, 32, 8, 3),
-    Blocks(256, 32, 32, 8, 3),
+    Blocks(64, 64, 32, 4, 3),
 )
 DEPTHWISE_CONFIGS = (
     Blocks(512, 1, 1, 4, 1),
@@ -68,67 +66,43 @@ SHARED_INPUT_CONFIGS = (
 
 
 @dataclass(frozen=True)
-class Span:
-    """One spatial axis. A transposed convolution's outputs are computed phase by phase, since
-    those that lie a stride apart share their taps."""
+class Recipe:
+    method: Method
+    config: Blocks
+    skips_padding: bool = False
+    copies: bool = False  # the input, to a layout that the dots can read in whole vectors
+    pairs: bool = False  # the last axis's two phases, in one tile
 
-    axis: Axis  # of the epilogue
-    pooled: int = 1  # its step through the result
-    length: int = 1  # of the input
-    memory_stride: int = 0
-    kernel: int = 1
-    stride: int = 1
-    padding: int = 0
-    dilation: int = 1
-    is_transposed: bool = False
-
-    @property
-    def phase(self) -> Axis:
-        return Axis(f"{self.axis.name}phase", self.stride if self.is_transposed else 1)
-
-    @property
-    def turns(self) -> Axis:
-        return Axis(f"{self.axis.name}turn", cdiv(self.axis.extent, self.phase.extent))
-
-    @property
-    def skip(self) -> int:
-        """From one tap that meets the input to the next."""
-        return self.phase.extent // math.gcd(self.phase.extent, self.dilation)
-
-    @property
-    def delta(self) -> int:
-        """How far the input moves between those taps."""
-        return -self.dilation * self.skip // self.stride if self.is_transposed else self.dilation
-
-    @property
-    def scale(self) -> int:
-        """How far the input moves with each output of a phase."""
-        return 1 if self.is_transposed else self.stride
-
-    @property
-    def is_padded(self) -> bool:
-        is_one_to_one = self.kernel * self.stride * self.dilation == 1
-        return self.padding > 0 or (self.is_transposed and not is_one_to_one)
-
-    def first_tap(self, phase: int) -> tuple[int, int]:
-        """The first tap that meets the input in that phase, and where it does so at turn 0."""
-        if not self.is_transposed:
-            return 0, -self.padding
-        for tap in range(self.kernel):
-            place, is_between = divmod(phase + self.padding - tap * self.dilation, self.stride)
-            if not is_between:
-                return tap, place
-        return self.kernel, 0
+    def offer(self, around: Surroundings) -> Offer:
+        return Convolution(around, self).offer()
 
 
 def offers(around: Surroundings) -> Iterator[Offer]:
-    for method in _methods(around.call):
+    library, source = around.call, around.call.operands[0]
+    spans = spans_of(around, source)
+    for method in _methods(library):
+        variants: list[dict[str, Any]] = [{}]
         # Libraries differ in whether padding turns an infinite weight into NaN. Gate 2 will tell.
-        has_choice = method == "direct" and any(span.is_padded for span in _spans(around))
-        for skips in (True, False) if has_choice else (False,):
-            for config in _configs(around.call, method):
-                held = config.holding(len(around.epilogue.taps))
-                yield Convolution(around, method, held, skips_padding=skips).offer()
+        if method == "direct" and any(span.is_padded for span in spans):
+            variants.insert(0, {"skips_padding": True})
+        elif method in ON_TENSOR_CORES and _may_gain_by_a_copy(library):
+            variants.insert(0, {"copies": True})
+        if spans[-1].phase.extent == 2 and _stores_pixels_last(around):
+            variants += [{**each, "pairs": True} for each in variants]
+        for variant, config in itertools.product(variants, _configs(around, method)):
+            held = config.holding(len(around.epilogue.taps))
+            with contextlib.suppress(Unsupported):  # a copy may be too large
+                yield Recipe(method, held, **variant).offer(around)
+
+
+def _may_gain_by_a_copy(library: Library) -> bool:
+    source, weight = library.operands[:2]
+    return packing.has_dense_planes(source) and math.prod(weight.shape[2:]) > 1
+
+
+def _stores_pixels_last(around: Surroundings) -> bool:
+    epilogue = around.epilogue
+    return abs(epilogue.stage.stores[0].index.stride(epilogue.axes[1])) != 1
 
 
 def _methods(library: Library) -> Iterator[Method]:
@@ -146,10 +120,12 @@ def _methods(library: Library) -> Iterator[Method]:
         yield "direct"
 
 
-def _configs(library: Library, method: Method) -> tuple[Blocks, ...]:
-    source = library.operands[0]
+def _configs(around: Surroundings, method: Method) -> Sequence[Blocks]:
+    library, source = around.call, around.call.operands[0]
     if method != "direct":
-        return DOT_CONFIGS
+        outputs = extent(around.epilogue.axes)
+        filling = [c for c in DOT_CONFIGS if outputs >= ENOUGH_PROGRAMS * c.rows * c.columns]
+        return filling or DOT_CONFIGS[-1:]
     if source.stride[1] == 1 and library.result.shape[1] > 1:
         return CHANNELS_LAST_CONFIGS
     is_depthwise = source.shape[1] == library.keywords["groups"]
@@ -157,16 +133,17 @@ def _configs(library: Library, method: Method) -> tuple[Blocks, ...]:
 
 
 class Convolution:
-    def __init__(
-        self, around: Surroundings, method: Method, config: Blocks, *, skips_padding: bool
-    ) -> None:
-        self._skips_padding = skips_padding
-        self._around, self._method, self._assembly = around, method, Assembly(around.region)
-        library, epilogue = around.call, around.epilogue
-        self._source, self._weight = library.operands[:2]
-        self._spans = _spans(around)
-        image, channel = epilogue.axes[:2]
-        groups = self._groups = library.keywords["groups"]
+    def __init__(self, around: Surroundings, recipe: Recipe) -> None:
+        self._around, self._assembly = around, Assembly(around.region)
+        library, method, config = around.call, recipe.method, recipe.config
+        self._source = library.operands[0]
+        if recipe.copies:
+            self._source = packing.pack_input(self._assembly, library, in_tf32=method == "tf32")
+        self._spans = spans_of(around, self._source)
+        # Two phases in one tile fill whole lines, where each alone writes every other element.
+        self._paired = [self._spans[-1].phase] if recipe.pairs else []
+        image, channel = around.epilogue.axes[:2]
+        groups = library.keywords["groups"]
         self._inputs, self._outputs = self._source.shape[1] // groups, channel.extent // groups
         # A direct tile of a depthwise convolution spans groups. All others stay within one.
         self._spans_groups = method == "direct" and self._outputs < LEAST_DOT_OUTPUTS
@@ -178,48 +155,69 @@ class Convolution:
         if extent(self._pixels) < 2:
             raise Unsupported("it has one pixel")
         least = 1 if method == "direct" else 16
-        self._config = replace(
+        phases = extent(self._paired)
+        fitted = replace(
             config,
-            rows=block_for(extent(self._pixels), least, config.rows),
+            rows=phases * block_for(extent(self._pixels), least, config.rows // phases),
             columns=block_for(self._channels.extent, least, config.columns),
             stages=1 if method == "direct" else config.stages,
         )
+        self._recipe = replace(recipe, config=fitted)
         self._tile = Tile(self._assembly)
 
     def offer(self) -> Offer:
-        tile, epilogue = self._tile, self._around.epilogue
-        programs = self._enter()
-        template, operands, constants = self._direct() if self._method == "direct" else self._dots()
+        tile, recipe, config = self._tile, self._recipe, self._recipe.config
+        programs, is_direct = self._enter(), recipe.method == "direct"
+        template, operands, constants = self._direct() if is_direct else self._dots()
         constants |= self._geometry()
-        store = epilogue.stage.stores[0].index
-        stores_pixels_last = abs(store.stride(epilogue.axes[1])) != 1
-        everything = [*self._pixels, self._channels]
+        pixels, stores_pixels_last = (
+            (*self._paired, *self._pixels),
+            _stores_pixels_last(self._around),
+        )
 
         def result(tap: tuple[int, ...]) -> Value:
-            text = call(template, [*self._window(tap), *operands], constants)
-            return computed(f"{text}.T" if stores_pixels_last else text, everything)
+            windows = (self._window(tap, phase) for phase in range(extent(self._paired)))
+            texts = [call(template, [*window, *operands], constants) for window in windows]
+            if self._paired:
+                text = "tl.interleave({}.T, {}.T)".format(*texts) + ".T" * (not stores_pixels_last)
+            else:
+                text = texts[0] + ".T" * stores_pixels_last
+            return computed(text, [*pixels, self._channels])
 
         sides = (
-            Lanes("pixel", tuple(self._pixels), "pixel_tile * PIXEL_BLOCK", "PIXEL_BLOCK"),
+            Lanes("pixel", pixels, "pixel_tile * PIXEL_BLOCK", "PIXEL_BLOCK"),
             Lanes("channel", (self._channels,), "channel_tile * CHANNEL_BLOCK", "CHANNEL_BLOCK"),
         )
         tile.finish(self._stage(result), sides[::-1] if stores_pixels_last else sides)
-        config = self._config
         blocks = {"PIXEL_BLOCK": config.rows, "CHANNEL_BLOCK": config.columns}
         tile.launch("convolution", blocks, programs, config.warps, config.stages)
-        how = "tap by tap" if self._method == "direct" else "as a matmul over its windows"
-        if self._skips_padding:
+        return Offer(
+            self._description(),
+            self._assembly.plan(),
+            self._neighbours,
+            recipe.offer,
+            products.cost_in_bytes(
+                self._around.call, on_tensor_cores=recipe.method in ON_TENSOR_CORES
+            ),
+        )
+
+    def _description(self) -> str:
+        recipe, config = self._recipe, self._recipe.config
+        how = "tap by tap" if recipe.method == "direct" else "as a matmul over its windows"
+        if recipe.skips_padding:
             how += ", skipping the padding"
-        if self._method == "tf32":
+        if recipe.method == "tf32":
             how += " in TF32, which the baseline allows"
+        if recipe.copies:
+            how += ", on its own channels-last copy"
+        if recipe.pairs:
+            how += ", two phases to a tile"
         tiles = f"{config.rows} pixels x {config.columns} channels, {config.launch}"
-        about = f"convolution {how}{self._around.described}, launched with {tiles}"
-        return Offer(about, self._assembly.plan(), self._neighbours)
+        return f"convolution {how}{self._around.described}, launched with {tiles}"
 
     def _neighbours(self) -> Iterator[Offer]:
-        around, method = self._around, self._method
-        for near in self._config.neighbours():
-            yield Convolution(around, method, near, skips_padding=self._skips_padding).offer()
+        for near in self._recipe.config.neighbours():
+            yield replace(self._recipe, config=near).offer(self._around)
 
     def _stage(self, result: Callable[[tuple[int, ...]], Value]) -> Stage:
         epilogue, biases = self._around.epilogue, self._around.call.operands[2:]
@@ -236,9 +234,11 @@ class Convolution:
         """Writes where this program's tile lies, and gives the number of programs."""
         tile, pixels, channels = self._tile, extent(self._pixels), self._channels.extent
         # Programs that read the same pixels, or write the same lines, run side by side.
-        inner = [*(span.phase for span in reversed(self._spans)), self._group]
+        phases = [span.phase for span in reversed(self._spans) if span.phase not in self._paired]
+        inner, config, paired = [*phases, self._group], self._recipe.config, extent(self._paired)
+        block = f"PIXEL_BLOCK // {paired}" if self._paired else "PIXEL_BLOCK"
         channel_tiles = f"tl.cdiv({channels}, CHANNEL_BLOCK)"
-        pixel_tiles = f"tl.cdiv({pixels}, PIXEL_BLOCK)"
+        pixel_tiles = f"tl.cdiv({paired * pixels}, PIXEL_BLOCK)"
         tile.write(
             f"channel_tile = tl.program_id(0) % {channel_tiles}",
             f"rest = tl.program_id(0) // {channel_tiles}",
@@ -251,12 +251,12 @@ class Convolution:
         tile.bind("kind", inner)
         tile.bind("image", self._images)
         tile.write(
-            "pixels = pixel_tile * PIXEL_BLOCK + tl.arange(0, PIXEL_BLOCK)",
+            f"pixels = pixel_tile * {block} + tl.arange(0, {block})",
             "channels = channel_tile * CHANNEL_BLOCK + tl.arange(0, CHANNEL_BLOCK)",
             f"has_pixel = pixels < {pixels}",
         )
         self._write_windows()
-        tiles = cdiv(channels, self._config.columns) * cdiv(pixels, self._config.rows)
+        tiles = cdiv(channels, config.columns) * cdiv(paired * pixels, config.rows)
         return tiles * extent([*inner, *self._images])
 
     def _write_windows(self) -> None:
@@ -268,7 +268,7 @@ class Convolution:
         for number, span in enumerate(self._spans):
             origin = span.turns.index * span.scale * span.pooled
             taps, places = zip(*map(span.first_tap, range(span.phase.extent)), strict=True)
-            if span.phase.extent == 1:
+            if self._knows_phase(span):
                 origin += places[0]
             else:
                 tile.write(f"first{number} = {self._by_phase(span, taps)}")
@@ -279,7 +279,7 @@ class Convolution:
                 text = tile.integer(origin.substituted(at))
             else:  # the templates need a vector
                 text = f"0 * pixels + {origin.constant}"
-            if span.phase.extent > 1:
+            if not self._knows_phase(span):
                 text += f" + place{number}"
             tile.write(f"origin{number} = {text}")
         offsets = tile.integer(start.substituted(at))
@@ -287,19 +287,25 @@ class Convolution:
             f"windows = {tile.pointer(source.buffer, 'source')} + ({offsets}{''.join(shifts)})"
         )
 
+    def _knows_phase(self, span: Span) -> bool:
+        """Otherwise each program works its own out."""
+        return span.phase.extent == 1 or span.phase in self._paired
+
     def _by_phase(self, span: Span, table: tuple[int, ...]) -> str:
         phase, text = self._tile.integer(span.phase.index), str(table[-1])
         for at, entry in reversed([*enumerate(table[:-1])]):
             text = f"tl.where({phase} == {at}, {entry}, {text})"
         return text
 
-    def _window(self, tap: tuple[int, ...]) -> list[str]:
-        """The arguments that place one of a pooling window's convolutions."""
+    def _window(self, tap: tuple[int, ...], phase: int) -> list[str]:
+        """The arguments that place one of a pooling window's convolutions, or of a pair's."""
         shift, origins, firsts = 0, [], []
-        for number, (span, at) in enumerate(zip(self._spans, _on_three_axes(tap[2:]), strict=True)):
-            shift += at * span.scale * span.memory_stride
-            origins.append(_plus(f"origin{number}", at * span.scale))
-            firsts.append(f"first{number}" if span.phase.extent > 1 else "0")
+        for number, (span, at) in enumerate(zip(self._spans, on_three_axes(tap[2:]), strict=True)):
+            first, place = span.first_tap(phase if span.phase in self._paired else 0)
+            step = at * span.scale + place - span.first_tap(0)[1]
+            shift += step * span.memory_stride
+            origins.append(_plus(f"origin{number}", step))
+            firsts.append(str(first) if self._knows_phase(span) else f"first{number}")
         tuples = [f"({', '.join(each)})" for each in (origins, firsts)]
         return [_plus("windows", shift), "has_pixel", *tuples]
 
@@ -317,14 +323,6 @@ class Convolution:
             "PIXELS_LAST": self._source.stride[1] != 1,
         }
 
-    @property
-    def _weight_strides(self) -> tuple[int, ...]:
-        """Of the group, the output, the input and the three axes of taps."""
-        first, second, *taps = self._weight.stride
-        if self._around.call.keywords["transposed"]:
-            return (first * self._inputs, second, first, *_on_three_axes(taps))
-        return (first * self._outputs, first, second, *_on_three_axes(taps))
-
     def _direct(self) -> tuple[str, list[str], dict[str, object]]:
         tile, lanes = self._tile, Axis("channels", self._channels.extent).index
         channel = self._group.index * self._channels.extent + lanes
@@ -332,99 +330,30 @@ class Convolution:
         operands = ["tl.zeros([1], tl.int32)", "tl.full([1], True, tl.int1)"]
         if self._spans_groups and (group := channel // self._outputs).terms:
             operands = [tile.integer(group * self._inputs * self._source.stride[1]), "has_channel"]
-        groups, outputs, strides = self._groups, self._outputs, self._weight_strides
-        if outputs == 1:  # as one group, so that a tap's weights lie side by side
-            groups, outputs, strides = 1, groups, (0, strides[0], *strides[2:])
-        packed = self._pack(groups, outputs, strides, Packing(1, 1, 1))
-        each_group = math.prod(self._weight.shape) // groups
+        library = self._around.call
+        packed = tile.pointer(packing.pack_weights(self._assembly, library, ONE_BY_ONE), "packed")
+        outputs = self._outputs if self._outputs > 1 else library.result.shape[1]
+        each_group = outputs * products.depth(library)
         offsets = channel // outputs * each_group + channel % outputs
         as_vector = "" if lanes.terms else " + channels"  # a lone channel's offset is a scalar
         weights = f"{packed} + ({tile.integer(offsets)}{as_vector})"
-        constants: dict[str, object] = {"OUTPUTS": outputs, "SKIPS_PADDING": self._skips_padding}
+        skips = self._recipe.skips_padding
+        constants: dict[str, object] = {"OUTPUTS": outputs, "SKIPS_PADDING": skips}
         return "convolve_directly", [*operands, weights, "has_channel"], constants
 
     def _dots(self) -> tuple[str, list[str], dict[str, object]]:
-        fold, chunk, depth = packing = self._packing()
-        packed = self._pack(self._groups, self._outputs, self._weight_strides, packing)
-        sizes: dict[str, object] = {"OUTPUTS": self._outputs, "FOLD": fold, "CHUNK": chunk}
-        sizes |= {"DEPTH_BLOCK": depth, "PRECISION": f'"{self._method}"'}
-        operands = [packed, self._tile.integer(self._group.index), "channels"]
-        return "convolve_by_dots", operands, sizes
-
-    def _pack(self, groups: int, outputs: int, strides: tuple[int, ...], packing: Packing) -> str:
-        """At every call, since the weights may have changed. Gives the tile's pointer to them."""
-        (fold, chunk, depth), kernel = packing, tuple(span.kernel for span in self._spans)
-        blocks = groups * math.prod(kernel) // fold * cdiv(self._inputs, chunk)
-        packed = self._assembly.scratch(self._weight.dtype, blocks * outputs * depth)
-        sizes = {"OUTPUTS": outputs, "INPUTS": self._inputs, "KERNEL": kernel, "STRIDES": strides}
-        sizes |= {"FOLD": fold, "CHUNK": chunk, "DEPTH_BLOCK": depth}
-        self._assembly.launch_template(
-            "pack_weights",
-            {"weights": self._weight.buffer, "packed": packed},
-            sizes | {"IN_TF32": self._method == "tf32"},
-            {},
-            (blocks, cdiv(outputs, 16)),
-            warps=4,
-        )
-        return self._tile.pointer(packed, "packed")
-
-    def _packing(self) -> Packing:
-        """The one with the least padding."""
-        last = self._spans[-1]
-        deepest = {"ieee": 16, "tf32": self._config.depth}.get(self._method, 2 * self._config.depth)
-        depths = [depth for depth in (128, 64, 32, 16) if depth <= max(16, deepest)]
-        folds = (1, last.kernel) if last.phase.extent == 1 else (1,)
-        options = [
-            Packing(fold, min(self._inputs, depth // fold), depth)
-            for fold in folds
-            for depth in depths
-            if fold <= depth
-        ]
-
-        def padded_depth(packing: Packing) -> int:
-            return last.kernel // packing.fold * cdiv(self._inputs, packing.chunk) * packing.depth
-
-        return min(options, key=padded_depth)
+        recipe, tile, is_last = self._recipe, self._tile, self._source.stride[1] == 1
+        words = recipe.config.depth
+        deepest = {"ieee": 16, "tf32": words}.get(recipe.method, 2 * words)
+        chosen = packing.tightest(self._inputs, self._spans[-1], deepest, in_vectors=is_last)
+        in_tf32 = recipe.method == "tf32"
+        packed = packing.pack_weights(self._assembly, self._around.call, chosen, in_tf32=in_tf32)
+        sizes = {"OUTPUTS": self._outputs, "FOLD": chosen.fold, "CHUNK": chosen.chunk}
+        constants: dict[str, object] = {**sizes, "DEPTH_BLOCK": chosen.depth}
+        constants |= {"PRECISION": f'"{recipe.method}"', "ROUNDS": in_tf32 and not recipe.copies}
+        operands = [tile.pointer(packed, "packed"), tile.integer(self._group.index), "channels"]
+        return "convolve_by_dots", operands, constants
 
 
 def _plus(name: str, number: int) -> str:
     return f"{name} + {number}" if number else name
-
-
-def _on_three_axes(numbers: Sequence[int]) -> tuple[int, ...]:
-    """With zeros for the leading axes that a smaller convolution lacks."""
-    return (0,) * (3 - len(numbers)) + tuple(numbers)
-
-
-def _spans(around: Surroundings) -> list[Span]:
-    library, epilogue = around.call, around.epilogue
-    (source, weight), keywords = library.operands[:2], library.keywords
-    rank, is_transposed = len(source.shape) - 2, bool(keywords["transposed"])
-
-    def setting(name: str, axis: int) -> int:
-        """One number may stand for every axis."""
-        return int(keywords[name][axis % len(keywords[name])])
-
-    spans = [
-        Span(
-            axis=epilogue.axes[2 + at],
-            pooled=epilogue.steps[2 + at],
-            length=source.shape[2 + at],
-            memory_stride=source.stride[2 + at],
-            kernel=weight.shape[2 + at],
-            stride=setting("stride", at),
-            padding=setting("padding", at),
-            dilation=setting("dilation", at),
-            is_transposed=is_transposed,
-        )
-        for at in range(rank)
-    ]
-    whole = [axis.extent for axis in epilogue.axes[:2]] == list(library.result.shape[:2])
-    if not whole or (epilogue.pools and any(span.phase.extent > 1 for span in spans)):
-        raise Unsupported("it pools over channels, or over the phases of a transposed convolution")
-    reach = sum((n - 1) * step for n, step in zip(source.shape[1:], source.stride[1:], strict=True))
-    pixels = math.prod(library.result.shape[2:])
-    if max(reach, pixels, 16 * math.prod(weight.shape)) >= 2**30:
-        raise Unsupported("one image needs 64-bit offsets")
-    absent = [Span(Axis(f"none{at}", 1)) for at in range(3 - rank)]
-    return [*absent, *spans]

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from kernelopt.engine import products
 from kernelopt.engine.compete.assembly import Assembly, Offer, block_for, call, cdiv
-from kernelopt.engine.compete.blocks import Blocks
+from kernelopt.engine.compete.blocks import ENOUGH_PROGRAMS, Blocks
 from kernelopt.engine.compete.surroundings import Epilogue, Surroundings, dense
 from kernelopt.engine.compete.tile import Lanes, Tile, computed, with_result
 from kernelopt.engine.loops import values
@@ -22,7 +22,6 @@ LONGEST_PART = 2**21  # so that offsets within a tile fit in 32 bits
 PART_MULTIPLE = 64
 SHORTEST_PART = 1024
 MOST_PARTS = 64
-ENOUGH_PROGRAMS = 128
 FEW_READS = 1024  # with more columns than this, splitting a factor beforehand pays for itself
 REDOING_PROGRAMS = 512  # one for each tile would take long just to find nothing to do
 MOST_HALVED_SUMS = 64  # for each thread, which holds three sets of them
@@ -106,6 +105,7 @@ def _offer(around: Surroundings, method: Method, config: Config) -> Offer:
         f"{about}, launched with {settings}",
         assembly.plan(None if method == "plain" else "split-fp16"),
         lambda: (_offer(around, method, near) for near in neighbours(method, matmul.config)),
+        lambda other: _offer(other, method, config),
     )
 
 

@@ -54,6 +54,11 @@ class Surroundings:
     def uses_whole_result(self) -> bool:
         return tuple(axis.extent for axis in self.epilogue.axes) == self.call.result.shape
 
+    def is_like(self, other: "Surroundings") -> bool:
+        """Whether the same tiles suit both, which are around one call."""
+        sources = (each.call.operands[0].stride for each in (self, other))
+        return len(set(sources)) == 1 and self.epilogue.axes == other.epilogue.axes
+
     @property
     def described(self) -> str:
         text = ", without the copies before it" if self.call.position else ""

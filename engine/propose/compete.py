@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from kernelopt.engine import products
 from kernelopt.engine.compete import algebra, attention, convolution, layout, matmul, surroundings
@@ -10,45 +12,87 @@ from kernelopt.engine.compete.assembly import Offer
 from kernelopt.engine.loops.values import Unsupported
 from kernelopt.engine.plan import Candidate, Region
 from kernelopt.engine.propose.configs import LARGE_SHARE
-from kernelopt.engine.study import Study
+from kernelopt.engine.study import MOST_FINALISTS, Study
 
 NAME = "compete"
 DTYPES = ("float32", "float16", "bfloat16")
-# Times the baseline's. A kind's other configs, and a climb, make up for less than this.
-HOPELESS, MOST_CLIMBED = 2.5, 1.3
+# Times the fastest's, the compiler's included. Other configs, and a climb, make up for less.
+HOPELESS, MOST_CLIMBED = 2.0, 1.3
 CLOSE_TO_THE_LIMIT = 1.25
 CLIMB_ROUNDS = 3
 WORTH_ANOTHER_ROUND = 1.03
+UNLIKE_ITS_SIBLING = 1.15
+
+
+@dataclass(frozen=True)
+class Offered(Candidate):
+    offer: Offer = field(compare=False)
 
 
 def propose(study: Study) -> Iterator[Sequence[Candidate]]:
     """The likeliest of each kind, the rest of those that could win, and a climb from the best."""
     found = offers(study.region, with_algebra=study.settings.algebra)
-    made: dict[str, Offer] = {}
-
-    def candidates(some: Iterable[Offer]) -> list[Candidate]:
-        pairs = [(Candidate(offer.plan, NAME, offer.description), offer) for offer in some]
-        made.update((candidate.id, offer) for candidate, offer in pairs)
-        return [candidate for candidate, _ in pairs]
-
-    def timed() -> list[tuple[Offer, float]]:
-        return [(made[each.id], ms) for each, ms in study.ranking() if each.id in made]
-
     if not study.has_gpu:  # nothing can be ranked, so the likeliest stands for them all
-        yield candidates(found[:1])
+        yield _candidates(found[:1])
         return
-    likeliest: dict[str, Offer] = {}
-    for offer in found:
-        likeliest.setdefault(offer.kind, offer)
-    yield candidates(likeliest.values())
-    hopeless = {offer.kind for offer, ms in timed() if study.saving_ms(ms / HOPELESS) < 0}
-    yield candidates(offer for offer in found if offer.kind not in hopeless)
-    for _ in range(CLIMB_ROUNDS):
-        if not timed() or not _is_worth_climbing(study):
+    allowed_ms = study.region.time_ms or math.inf
+    found = [offer for offer in found if study.ms_to_move(offer.cost_in_bytes) < allowed_ms]
+    if found and (inherited := _inherited(study)):
+        unmovable = [offer for offer in found if not offer.moved_to]
+        yield _candidates([*unmovable, *(offer for offer, _ in inherited)])
+        if _timed(study) and UNLIKE_ITS_SIBLING * _timed(study)[0][1] > inherited[0][1]:
             return
-        best, before_ms = timed()[0]
-        yield candidates(best.neighbours())
-        if WORTH_ANOTHER_ROUND * timed()[0][1] > before_ms:
+    yield _candidates(offer for offer, _ in _first_of_each_kind((offer, 0.0) for offer in found))
+    hopeless = _hopeless_kinds(study)
+    yield _candidates(offer for offer in found if offer.kind not in hopeless)
+    yield from _climb(study)
+
+
+def _candidates(some: Iterable[Offer]) -> list[Candidate]:
+    return [Offered(offer.plan, NAME, offer.description, offer) for offer in some]
+
+
+def _timed(study: Study) -> list[tuple[Offer, float]]:
+    return [(each.offer, ms) for each, ms in study.ranking() if isinstance(each, Offered)]
+
+
+def _first_of_each_kind(timed: Iterable[tuple[Offer, float]]) -> list[tuple[Offer, float]]:
+    firsts: dict[str, tuple[Offer, float]] = {}
+    for offer, ms in timed:
+        firsts.setdefault(offer.kind, (offer, ms))
+    return list(firsts.values())
+
+
+def _hopeless_kinds(study: Study) -> set[str]:
+    """In a region with little to gain, all kinds but the fastest."""
+    timed = _first_of_each_kind(_timed(study))
+    if study.share_left() < LARGE_SHARE:
+        is_close = study.speedup() * MOST_CLIMBED > 1
+        return {offer.kind for offer, _ in (timed[1:] if is_close else timed)}
+    rivals = [ms for offer, ms in timed if offer.plan.scheme != "algebra"]
+    best_ms = min([study.region.time_ms or math.inf, *rivals])
+    return {offer.kind for offer, ms in timed if ms > HOPELESS * best_ms}
+
+
+def _inherited(study: Study) -> list[tuple[Offer, float]]:
+    """The best methods of a region that does the call's work alike, and their times there."""
+    with contextlib.suppress(Unsupported):
+        around = surroundings.read(study.region)
+        for sibling in study.siblings:
+            movable = [(offer, ms) for offer, ms in _timed(sibling) if offer.moved_to]
+            if movable and around.is_like(surroundings.read(sibling.region)):
+                best = _first_of_each_kind(movable)[:MOST_FINALISTS]
+                return [(offer.moved_to(around), ms) for offer, ms in best if offer.moved_to]
+    return []
+
+
+def _climb(study: Study) -> Iterator[Sequence[Candidate]]:
+    for _ in range(CLIMB_ROUNDS):
+        if not _timed(study) or not _is_worth_climbing(study):
+            return
+        best, before_ms = _timed(study)[0]
+        yield _candidates(best.neighbours())
+        if WORTH_ANOTHER_ROUND * _timed(study)[0][1] > before_ms:
             return
 
 

@@ -72,7 +72,7 @@ def case(seed):
         pointers=tuple(Pointer(i, 0, view.shape, view.stride) for i, view in enumerate(views)),
         starts=(0,),
         bytes_moved=0,
-        library=Library(function, (*views[:2],), views[2], (), keywords, seed % 5 == 2),
+        library=Library(function, (*views[:2],), views[2], (), keywords, seed % 7 in (2, 5)),
     )
     return codec.decode(Region, codec.encode(region)), tensors, expected
 
@@ -82,7 +82,7 @@ def laid_out(shape, chance):
 
 
 def main(count, folder):
-    plans, wrong = 0, []
+    tried, wrong = [], []
     for seed in range(count):
         region, tensors, expected = case(seed)
         chance = random.Random(seed)
@@ -93,10 +93,10 @@ def main(count, folder):
             tensors[-1].fill_(math.nan)
             load_plan(offer.plan, folder)(device.stream(), tensors, ())
             limit = 0.1 if region.library.allows_tf32 else 1e-4
-            plans += 1
+            tried.append(what)
             if not torch.allclose(tensors[-1].double(), expected, 0, limit, equal_nan=True):
                 wrong.append(f"seed {seed}: {what}")
-    print(json.dumps({"plans": plans, "wrong": wrong}))
+    print(json.dumps({"tried": tried, "wrong": wrong}))
 
 
 if not device.has_gpu():

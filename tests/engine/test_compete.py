@@ -182,4 +182,6 @@ def test_random_shapes_and_layouts_match_float64(on_gpu):
     done = subprocess.run([sys.executable, script, "12"], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
-    assert found["plans"] >= 12 and found["wrong"] == []
+    assert found["wrong"] == []
+    for words in ("tap by tap", "its own channels-last copy", "two phases", "halves"):
+        assert any(words in what for what in found["tried"]), words

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from kernelopt.engine import products
 from kernelopt.engine.compete import convolution, tile
 from kernelopt.engine.journal import Trial
 from kernelopt.engine.memory import Memory
@@ -77,7 +78,7 @@ def test_a_climb_reaches_a_config_that_is_in_no_list(net):
     def time_ms(description):
         if not (found := re.search(r"windows.* (\d+) pixels.*num_stages=(\d)", description)):
             return 100.0
-        return 4 + abs(math.log2(int(found[1]) / 512)) + abs(int(found[2]) - 2)
+        return 4 + abs(math.log2(int(found[1]) / 256)) + abs(int(found[2]) - 2)
 
     [winner], tried = searched(net, "convolution", time_ms)
     assert winner.time_ms == 4
@@ -97,6 +98,22 @@ def test_a_call_that_is_out_of_reach_costs_one_trial_of_each_kind(net):
     kinds = [method_of(what) for _, what in tried]
     assert winners == [] and len(kinds) == len(set(kinds)) == 3
     assert len({region for region, _ in tried}) == 1
+
+
+def test_another_region_around_the_call_starts_from_the_best_tiles_and_stops_there(net):
+    def time_ms(description):
+        return 9.0 if "128 pixels x 16 channels, num_warps=8" in description else 9.5
+
+    _, tried = searched(net, "convolution", time_ms)
+    first, second, *_ = dict.fromkeys(region for region, _ in tried)
+    here, there = ([what for region, what in tried if region == each] for each in (first, second))
+    assert time_ms(there[0]) == 9.0 and len(there) <= 3 < here.index(min(here, key=time_ms))
+
+
+def test_a_method_whose_arithmetic_alone_is_too_slow_gets_no_trial(net, monkeypatch):
+    monkeypatch.setattr(products, "FP32_COST", 1e12)
+    _, tried = searched(net, "convolution", lambda description: 1.0)
+    assert tried and all(what.startswith("the library's") for _, what in tried)
 
 
 def test_a_refused_method_leaves_the_next_one_its_turn(net):

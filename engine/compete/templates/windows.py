@@ -49,24 +49,50 @@ def pack_weights(
 ):
     """As [group, tap, chunk of inputs, output, DEPTH_BLOCK], padded with zeros.
 
-    The last axis holds a chunk's inputs, each with FOLD neighbouring taps. STRIDES are those of
+    The last axis holds FOLD neighbouring taps, each with a chunk's inputs. STRIDES are those of
     the group, the output, the input and the three axes of taps.
     """
     outputs = tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]
     along = tl.arange(0, DEPTH_BLOCK)[None, :]
     rest = tl.program_id(0)
-    inputs = rest % tl.cdiv(INPUTS, CHUNK) * CHUNK + along // FOLD
+    inputs = rest % tl.cdiv(INPUTS, CHUNK) * CHUNK + along % CHUNK
     rest //= tl.cdiv(INPUTS, CHUNK)
-    offsets = (rest % (KERNEL[2] // FOLD) + along % FOLD) * STRIDES[5]
+    offsets = (rest % (KERNEL[2] // FOLD) + along // CHUNK) * STRIDES[5]
     rest //= KERNEL[2] // FOLD
     offsets += rest % KERNEL[1] * STRIDES[4] + rest // KERNEL[1] % KERNEL[0] * STRIDES[3]
     offsets += rest // (KERNEL[1] * KERNEL[0]) * STRIDES[0] + inputs * STRIDES[2]
-    is_real = (outputs < OUTPUTS) & (along // FOLD < CHUNK) & (inputs < INPUTS)
+    is_real = (outputs < OUTPUTS) & (along < FOLD * CHUNK) & (inputs < INPUTS)
     values = tl.load(weights + offsets + outputs * STRIDES[1], is_real, 0.0)
     if IN_TF32:
         values = to_tf32(values)
     places = (tl.program_id(0) * OUTPUTS + outputs) * DEPTH_BLOCK + along
     tl.store(packed + places, values, outputs < OUTPUTS)
+
+
+@triton.jit
+def pack_input(
+    source,
+    packed,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PADDED: tl.constexpr,
+    STRIDES: tl.constexpr,
+    IN_TF32: tl.constexpr,
+    PIXEL_BLOCK: tl.constexpr,
+    CHANNEL_BLOCK: tl.constexpr,
+):
+    """As [image, pixel, PADDED]. STRIDES are those of the image and the channel."""
+    tiles = tl.cdiv(PADDED, CHANNEL_BLOCK)
+    channels = tl.program_id(0) % tiles * CHANNEL_BLOCK + tl.arange(0, CHANNEL_BLOCK)[:, None]
+    rest = tl.program_id(0) // tiles
+    pixels = rest % tl.cdiv(PIXELS, PIXEL_BLOCK) * PIXEL_BLOCK + tl.arange(0, PIXEL_BLOCK)[None, :]
+    image = (rest // tl.cdiv(PIXELS, PIXEL_BLOCK)).to(tl.int64)
+    address = source + image * STRIDES[0] + (channels * STRIDES[1] + pixels)
+    values = tl.load(address, (channels < CHANNELS) & (pixels < PIXELS), 0.0)
+    if IN_TF32:
+        values = to_tf32(values)
+    address = packed + image * (PIXELS * PADDED) + (pixels * PADDED + channels)
+    tl.store(address, values, (channels < PADDED) & (pixels < PIXELS))
 
 
 @triton.jit
@@ -91,14 +117,17 @@ def convolve_by_dots(
     CHUNK: tl.constexpr,
     DEPTH_BLOCK: tl.constexpr,
     PRECISION: tl.constexpr,
+    ROUNDS: tl.constexpr,
     PIXELS_LAST: tl.constexpr,
 ):
     """[pixels, outputs] of one group, from what `pack_weights` made."""
     CHUNKS: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
     along = tl.arange(0, DEPTH_BLOCK)
-    inputs = spread(along // FOLD, not PIXELS_LAST)
-    folded = spread(along % FOLD, not PIXELS_LAST) * DELTAS[2]
-    block = spread(pixels, PIXELS_LAST) + (inputs * INPUT_STRIDE + folded * STRIDES[2])
+    inputs = spread(along % CHUNK if FOLD > 1 else along, not PIXELS_LAST)
+    block = spread(pixels, PIXELS_LAST) + inputs * INPUT_STRIDE
+    if FOLD > 1:
+        folded = spread(along // CHUNK, not PIXELS_LAST) * DELTAS[2]
+        block += folded * STRIDES[2]
     weights = packed + (tl.minimum(outputs, OUTPUTS - 1)[:, None] * DEPTH_BLOCK + along[None, :])
     planes = tl.cdiv(KERNEL[0] - firsts[0], SKIPS[0])
     rows = tl.cdiv(KERNEL[1] - firsts[1], SKIPS[1])
@@ -116,7 +145,9 @@ def convolve_by_dots(
             places += folded
         is_real = inside(spread(mask, PIXELS_LAST), places, LENGTHS[2], PADDED[2])
         if INPUTS % CHUNK != 0 or CHUNK * FOLD != DEPTH_BLOCK:
-            is_real &= (inputs < CHUNK) & (inputs < INPUTS - chunk * CHUNK)
+            is_real &= spread(along < FOLD * CHUNK, not PIXELS_LAST) & (
+                inputs < INPUTS - chunk * CHUNK
+            )
         shift = plane * (DELTAS[0] * STRIDES[0]) + row * (DELTAS[1] * STRIDES[1])
         shift += column * (DELTAS[2] * STRIDES[2]) + chunk * (CHUNK * INPUT_STRIDE)
         values = tl.load(block + shift, is_real, 0.0)
@@ -126,8 +157,10 @@ def convolve_by_dots(
         tap = (tap + firsts[1] + row * SKIPS[1]) * (KERNEL[2] // FOLD)
         tap += firsts[2] + column * SKIPS[2]
         factors = tl.load(weights + (tap * CHUNKS + chunk) * (OUTPUTS * DEPTH_BLOCK)).T
+        if ROUNDS:
+            values = to_tf32(values)
         if PRECISION == "tf32":
-            total = tl.dot(to_tf32(values), factors, total, input_precision="tf32")
+            total = tl.dot(values, factors, total, input_precision="tf32")
         else:
             total = tl.dot(values, factors, total, input_precision="ieee")
     return total
