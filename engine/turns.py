@@ -24,7 +24,7 @@ class Turn:
     def take(self, *, shared: bool = False) -> None:
         """Shared turns overlap each other, so nothing may be timed in one."""
         with self._clock.stopped():
-            while not self._try(fcntl.LOCK_SH if shared else fcntl.LOCK_EX):
+            while not (self.is_ours or self._try(fcntl.LOCK_SH if shared else fcntl.LOCK_EX)):
                 time.sleep(POLL_S)
                 self._clock.tick()
 

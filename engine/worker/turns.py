@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
@@ -17,25 +18,26 @@ MOST_BYTES_AWAY = 8 << 30  # with more in use, the next run might not fit beside
 
 class Turns:
     def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self._is_ours = stream, False
+        self._stream = stream
+        self._holder: threading.Thread | None = None  # the last to ask, while the turn is ours
         self.is_kept = False  # for the next request too
         torch.set_num_threads(1)  # more would spin for each other on those few cores
 
     def take(self, *, shared: bool = False) -> None:
-        if not self._is_ours:
+        if not self._holder:
             self._say(protocol.WANTS_A_SHARE if shared else protocol.WANTS_GPU)
             self._stream.readline()
-            self._is_ours = True
             if not shared:
                 cores.use_own()
+        self._holder = threading.current_thread()
 
     def give_up(self) -> None:
-        if self._is_ours:
+        if self._holder:
             idle_bytes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
             if device.is_usable() and idle_bytes > MOST_IDLE_BYTES:
                 torch.cuda.empty_cache()
             cores.use_common()
-            self._is_ours = False
+            self._holder = None
             self._say(protocol.LEAVES_GPU)
 
     def _say(self, line: bytes) -> None:
@@ -54,7 +56,7 @@ class Turns:
 
         self._leave_while_compiling()
         self._leave_while_triton_compiles()
-        variants.load = self._during(variants.load, holds=False)
+        variants.load = self._away(variants.load)
         if not torch.cuda.is_initialized():
             torch.cuda._lazy_call(self._arrive)  # the user's imports come before that
         return in_turn
@@ -81,14 +83,14 @@ class Turns:
         # Inductor times some choices as it compiles, and compiles some as it times.
         timer: Any = benchmarker
         tuner: Any = CachingAutotuner
-        timer.benchmark_gpu = self._during(timer.benchmark_gpu, holds=True)
-        tuner._precompile_config = self._during(tuner._precompile_config, holds=False)
+        timer.benchmark_gpu = self._holding(timer.benchmark_gpu)
+        tuner._precompile_config = self._away(tuner._precompile_config)
 
     def _leave_while_triton_compiles(self) -> None:
         import triton
 
         stock = triton.compile
-        away = self._during(stock, holds=False)
+        away = self._away(stock)
 
         def compile_away(*args: Any, **kwargs: Any) -> Any:
             stays = self.is_kept or torch.cuda.memory_allocated() > MOST_BYTES_AWAY
@@ -96,17 +98,28 @@ class Turns:
 
         triton.compile = triton.compiler.compile = compile_away
 
-    def _during(self, function: Callable[..., Any], *, holds: bool) -> Callable[..., Any]:
+    def _holding(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            held = self._is_ours
-            (self.take if holds else self.give_up)()
+            was_ours = bool(self._holder)
+            self.take()
             try:
                 return function(*args, **kwargs)
             finally:
-                if held:
-                    self.take()
-                elif holds:  # otherwise any turn came with the first use of CUDA, and goes on
-                    self.give_up()
+                (self.take if was_ours else self.give_up)()
+
+        return wrapped
+
+    def _away(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            # Inductor's tuner compiles in a pool of threads, also while the holder is timing.
+            if self._holder is not threading.current_thread():
+                return function(*args, **kwargs)
+            self.give_up()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.take()
 
         return wrapped

@@ -1,7 +1,12 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 from kernelopt.engine.clock import Clock
+from kernelopt.engine.protocol import LEAVES_GPU, WANTS_GPU
 from kernelopt.engine.turns import Turn
+from kernelopt.engine.worker import cores
+from kernelopt.engine.worker.turns import Turns
 
 
 def test_shares_overlap_and_a_whole_turn_waits_for_the_last_of_them(tmp_path):
@@ -18,3 +23,27 @@ def test_shares_overlap_and_a_whole_turn_waits_for_the_last_of_them(tmp_path):
     waiting.join()
     assert whole.is_ours and clock.elapsed_s < 0.3
     whole.give_up()
+
+
+def test_asking_again_does_not_wait_for_ones_own_turn(tmp_path):
+    turn = Turn(str(tmp_path / "lock"), Clock(10, print))
+    turn.take()
+    again = threading.Thread(target=turn.take, daemon=True)
+    again.start()
+    again.join(5)
+    assert turn.is_ours and not again.is_alive()
+    turn.give_up()
+
+
+def test_a_compile_gives_the_turn_up_only_in_the_thread_that_has_it(monkeypatch):
+    monkeypatch.setattr(cores, "_move_to", lambda some: None)
+    monkeypatch.setattr("torch.set_num_threads", lambda count: None)
+    said = []
+    turns = Turns(SimpleNamespace(write=said.append, flush=tuple, readline=bytes))
+    compile_kernel = turns._away(lambda: said.append("compiled"))
+    turns.take()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(compile_kernel).result()
+    assert said == [WANTS_GPU, "compiled"]
+    compile_kernel()
+    assert said[2:] == [LEAVES_GPU, "compiled", WANTS_GPU]
