@@ -14,6 +14,24 @@ def test_the_manuals_means_are_those_of_the_results():
     assert ROWS and means in (ROOT / "docs/benchmarks.md").read_text()
 
 
+def test_the_manuals_lead_over_max_autotune_is_that_of_the_results():
+    rows = table.read(ROOT / "benchmarks/results/kernelbench-compete.csv")
+    leads = [row.over_tuner for row in rows if row.over_tuner]
+    manual = (ROOT / "docs/benchmarks.md").read_text()
+    assert f"**{statistics.geometric_mean(leads):.2f}x** faster than" in manual
+    assert len({row.commit for row in rows}) == 1
+
+
+def test_a_competing_sweep_is_tabulated_with_and_without_algebra():
+    rows = [
+        table.Row(2, 1, "odd", "improved", 16.0, speedup_without_algebra=4.0),
+        table.Row(2, 2, "even", "kept", speedup_without_algebra=1.0),
+    ]
+    titles, _, means = kernelbench.means_table(rows)
+    assert "Without algebra" in titles
+    assert means == "| 2 | 2 | 1 | 4.000 | 2.000 | 16.000 | 4.000 | 1.000 | 1.000 |"
+
+
 def test_the_manuals_model_speedups_are_those_of_the_results():
     with (ROOT / "benchmarks/results/models.csv").open() as file:
         speedups = [float(row["speedup"]) for row in csv.DictReader(file)]
