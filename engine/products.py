@@ -10,7 +10,7 @@ from kernelopt.engine.plan import Library, View
 OPERATIONS_PER_BYTE = 160
 TF32_COST = 2
 SPLIT_COST = 3
-FP32_COST = 16
+FP32_OPERATIONS_PER_MS = 1e11  # without tensor cores, about the quickest cards' peak
 
 
 def is_attention(call: Library) -> bool:
@@ -54,11 +54,15 @@ def operations(call: Library) -> int:
     return 2 * math.prod(call.result.shape) * depth(call) // skipped
 
 
-def cost_in_bytes(call: Library, *, on_tensor_cores: bool = True) -> float:
+def cost_in_bytes(call: Library) -> float:
     """How many bytes the card could move while it does the call's arithmetic."""
     is_narrow = call.result.dtype in ("float16", "bfloat16")
     cost = 1 if is_narrow else TF32_COST if call.allows_tf32 else SPLIT_COST
-    return (cost if on_tensor_cores else FP32_COST) * operations(call) / OPERATIONS_PER_BYTE
+    return cost * operations(call) / OPERATIONS_PER_BYTE
+
+
+def fp32_ms(call: Library) -> float:
+    return operations(call) / FP32_OPERATIONS_PER_MS
 
 
 def described(call: Library) -> str:

@@ -105,10 +105,6 @@ class Study:
     def saving_ms(self, time_ms: float) -> float:
         return ((self._evaluator.baseline_ms(self.region) or 0.0) - time_ms) * self.region.weight
 
-    def ms_to_move(self, size_bytes: float) -> float:
-        bandwidth = self._evaluator.capture.environment.bandwidth_gbs
-        return size_bytes / bandwidth / 1e6 if bandwidth else 0.0
-
     def regenerate(self, options: dict[str, Any]) -> LaunchPlan | None:
         """This region as Inductor writes it under other options, if that is any different."""
         evaluator = self._evaluator

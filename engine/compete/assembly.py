@@ -28,7 +28,7 @@ class Offer:
     plan: LaunchPlan
     neighbours: Callable[[], Iterable["Offer"]] = tuple  # the same kernels, launched otherwise
     moved_to: Callable[[Surroundings], "Offer"] | None = None  # another region around its call
-    cost_in_bytes: float = 0.0  # of its arithmetic, at the least
+    least_ms: float = 0.0  # for its arithmetic alone
 
     @property
     def kind(self) -> str:

@@ -87,7 +87,7 @@ def offers(around: Surroundings) -> Iterator[Offer]:
             variants.insert(0, {"skips_padding": True})
         elif method in ON_TENSOR_CORES and _may_gain_by_a_copy(library):
             variants.insert(0, {"copies": True})
-        if spans[-1].phase.extent == 2 and _stores_pixels_last(around):
+        if spans[-1].phase.extent == 2 and not around.epilogue.stores_channels_last:
             variants += [{**each, "pairs": True} for each in variants]
         for variant, config in itertools.product(variants, _configs(around, method)):
             held = config.holding(len(around.epilogue.taps))
@@ -98,11 +98,6 @@ def offers(around: Surroundings) -> Iterator[Offer]:
 def _may_gain_by_a_copy(library: Library) -> bool:
     source, weight = library.operands[:2]
     return packing.has_dense_planes(source) and math.prod(weight.shape[2:]) > 1
-
-
-def _stores_pixels_last(around: Surroundings) -> bool:
-    epilogue = around.epilogue
-    return abs(epilogue.stage.stores[0].index.stride(epilogue.axes[1])) != 1
 
 
 def _methods(library: Library) -> Iterator[Method]:
@@ -169,11 +164,9 @@ class Convolution:
         tile, recipe, config = self._tile, self._recipe, self._recipe.config
         programs, is_direct = self._enter(), recipe.method == "direct"
         template, operands, constants = self._direct() if is_direct else self._dots()
-        constants |= self._geometry()
-        pixels, stores_pixels_last = (
-            (*self._paired, *self._pixels),
-            _stores_pixels_last(self._around),
-        )
+        constants = self._geometry() | constants
+        pixels = (*self._paired, *self._pixels)
+        stores_pixels_last = not self._around.epilogue.stores_channels_last
 
         def result(tap: tuple[int, ...]) -> Value:
             windows = (self._window(tap, phase) for phase in range(extent(self._paired)))
@@ -191,15 +184,9 @@ class Convolution:
         tile.finish(self._stage(result), sides[::-1] if stores_pixels_last else sides)
         blocks = {"PIXEL_BLOCK": config.rows, "CHANNEL_BLOCK": config.columns}
         tile.launch("convolution", blocks, programs, config.warps, config.stages)
-        return Offer(
-            self._description(),
-            self._assembly.plan(),
-            self._neighbours,
-            recipe.offer,
-            products.cost_in_bytes(
-                self._around.call, on_tensor_cores=recipe.method in ON_TENSOR_CORES
-            ),
-        )
+        least_ms = 0.0 if recipe.method in ON_TENSOR_CORES else products.fp32_ms(self._around.call)
+        plan = self._assembly.plan()
+        return Offer(self._description(), plan, self._neighbours, recipe.offer, least_ms)
 
     def _description(self) -> str:
         recipe, config = self._recipe, self._recipe.config
@@ -346,10 +333,13 @@ class Convolution:
         words = recipe.config.depth
         deepest = {"ieee": 16, "tf32": words}.get(recipe.method, 2 * words)
         chosen = packing.tightest(self._inputs, self._spans[-1], deepest, in_vectors=is_last)
-        in_tf32 = recipe.method == "tf32"
-        packed = packing.pack_weights(self._assembly, self._around.call, chosen, in_tf32=in_tf32)
+        library, in_tf32 = self._around.call, recipe.method == "tf32"
+        packed = packing.pack_weights(self._assembly, library, chosen, in_tf32=in_tf32)
+        # A chunk that holds only a copy's padding has no weights.
+        chunks = cdiv(library.operands[0].shape[1] // library.keywords["groups"], chosen.chunk)
         sizes = {"OUTPUTS": self._outputs, "FOLD": chosen.fold, "CHUNK": chosen.chunk}
         constants: dict[str, object] = {**sizes, "DEPTH_BLOCK": chosen.depth}
+        constants |= {"INPUTS": min(self._inputs, chunks * chosen.chunk)}
         constants |= {"PRECISION": f'"{recipe.method}"', "ROUNDS": in_tf32 and not recipe.copies}
         operands = [tile.pointer(packed, "packed"), tile.integer(self._group.index), "channels"]
         return "convolve_by_dots", operands, constants

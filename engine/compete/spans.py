@@ -95,8 +95,10 @@ def spans_of(around: Surroundings, source: View) -> list[Span]:
         for at in range(rank)
     ]
     whole = [axis.extent for axis in epilogue.axes[:2]] == list(library.result.shape[:2])
-    if not whole or (epilogue.pools and any(span.phase.extent > 1 for span in spans)):
-        raise Unsupported("it pools over channels, or over the phases of a transposed convolution")
+    phased = [2 + at for at, span in enumerate(spans) if span.phase.extent > 1]
+    shifts_phases = any(tap[at] for tap in epilogue.taps.values() for at in phased)
+    if not whole or shifts_phases or (epilogue.pools and phased):
+        raise Unsupported("it pools or crops over channels, or a transposed convolution's phases")
     reach = sum((n - 1) * step for n, step in zip(source.shape[1:], source.stride[1:], strict=True))
     pixels = math.prod(library.result.shape[2:])
     if max(reach, pixels, 16 * math.prod(weight.shape)) >= 2**30:

@@ -43,6 +43,10 @@ class Epilogue:
     def pools(self) -> bool:
         return len(self.taps) > 1 or set(self.steps) != {1}
 
+    @property
+    def stores_channels_last(self) -> bool:
+        return abs(self.stage.stores[0].index.stride(self.axes[1])) == 1
+
 
 @dataclass(frozen=True)
 class Surroundings:
@@ -56,8 +60,12 @@ class Surroundings:
 
     def is_like(self, other: "Surroundings") -> bool:
         """Whether the same tiles suit both, which are around one call."""
-        sources = (each.call.operands[0].stride for each in (self, other))
-        return len(set(sources)) == 1 and self.epilogue.axes == other.epilogue.axes
+        here, there = self.epilogue, other.epilogue
+        has_phases = self.call.keywords.get("transposed")  # which pair up in only one layout
+        if has_phases and here.stores_channels_last != there.stores_channels_last:
+            return False
+        reads_alike = self.call.operands[0].stride == other.call.operands[0].stride
+        return reads_alike and here.axes == there.axes
 
     @property
     def described(self) -> str:

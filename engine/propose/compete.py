@@ -35,12 +35,12 @@ def propose(study: Study) -> Iterator[Sequence[Candidate]]:
     if not study.has_gpu:  # nothing can be ranked, so the likeliest stands for them all
         yield _candidates(found[:1])
         return
-    allowed_ms = study.region.time_ms or math.inf
-    found = [offer for offer in found if study.ms_to_move(offer.cost_in_bytes) < allowed_ms]
+    found = [offer for offer in found if offer.least_ms < (study.region.time_ms or math.inf)]
     if found and (inherited := _inherited(study)):
         unmovable = [offer for offer in found if not offer.moved_to]
         yield _candidates([*unmovable, *(offer for offer, _ in inherited)])
-        if _timed(study) and UNLIKE_ITS_SIBLING * _timed(study)[0][1] > inherited[0][1]:
+        ratios = [ms / inherited[0][1] for _, ms in _movable(study)]
+        if ratios and 1 / UNLIKE_ITS_SIBLING < ratios[0] < UNLIKE_ITS_SIBLING:
             return
     yield _candidates(offer for offer, _ in _first_of_each_kind((offer, 0.0) for offer in found))
     hopeless = _hopeless_kinds(study)
@@ -54,6 +54,10 @@ def _candidates(some: Iterable[Offer]) -> list[Candidate]:
 
 def _timed(study: Study) -> list[tuple[Offer, float]]:
     return [(each.offer, ms) for each, ms in study.ranking() if isinstance(each, Offered)]
+
+
+def _movable(study: Study) -> list[tuple[Offer, float]]:
+    return [(offer, ms) for offer, ms in _timed(study) if offer.moved_to]
 
 
 def _first_of_each_kind(timed: Iterable[tuple[Offer, float]]) -> list[tuple[Offer, float]]:
@@ -79,7 +83,7 @@ def _inherited(study: Study) -> list[tuple[Offer, float]]:
     with contextlib.suppress(Unsupported):
         around = surroundings.read(study.region)
         for sibling in study.siblings:
-            movable = [(offer, ms) for offer, ms in _timed(sibling) if offer.moved_to]
+            movable = _movable(sibling) if sibling.was_completed else []
             if movable and around.is_like(surroundings.read(sibling.region)):
                 best = _first_of_each_kind(movable)[:MOST_FINALISTS]
                 return [(offer.moved_to(around), ms) for offer, ms in best if offer.moved_to]

@@ -16,6 +16,7 @@ from kernelopt.engine.gates import static
 from kernelopt.engine.plan import Buffer, LaunchPlan, Library, Pointer, Region, View
 from kernelopt.engine.propose.compete import offers
 from kernelopt.engine.worker import device, interpreter
+from kernelopt.engine.worker.memory import Allocator
 from kernelopt.engine.worker.replay import load_plan
 
 
@@ -54,9 +55,17 @@ def some_matmul(chance):
     return "bmm" if batch else "mm", [(*batch, rows, depth), (*batch, depth, columns)], {}
 
 
+def long_kernel(chance):
+    """So many taps share a dot that it holds less than a vector of channels."""
+    keywords = {"stride": [1], "padding": [0], "dilation": [1], "groups": 1, "transposed": False}
+    shapes = [(1, 2, 40), (16, 2, chance.randint(9, 16))]
+    return "convolution", shapes, keywords | {"output_padding": [0], "bias": None}
+
+
 def case(seed):
     chance = random.Random(seed)
-    function, shapes, keywords = (some_convolution if seed % 4 else some_matmul)(chance)
+    draw = long_kernel if seed == 2 else some_convolution if seed % 4 else some_matmul
+    function, shapes, keywords = draw(chance)
     operands = [laid_out(shape, chance).normal_() for shape in shapes]
     if seed % 8 == 0:
         operands[0][..., 0, 1] = math.inf
@@ -91,7 +100,7 @@ def main(count, folder):
             offer = chance.choice([first, *first.neighbours()])
             static.check_plan(region, offer.plan)
             tensors[-1].fill_(math.nan)
-            load_plan(offer.plan, folder)(device.stream(), tensors, ())
+            load_plan(offer.plan, folder, Allocator())(device.stream(), tensors, ())
             limit = 0.1 if region.library.allows_tf32 else 1e-4
             tried.append(what)
             if not torch.allclose(tensors[-1].double(), expected, 0, limit, equal_nan=True):

@@ -44,8 +44,16 @@ def build():
     shapes += [(1, 2, 33, 72), (1, 2, 40, 72), (3, 20, 40), (3, 40, 21)]
     return Net(), tuple(map(torch.randn, shapes))
 """
+CROPPED = """
+import torch
 
+class Net(torch.nn.Module):
+    def forward(self, signal, filters):
+        return torch.conv_transpose1d(signal, filters, stride=2)[..., 1:].tanh()
 
+def build():
+    return Net(), (torch.randn(2, 3, 20), torch.randn(3, 4, 3))
+"""
 SPLIT = ("halves, with the pointwise",)
 
 
@@ -108,6 +116,12 @@ def test_the_screen_allows_for_a_baseline_in_tf32():
     rounded, wrong = (Screening({"float32": by}, None, None) for by in (2e-3, 0.1))
     assert correctness.screen(rounded) and correctness.screen(wrong, in_tf32=True)
     assert correctness.screen(rounded, in_tf32=True) is None
+
+
+def test_a_crop_across_the_phases_of_a_transposed_convolution_is_not_fused(tmp_path):
+    with captured_source(tmp_path, CROPPED) as net:
+        offered = [each.description for r in net.capture.library_regions for each in offers(r)]
+    assert offered and not any("after it" in what for what in offered)
 
 
 def test_scratch_beyond_the_allowed_share_is_refused(net):

@@ -110,8 +110,18 @@ def test_another_region_around_the_call_starts_from_the_best_tiles_and_stops_the
     assert time_ms(there[0]) == 9.0 and len(there) <= 3 < here.index(min(here, key=time_ms))
 
 
+def test_tiles_that_do_much_worse_in_another_region_do_not_end_its_search(net):
+    def time_ms(description):
+        return 9.0 if "pointwise" in description else 10.8
+
+    _, tried = searched(net, "convolution", time_ms)
+    _, second, *_ = dict.fromkeys(region for region, _ in tried)
+    there = [what for region, what in tried if region == second]
+    assert "pointwise" not in there[0] and len(there) > 3
+
+
 def test_a_method_whose_arithmetic_alone_is_too_slow_gets_no_trial(net, monkeypatch):
-    monkeypatch.setattr(products, "FP32_COST", 1e12)
+    monkeypatch.setattr(products, "FP32_OPERATIONS_PER_MS", 1.0)
     _, tried = searched(net, "convolution", lambda description: 1.0)
     assert tried and all(what.startswith("the library's") for _, what in tried)
 
