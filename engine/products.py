@@ -35,14 +35,20 @@ def broadcast_strides(term: View) -> list[int]:
     return [stride if size > 1 else 0 for size, stride in zip(term.shape, term.stride, strict=True)]
 
 
+def group_channels(call: Library) -> tuple[int, int]:
+    """The inputs and the outputs in each of a convolution's groups."""
+    groups = call.keywords["groups"]
+    return call.operands[0].shape[1] // groups, call.result.shape[1] // groups
+
+
 def depth(call: Library) -> int:
     """The terms in its longest sum."""
     if is_attention(call):
         return max(call.operands[1].shape[-2:])
     if call.function != "convolution":
         return factors(call)[0].shape[-1]
-    source, weight = call.operands[:2]
-    return int(source.shape[1] // call.keywords["groups"] * math.prod(weight.shape[2:]))
+    inputs, _ = group_channels(call)
+    return inputs * math.prod(call.operands[1].shape[2:])
 
 
 def operations(call: Library) -> int:

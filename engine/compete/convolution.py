@@ -101,8 +101,7 @@ def _may_gain_by_a_copy(library: Library) -> bool:
 
 
 def _methods(library: Library) -> Iterator[Method]:
-    (source, weight), groups = library.operands[:2], library.keywords["groups"]
-    inputs, outputs = source.shape[1] // groups, library.result.shape[1] // groups
+    weight, (inputs, outputs) = library.operands[1], products.group_channels(library)
     depth, is_fp32 = products.depth(library), library.result.dtype == "float32"
     if outputs >= LEAST_DOT_OUTPUTS and inputs > 1:
         if not is_fp32:
@@ -336,7 +335,8 @@ class Convolution:
         library, in_tf32 = self._around.call, recipe.method == "tf32"
         packed = packing.pack_weights(self._assembly, library, chosen, in_tf32=in_tf32)
         # A chunk that holds only a copy's padding has no weights.
-        chunks = cdiv(library.operands[0].shape[1] // library.keywords["groups"], chosen.chunk)
+        unpadded, _ = products.group_channels(library)
+        chunks = cdiv(unpadded, chosen.chunk)
         sizes = {"OUTPUTS": self._outputs, "FOLD": chosen.fold, "CHUNK": chosen.chunk}
         constants: dict[str, object] = {**sizes, "DEPTH_BLOCK": chosen.depth}
         constants |= {"INPUTS": min(self._inputs, chunks * chosen.chunk)}

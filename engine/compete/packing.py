@@ -4,12 +4,13 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+from kernelopt.engine import products
 from kernelopt.engine.compete.assembly import Assembly, block_for, cdiv
 from kernelopt.engine.compete.spans import Span, on_three_axes
 from kernelopt.engine.compete.surroundings import contiguous
+from kernelopt.engine.loops.vectors import VECTOR_BYTES
 from kernelopt.engine.plan import Library, View, itemsize
 
-VECTOR_BYTES = 16
 COPIED_PER_PROGRAM = 4096
 
 
@@ -43,8 +44,8 @@ def pack_weights(
     assembly: Assembly, call: Library, packing: Packing, *, in_tf32: bool = False
 ) -> str:
     """Gives their scratch buffer."""
-    (source, weight), groups = call.operands[:2], call.keywords["groups"]
-    inputs, outputs = source.shape[1] // groups, call.result.shape[1] // groups
+    weight, groups = call.operands[1], call.keywords["groups"]
+    inputs, outputs = products.group_channels(call)
     first, second, *taps = weight.stride
     is_transposed = call.keywords["transposed"]
     strides = (first * inputs, second, first) if is_transposed else (first * outputs, first, second)
