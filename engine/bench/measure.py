@@ -1,5 +1,6 @@
 """One problem: the ordinary search, and then a timing that had no say in its verdict."""
 
+import os
 import statistics
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -66,8 +67,10 @@ def _measure(problem: Problem, setup: Setup, directory: RunDirectory) -> tuple[M
     if row.outcome == "kept" and done.rules & {"noise", "shared"}:
         row = replace(row, outcome="undecided")
     if row.gpu and (row.outcome == "improved" or (setup.times_tuner and row.outcome != "failed")):
+        # max-autotune also changes library calls, and how everything is launched.
+        is_tunable = bool(done.regions) or setup.settings.library_calls == "compete"
         try:
-            row = _timed_again(row, job, directory, setup.times_tuner and bool(done.regions))
+            row = _timed_again(row, job, directory, setup.times_tuner and is_tunable)
         except (WorkerFailed, OutOfTime) as error:
             failed = replace(row, outcome="failed", detail=f"timing it again: {error}")
             return Measured(failed, is_spoiled=True), False
@@ -103,9 +106,11 @@ def _timed_again(row: Row, job: Job, directory: RunDirectory, times_tuner: bool)
         return replace(row, tuner_speedup=1.0, over_tuner=1.0)
     [target], clock = job.targets, Clock(job.settings.budget_s, lambda message: None)
     checkout = Checkout(Path(job.root)).patched(directory.read_patch())
+    # The tuner compiles hundreds of kernels for a deep model: too many for a sweep's one thread.
+    all_cores = {"TORCHINDUCTOR_COMPILE_THREADS": str(len(os.sched_getaffinity(0)))}
     with open_workspace(checkout.root, job.host, clock) as workspace:
         root = checkout.lay_out(workspace.staged, [target.path])
-        worker = Worker(workspace, "confirm")
+        worker = Worker(workspace, "confirm", all_cores if times_tuner else None)
         try:
             worker.ask(LoadPatched(str(root), target, str(root / FOLDER)))
             if row.outcome == "improved":

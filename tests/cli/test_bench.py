@@ -54,6 +54,17 @@ def test_problems_take_turns_and_a_second_call_repeats_no_finished_one(checkout,
     assert len(table.read(out)) == 2
 
 
+@pytest.mark.gpu
+@pytest.mark.xdist_group("whole GPU")
+def test_max_autotune_is_timed_beside_a_competing_search(checkout):
+    out = checkout / "rows.csv"
+    flags = ("--library-calls", "compete", "--tuner", "--out", out, "--runs", checkout / "runs")
+    kernelopt("bench", checkout, "1/1", *flags)
+    [row] = table.read(out)
+    assert row.outcome != "failed", row.detail
+    assert row.tuner_speedup not in (None, 1.0) and row.over_tuner not in (None, 1.0)
+
+
 def test_an_undecided_problem_is_unfinished(checkout, capsys):
     out = checkout / "rows.csv"
     table.write(out, [Row(1, 1, "Gram", "undecided", commit="abc")])
