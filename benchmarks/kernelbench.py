@@ -13,7 +13,8 @@ from kernelopt.engine.bench import table
 
 # Early experiments were written for these, so they are no test of the search.
 SEEN_BEFORE = {(1, 38), (1, 42)}
-TICKS = (1, 1.25, 1.5, 2, 3, 4, 6, 10, 20, 50)
+TICKS = (1, 1.25, 1.5, 2, 3, 4, 6, 10)
+WIDE_TICKS = (1, 2, 5, 10, 20, 50, 100, 200)
 
 
 def means_table(rows):
@@ -38,11 +39,12 @@ def draw_level(axes, rows):
     speedups, limits = [row.speedup for row in rows], [row.limit or 1.0 for row in rows]
     axes.bar(numbers, [limit - 1 for limit in limits], bottom=1, color="0.8", label="limit")
     axes.plot(numbers, speedups, "o", color="C0", markersize=3, label="measured")
+    top = max(*speedups, *limits, TICKS[1])
+    ticks = TICKS if top <= TICKS[-1] else WIDE_TICKS
     axes.set_yscale("log")
-    axes.set_yticks(TICKS, [f"{tick:g}x" for tick in TICKS])
+    axes.set_yticks(ticks, [f"{tick:g}x" for tick in ticks])
     axes.yaxis.set_minor_locator(ticker.NullLocator())
     axes.xaxis.set_major_locator(ticker.MultipleLocator(5))
-    top = max(*speedups, *limits, TICKS[1])
     axes.set(xlim=(0, max(numbers) + 1), ylim=(min(*speedups, 1) / top**0.05, top**1.08))
     axes.set_title(f"Level {rows[0].level}", loc="left")
     axes.spines[["top", "right"]].set_visible(False)
@@ -54,7 +56,7 @@ def plot(rows, path):
     figure, grid = plt.subplots(len(levels), figsize=size, squeeze=False, layout="constrained")
     for level, [axes] in zip(levels, grid, strict=True):
         draw_level(axes, [row for row in rows if row.level == level])
-    grid[0, 0].legend(frameon=False)
+    grid[0, 0].legend(frameon=False, loc="upper left", ncols=2)
     figure.supxlabel("Problem", fontsize=10)
     figure.supylabel("Speedup over default torch.compile", fontsize=10)
     # The same rows must give the same file.

@@ -2,24 +2,32 @@ import csv
 import statistics
 from pathlib import Path
 
+import pytest
+
 from benchmarks import kernelbench
 from kernelopt.engine.bench import table
 
 ROOT = Path(__file__).parents[1]
 ROWS = table.read(ROOT / "benchmarks/results/kernelbench-keep.csv")
+COMPETING_ROWS = table.read(ROOT / "benchmarks/results/kernelbench-compete.csv")
 
 
-def test_the_manuals_means_are_those_of_the_results():
-    means = "\n".join(kernelbench.means_table(ROWS))
-    assert ROWS and means in (ROOT / "docs/benchmarks.md").read_text()
+@pytest.mark.parametrize("rows", [ROWS, COMPETING_ROWS], ids=["keep", "compete"])
+def test_the_manuals_means_are_those_of_the_results(rows):
+    means = "\n".join(kernelbench.means_table(rows))
+    assert rows and means in (ROOT / "docs/benchmarks.md").read_text()
+
+
+def test_the_competing_sweep_is_from_one_commit_and_has_no_failure_or_loss():
+    assert len({(row.commit, row.gpu) for row in COMPETING_ROWS}) == 1
+    assert {row.outcome for row in COMPETING_ROWS} == {"improved", "kept"}
+    assert all(min(row.speedup, row.speedup_without_algebra) >= 1 for row in COMPETING_ROWS)
 
 
 def test_the_manuals_lead_over_max_autotune_is_that_of_the_results():
-    rows = table.read(ROOT / "benchmarks/results/kernelbench-compete.csv")
-    leads = [row.over_tuner for row in rows if row.over_tuner]
+    leads = [row.over_tuner for row in COMPETING_ROWS if row.over_tuner]
     manual = (ROOT / "docs/benchmarks.md").read_text()
     assert f"**{statistics.geometric_mean(leads):.2f}x** faster than" in manual
-    assert len({row.commit for row in rows}) == 1
 
 
 def test_a_competing_sweep_is_tabulated_with_and_without_algebra():
