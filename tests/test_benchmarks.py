@@ -18,14 +18,16 @@ def test_the_manuals_means_are_those_of_the_results(rows):
     assert rows and means in (ROOT / "docs/benchmarks.md").read_text()
 
 
-def test_the_competing_sweep_is_from_one_commit_and_has_no_failure_or_loss():
+def test_the_competing_sweep_is_whole_from_one_commit_and_has_no_failure_or_loss():
+    assert len({(row.level, row.problem) for row in COMPETING_ROWS}) == 250
     assert len({(row.commit, row.gpu) for row in COMPETING_ROWS}) == 1
     assert {row.outcome for row in COMPETING_ROWS} == {"improved", "kept"}
     assert all(min(row.speedup, row.speedup_without_algebra) >= 1 for row in COMPETING_ROWS)
 
 
 def test_the_manuals_lead_over_max_autotune_is_that_of_the_results():
-    leads = [row.over_tuner for row in COMPETING_ROWS if row.over_tuner]
+    rows = table.read(ROOT / "benchmarks/results/kernelbench-max-autotune.csv")
+    leads = [row.over_tuner for row in rows]
     manual = (ROOT / "docs/benchmarks.md").read_text()
     assert f"**{statistics.geometric_mean(leads):.2f}x** faster than" in manual
 
