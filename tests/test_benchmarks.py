@@ -30,6 +30,7 @@ def test_the_manuals_lead_over_max_autotune_is_that_of_the_results():
     leads = [row.over_tuner for row in rows]
     manual = (ROOT / "docs/benchmarks.md").read_text()
     assert f"**{statistics.geometric_mean(leads):.2f}x** faster than" in manual
+    assert len({row.commit for row in rows}) == 1
 
 
 def test_a_competing_sweep_is_tabulated_with_and_without_algebra():
