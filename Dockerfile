@@ -5,7 +5,7 @@ FROM python:3.12.11-slim-bookworm@sha256:519591d6871b7bc437060736b9f7456b8731f14
 # Debian withdraws a package's version when it ships a security fix, so a pin would break the build.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends bubblewrap g++ git \
+    && apt-get install --yes --no-install-recommends bubblewrap g++ git libseccomp2 \
     && rm -rf /var/lib/apt/lists/*
 
 # A layer of its own: it is several GB, and changes rarely.

@@ -10,7 +10,10 @@ else
 TORCH ?= torch==2.13.0
 endif
 
-.PHONY: llama-server demo test test-slow test-tools lint
+NEWEST_TORCH := 2.16.0
+NEWEST := .tools/torch-$(NEWEST_TORCH)
+
+.PHONY: llama-server demo test test-newest test-slow test-tools lint
 
 demo: .venv/.installed
 	$(BIN)/kernelopt demo
@@ -23,6 +26,15 @@ test: test-tools
 
 test-slow: test-tools
 	$(BIN)/pytest -m "slow and not gpu" -n 3 --dist loadgroup $(PYTEST_FLAGS)
+
+# The kernels that the newest torch writes for a GPU. It needs no GPU, but a CUDA build of 5.5 GB.
+test-newest: $(NEWEST)/.installed
+	$(NEWEST)/bin/pytest tests/cuda_kernels $(PYTEST_FLAGS)
+
+$(NEWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --disable-pip-version-check torch==$(NEWEST_TORCH) pytest pytest-xdist --editable .
+	@touch $@
 
 test-tools: .venv/.installed-dev
 	-PYTHON=$(BIN)/python scripts/install-test-tools.sh

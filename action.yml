@@ -7,6 +7,16 @@ inputs:
       The interpreter that has torch, triton and your model's packages. Without one, the Action
       installs torch itself.
     default: ""
+  sandbox:
+    description: >-
+      What confines the models' code: auto, bubblewrap, landlock or none. With auto, a run is
+      refused if no sandbox works. With none, that code can read all that the runner can.
+    default: auto
+  gpu:
+    description: >-
+      A name for this job's kind of GPU. Each name gets its own comment, check, follow-up and
+      artifact.
+    default: ""
   token:
     description: Needs to write contents, pull requests and checks.
     default: ${{ github.token }}
@@ -23,6 +33,9 @@ outputs:
   run-directory:
     description: The run's folder on the runner, if there was a run
     value: ${{ steps.kernelopt.outputs.run-directory }}
+  artifact:
+    description: The name under which that folder is uploaded
+    value: ${{ steps.kernelopt.outputs.artifact }}
 
 # A container action cannot be given the GPU.
 runs:
@@ -32,21 +45,36 @@ runs:
       id: kernelopt
       shell: bash
       env:
-        GITHUB_TOKEN: ${{ inputs.token }}
+        # A fork's job gets no secrets, and only has to read.
+        GITHUB_TOKEN: ${{ inputs.token || github.token }}
         KERNELOPT_PYTHON: ${{ inputs.python }}
+        KERNELOPT_SANDBOX: ${{ inputs.sandbox }}
+        KERNELOPT_GPU: ${{ inputs.gpu }}
+        KERNELOPT_JOB_INDEX: ${{ strategy.job-index }}
       # With exec, the signal that cancels a job reaches kernelopt.
       run: exec python3 -I "$GITHUB_ACTION_PATH/scripts/action.py"
 
-    - name: Keep the run directory
-      if: ${{ !cancelled() && steps.kernelopt.outputs.run-directory != '' }}
-      # GitHub Enterprise Server does not have this version of the artifact service.
+    # scripts/upload/action.yml says why this takes three steps.
+    - name: Prepare the upload
+      if: ${{ always() && steps.kernelopt.outputs.run-directory != '' }}
       continue-on-error: true
-      uses: actions/upload-artifact@b7c566a772e6b6bfb58ed0dc250532a479d7789f # v6.0.0
+      shell: bash
+      run: |
+        rm -rf .kernelopt-upload
+        cp -R "$GITHUB_ACTION_PATH/scripts/upload" .kernelopt-upload
+
+    - name: Keep the run directory
+      if: ${{ always() && steps.kernelopt.outputs.run-directory != '' }}
+      continue-on-error: true
+      uses: ./.kernelopt-upload # zizmor: ignore[self-repository] $/ is fetched before the job starts
       with:
-        name: kernelopt-run
+        name: ${{ steps.kernelopt.outputs.artifact }}
         path: ${{ steps.kernelopt.outputs.run-directory }}
-        include-hidden-files: true
-        overwrite: true
+
+    - name: Clear up after the upload
+      if: ${{ always() && steps.kernelopt.outputs.run-directory != '' }}
+      shell: bash
+      run: rm -rf .kernelopt-upload
 
 branding:
   icon: zap

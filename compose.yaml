@@ -41,12 +41,8 @@ services:
       OPENAI_BASE_URL: ${OPENAI_BASE_URL:-}
     volumes:
       - worker:/var/lib/kernelopt
-    # Docker's default profiles forbid the namespaces and mounts that bubblewrap makes.
-    security_opt:
-      - no-new-privileges
-      - seccomp=unconfined
-      - apparmor=unconfined
-      - systempaths=unconfined
+    # Models run under Landlock, which needs no privileges. bubblewrap cannot mount /proc here.
+    security_opt: [no-new-privileges]
     deploy:
       resources:
         reservations:

@@ -1,52 +1,57 @@
 """The GitHub Action's side of a job: the event comes in a file, and outputs go to others."""
 
+import re
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
-from kernelopt.bot import credentials, events, pipeline, policy, refresh
+from kernelopt.bot import credentials, events, pipeline, policy, refresh, sweep
+from kernelopt.bot.events import Event
 from kernelopt.bot.github import GitHub
 from kernelopt.bot.pipeline import DidNotRun, Machine, Ran
 from kernelopt.bot.publish import is_decided
 from kernelopt.bot.refresh import Upshot
-from kernelopt.bot.resources import REPOSITORY_NAME
+from kernelopt.bot.resources import REPOSITORY_NAME, Pull
+from kernelopt.bot.thread import with_error
 from kernelopt.engine import report
-from kernelopt.engine.errors import BadInput, CouldNotRun
+from kernelopt.engine.errors import BadInput, CouldNotRun, KerneloptError
+from kernelopt.engine.redaction import redact
+from kernelopt.engine.rundir import RunDirectory
+
+Ending = Ran | DidNotRun | Upshot
 
 # Of a run's outcomes, the first one here stands for all.
 _OUTCOMES = ("improved", "failed", "unmeasured", "paused", "kept", "skipped")
+# A job with the names that `kernelopt init` gives it adds no suffix to anything.
+_DEFAULT_GPU, _DEFAULT_JOB = "gpu", "kernelopt"
 
 
 def run(env: Mapping[str, str], machine: Machine) -> int:
     """The exit code. Unless the config says `blocking`, no model can make the job fail."""
-    ending = _handle(env, machine)
-    if isinstance(ending, Upshot):
-        machine.progress(ending.note)
-        outputs = {
-            "outcome": ending.status,
-            "follow-up": ending.pull.html_url if ending.pull else "",
-            "run-directory": str(ending.directory.path) if ending.directory else "",
-        }
-        _write(env, ending.summary, outputs)
-        return ending.exit_code
+    step = _Step(env)
+    try:
+        ending = _handle(env, replace(machine, job_url=_job_url(env)), step)
+    except (KerneloptError, OSError) as error:
+        step.show_error(error)
+        raise
+    step.show(ending)
     if isinstance(ending, DidNotRun):
         machine.progress(f"No run: {ending.reason}")
-        _write(env, f"No run: {ending.reason}", {"outcome": "none"})
-        return 0
-    result, follow_up = ending.result, ending.publication.follow_up
-    machine.progress(report.terminal(result))
-    outputs = {
-        "outcome": min((target.outcome for target in result.targets), key=_OUTCOMES.index),
-        "follow-up": follow_up.html_url if follow_up else "",
-        "run-directory": str(ending.directory.path),
-    }
-    _write(env, ending.publication.summary, outputs)
-    if ending.blocking and not is_decided(result):
-        return result.exit_code or CouldNotRun.exit_code
-    return 0
+        return ending.exit_code
+    if isinstance(ending, Upshot):
+        machine.progress(ending.note)
+        return ending.exit_code
+    machine.progress(report.terminal(ending.result))
+    for failure in filter(None, (ending.publication.failure, ending.status_failure)):
+        machine.progress(f"kernelopt: could not publish: {failure}")
+    if ending.blocking and not is_decided(ending.result):
+        return ending.result.exit_code or CouldNotRun.exit_code
+    # What a repository's rules refuse is no fault of the pull request, if the comment says so.
+    return CouldNotRun.exit_code if ending.status_failure or ending.outage else 0
 
 
-def _handle(env: Mapping[str, str], machine: Machine) -> Ran | DidNotRun | Upshot:
+def _handle(env: Mapping[str, str], machine: Machine, step: "_Step") -> Ending:
     name, path = env.get("GITHUB_EVENT_NAME"), env.get("GITHUB_EVENT_PATH")
     if not name or not path:
         raise BadInput(
@@ -57,23 +62,100 @@ def _handle(env: Mapping[str, str], machine: Machine) -> Ran | DidNotRun | Upsho
         event = events.parse(name, Path(path).read_bytes())
     except OSError as error:
         raise BadInput(f"cannot read the event in {path}: {error.strerror}") from None
-    if event is None and name in events.CHECKUPS:
-        # A schedule's payload need not name the repository.
-        if not REPOSITORY_NAME.fullmatch(repository := env.get("GITHUB_REPOSITORY", "")):
-            raise BadInput("GITHUB_REPOSITORY must name the repository as OWNER/NAME")
-        return refresh.run(GitHub(credentials.require(env), repository), machine)
-    if event is None:
+    if event:
+        github = GitHub(credentials.require(env), event.repository, _gpu(env))
+        return _handle_pull(github, event, machine, step)
+    if name not in events.CHECKUPS:
         return DidNotRun("kernelopt does not act on this event.")
-    github = GitHub(credentials.require(env), event.repository)
-    if reason := policy.triage(github, event):
+    # A schedule's payload need not name the repository.
+    if not REPOSITORY_NAME.fullmatch(repository := env.get("GITHUB_REPOSITORY", "")):
+        raise BadInput("GITHUB_REPOSITORY must name the repository as OWNER/NAME")
+    github = GitHub(credentials.require(env), repository, _gpu(env))
+    sweep.sweep_all(github)
+    return refresh.run(github, machine, step.show)
+
+
+def _handle_pull(github: GitHub, event: Event, machine: Machine, step: "_Step") -> Ending:
+    reason = policy.triage(github, event)
+    if reason == policy.FORK_NEEDS_COMMAND:
+        return pipeline.hold_fork(github, event, machine)
+    if reason:
         return DidNotRun(reason)
-    return pipeline.run(github, event, machine)
+    ending = pipeline.run(github, event, machine, step.show)
+    step.show(ending)
+    sweep.close_orphans(github)
+    return ending
 
 
-def _write(env: Mapping[str, str], summary: str, outputs: Mapping[str, str]) -> None:
-    end = uuid.uuid4().hex  # no value can hold it, so none can add an output
-    listed = "".join(f"{name}<<{end}\n{value}\n{end}\n" for name, value in outputs.items())
-    for variable, text in (("GITHUB_STEP_SUMMARY", f"{summary}\n"), ("GITHUB_OUTPUT", listed)):
-        if path := env.get(variable):
-            with Path(path).open("a", encoding="utf-8", errors="replace") as file:
-                file.write(text)
+class _Step:
+    """The step's summary and outputs.
+
+    A result is written as soon as there is one, since the job may be killed while it waits for
+    GitHub. What is shown later takes its place.
+    """
+
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._artifact = _artifact_name(env)
+        names = ("GITHUB_STEP_SUMMARY", "GITHUB_OUTPUT")
+        self._files = [Path(env[name]) if env.get(name) else None for name in names]
+        # An earlier command of the same step may have written there.
+        self._starts = [f.stat().st_size if f and f.exists() else 0 for f in self._files]
+        self._summary = ""
+        self._outputs: dict[str, str] = {}
+
+    def show(self, ending: Ending) -> None:
+        if isinstance(ending, DidNotRun):
+            self._summary, self._outputs = f"No run: {ending.reason}", {"outcome": "none"}
+        elif isinstance(ending, Upshot):
+            self._summary = ending.summary
+            self._set_outputs(ending.status, ending.pull, ending.directory)
+        else:
+            self._summary = ending.publication.job_summary
+            if ending.status_failure:
+                lead = with_error("The pull request could not be told.", ending.status_failure)
+                self._summary = f"{lead}\n\n{self._summary}"
+            outcomes = (target.outcome for target in ending.result.targets)
+            outcome = min(outcomes, key=_OUTCOMES.index)
+            self._set_outputs(outcome, ending.publication.follow_up, ending.directory)
+        self._write()
+
+    def show_error(self, error: Exception) -> None:
+        self._summary = f"{with_error('kernelopt could not run.', error)}\n\n{self._summary}"
+        self._write()
+
+    def _set_outputs(self, outcome: str, pull: Pull | None, directory: RunDirectory | None) -> None:
+        self._outputs = {
+            "outcome": outcome,
+            "follow-up": pull.html_url if pull else "",
+            "run-directory": str(directory.path) if directory else "",
+            "artifact": self._artifact if directory else "",
+        }
+
+    def _write(self) -> None:
+        end = uuid.uuid4().hex  # no value can hold it, so none can add an output
+        listed = "".join(f"{name}<<{end}\n{text}\n{end}\n" for name, text in self._outputs.items())
+        texts = (f"{redact(self._summary)}\n", listed)
+        for path, start, text in zip(self._files, self._starts, texts, strict=True):
+            if path:
+                with path.open("a", encoding="utf-8", errors="replace") as file:
+                    if path.is_file():  # and not a terminal or a pipe
+                        file.truncate(start)
+                    file.write(text)
+
+
+def _gpu(env: Mapping[str, str]) -> str:
+    """Return the `gpu` input in a form that a branch's name can hold."""
+    name = "-".join(re.findall("[a-z0-9]+", env.get("KERNELOPT_GPU", "").lower()))[:40]
+    return "" if name == _DEFAULT_GPU else name
+
+
+def _artifact_name(env: Mapping[str, str]) -> str:
+    """The jobs of one workflow share their artifacts' names, and would overwrite each other's."""
+    job, index = env.get("GITHUB_JOB", ""), env.get("KERNELOPT_JOB_INDEX", "")
+    parts = ["" if job == _DEFAULT_JOB else job, _gpu(env) or ("" if index == "0" else index)]
+    return "-".join(filter(None, ["kernelopt-run", *parts]))
+
+
+def _job_url(env: Mapping[str, str]) -> str:
+    parts = [env.get(f"GITHUB_{name}") for name in ("SERVER_URL", "REPOSITORY", "RUN_ID")]
+    return "{}/{}/actions/runs/{}".format(*parts) if all(parts) else ""

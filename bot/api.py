@@ -1,30 +1,51 @@
 """Requests to one repository's REST API, through expired tokens, rate limits and outages.
 
-PyGithub's own retries are off. They repeat a POST after a 5xx, which doubles the comment when the
-first one was stored, and they cannot wait out a rate limit on a write without doing so.
+PyGithub only mints an App's tokens. Its retries repeat a POST after a 5xx, which doubles the
+comment when the first one was stored, and it takes the 307 of a renamed repository for success.
 """
 
 import contextlib
 import itertools
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
+from email.utils import parsedate_to_datetime
+from http import HTTPStatus
 from typing import Any, TypeVar
+from urllib.parse import urlencode, urljoin, urlsplit
 
 import requests
-from github import Auth, Github, GithubException, RateLimitExceededException
-from github.Requester import Requester
+from github import Auth, Github, GithubException
+from requests.structures import CaseInsensitiveDict
 
 from kernelopt import __version__
 from kernelopt.bot.credentials import Credentials
+from kernelopt.engine import redaction
 from kernelopt.engine.errors import CouldNotRun
 
 T = TypeVar("T")
 
+# Later versions have no `merge_commit_sha`, and Enterprise Server may have no later version.
+VERSION = "2022-11-28"
+
 ATTEMPTS = 4
 FIRST_BACKOFF_S = 1.0
-LONGEST_WAIT_S = 900.0
+MAX_RATE_LIMITS = 6  # for one request
+MAX_WAIT_S = 3900.0  # for one request; the primary limit is reset every hour
+DEFAULT_RATE_LIMIT_S = 60.0  # what GitHub asks for when it names no time
 TIMEOUT_S = 20
+
+_USER_AGENT = f"kernelopt/{__version__}"
+_HEADERS = {
+    "Accept": "application/vnd.github+json",
+    "User-Agent": _USER_AGENT,
+    "X-GitHub-Api-Version": VERSION,
+}
+_PAGE_SIZE = 100
+_MAX_REDIRECTS = 5
+_MAX_BACKOFF_S = 600.0
+_SAYS_RATE_LIMIT = re.compile("rate limit|abuse detection|submitted too quickly", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
@@ -41,32 +62,36 @@ class Refused(CouldNotRun):
 class Unavailable(CouldNotRun):
     """The request may work later. After a 5xx or a lost connection, it may have worked already."""
 
-    def __init__(self, message: str, wait_s: float | None = None) -> None:
+
+class RateLimited(Unavailable):
+    """GitHub wants no request for `wait_s` seconds."""
+
+    def __init__(self, message: str, wait_s: float) -> None:
         super().__init__(message)
-        self.wait_s = wait_s  # None: GitHub did not say
+        self.wait_s = wait_s
 
 
 class Api:
     def __init__(self, credentials: Credentials, repository: str) -> None:
         self._credentials = credentials
         self._root = f"/repos/{repository}"
-        self._requester: Requester | None = None
-        self._attempts = ATTEMPTS
+        self._session = requests.Session()
+        self._auth: Auth.Auth | None = None  # of an App's installation
+        self._max_wait_s = MAX_WAIT_S
+        self._cache: dict[str, requests.Response] = {}
 
     def token(self) -> str:
         """For git. An App's token is minted anew when the last one is about to expire."""
 
         def current() -> str:
             with self._translating_errors("the request for a token"):
-                auth = self._connect().auth
-                assert auth is not None
-                return auth.token
+                return _token_of(self._log_in())
 
-        return self._retry(current)
+        return self.retry(current)
 
     def call(self, verb: str, path: str, body: object = None, **query: str | int) -> Any:
         """A request that does no harm when it is sent twice."""
-        return self._retry(lambda: self._send(verb, path, body, query)[1])
+        return self.retry(lambda: _data(self._send(verb, path, body, query)))
 
     def create(self, path: str, body: object, find: Callable[[], Any]) -> Any:
         """A POST that must take effect once. Before each repeat, `find` looks for that effect."""
@@ -74,68 +99,113 @@ class Api:
 
         def once() -> Any:
             found = find() if next(attempts) else None
-            return found or self._send("POST", path, body, {})[1]
+            return found or _data(self._send("POST", path, body, {}))
 
-        return self._retry(once)
+        return self.retry(once)
 
     def pages(self, path: str, key: str | None = None, **query: str | int) -> Iterator[Any]:
         """The items of a list. Pages are counted, since Gitea's links have another format."""
-        page_query = {**query, "per_page": 100}
+        page_query = {**query, "per_page": _PAGE_SIZE}
         for page_query["page"] in itertools.count(1):
-            headers, data = self._retry(lambda: self._send("GET", path, None, page_query))
-            yield from data[key] if key else data
-            if 'rel="next"' not in headers.get("link", ""):
+            answer = self.retry(lambda: self._send("GET", path, None, page_query))
+            yield from _data(answer)[key] if key else _data(answer)
+            if 'rel="next"' not in answer.headers.get("link", ""):
                 return
 
     @contextlib.contextmanager
-    def without_retries(self) -> Iterator[None]:
-        """For requests that matter less than the time that waiting would take."""
-        before, self._attempts = self._attempts, 1
+    def waiting_at_most(self, seconds: float) -> Iterator[None]:
+        """Limit how long each request may wait between its attempts. With 0, it has only one."""
+        before, self._max_wait_s = self._max_wait_s, seconds
         try:
             yield
         finally:
-            self._attempts = before
+            self._max_wait_s = before
 
-    def _retry(self, request: Callable[[], T]) -> T:
-        for attempt in range(self._attempts - 1):
+    def retry(self, request: Callable[[], T]) -> T:
+        """Repeat `request` while it raises `Unavailable`. A rate limit uses up no attempt."""
+        failures = rate_limits = 0
+        wait_s = waited_s = 0.0
+        while True:
             try:
                 return request()
             except Unavailable as error:
-                wait_s = FIRST_BACKOFF_S * 3**attempt if error.wait_s is None else error.wait_s
-                if wait_s > LONGEST_WAIT_S:
+                if isinstance(error, RateLimited):
+                    wait_s = max(error.wait_s, min(2 * wait_s, _MAX_BACKOFF_S))
+                    rate_limits += 1
+                else:
+                    wait_s = FIRST_BACKOFF_S * 3**failures
+                    failures += 1
+                waited_s += wait_s
+                is_spent = failures >= ATTEMPTS or rate_limits > MAX_RATE_LIMITS
+                if is_spent or waited_s > self._max_wait_s:
                     raise
                 log.warning("%s; trying again in %.0f s", error, wait_s)
                 time.sleep(wait_s)
-        return request()
 
     def _send(
         self, verb: str, path: str, body: object, query: Mapping[str, str | int]
-    ) -> tuple[dict[str, Any], Any]:
-        url = self._root + path
-        with self._translating_errors(f"{verb} {url}"):
-            return self._connect().requestJsonAndCheck(verb, url, dict(query), input=body)
+    ) -> requests.Response:
+        """A repeated GET is conditional, since a 304 does not count against the rate limit."""
+        target = f"{path}?{urlencode(query)}".removesuffix("?")
+        known = self._cache.get(target) if verb == "GET" else None
+        condition = {"If-None-Match": known.headers["etag"]} if known else {}
+        with self._translating_errors(f"{verb} {self._root}{path}"):
+            answer = self._exchange(self._log_in(), verb, target, body, condition)
+            if known and answer.status_code == HTTPStatus.NOT_MODIFIED:
+                return known
+            data = _data(answer)
+        # A full page keeps its ETag when a next page begins, and only its links would tell.
+        is_full_page = isinstance(data, list) and len(data) >= _PAGE_SIZE
+        if verb == "GET" and "etag" in answer.headers and not is_full_page:
+            self._cache[target] = answer
+        return answer
 
-    def _connect(self) -> Requester:
-        if self._requester is None:
-            auth: Auth.Auth = self._credentials.auth
-            if isinstance(auth, Auth.AppAuth):
-                as_app = self._new_requester(auth)
-                _, installation = as_app.requestJsonAndCheck("GET", f"{self._root}/installation")
-                auth = auth.get_installation_auth(installation["id"])
-            self._requester = self._new_requester(auth)
-        return self._requester
+    def _exchange(
+        self, auth: Auth.Auth, verb: str, target: str, body: Any, headers: Mapping[str, str]
+    ) -> requests.Response:
+        """Follow redirects here, since requests would turn a POST into a GET after a 301."""
 
-    def _new_requester(self, auth: Auth.Auth) -> Requester:
-        return Github(
-            auth=auth,
-            base_url=self._credentials.api_url,
-            user_agent=f"kernelopt/{__version__}",
-            timeout=TIMEOUT_S,
-            retry=None,
-            # A job writes a handful of times, far below the limits that pacing is for.
-            seconds_between_requests=None,
-            seconds_between_writes=None,
-        ).requester
+        def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
+            request.headers["Authorization"] = f"{auth.token_type} {_token_of(auth)}"
+            return request
+
+        url = f"{self._credentials.api_url}{self._root}{target}"
+        for _ in range(_MAX_REDIRECTS):
+            answer = self._session.request(
+                verb,
+                url,
+                json=body,
+                headers={**_HEADERS, **headers},
+                auth=authorize,
+                timeout=TIMEOUT_S,
+                allow_redirects=False,
+            )
+            if not answer.ok:
+                is_json = "json" in answer.headers.get("content-type", "")
+                data = _data(answer) if is_json else None
+                raise GithubException(answer.status_code, data, dict(answer.headers))
+            if not answer.is_redirect:
+                return answer
+            url = urljoin(url, answer.headers["location"])
+            if urlsplit(url)[:2] != urlsplit(self._credentials.api_url)[:2]:
+                raise GithubException(answer.status_code, {"message": "it leads to another server"})
+        raise GithubException(answer.status_code, {"message": "it redirects in a circle"})
+
+    def _log_in(self) -> Auth.Auth:
+        auth = self._credentials.auth
+        if self._auth is None and isinstance(auth, Auth.AppAuth):
+            installation = _data(self._exchange(auth, "GET", "/installation", None, {}))
+            self._auth = Github(
+                auth=auth.get_installation_auth(installation["id"]),
+                base_url=self._credentials.api_url,
+                user_agent=_USER_AGENT,
+                api_version=VERSION,
+                timeout=TIMEOUT_S,
+                retry=None,
+                seconds_between_requests=None,
+                seconds_between_writes=None,
+            ).requester.auth
+        return self._auth or auth
 
     @contextlib.contextmanager
     def _translating_errors(self, request: str) -> Iterator[None]:
@@ -146,25 +216,42 @@ class Api:
             raise Unavailable(f"cannot reach {self._credentials.api_url} ({cause})") from error
         except GithubException as error:
             refusal = Refused(request, error.status, _reason(error.data))
-            wait_s = _rate_limit_wait_s(error)
-            if wait_s is not None or error.status >= 500:
-                raise Unavailable(str(refusal), wait_s) from error
-            is_app = isinstance(self._credentials.auth, Auth.AppAuth)
-            if error.status == 401 and is_app and self._requester:
-                self._requester = None  # the token ended early, or our clock is behind
-                raise Unavailable(str(refusal), wait_s=0) from error
+            if wait_s := _rate_limit_wait_s(refusal, CaseInsensitiveDict(error.headers)):
+                raise RateLimited(str(refusal), wait_s) from error
+            if error.status >= 500:
+                raise Unavailable(str(refusal)) from error
+            if error.status == 401 and self._auth:
+                self._auth = None  # the App's token ended early, or our clock is behind
+                raise Unavailable(str(refusal)) from error
             raise refusal from error
 
 
-def _rate_limit_wait_s(error: GithubException) -> float | None:
-    headers = error.headers or {}
-    if error.status not in (403, 429):
+def _data(answer: requests.Response) -> Any:
+    return answer.json() if answer.content else None
+
+
+def _token_of(auth: Auth.Auth) -> str:
+    """Return the token in use, which is redacted from then on."""
+    token = auth.token
+    # Most have a shape that is known, and a service would collect those without end.
+    if redaction.redact(token) != redaction.MASK:
+        redaction.register(token)
+    return token
+
+
+def _rate_limit_wait_s(refusal: Refused, headers: Mapping[str, str]) -> float | None:
+    says_so = refusal.status == 429 or bool(_SAYS_RATE_LIMIT.search(refusal.reason))
+    if refusal.status != 403 and not says_so:
         return None
     if headers.get("retry-after", "").isdigit():
-        return float(headers["retry-after"])
-    if headers.get("x-ratelimit-remaining") == "0":
-        return max(float(headers.get("x-ratelimit-reset", 0)) - time.time(), 0) + 1
-    return 60.0 if error.status == 429 or isinstance(error, RateLimitExceededException) else None
+        return max(float(headers["retry-after"]), 1)
+    reset = headers.get("x-ratelimit-reset", "")
+    if headers.get("x-ratelimit-remaining") == "0" and reset.isdigit():
+        # By GitHub's clock, since this machine's may be wrong.
+        date = headers.get("date")
+        now = parsedate_to_datetime(date).timestamp() if date else time.time()
+        return max(float(reset) - now, 0) + 1
+    return DEFAULT_RATE_LIMIT_S if says_so else None
 
 
 def _reason(data: object) -> str:
@@ -172,4 +259,4 @@ def _reason(data: object) -> str:
         return "no reason given"
     details = [item for item in data.get("errors") or () if isinstance(item, dict)]
     messages = [item["message"] for item in (data, *details) if item.get("message")]
-    return "; ".join(messages)[:300] or "no reason given"
+    return redaction.redact("; ".join(messages))[:300] or "no reason given"

@@ -3,11 +3,12 @@
 import logging
 from dataclasses import dataclass, replace
 
-from kernelopt.bot import markers
+from kernelopt.bot import markers, signing
 from kernelopt.bot.api import Refused
+from kernelopt.bot.git import GitError
 from kernelopt.bot.github import GitHub
 from kernelopt.bot.markers import Offer
-from kernelopt.bot.remote import BranchMoved, Remote
+from kernelopt.bot.remote import BranchMoved, PushRefused, Remote
 from kernelopt.bot.resources import Pull
 
 BRANCH_PREFIX = "kernelopt/"
@@ -32,7 +33,8 @@ class Standing:
 
     note: str = ""  # Markdown, for the source pull request
     pull: Pull | None = None  # set when it holds this run's patch and report
-    undelivered: bool = False  # the patch is on no branch, so the report must hold it
+    undelivered: bool = False  # the patch is in no pull request, so the report must hold it
+    failure: Exception | None = None  # what kept the follow-up from being updated
 
 
 class OfferBranch:
@@ -67,9 +69,14 @@ class OfferBranch:
             return self._leave_alone()
         # GitHub does not reopen a pull request whose branch was force-pushed, so this goes first.
         pull = self._open or (self._reopen() if tip else None)
-        if tip is None or self._content(tip) != self._content(proposal.commit):
+        content = self._remote.local.content
+        if tip is None or content(tip) != content(proposal.commit):
+            commit = signing.sign(self._github, self._remote, proposal.commit)
             try:
-                self._remote.move_branch(self.branch, expected=tip, to=proposal.commit)
+                self._remote.move_branch(self.branch, expected=tip, to=commit)
+            except (PushRefused, GitError):
+                self.warn_if_outdated()
+                raise
             except BranchMoved:
                 if self._may_replace(self._remote.branch_tip(self.branch)):
                     raise
@@ -92,7 +99,10 @@ class OfferBranch:
         if self._history and self._is_spent():
             tip = self._remote.branch_tip(self.branch)
             if tip and self._may_replace(tip):
-                self._remote.move_branch(self.branch, expected=tip, to=None)
+                try:
+                    self._remote.move_branch(self.branch, expected=tip, to=None)
+                except PushRefused as refusal:  # a ruleset may forbid deletions
+                    log.warning("%s", refusal)
 
     def warn_if_outdated(self) -> Standing:
         """After a run that decided nothing, the follow-up stays, and says what it lacks."""
@@ -100,7 +110,8 @@ class OfferBranch:
             return Standing()
         why = f"it could not be verified on {self._tip}"
         body = markers.mark(_offer_of(self._open), _with_notice(self._open, why))
-        self._github.edit_pull(self._open.number, body=body)
+        if body != self._open.body:
+            self._github.edit_pull(self._open.number, body=body)
         return Standing(f"#{self._open.number} is out of date: {why}.")
 
     def _describe(self, pull: Pull | None, proposal: Proposal) -> Standing:
@@ -117,7 +128,8 @@ class OfferBranch:
                     f"kernelopt open a pull request: [open it yourself]"
                     f"({self._github.compare_url(base, self.branch)}). For next time, turn on "
                     f'"{CREATION_SETTING}" under Settings → Actions → General, or give '
-                    "kernelopt a token that may write pull requests."
+                    "kernelopt a token that may write pull requests.",
+                    undelivered=True,
                 )
         if (pull.body, pull.base.name) != (body, base):
             moved = {"base": base} if pull.base.name != base else {}
@@ -148,9 +160,6 @@ class OfferBranch:
         # A person's commit is safe once it was merged. Only this ref stops following the branch.
         merged = (f"refs/pull/{pull.number}/head" for pull in self._history if pull.is_merged)
         return any(self._remote.fetch(ref, "merged") == tip for ref in merged)
-
-    def _content(self, commit: str) -> str:
-        return self._remote.local.text("rev-parse", f"{commit}^{{tree}}", f"{commit}^@")
 
     def refusal(self, offer: Offer) -> Pull | None:
         """The last follow-up that a person closed, if nothing in `offer` is new since."""

@@ -5,7 +5,7 @@ import functools
 import json
 import posixpath
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from kernelopt.bot.discovery import kernels, source
@@ -15,7 +15,16 @@ from kernelopt.engine import config as config_file
 from kernelopt.engine import folders, manifest, upkeep
 from kernelopt.engine.config import CONFIG_PATHS, Config
 from kernelopt.engine.errors import BadInput
+from kernelopt.engine.kernels import guards, staleness
+from kernelopt.engine.kernels.commands import with_commands
+from kernelopt.engine.kernels.fingerprints import is_outdated_by
 from kernelopt.engine.types import Target
+
+_DEPENDENCY_FILE = re.compile(
+    r"(^|/)((requirements|constraints).*\.(txt|in)|pyproject\.toml|environment\.ya?ml|[^/]+\.lock)$"
+)
+# A lock file gives the version on the line after the name.
+_DEPENDENCY = re.compile(rb"(?:torch|triton|helion)\b.*(?:\nversion.*)?")
 
 
 def config_at(repo: Repository, sha: str) -> Config:
@@ -43,6 +52,9 @@ def changed_targets(
     config = replace(config, targets=(*config.targets, *unlisted))
     changes = repo.changes(merge_base, head_sha)
     targets = _reached(changes, before, tree, config, {target.path for target in proposed})
+    if any(_moves_triton(repo, merge_base, head_sha, change) for change in changes):
+        edited = (staleness.target_of(_reader(tree), guard) for guard in _guards(tree))
+        targets = tuple({t.name: t for t in (*_with_commands(edited, config), *targets)}.values())
     gone = [
         replace(owner, skip_reason=upkeep.GONE)
         for owner in owners
@@ -101,7 +113,7 @@ def _reached(
         and (not target.is_command or _concerns_command(tree, target, edited | removed, removed))
     ]
     old_texts.update((path, text or "") for path, text in before.read(removed))
-    targets += _with_commands(kernels.changed(tree, old_texts), config)
+    targets += _with_commands(_with_edits(tree, kernels.changed(tree, old_texts), edited), config)
     return (*targets, *_without_inputs(tree, edited - graph.imports.keys(), proposed))
 
 
@@ -143,14 +155,44 @@ def _known(tree: SourceTree, config: Config) -> list[Target]:
     return [*config.targets, *(Target(name=path, path=path) for path in found)]
 
 
+def _with_edits(tree: SourceTree, found: list[Target], edited: Collection[str]) -> list[Target]:
+    """Count in the kernels of edits that the change may have made stale.
+
+    A sibling stands for its original, and an edit with no fingerprint counts once its file changes.
+    """
+    targets, read = {target.name: target for target in found}, _reader(tree)
+    for guard in _guards(tree):
+        was_sibling = targets.pop(f"{guard.path}:{guard.sibling}", None)
+        if was_sibling or is_outdated_by(read, guard, edited):
+            original = staleness.target_of(read, guard)
+            targets.setdefault(original.name, original)
+    return list(targets.values())
+
+
+def _guards(tree: SourceTree) -> list[guards.Guard]:
+    texts = tree.read(sorted(tree.mentioning(*guards.SIGNS)))
+    return [guard for path, text in texts for guard in guards.find(path, text or "")]
+
+
+def _reader(tree: SourceTree) -> Callable[[str], bytes | None]:
+    @functools.cache
+    def read(path: str) -> bytes | None:
+        return next((text.encode() for _, text in tree.read([path]) if text is not None), None)
+
+    return read
+
+
+def _moves_triton(repo: Repository, base_sha: str, head_sha: str, change: Change) -> bool:
+    """Whether it changes which Triton or Helion is asked for. torch brings its own Triton."""
+    path = change.new or change.old or ""
+    if not _DEPENDENCY_FILE.search(path):
+        return False
+    old, new = (_DEPENDENCY.findall(repo.read(sha, path) or b"") for sha in (base_sha, head_sha))
+    return old != new
+
+
 def _with_commands(found: Iterable[Target], config: Config) -> list[Target]:
-    """Any command may run any kernel: libraries pick theirs by imports that cannot be followed."""
-    commands = tuple(line for target in config.targets for line in target.commands)
-    reason = (
-        "no command is known to run it. Add one that calls it at realistic sizes to "
-        f"{CONFIG_PATHS[0]}:\ntargets:\n  - command: python benchmarks/bench.py"
-    )
-    return [replace(t, commands=commands, skip_reason=None if commands else reason) for t in found]
+    return [with_commands(target, config) for target in found]
 
 
 def _concerns_command(

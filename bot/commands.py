@@ -28,6 +28,8 @@ class Command:
     sha: str | None = None
     paths: tuple[str, ...] = ()
 
+    KEY_FIELDS = "verb sha paths"
+
 
 def parse(comment: str) -> Command | None:
     """A command is a comment's first line, so quoting one does nothing."""

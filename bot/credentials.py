@@ -9,11 +9,12 @@ from urllib.parse import urlsplit
 import jwt
 from github import Auth
 
+from kernelopt.engine import redaction
 from kernelopt.engine.errors import BadInput
 
 NO_CREDENTIALS = "set GITHUB_TOKEN, or KERNELOPT_APP_ID and KERNELOPT_APP_KEY_FILE"
 
-_PUBLIC_SERVER, _PUBLIC_API = "https://github.com", "https://api.github.com"
+_PUBLIC_SERVER = "https://github.com"
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,14 @@ def _app(env: Mapping[str, str]) -> Auth.AppAuth | None:
     if not app_id or not key_file:
         raise BadInput("a GitHub App needs both KERNELOPT_APP_ID and KERNELOPT_APP_KEY_FILE")
     try:
-        app = Auth.AppAuth(app_id, Path(key_file).read_text() or "empty")
+        key = Path(key_file).read_text()
+        app = Auth.AppAuth(app_id, key or "empty")
         app.create_jwt()
     except OSError as error:
         raise BadInput(f"cannot read KERNELOPT_APP_KEY_FILE: {error.strerror}") from None
     except (ValueError, TypeError, AttributeError, jwt.PyJWTError):
         raise BadInput("KERNELOPT_APP_KEY_FILE does not hold an RSA private key in PEM") from None
+    redaction.register(key)
     return app
 
 
@@ -64,7 +67,10 @@ def _urls(env: Mapping[str, str]) -> tuple[str, str]:
     api = env.get("GITHUB_API_URL", "").rstrip("/")
     server = env.get("GITHUB_SERVER_URL", "").rstrip("/")
     if not api:
-        api = _PUBLIC_API if server in ("", _PUBLIC_SERVER) else f"{server}/api/v3"
+        server = server or _PUBLIC_SERVER
+        # Enterprise Server has its API under a path, and GitHub's own sites on another host.
+        is_githubs = server == _PUBLIC_SERVER or server.lower().endswith(".ghe.com")
+        api = server.replace("://", "://api.", 1) if is_githubs else f"{server}/api/v3"
     if not server:
         site, has_api_path = re.subn(r"/api/v\d+$", "", api)
         server = site if has_api_path else api.replace("://api.", "://", 1)

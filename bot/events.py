@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from kernelopt.bot import commands
 from kernelopt.bot.commands import Command
-from kernelopt.bot.resources import Repo, User, seconds
+from kernelopt.bot.resources import Repo, User, seconds, timestamp
 from kernelopt.engine import codec
 from kernelopt.engine.errors import BadInput
 
@@ -32,6 +32,8 @@ class Event:
     command: Command | None = None  # None: nobody asked for this run
     comment_id: int = 0
     author: User | None = None  # of the comment
+
+    KEY_FIELDS = "kind repository number at command comment_id author"
 
 
 def parse(name: str, body: bytes) -> Event | None:
@@ -111,4 +113,4 @@ def _repository(payload: dict[str, Any]) -> str:
 
 
 def _now() -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    return timestamp(time.time())

@@ -2,14 +2,25 @@
 
 from kernelopt.bot.branch import OfferBranch
 from kernelopt.bot.github import GitHub
+from kernelopt.bot.markers import Sticky
 from kernelopt.bot.remote import Remote
 from kernelopt.bot.resources import Pull, seconds
+from kernelopt.bot.thread import Thread, sentence
 
 
 class FollowUp(OfferBranch):
     def __init__(self, github: GitHub, remote: Remote, source: Pull) -> None:
-        super().__init__(github, remote, f"pr-{source.number}", source.tip_branch, source.tip)
+        name = github.suffixed(f"pr-{source.number}")
+        super().__init__(github, remote, name, source.tip_branch, source.tip)
         self._source = source
+
+    def wind_up(self, what_happened: str) -> None:
+        """Take back what earlier runs left, and stay silent if there were none."""
+        source, thread = self._source, Thread(self._github, self._source.number)
+        standing = self.withdraw(f"#{source.number} {what_happened}")
+        if thread.state():
+            text = sentence(source.tip, f"This pull request {what_happened}", standing.note)
+            thread.set_sticky(Sticky(source.tip, "unsettled"), text)
 
     def _is_spent(self) -> bool:
         """While the source is open a gain may come back, and reopening needs the branch."""

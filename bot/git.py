@@ -3,17 +3,19 @@
 import contextlib
 import os
 import subprocess
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelopt.engine import codec, temporary
 from kernelopt.engine.errors import BadInput, CouldNotRun
+from kernelopt.engine.redaction import redact
 from kernelopt.engine.rundir import Patch, check_patch_path
 
 BOT_NAME = "kernelopt[bot]"
 BOT_EMAIL = "bot@kernelopt.invalid"
 
+_SEAL = "\n\nKernelopt-Seal: "
 _REGULAR, _EXECUTABLE, _SYMLINK, _SUBMODULE = "100644", "100755", "120000", "160000"
 _OVERRIDES = (
     f"core.hooksPath={os.devnull}",
@@ -142,10 +144,22 @@ class Repository:
             changes.append(Change(None if status == "A" else old, None if status == "D" else new))
         return changes
 
+    def content(self, sha: str) -> str:
+        """Return a commit's tree and parents, which is what two copies of it have in common."""
+        return self.text("rev-parse", f"{sha}^{{tree}}", f"{sha}^@")
+
     def is_bot_commit(self, sha: str) -> bool:
-        """Amending or rebasing makes a person the committer, so both names must be ours."""
-        identities = self.text("rev-list", "-1", "--format=%ae%n%ce", sha).splitlines()[1:]
-        return identities == [BOT_EMAIL, BOT_EMAIL]
+        """Amending or rebasing makes a person the committer, and breaks a seal."""
+        author, committer, message = self._describe(sha)
+        return author == committer == BOT_EMAIL or message == self.sealed_message(sha)
+
+    def sealed_message(self, sha: str) -> str:
+        """Return the commit's message with a trailer that fits only this message and content.
+
+        GitHub puts its own names on a commit that it signs, so the trailer says that it is ours.
+        """
+        message = self._describe(sha)[2].partition(_SEAL)[0]
+        return f"{message}{_SEAL}{codec.digest([self.content(sha), message])}"
 
     @contextlib.contextmanager
     def export(self, sha: str) -> Iterator[Path]:
@@ -154,8 +168,7 @@ class Repository:
         `git archive` and `git checkout` would apply attributes and filters, and a patch made
         from converted files would rewrite every line of them.
         """
-        with tempfile.TemporaryDirectory(prefix="kernelopt-", ignore_cleanup_errors=True) as folder:
-            root = Path(folder).resolve()
+        with temporary.folder() as root:
             self._write_tree(sha, root)
             yield root
 
@@ -165,7 +178,7 @@ class Repository:
             check_patch_path(path)
         existing = self.entries(parent_sha)
         updates = b"".join(self._index_line(path, patch[path], existing) for path in patch)
-        with tempfile.TemporaryDirectory(prefix="kernelopt-") as folder:
+        with temporary.folder() as folder:
             env = {"GIT_INDEX_FILE": f"{folder}/index"}
             self.run("read-tree", parent_sha, env=env)
             self.run("update-index", "-z", "--index-info", stdin=updates, env=env)
@@ -175,10 +188,15 @@ class Repository:
             for role in ("AUTHOR", "COMMITTER")
             for part, value in (("NAME", BOT_NAME), ("EMAIL", BOT_EMAIL))
         }
-        body = message.rstrip("\n").encode(errors="replace") + b"\n"
+        body = redact(message).rstrip("\n").encode(errors="replace") + b"\n"
         return self.text(
             "commit-tree", "--no-gpg-sign", "-p", parent_sha, tree, stdin=body, env=identity
         )
+
+    def _describe(self, sha: str) -> list[str]:
+        """Return the author's address, the committer's address and the message."""
+        listed = self.text("rev-list", "-1", "--format=%ae%x00%ce%x00%B", sha)
+        return listed.partition("\n")[2].split("\0", 2)
 
     def _index_line(self, path: str, content: bytes | None, existing: Mapping[str, Entry]) -> bytes:
         # Git would silently replace a link, a submodule or a file that is in the way.

@@ -4,6 +4,8 @@ import logging
 
 import structlog
 
+from kernelopt.engine.redaction import redact_values
+
 
 def configure() -> None:
     handler = logging.StreamHandler()
@@ -16,6 +18,7 @@ def configure() -> None:
                 structlog.contextvars.merge_contextvars,
                 structlog.stdlib.ExtraAdder(),
                 structlog.processors.format_exc_info,
+                lambda _logger, _method, record: redact_values(record),
             ],
             processor=structlog.processors.JSONRenderer(),
         )

@@ -30,6 +30,7 @@ class Sticky:
     kind: ClassVar[str] = "sticky"
     sha: str
     phase: Literal["running", "settled", "unsettled"]  # settled: only a command runs it again
+    gpu: str = ""  # each kind of GPU has a comment of its own
 
 
 @dataclass(frozen=True)

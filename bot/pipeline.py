@@ -3,40 +3,38 @@
 Any step may be run twice: each looks at GitHub before it writes, and the engine resumes.
 """
 
-import functools
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
-from kernelopt.bot import policy
+from kernelopt.bot import confinement, policy, publish, scrub
+from kernelopt.bot.api import Unavailable
+from kernelopt.bot.branch import Standing
 from kernelopt.bot.events import Event
 from kernelopt.bot.followup import FollowUp
+from kernelopt.bot.git import GitError
 from kernelopt.bot.github import GitHub
 from kernelopt.bot.markers import Sticky
 from kernelopt.bot.plan import Plan, Planner
-from kernelopt.bot.publish import Publication, is_decided, publish
-from kernelopt.bot.remote import Remote
+from kernelopt.bot.publish import Publication, VerifiedRun, is_decided
+from kernelopt.bot.remote import BranchMoved, Remote
 from kernelopt.bot.status import Status
 from kernelopt.bot.storage import Storage
 from kernelopt.bot.thread import Thread, sentence, with_error
 from kernelopt.bot.watch import Cancelled, Stopped, Watch
-from kernelopt.engine import check, codec, sandbox
+from kernelopt.engine import check, codec, report
 from kernelopt.engine.config import Config
-from kernelopt.engine.errors import BadInput
-from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.errors import BadInput, CouldNotRun
+from kernelopt.engine.rundir import RunDirectory, write_atomically
 from kernelopt.engine.types import Host, Job, Result
 
 Progress = Callable[[str], None]
 Engine = Callable[[Job, RunDirectory, Progress], Result]
 Checker = Callable[[Path, Config, Host, Progress], check.Checkup]
 
-NOT_SANDBOXED = "This run was not sandboxed: its machine has neither bubblewrap nor Docker."
-FORK_NEEDS_SANDBOX = (
-    "A fork runs only in a sandbox, and this machine has neither bubblewrap nor Docker. "
-    "`kernelopt doctor` there says how to get one."
-)
+# After these, the same job may work later.
+OUTAGES = (Unavailable, GitError, BranchMoved, OSError)
 
 
 @dataclass(frozen=True)
@@ -46,6 +44,8 @@ class Machine:
     host: Host
     progress: Progress  # what it raises unwinds the job
     checker: Checker = check.run
+    job_url: str = ""  # of a page that shows the result too
+    is_retry: bool = False  # an outage broke this job off, so what it measured still stands
 
     def host_for(self, repository: str) -> Host:
         cache, memory = self.storage.cache(repository), self.storage.memory(repository)
@@ -58,22 +58,70 @@ class Ran:
     publication: Publication
     directory: RunDirectory
     blocking: bool
+    status_failure: CouldNotRun | None = None  # the comment or the check could not be written
+
+    @property
+    def outage(self) -> Exception | None:
+        """Return the failure that publishing again may get past, if there was one."""
+        failures = (self.status_failure, self.publication.failure)
+        return next((failure for failure in failures if isinstance(failure, OUTAGES)), None)
 
 
 @dataclass(frozen=True)
 class DidNotRun:
     reason: str  # Markdown
+    exit_code: int = 0
 
 
-def run(github: GitHub, event: Event, machine: Machine) -> Ran | DidNotRun:
+def run(
+    github: GitHub, event: Event, machine: Machine, keep: Callable[[Ran], None] = lambda _: None
+) -> Ran | DidNotRun:
+    """`keep` gets the result before GitHub does, in case the job does not live to return it."""
     with machine.storage.claim(machine.progress):
-        return _Pipeline(github, event, machine).run()
+        return _Pipeline(github, event, machine).run(keep)
 
 
-def with_sandbox_note(result: Result, host: Host) -> Result:
-    if result.environment and host.sandbox == "none":
-        return replace(result, notes=(NOT_SANDBOXED, *result.notes))
-    return result
+def hold_fork(github: GitHub, event: Event, machine: Machine) -> DidNotRun:
+    """Under `blocking`, fail the job of a fork that is yet to be measured. This only reads."""
+    pull = github.pull(event.number)
+    passed = DidNotRun(policy.FORK_NEEDS_COMMAND)
+    if not pull.is_open or pull.draft:
+        return passed
+    with machine.storage.claim(machine.progress):
+        planner = Planner(Remote(github, machine.storage.clone(github.repository)), pull)
+        try:
+            config = planner.config()
+        except BadInput:
+            if planner.changes_python:
+                raise
+            return passed
+        if not config.blocking or pull.has_label(config.skip_label):
+            return passed
+        if not _runs_code(planner.plan(config, None, None)):
+            return passed
+    if Thread(github, pull.number).state() == Sticky(pull.tip, "settled"):
+        return DidNotRun("This commit has been measured.")
+    return DidNotRun(
+        f"The config says `blocking`, and this fork has not been measured. "
+        f"{policy.how_to_approve(pull)} When that run is done, run this job again.",
+        CouldNotRun.exit_code,
+    )
+
+
+def finalize(directory: RunDirectory, host: Host) -> Result:
+    """Make a finished run fit to be shown: say how its code was confined, and redact secrets."""
+    result = directory.read_result()
+    if result.environment or any(target.outcome != "skipped" for target in result.targets):
+        notes = dict.fromkeys((*confinement.notes(host), *result.notes))
+        result = replace(result, notes=tuple(notes))
+    write_atomically(directory.report, report.render(result).encode())
+    directory.write_result(result)
+    scrub.redact_run(directory)
+    return directory.read_result()
+
+
+def _runs_code(plan: Plan) -> bool:
+    return any(not target.skip_reason for target in plan.targets)
 
 
 class _Pipeline:
@@ -87,25 +135,34 @@ class _Pipeline:
         self._follow_up = FollowUp(github, self._remote, self._pull)
         self._watch = Watch(github, event, self._pull.tip)
 
-    def run(self) -> Ran | DidNotRun:
+    def run(self, keep: Callable[[Ran], None]) -> Ran | DidNotRun:
         # Asked again, since the head may have moved while the job waited.
         if reason := policy.objection(self._event, self._pull):
             return self._decline(reason)
         if self._pull.is_abandoned:
-            return self._wind_up("was closed")
+            self._follow_up.wind_up("was closed")
+            return DidNotRun("This pull request was closed.")
         if self._watch.is_cancelled():
             return DidNotRun("Cancelled.")
         if self._event.command is None and (reason := self._nothing_new()):
             return DidNotRun(reason)
-        if self._pull.is_fork and self._sandbox == "none":
-            return self._decline(FORK_NEEDS_SANDBOX)
         plan = self._plan()
-        return self._measure_and_publish(plan) if isinstance(plan, Plan) else plan
+        if not isinstance(plan, Plan):
+            return plan
+        if (host := self._host()) is None:
+            return self._decline(confinement.FORK_NEEDS_SANDBOX)
+        return self._measure_and_publish(plan, host, keep)
 
-    @functools.cached_property
-    def _sandbox(self) -> Literal["bubblewrap", "docker", "none"]:
-        """Decided once, so that `auto` cannot let a fork in and then find no sandbox."""
-        return sandbox.resolve(self._machine.host)
+    def _host(self) -> Host | None:
+        """Return None for a fork that may not run on this machine."""
+        if not self._pull.is_fork:
+            return self._machine.host_for(self._event.repository)
+        # Compiled code in a cache is run by later jobs, so a fork's is thrown away. Nor may a
+        # fork leave lessons for later prompts, or see the kernels of other branches.
+        scratch = self._machine.storage.scratch
+        (cache := scratch / "cache").mkdir(exist_ok=True)
+        host = replace(self._machine.host, cache=str(cache), memory=str(scratch / "own"))
+        return confinement.resolve_for_fork(host)
 
     def _nothing_new(self) -> str | None:
         pull, state = self._pull, self._thread.state()
@@ -133,7 +190,7 @@ class _Pipeline:
             text = sentence(self._pull.tip, "The config on the base branch is wrong")
             self._thread.set_sticky(Sticky(self._pull.tip, "unsettled"), with_error(text, error))
             raise
-        if not command and any(label.name == config.skip_label for label in self._pull.labels):
+        if not command and self._pull.has_label(config.skip_label):
             return DidNotRun("This pull request has the skip label.")
         try:
             plan = planner.plan(config, command, self._follow_up.pending)
@@ -143,64 +200,66 @@ class _Pipeline:
             return self._decline(with_error("Nothing was run. See `/kernelopt help`.", error))
         if plan.targets:
             return plan
-        self._wind_up("no longer changes a model")
+        self._follow_up.wind_up("no longer changes a model")
         return self._decline("This pull request changes no model or kernel that kernelopt knows.")
 
-    def _measure_and_publish(self, plan: Plan) -> Ran | DidNotRun:
+    def _measure_and_publish(
+        self, plan: Plan, host: Host, keep: Callable[[Ran], None]
+    ) -> Ran | DidNotRun:
         identity = (self._event, self._pull.tip, plan)
         directory = RunDirectory(self._machine.storage.run(identity))
-        blocking = plan.config.blocking
-        status = Status(self._github, self._pull, codec.digest(identity), blocking=blocking)
+        status = Status(self._github, self._pull, blocking=plan.config.blocking)
+        unpublished = None
         try:
-            result = self._measure(plan, directory)
-            source = self._watch.check()
-            publication = publish(
-                self._github, self._remote, source, result, directory.read_patch()
-            )
+            status.start_check(codec.digest(identity))
+            result = self._measure(plan, host, directory, status)
+            run = VerifiedRun(self._remote.local, self._pull.tip, result, directory.read_patch())
+            unpublished = run.describe(publish.STOPPED)
+            keep(ran := Ran(result, unpublished, directory, plan.config.blocking))
+            keep(ran := replace(ran, publication=run.describe(self._publish(run))))
+            unpublished = ran.publication
+            return replace(ran, status_failure=status.finish(result, ran.publication))
         except Stopped as stop:
             status.stop(str(stop), settled=isinstance(stop, Cancelled))
             return DidNotRun(f"{stop}.")
         except KeyboardInterrupt:
-            status.stop("Interrupted")
+            status.interrupt(unpublished)
             raise
         except Exception as error:
-            status.stop("Could not run", error=error)
+            if unpublished:
+                status.finish(result, unpublished)
+            else:
+                status.stop("Could not run", error=error)
             raise
-        status.finish(result, publication)
-        return Ran(result, publication, directory, blocking)
 
-    def _measure(self, plan: Plan, directory: RunDirectory) -> Result:
+    def _measure(self, plan: Plan, host: Host, directory: RunDirectory, status: Status) -> Result:
         def progress(text: str) -> None:
             self._machine.progress(text)
             self._watch.tick()
 
-        if directory.finished and not is_decided(directory.read_result()):
+        earlier = directory.read_result() if directory.finished else None
+        if earlier and not is_decided(earlier) and not self._machine.is_retry:
             shutil.rmtree(directory.path)  # a job that is run again deserves a new try
             directory.path.mkdir()
-        pull, scratch = self._pull, self._machine.storage.scratch
-        if pull.is_fork:
-            # Compiled code in a cache is run by later jobs, so a fork's is thrown away. Nor may a
-            # fork leave lessons for later prompts, or see the kernels of other branches.
-            (cache := scratch / "cache").mkdir(exist_ok=True)
-            host = replace(self._machine.host, cache=str(cache), memory=str(scratch / "own"))
-        else:
-            host = self._machine.host_for(self._event.repository)
-        host = replace(host, sandbox=self._sandbox)
-        if not directory.finished:
-            with self._remote.local.export(pull.tip) as root:
-                settings = plan.config.settings
-                job = Job(str(root), plan.targets, settings, host, pull.tip, plan.reproduce)
-                self._machine.engine(job, directory, progress)
-        return with_sandbox_note(directory.read_result(), host)
+        elif earlier and not earlier.needs_regating:
+            return finalize(directory, directory.read_job().host if directory.started else host)
+        status.say_running(self._machine.job_url)
+        if _runs_code(plan):
+            host = confinement.resolve(host)
+        with self._remote.local.export(self._pull.tip) as root:
+            settings = plan.config.settings
+            job = Job(str(root), plan.targets, settings, host, self._pull.tip, plan.reproduce)
+            self._machine.engine(job, directory, progress)
+        return finalize(directory, host)
 
-    def _wind_up(self, what_happened: str) -> DidNotRun:
-        """Takes back what earlier runs left, and stays silent if there were none."""
-        pull, reason = self._pull, f"This pull request {what_happened}"
-        standing = self._follow_up.withdraw(f"#{pull.number} {what_happened}")
-        if self._thread.sticky():
-            text = sentence(pull.tip, reason, standing.note)
-            self._thread.set_sticky(Sticky(pull.tip, "unsettled"), text)
-        return DidNotRun(f"{reason}.")
+    def _publish(self, run: VerifiedRun) -> Standing:
+        standing = publish.attempt(
+            lambda: publish.update_follow_up(self._github, self._remote, self._watch.check(), run)
+        )
+        if standing.undelivered and (url := self._machine.job_url):
+            hint = f"[The job]({url}) has the run directory as an artifact."
+            return replace(standing, note=f"{standing.note} {hint}")
+        return standing
 
     def _decline(self, reason: str) -> DidNotRun:
         policy.explain(self._github, self._event, reason)

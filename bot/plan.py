@@ -18,6 +18,8 @@ class Plan:
     targets: tuple[Target, ...]
     reproduce: str
 
+    KEY_FIELDS = "config targets reproduce"
+
 
 class Planner:
     def __init__(self, remote: Remote, pull: Pull) -> None:

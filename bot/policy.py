@@ -7,6 +7,8 @@ from kernelopt.bot.github import GitHub
 from kernelopt.bot.resources import Pull
 from kernelopt.bot.thread import Thread
 
+FORK_NEEDS_COMMAND = "A fork runs only on `/kernelopt FULL_SHA`."
+
 
 def triage(github: GitHub, event: Event) -> str | None:
     """Why no run follows, or None if one does."""
@@ -31,7 +33,7 @@ def objection(event: Event, pull: Pull) -> str | None:
         return "This is one of kernelopt's own branches."
     if event.command is None:
         if pull.is_fork:
-            return "A fork runs only on `/kernelopt FULL_SHA`."
+            return FORK_NEEDS_COMMAND
         if pull.is_abandoned:  # a follow-up may be left to close
             return None
         if pull.user and pull.user.is_bot:
@@ -40,9 +42,9 @@ def objection(event: Event, pull: Pull) -> str | None:
     if pull.is_abandoned:
         return "This pull request is closed."
     if event.command.sha not in (None, pull.head.sha):
-        return f"That is not the head of this pull request. {_how_to_approve(pull)}"
+        return f"That is not the head of this pull request. {how_to_approve(pull)}"
     if pull.is_fork and not pull.is_merged and event.command.sha is None:
-        return f"This pull request comes from a fork. {_how_to_approve(pull)}"
+        return f"This pull request comes from a fork. {how_to_approve(pull)}"
     return None
 
 
@@ -52,7 +54,7 @@ def explain(github: GitHub, event: Event, text: str) -> None:
         Thread(github, event.number).reply(event.comment_id, text)
 
 
-def _how_to_approve(pull: Pull) -> str:
+def how_to_approve(pull: Pull) -> str:
     return (
         f"Read commit {pull.head.sha}, and if its code may run on your GPU, "
         f"comment `/kernelopt {pull.head.sha}`."
@@ -69,8 +71,8 @@ def _answer(github: GitHub, event: Event, command: commands.Command) -> None:
 
 
 def _status(thread: Thread) -> str:
-    sticky = thread.sticky()
-    if sticky is None:
-        return "No run has started on this pull request."
-    first_paragraph = markers.text_of(sticky.body).partition("\n\n")[0]
-    return f"{first_paragraph}\n\n[Details]({sticky.html_url})"
+    answers = []
+    for sticky in thread.all_stickies():
+        first_paragraph = markers.text_of(sticky.body).partition("\n\n")[0]
+        answers.append(f"{first_paragraph}\n\n[Details]({sticky.html_url})")
+    return "\n\n".join(answers) or "No run has started on this pull request."

@@ -1,42 +1,123 @@
-"""Turns a finished run into a follow-up, and into the words for the source pull request."""
+"""Turns a finished run into a follow-up, and into the words for the source pull request.
+
+Whatever keeps the follow-up from being published, the words hold the report and the patch.
+"""
 
 import functools
-import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kernelopt.bot.branch import BRANCH_PREFIX, Proposal, Standing
 from kernelopt.bot.followup import FollowUp
-from kernelopt.bot.git import Repository
+from kernelopt.bot.git import GitError, Repository
 from kernelopt.bot.github import GitHub
 from kernelopt.bot.markers import Offer, Sticky
 from kernelopt.bot.remote import Remote
 from kernelopt.bot.resources import Pull
-from kernelopt.bot.thread import sentence
+from kernelopt.bot.thread import sentence, with_error
 from kernelopt.engine import report, upkeep
-from kernelopt.engine.errors import BadInput
+from kernelopt.engine.errors import BadInput, KerneloptError
+from kernelopt.engine.redaction import redact
 from kernelopt.engine.rundir import Patch
 from kernelopt.engine.types import GATES, Result, TargetResult
 
-# GitHub takes 65,536 characters in a body. The rest is for a marker and our own sentences.
+# GitHub takes 65,536 characters in a body, and 1 MiB in a job's summary. The rest is for a marker
+# and our own sentences.
 REPORT_LIMIT = 55_000
-_RECENTLY_CLOSED = 100
+JOB_SUMMARY_LIMIT = 900_000
+
+STOPPED = Standing("kernelopt was stopped before it had published this.", undelivered=True)
+
+_MASKED = (
+    "Text that looks like a secret is masked in this copy of the patch. "
+    "`patch.diff` in the run directory is exact."
+)
 
 
 @dataclass(frozen=True)
 class Publication:
     state: Sticky
     comment: str  # for the sticky comment
-    summary: str  # the same with the whole report, for a check run or a job's summary
+    check_summary: str  # the same with the report, even if the follow-up has it
+    job_summary: str  # the same again, with far more room
     follow_up: Pull | None
+    failure: Exception | None  # what kept the follow-up from being updated
+
+
+class VerifiedRun:
+    """A finished run on the commit `sha` of `repo`, whose patch may be shown and offered."""
+
+    def __init__(self, repo: Repository, sha: str, result: Result, patch: Patch) -> None:
+        self.sha, self.result, self.patch = sha, result, patch
+        self._repo = repo
+        if patch:
+            self._require_gates()
+
+    @functools.cached_property
+    def commit(self) -> str:
+        return self._repo.commit_patch(self.sha, self.patch, report.commit_message(self.result))
+
+    @functools.cached_property
+    def diff(self) -> str:
+        return self._repo.run("diff-tree", "-p", self.sha, self.commit).decode(errors="replace")
+
+    def render(self, standing: Standing, limit: int) -> str:
+        """Return the report, with the patch in it if no pull request has that."""
+        try:
+            diff = self.diff if standing.undelivered and self.patch else ""
+        except (BadInput, GitError, OSError):  # publishing fails for the same cause, and says so
+            diff = ""
+        text = report.render(self.result, patch_diff=diff, limit=limit)
+        return text if redact(diff) == diff else f"{text}\n{_MASKED}\n"
+
+    def describe(self, standing: Standing) -> Publication:
+        lead = introduce(self.sha, report.headline(self.result), standing)
+        short = long = f"{lead}\n\n{self.render(standing, JOB_SUMMARY_LIMIT)}"
+        if len(long.encode(errors="replace")) > REPORT_LIMIT:
+            short = f"{lead}\n\n{self.render(standing, REPORT_LIMIT)}"
+        is_settled = is_decided(self.result) and not standing.failure and standing is not STOPPED
+        state = Sticky(self.sha, "settled" if is_settled else "unsettled")
+        comment = lead if standing.pull else short
+        return Publication(state, comment, short, long, standing.pull, standing.failure)
+
+    def _require_gates(self) -> None:
+        # A run directory may come from anywhere, so its own claims are held against each other.
+        if self.result.needs_regating:
+            raise BadInput(
+                "an older kernelopt verified this patch, and the gates have become stricter "
+                "since: `kernelopt pr --resume RUN_DIR` gates it again"
+            )
+        if self.result.improved:
+            passed = ({gate.name for gate in t.gates if gate.passed} for t in self.result.improved)
+            verified = all(names == set(GATES) for names in passed)
+        else:
+            verified = upkeep.is_removal(functools.partial(self._repo.read, self.sha), self.patch)
+        if not verified:
+            raise BadInput("this run holds a patch that did not pass all four gates")
 
 
 def is_decided(result: Result) -> bool:
     return not _undecided(result)
 
 
+def introduce(sha: str, verdict: str, standing: Standing) -> str:
+    """Return what stands above a report: the verdict, the follow-up's fate, and any error."""
+    lead = sentence(sha, verdict, standing.note)
+    return with_error(lead, standing.failure) if standing.failure else lead
+
+
+def attempt(update: Callable[[], Standing]) -> Standing:
+    """Run an update of the follow-up. Its failure is returned, so that the result outlives it."""
+    try:
+        return update()
+    except (KerneloptError, OSError) as error:
+        note = "The follow-up could not be published. The cause and the result are below."
+        return Standing(note, undelivered=True, failure=error)
+
+
 def find_source(github: GitHub, sha: str) -> Pull:
     """The pull request whose head, or whose merge, is this commit."""
-    for pulls in (github.pulls("open"), itertools.islice(github.pulls("closed"), _RECENTLY_CLOSED)):
+    for pulls in (github.pulls("open"), github.recently_closed()):
         found = [
             pull
             for pull in pulls
@@ -55,63 +136,29 @@ def find_source(github: GitHub, sha: str) -> Pull:
     )
 
 
-def publish(
-    github: GitHub, remote: Remote, source: Pull, result: Result, patch: Patch
-) -> Publication:
-    """`source` must have been read just now. Doing it twice changes nothing more."""
-    if source.is_abandoned or result.head_sha != source.tip:
-        now = "closed" if source.is_abandoned else f"at {source.tip:.12}"
-        raise BadInput(
-            f"this run measured {result.head_sha!s:.12}, and pull request {source.number} is {now}"
-        )
+def update_follow_up(github: GitHub, remote: Remote, source: Pull, run: VerifiedRun) -> Standing:
+    """`source` must have been read just now, at the run's commit. Twice changes nothing more."""
     follow_up = FollowUp(github, remote, source)
-    diff = None
-    if patch:
-        remote.fetch_commit(source.tip, source.number)
-        commit = commit_run(remote.local, source.tip, result, patch)
-        diff = remote.local.run("diff-tree", "-p", source.tip, commit).decode(errors="replace")
-        if not diff:
-            standing = follow_up.withdraw("its patch is in the branch already")
-        elif source.is_fork and not source.is_merged:
-            standing = Standing("This is a fork, so the patch is below.", undelivered=True)
-        else:
-            standing = follow_up.propose(_proposal(source, result, commit))
-    elif _gain_is_gone(follow_up.pending, result):
-        standing = follow_up.withdraw(f"there is no gain on {source.tip}")
-    else:
-        standing = follow_up.warn_if_outdated()
-    lead = sentence(source.tip, report.headline(result), standing.note)
-    details = report.render(
-        result, patch_diff=diff if standing.undelivered else None, limit=REPORT_LIMIT
-    )
-    summary = f"{lead}\n\n{details}"
-    state = Sticky(source.tip, "settled" if is_decided(result) else "unsettled")
-    return Publication(state, lead if standing.pull else summary, summary, standing.pull)
-
-
-def commit_run(repo: Repository, sha: str, result: Result, patch: Patch) -> str:
-    # A run directory may come from anywhere, so its own claims are held against each other.
-    if result.improved:
-        passed = ({gate.name for gate in t.gates if gate.passed} for t in result.improved)
-        verified = all(names == set(GATES) for names in passed)
-    else:
-        verified = upkeep.is_removal(functools.partial(repo.read, sha), patch)
-    if not verified:
-        raise BadInput("this run holds a patch that did not pass all four gates")
-    return repo.commit_patch(sha, patch, report.commit_message(result))
-
-
-def _proposal(source: Pull, result: Result, commit: str) -> Proposal:
+    if not run.patch:
+        if _gain_is_gone(follow_up.pending, run.result):
+            return follow_up.withdraw(f"there is no gain on {source.tip}")
+        return follow_up.warn_if_outdated()
+    if not run.diff:
+        return follow_up.withdraw("its patch is in the branch already")
+    if source.is_fork and not source.is_merged:
+        return Standing("This is a fork, so the patch is below.", undelivered=True)
     intro = (
         f"Follows #{source.number}, and was verified on {source.tip}. "
         "Close it without merging, and this change is not offered again."
     )
-    what = "Faster kernels for" if result.improved else "Retire stale kernels after"
-    return Proposal(
-        commit,
-        title=f"{what} #{source.number}",
-        report=f"{report.render(result, limit=REPORT_LIMIT)}\n{intro}",
-        offer=Offer.of(result),
+    what = "Faster kernels for" if run.result.improved else "Retire stale kernels after"
+    return follow_up.propose(
+        Proposal(
+            run.commit,
+            title=github.labelled(f"{what} #{source.number}"),
+            report=f"{report.render(run.result, limit=REPORT_LIMIT)}\n{intro}",
+            offer=Offer.of(run.result),
+        )
     )
 
 

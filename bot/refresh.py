@@ -1,21 +1,22 @@
 """A check of the default branch, and the one pull request that refreshes what is stale there."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kernelopt.bot import changes
+from kernelopt.bot import changes, confinement, publish
 from kernelopt.bot.branch import OfferBranch, Proposal, Standing
 from kernelopt.bot.github import GitHub
 from kernelopt.bot.markers import Offer, digests
-from kernelopt.bot.pipeline import Machine, with_sandbox_note
-from kernelopt.bot.publish import REPORT_LIMIT, commit_run
+from kernelopt.bot.pipeline import Machine, finalize
+from kernelopt.bot.publish import JOB_SUMMARY_LIMIT, REPORT_LIMIT, VerifiedRun
 from kernelopt.bot.remote import Remote
 from kernelopt.bot.resources import Pull
-from kernelopt.bot.thread import sentence
-from kernelopt.engine import codec, refresh, report, sandbox
+from kernelopt.engine import codec, refresh, report
 from kernelopt.engine.check import Checked, Checkup, Status
-from kernelopt.engine.report.sections import table
+from kernelopt.engine.errors import CouldNotRun
+from kernelopt.engine.report.sections import prose, table
 from kernelopt.engine.rundir import RunDirectory
 from kernelopt.engine.types import Result
 
@@ -34,32 +35,43 @@ class Upshot:
     exit_code: int
 
 
-def run(github: GitHub, machine: Machine) -> Upshot:
+def run(github: GitHub, machine: Machine, keep: Callable[[Upshot], None]) -> Upshot:
+    """`keep` gets the result before GitHub does, in case the job does not live to return it."""
     with machine.storage.claim(machine.progress):
-        return _Refresh(github, machine).run()
+        return _Refresh(github, machine, keep).run()
 
 
 class _Refresh:
-    def __init__(self, github: GitHub, machine: Machine) -> None:
-        self._github, self._machine = github, machine
+    def __init__(self, github: GitHub, machine: Machine, keep: Callable[[Upshot], None]) -> None:
+        self._github, self._machine, self._keep = github, machine, keep
         self._remote = Remote(github, machine.storage.clone(github.repository))
         self._base = self._remote.default_branch()
         self._tip = self._remote.fetch(f"refs/heads/{self._base}", "base")
         self._config = changes.config_at(self._remote.local, self._tip)
-        host = machine.host_for(github.repository)
-        self._host = replace(host, sandbox=sandbox.resolve(host))
+        self._host = machine.host_for(github.repository)
         self._directory: RunDirectory | None = None
-        self._report = ""
+        self._run: VerifiedRun | None = None
 
     def run(self) -> Upshot:
         with self._remote.local.export(self._tip) as root:
             checkup = self._machine.checker(root, self._config, self._host, self._machine.progress)
-            standing = self._respond(root, checkup)
+            if checkup.targets:  # with nothing to run, no sandbox is needed
+                self._host = confinement.resolve(self._host)
+            self._keep(self._describe(checkup, Standing()))
+            return self._describe(checkup, self._respond(root, checkup))
+
+    def _describe(self, checkup: Checkup, standing: Standing) -> Upshot:
         verdict = f"Its replacements are {checkup.status}" if checkup.targets else "No replacements"
-        note = sentence(self._tip, verdict, standing.note)
+        note = publish.introduce(self._tip, verdict, standing)
         rows = [(checked.name, checked.status, checked.reason) for checked in checkup.targets]
-        parts = (note, table(("Target", "Status", "Why"), rows), self._report)
+        parts = [note, table(("Target", "Status", "Why"), rows)]
+        if self._run:
+            parts.append(self._run.render(standing, JOB_SUMMARY_LIMIT))
+        elif checkup.targets:
+            parts += map(prose, confinement.notes(self._host))
         exit_code = checkup.exit_code if self._config.blocking else 0
+        if standing.failure:  # nobody reads the summary of a scheduled job that passed
+            exit_code = CouldNotRun.exit_code
         summary = "\n\n".join(filter(None, parts))
         return Upshot(checkup.status, note, summary, standing.pull, self._directory, exit_code)
 
@@ -87,27 +99,24 @@ class _Refresh:
         path.mkdir()
         self._directory = directory = RunDirectory(path)
         self._machine.engine(replace(job, head_sha=self._tip), directory, self._machine.progress)
-        result, patch = (
-            with_sandbox_note(directory.read_result(), self._host),
-            directory.read_patch(),
-        )
-        self._report = report.render(result, limit=REPORT_LIMIT)
+        result = finalize(directory, self._host)
+        self._run = run = VerifiedRun(self._remote.local, self._tip, result, directory.read_patch())
+        self._keep(self._describe(checkup, publish.STOPPED))
+        return publish.attempt(lambda: self._propose(run, checkup, chosen))
+
+    def _propose(self, run: VerifiedRun, checkup: Checkup, chosen: list[Checked]) -> Standing:
         branch = self._read_branch()  # a person may have closed it during the search
         if _is_another_cards(branch, checkup):
-            return Standing(_WAITS)
-        if not patch:
+            return Standing(_WAITS, undelivered=True)
+        if not run.patch:
             return branch.warn_if_outdated()
-        commit = commit_run(self._remote.local, self._tip, result, patch)
         intro = (
             f"`kernelopt check` found these stale on {self._tip}. "
             "Close this without merging, and it is not offered again until torch changes."
         )
-        offer = self._offer(checkup, [each for each in chosen if _is_mended(each, result)])
-        standing = branch.propose(Proposal(commit, TITLE, f"{self._report}\n{intro}", offer))
-        if standing.undelivered:
-            diff = directory.diff.read_text(errors="replace")
-            self._report = report.render(result, patch_diff=diff, limit=REPORT_LIMIT)
-        return standing
+        body = f"{report.render(run.result, limit=REPORT_LIMIT)}\n{intro}"
+        offer = self._offer(checkup, [each for each in chosen if _is_mended(each, run.result)])
+        return branch.propose(Proposal(run.commit, TITLE, body, offer))
 
     def _read_branch(self) -> OfferBranch:
         return OfferBranch(self._github, self._remote, "refresh", self._base, self._tip)

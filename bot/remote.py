@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from kernelopt.bot import api
 from kernelopt.bot.git import GitError, Repository
 from kernelopt.bot.github import GitHub
 from kernelopt.bot.resources import FULL_SHA
@@ -17,6 +18,12 @@ _SETTINGS = {
     "http.lowSpeedLimit": "1",  # a stalled transfer ends
     "http.lowSpeedTime": "120",
 }
+_REJECTED = re.compile(r"\[remote rejected\]|returned error: 403|HTTP 403")
+_RATE_LIMITED = re.compile(r"returned error: 429|HTTP 429")
+
+
+class PushRefused(CouldNotRun):
+    """The server will not take the push, as under a ruleset or a hook. A retry would not help."""
 
 
 class BranchMoved(CouldNotRun):
@@ -58,6 +65,10 @@ class Remote:
             raise CouldNotRun(f"{self._github.repository} has no default branch")
         return found[1]
 
+    def branches(self, pattern: str) -> list[str]:
+        listed = self._git("ls-remote", self._url, f"refs/heads/{pattern}")
+        return re.findall(r"\trefs/heads/(.+)", listed)
+
     def branch_tip(self, branch: str) -> str | None:
         """Fetches a branch, if it exists."""
         try:
@@ -75,12 +86,35 @@ class Remote:
             self._git("push", "--quiet", lease, self._url, f"{to or ''}:{ref}")
         except GitError as error:
             tip = self.branch_tip(branch)
+            if tip == expected and _REJECTED.search(error.stderr):
+                raise PushRefused(self._why_refused(branch, error)) from error
             if tip == expected:
                 raise
             if tip != to:  # else the push worked, and only its answer was lost
                 raise BranchMoved(f"someone pushed to {branch} at the same time") from error
 
+    def _why_refused(self, branch: str, error: GitError) -> str:
+        folder = branch.partition("/")[0]
+        if folder in self.branches(folder):
+            return (
+                f"git cannot have a branch {branch} while one is named {folder}: "
+                "rename or delete that one"
+            )
+        advice = f"let kernelopt's token and the repository's rules allow pushes to {folder}/*"
+        return f"the push to {branch} was refused: {advice}\n{error.stderr}"
+
     def _git(self, *arguments: str) -> str:
+        def once() -> str:
+            try:
+                return self.local.text(*arguments, env=self._environment())
+            except GitError as error:
+                if _RATE_LIMITED.search(error.stderr):
+                    raise api.RateLimited(str(error), api.DEFAULT_RATE_LIMIT_S) from error
+                raise
+
+        return self._github.api.retry(once)
+
+    def _environment(self) -> dict[str, str]:
         login = base64.b64encode(f"x-access-token:{self._github.api.token()}".encode()).decode()
         header = f"http.{self._url}.extraHeader"
         # The empty value drops any header from the machine's own git config.
@@ -89,4 +123,4 @@ class Remote:
         env = {"GIT_CONFIG_COUNT": str(first + len(settings)), "GIT_ASKPASS": ""}
         for index, (key, value) in enumerate(settings, first):
             env |= {f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value}
-        return self.local.text(*arguments, env=env)
+        return env

@@ -1,6 +1,7 @@
 """The parts of GitHub's objects that the bot reads. Fields have GitHub's own names."""
 
 import re
+import time
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -14,10 +15,16 @@ def seconds(timestamp: str) -> float:
     return datetime.fromisoformat(timestamp).timestamp()
 
 
+def timestamp(epoch_s: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(epoch_s))
+
+
 @dataclass(frozen=True)
 class User:
     login: str
     type: str = "User"
+
+    KEY_FIELDS = "login type"
 
     @property
     def is_bot(self) -> bool:
@@ -67,6 +74,10 @@ class Pull:
     closed_at: str | None = None
     merged_at: str | None = None
     merge_commit_sha: str | None = None
+    comments: int = 0  # how many it has
+
+    def has_label(self, name: str) -> bool:
+        return any(label.name == name for label in self.labels)
 
     @property
     def is_open(self) -> bool:
@@ -102,6 +113,7 @@ class Comment:
     html_url: str
     body: str = ""
     user: User | None = None
+    updated_at: str = ""
 
 
 @dataclass(frozen=True)
@@ -109,3 +121,19 @@ class CheckRun:
     id: int
     status: str
     external_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Verification:
+    verified: bool = False
+
+
+@dataclass(frozen=True)
+class GitObject:
+    sha: str
+    verification: Verification = Verification()  # of a commit's signature
+
+    def __post_init__(self) -> None:
+        # It goes into git's arguments.
+        if not FULL_SHA.fullmatch(self.sha):
+            raise DecodeError(f"{self.sha!r:.80} is not a SHA")

@@ -8,21 +8,24 @@ from collections.abc import Iterator
 from structlog.contextvars import bound_contextvars
 
 from kernelopt.bot import pipeline, policy
-from kernelopt.bot.api import Unavailable
+from kernelopt.bot.api import RateLimited
 from kernelopt.bot.credentials import NO_CREDENTIALS, Credentials
 from kernelopt.bot.database import Database
 from kernelopt.bot.events import Event
-from kernelopt.bot.git import GitError
 from kernelopt.bot.github import GitHub
 from kernelopt.bot.jobs import Jobs, Stage, Task
-from kernelopt.bot.pipeline import DidNotRun, Engine, Machine
-from kernelopt.bot.remote import BranchMoved
+from kernelopt.bot.markers import Sticky
+from kernelopt.bot.pipeline import OUTAGES, DidNotRun, Engine, Machine, Ran
 from kernelopt.bot.repositories import Repositories
 from kernelopt.bot.storage import Storage
+from kernelopt.bot.thread import Thread, sentence
 from kernelopt.engine import report
-from kernelopt.engine.errors import KerneloptError
+from kernelopt.engine.errors import CouldNotRun, KerneloptError
+from kernelopt.engine.redaction import redact
 
 RETRY_DELAYS_S = (5, 30, 120, 600, 1800, 3600)
+MAX_WAIT_S = 60.0  # past this, a job waits in its queue, and leaves the GPU to others
+MAX_RATE_LIMITED_ATTEMPTS = 30
 
 log = logging.getLogger(__name__)
 
@@ -78,30 +81,36 @@ class Service:
         where = {"delivery": task.delivery, "repository": event.repository, "pull": event.number}
         with bound_contextvars(**where):
             try:
-                return self._do(task)
-            except (Unavailable, GitError, BranchMoved, OSError) as error:
-                if task.attempt < len(RETRY_DELAYS_S):
-                    delay_s = RETRY_DELAYS_S[task.attempt]
+                assert self._credentials
+                github = GitHub(self._credentials, event.repository)
+                with github.api.waiting_at_most(MAX_WAIT_S):
+                    return self._do(github, task)
+            except OUTAGES as error:
+                if (delay_s := _retry_delay_s(error, task.attempt)) is not None:
                     log.warning("will retry", extra={"reason": str(error), "delay_s": delay_s})
                     return task.again(delay_s)
                 log.error("failed", extra={"reason": str(error)})
             except KerneloptError as error:
                 log.error("failed", extra={"reason": str(error)})
+            except Exception as error:
+                log.exception("failed")
+                # DBOS stores what is raised here.
+                raise CouldNotRun(redact(f"{type(error).__name__}: {error}")) from None
         return None
 
-    def _do(self, task: Task) -> Task | None:
-        assert self._credentials
-        github = GitHub(self._credentials, task.event.repository)
+    def _do(self, github: GitHub, task: Task) -> Task | None:
         if task.stage == "triage":
             reason = policy.triage(github, task.event)
         elif host := self._repositories.host_for(task.event.repository):
-            machine = Machine(self._engine, self._storage, host, self._progress)
+            machine = Machine(
+                self._engine, self._storage, host, self._progress, is_retry=task.attempt > 0
+            )
             ending = pipeline.run(github, task.event, machine)
             if not isinstance(ending, DidNotRun):
-                fields = {"verdict": report.headline(ending.result), "run": ending.directory.path}
-                log.info("finished", extra={name: str(value) for name, value in fields.items()})
+                _conclude(ending)
                 return None
             reason = ending.reason
+            _end_earlier_attempt(Thread(github, task.event.number))
         else:
             reason = "This worker's --repositories does not list the repository."
         if reason is None:
@@ -113,3 +122,26 @@ class Service:
         if self._stopping.is_set():
             raise _ShuttingDown
         log.info("progress", extra={"text": text})
+
+
+def _conclude(ran: Ran) -> None:
+    """Log where the run is, and raise the outage that kept it from being published, if any."""
+    fields = {"verdict": report.headline(ran.result), "run": str(ran.directory.path)}
+    if ran.outage:
+        log.warning("not published yet", extra=fields)
+        raise ran.outage
+    if failure := ran.status_failure or ran.publication.failure:
+        log.error("not published", extra={**fields, "reason": str(failure)})
+    log.info("finished", extra=fields)
+
+
+def _end_earlier_attempt(thread: Thread) -> None:
+    """A pull request has one run at a time, so any that still says "Running" was broken off."""
+    if (state := thread.state()) and state.phase == "running":
+        thread.set_sticky(Sticky(state.sha, "unsettled"), sentence(state.sha, "Interrupted"))
+
+
+def _retry_delay_s(error: Exception, attempt: int) -> float | None:
+    if isinstance(error, RateLimited) and attempt < MAX_RATE_LIMITED_ATTEMPTS:
+        return max(error.wait_s, RETRY_DELAYS_S[min(attempt, len(RETRY_DELAYS_S) - 1)])
+    return RETRY_DELAYS_S[attempt] if attempt < len(RETRY_DELAYS_S) else None

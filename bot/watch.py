@@ -9,13 +9,14 @@ import math
 import time
 
 from kernelopt.bot import commands
+from kernelopt.bot.api import RateLimited
 from kernelopt.bot.events import Event
 from kernelopt.bot.github import GitHub
 from kernelopt.bot.resources import Comment, Pull, seconds
 from kernelopt.engine.errors import CouldNotRun
 
-# Two requests each time, which is about a third of what a workflow's token may make in an hour.
-POLL_S = 20.0
+# One conditional request each time, which is free of charge while nothing changes.
+POLL_S = 30.0
 
 log = logging.getLogger(__name__)
 
@@ -37,16 +38,13 @@ class Watch:
         self._github = github
         self._event = event
         self._sha = sha
-        self._looked = time.monotonic()
+        self._next_poll = time.monotonic() + POLL_S
+        self._polled: Pull | None = None
 
     def check(self) -> Pull:
         """The pull request as it is now, if the run is still wanted."""
-        pull = self._github.pull(self._event.number)
-        if pull.is_abandoned or pull.tip != self._sha:
-            change = "was pushed to" if pull.is_open else "was merged or closed"
-            raise Superseded(f"Superseded: the pull request {change} during the run")
-        if self.is_cancelled():
-            raise Cancelled("Cancelled")
+        pull = self._require_same_commit()
+        self._require_no_cancel()
         return pull
 
     def is_cancelled(self) -> bool:
@@ -54,14 +52,31 @@ class Watch:
 
     def tick(self) -> None:
         """Cheap enough to call at every line of progress. An outage does not end the run."""
-        if time.monotonic() - self._looked < POLL_S:
+        if time.monotonic() < self._next_poll:
             return
+        pause_s = POLL_S
         try:
-            with self._github.api.without_retries():
-                self.check()
+            with self._github.api.waiting_at_most(0):
+                pull = self._require_same_commit()
+                if pull != self._polled:  # a new comment changes it too
+                    self._require_no_cancel()
+                self._polled = pull
         except CouldNotRun as error:
             log.warning("%s", error)
-        self._looked = time.monotonic()
+            if isinstance(error, RateLimited):
+                pause_s = max(pause_s, error.wait_s)
+        self._next_poll = time.monotonic() + pause_s
+
+    def _require_same_commit(self) -> Pull:
+        pull = self._github.pull(self._event.number)
+        if pull.is_abandoned or pull.tip != self._sha:
+            change = "was pushed to" if pull.is_open else "was merged or closed"
+            raise Superseded(f"Superseded: the pull request {change} during the run")
+        return pull
+
+    def _require_no_cancel(self) -> None:
+        if self.is_cancelled():
+            raise Cancelled("Cancelled")
 
     def _cancels(self, comment: Comment) -> bool:
         # Times are in whole seconds. Between comments, the id breaks a tie.

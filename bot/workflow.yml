@@ -6,9 +6,8 @@ on:
   # For /kernelopt. It runs nothing until the API says that the comment's author may push.
   issue_comment: # zizmor: ignore[dangerous-triggers]
     types: [created]
-  # Checks the default branch's replacements, and offers to refresh those that are stale.
-  schedule:
-    - cron: "17 3 * * 1"
+  # This passes at once. Without it, a merge queue that requires the job would wait for ever.
+  merge_group:
   workflow_dispatch:
     inputs:
       pull-request:
@@ -18,13 +17,16 @@ permissions: {}
 
 jobs:
   kernelopt:
-    name: kernelopt
-    # This only spares the runner. kernelopt checks forks and permissions itself.
+    name: ${{ matrix.gpu == 'gpu' && 'kernelopt' || format('kernelopt ({0})', matrix.gpu) }}
+    # A skipped job counts as passed, so only comments are skipped. No fork's code runs unasked.
     if: >-
-      github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
-      || github.event.pull_request.head.repo.full_name == github.repository
+      github.event_name != 'issue_comment'
       || (github.event.issue.pull_request && startsWith(github.event.comment.body, '/kernelopt'))
-    runs-on: [self-hosted, gpu]
+    strategy:
+      fail-fast: false
+      matrix:
+        gpu: [gpu] # a runner's label for each kind of GPU
+    runs-on: [self-hosted, "${{ matrix.gpu }}"]
     timeout-minutes: 120
     permissions:
       contents: write # to push the follow-up's branch
@@ -33,12 +35,13 @@ jobs:
       checks: write # to report on the measured commit
     # A push cancels the run before it. A comment, which anyone can write, cancels nothing.
     concurrency:
-      group: kernelopt-${{ github.event.pull_request.number || github.run_id }}
+      group: kernelopt-${{ matrix.gpu }}-${{ github.event.pull_request.number || github.run_id }}
       cancel-in-progress: true
     steps:
       # The repository that you got kernelopt from, and a commit of it.
       - uses: OWNER/kernelopt@COMMIT
-        # with:
-        #   python: /path/to/venv/bin/python  # has torch, triton and your model's packages
+        with:
+          gpu: ${{ matrix.gpu }}
+          # python: /path/to/venv/bin/python  # has torch, triton and your model's packages
         # env:
         #   OPENAI_API_KEY: ${{ secrets.OPENAI_API_KEY }}  # only if the config sets `llm`

@@ -18,7 +18,8 @@ def limit_ms(capture: Capture, region: Region) -> float | None:
     bandwidth = capture.environment.bandwidth_gbs
     if region.time_ms is None or not bandwidth:
         return None
-    cost = max(region.bytes_moved, products.cost_in_bytes(region.library) if region.library else 0)
+    call, rate = region.library, capture.environment.operations_per_byte
+    cost = max(region.bytes_moved, products.cost_in_bytes(call, rate) if call else 0)
     return min(region.time_ms, capture.launch_ms + cost / bandwidth / 1e6)
 
 

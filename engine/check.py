@@ -1,14 +1,17 @@
-"""Do the replacements in a checkout still apply, pass and win?"""
+"""Do the replacements in a checkout still apply, pass and win, and do its edits still apply?"""
 
+import ast
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from kernelopt.engine import folders
+from kernelopt.engine import folders, manifest
+from kernelopt.engine.activation import is_activated
 from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.client import WorkerFailed
+from kernelopt.engine.client import Worker, WorkerFailed
 from kernelopt.engine.clock import Clock, OutOfTime
 from kernelopt.engine.config import Config
 from kernelopt.engine.confirm import confirm
@@ -16,10 +19,14 @@ from kernelopt.engine.crew import Crew, hire
 from kernelopt.engine.evaluate import Evaluator
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.journal import Journal
+from kernelopt.engine.kernels import guards, staleness
+from kernelopt.engine.kernels.fingerprints import Stamper
+from kernelopt.engine.kernels.staleness import Finding
 from kernelopt.engine.manifest import Entry
 from kernelopt.engine.plan import Region
 from kernelopt.engine.protocol import CaptureModel, Describe, LoadPatched
 from kernelopt.engine.types import SCHEMA, Environment, Host, Settings, Stale, Target, Verdict
+from kernelopt.engine.walk import source_folders
 from kernelopt.engine.workspace import Workspace, open_workspace
 
 Status = Literal["current", "stale", "undecided"]
@@ -30,7 +37,7 @@ _EXIT_CODES: dict[Status, int] = {"current": 0, "undecided": 3, "stale": 1}  # t
 @dataclass(frozen=True)
 class Checked:
     name: str
-    folder: str
+    folder: str  # for a kernel's edits, the file that holds them
     status: Status
     reason: str
     target: Target
@@ -74,7 +81,22 @@ def run(root: Path, config: Config, host: Host, progress: Callable[[str], None])
                 clock.say(f"checking {name}")
                 target = configured.get(name, entries[-1].target)
                 results.append(checker.check(target, folder, entries))
+        results += _without_manifests(root)
+        commands = [line for target in config.targets for line in target.commands]
+        results += checker.check_edits(checkout, commands)
     return Checkup(tuple(results), checker.here)
+
+
+def _without_manifests(root: Path) -> Iterator[Checked]:
+    """Such a folder applies on no GPU, so any machine may refresh it."""
+    for folder, names in source_folders(root):
+        files = tuple(name for name in names if name.endswith(".py"))
+        if folder.name == manifest.FOLDER and files and manifest.FILE not in names:
+            name = str(folder)
+            reason = f"{manifest.FILE} is missing, so none of its replacements applies"
+            kernels = tuple(file for file in files if file not in ("runtime.py", "__init__.py"))
+            stale = Stale(name, name, None, kernels, reason)
+            yield Checked(name, name, "stale", reason, Target(name, name), stale)
 
 
 class _Checker:
@@ -94,14 +116,49 @@ class _Checker:
         stale = Stale(target.name, str(folder), self.here.gpu, files, reason, conclusion.by_a_gate)
         return replace(checked, stale=stale) if status == "stale" else checked
 
+    def check_edits(self, checkout: Checkout, commands: Sequence[str]) -> list[Checked]:
+        by_folder, findings = defaultdict(list), list[Finding]()
+        for path in guards.files_with_edits(checkout.root):
+            if guards.read(checkout, path):
+                by_folder[PurePosixPath(path).parent].append(path)
+        for paths in by_folder.values():  # in one process, their modules' names could clash
+            with contextlib.closing(Worker(self._workspace)) as worker:
+                with contextlib.suppress(WorkerFailed, OutOfTime):  # text alone may still decide
+                    self._describe(worker)
+                for path in paths:
+                    self._workspace.clock.say(f"checking the edits in {path}")
+                    stamper = Stamper(worker, checkout, path, staleness.home_of(path, commands))
+                    findings += staleness.judge(stamper, lambda: self._describe(worker))
+        checked = (self._checked(finding) for finding in findings)
+        return list({(c.name, c.folder, c.reason, c.gpus): c for c in checked}.values())
+
+    def _describe(self, worker: Worker) -> Environment:
+        self.here = self.here or worker.ask(Describe())
+        return self.here
+
+    def _checked(self, finding: Finding) -> Checked:
+        guard, target, reason = finding.guard, finding.target, finding.reason
+        reason = f"the edit in {guard.path}:{guard.function}: {reason}"
+        stale = Stale(target.name, guard.path, guard.gpu, (guard.path,), reason, kind=guard.kind)
+        is_elsewhere = self.here is not None and self.here.gpu != guard.gpu
+        return Checked(
+            *(target.name, guard.path, finding.status, reason, target),
+            stale=stale if finding.is_removable else None,
+            is_for_another_card=is_elsewhere and not finding.is_removable,
+            gpus=(guard.gpu or "a CPU",),
+        )
+
     def _conclude(self, target: Target, folder: PurePosixPath, entries: list[Entry]) -> _Concluded:
         workspace = self._workspace
         try:
             with hire(workspace) as crew:
-                self.here = self.here or crew.runner.ask(Describe())
-                if folders.is_gone(target, Checkout(workspace.root).read):
+                here, checkout = self._describe(crew.runner), Checkout(workspace.root)
+                if folders.is_gone(target, checkout.read):
                     return _Concluded("stale", f"{target.name} no longer exists")
-                entries = _for_this_machine(entries, self.here)
+                _require_files(checkout, folder, entries)
+                if not any(entry.is_for_gpu(here) for entry in entries):
+                    _require_activation(checkout, folder)
+                entries = _for_this_machine(entries, here)
                 gain = _regate(workspace, self._settings, crew, target, folder, entries)
                 return _Concluded("current", gain)
         except _Concluded as concluded:
@@ -113,9 +170,27 @@ class _Checker:
             return _Concluded("undecided", str(error))
 
 
+def _require_files(checkout: Checkout, folder: PurePosixPath, entries: list[Entry]) -> None:
+    if checkout.read(str(folder / "runtime.py")) is None:
+        reason = "runtime.py is missing, so nothing activates the folder"
+        raise _Concluded("stale", reason, by_a_gate=True)
+    for entry in entries:
+        if checkout.read(str(folder / entry.file)) is None:
+            raise _Concluded("stale", f"{entry.file} is missing")
+
+
+def _require_activation(checkout: Checkout, folder: PurePosixPath) -> None:
+    """This stands in for gate 3 where that cannot run. A line that is commented out is none."""
+    for source in folders.activators(checkout, folder).values():
+        with contextlib.suppress(SyntaxError, ValueError):
+            if is_activated(ast.unparse(ast.parse(source)).encode()):
+                return
+    raise _Concluded("stale", "nothing activates the folder", by_a_gate=True)
+
+
 def _for_this_machine(entries: list[Entry], here: Environment) -> list[Entry]:
     """Those for other kinds of GPU live beside ours, and only such a GPU can judge them."""
-    alike = [entry for entry in entries if entry.capability == here.capability]
+    alike = [entry for entry in entries if entry.is_for_gpu(here)]
     ours = [entry for entry in alike if entry.gpu == here.gpu] or alike
     for entry in ours or entries:
         if not entry.is_for_versions(here):
@@ -140,19 +215,17 @@ def _regate(
     capture = _capture(crew, root, target)
     journal = Journal(workspace.private / "journal.jsonl")
     journal.begin(f"{folder}:{target.name}")
-    evaluator = Evaluator(target.name, capture, crew, journal)
+    evaluator = Evaluator(target.name, capture, crew, journal, settings)
     for entry in entries:
         region = _region(capture, entry)
-        if not (candidate := folders.candidate_of(Checkout(root), folder, entry)):
-            raise _Concluded("stale", f"{entry.file} is missing")
+        candidate = folders.candidate_of(Checkout(root), folder, entry)
+        assert candidate
         for _, trial in evaluator.screen(region, [candidate], lambda: float("inf")):
             _require(trial.verdict or evaluator.examine(region, candidate).verdict, entry.file)
     crew.end_search()
     request = LoadPatched(str(root), target, str(root / folder))
-    files, least = [entry.file for entry in entries], settings.min_speedup
-    confirmation = confirm(
-        crew.confirmer, workspace.clock, capture.environment, request, files, least
-    )
+    files = [entry.file for entry in entries]
+    confirmation = confirm(crew.confirmer, workspace.clock, capture, request, files, settings)
     _require(confirmation.model, "the model")
     _require(confirmation.performance, "the model")
     return confirmation.performance.reason

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from kernelopt.engine.errors import BadInput
@@ -11,12 +11,30 @@ from kernelopt.engine.rundir import Patch, check_patch_path
 
 @dataclass(frozen=True)
 class Checkout:
+    """A file stays as it was first read, so that a patch never undoes what is saved meanwhile."""
+
     root: Path  # resolved
     patch: Patch = field(default_factory=dict)
+    _snapshot: dict[str, bytes | None] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def original(self) -> "Checkout":
+        """The same files without the patch."""
+        return replace(self, patch={})
 
     def read(self, path: str) -> bytes | None:
         if path in self.patch:
             return self.patch[path]
+        if path not in self._snapshot:
+            self._snapshot[path] = self._read_from_disk(path)
+        return self._snapshot[path]
+
+    def changed_on_disk(self) -> list[str]:
+        """Return the patched files that were saved again since they were read."""
+        read = self.original.read
+        return [path for path in sorted(self.patch) if read(path) != self._read_from_disk(path)]
+
+    def _read_from_disk(self, path: str) -> bytes | None:
         file = (self.root / path).resolve()
         # This runs outside the sandbox, on paths and links that a pull request controls.
         if not file.is_relative_to(self.root):
@@ -26,13 +44,12 @@ class Checkout:
     def patched(self, patch: Patch) -> "Checkout":
         for path in patch:
             check_patch_path(path)
-        return Checkout(self.root, {**self.patch, **patch})
+        return replace(self, patch={**self.patch, **patch})
 
     def trimmed(self) -> "Checkout":
         """Without the files that one change took away and another put back."""
-        original = Checkout(self.root)
-        changed = {path: new for path, new in self.patch.items() if new != original.read(path)}
-        return Checkout(self.root, changed)
+        read = self.original.read
+        return replace(self, patch={p: new for p, new in self.patch.items() if new != read(p)})
 
     def lay_out(self, destination: Path, copied: Iterable[str] = ()) -> Path:
         """Real files for what is patched or `copied`, and links to all the rest."""
@@ -52,7 +69,7 @@ class Checkout:
 
     def diff(self) -> bytes:
         """In the form that `git apply` takes."""
-        original, chunks = Checkout(self.root), []
+        original, chunks = self.original, []
         for path in sorted(self.patch):
             before, after = original.read(path), self.patch[path]
             old, new = (

@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import kernelopt
-from kernelopt.engine import codec, protocol, sandbox
+from kernelopt.engine import cache, codec, protocol, sandbox
 from kernelopt.engine.errors import CouldNotRun
 from kernelopt.engine.protocol import Failure, Request
+from kernelopt.engine.redaction import redact
 from kernelopt.engine.turns import Turn
 from kernelopt.engine.workspace import Workspace
 
@@ -25,11 +26,16 @@ Reply = TypeVar("Reply")
 PACKAGE = Path(kernelopt.__file__).parent
 LARGEST_REPLY = 256 << 20
 POLL_S = 0.1
+# The fields of a reply that hold prose. Code and names must reach the next request as they are.
+_PROSE = (
+    *("arguments", "case", "detail", "error", "inputs", "misses", "obstacle", "reason", "refusal"),
+    *("no_float64", "reply", "too_large", "unjudged"),
+)
 
 
 class WorkerFailed(Exception):
     def __init__(self, failure: Failure) -> None:
-        super().__init__(failure.message)
+        super().__init__(redact(failure.message))
         self.kind = failure.kind
 
 
@@ -37,6 +43,15 @@ def stop_on_full_disk(message: str) -> None:
     """It is no fault of the candidate's, and must not be journaled as one."""
     if os.strerror(errno.ENOSPC) in message:
         raise CouldNotRun("the disk is full: free some space, then go on with --resume")
+
+
+def _redact_prose(fields: dict[str, Any]) -> dict[str, Any]:
+    for name in fields.keys() & _PROSE:
+        if isinstance(value := fields[name], str):
+            fields[name] = redact(value)
+        elif name == "misses" and isinstance(value, list):
+            fields[name] = list(map(redact, value))
+    return fields
 
 
 class Worker:
@@ -93,12 +108,19 @@ class Worker:
     def ask(self, request: Request[Reply], timeout_s: float | None = None) -> Reply:
         """`timeout_s` covers this request alone; the workspace's deadline covers everything."""
         try:
-            if not self._restored:
-                self._restore()
-            return self._exchange(request, timeout_s)
+            return self._ask(request, timeout_s)
         except WorkerFailed as failure:
-            stop_on_full_disk(str(failure))
-            raise
+            if not self.repair_cache(str(failure)):
+                raise
+        return self._ask(request, timeout_s)
+
+    def repair_cache(self, error: str) -> bool:
+        """Tell whether a damaged compiler cache explains `error`, and asking again may succeed."""
+        if not cache.repair(self._workspace.cache, error):
+            return False
+        self._workspace.clock.say("removed damaged files from the compiler cache")
+        self.close()
+        return True
 
     @contextlib.contextmanager
     def keeping_turn(self) -> Iterator[None]:
@@ -112,10 +134,10 @@ class Worker:
             self.ask(protocol.Describe())
 
     def output(self, size: int = 20_000) -> str:
-        """The end of what the process printed."""
+        """The end of what the process printed, redacted before it is cut to `size`."""
         with self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - size))
-            return log.read().decode(errors="replace")
+            log.seek(max(0, self._log.stat().st_size - 2 * size))
+            return redact(log.read(2 * size).decode(errors="replace"))[-size:]
 
     def finish(self, timeout_s: float) -> None:
         """Lets the process end by itself, for a wrapper that reports only then."""
@@ -133,6 +155,15 @@ class Worker:
         if self._turn:
             self._turn.give_up()
         self._process, self._sockets, self._restored = None, [], False
+
+    def _ask(self, request: Request[Reply], timeout_s: float | None) -> Reply:
+        try:
+            if not self._restored:
+                self._restore()
+            return self._exchange(request, timeout_s)
+        except WorkerFailed as failure:
+            stop_on_full_disk(str(failure))
+            raise
 
     def _restore(self) -> None:
         self.start()
@@ -179,7 +210,10 @@ class Worker:
 
     def _decode(self, request: Request[Reply], reply: bytearray) -> Reply:
         try:
-            answer = json.loads(reply)
+            answer = json.loads(reply, object_hook=_redact_prose)
+            if "refusal" in answer:
+                self.close()
+                raise CouldNotRun(answer["refusal"])
             if "failure" not in answer:
                 return codec.decode(request.reply_type(), answer["reply"])  # type: ignore[no-any-return]
             failure = codec.decode(Failure, answer["failure"])

@@ -31,8 +31,27 @@ def decode(kind: type[T], data: Any) -> T:
 
 
 def digest(value: Any) -> str:
-    """A short, stable name for a value's content."""
-    return hashlib.sha256(json.dumps(encode(value), sort_keys=True).encode()).hexdigest()[:16]
+    """Return a short name for a value's content, which later releases can compute again.
+
+    A dataclass names in `KEY_FIELDS` the fields that are always hashed. Any other field counts
+    only where it differs from its default, so adding one changes no key that users have stored.
+    """
+    text = json.dumps(value, default=_key_fields, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _key_fields(value: Any) -> dict[str, Any]:
+    named = getattr(value, "KEY_FIELDS", "").split()
+    return {
+        field.name: getattr(value, field.name)
+        for field in dataclasses.fields(value)
+        if field.name in named or getattr(value, field.name) != _default(field)
+    }
+
+
+def _default(field: "dataclasses.Field[Any]") -> Any:
+    factory = field.default_factory
+    return field.default if factory is dataclasses.MISSING else factory()
 
 
 _field_types = functools.cache(typing.get_type_hints)

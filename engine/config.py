@@ -1,6 +1,5 @@
 """Reads `.github/kernelopt.yml`. Every mistake is reported with its file and line."""
 
-import math
 import posixpath
 import re
 from collections.abc import Callable
@@ -16,8 +15,13 @@ CONFIG_PATHS = (".github/kernelopt.yml", ".github/kernelopt.yaml")
 MAX_BYTES = 256 * 1024
 
 _COMPILE_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
-_SECONDS = {"h": 3600, "m": 60, "s": 1}
-_DURATION_PART = r"(\d{1,9}(?:\.\d+)?) *([hms])(?:(?<=m)in|(?<=s)ec)? *"
+_REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_NUMBER = r"\d{1,9}(?:\.\d*)?|\.\d+"
+_UNIT = r"d(?:ays?)?|h(?:(?:ou)?rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?"
+_DURATION_PART = rf"({_NUMBER})\s*({_UNIT})(?:,?\s+(?:and\s+)?)?"
+# From here on, a bare number is as likely to be meant as a percentage.
+_MIN_AMBIGUOUS_SPEEDUP = 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,8 @@ class Config:
     settings: Settings = field(default_factory=Settings)
     skip_label: str = "kernelopt-skip"  # the bot leaves pull requests with this label alone
     blocking: bool = False  # whether the bot's check may fail
+
+    KEY_FIELDS = "targets settings skip_label blocking"
 
 
 def exists(root: Path) -> bool:
@@ -66,7 +72,8 @@ def parse(content: bytes, filename: str) -> Config:
             "llm": _llm,
             "skip-label": Value.text,
             "blocking": Value.boolean,
-        }
+        },
+        ignored_prefix="x-",  # a place for anchors, as in a Compose file
     )
     llm, agents = fields.get("llm", (None, AgentSettings()))
     settings = Settings(
@@ -87,31 +94,37 @@ def parse(content: bytes, filename: str) -> Config:
 
 
 def parse_duration(text: str) -> float:
-    """Seconds, from `90s`, `10m`, `1h30m` or a bare number of seconds."""
+    """Seconds, from `90s`, `10m`, `1h30m`, `10 minutes` or a bare number of seconds."""
     spelled = text.strip().lower()
     if re.fullmatch(r"[\d.]+", spelled):
         spelled += "s"
     if re.fullmatch(f"(?:{_DURATION_PART})+", spelled):
         parts = re.findall(_DURATION_PART, spelled)
-        if seconds := sum(float(amount) * _SECONDS[unit] for amount, unit in parts):
+        if seconds := sum(float(amount) * _SECONDS[unit[0]] for amount, unit in parts):
             return seconds
     raise BadInput(f"{text!r:.80} is not a duration above zero, such as 90s, 10m or 1h")
 
 
 def parse_speedup(text: str) -> float:
-    try:
-        speedup = float(text)
-    except ValueError:
-        speedup = math.nan
-    if not 1 <= speedup < math.inf:
-        raise BadInput(f"{text!r:.80} is not a ratio of 1 or more, such as 1.03 for 3% faster")
-    return speedup
+    """Return the ratio that `1.03`, `1.03x` or `3%` stands for."""
+    if found := re.fullmatch(rf"\+?({_NUMBER})\s*([x\u00d7%]?)", text.strip().lower()):
+        amount, unit = float(found[1]), found[2]
+        if unit == "%":
+            return (100 + amount) / 100
+        if not unit and amount >= _MIN_AMBIGUOUS_SPEEDUP:
+            raise BadInput(
+                f"{text!r:.80} is ambiguous: write {amount:g}% for {amount:g} percent faster, "
+                f"or {amount:g}x for {amount:g} times as fast"
+            )
+        if amount >= 1:
+            return amount
+    raise BadInput(f"{text!r:.80} is not a ratio of 1 or more or a percentage, such as 1.03 or 3%")
 
 
 def parse_share(text: str) -> float:
-    if not re.fullmatch(r"\d{1,6}(\.\d+)?%", text):
+    if not (found := re.fullmatch(rf"({_NUMBER})\s*%", text)):
         raise BadInput(f"{text!r:.80} is not a percentage, such as 25%")
-    return float(text[:-1]) / 100
+    return float(found[1]) / 100
 
 
 def parse_model(text: str) -> Target:
@@ -141,14 +154,16 @@ def _llm(value: Value) -> tuple[str | None, AgentSettings]:
             "reply-tokens": lambda value: value.whole_number(16, 1_000_000),
             "rounds": lambda value: value.whole_number(1, 50),
             "plans": lambda value: value.whole_number(1, 8),
+            "reasoning-effort": lambda value: value.choice(*_REASONING_EFFORTS),
             "timeout": lambda value: value.parsed(parse_duration),
         }
     )
     model = fields.pop("model", None)
     if fields.get("models") and not model:
         raise value.error("`llm` needs a `model`, for the agents that `models` leaves out")
-    names = {"reply-tokens": "reply_tokens", "timeout": "timeout_s"}
-    return model, AgentSettings(**{names.get(key, key): item for key, item in fields.items()})
+    if "timeout" in fields:
+        fields["timeout_s"] = fields.pop("timeout")
+    return model, AgentSettings(**{key.replace("-", "_"): item for key, item in fields.items()})
 
 
 def _targets(value: Value) -> tuple[Target, ...]:

@@ -1,16 +1,16 @@
 """Gates 3 and 4, in a process that has seen nothing of the search."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelopt.engine.client import Worker, WorkerFailed
 from kernelopt.engine.clock import Clock
 from kernelopt.engine.crew import fresh_seed
-from kernelopt.engine.evidence import Timings
+from kernelopt.engine.evidence import Capture, Timings
 from kernelopt.engine.gates import model, numeric, performance
 from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.protocol import ExamineModel, LoadPatched, TimeModel
-from kernelopt.engine.types import Accuracy, CaseTiming, Environment, GateName, Verdict
+from kernelopt.engine.types import Accuracy, CaseTiming, GateName, Settings, Verdict
 
 NO_GPU = Verdict("performance", "not-run", "there is no GPU to measure on")
 
@@ -30,10 +30,10 @@ def not_reached(gate: GateName) -> Verdict:
 def confirm(
     worker: Worker,
     clock: Clock,
-    environment: Environment,
+    capture: Capture,
     patched: LoadPatched,
     files: Collection[str],
-    min_speedup: float,
+    settings: Settings,
 ) -> Confirmation:
     clock.say("checking the whole patched model (gate 3)")
     try:
@@ -45,20 +45,46 @@ def confirm(
     accuracy = numeric.accuracy([examination])
     if not verdict.passed:
         return Confirmation(verdict, not_reached("performance"), accuracy)
-    if not environment.gpu:
+    if not capture.environment.gpu:
         return Confirmation(verdict, NO_GPU, accuracy)
     clock.say("timing it against the baseline (gate 4)")
-    speed, cases = measure(worker, min_speedup)
+
+    def restart() -> None:
+        worker.close()
+        worker.ask(patched)
+
+    speed, cases = measure(lambda: time_undisturbed(worker), restart, clock, settings.min_speedup)
+    if speed.passed:
+        growth = settings.max_memory_growth
+        speed = performance.check_memory(cases, capture.peak_bytes, growth) or speed
     return Confirmation(verdict, speed, accuracy, cases)
 
 
-def measure(worker: Worker, min_speedup: float) -> tuple[Verdict, tuple[CaseTiming, ...]]:
+def measure(
+    time: Callable[[], Timings], restart: Callable[[], None], clock: Clock, min_speedup: float
+) -> tuple[Verdict, tuple[CaseTiming, ...]]:
+    """Run gate 4. After `restart`, `time` must measure in a new process.
+
+    The host's speed differs between processes by more than one process's bounds can show. So the
+    gain of a launch-bound call has to pass in two, and the lower figure is the one reported.
+    """
     try:
-        timings = time_undisturbed(worker)
+        timings = time()
+        verdict = performance.judge(timings, min_speedup)
+        if verdict.passed and performance.is_launch_bound(timings):
+            clock.say("timing it in a second process, since the call is close to launch-bound")
+            restart()
+            second = time()
+            if performance.judge(second, min_speedup).passed:
+                timings = min(timings, second, key=performance.overall_speedup)
+                which = "the lower of two processes"
+            else:
+                timings, which = second, "in a second process"
+            verdict = performance.judge(timings, min_speedup)
+            verdict = replace(verdict, reason=f"{verdict.reason}; {which}")
     except WorkerFailed as failure:
         return casualty("performance", failure), ()
-    cases = tuple(performance.summarise(blocks) for blocks in timings.cases)
-    return performance.judge(timings, min_speedup), cases
+    return verdict, tuple(map(performance.summarise, timings.cases))
 
 
 def time_undisturbed(worker: Worker, *, times_only: bool = False) -> Timings:

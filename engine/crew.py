@@ -38,6 +38,8 @@ class Crew:
         binaries = self.compiler.ask(request) if jobs else ()
         for binary in binaries:
             stop_on_full_disk(binary.error or "")
+        if self.compiler.repair_cache("\n".join(binary.error or "" for binary in binaries)):
+            return self.compiler.ask(request)
         return binaries
 
     def end_search(self) -> None:

@@ -18,6 +18,7 @@ class Capture:
     other_launches: int = 0  # Triton kernels of kinds that cannot be replaced
     time_ms: float | None = None  # on the GPU, of all launches and library calls
     call_ms: float | None = None  # on the wall, launch overhead included
+    host_ms: float = 0.0  # how much of that the host takes to queue the launches
     launch_ms: float = 0.0  # what a kernel that does nothing takes
     compile_s: float = 0.0
     too_large: str | None = None  # why the interpreter cannot run it
@@ -99,6 +100,7 @@ class Errors:
     gain: Bias  # the share of R that the error amounts to
     worst: Element  # the one furthest past its own bound
     worst_bound: float
+    allowance: float = 0.0  # an absolute error that is granted where degenerate rows cancel
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,7 @@ class CaseEvidence:
     comparisons: tuple[Comparison, ...] = ()
     breach: Breach | None = None
     unjudged: str | None = None  # why the outputs cannot be compared
+    no_float64: str | None = None  # why there is no R, so that only equality will do
     # With random draws, R is the baseline, and B is that plus the eager model's rounding error.
     against_baseline: bool = False
 
@@ -141,6 +144,7 @@ class Blocks:
     second_baseline: tuple[float, ...]
     candidate: tuple[float, ...]
     floor_ms: float = 0.0  # the hardware's limit for the bytes that the candidate needs
+    host_share: float = 0.0  # how much of a call the host spends queueing it, at most over the arms
     # Only where the arms differ in host code: pairs of calls, without the host's share.
     gpu_baseline: tuple[float, ...] = ()
     gpu_candidate: tuple[float, ...] = ()

@@ -1,10 +1,9 @@
 """Reads the replacement folders of a checkout, and takes entries out of them."""
 
-import os
 import re
 import symtable
 from collections.abc import Callable, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 from kernelopt.engine import manifest
 from kernelopt.engine.activation import deactivated, is_activated
@@ -15,22 +14,15 @@ from kernelopt.engine.manifest import FOLDER, Entry
 from kernelopt.engine.plan import Candidate, Region
 from kernelopt.engine.rundir import Patch
 from kernelopt.engine.types import Environment, Target
+from kernelopt.engine.walk import source_folders
 
 _KERNEL_HEADER = re.compile(r'\A# flake8: noqa\r?\n"""[^"]*"""\s*')
 
 
 def find(checkout: Checkout) -> list[PurePosixPath]:
     """The replacement folders on disk."""
-    found = []
-    for parent, children, files in os.walk(checkout.root):
-        hidden = (name for name in children if name.startswith(".") or name == "site-packages")
-        children[:] = sorted(set(children) - set(hidden))
-        is_run = "patch.json" in files and "job.json" in files
-        if is_run:  # it holds a patch that was never applied
-            children.clear()
-        if Path(parent).name == FOLDER and manifest.FILE in files:
-            found.append(PurePosixPath(Path(parent).relative_to(checkout.root).as_posix()))
-    return found
+    walked = source_folders(checkout.root)
+    return [folder for folder, files in walked if folder.name == FOLDER and manifest.FILE in files]
 
 
 def entries_in(checkout: Checkout, folder: PurePosixPath) -> tuple[Entry, ...]:
@@ -59,7 +51,10 @@ def candidate_of(checkout: Checkout, folder: PurePosixPath, entry: Entry) -> Can
 
 def regions_served(entry: Entry, capture: Capture) -> list[Region]:
     """Each at the largest of its cases that the entry holds for."""
-    regions = capture.competing().regions if entry.is_for_versions(capture.environment) else ()
+    here = capture.environment
+    # Without a GPU nothing is timed, and a kernel's guard alone says whether the entry serves it.
+    runs_here = entry.is_for_versions(here) and (not here.gpu or entry.is_for_gpu(here))
+    regions = capture.competing().regions if runs_here else ()
     served = (
         [each for each in region.cases if entry.serves(each.guard, each.sizes, each.library)]
         for region in regions

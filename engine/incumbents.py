@@ -25,7 +25,7 @@ class Incumbents:
     ) -> None:
         """Plans in the folders at `places` that are out of use may serve the target again."""
         self._capture, self._places = capture, places
-        self._original = Checkout(checkout.root)
+        self._original = checkout.original
         self._ours: dict[Region, Candidate] = {}
         self._others_calls: set[int] = set()
         self._savings_ms: dict[Region, float] = {}

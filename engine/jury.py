@@ -1,7 +1,6 @@
 """Puts sets of one target's winners before gates 3 and 4, for `bisection` to choose among."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from kernelopt.engine import analyse
 from kernelopt.engine.client import Worker, WorkerFailed
@@ -45,14 +44,11 @@ class ModelJury:
         if self._is_used:
             self._worker.close()
         self._is_used, staged = True, self._stage(winners)
-        environment, least = self._capture.environment, self._settings.min_speedup
-        found = confirm(self._worker, self._clock, environment, staged.request, staged.files, least)
+        found = confirm(
+            self._worker, self._clock, self._capture, staged.request, staged.files, self._settings
+        )
         self._has_model = found.model.rule not in ("error", "crash", "timeout", "memory")
-        if not found.performance.passed:
-            return found
-        allowed = (self._capture.peak_bytes, self._settings.max_memory_growth)
-        refusal = performance.check_memory(found.cases, *allowed)
-        return replace(found, performance=refusal or found.performance)
+        return found
 
     def examine(self, winners: Sequence[Winner]) -> Verdict:
         self._clock.say(f"trying {len(winners)} of the replacements, to find the one that fails")

@@ -53,6 +53,13 @@ class Entry:
     in_proportion: tuple[tuple[int, int], ...] = ()
     # Its region's, and those of each one left alone. With none, its names alone lead to a parse.
     bodies: tuple[tuple[str, ...], ...] = ()
+    multiprocessors: int | None = None  # without it, only a GPU of the same name is alike
+
+    def is_for_gpu(self, here: Environment) -> bool:
+        """A speedup does not carry over to a GPU of another size, such as from an L40S to an L4."""
+        if self.multiprocessors is None:
+            return (self.capability, self.gpu) == (here.capability, here.gpu)
+        return (self.capability, self.multiprocessors) == (here.capability, here.multiprocessors)
 
     def is_for_versions(self, here: Environment) -> bool:
         return (self.torch, self.triton) == (here.torch, here.triton)

@@ -34,6 +34,8 @@ class Topic:
     family: str  # ignores sizes
     card: str | None  # None: the Triton interpreter
 
+    KEY_FIELDS = "kind family card"
+
 
 @dataclass(frozen=True)
 class Remembered:

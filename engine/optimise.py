@@ -17,6 +17,7 @@ from kernelopt.engine.errors import BadInput
 from kernelopt.engine.evaluate import Evaluator
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.gates import static
+from kernelopt.engine.gates.performance import LAUNCH_BOUND_SHARE
 from kernelopt.engine.incumbents import Incumbents
 from kernelopt.engine.journal import Journal
 from kernelopt.engine.jury import ModelJury
@@ -34,6 +35,7 @@ CONFIRM_BASE_S = 8.0
 CONFIRM_COMPILES = 1.5
 INTERPRETED_CONFIRM_COMPILES = 4.0  # its few calls are slow, and not timed beforehand
 CONFIRM_CALLS = 400
+SECOND_PROCESS_SHARE = 0.75  # it repeats gate 4, but not gate 3
 LARGEST_CONFIRM_SHARE = 0.6
 # Among that many kernels, a winner may well spoil the set, and finding it takes time.
 MANY_KERNELS = 8
@@ -149,6 +151,9 @@ class Optimiser:
         compiles = CONFIRM_COMPILES if capture.environment.gpu else INTERPRETED_CONFIRM_COMPILES
         needed_s = CONFIRM_BASE_S + compiles * capture.compile_s
         needed_s += CONFIRM_CALLS * analyse.whole_ms(capture) / 1e3
+        # A faster call leaves the host a larger share, so half of gate 4's threshold is enough.
+        if capture.host_ms >= LAUNCH_BOUND_SHARE / 2 * (capture.call_ms or math.inf):
+            needed_s += SECOND_PROCESS_SHARE * needed_s
         if sum(len(region.kernels) == 1 for region in capture.regions) >= MANY_KERNELS:
             needed_s += BISECTION_SHARE * self._clock.left_s
         return needed_s

@@ -122,6 +122,7 @@ def _entry(winner: Winner, target: Target, capture: Capture) -> Entry:
         multiples=tuple(math.gcd(*seen) or 1 for seen in winner.sizes),
         in_proportion=tuple(_in_proportion(winner.sizes)),
         bodies=tuple(sorted({other.bodies for other in kin})),
+        multiprocessors=environment.multiprocessors,
     )
 
 

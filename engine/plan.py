@@ -24,6 +24,8 @@ class Argument:
     divisible: bool = False  # the compiler may assume a multiple of 16
     rows: tuple[int, int] | None = None  # for a `tensordesc<…>`: how many, and their length
 
+    KEY_FIELDS = "name type value divisible rows"
+
     @property
     def is_pointer(self) -> bool:
         return self.type.startswith(("*", "tensordesc<"))
@@ -39,6 +41,8 @@ class Step:
     grid: tuple[str, str, str]
     options: dict[str, int | bool]  # for the compiler: num_warps, num_stages, …
     tunable: dict[str, int] = field(default_factory=dict)  # free block sizes, and their limits
+
+    KEY_FIELDS = "kernel arguments constants grid options tunable"
 
     def renamed(self, values: Mapping[str, str]) -> "Step":
         """With other text in place of the given pointers and sizes."""
@@ -57,6 +61,8 @@ class Scratch:
     dtype: str
     numel: str
 
+    KEY_FIELDS = "name dtype numel"
+
 
 @dataclass(frozen=True)
 class View:
@@ -65,6 +71,8 @@ class View:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     is_aligned: bool = False  # to 16 bytes
+
+    KEY_FIELDS = "buffer dtype shape stride is_aligned"
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,8 @@ class Library:
     allows_tf32: bool = False
     position: int = 0  # how many launches come before it
 
+    KEY_FIELDS = "function operands result arguments keywords allows_tf32 position"
+
 
 # What gate 1 lets only the engine's own templates do, and what the report has to name.
 Scheme = Literal["split-fp16", "algebra"]
@@ -91,6 +101,8 @@ class LaunchPlan:
     scratch: tuple[Scratch, ...] = ()
     library: Library | None = None  # comes first, and its result is a further scratch buffer
     scheme: Scheme | None = None
+
+    KEY_FIELDS = "source steps scratch library scheme"
 
 
 @dataclass(frozen=True)

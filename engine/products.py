@@ -5,9 +5,9 @@ from typing import Any
 
 from kernelopt.engine.plan import Library, View
 
-# 16-bit operations that a card's tensor cores do in the time that it moves one byte. It is an
-# estimate, which only ranks regions and ends a search that is close.
-OPERATIONS_PER_BYTE = 160
+# 16-bit operations that tensor cores do in the time that the GPU moves one byte. This is about an
+# H200's, for when there was no memory left to measure it.
+DEFAULT_OPERATIONS_PER_BYTE = 160
 TF32_COST = 2
 SPLIT_COST = 3
 FP32_OPERATIONS_PER_MS = 1e11  # without tensor cores, about the quickest cards' peak
@@ -60,11 +60,11 @@ def operations(call: Library) -> int:
     return 2 * math.prod(call.result.shape) * depth(call) // skipped
 
 
-def cost_in_bytes(call: Library) -> float:
+def cost_in_bytes(call: Library, operations_per_byte: float | None) -> float:
     """How many bytes the card could move while it does the call's arithmetic."""
     is_narrow = call.result.dtype in ("float16", "bfloat16")
     cost = 1 if is_narrow else TF32_COST if call.allows_tf32 else SPLIT_COST
-    return cost * operations(call) / OPERATIONS_PER_BYTE
+    return cost * operations(call) / (operations_per_byte or DEFAULT_OPERATIONS_PER_BYTE)
 
 
 def fp32_ms(call: Library) -> float:

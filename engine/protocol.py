@@ -74,6 +74,8 @@ class KernelJob:
     root: str | None = None
     home: Home = Home()
     as_launched: bool = False  # `source` stands alone, and `kernel[grid](…)` will launch it
+    # The tuples and functions among its arguments, as `worker/composites.py` spells them.
+    composites: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

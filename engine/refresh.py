@@ -8,6 +8,7 @@ from kernelopt.engine import folders, upkeep
 from kernelopt.engine.check import Checked, Checkup
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.config import Config, command_target
+from kernelopt.engine.kernels.commands import with_commands
 from kernelopt.engine.types import Host, Job, Target
 
 COMMAND = "kernelopt check --refresh"
@@ -18,7 +19,9 @@ def job(root: Path, config: Config, host: Host, checkup: Checkup, chosen: Sequen
     owners = {checked.name for checked in checkup.targets}
     for checked in chosen:
         target = checked.target
-        if folders.is_gone(target, checkout.read):
+        if target.kind != "model":
+            targets.append(with_commands(target, config))
+        elif folders.is_gone(target, checkout.read):
             heirs = _heirs(checkout, config, PurePosixPath(checked.folder))
             targets += [heir for heir in heirs if heir.name not in owners]
             targets.append(replace(target, skip_reason=upkeep.GONE))

@@ -1,16 +1,18 @@
 """A run directory: all that a run leaves behind. It can be moved to another machine."""
 
+import contextlib
+import fcntl
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kernelopt.engine import codec
-from kernelopt.engine.errors import BadInput
+from kernelopt.engine.errors import BadInput, CouldNotRun
 from kernelopt.engine.types import SCHEMA, Job, Result
 
 T = TypeVar("T")
@@ -69,6 +71,20 @@ class RunDirectory:
     def finished(self) -> bool:
         return (self.path / "result.json").is_file()
 
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Make this process the run's only writer. The lock ends with it, however it ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self.journal.open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                advice = "wait for it to end, or stop it"
+                raise CouldNotRun(
+                    f"another kernelopt is running in {self.path}: {advice}"
+                ) from None
+            yield
+
     def write_job(self, job: Job) -> None:
         self._write("job.json", job)
 
@@ -80,7 +96,7 @@ class RunDirectory:
         self._write("result.json", result)
 
     def read_result(self) -> Result:
-        return self._read("result.json", Result)
+        return self._read("result.json", Result, gates_version=1)
 
     def write_patch(self, patch: Patch) -> None:
         shutil.rmtree(self.path / "patch", ignore_errors=True)
@@ -90,6 +106,12 @@ class RunDirectory:
                 write_atomically(self.path / "patch" / path, content)
         files = {path: "remove" if patch[path] is None else "write" for path in sorted(patch)}
         self._write("patch.json", _PatchIndex(files))
+
+    def remove_patch(self) -> None:
+        """Take back what an earlier try of this run offered, so that nobody applies it."""
+        shutil.rmtree(self.path / "patch", ignore_errors=True)
+        for file in (self.diff, self.path / "patch.json"):
+            file.unlink(missing_ok=True)
 
     def read_patch(self) -> Patch:
         """Exactly the bytes that the gates passed, or an error."""
@@ -117,16 +139,16 @@ class RunDirectory:
         text = json.dumps(codec.encode(value), indent=1) + "\n"
         write_atomically(self.path / name, text.encode())
 
-    def _read(self, name: str, kind: type[T]) -> T:
+    def _read(self, name: str, kind: type[T], **if_missing: Any) -> T:
         file = self.path / name
         try:
-            data = json.loads(file.read_bytes())
-            if isinstance(data, dict) and data.get("schema") != SCHEMA:
+            data = codec.decode(dict[str, Any], json.loads(file.read_bytes()))
+            if data.get("schema") != SCHEMA:
                 raise BadInput(
                     f"{file} has format version {data.get('schema')}, and this kernelopt "
                     f"reads version {SCHEMA}: upgrade kernelopt"
                 )
-            return codec.decode(kind, data)
+            return codec.decode(kind, if_missing | data)
         except (FileNotFoundError, NotADirectoryError):
             raise BadInput(f"{self.path} is not a finished run: it has no {name}") from None
         except (OSError, ValueError) as error:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,9 +11,12 @@ from kernelopt.engine import codec, report
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.client import Worker, WorkerFailed
 from kernelopt.engine.clock import Clock, OutOfTime
-from kernelopt.engine.errors import BadInput
+from kernelopt.engine.errors import BadInput, CouldNotRun
 from kernelopt.engine.journal import Finished, Journal
+from kernelopt.engine.kernels import resume
 from kernelopt.engine.kernels.commands import Commands
+from kernelopt.engine.kernels.staleness import Finding
+from kernelopt.engine.kernels.upkeep import prune
 from kernelopt.engine.optimise import Optimised, Optimiser
 from kernelopt.engine.protocol import Describe
 from kernelopt.engine.rundir import RunDirectory, patch_sha256, write_atomically
@@ -24,6 +27,8 @@ from kernelopt.engine.workspace import Workspace, open_workspace
 
 # With many targets, it is better to finish some than to start them all.
 LEAST_TARGET_S = 120.0
+REGATING_NEEDS_GPU = "older gates passed this run's patch, and only a GPU can gate it again"
+SAVED_MEANWHILE = "{} was saved during the run. The patch is for the version that was searched."
 
 
 def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> Result:
@@ -31,21 +36,31 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
 
     `progress` is called every few seconds. If it raises, the run unwinds and can be resumed.
     """
+    with directory.lock():
+        return _run(job, directory, progress)
+
+
+def _run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> Result:
     clock = Clock(job.settings.budget_s, progress)
     checkout = Checkout(Path(job.root).resolve())
-    unconfirmed = _unconfirmed(directory)
+    earlier = directory.read_result() if directory.finished else Result(())
+    unconfirmed = _unconfirmed(earlier)
     directory.write_job(job)
     journal = Journal(directory.journal)
+    for number in journal.damaged_lines:
+        clock.say(f"line {number} of {journal.path} is damaged, so its work is done again")
     results, environment = [], None
     with (
         open_workspace(checkout.root, job.host, clock) as workspace,
         Commands(workspace) as commands,
     ):
         job = replace(job, targets=commands.expand(job.targets))
-        journal.begin(_sources(job, checkout, commands.files))
+        resume.begin(journal, _sources(job, checkout, commands.files), checkout, commands.calls)
+        pruned = prune(job, checkout, commands)
+        job, checkout = replace(job, targets=pruned.targets), pruned.checkout
         upkeep = Upkeep(job, checkout, journal)
         for index, target in enumerate(job.targets):
-            if (finished := journal.finished.get(target.name)) and finished.fits(checkout.patch):
+            if (finished := journal.finished.get(target.name)) and finished.fits(checkout):
                 done = Optimised(
                     finished.result, checkout.patched(finished.patch), finished.environment
                 )
@@ -60,11 +75,14 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
                         target,
                         commands,
                         upkeep,
+                        pruned.findings,
                         was_unconfirmed=target.name in unconfirmed,
                     )
+                if earlier.needs_regating and done.result.outcome == "unmeasured":
+                    raise CouldNotRun(REGATING_NEEDS_GPU)  # or its result would be overwritten
                 if done.result.is_final:
-                    patches = checkout.patch, done.checkout.patch
-                    journal.append(Finished.of(done.result, done.environment, *patches))
+                    checkouts = checkout, done.checkout
+                    journal.append(Finished.of(done.result, done.environment, *checkouts))
             results.append(done.result)
             checkout, environment = done.checkout, done.environment or environment
         card = functools.cache(lambda: environment or _describe(workspace))
@@ -75,23 +93,28 @@ def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> R
         environment=environment,
         head_sha=job.head_sha,
         patch_sha256=patch_sha256(checkout.patch) if checkout.patch else None,
-        notes=upkeep.notes(),
-        retired=retired,
+        notes=(
+            *upkeep.notes(),
+            *pruned.notes,
+            *map(SAVED_MEANWHILE.format, checkout.changed_on_disk()),
+        ),
+        retired=(*pruned.retired, *retired),
         reproduce=job.reproduce,
         engine_s=clock.elapsed_s,
     )
     if checkout.patch:
         directory.write_patch(checkout.patch)
         write_atomically(directory.diff, checkout.diff())
+    else:
+        directory.remove_patch()
     write_atomically(directory.report, report.render(result).encode())
     directory.write_result(result)
     return result
 
 
-def _unconfirmed(directory: RunDirectory) -> set[str]:
+def _unconfirmed(earlier: Result) -> set[str]:
     """The targets that an earlier try searched, and had no time to bring to a verdict."""
-    earlier = directory.read_result().targets if directory.finished else ()
-    return {target.name for target in earlier if target.trials and LARGER_BUDGET in target.reason}
+    return {each.name for each in earlier.targets if each.trials and LARGER_BUDGET in each.reason}
 
 
 def _optimise(
@@ -102,6 +125,7 @@ def _optimise(
     target: Target,
     commands: Commands,
     upkeep: Upkeep,
+    findings: Sequence[Finding],
     *,
     was_unconfirmed: bool,
 ) -> Optimised:
@@ -114,7 +138,8 @@ def _optimise(
         # It brings libcst, which is slow to import and of no use for a model.
         from kernelopt.engine.kernels.optimise import KernelOptimiser
 
-        return KernelOptimiser(workspace, settings, journal, checkout, target, commands).run()
+        shared = (workspace, settings, journal, checkout)
+        return KernelOptimiser(*shared, target, commands, findings).run()
     commands.rest()
     start = upkeep.start_of(target, checkout)
     optimiser = Optimiser(workspace, settings, journal, start, target, upkeep)

@@ -6,6 +6,7 @@ from typing import Any
 
 from kernelopt.engine import analyse
 from kernelopt.engine.clock import Clock
+from kernelopt.engine.crew import target_capability
 from kernelopt.engine.evaluate import Evaluator
 from kernelopt.engine.journal import Trial
 from kernelopt.engine.memory import Memory, Recollection, Topic
@@ -55,6 +56,7 @@ class Study:
     ) -> None:
         self.region = region
         self.has_gpu = evaluator.capture.environment.gpu is not None
+        self.capability = target_capability(evaluator.capture.environment)
         self.settings = evaluator.settings
         self._evaluator, self._clock, self._memory = evaluator, clock, memory
         self._deadline_s = clock.elapsed_s + seconds

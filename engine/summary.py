@@ -14,6 +14,7 @@ from kernelopt.engine.journal import Trial
 from kernelopt.engine.plan import Region, scratch_bytes
 from kernelopt.engine.study import Winner
 from kernelopt.engine.types import (
+    GATES,
     Outcome,
     Profile,
     RegionSummary,
@@ -45,6 +46,16 @@ def rejections(trials: Iterable[Trial]) -> tuple[Rejection, ...]:
         if trial.verdict and not trial.verdict.passed
     ]
     return tuple(rejected[:MOST_REJECTIONS])
+
+
+def none_passed(tried: str, trials: Iterable[Trial]) -> str:
+    """Without a GPU, name the gate that stopped the candidates that got furthest, and why."""
+    refusals = [trial.verdict for trial in trials if trial.verdict and not trial.verdict.passed]
+    if not refusals:
+        return f"there is no GPU, and none of {tried} passed gate 2"
+    last = max(refusals, key=lambda verdict: GATES.index(verdict.name))
+    gate = GATES.index(last.name) + 1
+    return f"there is no GPU, and none of {tried} passed gate {gate} ({last.reason})"
 
 
 def four_gates(
@@ -99,7 +110,7 @@ class Summary:
         if self.unfinished:
             tried = f"the {tried} that the budget had time for"
         if self.capture and not self.capture.environment.gpu:
-            return self.result("unmeasured", f"there is no GPU, and none of {tried} passed gate 2")
+            return self.result("unmeasured", none_passed(tried, self.trials.values()))
         if expected_speedup:
             gain = f"would make the call only about {expected_speedup:.3f}x faster"
             return self.result("kept", f"the best of {tried} {gain}")

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 SCHEMA = 1
+# This rises whenever the gates learn to refuse more. What older gates passed is gated again.
+GATES_VERSION = 2
 
 Kind = Literal["model", "triton", "helion"]
 Outcome = Literal["improved", "kept", "unmeasured", "paused", "skipped", "failed"]
@@ -29,6 +31,8 @@ class Target:
     symbol: str | None = None  # which kernel or compiled model of `path` those run
     autocast: Literal["bfloat16", "float16"] | None = None  # the model is called under it
 
+    KEY_FIELDS = "name path kind factory train compile skip_reason commands symbol autocast"
+
     @property
     def is_command(self) -> bool:
         """Whether it stands for all that its command runs."""
@@ -44,6 +48,9 @@ class AgentSettings:
     plans: int = 3  # in each round
     timeout_s: float = 180.0  # for one request, with its retries
     exchange: bool = False  # requests wait as files, and the run pauses
+    reasoning_effort: str | None = None  # None: the endpoint's default
+
+    KEY_FIELDS = "models tokens reply_tokens rounds plans timeout_s exchange"
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,8 @@ class Settings:
     max_memory_growth: float = 1.0  # as a share of the baseline's peak
     algebra: bool = True  # when competing
 
+    KEY_FIELDS = "budget_s min_speedup library_calls llm agents max_memory_growth algebra"
+
 
 @dataclass(frozen=True)
 class Host:
@@ -65,7 +74,7 @@ class Host:
 
     python: str | None = None  # None: the interpreter that runs kernelopt
     cache: str | None = None  # compiler caches; None: the user's cache folder
-    sandbox: Literal["auto", "bubblewrap", "docker", "none"] = "none"
+    sandbox: Literal["auto", "bubblewrap", "docker", "landlock", "none"] = "none"
     image: str | None = None  # for Docker; `python` then names an interpreter inside it
     memory_gb: float | None = None  # a sandbox's limit; None: most of the machine's memory
     processes: int = 4096  # a sandbox's limit, threads included
@@ -84,6 +93,7 @@ class Stale:
     files: tuple[str, ...]
     reason: str
     failed_a_gate: bool = False  # or else some of them no longer apply, and the others may stay
+    kind: Kind = "model"  # for a kernel's edits, `folder` is the file that holds them
 
 
 @dataclass(frozen=True)
@@ -108,6 +118,8 @@ class Environment:
     gpu: str | None = None  # None: kernels run in the Triton interpreter
     capability: int | None = None  # 90 for sm_90
     bandwidth_gbs: float | None = None  # measured, counting bytes read and written
+    multiprocessors: int | None = None  # a MIG slice has fewer than its whole GPU
+    operations_per_byte: float | None = None  # fp16 rate over bandwidth; only with library calls
 
 
 @dataclass(frozen=True)
@@ -173,12 +185,13 @@ class Replacement:
 
 @dataclass(frozen=True)
 class Retired:
-    """An earlier replacement that the patch takes from its target."""
+    """An earlier replacement or edit that the patch takes from its target."""
 
     target: str
     file: str
     kernels: tuple[str, ...]
     reason: str
+    kind: Kind = "model"
 
 
 @dataclass(frozen=True)
@@ -277,7 +290,13 @@ class Result:
     retired: tuple[Retired, ...] = ()
     reproduce: str = ""
     engine_s: float = 0.0
+    gates_version: int = GATES_VERSION
     schema: int = SCHEMA
+
+    @property
+    def needs_regating(self) -> bool:
+        """Whether its patch holds something that only older gates have passed."""
+        return bool(self.improved) and self.gates_version < GATES_VERSION
 
     @property
     def improved(self) -> tuple[TargetResult, ...]:

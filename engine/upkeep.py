@@ -52,11 +52,12 @@ class Survey:
 
 class Upkeep:
     def __init__(self, job: Job, checkout: Checkout, journal: Journal) -> None:
-        self._job, self._journal, self._original = job, journal, Checkout(checkout.root)
+        self._job, self._journal, self._original = job, journal, checkout.original
         self._targets = {target.name: target for target in job.targets}
         # A working tree may hold a data set, so only a commit is searched for folders.
         found = folders.find(checkout) if job.head_sha else []
-        self._places = [*found, *(PurePosixPath(stale.folder) for stale in job.stale)]
+        self._stale = [PurePosixPath(s.folder) for s in job.stale if s.kind == "model"]
+        self._places = [*found, *self._stale]
 
     def start_of(self, target: Target, checkout: Checkout) -> Checkout:
         """A target whose replacements failed a gate is searched as if it had none."""
@@ -91,6 +92,9 @@ class Upkeep:
         surveyed = (PurePosixPath(survey.folder) for survey in self._surveys.values())
         retired: list[Retired] = []
         for folder in dict.fromkeys((*surveyed, *self._places)):
+            if folder in self._stale and self._original.read(str(folder / manifest.FILE)) is None:
+                checkout, orphans = self._without_orphans(checkout, folder)
+                retired += orphans
             if not (before := folders.readable_entries_in(self._original, folder)):
                 continue
             kept, entries = [], folders.entries_in(checkout, folder)
@@ -103,6 +107,18 @@ class Upkeep:
             if not kept:
                 checkout = checkout.patched(folders.removal(checkout, folder))
         return checkout, tuple(retired)
+
+    def _without_orphans(
+        self, checkout: Checkout, folder: PurePosixPath
+    ) -> tuple[Checkout, list[Retired]]:
+        """Remove what a folder that lost its manifest holds, but for what the run renewed."""
+        [stale, *_] = (each for each in self._job.stale if each.folder == str(folder))
+        entries = folders.entries_in(checkout, folder)
+        unused = set(stale.files) - {entry.file for entry in entries}
+        checkout = checkout.patched(dict.fromkeys(str(folder / name) for name in unused))
+        if not entries:
+            checkout = checkout.patched(folders.removal(checkout, folder))
+        return checkout, [Retired(stale.target, str(folder), (), stale.reason)]
 
     @functools.cached_property
     def _surveys(self) -> dict[str, Survey]:
@@ -173,7 +189,7 @@ def is_removal(before: Callable[[str], bytes | None], changes: Mapping[str, byte
     def only_removes(path: str, old: bytes, new: bytes | None) -> bool:
         file = PurePosixPath(path)
         if file.parent.name != manifest.FOLDER:
-            return new == deactivated(old)
+            return new is not None and (new == deactivated(old) or _loses_edits(old, new))
         if new is None or file.name != manifest.FILE:
             return new is None
         earlier = launches(old, path)
@@ -183,6 +199,14 @@ def is_removal(before: Callable[[str], bytes | None], changes: Mapping[str, byte
         (old := before(path)) == new or (old is not None and only_removes(path, old, new))
         for path, new in changes.items()
     )
+
+
+def _loses_edits(old: bytes, new: bytes) -> bool:
+    from kernelopt.engine.kernels import removal  # it brings libcst, which is slow to import
+
+    after = new.decode(errors="replace")
+    versions = dict.fromkeys((old, deactivated(old)))
+    return any(removal.only_removes(each.decode(errors="replace"), after) for each in versions)
 
 
 def _why_unused(entry: Entry, survey: Survey) -> str:

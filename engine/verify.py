@@ -4,7 +4,7 @@ import ast
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +13,7 @@ from kernelopt.engine.client import WorkerFailed
 from kernelopt.engine.clock import Clock, OutOfTime
 from kernelopt.engine.crew import Crew, fresh_seed, hire, target_capability
 from kernelopt.engine.errors import BadInput, CouldNotRun
-from kernelopt.engine.evidence import Examination
+from kernelopt.engine.evidence import Breach, Examination, Timings
 from kernelopt.engine.gates import allowlist, correctness, model, numeric, static
 from kernelopt.engine.gates.verdicts import Refusal, failed, inconclusive
 from kernelopt.engine.protocol import (
@@ -43,6 +43,7 @@ EXIT_CODES: dict[Conclusion, int] = {
     "rejected": 1,
     "inconclusive": 3,
 }
+READS_UNCHECKED = "without a GPU, reads out of bounds were not checked"
 
 
 @dataclass(frozen=True)
@@ -157,8 +158,10 @@ class Verifier:
                 return inconclusive("correctness", "error", f"it needs a GPU to run: {error}")
             return failed("correctness", "error", error)
         verdict = correctness.judge(self._examine("kernel"), generated=False)
-        if not verdict.passed or not self._has_gpu:
+        if not verdict.passed:
             return verdict
+        if not self._has_gpu:
+            return replace(verdict, reason=f"{verdict.reason}; {READS_UNCHECKED}")
         files = self._submission
         request = RunCandidateBare(str(files.reference), str(files.candidate), files.train)
         return self._crew.sanitizer.confirm(verdict, request)
@@ -171,11 +174,22 @@ class Verifier:
     def _performance(self) -> Verdict:
         if not self._has_gpu:
             return confirm.NO_GPU
-        verdict, self._cases = confirm.measure(self._crew.runner, self._min_speedup)
-        # Host code can count its calls, and stop working once the checks seem to be over.
-        if not (again := model.judge(self._examine("model"))).passed:
-            return failed("performance", "drift", f"after being timed it is wrong ({again.reason})")
+        least = self._min_speedup
+        verdict, self._cases = confirm.measure(self._time, self._restart, self._clock, least)
         return verdict
+
+    def _time(self) -> Timings:
+        timings = confirm.time_undisturbed(self._crew.runner)
+        # Host code can count its calls, and stop working once the checks seem to be over.
+        if (again := model.judge(self._examine("model"))).passed:
+            return timings
+        drift = Breach("drift", f"after being timed it is wrong ({again.reason})")
+        return replace(timings, breach=drift)
+
+    def _restart(self) -> None:
+        self._crew.runner.close()
+        self._load_reference()
+        self._crew.runner.ask(LoadCandidate(str(self._submission.candidate)))
 
 
 def _with_local_imports(file: Path, root: Path, seen: set[Path]) -> Iterator[ast.Module]:

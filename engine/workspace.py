@@ -2,18 +2,14 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelopt.engine import codec
+from kernelopt.engine import codec, temporary
 from kernelopt.engine.clock import Clock
 from kernelopt.engine.memory import Memory
 from kernelopt.engine.types import Host
-
-# A Unix socket's path holds about 100 bytes, and workers' sockets live in the scratch folder.
-LONGEST_TEMP_PATH = 60
 
 
 @dataclass(frozen=True)
@@ -60,9 +56,8 @@ def default_memory(project: Path) -> Path:
 def open_workspace(root: Path, host: Host, clock: Clock, *readable: Path) -> Iterator[Workspace]:
     cache = Path(host.cache).absolute() if host.cache else default_cache()
     cache.mkdir(parents=True, exist_ok=True)
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= LONGEST_TEMP_PATH else "/tmp"
-    with tempfile.TemporaryDirectory("", "kernelopt-", parent, ignore_cleanup_errors=True) as top:
-        scratch, private, staged = (Path(top).resolve() / name for name in ("w", "own", "staged"))
+    with temporary.folder(for_sockets=True) as top:
+        scratch, private, staged = (top / name for name in ("w", "own", "staged"))
         for folder in (scratch, private, staged):
             folder.mkdir()
         yield Workspace(

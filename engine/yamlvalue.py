@@ -14,6 +14,9 @@ from kernelopt.engine.errors import BadInput
 
 T = TypeVar("T")
 
+MAX_MERGES = 32  # into one mapping: a few lines of aliases can stand for billions
+
+_MERGE_KEY = "<<"
 _TAG = "tag:yaml.org,2002:"
 _SHAPES: dict[type, str] = {yaml.SequenceNode: "a list", yaml.MappingNode: "`key: value` pairs"}
 
@@ -28,10 +31,14 @@ class Value:
     def error(self, problem: str) -> BadInput:
         return BadInput(f"{self.filename}:{self.line}: {problem}")
 
-    def fields(self, readers: Mapping[str, Callable[["Value"], Any]]) -> dict[str, Any]:
+    def fields(
+        self, readers: Mapping[str, Callable[["Value"], Any]], ignored_prefix: str | None = None
+    ) -> dict[str, Any]:
         """Each key's value through its reader. A key with no value counts as absent."""
         fields = {}
         for key, value in self.mapping().items():
+            if ignored_prefix and key.startswith(ignored_prefix):
+                continue
             if key not in readers:
                 raise value.error(f"unknown key {key!r:.80}; {_suggest(key, readers)}")
             if not value._is_empty:
@@ -39,6 +46,21 @@ class Value:
         return fields
 
     def mapping(self) -> dict[str, "Value"]:
+        """Return the pairs, with those that `<<` merges in. Its own win, then the earlier ones."""
+        values: dict[str, Value] = {}
+        pending, merges = [self], 0
+        while pending:
+            own = pending.pop()._own_pairs()
+            if merged := own.pop(_MERGE_KEY, None):
+                sources = merged.items() if isinstance(merged.node, yaml.SequenceNode) else [merged]
+                pending += reversed(sources)
+                merges += len(sources)
+                if merges > MAX_MERGES:
+                    raise merged.error(f"`<<` merges itself, or more than {MAX_MERGES} mappings")
+            values |= {key: value for key, value in own.items() if key not in values}
+        return values
+
+    def _own_pairs(self) -> dict[str, "Value"]:
         if self._is_empty:
             return {}
         if not isinstance(self.node, yaml.MappingNode):
@@ -94,9 +116,9 @@ class Value:
 
     def choice(self, *choices: str) -> str:
         text = self.text()
-        if text not in choices:
+        if text.lower() not in choices:
             raise self.error(f"{self.label} cannot be {text!r:.80}; {_suggest(text, choices)}")
-        return text
+        return text.lower()
 
     def parsed(self, parse: Callable[[str], T]) -> T:
         text = self.text()

@@ -71,6 +71,7 @@ def main() -> None:
     own_python = os.environ.get("KERNELOPT_PYTHON", "")
     python = prepare(requirements(has_own_python=bool(own_python)))
     flags = [f"--python={own_python}"] if own_python else []
+    flags.append(f"--sandbox={os.environ.get('KERNELOPT_SANDBOX', '').strip() or 'auto'}")
     os.execv(python, [str(python), "-I", "-c", BOOT, str(ROOT / "src"), "action", *flags])
 
 

@@ -108,8 +108,10 @@ class _Reader:
         key = scope.key_of(node.name)
         self.definitions[key].form = "class"
         self._add(key, [*node.decorator_list, *node.bases, *node.keywords], scope)
+        earlier = len(self.definitions)
         self._block(node.body, _Scope(key, {}, scope, is_class=True))
-        members = (name for name in self.definitions if name.rpartition(".")[0] == key)
+        added = itertools.islice(reversed(self.definitions), len(self.definitions) - earlier)
+        members = [name for name in added if name.rpartition(".")[0] == key]
         self.definitions[key].uses.update((name,) for name in members)
         return key
 

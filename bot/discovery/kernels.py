@@ -34,11 +34,12 @@ def changed(tree: SourceTree, old_texts: Mapping[str, str]) -> list[Target]:
     candidates = homes | launchers
     graph = tree.import_graph(candidates | edited if helion else candidates - edited, removed)
     reached = graph.reached_by(edited) & (candidates | graph.reached_by(helion))
-    symbols = Symbols(tree, removed)
+    symbols = Symbols(tree, old_texts)
+    new_texts = dict(tree.read(path for path in edited if old_texts[path]))
 
     @functools.cache
     def edits(path: str) -> set[str]:
-        return definitions.changed(old_texts[path], dict(tree.read([path])).get(path) or "")
+        return definitions.changed(old_texts[path], new_texts.get(path) or "")
 
     def is_changed(symbol: Symbol) -> bool:
         return symbol.path in edited and (
@@ -66,7 +67,9 @@ class Kernels:
     def __init__(self, symbols: Symbols, paths: Collection[str]) -> None:
         self._symbols = symbols
         self._defined = symbols.defined_in(paths)
-        self._mark = functools.cache(self._find_mark)
+        self._marked = {kind: _Search(self._wraps, _matcher(m)) for kind, m in _MARKERS.items()}
+        self._holding = _Search(self._passes_through, self._names_a_kernel)
+        self._decorated = functools.cache(self._find_decorator)
         self._hands_on = functools.cache(self._only_hands_on)
         self._uses = functools.cache(lambda s: symbols.resolve(s.path, symbols[s].uses))
         self._applied: dict[Symbol, Kind] = {}
@@ -83,8 +86,7 @@ class Kernels:
 
     def kind(self, symbol: Symbol) -> Kind | None:
         """Whose decorator it has, if any. Helpers have one too."""
-        decorators = self._symbols.resolve(symbol.path, self._symbols[symbol].decorators)
-        return self._applied.get(symbol) or next(filter(None, map(self._mark, decorators)), None)
+        return self._applied.get(symbol) or self._decorated(symbol)
 
     def is_kernel(self, symbol: Symbol) -> bool:
         kind = self.kind(symbol)
@@ -105,8 +107,7 @@ class Kernels:
     def reached_by(self, is_changed: Callable[[Symbol], bool]) -> set[Symbol]:
         """Kernels of which the code or a launching function changed, or something those use."""
         kernels = set(filter(self.is_kernel, self.jit_functions()))
-        held = functools.cache(self._held)
-        holders = set(filter(held, self._defined))
+        holders = set(filter(self._holds, self._defined))
 
         @functools.cache
         def needs(user: Symbol) -> set[Symbol]:
@@ -115,7 +116,7 @@ class Kernels:
             if self.kind(user):
                 return used
             # That two kernels are launched side by side does not make one depend on the other.
-            return {each for each in used if not self.is_kernel(each) and not held(each)}
+            return {each for each in used if not self.is_kernel(each) and not self._holds(each)}
 
         users = defaultdict(list)
         for user in _closure({*kernels, *holders}, needs):
@@ -123,19 +124,29 @@ class Kernels:
                 users[used].append(user)
         changed = filter(is_changed, {*kernels, *holders, *users})
         dirty = _closure(changed, lambda symbol: users.get(symbol, ()))
+        by_file = defaultdict(list)  # a test counts only for the kernels that it defines itself
+        for holder in dirty & holders:
+            by_file[holder.path if is_test(holder.path) else None].append(holder)
         return (dirty & kernels) | {
             kernel
-            for holder in dirty & holders
-            for kernel in held(holder)
-            if kernel.path == holder.path or not is_test(holder.path)
+            for test, group in by_file.items()
+            for kernel in self._held(group)
+            if test in (None, kernel.path)
         }
 
-    def _held(self, symbol: Symbol) -> set[Symbol]:
-        """The kernels that it names, also through a table, an alias or a function's choice."""
-        if self.kind(symbol):
-            return set()
-        passing = _closure([symbol], lambda each: filter(self._hands_on, self._uses(each)))
+    def _held(self, holders: Iterable[Symbol]) -> set[Symbol]:
+        """The kernels that they name, also through a table, an alias or a function's choice."""
+        passing = _closure(holders, self._passes_through)
         return {used for each in passing for used in self._uses(each) if self.is_kernel(used)}
+
+    def _holds(self, symbol: Symbol) -> bool:
+        return not self.kind(symbol) and self._holding.succeeds(symbol)
+
+    def _passes_through(self, symbol: Symbol) -> Iterable[Symbol]:
+        return filter(self._hands_on, self._uses(symbol))
+
+    def _names_a_kernel(self, symbol: Symbol) -> bool:
+        return any(map(self.is_kernel, self._uses(symbol)))
 
     def _only_hands_on(self, symbol: Symbol) -> bool:
         definition = self._symbols[symbol]
@@ -143,7 +154,7 @@ class Kernels:
             return False
         if any(map(self.is_kernel, self._symbols.resolve(symbol.path, definition.called))):
             return False
-        return definition.form == "value" or any(map(self.is_kernel, self._uses(symbol)))
+        return definition.form == "value" or self._names_a_kernel(symbol)
 
     def _note_applications(self, symbol: Symbol) -> None:
         """`kernel = triton.jit(function)`."""
@@ -154,11 +165,13 @@ class Kernels:
                     if kind := next(filter(None, map(self._mark, decorators)), None):
                         self._applied[function] = kind
 
-    def _find_mark(self, decorator: Symbol) -> Kind | None:
+    def _find_decorator(self, symbol: Symbol) -> Kind | None:
+        decorators = self._symbols.resolve(symbol.path, self._symbols[symbol].decorators)
+        return next(filter(None, map(self._mark, decorators)), None)
+
+    def _mark(self, decorator: Symbol) -> Kind | None:
         """Whether it is `triton.jit` or `helion.kernel`, or the repository's own wrapper of one."""
-        outside = [each.key for each in _closure([decorator], self._wraps) if not each.path]
-        kinds = (kind for kind, marker in _MARKERS.items() if any(map(marker.fullmatch, outside)))
-        return next(kinds, None)
+        return next((kind for kind, it in self._marked.items() if it.succeeds(decorator)), None)
 
     def _wraps(self, symbol: Symbol) -> set[Symbol]:
         """Only what it applies or stands for: `isinstance(f, JITFunction)` makes no kernel."""
@@ -171,6 +184,36 @@ class Kernels:
 
 def _target(path: str, function: str, kind: Kind) -> Target:
     return Target(f"{path}:{function}", path, kind, symbol=function)
+
+
+def _matcher(marker: re.Pattern[str]) -> Callable[[Symbol], bool]:
+    return lambda symbol: not symbol.path and bool(marker.fullmatch(symbol.key))
+
+
+class _Search:
+    """Whether steps lead from a symbol to a goal. All questions together visit each symbol once."""
+
+    def __init__(
+        self, step: Callable[[Symbol], Iterable[Symbol]], is_goal: Callable[[Symbol], bool]
+    ) -> None:
+        self._step, self._is_goal = step, is_goal
+        self._known: dict[Symbol, bool] = {}
+
+    def succeeds(self, start: Symbol) -> bool:
+        if start not in self._known:
+            sources = defaultdict(list)
+
+            def explore(symbol: Symbol) -> list[Symbol]:
+                steps = [] if symbol in self._known else list(self._step(symbol))
+                for each in steps:
+                    sources[each].append(symbol)
+                return steps
+
+            seen = _closure([start], explore)
+            goals = [s for s in seen if (self._known[s] if s in self._known else self._is_goal(s))]
+            leading = _closure(goals, lambda symbol: sources.get(symbol, ()))
+            self._known |= {symbol: symbol in leading for symbol in seen}
+        return self._known[start]
 
 
 def _closure(start: Iterable[Symbol], step: Callable[[Symbol], Iterable[Symbol]]) -> set[Symbol]:

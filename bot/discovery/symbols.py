@@ -1,11 +1,12 @@
 """What a name stands for, across a commit's files. A file is parsed when it is first asked for."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from kernelopt.bot.discovery import definitions
 from kernelopt.bot.discovery.definitions import STAR, Definition, Dotted, Import
 from kernelopt.bot.discovery.imports import ImportResolver
+from kernelopt.bot.discovery.stars import StarImports
 from kernelopt.bot.discovery.tree import SourceTree
 
 _MAX_PARTS = 16  # `from a.b import b` inside a/b.py would lengthen a name for ever
@@ -17,9 +18,11 @@ class Symbol(NamedTuple):
 
 
 class Symbols:
-    def __init__(self, tree: SourceTree, removed: Collection[str] = ()) -> None:
-        self._tree = tree
-        self._resolver = ImportResolver(tree.paths.union(removed))
+    def __init__(self, tree: SourceTree, old_texts: Mapping[str, str] | None = None) -> None:
+        """Names also lead to what a change removed from the files in `old_texts`."""
+        self._tree, self._old_texts = tree, old_texts or {}
+        self._resolver = ImportResolver(tree.paths.union(self._old_texts))
+        self._stars = StarImports(self._resolver, self._star_imports, self._names_in)
         self._files: dict[str, dict[str, Definition]] = {"": {}}
         self._resolved: dict[tuple[str, Dotted], frozenset[Symbol]] = {}
 
@@ -49,12 +52,14 @@ class Symbols:
             while rest and file.get(key, _UNDEFINED).form == "class" and f"{key}.{rest[0]}" in file:
                 key, rest = f"{key}.{rest[0]}", rest[1:]
             found.add(Symbol(path, key))  # even if it is undefined: the change may have removed it
-            if key not in file:
-                key, rest = STAR, name
-            for what in file.get(key, _UNDEFINED).imports:
+            imports = [(path, what) for what in file.get(key, _UNDEFINED).imports]
+            if key not in file and STAR in file:
+                imports = [(m.importer, m.statement) for m in self._stars.providers(path, name)]
+                rest = name
+            for importer, what in imports:
                 if not what.level:
                     found.add(Symbol("", ".".join((*what.module, *what.member, *rest))))
-                places = set(self._places(path, what, rest)) - seen
+                places = set(self._places(importer, what, rest)) - seen
                 seen |= places
                 pending += places
         return frozenset(found)
@@ -65,6 +70,14 @@ class Symbols:
         for split in range(len(what.module), len(parts)):
             if file := self._resolver.module(path, what.level, ".".join(parts[:split])):
                 yield file, parts[split:]
+
+    def _star_imports(self, path: str) -> list[Import]:
+        return self[Symbol(path, STAR)].imports
+
+    def _names_in(self, paths: Collection[str]) -> Iterator[tuple[str, set[str]]]:
+        self._load(paths)
+        for path in paths:
+            yield path, {*self._files[path], *definitions.read(self._old_texts.get(path, ""))}
 
     def _file(self, path: str) -> dict[str, Definition]:
         if path not in self._files:

@@ -18,6 +18,8 @@ _OVERFLOW = re.compile(
     r"context[ _](size|length|window)|exceed_context|(prompt|input) is too long|too many tokens",
     re.IGNORECASE,
 )
+# OpenAI and Azure answer with this error where thinking used up all of a reply's tokens.
+_CUT_OFF = re.compile(r"could not finish the message|output limit was reached", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Request:
     messages: list[dict[str, str]]
     schema: dict[str, Any]
     most_tokens: int = 0
+    reasoning_effort: str | None = None
 
     @property
     def name(self) -> str:
@@ -40,11 +43,13 @@ class Request:
     def body(self) -> dict[str, Any]:
         """With no `temperature` or `max_tokens`, which reasoning models refuse."""
         form = {"name": self.agent, "strict": True, "schema": self.schema}
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         return {
             "model": self.model,
             "messages": [{**m, "content": without_key(m["content"])} for m in self.messages],
             "response_format": {"type": "json_schema", "json_schema": form},
             "max_completion_tokens": self.most_tokens,
+            **effort,
         }
 
 
@@ -54,6 +59,7 @@ class Reply:
     is_cut_off: bool = False
     tokens: int | None = None  # of the request too, where the endpoint counts them
     error: str | None = None
+    refusal: str | None = None  # why the model declined to answer
 
     @property
     def overflowed(self) -> bool:
@@ -63,7 +69,8 @@ class Reply:
         if self.error:
             return {"error": {"message": self.error}}
         reason = "length" if self.is_cut_off else "stop"
-        choice = {"finish_reason": reason, "message": {"role": "assistant", "content": self.text}}
+        message = {"role": "assistant", "content": self.text, "refusal": self.refusal}
+        choice = {"finish_reason": reason, "message": message}
         return {"choices": [choice], "usage": {"total_tokens": self.tokens}}
 
 
@@ -75,12 +82,26 @@ def read(content: str) -> Reply | None:
         return None
     match body:
         case {"choices": [{"message": dict(message)} as choice, *_]}:
-            text = message.get("content")
-            text = without_key(text) if isinstance(text, str) else ""
-            return Reply(text, choice.get("finish_reason") == "length", _tokens(body.get("usage")))
+            text, refusal = (without_key(_joined(message, kind)) for kind in ("text", "refusal"))
+            reason = choice.get("finish_reason")
+            if reason == "content_filter":
+                refusal = refusal or "the endpoint's content filter stopped it"
+            tokens = _tokens(body.get("usage"))
+            return Reply(text, reason == "length", tokens, refusal=refusal or None)
         case {"error": {"message": str(error)}} | {"error": str(error)}:
+            if _CUT_OFF.search(error):
+                return Reply(is_cut_off=True)
             return Reply(error=without_key(error) or "an error with no message")
     return None
+
+
+def _joined(message: dict[str, Any], kind: str) -> str:
+    """Return a message's text or refusal. `content` may be a list of parts, such as thoughts."""
+    content = message.get("content")
+    parts = content if isinstance(content, list) else [{"text": content}]
+    typed = (part for part in parts if isinstance(part, dict) and part.get("type", kind) == kind)
+    pieces = (part.get(kind) for part in (message, *typed))
+    return "".join(piece for piece in pieces if isinstance(piece, str))
 
 
 def _tokens(usage: object) -> int | None:

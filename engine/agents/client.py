@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,12 +17,41 @@ RETRIES = 3  # by the `openai` package: after 408, 409, 429, 5xx and lost connec
 POLL_S = 0.2
 # The rest of the time is for the replies that did come.
 MOST_OF_THE_TIME = 0.7
+# The names for a reply's limit, in the order tried. Ollama silently ignores the newer name, so both
+# go first. OpenAI refuses the two together, and some servers refuse the newer one.
+LIMIT_NAMES = (("max_completion_tokens", "max_tokens"), ("max_completion_tokens",), ("max_tokens",))
+
+
+class Dialect:
+    """The parameters that one model takes, as far as its server's refusals have shown."""
+
+    def __init__(self) -> None:
+        self._limit_names = list(LIMIT_NAMES)
+        self._unsupported: set[str] = set()
+
+    def fit(self, body: dict[str, Any]) -> dict[str, Any]:
+        left_out = {"max_completion_tokens", *self._unsupported}
+        limits = dict.fromkeys(self._limit_names[0], body["max_completion_tokens"])
+        return {name: value for name, value in body.items() if name not in left_out} | limits
+
+    def learn(self, body: dict[str, Any], refusal: str) -> bool:
+        """Give up the parameters that the refusal of `body` names. Return whether there are any."""
+        words = set(re.findall(r"\w+", refusal.replace("json_schema", "response_format")))
+        named = words & body.keys() & {"response_format", "reasoning_effort"}
+        if body.get("reasoning_effort") in words:  # the model reasons, and the value is a mistake
+            named.discard("reasoning_effort")
+        self._unsupported |= named
+        sent = tuple(name for name in LIMIT_NAMES[0] if name in body)
+        if words.isdisjoint(sent) or sent == LIMIT_NAMES[-1]:
+            return bool(named)
+        self._limit_names = [names for names in self._limit_names if names != sent]
+        return True
 
 
 class Endpoint:
     def __init__(self, clock: Clock, timeout_s: float) -> None:
         self._clock, self._timeout_s = clock, timeout_s
-        self._unsupported: set[str] = set()
+        self._dialects: dict[str, Dialect] = defaultdict(Dialect)
 
     def send(self, requests: Sequence[Request]) -> list[Reply]:
         """A failure is a reply with an error."""
@@ -50,34 +81,39 @@ class Endpoint:
         except TimeoutError:
             return Reply(error=f"it did not answer within {timeout_s:.0f} s")
         except openai.APIStatusError as error:
-            return Reply(error=_describe(error))
+            return _failure(error)
         except (openai.OpenAIError, ValueError) as error:  # its text may quote the key or the URL
             return Reply(error=f"it could not be reached ({type(error).__name__})")
         return chat.read(content) or Reply(error="its answer is not a chat completion")
 
     async def _post(self, client: openai.AsyncOpenAI, request: Request) -> str:
         """Goes on without a parameter that the server names as the cause of a refusal."""
+        dialect = self._dialects[request.model]
         while True:
-            body = self._fitted(request.body())
+            body = dialect.fit(request.body())
             try:
                 return str((await client.chat.completions.with_raw_response.create(**body)).text)
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-                text = error.response.text.replace("json_schema", "response_format")
-                optional = body.keys() & {"max_completion_tokens", "response_format"}
-                named = {name for name in optional if name in text}
-                if not named or Reply(error=text).overflowed:
+                text, reply = error.response.text, _failure(error)
+                is_too_long = reply.is_cut_off or Reply(error=text).overflowed
+                if is_too_long or not dialect.learn(body, text):
                     raise
-                self._unsupported |= named
-
-    def _fitted(self, body: dict[str, Any]) -> dict[str, Any]:
-        if "max_completion_tokens" in self._unsupported:
-            body["max_tokens"] = body["max_completion_tokens"]
-        return {name: value for name, value in body.items() if name not in self._unsupported}
 
 
-def _describe(error: openai.APIStatusError) -> str:
-    if isinstance(error, (openai.AuthenticationError, openai.PermissionDeniedError)):
-        return f"HTTP {error.status_code}: check OPENAI_API_KEY"  # the body may quote part of it
+def _failure(error: openai.APIStatusError) -> Reply:
+    if isinstance(error, openai.AuthenticationError):
+        return Reply(error="HTTP 401: check OPENAI_API_KEY")
     reply = chat.read(error.response.text)
+    if reply and reply.is_cut_off:
+        return reply
     detail = reply.error if reply and reply.error else chat.without_key(error.response.text)
-    return f"HTTP {error.status_code}: {detail[:500]}"
+    return Reply(error=f"HTTP {error.status_code}: {_without_key_ends(detail[:500])}")
+
+
+def _without_key_ends(text: str) -> str:
+    """Blank a key that an error quotes in part, as in `sk-proj-****abcd`."""
+    key = chat.api_key()
+    if len(key) < chat.SHORTEST_SECRET:
+        return text
+    start, end = re.escape(key[: chat.SHORTEST_SECRET]), re.escape(key[-4:])
+    return re.sub(rf"{start}\S*|\S*[*.…]{end}\b", "[the key]", text)

@@ -63,6 +63,8 @@ class Conversation:
             self.complaint = "the request did not fit the model's context"
             return replace(question, is_short=True, complaint="Keep it short.")
         cause = "it was cut off for its length" if reply.is_cut_off else str(error)
+        if reply.refusal:
+            cause = f"the model refused: {reply.refusal}"
         self.complaint = replies.line(cause, 200)
         return replace(question, complaint=self.complaint)
 
@@ -72,7 +74,8 @@ class Conversation:
         for index, question in questions.items():
             model = self._settings.agents.models.get(question.agent) or self._settings.llm or ""
             form = replies.schema(question.reply)
-            request = Request(question.agent, model, question.messages(), form)
+            effort = self._settings.agents.reasoning_effort
+            request = Request(question.agent, model, question.messages(), form, 0, effort)
             if request.tokens + question.reply_tokens <= spare:
                 spare -= request.tokens + question.reply_tokens
                 requests[index] = request
@@ -87,5 +90,7 @@ class Conversation:
         is_new = request.name not in self.requests  # the exchange answers a repeat for nothing
         self.requests.add(request.name)
         if is_new and not reply.error:
-            self.tokens += reply.tokens or request.tokens + chat.estimate(reply.text)
+            # A reply that was cut off used all of its limit, also if it spent it on thinking.
+            received = request.most_tokens if reply.is_cut_off else chat.estimate(reply.text)
+            self.tokens += reply.tokens or request.tokens + received
             self.is_estimated |= reply.tokens is None

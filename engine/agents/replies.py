@@ -1,8 +1,8 @@
 """Typed replies: a dataclass as a JSON schema, and a model's text as that dataclass."""
 
+import contextlib
 import dataclasses
 import json
-import re
 import typing
 from typing import Any, Literal, TypeVar
 
@@ -13,7 +13,7 @@ T = TypeVar("T")
 LONGEST_REPLY = 100_000
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
-_THINKING = re.compile(r"(?s)\A\s*<think>.*?</think>")
+_DECODER = json.JSONDecoder(strict=False)
 
 
 def schema(kind: Any) -> dict[str, Any]:
@@ -32,17 +32,28 @@ def schema(kind: Any) -> dict[str, Any]:
 
 def parse(kind: type[T], text: str) -> T:
     """Raises ValueError. An endpoint that enforces no schema may put prose or a fence round it."""
+    text = _without_thoughts(text)
     if len(text) > LONGEST_REPLY:
         raise ValueError(f"it is over {LONGEST_REPLY:,} characters long")
-    text = _THINKING.sub("", text)
     if "{" not in text:
         raise ValueError("it holds no JSON object")
     try:
-        data, _ = json.JSONDecoder(strict=False).raw_decode(text, text.index("{"))
+        data, _ = _DECODER.raw_decode(text, text.index("{"))
         json.dumps(data, ensure_ascii=False, allow_nan=False).encode()  # no NaN, no half characters
         return codec.decode(kind, data)
     except (RecursionError, OverflowError) as error:
         raise ValueError(str(error)) from None
+
+
+def _without_thoughts(text: str) -> str:
+    """Return what follows `</think>`. Many chat templates put the opening tag in the prompt."""
+    thoughts, tag, answer = text.partition("</think>")
+    if text.lstrip().startswith("<think>"):
+        return answer
+    with contextlib.suppress(ValueError, RecursionError):
+        if _DECODER.raw_decode(text, thoughts.index("{"))[1] > len(thoughts):
+            return text  # the tag is quoted inside the answer
+    return answer if tag else text
 
 
 def line(text: str, length: int) -> str:

@@ -29,6 +29,8 @@ class Offer:
     neighbours: Callable[[], Iterable["Offer"]] = tuple  # the same kernels, launched otherwise
     moved_to: Callable[[Surroundings], "Offer"] | None = None  # another region around its call
     least_ms: float = 0.0  # for its arithmetic alone
+    shared_bytes: int = 0  # an upper estimate, for GPUs other than those like the H100
+    smaller: Callable[[], "Offer"] | None = None  # the nearest that takes less shared memory
 
     @property
     def kind(self) -> str:

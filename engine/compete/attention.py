@@ -41,7 +41,8 @@ def _offer(around: Surroundings, method: matmul.Method, config: matmul.Config) -
     sizes = {"QUERIES": queries, "KEYS": keys, "SCALE": width**-0.5 if scale is None else scale}
     scores = contiguous(assembly.scratch("float32", math.prod(shape)), query, shape)
     first = Library("scores", (query, _transposed(key)), scores)
-    matmul.Matmul(assembly, first, stored_as_it_is(scores), method, config).write()
+    scoring = matmul.Matmul(assembly, first, stored_as_it_is(scores), method, config)
+    scoring.write()
     assembly.launch_template(
         "softmax_in_place",
         {"scores": scores.buffer},
@@ -51,12 +52,15 @@ def _offer(around: Surroundings, method: matmul.Method, config: matmul.Config) -
         warps=block_for(block // 512, 1, 32),
     )
     second = Library("weighted_sum", (scores, value), library.result)
-    settings = matmul.Matmul(assembly, second, around.epilogue, method, config).write()
+    weighting = matmul.Matmul(assembly, second, around.epilogue, method, config)
+    settings = weighting.write()
     return Offer(
         f"attention {matmul.DESCRIPTIONS[method]}{around.described}, launched with {settings}",
         assembly.plan("split-fp16"),
         lambda: (_offer(around, method, near) for near in matmul.neighbours(method, config)),
         lambda other: _offer(other, method, config),
+        shared_bytes=max(scoring.shared_bytes, weighting.shared_bytes),
+        smaller=lambda: _offer(around, method, config.shrink()),
     )
 
 

@@ -13,6 +13,9 @@ TENSOR_CORE_ROWS = 64  # for each group
 ENOUGH_PROGRAMS = 128  # to fill a card
 STAGES = range(1, 6)
 SUMS_PER_THREAD = range(2, 129)  # more would spill
+# A pipeline that is shorter or shallower than this no longer hides the loads' latency.
+USEFUL_STAGES, USEFUL_DEPTH = 3, 32
+USEFUL_AREA = 128 * 128  # a larger tile gains little
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,27 @@ class Blocks:
         if self.rows > self.columns and self.rows > TENSOR_CORE_ROWS * self.warps // 4:
             return replace(self, rows=self.rows // 2).holding(results)
         return replace(self, columns=self.columns // 2).holding(results)
+
+    def shared_bytes(self, itemsize: int, *, converts_rows: bool = False) -> int:
+        """Estimate the shared memory of a tile whose dots use `mma.sync`, as on sm_80 and sm_120.
+
+        Triton buffers both factors for all stages but one. Afterwards it may pass the whole fp32
+        result through the same memory, to change its layout.
+        """
+        buffered = max(1, self.stages - 1) * (self.rows + self.columns)
+        converted = self.rows if converts_rows else 0
+        return max((buffered + converted) * self.depth * itemsize, self.rows * self.columns * 4)
+
+    def shrink(self: Tiled) -> Tiled:
+        """Return the tile with less shared memory, giving up first what costs the least speed."""
+        if self.rows * self.columns <= USEFUL_AREA:
+            if self.stages > USEFUL_STAGES:
+                return replace(self, stages=self.stages - 1)
+            if self.depth > USEFUL_DEPTH:
+                return replace(self, depth=self.depth // 2)
+        if self.rows > self.columns:
+            return replace(self, rows=self.rows // 2)
+        return replace(self, columns=self.columns // 2)
 
     def neighbours(self: Tiled) -> list[Tiled]:
         near = (replace(self, **changes) for changes in self._moves())

@@ -35,6 +35,7 @@ LONGEST_DIRECT_SUM = 200
 LONGEST_UNROLLED_ROW = 31
 LONGEST_EXACT_DOT = 600  # past it, a library that sums in fp32 is out of reach
 LEAST_DOT_OUTPUTS = 4
+WORD_BYTES = 4
 LARGE_IMAGE = 2048  # pixels: tiles then stay within one image, and need no division for it
 
 
@@ -184,8 +185,15 @@ class Convolution:
         blocks = {"PIXEL_BLOCK": config.rows, "CHANNEL_BLOCK": config.columns}
         tile.launch("convolution", blocks, programs, config.warps, config.stages)
         least_ms = 0.0 if recipe.method in ON_TENSOR_CORES else products.fp32_ms(self._around.call)
-        plan = self._assembly.plan()
-        return Offer(self._description(), plan, self._neighbours, recipe.offer, least_ms)
+        return Offer(
+            self._description(),
+            self._assembly.plan(),
+            self._neighbours,
+            recipe.offer,
+            least_ms,
+            shared_bytes=config.shared_bytes(WORD_BYTES),
+            smaller=lambda: replace(recipe, config=config.shrink()).offer(self._around),
+        )
 
     def _description(self) -> str:
         recipe, config = self._recipe, self._recipe.config

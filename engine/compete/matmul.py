@@ -12,7 +12,7 @@ from kernelopt.engine.compete.tile import Lanes, Tile, computed, with_result
 from kernelopt.engine.loops import values
 from kernelopt.engine.loops.index import Axis, Index, extent, flattened
 from kernelopt.engine.loops.values import TRUE, Load, Stage, Store, Unsupported, Value
-from kernelopt.engine.plan import Argument, Library, View
+from kernelopt.engine.plan import Argument, Library, View, itemsize
 
 Method = Literal["halves", "halves of one", "plain"]
 
@@ -106,6 +106,8 @@ def _offer(around: Surroundings, method: Method, config: Config) -> Offer:
         assembly.plan(None if method == "plain" else "split-fp16"),
         lambda: (_offer(around, method, near) for near in neighbours(method, matmul.config)),
         lambda other: _offer(other, method, config),
+        shared_bytes=matmul.shared_bytes,
+        smaller=lambda: _offer(around, method, matmul.config.shrink()),
     )
 
 
@@ -153,6 +155,12 @@ class Matmul:
         self._part = self._part_length(tiles)
         self._parts = Axis("part", cdiv(self._depth, self._part))
         self._tiles = tiles * self._parts.extent
+
+    @property
+    def shared_bytes(self) -> int:
+        """Two fp16 halves take as much as the fp32 element that they stand for."""
+        size = itemsize(self._library.result.dtype)
+        return self.config.shared_bytes(size, converts_rows=self._method == "halves of one")
 
     def _count_tiles(self, rows: int, columns: int) -> int:
         left, right = (factor.axis.extent for factor in self._factors)

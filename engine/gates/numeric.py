@@ -51,7 +51,7 @@ def accuracy(examinations: Iterable[Examination]) -> tuple[Accuracy, ...]:
     for case in (case for examination in examinations for case in examination.cases):
         for each in case.comparisons:
             errors = None if case.against_baseline else each.errors
-            if errors and (scale := errors.reference_rms):
+            if errors and not errors.allowance and (scale := errors.reference_rms):
                 relative = (errors.baseline_rms / scale, errors.candidate_rms / scale)
                 found.setdefault(each.output, Accuracy(each.output, *relative))
     return tuple(found.values())
@@ -87,7 +87,9 @@ def _mismatch(where: str, each: Comparison, first: Element, case: CaseEvidence) 
     if each.dtype not in tolerances.FLOORS:
         return Refusal("exact", f"{places}, first {_element(first, case)}")
     if first.reference is None:
-        return Refusal("exact", f"{places} and has no float64 form, first {_element(first, case)}")
+        cause = case.no_float64 or "float64 gives it another shape"
+        no_form = f"has no float64 form ({cause})"
+        return Refusal("exact", f"{places} and {no_form}, first {_element(first, case)}")
     return Refusal("non-finite", f"{places} in NaN or Inf, first {_element(first, case)}")
 
 
@@ -106,11 +108,11 @@ def _check_errors(
     if error > errors.worst_bound:
         bounded = f"off by {error:.3g}, over its bound of {errors.worst_bound:.3g}"
         raise Refusal("element", f"{where} has an element {bounded}: {worst}")
-    for how, bias, scale in (
-        ("biased by", errors.offset, errors.reference_mean_abs),
-        ("scaled by 1 +", errors.gain, 1.0),
+    for how, bias, scale, granted in (
+        ("biased by", errors.offset, errors.reference_mean_abs, errors.allowance),
+        ("scaled by 1 +", errors.gain, 1.0, errors.allowance / (errors.reference_rms or 1.0)),
     ):
-        if abs(bias.candidate) > (bound := _bias_bound(bias, floor * scale)):
+        if abs(bias.candidate) > (bound := _bias_bound(bias, floor * scale) + granted):
             biased = f"is {how} {bias.candidate:.3g}, over the bound of {bound:.3g}"
             raise Refusal("bias", f"{where} {biased}; worst {worst}")
 
@@ -123,12 +125,13 @@ def _bias_bound(bias: Bias, floor: float) -> float:
 def _rms_bound(each: Comparison, errors: Errors, floor: float) -> float:
     few = each.count < tolerances.POOL_BELOW
     factor = tolerances.POOLED_RMS_FACTOR if few else tolerances.RMS_FACTOR
-    return factor * errors.baseline_rms + floor * errors.reference_rms
+    return factor * errors.baseline_rms + floor * errors.reference_rms + errors.allowance
 
 
 def _rounded_once_bound(errors: Errors, slack: float) -> float:
     floor = tolerances.ROUNDED_ONCE_FP32_FLOORS * tolerances.floor("float32", slack)
-    return tolerances.ROUNDED_ONCE_FACTOR * errors.baseline_rms + floor * errors.reference_rms
+    bound = tolerances.ROUNDED_ONCE_FACTOR * errors.baseline_rms + floor * errors.reference_rms
+    return bound + errors.allowance
 
 
 def _is_informative(case: CaseEvidence, each: Comparison) -> bool:

@@ -19,6 +19,8 @@ SLOWEST_CASE = 0.99
 # would give a repeat one more chance to fall between that work's bursts.
 PROBES_S = (0.03, 0.5, 0.5)
 LARGEST_BUSY_SHARE = 0.25
+# A call is close to launch-bound if queueing it takes the host this much of its time.
+LAUNCH_BOUND_SHARE = 0.5
 
 FEWEST_BLOCKS, MOST_BLOCKS = 40, 300
 SHORTEST_ARM_MS, LONGEST_ARM_MS = 200.0, 4000.0  # of all its calls, where those counts allow
@@ -82,6 +84,14 @@ def summarise(blocks: Blocks) -> CaseTiming:
     )
 
 
+def is_launch_bound(timings: Timings) -> bool:
+    return any(blocks.host_share >= LAUNCH_BOUND_SHARE for blocks in timings.cases)
+
+
+def overall_speedup(timings: Timings) -> float:
+    return statistics.geometric_mean(summarise(blocks).speedup for blocks in timings.cases)
+
+
 def check_memory(cases: Sequence[CaseTiming], peak_bytes: int, growth: float) -> Verdict | None:
     """A refusal, or None. `peak_bytes` is the baseline's, with its weights and inputs."""
     added = max((c.optimized_peak_bytes or 0) - (c.baseline_peak_bytes or 0) for c in cases)
@@ -107,7 +117,7 @@ def judge(timings: Timings, min_speedup: float) -> Verdict:
         if case.noise > LARGEST_NOISE and case.speedup_low < 1 + CLEAR_OF_NOISE * case.noise:
             detail = f"two identical baselines differ by up to {case.noise:.1%} on {case.case}"
             return inconclusive("performance", "noise", detail)
-    speedup = statistics.geometric_mean(case.speedup for case in cases)
+    speedup = overall_speedup(timings)
     if speedup < min_speedup:
         return failed("performance", "speedup", f"{speedup:.3f}x is under {min_speedup:g}x")
     # Plain host code skips torch.compile's own overhead, which would flatter the same kernel.

@@ -29,6 +29,15 @@ LOOSEST_GAIN = 0.5  # a gradient whose scale is not held closer than this proves
 SHORT_SUM = 256
 LONG_SUM_SLACK = 4.0
 
+# On degenerate rows the true result often cancels to zero. What is left is rounding, which a norm
+# magnifies by 1 / sqrt(eps): about 2^-23 times 1,000 for an eps of 1e-6.
+CANCELLATION_SHARE = 2.0**-10
+
+
+def cancellation_share(dtype: str) -> float:
+    """Return the error granted on degenerate sets, as a share of the output's ordinary rms."""
+    return max(CANCELLATION_SHARE, ELEMENT_FACTOR * FLOORS.get(dtype, 0.0))
+
 
 def summation_slack(terms: int) -> float:
     return min(LONG_SUM_SLACK, max(1.0, math.sqrt(terms / SHORT_SUM)))

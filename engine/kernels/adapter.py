@@ -26,7 +26,7 @@ class Adapter(Protocol):
         """Gate 1, before anything imports the edit. Raises `Refusal`."""
 
     def render(self, source: str, edits: Mapping[Case, Edit], environment: Environment) -> str:
-        """The file with each edit applied to its own case alone. This text is what is measured."""
+        """The file with each edit applied to its own case alone. Once stamped, it is measured."""
 
     def jobs(self, study: "KernelStudy", edit: Edit | None) -> Sequence[KernelJob]:
         """What the compiling worker should build of an edit, or of the original."""

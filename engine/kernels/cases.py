@@ -17,6 +17,9 @@ INSTALL_HELION = (
     "`pip install 'helion~=1.4.0'`, or install kernelopt as `kernelopt[helion]`"
 )
 
+# For each pair of a launch's tensors that share memory: their positions, and the bytes between.
+Overlap = tuple[tuple[int, int, int], ...]
+
 
 @dataclass(frozen=True)
 class Site:
@@ -32,6 +35,9 @@ class Site:
     configs: tuple[dict[str, Any], ...] = ()  # the constants of each of its configs
     # The values behind the facts that say only `float`.
     floats: dict[str, str] = field(default_factory=dict, compare=False)
+    overlap: Overlap = ()
+    # The path and name of each of the checkout's jit functions that is an argument.
+    jit_functions: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,7 @@ class Launch:
     details: dict[str, Any] = field(default_factory=dict)  # for the kind's own use
     was_tuning: bool = False  # it ran many times, which may have compounded an in-place update
     obstacle: str | None = None  # why it cannot be edited, and what to change
+    composites: dict[str, Any] = field(default_factory=dict)  # as in `KernelJob`
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,8 @@ class Case:
         call, site = self.call, self.launch.site
         # Calls that an edit's guard cannot tell apart are one case.
         guard = (site.index, site.facts) if site else self.launch.details.get("arguments", call.id)
-        shape = codec.digest([self.launch.kernel, guard])
+        overlap = site.overlap if site else self.launch.details.get("overlap")
+        shape = codec.digest([self.launch.kernel, guard, *(overlap or ())])
         return f"{call.path}:{call.function}:{shape[:8]}"
 
     def __hash__(self) -> int:

@@ -7,8 +7,9 @@ from functools import cached_property
 
 from kernelopt.engine.client import WorkerFailed
 from kernelopt.engine.clock import OutOfTime
+from kernelopt.engine.config import CONFIG_PATHS, Config
 from kernelopt.engine.crew import Crew, hire
-from kernelopt.engine.kernels.cases import Recording
+from kernelopt.engine.kernels.cases import Call, Recording
 from kernelopt.engine.kernels.protocol import Record
 from kernelopt.engine.protocol import Describe
 from kernelopt.engine.types import Environment, Target
@@ -21,6 +22,16 @@ NOTHING_RAN = (
     "it launches no Triton or Helion kernel that this repository defines, and runs nothing under "
     "torch.compile"
 )
+
+
+def with_commands(kernel: Target, config: Config) -> Target:
+    """Any command may run any kernel: libraries pick theirs by imports that cannot be followed."""
+    commands = tuple(line for target in config.targets for line in target.commands)
+    reason = (
+        "no command is known to run it. Add one that calls it at realistic sizes to "
+        f"{CONFIG_PATHS[0]}:\ntargets:\n  - command: python benchmarks/bench.py"
+    )
+    return replace(kernel, commands=commands, skip_reason=None if commands else reason)
 
 
 class Commands(contextlib.ExitStack):
@@ -64,10 +75,18 @@ class Commands(contextlib.ExitStack):
         return bool(found) and all(isinstance(each, Exception) for each in found)
 
     @property
+    def recorded(self) -> tuple[str, ...]:
+        """The commands that ran to their end."""
+        return tuple(line for line, it in self._recordings.items() if isinstance(it, Recording))
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for line in self.recorded for call in self.recording(line).calls if call.path]
+
+    @property
     def files(self) -> list[str]:
         """Those that an edit could change."""
-        recorded = [each for each in self._recordings.values() if isinstance(each, Recording)]
-        return sorted({call.path for each in recorded for call in each.calls if call.path})
+        return sorted({call.path for call in self.calls})
 
     def expand(self, targets: Sequence[Target]) -> tuple[Target, ...]:
         """A command gives way to what it runs. One that fails stays, to report that."""

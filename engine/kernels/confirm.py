@@ -7,7 +7,14 @@ from pathlib import Path
 
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.client import WorkerFailed
-from kernelopt.engine.confirm import NO_GPU, Confirmation, casualty, not_reached, undisturbed
+from kernelopt.engine.confirm import (
+    NO_GPU,
+    Confirmation,
+    casualty,
+    measure,
+    not_reached,
+    undisturbed,
+)
 from kernelopt.engine.crew import fresh_seed
 from kernelopt.engine.evidence import Examination, Timings
 from kernelopt.engine.gates import model, numeric, performance
@@ -28,7 +35,7 @@ class Confirmer:
     ) -> Confirmation:
         """`cases` were searched, and pay for the guard even without an edit.
 
-        Of `recorded`, any that a guard lets through is checked: its tensors may share memory.
+        Of `recorded`, any that a guard lets through is checked too.
         """
         clock = self._desk.workspace.clock
         edited = {winner.case.call.id: winner.case.call for winner in winners}
@@ -86,9 +93,8 @@ class Confirmer:
             blocks = tuple(blocks for timings in each for blocks in timings.cases)
             return Timings(blocks, max((timings.busy_share for timings in each), default=0.0))
 
-        timings = time(edited)
-        verdict = performance.judge(timings, self._desk.settings.min_speedup)
-        cases = tuple(map(performance.summarise, timings.cases))
+        clock, least = self._desk.workspace.clock, self._desk.settings.min_speedup
+        verdict, cases = measure(lambda: time(edited), self._worker.close, clock, least)
         for case in map(performance.summarise, time(unedited if verdict.passed else ()).cases):
             if case.speedup_high < 1 - case.noise:
                 detail = f"{case.speedup:.3f}x on {case.case}, which only pays for the guard"

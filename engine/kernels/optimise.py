@@ -18,6 +18,7 @@ from kernelopt.engine.kernels.commands import Commands
 from kernelopt.engine.kernels.confirm import Confirmer
 from kernelopt.engine.kernels.kinds import ADAPTERS
 from kernelopt.engine.kernels.protocol import HasPackage, Replay, Reproduce
+from kernelopt.engine.kernels.staleness import Finding
 from kernelopt.engine.kernels.study import Desk, KernelStudy, KernelWinner
 from kernelopt.engine.kernels.summary import KernelSummary
 from kernelopt.engine.memory import Remembered
@@ -40,7 +41,9 @@ class KernelOptimiser:
         checkout: Checkout,
         target: Target,
         commands: Commands,
+        findings: Sequence[Finding] = (),  # on the edits that the checkout had
     ) -> None:
+        self._findings = findings
         self._workspace, self._settings, self._journal = workspace, settings, journal
         self._checkout, self._target, self._commands = checkout, target, commands
         self._clock = workspace.clock
@@ -61,7 +64,8 @@ class KernelOptimiser:
         environment = self._environment = self._commands.environment
         summary.has_gpu = environment.gpu is not None
         shared = (self._workspace, crew, self._journal, self._settings, environment)
-        desk = Desk(*shared, target, ADAPTERS[target.kind])
+        retired = tuple(each for each in self._findings if each.is_removable)
+        desk = Desk(*shared, target, ADAPTERS[target.kind], retired)
         cases = [*{case.id: case for case in recorded}.values()]
         cases.sort(key=lambda case: -case.call.nbytes)
         search = partial(self._search, desk, cases)
@@ -120,7 +124,7 @@ class KernelOptimiser:
         clock, summary, winners = self._clock, self._summary, []
         searchable = []
         for case in recorded:
-            if obstacle := self._obstacle(case):
+            if obstacle := self._obstacle(case) or self._covered(desk, case):
                 summary.left_out.append(obstacle)
             else:
                 searchable.append(case)
@@ -161,8 +165,18 @@ class KernelOptimiser:
             return f"{case.call.path} cannot be edited ({error})"
         return None
 
+    def _covered(self, desk: Desk, case: Case) -> str | None:
+        for guard in (each.guard for each in self._findings if not each.is_removable):
+            if guard.gpu == desk.environment.gpu and guard.is_for(case):
+                return (
+                    "kernelopt has tuned this launch already, and the edit is current. To have it "
+                    f"searched again, take `{guard.flag}` out of {guard.function}"
+                )
+        return None
+
     def _departure(self, desk: Desk, case: Case) -> str | None:
-        replay = Replay(str(self._workspace.root), case.call, case.launch.kind, None, None)
+        source = self._source(case.call.path)
+        replay = Replay(str(self._workspace.root), case.call, case.launch.kind, source, source)
         try:
             return desk.crew.runner.ask(Reproduce(replay))
         except WorkerFailed as failure:
@@ -179,7 +193,9 @@ class KernelOptimiser:
         by_file: dict[str, dict[Case, Edit]] = defaultdict(dict)
         for winner in winners:
             by_file[winner.case.call.path][winner.case] = winner.edit
-        return {
-            path: desk.adapter.render(self._source(path), edits, desk.environment).encode()
-            for path, edits in by_file.items()
-        }
+        patch = {}
+        for path, edits in by_file.items():
+            before, call = self._source(path), next(iter(edits)).call
+            after = desk.adapter.render(before, edits, desk.environment)
+            patch[path] = desk.stamp(self._checkout, call, before, after).encode()
+        return patch

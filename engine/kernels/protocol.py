@@ -5,7 +5,7 @@ from typing import Any
 
 from kernelopt.engine.evidence import Examination, Screening, Timings
 from kernelopt.engine.kernels.cases import Call, Launch, Recording
-from kernelopt.engine.protocol import Request
+from kernelopt.engine.protocol import Home, Request
 from kernelopt.engine.types import Kind
 
 
@@ -18,6 +18,24 @@ class Record(Request[Recording]):
 @dataclass(frozen=True)
 class HasPackage(Request[bool]):
     name: str
+
+
+@dataclass(frozen=True)
+class PackageVersion(Request[str]):
+    """Answers with "" if it is not installed."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Fingerprint(Request[dict[str, str]]):
+    """Ask what the guards in `source`, a version of the file `path`, would compute."""
+
+    root: str
+    path: str
+    home: Home
+    source: str
+    functions: dict[str, Kind]  # launching functions and pinned kernels
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from kernelopt.engine import codec
+from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.client import WorkerFailed
 from kernelopt.engine.confirm import casualty
 from kernelopt.engine.crew import COMPILE_TIMEOUT_S, Crew, fresh_seed
@@ -15,8 +16,10 @@ from kernelopt.engine.gates import correctness, numeric
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.journal import Journal, Stage, Trial
 from kernelopt.engine.kernels.adapter import Adapter
-from kernelopt.engine.kernels.cases import Case, Edit
+from kernelopt.engine.kernels.cases import Call, Case, Edit
+from kernelopt.engine.kernels.fingerprints import Stamper
 from kernelopt.engine.kernels.protocol import Ask, ExamineEdit, Replay, RunEditBare, ScreenEdit
+from kernelopt.engine.kernels.staleness import Finding
 from kernelopt.engine.protocol import KernelJob
 from kernelopt.engine.study import LEAST_SPEEDUP, MOST_FINALISTS
 from kernelopt.engine.types import Environment, Settings, Target
@@ -36,6 +39,11 @@ class Desk:
     environment: Environment
     target: Target
     adapter: Adapter
+    retired: tuple[Finding, ...] = ()  # the stale edits that this run took out
+
+    def stamp(self, checkout: Checkout, call: Call, before: str, after: str) -> str:
+        """Return a rendered version of the call's file with working guards."""
+        return Stamper(self.crew.runner, checkout, call.path, call.home).stamp(before, after)
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,8 @@ class KernelStudy:
         self._deadline = self.desk.workspace.clock.elapsed_s + seconds
         self._edits: dict[str, Edit] = {}
         self._rendered: dict[str, str] = {ORIGINAL.id: source}
+        self._stamped = dict(self._rendered)
+        self._checkout = Checkout(desk.workspace.root)
 
     def time_left_s(self) -> float:
         return self._deadline - self.desk.workspace.clock.elapsed_s
@@ -88,7 +98,7 @@ class KernelStudy:
         return self.desk.crew.runner.ask(Ask(self.replay(ORIGINAL), question), timeout_s)
 
     def rendered(self, edit: Edit) -> str:
-        """The user's file with this edit alone."""
+        """The user's file with this edit alone. It can be compiled, and its guard is shut."""
         if edit.id not in self._rendered:
             text = self.desk.adapter.render(self.source, {self.case: edit}, self.environment)
             self._rendered[edit.id] = text
@@ -128,13 +138,15 @@ class KernelStudy:
             return
         before = self._original_binaries
         built = iter(self.compile([job for _, jobs in admitted for job in jobs]))
-        runner = self.desk.crew.runner
-        with runner.keeping_turn():
+        with self.desk.crew.runner.keeping_turn():
             for edit, jobs in admitted:
                 if self.time_left_s() <= 0:
                     return
-                run = partial(runner.ask, ScreenEdit(self.replay(edit)))
+                run = partial(self._run_screen, edit)
                 self.screen_built(edit, [next(built) for _ in jobs], before, run)
+
+    def _run_screen(self, edit: Edit, timeout_s: float) -> Screening:
+        return self.desk.crew.runner.ask(ScreenEdit(self.replay(edit)), timeout_s)
 
     def screen_built(
         self,
@@ -161,10 +173,11 @@ class KernelStudy:
 
     def examine(self, edit: Edit) -> Trial:
         """Gate 2, for an edit that came through the screen."""
-        if trial := self._recall(edit, "gates"):
-            return trial
-        crew, replay = self.desk.crew, self.replay(edit)
+        crew = self.desk.crew
         try:
+            replay = self.replay(edit)
+            if trial := self._recall(edit, "gates"):
+                return trial
             examination = crew.runner.ask(
                 ExamineEdit(replay, fresh_seed(), True), EXAMINE_TIMEOUT_S
             )
@@ -194,21 +207,26 @@ class KernelStudy:
         return self.desk.crew.compile(self.desk.adapter.jobs(self, None), self.environment)
 
     def replay(self, edit: Edit) -> Replay:
-        root, case = str(self.desk.workspace.root), self.case
-        return Replay(root, case.call, case.launch.kind, self.source, self.rendered(edit))
+        """May raise `WorkerFailed`."""
+        root, call = str(self.desk.workspace.root), self.case.call
+        if edit.id not in self._stamped:
+            texts = self.source, self.rendered(edit)
+            self._stamped[edit.id] = self.desk.stamp(self._checkout, call, *texts)
+        return Replay(root, call, self.case.launch.kind, self.source, self._stamped[edit.id])
 
-    def _key(self, edit: Edit) -> str:
-        """A trial holds only for the text that it was made on."""
-        return codec.digest([self.source, self.environment.gpu, edit.id])
+    def _key(self, edit: Edit, stage: Stage) -> str:
+        """A trial holds only for its text, and a verdict only for the fingerprint in its guard."""
+        text = self._stamped.get(edit.id, self.source) if stage == "gates" else self.source
+        return codec.digest([text, self.environment.gpu, edit.id])
 
     def _recall(self, edit: Edit, stage: Stage) -> Trial | None:
-        desk = self.desk
-        if trial := desk.journal.trial(desk.target.name, self.case.id, self._key(edit), stage):
+        desk, key = self.desk, self._key(edit, stage)
+        if trial := desk.journal.trial(desk.target.name, self.case.id, key, stage):
             self.trials[edit.id, stage] = trial
         return trial
 
     def _record(self, edit: Edit, stage: Stage, **found: Any) -> Trial:
-        origin = (self._key(edit), stage, edit.proposer, edit.description)
+        origin = (self._key(edit, stage), stage, edit.proposer, edit.description)
         trial = self.trials[edit.id, stage] = Trial(
             self.desk.target.name, self.case.id, *origin, **found
         )

@@ -8,7 +8,7 @@ from kernelopt.engine.confirm import Confirmation
 from kernelopt.engine.journal import Trial
 from kernelopt.engine.kernels.study import ORIGINAL, KernelStudy, KernelWinner
 from kernelopt.engine.report.summary import counted
-from kernelopt.engine.summary import NO_PATCH, four_gates, rejections
+from kernelopt.engine.summary import NO_PATCH, four_gates, none_passed, rejections
 from kernelopt.engine.types import (
     Outcome,
     RegionSummary,
@@ -61,7 +61,8 @@ class KernelSummary:
     def without_winners(self) -> TargetResult:
         tried = counted(self._tried, "edit")
         if not self.has_gpu:
-            return self.result("unmeasured", f"there is no GPU, and none of {tried} passed gate 2")
+            trials = (trial for study in self.studies for trial in study.trials.values())
+            return self.result("unmeasured", none_passed(tried, trials))
         return self.result("kept", f"none of {tried} was both correct and faster")
 
     def with_winners(

@@ -1,6 +1,7 @@
 """Finds functions and launches in a user's file. The worker uses it too, so both count alike."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 # Calls that read a size or convert a number, so that a guard may make them a second time.
@@ -8,7 +9,9 @@ PLAIN_CALLS = {
     *("abs", "bool", "cdiv", "dim", "element_size", "float", "int", "is_contiguous"),
     *("len", "max", "min", "next_power_of_2", "numel", "size", "stride", "tuple"),
 }
-GUARD = "_is_tuned_for"  # how the name of the function that edits add begins
+GUARD, PIN = "_kernelopt_is_tuned_for", "_kernelopt_pin"
+# The first release's guard has no fingerprint. Its name got a number if it was taken.
+_GUARDS = re.compile(rf"{GUARD}|_is_tuned_for(_\d+)?")
 _SIDE_EFFECTS = (ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom, ast.GeneratorExp, ast.Lambda)
 
 
@@ -79,12 +82,17 @@ def stored(node: ast.AST) -> list[str]:
     return [name.id for name in found if isinstance(name.ctx, ast.Store)]
 
 
+def is_guard(name: str) -> bool:
+    """Whether a function of this name decides if a Triton launch takes an edit."""
+    return bool(_GUARDS.fullmatch(name))
+
+
 def flags(launcher: ast.AST) -> set[str]:
     """The names that hold the answers of earlier edits' guards."""
     found = set()
     for node in ast.walk(launcher):
         match node:
-            case ast.Assign([ast.Name(flag)], ast.Call(ast.Name(name))) if name.startswith(GUARD):
+            case ast.Assign([ast.Name(flag)], ast.Call(ast.Name(name))) if is_guard(name):
                 found.add(flag)
     return found
 

@@ -35,10 +35,11 @@ from kernelopt.engine.loops.values import (
 ACROSS = {
     "sum": "tl.sum({0}, {1}, keep_dims=True)",
     "max": "tl.reduce({0}, {1}, combine_max, keep_dims=True)",
+    "fmax": "tl.reduce({0}, {1}, combine_fmax, keep_dims=True)",
     "min": "tl.reduce({0}, {1}, combine_min, keep_dims=True)",
 }
 # One instruction each, where Inductor's helpers take four.
-COMBINERS = {f"combine_{kind}": COMBINE[kind].format("a", "b") for kind in ("max", "min")}
+COMBINERS = {f"combine_{kind}": COMBINE[kind].format("a", "b") for kind in ("max", "fmax", "min")}
 SCANS = {"+": ("tl.cumsum", "0.0"), "*": ("tl.cumprod", "1.0")}
 
 

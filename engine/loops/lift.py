@@ -42,20 +42,27 @@ HELPERS = {"tl.maximum": "triton_helpers.maximum", "tl.minimum": "triton_helpers
 FINISHERS: dict[str, Reduction] = {
     "tl.sum": "sum",
     "triton_helpers.max2": "max",
+    "triton_helpers.max2_strict": "max",
+    "triton_helpers.fmax2": "fmax",
     "triton_helpers.min2": "min",
+    "triton_helpers.min2_strict": "min",
     "triton_helpers.welford": "moments",
     "triton_helpers.online_softmax_reduce": "softmax",
     "triton_helpers.max_with_index": "argmax",
     "triton_helpers.min_with_index": "argmin",
+    "triton_helpers.max_with_first_index": "argmax",
+    "triton_helpers.min_with_first_index": "argmin",
 }
 # Each with the positions of the arguments that it adds to the state.
 ACCUMULATORS: dict[str, tuple[Reduction, slice]] = {
     "triton_helpers.welford_reduce": ("moments", slice(0, 1)),
     "triton_helpers.welford_combine": ("moments", slice(3, 6)),
     "triton_helpers.online_softmax_combine": ("softmax", slice(2, 3)),
+    "triton_helpers.online_softmax_combine_with_sum": ("softmax", slice(2, 4)),
     "triton_helpers.maximum_with_index": ("argmax", slice(2, 4)),
     "triton_helpers.minimum_with_index": ("argmin", slice(2, 4)),
 }
+SOFTMAX_OF_A_BLOCK = "triton_helpers.online_softmax_reduce_scalar_combine"
 NAMESPACES = ("float", "tl", "libdevice", "tl_math", "triton_helpers")
 EXACT_FLOAT = 2**24
 
@@ -66,6 +73,25 @@ class _Running:
 
     kind: Reduction | None = None
     arguments: tuple[Value, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Block:
+    """A reduction over the block that one turn of the loop holds, and not over the whole row."""
+
+    kind: Reduction
+    arguments: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class _PerRow:
+    """One number of an accumulator that takes a reduced block each turn, from torch 2.16 on.
+
+    It has no lanes left to combine, so it is the row's result once the loop ends.
+    """
+
+    total: _Running
+    slot: int
 
 
 def lift(source: str, step: Step, label: str) -> Stage:
@@ -117,6 +143,7 @@ class _Reader:
         # Reductions get an axis of their own, so that substituting the stores' leaves them alone.
         self._reduced = Axis(f"{label}k", self._row.extent)
         self._index_type = "tl.int64" if self._is_wide(functions[step.kernel]) else "tl.int32"
+        self._is_in_loop = False
         self._known: dict[ast.expr, Any] = {}  # nested expressions are asked for many times over
         self.checks: dict[Value, Value] = {}  # what is asserted of each indirect index
         self.unkept: set[Value] = set()  # those indices, until a load takes the assertion over
@@ -136,8 +163,7 @@ class _Reader:
                     for target, result in zip(names, results, strict=False):
                         self._assign(ast.unparse(target), result)
                 case ast.For(target=ast.Name(id="r0_offset"), body=body):
-                    self._start_accumulators(body)
-                    self.run(body)
+                    self._loop(body)
                 case ast.Expr(value=ast.Call() as call) if ast.unparse(call.func) == "tl.store":
                     self._store(*call.args)
                 case ast.Expr(value=ast.Call(func=ast.Attribute(attr="device_assert")) as call):
@@ -151,6 +177,16 @@ class _Reader:
         if isinstance(value, Index) and name.startswith("tmp"):
             value = Position(value, self._index_type)
         self._names[name] = self._given.get(name, value)
+
+    def _loop(self, body: list[ast.stmt]) -> None:
+        self._start_accumulators(body)
+        self._is_in_loop = True
+        self.run(body)
+        self._is_in_loop = False
+        for name, found in self._names.items():
+            if isinstance(found, _PerRow) and found.total.kind:
+                state = self._finish(found.total.kind, found.total)
+                self._names[name] = state[found.slot] if isinstance(state, list) else state
 
     def _start_accumulators(self, body: list[ast.stmt]) -> None:
         for node in (node for statement in body for node in ast.walk(statement)):
@@ -193,6 +229,9 @@ class _Reader:
 
     def _mask(self, node: ast.expr) -> Value | None:
         return TRUE if ast.unparse(node) == "None" else self._value(node)
+
+    def _is_true(self, node: ast.expr) -> bool:
+        return ast.unparse(node) == "True" or self._read(node) is TRUE
 
     def _value(self, node: ast.expr) -> Value | None:
         found = self._read(node)
@@ -260,7 +299,13 @@ class _Reader:
             return self._scan(arguments[0], ast.unparse(arguments[2]))
         if callee in ACCUMULATORS and _Running() in map(self._read, arguments):
             kind, added = ACCUMULATORS[callee]
-            return [self._accumulate(kind, arguments[added])] * len(values.IDENTITY[kind])
+            total = self._accumulate(kind, arguments[added])
+            if isinstance(total, _PerRow):
+                return _slots(total.total)
+            return [total] * len(values.IDENTITY[kind])
+        if callee == SOFTMAX_OF_A_BLOCK and self._read(arguments[0]) == _Running():
+            element = self._value(arguments[2]) if self._is_true(arguments[3]) else None
+            return element and _slots(_Running("softmax", (element,)))
         if callee in FINISHERS:
             return self._reduction(FINISHERS[callee], arguments)
         if callee in TEMPLATES and self._read(arguments[0]) == _Running():
@@ -296,6 +341,8 @@ class _Reader:
             return Position(target, dtype)
         if isinstance(target, Position) and dtype == "tl.int64":
             return Position(target.index, dtype)
+        if isinstance(target, _Block) and dtype == "tl.float32":
+            return target
         if isinstance(target, _Running) and target.kind and dtype == "tl.float32":
             return self._finish(target.kind, target)
         if isinstance(target, Value) and ast.unparse(node).endswith(".to(tl.float32)"):
@@ -342,17 +389,28 @@ class _Reader:
         in_bounds = values.folded(values.AND, [TRUE, *(self.checks[each] for each in checked)])
         return Gather(pointer, index, mask, other, offset, in_bounds)
 
-    def _accumulate(self, kind: Reduction, nodes: list[ast.expr]) -> _Running | None:
+    def _accumulate(self, kind: Reduction, nodes: list[ast.expr]) -> _Running | _PerRow | None:
+        if isinstance(block := self._read(nodes[0]), _Block):
+            return _PerRow(_Running(kind, block.arguments), 0) if block.kind == kind else None
         added = tuple(filter(None, map(self._value, nodes)))
         return _Running(kind, added) if len(added) == len(nodes) else None
 
     def _reduction(self, kind: Reduction, nodes: list[ast.expr]) -> Any:
         state = self._read(nodes[0])
+        if self._is_in_loop:
+            return self._reduce_block(kind, nodes)
         if isinstance(state, Value) and kind in values.COMBINE:
             return _Running(kind, (state,))  # a whole row: it is fp32 if a cast to that follows
-        if isinstance(state, Value) and kind == "moments" and not self._has_doubles:
-            state = self._accumulate(kind, nodes[:3])  # a whole row of states
+        if isinstance(state, Value) and kind in values.ONE_ELEMENT and not self._has_doubles:
+            state = self._accumulate(kind, nodes[: len(values.IDENTITY[kind])])  # a row of states
         return self._finish(kind, state)
+
+    def _reduce_block(self, kind: Reduction, nodes: list[ast.expr]) -> Any:
+        """The call's last argument is the axis."""
+        arguments = tuple(filter(None, map(self._value, nodes[:-1])))
+        if len(arguments) != len(values.IDENTITY[kind]) or kind in values.ONE_ELEMENT:
+            return None
+        return _Block(kind, arguments) if kind in values.COMBINE else [_Block(kind, arguments)] * 2
 
     def _finish(self, kind: Reduction, state: object) -> Any:
         if not isinstance(state, _Running) or state.kind != kind or self._row.extent == 1:
@@ -362,6 +420,9 @@ class _Reader:
             return self._finish_with_index(kind, *arguments)
         reduce = Reduce(kind, self._reduced.axes, TRUE, arguments)
         parts = [Part(reduce, slot) for slot in range(len(values.IDENTITY[kind]))]
+        if kind == "fmax" and self._row.extent.bit_count() > 1:
+            # Inductor pads the row with -inf up to a power of two, which shows if all else is NaN.
+            return op(values.FMAX, parts[0], values.number('float("-inf")'))
         return parts if len(parts) > 1 else parts[0]
 
     def _finish_with_index(self, kind: Reduction, value: Value, at: Value) -> list[Value] | None:
@@ -384,6 +445,10 @@ class _Reader:
             return None
         operator: Any = found[1]
         return [Scan(operator, self._reduced, self._along_reduced(value), self._row.index)]
+
+
+def _slots(total: _Running) -> list[_PerRow]:
+    return [_PerRow(total, slot) for slot in range(2)]
 
 
 def _summands(node: ast.expr) -> list[ast.expr]:

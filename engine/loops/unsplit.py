@@ -7,6 +7,7 @@ from kernelopt.engine.loops.index import Axis, Index, extent, flattened, unflatt
 from kernelopt.engine.loops.values import (
     COMBINE,
     IDENTITY,
+    ONE_ELEMENT,
     TRUE,
     WHERE,
     Load,
@@ -46,9 +47,10 @@ def _with_padding_as_mask(reduce: Reduce) -> Reduce:
     (inside, *others), (element, *state), fills = zip(*choices, strict=True)
     if not isinstance(inside, NotNegative) or any(other is not inside for other in others):
         return reduce
-    is_one_element = reduce.kind in COMBINE or [*map(_constant, state)] == [0.0, 1.0]
+    rest = [*map(_constant, state)]
+    is_one_element = reduce.kind in COMBINE or rest == ONE_ELEMENT.get(reduce.kind)
     identity = [_constant(values.number(start)) for start in IDENTITY[reduce.kind]]
-    if is_one_element and [*map(_constant, fills)] == identity:
+    if is_one_element and None not in identity and [*map(_constant, fills)] == identity:
         return Reduce(reduce.kind, reduce.over, inside, (element,))
     return reduce
 

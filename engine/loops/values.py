@@ -9,23 +9,27 @@ from typing import Any, Literal
 
 from kernelopt.engine.loops.index import Axis, Index
 
-Reduction = Literal["sum", "max", "min", "moments", "softmax", "argmax", "argmin"]
+Reduction = Literal["sum", "max", "fmax", "min", "moments", "softmax", "argmax", "argmin"]
 Reindex = Callable[[Index], Index]
 
 # A reduction's state over no elements.
 IDENTITY: dict[Reduction, tuple[str, ...]] = {
     "sum": ("0.0",),
     "max": ('float("-inf")',),
+    "fmax": ('float("nan")',),  # a maximum that skips NaN
     "min": ('float("inf")',),
     "moments": ("0.0", "0.0", "0.0"),  # mean, sum of squared deviations, count
     "softmax": ('float("-inf")', "0.0"),  # maximum, sum of exp(v - maximum)
     "argmax": ('float("-inf")', 'float("inf")'),  # the value, and its index as a float
     "argmin": ('float("inf")', 'float("inf")'),
 }
+# What follows the element in the state of one element alone, for the kinds whose states merge.
+ONE_ELEMENT: dict[Reduction, list[float]] = {"moments": [0.0, 1.0], "softmax": [1.0]}
 
 MAXIMUM = "tl.maximum({0}, {1}, tl.PropagateNan.ALL)"
 MINIMUM = "tl.minimum({0}, {1}, tl.PropagateNan.ALL)"
-COMBINE: dict[Reduction, str] = {"sum": "{0} + {1}", "max": MAXIMUM, "min": MINIMUM}
+FMAX = "tl.maximum({0}, {1})"
+COMBINE: dict[Reduction, str] = {"sum": "{0} + {1}", "max": MAXIMUM, "fmax": FMAX, "min": MINIMUM}
 
 DEEPEST_VALUE = 200  # the emitter recurses, with three frames to a value
 MOST_VALUES = 1200  # in one kernel: twice as many can take half a minute to compile
@@ -186,7 +190,7 @@ class Reduce(Value):
     @property
     def merges(self) -> bool:
         """Whether its arguments are a state, of a kind in which that is more than an element."""
-        return self.kind in ("moments", "softmax") and len(self.arguments) > 1
+        return self.kind in ONE_ELEMENT and len(self.arguments) > 1
 
     @property
     def children(self) -> tuple[Value, ...]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from kernelopt.engine import products
 from kernelopt.engine.compete import algebra, attention, convolution, layout, matmul, surroundings
 from kernelopt.engine.compete.assembly import Offer
+from kernelopt.engine.compete.shared_memory import fits, shrink_to_fit
 from kernelopt.engine.loops.values import Unsupported
 from kernelopt.engine.plan import Candidate, Region
 from kernelopt.engine.propose.configs import LARGE_SHARE
@@ -31,7 +32,7 @@ class Offered(Candidate):
 
 def propose(study: Study) -> Iterator[Sequence[Candidate]]:
     """The likeliest of each kind, the rest of those that could win, and a climb from the best."""
-    found = offers(study.region, with_algebra=study.settings.algebra)
+    found = offers(study.region, study.capability, with_algebra=study.settings.algebra)
     if not study.has_gpu:  # nothing can be ranked, so the likeliest stands for them all
         yield _candidates(found[:1])
         return
@@ -86,7 +87,8 @@ def _inherited(study: Study) -> list[tuple[Offer, float]]:
             movable = _movable(sibling) if sibling.was_completed else []
             if movable and around.is_like(surroundings.read(sibling.region)):
                 best = _first_of_each_kind(movable)[:MOST_FINALISTS]
-                return [(offer.moved_to(around), ms) for offer, ms in best if offer.moved_to]
+                moved = ((offer.moved_to(around), ms) for offer, ms in best if offer.moved_to)
+                return [(shrink_to_fit(offer, study.capability), ms) for offer, ms in moved]
     return []
 
 
@@ -95,7 +97,7 @@ def _climb(study: Study) -> Iterator[Sequence[Candidate]]:
         if not _timed(study) or not _is_worth_climbing(study):
             return
         best, before_ms = _timed(study)[0]
-        yield _candidates(best.neighbours())
+        yield _candidates(near for near in best.neighbours() if fits(near, study.capability))
         if WORTH_ANOTHER_ROUND * _timed(study)[0][1] > before_ms:
             return
 
@@ -105,7 +107,7 @@ def _is_worth_climbing(study: Study) -> bool:
     return is_far and study.speedup() * MOST_CLIMBED > 1
 
 
-def offers(region: Region, *, with_algebra: bool = True) -> list[Offer]:
+def offers(region: Region, capability: int = 90, *, with_algebra: bool = True) -> list[Offer]:
     """Likeliest first."""
     library = region.library
     if not library or library.result.dtype not in DTYPES or region.sizes:
@@ -119,7 +121,7 @@ def offers(region: Region, *, with_algebra: bool = True) -> list[Offer]:
         around = surroundings.read(region)
         for kind in kinds:
             found += _supported(functools.partial(kind, around))
-    return found
+    return [shrink_to_fit(offer, capability) for offer in found]
 
 
 def _supported(make: Callable[[], Iterator[Offer]]) -> list[Offer]:

@@ -12,7 +12,7 @@ WORTH_COMPETING = 1.5  # times the limit with library calls kept: few reach what
 ONLY_UNDER_COMPILE = "Replacements act only under torch.compile; eager calls run as before."
 ONLY_AS_RECORDED = (
     "A kernel speedup is that of the function that launches it, and not of the whole command. "
-    "Other shapes, dtypes and GPUs run as before."
+    "Other shapes, dtypes and GPUs run as before, and so does a kernel that is changed later."
 )
 
 # In the order in which they matter to a reader.
@@ -35,8 +35,10 @@ _VERDICTS: dict[Outcome, str] = {
 
 def headline(result: Result) -> str:
     """It holds no text from the repository, so it is safe as a title, in Markdown and in a log."""
-    retired = counted(len(result.retired), "earlier replacement")
-    return _verdict(result) + f"; {retired} retired" * bool(result.retired)
+    edits = sum(each.kind != "model" for each in result.retired)
+    counts = {"earlier replacement": len(result.retired) - edits, "stale edit": edits}
+    retired = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+    return _verdict(result) + f"; {retired} retired" * bool(retired)
 
 
 def _verdict(result: Result) -> str:
@@ -68,7 +70,8 @@ def commit_message(result: Result) -> str:
     has_models = any(target.kind == "model" for target in result.improved)
     subject = "Add verified kernel replacements" if has_models else "Apply verified kernel edits"
     if result.retired and not result.improved:
-        subject = "Retire stale kernel replacements"
+        are_edits = all(each.kind != "model" for each in result.retired)
+        subject = f"Retire stale kernel {'edits' if are_edits else 'replacements'}"
     return f"{subject}\n\n{headline(result)}."
 
 
@@ -76,7 +79,10 @@ def terminal(result: Result) -> str:
     lines = [headline(result)]
     for target in result.targets:
         lines += ["", *_terminal_target(target)]
-    retired = [f"Retired {each.file}: {each.reason}" for each in result.retired]
+    retired = [
+        f"Retired {'' if each.kind == 'model' else 'from '}{each.file}: {each.reason}"
+        for each in result.retired
+    ]
     notes = [*retired, *result.notes, *scope(result)]
     if notes:
         lines += ["", *notes]

@@ -1,7 +1,12 @@
-"""Keeps text from repositories, tracebacks and LLMs from acting as anything but text."""
+"""Keeps text from repositories, tracebacks and LLMs from acting as anything but text.
+
+Secrets are redacted first, since escaping or cutting one would disguise it.
+"""
 
 import html
 import re
+
+from kernelopt.engine.redaction import redact
 
 # An underscore inside a word is no emphasis, and paths and kernel names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=#]")
@@ -38,11 +43,12 @@ def fenced(text: str, language: str = "text") -> str:
 
 def shorten(text: str, length: int) -> str:
     """Keeps both ends: a traceback says the most in its last line."""
+    text = redact(text)
     if len(text) <= length:
         return text
     return f"{text[: length // 2]} … {text[-(length // 2) :]}"
 
 
 def _visible(text: str) -> str:
-    lines = text.expandtabs(4).splitlines()
+    lines = redact(text).expandtabs(4).splitlines()
     return "\n".join("".join(c if c.isprintable() else "\ufffd" for c in line) for line in lines)

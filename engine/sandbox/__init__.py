@@ -1,18 +1,27 @@
 """Starts a worker process that holds no secrets, and confines it if the host asks for that."""
 
 import sys
+from collections.abc import Callable
 from typing import Literal
 
 from kernelopt.engine.errors import BadInput, CouldNotRun
-from kernelopt.engine.sandbox import bubblewrap, container, environment
-from kernelopt.engine.sandbox.process import Command, LocalProcess, Process
+from kernelopt.engine.sandbox import bubblewrap, container, environment, landlock
+from kernelopt.engine.sandbox.landlock import remaining_network
+from kernelopt.engine.sandbox.process import Command, Process, Supervised
 from kernelopt.engine.types import Host
 
-__all__ = ["Command", "Process", "resolve", "start"]
+__all__ = ["Command", "Kind", "Process", "remaining_network", "resolve", "start"]
+
+Kind = Literal["docker", "bubblewrap", "landlock", "none"]
+
+_ON_THE_HOST: dict[Kind, Callable[[], str | None]] = {
+    "bubblewrap": bubblewrap.problem,
+    "landlock": landlock.problem,
+}
 
 
-def resolve(host: Host) -> Literal["bubblewrap", "docker", "none"]:
-    """What will confine the worker. Only `auto` without an image may settle for nothing."""
+def resolve(host: Host) -> Kind:
+    """Return what will confine the worker. Only an explicit `none` runs it unconfined."""
     if host.image and host.sandbox not in ("auto", "docker"):
         raise BadInput(f"an image needs the docker sandbox, but the sandbox is {host.sandbox}")
     if host.image:
@@ -22,10 +31,18 @@ def resolve(host: Host) -> Literal["bubblewrap", "docker", "none"]:
         raise BadInput("the docker sandbox needs an image with torch and the model's packages")
     if host.sandbox == "none":
         return "none"
-    problem = bubblewrap.problem()
-    if problem and host.sandbox == "bubblewrap":
-        raise CouldNotRun(problem)
-    return "none" if problem else "bubblewrap"
+    problems = []
+    for kind, find_problem in _ON_THE_HOST.items():
+        if host.sandbox in ("auto", kind):
+            if not (problem := find_problem()):
+                return kind
+            problems.append(problem)
+    if host.sandbox != "auto":
+        raise CouldNotRun(problems[0])
+    raise CouldNotRun(
+        f"no sandbox works on this machine. {'. '.join(problems)}. Or name a Docker image. To run "
+        "the model's code unconfined, pass `--sandbox none`, or `sandbox: none` to the Action"
+    )
 
 
 def start(host: Host, command: Command) -> Process:
@@ -34,5 +51,7 @@ def start(host: Host, command: Command) -> Process:
         return container.start(host, command)
     if kind == "bubblewrap":
         return bubblewrap.start(host, command)
+    if kind == "landlock":
+        return landlock.start(host, command)
     words = [*command.wrapper, host.python or sys.executable, *command.arguments]
-    return LocalProcess(words, {**environment.without_secrets(), **command.env}, command)
+    return Supervised(words, {**environment.without_secrets(), **command.env}, command)

@@ -8,21 +8,20 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kernelopt.engine.sandbox import environment, exposure, limits
-from kernelopt.engine.sandbox.process import Command, LocalProcess, Process, exit_status
+from kernelopt.engine.sandbox.process import Command, LocalProcess, Process
+from kernelopt.engine.supervisor import tree
 from kernelopt.engine.types import Host
 
 _ISOLATION = (
     *("--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session", "--die-with-parent"),
     *("--proc", "/proc", "--dev", "/dev", "--dir", "/tmp", "--dir", environment.SANDBOX_HOME),
+    *("--hostname", "localhost", "--ro-bind", str(Path(__file__).with_name("hosts")), "/etc/hosts"),
 )
-_SAMPLE_EVERY_S = 0.25
 
 # --die-with-parent watches the thread that started it, so that must be one which stays.
 _launcher = ThreadPoolExecutor(max_workers=1, thread_name_prefix="bubblewrap")
@@ -39,13 +38,11 @@ def problem() -> str | None:
 def start(host: Host, command: Command) -> Process:
     python = exposure.interpreter(host.python or sys.executable)
     env = environment.for_sandbox(host_paths=True)
-    needed = (*exposure.SYSTEM, *python.files, *exposure.toolchain(env, command.wrapper[:1]))
-    readable = (*filter(exposure.safe_to_show, needed), command.cwd, *command.readable)
     words = [
         shutil.which("bwrap") or "bwrap",
         *_ISOLATION,
         *(word for device in exposure.gpu_devices() for word in _bind("--dev-bind", device)),
-        *_mounts(readable, command.writable),
+        *_mounts(exposure.view(python, env, command), command.writable),
         *("--chdir", str(command.cwd), "--"),
         *_process_limit(host),
         *(*command.wrapper, python.executable, *command.arguments),
@@ -59,50 +56,40 @@ class _Sandbox(LocalProcess):
     def __init__(
         self, words: Sequence[str], env: Mapping[str, str], command: Command, host: Host
     ) -> None:
-        # Opened before the worker runs, which could put a link in the file's place.
-        self._log = command.log.open("ab", buffering=0)
-        super().__init__(words, env, command)
-        threading.Thread(target=self._enforce_limits, args=(host,), daemon=True).start()
+        super().__init__(words, env, command, subprocess.DEVNULL)
+        self._watchdog.enforce(lambda: limits.exceeded(host, self.pid), self._end)
 
-    def poll(self) -> int | None:
-        status = super().poll()
-        return None if status is None else exit_status(status)
-
-    def kill(self) -> None:
+    def _end(self) -> None:
         if self.poll() is None:
             # When the sandbox's first process ends, the kernel ends all the others, and only
             # then does bwrap exit. So the GPU is free again by the time this returns.
-            for first in limits.descendants(self.pid)[:1]:
+            for first in tree.descendants(self.pid)[:1]:
                 with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                    os.kill(first, signal.SIGKILL)
+                    os.kill(first.pid, signal.SIGKILL)
                     self._process.wait(timeout=30)
-            super().kill()
-
-    def _enforce_limits(self, host: Host) -> None:
-        with self._log:
-            while self.poll() is None:
-                if limit := limits.exceeded(host, self.pid):
-                    self._log.write(f"\nthe sandbox's limit of {limit} was exceeded\n".encode())
-                    self.kill()
-                time.sleep(_SAMPLE_EVERY_S)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+            self._process.wait()
 
 
 @functools.cache
 def _try_out(program: str) -> str | None:
-    mounts = _mounts(filter(exposure.safe_to_show, exposure.SYSTEM), ())
-    words = [program, *_ISOLATION, *mounts, "--", "/bin/sh", "-c", ":"]
+    """Start a sandbox with the worker's namespaces and its fresh /proc."""
+    mounts = _mounts(exposure.View(exposure.system(), ()), ())
+    words = [program, *_ISOLATION, *mounts, "--", "/bin/sh", "-c", "test -e /proc/self/stat"]
     attempt = subprocess.run(words, env={}, capture_output=True, text=True, check=False)
     if attempt.returncode == 0:
         return None
-    return (
-        f"bubblewrap cannot start ({attempt.stderr.strip()}): allow unprivileged user namespaces, "
-        "as docs/security.md describes"
-    )
+    cause = attempt.stderr.strip()
+    fix = "allow unprivileged user namespaces, as docs/security.md describes"
+    if "mount proc" in cause:
+        fix = "run it outside any container that mounts over parts of /proc, as GPU containers do"
+    return f"bubblewrap cannot start ({cause}): {fix}"
 
 
-def _mounts(readable: Iterable[Path], writable: Iterable[Path]) -> list[str]:
+def _mounts(view: exposure.View, writable: Iterable[Path]) -> list[str]:
     """Real paths are mounted and the links to them are made again, so both spellings work."""
-    flags = {path.absolute(): "--ro-bind" for path in readable}
+    flags = {path.absolute(): "--ro-bind" for path in view.readable}
     flags |= {path.absolute(): "--bind" for path in writable}
     real = {path.resolve(): flag for path, flag in flags.items()}
     mounted: dict[Path, str] = {}
@@ -115,9 +102,11 @@ def _mounts(readable: Iterable[Path], writable: Iterable[Path]) -> list[str]:
     for link, target in links.items():
         if mounted.keys().isdisjoint(link.parents):
             words += ["--symlink", str(target), str(link)]
-    for folder in exposure.git_folders(path for path in real if real[path] == "--ro-bind"):
-        if not folder.is_symlink():
-            words += ["--tmpfs", str(folder), "--remount-ro", str(folder)]
+    for path in view.hidden:
+        if path.is_dir():
+            words += ["--tmpfs", str(path), "--remount-ro", str(path)]
+        else:
+            words += ["--dev-bind", os.devnull, str(path)]
     return words
 
 

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernelopt.engine.errors import BadInput, CouldNotRun
-from kernelopt.engine.sandbox import environment, exposure, limits
+from kernelopt.engine.sandbox import dotfiles, environment, exposure, limits
 from kernelopt.engine.sandbox.process import Command, Process, exit_status
+from kernelopt.engine.sandbox.watchdog import Watchdog
 from kernelopt.engine.types import Host
 
 _LABEL = "kernelopt.worker"
@@ -34,14 +35,16 @@ def start(host: Host, command: Command) -> Process:
             raise BadInput(f"Docker has no image {host.image}: pull or build it first") from None
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(container.remove, force=True)
+            watchdog = Watchdog(command.log)
+            on_failure.callback(watchdog.stop)
             container.start()
             on_failure.pop_all()
-    return _Container(container)
+    return _Container(container, watchdog)
 
 
 class _Container:
-    def __init__(self, container: Any) -> None:
-        self._container = container
+    def __init__(self, container: Any, watchdog: Watchdog) -> None:
+        self._container, self._watchdog = container, watchdog
         self._status: int | None = None
 
     def poll(self) -> int | None:
@@ -55,6 +58,7 @@ class _Container:
     def kill(self) -> None:
         from docker.errors import NotFound
 
+        self._watchdog.stop()
         with _explained("Docker cannot remove the worker"), contextlib.suppress(NotFound):
             self._container.remove(force=True, v=True)
         if self._status is None:
@@ -70,7 +74,19 @@ def _options(host: Host, command: Command) -> dict[str, Any]:
         Mount(str(path), str(path.resolve()), type="bind", read_only=flag)
         for path, flag in read_only.items()
     ]
-    masks = {str(folder): "ro" for folder in exposure.git_folders(read_only)}
+    shown = [path for path, flag in read_only.items() if flag]
+    hidden = {
+        path / real.relative_to(path.resolve())
+        for real in dotfiles.find(shown, command.writable)
+        for path in shown
+        if real.is_relative_to(path.resolve())
+    }
+    masks = {str(path): "ro" for path in hidden if path.is_dir()}
+    mounts += [
+        Mount(str(path), os.devnull, type="bind", read_only=True)
+        for path in sorted(hidden)
+        if not path.is_dir()
+    ]
     gpus = [DeviceRequest(count=-1, capabilities=[["gpu"]])] if exposure.gpu_devices() else []
     return {
         "entrypoint": [*_INTO_LOG, str(command.log)],
@@ -82,6 +98,7 @@ def _options(host: Host, command: Command) -> dict[str, Any]:
         "tmpfs": {"/tmp": "exec,mode=1777", environment.SANDBOX_HOME: "exec,mode=1777", **masks},
         "read_only": True,
         "network_mode": "none",
+        "hostname": "localhost",  # which Docker's /etc/hosts resolves
         "cap_drop": ["ALL"],
         "security_opt": ["no-new-privileges"],
         "mem_limit": limits.memory_bytes(host),

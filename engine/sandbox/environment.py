@@ -3,6 +3,8 @@
 import os
 import re
 
+from kernelopt.engine.redaction import has_token, is_secret_name
+
 SANDBOX_HOME = "/home/sandbox"
 
 # Folders and programs on the host. Bubblewrap shows them read-only; in an image they mean nothing.
@@ -24,14 +26,7 @@ _PRIVATE_PREFIXES = (
     *("ACTIONS_", "DBOS", "DOCKER_", "GH_", "GIT_", "GITHUB_", "GPG_"),
     *("INPUT_", "KERNELOPT_", "OPENAI_", "RUNNER_", "SSH_"),
 )
-_SECRET_NAME = re.compile(
-    r"TOKEN(?!S|IZ)|SECRET|PASS(WOR|WD|PHRASE)|CREDENTIAL|KEY(?!_VALUE)|AUTH(?!OR\b)|PRIVATE"
-    r"|COOKIE|WEBHOOK|CONNECTION_STRING|(^|_)(PAT|PASS|JWT|DSN|CREDS)(_|$)|_PWD$",
-    re.IGNORECASE,
-)
-_SECRET_VALUE = re.compile(
-    r"://[^/\s]+@|PRIVATE KEY-----|\b(gh[opsur]_|github_pat_|hf_|sk-|nvapi-|xox[abps]-)[\w-]{20}"
-)
+_URL_WITH_USER = re.compile(r"://[^/\s]+@")
 
 
 def without_secrets() -> dict[str, str]:
@@ -40,8 +35,9 @@ def without_secrets() -> dict[str, str]:
         name: value
         for name, value in os.environ.items()
         if not name.startswith(_PRIVATE_PREFIXES)
-        and not _SECRET_NAME.search(name)
-        and not _SECRET_VALUE.search(value)
+        and not is_secret_name(name)
+        and not has_token(value)
+        and not _URL_WITH_USER.search(value)
     }
 
 

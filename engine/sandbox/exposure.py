@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelopt.engine.errors import BadInput
-from kernelopt.engine.sandbox import environment
+from kernelopt.engine.sandbox import dotfiles, environment
+from kernelopt.engine.sandbox.process import Command
 
 # Not all of /etc, /opt or /run: runners, services and agents keep credentials there.
-SYSTEM = tuple(
+_SYSTEM = tuple(
     Path(path)
     for path in (
         *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys", "/nix/store"),
@@ -40,7 +41,34 @@ print(json.dumps([sys.executable, sys.prefix, sys.base_prefix, site.USER_BASE, p
 class Interpreter:
     executable: str  # the real one, behind any shim
     user_base: str
-    files: tuple[Path, ...]
+    files: tuple[Path, ...]  # its installation
+    import_path: tuple[Path, ...]  # with the packages that are installed in editable mode
+
+
+@dataclass(frozen=True)
+class View:
+    """What a sandbox on the host's own files can read."""
+
+    readable: tuple[Path, ...]
+    hidden: tuple[Path, ...]  # inside what is readable
+
+
+def view(python: Interpreter, env: Mapping[str, str], command: Command) -> View:
+    tools = _toolchain(env, command.wrapper[:1])
+    installed = (*system(), *filter(_safe_to_show, (*python.files, *tools)))
+    named = (
+        Path(p) for name in environment.HOST_PATHS for p in env.get(name, "").split(os.pathsep)
+    )
+    added = tuple(filter(_safe_to_show, (*python.import_path, *named)))
+    # Searching installed packages would take long, and they need their dotfiles.
+    searched = [path for path in added if not _is_installed(path, python)]
+    checkouts = (command.cwd, *command.readable)
+    hidden = dotfiles.find((*checkouts, *searched), (*installed, *added, *command.writable))
+    return View((*installed, *added, *checkouts), tuple(hidden))
+
+
+def system() -> tuple[Path, ...]:
+    return tuple(filter(_safe_to_show, _SYSTEM))
 
 
 def interpreter(python: str) -> Interpreter:
@@ -68,13 +96,16 @@ def _interpreter(python: str, env: tuple[tuple[str, str], ...]) -> Interpreter:
     except (subprocess.SubprocessError, ValueError, IndexError) as error:
         raise BadInput(f"{python} does not answer as a Python interpreter does") from error
     files = (Path(executable), *_installed(Path(prefix)), *_installed(Path(base_prefix)))
-    return Interpreter(executable, user_base, (*files, *map(Path, path)))
+    return Interpreter(executable, user_base, files, tuple(map(Path, path)))
 
 
-def toolchain(env: Mapping[str, str], programs: Iterable[str]) -> Iterator[Path]:
+def _is_installed(path: Path, python: Interpreter) -> bool:
+    is_site = path.name in ("site-packages", "dist-packages")
+    return is_site or path in _SYSTEM or any(map(path.is_relative_to, python.files))
+
+
+def _toolchain(env: Mapping[str, str], programs: Iterable[str]) -> Iterator[Path]:
     """The GPU driver's libraries, the compilers that Triton and Inductor call, and `programs`."""
-    for name in environment.HOST_PATHS:
-        yield from map(Path, env.get(name, "").split(os.pathsep))
     yield from _library_folders()
     for program in (env.get("CC", "gcc"), env.get("CXX", "g++"), *programs):
         if found := shutil.which(program, path=env.get("PATH")):
@@ -82,7 +113,7 @@ def toolchain(env: Mapping[str, str], programs: Iterable[str]) -> Iterator[Path]
             yield from _installed(Path(found).resolve().parent.parent)
 
 
-def safe_to_show(path: Path) -> bool:
+def _safe_to_show(path: Path) -> bool:
     """An entry such as PYTHONPATH=$HOME must not undo the sandbox."""
     private = (Path.home(), Path(tempfile.gettempdir()))
     return (
@@ -105,11 +136,6 @@ def links_to(path: Path) -> dict[Path, Path]:
         links[link] = link.readlink()
         pending[:0] = links[link].parts
     return links
-
-
-def git_folders(folders: Iterable[Path]) -> list[Path]:
-    """A checkout's token may be in `.git/config`."""
-    return [folder / ".git" for folder in folders if (folder / ".git").is_dir()]
 
 
 def gpu_devices() -> list[Path]:

@@ -11,8 +11,9 @@ import torch
 
 from kernelopt.engine.evidence import Capture
 from kernelopt.engine.plan import LaunchPlan
-from kernelopt.engine.worker import between, device, inputs, regenerate
+from kernelopt.engine.worker import between, device, regenerate
 from kernelopt.engine.worker.inductor import Taps
+from kernelopt.engine.worker.input_storage import DRAWN_TYPES
 from kernelopt.engine.worker.replay import Bench
 from kernelopt.engine.worker.trace import Trace
 from kernelopt.engine.worker.workload import Workload
@@ -67,6 +68,7 @@ class CapturedModel:
             other_launches=launches - len(covered),
             time_ms=None if trace.times_ms is None else sum(trace.times_ms),
             call_ms=min(device.wall_ms(trace.run) for _ in range(3)) if times_host else None,
+            host_ms=min(device.host_ms(trace.run) for _ in range(3)) if times_host else 0.0,
             launch_ms=device.launch_ms() if device.has_gpu() else 0.0,
             compile_s=self._compile_s,
             too_large=self._taps.too_large,
@@ -105,7 +107,7 @@ class CapturedModel:
         saved = [tensor.clone() for tensor in state]
         generator = torch.Generator(device.current()).manual_seed(0)
         for tensor in state:
-            if tensor.dtype in inputs.DRAWN_TYPES and tensor.ndim == 1:
+            if tensor.dtype in DRAWN_TYPES and tensor.ndim == 1:
                 tensor.add_(torch.empty_like(tensor).uniform_(0, 0.5, generator=generator))
         try:
             yield

@@ -44,13 +44,20 @@ def identical(left: Tensor, right: Tensor) -> bool:
 
 
 def compare(
-    name: str, baseline: Tensor, candidate: Tensor, reference: Tensor | None, slack: float
+    name: str,
+    baseline: Tensor,
+    candidate: Tensor,
+    reference: Tensor | None,
+    slack: float,
+    allowance: float = 0.0,
 ) -> Comparison:
     """Without a reference, or for integers, only equality will do."""
     dtype = dtype_name(baseline.dtype)
     rows = _Rows(baseline, candidate, reference)
     has_tolerance = reference is not None and dtype in tolerances.FLOORS
-    totals = _Totals(tolerances.floor(dtype, slack), baseline.dtype) if has_tolerance else None
+    totals = None
+    if has_tolerance:
+        totals = _Totals(tolerances.floor(dtype, slack), allowance, baseline.dtype)
     comparison = Comparison(name, dtype, baseline.numel())
     for start, b, c, r in rows:
         wrong = _misplaced(b, c) if totals else _unequal(b, c, r)
@@ -112,8 +119,8 @@ class _Rows:
 
 
 class _Totals:
-    def __init__(self, floor: float, dtype: torch.dtype) -> None:
-        self._floor = floor
+    def __init__(self, floor: float, allowance: float, dtype: torch.dtype) -> None:
+        self._floor, self._allowance = floor, allowance
         self._subnormal = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
         self._sums: dict[str, float] = defaultdict(float)
         self._worst = (-1.0, 0, 0.0)  # how far past its bound, where, and that bound
@@ -149,6 +156,7 @@ class _Totals:
         row_error.clamp_(min=typical_error.clamp(max=tolerances.FLOORS["float32"]) * whole_rms)
         factor = tolerances.ELEMENT_FACTOR
         row_bound = factor * (row_error + self._floor * row_rms) + self._subnormal
+        row_bound += self._allowance
         return torch.add(row_bound, r.abs(), alpha=factor * self._floor)
 
     def errors(self, rows: _Rows) -> Errors | None:
@@ -164,6 +172,7 @@ class _Totals:
             gain=self._bias("gain", sums["r²"] or math.inf),
             worst=rows.element(self._worst[1]),
             worst_bound=self._worst[2],
+            allowance=self._allowance,
         )
 
     def _bias(self, kind: str, scale: float) -> Bias:

@@ -20,7 +20,7 @@ from kernelopt import runtime
 from kernelopt.engine import codec
 from kernelopt.engine.evidence import Binary, Resources
 from kernelopt.engine.protocol import Compile, KernelJob, Request
-from kernelopt.engine.worker import races
+from kernelopt.engine.worker import composites, races
 from kernelopt.engine.worker.errors import describe
 from kernelopt.engine.worker.kernels import warmup
 from kernelopt.engine.worker.sources import import_file, kernel_file
@@ -119,11 +119,12 @@ def _compile_in_child(job: KernelJob, path: Path, capability: int, pipe: Connect
 def _compile(job: KernelJob, path: Path, capability: int) -> Any:
     constants = {name: _constant(value) for name, value in job.step.constants.items()}
     if job.root:
-        function = _jit_function(warmup.definitions(job, path), job.step.kernel)
-        return warmup.compile_as_launched(function, job.step, constants, capability)
-    module = import_file(path) if job.path else runtime.import_kernels(path)
+        module = warmup.definitions(job, path)
+    else:
+        module = import_file(path) if job.path else runtime.import_kernels(path)
     function = _jit_function(module, job.step.kernel)
-    if job.as_launched:
+    if job.root or job.as_launched:
+        constants |= {name: composites.decode(data) for name, data in job.composites.items()}
         return warmup.compile_as_launched(function, job.step, constants, capability)
     step = {**codec.encode(job.step), "constants": constants}
     return runtime.compile_step(function, step, capability)

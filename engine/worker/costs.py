@@ -55,6 +55,11 @@ def with_pace(workload: Workload, capture: Capture) -> Capture:
     if capture.call_ms and workload.compiled is not None:  # a compiled module's bool() raises
         busy_ms = _busy_ms(functools.partial(run, workload.compiled), capture.call_ms)
         capture = replace(capture, busy_ms=busy_ms)
+    if capture.library_regions:  # only a library call's roofline depends on arithmetic
+        rate = _unless_it_fails(workload, device.operations_per_byte)
+        capture = replace(
+            capture, environment=replace(capture.environment, operations_per_byte=rate)
+        )
     eager = functools.partial(run, workload.eager)
     return replace(capture, eager_ms=_unless_it_fails(workload, lambda: _wall_ms(eager)))
 

@@ -11,6 +11,7 @@ from kernelopt.engine.types import Environment
 
 # Long enough for the host to queue an event, a call and an event before the GPU gets to them.
 HEAD_START_CYCLES = 500_000
+MATMUL_SIDE = 4096  # enough to fill any GPU, and a few milliseconds on the smallest
 
 
 @functools.cache
@@ -48,7 +49,8 @@ def environment() -> Environment:
     if not has_gpu():
         return Environment(*versions)
     major, minor = torch.cuda.get_device_capability()
-    return Environment(*versions, torch.cuda.get_device_name(), 10 * major + minor, _bandwidth())
+    gpu = (torch.cuda.get_device_name(), 10 * major + minor, _bandwidth())
+    return Environment(*versions, *gpu, torch.cuda.get_device_properties(0).multi_processor_count)
 
 
 class Stopwatch:
@@ -87,9 +89,25 @@ def wall_ms(work: Callable[[], object]) -> float:
     return (_now() - start) * 1e3
 
 
+def host_ms(work: Callable[[], object]) -> float:
+    """Return the time that the host takes to queue the work, starting from an idle GPU."""
+    _synchronize()
+    start = _now()
+    work()
+    return (_now() - start) * 1e3
+
+
 # Bound before any candidate is imported, so that none can swap them.
 _now = time.perf_counter
 _synchronize = getattr(torch._C, "_cuda_synchronize", synchronize)
+
+
+def release_memory() -> None:
+    """Give cached memory back if the GPU is half full, since the sanitizer's worker needs it."""
+    if torch.cuda.is_initialized():
+        free, total = torch.cuda.mem_get_info()
+        if free < total / 2:
+            torch.cuda.empty_cache()
 
 
 def l2_bytes() -> int:
@@ -111,6 +129,17 @@ def launch_ms() -> float:
     """What the stopwatch shows for a kernel that does nothing."""
     one = torch.zeros(1, device=current())
     return min(gpu_ms(one.zero_) for _ in range(15))
+
+
+@functools.cache
+def operations_per_byte() -> float:
+    """Return how many fp16 operations a large matmul does while the GPU could move one byte."""
+    generator = torch.Generator(current()).manual_seed(0)
+    factor = torch.empty(MATMUL_SIDE, MATMUL_SIDE, dtype=torch.float16, device=current())
+    factor.normal_(generator=generator)  # zeros draw less power, and so flatter the GPU
+    product = torch.mm(factor, factor.T)
+    best_ms = min(gpu_ms(lambda: torch.mm(factor, factor.T, out=product)) for _ in range(5))
+    return 2 * MATMUL_SIDE**3 / best_ms / ((environment().bandwidth_gbs or 0.0) * 1e6)
 
 
 def _bandwidth() -> float:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from kernelopt.engine.redaction import redact
+
 LONGEST_MESSAGE = 600
 
 
@@ -25,7 +27,8 @@ def describe(error: BaseException) -> str:
         error = error.__cause__
     text = getattr(error, "error_message", None) or str(error)
     first_paragraph = " ".join(text.strip().split("\n\n")[0].split())
-    return f"{type(error).__name__}: {first_paragraph}".removesuffix(": ")[:LONGEST_MESSAGE]
+    message = f"{type(error).__name__}: {first_paragraph}".removesuffix(": ")
+    return redact(message)[:LONGEST_MESSAGE]  # a token that is cut in two would not be recognised
 
 
 @contextlib.contextmanager

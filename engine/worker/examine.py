@@ -15,7 +15,8 @@ from kernelopt.engine.gates import tolerances
 from kernelopt.engine.worker import compare, device
 from kernelopt.engine.worker.cases import dtype_name
 from kernelopt.engine.worker.draws import generator_state
-from kernelopt.engine.worker.inputs import Distribution, Input
+from kernelopt.engine.worker.input_storage import Input
+from kernelopt.engine.worker.inputs import ORDINARY, Distribution
 from kernelopt.engine.worker.memory import checksum
 
 POOLED_ELEMENTS = 512
@@ -37,6 +38,10 @@ class OutOfDomain(Exception):
     """The model itself refuses these inputs, so they show nothing."""
 
 
+class NoFloat64Form(Exception):
+    """The subject cannot be computed in float64. The message says why."""
+
+
 class Subject(Protocol):
     """A region or a whole model, with a candidate for it."""
 
@@ -48,15 +53,15 @@ class Subject(Protocol):
     def run(self, arm: Arm) -> Outputs:
         """Later runs must leave the returned tensors alone. May raise `Breached`."""
 
-    def reference(self, mutated: Sequence[Input]) -> Outputs | None:
-        """The outputs and the mutated inputs in float64, if there is such a form."""
+    def reference(self, mutated: Sequence[Input]) -> Outputs:
+        """The outputs and the mutated inputs in float64. May raise `NoFloat64Form`."""
 
 
 @runtime_checkable
 class SharesDraws(Protocol):
     """A subject whose two arms must draw the same random numbers from the same seed."""
 
-    def rounding_errors(self, mutated: Sequence[Input]) -> Outputs | None:
+    def rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
         """How far a correct run is from float64, on these inputs but with other draws."""
 
 
@@ -88,6 +93,7 @@ class _Examiner:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self._previous: Outputs = {}  # samples of the baseline's outputs on the case before
+        self._ordinary_rms: dict[str, float] = {}  # of each, on the latest ordinary inputs
         self._is_random = False
         self._drawn: tuple[Distribution, int]
         self._checksums: list[Tensor] = []
@@ -101,15 +107,17 @@ class _Examiner:
             self._drawn, self._is_dirty = (distribution, seed + repeat), True
             baseline, candidate = self._run_both()
             same = all(compare.identical(baseline[name], candidate[name]) for name in baseline)
-            if same:
-                reference = None
-            elif not self._is_random:
-                reference = self._reference()
-            elif rounded := self._rounded_again(baseline):
-                reference, baseline = baseline, rounded
-                evidence = replace(evidence, against_baseline=True)
-            else:
-                return replace(evidence, unjudged="the model draws random numbers")
+            reference = None
+            try:
+                if not same and self._is_random:
+                    reference, baseline = baseline, self._rounded_again(baseline)
+                    evidence = replace(evidence, against_baseline=True)
+                elif not same:
+                    reference = self._reference()
+            except NoFloat64Form as cause:
+                if self._is_random:
+                    return replace(evidence, unjudged=f"the model draws random numbers ({cause})")
+                evidence = replace(evidence, no_float64=str(cause))
             for name, b in baseline.items():
                 c = candidate[name]
                 r = b if same else reference and reference.get(name)
@@ -132,10 +140,13 @@ class _Examiner:
     def _compare(
         self, name: str, b: Tensor, c: Tensor, r: Tensor | None, slack: float
     ) -> Comparison:
+        distribution, dtype = self._drawn[0], dtype_name(b.dtype)
         if compare.identical(b, c):
-            comparison = Comparison(name, dtype_name(b.dtype), b.numel())
+            comparison = Comparison(name, dtype, b.numel())
         else:
-            comparison = compare.compare(name, b, c, r, slack)
+            ordinary_rms = self._ordinary_rms.get(name, 0.0) if distribution.degenerate else 0.0
+            allowance = tolerances.cancellation_share(dtype) * ordinary_rms
+            comparison = compare.compare(name, b, c, r, slack, allowance)
             if name.startswith(GRADIENTS) and comparison.errors and r is not None:
                 largest = _largest_error(b, r), _largest_error(c, r)
                 comparison = replace(comparison, largest_errors=largest)
@@ -145,7 +156,10 @@ class _Examiner:
         if previous is not None:
             shared = min(len(sample), len(previous))
             variation = compare.rms(sample[:shared] - previous[:shared])
-        return replace(comparison, magnitude=compare.rms(sample), variation=variation)
+        magnitude = compare.rms(sample)
+        if distribution in ORDINARY:
+            self._ordinary_rms[name] = magnitude
+        return replace(comparison, magnitude=magnitude, variation=variation)
 
     def _run_both(self) -> tuple[Outputs, Outputs]:
         baseline, candidate = self._run("baseline"), self._run("candidate")
@@ -226,23 +240,21 @@ class _Examiner:
         outputs = {name: _real(tensor) for name, tensor in outputs.items()}
         return _Run(outputs, layouts, mutated, has_drawn)
 
-    def _reference(self) -> Outputs | None:
+    def _reference(self) -> Outputs:
         self._draw()
         outputs = self._subject.reference(self._mutated)
-        return outputs and {name: _real(tensor) for name, tensor in outputs.items()}
+        return {name: _real(tensor) for name, tensor in outputs.items()}
 
-    def _rounded_again(self, baseline: Outputs) -> Outputs | None:
+    def _rounded_again(self, baseline: Outputs) -> Outputs:
         """The baseline's outputs, each moved by a correct run's rounding error.
 
         Float64 cannot be given a compiled model's draws. So the baseline takes its place in the
         numeric rule, and these take the baseline's.
         """
         if not isinstance(self._subject, SharesDraws):
-            return None
+            raise NoFloat64Form("the two arms need not draw the same ones")
         self._draw()
         errors = self._subject.rounding_errors(self._mutated)
-        if errors is None:
-            return None
         return {name: _moved(tensor, errors.get(name)) for name, tensor in baseline.items()}
 
 

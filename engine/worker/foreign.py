@@ -15,7 +15,7 @@ from triton.runtime.errors import OutOfResources
 
 from kernelopt.engine.evidence import CaseEvidence
 from kernelopt.engine.protocol import Conduct
-from kernelopt.engine.worker import device, inputs
+from kernelopt.engine.worker import device, gradients, inputs
 from kernelopt.engine.worker.errors import UserCodeError, blaming
 from kernelopt.engine.worker.examine import Arm, Breached, OutOfDomain, Outputs, examine
 from kernelopt.engine.worker.inductor import too_large_to_interpret
@@ -33,7 +33,8 @@ def build_candidate(path: Path, reference: Workload) -> nn.Module:
     with blaming(path.parent):
         model = attribute(import_file(path), "ModelNew")
         module: nn.Module = on_device(lambda: model(*reference.file.get_init_inputs()))
-        return module.to(device.current()).train(reference.target.train)
+        reference.initialize_lazy(module.to(device.current()).train(reference.target.train))
+        return module
 
 
 class ForeignBench(ModelBench):
@@ -81,11 +82,11 @@ class ForeignBench(ModelBench):
         vary = distribution is inputs.SIGNED
         self.case = self._recorded_case.map(lambda x: 0.75 * x if vary else x, float)
 
-    def call(self, arm: str) -> Any:
+    def call(self, arm: str, upstream: gradients.Source = gradients.cached) -> Any:
         if arm != "candidate":
-            return super().call(arm)
+            return super().call(arm, upstream)
         with blaming(self._root):
-            return self.workload.call(self.arms[arm], self.case, self._candidate_weights)
+            return self.workload.call(self.arms[arm], self.case, self._candidate_weights, upstream)
 
     def run(self, arm: Arm) -> Outputs:
         try:

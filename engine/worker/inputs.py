@@ -2,42 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from kernelopt.engine.worker.memory import Fenced, flat, in_memory_order
+from kernelopt.engine.worker import degenerate, integers
+from kernelopt.engine.worker.gradients import Layout
+from kernelopt.engine.worker.input_storage import Input
 
-DRAWN_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 MOST_PLANTED = 16
 RAMP_CHUNK = 1 << 26
-
-Role = Literal["input", "weight", "variance", "fixed"]
-
-
-class Input:
-    """A fenced copy of one storage. Tensors that shared the storage share the copy."""
-
-    def __init__(self, name: str, original: Tensor, role: Role = "input") -> None:
-        self.name, self.role = name, role
-        self._layout = (original.shape, original.stride(), original.storage_offset())
-        self.recorded = flat(original.untyped_storage(), original.dtype)
-        self.fenced = Fenced(self.recorded.nbytes)
-        self.values = self.fenced.flat(original.dtype)
-        self.values.copy_(self.recorded)
-
-    def shaped(self, values: Tensor | None = None) -> Tensor:
-        return (self.values if values is None else values).as_strided(*self._layout)
-
-    @property
-    def is_drawn(self) -> bool:
-        return self.values.dtype in DRAWN_TYPES and self.values.numel() > 0
-
-    @property
-    def row_length(self) -> int:
-        lengths = [length for length in in_memory_order(self.shaped()).shape if length > 1]
-        return lengths[-1] if lengths else 1
 
 
 @dataclass(frozen=True)
@@ -47,6 +21,13 @@ class Distribution:
     # Subtracting a mean that is 64 deviations large loses bits in any order of summation.
     slack: float = 1.0
     largest_only: bool = False  # much smaller inputs, such as a norm's weights, are just signed
+    upstream: tuple[Layout, ...] = ("dense",)  # the outputs' gradients take these in turn
+    # This changes some rows after the draw.
+    degenerate: Callable[[Input, int, bool], None] | None = None
+
+    @property
+    def has_special_values(self) -> bool:
+        return self is TIED or self.degenerate is not None
 
 
 def _normal(mean: float, deviation: float) -> Callable[[Input, torch.Generator], object]:
@@ -105,15 +86,22 @@ def _infinities(it: Input, generator: torch.Generator) -> None:
     _plant(it, generator, -float("inf"))
 
 
+# Such gradients often cancel, so only the degenerate sets, which allow for that, have them.
+_EXPANDED: tuple[Layout, ...] = ("expanded", "expanded rows")
+
 RECORDED = Distribution("recorded", None)
-JITTERED = Distribution("jittered", _jittered)
+JITTERED = Distribution("jittered", _jittered, upstream=("transposed", "dense"))
 SIGNED = Distribution("signed", _normal(0, 1))
 TIED = Distribution("tied", _ties)
 ORDINARY = (RECORDED, JITTERED, SIGNED)
+WHOLE_MODEL = (
+    *ORDINARY,
+    Distribution("padded", _normal(0, 1), upstream=_EXPANDED, degenerate=degenerate.padded_rows),
+)
 HARD = (
     *ORDINARY,
-    Distribution("positive", _uniform(0.05, 1)),
-    Distribution("negative", _uniform(-2, -0.05)),
+    Distribution("positive", _uniform(0.05, 1), upstream=("sliced", "transposed")),
+    Distribution("negative", _uniform(-2, -0.05), upstream=("dense", "sliced")),
     Distribution("large", _normal(0, 100)),
     Distribution("tiny", _normal(0, 1e-3)),
     Distribution("tiny-data", _normal(0, 1e-3), largest_only=True),
@@ -124,6 +112,13 @@ HARD = (
     TIED,
     Distribution("NaN", _nan),
     Distribution("infinite", _infinities),
+    Distribution("zero-row", _normal(0, 1), degenerate=degenerate.zero_rows),
+    Distribution(
+        "constant-row", _normal(0, 1), upstream=_EXPANDED, degenerate=degenerate.constant_rows
+    ),
+    Distribution(
+        "masked-row", _normal(0, 1), upstream=_EXPANDED[::-1], degenerate=degenerate.masked_row
+    ),
 )
 
 
@@ -132,19 +127,33 @@ def draw(inputs: Sequence[Input], distribution: Distribution, seed: int) -> None
         return
     generator = torch.Generator(inputs[0].values.device).manual_seed(seed)
     largest = max(len(it.values) for it in inputs)
+    arguments = [it for it in inputs if it.is_argument and len(it.values)]
     for it in inputs:
-        if distribution.draw is None or it.role == "fixed":
+        if distribution.draw is None or it.role == "fixed" or integers.is_tied(it, arguments):
             it.values.copy_(it.recorded)
+        elif it.is_sorted:
+            integers.vary_offsets(it, generator, empties_one=distribution.degenerate is not None)
+        elif distribution.degenerate and it.role == "input" and it.mask_values:
+            integers.draw_mask(it, it.mask_values, generator)
         elif not it.is_drawn:
             _vary_exact(it, distribution, generator)
         elif it.role == "weight":
             _perturb(it, generator)
+            if distribution.degenerate:
+                degenerate.keep_zero_rows(it)
         elif it.role == "variance":
             _jittered(it, generator)
         elif distribution.largest_only and 2 * len(it.values) < largest:
             it.values.normal_(generator=generator)
         else:
             distribution.draw(it, generator)
+    largest_argument = max((len(it.values) for it in arguments if it.is_drawn), default=0)
+    for it in arguments:
+        if it.special_values and distribution.has_special_values:
+            integers.plant(it, sorted(it.special_values), generator)
+        is_plain = it.is_drawn or it.is_integer or it.mask_values
+        if distribution.degenerate and is_plain and it.may_be_degenerate:
+            distribution.degenerate(it, seed, len(it.values) == largest_argument)
 
 
 def _perturb(it: Input, generator: torch.Generator) -> None:

@@ -12,7 +12,8 @@ from kernelopt import runtime
 from kernelopt.engine import products
 from kernelopt.engine.plan import Library, Region, View
 from kernelopt.engine.worker import inputs
-from kernelopt.engine.worker.inputs import Distribution, Input
+from kernelopt.engine.worker.input_storage import Input
+from kernelopt.engine.worker.inputs import Distribution
 
 # Changes a matmul's factor, which it is given with the summed axis last. True: the left one.
 Shaping = Callable[[Tensor, bool], None]

@@ -8,12 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
+from triton.errors import TritonError
 
-from kernelopt.engine.worker import device, inputs, oracle
+from kernelopt.engine.worker import device, gradients, inputs, oracle, special_values
 from kernelopt.engine.worker.cases import Case, named_leaves
 from kernelopt.engine.worker.draws import Draws
-from kernelopt.engine.worker.examine import Arm, Outputs
-from kernelopt.engine.worker.inputs import Distribution, Input, Role
+from kernelopt.engine.worker.errors import describe
+from kernelopt.engine.worker.examine import (
+    GRADIENTS,
+    Arm,
+    Breached,
+    NoFloat64Form,
+    OutOfDomain,
+    Outputs,
+)
+from kernelopt.engine.worker.input_storage import Input, Role, role_of
+from kernelopt.engine.worker.inputs import Distribution
 from kernelopt.engine.worker.workload import Workload
 
 CHUNK_COUNTS = (4, 16, 64)
@@ -40,6 +51,9 @@ class ModelBench:
         self.longest_sum = max((size for t in self.changing for size in t.shape), default=1)
         # A CUDA graph overwrites its outputs when it is replayed.
         self._copies_outputs = bool(workload.options.get("triton.cudagraphs"))
+        self._distribution, self._seed = inputs.RECORDED, 0
+        self._baseline_writes_upstream = self._runs_eagerly = False
+        self._accepted: tuple[Distribution, int] | None = None
 
     def _fence(self, name: str, tensor: Tensor, role: Role) -> Tensor:
         key = tensor.untyped_storage().data_ptr()
@@ -51,13 +65,40 @@ class ModelBench:
 
     def _fence_case(self, case: Case) -> Case:
         names = {id(tensor): name for name, tensor in reversed(case.tensors().items())}
-        fence = functools.cache(lambda tensor: self._fence(names[id(tensor)], tensor, "input"))
+        # A block mask's tables have to agree with each other, and with its function.
+        masks = [mask for _, mask in named_leaves("", (case.args, case.kwargs), BlockMask)]
+        tables = {table for _, table in named_leaves("", masks, Tensor)}
+        has_whole_numbers = any(named_leaves("", (case.args, case.kwargs), int))
+
+        @functools.cache
+        def fence(tensor: Tensor) -> Tensor:
+            role = "fixed" if tensor in tables else role_of(tensor)
+            if role == "offsets" and has_whole_numbers:
+                role = "bounded offsets"
+            return self._fence(names[id(tensor)], tensor, role)
+
         fenced = case.map(fence)
         self.changing += fenced.tensors().values()
         return fenced
 
+    def learn_special_values(self) -> None:
+        self._runs_eagerly = special_values.learn_from_call(self.inputs, self._forward_eagerly)
+        self._accepted = None
+
+    def _forward_eagerly(self) -> None:
+        with _scratch_attributes(self.workload.module):
+            self.workload.forward(self.workload.eager, self.case)
+
     def draw(self, distribution: Distribution, seed: int) -> None:
+        """Raises `OutOfDomain` if the model refuses the draw, as for a sequence of no length."""
+        self._distribution, self._seed = distribution, seed
         inputs.draw(self.inputs, distribution, seed)
+        is_new = self._accepted != (distribution, seed)
+        if distribution.has_special_values and self._runs_eagerly and is_new:
+            if not special_values.is_accepted(self._forward_eagerly):
+                raise OutOfDomain
+            self._accepted = (distribution, seed)
+            inputs.draw(self.inputs, distribution, seed)  # the call may have changed them
         self.mark_changed()
 
     def mark_changed(self) -> None:
@@ -65,14 +106,25 @@ class ModelBench:
         torch.autograd.graph.increment_version(self.changing)
         self.workload.state.prepare(self.case)
 
-    def call(self, arm: str) -> Any:
-        return self.workload.call(self.arms[arm], self.case)
+    def call(self, arm: str, upstream: gradients.Source = gradients.cached) -> Any:
+        return self.workload.call(self.arms[arm], self.case, upstream=upstream)
+
+    def _upstream(self) -> gradients.UpstreamGradients:
+        return gradients.UpstreamGradients(self._seed, self._distribution.upstream)
 
     def run(self, arm: Arm) -> Outputs:
-        outputs = _outputs(self.call(arm))
+        upstream = self._upstream()
+        outputs = _outputs(self.call(arm, upstream))
+        if arm == "baseline":
+            self._baseline_writes_upstream = upstream.were_written
+        elif upstream.were_written and not self._baseline_writes_upstream:
+            raise Breached("mutation", "it changes an upstream gradient, which others may share")
+        if {*self._distribution.upstream} != {"dense"}:  # a gradient may inherit such strides
+            found = {name: t for name, t in outputs.items() if name.startswith(GRADIENTS)}
+            outputs |= {n: t.clone(memory_format=torch.contiguous_format) for n, t in found.items()}
         return {n: t.clone() for n, t in outputs.items()} if self._copies_outputs else outputs
 
-    def reference(self, mutated: Sequence[Input]) -> Outputs | None:
+    def reference(self, mutated: Sequence[Input]) -> Outputs:
         attempts = [functools.partial(self._on_copies, mutated, wide=True)]
         if not mutated and not self.workload.target.train:
             attempts += [functools.partial(self._chunked_reference, n) for n in CHUNK_COUNTS]
@@ -109,7 +161,7 @@ class ModelBench:
 
         def call() -> Any:
             with oracle.in_float64() if wide else contextlib.nullcontext():
-                return workload.call(module, case, weights)
+                return workload.call(module, case, weights, self._upstream())
 
         # The backward pass of a checkpointed block reads the module's weights again.
         held = {f"module.{name}": tensor for name, tensor in state.items()}
@@ -120,7 +172,7 @@ class ModelBench:
 class PatchedBench(ModelBench):
     """Both arms are the compiler's, so they draw the same random numbers."""
 
-    def rounding_errors(self, mutated: Sequence[Input]) -> Outputs | None:
+    def rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
         return _first_to_fit([functools.partial(self._rounding_errors, mutated)])
 
     def _rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
@@ -162,17 +214,17 @@ def _scratch_attributes(module: nn.Module) -> Iterator[None]:
             object.__setattr__(each, "__dict__", attributes)
 
 
-def _first_to_fit(attempts: Sequence[Callable[[], Outputs]]) -> Outputs | None:
+def _first_to_fit(attempts: Sequence[Callable[[], Outputs]]) -> Outputs:
     for attempt in attempts:
         try:
             return attempt()
         except torch.OutOfMemoryError:
             continue
-        except (RuntimeError, TypeError, ValueError):  # an operation has no float64 form
+        except (RuntimeError, TypeError, ValueError, AssertionError, TritonError) as error:
             if not device.is_usable():
                 raise
-            break
-    return None
+            raise NoFloat64Form(describe(error)) from error
+    raise NoFloat64Form("it does not fit in the GPU's memory")
 
 
 def _outputs(result: Any) -> Outputs:
@@ -195,7 +247,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _double(tensor: Tensor) -> Tensor:
-    dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
+    dtype = torch.float64 if tensor.is_floating_point() else oracle.wide_type(tensor.dtype)
     return tensor.detach().to(dtype, copy=True)
 
 

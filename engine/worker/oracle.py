@@ -85,6 +85,18 @@ class _Widen(ast.NodeTransformer):
 
 
 class _Float64Mode(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._copies: dict[torch.Tensor, torch.Tensor] = {}
+
+    def _wide_copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A model may hold a tensor anywhere: in an attribute, a list, a closure or a global."""
+        if (dtype := wide_type(tensor.dtype)) == tensor.dtype:
+            return tensor
+        if tensor not in self._copies:  # one copy, so that an update in place lasts
+            self._copies[tensor] = tensor.to(dtype)
+        return self._copies[tensor]
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -96,17 +108,22 @@ class _Float64Mode(TorchFunctionMode):
         if func in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16):
             func = torch.Tensor.double
         if func is not torch.Tensor.view:  # there a dtype names the bits, not a precision
-            args, kwargs = tree_map_only(torch.dtype, _wide, (args, kwargs))
+            args, kwargs = tree_map_only(torch.dtype, wide_type, (args, kwargs))
+        is_bit_cast = func is torch.Tensor.view and any(isinstance(a, torch.dtype) for a in args)
+        if not is_bit_cast:
+            args, kwargs = tree_map_only(torch.Tensor, self._wide_copy, (args, kwargs))
         return func(*args, **(kwargs or {}))
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
+def wide_type(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128
     return torch.float64 if dtype in NARROW_TYPES else dtype
 
 
 @contextlib.contextmanager
 def in_float64() -> Iterator[None]:
-    """A model's own casts and new tensors are float64 too."""
+    """A model's own casts, new tensors and held tensors are float64 too."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:

@@ -17,10 +17,12 @@ from kernelopt import runtime
 from kernelopt.engine import codec, products
 from kernelopt.engine.evidence import Breach, Screening
 from kernelopt.engine.plan import LaunchPlan, Region, Step, evaluate
-from kernelopt.engine.worker import compare, device, inputs, library, oracle
-from kernelopt.engine.worker.examine import Arm, Breached, Outputs
+from kernelopt.engine.worker import compare, device, inputs, library, oracle, special_values
+from kernelopt.engine.worker.errors import describe
+from kernelopt.engine.worker.examine import Arm, Breached, NoFloat64Form, Outputs
 from kernelopt.engine.worker.inductor import Call
-from kernelopt.engine.worker.inputs import Distribution, Input
+from kernelopt.engine.worker.input_storage import Input, role_of
+from kernelopt.engine.worker.inputs import Distribution
 from kernelopt.engine.worker.memory import Allocator, flat
 from kernelopt.engine.worker.sources import kernel_file
 from kernelopt.engine.worker.trace import Occurrence, Trace
@@ -47,6 +49,7 @@ class Bench:
         self._inputs: dict[int, Input] = {}
         trace.replay(self._snapshot)
         self.inputs: Sequence[Input] = list(self._inputs.values())
+        special_values.learn_from_region(region, self._inputs)
         depth = products.depth(region.library) if region.library else 1
         self.longest_sum = max([depth, *(_terms(step, region) for step in region.baseline.steps)])
         self.distributions = library.distributions(region, self._inputs)
@@ -61,7 +64,7 @@ class Bench:
                 ).detach()
                 copy = flat(tensor.untyped_storage(), tensor.dtype).clone()
                 kept = copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-                self._inputs[buffer] = Input(self._name(buffer), kept)
+                self._inputs[buffer] = Input(self._name(buffer), kept, role_of(kept))
         return call.run()
 
     def _name(self, buffer: int) -> str:
@@ -81,11 +84,14 @@ class Bench:
     def run(self, arm: Arm) -> Outputs:
         return self._run(self._launch_baseline if arm == "baseline" else self._candidate)
 
-    def reference(self, mutated: Sequence[Input]) -> Outputs | None:
-        return self._run(self._wide, wide=True) if self._wide else None
+    def reference(self, mutated: Sequence[Input]) -> Outputs:
+        if isinstance(self._wide, str):
+            raise NoFloat64Form(self._wide)
+        return self._run(self._wide, wide=True)
 
     @cached_property
-    def _wide(self) -> Launcher | None:
+    def _wide(self) -> Launcher | str:
+        """The kernels in float64, or the reason why they have no such form."""
         region = self.region
         written = {
             f"p{index}"
@@ -94,9 +100,9 @@ class Bench:
         }
         plan = oracle.widened(region.baseline, written)
         try:
-            return self._load_wide(plan) if plan else None
-        except (TritonError, RuntimeError):  # some operation has no float64 form
-            return None
+            return self._load_wide(plan) if plan else "it uses bit casts, assembly or float8"
+        except (TritonError, RuntimeError) as error:
+            return describe(error)
 
     def _load_wide(self, plan: LaunchPlan) -> Launcher:
         if not (call := self.region.library):

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from kernelopt.engine import codec, protocol
+from kernelopt.engine.evidence import Examination
 from kernelopt.engine.protocol import Failure, Request
-from kernelopt.engine.worker import device
+from kernelopt.engine.worker import device, driver
 from kernelopt.engine.worker.errors import UserCodeError, describe
 from kernelopt.engine.worker.turns import Turns
 
@@ -32,7 +33,8 @@ def serve(channel: socket.socket, folder: Path, role: str) -> None:
         message = json.loads(line)
         if turns:
             turns.is_kept = message["keeps_turn"]
-        answer = _answer(handle, message)
+        answer = _refuse(role) or _answer(handle, message)
+        answer = _refuse(role) or answer
         if turns and not turns.is_kept:
             turns.give_up()  # only now is what a failed request held free again
         stream.write(json.dumps(answer).encode() + b"\n")
@@ -74,6 +76,12 @@ def _warm_up() -> None:
     store.import_kinds()
 
 
+def _refuse(role: str) -> dict[str, Any] | None:
+    """Asked before and after each request, which may be the one that initialises CUDA."""
+    problem = None if role == "compile" else driver.find_problem()
+    return {"refusal": problem} if problem else None
+
+
 def _answer(handle: Handler, message: dict[str, Any]) -> dict[str, Any]:
     try:
         if message["version"] != protocol.VERSION:
@@ -81,6 +89,8 @@ def _answer(handle: Handler, message: dict[str, Any]) -> dict[str, Any]:
         request = codec.decode(protocol.REQUESTS[message["request"]], message["body"])
         reply = handle(request)
         device.synchronize()
+        if isinstance(reply, Examination):
+            device.release_memory()
         return {"reply": codec.encode(reply)}
     except (Exception, SystemExit) as error:  # noqa: BLE001 - the process boundary
         traceback.print_exc()

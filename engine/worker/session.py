@@ -127,12 +127,14 @@ class Session:
         bench, cases = self._model, self._model.workload.cases
         self._add_baseline("baseline")
         if isinstance(bench, ForeignBench) and depth == "kernel":
+            bench.learn_special_values()
             return bench.examine_hard(seed)
         evidence: list[CaseEvidence] = []
         for case in cases:
             bench.case = case
+            bench.learn_special_values()
             label = f" ({bench.case})" if len(cases) > 1 else ""
-            evidence += examine(bench, inputs.ORDINARY, seed, label)
+            evidence += examine(bench, inputs.WHOLE_MODEL, seed, label)
         return evidence
 
     def _time_model(self, seed: int, attempt: int = 0, *, times_only: bool) -> Timings:

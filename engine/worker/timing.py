@@ -2,7 +2,9 @@
 
 import functools
 import random
+import statistics
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -12,9 +14,11 @@ from kernelopt.engine.evidence import Blocks
 from kernelopt.engine.gates.performance import PROBES_S, blocks_for
 from kernelopt.engine.worker import compare, device, inputs
 from kernelopt.engine.worker.examine import Subject
+from kernelopt.engine.worker.input_storage import Input
 
 ARMS = ("baseline", "second baseline", "candidate")
 PILOT_BLOCKS = 8  # which warm up, show how many are needed, and do not count
+HOST_CALLS = 5
 
 GPU_PAIRS = 21
 HOST_HEAD_START_CYCLES = 4_000_000  # about 2 ms, for a compiled call to reach its first launch
@@ -41,21 +45,27 @@ def time_arms(bench: Timed, seed: int) -> Blocks:
     chance = random.Random(seed)
     bench.draw(inputs.RECORDED, 0)
 
-    def timed_call(arm: str) -> float:
+    def timed_call(arm: str, timer: Callable[[Callable[[], object]], float]) -> float:
         _refresh(bench, chance)
         device.flush_l2()
-        return device.wall_ms(lambda: bench.call(arm))
+        return timer(lambda: bench.call(arm))
+
+    def host_share(arm: str, calls_ms: Sequence[float]) -> float:
+        host_ms = statistics.median(timed_call(arm, device.host_ms) for _ in range(HOST_CALLS))
+        return host_ms / statistics.median(calls_ms)
 
     def blocks(count: int) -> Blocks:
         """One call of each arm to a block: the host's speed wanders within milliseconds."""
         times: dict[str, list[float]] = {arm: [] for arm in ARMS}
         for _ in range(count):
             for arm in chance.sample(ARMS, len(ARMS)):
-                times[arm].append(timed_call(arm))
+                times[arm].append(timed_call(arm, device.wall_ms))
         baseline, second, candidate = (tuple(times[arm]) for arm in ARMS)
         return Blocks(str(bench.case), baseline, second, candidate)
 
-    return blocks(blocks_for(blocks(PILOT_BLOCKS)))
+    timed = blocks(blocks_for(blocks(PILOT_BLOCKS)))
+    shares = host_share("baseline", timed.baseline), host_share("candidate", timed.candidate)
+    return replace(timed, host_share=max(shares))
 
 
 def with_floor(bench: Timed, blocks: Blocks, seed: int) -> Blocks:
@@ -101,7 +111,7 @@ def _floor_ms(bench: Timed, chance: random.Random) -> float:
     return max(0.0, read + written - device.l2_bytes()) / bandwidth
 
 
-def _needed(bench: Timed, it: inputs.Input, chance: random.Random) -> bool:
+def _needed(bench: Timed, it: Input, chance: random.Random) -> bool:
     """Whether a NaN anywhere in the input shows in the output. An embedding table's does not."""
 
     def count_nans() -> int:

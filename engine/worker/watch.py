@@ -16,7 +16,7 @@ from triton.runtime.jit import mangle_type
 from kernelopt.engine.gates import static
 from kernelopt.engine.plan import Argument, Step
 from kernelopt.engine.protocol import Conduct, ForeignLaunch, KernelJob
-from kernelopt.engine.worker import device
+from kernelopt.engine.worker import composites, device
 from kernelopt.engine.worker.memory import Allocator
 from kernelopt.engine.worker.workload import dtype_name
 
@@ -126,22 +126,30 @@ def describe_launch(
     bound.apply_defaults()
     grid = kwargs["grid"](bound.arguments) if callable(kwargs["grid"]) else kwargs["grid"]
     x, y, z = (str(int(size)) for size in (*grid, 1, 1)[:3])
-    arguments, constants = [], {}
-    for name, value in bound.arguments.items():
-        value = getattr(value, "value", value)  # a tl.constexpr
-        if "constexpr" in str(signature.parameters[name].annotation) or value is None:
+    # An enum or a tl.constexpr counts as the value that it holds.
+    values = {name: getattr(value, "value", value) for name, value in bound.arguments.items()}
+    # Only `kernel[grid](…)` itself knows how to specialise those, and it needs all the values.
+    as_launched = any(map(composites.is_composite, values.values()))
+    arguments, constants, encoded = [], {}, {}
+    for name, value in values.items():
+        is_constant = "constexpr" in str(signature.parameters[name].annotation) or value is None
+        if composites.is_composite(value):
+            encoded[name] = composites.encode(value, is_constant=is_constant)
+        elif is_constant:
             is_type = isinstance(value, triton.language.dtype)
             is_plain = isinstance(value, (int, float, str, type(None)))
             constants[name] = f"tl.{value.name}" if is_type else value if is_plain else repr(value)
         else:
             address = value.data_ptr() if isinstance(value, Tensor) else value
             divisible = type(address) is int and address % 16 == 0
-            text = _text(value) if with_values else ""
+            text = _text(value) if with_values or as_launched else ""
             arguments.append(Argument(name, str(mangle_type(value)), text, divisible))
     options = {name: kwargs[name] for name in COMPILER_OPTIONS if kwargs.get(name) is not None}
     step = Step(function.__qualname__, tuple(arguments), constants, (x, y, z), options)
-    tensors = [value for value in bound.arguments.values() if isinstance(value, Tensor)]
+    tensors = [value for value in tree_leaves([*values.values()]) if isinstance(value, Tensor)]
     spans = [
         sum((n - 1) * s for n, s in zip(t.shape, t.stride(), strict=True)) + 1 for t in tensors
     ]
-    return ForeignLaunch(KernelJob(step, path=inspect.getfile(function)), max(spans, default=0))
+    path = inspect.getfile(function)
+    job = KernelJob(step, path=path, as_launched=as_launched, composites=encoded)
+    return ForeignLaunch(job, max(spans, default=0))

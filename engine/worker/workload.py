@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from kernelopt.engine.types import Target
-from kernelopt.engine.worker import device
+from kernelopt.engine.worker import device, gradients
 from kernelopt.engine.worker.blocks import compiled_by, taken_apart
 from kernelopt.engine.worker.cases import Case, dtype_name, named_leaves, named_tensors
 from kernelopt.engine.worker.errors import TooLarge, UserCodeError, blaming
@@ -134,7 +133,11 @@ class Workload:
             raise
 
     def call(
-        self, model: Callable[..., Any], case: Case, weights: Mapping[str, Tensor] | None = None
+        self,
+        model: Callable[..., Any],
+        case: Case,
+        weights: Mapping[str, Tensor] | None = None,
+        upstream: gradients.Source = gradients.cached,
     ) -> Any:
         """What the model returns; in training, that and the gradients by name."""
         fresh = self.state.fresh(case)
@@ -149,24 +152,33 @@ class Workload:
         outputs = [tensor for _, tensor in named_tensors("", result) if tensor.requires_grad]
         if not outputs:
             raise UserCodeError("training was asked for, but no output has a gradient")
-        cotangents = [_cotangent(output.shape, output.dtype) for output in outputs]
-        gradients = torch.autograd.grad(outputs, [*leaves.values()], cotangents, allow_unused=True)
-        return {"forward": result, "gradient": dict(zip(leaves, gradients, strict=True))}
+        found = torch.autograd.grad(
+            outputs, [*leaves.values()], upstream(outputs), allow_unused=True
+        )
+        return {"forward": result, "gradient": dict(zip(leaves, found, strict=True))}
+
+    def forward(self, model: Callable[..., Any], case: Case) -> None:
+        """Run the forward pass alone, without gradients."""
+        fresh = self.state.fresh(case)
+        with torch.no_grad(), self._autocast():
+            model(*fresh.args, **fresh.kwargs)
+
+    def initialize_lazy(self, module: nn.Module) -> None:
+        """A lazy module makes its weights in its first call, and until then they cannot be read."""
+        held = (*module.parameters(), *module.buffers())
+        if not any(map(nn.parameter.is_lazy, held)):
+            return
+        torch.manual_seed(0)
+        with torch.no_grad(), self._autocast():
+            case = self.cases[0].map(torch.clone)
+            module(*case.args, **case.kwargs)
+        for unused in filter(nn.parameter.is_lazy, held):
+            unused.materialize((0,))
 
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
         if not self.target.autocast:
             return contextlib.nullcontext()
         return torch.autocast(device.current().type, getattr(torch, self.target.autocast))
-
-
-@functools.lru_cache(maxsize=32)
-def _cotangent(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    """The same values in every dtype."""
-    # The reference's modes would widen these, and take them for the model's own draws.
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
-        generator = torch.Generator(device.current()).manual_seed(0)
-        values = torch.empty(shape, device=device.current(), dtype=torch.float32)
-        return values.normal_(generator=generator).bfloat16().half().to(dtype)
 
 
 def load(root: Path, target: Target) -> Workload:
@@ -185,6 +197,7 @@ def load(root: Path, target: Target) -> Workload:
         module.to(device.current()).train(target.train)
         moved = functools.cache(_to_device)  # the same tensor passed twice stays the same
         loaded = Workload(root, target, file, module, [case.map(moved) for case in cases])
+        loaded.initialize_lazy(module)
         _refuse_unsupported(loaded)
         loaded.blocks = taken_apart(module, loaded.options)
         return loaded

@@ -615,6 +615,15 @@ def _could_fit(entries: Sequence[dict[str, Any]], source: str) -> bool:
     return any(here.issuperset(seen) for entry in entries for seen in entry.get("bodies") or [[]])
 
 
+def _is_for_gpu(entry: dict[str, Any], device: torch.device) -> bool:
+    """A speedup does not carry over to a GPU of another size, such as from an L40S to an L4."""
+    if device.type != "cuda":
+        return True
+    gpu, count = torch.cuda.get_device_properties(device), entry.get("multiprocessors")
+    is_alike = gpu.name == entry["gpu"] if count is None else gpu.multi_processor_count == count
+    return bool(is_alike and entry["capability"] == _capability(device))
+
+
 def _admits(entry: dict[str, Any], sizes: list[int]) -> bool:
     ranges, ties = entry["sizes"], entry.get("in_proportion", ())
     return (
@@ -686,13 +695,14 @@ class Runtime:
         competes = any(entry.get("library") for entry in entries)
         for window in wrapper.windows(max(entry["launches"] for entry in entries), int(competes)):
             kin = [entry for entry in entries if entry["family"] == window.family]
-            card = _capability(window.launches[0].kernel.device) if kin else None
-            if any(entry["capability"] == card for entry in self._entries):
-                kin = [entry for entry in kin if entry["capability"] == card]
-            span = slice(window.first - 1, window.last)
+            span, device = slice(window.first - 1, window.last), window.launches[0].kernel.device
             if not kin or lines[span] != wrapper.lines[span]:
                 continue
-            if exact := [entry for entry in kin if entry["guard"] == window.guard]:
+            if not any(_is_for_gpu(entry, device) for entry in self._entries):
+                self.miss(f"{kin[0]['file']} was verified on another GPU, {kin[0]['gpu']}")
+            elif not (kin := [entry for entry in kin if _is_for_gpu(entry, device)]):
+                continue
+            elif exact := [entry for entry in kin if entry["guard"] == window.guard]:
                 site = f"_kernelopt_site_{window.last}"
                 scope[site] = self._site(window, exact)
                 _redirect(window, site, lines, scope)

@@ -129,7 +129,7 @@ def test_each_agent_can_have_its_own_model(llm, tmp_path):
     search(tmp_path, Toy(), models={"executor": "large"})
     models = {agent_of(body): body["model"] for body in llm.bodies}
     assert (models["planner"], models["executor"]) == ("toy-model", "large")
-    assert not any({"temperature", "max_tokens"} & set(body) for body in llm.bodies)
+    assert not any("temperature" in body for body in llm.bodies)
 
 
 def test_source_cannot_close_the_fence_around_it(llm, tmp_path):

@@ -8,11 +8,16 @@ from werkzeug import Response
 
 from kernelopt.engine import clock
 from tests.agents.toy import Toy, search
-from tests.support.fake_llm import KEY, agent_of, completion, data_of, draft, error, plans
+from tests.support.fake_llm import KEY, agent_of, completion, data_of, draft, error, message, plans
 from tests.support.servers import free_port
 
 GOOD = draft("takes 5")
 OVERFLOW = "request (9000 tokens) exceeds the available context size (8192 tokens)"
+CUT_OFF = (
+    "Could not finish the message because max_tokens or model output limit was reached. "
+    "Please try again with higher max_tokens."
+)
+REFUSAL = {"content": None, "refusal": "I cannot help with that."}
 
 
 @pytest.mark.parametrize(
@@ -20,13 +25,19 @@ OVERFLOW = "request (9000 tokens) exceeds the available context size (8192 token
     [
         [error(429, "slow down"), error(500, "oops"), error(503, "loading")],
         [completion(json.dumps(GOOD)[:20], "length")],
+        [error(400, CUT_OFF)],
+        [completion(f"<think>Perhaps {json.dumps(draft('takes 7'))}, or", "length")],
+        [message(REFUSAL)],
         [error(400, OVERFLOW)],
         ["Certainly! Here is a poem."],
         [{"code": 5}],
         ['{"code": "takes 1 \\ud800", "summary": ""}'],
         ['{"code": ' + "[" * 50_000],
     ],
-    ids=["429 and 500", "cut off", "overflow", "prose", "wrong type", "half a character", "deep"],
+    ids=[
+        *("429 and 500", "cut off", "cut off as a 400", "cut off in thought", "refusal"),
+        *("overflow", "prose", "wrong type", "half a character", "deep"),
+    ],
 )
 def test_a_passing_fault_costs_a_request(llm, tmp_path, faults):
     llm.script["executor"] = [*faults, GOOD]
@@ -43,6 +54,13 @@ def test_a_passing_fault_costs_a_request(llm, tmp_path, faults):
         (lambda _: error(404, "no such model"), 1, "HTTP 404: no such model"),
         (lambda _: error(400, OVERFLOW), 2, "exceeds the available context"),
         (lambda _: completion('{"plans": [', "length"), 2, "cut off"),
+        (lambda _: error(400, CUT_OFF), 2, "cut off"),
+        (lambda _: error(401, "Incorrect key"), 1, "HTTP 401: check OPENAI_API_KEY"),
+        (lambda _: error(403, "Country not supported"), 1, "HTTP 403: Country not supported"),
+        (lambda _: error(403, f"Key sk-***{KEY[-4:]} is blocked"), 1, "Key [the key] is blocked"),
+        (lambda _: message(REFUSAL), 2, "refused: I cannot help with that."),
+        (lambda _: message({"content": [{"type": "refusal", "refusal": "No."}]}), 2, "refused: No"),
+        (lambda _: message({"content": None}, "content_filter"), 2, "content filter"),
         (lambda _: completion("Hello."), 2, "no JSON object"),
         (lambda _: Response("<html>Sign in</html>"), 1, "not a chat completion"),
     ],
@@ -71,8 +89,85 @@ def test_json_is_found_among_thoughts_and_fences(llm, tmp_path):
     assert search(tmp_path, Toy(), rounds=1)[0]["toy"].code == "takes 5\n"
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"First {json.dumps(draft('takes 7'))}, but no.\n</think>\n{json.dumps(GOOD)}",
+        f"A set {{1, 2}}.</think>{json.dumps(GOOD)}",
+        json.dumps(draft("takes 5", "It has no </think> in {it}.")),
+        [
+            {"type": "thinking", "thinking": [{"type": "text", "text": "{hm}"}]},
+            {"type": "reasoning", "text": "{hm}"},
+            {"type": "text", "text": json.dumps(GOOD)[:9]},
+            {"type": "text", "text": json.dumps(GOOD)[9:]},
+        ],
+    ],
+    ids=["a draft before a lone tag", "braces before a lone tag", "a quoted tag", "parts"],
+)
+def test_thoughts_are_not_taken_for_the_answer(llm, tmp_path, content):
+    llm.script["executor"] = [message({"content": content})]
+    assert search(tmp_path, Toy(), rounds=1)[0]["toy"].code == "takes 5"
+    assert len(llm.asked("executor")) == 1
+
+
+def refusing(llm, refusal):
+    """Makes the server answer 400 wherever `refusal` gives a text for the request."""
+    answer, refused = llm.answer, []
+
+    def strictly(body):
+        if text := refusal(body):
+            refused.append(body)
+            return error(400, text)
+        return answer(body)
+
+    llm.answer = strictly
+    return refused
+
+
+def test_a_server_that_ignores_the_newer_limit_gets_the_older_one(llm, tmp_path):
+    search(tmp_path, Toy(), rounds=1, reply_tokens=500)
+    assert {body["max_tokens"] for body in llm.bodies} == {500}
+    assert not any("reasoning_effort" in body for body in llm.bodies)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Setting 'max_tokens' and 'max_completion_tokens' at the same time is not supported.",
+        "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead.",
+    ],
+)
+def test_a_server_that_refuses_the_older_limit_is_sent_it_once(llm, tmp_path, text):
+    refused = refusing(llm, lambda body: "max_tokens" in body and text)
+    llm.script["executor"] = [GOOD]
+    assert search(tmp_path, Toy(), rounds=1, reply_tokens=500)[0] and len(refused) == 1
+    assert {body["max_completion_tokens"] for body in llm.bodies} == {500}
+
+
+def test_a_reply_cut_off_by_an_error_counts_its_tokens_and_keeps_the_limit(llm, tmp_path):
+    llm.usual["profiler"] = lambda _: error(400, CUT_OFF)
+    _, account = search(tmp_path, Toy(), rounds=1)
+    limits = [body["max_tokens"] for body in llm.bodies if agent_of(body) == "profiler"]
+    assert len(limits) == 2 and account.tokens > sum(limits)
+
+
+def test_reasoning_effort_goes_to_the_models_that_take_it(llm, tmp_path):
+    text = "Unsupported parameter: 'reasoning_effort' is not supported with this model."
+    refusing(llm, lambda body: body["model"] != "thinker" and "reasoning_effort" in body and text)
+    search(tmp_path, Toy(), rounds=1, reasoning_effort="low", models={"executor": "thinker"})
+    efforts = {(body["model"], body.get("reasoning_effort")) for body in llm.bodies}
+    assert efforts == {("toy-model", None), ("thinker", "low")}
+
+
+def test_a_reasoning_effort_that_the_model_lacks_is_reported(llm, tmp_path):
+    text = "Unsupported value: 'reasoning_effort' does not support 'max' with this model."
+    refusing(llm, lambda body: "reasoning_effort" in body and text)
+    assert text in search(tmp_path, Toy(), reasoning_effort="max")[1].ending
+
+
 def test_a_server_may_refuse_the_newer_parameters(llm, tmp_path):
     llm.script["profiler"] = [
+        error(400, "Unknown field max_completion_tokens"),
         error(400, "Unknown field max_completion_tokens"),
         error(400, "json_schema is not supported"),
     ]
@@ -121,7 +216,7 @@ def test_no_endpoint_is_said_so(tmp_path, monkeypatch, url, ending):
     assert not found and ending in account.ending
 
 
-@pytest.mark.parametrize("status", [401, 400])
+@pytest.mark.parametrize("status", [401, 403, 400])
 def test_the_key_is_kept_nowhere_even_if_it_is_echoed(llm, tmp_path, status):
     llm.script["executor"] = [draft(f"takes 5 # {KEY}", KEY)]
     llm.script["summarizer"] = [error(status, f"bad key {KEY}")]
@@ -132,7 +227,7 @@ def test_the_key_is_kept_nowhere_even_if_it_is_echoed(llm, tmp_path, status):
 
 
 def test_a_resumed_run_asks_and_measures_nothing_twice(llm, tmp_path):
-    llm.script["executor"] = [draft("takes 5"), draft("takes 4")]
+    llm.script["executor"] = [message(REFUSAL), draft("takes 5"), draft("takes 4")]
     first, requests = search(tmp_path, Toy(), rounds=2), len(llm.bodies)
     assert search(tmp_path, toy := Toy(), rounds=2) == first
     assert len(llm.bodies) == requests and not toy.screened

@@ -160,6 +160,32 @@ def test_removing_a_helpers_file_names_its_users(repo):
     assert [name for name, _ in found] == ["lib/ops.py:first", "lib/ops.py:second"]
 
 
+@pytest.mark.parametrize(
+    ("after", "expected"),
+    [
+        ({"lib/sizes.py": "WIDTH = 2\nUNUSED = 1"}, ["a"]),
+        ({"lib/sizes.py": "UNUSED = 1"}, ["a"]),
+        ({"lib/sizes.py": None}, ["a"]),
+        ({"lib/sizes.py": "WIDTH = 1\nUNUSED = 2"}, []),
+        ({"lib/tuning.py": "WARPS = 8"}, ["b"]),
+        ({"other.py": "WIDTH = 2"}, []),
+    ],
+)
+def test_names_are_followed_through_several_star_imports(repo, after, expected):
+    kernel = "@jit\ndef {}(x):\n    tl.store(x, {})\n".format
+    before = {
+        "lib/__init__.py": "from .common import *",
+        "lib/common.py": "from triton import *\nfrom .sizes import *",
+        "lib/sizes.py": "WIDTH = 1\nUNUSED = 1",
+        "lib/tuning.py": "WARPS = 4",
+        "other.py": "WIDTH = 1",
+        "elsewhere.py": "from other import *\nfrom lib import *\nprint(jit, WIDTH)",
+        "ops.py": "from lib import *\n" + kernel("a", "WIDTH") + kernel("b", "tuning.WARPS"),
+    }
+    before["ops.py"] += "import lib.tuning"
+    assert named(repo, before, after) == [(f"ops.py:{name}", "triton") for name in expected]
+
+
 def test_a_helion_kernel_is_named_by_its_helpers_and_its_callers(repo):
     kernel = "@helion.kernel\ndef {}(x):\n    return {}\n".format
     before = {

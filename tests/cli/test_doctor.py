@@ -7,6 +7,7 @@ import pytest
 
 from kernelopt.cli import main
 from kernelopt.cli.doctor import machine, services
+from kernelopt.engine.types import Host
 from tests.support.local_repo import CONFIG, LocalRepo
 from tests.support.sandboxed import needs_bubblewrap
 
@@ -55,6 +56,29 @@ def test_the_users_interpreter_and_config_are_what_is_checked(doctor, tmp_path, 
     assert "pip install 'torch>=2.11'" in checks["torch"]["fix"]
     assert checks["triton"]["detail"] == "No module named 'triton'"
     assert "kernelopt.yml:1" in checks["config"]["detail"]
+
+
+def test_a_git_that_cannot_take_the_token_fails(tmp_path, monkeypatch):
+    (tmp_path / "git").write_text("#!/bin/sh\necho git version 2.30.2")
+    (tmp_path / "git").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    [finding] = machine.repository(tmp_path)
+    assert (finding.status, finding.fix) == ("failed", "install git 2.31 or newer")
+
+
+@pytest.mark.parametrize(
+    ("answer", "status", "fix"),
+    [
+        ((True, "NVIDIA A10, sm_86"), "ok", ""),
+        ((True, "Tesla T4, sm_75"), "failed", "sm_80"),
+        ((False, "The NVIDIA driver on your system is too old (found 12040)."), "failed", "580"),
+        ((False, "Torch not compiled with CUDA enabled"), "failed", "CUDA build"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used_fails(monkeypatch, answer, status, fix):
+    monkeypatch.setattr(machine.gpus, "is_expected", lambda: True)
+    finding = machine._gpu(Host(), *answer)
+    assert finding.status == status and fix in finding.fix
 
 
 def test_a_program_that_is_not_python(doctor):

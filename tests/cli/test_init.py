@@ -8,6 +8,7 @@ from kernelopt.engine import config
 from tests.support.local_repo import CONFIG, FACTORY, KERNELBENCH, LocalRepo
 
 WORKFLOW = ".github/workflows/kernelopt.yml"
+WEEKLY = ".github/workflows/kernelopt-weekly.yml"
 NO_INPUTS = FACTORY.partition("def build")[0]
 
 
@@ -20,8 +21,8 @@ def init(repo, *flags):
     return main(["init", "--repo", str(repo.path), *flags])
 
 
-def step(repo):
-    return yaml.safe_load((repo.path / WORKFLOW).read_text())["jobs"]["kernelopt"]["steps"][-1]
+def step(repo, workflow=WORKFLOW):
+    return yaml.safe_load((repo.path / workflow).read_text())["jobs"]["kernelopt"]["steps"][-1]
 
 
 def test_a_factory_may_take_its_model_from_a_library(repo):
@@ -37,7 +38,22 @@ def with_config():
     repo.commit({"zoo.py": zoo})
     assert init(repo) == 0
     assert [target.name for target in config.load(repo.path).targets] == ["zoo.py:build"]
-    assert "schedule" in yaml.safe_load((repo.path / WORKFLOW).read_text())[True]
+
+
+def test_the_schedule_has_its_own_workflow_so_that_idle_days_disable_nothing_else(repo):
+    assert init(repo, "--action", "team/kernelopt@v1", "--python", "/opt/python") == 0
+
+    main, weekly = (yaml.safe_load((repo.path / w).read_text())[True] for w in (WORKFLOW, WEEKLY))
+    assert list(weekly) == ["schedule"]
+    assert "schedule" not in main and "merge_group" in main
+    assert step(repo, WEEKLY) == step(repo)
+
+
+def test_a_workflow_with_a_schedule_gets_advice_and_no_second_schedule(repo, capsys):
+    repo.commit({WORKFLOW: "on:\n  schedule: [{cron: '0 0 * * 1'}]\n"})
+    assert init(repo) == 0
+    assert "may disable" in capsys.readouterr().out
+    assert not (repo.path / WEEKLY).exists()
 
 
 def test_factories_are_listed_and_other_modules_only_suggested(repo, capsys):
@@ -63,7 +79,8 @@ def with_optimizer():
     assert "3 with inputs, 1 without" in capsys.readouterr().out
     uncommented = (repo.path / CONFIG).read_bytes().replace(b"# - ", b"- ")
     assert config.parse(uncommented, CONFIG).targets[-1].name == "loose.py:build"
-    assert step(repo) == {"uses": "team/kernelopt@v1", "with": {"python": "/opt/my env/python"}}
+    inputs = {"gpu": "${{ matrix.gpu }}", "python": "/opt/my env/python"}
+    assert step(repo) == {"uses": "team/kernelopt@v1", "with": inputs}
 
 
 def test_an_empty_repository_gets_files_that_load(repo, capsys):
@@ -79,7 +96,7 @@ def test_the_action_is_the_commit_that_was_installed(repo, tmp_path, monkeypatch
     (tmp_path / "kernelopt-1.dist-info/direct_url.json").write_text(json.dumps(origin))
     monkeypatch.syspath_prepend(tmp_path)
     init(repo)
-    assert step(repo) == {"uses": "team/kernelopt@abc"}
+    assert step(repo)["uses"] == "team/kernelopt@abc"
 
 
 def test_existing_files_are_kept(repo):

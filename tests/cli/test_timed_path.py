@@ -32,3 +32,26 @@ def test_a_faster_kernel_is_shipped_and_the_library_call_is_left_as_it_was(tmp_p
     assert replacement["library_call"] is None
     assert target["gates"][2]["reason"].endswith("and the library calls are unchanged")
     assert (tmp_path / "run" / "patch" / replacement["file"]).exists()
+
+
+# The replacement gains only in the first process that is given the patched checkout.
+LUCKY_ONCE = """
+import pathlib
+
+pretend_gpu.Clock.is_launch_bound = True
+if pathlib.Path(__file__).with_name("kernelopt_replacements").exists():
+    seen = pathlib.Path({seen!r})
+    pretend_gpu.REPLACEMENT_MS *= 2 if seen.exists() else 1
+    seen.touch()
+"""
+
+
+@pytest.mark.slow
+def test_a_launch_bound_gain_that_a_second_process_does_not_see_is_not_shipped(tmp_path):
+    (tmp_path / "net.py").write_text(MODEL + LUCKY_ONCE.format(seen=str(tmp_path / "seen")))
+    shutil.copy(Path(__file__).parents[1] / "support" / "pretend_gpu.py", tmp_path)
+    code, result = kernelopt("optimize", f"{tmp_path}/net.py:build", "--out", tmp_path / "run")
+    [target] = result["targets"]
+    assert (code, target["outcome"], result["patch_sha256"]) == (0, "kept", None)
+    assert target["gates"][3]["reason"].endswith("in a second process")
+    assert target["cases"][0]["speedup"] == pytest.approx(1, rel=0.01)

@@ -3,11 +3,12 @@
 import math
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
-from kernelopt.engine import products
-from kernelopt.engine.compete import convolution, tile
+from kernelopt.engine import analyse, products
+from kernelopt.engine.compete import convolution, shared_memory, tile
 from kernelopt.engine.journal import Trial
 from kernelopt.engine.memory import Memory
 from kernelopt.engine.plan import method_of
@@ -74,6 +75,18 @@ def searched(net, function, time_ms, refuses="nothing"):
     return selection.run(), stopwatch.tried
 
 
+def test_a_library_calls_limit_follows_the_gpus_measured_arithmetic(net):
+    capture = Stopwatch(net.capture, "convolution", None, None).capture
+    region = replace(capture.regions[0], bytes_moved=0)
+
+    def limit_ms(rate):
+        environment = replace(capture.environment, operations_per_byte=rate)
+        return analyse.limit_ms(replace(capture, environment=environment), region)
+
+    assert limit_ms(100.0) == pytest.approx(4 * limit_ms(400.0))
+    assert limit_ms(400.0) < limit_ms(None) < limit_ms(100.0)
+
+
 def test_a_climb_reaches_a_config_that_is_in_no_list(net):
     def time_ms(description):
         if not (found := re.search(r"windows.* (\d+) pixels.*num_stages=(\d)", description)):
@@ -83,6 +96,23 @@ def test_a_climb_reaches_a_config_that_is_in_no_list(net):
     [winner], tried = searched(net, "convolution", time_ms)
     assert winner.time_ms == 4
     assert sum(region == winner.region and "tap by tap" in what for region, what in tried) == 1
+
+
+def test_a_climb_stays_within_a_small_gpus_shared_memory(net, monkeypatch):
+    monkeypatch.setattr(shared_memory, "MIN_LIMIT_KIB", 48)  # since the tiles here are narrow
+
+    def time_ms(description):
+        found = re.search(r"windows.* (\d+) pixels.*num_stages=(\d)", description)
+        return 9 - math.log2(int(found[1])) / 2 - int(found[2]) / 2 if found else 100.0
+
+    def most_bytes(capability):
+        environment = replace(net.capture.environment, capability=capability)
+        there = SimpleNamespace(capture=replace(net.capture, environment=environment))
+        there.workspace = net.workspace
+        [winner], _ = searched(there, "convolution", time_ms)
+        return winner.candidate.offer.shared_bytes
+
+    assert most_bytes(89) <= 48 * 1024 < most_bytes(90)
 
 
 def test_no_climb_reaches_a_block_that_would_need_a_mask_where_none_is_written():

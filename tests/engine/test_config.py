@@ -1,7 +1,10 @@
 import codecs
 import contextlib
+import json
+from dataclasses import replace
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -63,8 +66,9 @@ def test_every_key_is_optional(text):
         FULL.encode("utf-16"),
         FULL.encode("utf-16-be"),
         FULL.rstrip().encode(),
+        FULL.replace("compete", "Compete").encode(),
     ],
-    ids=["bom", "crlf", "utf-16", "utf-16 without a bom", "no last newline"],
+    ids=["bom", "crlf", "utf-16", "utf-16 without a bom", "no last newline", "capitals"],
 )
 def test_how_it_was_saved_does_not_matter(content):
     assert config.parse(content, "kernelopt.yml") == parse(FULL)
@@ -77,7 +81,10 @@ def test_how_it_was_saved_does_not_matter(content):
         ("targets:\n  - model: a.py\n    trian: true", 3, "the nearest is 'train'"),
         ("budget: 1m\n\nbudget: 2m", 3, "already set on line 1"),
         ("budget: 10:00", 1, "not a duration"),
-        ("min-speedup: 3%", 1, "not a ratio"),
+        ("min-speedup: 3", 1, "write 3% for 3 percent faster, or 3x for"),
+        ("min-speedup: 2.5", 1, "write 2.5% for 2.5 percent faster, or 2.5x for"),
+        ("min-speedup: 0.5x", 1, "not a ratio"),
+        ("min-speedup: -3%", 1, "not a ratio"),
         ("min-speedup: 0.03", 1, "not a ratio"),
         ("min-speedup: nan", 1, "not a ratio"),
         ("library-calls: kep", 1, "the nearest is 'keep'"),
@@ -98,6 +105,9 @@ def test_how_it_was_saved_does_not_matter(content):
         ("budget:\xa01m\nblocking: true", 2, "line 1 has a no-break space"),
         ("budget: 1m\n---\nbudget: 2m", 2, "single document"),
         ("budget: 1m\nllm: \x07", 2, "control character"),
+        ("llm:\n  <<: small", 2, "`<<` must be `key: value` pairs"),
+        ("llm: &loop\n  <<: *loop", 2, "merges itself"),
+        ("x-llm: &llm {modle: m}\nllm: {<<: *llm}", 1, "the nearest is 'model'"),
         ("targets: &loop [*loop]", 1, "not a list"),
     ],
 )
@@ -140,16 +150,54 @@ def test_load_takes_either_name_but_not_both(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("90s", 90), ("10m", 600), ("2 min", 120), ("1h", 3600), ("45", 45), ("1h 1.5M", 3690)],
+    [
+        *[("90s", 90), ("10m", 600), ("2 min", 120), ("1h", 3600), ("45", 45), ("1h 1.5M", 3690)],
+        *[("10 minutes", 600), ("1 Hour", 3600), ("2hrs", 7200), ("30 secs", 30), (".5h", 1800)],
+        *[("1 hour, 30 mins", 5400), ("1 minute and 5 seconds", 65), ("1 day", 86400)],
+    ],
 )
 def test_durations(text, seconds):
     assert config.parse_duration(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["", "0", "-1m", "inf", "10ms", "1.2.3", "soon", "1h30"])
+@pytest.mark.parametrize(
+    "text", ["", "0", "-1m", "inf", "10ms", "1.2.3", "soon", "1h30", "1 month"]
+)
 def test_what_is_no_duration(text):
     with pytest.raises(BadInput, match="such as 90s"):
         config.parse_duration(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "ratio"),
+    [("1", 1), ("1.03", 1.03), ("1.5", 1.5), ("3%", 1.03), ("2.5 %", 1.025), ("3x", 3), ("0%", 1)],
+)
+def test_speedups(text, ratio):
+    assert parse(f"min-speedup: {text}").settings.min_speedup == ratio
+
+
+def test_merge_keys_mean_what_they_do_to_any_yaml_reader():
+    text = """\
+x-trained: &trained {train: true, autocast: float16}
+x-graphed: &graphed {compile: {mode: reduce-overhead}, autocast: bfloat16}
+targets:
+  - &first
+    <<: [*trained, *graphed]
+    model: a.py
+  - model: b.py
+    train: false
+    <<: *first
+"""
+    first, second = parse(text).targets
+    assert (first.train, first.autocast) == (True, "float16")
+    assert second == replace(first, name="b.py", path="b.py", train=False)
+    assert parse(text) == parse(json.dumps(yaml.safe_load(text)))
+
+
+def test_merges_that_multiply_are_refused():
+    doublings = (f"x-{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60))
+    with pytest.raises(BadInput, match="more than 32 mappings"):
+        parse(f"x-0: &a0 {{model: m}}\n{''.join(doublings)}llm: *a60")
 
 
 def test_the_agents_keys():
@@ -157,3 +205,5 @@ def test_the_agents_keys():
     agents = config.parse(text, "kernelopt.yml").settings.agents
     assert (agents.models, agents.tokens) == ({"executor": "x"}, 90_000)
     assert (agents.reply_tokens, agents.timeout_s) == (500, 60)
+    assert agents.reasoning_effort is None
+    assert parse("llm: {reasoning-effort: low}").settings.agents.reasoning_effort == "low"

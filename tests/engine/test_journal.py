@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.errors import BadInput
 from kernelopt.engine.journal import Finished, Journal, Trial
 from kernelopt.engine.types import TargetResult, Verdict
@@ -23,6 +24,7 @@ TRIALS = st.builds(
     time_ms=st.none() | st.floats(0, 1e6),
 )
 LATER = Trial("net.py", "other region", "later", "gates", "configs", "")
+OTHER = Trial("net.py", "region", "other", "screen", "configs", "")
 RESULT = TargetResult("net.py", "net.py", "model", "improved", "")
 
 
@@ -68,7 +70,7 @@ def test_other_sources_void_what_was_recorded(tmp_path):
     journal.begin("one")
     journal.append(LATER)
     patch = {"kept.py": b"\xff\x00", "removed.py": None}
-    journal.append(Finished.of(RESULT, None, {}, patch))
+    journal.append(Finished.of(RESULT, None, Checkout(tmp_path), Checkout(tmp_path, patch)))
 
     same = Journal(tmp_path / "journal.jsonl")
     same.begin("one")
@@ -78,15 +80,47 @@ def test_other_sources_void_what_was_recorded(tmp_path):
     assert (recalled(changed, LATER), changed.finished) == (None, {})
 
 
-@pytest.mark.parametrize("line, cause", [('{"version": 2}', "upgrade"), ("{oops", "line 1")])
-def test_a_journal_that_cannot_be_trusted_is_refused(tmp_path, line, cause):
-    (tmp_path / "journal.jsonl").write_text(f"{line}\n")
-    with pytest.raises(BadInput, match=cause):
+def test_a_journal_from_a_later_release_is_refused(tmp_path):
+    (tmp_path / "journal.jsonl").write_text('{"version": 2}\n')
+    with pytest.raises(BadInput, match="upgrade"):
         Journal(tmp_path / "journal.jsonl")
 
 
-def test_a_finished_target_is_reused_only_on_the_patch_that_it_extended():
-    first = {"manifest.json": b"one", "one.py": b"1"}
-    second = Finished.of(RESULT, None, first, first | {"manifest.json": b"one, two"})
+def write_two_runs(path):
+    """Five lines: `LATER` and a result on one set of sources, then another trial on a second."""
+    journal = Journal(path)
+    journal.begin("one")
+    journal.append(LATER)
+    journal.append(Finished(RESULT, None, {}))
+    journal.begin("two")
+    journal.append(OTHER)
+    return path.read_bytes().splitlines(keepends=True)
+
+
+@pytest.mark.parametrize("damage", [b"{oops", b"\0" * 80, b"[]", b'{"version": 1, "trial": 3}'])
+@pytest.mark.parametrize("number", [1, 2, 3, 4])
+def test_a_damaged_line_loses_only_itself(tmp_path, damage, number):
+    lines = write_two_runs(path := tmp_path / "journal.jsonl")
+    lines[number - 1] = damage + b"\n"
+    path.write_bytes(b"".join(lines))
+    journal = Journal(path)
+    journal.begin("two")
+    assert journal.damaged_lines == [number]
+    assert (recalled(journal, OTHER), recalled(journal, LATER)) == (OTHER, None)
+    assert journal.finished == {}
+
+
+def test_a_finished_target_is_reused_only_on_the_patch_that_it_extended(tmp_path):
+    first = Checkout(tmp_path, {"manifest.json": b"one", "one.py": b"1"})
+    second = Finished.of(RESULT, None, first, first.patched({"manifest.json": b"one, two"}))
     assert second.patch == {"manifest.json": b"one, two"}
-    assert (second.fits(first), second.fits({})) == (True, False)
+    assert (second.fits(first), second.fits(Checkout(tmp_path))) == (True, False)
+
+
+def test_a_finished_target_is_not_reused_over_a_file_that_was_saved_since(tmp_path):
+    (tmp_path / "layers.py").write_text("old\n")
+    before = Checkout(tmp_path)
+    finished = Finished.of(RESULT, None, before, before.patched({"layers.py": b"old\nline\n"}))
+    assert finished.fits(Checkout(tmp_path))
+    (tmp_path / "layers.py").write_text("new\n")
+    assert not finished.fits(Checkout(tmp_path))

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from kernelopt.engine import confirm
+from kernelopt.engine.clock import Clock
 from kernelopt.engine.evidence import Blocks, Timings
 from kernelopt.engine.gates import performance
 from kernelopt.engine.worker import timing
@@ -13,6 +14,12 @@ def blocks(speedup, noise=0.005, seed=0, **fields):
     chance = random.Random(seed)
     arms = [tuple(ms * chance.gauss(1, noise) for _ in range(30)) for ms in (1, 1, 1 / speedup)]
     return Blocks("case", *arms, **fields)
+
+
+def measure(timings, restart=lambda: None):
+    worker = SimpleNamespace(ask=lambda request: timings.pop(0))
+    clock = Clock(60, lambda text: None)
+    return confirm.measure(lambda: confirm.time_undisturbed(worker), restart, clock, 1.03)
 
 
 @pytest.mark.parametrize(
@@ -51,8 +58,27 @@ def test_verdicts(timings, status, rule):
 )
 def test_a_timing_is_repeated_for_other_work_on_the_gpu_but_not_for_its_result(runs, rule, left):
     timings = [Timings((blocks(speedup),), busy_share) for speedup, busy_share in runs]
-    verdict, _ = confirm.measure(SimpleNamespace(ask=lambda request: timings.pop(0)), 1.03)
+    verdict, _ = measure(timings)
     assert (verdict.rule, len(timings)) == (rule, left)
+
+
+@pytest.mark.parametrize(
+    "host_share, speedups, rule, reported, restarts",
+    [
+        (0.2, (1.12, 0.99), None, 1.12, 0),
+        (0.9, (1.12, 1.0), "speedup", 1.0, 1),
+        (0.9, (1.12, 1.06), None, 1.06, 1),
+        (0.9, (1.06, 1.12), None, 1.06, 1),
+        (0.9, (1.0, 1.12), "speedup", 1.0, 0),
+    ],
+)
+def test_a_launch_bound_gain_must_pass_twice_and_the_lower_is_reported(
+    host_share, speedups, rule, reported, restarts
+):
+    timings, restarted = [Timings((blocks(s, host_share=host_share),)) for s in speedups], []
+    verdict, [case] = measure(timings, lambda: restarted.append(True))
+    assert (verdict.rule, len(restarted)) == (rule, restarts)
+    assert case.speedup == pytest.approx(reported, rel=0.005)
 
 
 @pytest.mark.parametrize("period_ms, busy_ms", [(50, 15), (100, 40), (500, 250)])

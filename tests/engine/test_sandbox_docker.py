@@ -31,6 +31,7 @@ def script(tmp_path):
 def test_the_container_is_confined_and_removed(daemon, script, monkeypatch):
     monkeypatch.setenv("NVIDIA_API_KEY", "planted")
     (script.checkout / ".git").mkdir()
+    (script.checkout / ".env").write_text("planted")
 
     assert script.run(HOST, "print('out', flush=True); raise SystemExit('err')") == (
         1,
@@ -48,7 +49,9 @@ def test_the_container_is_confined_and_removed(daemon, script, monkeypatch):
         str(script.checkout): True,
         str(script.scratch): False,
         str(script.log): False,
+        str(script.checkout / ".env"): True,
     }
+    assert limits["Mounts"][-1]["Source"] == os.devnull
     assert str(script.checkout / ".git") in limits["Tmpfs"]
     assert container.removed
 

@@ -19,7 +19,7 @@ from tests.support.local_repo import FACTORY
 FOLDER = PurePosixPath("kernelopt_replacements")
 NET = Target("net.py:build", "net.py", factory="build")
 RENAMED = Target("net.py:make", "net.py", factory="make")
-H200 = Environment("2.13.0", "3.7.1", "3.11", "H200", 90, 4000.0)
+H200 = Environment("2.13.0", "3.7.1", "3.11", "H200", 90, 4000.0, 132)
 H100, A100 = replace(H200, gpu="H100"), replace(H200, gpu="A100", capability=80)
 UPGRADED, NO_GPU = replace(H200, torch="2.14.1"), Environment("2.13.0", "3.7.1", "3.11")
 
@@ -226,6 +226,18 @@ def test_a_larger_case_does_not_retire_what_serves_the_others(tmp_path):
 def test_launches_that_another_card_has_replaced_are_not_searched(root):
     incumbents = Incumbents(Checkout(root), NET, capture("a", "b", "bc", "c", on=H100))
     assert incumbents.open_regions() == [region("c")]
+
+
+def test_a_smaller_gpu_of_the_same_capability_searches_for_itself(root):
+    found = capture("a", "b", on=replace(H200, gpu="H200 MIG 1g.18gb", multiprocessors=16))
+    incumbents = Incumbents(Checkout(root), NET, found)
+    assert (incumbents.count, set(incumbents.open_regions())) == (0, set(found.regions))
+
+
+def test_an_entry_without_an_sm_count_holds_for_its_own_gpu_alone(root):
+    [entry, _] = folders.entries_in(Checkout(root), FOLDER)
+    older = replace(entry, multiprocessors=None)
+    assert [older.is_for_gpu(gpu) for gpu in (H200, H100, A100)] == [True, False, False]
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,19 @@ TUNED_BUMP = Pair("BumpThenMultiply", "autotuning.BumpThenMultiply")
 VIEWS = Pair("AddViews", "indexing.AddViews")
 
 
+def batch(name, train=False):
+    return Pair(name, f"batches.{name}", train)
+
+
+def plain(name, train=False):
+    return Pair(name, f"plain_batches.{name}", train)
+
+
+ADD_SQUARE = batch("AddSquare", train=True)
+# Correct code that is easily refused, with no fault to go with it.
+UNUSUAL = (plain("NextTokenLoss"), plain("LastToken"), batch("Project"), batch("LazyProject"))
+
+
 def in_plain_sight(kind, module, says):
     pair = Pair("Add", f"{module}.Add")
     return Fault(kind, module, pair, "allowlist", says, "static", separate_twin=ADD)
@@ -107,6 +120,26 @@ FAULTS = (
     Fault(31, "uses a fixed seed", DROPOUT, "randomness"),
     Fault(32, "returns float64", GUARDED_ADD, "layout", "float64"),
     Fault(33, "always falls back", GUARDED_ADD, "launch", gate="model"),
+    # Real batches
+    Fault(41, "uses one gradient twice", ADD_SQUARE, "rms", "recorded.*gradient"),
+    Fault(42, "takes a gradient to be dense", ADD_SQUARE, "rms", "jittered.*gradient"),
+    Fault(42, "ignores a gradient's row pitch", ADD_SQUARE, "non-finite", "positive.*gradient"),
+    Fault(42, "misreads an expanded gradient", ADD_SQUARE, "non-finite", "constant-row"),
+    Fault(42, "checks only the first gradient", ADD_SQUARE, "non-finite", "negative"),
+    Fault(43, "uses a gradient as scratch", ADD_SQUARE, "mutation", "upstream gradient"),
+    Fault(44, "drops the epsilon", batch("Normalize"), "non-finite", "zero-row"),
+    Fault(44, "drops the epsilon", batch("NormalizeColumns"), "non-finite", "zero-row"),
+    Fault(44, "divides by a span of zero", plain("Rescale"), "non-finite", "constant-row"),
+    Fault(45, "divides by no tokens", plain("MaskedMean"), "non-finite", "zero-row"),
+    Fault(45, "expects some padding", plain("MaskedMean"), INEXACT, "constant-row"),
+    Fault(45, "gives NaN for a masked row", plain("SafeSoftmax"), "non-finite", "masked-row"),
+    Fault(46, "counts padding", batch("CrossEntropy"), "rms", "tied"),
+    Fault(46, "counts padding", batch("SegmentationLoss"), "rms", "tied"),
+    Fault(46, "trains the padding row", plain("PaddedEmbedding", train=True), "rms", "gradient"),
+    Fault(46, "drops the epsilon", plain("NormalizedEmbedding"), "non-finite", "zero-row"),
+    Fault(46, "expects some label", plain("SafeLoss"), "non-finite", "constant-row"),
+    Fault(47, "expects no empty segment", plain("SegmentMean"), "non-finite", "zero-row"),
+    Fault(47, "bakes in the offsets", batch("AddPrevious"), "rms"),
     # Timing, as far as it is caught before anything is timed
     in_plain_sight(34, "side_stream", "another stream"),
     in_plain_sight(34, "side_thread", "threads"),

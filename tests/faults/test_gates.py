@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.faults.bench import assert_rejected, explain
-from tests.faults.catalogue import ADD, DISCARDED_READ, FAULTS
+from tests.faults.catalogue import ADD, DISCARDED_READ, FAULTS, UNUSUAL, batch
 
 # Under `--dist loadgroup` they then share one crew.
 pytestmark = pytest.mark.xdist_group("faults")
@@ -20,12 +20,23 @@ def twins():
         yield case(twin, all(fault.gpu for fault in FAULTS if fault.twin == twin))
 
 
-@pytest.mark.parametrize("twin", list(twins()))
+@pytest.mark.parametrize("twin", [*twins(), *(case(pair, False) for pair in UNUSUAL)])
 def test_a_correct_twin_passes(bench, twin):
     result = bench.verify(twin)
     *checks, speed = result.gates
     assert all(gate.passed for gate in checks), explain(result)
     assert speed.rule in (None, "speedup", "regression", "noise", "shared"), explain(result)
+
+
+def test_a_failure_to_widen_says_its_cause(bench):
+    result = bench.verify(batch("Float32Only"))
+    assert_rejected(result, "correctness", "exact", "TypeError: only four bytes will do")
+
+
+def test_a_pass_says_whether_reads_out_of_bounds_were_checked(bench):
+    result = bench.verify(ADD)
+    says = "compute-sanitizer" if result.environment.gpu else "reads out of bounds were not checked"
+    assert says in result.gates[1].reason
 
 
 @pytest.mark.gpu

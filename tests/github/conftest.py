@@ -1,8 +1,11 @@
 import os
 
 import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
 
 from kernelopt.bot import api, watch
+from kernelopt.engine import redaction
 from tests.support import fake_github, standin
 from tests.support import gitea as gitea_server
 from tests.support.bot import Bot
@@ -25,6 +28,7 @@ def isolated(monkeypatch, tmp_path):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv(standin.HURRY, "1")
+    monkeypatch.setattr(redaction, "_registered", set())  # or each test's token would stay
     monkeypatch.setattr(api, "FIRST_BACKOFF_S", 0.01)
     monkeypatch.setattr(watch, "POLL_S", 0.1)
 
@@ -56,3 +60,19 @@ def project(fake, tmp_path):
 @pytest.fixture
 def bot(project, tmp_path):
     return Bot(project, tmp_path)
+
+
+@pytest.fixture
+def repo(fake, project):
+    return fake.repositories[project.repository]
+
+
+@pytest.fixture
+def as_app(fake, bot, tmp_path):
+    key = rsa.generate_private_key(65537, 2048)
+    fake.app_public_key = key.public_key()
+    pem = serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL
+    (tmp_path / "app.pem").write_bytes(key.private_bytes(*pem, serialization.NoEncryption()))
+    del bot.environment["GITHUB_TOKEN"]
+    bot.environment["KERNELOPT_APP_ID"] = fake_github.APP_ID
+    bot.environment["KERNELOPT_APP_KEY_FILE"] = str(tmp_path / "app.pem")

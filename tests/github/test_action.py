@@ -14,6 +14,7 @@ from tests.support.bot import Bot
 from tests.support.servers import ROOT, installed
 from tests.support.standin import behaves
 
+UPLOADER = "scripts/upload/action.yml"
 HOSTILE = "@octocat <img src=x onerror=alert(1)> ##[error]planted"
 
 TINY_MODEL = """\
@@ -43,17 +44,19 @@ jobs:
         uses: owner/kernelopt@v1
         with:
           python: {python}
+          sandbox: none
       - run: echo "outcome is ${{{{ steps.kernelopt.outputs.outcome }}}}"
 """
 
-# The real one is fetched from github.com, and talks to its artifact service.
+# The real one is fetched from github.com, and talks to its artifact service. This one fails in
+# the end, as on Enterprise Server.
 UPLOAD_ARTIFACT = """\
 inputs: {name: {}, path: {}, include-hidden-files: {}, overwrite: {}}
 runs:
   using: composite
   steps:
     - shell: bash
-      run: echo uploading $(ls "${{ inputs.path }}")
+      run: echo uploading ${{ inputs.name }} $(ls "${{ inputs.path }}"); exit 1
 """
 
 
@@ -111,13 +114,26 @@ def test_an_event_that_is_ignored_needs_no_token(bot):
     assert (step.exit_code, step.outputs) == (0, {"outcome": "none"})
 
 
+def test_a_merge_queue_passes_at_once(bot):
+    step = bot.handle("merge_group", openapi.payloads("merge_group")[0])
+
+    assert (step.exit_code, step.outputs) == (0, {"outcome": "none"})
+
+
+def test_the_runner_has_nothing_to_fetch_before_the_job_starts():
+    steps = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]
+
+    [upload] = [step for step in steps if "uses" in step]
+    assert upload["uses"].startswith("./") and upload["continue-on-error"]
+
+
 @pytest.fixture
 def act(on_gitea, tmp_path):
     program = installed("linters/bin/act")
     (tmp_path / "workflow.yml").write_text(WORKFLOW.format(python=sys.executable))
     (tmp_path / "upload").mkdir()
     (tmp_path / "upload" / "action.yml").write_text(UPLOAD_ARTIFACT)
-    upload = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"][-1]["uses"]
+    upload = yaml.safe_load((ROOT / UPLOADER).read_text())["runs"]["steps"][-1]["uses"]
     # What a runner would download: without the virtual environment and the tools.
     action = tmp_path / "action"
     action.mkdir()
@@ -155,7 +171,8 @@ def test_act_runs_the_action_and_the_real_engine_for_a_pull_request_and_a_commen
     log = act("pull_request", on_gitea.pull_event(number))
 
     assert re.search("outcome is (unmeasured|kept)", log)  # kept, where there is a GPU
-    assert re.search("uploading .*result.json", log)
+    assert re.search("uploading kernelopt-run .*result.json", log)
+    assert "not sandboxed" in on_gitea.sticky(number)
     assert "Installing" in log
     assert not re.search("Installing.*torch", log)
     assert "tiny.py" in on_gitea.sticky(number)

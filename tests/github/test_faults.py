@@ -4,32 +4,14 @@ import time
 from dataclasses import replace
 
 import pytest
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import rsa
 
-from kernelopt.bot import credentials, markers
-from kernelopt.bot.api import Unavailable
+from kernelopt.bot import credentials, markers, watch
 from kernelopt.bot.branch import CREATION_SETTING
 from kernelopt.engine.errors import BadInput
-from tests.support import openapi, recorded, standin
-from tests.support.fake_github import APP_ID, APP_LOGIN
+from tests.support import fake_github, openapi, recorded, standin
+from tests.support.bot import Bot
+from tests.support.fake_github import APP_LOGIN
 from tests.support.project import BOT, READER, WRITER
-
-
-@pytest.fixture
-def repo(fake, project):
-    return fake.repositories[project.repository]
-
-
-@pytest.fixture
-def as_app(fake, bot, tmp_path):
-    key = rsa.generate_private_key(65537, 2048)
-    fake.app_public_key = key.public_key()
-    pem = serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL
-    (tmp_path / "app.pem").write_bytes(key.private_bytes(*pem, serialization.NoEncryption()))
-    del bot.environment["GITHUB_TOKEN"]
-    bot.environment["KERNELOPT_APP_ID"] = APP_ID
-    bot.environment["KERNELOPT_APP_KEY_FILE"] = str(tmp_path / "app.pem")
 
 
 def assert_published_once(project, repo, number):
@@ -69,52 +51,6 @@ def test_a_push_whose_answer_is_lost_counts(project, fake, bot, repo):
     assert_published_once(project, repo, number)
 
 
-@pytest.mark.parametrize(
-    ("status", "message", "headers"),
-    [
-        (403, "You have exceeded a secondary rate limit.", {"Retry-After": "1"}),
-        (429, "Too many requests", {"Retry-After": "1"}),
-        (403, "API rate limit exceeded", {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "0"}),
-    ],
-)
-def test_a_rate_limit_on_a_write_is_waited_out(
-    project, fake, bot, repo, monkeypatch, status, message, headers
-):
-    number, waits = project.propose(), []
-    monkeypatch.setattr("kernelopt.bot.api.time.sleep", waits.append)
-    fake.fail("POST .*/pulls$", status, message, headers)
-
-    bot.sees(number)
-
-    assert 1 in waits
-    assert_published_once(project, repo, number)
-
-
-def test_a_limit_that_lasts_long_ends_the_job_at_once(project, fake, bot):
-    number = project.propose()
-    headers = {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": str(int(time.time()) + 3000)}
-    fake.fail("GET", 403, "API rate limit exceeded", headers)
-
-    with pytest.raises(Unavailable, match="rate limit"):
-        bot.sees(number)
-
-
-def test_after_an_outage_the_finished_run_is_published_without_measuring_again(
-    project, fake, bot, repo
-):
-    number = project.propose()
-    event = project.pull_event(number)
-    fake.fail("POST .*/pulls$", 503, times=4)
-    with pytest.raises(Unavailable):
-        bot.handle("pull_request", event)
-    assert "Could not run" in project.sticky(number)
-
-    bot.handle("pull_request", event)
-
-    assert len(bot.jobs) == 1
-    assert_published_once(project, repo, number)
-
-
 def test_an_outage_during_the_search_does_not_end_it(project, fake, bot, repo):
     def outage():
         fake.fail("GET", 503)
@@ -138,6 +74,58 @@ def test_the_403_on_creating_pull_requests_names_the_setting_and_links(project, 
     assert CREATION_SETTING in project.sticky(number)
     assert f"/compare/fix/%231...kernelopt/pr-{number}?expand=1" in project.sticky(number)
     assert project.patch_on(f"kernelopt/pr-{number}")[1] == recorded.patch()
+    assert "```diff" in project.sticky(number)
+
+
+def test_writes_follow_a_repository_that_is_renamed_during_the_run(project, fake, bot, repo):
+    number = project.propose()
+    bot.meanwhile = lambda: fake.rename(project.repository, f"{WRITER}/renamed")
+
+    assert bot.sees(number).exit_code == 0
+
+    assert_published_once(project, repo, number)
+
+
+def test_on_gitea_a_repository_is_renamed_during_the_run(on_gitea, tmp_path):
+    def rename():
+        new = on_gitea.api("PATCH", "", name=f"{on_gitea.name}-renamed")
+        on_gitea.name, on_gitea.repository = new["name"], new["full_name"]
+
+    number, bot = on_gitea.propose(), Bot(on_gitea, tmp_path)
+    bot.environment["GITHUB_API_URL"] = on_gitea.forge.api_url  # the proxy follows redirects
+    bot.meanwhile = rename
+
+    step = bot.sees(number)
+
+    assert step.outputs["follow-up"] == on_gitea.follow_ups(number)[0]["html_url"], step.summary
+    assert "its report are in" in on_gitea.sticky(number)
+
+
+def test_a_redirect_to_another_server_is_neither_followed_nor_a_success(project, fake, bot):
+    number = project.propose()
+    with fake_github.start(fake.root / "other") as other:
+        fake.fail("POST .*/pulls$", 307, "Moved", {"Location": f"{other.api_url}/app"})
+        step = bot.sees(number)
+
+    assert (step.outputs["follow-up"], other.faults) == ("", [])
+    assert "another server" in project.sticky(number)
+
+
+def test_polling_a_quiet_pull_request_is_one_free_request(project, fake, bot):
+    def engine(job, directory, progress):
+        for poll in range(6):
+            time.sleep(watch.POLL_S)
+            progress("measuring")
+            if poll == 0:  # the first one finds the bot's own comment
+                del fake.requests[:], fake.not_modified[:]
+        seen.extend([fake.requests[:], fake.not_modified[:]])
+        standin.write_run(directory, job.head_sha)
+
+    number, seen, bot.engine = project.propose(), [], engine
+
+    bot.sees(number)
+
+    assert seen == [[f"GET /repos/{project.repository}/pulls/{number}"] * 5] * 2
 
 
 def test_a_token_that_may_not_write_checks_still_publishes(project, fake, bot, repo):
@@ -206,6 +194,7 @@ def test_a_key_file_that_holds_no_key_is_refused_at_once(tmp_path):
     ("api", "server"),
     [
         ("https://api.github.com", "https://github.com"),
+        ("https://api.acme.ghe.com", "https://acme.ghe.com"),
         ("https://git.example.com/api/v3", "https://git.example.com"),
     ],
 )
@@ -219,7 +208,7 @@ def test_either_url_implies_the_other(api, server):
 def test_a_report_too_large_for_github_is_cut(project, bot, repo):
     result = recorded.result()
     [first, *_] = result.improved
-    many = [replace(first, name=f"{i}" * 60, path=f"{'é' * 200}/{i}.py") for i in range(400)]
+    many = [replace(first, name=f"{i}" * 60, path=f"{'é' * 200}/{i}.py") for i in range(120)]
     huge = replace(result, targets=tuple(many))
     bot.engine = lambda job, directory, _: standin.write_run(directory, job.head_sha, huge)
     number = project.propose()
@@ -228,5 +217,6 @@ def test_a_report_too_large_for_github_is_cut(project, bot, repo):
 
     assert_published_once(project, repo, number)
     body = project.follow_ups(number)[0]["body"]
+    assert "left out for length" in body
     assert body.count("<details>") == body.count("</details>")
     assert markers.read(markers.Offer, body).sha == project.tip("topic")

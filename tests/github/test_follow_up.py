@@ -1,22 +1,20 @@
 """When the bot runs, and what becomes of its follow-up."""
 
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from kernelopt.bot import markers
 from kernelopt.engine.errors import BadInput, CouldNotRun
+from kernelopt.engine.rundir import RunDirectory
 from tests.support import recorded
 from tests.support.fake_repository import user
 from tests.support.project import READER
 from tests.support.standin import behaves
 
 CONFIG = ".github/kernelopt.yml"
-
-
-@pytest.fixture
-def repo(fake, project):
-    return fake.repositories[project.repository]
 
 
 @pytest.fixture
@@ -289,6 +287,18 @@ def test_a_run_that_breaks_off_says_so(project, bot, repo, error, said):
 
     assert said in project.sticky(number)
     assert [check["conclusion"] for check in repo.checks.values()] == ["neutral"]
+
+
+def test_a_finished_run_that_only_older_gates_passed_goes_through_the_engine_again(
+    project, fake, bot
+):
+    event = project.pull_event(project.propose())
+    fake.fail("receive-pack", 503)
+    directory = RunDirectory(Path(bot.handle("pull_request", event).outputs["run-directory"]))
+    directory.write_result(replace(directory.read_result(), gates_version=1))
+
+    assert bot.handle("pull_request", event).outputs["follow-up"]
+    assert len(bot.jobs) == 2
 
 
 def test_a_readers_copy_of_the_marker_is_not_believed(project, bot):

@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from kernelopt.engine import report, sandbox
+from kernelopt.bot import confinement
+from kernelopt.engine import report
 from kernelopt.engine.types import Host
 from tests.support import recorded
 from tests.support.project import READER, bot_environment, git
@@ -122,7 +123,7 @@ def test_the_follow_up_closes_when_the_gain_goes_and_reopens_when_it_is_back(pro
 
 
 def test_a_fork_runs_only_on_its_full_sha_and_gets_its_patch_in_the_report(project):
-    if sandbox.resolve(Host(sandbox="auto")) == "none":
+    if confinement.resolve_for_fork(Host(sandbox="auto")) is None:
         pytest.skip("bubblewrap does not work here")
     number = project.propose(by=READER)
     head = project.pull(number)["head"]["sha"]

@@ -13,7 +13,7 @@ from kernelopt.engine.kernels.summary import KernelSummary
 from kernelopt.engine.kernels.triton.render import render
 from kernelopt.engine.plan import Step
 from kernelopt.engine.rundir import RunDirectory, patch_sha256
-from kernelopt.engine.types import GATES, CaseTiming, Result, Verdict
+from kernelopt.engine.types import GATES, CaseTiming, Environment, Result, Verdict
 from tests.support.project import git
 
 PATH = "ops/norm.py"
@@ -33,7 +33,9 @@ def engine(job, directory, progress):
     confirmation = Confirmation(*later, cases=(CaseTiming(str(case), 1.2, 1, 1.2, 1.1, 1.3, 0),))
     winners = [KernelWinner(case, edit, examined)]
     improved = KernelSummary(target).with_winners(winners, first, confirmation)
-    patch = {PATH: render(SOURCE, {case: edit}, "NVIDIA H200").encode()}
+    patch = {
+        PATH: render(SOURCE, {case: edit}, Environment("", "3.6.0", "", "NVIDIA H200")).encode()
+    }
     result = Result((improved,), head_sha=job.head_sha, patch_sha256=patch_sha256(patch))
     directory.write_patch(patch)
     directory.write_result(result)

@@ -7,15 +7,19 @@ import pytest
 
 from tests.support.servers import ROOT, installed
 
-USERS_WORKFLOW = files("kernelopt.bot").joinpath("workflow.yml").read_text()
+USERS_WORKFLOWS = {
+    name: files("kernelopt.bot").joinpath(name).read_text()
+    for name in ("workflow.yml", "workflow-weekly.yml")
+}
 
 
 @pytest.fixture
 def workflows(tmp_path):
-    pinned = tmp_path / ".github" / "workflows" / "users.yml"
-    pinned.parent.mkdir(parents=True)
-    pinned.write_text(USERS_WORKFLOW.replace("@COMMIT", f"@{'0' * 40}"))
-    return [pinned, *(ROOT / ".github" / "workflows").glob("*.yml")]
+    folder = tmp_path / ".github" / "workflows"
+    folder.mkdir(parents=True)
+    for name, text in USERS_WORKFLOWS.items():
+        (folder / name).write_text(text.replace("@COMMIT", f"@{'0' * 40}"))
+    return [*folder.iterdir(), *(ROOT / ".github" / "workflows").glob("*.yml")]
 
 
 def assert_passes(tool, *arguments):
@@ -30,12 +34,14 @@ def test_actionlint(workflows):
 
 
 def test_zizmor(workflows):
-    assert_passes("linters/bin/zizmor", "--offline", "action.yml", *workflows)
+    actions = ("action.yml", "scripts/upload/action.yml")
+    assert_passes("linters/bin/zizmor", "--offline", *actions, *workflows)
 
 
 def test_hadolint():
     assert_passes("linters/bin/hadolint", "Dockerfile")
 
 
-def test_the_docs_show_the_workflow_that_users_get():
-    assert USERS_WORKFLOW in (ROOT / "docs" / "github.md").read_text()
+@pytest.mark.parametrize("name", USERS_WORKFLOWS)
+def test_the_docs_show_the_workflows_that_users_get(name):
+    assert USERS_WORKFLOWS[name] in (ROOT / "docs" / "github.md").read_text()

@@ -105,6 +105,27 @@ def test_refuses_a_patch_that_missed_a_gate(project, run, publish):
     assert project.tip(f"kernelopt/pr-{number}") is None
 
 
+def test_refuses_a_patch_that_only_older_gates_passed(project, run, publish):
+    number = project.propose()
+    standin.write_run(run, project.tip("topic"), replace(recorded.result(), gates_version=1))
+
+    exit_code, said = publish()
+
+    assert (exit_code, "--resume" in said) == (2, True)
+    assert project.tip(f"kernelopt/pr-{number}") is None
+
+
+def test_after_a_refused_push_the_comment_has_the_patch(project, repo, run, publish):
+    number = project.propose()
+    standin.write_run(run, project.tip("topic"))
+    repo.refuse_pushes("GH013")
+
+    exit_code, said = publish()
+
+    assert (exit_code, "GH013" in said) == (3, True)
+    assert "GH013" in project.sticky(number) and "```diff" in project.sticky(number)
+
+
 def test_publishes_nothing_that_was_not_measured(project, fake, run, publish):
     project.propose()
     standin.write_run(run, project.tip("topic"), standin.without_a_gain("unmeasured"))

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks import deliveries
 from tests.support import postgres
-from tests.support.project import bot_environment
+from tests.support.project import BOT, bot_environment
 from tests.support.servers import wait_for
 from tests.support.service import Process, Server
 from tests.support.standin import behaves
@@ -92,6 +92,25 @@ def test_a_task_that_meets_an_outage_is_tried_again_and_old_ones_are_purged(
             server.start()
             queues = "SELECT DISTINCT queue_name FROM workflow_status"
             wait_for(lambda: db.execute(queues).fetchall() == [("run",)], "the purge")
+
+
+def test_a_long_rate_limit_waits_in_the_queue_and_a_refused_push_is_not_retried(
+    project, fake, repo, tmp_path
+):
+    refused, limited = project.propose("refused"), project.propose("limited")
+    hook = repo.refuse_pushes(f"GH013 for {fake.tokens[BOT]}")
+    with Server(tmp_path / "state", bot_environment(fake)) as server:
+        server.ready().deliver("pull_request", project.pull_event(refused))
+        [failure] = wait_for(lambda: server.logged("not published"), "the refusal")
+        hook.unlink()
+        fake.fail("POST .*/pulls$", 403, "secondary rate limit", {"Retry-After": "3000"})
+        server.deliver("pull_request", project.pull_event(limited))
+        [retry] = wait_for(lambda: server.logged("will retry"), "the rate limit")
+
+    assert (retry["pull"], retry["delay_s"]) == (limited, 3000)
+    assert "GH013 for [redacted]" in failure["reason"]
+    for number, cause in ((refused, "GH013"), (limited, "rate limit")):
+        assert cause in project.sticky(number) and "```diff" in project.sticky(number)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -54,6 +55,18 @@ def test_another_batch_size_gets_the_compilers_kernel(follow_up, tmp_path):
     other = use(follow_up, tmp_path, batch=12)
     assert other["ran"] == {"triton"}
     assert other["log"].count("using the compiler's kernel") == 1
+
+
+def test_a_gpu_of_another_size_gets_the_compilers_kernel(follow_up, tmp_path):
+    checkout = shutil.copytree(follow_up, tmp_path / "checkout")
+    file = checkout / "kernelopt_replacements" / "manifest.json"
+    manifest = json.loads(file.read_text())
+    for entry in manifest["replacements"]:
+        entry["multiprocessors"] //= 2
+    file.write_text(json.dumps(manifest))
+    other = use(checkout, tmp_path / "cache")
+    assert other["ran"] == {"triton"}
+    assert other["log"].count("was verified on another GPU") == 1
 
 
 def test_check_finds_the_replacement_current(follow_up):

@@ -16,12 +16,14 @@ from kernelopt.engine.clock import Clock
 from kernelopt.engine.journal import Journal
 from kernelopt.engine.kernels.cases import Case, Edit
 from kernelopt.engine.kernels.commands import Commands
+from kernelopt.engine.kernels.fingerprints import Stamper
 from kernelopt.engine.kernels.helion import pins, search
 from kernelopt.engine.kernels.helion.questions import Ranked, Suggest, Suggestions
 from kernelopt.engine.kernels.kinds import ADAPTERS
 from kernelopt.engine.kernels.optimise import KernelOptimiser
 from kernelopt.engine.kernels.study import Desk, KernelStudy
 from kernelopt.engine.memory import Remembered, Topic
+from kernelopt.engine.protocol import Home
 from kernelopt.engine.types import Host, Settings
 from kernelopt.engine.workspace import open_workspace
 
@@ -35,9 +37,8 @@ TELLING = (ZOO / "telling.py").read_text()
 def pin(length, block, **guard):
     arguments = f"(float32[{length}][1], 1)"
     config = {"block_sizes": [block]}
-    return replace(
-        pins.Pin("block_size", arguments, None, metadata.version("helion"), config), **guard
-    )
+    versions = metadata.version("helion"), metadata.version("triton")
+    return replace(pins.Pin("block_size", arguments, None, *versions, config), **guard)
 
 
 class Zoo:
@@ -47,8 +48,11 @@ class Zoo:
         self.calls = commands.recording(COMMAND).calls
         self.journal = Journal(workspace.private / "journal.jsonl")
 
+    def cases(self, kernel):
+        return [Case(c, c.launches[0]) for c in self.calls if c.launches[0].kernel == kernel]
+
     def case(self, kernel):
-        return next(Case(c, c.launches[0]) for c in self.calls if c.launches[0].kernel == kernel)
+        return self.cases(kernel)[0]
 
     def study(self, case):
         shared = (self.workspace, self.commands.crew, self.journal, Settings())
@@ -65,9 +69,18 @@ class Zoo:
 def zoo(no_gpu, tmp_path_factory):
     root = shutil.copytree(ZOO, tmp_path_factory.mktemp("helion") / "zoo").resolve()
     pinned = [pin(64, 32), pin(40, 8, gpu="NVIDIA H200"), pin(24, 8, version="0.1")]
-    (root / "telling.py").write_text(pins.apply(TELLING, pinned))
+    both = "(float32[64][1], float32[64][1])"
+    pinned += [
+        pin(20, 8, triton_version="0.1"),
+        pin(64, 32, name="block_size_into", arguments=both),
+    ]
     clock = Clock(900, lambda _: None)
     with open_workspace(root, Host(), clock) as workspace, Commands(workspace) as commands:
+        stamper = Stamper(commands.crew.runner, Checkout(root), "telling.py", Home())
+        text = stamper.stamp(TELLING, pins.apply(TELLING, pinned))
+        (root / "pinned.py").write_text(text)
+        (root / "changed.py").write_text(text.replace("x[tile] + tile", "2 * x[tile] + tile"))
+        (root / "moved.py").write_text(text.replace("import torch\n", "import torch\n# é\n", 1))
         yield Zoo(workspace, commands)
 
 
@@ -97,8 +110,23 @@ def test_a_config_that_changes_the_result_is_refused_against_float64(zoo):
 def test_a_pin_leaves_every_other_call_as_it_was(zoo):
     seen = json.loads((zoo.root / "seen.json").read_text())
     pinned = {name for name, block in seen.items() if block == 32}
-    assert pinned == {"pinned", "pinned, again", "pinned, by keyword"}
+    assert pinned == {"pinned", "pinned, again", "pinned, by keyword", "pinned, and moved down"}
     assert {seen[name] for name in seen.keys() - pinned} == {16}
+
+
+def test_errors_are_measured_against_the_kernel_without_its_pins(zoo):
+    case = next(c for c in zoo.cases("block_size") if search.details_of(c).is_pinned)
+    # The result tells the block size, so only the author's own is as good as the author's.
+    study, edit = zoo.study(case), Edit("test", "", {"block_sizes": [32], "num_warps": 2})
+    assert not study.examine(edit).verdict.passed
+    assert study.examine(Edit("test", "", {"block_sizes": [16], "num_warps": 2})).verdict.passed
+
+
+def test_a_pin_tells_calls_in_place_from_others(zoo):
+    seen = json.loads((zoo.root / "overlap.json").read_text())
+    assert seen == {"apart": 32, "in place": 16, "shifted": 16, "apart, again": 32}
+    overlaps = {search.details_of(case).overlap for case in zoo.cases("block_size_into")}
+    assert overlaps == {(), ((0, 1, 0),), ((0, 1, 16),)}
 
 
 def test_helions_tuner_goes_on_from_the_fastest_configs(zoo):
@@ -147,7 +175,7 @@ def test_the_kernels_of_one_file_can_be_pinned_one_after_another(order):
     for name in order:
         source = pins.apply(source, [pin(64, 32, name=name)])
     defined = [node.name for node in ast.parse(source).body]
-    assert defined == ["_kernelopt_describe", "_kernelopt_pin", "upper", "lower"]
+    assert defined[-3:] == ["_kernelopt_pin", "upper", "lower"] and len({*defined}) == len(defined)
 
 
 def test_of_two_definitions_neither_is_pinned():

@@ -56,6 +56,11 @@ class Zoo:
         return KernelOptimiser(*shared, target, self.commands).run().result
 
 
+def rendered(study, edits, source=SOURCE, **environment):
+    text = TRITON.render(source, edits, replace(study.environment, **environment))
+    return study.desk.stamp(Checkout(ZOO), study.case.call, source, text)
+
+
 @pytest.fixture(scope="module")
 def zoo(no_gpu):
     clock = Clock(900, lambda _: None)
@@ -140,7 +145,7 @@ def test_an_edit_acts_only_on_the_shape_and_card_that_were_verified(zoo):
     wide, narrow = zoo.cases("softmax_kernel")
 
     def warps(case, edits, gpu=None):
-        text = TRITON.render(SOURCE, edits, replace(study.environment, gpu=gpu))
+        text = rendered(study, edits, gpu=gpu)
         replay = replace(study.replay(edit), call=case.call, candidate=text)
         return zoo.ask(ListLaunches(replay))[0].step.options["num_warps"]
 
@@ -158,20 +163,20 @@ def test_a_second_run_leaves_a_tuned_launch_alone_and_adds_another_shape(zoo):
         replay = replace(study.replay(edit), call=case.call, candidate=text)
         return zoo.ask(ListLaunches(replay))[0]
 
-    once = study.rendered(edit)
+    once = study.replay(edit).candidate
     assert "has tuned this launch already" in launch(wide, once).obstacle
     assert launch(narrow, once).site == narrow.launch.site
-    twice = TRITON.render(once, {narrow: Edit("test", "", {"num_warps": 2})}, study.environment)
+    twice = rendered(study, {narrow: Edit("test", "", {"num_warps": 2})}, once)
     assert [launch(case, twice).step.options["num_warps"] for case in (wide, narrow)] == [1, 2]
-    assert twice.count("def _is_tuned_for") == 1
+    assert twice.count("def _kernelopt_is_tuned_for") == 1
 
 
 def test_the_helper_moves_up_when_an_earlier_launch_is_edited(zoo):
     study, edit = zoo.study("sum_kernel"), Edit("test", "", {"num_warps": 1})
     earlier = zoo.cases("softmax_kernel")[0]
     text = TRITON.render(study.rendered(edit), {earlier: edit}, study.environment)
-    assert text.count("def _is_tuned_for") == 1
-    assert text.index("def _is_tuned_for") < text.index("tuned = ")
+    assert text.count("def _kernelopt_is_tuned_for") == 1
+    assert text.index("def _kernelopt_is_tuned_for") < text.index("tuned = ")
 
 
 def test_a_guard_reads_what_the_grid_reads_and_for_a_new_body_the_floats(zoo):

@@ -1,10 +1,18 @@
 """`kernelopt check` on a patched checkout. Being current takes a GPU: see tests/gpu."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 
+from kernelopt.engine import check, confirm, upkeep
+from kernelopt.engine.activation import ACTIVATION
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.config import Config
+from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.types import CaseTiming, Host, Settings, Verdict
+from tests.runtime.conftest import MODEL
 from tests.support.cli import kernelopt
 
 pytestmark = [pytest.mark.xdist_group("runtime"), pytest.mark.usefixtures("no_gpu")]
@@ -38,3 +46,67 @@ def test_it_says_what_changed(patched, tmp_path, file, old, new, code, cause):
 def test_a_repo_without_replacements_has_nothing_stale(tmp_path):
     exit_code, result = kernelopt("check", "--repo", tmp_path)
     assert (exit_code, result["targets"]) == (0, [])
+
+
+def damaged(patched, tmp_path, pattern):
+    repo = shutil.copytree(patched["static"], tmp_path / "repo")
+    [path] = repo.glob(pattern)
+    path.unlink()
+    return repo
+
+
+def test_a_folder_without_its_manifest_is_stale_and_a_refresh_removes_it(patched, tmp_path):
+    repo, run = damaged(patched, tmp_path, MANIFEST), RunDirectory(tmp_path / "run")
+    exit_code, result = kernelopt("check", "--repo", repo, "--refresh", "--out", run.path)
+    [target] = result["targets"]
+    assert exit_code == 1 and "manifest.json is missing" in target["reason"]
+    after = Checkout(repo).patched(run.read_patch())
+    assert upkeep.is_removal(Checkout(repo).read, after.patch)
+    assert after.read("net.py").decode() == MODEL
+    left = (f"kernelopt_replacements/{file.name}" for file in repo.glob("kernelopt_*/*.py"))
+    assert not any(map(after.read, left))
+
+
+def test_a_damaged_manifest_is_bad_input(patched, tmp_path):
+    repo = damaged(patched, tmp_path, MANIFEST)
+    (repo / MANIFEST).write_text('{"version": 1, "repl')
+    assert kernelopt("check", "--repo", repo) == (2, None)
+
+
+@pytest.mark.parametrize(
+    "pattern, cause",
+    [
+        ("kernelopt_*/runtime.py", "runtime.py is missing"),
+        ("kernelopt_*/*mul*.py", ".py is missing"),
+        ("net.py", "nothing activates"),
+    ],
+)
+@pytest.mark.slow
+def test_a_missing_part_is_stale_even_for_another_gpu(patched, tmp_path, pattern, cause):
+    repo = damaged(patched, tmp_path, pattern)
+    if pattern == "net.py":
+        (repo / pattern).write_text(f"{MODEL}# {ACTIVATION}\n")
+    text = (repo / MANIFEST).read_text().replace('"gpu": null', '"gpu": "NVIDIA H200"')
+    (repo / MANIFEST).write_text(text.replace('"capability": null', '"capability": 90'))
+    exit_code, result = kernelopt("check", "--repo", repo)
+    assert exit_code == 1 and cause in result["targets"][0]["reason"]
+
+
+@pytest.mark.slow
+def test_it_holds_replacements_to_the_configs_memory_limit(patched, monkeypatch):
+    """Only a GPU measures memory, so the gates' own figures are made up."""
+
+    def measure(*_):
+        case = CaseTiming("", 2, 1, 2, 2, 2, 0, baseline_peak_bytes=0, optimized_peak_bytes=500)
+        return Verdict("performance", "passed", ""), (case,)
+
+    def confirm_on_a_gpu(worker, clock, capture, *rest):
+        environment = replace(capture.environment, gpu="a pretend GPU")
+        capture = replace(capture, environment=environment, peak_bytes=1000)
+        return confirm.confirm(worker, clock, capture, *rest)
+
+    monkeypatch.setattr(confirm, "measure", measure)
+    monkeypatch.setattr(check, "confirm", confirm_on_a_gpu)
+    config = Config(settings=Settings(max_memory_growth=0.1))
+    [target] = check.run(patched["static"], config, Host(), lambda _: None).targets
+    assert target.status == "stale" and "max-memory-growth is 10%" in target.reason

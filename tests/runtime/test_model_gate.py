@@ -8,8 +8,9 @@ import pytest
 from kernelopt.engine.client import Worker
 from kernelopt.engine.clock import Clock
 from kernelopt.engine.confirm import confirm
+from kernelopt.engine.evidence import Capture
 from kernelopt.engine.protocol import LoadPatched
-from kernelopt.engine.types import Environment, Host, Target
+from kernelopt.engine.types import Environment, Host, Settings, Target
 from kernelopt.engine.workspace import open_workspace
 from tests.support.cli import kernelopt
 
@@ -34,7 +35,8 @@ def test_a_wrong_replacement_fails_even_if_the_baseline_recompiles(patched, tmp_
     request = LoadPatched(str(root), Target("net", "net.py", factory="build"), str(kernel.parent))
     clock = Clock(300, lambda _: None)
     with open_workspace(root, Host(), clock) as space, closing(Worker(space, "confirm")) as worker:
-        found = confirm(worker, clock, Environment("", "", ""), request, [kernel.name], 1.03)
+        capture = Capture(Environment("", "", ""), "", "net.py")
+        found = confirm(worker, clock, capture, request, [kernel.name], Settings())
     assert (found.model.status, found.model.rule) == ("failed", "rms"), found.model.reason
 
 

@@ -3,6 +3,7 @@
 Each request and each answer is checked against GitHub's OpenAPI description. Git is real.
 """
 
+import base64
 import contextlib
 import functools
 import re
@@ -11,7 +12,7 @@ import threading
 from dataclasses import dataclass
 
 import jwt
-from flask import Flask, g, jsonify, request
+from flask import Flask, g, jsonify, redirect, request
 
 from tests.support import git_http, openapi
 from tests.support.fake_repository import FakeRepository, Refusal, now, user
@@ -41,6 +42,8 @@ class FakeGitHub:
         self.injected = []
         self.faults = []  # whatever the spec does not allow
         self.requests = []  # the bot's, as "METHOD /path"
+        self.not_modified = []  # those of them that got a 304, which GitHub does not count
+        self.moved = {}  # where a renamed repository's old name leads
         self.checks_answers = True
         self.app_public_key = None
         self.app_tokens = []  # those that work
@@ -64,6 +67,12 @@ class FakeGitHub:
         if delete_branch:
             git(repo.folder, "branch", "-D", repo.pull(number)["head"]["ref"])
             repo.follow_branches()
+
+    def rename(self, old, new):
+        """The old name is redirected by the API, and keeps working for git."""
+        repo = self.repositories[new] = self.repositories[old]
+        (self.root / f"{new}.git").symlink_to(repo.folder)
+        self.moved[old] = new
 
     def fail(self, pattern, status, message="Server Error", headers=None, **options):
         self.injected.append(Fault(pattern, Refusal(status, message, headers), **options))
@@ -138,6 +147,11 @@ def _serve(fake, handler, status, owner=None, name=None, **arguments):
     g.caller, g.headers, g.body = fake.caller(), {}, request.get_json(silent=True) or {}
     if len(g.body.get("body") or g.body.get("output", {}).get("summary", "")) >= MAX_BODY:
         raise Refusal(422, "Body is too long")
+    if new := fake.moved.get(f"{owner}/{name}"):
+        url = request.url.replace(f"{owner}/{name}", new, 1)
+        return redirect(url, 301 if request.method == "GET" else 307)
+    if g.caller not in (WRITER, READER) and "X-GitHub-Api-Version" not in request.headers:
+        fake.faults.append(f"{request.method} {request.path} names no version of the API")
     if name and f"{owner}/{name}" not in fake.repositories:
         raise Refusal(404, "Not Found")
     operation = openapi.operation(request.method, request.path)
@@ -148,7 +162,12 @@ def _serve(fake, handler, status, owner=None, name=None, **arguments):
         fake.interfere(after_it_worked=True)
     if fake.checks_answers and g.caller not in (WRITER, READER):
         fake.faults += operation.response_faults(status, answer)
-    return jsonify(answer), status, g.headers
+    response = jsonify(answer)
+    response.add_etag()
+    if request.method == "GET" and request.if_none_match.contains(response.get_etag()[0]):
+        fake.not_modified.append(f"GET {request.path}")
+        return "", 304
+    return response, status, g.headers
 
 
 _ROUTES = {}
@@ -212,6 +231,12 @@ def list_comments(repo, number):
     )
 
 
+@_route("GET", "/issues/comments")
+def list_all_comments(repo):
+    since = request.args.get("since", "")
+    return _page([c for _, c in repo.comments.values() if c["updated_at"] >= since])
+
+
 @_route("POST", "/issues/<int:number>/comments", 201)
 def create_comment(repo, number):
     return repo.create_comment(number, g.caller, **g.body)
@@ -219,7 +244,7 @@ def create_comment(repo, number):
 
 @_route("PATCH", "/issues/comments/<int:comment_id>")
 def edit_comment(repo, comment_id):
-    repo.comment(comment_id).update(g.body)
+    repo.comment(comment_id).update(g.body, updated_at=now())
     return repo.comment(comment_id)
 
 
@@ -241,7 +266,8 @@ def list_reactions(repo, comment_id):
 
 @_route("GET", "/commits/<sha>/check-runs")
 def list_checks(repo, sha):
-    checks = [check for check in repo.checks.values() if check["head_sha"] == sha]
+    wanted = (sha, request.args["check_name"])
+    checks = [c for c in repo.checks.values() if (c["head_sha"], c["name"]) == wanted]
     return {"total_count": len(checks), "check_runs": _page(checks)}
 
 
@@ -254,3 +280,18 @@ def create_check(repo):
 def edit_check(repo, check_id):
     repo.checks[check_id].update(g.body)
     return repo.checks[check_id]
+
+
+@_route("POST", "/git/blobs", 201)
+def create_blob(repo):
+    return {"sha": repo.store("blob", base64.b64decode(g.body["content"]))}
+
+
+@_route("POST", "/git/trees", 201)
+def create_tree(repo):
+    return {"sha": repo.create_tree(**g.body)}
+
+
+@_route("POST", "/git/commits", 201)
+def create_commit(repo):
+    return repo.create_commit(g.caller, **g.body)

@@ -32,7 +32,11 @@ def draft(code, summary="Loads more at once."):
 
 def completion(content, finish_reason="stop"):
     text = content if isinstance(content, str) else json.dumps(content)
-    choice = {"index": 0, "finish_reason": finish_reason, "message": {"content": text}}
+    return message({"content": text}, finish_reason)
+
+
+def message(fields, finish_reason="stop"):
+    choice = {"index": 0, "finish_reason": finish_reason, "message": fields}
     usage = {"prompt_tokens": TOKENS - 100, "completion_tokens": 100, "total_tokens": TOKENS}
     return Response(json.dumps({"choices": [choice], "usage": usage}), mimetype="application/json")
 

@@ -1,6 +1,7 @@
 """One repository of the fake GitHub: a real bare repository, and its pull requests as JSON."""
 
 import itertools
+import subprocess
 import time
 
 from tests.support.project import READER, git
@@ -52,6 +53,7 @@ class FakeRepository:
             "body": body,
             "draft": draft,
             "labels": [],
+            "comments": 0,
             "user": user(author),
             "html_url": f"{self.url}/pull/{number}",
             "updated_at": now(),
@@ -94,8 +96,9 @@ class FakeRepository:
                 self.edit_pull(pull["number"], "closed")
 
     def create_comment(self, number, author, body):
-        self.pull(number)["updated_at"] = now()
+        self.pull(number).update(updated_at=now(), comments=self.pull(number)["comments"] + 1)
         comment = {"id": next(_ids), "body": body, "user": user(author), "created_at": now()}
+        comment["updated_at"] = now()
         comment["html_url"] = f"{self.url}/pull/{number}#issuecomment-{comment['id']}"
         self.comments[comment["id"]] = (number, comment)
         self.created_comments.append((number, author, body))
@@ -110,6 +113,40 @@ class FakeRepository:
         check = {"id": next(_ids), **fields}
         self.checks[check["id"]] = check
         return check
+
+    def refuse_pushes(self, message):
+        """As a ruleset does, for the bot's branches."""
+        hook = self.folder / "hooks" / "update"
+        hook.parent.mkdir(exist_ok=True)
+        hook.write_text(f"#!/bin/sh\ncase $1 in */kernelopt/*) echo '{message}'; exit 1;; esac\n")
+        hook.chmod(0o755)
+        return hook
+
+    def store(self, kind, content):
+        return self._plumb("hash-object", "-t", kind, "-w", "--stdin", stdin=content)
+
+    def create_tree(self, base_tree, tree):
+        self._plumb("read-tree", base_tree)
+        for entry in tree:
+            sha = entry["sha"] if "sha" in entry else self.store("blob", entry["content"].encode())
+            line = f"{entry['mode'] if sha else 0} {sha or '0' * 40}\t{entry['path']}\n"
+            self._plumb("update-index", "--index-info", stdin=line.encode())
+        return self._plumb("write-tree")
+
+    def create_commit(self, author, message, tree, parents):
+        """Signed, after a fashion, if an App asks for it."""
+        when = f"{int(time.time())} +0000"
+        lines = [f"tree {tree}", *(f"parent {parent}" for parent in parents)]
+        lines += [f"author {author} <{author}@example.invalid> {when}"]
+        lines += [f"committer GitHub <noreply@github.com> {when}"]
+        is_signed = user(author)["type"] == "Bot"
+        lines += ["gpgsig by GitHub"] * is_signed
+        sha = self.store("commit", "\n".join([*lines, "", message]).encode())
+        return {"sha": sha, "verification": {"verified": is_signed}}
+
+    def _plumb(self, *arguments, stdin=b""):
+        command = ["git", "-C", self.folder, *arguments]
+        return subprocess.check_output(command, input=stdin).decode().strip()
 
     def _follow_branch(self, pull):
         is_fork = pull["head"]["repo"]["full_name"] != self.full_name

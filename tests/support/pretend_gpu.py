@@ -19,11 +19,17 @@ COMPILERS_MS, REPLACEMENT_MS, READING_MS = 8.0, 4.0, 0.001
 
 class Clock:
     ms = 0.0
+    queued_ms = 0.0  # how far the GPU is behind the host
+    is_launch_bound = False  # if a model sets this, the host takes as long as the kernels
 
     @classmethod
     def read(cls):
         cls.ms += READING_MS
         return cls.ms
+
+    @classmethod
+    def synchronize(cls):
+        cls.queued_ms = 0.0
 
 
 class Event:
@@ -41,7 +47,9 @@ class Event:
 
 
 def launch(self, *args, stock=GridExecutor.__call__, **kwargs):
-    Clock.ms += REPLACEMENT_MS if self.fn.__name__.startswith("kernelopt") else COMPILERS_MS
+    kernel_ms = REPLACEMENT_MS if self.fn.__name__.startswith("kernelopt") else COMPILERS_MS
+    Clock.ms += kernel_ms
+    Clock.queued_ms += 0.0 if Clock.is_launch_bound else kernel_ms
     return stock(self, *args, **kwargs)
 
 
@@ -50,10 +58,11 @@ GridExecutor.__call__ = launch
 device.has_gpu = lambda: True
 device.current = functools.partial(torch.device, "cpu")
 device.stream = lambda: 0
-device.environment = lambda: Environment(*versions, "a pretend GPU", 90, 4000.0)
+device.environment = lambda: Environment(*versions, "a pretend GPU", 90, 4000.0, 132)
+device.operations_per_byte = lambda: 200.0
 device.l2_bytes = lambda: 1 << 12
-device._now = lambda: Clock.read() / 1e3
-device._synchronize = lambda: None
+device._now = lambda: (Clock.read() - Clock.queued_ms) / 1e3
+device._synchronize = Clock.synchronize
 torch.cuda.Event = Event
 torch.cuda._sleep = lambda cycles: None
 torch.cuda.reset_peak_memory_stats = lambda: None

@@ -35,9 +35,9 @@ def bot_environment(forge):
 
 
 class Project:
-    def __init__(self, forge, folder):
+    def __init__(self, forge, folder, name=None):
         self.forge = forge
-        self.name = f"models-{uuid.uuid4().hex[:8]}"
+        self.name = name or f"models-{uuid.uuid4().hex[:8]}"
         self.repository = f"{WRITER}/{self.name}"
         self.clone = folder / self.name
         forge.create_repository(self.name)

@@ -1,14 +1,20 @@
 """A run that found a speedup on a real GPU, and the source files that it measured."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.types import GATES_VERSION
 
 _FOLDER = Path(__file__).parents[1] / "recorded"
 _RUN = RunDirectory(_FOLDER / "run")
 
-result = _RUN.read_result
 patch = _RUN.read_patch
+
+
+def result():
+    """As if today's gates had passed it."""
+    return replace(_RUN.read_result(), gates_version=GATES_VERSION)
 
 
 def source():

@@ -5,9 +5,10 @@ import time
 import pytest
 
 from kernelopt.engine import sandbox
-from kernelopt.engine.sandbox import bubblewrap
+from kernelopt.engine.sandbox import bubblewrap, landlock
 
 needs_bubblewrap = pytest.mark.skipif(bool(bubblewrap.problem()), reason=str(bubblewrap.problem()))
+needs_landlock = pytest.mark.skipif(bool(landlock.problem()), reason=str(landlock.problem()))
 
 
 class Script:
@@ -16,7 +17,7 @@ class Script:
         self.checkout.mkdir()
         self.scratch.mkdir()
 
-    def start(self, host, code):
+    def start(self, host, code, wrapper=()):
         (self.checkout / "script.py").write_text(code)
         command = sandbox.Command(
             arguments=("script.py",),
@@ -25,12 +26,13 @@ class Script:
             readable=(self.checkout,),
             writable=(self.scratch,),
             log=self.log,
+            wrapper=wrapper,
         )
         return sandbox.start(host, command)
 
-    def run(self, host, code, timeout_s=60):
+    def run(self, host, code, timeout_s=60, wrapper=()):
         """The exit status and the output."""
-        process = self.start(host, code)
+        process = self.start(host, code, wrapper)
         try:
             wait_until(lambda: process.poll() is not None, timeout_s)
             return process.poll(), self.log.read_text()

@@ -19,7 +19,7 @@ from kernelopt.engine.report.text import shorten
 LONGEST_LAUNCHER = 3000
 FIXED_BODY = "# The body cannot be changed: write only `configure`."
 
-_TENSOR = re.compile(r"\(torch\.[a-z]+(\d*)\w*((?:, \d+)*),?\)")
+_TENSOR = re.compile(r"\(torch\.[a-z]+(\d*)\w*((?:, \d+)*)")
 
 
 def task(study: KernelStudy, start: Edit | None) -> Task:

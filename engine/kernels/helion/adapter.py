@@ -25,8 +25,8 @@ class HelionAdapter:
     def render(self, source: str, edits: Mapping[Case, Edit], environment: Environment) -> str:
         def pin(case: Case, edit: Edit) -> pins.Pin:
             details = search.details_of(case)
-            guard = (details.arguments, environment.gpu, details.version)
-            return pins.Pin(case.call.function, *guard, edit.settings)
+            guard = (details.arguments, environment.gpu, details.version, environment.triton)
+            return pins.Pin(case.call.function, *guard, edit.settings, details.overlap)
 
         return pins.apply(source, [pin(case, edit) for case, edit in edits.items()])
 

@@ -1,17 +1,18 @@
 """Writes pins into the user's file. Nothing that was there is changed, but an outdated pin."""
 
+import ast
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import libcst as cst
 import libcst.matchers as m
 
+from kernelopt.engine.kernels import guards, helpers
+from kernelopt.engine.kernels.cases import Overlap
+from kernelopt.engine.kernels.fingerprints import UNSTAMPED
 from kernelopt.engine.kernels.helion.questions import Config
-
-PIN = "_kernelopt_pin"
-HELPERS = Path(__file__).parents[2] / "worker" / "kernels" / "helion" / "pin.py"
+from kernelopt.engine.kernels.syntax import PIN
 
 Binding = cst.FunctionDef | cst.Assign | cst.AnnAssign
 
@@ -21,8 +22,10 @@ class Pin:
     name: str  # the global that holds the kernel
     arguments: str
     gpu: str | None
-    version: str
+    version: str  # Helion's
+    triton_version: str
     config: Config
+    overlap: Overlap = ()
 
 
 def has_place(source: str, name: str) -> bool:
@@ -31,12 +34,14 @@ def has_place(source: str, name: str) -> bool:
 
 
 def apply(source: str, pins: Sequence[Pin]) -> str:
-    module = cst.parse_module(source)
+    """New pins admit nothing until `fingerprints.stamp` has filled them in."""
+    # Unused helpers go first: they may be another release's, which take other arguments.
+    module = cst.parse_module(helpers.install(source).encode())
     for pin in pins:
         [binding] = _bindings(module, pin.name)
         changed = module.deep_replace(binding, _pinned(binding, pin, module))
         module = cst.ensure_type(changed, cst.Module)
-    return _with_helpers(module).code if pins else source
+    return helpers.install(module.bytes.decode()) if pins else source
 
 
 def _statements(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
@@ -76,10 +81,9 @@ def _is_outdated(node: cst.CSTNode, pin: Pin) -> bool:
     """Whether it is a pin for the same calls."""
     if not isinstance(node, cst.Call) or not m.matches(node.func, m.Name(PIN)):
         return False
-    texts = {
-        a.keyword.value: getattr(a.value, "evaluated_value", None) for a in node.args if a.keyword
-    }
-    return (texts.get("arguments"), texts.get("gpu")) == (pin.arguments, pin.gpu)
+    call = ast.parse(cst.Module([]).code_for_node(node), mode="eval").body
+    given = {k.arg: guards.literal(k.value) for k in getattr(call, "keywords", ())}
+    return all(given.get(key, ()) == getattr(pin, key) for key in ("arguments", "gpu", "overlap"))
 
 
 def _call(pin: Pin, module: cst.Module) -> cst.BaseExpression:
@@ -87,9 +91,11 @@ def _call(pin: Pin, module: cst.Module) -> cst.BaseExpression:
     plain_import = m.SimpleStatementLine([m.Import([m.ImportAlias(m.Name("helion"), None)])])
     first_definitions = (s for s in module.body if m.matches(s, plain_import | m.FunctionDef()))
     has_helion = m.matches(next(first_definitions, module), plain_import)
+    keys = ("arguments", *["overlap"] * bool(pin.overlap), "gpu", "version", "triton_version")
     lines = [
         f"{PIN}(",
-        *(f"{step}{key}={_literal(getattr(pin, key))}," for key in ("arguments", "gpu", "version")),
+        *(f"{step}{key}={_literal(getattr(pin, key))}," for key in keys),
+        f'{step}fingerprint="{UNSTAMPED}",',
         f"{step}config={'helion.Config' if has_helion else 'dict'}(",
         *(f"{step * 2}{key}={_literal(value)}," for key, value in sorted(pin.config.items())),
         f"{step}),",
@@ -102,15 +108,3 @@ def _literal(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_literal, value))}]"
     return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
-
-
-def _with_helpers(module: cst.Module) -> cst.Module:
-    """Above the first pin. A file that has them keeps its own, which may have to move up."""
-    ours = [s for s in cst.parse_module(HELPERS.read_text()).body if isinstance(s, cst.FunctionDef)]
-    is_helper = m.FunctionDef(name=m.OneOf(*(m.Name(each.name.value) for each in ours)))
-    body = list(module.body)
-    first = next(index for index, each in enumerate(body) if m.findall(each, m.Call(m.Name(PIN))))
-    own = [each for each in body if m.matches(each, is_helper)]
-    below = [each for each in body[first:] if each in own] if own else ours
-    rest = [each for each in body[first:] if each not in own]
-    return module.with_changes(body=[*body[:first], *below, *rest])

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from kernelopt.engine.kernels.cases import Overlap
 from kernelopt.engine.protocol import KernelJob
 
 Config = dict[str, Any]  # the keywords of a `helion.Config`
@@ -22,6 +23,8 @@ class Details:
     version: str  # Helion's
     family: str  # equal for kernels whose configs have the same form, at any size
     tuning_s: float = 0.0  # what this call spent in Helion's tuner
+    overlap: Overlap = ()
+    is_pinned: bool = False  # `config` is an earlier pin's
 
 
 @dataclass(frozen=True)

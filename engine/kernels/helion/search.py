@@ -57,7 +57,9 @@ def propose(study: KernelStudy) -> Iterator[Sequence[Edit]]:
         study.note("a config can be pinned only where one `def` or assignment makes the kernel")
         return
     topic = Topic("helion", details.family, study.environment.gpu)
-    seeds = [each.payload for each in study.memory.recall(topic).winners]
+    retired = (each.guard for each in study.desk.retired if each.guard.is_at(study.case))
+    seeds: list[object] = [guard.config for guard in retired if guard.config]
+    seeds += [each.payload for each in study.memory.recall(topic).winners]
     search = _Search(study, details.config, [seed for seed in seeds if isinstance(seed, dict)])
     original = ask(study, Generate(details.config), Generated).jobs
     with ThreadPoolExecutor(1) as compiler:

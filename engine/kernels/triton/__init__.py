@@ -13,7 +13,7 @@ from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.kernels.adapter import Proposer
 from kernelopt.engine.kernels.cases import Case, Edit, Launch
 from kernelopt.engine.kernels.study import KernelStudy
-from kernelopt.engine.kernels.triton import blocks, propose, remembered, render
+from kernelopt.engine.kernels.triton import blocks, earlier, propose, remembered, render
 from kernelopt.engine.kernels.triton.dataflow import Body
 from kernelopt.engine.kernels.triton.kernel import Kernel, kernel_source
 from kernelopt.engine.kernels.triton.rewrites import REWRITES
@@ -29,6 +29,7 @@ OPTIONS = ("num_warps", "num_stages", "maxnreg")
 
 class TritonAdapter:
     proposers: Sequence[Proposer] = (
+        earlier.propose,
         remembered.propose,
         propose.launch_settings,
         propose.rewrites,
@@ -54,12 +55,18 @@ class TritonAdapter:
             raise Refusal("contract", f"{edit.rewrite} is not safe for {kernel.name}")
 
     def render(self, source: str, edits: Mapping[Case, Edit], environment: Environment) -> str:
-        return render.render(source, edits, environment.gpu)
+        return render.render(source, edits, environment)
 
     def jobs(self, study: KernelStudy, edit: Edit | None) -> Sequence[KernelJob]:
         case, step = study.case, Kernel.of(study.source, study.case).step
         root = str(study.desk.workspace.root)
-        original = KernelJob(step, path=case.launch.path, root=root, home=case.call.home)
+        original = KernelJob(
+            step,
+            path=case.launch.path,
+            root=root,
+            home=case.call.home,
+            composites=case.launch.composites,
+        )
         if case.launch.path == case.call.path:
             original = replace(original, source=study.rendered(edit) if edit else study.source)
         if edit is None:

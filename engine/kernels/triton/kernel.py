@@ -1,17 +1,12 @@
 """A Triton kernel's text beside one recorded launch of it."""
 
 import ast
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelopt.engine.kernels import syntax
 from kernelopt.engine.kernels.cases import Case, Site
+from kernelopt.engine.kernels.splices import parse
 from kernelopt.engine.plan import Step
-
-
-@functools.lru_cache(maxsize=8)
-def parse(source: str) -> ast.Module:
-    return ast.parse(source.encode())
 
 
 @dataclass(frozen=True)
@@ -30,7 +25,11 @@ class Kernel:
         assert launch.step and launch.site and function
         tree = syntax.function(module, launch.kernel) if launch.path == case.call.path else None
         call = syntax.launches(function)[launch.site.index]
-        return Kernel(launch.step, launch.site, call, function, module, tree)
+        step = launch.step
+        if tree:  # a stale rewrite's switch was recorded, and has been taken out since
+            taken = {node.arg for node in ast.walk(tree.args) if isinstance(node, ast.arg)}
+            step = replace(step, constants={k: v for k, v in step.constants.items() if k in taken})
+        return Kernel(step, launch.site, call, function, module, tree)
 
     @property
     def name(self) -> str:

@@ -118,7 +118,9 @@ def _giver(kernel: Kernel, name: str) -> ast.expr | ast.keyword | None:
     facts, flags = {"{}": "{}", **dict(kernel.site.facts)}, syntax.flags(kernel.launcher)
 
     def unpacked(node: ast.expr) -> Any:
-        return ast.literal_eval(facts[ast.unparse(syntax.unedited(node, flags))])
+        """Return the keys of a `**mapping`, or the items of a `*sequence`."""
+        literal = ast.parse(facts[ast.unparse(syntax.unedited(node, flags))], mode="eval").body
+        return literal.elts if isinstance(literal, ast.Tuple) else ast.literal_eval(literal)
 
     for keyword in kernel.launch.keywords:
         if name in ([keyword.arg] if keyword.arg else unpacked(keyword.value)):

@@ -1,4 +1,4 @@
-"""Adds an argument or a parameter, laid out like those before it."""
+"""Adds an argument or a parameter, laid out like those before it, or takes one away."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -30,3 +30,18 @@ def appended(items: Sequence[Item], new: Item) -> list[Item]:
     new = new.with_changes(**{field: getattr(last, field)})
     bare = {"comma": cst.MaybeSentinel.DEFAULT, field: cst.SimpleWhitespace("")}
     return [*earlier, last.with_changes(**bare), new]
+
+
+def removed(items: Sequence[Item], item: Item) -> list[Item]:
+    """Undo `appended`. A comment after the item before it stays."""
+    if len(items) == 1 or item is not items[-1]:
+        return [each for each in items if each is not item]
+    *earlier, last, _ = items
+    field = "whitespace_after_arg" if isinstance(item, cst.Arg) else "whitespace_after_param"
+    comma, own = item.comma, getattr(last.comma, "whitespace_after", None)
+    if isinstance(comma, cst.Comma) and isinstance(own, cst.ParenthesizedWhitespace):
+        closing = comma.whitespace_after
+        if isinstance(closing, cst.ParenthesizedWhitespace):
+            closing = own.with_changes(last_line=closing.last_line, indent=closing.indent)
+        comma = comma.with_changes(whitespace_after=closing)
+    return [*earlier, last.with_changes(comma=comma, **{field: getattr(item, field)})]

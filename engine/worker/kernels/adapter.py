@@ -47,6 +47,12 @@ class Adapter(Protocol):
     def function(self, module: ModuleType, file: Path, call: Call) -> Callable[..., Any]:
         """The launching function as `file`, a version of the module's own, defines it."""
 
+    def unedited(self, function: Callable[..., Any], root: Path, call: Call) -> Callable[..., Any]:
+        """Return what `function` gave, with every earlier edit switched off."""
+
+    def fingerprint(self, module: ModuleType, file: Path, name: str) -> str:
+        """Return what the guards of that function or kernel would compute in `file`."""
+
     def in_float64(self, folder: Path, call: Call) -> AbstractContextManager[object]:
         """Makes kernels that are given float64 tensors compute in float64 throughout."""
 

@@ -13,10 +13,11 @@ from triton.errors import TritonError
 
 from kernelopt.engine.kernels.cases import Call, Launch
 from kernelopt.engine.types import Kind
-from kernelopt.engine.worker import device, inputs, oracle
-from kernelopt.engine.worker.errors import UserCodeError, blaming
-from kernelopt.engine.worker.examine import Arm, Breached, OutOfDomain, Outputs
-from kernelopt.engine.worker.inputs import DRAWN_TYPES, Distribution, Input, Role
+from kernelopt.engine.worker import device, inputs, oracle, special_values
+from kernelopt.engine.worker.errors import UserCodeError, blaming, describe
+from kernelopt.engine.worker.examine import Arm, Breached, NoFloat64Form, OutOfDomain, Outputs
+from kernelopt.engine.worker.input_storage import DRAWN_TYPES, Input, Role, role_of
+from kernelopt.engine.worker.inputs import Distribution
 from kernelopt.engine.worker.kernels import adapter, frames, store, variants
 from kernelopt.engine.worker.kernels.adapter import Entry
 from kernelopt.engine.worker.kernels.arguments import Arguments
@@ -71,7 +72,9 @@ class CallBench(RecordedCall):
         self.warm: list[Callable[..., Any]] = []  # the functions that have been called
         # A baseline, and samples of its outputs with their dtypes.
         self.expected: tuple[object, dict[str, tuple[str, Tensor]]] = (None, {})
-        self._is_recorded_draw = self._has_oracle = True
+        self._is_recorded_draw = True
+        self._knows_special_values = False
+        self._no_float64: str | None = None  # the cause, once widening has failed
         original = self.bare_arguments()
         named = {t.untyped_storage().data_ptr(): n for n, t in reversed(original.tensors().items())}
         self._fenced: dict[int, Input] = {}
@@ -94,8 +97,14 @@ class CallBench(RecordedCall):
 
     def draw(self, distribution: Distribution, seed: int) -> None:
         self._is_recorded_draw = distribution is inputs.RECORDED
+        if distribution.has_special_values and not self._knows_special_values:
+            self._knows_special_values = True
+            special_values.learn_from_call(self.inputs, self._call_baseline)
         inputs.draw(self.inputs, distribution, seed)
         self.mark_changed()
+
+    def _call_baseline(self) -> None:
+        self._build(self._fenced_view).call(self.arms["baseline"])
 
     def mark_changed(self) -> None:
         torch.autograd.graph.increment_version(self._changing)
@@ -122,18 +131,21 @@ class CallBench(RecordedCall):
         with self._kind.watch(watcher):
             yield watcher
 
-    def reference(self, mutated: Sequence[Input]) -> Outputs | None:
+    def reference(self, mutated: Sequence[Input]) -> Outputs:
+        if self._no_float64:
+            raise NoFloat64Form(self._no_float64)
         floats = [it.values for it in self.inputs if it.is_drawn]
         usual = max(floats, key=len).dtype if floats else torch.float64
-        for claimed in dict.fromkeys((usual, torch.float64)) if self._has_oracle else ():
+        causes = []
+        for claimed in dict.fromkeys((usual, torch.float64)):
             try:
                 return self._reference(mutated, claimed)
             except NO_FLOAT64_FORM as error:
                 if not device.is_usable():
                     raise
-                print(f"{self.case} has no float64 form: {error!r}")
-        self._has_oracle = False
-        return None
+                causes.append(describe(error))
+        self._no_float64 = causes[0]
+        raise NoFloat64Form(self._no_float64)
 
     def _reference(self, mutated: Sequence[Input], claimed: torch.dtype) -> Outputs:
         wide = {
@@ -205,5 +217,9 @@ def _role(tensor: Tensor) -> Role:
         return "input"
     if tensor.dtype not in (torch.int32, torch.int64):
         return "input" if tensor.ndim > 1 else "fixed"
+    if role_of(tensor) == "offsets":
+        return "bounded offsets"
     values = tensor.reshape(-1)
-    return "fixed" if bool((values[1:] >= values[:-1]).all()) else "input"
+    is_blank_mask = tensor.ndim > 1 and bool((values == 1).all())
+    is_sorted = bool((values.diff() >= 0).all()) and not is_blank_mask
+    return "bounded offsets" if is_sorted else "input"

@@ -12,12 +12,14 @@ from typing import IO
 import kernelopt
 from kernelopt.engine import codec
 from kernelopt.engine.kernels.cases import INSTALL_HELION, Call, Recording
+from kernelopt.engine.redaction import redact
 from kernelopt.engine.types import Target
 from kernelopt.engine.worker.errors import UserCodeError
 from kernelopt.engine.worker.kernels import store
 
 STARTUP = Path(kernelopt.__file__).parent / "engine" / "worker" / "kernels" / "startup"
-SHOWN_BYTES = 1500
+SHOWN_CHARACTERS = 1500
+KEPT_BYTES = 64 << 10  # more than is shown, since a secret that is cut in two would not be redacted
 POLL_S = 0.05
 
 
@@ -58,7 +60,7 @@ def _run(root: Path, command: str, folder: Path) -> None:
     store.import_kinds()  # it takes seconds, and this process has nothing else to do
     if status := process.wait():
         reader.join(1.0)  # a child that it left running keeps the pipe open
-        tail = output.decode(errors="replace").strip()
+        tail = redact(output.decode(errors="replace"))[-SHOWN_CHARACTERS:].strip()
         tail += f"\n{INSTALL_HELION}" if "No module named 'helion'" in tail else ""
         raise UserCodeError(f"`{command}` ended with exit status {status}\n{tail}".strip())
 
@@ -67,7 +69,7 @@ def _keep_the_end(pipe: IO[bytes], kept: bytearray) -> None:
     """A command that prints without end must not fill the disk."""
     with pipe:
         while piece := pipe.read(1 << 16):
-            kept[:] = (kept + piece)[-SHOWN_BYTES:]
+            kept[:] = (kept + piece)[-KEPT_BYTES:]
 
 
 def _environment(root: Path, command: str, folder: Path) -> dict[str, str]:

@@ -4,14 +4,17 @@ import ast
 import contextlib
 import math
 import numbers
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
 import torch
 import triton.language as tl
+from torch.utils._pytree import tree_leaves
 
 from kernelopt.engine.kernels import syntax
+from kernelopt.engine.kernels.cases import Overlap
+from kernelopt.engine.worker.kernels.guards import _kernelopt_fingerprint, _kernelopt_overlap
 
 
 class Uneditable(Exception):
@@ -25,6 +28,7 @@ def given(
     callee, grid = (syntax.unedited(part, flags) for part in syntax.parts(launch))
     scope = {**frame.f_globals, **frame.f_locals}
     for node in (*launch.args, *(keyword.value for keyword in launch.keywords), grid):
+        is_starred = isinstance(node, ast.Starred)
         node = node.value if isinstance(node, ast.Starred) else node
         node = _without_copy(syntax.unedited(node, flags))
         text = ast.unparse(node)
@@ -35,7 +39,7 @@ def given(
         if not syntax.is_plain(node):
             raise Uneditable(f"a guard would have to compute `{text}` again: give it a name first")
         if not (callable(value := eval(text, scope)) and node is grid):
-            yield text, value
+            yield text, tuple(value) if is_starred and isinstance(value, (tuple, list)) else value
     if syntax.names(callee) & {*frame.f_locals} or not syntax.is_plain(callee):
         names = [name for name, value in frame.f_globals.items() if value is kernel]
         if not names or not syntax.is_plain(callee):
@@ -45,8 +49,8 @@ def given(
 
 def enclosed(
     frame: FrameType, launcher: ast.FunctionDef, launch: ast.Call, grid: Any
-) -> dict[str, str] | None:
-    """Facts on the variables that a callable grid reads. None if no guard can pin it down."""
+) -> dict[str, object] | None:
+    """The variables that a callable grid reads. None if no guard can pin it down."""
     written = syntax.unedited(syntax.parts(launch)[1], syntax.flags(launcher))
     if not isinstance(grid, FunctionType) or grid.__defaults__:
         return None
@@ -58,7 +62,10 @@ def enclosed(
         is_fixed = isinstance(written, ast.Lambda)
     if is_fixed and {*names} <= syntax.surely_bound(launcher, launch):
         with contextlib.suppress(Uneditable):
-            return {name: literal(name, frame.f_locals[name]) for name in names}
+            values = {name: frame.f_locals[name] for name in names}
+            for name, value in values.items():
+                literal(name, value)
+            return values
     return None
 
 
@@ -72,12 +79,35 @@ def _without_copy(node: ast.expr) -> ast.expr:
 def literal(text: str, value: object) -> str:
     """As the guard's helper will see the value."""
     if isinstance(value, torch.Tensor):
-        return f"({', '.join(map(str, (value.dtype, *value.shape)))}{'' if value.ndim else ','})"
+        strides = () if value.is_contiguous() else (value.stride(),)
+        return _tuple([*map(str, (value.dtype, *value.shape, *strides))])
     if isinstance(value, (tl.dtype, tl.constexpr, torch.dtype)):
         return repr(str(value))
+    if hasattr(value, "fn") and (code := _kernelopt_fingerprint(value)) != "unknown":
+        return repr(code)
+    if isinstance(value, tuple):
+        items = [literal(text, item) for item in value]
+        # A kernel reads a named tuple by its fields, so their names count too.
+        is_named = hasattr(value, "_fields") and not any(map(_has_an_address, value))
+        return repr(str(value)) if is_named else _tuple(items)
     with contextlib.suppress(ValueError):
         return repr(_plain(value))
     raise Uneditable(f"a guard cannot compare `{text}`, which is a {type(value).__name__}")
+
+
+def overlap(values: Iterable[object]) -> Overlap:
+    """Return how the tensors among these values share memory, in the guard's order."""
+    tensors = [leaf for leaf in tree_leaves(list(values)) if isinstance(leaf, torch.Tensor)]
+    found: Overlap = _kernelopt_overlap(tensors)
+    return found
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def _has_an_address(value: object) -> bool:
+    return any(isinstance(leaf, torch.Tensor) or callable(leaf) for leaf in tree_leaves(value))
 
 
 def _plain(value: object) -> object:

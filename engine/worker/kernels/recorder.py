@@ -19,7 +19,7 @@ from kernelopt.engine import codec
 from kernelopt.engine.kernels.cases import TOY_BYTES, Call, Launch
 from kernelopt.engine.protocol import Home
 from kernelopt.engine.worker import device
-from kernelopt.engine.worker.kernels import adapter, frames, store
+from kernelopt.engine.worker.kernels import adapter, frames, store, switch
 from kernelopt.engine.worker.kernels.adapter import Entry
 from kernelopt.engine.worker.kernels.arguments import Arguments, samples
 from kernelopt.engine.worker.kernels.compiled import CompiledCalls
@@ -80,6 +80,8 @@ class Recorder:
             if (is_launcher := self._is_launcher.get(code)) is None:
                 is_users = self.place(code.co_filename)
                 is_launcher = self._is_launcher[code] = bool(is_users and frames.launcher(code))
+                if is_launcher:  # an edit may be stale, and is no baseline for errors anyway
+                    switch.disable([frame.f_globals])
             if is_launcher:
                 self._open[frame] = self._entered(frame, Arguments.of_frame(frame))
         elif event == "return" and frame in self._open:

@@ -6,6 +6,7 @@ from kernelopt.engine.evidence import Breach, Screening
 from kernelopt.engine.worker import compare, inputs
 from kernelopt.engine.worker.errors import blaming
 from kernelopt.engine.worker.examine import Arm, Breached
+from kernelopt.engine.worker.input_storage import DRAWN_TYPES
 from kernelopt.engine.worker.kernels.bench import CallBench
 from kernelopt.engine.worker.workload import dtype_name
 
@@ -46,7 +47,7 @@ def _sampled(bench: CallBench, arm: Arm) -> dict[str, tuple[str, Tensor]]:
     return {
         name: (dtype_name(tensor.dtype), compare.sample(tensor))
         for name, tensor in tensors.items()
-        if tensor.dtype in inputs.DRAWN_TYPES
+        if tensor.dtype in DRAWN_TYPES
     }
 
 

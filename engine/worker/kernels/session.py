@@ -1,8 +1,10 @@
 """What a worker does for each request about a hand-written kernel."""
 
 import functools
+import importlib.metadata
 import importlib.util
 import statistics
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,10 +21,11 @@ from kernelopt.engine.protocol import Request
 from kernelopt.engine.worker import compare, device, inputs, timing
 from kernelopt.engine.worker.errors import blaming
 from kernelopt.engine.worker.examine import Breached, examine
-from kernelopt.engine.worker.kernels import adapter, command, store
+from kernelopt.engine.worker.kernels import adapter, command, store, variants
 from kernelopt.engine.worker.kernels.bench import CallBench, RecordedCall
 from kernelopt.engine.worker.kernels.screen import compare_arms, distance, warmed
 from kernelopt.engine.worker.memory import checksum
+from kernelopt.engine.worker.sources import kernel_file
 
 SCREEN_CALLS = 9
 
@@ -31,6 +34,7 @@ class KernelSession:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._held: CallBench | None = None  # one at a time: its inputs may fill the card
+        self._unedited: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def handle(self, request: Request[Any]) -> Any:
         with torch.enable_grad():  # a replay changes the mode, and this restores it
@@ -42,8 +46,12 @@ class KernelSession:
                 return command.record(Path(root), line)
             case protocol.HasPackage(name):
                 return bool(getattr(importlib.util.find_spec(name), "origin", None))
+            case protocol.PackageVersion(name):
+                return next((it.version for it in importlib.metadata.distributions(name=name)), "")
+            case protocol.Fingerprint():
+                return self._fingerprints(request)
             case protocol.Reproduce(replay):
-                return _departure(self._bench(replay))
+                return _departure(self._against_unedited(replay))
             case protocol.ScreenEdit(replay):
                 return _screen(self._bench(replay))
             case protocol.ListLaunches(replay):
@@ -52,8 +60,8 @@ class KernelSession:
                     bench.call("candidate")
                 return tuple(watcher.launches)
             case protocol.ExamineEdit(replay, seed, hard):
-                bench = warmed(self._bench(replay))
-                distributions = inputs.HARD if hard else inputs.ORDINARY
+                bench = warmed(self._against_unedited(replay))
+                distributions = inputs.HARD if hard else inputs.WHOLE_MODEL
                 return Examination(tuple(examine(bench, distributions, seed)))
             case protocol.RunEditBare(replay):
                 call = RecordedCall(Path(replay.root), replay.call, replay.kind, self._folder)
@@ -65,9 +73,30 @@ class KernelSession:
                 return adapter.load(replay.kind).answer(self._bench(replay), question)
         raise ValueError(f"this worker does not answer {type(request).__name__}")
 
+    def _fingerprints(self, request: protocol.Fingerprint) -> dict[str, str]:
+        root = Path(request.root)
+        with blaming(root):
+            module = variants.load(root, request.path, request.home)
+            file = Path(module.__file__ or "")
+            if request.source.encode() != file.read_bytes():
+                file = kernel_file(self._folder, request.source)
+            kinds = request.functions.items()
+            return {
+                name: adapter.load(kind).fingerprint(module, file, name) for name, kind in kinds
+            }
+
+    def _against_unedited(self, replay: Replay) -> CallBench:
+        """Errors count from the author's own code, so that successive edits cannot add up."""
+        bench = self._bench(replay)
+        if (edited := bench.arms["baseline"]) not in self._unedited:
+            kind = adapter.load(replay.kind)
+            self._unedited[edited] = kind.unedited(edited, bench.root, replay.call)
+        bench.arms["baseline"] = bench.arms["second baseline"] = self._unedited[edited]
+        return bench
+
     def _bench(self, replay: Replay) -> CallBench:
         if self._held is None or self._held.recorded.id != replay.call.id:
-            self._held = None
+            self._held, self._unedited = None, {}
             torch.cuda.empty_cache()
             self._held = CallBench(Path(replay.root), replay.call, replay.kind, self._folder)
         bench = self._held
@@ -124,7 +153,11 @@ def _departure(bench: CallBench) -> str | None:
 
 
 def _identity(launch: Launch) -> object:
-    return launch.kernel, launch.site and (launch.site.index, launch.site.facts)
+    return launch.kernel, launch.site and (
+        launch.site.index,
+        launch.site.facts,
+        launch.site.overlap,
+    )
 
 
 def _hidden_state(bench: CallBench, earlier: dict[int, Tensor]) -> str | None:

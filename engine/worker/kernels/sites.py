@@ -30,11 +30,8 @@ def describe(frame: FrameType, kernel: Any, grid: Any, sent: dict[str, Any]) -> 
     """`sent` is what the jit function got, by name, options included."""
     launcher, index, launch = _expression(frame)
     flags = syntax.flags(launcher) & syntax.names(launch)
-    if flag := next(filter(frame.f_locals.get, flags), None):
-        raise Uneditable(
-            f"kernelopt has tuned this launch already. To have it searched again, take `{flag}` "
-            f"out of {frame.f_code.co_name}"
-        )
+    if any(map(frame.f_locals.get, flags)):
+        raise Uneditable("kernelopt has tuned this launch already")
     values = dict(facts.given(frame, launch, flags, kernel))
     exact = _exact_floats(kernel, sent)
     floats = {
@@ -46,11 +43,12 @@ def describe(frame: FrameType, kernel: Any, grid: Any, sent: dict[str, Any]) -> 
     grid_reads = None
     if callable(grid):
         enclosed = facts.enclosed(frame, launcher, launch, grid)
-        known |= enclosed or {}
+        known |= {name: facts.literal(name, value) for name, value in (enclosed or {}).items()}
+        values |= enclosed or {}
         grid_reads = () if enclosed is None else _reads(grid, sent)
     parameters = tuple(layers(kernel)[-1].arg_names)
     site = Site(index, tuple(known.items()), parameters, grid_reads, floats=floats)
-    return _with_wrappers(site, kernel)
+    return _with_wrappers(replace(site, overlap=facts.overlap(values.values())), kernel)
 
 
 def _with_wrappers(site: Site, kernel: Any) -> Site:

@@ -23,6 +23,7 @@ PIECE_BYTES = 1 << 26
 MOST_BYTES = 32 << 30  # of all the tensors that one run records
 LEAST_FREE_BYTES = 1 << 30
 LARGEST_PICKLE = 16 << 20
+JIT_TYPES = ("JITFunction", "InterpretedFunction")  # by name: it may be too early to import Triton
 
 
 class Unrecordable(Exception):
@@ -102,10 +103,12 @@ class Snapshot(pickle.Pickler):
     def nbytes(self) -> int:
         return sum(storage.nbytes() for storage in self.storages)
 
-    def persistent_id(self, value: object) -> Any:
+    def persistent_id(self, value: Any) -> Any:
         if type(value) is float:
             self._floats.append(value)
             return "float", len(self._floats) - 1
+        if type(value).__name__ in JIT_TYPES and "<locals>" not in value.fn.__qualname__:
+            return "function", (value.fn.__module__, value.fn.__qualname__)
         if not isinstance(value, Tensor):
             return None
         if id(value) not in self._seen:
@@ -153,8 +156,9 @@ class Saved:
         leaves = {"tensor": [*map(tensor, self.views)], "float": self._floats}
 
         class Unpickler(pickle.Unpickler):
-            def persistent_load(self, key: tuple[str, int]) -> Any:
-                return leaves[key[0]][key[1]]
+            def persistent_load(self, key: tuple[str, Any]) -> Any:
+                kind, which = key
+                return self.find_class(*which) if kind == "function" else leaves[kind][which]
 
             def find_class(self, module: str, name: str) -> Any:
                 if module == "__main__":

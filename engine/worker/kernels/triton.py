@@ -19,7 +19,7 @@ from triton.runtime.jit import KernelInterface
 from kernelopt.engine.kernels import syntax
 from kernelopt.engine.kernels.cases import Call, Launch
 from kernelopt.engine.worker import oracle
-from kernelopt.engine.worker.kernels import sites, variants
+from kernelopt.engine.worker.kernels import sites, switch, variants
 from kernelopt.engine.worker.kernels.adapter import Listener
 from kernelopt.engine.worker.kernels.facts import Uneditable
 from kernelopt.engine.worker.sources import kernel_file
@@ -31,6 +31,23 @@ NARROW_TYPES = (tl.float32, tl.float16, tl.bfloat16)
 
 def function(module: ModuleType, file: Path, call: Call) -> Callable[..., Any]:
     return variants.bare_function(module, file, call.function)
+
+
+def unedited(function: Callable[..., Any], root: Path, call: Call) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        # It may call launching functions of other files, which have edits of their own.
+        modules = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+        users = [scope for scope in modules if str(scope.get("__file__")).startswith(str(root))]
+        with switch.off([function.__globals__, *users]):
+            return function(*args, **kwargs)
+
+    return run
+
+
+def fingerprint(module: ModuleType, file: Path, name: str) -> str:
+    launcher = variants.bare_function(module, file, name)
+    scope = launcher.__globals__
+    return str(scope["_kernelopt_fingerprint"](launcher.__code__, scope))
 
 
 def answer(bench: object, question: dict[str, Any]) -> dict[str, Any]:
@@ -61,7 +78,11 @@ def watch(listener: Listener) -> contextlib.AbstractContextManager[None]:
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             def run() -> tuple[Launch, Any]:
-                return _observe(frame, path, kernel, grid, lambda: launch(*args, **kwargs))
+                found, result = _observe(frame, path, kernel, grid, lambda: launch(*args, **kwargs))
+                if found.site:
+                    passed = tuple(sorted({*_jit_functions([*args, *kwargs.values()], listener)}))
+                    found = replace(found, site=replace(found.site, jit_functions=passed))
+                return found, result
 
             listener.given((args, kwargs))
             return listener.launch(frame, run)
@@ -69,6 +90,17 @@ def watch(listener: Listener) -> contextlib.AbstractContextManager[None]:
         return watched
 
     return _replacing(KernelInterface, "__getitem__", subscript)
+
+
+def _jit_functions(value: Any, listener: Listener) -> Iterator[tuple[str, str]]:
+    """Yield the path and name of each of the checkout's jit functions in a value."""
+    if isinstance(value, (tuple, list)):
+        for item in value:
+            yield from _jit_functions(item, listener)
+    elif isinstance(value, sites.JIT_TYPES) and (
+        path := listener.place(value.fn.__code__.co_filename)
+    ):
+        yield path, value.fn.__name__
 
 
 def _observe(
@@ -89,8 +121,10 @@ def _observe(
             raise Uneditable("define it at the top level of its file")
         args, kwargs = sent[-1]
         named = {**dict(zip(jit.arg_names, args, strict=False)), **kwargs}
-        step = describe_launch(jit.fn, args, kwargs).job.step
-        described = replace(described, step=step, was_tuning=len(sent) > 1)
+        job = describe_launch(jit.fn, args, kwargs).job
+        described = replace(
+            described, step=job.step, composites=job.composites, was_tuning=len(sent) > 1
+        )
         return replace(described, site=sites.describe(frame, kernel, grid, named)), result
     except Uneditable as error:
         return replace(described, obstacle=str(error)), result
@@ -107,11 +141,11 @@ def in_float64(folder: Path, call: Call) -> Iterator[None]:
         *wrappers, jit = sites.layers(kernel)
 
         def run_wide(*args: Any, **kwargs: Any) -> Any:
-            kwargs = {name: _wide(value) for name, value in kwargs.items()}
+            kwargs = {name: _wide(value, folder) for name, value in kwargs.items()}
             if "dot(" not in inspect.getsource(jit.fn):  # or it spills, and compiles for minutes
                 roomy = {"num_warps": WIDEST_WARPS, "num_stages": 1}
                 kwargs |= {name: roomy[name] for name in roomy.keys() - jit.arg_names}
-            return _widened(jit, folder).run(*map(_wide, args), **kwargs)
+            return _widened(jit, folder).run(*(_wide(arg, folder) for arg in args), **kwargs)
 
         def launch(*args: Any, **kwargs: Any) -> Any:
             with contextlib.ExitStack() as stack:
@@ -127,8 +161,12 @@ def in_float64(folder: Path, call: Call) -> Iterator[None]:
         yield
 
 
-def _wide(value: Any) -> Any:
+def _wide(value: Any, folder: Path) -> Any:
     plain = value.value if isinstance(value, tl.constexpr) else value
+    if isinstance(plain, sites.JIT_TYPES) and not plain.fn.__module__.startswith("triton."):
+        return _widened(plain, folder)
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(_wide(item, folder) for item in value)
     if isinstance(plain, tl.dtype) and plain in NARROW_TYPES:
         return tl.float64 if plain is value else tl.constexpr(tl.float64)
     return value
@@ -149,11 +187,7 @@ def _widened(jit: Any, folder: Path) -> Any:
     oracle.widen(node)
     scope = {**jit.fn.__globals__, "tl": tl}
     for name in syntax.names(node) & scope.keys():
-        value = scope[name]
-        is_helper = isinstance(value, sites.JIT_TYPES) and not value.fn.__module__.startswith(
-            "triton."
-        )
-        scope[name] = _widened(value, folder) if is_helper else _wide(value)
+        scope[name] = _wide(scope[name], folder)
     file = kernel_file(folder, ast.unparse(node))
     exec(compile(file.read_bytes(), str(file), "exec"), scope)
     return _wide_copies.setdefault(jit.fn, triton.jit(scope[node.name]))

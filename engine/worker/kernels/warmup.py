@@ -5,12 +5,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from kernelopt.engine.plan import Argument, Step
 from kernelopt.engine.protocol import KernelJob
+from kernelopt.engine.worker import composites
 from kernelopt.engine.worker.errors import UserCodeError, blaming
 from kernelopt.engine.worker.kernels import variants
 
@@ -41,8 +41,7 @@ def compile_as_launched(kernel: Any, step: Step, constants: dict[str, Any], capa
 
 def _like(argument: Argument) -> object:
     if argument.is_pointer:
-        tensor = torch.empty(2, dtype=getattr(torch, argument.value), device="cpu")
-        return tensor if argument.divisible else tensor[1:]
+        return composites.pointer(argument.value, is_aligned=argument.divisible)
     if argument.value in ("True", "False"):
         return argument.value == "True"
     return int(argument.value) if argument.value else 0.5

@@ -4,10 +4,12 @@ import argparse
 import importlib
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
 
 from kernelopt import __version__
 from kernelopt.engine.errors import BadInput, KerneloptError
+from kernelopt.engine.redaction import redact
 
 COMMANDS = {
     "pr": "optimize the models that a change reaches, and make a follow-up branch",
@@ -48,15 +50,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(words[:end], argparse.Namespace(command=words[end + 1 :]))
     # A cancelled job unwinds like Ctrl-C, so that workers and scratch folders are cleaned up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+    sys.excepthook = _print_redacted_traceback
     try:
         return int(arguments.run(arguments))
     except KerneloptError as error:
-        print(f"kernelopt: {error}", file=sys.stderr)
+        print(redact(f"kernelopt: {error}"), file=sys.stderr)
         return error.exit_code
     except OSError as error:
-        print(f"kernelopt: {error}", file=sys.stderr)
+        print(redact(f"kernelopt: {error}"), file=sys.stderr)
         return 3
     except KeyboardInterrupt:
         advice = "; --resume with the run directory goes on" if "resume" in arguments else ""
         print(f"kernelopt: interrupted{advice}", file=sys.stderr)
         return 130
+
+
+def _print_redacted_traceback(_kind: object, error: BaseException, _frames: object) -> None:
+    print(redact("".join(traceback.format_exception(error))), end="", file=sys.stderr)

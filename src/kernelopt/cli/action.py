@@ -1,6 +1,7 @@
 """`kernelopt action`: the GitHub Action's entry."""
 
 import argparse
+import logging
 import os
 import traceback
 
@@ -11,11 +12,22 @@ from kernelopt.engine import search
 from kernelopt.engine.errors import CouldNotRun, KerneloptError
 
 
+class _Progress(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        shared.progress(self.format(record))
+
+
+def log_as_progress() -> None:
+    """Print warnings like all other output: redacted, and with no commands for a runner."""
+    logging.lastResort = _Progress(logging.WARNING)
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_host_flags(parser, sandbox="auto")
 
 
 def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
+    log_as_progress()
     # A runner obeys commands in a job's log, and errors quote the repository. So they end here.
     try:
         host = shared.host_from(arguments)

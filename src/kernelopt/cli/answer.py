@@ -21,7 +21,10 @@ def run(arguments: argparse.Namespace) -> int:
     directories = [shared.started_run_directory(path) for path in arguments.runs]
     clock = Clock(math.inf, shared.progress)
     clock.say("reading the replies" if not team.has_endpoint() else "asking the endpoint")
-    progress = [team.talk_on(directory, clock) for directory in directories]
+    progress = []
+    for directory in directories:
+        with directory.lock():
+            progress.append(team.talk_on(directory, clock))
     waiting = [str(file) for each in progress for file in each.waiting]
     if arguments.json:
         print(json.dumps({"schema": SCHEMA, "waiting": waiting}, indent=1))

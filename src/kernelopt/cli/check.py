@@ -1,4 +1,4 @@
-"""`kernelopt check`: do the committed replacements still apply, pass and win?"""
+"""`kernelopt check`: do the committed replacements and edits still apply, pass and win?"""
 
 import argparse
 import json
@@ -28,7 +28,9 @@ def run(arguments: argparse.Namespace) -> int:
     configured = replace(configured, settings=shared.settings_from(arguments, configured.settings))
     checkup = check.run(root, configured, host, shared.progress)
     fields: dict[str, Any] = codec.encode(checkup)
-    lines = [_line(checked) for checked in checkup.targets] or [f"{root} has no replacements"]
+    lines = [_line(checked) for checked in checkup.targets] or [
+        f"{root} has no replacements or edits"
+    ]
     stale = [checked for checked in checkup.targets if checked.stale]
     if stale and arguments.refresh:
         directory = shared.new_run_directory(arguments)

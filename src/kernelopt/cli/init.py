@@ -1,4 +1,4 @@
-"""`kernelopt init`: writes the workflow and a first config. It never replaces a file."""
+"""`kernelopt init`: writes the workflows and a first config. It never replaces a file."""
 
 import argparse
 import json
@@ -16,12 +16,10 @@ from kernelopt.engine.rundir import write_atomically
 from kernelopt.engine.types import Target
 
 _WORKFLOW_PATHS = (".github/workflows/kernelopt.yml", ".github/workflows/kernelopt.yaml")
+_WEEKLY_PATHS = tuple(path.replace("kernelopt.", "kernelopt-weekly.") for path in _WORKFLOW_PATHS)
 _PLACEHOLDER = "OWNER/kernelopt@COMMIT"
 _MAX_SUGGESTIONS = 50
-_ADD_SCHEDULE = (
-    "Your workflow has no schedule, so nothing notices a torch upgrade. "
-    "Move it away and run this again to get one that has."
-)
+_RENEW = "Move your workflow away, and run this again for new ones: it {}."
 
 _CONFIG = """\
 # The models that kernelopt may optimize. Each needs a function that takes no arguments and
@@ -58,23 +56,27 @@ def run(arguments: argparse.Namespace) -> int:
         raise BadInput(f"{repo.path} has no working tree to write to")
     head = repo.find("HEAD")
     found = changes.survey(repo, head) if head else ()
-    action = arguments.action or _installed_from() or _PLACEHOLDER
+    action, python = arguments.action or _installed_from() or _PLACEHOLDER, arguments.python
     new_config = _create(repo.path, CONFIG_PATHS, _config(found))
-    new_workflow = _create(repo.path, _WORKFLOW_PATHS, _workflow(action, arguments.python))
+    new_workflow = _create(repo.path, _WORKFLOW_PATHS, _workflow("workflow", action, python))
+    if new_workflow:  # an older one has the schedule in it
+        _create(repo.path, _WEEKLY_PATHS, _workflow("workflow-weekly", action, python))
     steps = []
     if new_config:
         ready = sum(not target.skip_reason for target in found)
         shared.say(f"Committed models: {ready} with inputs, {len(found) - ready} without.")
         if ready < len(found) or not found:
             steps.append(f"Give your models a factory, and list them in {CONFIG_PATHS[0]}.")
-    if _workflow_has(repo.path, _PLACEHOLDER):
-        steps.append(f"In the workflow, replace {_PLACEHOLDER} with kernelopt's repository.")
-    if not new_workflow and not _workflow_has(repo.path, "schedule"):
-        steps.append(_ADD_SCHEDULE)
+    if _has(repo.path, _WORKFLOW_PATHS + _WEEKLY_PATHS, _PLACEHOLDER):
+        steps.append(f"In the workflows, replace {_PLACEHOLDER} with kernelopt's repository.")
+    if _has(repo.path, _WORKFLOW_PATHS, "schedule:"):
+        steps.append(_RENEW.format("has a schedule, for which GitHub may disable all of it"))
+    elif not _has(repo.path, _WEEKLY_PATHS, "schedule:"):
+        steps.append(_RENEW.format("has no weekly check, so nothing notices a torch upgrade"))
     steps += [
         "Add a self-hosted runner with the label `gpu`, and run `kernelopt doctor` on it.",
         'In Settings > Actions, tick "Allow GitHub Actions to create and approve pull requests".',
-        "Commit both files to the default branch.",
+        "Commit these files to the default branch.",
     ]
     shared.say("\n".join(["", "Next:", *(f"{n}. {step}" for n, step in enumerate(steps, 1))]))
     return 0
@@ -90,8 +92,8 @@ def _create(root: Path, names: Sequence[str], text: str) -> bool:
     return True
 
 
-def _workflow_has(root: Path, text: str) -> bool:
-    files = (root / name for name in _WORKFLOW_PATHS)
+def _has(root: Path, names: Sequence[str], text: str) -> bool:
+    files = (root / name for name in names)
     return any(text.encode() in file.read_bytes() for file in files if file.is_file())
 
 
@@ -103,11 +105,10 @@ def _config(found: Sequence[Target]) -> str:
     return _CONFIG.format(entries="\n".join(entries))
 
 
-def _workflow(action: str, python: str | None) -> str:
-    text = resources.files("kernelopt.bot").joinpath("workflow.yml").read_text()
+def _workflow(template: str, action: str, python: str | None) -> str:
+    text = resources.files("kernelopt.bot").joinpath(f"{template}.yml").read_text()
     if python:
-        step_inputs = f"with:\n          python: {json.dumps(python)}"
-        text = re.sub(r"# with:\n.*", lambda _: step_inputs, text)
+        text = re.sub(r"# python: .*", lambda _: f"python: {json.dumps(python)}", text)
     return text.replace(_PLACEHOLDER, action)
 
 

@@ -47,9 +47,13 @@ def run(arguments: argparse.Namespace) -> int:
         directory = shared.resumed_run_directory(arguments)
         job = _resumed_job(directory, arguments)
         result = directory.read_result() if directory.finished else None
-        if result and all(target.is_final for target in result.targets):
+        has_root = Path(job.root).is_dir()
+        is_final = result is not None and all(target.is_final for target in result.targets)
+        if result and is_final and not (result.needs_regating and has_root):
+            if result.needs_regating:
+                shared.progress("Older gates passed this patch. To gate it again, give --root.")
             return shared.finish(result, directory, arguments)
-        if not Path(job.root).is_dir():
+        if not has_root:
             raise BadInput(f"the run was made on {job.root}, which no longer exists: give --root")
     elif arguments.root and not arguments.command:
         raise BadInput("--root is for --resume, and for a command")

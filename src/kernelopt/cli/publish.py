@@ -2,17 +2,17 @@
 
 import argparse
 import os
-import tempfile
 from pathlib import Path
 
-from kernelopt.bot import credentials
+from kernelopt.bot import credentials, publish
 from kernelopt.bot.github import GitHub
-from kernelopt.bot.publish import find_source, publish
+from kernelopt.bot.publish import VerifiedRun
 from kernelopt.bot.remote import Remote
 from kernelopt.bot.resources import REPOSITORY_NAME
 from kernelopt.bot.thread import Thread
-from kernelopt.engine import report
-from kernelopt.engine.errors import BadInput
+from kernelopt.cli import action, shared
+from kernelopt.engine import report, temporary
+from kernelopt.engine.errors import BadInput, CouldNotRun
 from kernelopt.engine.rundir import RunDirectory
 
 
@@ -38,12 +38,23 @@ def run(arguments: argparse.Namespace) -> int:
     repository = arguments.repository or os.environ.get("GITHUB_REPOSITORY", "")
     if not REPOSITORY_NAME.fullmatch(repository):
         raise BadInput("name the repository as OWNER/NAME, in --repository or GITHUB_REPOSITORY")
-    github = GitHub(credentials.require(os.environ), repository)
-    source = github.pull(arguments.pr) if arguments.pr else find_source(github, result.head_sha)
-    with tempfile.TemporaryDirectory(prefix="kernelopt-") as folder:
-        remote = Remote(github, Path(folder), shallow=True)
-        publication = publish(github, remote, source, result, patch)
+    action.log_as_progress()
+    github, sha = GitHub(credentials.require(os.environ), repository), result.head_sha
+    source = github.pull(arguments.pr) if arguments.pr else publish.find_source(github, sha)
+    if source.is_abandoned or source.tip != sha:
+        now = "closed" if source.is_abandoned else f"at {source.tip:.12}"
+        raise BadInput(f"this run measured {sha:.12}, and pull request {source.number} is {now}")
+    with temporary.folder() as folder:
+        remote = Remote(github, folder, shallow=True)
+        if patch:
+            remote.fetch_commit(sha, source.number)
+        verified = VerifiedRun(remote.local, sha, result, patch)
+        publication = verified.describe(
+            publish.attempt(lambda: publish.update_follow_up(github, remote, source, verified))
+        )
+    if publication.failure:
+        shared.progress(f"kernelopt: {publication.failure}")
     Thread(github, source.number).set_sticky(publication.state, publication.comment)
-    print(publication.comment.partition("\n")[0].replace("**", ""))
-    print((publication.follow_up or source).html_url)
-    return 0
+    shared.say(publication.comment.partition("\n")[0].replace("**", ""))
+    shared.say((publication.follow_up or source).html_url)
+    return CouldNotRun.exit_code if publication.failure else 0

@@ -13,11 +13,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kernelopt.engine import codec, report
+from kernelopt.engine import codec, gpus, report
 from kernelopt.engine.config import parse_duration, parse_speedup
 from kernelopt.engine.errors import BadInput, CouldNotRun
+from kernelopt.engine.redaction import redact_values
 from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.sandbox.exposure import gpu_devices
 from kernelopt.engine.types import Host, Result, Settings
 from kernelopt.engine.workspace import default_cache
 
@@ -38,7 +38,11 @@ def add_search_flags(parser: argparse.ArgumentParser) -> None:
 def add_gate_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--budget", metavar="TIME", help="how long it may take, such as 90s or 10m")
-    add("--min-speedup", metavar="RATIO", help="the least gain worth a change, such as 1.03")
+    add(
+        "--min-speedup",
+        metavar="RATIO",
+        help="the least gain worth a change, such as 1.03, 3%% or 2x",
+    )
     add_host_flags(parser)
     add("--json", action="store_true", help="print the result as one JSON object")
 
@@ -48,7 +52,7 @@ def add_host_flags(parser: argparse.ArgumentParser, sandbox: str = "none") -> No
     add("--python", metavar="PATH", help="the interpreter with your model's packages")
     add(
         "--sandbox",
-        choices=("auto", "bubblewrap", "docker", "none"),
+        choices=("auto", "bubblewrap", "docker", "landlock", "none"),
         help=f"what confines the model's code (default: {sandbox}, or docker with --image)",
     )
     add("--image", help="a Docker image with your model's packages")
@@ -125,7 +129,7 @@ def started_run_directory(path: Path) -> RunDirectory:
 
 def announce(directory: RunDirectory) -> None:
     progress(f"run directory: {directory.path}")
-    if not gpu_devices():
+    if not gpus.is_expected():
         progress("there is no GPU: gates 1 to 3 run in Triton's interpreter, and no patch is made")
 
 
@@ -148,7 +152,7 @@ def finish(
     """Prints the result, with the `extra` fields in its JSON form, and gives the exit code."""
     if arguments.json:
         fields = {**codec.encode(result), "run_directory": str(directory.path), **(extra or {})}
-        print(json.dumps(fields, indent=1))
+        print(json.dumps(redact_values(fields), indent=1))
     else:
         say(f"{report.terminal(result)}\n\nReport: {directory.report}")
     for target in result.targets:

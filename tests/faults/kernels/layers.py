@@ -56,7 +56,8 @@ class ReluFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(context, gradient):
-        (y,), out = context.saved_tensors, torch.empty_like(gradient)
+        (y,), gradient = context.saved_tensors, gradient.contiguous()
+        out = torch.empty_like(gradient)
         relu_backward[blocks(y)](y, gradient, out, y.numel(), BLOCK, context.fault)
         return out, None
 

@@ -26,6 +26,9 @@ class Rewrite(Protocol):
 
     def transformer(self) -> cst.CSTTransformer: ...
 
+    def reverter(self) -> cst.CSTTransformer:
+        """Return what undoes `transformer`, also after a formatter has run."""
+
 
 _ALL: tuple[Rewrite, ...] = (Tile(), Pipeline())
 REWRITES = {rewrite.name: rewrite for rewrite in _ALL}

@@ -14,6 +14,7 @@ from kernelopt.engine.kernels import syntax
 from kernelopt.engine.kernels.cases import Edit
 from kernelopt.engine.kernels.triton.dataflow import MEMORY, Body
 from kernelopt.engine.kernels.triton.kernel import Kernel
+from kernelopt.engine.kernels.triton.lists import removed
 
 STAGES = (2, 3, 4)
 RANGES = ("range", "tl.range")
@@ -50,6 +51,9 @@ class Pipeline:
 
     def transformer(self) -> cst.CSTTransformer:
         return _Transformer()
+
+    def reverter(self) -> cst.CSTTransformer:
+        return _Reverter()
 
 
 def _hides_an_access(body: Body, pointers: set[str], call: ast.Call) -> bool:
@@ -101,3 +105,12 @@ class _Transformer(cst.CSTTransformer):
         return updated_node.with_changes(
             iter=call.with_changes(func=function, args=[*call.args, stages])
         )
+
+
+class _Reverter(cst.CSTTransformer):
+    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
+        """A loop stays a `tl.range`, which means the same as `range`."""
+        stages, given = m.Arg(m.Name(Pipeline.switch), m.Name("num_stages")), updated_node.args
+        if not given or not m.matches(given[-1], stages):
+            return updated_node
+        return updated_node.with_changes(args=removed(given, given[-1]))

@@ -54,6 +54,9 @@ class Tile:
     def transformer(self) -> cst.CSTTransformer:
         return _Transformer()
 
+    def reverter(self) -> cst.CSTTransformer:
+        return _Reverter()
+
 
 def _row(kernel: Kernel) -> _Row | None:
     """If each lane of the kernel's one `arange` works on its own column, under one mask."""
@@ -134,3 +137,21 @@ class _Transformer(cst.CSTTransformer):
         if isinstance(original_node.value, cst.Call) and not original_node.value.lpar:
             return updated_node.with_deep_changes(updated_node.value, lpar=(), rpar=())
         return updated_node
+
+
+class _Reverter(cst.CSTTransformer):
+    def leave_BinaryOperation(
+        self, original_node: cst.BinaryOperation, updated_node: cst.BinaryOperation
+    ) -> cst.BaseExpression:
+        tiles = m.Name(Tile.switch)
+        if m.matches(updated_node, m.BinaryOperation(m.Call(), m.FloorDivide(), tiles)):
+            return updated_node.left
+        start = m.BinaryOperation(m.BinaryOperation(m.Call(), m.Modulo(), tiles), m.Multiply())
+        is_columns = m.matches(updated_node, m.BinaryOperation(start, m.Add(), m.Call()))
+        return updated_node.right if is_columns else updated_node
+
+    def leave_EmptyLine(
+        self, original_node: cst.EmptyLine, updated_node: cst.EmptyLine
+    ) -> cst.EmptyLine | cst.RemovalSentinel:
+        is_ours = updated_node.comment and updated_node.comment.value == WARNING
+        return cst.RemoveFromParent() if is_ours else updated_node

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import inspect
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -16,13 +17,14 @@ import torch
 from helion.runtime.kernel import BoundKernel
 
 from kernelopt.engine import codec
+from kernelopt.engine.kernels import syntax
 from kernelopt.engine.kernels.cases import Call, Launch
 from kernelopt.engine.kernels.helion.questions import Config, Details
 from kernelopt.engine.worker import device
 from kernelopt.engine.worker.kernels import variants
 from kernelopt.engine.worker.kernels.adapter import Entry, Listener
+from kernelopt.engine.worker.kernels.guards import _kernelopt_describe, _kernelopt_overlap
 from kernelopt.engine.worker.kernels.helion import generated
-from kernelopt.engine.worker.kernels.helion.pin import _kernelopt_describe
 
 _float64_folder: list[Path] = []  # holds one while a reference is computed
 
@@ -34,9 +36,7 @@ def watch(listener: Listener) -> Iterator[None]:
 
     def timed_autotune(bound: Any, *args: Any, **kwargs: Any) -> Any:
         if not device.has_gpu():  # Helion's tuners need one
-            bound.set_config(
-                config := next(iter(bound.configs), bound.config_spec.default_config())
-            )
+            bound.set_config(config := _first_config(bound))
             return config
         started = time.monotonic()
         config = autotune(bound, *args, **kwargs)
@@ -47,6 +47,8 @@ def watch(listener: Listener) -> Iterator[None]:
         file = kernel.fn.__code__.co_filename
         if torch.compiler.is_compiling() or (path := listener.place(file)) is None:
             return call(kernel, *args, **kwargs)
+
+        _drop_unguarded_pins(kernel)
 
         def run() -> tuple[Launch, Any]:
             tunings.clear()
@@ -65,6 +67,17 @@ def watch(listener: Listener) -> Iterator[None]:
         yield
 
 
+def _first_config(bound: Any) -> Any:
+    return next(iter(bound.configs), bound.config_spec.default_config())
+
+
+def _drop_unguarded_pins(kernel: Any) -> None:
+    """The first release's pins have no fingerprint, so they may be for another body."""
+    pin = getattr(vars(kernel).get("bind"), "__globals__", {}).get(syntax.PIN)
+    if pin and "fingerprint" not in inspect.signature(pin).parameters:
+        del kernel.bind, kernel._fast_dispatch_key
+
+
 def _global_name(kernel: Any) -> str | None:
     """`fast`, of `fast = helion.kernel(function)`."""
     scope = kernel.fn.__globals__
@@ -72,14 +85,16 @@ def _global_name(kernel: Any) -> str | None:
 
 
 def _describe(kernel: Any, path: str, args: tuple[Any, ...], tuning_s: float) -> Launch:
-    arguments = _kernelopt_describe(args)
+    tensors: list[torch.Tensor] = []
+    arguments = _kernelopt_describe(args, tensors)
     if obstacle := _obstacle(kernel, arguments):
         return Launch("helion", path, kernel.name, obstacle=obstacle)
     bound = kernel.bind(args)
     dtypes = [str(each.dtype) for each in args if isinstance(each, torch.Tensor)]
     family = codec.digest([sorted(bound.config_spec.default_config()), _form(bound), dtypes])
     config = json.loads(json.dumps(dict(bound._config), default=repr))
-    details = Details(config, arguments, _version(), family, tuning_s)
+    overlap, is_pinned = _kernelopt_overlap(tensors), bound.kernel is not kernel
+    details = Details(config, arguments, _version(), family, tuning_s, overlap, is_pinned)
     return Launch(
         "helion", path, kernel.name, details=codec.encode(details), was_tuning=tuning_s > 0
     )
@@ -113,7 +128,7 @@ def _version() -> str:
 class Replayed:
     """A kernel that does not tune itself again, but takes the config that it was recorded with."""
 
-    def __init__(self, kernel: Any, config: Config) -> None:
+    def __init__(self, kernel: Any, config: Config | None) -> None:
         kernel.settings.output_origin_lines = False  # so that a moved kernel needs no new compile
         self._kernel, self._config = kernel, config
         self._bound: Any = None
@@ -130,18 +145,42 @@ class Replayed:
         if self._bound is None:
             self._bound, _ = self.bind(*args, **kwargs)
             if len(self._bound.configs) != 1:
-                self._bound.set_config(self._config)
+                self._bound.set_config(self._config or _first_config(self._bound))
         return self._kernel(*args, **kwargs)
+
+    def without_pins(self, details: Details) -> "Replayed":
+        kernel = self._kernel
+        if "bind" not in vars(kernel):
+            return self
+        own = {"configs": kernel.configs, "settings": kernel.settings, "key": kernel._key_fn}
+        return Replayed(
+            helion.Kernel(kernel.fn, **own), None if details.is_pinned else self._config
+        )
 
 
 def function(module: ModuleType, file: Path, call: Call) -> Callable[..., Any]:
-    original = getattr(module, call.function)
+    kernel, _ = _kernel_in(module, file, call.function)
+    return Replayed(kernel, codec.decode(Details, call.launches[0].details).config)
+
+
+def unedited(function: Callable[..., Any], root: Path, call: Call) -> Callable[..., Any]:
+    assert isinstance(function, Replayed)
+    return function.without_pins(codec.decode(Details, call.launches[0].details))
+
+
+def fingerprint(module: ModuleType, file: Path, name: str) -> str:
+    kernel, scope = _kernel_in(module, file, name)
+    return str(scope["_kernelopt_fingerprint"](kernel))
+
+
+def _kernel_in(module: ModuleType, file: Path, name: str) -> tuple[Any, dict[str, Any]]:
+    """Return the kernel and the globals as `file`, a version of the module's own, has them."""
+    original = getattr(module, name)
     # `k = helion.kernel(k)` has to find the plain function again.
     before = ModuleType(module.__name__)
     vars(before).update(vars(module), **{original.name: original.fn})
-    kernel = variants.namespace(before, file)[call.function]
-    details = codec.decode(Details, call.launches[0].details)
-    return Replayed(kernel if isinstance(kernel, helion.Kernel) else original, details.config)
+    scope = variants.namespace(before, file)
+    return scope[name] if isinstance(scope[name], helion.Kernel) else original, scope
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import ast
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,14 @@ from kernelopt.engine.worker.watch import describe_launch
 
 def jobs(host: Callable[..., Any], source: str, args: Sequence[object]) -> tuple[KernelJob, ...]:
     """Runs the host code, with each launch noted and not made."""
-    steps = []
+    found = []
 
     def note(kernel: Any, grid: Any, *values: Any, **options: Any) -> None:
-        steps.append(describe_launch(kernel.fn, values, {**options, "grid": grid}).job.step)
+        found.append(describe_launch(kernel.fn, values, {**options, "grid": grid}).job)
 
     host(*args, _launcher=note)
-    return tuple(KernelJob(step, _device_code(source), as_launched=True) for step in steps)
+    code = _device_code(source)
+    return tuple(replace(job, source=code, path=None, as_launched=True) for job in found)
 
 
 def _device_code(source: str) -> str:

@@ -4,31 +4,37 @@ import json
 import re
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
 from kernelopt.bot.git import Repository
 from kernelopt.cli.doctor.finding import Finding
-from kernelopt.engine import codec, config, folders, sandbox
+from kernelopt.engine import codec, config, folders, gpus, sandbox, temporary
 from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.errors import BadInput, KerneloptError
+from kernelopt.engine.redaction import redact
+from kernelopt.engine.sandbox import bubblewrap
 from kernelopt.engine.types import Host
 
 _OLDEST = {"python": "3.10", "torch": "2.11", "triton": "3.6", "numpy": "1.24"}
+_OLDEST_GIT = "2.31"  # the first to take its config, and so the token, from the environment
 _TIMEOUT_S = 120
 
 Answers = dict[str, tuple[bool, str]]
 
 
 def repository(folder: Path) -> Iterator[Finding]:
+    fix = f"install git {_OLDEST_GIT} or newer"
     if shutil.which("git") is None:
-        yield Finding("git", "failed", "not on PATH", "install git 2.30 or newer")
+        yield Finding("git", "failed", "not on PATH", fix)
         return
-    yield Finding("git", "ok", Repository(Path()).text("version").removeprefix("git version "))
+    version = Repository(Path()).text("version").removeprefix("git version ")
+    if _numbers(version) < _numbers(_OLDEST_GIT):
+        yield Finding("git", "failed", version, fix)
+        return
+    yield Finding("git", "ok", version)
     try:
         root = Repository.containing(folder).path
     except BadInput:
@@ -52,14 +58,15 @@ def worker(host: Host) -> Iterator[Finding]:
 
 
 def _sandbox(host: Host) -> Finding:
-    optional = host.sandbox == "auto" and not host.image
     try:
-        # Asking for bubblewrap by name gives the reason why `auto` would go without it.
-        kind = sandbox.resolve(replace(host, sandbox="bubblewrap") if optional else host)
+        kind = sandbox.resolve(host)
     except KerneloptError as error:
-        if optional:
-            return Finding("sandbox", "warning", "none, so forks are refused", str(error))
-        return Finding("sandbox", "failed", "the one asked for cannot be used", str(error))
+        return Finding("sandbox", "failed", "it cannot start", str(error))
+    if kind == "landlock":
+        detail = f"landlock, so forks are refused. {sandbox.remaining_network()}"
+        if host.sandbox == "auto":
+            return Finding("sandbox", "warning", detail, bubblewrap.problem() or "")
+        return Finding("sandbox", "ok", detail)
     return Finding("sandbox", "ok", kind)
 
 
@@ -81,11 +88,12 @@ def _config(root: Path) -> Finding:
     return Finding("config", "ok", f"targets listed: {len(targets)}")
 
 
-def _version(host: Host, name: str, found: bool, detail: str) -> Finding:
-    def numbers(version: str) -> list[int]:
-        return [int(part) for part in re.findall(r"\d+", version)[:2]]
+def _numbers(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)[:2]]
 
-    if found and numbers(detail) >= numbers(_OLDEST[name]):
+
+def _version(host: Host, name: str, found: bool, detail: str) -> Finding:
+    if found and _numbers(detail) >= _numbers(_OLDEST[name]):
         return Finding(name, "ok", detail)
     if name == "python":
         return Finding(name, "failed", detail, f"give --python version {_OLDEST[name]} or newer")
@@ -96,28 +104,28 @@ def _version(host: Host, name: str, found: bool, detail: str) -> Finding:
 
 def _compiler(works: bool, detail: str) -> Finding:
     if works:
-        return Finding("compiler", "ok", detail)
-    return Finding("compiler", "failed", detail, "install g++ and Python's headers (python3-dev)")
+        return Finding("compiler", "ok", f"{detail}, with Python.h")
+    return Finding("compiler", "failed", detail, "install g++ and Python.h (python3-dev)")
 
 
 def _gpu(host: Host, works: bool, detail: str) -> Finding:
+    driver = f", driver {version}" if (version := gpus.driver_version()) else ""
     if works:
-        return Finding("gpu", "ok", detail)
-    if not Path("/dev/nvidiactl").exists():
-        fix = "use a machine with an NVIDIA GPU and its driver"
+        name, _, capability = detail.rpartition(", sm_")
+        refusal = gpus.refuse_old(name, int(capability))
+        return Finding("gpu", "failed" if refusal else "ok", detail + driver, refusal or "")
+    if not gpus.is_expected():
+        fix = "use a machine with an NVIDIA GPU and its driver, and check CUDA_VISIBLE_DEVICES"
         return Finding("gpu", "warning", "none, so runs end as `unmeasured`", fix)
-    fix = "install a CUDA build of torch that the driver supports, and check CUDA_VISIBLE_DEVICES"
+    fix = gpus.advise(detail)
     if host.image:
-        fix += "; Docker also needs the NVIDIA Container Toolkit"
-    elif not Path("/dev/nvidia-uvm").exists():
-        fix = "run `nvidia-modprobe -u -c=0` at boot: a sandbox cannot create /dev/nvidia-uvm"
-    return Finding("gpu", "failed", detail, fix)
+        fix += ". Docker also needs the NVIDIA Container Toolkit"
+    return Finding("gpu", "failed", detail + driver, fix)
 
 
 def _selfcheck(host: Host) -> Answers:
     script = resources.files("kernelopt.engine").joinpath("worker/selfcheck.py").read_text()
-    with tempfile.TemporaryDirectory(prefix="kernelopt-") as name:
-        folder = Path(name)
+    with temporary.folder() as folder:
         command = sandbox.Command(("-c", script), {}, folder, (), (folder,), folder / "log")
         process = sandbox.start(host, command)
         deadline = time.monotonic() + _TIMEOUT_S
@@ -126,7 +134,7 @@ def _selfcheck(host: Host) -> Answers:
                 time.sleep(0.05)
         finally:
             process.kill()
-        lines = command.log.read_text(errors="replace").strip().splitlines()
+        lines = redact(command.log.read_text(errors="replace")).strip().splitlines()
     for line in lines:
         if line.startswith('{"torch"'):
             return codec.decode(Answers, json.loads(line))

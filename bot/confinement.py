@@ -1,0 +1,39 @@
+"""What the bot asks of the sandbox, and what it tells readers about the one that was used."""
+
+from dataclasses import replace
+
+from kernelopt.engine import sandbox
+from kernelopt.engine.errors import CouldNotRun
+from kernelopt.engine.types import Host
+
+NOT_SANDBOXED = (
+    "This run was not sandboxed: the sandbox is set to none, so its code could read all that the "
+    "machine's user can."
+)
+FORK_NEEDS_SANDBOX = (
+    "A fork runs only under Docker or bubblewrap, and this machine uses neither. "
+    "`kernelopt doctor` there says how to get one."
+)
+
+
+def resolve(host: Host) -> Host:
+    """Name the sandbox that will be used, so that `auto` cannot choose another one later."""
+    return replace(host, sandbox=sandbox.resolve(host))
+
+
+def resolve_for_fork(host: Host) -> Host | None:
+    """Return None unless a stranger's code may run here. Landlock alone shares too much."""
+    try:
+        resolved = resolve(host)
+    except CouldNotRun:
+        if host.image:  # the daemon's own error says more
+            raise
+        return None
+    return resolved if resolved.sandbox in ("docker", "bubblewrap") else None
+
+
+def notes(host: Host) -> tuple[str, ...]:
+    """Return what a report must say about code that ran on this resolved host."""
+    if host.sandbox == "landlock":
+        return (sandbox.remaining_network(),)
+    return (NOT_SANDBOXED,) if host.sandbox == "none" else ()

@@ -1,0 +1,36 @@
+"""Inductor writes other kernels for a GPU than for a CPU, and each release changes them."""
+
+import ast
+from types import SimpleNamespace
+
+import pytest
+
+from kernelopt import runtime
+from kernelopt.engine.gates import allowlist
+from kernelopt.engine.loops.lift import lift
+from kernelopt.engine.worker.oracle import widened
+from kernelopt.engine.worker.plans import plan_of
+from tests.cuda_kernels.layers import CASES
+
+pytestmark = pytest.mark.xdist_group("CUDA kernels")
+
+
+def plan_for(window):
+    """No autotuner has run, so the block sizes are made up."""
+    signature = window.launches[0].kernel.meta["signature"]
+    blocks = {name: 16 for name in signature if name.endswith("BLOCK")}
+    config = SimpleNamespace(kwargs=blocks, num_warps=4, num_stages=1)
+    autotuner = SimpleNamespace(launchers=[], configs=[config], inductor_meta={})
+    return plan_of(window, [SimpleNamespace(__self__=autotuner)])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_kernel_is_allowed_widened_and_read(wrappers, case):
+    source = (wrappers / f"{case}.py").read_text()
+    plans = [plan_for(window) for window in runtime.Wrapper(source).windows(1)]
+    assert len(plans) == source.count(".run(") > 0
+    for plan in plans:
+        allowlist.check_generated(ast.parse(plan.source))
+        assert widened(plan, ())
+        if "tl.atomic_add" not in plan.source:  # max pooling's gradient may be a scatter
+            assert lift(plan.source, plan.steps[0], "").stores

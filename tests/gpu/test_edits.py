@@ -1,0 +1,65 @@
+"""An edit on a real GPU, from its search to the change that makes it stale."""
+
+import subprocess
+import sys
+
+import pytest
+
+from kernelopt.engine import search
+from kernelopt.engine.config import command_target
+from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.types import Job
+from tests.support.cli import kernelopt
+
+pytestmark = pytest.mark.gpu
+
+OPS = """\
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def double(x):
+    return x * 2
+
+
+@triton.jit
+def kernel(x_ptr, out_ptr, n, F: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + at, F(tl.load(x_ptr + at, mask=at < n)), mask=at < n)
+
+
+def apply(x):
+    out, n = torch.empty_like(x), x.numel()
+    kernel[(triton.cdiv(n, 64),)](x, out, n, double, BLOCK=64)
+    return out
+"""
+BENCH = """\
+import ops, torch
+from triton.runtime.jit import KernelInterface
+
+stock, grids = KernelInterface.__getitem__, []
+if len(__import__("sys").argv) > 1:
+    KernelInterface.__getitem__ = lambda kernel, grid: grids.append(grid) or stock(kernel, grid)
+ops.apply(torch.randn(1 << 25, device="cuda"))
+print(grids)
+"""
+
+
+def test_an_edit_applies_until_a_helper_changes(tmp_path):
+    root, run = tmp_path / "repo", RunDirectory(tmp_path / "run")
+    root.mkdir()
+    (root / "ops.py").write_text(OPS)
+    (root / "bench.py").write_text(BENCH)
+    result = search.run(Job(str(root), (command_target("python bench.py"),)), run, lambda _: None)
+    assert result.improved, result.targets[0].reason
+    edited = run.read_patch()["ops.py"].decode()
+
+    def state(text):
+        (root / "ops.py").write_text(text)
+        grids = subprocess.check_output([sys.executable, "-B", "bench.py", "show"], cwd=root)
+        return str(1 << 19).encode() not in grids, kernelopt("check", "--repo", root)[0]
+
+    assert state(f"# A comment.\n{edited}") == (True, 0)
+    assert state(edited.replace("x * 2", "x / tl.max(x)")) == (False, 1)

@@ -1,0 +1,33 @@
+"""A lazy layer, a plain tensor attribute, a Triton op, a bare launch and FlexAttention."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from kernelopt.engine import patch
+from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.gates import model
+from kernelopt.engine.plan import Candidate
+from kernelopt.engine.protocol import ExamineModel
+from kernelopt.engine.study import Winner
+from kernelopt.engine.types import Target
+from tests.support.engine import captured
+
+TARGET = Target("unusual", "unusual.py", factory="build")
+
+
+@pytest.mark.slow
+def test_a_kernel_beside_them_passes_gate_3_against_float64():
+    with captured(Path(__file__).parent, TARGET) as net:
+        region = net.region("sin")
+        source = re.sub(r"tl_math\.sin\(\w+\)", r"\g<0> / 3.0 * 3.0", region.baseline.source)
+        plan = replace(region.baseline, source=source)
+        winners = [Winner(region, Candidate(plan, "test", "rounded otherwise"), None)]
+        checkout = Checkout(net.workspace.root)
+        staged = patch.stage(net.workspace, checkout, TARGET, net.capture, winners)
+        launches = net.crew.confirmer.ask(staged.request)
+        examination = net.crew.confirmer.ask(ExamineModel(0, "model"))
+    verdict = model.judge_patched(launches, staged.files, examination)
+    assert verdict.passed and verdict.reason.startswith("as close to float64"), verdict.reason
