@@ -5,9 +5,9 @@ import random
 
 import torch
 
-from kernelopt.engine.evidence import Blocks
+from kernelopt.engine.core.measurements import Blocks
 from kernelopt.engine.gates import performance
-from kernelopt.engine.worker import device
+from kernelopt.engine.worker.system import device
 
 
 def compare(before, after, args, kwargs, blocks=200):

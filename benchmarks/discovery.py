@@ -15,11 +15,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from kernelopt.bot import changes
+from kernelopt.bot.discovery import changes
 from kernelopt.bot.discovery.kernels import Kernels
 from kernelopt.bot.discovery.symbols import Symbols
 from kernelopt.bot.discovery.tree import SourceTree
-from kernelopt.bot.git import Repository
+from kernelopt.bot.git.repository import Repository
 from kernelopt.engine.config import Config
 
 DECORATED = re.compile(r"^ *@(?:triton\.jit|helion\.kernel)\b.*?^ *def (\w+)", re.M | re.S)

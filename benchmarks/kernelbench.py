@@ -9,7 +9,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from matplotlib import ticker
 
-from kernelopt.engine.bench import table
+from kernelopt.engine.kernelbench import table
 
 # Early experiments were written for these, so they are no test of the search.
 SEEN_BEFORE = {(1, 38), (1, 42)}

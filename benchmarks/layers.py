@@ -11,10 +11,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from kernelopt.engine import search
-from kernelopt.engine.journal import Journal
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import Host, Job, Settings, Target
+from kernelopt.engine import optimize
+from kernelopt.engine.core.types import Host, Job, Settings, Target
+from kernelopt.engine.store.journal import Journal
+from kernelopt.engine.store.rundir import RunDirectory
 
 MODEL = """
 import torch
@@ -66,7 +66,7 @@ def measure(layers, width, rows):
         host = Host(cache=f"{folder}/cache", memory=f"{folder}/memory")
         job = Job(str(root), (Target("stack", "model.py", factory="build"),), Settings(), host)
         with contextlib.suppress(SearchIsOver):
-            search.run(job, run, stopwatch.hear)
+            optimize.run(job, run, stopwatch.hear)
         seconds, trials = stopwatch.search_s(), Journal(run.journal).trials_of("stack")
     print(f"{layers} layers: {len(trials)} trials, {seconds:.1f} s of search", flush=True)
     return seconds

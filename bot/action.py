@@ -6,18 +6,20 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from kernelopt.bot import credentials, events, pipeline, policy, refresh, sweep
+from kernelopt.bot import events, pipeline, policy, refresh
 from kernelopt.bot.events import Event
-from kernelopt.bot.github import GitHub
+from kernelopt.bot.github import credentials
+from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.github.resources import REPOSITORY_NAME, Pull
 from kernelopt.bot.pipeline import DidNotRun, Machine, Ran
-from kernelopt.bot.publish import is_decided
+from kernelopt.bot.publish import sweep
+from kernelopt.bot.publish.result import is_decided
+from kernelopt.bot.publish.thread import with_error
 from kernelopt.bot.refresh import Upshot
-from kernelopt.bot.resources import REPOSITORY_NAME, Pull
-from kernelopt.bot.thread import with_error
 from kernelopt.engine import report
-from kernelopt.engine.errors import BadInput, CouldNotRun, KerneloptError
-from kernelopt.engine.redaction import redact
-from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.core.errors import BadInput, CouldNotRun, KerneloptError
+from kernelopt.engine.core.redaction import redact
+from kernelopt.engine.store.rundir import RunDirectory
 
 Ending = Ran | DidNotRun | Upshot
 

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 from typing import Literal
 
-from kernelopt.bot.resources import FULL_SHA
+from kernelopt.bot.github.resources import FULL_SHA
 
 PREFIX = "/kernelopt"
 MAX_LENGTH = 2000

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from kernelopt.engine import sandbox
-from kernelopt.engine.errors import CouldNotRun
-from kernelopt.engine.types import Host
+from kernelopt.engine.core.errors import CouldNotRun
+from kernelopt.engine.core.types import Host
+from kernelopt.engine.processes import sandbox
 
 NOT_SANDBOXED = (
     "This run was not sandboxed: the sandbox is set to none, so its code could read all that the "

@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 from kernelopt.bot import commands
 from kernelopt.bot.commands import Command
-from kernelopt.bot.resources import Repo, User, seconds, timestamp
-from kernelopt.engine import codec
-from kernelopt.engine.errors import BadInput
+from kernelopt.bot.github.resources import Repo, User, seconds, timestamp
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.errors import BadInput
 
 MAX_BYTES = 25 * 2**20  # the most that GitHub sends
 DISPATCH_INPUT = "pull-request"

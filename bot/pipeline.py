@@ -8,26 +8,29 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kernelopt.bot import confinement, policy, publish, scrub
-from kernelopt.bot.api import Unavailable
-from kernelopt.bot.branch import Standing
+from kernelopt.bot import confinement, policy
 from kernelopt.bot.events import Event
-from kernelopt.bot.followup import FollowUp
-from kernelopt.bot.git import GitError
-from kernelopt.bot.github import GitHub
-from kernelopt.bot.markers import Sticky
+from kernelopt.bot.git.repository import GitError
+from kernelopt.bot.github.api import Unavailable
+from kernelopt.bot.github.repository import GitHub
 from kernelopt.bot.plan import Plan, Planner
-from kernelopt.bot.publish import Publication, VerifiedRun, is_decided
-from kernelopt.bot.remote import BranchMoved, Remote
-from kernelopt.bot.status import Status
+from kernelopt.bot.publish import result as publish
+from kernelopt.bot.publish import scrub
+from kernelopt.bot.publish.branch import Standing
+from kernelopt.bot.publish.followup import FollowUp
+from kernelopt.bot.publish.markers import Sticky
+from kernelopt.bot.publish.remote import BranchMoved, Remote
+from kernelopt.bot.publish.result import Publication, VerifiedRun, is_decided
+from kernelopt.bot.publish.status import Status
+from kernelopt.bot.publish.thread import Thread, sentence, with_error
 from kernelopt.bot.storage import Storage
-from kernelopt.bot.thread import Thread, sentence, with_error
 from kernelopt.bot.watch import Cancelled, Stopped, Watch
-from kernelopt.engine import check, codec, report
+from kernelopt.engine import check, report
 from kernelopt.engine.config import Config
-from kernelopt.engine.errors import BadInput, CouldNotRun
-from kernelopt.engine.rundir import RunDirectory, write_atomically
-from kernelopt.engine.types import Host, Job, Result
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.core.types import Host, Job, Result
+from kernelopt.engine.store.rundir import RunDirectory, write_atomically
 
 Progress = Callable[[str], None]
 Engine = Callable[[Job, RunDirectory, Progress], Result]

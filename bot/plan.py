@@ -3,13 +3,13 @@
 import shlex
 from dataclasses import dataclass
 
-from kernelopt.bot import changes
 from kernelopt.bot.commands import Command
-from kernelopt.bot.markers import Offer
-from kernelopt.bot.remote import Remote
-from kernelopt.bot.resources import Pull
+from kernelopt.bot.discovery import changes
+from kernelopt.bot.github.resources import Pull
+from kernelopt.bot.publish.markers import Offer
+from kernelopt.bot.publish.remote import Remote
 from kernelopt.engine.config import Config
-from kernelopt.engine.types import Target
+from kernelopt.engine.core.types import Target
 
 
 @dataclass(frozen=True)

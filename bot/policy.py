@@ -1,11 +1,12 @@
 """Whether an event leads to a run. All that needs no GPU is answered here, at once."""
 
-from kernelopt.bot import commands, markers
-from kernelopt.bot.branch import BRANCH_PREFIX
+from kernelopt.bot import commands
 from kernelopt.bot.events import Event
-from kernelopt.bot.github import GitHub
-from kernelopt.bot.resources import Pull
-from kernelopt.bot.thread import Thread
+from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.github.resources import Pull
+from kernelopt.bot.publish import markers
+from kernelopt.bot.publish.branch import BRANCH_PREFIX
+from kernelopt.bot.publish.thread import Thread
 
 FORK_NEEDS_COMMAND = "A fork runs only on `/kernelopt FULL_SHA`."
 

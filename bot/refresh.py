@@ -5,20 +5,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kernelopt.bot import changes, confinement, publish
-from kernelopt.bot.branch import OfferBranch, Proposal, Standing
-from kernelopt.bot.github import GitHub
-from kernelopt.bot.markers import Offer, digests
+from kernelopt.bot import confinement
+from kernelopt.bot.discovery import changes
+from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.github.resources import Pull
 from kernelopt.bot.pipeline import Machine, finalize
-from kernelopt.bot.publish import JOB_SUMMARY_LIMIT, REPORT_LIMIT, VerifiedRun
-from kernelopt.bot.remote import Remote
-from kernelopt.bot.resources import Pull
-from kernelopt.engine import codec, refresh, report
+from kernelopt.bot.publish import result as publish
+from kernelopt.bot.publish.branch import OfferBranch, Proposal, Standing
+from kernelopt.bot.publish.markers import Offer, digests
+from kernelopt.bot.publish.remote import Remote
+from kernelopt.bot.publish.result import JOB_SUMMARY_LIMIT, REPORT_LIMIT, VerifiedRun
+from kernelopt.engine import refresh, report
 from kernelopt.engine.check import Checked, Checkup, Status
-from kernelopt.engine.errors import CouldNotRun
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.errors import CouldNotRun
+from kernelopt.engine.core.types import Result
 from kernelopt.engine.report.sections import prose, table
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import Result
+from kernelopt.engine.store.rundir import RunDirectory
 
 TITLE = "Refresh stale kernel replacements"
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from kernelopt.engine import codec
-from kernelopt.engine.workspace import default_cache
+from kernelopt.engine.core import codec
+from kernelopt.engine.processes.workspace import default_cache
 
 DEFAULT_LIMIT_GB = 20.0
 

@@ -9,11 +9,11 @@ import math
 import time
 
 from kernelopt.bot import commands
-from kernelopt.bot.api import RateLimited
 from kernelopt.bot.events import Event
-from kernelopt.bot.github import GitHub
-from kernelopt.bot.resources import Comment, Pull, seconds
-from kernelopt.engine.errors import CouldNotRun
+from kernelopt.bot.github.api import RateLimited
+from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.github.resources import Comment, Pull, seconds
+from kernelopt.engine.core.errors import CouldNotRun
 
 # One conditional request each time, which is free of charge while nothing changes.
 POLL_S = 30.0

@@ -8,26 +8,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from kernelopt.engine import folders, manifest
-from kernelopt.engine.activation import is_activated
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.client import Worker, WorkerFailed
-from kernelopt.engine.clock import Clock, OutOfTime
+from kernelopt.engine.backends.handwritten import guards, staleness
+from kernelopt.engine.backends.handwritten.fingerprints import Stamper
+from kernelopt.engine.backends.handwritten.staleness import Finding
 from kernelopt.engine.config import Config
-from kernelopt.engine.confirm import confirm
-from kernelopt.engine.crew import Crew, hire
-from kernelopt.engine.evaluate import Evaluator
-from kernelopt.engine.evidence import Capture
-from kernelopt.engine.journal import Journal
-from kernelopt.engine.kernels import guards, staleness
-from kernelopt.engine.kernels.fingerprints import Stamper
-from kernelopt.engine.kernels.staleness import Finding
-from kernelopt.engine.manifest import Entry
-from kernelopt.engine.plan import Region
-from kernelopt.engine.protocol import CaptureModel, Describe, LoadPatched
-from kernelopt.engine.types import SCHEMA, Environment, Host, Settings, Stale, Target, Verdict
-from kernelopt.engine.walk import source_folders
-from kernelopt.engine.workspace import Workspace, open_workspace
+from kernelopt.engine.core.clock import Clock, OutOfTime
+from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.plan import Region
+from kernelopt.engine.core.protocol import CaptureModel, Describe, LoadPatched
+from kernelopt.engine.core.types import SCHEMA, Environment, Host, Settings, Stale, Target, Verdict
+from kernelopt.engine.processes.client import Worker, WorkerFailed
+from kernelopt.engine.processes.pool import Crew, hire
+from kernelopt.engine.processes.workspace import Workspace, open_workspace
+from kernelopt.engine.replacements import folders, manifest
+from kernelopt.engine.replacements.activation import is_activated
+from kernelopt.engine.replacements.manifest import Entry
+from kernelopt.engine.search.confirm import confirm
+from kernelopt.engine.search.evaluate import Evaluator
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Journal
+from kernelopt.engine.store.walk import source_folders
 
 Status = Literal["current", "stale", "undecided"]
 

@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from kernelopt.engine import folders, upkeep
+from kernelopt.engine.backends.handwritten.commands import with_commands
+from kernelopt.engine.backends.inductor import prune
 from kernelopt.engine.check import Checked, Checkup
-from kernelopt.engine.checkout import Checkout
 from kernelopt.engine.config import Config, command_target
-from kernelopt.engine.kernels.commands import with_commands
-from kernelopt.engine.types import Host, Job, Target
+from kernelopt.engine.core.types import Host, Job, Target
+from kernelopt.engine.replacements import folders
+from kernelopt.engine.store.checkout import Checkout
 
 COMMAND = "kernelopt check --refresh"
 
@@ -24,7 +25,7 @@ def job(root: Path, config: Config, host: Host, checkup: Checkup, chosen: Sequen
         elif folders.is_gone(target, checkout.read):
             heirs = _heirs(checkout, config, PurePosixPath(checked.folder))
             targets += [heir for heir in heirs if heir.name not in owners]
-            targets.append(replace(target, skip_reason=upkeep.GONE))
+            targets.append(replace(target, skip_reason=prune.GONE))
         else:  # a recorded model is found by its command, under whatever name it has now
             targets += [command_target(line) for line in target.commands] or [target]
     distinct = tuple({target.name: target for target in targets}.values())

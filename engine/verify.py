@@ -8,15 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from kernelopt.engine import confirm
-from kernelopt.engine.client import WorkerFailed
-from kernelopt.engine.clock import Clock, OutOfTime
-from kernelopt.engine.crew import Crew, fresh_seed, hire, target_capability
-from kernelopt.engine.errors import BadInput, CouldNotRun
-from kernelopt.engine.evidence import Breach, Examination, Timings
-from kernelopt.engine.gates import allowlist, correctness, model, numeric, static
-from kernelopt.engine.gates.verdicts import Refusal, failed, inconclusive
-from kernelopt.engine.protocol import (
+from kernelopt.engine.core.clock import Clock, OutOfTime
+from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.core.measurements import Breach, Examination, Timings
+from kernelopt.engine.core.protocol import (
     Conduct,
     ExamineModel,
     LoadCandidate,
@@ -24,7 +19,7 @@ from kernelopt.engine.protocol import (
     Pair,
     RunCandidateBare,
 )
-from kernelopt.engine.types import (
+from kernelopt.engine.core.types import (
     GATES,
     SCHEMA,
     Accuracy,
@@ -34,7 +29,12 @@ from kernelopt.engine.types import (
     Settings,
     Verdict,
 )
-from kernelopt.engine.workspace import open_workspace
+from kernelopt.engine.gates import allowlist, correctness, model, numeric, static
+from kernelopt.engine.gates.verdicts import Refusal, failed, inconclusive
+from kernelopt.engine.processes.client import WorkerFailed
+from kernelopt.engine.processes.pool import Crew, fresh_seed, hire, target_capability
+from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.search import confirm
 
 Conclusion = Literal["accepted", "rejected", "inconclusive", "unmeasured"]
 EXIT_CODES: dict[Conclusion, int] = {

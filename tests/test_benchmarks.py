@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import kernelbench
-from kernelopt.engine.bench import table
+from kernelopt.engine.kernelbench import table
 
 ROOT = Path(__file__).parents[1]
 ROWS = table.read(ROOT / "benchmarks/results/kernelbench-keep.csv")

@@ -38,7 +38,7 @@ def test_the_wheel_holds_every_file_under_one_package(clone):
     assert built.returncode == 0, built.stderr
     with zipfile.ZipFile(next(clone.glob("dist/*.whl"))) as wheel:
         names = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    assert {"kernelopt/bot/git.py", "kernelopt/engine/worker/boot.py"} <= sources <= names
+    assert {"kernelopt/bot/action.py", "kernelopt/engine/worker/boot.py"} <= sources <= names
     assert "kernelopt/py.typed" in names
     assert all(name.startswith("kernelopt/") for name in names)
 

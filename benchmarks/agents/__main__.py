@@ -10,9 +10,9 @@ from pathlib import Path
 from benchmarks.agents.pool import run_steps
 from benchmarks.agents.trial import LEAST_DISTANCE, Trial
 from benchmarks.gates.rig import write_csv
-from kernelopt.engine import codec
-from kernelopt.engine.agents import chat
-from kernelopt.engine.types import AgentSettings, Host, Settings
+from kernelopt.engine.agents.llm import chat
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.types import AgentSettings, Host, Settings
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -8,11 +8,11 @@ from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 
-from kernelopt.engine.bench.sweep import CONTEXTS_BYTES, HELD, IN_ITS_TURN, SIZING_TIMEOUT_S
-from kernelopt.engine.client import Worker
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.protocol import MeasureFootprints
-from kernelopt.engine.workspace import open_workspace
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.protocol import MeasureFootprints
+from kernelopt.engine.kernelbench.sweep import CONTEXTS_BYTES, HELD, IN_ITS_TURN, SIZING_TIMEOUT_S
+from kernelopt.engine.processes.client import Worker
+from kernelopt.engine.processes.workspace import open_workspace
 
 HAND_WRITTEN_BYTES = 1 << 30  # a command cannot be sized without running it
 

@@ -2,16 +2,16 @@
 
 from pathlib import Path, PurePosixPath
 
-from kernelopt.engine import manifest
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.crew import fresh_seed
+from kernelopt.engine.backends.handwritten.commands import Commands
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.edit_protocol import Replay, TimeEdit
+from kernelopt.engine.core.protocol import LoadPatched, TimeModel
+from kernelopt.engine.core.recording import Case
 from kernelopt.engine.gates import performance
-from kernelopt.engine.kernels.cases import Case
-from kernelopt.engine.kernels.commands import Commands
-from kernelopt.engine.kernels.protocol import Replay, TimeEdit
-from kernelopt.engine.protocol import LoadPatched, TimeModel
-from kernelopt.engine.workspace import open_workspace
+from kernelopt.engine.processes.pool import fresh_seed
+from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.replacements import manifest
+from kernelopt.engine.store.checkout import Checkout
 
 
 def retime(job, before, after):

@@ -11,12 +11,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from benchmarks.agents.retime import retime
-from kernelopt.engine import search
+from kernelopt.engine import optimize
 from kernelopt.engine.agents import team
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.journal import Journal
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import Job, Target
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.types import Job, Target
+from kernelopt.engine.store.journal import Journal
+from kernelopt.engine.store.rundir import RunDirectory
 
 LEAST_DISTANCE = 1.2
 
@@ -93,7 +93,9 @@ class Trial:
                 self.write("gain", [asdict(case) for case in retime(job, before, self.run)])
 
     def _search(self, job, directory):
-        result = search.run(job, directory, lambda text: print(f"{self.name}: {text}", flush=True))
+        result = optimize.run(
+            job, directory, lambda text: print(f"{self.name}: {text}", flush=True)
+        )
         print(f"{self.name}: {result.targets[0].outcome}: {result.targets[0].reason}", flush=True)
         return result
 

@@ -10,9 +10,9 @@ import json
 import time
 
 from benchmarks.gates import rig as rigs
-from kernelopt.engine.plan import Candidate
-from kernelopt.engine.propose.configs import Space
-from kernelopt.engine.study import Winner
+from kernelopt.engine.backends.inductor.proposers.configs import Space
+from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.search.study import Winner
 
 SEARCH_S = 12  # stands for the search, during which the other workers import torch
 

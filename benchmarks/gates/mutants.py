@@ -15,9 +15,9 @@ from dataclasses import replace
 
 from benchmarks.gates import mutations
 from benchmarks.gates import rig as rigs
-from kernelopt.engine.plan import Candidate
-from kernelopt.engine.propose.configs import Space
-from kernelopt.engine.protocol import KernelJob
+from kernelopt.engine.backends.inductor.proposers.configs import Space
+from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.core.protocol import KernelJob
 
 
 def schedule(rig, dtype):

@@ -10,13 +10,13 @@ import contextlib
 import statistics
 
 from benchmarks.gates import rig as rigs
-from kernelopt.engine.client import Worker
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.confirm import time_undisturbed
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.protocol import LoadPatched
+from kernelopt.engine.core.types import Host, Settings, Target
 from kernelopt.engine.gates import performance
-from kernelopt.engine.protocol import LoadPatched
-from kernelopt.engine.types import Host, Settings, Target
-from kernelopt.engine.workspace import open_workspace
+from kernelopt.engine.processes.client import Worker
+from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.search.confirm import time_undisturbed
 
 TARGET = Target("deep_and_small", "timed.py", factory="deep_and_small")
 

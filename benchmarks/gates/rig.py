@@ -7,16 +7,16 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelopt.engine import patch
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.crew import Crew, fresh_seed, hire
-from kernelopt.engine.evaluate import Evaluator
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.protocol import CaptureModel, ExamineModel
+from kernelopt.engine.core.types import Host, Target
 from kernelopt.engine.gates import model
-from kernelopt.engine.journal import Journal
-from kernelopt.engine.protocol import CaptureModel, ExamineModel
-from kernelopt.engine.types import Host, Target
-from kernelopt.engine.workspace import Workspace, open_workspace
+from kernelopt.engine.processes.pool import Crew, fresh_seed, hire
+from kernelopt.engine.processes.workspace import Workspace, open_workspace
+from kernelopt.engine.search.evaluate import Evaluator
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Journal
 
 HERE = Path(__file__).resolve().parent
 DTYPES = ("float32", "float16", "bfloat16")

@@ -12,10 +12,10 @@ import sys
 from collections import Counter
 
 from benchmarks.gates import rig as rigs
-from kernelopt.engine.client import Worker
-from kernelopt.engine.confirm import measure
-from kernelopt.engine.protocol import LoadCandidate, LoadPatched, LoadReference
-from kernelopt.engine.types import Settings, Target
+from kernelopt.engine.core.protocol import LoadCandidate, LoadPatched, LoadReference
+from kernelopt.engine.core.types import Settings, Target
+from kernelopt.engine.processes.client import Worker
+from kernelopt.engine.search.confirm import measure
 
 # Each with its share of the trials. The shortest calls are the noisiest.
 IDENTICAL = {"launch_bound": 1 / 2, "memory_bound": 1 / 3, "with_matmul": 1 / 6}

@@ -10,9 +10,9 @@ import argparse
 import random
 
 from benchmarks.gates import rig as rigs
-from kernelopt.engine.plan import Candidate
-from kernelopt.engine.propose.configs import Space
-from kernelopt.engine.study import Winner
+from kernelopt.engine.backends.inductor.proposers.configs import Space
+from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.search.study import Winner
 
 REGENERATIONS = (
     {},

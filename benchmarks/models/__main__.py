@@ -17,13 +17,13 @@ from pathlib import Path
 
 from benchmarks.gates.rig import write_csv
 from benchmarks.models import runs
-from kernelopt.engine import search
-from kernelopt.engine.client import Worker, WorkerFailed
-from kernelopt.engine.clock import OutOfTime
-from kernelopt.engine.confirm import time_undisturbed
+from kernelopt.engine import optimize
+from kernelopt.engine.core.clock import OutOfTime
+from kernelopt.engine.core.protocol import LoadPatched
 from kernelopt.engine.gates import performance
-from kernelopt.engine.manifest import FOLDER
-from kernelopt.engine.protocol import LoadPatched
+from kernelopt.engine.processes.client import Worker, WorkerFailed
+from kernelopt.engine.replacements.manifest import FOLDER
+from kernelopt.engine.search.confirm import time_undisturbed
 
 RESULTS = Path("benchmarks/results/models.csv")
 TIMES = ("baseline_ms", "optimized_ms", "eager_ms", "baseline_busy_ms")
@@ -54,7 +54,7 @@ def figures(timing, is_improved):
 def measure(name, arguments, *, shares_gpu=False):
     """Its row, and whether a run beside it may have spoiled that."""
     job, directory = runs.run_of(name, arguments, shares_gpu=shares_gpu)
-    result = search.run(job, directory, lambda text: print(f"{name}: {text}", file=sys.stderr))
+    result = optimize.run(job, directory, lambda text: print(f"{name}: {text}", file=sys.stderr))
     [done], environment = result.targets, result.environment
     outcome, detail, timing = done.outcome, done.reason, None
     if outcome in ("improved", "kept") and environment.gpu:

@@ -18,13 +18,14 @@ from pathlib import Path
 import kernelopt
 from benchmarks.gates.rig import write_csv
 from benchmarks.models import runs
-from kernelopt.engine import analyse, patch
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.crew import hire
-from kernelopt.engine.evaluate import Evaluator
-from kernelopt.engine.journal import Journal
-from kernelopt.engine.protocol import CaptureModel
-from kernelopt.engine.select import Selection
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.backends.inductor.selection import Selection
+from kernelopt.engine.core.protocol import CaptureModel
+from kernelopt.engine.processes.pool import hire
+from kernelopt.engine.search import roofline
+from kernelopt.engine.search.evaluate import Evaluator
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Journal
 
 # Inductor's options. Neither of the last two changes a precision, or the random numbers.
 CORRECT_BUILDS = {
@@ -55,7 +56,7 @@ def untimed_patch(job, workspace, directory):
         capture = crew.runner.set_up(CaptureModel(job.root, target))
         journal = Journal(directory.journal)
         evaluator = Evaluator(target.name, capture, crew, journal)
-        regions = analyse.worth_searching(capture)
+        regions = roofline.worth_searching(capture)
         winners = Selection(regions, evaluator, workspace.clock, workspace.memory).run()
     return patch.build(Checkout(runs.ROOT), target, capture, winners)
 

@@ -4,12 +4,12 @@ import argparse
 import contextlib
 from pathlib import Path
 
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.clock import Clock
 from kernelopt.engine.config import parse_duration
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import Host, Job, Settings, Target
-from kernelopt.engine.workspace import open_workspace
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.types import Host, Job, Settings, Target
+from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.rundir import RunDirectory
 
 ROOT, FILE = Path(__file__).resolve().parent, "workloads.py"
 TRAINING = ("gpt2_training", "resnet18_training")

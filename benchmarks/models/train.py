@@ -33,11 +33,11 @@ def main(file, factory, steps, options):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
-        from kernelopt.engine.worker import interpreter
+        from kernelopt.engine.worker.system import interpreter
 
         interpreter.install()
     from kernelopt import runtime
-    from kernelopt.engine.worker.sources import import_file
+    from kernelopt.engine.worker.system.sources import import_file
 
     torch.manual_seed(0)
     with torch.device(device):

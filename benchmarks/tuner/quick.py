@@ -21,7 +21,8 @@ import torch
 from helion.autotuner.base_search import PopulationBasedSearch
 
 from benchmarks.calls import compare
-from kernelopt.engine.worker import device, timing
+from kernelopt.engine.worker.measure import timing
+from kernelopt.engine.worker.system import device
 
 ROUNDS = 60
 

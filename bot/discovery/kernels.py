@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from kernelopt.bot.discovery import definitions
 from kernelopt.bot.discovery.symbols import Symbol, Symbols
 from kernelopt.bot.discovery.tree import SourceTree, is_test
-from kernelopt.engine.types import Kind, Target
+from kernelopt.engine.core.types import Kind, Target
 
 _MARKERS: dict[Kind, re.Pattern[str]] = {
     "triton": re.compile(r"triton(\.\w+)*\.(jit|JITFunction)"),

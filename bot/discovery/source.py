@@ -8,7 +8,7 @@ import re
 import warnings
 from collections.abc import Iterator
 
-from kernelopt.engine.manifest import FOLDER
+from kernelopt.engine.replacements.manifest import FOLDER
 
 _KERNELBENCH_NAMES = ("Model", "get_inputs", "get_init_inputs")
 # Spares parsing the many files whose only classes are autograd functions.

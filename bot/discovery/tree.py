@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from kernelopt.bot.discovery import source
 from kernelopt.bot.discovery.imports import ImportResolver, Imports
-from kernelopt.bot.git import GitError, Repository
-from kernelopt.engine import manifest
+from kernelopt.bot.git.repository import GitError, Repository
+from kernelopt.engine.replacements import manifest
 
 MAX_SOURCE_BYTES = 2 * 1024 * 1024
 

@@ -6,18 +6,19 @@ directory keeps. So a resumed run simply starts it again, and soon stands where 
 
 import ast
 
-from kernelopt.engine.agents import analyst, chat, executor, planner, profiler, summarizer
-from kernelopt.engine.agents.conversation import NO_TOKENS, Conversation, Stop
-from kernelopt.engine.agents.executor import Order
-from kernelopt.engine.agents.kinds.code import parse
+from kernelopt.engine.agents.code import parse
 from kernelopt.engine.agents.lab import NO_TIME, Counters, Lab
+from kernelopt.engine.agents.llm import chat
+from kernelopt.engine.agents.llm.conversation import NO_TOKENS, Conversation, Stop
 from kernelopt.engine.agents.record import Record
+from kernelopt.engine.agents.roles import analyst, executor, planner, profiler, summarizer
+from kernelopt.engine.agents.roles.executor import Order
 from kernelopt.engine.agents.subject import Brief, Task
-from kernelopt.engine.analyse import AT_THE_LIMIT
-from kernelopt.engine.client import WorkerFailed
-from kernelopt.engine.clock import OutOfTime
+from kernelopt.engine.core.clock import OutOfTime
+from kernelopt.engine.core.types import AgentSettings, Environment
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.types import AgentSettings, Environment
+from kernelopt.engine.processes.client import WorkerFailed
+from kernelopt.engine.search.roofline import AT_THE_LIMIT
 
 AT_THE_CARDS_LIMIT = "the kernel is at the card's limit"
 NOTHING_TO_RANK = "a candidate passed, and only a GPU could rank more"

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from kernelopt.engine import codec
-from kernelopt.engine.agents import replies
+from kernelopt.engine.agents.llm import replies
 from kernelopt.engine.agents.subject import Attempt, Draft, Subject
 from kernelopt.engine.agents.tuning import Choice, Knobs
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.types import Verdict
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.journal import Journal, Memo
-from kernelopt.engine.study import LEAST_SPEEDUP
-from kernelopt.engine.types import Verdict
+from kernelopt.engine.search.study import LEAST_SPEEDUP
+from kernelopt.engine.store.journal import Journal, Memo
 
 T = TypeVar("T")
 

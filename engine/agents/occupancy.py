@@ -1,8 +1,8 @@
 """How many warps a multiprocessor can hold of a kernel, as CUDA's occupancy calculator has it."""
 
-from kernelopt.engine.crew import target_capability
-from kernelopt.engine.evidence import Resources
-from kernelopt.engine.types import Environment
+from kernelopt.engine.core.measurements import Resources
+from kernelopt.engine.core.types import Environment
+from kernelopt.engine.processes.pool import target_capability
 
 # By compute capability: a multiprocessor's warps, blocks and KiB of shared memory.
 LIMITS = {80: (64, 32, 164), 86: (48, 16, 100), 89: (48, 24, 100), 90: (64, 32, 228)}

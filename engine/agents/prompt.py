@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from kernelopt.engine.core.types import Agent, Kind
 from kernelopt.engine.report.text import fenced
-from kernelopt.engine.types import Agent, Kind
 
 T = TypeVar("T")
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from kernelopt.engine.evidence import Binary, Resources
-from kernelopt.engine.journal import Trial
-from kernelopt.engine.types import Kind, Verdict
+from kernelopt.engine.core.measurements import Binary, Resources
+from kernelopt.engine.core.types import Kind, Verdict
+from kernelopt.engine.store.journal import Trial
 
 C = TypeVar("C")
 

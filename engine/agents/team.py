@@ -6,22 +6,30 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from kernelopt.engine import codec
-from kernelopt.engine.agents import beam, chat, counters
+from kernelopt.engine.agents import beam
 from kernelopt.engine.agents.beam import Beam
-from kernelopt.engine.agents.chat import Reply, Request
-from kernelopt.engine.agents.conversation import Conversation
-from kernelopt.engine.agents.exchange import FOLDER, Exchange, Paused, Sender
 from kernelopt.engine.agents.lab import Lab, NeedsWorkers
+from kernelopt.engine.agents.llm import chat
+from kernelopt.engine.agents.llm.chat import Reply, Request
+from kernelopt.engine.agents.llm.conversation import Conversation
+from kernelopt.engine.agents.llm.exchange import FOLDER, Exchange, Paused, Sender
 from kernelopt.engine.agents.subject import Brief, Subject, Task
-from kernelopt.engine.client import WorkerFailed
-from kernelopt.engine.clock import Clock, OutOfTime
-from kernelopt.engine.errors import BadInput
-from kernelopt.engine.journal import Journal, Memo
-from kernelopt.engine.memory import Topic
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import AgentsAccount, Environment, Rejection, Settings, TargetResult
-from kernelopt.engine.workspace import Workspace
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.clock import Clock, OutOfTime
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import (
+    AgentsAccount,
+    Environment,
+    Rejection,
+    Settings,
+    TargetResult,
+)
+from kernelopt.engine.processes import ncu
+from kernelopt.engine.processes.client import WorkerFailed
+from kernelopt.engine.processes.workspace import Workspace
+from kernelopt.engine.store.journal import Journal, Memo
+from kernelopt.engine.store.rundir import RunDirectory
+from kernelopt.engine.store.tuning_cache import Topic
 
 T = TypeVar("T")
 
@@ -59,7 +67,7 @@ def has_endpoint() -> bool:
 
 
 def _endpoint(clock: Clock, settings: Settings) -> Sender:
-    from kernelopt.engine.agents.client import Endpoint  # `openai` takes a second to import
+    from kernelopt.engine.agents.llm.client import Endpoint  # `openai` takes a second to import
 
     return Endpoint(clock, settings.agents.timeout_s).send
 
@@ -190,7 +198,7 @@ class Team:
                 tuple(subject.launches(None)),
                 workspace.memory.recall(_topic(task, environment)).lessons,
                 tokens=budget // len(chosen),
-                has_counters=bool(environment.gpu and counters.find_tool(workspace)),
+                has_counters=bool(environment.gpu and ncu.find_tool(workspace)),
                 pauses=self._pauses,
             )
             for subject, task in chosen

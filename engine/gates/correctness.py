@@ -1,9 +1,9 @@
 """Gate 2: a kernel against the original and float64, on many seeds and on hard inputs."""
 
-from kernelopt.engine.evidence import Examination, Screening
+from kernelopt.engine.core.measurements import Examination, Screening
+from kernelopt.engine.core.types import Verdict
 from kernelopt.engine.gates import numeric
 from kernelopt.engine.gates.verdicts import failed
-from kernelopt.engine.types import Verdict
 
 INFORMATIVE_CASES = 2
 

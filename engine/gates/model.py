@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from kernelopt.engine.evidence import Examination
+from kernelopt.engine.core.measurements import Examination
+from kernelopt.engine.core.protocol import Launches
+from kernelopt.engine.core.types import Verdict
 from kernelopt.engine.gates import numeric
 from kernelopt.engine.gates.verdicts import failed
-from kernelopt.engine.protocol import Launches
-from kernelopt.engine.types import Verdict
 
 INFORMATIVE_CASES = 1
 

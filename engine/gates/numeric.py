@@ -4,10 +4,17 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
-from kernelopt.engine.evidence import Bias, CaseEvidence, Comparison, Element, Errors, Examination
+from kernelopt.engine.core.measurements import (
+    Bias,
+    CaseEvidence,
+    Comparison,
+    Element,
+    Errors,
+    Examination,
+)
+from kernelopt.engine.core.types import Accuracy, GateName, Verdict
 from kernelopt.engine.gates import tolerances
 from kernelopt.engine.gates.verdicts import Refusal, inconclusive
-from kernelopt.engine.types import Accuracy, GateName, Verdict
 
 
 def judge(

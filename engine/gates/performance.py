@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelopt.engine.evidence import Blocks, Timings
+from kernelopt.engine.core.measurements import Blocks, Timings
+from kernelopt.engine.core.types import CaseTiming, Verdict
 from kernelopt.engine.gates.verdicts import failed, inconclusive
-from kernelopt.engine.types import CaseTiming, Verdict
 
 TAIL = 0.01  # outside each bound
 # Noise above this leaves a run undecided, unless its gain is several times as large still.

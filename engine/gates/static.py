@@ -7,11 +7,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from kernelopt.engine import codec
-from kernelopt.engine.evidence import Binary
-from kernelopt.engine.gates import allowlist
-from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.plan import (
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.measurements import Binary
+from kernelopt.engine.core.plan import (
     Argument,
     LaunchPlan,
     Region,
@@ -20,8 +18,10 @@ from kernelopt.engine.plan import (
     evaluate,
     scratch_bytes,
 )
-from kernelopt.engine.protocol import Conduct
-from kernelopt.engine.types import Verdict
+from kernelopt.engine.core.protocol import Conduct
+from kernelopt.engine.core.types import Verdict
+from kernelopt.engine.gates import allowlist
+from kernelopt.engine.gates.verdicts import Refusal
 
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 INT32_LIMIT = 2**31

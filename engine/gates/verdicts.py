@@ -1,6 +1,6 @@
 """Shorthand for a gate's answers."""
 
-from kernelopt.engine.types import GateName, Verdict
+from kernelopt.engine.core.types import GateName, Verdict
 
 
 class Refusal(Exception):

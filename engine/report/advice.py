@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from kernelopt.engine.core.types import TargetResult
 from kernelopt.engine.report.figures import milliseconds, ratio
-from kernelopt.engine.types import TargetResult
 
 CLEAR_LEAD = 1.05  # eager gets few calls, so a smaller lead may be noise
 MUCH_IDLE = 0.2

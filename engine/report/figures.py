@@ -1,6 +1,6 @@
 """Numbers as a report gives them."""
 
-from kernelopt.engine.types import CaseTiming
+from kernelopt.engine.core.types import CaseTiming
 
 
 def interval(case: CaseTiming) -> str:

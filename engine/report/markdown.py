@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
+from kernelopt.engine.core.types import Environment, Result, TargetResult
 from kernelopt.engine.report import sections
 from kernelopt.engine.report.summary import (
     ONLY_UNDER_COMPILE,
@@ -15,7 +16,6 @@ from kernelopt.engine.report.summary import (
     speedup_range,
 )
 from kernelopt.engine.report.text import escape, fenced, printable, shorten
-from kernelopt.engine.types import Environment, Result, TargetResult
 
 _CUT = "Parts of this report were left out for length. The run directory has the whole result."
 _DIFF_CUT = "The patch is too long to show here. It is `patch.diff` in the run directory."

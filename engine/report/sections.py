@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from kernelopt.engine.core.types import TargetResult
 from kernelopt.engine.report.advice import advice
 from kernelopt.engine.report.figures import interval, memory, milliseconds, ratio
 from kernelopt.engine.report.summary import OUTCOMES, agents_account, counted
 from kernelopt.engine.report.text import escape, fenced, printable, shorten
-from kernelopt.engine.types import TargetResult
 
 MAX_ROWS = 40
 _MAX_CELL = 400

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from kernelopt.engine.core.types import AgentsAccount, CaseTiming, Outcome, Result, TargetResult
 from kernelopt.engine.report.advice import advice
 from kernelopt.engine.report.figures import interval, milliseconds, ratio
 from kernelopt.engine.report.text import printable
-from kernelopt.engine.types import AgentsAccount, CaseTiming, Outcome, Result, TargetResult
 
 WORTH_COMPETING = 1.5  # times the limit with library calls kept: few reach what is estimated
 ONLY_UNDER_COMPILE = "Replacements act only under torch.compile; eager calls run as before."

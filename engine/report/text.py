@@ -6,7 +6,7 @@ Secrets are redacted first, since escaping or cutting one would disguise it.
 import html
 import re
 
-from kernelopt.engine.redaction import redact
+from kernelopt.engine.core.redaction import redact
 
 # An underscore inside a word is no emphasis, and paths and kernel names are full of them.
 _MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|^[-+=#]")

@@ -71,7 +71,7 @@ def main(package: Path, folder: Path, cache: Path, role: str) -> None:
     keep_bytecode(cache, fill=role == "run")
     gc.disable()  # until the imports are done: collecting takes a quarter of their time
     import_kernelopt(package)
-    from kernelopt.engine.worker import cores
+    from kernelopt.engine.worker.system import cores
 
     if "KERNELOPT_SHARES_GPU" in os.environ:
         cores.use_common()  # importing torch would disturb a timing, too

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from kernelopt.engine.redaction import redact
+from kernelopt.engine.core.redaction import redact
 
 LONGEST_MESSAGE = 600
 

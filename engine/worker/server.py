@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from kernelopt.engine import codec, protocol
-from kernelopt.engine.evidence import Examination
-from kernelopt.engine.protocol import Failure, Request
-from kernelopt.engine.worker import device, driver
+from kernelopt.engine.core import codec, protocol
+from kernelopt.engine.core.measurements import Examination
+from kernelopt.engine.core.protocol import Failure, Request
 from kernelopt.engine.worker.errors import UserCodeError, describe
-from kernelopt.engine.worker.turns import Turns
+from kernelopt.engine.worker.system import device, driver
+from kernelopt.engine.worker.system.gpu_lock import Turns
 
 Handler = Callable[[Request[Any]], Any]
 
@@ -50,11 +50,11 @@ def _handler(folder: Path, role: str) -> Handler:
     if "KERNELOPT_TRITONS_PTXAS" not in os.environ:
         _set_triton_ptxas_path()  # workers must agree on the assembler to share Triton's cache
     if role == "compile":
-        from kernelopt.engine.worker.compiler import Compiler
+        from kernelopt.engine.worker.compile.compiler import Compiler
 
         return Compiler(folder).handle
     if interprets:
-        from kernelopt.engine.worker import interpreter
+        from kernelopt.engine.worker.system import interpreter
 
         interpreter.install()
     from kernelopt.engine.worker.session import Session
@@ -69,7 +69,7 @@ def _warm_up() -> None:
     from torch._inductor.codecache import torch_key
     from triton.runtime.cache import triton_key
 
-    from kernelopt.engine.worker.kernels import store
+    from kernelopt.engine.worker.recording import store
 
     torch_key()
     triton_key()

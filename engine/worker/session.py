@@ -9,20 +9,23 @@ import torch
 import torch._dynamo
 import torch._inductor.compile_fx  # imported now, while the engine is not yet waiting
 
-from kernelopt.engine import protocol
-from kernelopt.engine.evidence import Blocks, Capture, CaseEvidence, Examination, Timings
-from kernelopt.engine.protocol import Conduct, Pair
-from kernelopt.engine.types import Target
-from kernelopt.engine.worker import costs, device, footprint, inputs, timing, workload
-from kernelopt.engine.worker.captured import CapturedModel
+from kernelopt.engine.core import protocol
+from kernelopt.engine.core.measurements import Blocks, Capture, CaseEvidence, Examination, Timings
+from kernelopt.engine.core.protocol import Conduct, Pair
+from kernelopt.engine.core.types import Target
 from kernelopt.engine.worker.errors import TooLarge
-from kernelopt.engine.worker.examine import Breached, examine
-from kernelopt.engine.worker.foreign import ForeignBench, build_candidate
-from kernelopt.engine.worker.inductor import Taps
-from kernelopt.engine.worker.kernels.session import KernelSession
-from kernelopt.engine.worker.model import ModelBench
-from kernelopt.engine.worker.patched import PatchedModel
-from kernelopt.engine.worker.replay import load_plan
+from kernelopt.engine.worker.handwritten.session import KernelSession
+from kernelopt.engine.worker.inductor.captured import CapturedModel
+from kernelopt.engine.worker.inductor.replay import load_plan
+from kernelopt.engine.worker.inductor.tap import Taps
+from kernelopt.engine.worker.measure import timing
+from kernelopt.engine.worker.measure.examine import Breached, examine
+from kernelopt.engine.worker.measure.inputs import draw
+from kernelopt.engine.worker.model import costs, footprint, workload
+from kernelopt.engine.worker.model.pair import ModelBench
+from kernelopt.engine.worker.model.patched import PatchedModel
+from kernelopt.engine.worker.model.submission import ForeignBench, build_candidate
+from kernelopt.engine.worker.system import device
 
 # Each compiled copy of a model takes its own entries in Dynamo's cache.
 COMPILED_COPIES = 8
@@ -134,7 +137,7 @@ class Session:
             bench.case = case
             bench.learn_special_values()
             label = f" ({bench.case})" if len(cases) > 1 else ""
-            evidence += examine(bench, inputs.WHOLE_MODEL, seed, label)
+            evidence += examine(bench, draw.WHOLE_MODEL, seed, label)
         return evidence
 
     def _time_model(self, seed: int, attempt: int = 0, *, times_only: bool) -> Timings:

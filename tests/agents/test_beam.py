@@ -4,10 +4,10 @@ import threading
 
 import pytest
 
-from kernelopt.engine.agents import counters
 from kernelopt.engine.agents.team import Team, Winners
-from kernelopt.engine.journal import Journal
-from kernelopt.engine.types import TargetResult, Verdict
+from kernelopt.engine.core.types import TargetResult, Verdict
+from kernelopt.engine.processes import ncu
+from kernelopt.engine.store.journal import Journal
 from tests.agents.toy import Toy, search, settings
 from tests.support.fake_llm import TOKENS, USUAL, agent_of, data_of, draft, plans
 
@@ -99,7 +99,7 @@ def test_the_analyst_can_stop_it(llm, tmp_path):
 
 
 def test_the_profiler_gets_the_counters_that_it_chose(llm, tmp_path, monkeypatch):
-    monkeypatch.setattr(counters, "find_tool", lambda _: "ncu")
+    monkeypatch.setattr(ncu, "find_tool", lambda _: "ncu")
     llm.script["profiler"] = [{"findings": "Unclear.", "counters": ["memory"]}]
     search(tmp_path, toy := Toy(), rounds=1)
     first, second = llm.asked("profiler")

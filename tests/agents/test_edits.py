@@ -4,12 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelopt.engine.agents.kinds import helion, triton
+from kernelopt.engine.backends.handwritten.helion import text as helion
+from kernelopt.engine.backends.handwritten.triton import TritonAdapter, remembered
+from kernelopt.engine.backends.handwritten.triton import text as triton
+from kernelopt.engine.core.plan import Argument, Step
+from kernelopt.engine.core.recording import Call, Case, Edit, Launch, Site
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.kernels.cases import Call, Case, Edit, Launch, Site
-from kernelopt.engine.kernels.triton import TritonAdapter, remembered
-from kernelopt.engine.memory import Memory, Remembered
-from kernelopt.engine.plan import Argument, Step
+from kernelopt.engine.store.tuning_cache import Memory, Remembered
 from tests.agents.toy import CARD
 
 BODY = """\

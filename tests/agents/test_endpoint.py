@@ -6,7 +6,7 @@ import time
 import pytest
 from werkzeug import Response
 
-from kernelopt.engine import clock
+from kernelopt.engine.core import clock
 from tests.agents.toy import Toy, search
 from tests.support.fake_llm import KEY, agent_of, completion, data_of, draft, error, message, plans
 from tests.support.servers import free_port
@@ -210,7 +210,7 @@ def test_a_run_can_be_cancelled_during_a_hang(llm, tmp_path, monkeypatch):
     ids=["nothing listens", "no URL", "not set"],
 )
 def test_no_endpoint_is_said_so(tmp_path, monkeypatch, url, ending):
-    monkeypatch.setattr("kernelopt.engine.agents.client.RETRIES", 0)
+    monkeypatch.setattr("kernelopt.engine.agents.llm.client.RETRIES", 0)
     monkeypatch.setenv("OPENAI_BASE_URL", url)
     found, account = search(tmp_path, Toy())
     assert not found and ending in account.ending

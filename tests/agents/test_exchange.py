@@ -7,14 +7,14 @@ from dataclasses import replace
 import pytest
 
 from kernelopt.cli import main
-from kernelopt.engine import search as engine
-from kernelopt.engine.agents import counters
-from kernelopt.engine.agents.exchange import Paused
+from kernelopt.engine import optimize as engine
+from kernelopt.engine.agents.llm.exchange import Paused
 from kernelopt.engine.agents.team import Team
-from kernelopt.engine.errors import BadInput
-from kernelopt.engine.journal import Journal
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import Job, Settings, Target
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import Job, Settings, Target
+from kernelopt.engine.processes import ncu
+from kernelopt.engine.store.journal import Journal
+from kernelopt.engine.store.rundir import RunDirectory
 from tests.agents.toy import CARD, Toy, search, settings
 from tests.support.fake_llm import USUAL, FakeLLM, draft, error, plans
 
@@ -47,7 +47,7 @@ def run(capsys, *words):
 
 
 def test_a_round_needs_the_gpu_once_and_repairs_join_the_next(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(counters, "find_tool", lambda _: "ncu")
+    monkeypatch.setattr(ncu, "find_tool", lambda _: "ncu")
     RunDirectory(tmp_path).write_job(Job("", (), settings(exchange=True, rounds=2)))
     llm, toy = FakeLLM(), Toy()
     llm.script["profiler"] = [{"findings": "", "counters": ["memory"]}]

@@ -2,14 +2,14 @@
 
 import pytest
 
-from kernelopt.engine.agents import counters
-from kernelopt.engine.agents.kinds import launches, model
 from kernelopt.engine.agents.occupancy import occupancy
-from kernelopt.engine.evidence import Capture, Resources
+from kernelopt.engine.backends.inductor import plan_text, subject
+from kernelopt.engine.core.measurements import Capture, Resources
+from kernelopt.engine.core.plan import Argument, Buffer, LaunchPlan, Pointer, Region, Scratch, Step
 from kernelopt.engine.gates import static
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.plan import Argument, Buffer, LaunchPlan, Pointer, Region, Scratch, Step
-from kernelopt.engine.study import Winner
+from kernelopt.engine.processes import ncu
+from kernelopt.engine.search.study import Winner
 from tests.agents.toy import CARD
 
 KERNEL = """\
@@ -39,13 +39,13 @@ def region(name="r", start=0, kernels=1, time_ms=None):
 
 def read(*lines, top=""):
     body = "".join(f"    {line}\n" for line in lines or ["copy[(1,)](p0, p1, n0, 128)"])
-    plan = launches.read(region(), f"{top}\n{KERNEL}\ndef launch(p0, p1, n0):\n{body}")
+    plan = plan_text.read(region(), f"{top}\n{KERNEL}\ndef launch(p0, p1, n0):\n{body}")
     static.check_plan(region(), plan)
     return plan
 
 
 def test_what_the_agents_are_shown_reads_back_as_the_same_launch():
-    plan = launches.read(region(), launches.render(region(), region().baseline))
+    plan = plan_text.read(region(), plan_text.render(region(), region().baseline))
     [step] = plan.steps
     assert (step.kernel, step.arguments, step.options) == (
         STEP.kernel,
@@ -112,7 +112,7 @@ def test_the_agents_get_the_regions_with_the_most_left_to_gain():
     other = region("other", 4, 1, 5.0)
     capture = Capture(CARD, "", "", (a, b, both, tuned, small, other), time_ms=22.5)
     winners = [Winner(tuned, None, None, baseline_ms=9.0, time_ms=1.1)]
-    assert model.choose(capture, capture.regions, winners) == [both, other]
+    assert subject.choose(capture, capture.regions, winners) == [both, other]
 
 
 @pytest.mark.parametrize(
@@ -132,8 +132,8 @@ a warning from the model
 "0","7","k","Command line profiler metrics","dram__bytes_write.sum","","n/a"
 "1","7","k","Command line profiler metrics","lts__t_sector_hit_rate.pct","%","51.2"
 """
-    assert counters.parse(output) == {
+    assert ncu.parse(output) == {
         "k (0)": {"dram__bytes_read.sum": "1,073.7 Mbyte"},
         "k (1)": {"lts__t_sector_hit_rate.pct": "51.2 %"},
     }
-    assert counters.parse("==ERROR== ERR_NVGPUCTRPERM") == {}
+    assert ncu.parse("==ERROR== ERR_NVGPUCTRPERM") == {}

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from kernelopt.engine.agents.subject import Launch, Task
 from kernelopt.engine.agents.team import Team
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.evidence import Resources
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.measurements import Resources
+from kernelopt.engine.core.types import AgentSettings, Environment, Host, Settings, Verdict
 from kernelopt.engine.gates.verdicts import failed
-from kernelopt.engine.journal import Journal, Trial
-from kernelopt.engine.types import AgentSettings, Environment, Host, Settings, Verdict
-from kernelopt.engine.workspace import open_workspace
+from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.store.journal import Journal, Trial
 
 CARD = Environment("2.11.0", "3.6.0", "3.12", "Toy GPU", 90, bandwidth_gbs=4000.0)
 

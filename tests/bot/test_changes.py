@@ -2,9 +2,10 @@ import codecs
 
 import pytest
 
-from kernelopt.bot import changes
-from kernelopt.engine import activation, config
-from kernelopt.engine.errors import BadInput
+from kernelopt.bot.discovery import changes
+from kernelopt.engine import config
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.replacements import activation
 from tests.support.local_repo import CONFIG, FACTORY, KERNELBENCH, LocalRepo
 
 LISTS_NET = "targets:\n  - model: net.py:build\n"

@@ -5,7 +5,7 @@ import pstats
 
 import pytest
 
-from kernelopt.bot import changes
+from kernelopt.bot.discovery import changes
 from kernelopt.engine.config import Config
 from tests.support.local_repo import LocalRepo
 

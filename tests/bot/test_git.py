@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from kernelopt.bot.git import Repository
-from kernelopt.engine.errors import BadInput
+from kernelopt.bot.git.repository import Repository
+from kernelopt.engine.core.errors import BadInput
 from tests.support.local_repo import LocalRepo
 
 

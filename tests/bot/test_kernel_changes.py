@@ -1,8 +1,8 @@
 import pytest
 
-from kernelopt.bot import changes
+from kernelopt.bot.discovery import changes
 from kernelopt.engine.config import Config
-from kernelopt.engine.types import Target
+from kernelopt.engine.core.types import Target
 from tests.support.local_repo import LocalRepo
 
 BODY = "(x):\n    tl.store(x, 1)\n"

@@ -3,10 +3,10 @@ import csv
 import pytest
 
 from kernelopt.cli import main
-from kernelopt.engine.bench import table
-from kernelopt.engine.bench.sweep import hardest_first
-from kernelopt.engine.bench.table import Row
-from kernelopt.engine.protocol import Footprints
+from kernelopt.engine.core.protocol import Footprints
+from kernelopt.engine.kernelbench import table
+from kernelopt.engine.kernelbench.sweep import hardest_first
+from kernelopt.engine.kernelbench.table import Row
 from tests.support.cli import kernelopt
 
 PROBLEM = """

@@ -7,7 +7,7 @@ import pytest
 
 from kernelopt.cli import main
 from kernelopt.cli.doctor import machine, services
-from kernelopt.engine.types import Host
+from kernelopt.engine.core.types import Host
 from tests.support.local_repo import CONFIG, LocalRepo
 from tests.support.sandboxed import needs_bubblewrap
 

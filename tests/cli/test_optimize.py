@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 
 from kernelopt.cli import main
-from kernelopt.engine import search
-from kernelopt.engine.clock import OutOfTime
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.select import Selection
-from kernelopt.engine.summary import Summary
-from kernelopt.engine.types import Job, Result, Settings, Target
+from kernelopt.engine import optimize
+from kernelopt.engine.backends.inductor.selection import Selection
+from kernelopt.engine.backends.inductor.summary import Summary
+from kernelopt.engine.core.clock import OutOfTime
+from kernelopt.engine.core.types import Job, Result, Settings, Target
+from kernelopt.engine.store.rundir import RunDirectory
 from tests.support.cli import kernelopt, start
 from tests.support.servers import wait_for
 
@@ -156,6 +156,6 @@ def test_only_a_run_that_had_no_time_to_confirm_holds_more_back_when_resumed(
     run.write_result(Result((replace(earlier, trials=5),)))
     left_s = []
     monkeypatch.setattr(Selection, "run", lambda self: left_s.append(self._clock.left_s) or [])
-    search.run(Job(str(tmp_path), (Target("net.py", "net.py"),), Settings(1000)), run, print)
+    optimize.run(Job(str(tmp_path), (Target("net.py", "net.py"),), Settings(1000)), run, print)
     [search_s] = left_s
     assert search_s == pytest.approx(400, abs=30) if was_out_of_time else search_s > 500

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from kernelopt.cli import pr
-from kernelopt.engine.errors import BadInput, CouldNotRun
-from kernelopt.engine.rundir import patch_sha256
-from kernelopt.engine.types import CaseTiming, Result, TargetResult
+from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.core.types import CaseTiming, Result, TargetResult
+from kernelopt.engine.store.rundir import patch_sha256
 from tests.support.local_repo import CONFIG, FACTORY, KERNELBENCH, LocalRepo
 
 LISTS_NET = "targets:\n  - model: net.py:build\n"

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from kernelopt import runtime
+from kernelopt.engine.codegen.parse_triton import lift
 from kernelopt.engine.gates import allowlist
-from kernelopt.engine.loops.lift import lift
-from kernelopt.engine.worker.oracle import widened
-from kernelopt.engine.worker.plans import plan_of
+from kernelopt.engine.worker.inductor.plans import plan_of
+from kernelopt.engine.worker.measure.oracle import widened
 from tests.cuda_kernels.layers import CASES
 
 pytestmark = pytest.mark.xdist_group("CUDA kernels")

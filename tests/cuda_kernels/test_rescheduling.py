@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.engine import evaluate
-from kernelopt.engine.loops.schedules import schedules
-from kernelopt.engine.propose.reschedule import for_interpreter
+from kernelopt.engine.backends.inductor.proposers.reschedule import for_interpreter
+from kernelopt.engine.codegen.schedules import schedules
+from kernelopt.engine.search import evaluate
 from tests.cuda_kernels.layers import CASES
 from tests.support.engine import captured_source
 

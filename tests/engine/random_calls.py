@@ -10,14 +10,14 @@ from pathlib import Path
 import torch
 
 from kernelopt import runtime
-from kernelopt.engine import codec
-from kernelopt.engine.compete import convolution, matmul
+from kernelopt.engine.backends.inductor.proposers.compete import offers
+from kernelopt.engine.codegen.library import convolution, matmul
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.plan import Buffer, LaunchPlan, Library, Pointer, Region, View
 from kernelopt.engine.gates import static
-from kernelopt.engine.plan import Buffer, LaunchPlan, Library, Pointer, Region, View
-from kernelopt.engine.propose.compete import offers
-from kernelopt.engine.worker import device, interpreter
-from kernelopt.engine.worker.memory import Allocator
-from kernelopt.engine.worker.replay import load_plan
+from kernelopt.engine.worker.inductor.replay import load_plan
+from kernelopt.engine.worker.measure.memory import Allocator
+from kernelopt.engine.worker.system import device, interpreter
 
 
 def strides(shape, chance):

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelopt.engine import bisection
-from kernelopt.engine.clock import Clock, OutOfTime
-from kernelopt.engine.confirm import Confirmation, not_reached
+from kernelopt.engine.core.clock import Clock, OutOfTime
+from kernelopt.engine.core.plan import LaunchPlan, Region
+from kernelopt.engine.core.types import CaseTiming, Verdict
 from kernelopt.engine.gates.verdicts import failed, inconclusive
-from kernelopt.engine.plan import LaunchPlan, Region
-from kernelopt.engine.study import Winner
-from kernelopt.engine.types import CaseTiming, Verdict
+from kernelopt.engine.search import bisect
+from kernelopt.engine.search.confirm import Confirmation, not_reached
+from kernelopt.engine.search.study import Winner
 
 CALL_MS = 100.0
 
@@ -69,7 +69,7 @@ class Jury:
 
 
 def settle(jury, winners=WINNERS):
-    settled = bisection.settle(winners[::-1], jury, Clock(600, lambda _: None))
+    settled = bisect.settle(winners[::-1], jury, Clock(600, lambda _: None))
     assert names(settled.winners) == jury.confirmed[-1], "what ships is what was confirmed last"
     return settled, "".join(each.description for each in settled.dropped)
 
@@ -97,7 +97,7 @@ def test_the_last_attempt_keeps_only_what_has_passed_a_probe():
     jury = Jury(wrong="fhjln")
     settled, _ = settle(jury)
     assert names(settled.winners) == "abcdegi" and settled.confirmation.performance.passed
-    assert len(jury.confirmed) == bisection.MOST_CONFIRMATIONS
+    assert len(jury.confirmed) == bisect.MOST_CONFIRMATIONS
 
 
 def test_when_time_runs_out_the_part_known_to_pass_is_confirmed():

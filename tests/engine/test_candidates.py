@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from kernelopt.engine import evaluate
-from kernelopt.engine.plan import Scratch
+from kernelopt.engine.core.plan import Scratch
+from kernelopt.engine.search import evaluate
 from tests.support.engine import captured_source, edited, with_step
 
 pytestmark = pytest.mark.xdist_group("candidates")

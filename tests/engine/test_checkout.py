@@ -2,9 +2,9 @@ import subprocess
 
 import pytest
 
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import Job
+from kernelopt.engine.core.types import Job
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.rundir import RunDirectory
 from tests.support.cli import kernelopt
 
 LINES = [f"line {number}\n" for number in range(20)]

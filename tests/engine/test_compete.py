@@ -9,17 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.engine import analyse, patch, report
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.evidence import Screening
+from kernelopt.engine import report
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.backends.inductor.proposers.compete import offers
+from kernelopt.engine.backends.inductor.summary import Summary
+from kernelopt.engine.core.measurements import Screening
+from kernelopt.engine.core.plan import Candidate, scratch_bytes
+from kernelopt.engine.core.protocol import ExamineModel, LoadPatched, Screen
+from kernelopt.engine.core.types import Profile, Result
 from kernelopt.engine.gates import correctness, static
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.plan import Candidate, scratch_bytes
-from kernelopt.engine.propose.compete import offers
-from kernelopt.engine.protocol import ExamineModel, LoadPatched, Screen
-from kernelopt.engine.study import Winner
-from kernelopt.engine.summary import Summary
-from kernelopt.engine.types import Profile, Result
+from kernelopt.engine.search import roofline
+from kernelopt.engine.search.study import Winner
+from kernelopt.engine.store.checkout import Checkout
 from tests.support.cli import SOURCE
 from tests.support.engine import captured_source, edited
 
@@ -143,7 +145,7 @@ def test_algebra_needs_a_plain_sum_and_can_be_turned_off(net):
 
 
 def test_keep_has_no_region_with_a_library_call_and_takes_no_plan_that_makes_one(net):
-    assert not any(region.library for region in analyse.worth_searching(net.kept))
+    assert not any(region.library for region in roofline.worth_searching(net.kept))
     _, plan = offer(net, "the library's convolution")
     region = net.kept.regions[0]
     for changes in ({"library": plan.library}, {"scheme": "split-fp16"}):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelopt.engine.propose.compete import offers
+from kernelopt.engine.backends.inductor.proposers.compete import offers
 from tests.support.engine import captured_source, edited
 
 pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("compete copies")]

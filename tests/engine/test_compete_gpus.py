@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from kernelopt.engine.compete import convolution, matmul, surroundings
-from kernelopt.engine.propose.compete import offers
-from kernelopt.engine.protocol import KernelJob
+from kernelopt.engine.backends.inductor.proposers.compete import offers
+from kernelopt.engine.codegen.library import convolution, matmul, surroundings
+from kernelopt.engine.core.protocol import KernelJob
 from tests.support.engine import captured_source
 
 pytestmark = [

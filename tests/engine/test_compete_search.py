@@ -7,13 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelopt.engine import analyse, products
-from kernelopt.engine.compete import convolution, shared_memory, tile
-from kernelopt.engine.journal import Trial
-from kernelopt.engine.memory import Memory
-from kernelopt.engine.plan import method_of
-from kernelopt.engine.select import Selection
-from kernelopt.engine.types import Settings, Verdict
+from kernelopt.engine.backends.inductor.selection import Selection
+from kernelopt.engine.codegen.library import convolution, shared_memory, tile
+from kernelopt.engine.core import library_calls
+from kernelopt.engine.core.plan import method_of
+from kernelopt.engine.core.types import Settings, Verdict
+from kernelopt.engine.search import roofline
+from kernelopt.engine.store.journal import Trial
+from kernelopt.engine.store.tuning_cache import Memory
 from tests.support.engine import captured_source
 
 pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("compete search")]
@@ -81,7 +82,7 @@ def test_a_library_calls_limit_follows_the_gpus_measured_arithmetic(net):
 
     def limit_ms(rate):
         environment = replace(capture.environment, operations_per_byte=rate)
-        return analyse.limit_ms(replace(capture, environment=environment), region)
+        return roofline.limit_ms(replace(capture, environment=environment), region)
 
     assert limit_ms(100.0) == pytest.approx(4 * limit_ms(400.0))
     assert limit_ms(400.0) < limit_ms(None) < limit_ms(100.0)
@@ -151,7 +152,7 @@ def test_tiles_that_do_much_worse_in_another_region_do_not_end_its_search(net):
 
 
 def test_a_method_whose_arithmetic_alone_is_too_slow_gets_no_trial(net, monkeypatch):
-    monkeypatch.setattr(products, "FP32_OPERATIONS_PER_MS", 1.0)
+    monkeypatch.setattr(library_calls, "FP32_OPERATIONS_PER_MS", 1.0)
     _, tried = searched(net, "convolution", lambda description: 1.0)
     assert tried and all(what.startswith("the library's") for _, what in tried)
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelopt.engine import config
-from kernelopt.engine.errors import BadInput
-from kernelopt.engine.types import Settings, Target
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import Settings, Target
 
 FULL = """\
 # modèles

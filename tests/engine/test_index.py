@@ -6,7 +6,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelopt.engine.loops.index import Axis, Excess, Index, flattened, unflattened
+from kernelopt.engine.codegen.ir.index import Axis, Excess, Index, flattened, unflattened
 
 AXES = (Axis("a", 4), Axis("b", 6), Axis("c", 5))
 POINTS = list(itertools.product(*(range(axis.extent) for axis in AXES)))

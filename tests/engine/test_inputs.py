@@ -1,26 +1,27 @@
 import pytest
 import torch
 
-from kernelopt.engine.worker import device, inputs
-from kernelopt.engine.worker.input_storage import Input, role_of
+from kernelopt.engine.worker.measure.inputs import draw
+from kernelopt.engine.worker.measure.inputs.storage import Input, role_of
+from kernelopt.engine.worker.system import device
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 def drawn(tensor, distribution, seed=0, role=None):
     it = Input("x", tensor.to(device.current()), role or role_of(tensor))
-    inputs.draw([it], distribution, seed)
+    draw.draw([it], distribution, seed)
     return it.shaped()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_ramp_steps_up_at_every_place_in_some_row(dtype):
-    [ramped] = [each for each in inputs.HARD if each.name == "ramped"]
+    [ramped] = [each for each in draw.HARD if each.name == "ramped"]
     rows = drawn(torch.zeros(2000, 20011, dtype=dtype), ramped)
     assert (rows[:, 1:] > rows[:, :-1]).any(0).all()
 
 
-@pytest.mark.parametrize("distribution", inputs.HARD, ids=lambda each: each.name)
+@pytest.mark.parametrize("distribution", draw.HARD, ids=lambda each: each.name)
 def test_a_draw_depends_on_its_seed_alone_and_keeps_indices_valid(distribution):
     values = torch.rand(50, 70)
     first, again = (drawn(values, distribution, seed=7) for _ in range(2))
@@ -29,7 +30,7 @@ def test_a_draw_depends_on_its_seed_alone_and_keeps_indices_valid(distribution):
     assert indices.min() >= 0 and indices[:, 0].max() < 3 and indices[:, 1].max() < 50
 
 
-@pytest.mark.parametrize("distribution", inputs.HARD, ids=lambda each: each.name)
+@pytest.mark.parametrize("distribution", draw.HARD, ids=lambda each: each.name)
 @pytest.mark.parametrize("offsets", [[0, 5, 5, 12, 16], [[2, 3, 9], [0, 4, 6]], [0, 4, 8, 12]])
 def test_offsets_stay_in_order_and_bounded_ones_keep_their_segments(distribution, offsets):
     offsets = torch.tensor(offsets, dtype=torch.int32)
@@ -41,11 +42,11 @@ def test_offsets_stay_in_order_and_bounded_ones_keep_their_segments(distribution
     assert torch.equal(bounded.diff().sort().values, offsets.diff().sort().values)
 
 
-@pytest.mark.parametrize("distribution", inputs.HARD, ids=lambda each: each.name)
+@pytest.mark.parametrize("distribution", draw.HARD, ids=lambda each: each.name)
 def test_no_length_grows_past_the_next_start(distribution):
     recorded = [torch.tensor(each, device=device.current()) for each in ([0, 3, 12], [3, 9, 2])]
     both = [Input("x", tensor, role_of(tensor)) for tensor in recorded]
-    inputs.draw(both, distribution, 0)
+    draw.draw(both, distribution, 0)
     starts, lengths = (it.values for it in both)
     assert torch.equal(starts, recorded[0]) and ((lengths == recorded[1]) | (lengths == 0)).all()
 
@@ -60,7 +61,7 @@ def test_no_length_grows_past_the_next_start(distribution):
         (torch.full((6, 40), -torch.inf).triu(1), -torch.inf, 0.0),
     ],
 )
-@pytest.mark.parametrize("sets", [inputs.HARD, inputs.WHOLE_MODEL], ids=["gate 2", "gate 3"])
+@pytest.mark.parametrize("sets", [draw.HARD, draw.WHOLE_MODEL], ids=["gate 2", "gate 3"])
 def test_a_mask_gets_a_fully_masked_row_and_a_fully_kept_one(recorded, masked, kept, sets):
     rows = torch.cat([drawn(recorded, each) for each in sets if each.degenerate])
     assert set(rows.unique().tolist()) == {masked, kept}

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.errors import BadInput
-from kernelopt.engine.journal import Finished, Journal, Trial
-from kernelopt.engine.types import TargetResult, Verdict
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import TargetResult, Verdict
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Finished, Journal, Trial
 
 seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 

@@ -5,11 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from kernelopt.engine.loops import rewrites
-from kernelopt.engine.loops.index import Axis, Index, extent
-from kernelopt.engine.loops.schedules import schedules
-from kernelopt.engine.loops.unsplit import unsplit
-from kernelopt.engine.loops.values import (
+from kernelopt.engine.codegen.ir.index import Axis, Index, extent
+from kernelopt.engine.codegen.ir.values import (
     TRUE,
     WHERE,
     Load,
@@ -21,7 +18,18 @@ from kernelopt.engine.loops.values import (
     number,
     op,
 )
-from kernelopt.engine.plan import Argument, Buffer, LaunchPlan, Pointer, Region, Step, module_of
+from kernelopt.engine.codegen.passes import rewrites
+from kernelopt.engine.codegen.passes.unsplit import unsplit
+from kernelopt.engine.codegen.schedules import schedules
+from kernelopt.engine.core.plan import (
+    Argument,
+    Buffer,
+    LaunchPlan,
+    Pointer,
+    Region,
+    Step,
+    module_of,
+)
 
 SIZE = 4096
 

@@ -1,11 +1,11 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
-from kernelopt.engine import memory
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.memory import Memory, Recollection, Remembered, Topic
-from kernelopt.engine.types import Host
-from kernelopt.engine.workspace import open_workspace
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.types import Host
+from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.store import tuning_cache
+from kernelopt.engine.store.tuning_cache import Memory, Recollection, Remembered, Topic
 
 TOPIC = Topic("model", "softmax", "NVIDIA H200")
 
@@ -27,15 +27,17 @@ def test_a_family_keeps_the_latest_winner_of_its_latest_cases(tmp_path):
     kept = Memory(tmp_path)
     for case in "abcdec":
         kept.remember(TOPIC, winner(case))
-    kept.remember(TOPIC, winner("huge", "x" * memory.LARGEST_WINNER))
+    kept.remember(TOPIC, winner("huge", "x" * tuning_cache.LARGEST_WINNER))
     kept.learn(TOPIC, [f"{n} " + "y" * 1000 for n in range(100)])
     known = kept.recall(TOPIC)
     assert [each.case for each in known.winners] == ["c", "e", "d", "b"]
-    assert [len(each) for each in known.lessons] == [memory.LONGEST_LESSON] * memory.MOST_LESSONS
+    assert [len(each) for each in known.lessons] == [
+        tuning_cache.LONGEST_LESSON
+    ] * tuning_cache.MOST_LESSONS
 
 
 def test_the_family_unused_for_longest_goes_first(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "MOST_FAMILIES", 2)
+    monkeypatch.setattr(tuning_cache, "MOST_FAMILIES", 2)
     kept, topics = Memory(tmp_path), [Topic("model", family, None) for family in "abc"]
     for topic in topics[:2]:
         kept.learn(topic, ["lesson"])
@@ -47,7 +49,7 @@ def test_the_family_unused_for_longest_goes_first(tmp_path, monkeypatch):
 
 
 def test_runs_at_the_same_time_lose_nothing(tmp_path):
-    lessons = [str(n) for n in range(memory.MOST_LESSONS)]
+    lessons = [str(n) for n in range(tuning_cache.MOST_LESSONS)]
     with ThreadPoolExecutor(len(lessons)) as pool:
         list(pool.map(lambda lesson: Memory(tmp_path).learn(TOPIC, [lesson]), lessons))
     assert sorted(Memory(tmp_path).recall(TOPIC).lessons) == lessons

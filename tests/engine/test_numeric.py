@@ -7,9 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelopt.engine.evidence import CaseEvidence, Examination
+from kernelopt.engine.core.measurements import CaseEvidence, Examination
 from kernelopt.engine.gates import numeric
-from kernelopt.engine.worker import compare
+from kernelopt.engine.worker.measure import compare
 
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])

@@ -3,9 +3,9 @@ import subprocess
 
 import pytest
 
-from kernelopt.engine import activation
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.errors import BadInput
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.replacements import activation
+from kernelopt.engine.store.checkout import Checkout
 
 LINE = activation.ACTIVATION.encode()
 

@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelopt.engine import confirm
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.evidence import Blocks, Timings
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.measurements import Blocks, Timings
 from kernelopt.engine.gates import performance
-from kernelopt.engine.worker import timing
+from kernelopt.engine.search import confirm
+from kernelopt.engine.worker.measure import timing
 
 
 def blocks(speedup, noise=0.005, seed=0, **fields):

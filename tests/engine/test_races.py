@@ -3,7 +3,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
-from kernelopt.engine.worker import races
+from kernelopt.engine.worker.compile import races
 
 
 def total(x, out, CASE: tl.constexpr):

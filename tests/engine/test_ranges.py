@@ -6,18 +6,20 @@ import pytest
 import torch
 
 from kernelopt import runtime
-from kernelopt.engine import codec, folders, patch
-from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.backends.inductor.proposers.reschedule import for_interpreter
+from kernelopt.engine.codegen.schedules import schedules
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.core.protocol import ExamineModel
+from kernelopt.engine.core.types import Target
 from kernelopt.engine.gates import model
-from kernelopt.engine.loops.schedules import schedules
-from kernelopt.engine.plan import Candidate
-from kernelopt.engine.propose.reschedule import for_interpreter
-from kernelopt.engine.protocol import ExamineModel
-from kernelopt.engine.ranges import verified_below
-from kernelopt.engine.study import Winner
-from kernelopt.engine.types import Target
-from kernelopt.engine.worker.between import between
-from kernelopt.engine.worker.cases import Case
+from kernelopt.engine.replacements import folders
+from kernelopt.engine.search.ranges import verified_below
+from kernelopt.engine.search.study import Winner
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.worker.inductor.between import between
+from kernelopt.engine.worker.measure.cases import Case
 from tests.support.engine import captured, edited
 
 pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("ranges")]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from kernelopt.engine import report
-from kernelopt.engine.redaction import MASK, redact, register
+from kernelopt.engine.core.redaction import MASK, redact, register
 from kernelopt.engine.report import text
 
 BODY = "aB3dE6gH9" * 4

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from kernelopt.engine import report
-from kernelopt.engine.types import (
+from kernelopt.engine.core.types import (
     GATES,
     Accuracy,
     CaseTiming,

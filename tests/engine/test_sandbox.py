@@ -12,11 +12,12 @@ from dataclasses import replace
 
 import pytest
 
-from kernelopt.engine import sandbox, temporary
-from kernelopt.engine.errors import BadInput, CouldNotRun
-from kernelopt.engine.sandbox import dotfiles, watchdog
-from kernelopt.engine.supervisor import ruleset
-from kernelopt.engine.types import Host
+from kernelopt.engine.core import temporary
+from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.core.types import Host
+from kernelopt.engine.processes import sandbox
+from kernelopt.engine.processes.sandbox import dotfiles, watchdog
+from kernelopt.engine.processes.supervisor import ruleset
 from tests.support.sandboxed import Script, needs_bubblewrap, needs_landlock, wait_until
 
 BUBBLEWRAP, LANDLOCK = Host(sandbox="bubblewrap"), Host(sandbox="landlock")

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from kernelopt.engine import sandbox
-from kernelopt.engine.errors import BadInput, CouldNotRun
-from kernelopt.engine.types import Host
+from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.core.types import Host
+from kernelopt.engine.processes import sandbox
 from tests.support import fake_docker
 from tests.support.sandboxed import Script
 

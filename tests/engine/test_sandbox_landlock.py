@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.engine.supervisor import ruleset
-from kernelopt.engine.types import Host
+from kernelopt.engine.core.types import Host
+from kernelopt.engine.processes.supervisor import ruleset
 from tests.support.sandboxed import Script, needs_bubblewrap, needs_landlock
 
 pytestmark = needs_landlock

@@ -6,17 +6,18 @@ from dataclasses import replace
 
 import pytest
 
-from kernelopt.engine import analyse
+from kernelopt.engine.backends.inductor.proposers import PROPOSERS, remembered
+from kernelopt.engine.backends.inductor.proposers.reschedule import for_interpreter
+from kernelopt.engine.backends.inductor.selection import Selection
+from kernelopt.engine.codegen import schedules
+from kernelopt.engine.codegen.emit import cooperative
+from kernelopt.engine.core.protocol import Screen
+from kernelopt.engine.core.types import Settings, Verdict
 from kernelopt.engine.gates import correctness, static
-from kernelopt.engine.journal import Trial
-from kernelopt.engine.loops import schedules, teams
-from kernelopt.engine.memory import Memory
-from kernelopt.engine.propose import PROPOSERS, remembered
-from kernelopt.engine.propose.reschedule import for_interpreter
-from kernelopt.engine.protocol import Screen
-from kernelopt.engine.select import Selection
-from kernelopt.engine.study import Study
-from kernelopt.engine.types import Settings, Verdict
+from kernelopt.engine.search import roofline
+from kernelopt.engine.search.study import Study
+from kernelopt.engine.store.journal import Trial
+from kernelopt.engine.store.tuning_cache import Memory
 from tests.support.engine import captured_source
 
 pytestmark = pytest.mark.xdist_group("schedules")
@@ -71,7 +72,7 @@ def short_rows_count_as_long(monkeypatch):
     monkeypatch.setattr(schedules.rows, "SHORTEST_TEAM_ROW", 256)
     monkeypatch.setattr(schedules.rows, "TEAM_CHUNKS", (512,))
     monkeypatch.setattr(schedules.tiles, "SLIDES", (2,))
-    monkeypatch.setattr(teams, "MOST_POLLS", 2)
+    monkeypatch.setattr(cooperative, "MOST_POLLS", 2)
 
 
 def longest(net, operation, manner):
@@ -234,5 +235,5 @@ def test_a_search_starts_only_if_some_kernel_could_matter(net, kernels, call_ms,
     region = net.region("amin")
     regions = tuple(replace(region, guard=str(n), starts=(n,)) for n in range(kernels))
     capture = replace(Stopwatch(replace(net.capture, regions=regions)).capture, time_ms=call_ms)
-    found = analyse.why_not_search(capture, Settings().min_speedup)
+    found = roofline.why_not_search(capture, Settings().min_speedup)
     assert (found and found.partition(":")[0]) == reason

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kernelopt.engine.worker import device, kernel_comparisons, special_values
-from kernelopt.engine.worker.input_storage import Input
+from kernelopt.engine.worker.measure.inputs import kernel_comparisons, special_values
+from kernelopt.engine.worker.measure.inputs.storage import Input
+from kernelopt.engine.worker.system import device
 from tests.support.engine import captured_source, edited
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.engine import temporary
-from kernelopt.engine.supervisor import tree
+from kernelopt.engine.core import temporary
+from kernelopt.engine.processes.supervisor import tree
 from tests.support.cli import SOURCE, start
 from tests.support.sandboxed import wait_until
 

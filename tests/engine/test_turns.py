@@ -2,11 +2,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.protocol import LEAVES_GPU, WANTS_GPU
-from kernelopt.engine.turns import Turn
-from kernelopt.engine.worker import cores
-from kernelopt.engine.worker.turns import Turns
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.protocol import LEAVES_GPU, WANTS_GPU
+from kernelopt.engine.processes.gpu_lock import Turn
+from kernelopt.engine.worker.system import cores
+from kernelopt.engine.worker.system.gpu_lock import Turns
 
 
 def test_shares_overlap_and_a_whole_turn_waits_for_the_last_of_them(tmp_path):

@@ -6,14 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelopt.engine import folders, patch, upkeep
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.evidence import Capture
-from kernelopt.engine.incumbents import Incumbents
-from kernelopt.engine.journal import Journal
-from kernelopt.engine.plan import Candidate, LaunchPlan, Library, Region, Step, View
-from kernelopt.engine.study import Winner
-from kernelopt.engine.types import Environment, Job, Stale, Target, TargetResult, Verdict
+from kernelopt.engine.backends.inductor import patch, prune
+from kernelopt.engine.backends.inductor.existing import Incumbents
+from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.plan import Candidate, LaunchPlan, Library, Region, Step, View
+from kernelopt.engine.core.types import Environment, Job, Stale, Target, TargetResult, Verdict
+from kernelopt.engine.replacements import folders
+from kernelopt.engine.search.study import Winner
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Journal
 from tests.support.local_repo import FACTORY
 
 FOLDER = PurePosixPath("kernelopt_replacements")
@@ -73,7 +74,7 @@ def sweep(root, *runs, on=H200, stale=()):
     job = Job(str(root), tuple(run[0] for run in runs), head_sha="0" * 40, stale=stale)
     path, checkout, results = root.with_name("journal"), Checkout(root), []
     path.unlink(missing_ok=True)
-    keeper = upkeep.Upkeep(job, checkout, Journal(path))
+    keeper = prune.Upkeep(job, checkout, Journal(path))
     for target, regions, exit_code in runs:
         checkout = keeper.start_of(target, checkout)
         if regions is not None:
@@ -81,10 +82,10 @@ def sweep(root, *runs, on=H200, stale=()):
         results.append(
             TargetResult(target.name, target.path, "model", "kept", "", exit_code=exit_code)
         )
-    resumed = upkeep.Upkeep(job, checkout, Journal(path))
+    resumed = prune.Upkeep(job, checkout, Journal(path))
     checkout, retired = resumed.sweep(checkout, results, lambda: on)
     checkout = checkout.trimmed()
-    assert upkeep.is_removal(Checkout(root).read, checkout.patch)
+    assert prune.is_removal(Checkout(root).read, checkout.patch)
     return checkout, retired
 
 
@@ -111,7 +112,7 @@ def test_the_last_removal_takes_the_folder_and_its_line(root, regions, on):
         ((RENAMED, ["c"], 0), H200),
         ((NET, ["c"], 0), H100),
         ((NET, ["c"], 0), NO_GPU),
-        ((replace(NET, skip_reason=upkeep.GONE), None, 0), NO_GPU),
+        ((replace(NET, skip_reason=prune.GONE), None, 0), NO_GPU),
     ],
     ids=["current", "undecided", "failed", "not run", "other card", "no GPU", "gone, no GPU"],
 )
@@ -121,7 +122,7 @@ def test_what_is_current_or_could_not_be_judged_stays(root, run, on):
 
 def test_a_renamed_target_keeps_what_still_applies(root):
     (root / "net.py").write_text((root / "net.py").read_text().replace("build", "make"))
-    gone = (replace(NET, skip_reason=upkeep.GONE), None, 0)
+    gone = (replace(NET, skip_reason=prune.GONE), None, 0)
     assert held(sweep(root, gone, (RENAMED, ["a"], 0))[0]) == [("a", "old", "H200", "make")]
     assert not sweep(root, gone, (RENAMED, None, 2))[0].patch
 
@@ -182,7 +183,7 @@ def test_under_a_new_torch_the_old_plans_compete_again(root):
 
 def test_a_run_that_keeps_library_calls_leaves_one_that_was_taken_over(root):
     job, journal = Job(str(root), (NET,)), Journal(root.with_name("journal"))
-    keeper, checkout = upkeep.Upkeep(job, Checkout(root), journal), Checkout(root)
+    keeper, checkout = prune.Upkeep(job, Checkout(root), journal), Checkout(root)
     keeping = replace(capture("a", "bc"), library_regions=(region("b"),))
     assert keeper.incumbents(checkout, NET, keeping).open_regions() == [region("a")]
     kept = TargetResult(NET.name, NET.path, "model", "kept", "")
@@ -192,7 +193,7 @@ def test_a_run_that_keeps_library_calls_leaves_one_that_was_taken_over(root):
 def keeps(root, launched):
     """Whether a run removes nothing, if the model launches only that region now."""
     checkout, journal = Checkout(root), Journal(root / "journal")
-    keeper = upkeep.Upkeep(Job(str(root), (NET,)), checkout, journal)
+    keeper = prune.Upkeep(Job(str(root), (NET,)), checkout, journal)
     keeper.incumbents(checkout, NET, replace(capture(), regions=(launched,)))
     kept = TargetResult(NET.name, NET.path, "model", "kept", "")
     return keeper.sweep(checkout, [kept], lambda: H200) == (checkout, ())
@@ -267,4 +268,4 @@ def test_a_target_is_gone_only_for_certain(source, is_gone):
 def test_a_patch_that_does_more_is_no_removal(root, pattern, edit):
     [file] = root.glob(pattern)
     changes = {str(file.relative_to(root)): edit(file.read_bytes())}
-    assert not upkeep.is_removal(Checkout(root).read, changes)
+    assert not prune.is_removal(Checkout(root).read, changes)

@@ -7,8 +7,9 @@ import uuid
 
 import pytest
 
-from kernelopt.engine import cache, gpus
-from kernelopt.engine.protocol import Describe, KernelJob
+from kernelopt.engine.core import gpus
+from kernelopt.engine.core.protocol import Describe, KernelJob
+from kernelopt.engine.processes import compiler_cache
 from tests.support.cli import SOURCE
 from tests.support.engine import captured_source
 from tests.support.sandboxed import needs_bubblewrap
@@ -64,7 +65,7 @@ def test_a_damaged_cache_heals(tmp_path, monkeypatch, no_gpu):
         plan, folder = model.region("sin").baseline, model.workspace.cache
         jobs = [KernelJob(plan.steps[0], source=plan.source)]
         binaries = model.crew.compile(jobs, model.capture.environment)
-        assert binaries[0].digest and not cache.repair(folder, "InductorError")
+        assert binaries[0].digest and not compiler_cache.repair(folder, "InductorError")
         for file in filter(lambda path: path.is_file(), folder.glob("[it]*/**/*")):
             os.truncate(file, file.stat().st_size // 2)
         model.crew.runner.close()

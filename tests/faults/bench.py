@@ -4,9 +4,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.crew import Crew
-from kernelopt.engine.types import Settings
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.types import Settings
+from kernelopt.engine.processes.pool import Crew
 from kernelopt.engine.verify import Submission, Verifier
 
 KERNELS = Path(__file__).parent / "kernels"

@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.crew import hire
-from kernelopt.engine.types import Host
-from kernelopt.engine.workspace import open_workspace
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.types import Host
+from kernelopt.engine.processes.pool import hire
+from kernelopt.engine.processes.workspace import open_workspace
 from tests.faults.bench import KERNELS, Bench
 
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from kernelopt.engine.types import GATES, SCHEMA
+from kernelopt.engine.core.types import GATES, SCHEMA
 from tests.faults.bench import Pair
 from tests.faults.catalogue import ADD, MATMUL
 

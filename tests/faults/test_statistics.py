@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 
-from kernelopt.engine.evidence import Blocks, Timings
+from kernelopt.engine.core.measurements import Blocks, Timings
 from kernelopt.engine.gates import performance
 
 BLOCKS = 30

@@ -4,8 +4,9 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from kernelopt.bot import api, watch
-from kernelopt.engine import redaction
+from kernelopt.bot import watch
+from kernelopt.bot.github import api
+from kernelopt.engine.core import redaction
 from tests.support import fake_github, standin
 from tests.support import gitea as gitea_server
 from tests.support.bot import Bot

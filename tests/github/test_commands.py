@@ -6,8 +6,8 @@ import pytest
 
 from kernelopt.bot import commands
 from kernelopt.bot.commands import Command
-from kernelopt.engine import sandbox
-from kernelopt.engine.errors import BadInput
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.processes import sandbox
 from tests.support import openapi, recorded
 from tests.support.project import READER, Project
 from tests.support.standin import behaves

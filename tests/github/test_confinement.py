@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from kernelopt.bot import confinement
-from kernelopt.engine import sandbox
-from kernelopt.engine.errors import CouldNotRun
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import Host
+from kernelopt.engine.core.errors import CouldNotRun
+from kernelopt.engine.core.types import Host
+from kernelopt.engine.processes import sandbox
+from kernelopt.engine.store.rundir import RunDirectory
 from tests.github.test_refresh import weekly, with_replacements
 from tests.support import recorded, standin
 from tests.support.project import BOT, READER

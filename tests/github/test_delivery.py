@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from kernelopt.engine import report
-from kernelopt.engine.rundir import RunDirectory, patch_sha256
+from kernelopt.engine.store.rundir import RunDirectory, patch_sha256
 from tests.github.test_refresh import weekly, with_replacements
 from tests.support import recorded, standin
 from tests.support.bot import Bot
@@ -24,7 +24,7 @@ def waits(monkeypatch):
     """The bot's waits for GitHub, which take no time."""
     waits = []
     clock = type("Clock", (), {"sleep": waits.append, "time": time.time})
-    monkeypatch.setattr("kernelopt.bot.api.time", clock)
+    monkeypatch.setattr("kernelopt.bot.github.api.time", clock)
     return waits
 
 
@@ -171,7 +171,7 @@ def test_a_job_that_is_ended_while_it_waits_has_shown_its_result(project, fake, 
         raise KeyboardInterrupt
 
     number, before_the_end = project.propose(), []
-    monkeypatch.setattr("kernelopt.bot.api.time", type("Clock", (), {"sleep": sleep}))
+    monkeypatch.setattr("kernelopt.bot.github.api.time", type("Clock", (), {"sleep": sleep}))
     fake.fail("POST .*/pulls$", 429)
 
     with pytest.raises(KeyboardInterrupt):

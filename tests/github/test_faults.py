@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from kernelopt.bot import credentials, markers, watch
-from kernelopt.bot.branch import CREATION_SETTING
-from kernelopt.engine.errors import BadInput
+from kernelopt.bot import watch
+from kernelopt.bot.github import credentials
+from kernelopt.bot.publish import markers
+from kernelopt.bot.publish.branch import CREATION_SETTING
+from kernelopt.engine.core.errors import BadInput
 from tests.support import fake_github, openapi, recorded, standin
 from tests.support.bot import Bot
 from tests.support.fake_github import APP_LOGIN

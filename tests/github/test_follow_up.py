@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.bot import markers
-from kernelopt.engine.errors import BadInput, CouldNotRun
-from kernelopt.engine.rundir import RunDirectory
+from kernelopt.bot.publish import markers
+from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.store.rundir import RunDirectory
 from tests.support import recorded
 from tests.support.fake_repository import user
 from tests.support.project import READER

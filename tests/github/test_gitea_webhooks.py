@@ -6,7 +6,7 @@ import pytest
 
 from kernelopt.bot import confinement
 from kernelopt.engine import report
-from kernelopt.engine.types import Host
+from kernelopt.engine.core.types import Host
 from tests.support import recorded
 from tests.support.project import READER, bot_environment, git
 from tests.support.servers import wait_for

@@ -5,15 +5,15 @@ from pathlib import Path
 
 from kernelopt import cli
 from kernelopt.cli import pr
-from kernelopt.engine.confirm import Confirmation
-from kernelopt.engine.journal import Trial
-from kernelopt.engine.kernels.cases import Call, Case, Edit, Launch, Site
-from kernelopt.engine.kernels.study import KernelWinner
-from kernelopt.engine.kernels.summary import KernelSummary
-from kernelopt.engine.kernels.triton.render import render
-from kernelopt.engine.plan import Step
-from kernelopt.engine.rundir import RunDirectory, patch_sha256
-from kernelopt.engine.types import GATES, CaseTiming, Environment, Result, Verdict
+from kernelopt.engine.backends.handwritten.study import KernelWinner
+from kernelopt.engine.backends.handwritten.summary import KernelSummary
+from kernelopt.engine.backends.handwritten.triton.render import render
+from kernelopt.engine.core.plan import Step
+from kernelopt.engine.core.recording import Call, Case, Edit, Launch, Site
+from kernelopt.engine.core.types import GATES, CaseTiming, Environment, Result, Verdict
+from kernelopt.engine.search.confirm import Confirmation
+from kernelopt.engine.store.journal import Trial
+from kernelopt.engine.store.rundir import RunDirectory, patch_sha256
 from tests.support.project import git
 
 PATH = "ops/norm.py"

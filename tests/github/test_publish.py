@@ -9,7 +9,7 @@ import pytest
 
 from kernelopt import cli
 from kernelopt.engine import report
-from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine.store.rundir import RunDirectory
 from tests.support import recorded, standin
 from tests.support.project import BOT
 

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.engine import check, folders
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.errors import BadInput
-from kernelopt.engine.rundir import patch_sha256
-from kernelopt.engine.types import Retired, Stale
+from kernelopt.engine import check
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import Retired, Stale
+from kernelopt.engine.replacements import folders
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.rundir import patch_sha256
 from tests.support import openapi, recorded, standin
 from tests.support.bot import Bot
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from kernelopt.bot.git import BOT_EMAIL
-from kernelopt.engine.rundir import patch_sha256
+from kernelopt.bot.git.repository import BOT_EMAIL
+from kernelopt.engine.store.rundir import patch_sha256
 from tests.support import recorded
 from tests.support.project import git
 

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from kernelopt.bot import events
-from kernelopt.bot.app import create_app
-from kernelopt.bot.repositories import Repositories
-from kernelopt.engine.errors import BadInput
-from kernelopt.engine.types import Host
+from kernelopt.bot.service.app import create_app
+from kernelopt.bot.service.repositories import Repositories
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import Host
 from tests.support import openapi
 from tests.support.service import SECRET, signature
 

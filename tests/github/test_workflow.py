@@ -2,8 +2,8 @@
 
 import pytest
 
-from kernelopt.bot import markers, sweep
-from kernelopt.engine import sandbox
+from kernelopt.bot.publish import markers, sweep
+from kernelopt.engine.processes import sandbox
 from tests.github.test_refresh import weekly
 from tests.support.bot import Bot
 from tests.support.fake_repository import now

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from kernelopt.engine import search
+from kernelopt.engine import optimize
 from kernelopt.engine.config import command_target
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import Job
+from kernelopt.engine.core.types import Job
+from kernelopt.engine.store.rundir import RunDirectory
 from tests.support.cli import kernelopt
 
 pytestmark = pytest.mark.gpu
@@ -52,7 +52,7 @@ def test_an_edit_applies_until_a_helper_changes(tmp_path):
     root.mkdir()
     (root / "ops.py").write_text(OPS)
     (root / "bench.py").write_text(BENCH)
-    result = search.run(Job(str(root), (command_target("python bench.py"),)), run, lambda _: None)
+    result = optimize.run(Job(str(root), (command_target("python bench.py"),)), run, lambda _: None)
     assert result.improved, result.targets[0].reason
     edited = run.read_patch()["ops.py"].decode()
 

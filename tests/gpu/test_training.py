@@ -2,13 +2,13 @@
 
 import pytest
 
-from kernelopt.engine import patch
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.jury import ModelJury
-from kernelopt.engine.loops.schedules import schedules
-from kernelopt.engine.plan import Candidate
-from kernelopt.engine.study import Winner
-from kernelopt.engine.types import Settings, Target
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.backends.inductor.jury import ModelJury
+from kernelopt.engine.codegen.schedules import schedules
+from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.core.types import Settings, Target
+from kernelopt.engine.search.study import Winner
+from kernelopt.engine.store.checkout import Checkout
 from tests.support.engine import captured
 
 pytestmark = pytest.mark.gpu

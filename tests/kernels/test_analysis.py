@@ -4,12 +4,12 @@ import textwrap
 
 import pytest
 
+from kernelopt.engine.backends.handwritten.triton import blocks
+from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
+from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
+from kernelopt.engine.core.plan import Argument, Step
+from kernelopt.engine.core.recording import Call, Case, Edit, Launch, Site
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.kernels.cases import Call, Case, Edit, Launch, Site
-from kernelopt.engine.kernels.triton import blocks
-from kernelopt.engine.kernels.triton.kernel import Kernel
-from kernelopt.engine.kernels.triton.rewrites import REWRITES
-from kernelopt.engine.plan import Argument, Step
 
 ROW = "i = tl.arange(0, B)\nx += tl.program_id(0) * n\nv = tl.load(x + i, mask=i < n)\n"
 FLAT = "pid = tl.program_id(0)\ni = pid * B + tl.arange(0, B)\nv = tl.load(x + i, mask=i < n)\n"

@@ -5,10 +5,10 @@ import textwrap
 
 import pytest
 
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.kernels import guards, staleness
-from kernelopt.engine.kernels.fingerprints import Stamp, arguments_hash, text_hash
-from kernelopt.engine.worker.kernels.guards import _kernelopt_fingerprint
+from kernelopt.engine.backends.handwritten import guards, staleness
+from kernelopt.engine.backends.handwritten.fingerprints import Stamp, arguments_hash, text_hash
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.worker.handwritten.guards import _kernelopt_fingerprint
 
 OPS = """\
 import functools

@@ -11,21 +11,21 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.bot import changes
+from kernelopt.bot.discovery import changes
 from kernelopt.engine import config
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.journal import Finished, Journal
-from kernelopt.engine.kernels import fingerprints, guards, removal, resume, staleness
-from kernelopt.engine.kernels.cases import Case, Edit
-from kernelopt.engine.kernels.commands import Commands
-from kernelopt.engine.kernels.fingerprints import is_outdated_by
-from kernelopt.engine.kernels.kinds import ADAPTERS
-from kernelopt.engine.kernels.study import Desk, KernelStudy
-from kernelopt.engine.kernels.triton import kernel_source
-from kernelopt.engine.summary import Summary
-from kernelopt.engine.types import Host, Settings, Target
-from kernelopt.engine.workspace import open_workspace
+from kernelopt.engine.backends.handwritten import fingerprints, guards, removal, resume, staleness
+from kernelopt.engine.backends.handwritten.commands import Commands
+from kernelopt.engine.backends.handwritten.fingerprints import is_outdated_by
+from kernelopt.engine.backends.handwritten.kinds import ADAPTERS
+from kernelopt.engine.backends.handwritten.study import Desk, KernelStudy
+from kernelopt.engine.backends.handwritten.triton import kernel_source
+from kernelopt.engine.backends.inductor.summary import Summary
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.recording import Case, Edit
+from kernelopt.engine.core.types import Host, Settings, Target
+from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Finished, Journal
 from tests.support.cli import kernelopt
 from tests.support.local_repo import CONFIG, LocalRepo
 

@@ -11,21 +11,21 @@ from pathlib import Path
 import pytest
 
 from kernelopt.engine import config
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.journal import Journal
-from kernelopt.engine.kernels.cases import Case, Edit
-from kernelopt.engine.kernels.commands import Commands
-from kernelopt.engine.kernels.fingerprints import Stamper
-from kernelopt.engine.kernels.helion import pins, search
-from kernelopt.engine.kernels.helion.questions import Ranked, Suggest, Suggestions
-from kernelopt.engine.kernels.kinds import ADAPTERS
-from kernelopt.engine.kernels.optimise import KernelOptimiser
-from kernelopt.engine.kernels.study import Desk, KernelStudy
-from kernelopt.engine.memory import Remembered, Topic
-from kernelopt.engine.protocol import Home
-from kernelopt.engine.types import Host, Settings
-from kernelopt.engine.workspace import open_workspace
+from kernelopt.engine.backends.handwritten.commands import Commands
+from kernelopt.engine.backends.handwritten.fingerprints import Stamper
+from kernelopt.engine.backends.handwritten.helion import pins, search
+from kernelopt.engine.backends.handwritten.kinds import ADAPTERS
+from kernelopt.engine.backends.handwritten.optimise import KernelOptimiser
+from kernelopt.engine.backends.handwritten.study import Desk, KernelStudy
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.helion_protocol import Ranked, Suggest, Suggestions
+from kernelopt.engine.core.protocol import Home
+from kernelopt.engine.core.recording import Case, Edit
+from kernelopt.engine.core.types import Host, Settings
+from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Journal
+from kernelopt.engine.store.tuning_cache import Remembered, Topic
 
 pytestmark = pytest.mark.xdist_group("helion")
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.engine import search
+from kernelopt.engine import optimize
+from kernelopt.engine.backends.inductor.summary import none_passed
 from kernelopt.engine.config import command_target
-from kernelopt.engine.journal import Trial
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.summary import none_passed
-from kernelopt.engine.types import Job, Verdict
+from kernelopt.engine.core.types import Job, Verdict
+from kernelopt.engine.store.journal import Trial
+from kernelopt.engine.store.rundir import RunDirectory
 from tests.support.cli import kernelopt
 
 ZOO = Path(__file__).resolve().with_name("argument_zoo")
@@ -27,7 +27,7 @@ def test_verify_compiles_and_passes_them(has_gpu, monkeypatch):
 def test_they_are_searched_and_their_guards_let_them_through(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     job = Job(str(ZOO), (command_target("python bench.py"),))
-    result = search.run(job, RunDirectory(tmp_path), lambda _: None)
+    result = optimize.run(job, RunDirectory(tmp_path), lambda _: None)
     assert [target.name for target in result.targets] == ["ops.py:by_tuples", "ops.py:by_function"]
     for target in result.targets:
         assert [gate.status for gate in target.gates] == ["passed"] * 3 + ["not-run"], target.reason

@@ -8,19 +8,19 @@ from pathlib import Path
 import pytest
 
 from kernelopt.engine import config, report
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.journal import Journal
-from kernelopt.engine.kernels.cases import Case, Edit
-from kernelopt.engine.kernels.commands import Commands
-from kernelopt.engine.kernels.kinds import ADAPTERS
-from kernelopt.engine.kernels.optimise import KernelOptimiser
-from kernelopt.engine.kernels.protocol import ListLaunches, Reproduce
-from kernelopt.engine.kernels.study import Desk, KernelStudy
-from kernelopt.engine.kernels.triton import kernel_source, propose
-from kernelopt.engine.protocol import CaptureModel
-from kernelopt.engine.types import Host, Result, Settings, Target
-from kernelopt.engine.workspace import open_workspace
+from kernelopt.engine.backends.handwritten.commands import Commands
+from kernelopt.engine.backends.handwritten.kinds import ADAPTERS
+from kernelopt.engine.backends.handwritten.optimise import KernelOptimiser
+from kernelopt.engine.backends.handwritten.study import Desk, KernelStudy
+from kernelopt.engine.backends.handwritten.triton import kernel_source, propose
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.edit_protocol import ListLaunches, Reproduce
+from kernelopt.engine.core.protocol import CaptureModel
+from kernelopt.engine.core.recording import Case, Edit
+from kernelopt.engine.core.types import Host, Result, Settings, Target
+from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Journal
 
 pytestmark = pytest.mark.xdist_group("recorded")
 

@@ -7,9 +7,10 @@ import time
 import pytest
 import requests
 
-from kernelopt.engine.agents import analyst, chat, executor, planner, profiler, replies, summarizer
-from kernelopt.engine.agents.client import Endpoint
-from kernelopt.engine.clock import Clock
+from kernelopt.engine.agents.llm import chat, replies
+from kernelopt.engine.agents.llm.client import Endpoint
+from kernelopt.engine.agents.roles import analyst, executor, planner, profiler, summarizer
+from kernelopt.engine.core.clock import Clock
 from tests.support.cli import kernelopt
 from tests.support.fake_llm import KEY
 from tests.support.local_repo import CONFIG, KERNELBENCH

@@ -8,7 +8,7 @@ import sys
 import torch
 from torch import distributed
 
-from kernelopt.engine.worker import interpreter
+from kernelopt.engine.worker.system import interpreter
 
 interpreter.install()
 checkout, store = sys.argv[1:]

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernelopt.engine.loops import values
-from kernelopt.engine.loops.functions import with_cheaper_math
-from kernelopt.engine.loops.index import Axis
-from kernelopt.engine.loops.values import TRUE, Load, Stage, Store, number, op
+from kernelopt.engine.codegen.ir import values
+from kernelopt.engine.codegen.ir.index import Axis
+from kernelopt.engine.codegen.ir.values import TRUE, Load, Stage, Store, number, op
+from kernelopt.engine.codegen.passes.activations import with_cheaper_math
 
 INDEX = Axis("x", 2**16).index
 X, ONE = Load("p0", INDEX, TRUE, "0.0"), number(1.0)

@@ -3,7 +3,14 @@ from dataclasses import replace
 import pytest
 
 from kernelopt.engine import report
-from kernelopt.engine.types import CaseTiming, Profile, Rejection, Result, TargetResult, Verdict
+from kernelopt.engine.core.types import (
+    CaseTiming,
+    Profile,
+    Rejection,
+    Result,
+    TargetResult,
+    Verdict,
+)
 
 KEPT = TargetResult("net.py", "net.py", "model", "kept", "nothing to gain")
 

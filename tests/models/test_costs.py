@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch.jit._trace import trace  # torch 2.16 no longer exports it
 
-from kernelopt.engine.evidence import Capture
-from kernelopt.engine.types import Environment, Target
-from kernelopt.engine.worker import costs, device
-from kernelopt.engine.worker.cases import Case
-from kernelopt.engine.worker.model import ModelBench
-from kernelopt.engine.worker.workload import Workload
+from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.types import Environment, Target
+from kernelopt.engine.worker.measure.cases import Case
+from kernelopt.engine.worker.model import costs
+from kernelopt.engine.worker.model.pair import ModelBench
+from kernelopt.engine.worker.model.workload import Workload
+from kernelopt.engine.worker.system import device
 
 
 def test_a_compiled_module_and_its_eager_form_are_both_timed(monkeypatch):

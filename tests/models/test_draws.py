@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kernelopt.engine.worker.draws import Draws, Unrepeatable
+from kernelopt.engine.worker.measure.draws import Draws, Unrepeatable
 
 DRAWING = {
     "dropout on a CPU": lambda x: functional.dropout(x, 0.3),

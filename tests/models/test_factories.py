@@ -3,9 +3,10 @@ import sys
 
 import pytest
 
-from kernelopt.engine.types import Target
-from kernelopt.engine.worker import device, workload
+from kernelopt.engine.core.types import Target
 from kernelopt.engine.worker.errors import UserCodeError
+from kernelopt.engine.worker.model import workload
+from kernelopt.engine.worker.system import device
 
 FACTORIES = """import torch
 def swapped(): return (torch.randn(4),), torch.nn.ReLU()

@@ -12,17 +12,18 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.engine import bisection, patch
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.client import Worker, WorkerFailed
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.evidence import Capture
-from kernelopt.engine.jury import ModelJury
-from kernelopt.engine.plan import Candidate
-from kernelopt.engine.protocol import CaptureModel
-from kernelopt.engine.study import Winner
-from kernelopt.engine.types import Host, Settings, Target
-from kernelopt.engine.workspace import Workspace, open_workspace
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.backends.inductor.jury import ModelJury
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.core.protocol import CaptureModel
+from kernelopt.engine.core.types import Host, Settings, Target
+from kernelopt.engine.processes.client import Worker, WorkerFailed
+from kernelopt.engine.processes.workspace import Workspace, open_workspace
+from kernelopt.engine.search import bisect
+from kernelopt.engine.search.study import Winner
+from kernelopt.engine.store.checkout import Checkout
 from tests.support.cli import SOURCE
 
 pytestmark = [pytest.mark.xdist_group("models"), pytest.mark.usefixtures("no_gpu")]
@@ -104,7 +105,7 @@ def test_blocks_are_compiled_as_their_user_does_and_share_their_kernels(trained)
 def test_a_wrong_backward_kernel_is_dropped_and_an_inexact_one_passes_with_dropout(trained):
     inexact = trained.winner(SINE, r"1.00002 * \g<0>")  # it tips a few roundings to bf16
     wrong = trained.winner(COSINE, r"1.1 * \g<0>")
-    settled = bisection.settle([inexact, wrong], trained.jury, trained.workspace.clock)
+    settled = bisect.settle([inexact, wrong], trained.jury, trained.workspace.clock)
     [dropped] = settled.dropped
     assert dropped.description == wrong.region.kernels[0]
     assert "output.gradient." in dropped.verdict.reason

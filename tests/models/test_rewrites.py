@@ -4,11 +4,12 @@ import re
 
 import pytest
 
+from kernelopt.engine.backends.inductor.proposers.reschedule import for_interpreter
+from kernelopt.engine.codegen import schedules
+from kernelopt.engine.codegen.ir import tiling
+from kernelopt.engine.core.protocol import ExamineRegion, Screen
+from kernelopt.engine.core.types import Target
 from kernelopt.engine.gates import correctness, static
-from kernelopt.engine.loops import schedules, tiling
-from kernelopt.engine.propose.reschedule import for_interpreter
-from kernelopt.engine.protocol import ExamineRegion, Screen
-from kernelopt.engine.types import Target
 from tests.support.engine import captured
 
 pytestmark = pytest.mark.xdist_group("rewrites")

@@ -2,15 +2,15 @@
 
 import pytest
 
-from kernelopt.engine import patch
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.jury import ModelJury
-from kernelopt.engine.loops import schedules
-from kernelopt.engine.plan import Candidate
-from kernelopt.engine.propose.abreast import as_one_launch
-from kernelopt.engine.propose.reschedule import for_interpreter
-from kernelopt.engine.study import Winner
-from kernelopt.engine.types import Settings
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.backends.inductor.jury import ModelJury
+from kernelopt.engine.backends.inductor.proposers.horizontal_fusion import as_one_launch
+from kernelopt.engine.backends.inductor.proposers.reschedule import for_interpreter
+from kernelopt.engine.codegen import schedules
+from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.core.types import Settings
+from kernelopt.engine.search.study import Winner
+from kernelopt.engine.store.checkout import Checkout
 from tests.support.engine import captured_source
 
 pytestmark = pytest.mark.xdist_group("small kernels")

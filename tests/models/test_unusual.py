@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.engine import patch
-from kernelopt.engine.checkout import Checkout
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.core.protocol import ExamineModel
+from kernelopt.engine.core.types import Target
 from kernelopt.engine.gates import model
-from kernelopt.engine.plan import Candidate
-from kernelopt.engine.protocol import ExamineModel
-from kernelopt.engine.study import Winner
-from kernelopt.engine.types import Target
+from kernelopt.engine.search.study import Winner
+from kernelopt.engine.store.checkout import Checkout
 from tests.support.engine import captured
 
 TARGET = Target("unusual", "unusual.py", factory="build")

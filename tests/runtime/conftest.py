@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.engine import patch
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.plan import Candidate
-from kernelopt.engine.study import Winner
-from kernelopt.engine.types import Target
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.core.types import Target
+from kernelopt.engine.search.study import Winner
+from kernelopt.engine.store.checkout import Checkout
 from tests.support.cli import SOURCE
 from tests.support.engine import captured
 

@@ -6,12 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernelopt.engine import check, confirm, upkeep
-from kernelopt.engine.activation import ACTIVATION
-from kernelopt.engine.checkout import Checkout
+from kernelopt.engine import check
+from kernelopt.engine.backends.inductor import prune
 from kernelopt.engine.config import Config
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import CaseTiming, Host, Settings, Verdict
+from kernelopt.engine.core.types import CaseTiming, Host, Settings, Verdict
+from kernelopt.engine.replacements.activation import ACTIVATION
+from kernelopt.engine.search import confirm
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.rundir import RunDirectory
 from tests.runtime.conftest import MODEL
 from tests.support.cli import kernelopt
 
@@ -61,7 +63,7 @@ def test_a_folder_without_its_manifest_is_stale_and_a_refresh_removes_it(patched
     [target] = result["targets"]
     assert exit_code == 1 and "manifest.json is missing" in target["reason"]
     after = Checkout(repo).patched(run.read_patch())
-    assert upkeep.is_removal(Checkout(repo).read, after.patch)
+    assert prune.is_removal(Checkout(repo).read, after.patch)
     assert after.read("net.py").decode() == MODEL
     left = (f"kernelopt_replacements/{file.name}" for file in repo.glob("kernelopt_*/*.py"))
     assert not any(map(after.read, left))

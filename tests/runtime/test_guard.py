@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelopt.engine.manifest import FOLDER
+from kernelopt.engine.replacements.manifest import FOLDER
 from kernelopt.runtime import Runtime, Wrapper, _redirect
 
 pytestmark = pytest.mark.xdist_group("runtime")

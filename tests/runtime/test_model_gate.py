@@ -5,13 +5,13 @@ from contextlib import closing
 
 import pytest
 
-from kernelopt.engine.client import Worker
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.confirm import confirm
-from kernelopt.engine.evidence import Capture
-from kernelopt.engine.protocol import LoadPatched
-from kernelopt.engine.types import Environment, Host, Settings, Target
-from kernelopt.engine.workspace import open_workspace
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.protocol import LoadPatched
+from kernelopt.engine.core.types import Environment, Host, Settings, Target
+from kernelopt.engine.processes.client import Worker
+from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.search.confirm import confirm
 from tests.support.cli import kernelopt
 
 pytestmark = [pytest.mark.xdist_group("runtime"), pytest.mark.usefixtures("no_gpu")]

@@ -1,6 +1,6 @@
 import pytest
 
-from kernelopt.engine import patch
+from kernelopt.engine.backends.inductor import patch
 
 pytestmark = pytest.mark.xdist_group("runtime")
 

@@ -14,7 +14,7 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor.codecache import PyCodeCache
 
-from kernelopt.engine.worker import interpreter
+from kernelopt.engine.worker.system import interpreter
 
 interpreter.install()
 for name in [name for name in sys.modules if name.startswith("kernelopt")]:

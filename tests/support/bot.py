@@ -8,7 +8,7 @@ from kernelopt.bot import action
 from kernelopt.bot.pipeline import Machine
 from kernelopt.bot.storage import Storage
 from kernelopt.engine import check
-from kernelopt.engine.types import Host
+from kernelopt.engine.core.types import Host
 from tests.support import standin
 from tests.support.project import WRITER
 

@@ -4,14 +4,14 @@ import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.crew import Crew, hire
-from kernelopt.engine.evaluate import Evaluator
-from kernelopt.engine.journal import Journal
-from kernelopt.engine.plan import Candidate
-from kernelopt.engine.protocol import CaptureModel
-from kernelopt.engine.types import Host, Target
-from kernelopt.engine.workspace import Workspace, open_workspace
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.core.protocol import CaptureModel
+from kernelopt.engine.core.types import Host, Target
+from kernelopt.engine.processes.pool import Crew, hire
+from kernelopt.engine.processes.workspace import Workspace, open_workspace
+from kernelopt.engine.search.evaluate import Evaluator
+from kernelopt.engine.store.journal import Journal
 
 
 @dataclass

@@ -4,7 +4,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from kernelopt.bot.git import Repository
+from kernelopt.bot.git.repository import Repository
 
 KERNELBENCH = """\
 import torch

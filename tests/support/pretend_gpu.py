@@ -11,8 +11,8 @@ import torch
 import triton
 from triton.runtime.interpreter import GridExecutor
 
-from kernelopt.engine.types import Environment
-from kernelopt.engine.worker import device
+from kernelopt.engine.core.types import Environment
+from kernelopt.engine.worker.system import device
 
 COMPILERS_MS, REPLACEMENT_MS, READING_MS = 8.0, 4.0, 0.001
 

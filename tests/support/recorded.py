@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import GATES_VERSION
+from kernelopt.engine.core.types import GATES_VERSION
+from kernelopt.engine.store.rundir import RunDirectory
 
 _FOLDER = Path(__file__).parents[1] / "recorded"
 _RUN = RunDirectory(_FOLDER / "run")

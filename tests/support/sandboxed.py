@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from kernelopt.engine import sandbox
-from kernelopt.engine.sandbox import bubblewrap, landlock
+from kernelopt.engine.processes import sandbox
+from kernelopt.engine.processes.sandbox import bubblewrap, landlock
 
 needs_bubblewrap = pytest.mark.skipif(bool(bubblewrap.problem()), reason=str(bubblewrap.problem()))
 needs_landlock = pytest.mark.skipif(bool(landlock.problem()), reason=str(landlock.problem()))

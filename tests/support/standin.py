@@ -63,10 +63,11 @@ def engine(job, directory, progress):
 
 def main():
     gc.disable()  # until the imports are done
-    from kernelopt.bot import jobs, service, watch
+    from kernelopt.bot import watch
+    from kernelopt.bot.service import jobs, tasks
 
     if os.environ.get(HURRY):
-        watch.POLL_S, jobs.POLL_S, service.RETRY_DELAYS_S = 0.3, 0.1, (0.1,)
+        watch.POLL_S, jobs.POLL_S, tasks.RETRY_DELAYS_S = 0.3, 0.1, (0.1,)
     command = importlib.import_module(f"kernelopt.cli.{sys.argv[1]}")
     command.run = functools.partial(command.run, engine=engine)
     gc.freeze()

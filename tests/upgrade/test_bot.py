@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from kernelopt.bot import markers
-from kernelopt.bot.markers import Offer, Reply, Sticky
+from kernelopt.bot.publish import markers
+from kernelopt.bot.publish.markers import Offer, Reply, Sticky
 from kernelopt.bot.storage import Storage
-from kernelopt.engine import codec
+from kernelopt.engine.core import codec
 from tests.support import fake_github, recorded
 from tests.support.project import BOT, Project, bot_environment
 from tests.support.servers import ROOT, wait_for

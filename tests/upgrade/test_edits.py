@@ -6,14 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.bot import changes
-from kernelopt.engine import search, upkeep
+from kernelopt.bot.discovery import changes
+from kernelopt.engine import optimize
+from kernelopt.engine.backends.handwritten import guards, removal
+from kernelopt.engine.backends.handwritten.helion import pins
+from kernelopt.engine.backends.inductor import prune
 from kernelopt.engine.config import Config, command_target
-from kernelopt.engine.journal import Journal
-from kernelopt.engine.kernels import guards, removal
-from kernelopt.engine.kernels.helion import pins
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import Job
+from kernelopt.engine.core.types import Job
+from kernelopt.engine.store.journal import Journal
+from kernelopt.engine.store.rundir import RunDirectory
 from tests.support.cli import kernelopt
 from tests.support.local_repo import LocalRepo
 
@@ -64,7 +65,7 @@ def test_check_reports_and_removes_them_with_no_command_and_not_their_gpu(tmp_pa
     }
     patch = RunDirectory(tmp_path / "run").read_patch()
     assert patch == {name: text.encode() for name, text in UNEDITED.items()}
-    assert upkeep.is_removal(lambda path: (repo / path).read_bytes(), patch)
+    assert prune.is_removal(lambda path: (repo / path).read_bytes(), patch)
 
 
 def test_a_pull_request_removes_the_edit_that_it_makes_wrong_and_names_the_others(tmp_path):
@@ -82,7 +83,7 @@ def test_a_pull_request_removes_the_edit_that_it_makes_wrong_and_names_the_other
     branch = repo.repository.resolve(result["branch"])
     before, after = (functools.partial(repo.repository.read, sha) for sha in (head, branch))
     assert after("setting.py").decode() == change(UNEDITED["setting.py"])
-    assert upkeep.is_removal(before, {name: after(name) for name in EDITED})
+    assert prune.is_removal(before, {name: after(name) for name in EDITED})
 
 
 def test_any_change_to_its_file_reaches_one(tmp_path):
@@ -100,7 +101,7 @@ def test_they_meet_the_gates_again_but_for_a_sibling(tmp_path):
     directory = RunDirectory(tmp_path / "run")
 
     job = Job(str(root), (command_target("python bench.py"),))
-    result = search.run(job, directory, lambda _: None)
+    result = optimize.run(job, directory, lambda _: None)
 
     assert len(result.retired) == 4
     for target in result.targets:

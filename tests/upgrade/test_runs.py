@@ -8,13 +8,14 @@ from pathlib import Path, PurePosixPath
 import pytest
 import torch
 
-from kernelopt.engine import codec, folders
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.journal import Journal
-from kernelopt.engine.memory import Memory, Topic
-from kernelopt.engine.plan import Candidate, LaunchPlan
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import Target
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.plan import Candidate, LaunchPlan
+from kernelopt.engine.core.types import Target
+from kernelopt.engine.replacements import folders
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Journal
+from kernelopt.engine.store.rundir import RunDirectory
+from kernelopt.engine.store.tuning_cache import Memory, Topic
 from tests.support.cli import kernelopt
 
 pytestmark = pytest.mark.usefixtures("no_gpu")

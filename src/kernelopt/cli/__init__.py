@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Sequence
 
 from kernelopt import __version__
-from kernelopt.engine.errors import BadInput, KerneloptError
-from kernelopt.engine.redaction import redact
+from kernelopt.engine.core.errors import BadInput, KerneloptError
+from kernelopt.engine.core.redaction import redact
 
 COMMANDS = {
     "pr": "optimize the models that a change reaches, and make a follow-up branch",

@@ -8,8 +8,8 @@ import traceback
 from kernelopt.bot import action, storage
 from kernelopt.bot.pipeline import Engine, Machine
 from kernelopt.cli import shared
-from kernelopt.engine import search
-from kernelopt.engine.errors import CouldNotRun, KerneloptError
+from kernelopt.engine import optimize
+from kernelopt.engine.core.errors import CouldNotRun, KerneloptError
 
 
 class _Progress(logging.Handler):
@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_host_flags(parser, sandbox="auto")
 
 
-def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
+def run(arguments: argparse.Namespace, engine: Engine = optimize.run) -> int:
     log_as_progress()
     # A runner obeys commands in a job's log, and errors quote the repository. So they end here.
     try:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from kernelopt.cli import shared
 from kernelopt.engine.agents import team
-from kernelopt.engine.clock import Clock
-from kernelopt.engine.errors import CouldNotRun
-from kernelopt.engine.types import SCHEMA
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.errors import CouldNotRun
+from kernelopt.engine.core.types import SCHEMA
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

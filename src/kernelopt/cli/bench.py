@@ -9,14 +9,14 @@ from pathlib import Path
 
 import kernelopt
 from kernelopt.cli import shared
-from kernelopt.engine import codec
-from kernelopt.engine.bench import problems, table
-from kernelopt.engine.bench.measure import Setup
-from kernelopt.engine.bench.sweep import sweep
 from kernelopt.engine.config import parse_duration
-from kernelopt.engine.errors import BadInput
-from kernelopt.engine.types import Settings
-from kernelopt.engine.workspace import default_cache
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import Settings
+from kernelopt.engine.kernelbench import problems, table
+from kernelopt.engine.kernelbench.measure import Setup
+from kernelopt.engine.kernelbench.sweep import sweep
+from kernelopt.engine.processes.workspace import default_cache
 
 CORES_PER_JOB = 1.5
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from kernelopt.cli import shared
 from kernelopt.cli.files import say_how_to_apply
-from kernelopt.engine import check, codec, config, refresh, report, search
-from kernelopt.engine.errors import BadInput
+from kernelopt.engine import check, config, optimize, refresh, report
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.errors import BadInput
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         directory = shared.new_run_directory(arguments)
         shared.announce(directory)
         job = refresh.job(root, configured, host, checkup, stale)
-        result = search.run(job, directory, shared.progress)
+        result = optimize.run(job, directory, shared.progress)
         say_how_to_apply(job, result, directory)
         fields["refresh"] = {**codec.encode(result), "run_directory": str(directory.path)}
         lines += ["", report.terminal(result), "", f"Report: {directory.report}"]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import kernelopt
 from kernelopt.cli import shared
-from kernelopt.engine import search
-from kernelopt.engine.types import Job, Settings, Target
+from kernelopt.engine import optimize
+from kernelopt.engine.core.types import Job, Settings, Target
 
 EXAMPLES = Path(kernelopt.__file__).with_name("examples")
 MODEL = "downsample.py"
@@ -25,4 +25,4 @@ def run(arguments: argparse.Namespace) -> int:
         reproduce="kernelopt demo",
     )
     directory = shared.new_run_directory(arguments)
-    return shared.finish(search.run(job, directory, shared.progress), directory, arguments)
+    return shared.finish(optimize.run(job, directory, shared.progress), directory, arguments)

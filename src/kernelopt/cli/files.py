@@ -4,9 +4,9 @@ import shlex
 from pathlib import Path
 
 from kernelopt.cli import shared
-from kernelopt.engine.errors import BadInput
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import Job, Result
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import Job, Result
+from kernelopt.engine.store.rundir import RunDirectory
 
 
 def python_file(name: str) -> Path:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from importlib import metadata, resources
 from pathlib import Path
 
-from kernelopt.bot import changes
-from kernelopt.bot.git import Repository
+from kernelopt.bot.discovery import changes
+from kernelopt.bot.git.repository import Repository
 from kernelopt.cli import shared
 from kernelopt.engine.config import CONFIG_PATHS
-from kernelopt.engine.errors import BadInput
-from kernelopt.engine.rundir import write_atomically
-from kernelopt.engine.types import Target
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import Target
+from kernelopt.engine.store.rundir import write_atomically
 
 _WORKFLOW_PATHS = (".github/workflows/kernelopt.yml", ".github/workflows/kernelopt.yaml")
 _WEEKLY_PATHS = tuple(path.replace("kernelopt.", "kernelopt-weekly.") for path in _WORKFLOW_PATHS)

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from kernelopt.cli import shared
 from kernelopt.cli.files import python_file, say_how_to_apply
-from kernelopt.engine import config, search
-from kernelopt.engine.errors import BadInput
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import Job, Target
+from kernelopt.engine import config, optimize
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import Job, Target
+from kernelopt.engine.store.rundir import RunDirectory
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         job = _command_job(arguments) if arguments.command else _new_job(arguments)
         directory = shared.new_run_directory(arguments)
     shared.announce(directory)
-    result = search.run(job, directory, shared.progress)
+    result = optimize.run(job, directory, shared.progress)
     say_how_to_apply(job, result, directory)
     return shared.finish(result, directory, arguments)
 

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from kernelopt.bot import changes
-from kernelopt.bot.git import GitError, Repository
+from kernelopt.bot.discovery import changes
+from kernelopt.bot.git.repository import GitError, Repository
 from kernelopt.cli import shared
-from kernelopt.engine import report, search
+from kernelopt.engine import optimize, report
 from kernelopt.engine.config import Config
-from kernelopt.engine.errors import BadInput, CouldNotRun
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import SCHEMA, Job, Result, Target
-from kernelopt.engine.workspace import default_memory
+from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.core.types import SCHEMA, Job, Result, Target
+from kernelopt.engine.processes.workspace import default_memory
+from kernelopt.engine.store.rundir import RunDirectory
 
 Engine = Callable[[Job, RunDirectory, Callable[[str], None]], Result]
 
@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_search_flags(parser)
 
 
-def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
+def run(arguments: argparse.Namespace, engine: Engine = optimize.run) -> int:
     repo = Repository.containing(arguments.repo)
     head = repo.resolve(arguments.head)
     resumed = shared.resumed_run_directory(arguments) if arguments.resume else None

@@ -4,16 +4,18 @@ import argparse
 import os
 from pathlib import Path
 
-from kernelopt.bot import credentials, publish
-from kernelopt.bot.github import GitHub
-from kernelopt.bot.publish import VerifiedRun
-from kernelopt.bot.remote import Remote
-from kernelopt.bot.resources import REPOSITORY_NAME
-from kernelopt.bot.thread import Thread
+from kernelopt.bot.github import credentials
+from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.github.resources import REPOSITORY_NAME
+from kernelopt.bot.publish import result as publish
+from kernelopt.bot.publish.remote import Remote
+from kernelopt.bot.publish.result import VerifiedRun
+from kernelopt.bot.publish.thread import Thread
 from kernelopt.cli import action, shared
-from kernelopt.engine import report, temporary
-from kernelopt.engine.errors import BadInput, CouldNotRun
-from kernelopt.engine.rundir import RunDirectory
+from kernelopt.engine import report
+from kernelopt.engine.core import temporary
+from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.store.rundir import RunDirectory
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

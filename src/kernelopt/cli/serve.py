@@ -8,11 +8,11 @@ from flask import Flask
 from waitress.server import create_server
 
 from kernelopt.bot import events
-from kernelopt.bot.app import create_app
 from kernelopt.bot.pipeline import Engine
+from kernelopt.bot.service.app import create_app
 from kernelopt.cli import worker
-from kernelopt.engine import search
-from kernelopt.engine.errors import BadInput, CouldNotRun
+from kernelopt.engine import optimize
+from kernelopt.engine.core.errors import BadInput, CouldNotRun
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     worker.configure(parser)
 
 
-def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
+def run(arguments: argparse.Namespace, engine: Engine = optimize.run) -> int:
     secret = os.environb.get(b"KERNELOPT_WEBHOOK_SECRET", b"")
     if not secret.strip():
         raise BadInput(

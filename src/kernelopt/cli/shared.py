@@ -13,13 +13,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kernelopt.engine import codec, gpus, report
+from kernelopt.engine import report
 from kernelopt.engine.config import parse_duration, parse_speedup
-from kernelopt.engine.errors import BadInput, CouldNotRun
-from kernelopt.engine.redaction import redact_values
-from kernelopt.engine.rundir import RunDirectory
-from kernelopt.engine.types import Host, Result, Settings
-from kernelopt.engine.workspace import default_cache
+from kernelopt.engine.core import codec, gpus
+from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.core.redaction import redact_values
+from kernelopt.engine.core.types import Host, Result, Settings
+from kernelopt.engine.processes.workspace import default_cache
+from kernelopt.engine.store.rundir import RunDirectory
 
 
 def add_search_flags(parser: argparse.ArgumentParser) -> None:

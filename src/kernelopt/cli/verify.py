@@ -5,8 +5,9 @@ import json
 
 from kernelopt.cli import shared
 from kernelopt.cli.files import python_file
-from kernelopt.engine import codec, report, verify
-from kernelopt.engine.types import Settings
+from kernelopt.engine import report, verify
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.types import Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

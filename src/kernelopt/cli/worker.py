@@ -8,13 +8,15 @@ import signal
 import tempfile
 from pathlib import Path
 
-from kernelopt.bot import credentials, database, logs, storage
+from kernelopt.bot import storage
+from kernelopt.bot.github import credentials
 from kernelopt.bot.pipeline import Engine
-from kernelopt.bot.repositories import Repositories
-from kernelopt.bot.service import Service
+from kernelopt.bot.service import database, logs
+from kernelopt.bot.service.repositories import Repositories
+from kernelopt.bot.service.tasks import Service
 from kernelopt.cli import shared
-from kernelopt.engine import search
-from kernelopt.engine.errors import BadInput
+from kernelopt.engine import optimize
+from kernelopt.engine.core.errors import BadInput
 
 DATABASE_URL = "KERNELOPT_DATABASE_URL"
 
@@ -46,7 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_host_flags(parser, sandbox="auto")
 
 
-def run(arguments: argparse.Namespace, engine: Engine = search.run) -> int:
+def run(arguments: argparse.Namespace, engine: Engine = optimize.run) -> int:
     credentials.require(os.environ)
     with service_from(arguments, engine).working_on(["run"]):
         log.info("waiting for jobs")

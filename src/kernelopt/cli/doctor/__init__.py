@@ -9,9 +9,9 @@ from pathlib import Path
 from kernelopt.cli import shared
 from kernelopt.cli.doctor import machine, services
 from kernelopt.cli.doctor.finding import Finding
-from kernelopt.engine import codec
-from kernelopt.engine.errors import CouldNotRun
-from kernelopt.engine.types import SCHEMA, Host
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.errors import CouldNotRun
+from kernelopt.engine.core.types import SCHEMA, Host
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -9,14 +9,17 @@ from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
-from kernelopt.bot.git import Repository
+from kernelopt.bot.git.repository import Repository
 from kernelopt.cli.doctor.finding import Finding
-from kernelopt.engine import codec, config, folders, gpus, sandbox, temporary
-from kernelopt.engine.checkout import Checkout
-from kernelopt.engine.errors import BadInput, KerneloptError
-from kernelopt.engine.redaction import redact
-from kernelopt.engine.sandbox import bubblewrap
-from kernelopt.engine.types import Host
+from kernelopt.engine import config
+from kernelopt.engine.core import codec, gpus, temporary
+from kernelopt.engine.core.errors import BadInput, KerneloptError
+from kernelopt.engine.core.redaction import redact
+from kernelopt.engine.core.types import Host
+from kernelopt.engine.processes import sandbox
+from kernelopt.engine.processes.sandbox import bubblewrap
+from kernelopt.engine.replacements import folders
+from kernelopt.engine.store.checkout import Checkout
 
 _OLDEST = {"python": "3.10", "torch": "2.11", "triton": "3.6", "numpy": "1.24"}
 _OLDEST_GIT = "2.31"  # the first to take its config, and so the token, from the environment
@@ -124,7 +127,7 @@ def _gpu(host: Host, works: bool, detail: str) -> Finding:
 
 
 def _selfcheck(host: Host) -> Answers:
-    script = resources.files("kernelopt.engine").joinpath("worker/selfcheck.py").read_text()
+    script = resources.files("kernelopt.engine").joinpath("worker/system/selfcheck.py").read_text()
     with temporary.folder() as folder:
         command = sandbox.Command(("-c", script), {}, folder, (), (folder,), folder / "log")
         process = sandbox.start(host, command)

@@ -5,9 +5,9 @@ from http import HTTPStatus
 
 import requests
 
-from kernelopt.bot import credentials
+from kernelopt.bot.github import credentials
 from kernelopt.cli.doctor.finding import Finding
-from kernelopt.engine.errors import BadInput
+from kernelopt.engine.core.errors import BadInput
 
 _TIMEOUT_S = 10
 

@@ -1,0 +1,174 @@
+"""Turns a finished run into a follow-up, and into the words for the source pull request.
+
+Whatever keeps the follow-up from being published, the words hold the report and the patch.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kernelopt.bot.git.repository import GitError, Repository
+from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.github.resources import Pull
+from kernelopt.bot.publish.branch import BRANCH_PREFIX, Proposal, Standing
+from kernelopt.bot.publish.followup import FollowUp
+from kernelopt.bot.publish.markers import Offer, Sticky
+from kernelopt.bot.publish.remote import Remote
+from kernelopt.bot.publish.thread import sentence, with_error
+from kernelopt.engine import report
+from kernelopt.engine.backends.inductor import prune
+from kernelopt.engine.core.errors import BadInput, KerneloptError
+from kernelopt.engine.core.redaction import redact
+from kernelopt.engine.core.types import GATES, Result, TargetResult
+from kernelopt.engine.store.rundir import Patch
+
+# GitHub takes 65,536 characters in a body, and 1 MiB in a job's summary. The rest is for a marker
+# and our own sentences.
+REPORT_LIMIT = 55_000
+JOB_SUMMARY_LIMIT = 900_000
+
+STOPPED = Standing("kernelopt was stopped before it had published this.", undelivered=True)
+
+_MASKED = (
+    "Text that looks like a secret is masked in this copy of the patch. "
+    "`patch.diff` in the run directory is exact."
+)
+
+
+@dataclass(frozen=True)
+class Publication:
+    state: Sticky
+    comment: str  # for the sticky comment
+    check_summary: str  # the same with the report, even if the follow-up has it
+    job_summary: str  # the same again, with far more room
+    follow_up: Pull | None
+    failure: Exception | None  # what kept the follow-up from being updated
+
+
+class VerifiedRun:
+    """A finished run on the commit `sha` of `repo`, whose patch may be shown and offered."""
+
+    def __init__(self, repo: Repository, sha: str, result: Result, patch: Patch) -> None:
+        self.sha, self.result, self.patch = sha, result, patch
+        self._repo = repo
+        if patch:
+            self._require_gates()
+
+    @functools.cached_property
+    def commit(self) -> str:
+        return self._repo.commit_patch(self.sha, self.patch, report.commit_message(self.result))
+
+    @functools.cached_property
+    def diff(self) -> str:
+        return self._repo.run("diff-tree", "-p", self.sha, self.commit).decode(errors="replace")
+
+    def render(self, standing: Standing, limit: int) -> str:
+        """Return the report, with the patch in it if no pull request has that."""
+        try:
+            diff = self.diff if standing.undelivered and self.patch else ""
+        except (BadInput, GitError, OSError):  # publishing fails for the same cause, and says so
+            diff = ""
+        text = report.render(self.result, patch_diff=diff, limit=limit)
+        return text if redact(diff) == diff else f"{text}\n{_MASKED}\n"
+
+    def describe(self, standing: Standing) -> Publication:
+        lead = introduce(self.sha, report.headline(self.result), standing)
+        short = long = f"{lead}\n\n{self.render(standing, JOB_SUMMARY_LIMIT)}"
+        if len(long.encode(errors="replace")) > REPORT_LIMIT:
+            short = f"{lead}\n\n{self.render(standing, REPORT_LIMIT)}"
+        is_settled = is_decided(self.result) and not standing.failure and standing is not STOPPED
+        state = Sticky(self.sha, "settled" if is_settled else "unsettled")
+        comment = lead if standing.pull else short
+        return Publication(state, comment, short, long, standing.pull, standing.failure)
+
+    def _require_gates(self) -> None:
+        # A run directory may come from anywhere, so its own claims are held against each other.
+        if self.result.needs_regating:
+            raise BadInput(
+                "an older kernelopt verified this patch, and the gates have become stricter "
+                "since: `kernelopt pr --resume RUN_DIR` gates it again"
+            )
+        if self.result.improved:
+            passed = ({gate.name for gate in t.gates if gate.passed} for t in self.result.improved)
+            verified = all(names == set(GATES) for names in passed)
+        else:
+            verified = prune.is_removal(functools.partial(self._repo.read, self.sha), self.patch)
+        if not verified:
+            raise BadInput("this run holds a patch that did not pass all four gates")
+
+
+def is_decided(result: Result) -> bool:
+    return not _undecided(result)
+
+
+def introduce(sha: str, verdict: str, standing: Standing) -> str:
+    """Return what stands above a report: the verdict, the follow-up's fate, and any error."""
+    lead = sentence(sha, verdict, standing.note)
+    return with_error(lead, standing.failure) if standing.failure else lead
+
+
+def attempt(update: Callable[[], Standing]) -> Standing:
+    """Run an update of the follow-up. Its failure is returned, so that the result outlives it."""
+    try:
+        return update()
+    except (KerneloptError, OSError) as error:
+        note = "The follow-up could not be published. The cause and the result are below."
+        return Standing(note, undelivered=True, failure=error)
+
+
+def find_source(github: GitHub, sha: str) -> Pull:
+    """The pull request whose head, or whose merge, is this commit."""
+    for pulls in (github.pulls("open"), github.recently_closed()):
+        found = [
+            pull
+            for pull in pulls
+            if pull.tip == sha
+            and not pull.is_abandoned
+            and not pull.head.name.startswith(BRANCH_PREFIX)
+        ]
+        if len(found) > 1:
+            numbers = " and ".join(str(pull.number) for pull in found)
+            raise BadInput(f"pull requests {numbers} are all at {sha:.12}: choose one with --pr")
+        if found:
+            return found[0]
+    raise BadInput(
+        f"no pull request in {github.repository} is at {sha:.12}, which this run measured: "
+        "push that commit and open one, or measure the new head"
+    )
+
+
+def update_follow_up(github: GitHub, remote: Remote, source: Pull, run: VerifiedRun) -> Standing:
+    """`source` must have been read just now, at the run's commit. Twice changes nothing more."""
+    follow_up = FollowUp(github, remote, source)
+    if not run.patch:
+        if _gain_is_gone(follow_up.pending, run.result):
+            return follow_up.withdraw(f"there is no gain on {source.tip}")
+        return follow_up.warn_if_outdated()
+    if not run.diff:
+        return follow_up.withdraw("its patch is in the branch already")
+    if source.is_fork and not source.is_merged:
+        return Standing("This is a fork, so the patch is below.", undelivered=True)
+    intro = (
+        f"Follows #{source.number}, and was verified on {source.tip}. "
+        "Close it without merging, and this change is not offered again."
+    )
+    what = "Faster kernels for" if run.result.improved else "Retire stale kernels after"
+    return follow_up.propose(
+        Proposal(
+            run.commit,
+            title=github.labelled(f"{what} #{source.number}"),
+            report=f"{report.render(run.result, limit=REPORT_LIMIT)}\n{intro}",
+            offer=Offer.of(run.result),
+        )
+    )
+
+
+def _gain_is_gone(offer: Offer | None, result: Result) -> bool:
+    """Not when one of the offer's own targets could not be run or measured."""
+    return offer is not None and not any(offer.may_cover(t.path) for t in _undecided(result))
+
+
+def _undecided(result: Result) -> list[TargetResult]:
+    # A target that is skipped for lack of time has an exit code, and one without inputs has none.
+    decided = ("improved", "kept", "skipped")
+    return [t for t in result.targets if t.outcome not in decided or t.exit_code]

@@ -1,0 +1,36 @@
+"""Redacts secrets from a run directory before anyone uploads it."""
+
+import json
+from pathlib import Path
+
+from kernelopt.engine.core.redaction import redact, redact_values
+from kernelopt.engine.store.rundir import RunDirectory, write_atomically
+
+
+def redact_run(directory: RunDirectory) -> None:
+    """Redact every file but the patch, whose bytes are those that the gates passed."""
+    for file in sorted(directory.path.rglob("*")):
+        top = file.relative_to(directory.path).parts[0]
+        if file.is_symlink():
+            file.unlink()  # an upload would follow it
+        elif file.is_file() and top not in ("patch", "patch.json", directory.diff.name):
+            _redact_file(file)
+
+
+def _redact_file(file: Path) -> None:
+    text = file.read_bytes().decode(errors="surrogateescape")
+    if file.suffix == ".jsonl":
+        redacted = "\n".join(map(_redact_document, text.split("\n")))
+    else:
+        redacted = _redact_document(text) if file.suffix == ".json" else redact(text)
+    if redacted != text:
+        write_atomically(file, redacted.encode(errors="surrogateescape"))
+
+
+def _redact_document(text: str) -> str:
+    if redact(text) == text:
+        return text
+    try:
+        return json.dumps(redact_values(json.loads(text)))
+    except ValueError:  # a torn line
+        return redact(text)

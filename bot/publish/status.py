@@ -1,0 +1,86 @@
+"""Shows where a run stands, in the sticky comment and in a check run."""
+
+import logging
+
+from kernelopt.bot.github import api
+from kernelopt.bot.github.api import Refused, Unavailable
+from kernelopt.bot.github.repository import Conclusion, GitHub
+from kernelopt.bot.github.resources import CheckRun, Pull
+from kernelopt.bot.publish.markers import Sticky
+from kernelopt.bot.publish.result import Publication, is_decided
+from kernelopt.bot.publish.thread import Thread, sentence, with_error
+from kernelopt.engine import report
+from kernelopt.engine.core.errors import CouldNotRun, KerneloptError
+from kernelopt.engine.core.types import Result
+
+log = logging.getLogger(__name__)
+
+
+class Status:
+    def __init__(self, github: GitHub, pull: Pull, *, blocking: bool) -> None:
+        self._github = github
+        self._thread = Thread(github, pull.number)
+        self._sha = pull.tip
+        # Branch protection lets a neutral check through.
+        self._undecided: Conclusion = "failure" if blocking else "neutral"
+        self._check: CheckRun | None = None
+
+    def start_check(self, run_id: str) -> None:
+        self._check = self._github.start_check(self._sha, run_id)
+
+    def say_running(self, job_url: str) -> None:
+        link = job_url and f"[The job]({job_url}) will have the report too."
+        try:
+            text = sentence(self._sha, "Running", link)
+            self._thread.set_sticky(Sticky(self._sha, "running"), text)
+        except Refused as refusal:  # the result has other ways to its reader
+            log.warning("%s", refusal)
+
+    def finish(self, result: Result, publication: Publication) -> CouldNotRun | None:
+        """Write the check and the comment, each even if the other fails. Return what failed."""
+        conclusion: Conclusion = "neutral" if publication.failure else "success"
+        if not is_decided(result):
+            conclusion = self._undecided
+        failure = self._finish_check(conclusion, report.headline(result), publication.check_summary)
+        # A job that is run again takes a settled comment as the sign that all was done.
+        state = Sticky(self._sha, "unsettled") if failure else publication.state
+        try:
+            self._thread.set_sticky(state, publication.comment)
+        except CouldNotRun as error:
+            return error
+        return failure
+
+    def stop(self, title: str, *, settled: bool = False, error: Exception | None = None) -> None:
+        """End without a result. Only this takes "Running" away, so it waits out a rate limit."""
+        text = sentence(self._sha, title)
+        if isinstance(error, (KerneloptError, OSError)):
+            text = with_error(text, error)
+        # Such an error has had its wait already.
+        with self._github.api.waiting_at_most(
+            0 if isinstance(error, Unavailable) else api.MAX_WAIT_S
+        ):
+            self._end(Sticky(self._sha, "settled" if settled else "unsettled"), title, text)
+
+    def interrupt(self, unpublished: Publication | None) -> None:
+        """End at once, since a cancelled job has about ten seconds left."""
+        text = unpublished.comment if unpublished else sentence(self._sha, "Interrupted")
+        with self._github.api.waiting_at_most(0):
+            self._end(Sticky(self._sha, "unsettled"), "Interrupted", text)
+
+    def _end(self, state: Sticky, title: str, text: str) -> None:
+        try:
+            # The run that superseded this one may have written there already.
+            if self._thread.state() == Sticky(self._sha, "running"):
+                self._thread.set_sticky(state, text)
+        except CouldNotRun as failure:
+            log.warning("could not say that the run ended: %s", failure)
+        self._finish_check(self._undecided, title, text)
+
+    def _finish_check(self, conclusion: Conclusion, title: str, summary: str) -> CouldNotRun | None:
+        try:
+            if self._check:
+                self._github.finish_check(self._check, conclusion, title, summary)
+        except CouldNotRun as failure:
+            log.warning("could not finish the check: %s", failure)
+            return failure
+        return None

@@ -1,0 +1,54 @@
+"""Which repositories the service works for, and the interpreter or image that each one needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import yaml
+
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import Host
+
+_KEYS = ("python", "image")
+_EXAMPLE = "OWNER/NAME: {python: /opt/venv/bin/python}"
+
+
+@dataclass(frozen=True)
+class Repositories:
+    hosts: Mapping[str, Host]  # by a pattern in lower case, such as owner/*
+
+    @classmethod
+    def load(cls, file: Path | None, default: Host) -> "Repositories":
+        """With no file, every repository gets the default."""
+        if file is None:
+            return cls({"*": default})
+        try:
+            listed = yaml.safe_load(file.read_bytes())
+        except (OSError, yaml.YAMLError) as error:
+            raise BadInput(f"cannot read {file}: {error}") from None
+        if not isinstance(listed, dict) or not listed:
+            raise BadInput(f"{file} must list repositories, such as `{_EXAMPLE}`")
+        hosts = {}
+        for name, entry in listed.items():
+            settings = {} if entry is None else entry
+            if str(name).count("/") != 1 or not _is_valid(settings):
+                raise BadInput(
+                    f"{file}: the entry {name} must look like `{_EXAMPLE}`; "
+                    f"its keys are {' and '.join(_KEYS)}, both optional"
+                )
+            # The default interpreter is a path on this machine, and means nothing in an image.
+            base = replace(default, python=None) if "image" in settings else default
+            hosts[name.lower()] = replace(base, **settings)
+        return cls(hosts)
+
+    def host_for(self, repository: str) -> Host | None:
+        """That of the first entry that matches."""
+        name = repository.lower()
+        return next((host for key, host in self.hosts.items() if fnmatchcase(name, key)), None)
+
+
+def _is_valid(settings: object) -> bool:
+    return isinstance(settings, dict) and all(
+        key in _KEYS and isinstance(value, str) for key, value in settings.items()
+    )

@@ -1,0 +1,147 @@
+"""What a process of the service does with its tasks."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+
+from structlog.contextvars import bound_contextvars
+
+from kernelopt.bot import pipeline, policy
+from kernelopt.bot.events import Event
+from kernelopt.bot.github.api import RateLimited
+from kernelopt.bot.github.credentials import NO_CREDENTIALS, Credentials
+from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.pipeline import OUTAGES, DidNotRun, Engine, Machine, Ran
+from kernelopt.bot.publish.markers import Sticky
+from kernelopt.bot.publish.thread import Thread, sentence
+from kernelopt.bot.service.database import Database
+from kernelopt.bot.service.jobs import Jobs, Stage, Task
+from kernelopt.bot.service.repositories import Repositories
+from kernelopt.bot.storage import Storage
+from kernelopt.engine import report
+from kernelopt.engine.core.errors import CouldNotRun, KerneloptError
+from kernelopt.engine.core.redaction import redact
+
+RETRY_DELAYS_S = (5, 30, 120, 600, 1800, 3600)
+MAX_WAIT_S = 60.0  # past this, a job waits in its queue, and leaves the GPU to others
+MAX_RATE_LIMITED_ATTEMPTS = 30
+
+log = logging.getLogger(__name__)
+
+
+class _ShuttingDown(BaseException):
+    """DBOS would record an Exception as the task's end. This one leaves it to be taken over."""
+
+
+class Service:
+    def __init__(
+        self,
+        database: Database,
+        credentials: Credentials | None,
+        repositories: Repositories,
+        storage: Storage,
+        engine: Engine,
+    ) -> None:
+        self._credentials = credentials
+        self._repositories = repositories
+        self._storage = storage
+        self._engine = engine
+        self._jobs = Jobs(database, self._work)
+        self._stopping = threading.Event()
+
+    @contextlib.contextmanager
+    def working_on(self, stages: list[Stage]) -> Iterator[None]:
+        if not self.has_credentials:
+            log.warning("jobs cannot run, and are kept until they can: %s", NO_CREDENTIALS)
+        self._jobs.start(stages if self.has_credentials else [])
+        try:
+            yield
+        finally:
+            self._stopping.set()
+            self._jobs.stop()
+            log.info("stopped")
+
+    @property
+    def has_credentials(self) -> bool:
+        return self._credentials is not None
+
+    @property
+    def database_is_up(self) -> bool:
+        return self._jobs.database_is_up
+
+    def serves(self, repository: str) -> bool:
+        return self._repositories.host_for(repository) is not None
+
+    def store(self, delivery: str, event: Event) -> None:
+        self._jobs.enqueue(Task(delivery, event))
+
+    def _work(self, task: Task) -> Task | None:
+        event = task.event
+        where = {"delivery": task.delivery, "repository": event.repository, "pull": event.number}
+        with bound_contextvars(**where):
+            try:
+                assert self._credentials
+                github = GitHub(self._credentials, event.repository)
+                with github.api.waiting_at_most(MAX_WAIT_S):
+                    return self._do(github, task)
+            except OUTAGES as error:
+                if (delay_s := _retry_delay_s(error, task.attempt)) is not None:
+                    log.warning("will retry", extra={"reason": str(error), "delay_s": delay_s})
+                    return task.again(delay_s)
+                log.error("failed", extra={"reason": str(error)})
+            except KerneloptError as error:
+                log.error("failed", extra={"reason": str(error)})
+            except Exception as error:
+                log.exception("failed")
+                # DBOS stores what is raised here.
+                raise CouldNotRun(redact(f"{type(error).__name__}: {error}")) from None
+        return None
+
+    def _do(self, github: GitHub, task: Task) -> Task | None:
+        if task.stage == "triage":
+            reason = policy.triage(github, task.event)
+        elif host := self._repositories.host_for(task.event.repository):
+            machine = Machine(
+                self._engine, self._storage, host, self._progress, is_retry=task.attempt > 0
+            )
+            ending = pipeline.run(github, task.event, machine)
+            if not isinstance(ending, DidNotRun):
+                _conclude(ending)
+                return None
+            reason = ending.reason
+            _end_earlier_attempt(Thread(github, task.event.number))
+        else:
+            reason = "This worker's --repositories does not list the repository."
+        if reason is None:
+            return task.next_stage()
+        log.info("no run", extra={"reason": reason})
+        return None
+
+    def _progress(self, text: str) -> None:
+        if self._stopping.is_set():
+            raise _ShuttingDown
+        log.info("progress", extra={"text": text})
+
+
+def _conclude(ran: Ran) -> None:
+    """Log where the run is, and raise the outage that kept it from being published, if any."""
+    fields = {"verdict": report.headline(ran.result), "run": str(ran.directory.path)}
+    if ran.outage:
+        log.warning("not published yet", extra=fields)
+        raise ran.outage
+    if failure := ran.status_failure or ran.publication.failure:
+        log.error("not published", extra={**fields, "reason": str(failure)})
+    log.info("finished", extra=fields)
+
+
+def _end_earlier_attempt(thread: Thread) -> None:
+    """A pull request has one run at a time, so any that still says "Running" was broken off."""
+    if (state := thread.state()) and state.phase == "running":
+        thread.set_sticky(Sticky(state.sha, "unsettled"), sentence(state.sha, "Interrupted"))
+
+
+def _retry_delay_s(error: Exception, attempt: int) -> float | None:
+    if isinstance(error, RateLimited) and attempt < MAX_RATE_LIMITED_ATTEMPTS:
+        return max(error.wait_s, RETRY_DELAYS_S[min(attempt, len(RETRY_DELAYS_S) - 1)])
+    return RETRY_DELAYS_S[attempt] if attempt < len(RETRY_DELAYS_S) else None

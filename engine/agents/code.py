@@ -1,0 +1,64 @@
+"""Reading a draft's Python. None of it is ever run here."""
+
+import ast
+import math
+
+from kernelopt.engine.core import syntax
+from kernelopt.engine.gates import allowlist
+from kernelopt.engine.gates.verdicts import Refusal
+
+DEEPEST = 100  # the gates walk a tree by recursion
+SUPPLIED = {line.split()[-1] for line in allowlist.KERNEL_IMPORTS}
+
+Literal = int | float | bool | str | None
+
+
+def parse(code: str) -> ast.Module:
+    """Raises `Refusal`."""
+    if hidden := next((c for c in code if not c.isprintable() and c not in "\t\r\n"), None):
+        raise Refusal("allowlist", f"it holds {hidden!a}, which a reviewer could not see")
+    too_deep = Refusal("compile", "an expression is nested too deeply")
+    try:
+        tree = allowlist.parse(code)
+    except (RecursionError, MemoryError):
+        raise too_deep from None
+    level: list[ast.AST] = [tree]
+    for _ in range(DEEPEST):
+        level = [child for node in level for child in ast.iter_child_nodes(node)]
+    if level:
+        raise too_deep
+    return tree
+
+
+def is_usual_preamble(node: ast.stmt) -> bool:
+    """A docstring, or an import of names that are supplied anyway. Both are dropped."""
+    if isinstance(node, (ast.Import, ast.ImportFrom)):
+        return all((alias.asname or alias.name) in SUPPLIED for alias in node.names)
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+def text_of(code: str, node: ast.stmt) -> str:
+    """A statement with its decorators and comments. `code` must end its lines with \\n alone."""
+    return "\n".join(code.split("\n")[syntax.first_line(node) - 1 : node.end_lineno])
+
+
+def with_plain_newlines(code: str) -> str:
+    return code.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def literal(node: ast.expr) -> Literal:
+    """Raises ValueError."""
+    match node:
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
+            value: Literal = -number
+        case ast.Constant(value=int() | float() | str() | None as constant):
+            value = constant
+        case _:
+            raise ValueError("it is not a plain value")
+    if isinstance(value, (int, float)) and not -math.ldexp(1, 128) < value < math.ldexp(1, 128):
+        raise ValueError("it is too large")
+    return value
+
+
+def refusal(node: ast.AST, why: object) -> Refusal:
+    return Refusal("contract", f"`{ast.unparse(node):.120}`: {why}")

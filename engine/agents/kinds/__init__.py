@@ -1,1 +1,0 @@
-"""A `Subject` for each kind of target."""

@@ -1,0 +1,58 @@
+"""The Executor: writes one candidate for a plan, and repairs it from a refusal."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelopt.engine.agents.llm.conversation import Conversation
+from kernelopt.engine.agents.prompt import Question, Section
+from kernelopt.engine.agents.record import Entry, Record
+from kernelopt.engine.agents.roles import summarizer
+from kernelopt.engine.agents.subject import Draft
+
+MOST_REPAIRS = 2
+REPLY_TOKENS = 1500
+
+_FENCED = re.compile(r"(?s)\A\s*```\w*\n(.*)```\s*\Z")
+
+
+@dataclass(frozen=True)
+class Written:
+    code: str
+    summary: str
+
+
+@dataclass(frozen=True)
+class Order:
+    start: Entry
+    change: str
+    refused: tuple[Draft, str] | None = None  # the draft before, and the gate's message
+
+    @property
+    def repairs(self) -> int:
+        return self.refused[0].repairs + 1 if self.refused else 0
+
+
+def write(talk: Conversation, record: Record, orders: Sequence[Order]) -> list[tuple[Order, Draft]]:
+    """All at once. An order that got no useful reply is left out."""
+    written = talk.ask_all([_question(record, order) for order in orders])
+    drafts = []
+    for order, reply in zip(orders, written, strict=True):
+        if reply and reply.code.strip():
+            summary = summarizer.without_claims(reply.summary) or "rewritten by the agents"
+            drafts.append((order, Draft(_FENCED.sub(r"\1", reply.code), summary, order.repairs)))
+    return drafts
+
+
+def _question(record: Record, order: Order) -> Question[Written]:
+    sections = [
+        record.contract(),
+        record.code(order.start, is_needed=not order.refused),
+        record.known_lessons(),
+        Section("The plan", order.change),
+    ]
+    if order.refused:
+        draft, message = order.refused
+        sections.append(Section("Your draft, to be repaired", draft.code, "python"))
+        sections.append(Section("Why it was refused", f"Try {order.repairs}: {message}"))
+    return Question("executor", Written, tuple(sections), record.brief.task.kind, REPLY_TOKENS)

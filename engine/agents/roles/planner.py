@@ -1,0 +1,38 @@
+"""The Planner: a few different, concrete changes, knowing what has been tried."""
+
+from dataclasses import dataclass
+
+from kernelopt.engine.agents.llm import replies
+from kernelopt.engine.agents.llm.conversation import Conversation, Stop
+from kernelopt.engine.agents.prompt import Question, Section
+from kernelopt.engine.agents.record import Entry, Record
+
+
+@dataclass(frozen=True)
+class Plan:
+    start_from: int
+    change: str
+
+
+@dataclass(frozen=True)
+class Plans:
+    plans: tuple[Plan, ...]
+
+
+def plan(talk: Conversation, record: Record, findings: str, count: int) -> list[tuple[Entry, str]]:
+    """Each change, with the candidate that it starts from."""
+    beam = {entry.number: entry for entry in record.beam}
+    sections = (
+        record.contract(),
+        *(record.code(entry, is_needed=entry is record.best) for entry in beam.values()),
+        Section(f"Findings on #{record.best.number}", findings),
+        record.history(),
+        record.known_lessons(),
+        Section("Plans wanted", f"At most {count}."),
+    )
+    reply = talk.ask(Question("planner", Plans, sections, record.brief.task.kind, 300 * count))
+    if reply is None:
+        raise Stop(f"the Planner's replies were of no use ({talk.complaint})")
+    changes = {replies.line(each.change, 1500): each.start_from for each in reply.plans}
+    plans = [(beam.get(start, record.best), change) for change, start in changes.items() if change]
+    return plans[:count]

@@ -1,0 +1,44 @@
+"""The Summarizer: a round's lessons, and the report's "what changed and why"."""
+
+import re
+from dataclasses import dataclass
+
+from kernelopt.engine.agents.llm import replies
+from kernelopt.engine.agents.llm.conversation import Conversation
+from kernelopt.engine.agents.prompt import Question
+from kernelopt.engine.agents.record import Record
+from kernelopt.engine.store.tuning_cache import LONGEST_LESSON
+
+MOST_LESSONS = 3
+LONGEST_DESCRIPTION = 380  # a cell of the report
+
+_CLAIM = re.compile(
+    r"\d\s*(?:%|[x\u00d7](?!\s*\w*\d)|(?:percent|times|fold|[mnu\xb5\u03bc]?s|\w*seconds?"
+    r"|[KMGT]i?B/s|[GT]FLOP\w*)\b)|speed-?up|(?:twice|times) (?:as fast|faster)",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Review:
+    lessons: tuple[str, ...]
+    what_changed_and_why: str
+
+
+def review(talk: Conversation, record: Record, *, has_new_best: bool) -> None:
+    """Adds to the record's lessons, and words the description of a new best."""
+    best = record.best
+    sections = (record.contract(), record.history(), record.known_lessons())
+    code = (record.code(best, is_needed=False),) if has_new_best else ()
+    if reply := talk.ask(Question("summarizer", Review, (*sections, *code))):
+        lessons = [replies.line(lesson, LONGEST_LESSON) for lesson in reply.lessons[:MOST_LESSONS]]
+        record.lessons[:0] = filter(None, lessons)
+        if has_new_best:
+            best.summary = without_claims(reply.what_changed_and_why) or best.summary
+
+
+def without_claims(text: str) -> str:
+    """Drops each sentence with a time, a rate or a speedup: those come from measurements alone."""
+    sentences = re.split(r"(?<=[.;!?]) ", replies.line(text, 4 * LONGEST_DESCRIPTION))
+    kept = " ".join(sentence for sentence in sentences if not _CLAIM.search(sentence))
+    return replies.line(kept, LONGEST_DESCRIPTION).rstrip(".; ")

@@ -1,0 +1,121 @@
+"""Records each command once in a run, and says which kernels and models it stands for."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from kernelopt.engine.config import CONFIG_PATHS, Config
+from kernelopt.engine.core.clock import OutOfTime
+from kernelopt.engine.core.edit_protocol import Record
+from kernelopt.engine.core.protocol import Describe
+from kernelopt.engine.core.recording import Call, Recording
+from kernelopt.engine.core.types import Environment, Target
+from kernelopt.engine.processes.client import WorkerFailed
+from kernelopt.engine.processes.pool import Crew, hire
+from kernelopt.engine.processes.workspace import Workspace
+
+LEAST_RECORDING_S = 120.0
+# Inductor brings an assembler of its own, which a hand-written kernel does not get in production.
+AS_IN_EAGER_CODE = {"KERNELOPT_TRITONS_PTXAS": "1"}
+NOTHING_RAN = (
+    "it launches no Triton or Helion kernel that this repository defines, and runs nothing under "
+    "torch.compile"
+)
+
+
+def with_commands(kernel: Target, config: Config) -> Target:
+    """Any command may run any kernel: libraries pick theirs by imports that cannot be followed."""
+    commands = tuple(line for target in config.targets for line in target.commands)
+    reason = (
+        "no command is known to run it. Add one that calls it at realistic sizes to "
+        f"{CONFIG_PATHS[0]}:\ntargets:\n  - command: python benchmarks/bench.py"
+    )
+    return replace(kernel, commands=commands, skip_reason=None if commands else reason)
+
+
+class Commands(contextlib.ExitStack):
+    """All of a run's kernels share one crew, which starts only if there are any."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__()
+        self._workspace = workspace
+        self._recordings: dict[str, Recording | WorkerFailed | OutOfTime] = {}
+
+    @cached_property
+    def crew(self) -> Crew:
+        return self.enter_context(hire(self._workspace, AS_IN_EAGER_CODE))
+
+    @cached_property
+    def environment(self) -> Environment:
+        return self.crew.runner.ask(Describe())
+
+    def rest(self) -> None:
+        """Leaves the card's memory to a model. The next kernel hires a new crew."""
+        self.close()
+        vars(self).pop("crew", None)
+
+    def recording(self, command: str) -> Recording:
+        """Raises what its first attempt raised."""
+        if command not in self._recordings:
+            clock, request = self._workspace.clock, Record(str(self._workspace.root), command)
+            clock.say(f"recording {command}")
+            try:
+                with clock.limit(max(LEAST_RECORDING_S, clock.left_s / 2)):
+                    self._recordings[command] = self.crew.runner.ask(request)
+            except (WorkerFailed, OutOfTime) as error:
+                self._recordings[command] = error
+        if isinstance(found := self._recordings[command], Recording):
+            return found
+        raise found
+
+    def all_failed(self, target: Target) -> bool:
+        """Then that is its result, however little time is left."""
+        found = [self._recordings.get(command) for command in target.commands]
+        return bool(found) and all(isinstance(each, Exception) for each in found)
+
+    @property
+    def recorded(self) -> tuple[str, ...]:
+        """The commands that ran to their end."""
+        return tuple(line for line, it in self._recordings.items() if isinstance(it, Recording))
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for line in self.recorded for call in self.recording(line).calls if call.path]
+
+    @property
+    def files(self) -> list[str]:
+        """Those that an edit could change."""
+        return sorted({call.path for call in self.calls})
+
+    def expand(self, targets: Sequence[Target]) -> tuple[Target, ...]:
+        """A command gives way to what it runs. One that fails stays, to report that."""
+        runnable = [target for target in targets if not target.skip_reason]
+        for command in dict.fromkeys(line for target in runnable for line in target.commands):
+            with contextlib.suppress(WorkerFailed, OutOfTime):
+                self.recording(command)
+        chosen = {line for t in targets if t.kind != "model" for line in t.commands}
+        expanded: dict[str, Target] = {}
+        for target in targets:
+            for each in self._inside(target, chosen) if target.is_command else (target,):
+                earlier = expanded.get(each.name, each)
+                commands = tuple(dict.fromkeys((*earlier.commands, *each.commands)))
+                is_kernel = earlier.kind != "model"
+                expanded[each.name] = replace(earlier, commands=commands) if is_kernel else earlier
+        return tuple(expanded.values())
+
+    def _inside(self, target: Target, chosen: set[str]) -> Iterator[Target]:
+        [command] = target.commands
+        recording = self._recordings.get(command)
+        if not isinstance(recording, Recording):
+            yield target
+            return
+        if command not in chosen:  # or else the job has named the kernels that it wants
+            for launch in (launch for call in recording.calls for launch in call.launches):
+                name = f"{launch.path}:{launch.kernel}"
+                yield Target(
+                    name, launch.path, launch.kind, commands=(command,), symbol=launch.kernel
+                )
+            if not recording.calls and not recording.models:
+                yield replace(target, skip_reason=NOTHING_RAN)
+        yield from recording.models

@@ -1,0 +1,161 @@
+"""Fills in and keeps up the fingerprints of a file's guards.
+
+A fingerprint has three parts, as in `1f0c…-9a2e…-77b0…`. The guard itself compares the first, which
+hashes live functions and values, so only a worker can compute it. It may differ between machines,
+as where a constant depends on the GPU. The others hash text alone, so any machine can check them.
+The second is for the same code as the first. The third is for the code that the launch's arguments
+come from: after a change there, the guard may never again see the arguments that it admits.
+"""
+
+import ast
+import hashlib
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from kernelopt.engine.backends.handwritten import dependencies, guards, imports
+from kernelopt.engine.backends.handwritten.guards import Guard
+from kernelopt.engine.backends.handwritten.splices import File, Splice, parse
+from kernelopt.engine.core import syntax
+from kernelopt.engine.core.edit_protocol import Fingerprint
+from kernelopt.engine.core.protocol import Home
+from kernelopt.engine.processes.client import Worker
+from kernelopt.engine.store.checkout import Checkout
+
+UNSTAMPED = "unverified"
+IMPORT_TIMEOUT_S = 120.0
+
+
+@dataclass(frozen=True)
+class Stamp:
+    live: int
+    text: int
+    arguments: int
+
+    @staticmethod
+    def of(guard: Guard) -> "Stamp | None":
+        """Return None if the guard has no fingerprint that kernelopt could have written."""
+        text = str(guard.keyword("fingerprint"))
+        is_whole = re.fullmatch(r"[0-9a-f]{16}(-[0-9a-f]{8}){2}", text)
+        return Stamp(*(int(part, 16) for part in text.split("-"))) if is_whole else None
+
+    def __xor__(self, other: "Stamp") -> "Stamp":
+        return Stamp(
+            self.live ^ other.live, self.text ^ other.text, self.arguments ^ other.arguments
+        )
+
+    def __str__(self) -> str:
+        return f"{self.live:016x}-{self.text:08x}-{self.arguments:08x}"
+
+
+@dataclass(frozen=True)
+class Stamper:
+    """Computes fingerprints for versions of one file. Its methods may raise `WorkerFailed`."""
+
+    worker: Worker
+    checkout: Checkout
+    path: str
+    home: Home
+
+    def stamp(self, before: str, after: str) -> str:
+        """Return `after`, which kernelopt made of `before`, with its fingerprints set.
+
+        An earlier guard's moves by the difference between the two. So an edit that held still
+        does, also on another GPU, and one that was stale stays so.
+        """
+        found = [guard for guard in guards.find(self.path, after) if guard.has_fingerprint]
+        earlier = [guard for guard in found if Stamp.of(guard)]
+        new, old = self._stamps(after, found), self._stamps(before, earlier)
+        file, splices = File(after), []
+        for guard in new:
+            stamp = new[guard]
+            if (own := Stamp.of(guard)) and guard in old:
+                stamp ^= own ^ old[guard]
+            elif guard.keyword("fingerprint") != UNSTAMPED:
+                continue
+            [node] = (k.value for k in guard.call.keywords if k.arg == "fingerprint")
+            splices += [Splice(*file.span(node), f'"{stamp}"')] if stamp != own else []
+        return file.spliced(splices)
+
+    def live(self, source: str, found: Sequence[Guard]) -> dict[str, int]:
+        """Return the first part for each guard's function, where it can be computed."""
+        tree = parse(source)
+        kinds = {
+            guard.function: guard.kind
+            for guard in found
+            if guard.kind == "helion" or syntax.function(tree, guard.function)
+        }
+        request = Fingerprint(str(self.checkout.root), self.path, self.home, source, kinds)
+        answers = self.worker.ask(request, IMPORT_TIMEOUT_S) if kinds else {}
+        return {name: int(it, 16) for name, it in answers.items() if re.fullmatch("[0-9a-f]+", it)}
+
+    def _stamps(self, source: str, found: Sequence[Guard]) -> Mapping[Guard, Stamp]:
+        def read(path: str) -> bytes | None:
+            return source.encode() if path == self.path else self.checkout.read(path)
+
+        live = self.live(source, found)
+        return {
+            guard: Stamp(live[name], text_hash(read, self.path, name), arguments_hash(read, guard))
+            for guard in found
+            if (name := guard.function) in live
+        }
+
+
+def text_hash(read: imports.Read, path: str, function: str) -> int:
+    """Hash a launching function or a Helion kernel, and each statement that its kernels may use.
+
+    Every branch counts, so it may also change when a guard's own fingerprint does not.
+    """
+    launcher = _function(read, path, function)
+    if not launcher or not syntax.launches(launcher):
+        return _hash(dependencies.closure(read, [(path, (function,))]).values())
+    start = dependencies.references(read, path, launcher, dependencies.of_launches(launcher))
+    return _hash([[launcher], *dependencies.closure(read, start).values()])
+
+
+def arguments_hash(read: imports.Read, guard: Guard) -> int:
+    """Hash the constants and helpers behind a launch's arguments, and the jit functions in them."""
+    start = guard.jit_functions
+    launcher = _function(read, guard.path, guard.function)
+    for index, launch in enumerate(syntax.launches(launcher) if launcher else ()):
+        if launcher and index == guard.index:
+            names = dependencies.of_arguments(launcher, launch, guard.function.partition(".")[0])
+            start += dependencies.references(read, guard.path, launcher, names)
+    return _hash(dependencies.closure(read, start, into_launchers=False).values())
+
+
+def is_outdated_by(read: imports.Read, guard: Guard, changed: Collection[str]) -> bool:
+    """Whether the text behind an edit differs from its fingerprint, and has a changed file."""
+    if (stamp := Stamp.of(guard)) is None:
+        return guard.path in changed
+    start = [(guard.path, tuple(guard.function.split("."))), *guard.jit_functions]
+    if dependencies.closure(read, start).keys().isdisjoint(changed):
+        return False
+    now = text_hash(read, guard.path, guard.function), arguments_hash(read, guard)
+    return (stamp.text, stamp.arguments) != now
+
+
+def _function(read: imports.Read, path: str, name: str) -> ast.FunctionDef | None:
+    return syntax.function(ast.Module(list(imports.statements(read, path)), []), name)
+
+
+def _hash(groups: Iterable[Iterable[ast.AST]]) -> int:
+    parts = {repr(spelling) for group in groups for node in group if (spelling := _spell(node))}
+    return int(hashlib.sha256(repr(sorted(parts)).encode()).hexdigest()[:8], 16)
+
+
+def _spell(node: object) -> object:
+    """Unlike `ast.dump`, this is the same in every Python, and skips docstrings and guards."""
+    match node:
+        case list():
+            return [*filter(None, map(_spell, node))]
+        case ast.Expr(value=ast.Constant()):
+            return None
+        case ast.Call(func=ast.Name(id=syntax.GUARD | syntax.PIN)):
+            return None
+        case ast.Call(func=ast.Call(func=ast.Name(id=syntax.PIN)), args=[kernel]):
+            return _spell(kernel)
+        case ast.AST():
+            fields = ast.iter_fields(node)
+            return type(node).__name__, [(k, _spell(v)) for k, v in fields if v not in (None, [])]
+    return repr(node)

@@ -1,0 +1,188 @@
+"""Reads the edits that a user's file already holds. Each is known by its guard, or by its pin."""
+
+import ast
+import contextlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeGuard
+
+from kernelopt.engine.backends.handwritten.imports import Reference
+from kernelopt.engine.backends.handwritten.splices import parse
+from kernelopt.engine.core import syntax
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.recording import Case
+from kernelopt.engine.core.types import Kind
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.walk import source_folders
+
+SIGNS = ("_is_tuned_for", syntax.PIN)  # a file with neither word holds no edit
+
+
+@dataclass(frozen=True, eq=False)
+class Guard:
+    """One call of a guard or a pin, and the edit that it switches on."""
+
+    path: str
+    source: str
+    call: ast.Call
+    kind: Kind
+    function: str  # the launching function, or the global that holds the pinned kernel
+    kernel: str  # as this file spells it
+    flag: str | None = None  # the variable that takes the guard's answer
+    launch: ast.Call | None = None  # the one that reads the flag
+    index: int | None = None  # of that launch among the function's
+
+    def keyword(self, name: str) -> Any:
+        """Return the literal that the call passes under this name, or None."""
+        return next((literal(k.value) for k in self.call.keywords if k.arg == name), None)
+
+    @property
+    def has_fingerprint(self) -> bool:
+        """The first release wrote none."""
+        return any(keyword.arg == "fingerprint" for keyword in self.call.keywords)
+
+    @property
+    def gpu(self) -> str | None:
+        is_positional = self.call.args and not self.has_fingerprint
+        gpu = literal(self.call.args[0]) if is_positional else self.keyword("gpu")
+        return gpu if isinstance(gpu, str) else None
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """Return the text of each argument that it compares, with that of the verified value."""
+        pairs = (node.elts for node in self.call.args if isinstance(node, ast.Tuple))
+        return {ast.unparse(pair[0]): ast.unparse(pair[-1]) for pair in pairs if pair}
+
+    @property
+    def jit_functions(self) -> list[Reference]:
+        """Return where the jit functions among the launch's arguments are defined."""
+        given = self.keyword("jit_functions")
+        places = (str(each).rpartition(":") for each in given) if type(given) is tuple else ()
+        return [(path, (name,)) for path, _, name in places]
+
+    @property
+    def config(self) -> dict[str, Any]:
+        given = (k.value for k in self.call.keywords if k.arg == "config")
+        keywords = (each for node in given for each in getattr(node, "keywords", ()))
+        return {keyword.arg: literal(keyword.value) for keyword in keywords if keyword.arg}
+
+    @property
+    def sibling(self) -> str | None:
+        """Return the name of the kernel that it launches in the original's place."""
+        callee = self.chosen(syntax.parts(self.launch)[0]) if self.launch else None
+        pattern = rf"{re.escape(self.kernel)}_[0-9a-f]{{4}}"
+        names = syntax.names(callee) if callee else ()
+        return next((name for name in names if re.fullmatch(pattern, name)), None)
+
+    def chosen(self, node: ast.expr) -> ast.expr | None:
+        """Return what a part of the launch is where this guard says yes, if it depends on that."""
+        while isinstance(node, ast.IfExp):
+            if ast.unparse(node.test) == self.flag:
+                return node.body
+            node = node.orelse
+        return None
+
+    def is_at(self, case: Case) -> bool:
+        """Whether it is for this launch expression or pinned kernel, at whichever shapes."""
+        index = case.launch.site.index if case.launch.site else None
+        return (self.path, self.function, self.index) == (case.call.path, case.call.function, index)
+
+    def is_for(self, case: Case) -> bool:
+        """Whether it was verified with this Triton launch's arguments."""
+        if not (site := case.launch.site) or not self.is_at(case):
+            return False
+        recorded = dict(site.facts) | (site.floats if self.sibling else {})
+        facts = {text: ast.unparse(ast.parse(value)) for text, value in recorded.items()}
+        if self.has_fingerprint:
+            return self.facts == facts and (self.keyword("overlap") or ()) == site.overlap
+        # It has no strides, which follow the shape.
+        return all(facts.get(text, "").startswith(v.rstrip(",)")) for text, v in self.facts.items())
+
+
+def literal(node: ast.expr) -> Any:
+    """Return its value, or None if it is no literal."""
+    with contextlib.suppress(ValueError, TypeError):
+        return ast.literal_eval(node)
+    return None
+
+
+def files_with_edits(root: Path) -> list[str]:
+    """Return the checkout's files that mention a guard."""
+    found = []
+    for folder, names in source_folders(root):
+        for path in (folder / name for name in names if name.endswith(".py")):
+            with contextlib.suppress(OSError):
+                is_plain = (file := root / path).is_file() and not file.is_symlink()
+                found += [str(path)] if is_plain and mentions_a_guard(file.read_bytes()) else []
+    return found
+
+
+def mentions_a_guard(content: bytes) -> bool:
+    return any(sign.encode() in content for sign in SIGNS)
+
+
+def read(checkout: Checkout, path: str) -> list[Guard]:
+    """A file that cannot be read has none: running it reports the cause."""
+    try:
+        content = checkout.read(path) or b""
+        return find(path, content.decode()) if mentions_a_guard(content) else []
+    except (BadInput, UnicodeDecodeError):
+        return []
+
+
+def find(path: str, source: str) -> list[Guard]:
+    """Return a file's guards in the order of its text, or none if it does not parse."""
+    try:
+        tree = parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+    found = []
+    for name, function in syntax.functions(tree):
+        calls = (node for node in ast.walk(function) if isinstance(node, ast.Call))
+        found += [_triton(path, source, name, function, c) for c in calls if _is_guard(c)]
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name=name, decorator_list=decorators):
+                found += [Guard(path, source, d, "helion", name, name) for d in _pins(decorators)]
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+                pins: list[ast.Call] = []
+                while isinstance(value, ast.Call) and value.args:
+                    pins, value = [*pins, *_pins([value.func])], value.args[0]
+                kernel = value.id if isinstance(value, ast.Name) else name
+                found += [Guard(path, source, pin, "helion", name, kernel) for pin in pins]
+    return sorted(found, key=lambda guard: (guard.call.lineno, guard.call.col_offset))
+
+
+def _is_guard(call: ast.Call) -> bool:
+    """A user's own function may have the first release's name, but will not take such pairs."""
+    has_pairs = any(isinstance(node, ast.Tuple) and len(node.elts) == 2 for node in call.args)
+    name = getattr(call.func, "id", "")
+    return name == syntax.GUARD or (syntax.is_guard(name) and has_pairs)
+
+
+def _pins(nodes: list[ast.expr]) -> list[ast.Call]:
+    return [n for n in nodes if isinstance(n, ast.Call) and getattr(n.func, "id", "") == syntax.PIN]
+
+
+def _triton(path: str, source: str, name: str, function: ast.FunctionDef, call: ast.Call) -> Guard:
+    assignments = (n for n in ast.walk(function) if isinstance(n, ast.Assign) and n.value is call)
+    flag = next((ast.unparse(each.targets[0]) for each in assignments), None)
+    for index, launch in enumerate(syntax.launches(function)):
+        if launch.lineno > call.lineno and flag in syntax.names(launch):
+            # A callee that may vary has a fact of the form `callee is kernel`.
+            facts = (
+                node.elts[0] for node in call.args if isinstance(node, ast.Tuple) and node.elts
+            )
+            named = (fact.comparators[0] for fact in facts if _is_identity(fact))
+            callee = syntax.unedited(syntax.parts(launch)[0], syntax.flags(function))
+            kernel = ast.unparse(next(named, callee))
+            return Guard(path, source, call, "triton", name, kernel, flag, launch, index)
+    return Guard(path, source, call, "triton", name, name, flag)
+
+
+def _is_identity(node: ast.expr) -> TypeGuard[ast.Compare]:
+    match node:
+        case ast.Compare(ops=[ast.Is()], comparators=[ast.Name()]):
+            return True
+    return False

@@ -1,0 +1,66 @@
+"""An edit of a Helion kernel as text: one `helion.Config(…)`."""
+
+import ast
+import re
+
+from kernelopt.engine.agents import code as python
+from kernelopt.engine.agents.subject import NAME, Task
+from kernelopt.engine.backends.handwritten.helion.search import details_of
+from kernelopt.engine.backends.handwritten.study import KernelStudy
+from kernelopt.engine.core import syntax
+from kernelopt.engine.core.recording import Edit
+from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.report.text import shorten
+
+LONGEST_SOURCE = 4000
+
+# Helion has others too, of which one names a file.
+_KEY = re.compile(
+    r"block_sizes|loop_orders|flatten_loops|l2_groupings|reduction_loops|static_ranges|indexing"
+    r"|range_(unroll_factors|warp_specializes|num_stages|multi_buffers|flattens)|pid_type|maxnreg"
+    r"|load_eviction_policies|(load|store)_cache_modifiers|num_(warps|stages|sm_multiplier)"
+)
+_WORD = re.compile(r"[\w.]{0,40}", re.ASCII)
+
+
+def task(study: KernelStudy, start: Edit | None) -> Task:
+    case, details = study.case, details_of(study.case)
+    parts = [f"The call is {case}. Its author's config is {_render(details.config)}."]
+    is_here = case.launch.path == case.call.path
+    if is_here and (
+        kernel := syntax.function(ast.parse(study.source.encode()), case.launch.kernel)
+    ):
+        parts += ["The kernel:", shorten(ast.unparse(kernel), LONGEST_SOURCE)]
+    for job in study.desk.adapter.jobs(study, start)[:1]:
+        generated = re.sub(r"(?m)^\s*(#.*|(from|import) .*)?\n", "", job.source or "")
+        parts += ["What Helion makes of it under #0:", shorten(generated, LONGEST_SOURCE)]
+    code = _render(start.settings if start else details.config)
+    return Task("helion", details.family, "\n".join(parts), code, bytes_moved=case.call.nbytes)
+
+
+def read(study: KernelStudy, code: str, description: str) -> Edit:
+    match python.parse(code).body:
+        case [ast.Expr(value=ast.Call(args=[]) as call)] if "Config" in ast.unparse(call.func):
+            return Edit(NAME, description, dict(map(_setting, call.keywords)))
+    raise Refusal("allowlist", "the code must be one `helion.Config(…)`, and nothing else")
+
+
+def _render(config: dict[str, object]) -> str:
+    words = (f"{key}={value!r}" for key, value in config.items() if _KEY.fullmatch(key))
+    return f"helion.Config({', '.join(words)})"
+
+
+def _setting(keyword: ast.keyword) -> tuple[str, object]:
+    def value(node: ast.expr) -> object:
+        if isinstance(node, (ast.List, ast.Tuple)):
+            return [value(item) for item in node.elts]
+        if not _WORD.fullmatch(str(plain := python.literal(node))):
+            raise ValueError("it is not a value of a config")
+        return plain
+
+    try:
+        if not keyword.arg or not _KEY.fullmatch(keyword.arg):
+            raise ValueError("this key may not be set")
+        return keyword.arg, value(keyword.value)
+    except ValueError as error:
+        raise python.refusal(keyword, error) from None

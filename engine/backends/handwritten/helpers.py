@@ -1,0 +1,75 @@
+"""Keeps in a user's file exactly those of `worker/kernels/guards.py`'s helpers that it uses."""
+
+import ast
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from kernelopt.engine.backends.handwritten.splices import File
+from kernelopt.engine.core import syntax
+
+RUNTIME = Path(__file__).parents[2] / "worker" / "handwritten" / "guards.py"
+
+
+def install(source: str) -> str:
+    """Add the helpers that are missing, and delete those that nothing calls.
+
+    They stand above their first use, since a script may launch before its last line. A file keeps
+    the copies that it has, which its fingerprints were computed with.
+    """
+    file, runtime = File(source), _runtime()
+    ours = _definitions(runtime.tree)
+    own = {name: node for name, node in _definitions(file.tree).items() if name in ours}
+    others = (node for node in file.tree.body if node not in own.values())
+    users = [node for node in others if syntax.names(node) & ours.keys()]
+    needed = _closure(users, ours | own) - _imported(file.tree)
+    in_place = {name for name in needed & own.keys() if own[name].lineno < users[0].lineno}
+    splices = [file.without(node) for name, node in own.items() if name not in in_place]
+    texts = [
+        _text(file, own[name]) if name in own else _indented_like(file, _text(runtime, node))
+        for name, node in ours.items()
+        if name in needed - in_place
+    ]
+    if texts:
+        splices.append(file.above(users[0], "".join(f"{text}\n\n\n" for text in texts)))
+    return file.spliced(splices)
+
+
+@functools.cache
+def _runtime() -> File:
+    return File(RUNTIME.read_text(encoding="utf-8"))
+
+
+def _definitions(tree: ast.Module) -> dict[str, ast.stmt]:
+    found: dict[str, ast.stmt] = {}
+    for node in tree.body:
+        match node:
+            case ast.FunctionDef(name=name) | ast.Assign(targets=[ast.Name(id=name)]):
+                found[name] = node
+    return found
+
+
+def _imported(tree: ast.Module) -> set[str]:
+    return {node.asname or node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
+
+
+def _closure(users: Iterable[ast.stmt], helpers: Mapping[str, ast.stmt]) -> set[str]:
+    needed: set[str] = set()
+    pending = list(users)
+    while pending:
+        new = (syntax.names(pending.pop()) & helpers.keys()) - needed
+        needed |= new
+        pending += [helpers[name] for name in new]
+    return needed
+
+
+def _text(file: File, node: ast.stmt) -> str:
+    return file.lines_of(node.lineno, node.end_lineno or 0).replace("\r\n", "\n").rstrip()
+
+
+def _indented_like(file: File, text: str) -> str:
+    bodies = (getattr(node, "body", [node])[0] for node in file.tree.body)
+    indents = (file.lines[node.lineno - 1][: node.col_offset] for node in bodies)
+    step = next((indent.decode() for indent in indents if indent.isspace()), "    ")
+    return re.sub(r"(?m)^(    )+", lambda found: step * (len(found[0]) // 4), text)

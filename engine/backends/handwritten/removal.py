@@ -1,0 +1,164 @@
+"""Takes edits out of a user's file again, with all that only they needed."""
+
+import ast
+import re
+from collections.abc import Collection
+
+import libcst as cst
+import libcst.matchers as m
+
+from kernelopt.engine.backends.handwritten import guards, helpers
+from kernelopt.engine.backends.handwritten.guards import Guard
+from kernelopt.engine.backends.handwritten.splices import File, Splice
+from kernelopt.engine.backends.handwritten.triton.lists import removed
+from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES, Rewrite
+from kernelopt.engine.core import syntax
+
+
+def remove(source: str, positions: Collection[int]) -> str:
+    """Return the file without the guards at these positions among `guards.find`'s."""
+    text = source
+    for position in sorted(positions, reverse=True):
+        guard = guards.find("", text)[position]
+        text = _without_pin(guard) if guard.kind == "helion" else _without_guard(guard)
+    return _without_unused_imports(source, helpers.install(text))
+
+
+def only_removes(before: str, after: str) -> bool:
+    """Whether `after` is `before` with some of its edits taken out, and nothing else changed."""
+
+    def blank(text: str) -> str:
+        return re.sub(r"""fingerprint=["'][0-9a-f-]+["']""", "", text)
+
+    def identity(guard: Guard) -> object:
+        return guard.function, guard.flag, blank(ast.unparse(guard.call))
+
+    kept = {identity(guard) for guard in guards.find("", after)}
+    gone = [at for at, guard in enumerate(guards.find("", before)) if identity(guard) not in kept]
+    return bool(gone) and blank(remove(before, gone)) == blank(after)
+
+
+def _without_pin(guard: Guard) -> str:
+    file, call = File(guard.source), guard.call
+    for node in ast.walk(file.tree):
+        if isinstance(node, ast.Call) and node.func is call:
+            return file.spliced([Splice(*file.span(node), file.text(*file.span(node.args[0])))])
+    return file.spliced([file.replace_lines(call.lineno, call.end_lineno or 0, "")])
+
+
+def _without_guard(guard: Guard) -> str:
+    file, launch = File(guard.source), guard.launch
+    if launch is None or not (statement := _statement_as_written(file, guard, launch)):
+        # A person has built on its answer, so only that changes.
+        text = file.spliced([Splice(*file.span(guard.call), "False")])
+        return _without_unused(text, ast.unparse(guard.call.func))
+    given = file.text(*file.span(launch))
+    text = file.spliced(
+        [
+            file.replace_lines(statement.lineno, statement.end_lineno or 0, ""),
+            Splice(*file.span(launch), _edit_call(given, _Fold(guard.flag or ""), file.newline)),
+        ]
+    )
+    for rewrite in (each for each in REWRITES.values() if each.switch in given):
+        text = _without_rewrite(text, guard, rewrite)
+    for name in filter(None, (guard.sibling, ast.unparse(guard.call.func))):
+        text = _without_unused(text, name)
+    return text
+
+
+def _statement_as_written(file: File, guard: Guard, launch: ast.Call) -> ast.stmt | None:
+    """Return `flag = guard(…)` if it has its lines to itself, and only the launch reads it."""
+    owners = (node for _, node in syntax.functions(file.tree))
+    function = next(node for node in owners if guard.call in ast.walk(node))
+    statement = next(n for n in ast.walk(function) if getattr(n, "value", None) is guard.call)
+    assert isinstance(statement, ast.Assign)
+    tests = {node.test for node in ast.walk(launch) if isinstance(node, ast.IfExp)}
+    uses = {node for node in ast.walk(function) if getattr(node, "id", None) == guard.flag}
+    lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
+    on_its_lines = [n for n in ast.walk(function) if isinstance(n, ast.stmt) and n.lineno in lines]
+    is_level = file.lines[launch.lineno - 1][: statement.col_offset].isspace()
+    is_plain = uses - tests == {*statement.targets} and on_its_lines == [statement] and is_level
+    return statement if is_plain else None
+
+
+def _edit_call(text: str, transformer: cst.CSTTransformer, newline: str) -> str:
+    call = cst.parse_expression(text, cst.PartialParserConfig(default_newline=newline))
+    edited = cst.ensure_type(call.visit(transformer), cst.Call)
+    return cst.Module([], default_newline=newline).code_for_node(edited)
+
+
+class _Fold(cst.CSTTransformer):
+    """Makes `b` of `a if flag else b`, and drops a `**{}` that this leaves."""
+
+    def __init__(self, flag: str) -> None:
+        self._flag = flag
+
+    def leave_IfExp(self, original_node: cst.IfExp, updated_node: cst.IfExp) -> cst.BaseExpression:
+        if not m.matches(updated_node.test, m.Name(self._flag)):
+            return updated_node
+        rest = updated_node.orelse
+        atoms = (cst.Name, cst.Attribute, cst.Dict, cst.Call, cst.Subscript)
+        if isinstance(rest, atoms) or rest.lpar:
+            return rest
+        return rest.with_changes(lpar=updated_node.lpar, rpar=updated_node.rpar)
+
+    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
+        return _without_argument(updated_node, m.Arg(m.Dict([]), star="**"))
+
+
+class _DropArgument(cst.CSTTransformer):
+    def __init__(self, pattern: m.Arg) -> None:
+        self._pattern = pattern
+
+    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
+        return _without_argument(updated_node, self._pattern)
+
+
+def _without_argument(call: cst.Call, pattern: m.Arg) -> cst.Call:
+    found = next((argument for argument in call.args if m.matches(argument, pattern)), None)
+    return call.with_changes(args=removed(call.args, found)) if found else call
+
+
+def _without_rewrite(source: str, guard: Guard, rewrite: Rewrite) -> str:
+    """It stays, switched off, if anything else has come to use its switch."""
+    file = File(source)
+    kernel = syntax.function(file.tree, guard.kernel)
+    launcher = syntax.function(file.tree, guard.function)
+    mentions = sum(getattr(node, "id", None) == guard.kernel for node in ast.walk(file.tree))
+    if not kernel or not launcher or guard.index is None or mentions > 1:
+        return source
+    span = file.span(syntax.launches(launcher)[guard.index])
+    off = m.Arg(m.Name(str(rewrite.off)) | m.Integer(str(rewrite.off)), m.Name(rewrite.switch))
+    launch = _edit_call(file.text(*span), _DropArgument(off), file.newline)
+    lines = kernel.lineno, kernel.end_lineno or 0
+    if kernel.col_offset or rewrite.switch in launch:
+        return source
+    module = cst.parse_module(file.lines_of(*lines))
+    plain = module.visit(rewrite.reverter())
+    signature = cst.ensure_type(plain.body[0], cst.FunctionDef).params
+    switch = next((p for p in signature.params if p.name.value == rewrite.switch), None)
+    if switch is None or plain.code == module.code:
+        return source
+    plain = plain.with_deep_changes(signature, params=removed(signature.params, switch))
+    if m.findall(plain, m.Name(rewrite.switch)):
+        return source
+    return file.spliced([Splice(*span, launch), file.replace_lines(*lines, plain.code)])
+
+
+def _without_unused(source: str, name: str) -> str:
+    """Delete a function that kernelopt added, with its note, once nothing names it."""
+    file = File(source)
+    function = syntax.function(file.tree, name)
+    if function is None or function not in file.tree.body or name in syntax.names(file.tree):
+        return source
+    above = file.lines[syntax.first_line(function) - 2]
+    return file.spliced([file.without(function, comments=above.startswith(b"# Stands in for "))])
+
+
+def _without_unused_imports(before: str, after: str) -> str:
+    file = File(after)
+    unused = (syntax.names(File(before).tree) - syntax.names(file.tree)) & {"torch", "triton"}
+    added = {f"import {name}" for name in unused}
+    lines = (number for number, line in enumerate(file.lines, 1) if line.decode().rstrip() in added)
+    starts = {node.lineno for node in file.tree.body}
+    return file.spliced([file.replace_lines(line, line, "") for line in lines if line in starts])

@@ -1,0 +1,44 @@
+"""Starts a journal afresh once a file has changed that the recorded kernels depend on."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
+
+from kernelopt.engine.backends.handwritten import dependencies
+from kernelopt.engine.backends.handwritten.imports import Reference
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.recording import Call
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Journal, Memo, Started
+
+_KEY = "", "kernel dependencies"  # the memo belongs to no one target
+
+
+def begin(journal: Journal, sources: str, checkout: Checkout, calls: Sequence[Call]) -> None:
+    """Call this in place of `Journal.begin`.
+
+    The files are noted beside `sources` and not in it, so that a journal that names none still
+    keeps its screenings.
+    """
+    journal.begin(sources)
+    noted: dict[str, str] = memo.value if (memo := journal.memos.get(_KEY)) else {}
+    if any(_hash(checkout, path) != known for path, known in noted.items()):
+        journal.append(Started(sources))
+        noted = {}
+    paths = dependencies.closure(checkout.read, _roots(calls))
+    if added := {path: _hash(checkout, path) for path in sorted(paths.keys() - noted.keys())}:
+        journal.append(Memo(*_KEY, noted | added))
+
+
+def _roots(calls: Sequence[Call]) -> Iterator[Reference]:
+    for call in calls:
+        yield call.path, tuple(call.function.split("."))
+        for launch in call.launches:
+            passed = launch.site.jit_functions if launch.site else ()
+            yield from ((path, (name,)) for path, name in ((launch.path, launch.kernel), *passed))
+
+
+def _hash(checkout: Checkout, path: str) -> str:
+    with contextlib.suppress(BadInput):  # a link that leads out of the checkout
+        return hashlib.sha256(checkout.read(path) or b"").hexdigest()
+    return ""

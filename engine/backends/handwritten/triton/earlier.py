@@ -1,0 +1,62 @@
+"""Proposes again the edits that this run took out as stale. They meet every gate anew."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from kernelopt.engine.backends.handwritten.guards import Guard, literal
+from kernelopt.engine.backends.handwritten.splices import File
+from kernelopt.engine.backends.handwritten.staleness import Finding
+from kernelopt.engine.backends.handwritten.study import KernelStudy
+from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
+from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
+from kernelopt.engine.core import syntax
+from kernelopt.engine.core.recording import Edit
+
+
+def propose(study: KernelStudy) -> Iterator[Sequence[Edit]]:
+    kernel = Kernel.of(study.source, study.case)
+    found = (each for each in study.desk.retired if each.guard.is_for(study.case))
+    yield [edit for each in found if (edit := _edit(kernel, each))]
+
+
+def _edit(kernel: Kernel, finding: Finding) -> Edit | None:
+    guard, before = finding.guard, kernel.step.constants | kernel.step.options
+    # A sibling restates the kernel as it was, and no gate is sure to notice a small change.
+    if guard.launch is None or (guard.sibling and not finding.has_same_text):
+        return None
+    given = _settings(guard, guard.launch, kernel.site.parameters)
+    settings = {name: value for name, value in given.items() if before.get(name) != value}
+    written = guard.chosen(syntax.parts(guard.launch)[1])
+    grid = literal(written) if written else None
+    if grid is not None and not (isinstance(grid, tuple) and {*map(type, grid)} == {int}):
+        return None
+    switches = {it.switch: name for name, it in REWRITES.items() if it.switch not in before}
+    rewrite = next((switches[name] for name in settings if name in switches), None)
+    words = [f"{name} {value}" for name, value in sorted(settings.items())]
+    body = _body(guard)
+    what = ", ".join([*["a new body"] * bool(body), *words])
+    return Edit("earlier", f"{what}, as before", settings, grid, rewrite, body) if what else None
+
+
+def _settings(guard: Guard, launch: ast.Call, parameters: Sequence[str]) -> dict[str, Any]:
+    named = [
+        *zip(parameters, launch.args, strict=False),
+        *((k.arg, k.value) for k in launch.keywords),
+    ]
+    settings: dict[str, Any] = {}
+    for name, node in ((name, guard.chosen(node)) for name, node in named):
+        if isinstance(node, ast.Dict):
+            items = zip(node.keys, node.values, strict=True)
+            settings |= {str(literal(key)): literal(value) for key, value in items if key}
+        elif name and node:
+            settings[name] = literal(node)
+    return settings
+
+
+def _body(guard: Guard) -> str | None:
+    file, name = File(guard.source), guard.sibling or ""
+    sibling = syntax.function(file.tree, name)
+    if sibling is None:
+        return None
+    return file.lines_of(sibling.lineno, sibling.end_lineno or 0).replace(name, guard.kernel, 1)

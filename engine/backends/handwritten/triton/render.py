@@ -1,0 +1,128 @@
+"""Writes edits into the user's file. Every byte that an edit has no need to change stays."""
+
+import ast
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import libcst as cst
+
+from kernelopt.engine.backends.handwritten import helpers
+from kernelopt.engine.backends.handwritten.fingerprints import UNSTAMPED
+from kernelopt.engine.backends.handwritten.splices import File, Splice
+from kernelopt.engine.backends.handwritten.triton import launch
+from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
+from kernelopt.engine.backends.handwritten.triton.launch import Choice
+from kernelopt.engine.backends.handwritten.triton.lists import appended
+from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
+from kernelopt.engine.core import codec, syntax
+from kernelopt.engine.core.recording import Case, Edit
+from kernelopt.engine.core.types import Environment
+
+SIBLING_NOTE = "# Stands in for {} where its launch says so, until either of them changes."
+
+
+def render(source: str, edits: Mapping[Case, Edit], environment: Environment) -> str:
+    """Its new guards admit nothing until `fingerprints.stamp` has filled them in."""
+    file = File(source)
+    sites: dict[ast.Call, list[Choice]] = defaultdict(list)
+    for case, edit in edits.items():
+        kernel = Kernel.of(source, case)
+        sibling = sibling_name(kernel.name, edit) if edit.body else None
+        taken = syntax.names(kernel.launcher) | {c.flag for site in sites.values() for c in site}
+        sites[kernel.launch].append(Choice(_new_name("tuned", taken), kernel, edit, sibling))
+    choices = [choice for site in sites.values() for choice in site]
+    splices = []
+    for call, site in sites.items():
+        splices.append(_guards(file, call, site, environment))
+        start, end = file.span(call)
+        splices.append(Splice(start, end, launch.edited(file.text(start, end), site, file.newline)))
+    splices += _rewritten(file, choices)
+    splices += {_sibling(file, choice) for choice in choices if choice.sibling}
+    needs_triton = any("triton.heuristics(" in splice.text for splice in splices)
+    splices += _imports(file, ["torch", "triton"] if needs_triton else ["torch"])
+    return helpers.install(file.spliced(splices))
+
+
+def sibling_name(kernel: str, edit: Edit) -> str:
+    return f"{kernel}_{codec.digest(edit.body)[:4]}"
+
+
+def _new_name(stem: str, taken: set[str]) -> str:
+    names = (f"{stem}_{n}" if n > 1 else stem for n in range(1, len(taken) + 2))
+    return next(name for name in names if name not in taken)
+
+
+def _guards(
+    file: File, call: ast.Call, choices: Sequence[Choice], environment: Environment
+) -> Splice:
+    statement = next(n for n in ast.walk(file.tree) if getattr(n, "value", None) is call)
+    assert isinstance(statement, ast.stmt)
+    indent = file.lines[statement.lineno - 1][: statement.col_offset].decode()
+    step, lines = "\t" if "\t" in indent else "    ", []
+    for choice in choices:
+        site = choice.kernel.site
+        # No gate varies a float, so a new body may be right for the recorded one alone.
+        verified = dict(site.facts) | (site.floats if choice.sibling else {})
+        given = [f"({text}, {literal})" for text, literal in verified.items()]
+        given += [f"overlap={site.overlap}"] if site.overlap else []
+        if places := tuple(f"{path}:{name}" for path, name in site.jit_functions):
+            given.append(f"jit_functions={places!r}")
+        given += [
+            f"gpu={json.dumps(environment.gpu) if environment.gpu else None}",
+            f"triton_version={json.dumps(environment.triton)}",
+            f'fingerprint="{UNSTAMPED}"',
+        ]
+        lines += [f"{choice.flag} = {syntax.GUARD}(", *(f"{step}{each}," for each in given)]
+        lines.append(")")
+    return file.above(statement, "".join(f"{indent}{line}\n" for line in lines))
+
+
+def _rewritten(file: File, choices: Sequence[Choice]) -> Iterator[Splice]:
+    names: dict[ast.FunctionDef, set[str]] = defaultdict(set)
+    for choice in choices:
+        if choice.edit.rewrite and choice.kernel.tree:
+            names[choice.kernel.tree].add(choice.edit.rewrite)
+    for tree, rewrites in names.items():
+        start, end = file.offset(tree.lineno), file.offset((tree.end_lineno or 0) + 1)
+        yield Splice(start, end, _rewrite(file.text(start, end), tuple(sorted(rewrites))))
+
+
+@functools.lru_cache(maxsize=8)
+def _rewrite(text: str, names: tuple[str, ...]) -> str:
+    module = cst.parse_module(text)
+    for rewrite in (REWRITES[name] for name in names):
+        module = module.visit(rewrite.transformer())
+        signature = cst.ensure_type(module.body[0], cst.FunctionDef).params
+        stub = cst.parse_statement(f"def f({rewrite.switch}: tl.constexpr = {rewrite.off}): ...")
+        [switch] = cst.ensure_type(stub, cst.FunctionDef).params.params
+        module = module.with_deep_changes(signature, params=appended(signature.params, switch))
+    return module.code
+
+
+def _sibling(file: File, choice: Choice) -> Splice:
+    kernel = choice.kernel
+    assert kernel.tree and kernel.jit_decorator
+    module = cst.parse_module((choice.edit.body or "").replace("\r\n", "\n"))
+    function = cst.ensure_type(module.body[0], cst.FunctionDef)
+    body = module.code_for_node(
+        function.with_changes(name=cst.Name(choice.sibling or ""), leading_lines=())
+    )
+    note = SIBLING_NOTE.format(kernel.name)
+    text = f"\n\n{note}\n@{ast.unparse(kernel.jit_decorator)}\n{body.rstrip()}\n"
+    return file.before_line((kernel.tree.end_lineno or 0) + 1, text)
+
+
+def _imports(file: File, modules: Sequence[str]) -> Iterator[Splice]:
+    imports = [node for node in file.tree.body if isinstance(node, (ast.Import, ast.ImportFrom))]
+    plain = [a for node in imports if isinstance(node, ast.Import) for a in node.names]
+    bound = {alias.name.partition(".")[0] for alias in plain if not alias.asname}
+    usual = [node for node in imports if getattr(node, "module", "") != "__future__"]
+    place = (
+        usual[0]
+        if usual
+        else next(n for n in file.tree.body if not isinstance(n, (ast.Expr, ast.ImportFrom)))
+    )
+    for module in (module for module in modules if module not in bound):
+        yield file.before_line(syntax.first_line(place), f"import {module}\n")

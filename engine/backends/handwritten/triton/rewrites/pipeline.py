@@ -1,0 +1,116 @@
+"""Has a loop load its next iterations' data while it computes this one's.
+
+Triton does that by itself only for loads that feed a `tl.dot`.
+"""
+
+import ast
+from collections import Counter
+from collections.abc import Iterator
+
+import libcst as cst
+import libcst.matchers as m
+
+from kernelopt.engine.backends.handwritten.triton.dataflow import MEMORY, Body
+from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
+from kernelopt.engine.backends.handwritten.triton.lists import removed
+from kernelopt.engine.core import syntax
+from kernelopt.engine.core.recording import Edit
+
+STAGES = (2, 3, 4)
+RANGES = ("range", "tl.range")
+ORDERED = ("atomic", "barrier", "dot", "inline_asm")
+
+
+class Pipeline:
+    name = "pipeline"
+    switch = "LOOP_STAGES"
+    off: int | None = None
+
+    def applies(self, kernel: Kernel) -> bool:
+        if not kernel.can_gain_a_switch or kernel.tree is None:
+            return False
+        body = Body(kernel.tree)
+        loops = [node for node in body.nodes if isinstance(node, ast.For)]
+        return (
+            bool(loops)
+            and self.switch not in syntax.names(kernel.tree)
+            and "tl" in syntax.names(kernel.tree)
+            and not any(word in syntax.callee(call) for call in body.calls() for word in ORDERED)
+            and not any(_hides_an_access(body, kernel.pointers, call) for call in body.calls())
+            and all(_is_independent(body, kernel.pointers, loop) for loop in loops)
+        )
+
+    def edits(self, kernel: Kernel) -> Iterator[Edit]:
+        for warps in (
+            w for w in (kernel.warps // 2, kernel.warps, kernel.warps * 2) if 0 < w <= 32
+        ):
+            for stages in STAGES:
+                what = f"loops pipelined in {stages} stages, with {warps} warps"
+                settings = {"num_warps": warps, self.switch: stages}
+                yield Edit("rewrites", what, settings, rewrite=self.name)
+
+    def transformer(self) -> cst.CSTTransformer:
+        return _Transformer()
+
+    def reverter(self) -> cst.CSTTransformer:
+        return _Reverter()
+
+
+def _hides_an_access(body: Body, pointers: set[str], call: ast.Call) -> bool:
+    """Only a load or a store may be given a pointer, and it must be clear which."""
+    if syntax.callee(call) in MEMORY:
+        return not (call.args and body.bases(call.args[0]) & pointers)
+    given = [*call.args, *(keyword.value for keyword in call.keywords)]
+    return any(body.bases(argument) & pointers for argument in given)
+
+
+def _is_independent(body: Body, pointers: set[str], loop: ast.For) -> bool:
+    """No iteration may read what an earlier one wrote, as far as the text shows."""
+    inside = [node for statement in loop.body for node in ast.walk(statement)]
+    match loop.iter:
+        case ast.Call(func=function, keywords=[]) if ast.unparse(function) in RANGES:
+            loads, stores = ([c.args[0] for c in body.calls(op) if c in inside] for op in MEMORY)
+        case _:
+            return False
+    if not loads or any(isinstance(node, ast.For) for node in inside):
+        return False
+    for store in stores:
+        # An index that is loaded may come twice, and any two arguments may be one tensor.
+        if any(load in inside for load in body.sources(store) & {*body.calls("load")}):
+            return False
+        shared = body.bases(store) & pointers
+        if not all(_in_place(body, loop, at, store) for at in loads if body.bases(at) & shared):
+            return False
+    return True
+
+
+def _in_place(body: Body, loop: ast.For, load: ast.expr, store: ast.expr) -> bool:
+    """Whether both are one address, which is another in each iteration."""
+    loaded, stored = (sorted(map(ast.dump, body.terms(address))) for address in (load, store))
+    sources = body.sources(store)
+    targets = (node for node in ast.walk(loop) if isinstance(node, ast.Name))
+    writes = Counter(node.id for node in targets if isinstance(node.ctx, ast.Store))
+    stepped = {ast.unparse(n.target) for n in ast.walk(loop) if isinstance(n, ast.AugAssign)}
+    names = {node.id for node in sources if isinstance(node, ast.Name)}
+    moves_midway = any(writes[name] > 1 or name in stepped for name in names)
+    return loaded == stored and loop.iter in sources and not moves_midway
+
+
+class _Transformer(cst.CSTTransformer):
+    def leave_For(self, original_node: cst.For, updated_node: cst.For) -> cst.For:
+        call = cst.ensure_type(updated_node.iter, cst.Call)
+        tight = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
+        stages = cst.Arg(cst.Name(Pipeline.switch), cst.Name("num_stages"), tight)
+        function = cst.parse_expression("tl.range") if m.matches(call.func, m.Name()) else call.func
+        return updated_node.with_changes(
+            iter=call.with_changes(func=function, args=[*call.args, stages])
+        )
+
+
+class _Reverter(cst.CSTTransformer):
+    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
+        """A loop stays a `tl.range`, which means the same as `range`."""
+        stages, given = m.Arg(m.Name(Pipeline.switch), m.Name("num_stages")), updated_node.args
+        if not given or not m.matches(given[-1], stages):
+            return updated_node
+        return updated_node.with_changes(args=removed(given, given[-1]))

@@ -1,0 +1,112 @@
+"""An edit of a Triton kernel as text: its `def`, and `configure(…)` with its launch settings."""
+
+import ast
+import math
+import re
+
+from kernelopt.engine.agents import code as python
+from kernelopt.engine.agents.subject import NAME, Task
+from kernelopt.engine.backends.handwritten.study import ORIGINAL, KernelStudy
+from kernelopt.engine.backends.handwritten.triton import OPTIONS, kernel_source
+from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
+from kernelopt.engine.backends.handwritten.triton.remembered import family
+from kernelopt.engine.core import syntax
+from kernelopt.engine.core.plan import evaluate
+from kernelopt.engine.core.recording import Case, Edit
+from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.report.text import shorten
+
+LONGEST_LAUNCHER = 3000
+FIXED_BODY = "# The body cannot be changed: write only `configure`."
+
+_TENSOR = re.compile(r"\(torch\.[a-z]+(\d*)\w*((?:, \d+)*)")
+
+
+def task(study: KernelStudy, start: Edit | None) -> Task:
+    kernel, case = Kernel.of(study.source, study.case), study.case
+    contract = _contract(kernel, case)
+    if start and start.rewrite:
+        contract += f"\nThe time of #0 is with a change that is not shown: {start.description}."
+    shown = start if start and not start.rewrite else ORIGINAL
+    words = [f"{name}={value!r}" for name, value in (_settings(kernel) | shown.settings).items()]
+    if kernel.site.grid_reads is None:
+        words.append(f"grid={shown.grid or kernel.grid}")
+    body = shown.body or kernel_source(study.source, case) or FIXED_BODY
+    code = f"{body.rstrip()}\n\nconfigure({', '.join(words)})"
+    return Task("triton", family(kernel), contract, code, bytes_moved=_bytes(kernel) or None)
+
+
+def _contract(kernel: Kernel, case: Case) -> str:
+    given = ", ".join(
+        f"{each.name}: {each.type if each.is_pointer else each.value or each.type}"
+        for each in kernel.step.arguments
+    )
+    lines = [f"{kernel.name} runs in {case}, on a grid of {kernel.grid}, with {given}."]
+    lines += [f"{text} is {literal}" for text, literal in kernel.site.facts]
+    if launcher := syntax.function(kernel.module, case.call.function):
+        lines += [
+            "It is launched, and timed, by:",
+            shorten(ast.unparse(launcher), LONGEST_LAUNCHER),
+        ]
+    return "\n".join(lines)
+
+
+def read(study: KernelStudy, code: str, description: str) -> Edit:
+    kernel, code = Kernel.of(study.source, study.case), python.with_plain_newlines(code)
+    body, given, grid = None, dict[str, int](), None
+    for node in python.parse(code).body:
+        match node:
+            case ast.FunctionDef() if body is None:
+                node.decorator_list.clear()
+                body = node
+            case ast.Expr(value=ast.Call(func=ast.Name(id="configure"), args=[]) as call):
+                given, grid = _configuration(call)
+            case _ if not python.is_usual_preamble(node):
+                why = "there may be one function and one `configure(…)`, and nothing else"
+                raise Refusal("allowlist", f"`{ast.unparse(node):.80}`: {why}")
+    before = _settings(kernel)
+    settings = {name: value for name, value in given.items() if before.get(name) != value}
+    grid = None if grid and (*grid, 1, 1)[:3] == (*kernel.grid, 1, 1)[:3] else grid
+    is_same = body and kernel.tree and _statements(body) == _statements(kernel.tree)
+    if is_same and not grid and settings.keys() <= {*OPTIONS}:  # it needs no second kernel
+        body = None
+    return Edit(
+        NAME, description, settings, grid, body=python.text_of(code, body) if body else None
+    )
+
+
+def _settings(kernel: Kernel) -> dict[str, python.Literal]:
+    """Those that may be changed."""
+    options = {name: value for name, value in kernel.step.options.items() if name in OPTIONS}
+    known = {**kernel.step.constants, "num_warps": kernel.warps, **options}
+    return {k: v for k, v in known.items() if type(v) is int and k not in kernel.site.derived}
+
+
+def _configuration(call: ast.Call) -> tuple[dict[str, int], tuple[int, ...] | None]:
+    nodes = {keyword.arg or "**": keyword.value for keyword in call.keywords}
+    grid, settings = nodes.pop("grid", None), dict[str, int]()
+
+    def number(node: ast.expr) -> int:
+        value = evaluate(ast.unparse(node).replace("triton.cdiv", "cdiv"), settings)
+        if abs(value) >= 2**63:
+            raise ValueError("it is too large")
+        return value
+
+    try:
+        for name, node in nodes.items():
+            settings[name] = number(node)
+        axes = grid.elts if isinstance(grid, ast.Tuple) else [grid] if grid else []
+        return settings, tuple(map(number, axes)) or None
+    except ValueError as error:
+        raise python.refusal(call, error) from None
+
+
+def _statements(function: ast.FunctionDef) -> list[str]:
+    return [ast.dump(statement) for statement in function.body]
+
+
+def _bytes(kernel: Kernel) -> int:
+    """Of the tensors in the launch's arguments."""
+    tensors = (match for _, literal in kernel.site.facts for match in _TENSOR.findall(literal))
+    sizes = ((int(bits or 8), map(int, re.findall(r"\d+", shape))) for bits, shape in tensors)
+    return sum(bits // 8 * math.prod(shape) for bits, shape in sizes)

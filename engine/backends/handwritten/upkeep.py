@@ -1,0 +1,117 @@
+"""A run begins by taking the stale edits out of the files that it concerns."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from kernelopt.engine.backends.handwritten import guards, staleness
+from kernelopt.engine.backends.handwritten.commands import Commands
+from kernelopt.engine.backends.handwritten.fingerprints import Stamper
+from kernelopt.engine.backends.handwritten.staleness import Finding
+from kernelopt.engine.core.clock import OutOfTime
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.recording import Case
+from kernelopt.engine.core.types import Job, Retired, Target
+from kernelopt.engine.processes.client import WorkerFailed
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.rundir import check_patch_path
+
+REFRESH = "kernelopt check --refresh"
+
+
+@dataclass(frozen=True)
+class Pruned:
+    """A checkout without its stale edits, and what the run has to know about its edits."""
+
+    checkout: Checkout
+    targets: tuple[Target, ...]  # the job's, and then the other kernels that lost an edit
+    findings: tuple[Finding, ...]
+
+    @property
+    def retired(self) -> tuple[Retired, ...]:
+        found = (
+            Retired(
+                each.target.name,
+                each.guard.path,
+                (each.target.symbol or "",),
+                f"the edit in {each.guard.function} is stale: {each.reason}",
+                each.guard.kind,
+            )
+            for each in self.findings
+            if each.is_removable
+        )
+        return tuple(dict.fromkeys(found))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        left = (each for each in self.findings if each.status == "stale" and not each.is_removable)
+        return tuple(dict.fromkeys(map(_note, left)))
+
+
+def prune(job: Job, checkout: Checkout, commands: Commands) -> Pruned:
+    """Stale edits in files that the job does not concern are only reported."""
+    kernels = {target.name for target in job.targets if target.kind != "model"}
+    cases = [Case(call, launch) for call in commands.calls for launch in call.launches]
+    concerned = [target.path for target in job.targets if target.kind != "model"]
+    concerned += [case.call.path for case in cases if _name(case) in kernels]
+    concerned += [stale.folder for stale in job.stale if stale.kind != "model"]
+    # A working tree may hold a data set, so only a commit is searched for edits.
+    others = guards.files_with_edits(checkout.root) if job.head_sha else []
+    lines = [line for target in job.targets for line in target.commands]
+    homes = {case.call.path: case.call.home for case in cases}
+
+    def stamper(path: str) -> Stamper:
+        home = homes.get(path) or staleness.home_of(path, lines)
+        return Stamper(commands.crew.runner, checkout, path, home)
+
+    patch, findings = {}, list[Finding]()
+    for path in dict.fromkeys((*concerned, *others)):
+        found = staleness.judge_by_text(checkout, path)
+        is_concerned = path in concerned or any(each.target.name in kernels for each in found)
+        if not is_concerned or not _is_editable(checkout, path):
+            if any(each.status != "stale" for each in found):
+                with contextlib.suppress(WorkerFailed, OutOfTime):
+                    found = staleness.judge_by_text(checkout, path, commands.environment)
+            findings += [replace(each, is_removable=False) for each in found]
+            continue
+        if any(each.guard.has_fingerprint for each in found):
+            found = staleness.judge(stamper(path), lambda: commands.environment)
+        if any(each.is_removable for each in found):
+            patch[path] = staleness.remove(functools.partial(stamper, path), found)
+        findings += found
+    added = {t.name: t for t in _losers(findings, cases, commands) if t.name not in kernels}
+    return Pruned(checkout.patched(patch), (*job.targets, *added.values()), tuple(findings))
+
+
+def _name(case: Case) -> str:
+    return f"{case.launch.path}:{case.launch.kernel}"
+
+
+def _is_editable(checkout: Checkout, path: str) -> bool:
+    try:
+        check_patch_path(path)
+    except BadInput:
+        return False
+    return (checkout.root / path).resolve() == checkout.root / path
+
+
+def _losers(
+    findings: Sequence[Finding], cases: Sequence[Case], commands: Commands
+) -> Iterator[Target]:
+    """Yield the recorded kernels that lose an edit, so that they are searched again."""
+    for guard in (each.guard for each in findings if each.is_removable):
+        for case in filter(guard.is_at, cases):
+            launch, lines = case.launch, commands.recorded
+            yield Target(
+                _name(case), launch.path, launch.kind, commands=lines, symbol=launch.kernel
+            )
+
+
+def _note(finding: Finding) -> str:
+    guard = finding.guard
+    where = f" on {guard.gpu or 'a CPU'}" if finding.has_same_text else ""
+    return (
+        f"The edit of {finding.target.symbol} in {guard.path} is stale: {finding.reason}. "
+        f"`{REFRESH}`{where} renews or removes it."
+    )

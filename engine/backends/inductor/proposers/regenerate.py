@@ -1,0 +1,70 @@
+"""Asks Inductor to write a region again, under options that it does not use by default."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelopt.engine.codegen.parse_triton import can_lift
+from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.search.study import Study
+
+NAME = "regenerate"
+LEAST_SHARE = 0.01  # of the call, that the region could still save
+
+
+@dataclass(frozen=True)
+class Variant:
+    description: str
+    options: dict[str, Any]
+    when: str  # a pattern in the region's source: each variant costs a compile of the model
+
+
+VARIANTS = (
+    Variant(
+        "regenerated with N-d tiling, which needs less index arithmetic",
+        {"triton.prefer_nd_tiling": True, "triton.max_tiles": 3, "triton.tile_reductions": True},
+        when=r"index (%|//) ",
+    ),
+    Variant(
+        "regenerated with small windows unrolled",
+        {"unroll_reductions_threshold": 130},
+        when=r"r0_numel = (\d\d?|1[0-2]\d)\n",
+    ),
+    Variant(
+        "regenerated with a loop over the row in place of one block",
+        {"triton.persistent_reductions": False},
+        when=r"R0_BLOCK: tl\.constexpr = ",
+    ),
+    Variant(
+        "regenerated with the reduction in one launch",
+        {"split_reductions": False},
+        when=r"(?s)r0_numel = .*@triton\.jit.*r0_numel = ",
+    ),
+    Variant(
+        "regenerated with intermediate results recomputed instead of stored",
+        {
+            "realize_reads_threshold": 64,
+            "realize_acc_reads_threshold": 64,
+            "realize_opcount_threshold": 256,
+        },
+        when=r"(?s)tl\.store.*@triton\.jit.*tl\.store",
+    ),
+)
+
+
+def _may_add_something(study: Study) -> bool:
+    """Rescheduling does all this and more, for the kernels that it can read."""
+    region = study.region
+    has_temporary = any(buffer.is_written and not buffer.is_output for buffer in region.buffers)
+    is_one_job = len(region.kernels) == 1 or has_temporary
+    return is_one_job and study.share_left() >= LEAST_SHARE and not can_lift(region.baseline)
+
+
+def propose(study: Study) -> Iterator[Sequence[Candidate]]:
+    if study.has_gpu and not _may_add_something(study):
+        return
+    for variant in VARIANTS:
+        applies = re.search(variant.when, study.region.baseline.source)
+        if applies and (plan := study.regenerate(variant.options)):
+            yield [Candidate(plan, NAME, variant.description)]

@@ -1,0 +1,42 @@
+"""Starts from what won before: the plan for the same region, and its config for other sizes."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from kernelopt.engine.backends.inductor.proposers.configs import with_configs_from
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.plan import Candidate, LaunchPlan
+from kernelopt.engine.core.types import Environment
+from kernelopt.engine.search.study import Study, Winner
+from kernelopt.engine.store.tuning_cache import Memory, Remembered, Topic
+
+AS_FAST_AS_BEFORE = 0.97
+
+
+def remember(memory: Memory, environment: Environment, winners: Sequence[Winner]) -> None:
+    for winner in winners:
+        candidate = winner.candidate
+        speedup = winner.baseline_ms / winner.time_ms if winner.time_ms else None
+        payload = codec.encode(candidate.plan)
+        known = Remembered(
+            winner.region.id, payload, candidate.proposer, candidate.description, speedup
+        )
+        memory.remember(Topic("model", winner.region.family, environment.gpu), known)
+
+
+def _recalled(study: Study) -> Iterator[tuple[Remembered, LaunchPlan]]:
+    for known in study.recall().winners:
+        with contextlib.suppress(codec.DecodeError):
+            yield known, codec.decode(LaunchPlan, known.payload)
+
+
+def same_region(study: Study) -> Iterator[Sequence[Candidate]]:
+    for known, plan in _recalled(study):
+        if known.case == study.region.id:
+            yield [Candidate(plan, known.proposer, known.description)]
+            if known.speedup and study.speedup() >= AS_FAST_AS_BEFORE * known.speedup:
+                study.settle()
+
+
+def other_sizes(study: Study) -> Iterator[Sequence[Candidate]]:
+    yield [each for _, earlier in _recalled(study) for each in with_configs_from(earlier, study)]

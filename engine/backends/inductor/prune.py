@@ -1,0 +1,226 @@
+"""Keeps replacement folders from growing: a run ends by removing what it has shown to be stale.
+
+Only the card that an entry was verified on can judge it, and only in a run that reached a verdict.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
+
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.backends.inductor.existing import Incumbents
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.plan import Library
+from kernelopt.engine.core.types import Environment, Job, Retired, Stale, Target, TargetResult
+from kernelopt.engine.replacements import folders, manifest
+from kernelopt.engine.replacements.activation import deactivated
+from kernelopt.engine.replacements.manifest import Entry
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Journal, Memo
+
+GONE = "it was deleted or renamed"
+
+_SURVEY = "survey"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a target launches. It is journaled, since a resumed run does not capture again."""
+
+    folder: str
+    environment: Environment
+    regions: tuple[tuple[str, tuple[int, ...]], ...]  # guards and sizes
+    incumbents: int
+    calls: tuple[Library, ...] = ()  # the library calls in those regions
+
+    @staticmethod
+    def of(capture: Capture, incumbents: int) -> "Survey":
+        launched = [each for region in capture.competing().regions for each in region.cases]
+        return Survey(
+            folder=str(patch.folder_of(capture)),
+            environment=capture.environment,
+            regions=tuple((region.guard, region.sizes) for region in launched),
+            incumbents=incumbents,
+            calls=tuple(region.library for region in launched if region.library),
+        )
+
+    def has_use_for(self, entry: Entry) -> bool:
+        if not entry.is_for_versions(self.environment) or entry.library not in (None, *self.calls):
+            return False
+        return any(entry.guard == guard and entry.admits(sizes) for guard, sizes in self.regions)
+
+
+class Upkeep:
+    def __init__(self, job: Job, checkout: Checkout, journal: Journal) -> None:
+        self._job, self._journal, self._original = job, journal, checkout.original
+        self._targets = {target.name: target for target in job.targets}
+        # A working tree may hold a data set, so only a commit is searched for folders.
+        found = folders.find(checkout) if job.head_sha else []
+        self._stale = [PurePosixPath(s.folder) for s in job.stale if s.kind == "model"]
+        self._places = [*found, *self._stale]
+
+    def start_of(self, target: Target, checkout: Checkout) -> Checkout:
+        """A target whose replacements failed a gate is searched as if it had none."""
+        for stale in self._refused(target):
+            folder = PurePosixPath(stale.folder)
+            entries = folders.entries_in(checkout, folder)
+            others = [e for e in entries if (e.target.name, e.gpu) != (stale.target, stale.gpu)]
+            checkout = checkout.patched(folders.holding(checkout, folder, others))
+        return checkout
+
+    def incumbents(self, checkout: Checkout, target: Target, capture: Capture) -> Incumbents:
+        found = Incumbents(checkout, target, capture, self._places)
+        survey = Survey.of(capture, found.count)
+        self._journal.append(Memo(target.name, _SURVEY, codec.encode(survey)))
+        return found
+
+    def notes(self) -> tuple[str, ...]:
+        return tuple(
+            f"The baseline of {name} is torch.compile with the replacements that it has already."
+            for name, survey in self._surveys.items()
+            if survey.incumbents
+        )
+
+    def sweep(
+        self,
+        checkout: Checkout,
+        results: Sequence[TargetResult],
+        card: Callable[[], Environment | None],
+    ) -> tuple[Checkout, tuple[Retired, ...]]:
+        """`card` may start a worker, so it is asked only if there is something to judge."""
+        judge = _Judge(self._targets, self._surveys, {r.name: r for r in results}, card)
+        surveyed = (PurePosixPath(survey.folder) for survey in self._surveys.values())
+        retired: list[Retired] = []
+        for folder in dict.fromkeys((*surveyed, *self._places)):
+            if folder in self._stale and self._original.read(str(folder / manifest.FILE)) is None:
+                checkout, orphans = self._without_orphans(checkout, folder)
+                retired += orphans
+            if not (before := folders.readable_entries_in(self._original, folder)):
+                continue
+            kept, entries = [], folders.entries_in(checkout, folder)
+            retired += [self._displaced(folder, e) for e in before if e not in entries]
+            for entry in entries:
+                owner, why = judge.fate(checkout, folder, entry)
+                kept += [replace(entry, target=owner)] if owner else []
+                retired += [_retired(folder, entry, why)] if why else []
+            checkout = checkout.patched(folders.holding(checkout, folder, kept))
+            if not kept:
+                checkout = checkout.patched(folders.removal(checkout, folder))
+        return checkout, tuple(retired)
+
+    def _without_orphans(
+        self, checkout: Checkout, folder: PurePosixPath
+    ) -> tuple[Checkout, list[Retired]]:
+        """Remove what a folder that lost its manifest holds, but for what the run renewed."""
+        [stale, *_] = (each for each in self._job.stale if each.folder == str(folder))
+        entries = folders.entries_in(checkout, folder)
+        unused = set(stale.files) - {entry.file for entry in entries}
+        checkout = checkout.patched(dict.fromkeys(str(folder / name) for name in unused))
+        if not entries:
+            checkout = checkout.patched(folders.removal(checkout, folder))
+        return checkout, [Retired(stale.target, str(folder), (), stale.reason)]
+
+    @functools.cached_property
+    def _surveys(self) -> dict[str, Survey]:
+        """Read when the last target is done."""
+        memos = (self._journal.memos.get((name, _SURVEY)) for name in self._targets)
+        return {memo.target: codec.decode(Survey, memo.value) for memo in memos if memo}
+
+    def _refused(self, target: Target) -> list[Stale]:
+        return [s for s in self._job.stale if s.target == target.name and s.failed_a_gate]
+
+    def _displaced(self, folder: PurePosixPath, entry: Entry) -> Retired:
+        reasons = (stale.reason for stale in self._refused(entry.target))
+        return _retired(folder, entry, next(reasons, "a faster one takes its place"))
+
+
+@dataclass(frozen=True)
+class _Judge:
+    targets: Mapping[str, Target]
+    surveys: Mapping[str, Survey]
+    results: Mapping[str, TargetResult]
+    card: Callable[[], Environment | None]
+
+    def fate(
+        self, checkout: Checkout, folder: PurePosixPath, entry: Entry
+    ) -> tuple[Target | None, str]:
+        """The target that has the entry from now on, if any, and the reason if that is a change."""
+        name, unchanged = entry.target.name, (entry.target, "")
+        has_file = checkout.read(str(folder / entry.file)) is not None
+        users = [user for user in self.surveys if has_file and self._uses(user, folder, entry)]
+        if name in users:
+            return unchanged
+        if name in self.surveys and self.results[name].is_final:
+            why = _why_unused(entry, self.surveys[name]) if has_file else "its file is missing"
+        elif self._is_gone(entry.target) or (
+            users and folders.is_gone(entry.target, checkout.read)
+        ):
+            why = f"{name} was deleted or renamed"
+            if not users and not all(result.is_final for result in self.results.values()):
+                return unchanged  # the target that could not be run may be its new name
+        else:
+            return unchanged
+        if (here := self.card()) is None or here.gpu != entry.gpu:
+            return unchanged
+        if users:
+            return self.targets[users[0]], f"{why}, so it now belongs to {users[0]}"
+        return None, why
+
+    def _uses(self, name: str, folder: PurePosixPath, entry: Entry) -> bool:
+        survey = self.surveys[name]
+        # A model that moved may still import its old folder, until it has a new one.
+        has_left = survey.folder != str(folder) and self.results[name].outcome == "improved"
+        return survey.has_use_for(entry) and not has_left
+
+    def _is_gone(self, owner: Target) -> bool:
+        if owner.name in self.targets:
+            return self.targets[owner.name].skip_reason == GONE
+        # A recorded model's name changes with its weights. Its command now runs others.
+        recorded = (self.targets[name].commands for name in self.surveys)
+        return bool(owner.commands) and owner.commands in recorded
+
+
+def is_removal(before: Callable[[str], bytes | None], changes: Mapping[str, bytes | None]) -> bool:
+    """Whether a patch adds no code and no launch, so that it needs no gates."""
+
+    def launches(content: bytes, path: str) -> list[Entry]:
+        return [replace(e, target=Target("", "")) for e in manifest.parse(content, path)]
+
+    def only_removes(path: str, old: bytes, new: bytes | None) -> bool:
+        file = PurePosixPath(path)
+        if file.parent.name != manifest.FOLDER:
+            return new is not None and (new == deactivated(old) or _loses_edits(old, new))
+        if new is None or file.name != manifest.FILE:
+            return new is None
+        earlier = launches(old, path)
+        return all(entry in earlier for entry in launches(new, path))
+
+    return all(
+        (old := before(path)) == new or (old is not None and only_removes(path, old, new))
+        for path, new in changes.items()
+    )
+
+
+def _loses_edits(old: bytes, new: bytes) -> bool:
+    from kernelopt.engine.backends.handwritten import (
+        removal,  # it brings libcst, which is slow to import
+    )
+
+    after = new.decode(errors="replace")
+    versions = dict.fromkeys((old, deactivated(old)))
+    return any(removal.only_removes(each.decode(errors="replace"), after) for each in versions)
+
+
+def _why_unused(entry: Entry, survey: Survey) -> str:
+    here = survey.environment
+    if not entry.is_for_versions(here):
+        return f"it is for torch {entry.torch} with triton {entry.triton}"
+    if survey.has_use_for(entry):
+        return f"the model's replacements are now in {survey.folder}"
+    return "the model no longer launches these kernels with these shapes"
+
+
+def _retired(folder: PurePosixPath, entry: Entry, why: str) -> Retired:
+    return Retired(entry.target.name, str(folder / entry.file), entry.replaces, why)

@@ -1,0 +1,107 @@
+"""Where a convolution's windows lie on each spatial axis."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelopt.engine.codegen.ir.index import Axis
+from kernelopt.engine.codegen.ir.values import Unsupported
+from kernelopt.engine.codegen.library.assembly import cdiv
+from kernelopt.engine.codegen.library.surroundings import Surroundings
+from kernelopt.engine.core.plan import View
+
+
+@dataclass(frozen=True)
+class Span:
+    """One spatial axis. A transposed convolution's outputs are computed phase by phase, since
+    those that lie a stride apart share their taps."""
+
+    axis: Axis  # of the epilogue
+    pooled: int = 1  # its step through the result
+    length: int = 1  # of the input
+    memory_stride: int = 0
+    kernel: int = 1
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+    is_transposed: bool = False
+
+    @property
+    def phase(self) -> Axis:
+        return Axis(f"{self.axis.name}phase", self.stride if self.is_transposed else 1)
+
+    @property
+    def turns(self) -> Axis:
+        return Axis(f"{self.axis.name}turn", cdiv(self.axis.extent, self.phase.extent))
+
+    @property
+    def skip(self) -> int:
+        """From one tap that meets the input to the next."""
+        return self.phase.extent // math.gcd(self.phase.extent, self.dilation)
+
+    @property
+    def delta(self) -> int:
+        """How far the input moves between those taps."""
+        return -self.dilation * self.skip // self.stride if self.is_transposed else self.dilation
+
+    @property
+    def scale(self) -> int:
+        """How far the input moves with each output of a phase."""
+        return 1 if self.is_transposed else self.stride
+
+    @property
+    def is_padded(self) -> bool:
+        is_one_to_one = self.kernel * self.stride * self.dilation == 1
+        return self.padding > 0 or (self.is_transposed and not is_one_to_one)
+
+    def first_tap(self, phase: int) -> tuple[int, int]:
+        """The first tap that meets the input in that phase, and where it does so at turn 0."""
+        if not self.is_transposed:
+            return 0, -self.padding
+        for tap in range(self.kernel):
+            place, is_between = divmod(phase + self.padding - tap * self.dilation, self.stride)
+            if not is_between:
+                return tap, place
+        return self.kernel, 0
+
+
+def on_three_axes(numbers: Sequence[int], absent: int = 0) -> tuple[int, ...]:
+    """With `absent` for the leading axes that a smaller convolution lacks."""
+    return (absent,) * (3 - len(numbers)) + tuple(numbers)
+
+
+def spans_of(around: Surroundings, source: View) -> list[Span]:
+    """`source` is the call's input, or a copy of it."""
+    library, epilogue = around.call, around.epilogue
+    weight, keywords = library.operands[1], library.keywords
+    rank, is_transposed = len(source.shape) - 2, bool(keywords["transposed"])
+
+    def setting(name: str, axis: int) -> int:
+        """One number may stand for every axis."""
+        return int(keywords[name][axis % len(keywords[name])])
+
+    spans = [
+        Span(
+            axis=epilogue.axes[2 + at],
+            pooled=epilogue.steps[2 + at],
+            length=source.shape[2 + at],
+            memory_stride=source.stride[2 + at],
+            kernel=weight.shape[2 + at],
+            stride=setting("stride", at),
+            padding=setting("padding", at),
+            dilation=setting("dilation", at),
+            is_transposed=is_transposed,
+        )
+        for at in range(rank)
+    ]
+    whole = [axis.extent for axis in epilogue.axes[:2]] == list(library.result.shape[:2])
+    phased = [2 + at for at, span in enumerate(spans) if span.phase.extent > 1]
+    shifts_phases = any(tap[at] for tap in epilogue.taps.values() for at in phased)
+    if not whole or shifts_phases or (epilogue.pools and phased):
+        raise Unsupported("it pools or crops over channels, or a transposed convolution's phases")
+    reach = sum((n - 1) * step for n, step in zip(source.shape[1:], source.stride[1:], strict=True))
+    pixels = math.prod(library.result.shape[2:])
+    if max(reach, pixels, 16 * math.prod(weight.shape)) >= 2**30:
+        raise Unsupported("one image needs 64-bit offsets")
+    absent = [Span(Axis(f"none{at}", 1)) for at in range(3 - rank)]
+    return [*absent, *spans]

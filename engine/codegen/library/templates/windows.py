@@ -1,0 +1,222 @@
+"""Convolutions over three axes, of which a smaller one leaves the first at length 1.
+
+A tile is a vector of pixels by a vector of channels. Each pixel comes as a pointer to its window's
+first tap, and that tap's place on each axis. In a transposed convolution only every SKIPS-th tap
+from `firsts` on meets the input. DELTAS is how far the input moves from one such tap to the next.
+"""
+
+import triton
+import triton.language as tl
+
+from kernelopt.engine.codegen.library.templates.tiles import to_tf32
+
+
+@triton.jit
+def spread(vector, IS_LAST: tl.constexpr):
+    """Where it cannot prove what is contiguous, Triton lays its threads along the last axis."""
+    return tl.expand_dims(vector, 0 if IS_LAST else 1)
+
+
+@triton.jit
+def inside(mask, places, LENGTH: tl.constexpr, IS_PADDED: tl.constexpr):
+    if IS_PADDED:
+        mask = mask & (places >= 0) & (places < LENGTH)
+    return mask
+
+
+@triton.jit
+def digit(number, count, MOST: tl.constexpr):
+    """The next digit and the rest. One that can only be 0 is a constant, which keeps alignment."""
+    if MOST == 1:
+        low, rest = 0, number
+    else:
+        low, rest = number % count, number // count
+    return low, rest
+
+
+@triton.jit
+def pack_weights(
+    weights,
+    packed,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    KERNEL: tl.constexpr,
+    STRIDES: tl.constexpr,
+    FOLD: tl.constexpr,
+    CHUNK: tl.constexpr,
+    DEPTH_BLOCK: tl.constexpr,
+    IN_TF32: tl.constexpr,
+):
+    """As [group, tap, chunk of inputs, output, DEPTH_BLOCK], padded with zeros.
+
+    The last axis holds FOLD neighbouring taps, each with a chunk's inputs. STRIDES are those of
+    the group, the output, the input and the three axes of taps.
+    """
+    outputs = tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]
+    along = tl.arange(0, DEPTH_BLOCK)[None, :]
+    rest = tl.program_id(0)
+    inputs = rest % tl.cdiv(INPUTS, CHUNK) * CHUNK + along % CHUNK
+    rest //= tl.cdiv(INPUTS, CHUNK)
+    offsets = (rest % (KERNEL[2] // FOLD) + along // CHUNK) * STRIDES[5]
+    rest //= KERNEL[2] // FOLD
+    offsets += rest % KERNEL[1] * STRIDES[4] + rest // KERNEL[1] % KERNEL[0] * STRIDES[3]
+    offsets += rest // (KERNEL[1] * KERNEL[0]) * STRIDES[0] + inputs * STRIDES[2]
+    is_real = (outputs < OUTPUTS) & (along < FOLD * CHUNK) & (inputs < INPUTS)
+    values = tl.load(weights + offsets + outputs * STRIDES[1], is_real, 0.0)
+    if IN_TF32:
+        values = to_tf32(values)
+    places = (tl.program_id(0) * OUTPUTS + outputs) * DEPTH_BLOCK + along
+    tl.store(packed + places, values, outputs < OUTPUTS)
+
+
+@triton.jit
+def pack_input(
+    source,
+    packed,
+    PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PADDED: tl.constexpr,
+    STRIDES: tl.constexpr,
+    IN_TF32: tl.constexpr,
+    PIXEL_BLOCK: tl.constexpr,
+    CHANNEL_BLOCK: tl.constexpr,
+):
+    """As [image, pixel, PADDED]. STRIDES are those of the image and the channel."""
+    tiles = tl.cdiv(PADDED, CHANNEL_BLOCK)
+    channels = tl.program_id(0) % tiles * CHANNEL_BLOCK + tl.arange(0, CHANNEL_BLOCK)[:, None]
+    rest = tl.program_id(0) // tiles
+    pixels = rest % tl.cdiv(PIXELS, PIXEL_BLOCK) * PIXEL_BLOCK + tl.arange(0, PIXEL_BLOCK)[None, :]
+    image = (rest // tl.cdiv(PIXELS, PIXEL_BLOCK)).to(tl.int64)
+    address = source + image * STRIDES[0] + (channels * STRIDES[1] + pixels)
+    values = tl.load(address, (channels < CHANNELS) & (pixels < PIXELS), 0.0)
+    if IN_TF32:
+        values = to_tf32(values)
+    address = packed + image * (PIXELS * PADDED) + (pixels * PADDED + channels)
+    tl.store(address, values, (channels < PADDED) & (pixels < PIXELS))
+
+
+@triton.jit
+def convolve_by_dots(
+    pixels,
+    has_pixel,
+    origins,
+    firsts,
+    packed,
+    group,
+    outputs,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
+    LENGTHS: tl.constexpr,
+    STRIDES: tl.constexpr,
+    KERNEL: tl.constexpr,
+    SKIPS: tl.constexpr,
+    DELTAS: tl.constexpr,
+    PADDED: tl.constexpr,
+    FOLD: tl.constexpr,
+    CHUNK: tl.constexpr,
+    DEPTH_BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROUNDS: tl.constexpr,
+    PIXELS_LAST: tl.constexpr,
+):
+    """[pixels, outputs] of one group, from what `pack_weights` made."""
+    CHUNKS: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
+    along = tl.arange(0, DEPTH_BLOCK)
+    inputs = spread(along % CHUNK if FOLD > 1 else along, not PIXELS_LAST)
+    block = spread(pixels, PIXELS_LAST) + inputs * INPUT_STRIDE
+    if FOLD > 1:
+        folded = spread(along // CHUNK, not PIXELS_LAST) * DELTAS[2]
+        block += folded * STRIDES[2]
+    weights = packed + (tl.minimum(outputs, OUTPUTS - 1)[:, None] * DEPTH_BLOCK + along[None, :])
+    planes = tl.cdiv(KERNEL[0] - firsts[0], SKIPS[0])
+    rows = tl.cdiv(KERNEL[1] - firsts[1], SKIPS[1])
+    columns = tl.cdiv(KERNEL[2] // FOLD - firsts[2], SKIPS[2])
+    total = tl.zeros([pixels.shape[0], outputs.shape[0]], tl.float32)
+    for turn in range(planes * rows * columns * CHUNKS):
+        chunk, rest = digit(turn, CHUNKS, CHUNKS)
+        column, rest = digit(rest, columns, KERNEL[2] // FOLD)
+        row, rest = digit(rest, rows, KERNEL[1])
+        plane, rest = digit(rest, planes, KERNEL[0])
+        mask = inside(has_pixel, origins[0] + plane * DELTAS[0], LENGTHS[0], PADDED[0])
+        mask = inside(mask, origins[1] + row * DELTAS[1], LENGTHS[1], PADDED[1])
+        places = spread(origins[2] + column * DELTAS[2], PIXELS_LAST)
+        if FOLD > 1:
+            places += folded
+        is_real = inside(spread(mask, PIXELS_LAST), places, LENGTHS[2], PADDED[2])
+        if INPUTS % CHUNK != 0 or CHUNK * FOLD != DEPTH_BLOCK:
+            is_real &= spread(along < FOLD * CHUNK, not PIXELS_LAST) & (
+                inputs < INPUTS - chunk * CHUNK
+            )
+        shift = plane * (DELTAS[0] * STRIDES[0]) + row * (DELTAS[1] * STRIDES[1])
+        shift += column * (DELTAS[2] * STRIDES[2]) + chunk * (CHUNK * INPUT_STRIDE)
+        values = tl.load(block + shift, is_real, 0.0)
+        if PIXELS_LAST:
+            values = values.T
+        tap = (group * KERNEL[0] + firsts[0] + plane * SKIPS[0]) * KERNEL[1]
+        tap = (tap + firsts[1] + row * SKIPS[1]) * (KERNEL[2] // FOLD)
+        tap += firsts[2] + column * SKIPS[2]
+        factors = tl.load(weights + (tap * CHUNKS + chunk) * (OUTPUTS * DEPTH_BLOCK)).T
+        if ROUNDS:
+            values = to_tf32(values)
+        if PRECISION == "tf32":
+            total = tl.dot(values, factors, total, input_precision="tf32")
+        else:
+            total = tl.dot(values, factors, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def convolve_directly(
+    pixels,
+    has_pixel,
+    origins,
+    firsts,
+    groups,
+    has_group,
+    weights,
+    has_channel,
+    INPUTS: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
+    LENGTHS: tl.constexpr,
+    STRIDES: tl.constexpr,
+    KERNEL: tl.constexpr,
+    SKIPS: tl.constexpr,
+    DELTAS: tl.constexpr,
+    PADDED: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    SKIPS_PADDING: tl.constexpr,
+    PIXELS_LAST: tl.constexpr,
+):
+    """[pixels, channels] in fp32, with one multiply-add for each tap and input.
+
+    `groups` is each channel's offset in the input, or one offset for them all. `weights` points
+    to each channel's first, as `pack_weights` lays them out one input at a time.
+    """
+    block = spread(pixels, PIXELS_LAST) + spread(groups, not PIXELS_LAST)
+    planes = tl.cdiv(KERNEL[0] - firsts[0], SKIPS[0])
+    rows = tl.cdiv(KERNEL[1] - firsts[1], SKIPS[1])
+    total = spread(tl.zeros(pixels.shape, tl.float32), PIXELS_LAST)
+    total += spread(tl.zeros(weights.shape, tl.float32), not PIXELS_LAST)
+    for turn in range(INPUTS * planes * rows):
+        row, rest = digit(turn, rows, KERNEL[1])
+        plane, rest = digit(rest, planes, KERNEL[0])
+        channel, rest = digit(rest, INPUTS, INPUTS)
+        mask = inside(has_pixel, origins[0] + plane * DELTAS[0], LENGTHS[0], PADDED[0])
+        mask = inside(mask, origins[1] + row * DELTAS[1], LENGTHS[1], PADDED[1])
+        shift = plane * (DELTAS[0] * STRIDES[0]) + row * (DELTAS[1] * STRIDES[1])
+        shift += channel * INPUT_STRIDE
+        taps = ((firsts[0] + plane * SKIPS[0]) * KERNEL[1] + firsts[1] + row * SKIPS[1]) * KERNEL[2]
+        for column in tl.static_range((KERNEL[2] + SKIPS[2] - 1) // SKIPS[2]):
+            tap = firsts[2] + column * SKIPS[2]
+            is_tap = tap < KERNEL[2]
+            is_real = inside(mask, origins[2] + column * DELTAS[2], LENGTHS[2], PADDED[2]) & is_tap
+            is_read = spread(is_real, PIXELS_LAST) & spread(has_group, not PIXELS_LAST)
+            values = tl.load(block + (shift + column * DELTAS[2] * STRIDES[2]), is_read, 0.0)
+            place = ((taps + tap) * INPUTS + channel) * OUTPUTS
+            factors = tl.load(weights + place, has_channel & is_tap, 0.0)
+            added = total + values.to(tl.float32) * spread(factors.to(tl.float32), not PIXELS_LAST)
+            total = tl.where(spread(is_real, PIXELS_LAST), added, total) if SKIPS_PADDING else added
+    if PIXELS_LAST:
+        total = total.T
+    return total

@@ -1,0 +1,164 @@
+"""What the worker measures. It draws no conclusions: the gates do."""
+
+from dataclasses import dataclass, replace
+
+from kernelopt.engine.core.plan import Region
+from kernelopt.engine.core.types import Environment, LibraryCall
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One call of each case of a compiled model."""
+
+    environment: Environment
+    inputs: str
+    module_path: str  # the file that should activate replacements
+    regions: tuple[Region, ...] = ()
+    library_calls: tuple[LibraryCall, ...] = ()
+    other_launches: int = 0  # Triton kernels of kinds that cannot be replaced
+    time_ms: float | None = None  # on the GPU, of all launches and library calls
+    call_ms: float | None = None  # on the wall, launch overhead included
+    host_ms: float = 0.0  # how much of that the host takes to queue the launches
+    launch_ms: float = 0.0  # what a kernel that does nothing takes
+    compile_s: float = 0.0
+    too_large: str | None = None  # why the interpreter cannot run it
+    uses_cpp_wrapper: bool = False
+    library_regions: tuple[Region, ...] = ()  # those with a library call in them
+    peak_bytes: int = 0  # on the GPU, with the inputs and weights
+    busy_ms: float | None = None  # like `time_ms`, but with what runs outside compiled graphs
+    eager_ms: float | None = None
+
+    def competing(self) -> "Capture":
+        """As `library-calls: compete` sees it."""
+        return replace(self, regions=self.regions + self.library_regions, library_regions=())
+
+
+@dataclass(frozen=True)
+class Resources:
+    warps: int
+    registers: int  # of each thread
+    stack_bytes: int  # the same; spills go there
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Binary:
+    """What compiling one kernel showed."""
+
+    kernel: str
+    error: str | None = None
+    digest: str = ""
+    arithmetic: tuple[str, ...] = ()  # float types that it computes in
+    narrowings: tuple[str, ...] = ()  # float types that it rounds to
+    dots: tuple[str, ...] = ()  # what each tl.dot multiplies: f32, tf32, f16, …
+    wide_offsets: bool = False  # some pointer arithmetic is in 64 bits
+    resources: Resources | None = None  # only where the job asks for them
+    colliding_axes: tuple[int, ...] = ()  # of its grid: programs along them overwrite each other
+
+
+@dataclass(frozen=True)
+class Breach:
+    """Something that a candidate did besides computing its outputs."""
+
+    rule: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Screening:
+    """The cheap look that every candidate gets, on the recorded inputs."""
+
+    differences: dict[str, float]  # by dtype: relative rms distance from the baseline, sampled
+    breach: Breach | None
+    time_ms: float | None
+
+
+@dataclass(frozen=True)
+class Element:
+    index: tuple[int, ...]
+    baseline: float
+    candidate: float
+    reference: float | None
+
+
+@dataclass(frozen=True)
+class Bias:
+    baseline: float
+    candidate: float
+    standard_error: float  # of the candidate's
+
+
+@dataclass(frozen=True)
+class Errors:
+    """With R the float64 result, B the baseline's and C the candidate's, over finite places."""
+
+    reference_rms: float
+    reference_mean_abs: float
+    baseline_rms: float  # of B - R
+    candidate_rms: float
+    offset: Bias  # the mean error
+    gain: Bias  # the share of R that the error amounts to
+    worst: Element  # the one furthest past its own bound
+    worst_bound: float
+    allowance: float = 0.0  # an absolute error that is granted where degenerate rows cancel
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One output on one case."""
+
+    output: str
+    dtype: str
+    count: int
+    magnitude: float = 0.0  # rms of a sample of B
+    variation: float | None = None  # rms distance of that sample from the previous case's
+    mismatches: int = 0  # places where only equality will do, and it fails
+    first_mismatch: Element | None = None
+    errors: Errors | None = None  # None: compared for equality only
+    largest_errors: tuple[float, float] | None = None  # of a gradient: B's, and C's
+
+
+@dataclass(frozen=True)
+class CaseEvidence:
+    case: str
+    slack: float  # how much long sums and this input's conditioning widen fp32's floor
+    comparisons: tuple[Comparison, ...] = ()
+    breach: Breach | None = None
+    unjudged: str | None = None  # why the outputs cannot be compared
+    no_float64: str | None = None  # why there is no R, so that only equality will do
+    # With random draws, R is the baseline, and B is that plus the eager model's rounding error.
+    against_baseline: bool = False
+
+
+@dataclass(frozen=True)
+class Examination:
+    cases: tuple[CaseEvidence, ...]
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Milliseconds per call, one entry for each block. The arms ran in random order."""
+
+    case: str
+    baseline: tuple[float, ...]
+    second_baseline: tuple[float, ...]
+    candidate: tuple[float, ...]
+    floor_ms: float = 0.0  # the hardware's limit for the bytes that the candidate needs
+    host_share: float = 0.0  # how much of a call the host spends queueing it, at most over the arms
+    # Only where the arms differ in host code: pairs of calls, without the host's share.
+    gpu_baseline: tuple[float, ...] = ()
+    gpu_candidate: tuple[float, ...] = ()
+    # Only for a patched model, and as `CaseTiming` describes them.
+    baseline_peak_bytes: int | None = None
+    candidate_peak_bytes: int | None = None
+    eager_peak_bytes: int | None = None
+    eager_ms: float | None = None
+    baseline_busy_ms: float | None = None
+    candidate_busy_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Timings:
+    cases: tuple[Blocks, ...]
+    busy_share: float = 0.0  # of the GPU's time, taken by other processes
+    breach: Breach | None = None

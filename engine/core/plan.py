@@ -1,0 +1,248 @@
+"""Regions of a compiled model, and the launch plans that could replace them.
+
+Sizes, grids and scratch shapes are restricted expressions: integers, the region's dynamic sizes
+`n0, n1, …`, a step's constants, `+ - * // %` and `cdiv`. Pointers are `p0, p1, …`.
+"""
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from kernelopt.engine.core import codec
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    type: str  # as in a Triton signature: *fp32, i32
+    value: str  # a pointer, a scratch buffer or an expression
+    divisible: bool = False  # the compiler may assume a multiple of 16
+    rows: tuple[int, int] | None = None  # for a `tensordesc<…>`: how many, and their length
+
+    KEY_FIELDS = "name type value divisible rows"
+
+    @property
+    def is_pointer(self) -> bool:
+        return self.type.startswith(("*", "tensordesc<"))
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch."""
+
+    kernel: str
+    arguments: tuple[Argument, ...]
+    constants: dict[str, int | float | bool | str | None]
+    grid: tuple[str, str, str]
+    options: dict[str, int | bool]  # for the compiler: num_warps, num_stages, …
+    tunable: dict[str, int] = field(default_factory=dict)  # free block sizes, and their limits
+
+    KEY_FIELDS = "kernel arguments constants grid options tunable"
+
+    def renamed(self, values: Mapping[str, str]) -> "Step":
+        """With other text in place of the given pointers and sizes."""
+
+        def rename(expression: str) -> str:
+            return re.sub(r"\w+", lambda name: values.get(name[0], name[0]), expression)
+
+        x, y, z = map(rename, self.grid)
+        arguments = tuple(replace(a, value=rename(a.value)) for a in self.arguments)
+        return replace(self, arguments=arguments, grid=(x, y, z))
+
+
+@dataclass(frozen=True)
+class Scratch:
+    name: str
+    dtype: str
+    numel: str
+
+    KEY_FIELDS = "name dtype numel"
+
+
+@dataclass(frozen=True)
+class View:
+    buffer: str  # a pointer, or a scratch buffer
+    dtype: str
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    is_aligned: bool = False  # to 16 bytes
+
+    KEY_FIELDS = "buffer dtype shape stride is_aligned"
+
+
+@dataclass(frozen=True)
+class Library:
+    """A cuBLAS, cuDNN or attention call."""
+
+    function: str  # its name under `torch.`
+    operands: tuple[View, ...]
+    result: View
+    arguments: tuple[Any, ...] = ()  # those after the operands
+    keywords: dict[str, Any] = field(default_factory=dict)
+    allows_tf32: bool = False
+    position: int = 0  # how many launches come before it
+
+    KEY_FIELDS = "function operands result arguments keywords allows_tf32 position"
+
+
+# What gate 1 lets only the engine's own templates do, and what the report has to name.
+Scheme = Literal["split-fp16", "algebra"]
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    source: str  # a module of jit functions
+    steps: tuple[Step, ...]
+    scratch: tuple[Scratch, ...] = ()
+    library: Library | None = None  # comes first, and its result is a further scratch buffer
+    scheme: Scheme | None = None
+
+    KEY_FIELDS = "source steps scratch library scheme"
+
+
+@dataclass(frozen=True)
+class Buffer:
+    dtype: str
+    numel: int  # of its whole storage
+    is_input: bool  # its contents before the region matter
+    is_written: bool
+    is_output: bool  # written, and read after the region
+
+
+@dataclass(frozen=True)
+class Pointer:
+    buffer: int
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Region:
+    """Consecutive launches, and at most one library call, with a dataflow contract.
+
+    Regions may overlap.
+    """
+
+    guard: str  # exact: with `sizes`, this alone authorises a swap
+    family: str  # ignores sizes
+    sizes: tuple[int, ...]
+    kernels: tuple[str, ...]
+    baseline: LaunchPlan  # its launches alone
+    buffers: tuple[Buffer, ...]
+    pointers: tuple[Pointer, ...]
+    starts: tuple[int, ...]  # where each occurrence begins among the capture's calls
+    bytes_moved: int  # at the least, by one occurrence
+    time_ms: float | None = None  # of one occurrence
+    library: Library | None = None
+    # The same launches at smaller sizes, largest first. Those between the cases have no starts.
+    smaller: tuple["Region", ...] = ()
+    bodies: tuple[str, ...] = ()  # digests of its kernels' text, which the runtime can find quickly
+
+    @cached_property
+    def id(self) -> str:
+        return codec.digest([self.guard, self.sizes, *filter(None, [self.library])])
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @property
+    def size_names(self) -> dict[str, int]:
+        return {f"n{index}": size for index, size in enumerate(self.sizes)}
+
+    @property
+    def cases(self) -> tuple["Region", ...]:
+        """At each size that the target launches it with, largest first."""
+        return (self, *(each for each in self.smaller if each.starts))
+
+    @property
+    def weight(self) -> float:
+        """Its occurrences, with those at smaller sizes counted by their bytes."""
+        below = sum(len(each.starts) * each.bytes_moved for each in self.smaller)
+        return len(self.starts) + below / max(1, self.bytes_moved)
+
+    def buffer_of(self, pointer: str) -> Buffer:
+        return self.buffers[self.pointers[int(pointer[1:])].buffer]
+
+    @cached_property
+    def calls(self) -> frozenset[int]:
+        return frozenset(s + step for s in self.starts for step in range(len(self.kernels)))
+
+
+@dataclass(frozen=True)
+class Candidate:
+    plan: LaunchPlan
+    proposer: str
+    description: str
+
+    @cached_property
+    def id(self) -> str:
+        return codec.digest(self.plan)
+
+
+def method_of(description: str) -> str:
+    """What a candidate does, without its configs."""
+    return description.partition(", launched with ")[0]
+
+
+def scratch_bytes(plan: LaunchPlan, sizes: Mapping[str, int]) -> int:
+    buffers = [(scratch.dtype, evaluate(scratch.numel, sizes)) for scratch in plan.scratch]
+    if call := plan.library:
+        buffers.append((call.result.dtype, math.prod(call.result.shape)))
+    return sum(itemsize(dtype) * numel for dtype, numel in buffers)
+
+
+def itemsize(dtype: str) -> int:
+    bits = re.search(r"\d+", dtype)
+    return int(bits[0]) // 8 if bits else 1
+
+
+_IMPORTS = {
+    r"\btriton_helpers\.": "from torch._inductor.runtime import triton_helpers",
+    r"\blibdevice\.": "from torch._inductor.runtime.triton_helpers import libdevice",
+    r"\btl_math\.": "from torch._inductor.runtime.triton_helpers import math as tl_math",
+}
+
+
+def module_of(functions: Iterable[str]) -> str:
+    """A plan's source: these jit functions, under the imports that they need."""
+    body = "\n\n".join(functions)
+    imports = [line for pattern, line in _IMPORTS.items() if re.search(pattern, body)]
+    return "\n".join(["import triton", "import triton.language as tl", *imports, "", "", body])
+
+
+_OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+
+
+def evaluate(expression: str, names: Mapping[str, object]) -> int:
+    """The value of a restricted expression. Anything else is a ValueError."""
+
+    def value(node: ast.expr) -> int:
+        match node:
+            case ast.Constant(value=int(number)):
+                return number
+            case ast.Name(id=name) if isinstance(known := names.get(name), int):
+                return known
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return -value(operand)
+            case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
+                return _OPERATORS[type(op)](value(left), value(right))
+            case ast.Call(func=ast.Name(id="cdiv"), args=[left, right], keywords=[]):
+                return -(value(left) // -value(right))
+        raise ValueError(f"`{expression}` is not a size expression")
+
+    try:
+        return value(ast.parse(expression, mode="eval").body)
+    except (SyntaxError, ZeroDivisionError) as error:
+        raise ValueError(f"`{expression}` is not a size expression") from error

@@ -1,0 +1,213 @@
+"""The requests that a worker answers. Each travels as one line of JSON, and so does its reply."""
+
+import typing
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+from kernelopt.engine.core.measurements import Binary, Capture, Examination, Screening, Timings
+from kernelopt.engine.core.plan import LaunchPlan, Step
+from kernelopt.engine.core.types import Environment, Target
+
+VERSION = 1
+
+# With a shared GPU, a worker sends these lines during a request. An empty line grants a wish.
+WANTS_GPU = b'{"gpu": "wanted"}\n'
+WANTS_A_SHARE = b'{"gpu": "a share wanted"}\n'
+LEAVES_GPU = b'{"gpu": "left"}\n'
+
+Reply = TypeVar("Reply")
+
+
+REQUESTS: "dict[str, type[Request[Any]]]" = {}
+
+
+class Request(Generic[Reply]):
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        REQUESTS[cls.__name__] = cls
+
+    @classmethod
+    def reply_type(cls) -> Any:
+        return typing.get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Literal["input", "memory", "error", "timeout", "crash"]  # input: the user's code raised
+    message: str
+    fatal: bool = False  # the process is of no further use
+
+
+@dataclass(frozen=True)
+class Describe(Request[Environment]):
+    pass
+
+
+@dataclass(frozen=True)
+class CaptureModel(Request[Capture]):
+    root: str
+    target: Target
+
+
+@dataclass(frozen=True)
+class Regenerate(Request[dict[str, LaunchPlan]]):
+    """Compile the model with other Inductor options. Answers with plans, by region."""
+
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Home:
+    """How a command imported the user's files. Both fields are relative to the checkout."""
+
+    import_path: tuple[str, ...] = ()
+    script: str | None = None  # the file that ran as `__main__`
+
+
+@dataclass(frozen=True)
+class KernelJob:
+    step: Step
+    source: str | None = None  # a module's text, or
+    path: str | None = None  # a file of the user's to import
+    wants_resources: bool = False
+    # For a recorded launch. `path` is then in this checkout, and `source` is a version of it.
+    root: str | None = None
+    home: Home = Home()
+    as_launched: bool = False  # `source` stands alone, and `kernel[grid](…)` will launch it
+    # The tuples and functions among its arguments, as `worker/composites.py` spells them.
+    composites: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Compile(Request[tuple[Binary, ...]]):
+    jobs: tuple[KernelJob, ...]
+    capability: int
+    timeout_s: float
+    drop_stragglers: bool = False
+
+
+@dataclass(frozen=True)
+class Screen(Request[Screening]):
+    region: str
+    plan: LaunchPlan | None  # None: the compiler's own launches
+    best_ms: float | None = None  # timing stops early for a plan that is far behind this
+
+
+@dataclass(frozen=True)
+class ExamineRegion(Request[Examination]):
+    region: str
+    plan: LaunchPlan
+    seed: int
+
+
+@dataclass(frozen=True)
+class RunBare(Request[None]):
+    """Launch a plan on zeroed buffers of exact size, for compute-sanitizer to watch."""
+
+    plan: LaunchPlan
+    buffers: tuple[tuple[str, int], ...]  # dtype and numel
+    pointers: tuple[tuple[int, int], ...]  # buffer and offset
+    sizes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Launches:
+    hits: dict[str, int]  # by kernel file
+    baseline_library_calls: tuple[str, ...]
+    candidate_library_calls: tuple[str, ...]
+    misses: tuple[str, ...] = ()
+    taken_over: int = 0  # library calls that a replacement stands in for; they are listed too
+
+
+@dataclass(frozen=True)
+class LoadPatched(Request[Launches]):
+    """Import a patched checkout as production would, and compile it with and without `folder`."""
+
+    root: str
+    target: Target
+    folder: str
+    previous_folder: str | None = None  # replacements that the baseline already has
+
+
+@dataclass(frozen=True)
+class SwapPatch(Request[Launches]):
+    """After `LoadPatched`: compile the candidate again, with this folder's replacements instead."""
+
+    folder: str
+
+
+@dataclass(frozen=True)
+class ForeignLaunch:
+    job: KernelJob
+    largest_numel: int
+
+
+@dataclass(frozen=True)
+class Conduct:
+    """What a model did in one call."""
+
+    float_types: tuple[str, ...] = ()  # of every tensor that torch operations saw or made
+    library_calls: tuple[str, ...] = ()
+    tf32_allowed: bool = False  # by torch's flags, for a library call that it made
+    launches: tuple[ForeignLaunch, ...] = ()
+    error: str | None = None  # what it raised, after doing the above
+
+
+@dataclass(frozen=True)
+class Pair:
+    environment: Environment
+    reference: Conduct = field(default_factory=Conduct)
+    too_large: str | None = None
+
+
+@dataclass(frozen=True)
+class LoadReference(Request[Pair]):
+    path: str
+    train: bool
+
+
+@dataclass(frozen=True)
+class LoadCandidate(Request[Conduct]):
+    path: str
+
+
+@dataclass(frozen=True)
+class ExamineModel(Request[Examination]):
+    seed: int
+    depth: Literal["kernel", "model"]  # kernel: the hard inputs of gate 2
+
+
+@dataclass(frozen=True)
+class TimeModel(Request[Timings]):
+    seed: int
+    times_only: bool = False  # with none of the other evidence that gate 4 and the report need
+    attempt: int = 0
+
+
+@dataclass(frozen=True)
+class TimeBesideOptions(Request[Timings]):
+    """Times only, and the second baseline is compiled with these Inductor options."""
+
+    options: dict[str, Any]
+    seed: int
+
+
+@dataclass(frozen=True)
+class Footprints:
+    available_bytes: int
+    largest_bytes: tuple[int, ...]  # of each model's inputs and weights, or its largest tensor
+    operations: tuple[int, ...]  # in each model's forward pass
+
+
+@dataclass(frozen=True)
+class MeasureFootprints(Request[Footprints]):
+    paths: tuple[str, ...]  # files in KernelBench form
+
+
+@dataclass(frozen=True)
+class RunCandidateBare(Request[None]):
+    """Call a candidate once, with no canaries, for compute-sanitizer to watch."""
+
+    reference: str
+    candidate: str
+    train: bool

@@ -1,0 +1,112 @@
+"""What a command was seen to launch, and the edits that could make a launch faster."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.plan import Step
+from kernelopt.engine.core.protocol import Home
+from kernelopt.engine.core.types import Kind, Target
+
+# On a GPU, a call with less data than this times the host, and not its kernel.
+TOY_BYTES = 1 << 20
+
+INSTALL_HELION = (
+    "Helion is not installed in the Python that runs the kernels. Install it there with "
+    "`pip install 'helion~=1.4.0'`, or install kernelopt as `kernelopt[helion]`"
+)
+
+# For each pair of a launch's tensors that share memory: their positions, and the bytes between.
+Overlap = tuple[tuple[int, int, int], ...]
+
+
+@dataclass(frozen=True)
+class Site:
+    """The expression `kernel[grid](…)` that made a Triton launch."""
+
+    index: int  # among those of its function
+    facts: tuple[tuple[str, str], ...]  # each argument's source, and the literal that it matched
+    parameters: tuple[str, ...] = ()  # the kernel's
+    grid_reads: tuple[str, ...] | None = None  # what a callable grid looked up; None for a tuple
+    derived: tuple[str, ...] = ()  # the constants and options that heuristics set
+    without_tuner: str | None = None  # the kernel with its autotuner left out; {0} is the kernel
+    chosen: dict[str, Any] = field(default_factory=dict)  # the config that the autotuner picked
+    configs: tuple[dict[str, Any], ...] = ()  # the constants of each of its configs
+    # The values behind the facts that say only `float`.
+    floats: dict[str, str] = field(default_factory=dict, compare=False)
+    overlap: Overlap = ()
+    # The path and name of each of the checkout's jit functions that is an argument.
+    jit_functions: tuple[tuple[str, str], ...] = field(default=(), compare=False)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kind: Kind
+    path: str  # of the file that defines the kernel
+    kernel: str
+    step: Step | None = None  # as Triton got it, after any autotuner had its say
+    site: Site | None = None
+    details: dict[str, Any] = field(default_factory=dict)  # for the kind's own use
+    was_tuning: bool = False  # it ran many times, which may have compounded an in-place update
+    obstacle: str | None = None  # why it cannot be edited, and what to change
+    composites: dict[str, Any] = field(default_factory=dict)  # as in `KernelJob`
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a function that launches kernels. Its arguments are kept in a cache."""
+
+    id: str  # equal for calls that differ only in values
+    path: str  # of the function's file, which is the one that edits change
+    function: str
+    arguments: str  # their dtypes and shapes, in words
+    nbytes: int
+    launches: tuple[Launch, ...]
+    home: Home = field(default_factory=Home)
+    obstacle: str | None = None  # why it cannot be replayed
+
+
+@dataclass(frozen=True)
+class Recording:
+    calls: tuple[Call, ...]
+    models: tuple[Target, ...] = ()  # what the command ran under torch.compile
+
+
+@dataclass(frozen=True)
+class Case:
+    """One distinct launch, with a call that makes it."""
+
+    call: Call
+    launch: Launch
+
+    @cached_property
+    def id(self) -> str:
+        call, site = self.call, self.launch.site
+        # Calls that an edit's guard cannot tell apart are one case.
+        guard = (site.index, site.facts) if site else self.launch.details.get("arguments", call.id)
+        overlap = site.overlap if site else self.launch.details.get("overlap")
+        shape = codec.digest([self.launch.kernel, guard, *(overlap or ())])
+        return f"{call.path}:{call.function}:{shape[:8]}"
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __str__(self) -> str:
+        return f"{self.call.function}({self.call.arguments})"
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A candidate for one case. The kind's adapter turns it into a change to the user's file."""
+
+    proposer: str
+    description: str
+    settings: dict[str, Any] = field(default_factory=dict)  # constants and options, or a config
+    grid: tuple[int, ...] | None = None  # None: as the function computes it
+    rewrite: str | None = None  # one of `triton.REWRITES`, which `settings` switches on
+    body: str | None = None  # a whole `def` with the kernel's signature, to go beside the kernel
+
+    @cached_property
+    def id(self) -> str:
+        return codec.digest([self.settings, self.grid, self.rewrite, self.body])

@@ -1,0 +1,251 @@
+"""The engine's end of a worker process."""
+
+import contextlib
+import errno
+import json
+import os
+import select
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import kernelopt
+from kernelopt.engine.core import codec, protocol
+from kernelopt.engine.core.errors import CouldNotRun
+from kernelopt.engine.core.protocol import Failure, Request
+from kernelopt.engine.core.redaction import redact
+from kernelopt.engine.processes import compiler_cache, sandbox
+from kernelopt.engine.processes.gpu_lock import Turn
+from kernelopt.engine.processes.workspace import Workspace
+
+Reply = TypeVar("Reply")
+
+PACKAGE = Path(kernelopt.__file__).parent
+LARGEST_REPLY = 256 << 20
+POLL_S = 0.1
+# The fields of a reply that hold prose. Code and names must reach the next request as they are.
+_PROSE = (
+    *("arguments", "case", "detail", "error", "inputs", "misses", "obstacle", "reason", "refusal"),
+    *("no_float64", "reply", "too_large", "unjudged"),
+)
+
+
+class WorkerFailed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(redact(failure.message))
+        self.kind = failure.kind
+
+
+def stop_on_full_disk(message: str) -> None:
+    """It is no fault of the candidate's, and must not be journaled as one."""
+    if os.strerror(errno.ENOSPC) in message:
+        raise CouldNotRun("the disk is full: free some space, then go on with --resume")
+
+
+def _redact_prose(fields: dict[str, Any]) -> dict[str, Any]:
+    for name in fields.keys() & _PROSE:
+        if isinstance(value := fields[name], str):
+            fields[name] = redact(value)
+        elif name == "misses" and isinstance(value, list):
+            fields[name] = list(map(redact, value))
+    return fields
+
+
+class Worker:
+    """Starts lazily. After a timeout or a crash, the next request starts a new process.
+
+    `role` is "run", "confirm" (the same, with time to warm up) or "compile" (no GPU needed).
+    """
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        role: str = "run",
+        env: dict[str, str] | None = None,
+        wrapper: tuple[str, ...] = (),
+    ) -> None:
+        self._workspace, self._role, self._env, self._wrapper = workspace, role, env or {}, wrapper
+        self._process: sandbox.Process | None = None
+        self._sockets: list[socket.socket] = []  # the listener, the lifeline, the channel
+        self._setup: list[Request[Any]] = []
+        self._restored = self._keeps_turn = False
+        self._log = Path()
+        lock_file = workspace.host.gpu_lock
+        self._turn = Turn(lock_file, workspace.clock) if lock_file else None
+
+    def start(self) -> None:
+        """Begin the slow imports now, without waiting for them."""
+        if self._process:
+            return
+        workspace = self._workspace
+        folder = Path(tempfile.mkdtemp(dir=workspace.scratch))
+        listener = socket.socket(socket.AF_UNIX)
+        self._sockets = [listener]
+        listener.bind(str(folder / "socket"))
+        listener.listen()
+        self._log = workspace.private / f"{folder.name}.log"
+        boot = PACKAGE / "engine" / "worker" / "boot.py"
+        command = sandbox.Command(
+            arguments=(str(boot), str(PACKAGE), str(folder), str(workspace.cache), self._role),
+            env={**workspace.worker_env, **self._env},
+            cwd=workspace.root,
+            readable=(*workspace.readable, PACKAGE, (PACKAGE / "engine").resolve()),
+            writable=(workspace.scratch, workspace.cache),
+            log=self._log,
+            wrapper=self._wrapper,
+        )
+        self._process = sandbox.start(workspace.host, command)
+
+    def set_up(self, request: Request[Reply], timeout_s: float | None = None) -> Reply:
+        """Like `ask`, and asked again of every process that replaces this one."""
+        reply = self.ask(request, timeout_s)
+        self._setup.append(request)
+        return reply
+
+    def ask(self, request: Request[Reply], timeout_s: float | None = None) -> Reply:
+        """`timeout_s` covers this request alone; the workspace's deadline covers everything."""
+        try:
+            return self._ask(request, timeout_s)
+        except WorkerFailed as failure:
+            if not self.repair_cache(str(failure)):
+                raise
+        return self._ask(request, timeout_s)
+
+    def repair_cache(self, error: str) -> bool:
+        """Tell whether a damaged compiler cache explains `error`, and asking again may succeed."""
+        if not compiler_cache.repair(self._workspace.cache, error):
+            return False
+        self._workspace.clock.say("removed damaged files from the compiler cache")
+        self.close()
+        return True
+
+    @contextlib.contextmanager
+    def keeping_turn(self) -> Iterator[None]:
+        """On a shared GPU, many short requests are cheaper in one turn. Ask no other worker."""
+        self._keeps_turn = True
+        try:
+            yield
+        finally:
+            self._keeps_turn = False
+        if self._turn and self._turn.is_ours:
+            self.ask(protocol.Describe())
+
+    def output(self, size: int = 20_000) -> str:
+        """The end of what the process printed, redacted before it is cut to `size`."""
+        with self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - 2 * size))
+            return redact(log.read(2 * size).decode(errors="replace"))[-size:]
+
+    def finish(self, timeout_s: float) -> None:
+        """Lets the process end by itself, for a wrapper that reports only then."""
+        self._sockets[2].close()
+        deadline = time.monotonic() + min(timeout_s, self._workspace.clock.left_s)
+        while self._process and self._process.poll() is None and time.monotonic() < deadline:
+            time.sleep(POLL_S)
+        self.close()
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()
+        for connection in self._sockets:
+            connection.close()
+        if self._turn:
+            self._turn.give_up()
+        self._process, self._sockets, self._restored = None, [], False
+
+    def _ask(self, request: Request[Reply], timeout_s: float | None) -> Reply:
+        try:
+            if not self._restored:
+                self._restore()
+            return self._exchange(request, timeout_s)
+        except WorkerFailed as failure:
+            stop_on_full_disk(str(failure))
+            raise
+
+    def _restore(self) -> None:
+        self.start()
+        self._connect()
+        for earlier in self._setup:
+            self._exchange(earlier, None)
+        self._restored = True
+
+    def _connect(self) -> None:
+        while len(self._sockets) < 3:
+            self._wait(self._sockets[0], None)
+            self._sockets.append(self._sockets[0].accept()[0])
+
+    def _exchange(self, request: Request[Reply], timeout_s: float | None) -> Reply:
+        channel = self._sockets[2]
+        deadline = None if timeout_s is None else self._workspace.clock.elapsed_s + timeout_s
+        message = {"version": protocol.VERSION, "request": type(request).__name__}
+        message["keeps_turn"] = self._keeps_turn
+        reply = bytearray()
+        try:
+            channel.settimeout(max(POLL_S, self._workspace.clock.left_s))
+            channel.sendall(json.dumps({**message, "body": codec.encode(request)}).encode() + b"\n")
+            while not reply.endswith(b"\n"):
+                self._wait(channel, deadline)
+                received = channel.recv(1 << 20)
+                if not received or len(reply) > LARGEST_REPLY:
+                    raise self._crashed()
+                reply += received
+                self._take_turns(reply)
+        except (ConnectionError, TimeoutError):
+            raise self._crashed() from None
+        return self._decode(request, reply)
+
+    def _take_turns(self, received: bytearray) -> None:
+        """Acts on the lines about the GPU that come before a reply, and drops them."""
+        wishes = (protocol.WANTS_GPU, protocol.WANTS_A_SHARE)
+        while self._turn and received.startswith((*wishes, protocol.LEAVES_GPU)):
+            if received.startswith(wishes):
+                self._turn.take(shared=received.startswith(protocol.WANTS_A_SHARE))
+                self._sockets[2].sendall(b"\n")
+            else:
+                self._turn.give_up()
+            del received[: received.index(b"\n") + 1]
+
+    def _decode(self, request: Request[Reply], reply: bytearray) -> Reply:
+        try:
+            answer = json.loads(reply, object_hook=_redact_prose)
+            if "refusal" in answer:
+                self.close()
+                raise CouldNotRun(answer["refusal"])
+            if "failure" not in answer:
+                return codec.decode(request.reply_type(), answer["reply"])  # type: ignore[no-any-return]
+            failure = codec.decode(Failure, answer["failure"])
+        except (ValueError, KeyError, TypeError) as error:
+            failure = Failure("crash", f"the worker's reply makes no sense: {error}", fatal=True)
+        if failure.fatal:
+            self.close()
+        raise WorkerFailed(failure)
+
+    def _wait(self, connection: socket.socket, deadline: float | None) -> None:
+        clock = self._workspace.clock
+        while not select.select([connection], [], [], POLL_S)[0]:
+            clock.tick()
+            if self._process is None or self._process.poll() is not None:
+                raise self._crashed()
+            if clock.left_s <= 0:
+                self.close()
+                clock.check()
+            if deadline is not None and clock.elapsed_s > deadline:
+                self.close()
+                raise WorkerFailed(Failure("timeout", "it did not finish in time"))
+
+    def _crashed(self) -> WorkerFailed:
+        time.sleep(POLL_S)  # the socket closes just before the exit status is known
+        status = self._process.poll() if self._process else None
+        had_connected = len(self._sockets) > 1
+        self.close()
+        if status is not None and status < 0:
+            cause = signal.strsignal(-status) or f"signal {-status}"
+        else:
+            cause = "".join(self.output().strip().splitlines()[-1:]) or f"exit status {status}"
+        if status == 2 and not had_connected:
+            return WorkerFailed(Failure("input", cause))
+        return WorkerFailed(Failure("crash", f"the worker died: {cause[:500]}"))

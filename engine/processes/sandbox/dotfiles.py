@@ -1,0 +1,85 @@
+"""Finds what a sandbox hides inside the folders that it shows, such as `.env` and `.git`."""
+
+import contextlib
+import os
+import subprocess
+from collections.abc import Collection, Iterator, Set
+from pathlib import Path
+
+from kernelopt.engine.core import temporary
+from kernelopt.engine.core.errors import CouldNotRun
+
+MAX_HIDDEN = 1000  # each takes a mount, and bubblewrap's command line has a limit
+_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
+# Wheels keep their libraries in the first, and the Hugging Face cache needs the second offline.
+_PARTS_OF_PACKAGES = (".libs", ".no_exist")
+
+
+def find(folders: Collection[Path], needed: Collection[Path]) -> list[Path]:
+    """Return the real paths of the untracked dotfiles and the sockets under `folders`.
+
+    Python environments stay visible, and so does the way to each `needed` path. A temporary folder
+    of kernelopt's has nothing to hide: an exported commit holds only tracked files.
+    """
+    roots = {folder.resolve() for folder in folders if folder.is_dir()}
+    shown = {*roots, *needed, *(path.resolve() for path in needed)}
+    hidden: set[Path] = set()
+    for root in roots:
+        if temporary.holds(root):
+            continue
+        kept = shown | _tracked_dotfiles(root)
+        above_kept = {parent for path in kept for parent in path.parents}
+        for path in _search(root, kept, above_kept):
+            # Through a link, it is the target that would be read.
+            real = Path(os.path.realpath(path))
+            is_ours = real.is_file() and real.is_relative_to(root) and real not in kept
+            if real == path or (is_ours and not _is_tracked(real)):
+                hidden.add(real)
+        if len(hidden) > MAX_HIDDEN:
+            raise CouldNotRun(
+                f"{root} has over {MAX_HIDDEN} untracked dotfiles, which is more than a sandbox "
+                "can hide: remove them, or use a clean checkout"
+            )
+    return sorted(path for path in hidden if hidden.isdisjoint(path.parents))
+
+
+def _search(
+    folder: Path, kept: Set[Path], above_kept: Set[Path], *, is_dotted: bool = False
+) -> Iterator[Path]:
+    """Inside a dot-folder, all is hidden that is not kept."""
+    with contextlib.suppress(PermissionError, FileNotFoundError):
+        for entry in list(os.scandir(folder)):
+            hides = is_dotted or (entry.name[0] == "." and entry.name not in _PARTS_OF_PACKAGES)
+            hides |= entry.name == "node_modules"  # as a whole, since it has thousands
+            if not hides and (entry.is_file(follow_symlinks=False) or entry.is_symlink()):
+                continue
+            path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
+            if path in kept or (is_folder and _is_environment(path)):
+                continue
+            if is_folder and (not hides or path in above_kept):
+                yield from _search(path, kept, above_kept, is_dotted=hides)
+            else:
+                yield path
+
+
+def _is_environment(folder: Path) -> bool:
+    return any(os.access(folder / marker, os.F_OK) for marker in _ENVIRONMENT_MARKERS)
+
+
+def _tracked_dotfiles(folder: Path) -> set[Path]:
+    return {folder / name for name in _tracked(folder) if "/." in f"/{name}"}
+
+
+def _is_tracked(file: Path) -> bool:
+    return file.name in _tracked(file.parent)
+
+
+def _tracked(folder: Path) -> list[str]:
+    """Where git is missing or knows no repository, nothing is tracked."""
+    words = ["git", "-c", "core.fsmonitor=", "ls-files", "-z", "--recurse-submodules"]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    try:
+        listing = subprocess.run(words, cwd=folder, env=env, capture_output=True, check=False)
+    except OSError:
+        return []
+    return os.fsdecode(listing.stdout).split("\0")

@@ -1,0 +1,156 @@
+"""Which of the host's files a sandbox needs to see."""
+
+import functools
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.processes.sandbox import dotfiles, environment
+from kernelopt.engine.processes.sandbox.process import Command
+
+# Not all of /etc, /opt or /run: runners, services and agents keep credentials there.
+_SYSTEM = tuple(
+    Path(path)
+    for path in (
+        *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys", "/nix/store"),
+        *("/etc/alternatives", "/etc/ld.so.cache", "/etc/ld.so.conf", "/etc/ld.so.conf.d"),
+        *("/etc/group", "/etc/localtime", "/etc/os-release", "/etc/passwd"),
+        *("/run/nvidia/driver", "/run/opengl-driver"),
+    )
+)
+# Not a whole prefix either: it may be ~/.local, or hold a pip.conf with a password.
+_PARTS_OF_A_PREFIX = ("bin", "include", "lib", "lib64", "libexec", "pyvenv.cfg", "*-linux-gnu")
+_MAX_LINKS = 40
+
+_DESCRIBE_INTERPRETER = """
+import json, site, sys
+finders = [module for name, module in sys.modules.items() if name.startswith("__editable__")]
+editable = [path for finder in finders for path in getattr(finder, "MAPPING", {}).values()]
+path = sys.path + editable
+print(json.dumps([sys.executable, sys.prefix, sys.base_prefix, site.USER_BASE, path]))
+"""
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    executable: str  # the real one, behind any shim
+    user_base: str
+    files: tuple[Path, ...]  # its installation
+    import_path: tuple[Path, ...]  # with the packages that are installed in editable mode
+
+
+@dataclass(frozen=True)
+class View:
+    """What a sandbox on the host's own files can read."""
+
+    readable: tuple[Path, ...]
+    hidden: tuple[Path, ...]  # inside what is readable
+
+
+def view(python: Interpreter, env: Mapping[str, str], command: Command) -> View:
+    tools = _toolchain(env, command.wrapper[:1])
+    installed = (*system(), *filter(_safe_to_show, (*python.files, *tools)))
+    named = (
+        Path(p) for name in environment.HOST_PATHS for p in env.get(name, "").split(os.pathsep)
+    )
+    added = tuple(filter(_safe_to_show, (*python.import_path, *named)))
+    # Searching installed packages would take long, and they need their dotfiles.
+    searched = [path for path in added if not _is_installed(path, python)]
+    checkouts = (command.cwd, *command.readable)
+    hidden = dotfiles.find((*checkouts, *searched), (*installed, *added, *command.writable))
+    return View((*installed, *added, *checkouts), tuple(hidden))
+
+
+def system() -> tuple[Path, ...]:
+    return tuple(filter(_safe_to_show, _SYSTEM))
+
+
+def interpreter(python: str) -> Interpreter:
+    return _interpreter(python, tuple(environment.without_secrets().items()))
+
+
+@functools.cache
+def _interpreter(python: str, env: tuple[tuple[str, str], ...]) -> Interpreter:
+    try:
+        # From /, so that nothing in the checkout is imported outside the sandbox.
+        answer = subprocess.run(
+            [python, "-c", _DESCRIBE_INTERPRETER],
+            env=dict(env),
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=60,
+            check=True,
+        )
+        executable, prefix, base_prefix, user_base, path = json.loads(
+            answer.stdout.splitlines()[-1]
+        )
+    except OSError as error:
+        raise BadInput(f"cannot run {python}: {error.strerror}") from error
+    except (subprocess.SubprocessError, ValueError, IndexError) as error:
+        raise BadInput(f"{python} does not answer as a Python interpreter does") from error
+    files = (Path(executable), *_installed(Path(prefix)), *_installed(Path(base_prefix)))
+    return Interpreter(executable, user_base, files, tuple(map(Path, path)))
+
+
+def _is_installed(path: Path, python: Interpreter) -> bool:
+    is_site = path.name in ("site-packages", "dist-packages")
+    return is_site or path in _SYSTEM or any(map(path.is_relative_to, python.files))
+
+
+def _toolchain(env: Mapping[str, str], programs: Iterable[str]) -> Iterator[Path]:
+    """The GPU driver's libraries, the compilers that Triton and Inductor call, and `programs`."""
+    yield from _library_folders()
+    for program in (env.get("CC", "gcc"), env.get("CXX", "g++"), *programs):
+        if found := shutil.which(program, path=env.get("PATH")):
+            yield Path(found)
+            yield from _installed(Path(found).resolve().parent.parent)
+
+
+def _safe_to_show(path: Path) -> bool:
+    """An entry such as PYTHONPATH=$HOME must not undo the sandbox."""
+    private = (Path.home(), Path(tempfile.gettempdir()))
+    return (
+        path.is_absolute()
+        and os.access(path, os.R_OK)
+        and not any(folder.resolve().is_relative_to(path.resolve()) for folder in private)
+    )
+
+
+def links_to(path: Path) -> dict[Path, Path]:
+    """Each symbolic link that is followed on the way to `path`, with its target as written."""
+    links: dict[Path, Path] = {}
+    current, pending = Path("/"), list(path.parts)
+    for _ in range(_MAX_LINKS):
+        while pending and not (current / pending[0]).is_symlink():
+            current = Path(os.path.normpath(current / pending.pop(0)))
+        if not pending:
+            break
+        link = current / pending.pop(0)
+        links[link] = link.readlink()
+        pending[:0] = links[link].parts
+    return links
+
+
+def gpu_devices() -> list[Path]:
+    return sorted([*Path("/dev").glob("nvidia*"), *Path("/dev").glob("dxg")])  # dxg: under WSL
+
+
+def _installed(prefix: Path) -> list[Path]:
+    return [path for part in _PARTS_OF_A_PREFIX for path in prefix.glob(part)]
+
+
+@functools.cache
+def _library_folders() -> set[Path]:
+    try:
+        listing = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, check=False).stdout
+    except OSError:
+        return set()
+    lines = os.fsdecode(listing).splitlines()
+    return {Path(line.partition(" => ")[2]).parent for line in lines if " => " in line}

@@ -1,0 +1,118 @@
+"""What to start, and the handle to it once it runs."""
+
+import abc
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import kernelopt
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.processes.sandbox.watchdog import Watchdog
+from kernelopt.engine.processes.supervisor.policy import Policy
+
+_SUPERVISE = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from kernelopt.engine.processes.supervisor.main import main; main()"
+)
+
+
+@dataclass(frozen=True)
+class Command:
+    """What to run under the host's interpreter. Paths mean the same inside a sandbox."""
+
+    arguments: tuple[str, ...]  # after the interpreter
+    env: Mapping[str, str]  # on top of what is inherited
+    cwd: Path
+    readable: tuple[Path, ...]
+    writable: tuple[Path, ...]
+    log: Path  # receives stdout and stderr
+    wrapper: tuple[str, ...] = ()  # before the interpreter, such as compute-sanitizer
+
+
+class Process(Protocol):
+    def poll(self) -> int | None:
+        """The exit status, negative for a signal, or None while it runs."""
+
+    def kill(self) -> None:
+        """End it and all that it started, and wait for that."""
+
+
+class LocalProcess(abc.ABC):
+    """A program on this machine that runs the worker and relays its exit status."""
+
+    def __init__(
+        self, words: Sequence[str], env: Mapping[str, str], command: Command, stdin: int
+    ) -> None:
+        self.resources = contextlib.ExitStack()  # released when the process is killed
+        self._watchdog = Watchdog(command.log)
+        try:
+            self._process = subprocess.Popen(
+                words,
+                env=env,
+                cwd=command.cwd,
+                stdin=stdin,
+                stdout=self._watchdog.log,
+                stderr=self._watchdog.log,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._watchdog.stop()
+            raise BadInput(f"cannot run {error.filename or words[0]}: {error.strerror}") from error
+        self.pid = self._process.pid
+
+    def poll(self) -> int | None:
+        status = self._process.poll()
+        return None if status is None else exit_status(status)
+
+    def kill(self) -> None:
+        self._watchdog.stop()
+        self._end()
+        self.resources.close()
+
+    @abc.abstractmethod
+    def _end(self) -> None:
+        """End the program and all below it, and wait for that."""
+
+
+class Supervised(LocalProcess):
+    """A worker under `engine/supervisor/`, which confines it if there is a policy."""
+
+    def __init__(
+        self,
+        words: Sequence[str],
+        env: Mapping[str, str],
+        command: Command,
+        policy: Policy | None = None,
+    ) -> None:
+        if not shutil.which(command.cwd / words[0] if "/" in words[0] else words[0]):
+            raise BadInput(f"cannot run {words[0]}: there is no such program")
+        packages = str(Path(kernelopt.__file__).parents[1])
+        supervisor = [sys.executable, "-I", "-S", "-c", _SUPERVISE, packages]
+        # An interpreter may need this variable to find its own library.
+        own_env = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+        super().__init__(supervisor, own_env, command, subprocess.PIPE)
+        assert self._process.stdin
+        self._lifeline = self._process.stdin
+        with contextlib.suppress(BrokenPipeError):  # its log says why it ended
+            order = {"words": words, "env": env, "policy": policy}
+            self._lifeline.write(json.dumps(order).encode() + b"\n")
+            self._lifeline.flush()
+
+    def _end(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self._lifeline.close()
+        self._process.terminate()
+        self._process.wait()
+
+
+def exit_status(relayed: int) -> int:
+    """A sandbox's first process relays its child's death by a signal as 128 plus the number."""
+    return 128 - relayed if 128 < relayed < 128 + signal.NSIG else relayed

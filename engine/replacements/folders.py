@@ -1,0 +1,106 @@
+"""Reads the replacement folders of a checkout, and takes entries out of them."""
+
+import re
+import symtable
+from collections.abc import Callable, Sequence
+from pathlib import PurePosixPath
+
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.plan import Candidate, Region
+from kernelopt.engine.core.types import Environment, Target
+from kernelopt.engine.replacements import manifest
+from kernelopt.engine.replacements.activation import deactivated, is_activated
+from kernelopt.engine.replacements.manifest import FOLDER, Entry
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.rundir import Patch
+from kernelopt.engine.store.walk import source_folders
+
+_KERNEL_HEADER = re.compile(r'\A# flake8: noqa\r?\n"""[^"]*"""\s*')
+
+
+def find(checkout: Checkout) -> list[PurePosixPath]:
+    """The replacement folders on disk."""
+    walked = source_folders(checkout.root)
+    return [folder for folder, files in walked if folder.name == FOLDER and manifest.FILE in files]
+
+
+def entries_in(checkout: Checkout, folder: PurePosixPath) -> tuple[Entry, ...]:
+    path = str(folder / manifest.FILE)
+    content = checkout.read(path)
+    return () if content is None else manifest.parse(content, path)
+
+
+def readable_entries_in(checkout: Checkout, folder: PurePosixPath) -> tuple[Entry, ...]:
+    """A broken manifest fails the targets that use it, and no others."""
+    try:
+        return entries_in(checkout, folder)
+    except BadInput:
+        return ()
+
+
+def candidate_of(checkout: Checkout, folder: PurePosixPath, entry: Entry) -> Candidate | None:
+    """None if its file is missing."""
+    content = checkout.read(str(folder / entry.file))
+    if content is None:
+        return None
+    source = _KERNEL_HEADER.sub("", content.decode(errors="replace"))
+    plan = entry.plan.with_source(source)
+    return Candidate(plan, "manifest", entry.description)
+
+
+def regions_served(entry: Entry, capture: Capture) -> list[Region]:
+    """Each at the largest of its cases that the entry holds for."""
+    here = capture.environment
+    # Without a GPU nothing is timed, and a kernel's guard alone says whether the entry serves it.
+    runs_here = entry.is_for_versions(here) and (not here.gpu or entry.is_for_gpu(here))
+    regions = capture.competing().regions if runs_here else ()
+    served = (
+        [each for each in region.cases if entry.serves(each.guard, each.sizes, each.library)]
+        for region in regions
+    )
+    return [cases[0] for cases in served if cases]
+
+
+def is_gone(target: Target, read: Callable[[str], bytes | None]) -> bool:
+    """Whether its file or its factory is certainly no more. Nothing is run to find that out."""
+    try:
+        if (source := read(target.path)) is None:
+            return True
+        names = symtable.symtable(source, target.path, "exec").get_symbols()  # type: ignore[arg-type]
+    except (BadInput, SyntaxError, ValueError):
+        return False
+    bound = {name.get_name() for name in names if name.is_local() or name.is_declared_global()}
+    may_bind_more = "__getattr__" in bound or re.search(rb"import\s*\*|globals\(\)", source)
+    return not (target.commands or may_bind_more or (target.factory or "get_inputs") in bound)
+
+
+def belongs_to(checkout: Checkout, entry: Entry, target: Target, here: Environment) -> bool:
+    """A target that was renamed still has what was verified under its old name."""
+    is_its_own = entry.target.name == target.name or is_gone(entry.target, checkout.read)
+    return is_its_own and entry.gpu == here.gpu
+
+
+def holding(checkout: Checkout, folder: PurePosixPath, entries: Sequence[Entry]) -> Patch:
+    """Makes these the folder's entries, and deletes the files that only the others needed."""
+    before = entries_in(checkout, folder)
+    if before == tuple(entries):
+        return {}
+    unused = {entry.file for entry in before} - {entry.file for entry in entries}
+    patch: dict[str, bytes | None] = {str(folder / name): None for name in unused}
+    return patch | {str(folder / manifest.FILE): manifest.render(tuple(entries))}
+
+
+def removal(checkout: Checkout, folder: PurePosixPath) -> Patch:
+    """Takes away a folder that has no entries left, and the lines that activate it."""
+    names = (manifest.FILE, "runtime.py", "__init__.py")
+    lines = {path: deactivated(source) for path, source in activators(checkout, folder).items()}
+    return {**dict.fromkeys(str(folder / name) for name in names), **lines}
+
+
+def activators(checkout: Checkout, folder: PurePosixPath) -> dict[str, bytes]:
+    """The modules that activate a folder, with their source."""
+    files = sorted((checkout.root / folder.parent).glob("*.py"))
+    paths = [str(folder.parent / file.name) for file in files if not file.is_symlink()]
+    sources = {path: checkout.read(path) or b"" for path in paths}
+    return {path: source for path, source in sources.items() if is_activated(source)}

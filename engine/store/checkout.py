@@ -1,0 +1,88 @@
+"""The user's files with a patch on top. The files themselves are never written to."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.store.rundir import Patch, check_patch_path
+
+
+@dataclass(frozen=True)
+class Checkout:
+    """A file stays as it was first read, so that a patch never undoes what is saved meanwhile."""
+
+    root: Path  # resolved
+    patch: Patch = field(default_factory=dict)
+    _snapshot: dict[str, bytes | None] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def original(self) -> "Checkout":
+        """The same files without the patch."""
+        return replace(self, patch={})
+
+    def read(self, path: str) -> bytes | None:
+        if path in self.patch:
+            return self.patch[path]
+        if path not in self._snapshot:
+            self._snapshot[path] = self._read_from_disk(path)
+        return self._snapshot[path]
+
+    def changed_on_disk(self) -> list[str]:
+        """Return the patched files that were saved again since they were read."""
+        read = self.original.read
+        return [path for path in sorted(self.patch) if read(path) != self._read_from_disk(path)]
+
+    def _read_from_disk(self, path: str) -> bytes | None:
+        file = (self.root / path).resolve()
+        # This runs outside the sandbox, on paths and links that a pull request controls.
+        if not file.is_relative_to(self.root):
+            raise BadInput(f"{path} leads out of the checkout")
+        return file.read_bytes() if file.is_file() else None
+
+    def patched(self, patch: Patch) -> "Checkout":
+        for path in patch:
+            check_patch_path(path)
+        return replace(self, patch={**self.patch, **patch})
+
+    def trimmed(self) -> "Checkout":
+        """Without the files that one change took away and another put back."""
+        read = self.original.read
+        return replace(self, patch={p: new for p, new in self.patch.items() if new != read(p)})
+
+    def lay_out(self, destination: Path, copied: Iterable[str] = ()) -> Path:
+        """Real files for what is patched or `copied`, and links to all the rest."""
+        files = {path: self.read(path) for path in (*copied, *self.patch)}
+        folders = {parent for path in files for parent in PurePosixPath(path).parents}
+        for folder in sorted(folders):
+            (destination / folder).mkdir(parents=True, exist_ok=True)
+            original = self.root / folder
+            for entry in original.iterdir() if original.is_dir() else ():
+                path = folder / entry.name
+                if path not in folders and str(path) not in files and entry.name != "__pycache__":
+                    (destination / path).symlink_to(entry)
+        for name, content in files.items():
+            if content is not None:
+                (destination / name).write_bytes(content)
+        return destination
+
+    def diff(self) -> bytes:
+        """In the form that `git apply` takes."""
+        original, chunks = self.original, []
+        for path in sorted(self.patch):
+            before, after = original.read(path), self.patch[path]
+            old, new = (
+                "/dev/null" if before is None else f"a/{path}",
+                "/dev/null" if after is None else f"b/{path}",
+            )
+            lines = difflib.diff_bytes(
+                difflib.unified_diff, _lines(before), _lines(after), old.encode(), new.encode()
+            )
+            ending = b"\n\\ No newline at end of file\n"
+            chunks += [line if line.endswith(b"\n") else line + ending for line in lines]
+        return b"".join(chunks)
+
+
+def _lines(content: bytes | None) -> list[bytes]:
+    return (content or b"").splitlines(keepends=True)

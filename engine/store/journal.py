@@ -1,0 +1,163 @@
+"""The append-only record of a run. A resumed run repeats nothing that is in it."""
+
+import base64
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import GATES_VERSION, Accuracy, Environment, TargetResult, Verdict
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.rundir import Patch, patch_sha256
+
+VERSION = 1
+
+Stage = Literal["screen", "gates"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What became of one candidate for one region: in the search, or as a finalist."""
+
+    target: str
+    region: str
+    candidate: str
+    stage: Stage
+    proposer: str
+    description: str
+    verdict: Verdict | None = None  # None: it came through the screen
+    time_ms: float | None = None
+    binary: str = ""  # equal for candidates that compile to the same launches
+    accuracy: tuple[Accuracy, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finished:
+    """A target that needs no more work, and what it added to the run's patch."""
+
+    result: TargetResult
+    environment: Environment | None
+    files: dict[str, str | None]  # base64
+    on_top_of: str = patch_sha256({})  # the patch of the targets before it
+    originals: str | None = None  # a hash of the user's own versions of `files`
+
+    @staticmethod
+    def of(
+        result: TargetResult, environment: Environment | None, before: Checkout, after: Checkout
+    ) -> "Finished":
+        added = dict(after.patch.items() - before.patch.items())
+        files = {p: None if c is None else base64.b64encode(c).decode() for p, c in added.items()}
+        return Finished(
+            result, environment, files, patch_sha256(before.patch), _hash(before, added)
+        )
+
+    def fits(self, checkout: Checkout) -> bool:
+        """Files made on top of another patch, or of other sources, would undo what differs."""
+        bases = patch_sha256(checkout.patch), _hash(checkout, self.files)
+        return not self.files or (self.on_top_of, self.originals) == bases
+
+    @property
+    def patch(self) -> Patch:
+        return {p: None if c is None else base64.b64decode(c) for p, c in self.files.items()}
+
+
+def _hash(checkout: Checkout, paths: Iterable[str]) -> str:
+    return patch_sha256({path: checkout.original.read(path) for path in paths})
+
+
+@dataclass(frozen=True)
+class Started:
+    """What the records after this one were measured on. Another such record voids them."""
+
+    sources: str
+
+
+@dataclass(frozen=True)
+class Memo:
+    """Something that the agents were told, and must be told again in a resumed run."""
+
+    target: str
+    key: str
+    value: Any
+
+
+Record = Trial | Finished | Started | Memo
+KINDS: dict[str, type[Record]] = {k.__name__.lower(): k for k in (Trial, Finished, Started, Memo)}
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.memos: dict[tuple[str, str], Memo] = {}  # by target and key
+        self._trials: dict[tuple[str, str, str, Stage], Trial] = {}
+        self.finished: dict[str, Finished] = {}
+        self.damaged_lines: list[int] = []  # skipped, so that their work is done again
+        self._sources: str | None = None
+        content = path.read_bytes() if path.exists() else b""
+        # A kill or a full disk can leave half a line, which the next record overwrites.
+        self._size = content.rfind(b"\n") + 1
+        for number, line in enumerate(content[: self._size].splitlines(), 1):
+            try:
+                self._load(line)
+            except (ValueError, KeyError, TypeError):
+                self.damaged_lines.append(number)
+
+    def begin(self, sources: str) -> None:
+        if sources != self._sources:
+            self.append(Started(sources))
+
+    def trial(self, target: str, region: str, candidate: str, stage: Stage) -> Trial | None:
+        return self._trials.get((target, region, candidate, stage))
+
+    def trials_of(self, target: str) -> dict[tuple[str, str, Stage], Trial]:
+        return {key[1:]: trial for key, trial in self._trials.items() if key[0] == target}
+
+    def append(self, record: Record) -> None:
+        # With its sources, a line still means the same if the `Started` before it is damaged.
+        sources = record.sources if isinstance(record, Started) else self._sources
+        body = {"version": VERSION, "gates": GATES_VERSION, "sources": sources}
+        body[type(record).__name__.lower()] = codec.encode(record)
+        line = json.dumps(body).encode() + b"\n"
+        with self.path.open("ab") as file:
+            file.truncate(self._size)
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+        self._size += len(line)
+        self._apply(record)
+
+    def _apply(self, record: Record) -> None:
+        match record:
+            case Trial():
+                self._trials[record.target, record.region, record.candidate, record.stage] = record
+            case Finished():
+                self.finished[record.result.name] = record
+            case Memo():
+                self.memos[record.target, record.key] = record
+            case Started():
+                self.memos = {}
+                self._sources, self._trials, self.finished = record.sources, {}, {}
+
+    def _load(self, line: bytes) -> None:
+        body = json.loads(line)
+        if body["version"] != VERSION:
+            found = f"{self.path} has format version {body['version']}"
+            raise BadInput(
+                f"{found}, and this kernelopt reads version {VERSION}: upgrade kernelopt"
+            )
+        if body.get("sources", self._sources) != self._sources:
+            self._apply(Started(body["sources"]))
+        for record in (codec.decode(KINDS[kind], body[kind]) for kind in KINDS if kind in body):
+            if body.get("gates", 1) >= GATES_VERSION or not _rests_on_the_gates(record):
+                self._apply(record)
+
+
+def _rests_on_the_gates(record: Record) -> bool:
+    """A screening only ranks, so it holds under any gates."""
+    if isinstance(record, Finished):
+        return record.result.outcome == "improved"
+    return isinstance(record, Trial) and record.stage == "gates"

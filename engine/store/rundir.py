@@ -1,0 +1,161 @@
+"""A run directory: all that a run leaves behind. It can be moved to another machine."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
+
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.core.types import SCHEMA, Job, Result
+
+T = TypeVar("T")
+
+# The new content of each file by its path in the checkout. None removes the file.
+Patch = Mapping[str, bytes | None]
+
+
+def patch_sha256(patch: Patch) -> str:
+    hashes = {
+        path: None if content is None else hashlib.sha256(content).hexdigest()
+        for path, content in patch.items()
+    }
+    return hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()
+
+
+def check_patch_path(path: str) -> None:
+    parts = [part.lower() for part in PurePosixPath(path).parts]
+    if not parts or parts[0] in ("/", ".github") or ".." in parts or ".git" in parts:
+        raise BadInput(f"a patch may not touch {path}")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """A reader sees the old content or the new, even after a kill or a full disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+@dataclass(frozen=True)
+class RunDirectory:
+    path: Path
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "journal.jsonl"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.md"
+
+    @property
+    def diff(self) -> Path:
+        """The patch again, for `git apply`."""
+        return self.path / "patch.diff"
+
+    @property
+    def started(self) -> bool:
+        return (self.path / "job.json").is_file()
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "result.json").is_file()
+
+    @contextlib.contextmanager
+    def lock(self) -> Iterator[None]:
+        """Make this process the run's only writer. The lock ends with it, however it ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self.journal.open("ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                advice = "wait for it to end, or stop it"
+                raise CouldNotRun(
+                    f"another kernelopt is running in {self.path}: {advice}"
+                ) from None
+            yield
+
+    def write_job(self, job: Job) -> None:
+        self._write("job.json", job)
+
+    def read_job(self) -> Job:
+        return self._read("job.json", Job)
+
+    def write_result(self, result: Result) -> None:
+        """Write this last: its presence is what marks a run as finished."""
+        self._write("result.json", result)
+
+    def read_result(self) -> Result:
+        return self._read("result.json", Result, gates_version=1)
+
+    def write_patch(self, patch: Patch) -> None:
+        shutil.rmtree(self.path / "patch", ignore_errors=True)
+        for path, content in patch.items():
+            check_patch_path(path)
+            if content is not None:
+                write_atomically(self.path / "patch" / path, content)
+        files = {path: "remove" if patch[path] is None else "write" for path in sorted(patch)}
+        self._write("patch.json", _PatchIndex(files))
+
+    def remove_patch(self) -> None:
+        """Take back what an earlier try of this run offered, so that nobody applies it."""
+        shutil.rmtree(self.path / "patch", ignore_errors=True)
+        for file in (self.diff, self.path / "patch.json"):
+            file.unlink(missing_ok=True)
+
+    def read_patch(self) -> Patch:
+        """Exactly the bytes that the gates passed, or an error."""
+        expected = self.read_result().patch_sha256
+        if expected is None:
+            return {}
+        patch: dict[str, bytes | None] = {}
+        for path, action in self._read("patch.json", _PatchIndex).files.items():
+            check_patch_path(path)
+            try:
+                patch[path] = None if action == "remove" else self._patch_file(path)
+            except OSError as error:
+                raise BadInput(f"cannot read patch/{path} in {self.path}: {error}") from error
+        if patch_sha256(patch) != expected:
+            raise BadInput(f"the patch in {self.path} was changed after it was verified")
+        return patch
+
+    def _patch_file(self, path: str) -> bytes:
+        file = (self.path / "patch" / path).resolve()
+        if not file.is_relative_to(self.path.resolve()):
+            raise BadInput(f"patch/{path} is a link out of {self.path}")
+        return file.read_bytes()
+
+    def _write(self, name: str, value: object) -> None:
+        text = json.dumps(codec.encode(value), indent=1) + "\n"
+        write_atomically(self.path / name, text.encode())
+
+    def _read(self, name: str, kind: type[T], **if_missing: Any) -> T:
+        file = self.path / name
+        try:
+            data = codec.decode(dict[str, Any], json.loads(file.read_bytes()))
+            if data.get("schema") != SCHEMA:
+                raise BadInput(
+                    f"{file} has format version {data.get('schema')}, and this kernelopt "
+                    f"reads version {SCHEMA}: upgrade kernelopt"
+                )
+            return codec.decode(kind, if_missing | data)
+        except (FileNotFoundError, NotADirectoryError):
+            raise BadInput(f"{self.path} is not a finished run: it has no {name}") from None
+        except (OSError, ValueError) as error:
+            raise BadInput(f"cannot read {file}: {error}") from error
+
+
+@dataclass(frozen=True)
+class _PatchIndex:
+    files: dict[str, str]
+    schema: int = SCHEMA

@@ -1,0 +1,124 @@
+"""What a guard must compare to let no launch through but the one that was verified."""
+
+import ast
+import contextlib
+import math
+import numbers
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch.utils._pytree import tree_leaves
+
+from kernelopt.engine.core import syntax
+from kernelopt.engine.core.recording import Overlap
+from kernelopt.engine.worker.handwritten.guards import _kernelopt_fingerprint, _kernelopt_overlap
+
+
+class Uneditable(Exception):
+    pass
+
+
+def given(
+    frame: FrameType, launch: ast.Call, flags: set[str], kernel: Any
+) -> Iterator[tuple[str, object]]:
+    """The text and value of all that the kernel is given."""
+    callee, grid = (syntax.unedited(part, flags) for part in syntax.parts(launch))
+    scope = {**frame.f_globals, **frame.f_locals}
+    for node in (*launch.args, *(keyword.value for keyword in launch.keywords), grid):
+        is_starred = isinstance(node, ast.Starred)
+        node = node.value if isinstance(node, ast.Starred) else node
+        node = _without_copy(syntax.unedited(node, flags))
+        text = ast.unparse(node)
+        if isinstance(node, ast.Constant) or text == "{}":
+            continue
+        if node is grid and isinstance(node, ast.Lambda):
+            continue
+        if not syntax.is_plain(node):
+            raise Uneditable(f"a guard would have to compute `{text}` again: give it a name first")
+        if not (callable(value := eval(text, scope)) and node is grid):
+            yield text, tuple(value) if is_starred and isinstance(value, (tuple, list)) else value
+    if syntax.names(callee) & {*frame.f_locals} or not syntax.is_plain(callee):
+        names = [name for name, value in frame.f_globals.items() if value is kernel]
+        if not names or not syntax.is_plain(callee):
+            raise Uneditable(f"`{ast.unparse(callee)}` may be another kernel in another call")
+        yield f"({ast.unparse(callee)}) is {names[0]}", True
+
+
+def enclosed(
+    frame: FrameType, launcher: ast.FunctionDef, launch: ast.Call, grid: Any
+) -> dict[str, object] | None:
+    """The variables that a callable grid reads. None if no guard can pin it down."""
+    written = syntax.unedited(syntax.parts(launch)[1], syntax.flags(launcher))
+    if not isinstance(grid, FunctionType) or grid.__defaults__:
+        return None
+    is_ours, names = grid.__code__ in frame.f_code.co_consts, grid.__code__.co_freevars
+    if isinstance(written, ast.Name):
+        is_fixed = syntax.times_bound(launcher, written.id) == 1 and is_ours
+        is_fixed |= written.id not in frame.f_locals and not names
+    else:
+        is_fixed = isinstance(written, ast.Lambda)
+    if is_fixed and {*names} <= syntax.surely_bound(launcher, launch):
+        with contextlib.suppress(Uneditable):
+            values = {name: frame.f_locals[name] for name in names}
+            for name, value in values.items():
+                literal(name, value)
+            return values
+    return None
+
+
+def _without_copy(node: ast.expr) -> ast.expr:
+    match node:
+        case ast.Call(func=ast.Attribute(value=tensor, attr="contiguous"), args=[], keywords=[]):
+            return tensor
+    return node
+
+
+def literal(text: str, value: object) -> str:
+    """As the guard's helper will see the value."""
+    if isinstance(value, torch.Tensor):
+        strides = () if value.is_contiguous() else (value.stride(),)
+        return _tuple([*map(str, (value.dtype, *value.shape, *strides))])
+    if isinstance(value, (tl.dtype, tl.constexpr, torch.dtype)):
+        return repr(str(value))
+    if hasattr(value, "fn") and (code := _kernelopt_fingerprint(value)) != "unknown":
+        return repr(code)
+    if isinstance(value, tuple):
+        items = [literal(text, item) for item in value]
+        # A kernel reads a named tuple by its fields, so their names count too.
+        is_named = hasattr(value, "_fields") and not any(map(_has_an_address, value))
+        return repr(str(value)) if is_named else _tuple(items)
+    with contextlib.suppress(ValueError):
+        return repr(_plain(value))
+    raise Uneditable(f"a guard cannot compare `{text}`, which is a {type(value).__name__}")
+
+
+def overlap(values: Iterable[object]) -> Overlap:
+    """Return how the tensors among these values share memory, in the guard's order."""
+    tensors = [leaf for leaf in tree_leaves(list(values)) if isinstance(leaf, torch.Tensor)]
+    found: Overlap = _kernelopt_overlap(tensors)
+    return found
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+def _has_an_address(value: object) -> bool:
+    return any(isinstance(leaf, torch.Tensor) or callable(leaf) for leaf in tree_leaves(value))
+
+
+def _plain(value: object) -> object:
+    if value is None or type(value) in (bool, str):
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
+    if isinstance(value, (tuple, list)):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    raise ValueError

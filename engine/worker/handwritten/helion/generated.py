@@ -1,0 +1,71 @@
+"""The Triton code that Helion makes of a kernel and a config."""
+
+import ast
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import helion
+import torch
+from helion.runtime import default_launcher
+
+from kernelopt import runtime
+from kernelopt.engine.core import syntax
+from kernelopt.engine.core.protocol import KernelJob
+from kernelopt.engine.worker.measure import oracle
+from kernelopt.engine.worker.measure.watch import describe_launch
+from kernelopt.engine.worker.system.sources import kernel_file
+
+
+def jobs(host: Callable[..., Any], source: str, args: Sequence[object]) -> tuple[KernelJob, ...]:
+    """Runs the host code, with each launch noted and not made."""
+    found = []
+
+    def note(kernel: Any, grid: Any, *values: Any, **options: Any) -> None:
+        found.append(describe_launch(kernel.fn, values, {**options, "grid": grid}).job)
+
+    host(*args, _launcher=note)
+    code = _device_code(source)
+    return tuple(replace(job, source=code, path=None, as_launched=True) for job in found)
+
+
+def _device_code(source: str) -> str:
+    """Spares each compile the seconds of importing Helion. Triton's cache counts line numbers."""
+    body = ast.parse(source).body
+    kept = [node for node in body if isinstance(node, ast.Assign) or _is_jit(node)]
+    used = {"annotations"}.union(*map(syntax.names, kept))
+    for node in body:
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            bound = {(alias.asname or alias.name).partition(".")[0] for alias in node.names}
+            kept += [node] if bound & used else []
+    numbers = {n for node in kept for n in range(syntax.first_line(node), node.end_lineno or 0)}
+    numbers |= {node.end_lineno or 0 for node in kept}
+    lines = enumerate(source.split("\n"), 1)
+    return "\n".join(line if number in numbers else "" for number, line in lines)
+
+
+def _is_jit(node: ast.stmt) -> bool:
+    return isinstance(node, ast.FunctionDef) and bool(node.decorator_list)
+
+
+@functools.lru_cache(maxsize=1)
+def in_float64(bound: Any, folder: Path) -> Callable[..., Any]:
+    """With the same block sizes, since a kernel's meaning may depend on them."""
+    plain = {key: value for key, value in bound._config.items() if not key.startswith("range_")}
+    plain |= {"indexing": "pointer", "num_stages": 1, "maxnreg": None}
+    with torch._C.DisableTorchFunction():
+        source = bound.to_triton_code(helion.Config(**plain))
+    if any(construct in source for construct in oracle.NO_WIDE_FORM):
+        raise TypeError(f"{bound.kernel.name} has no float64 form")
+    tree = ast.parse(source)
+    for node in filter(_is_jit, tree.body):
+        oracle.widen(node)
+    module = runtime.import_kernels(kernel_file(folder, ast.unparse(tree)))
+
+    def launch(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():  # Triton has to see the tensors' true types
+            return default_launcher(*args, **kwargs)
+
+    return functools.partial(getattr(module, bound.kernel.name), _launcher=launch)

@@ -1,0 +1,60 @@
+"""A cheap look at whether a candidate's outputs are near the baseline's, on recorded inputs."""
+
+from torch import Tensor
+
+from kernelopt.engine.core.measurements import Breach, Screening
+from kernelopt.engine.worker.errors import blaming
+from kernelopt.engine.worker.handwritten.bench import CallBench
+from kernelopt.engine.worker.measure import compare
+from kernelopt.engine.worker.measure.examine import Arm, Breached
+from kernelopt.engine.worker.measure.inputs import draw
+from kernelopt.engine.worker.measure.inputs.storage import DRAWN_TYPES
+from kernelopt.engine.worker.model.workload import dtype_name
+
+
+def compare_arms(bench: CallBench) -> Screening:
+    """It has no time yet."""
+    try:
+        if bench.expected[0] is not bench.arms["baseline"]:
+            bench.expected = (bench.arms["baseline"], _sampled(warmed(bench), "baseline"))
+        found = _sampled(warmed(bench), "candidate")
+    except Breached as breached:
+        return Screening({}, breached.breach, None)
+    differences: dict[str, float] = {}
+    for name, (dtype, expected) in bench.expected[1].items():
+        if name not in found or found[name][1].shape != expected.shape:
+            return Screening({}, Breach("layout", f"{name} is not as the baseline's"), None)
+        differences[dtype] = max(differences.get(dtype, 0.0), distance(found[name][1], expected))
+    return Screening(differences, None, None)
+
+
+def warmed(bench: CallBench) -> CallBench:
+    """An autotuner's first call is not like its others."""
+    for arm in ("baseline", "candidate"):
+        if (function := bench.arms[arm]) not in bench.warm:
+            bench.draw(draw.RECORDED, 0)
+            with blaming(bench.root):
+                bench.call(arm)
+            bench.warm.append(function)
+    return bench
+
+
+def _sampled(bench: CallBench, arm: Arm) -> dict[str, tuple[str, Tensor]]:
+    bench.draw(draw.RECORDED, 0)
+    tensors = bench.run(arm) | {it.name: it.values for it in bench.inputs}
+    for it in bench.inputs:
+        if not it.fenced.is_intact:
+            raise Breached("bounds", f"it writes outside {it.name}")
+    return {
+        name: (dtype_name(tensor.dtype), compare.sample(tensor))
+        for name, tensor in tensors.items()
+        if tensor.dtype in DRAWN_TYPES
+    }
+
+
+def distance(found: Tensor, expected: Tensor) -> float:
+    """Relative rms, over the places where `expected` is finite."""
+    places = expected.isfinite()
+    if not bool(found[places].isfinite().all()):
+        return float("inf")
+    return compare.rms(found[places] - expected[places]) / (compare.rms(expected) or 1.0)

@@ -1,0 +1,127 @@
+"""Describes a Triton launch where it is made: which expression it is, and what may be edited."""
+
+import ast
+import linecache
+import math
+from dataclasses import replace
+from types import FrameType
+from typing import Any
+
+from triton.runtime import Autotuner, Heuristics, JITFunction
+from triton.runtime.interpreter import InterpretedFunction
+
+from kernelopt.engine.core import syntax
+from kernelopt.engine.core.recording import Site
+from kernelopt.engine.worker.handwritten import facts
+from kernelopt.engine.worker.handwritten.facts import Uneditable
+from kernelopt.engine.worker.recording import frames
+
+JIT_TYPES = (JITFunction, InterpretedFunction)
+
+
+def layers(kernel: Any) -> list[Any]:
+    """From the outermost autotuner or heuristics to the jit function, if there is one."""
+    found = [kernel]
+    while not isinstance(found[-1], JIT_TYPES) and hasattr(found[-1], "fn"):
+        found.append(found[-1].fn)
+    return found
+
+
+def describe(frame: FrameType, kernel: Any, grid: Any, sent: dict[str, Any]) -> Site:
+    """`sent` is what the jit function got, by name, options included."""
+    launcher, index, launch = _expression(frame)
+    flags = syntax.flags(launcher) & syntax.names(launch)
+    if any(map(frame.f_locals.get, flags)):
+        raise Uneditable("kernelopt has tuned this launch already")
+    values = dict(facts.given(frame, launch, flags, kernel))
+    exact = _exact_floats(kernel, sent)
+    floats = {
+        text: repr(value) if math.isfinite(value) else f"float('{value}')"
+        for text, value in values.items()
+        if type(value) is float and value not in exact
+    }
+    known = {t: "float" if t in floats else facts.literal(t, v) for t, v in values.items()}
+    grid_reads = None
+    if callable(grid):
+        enclosed = facts.enclosed(frame, launcher, launch, grid)
+        known |= {name: facts.literal(name, value) for name, value in (enclosed or {}).items()}
+        values |= enclosed or {}
+        grid_reads = () if enclosed is None else _reads(grid, sent)
+    parameters = tuple(layers(kernel)[-1].arg_names)
+    site = Site(index, tuple(known.items()), parameters, grid_reads, floats=floats)
+    return _with_wrappers(replace(site, overlap=facts.overlap(values.values())), kernel)
+
+
+def _with_wrappers(site: Site, kernel: Any) -> Site:
+    match layers(kernel)[:-1]:
+        case []:
+            return site
+        case [Heuristics() as heuristics]:
+            return replace(site, derived=(*heuristics.values,))
+        case [Autotuner() as tuner]:
+            return _tuned(site, tuner, "{0}.fn", {})
+        case [Autotuner() as tuner, Heuristics() as heuristics]:
+            return _tuned(site, tuner, "{0}.fn", heuristics.values)
+        case [Heuristics() as heuristics, Autotuner() as tuner]:
+            bare = "triton.heuristics({0}.values)({0}.fn.fn)"
+            return _tuned(site, tuner, bare, heuristics.values)
+    raise Uneditable("it is wrapped in more than one autotuner and one set of heuristics")
+
+
+def _expression(frame: FrameType) -> tuple[ast.FunctionDef, int, ast.Call]:
+    if named := frames.launcher(frame.f_code):
+        _, function = named
+        found = [
+            (index, launch)
+            for index, launch in enumerate(syntax.launches(function))
+            if launch.lineno <= frame.f_lineno <= (launch.end_lineno or 0)
+        ]
+        if len(found) == 1 and found[0][1] in _whole_lines(function, frame.f_code.co_filename):
+            return function, *found[0]
+    raise Uneditable("write its launch as a statement of its own: kernel[grid](…)")
+
+
+def _whole_lines(function: ast.FunctionDef, file: str) -> list[ast.expr | None]:
+    """The values of statements that begin a line, so that a guard can go above them."""
+    return [
+        node.value
+        for node in ast.walk(function)
+        if isinstance(node, (ast.Expr, ast.Assign, ast.Return))
+        and not linecache.getline(file, node.lineno)[: node.col_offset].strip()
+    ]
+
+
+def _tuned(site: Site, tuner: Any, without_tuner: str, derived: dict[str, Any]) -> Site:
+    config = getattr(tuner, "best_config", None)
+    if config is None or config.pre_hook:
+        raise Uneditable("its autotuner runs code of its own before each launch")
+    chosen = config.all_kwargs()
+    if not all(type(value) in (int, bool, str) for value in chosen.values()):
+        raise Uneditable("its autotuner's config holds more than numbers and text")
+    configs = {repr(c.kwargs): dict(c.kwargs) for c in tuner.configs if not c.pre_hook}
+    plain = [c for c in configs.values() if all(type(v) in (int, bool, str) for v in c.values())]
+    return replace(
+        site, derived=(*derived,), without_tuner=without_tuner, chosen=chosen, configs=(*plain,)
+    )
+
+
+def _reads(function: Any, sent: dict[str, Any]) -> tuple[str, ...]:
+    """The arguments that a grid or a heuristic looks up."""
+    read: list[str] = []
+
+    class Spy(dict[str, Any]):
+        def __getitem__(self, name: str) -> Any:
+            read.append(name)
+            return super().__getitem__(name)
+
+    function(Spy(sent))
+    return tuple(dict.fromkeys(read))
+
+
+def _exact_floats(kernel: Any, sent: dict[str, Any]) -> list[float]:
+    """Those that decide which code is compiled."""
+    *wrappers, jit = layers(kernel)
+    names = [name for name, kind in jit.fn.__annotations__.items() if "constexpr" in str(kind)]
+    rules = (rule for it in wrappers if isinstance(it, Heuristics) for rule in it.values.values())
+    names += [name for rule in rules for name in _reads(rule, sent)]
+    return [sent[name] for name in names if isinstance(sent.get(name), float)]

@@ -1,0 +1,107 @@
+"""Loads a user's module, and other versions of its file beside it, in one process."""
+
+import ast
+import functools
+import sys
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from kernelopt.engine.core import syntax
+from kernelopt.engine.core.protocol import Home
+from kernelopt.engine.worker.recording.frames import parsed
+from kernelopt.engine.worker.system.sources import import_file
+
+_DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
+# The last is how the line that activates replacements begins.
+_SETTINGS = ("sys.path.", "os.environ", "torch.set_", "torch.backends.", "[__import__(")
+
+
+def load(root: Path, path: str, home: Home) -> ModuleType:
+    for folder in reversed(home.import_path):
+        if str(root / folder) not in sys.path:
+            sys.path.insert(0, str(root / folder))
+    return _script(root / path, root) if path == home.script else import_file(root / path, root)
+
+
+@functools.cache
+def _script(file: Path, root: Path) -> ModuleType:
+    """Its definitions, without the work that it does when it is run."""
+    body = [node for node in parsed(str(file)).body if not _is_main_block(node)]
+    kept = [node for node in body if _defines(node)]
+    kept += [node for node in body if ast.unparse(node).startswith(_SETTINGS)]
+    while True:
+        needed = {name for node in kept for name in _globals_read(node)}
+        added = [node for node in body if node not in kept and needed & {*syntax.stored(node)}]
+        if not added:
+            break
+        kept += added
+    name = f"_script_{len(sys.modules)}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(file)
+    module.__package__ = ".".join(file.parent.relative_to(root).parts)
+    sys.dont_write_bytecode = True
+    _execute([node for node in body if node in kept], file, vars(module))
+    return module
+
+
+def _is_main_block(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and "__name__" in syntax.names(node.test)
+
+
+def _defines(node: ast.stmt) -> bool:
+    return any(isinstance(each, _DEFINITIONS) for each in ast.walk(node))
+
+
+def _globals_read(node: ast.AST) -> set[str]:
+    if isinstance(node, ast.Name):
+        return {node.id}
+    read = {name for child in ast.iter_child_nodes(node) for name in _globals_read(child)}
+    if isinstance(node, ast.FunctionDef):
+        parameters = (each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg))
+        read -= {*syntax.stored(node), *parameters}
+    return read
+
+
+def namespace(module: ModuleType, file: Path, without: str = "") -> dict[str, Any]:
+    """The module's globals as `file` would leave them. Only what differs is run again.
+
+    The definition named `without` is not, since its decorators may register it somewhere.
+    """
+    if str(file) == module.__file__:
+        return vars(module)
+    known = _statements(str(module.__file__))
+    changed: list[ast.stmt] = []
+    redefined: set[str] = set()
+    for node in parsed(str(file)).body:
+        wraps_changed = isinstance(node, ast.Assign) and syntax.names(node.value) & redefined
+        if (ast.dump(node) not in known or wraps_changed) and getattr(node, "name", 0) != without:
+            changed.append(node)
+            redefined.update(syntax.stored(node) if isinstance(node, ast.Assign) else ())
+            redefined |= {name for name, _ in syntax.functions(ast.Module([node], []))}
+    scope = dict(vars(module))
+    _execute(changed, file, scope)
+    return scope
+
+
+@functools.cache
+def _statements(file: str) -> frozenset[str]:
+    return frozenset(map(ast.dump, parsed(file).body))
+
+
+def _execute(statements: list[ast.stmt], file: Path, scope: dict[str, Any]) -> None:
+    futures = [n for n in parsed(str(file)).body if getattr(n, "module", "") == "__future__"]
+    body = [*futures, *(node for node in statements if node not in futures)]
+    exec(compile(ast.Module(body, []), str(file), "exec", dont_inherit=True), scope)
+
+
+def bare_function(module: ModuleType, file: Path, name: str) -> FunctionType:
+    """Without its decorators: the arguments were recorded after those had had their say."""
+    node = syntax.function(parsed(str(file)), name)
+    assert node, f"{file} does not define {name} once"
+    pending = [compile(parsed(str(file)), str(file), "exec", dont_inherit=True)]
+    while (code := pending.pop()).co_name != node.name or (
+        code.co_firstlineno != syntax.first_line(node)
+    ):
+        pending += [each for each in code.co_consts if isinstance(each, CodeType)]
+    return FunctionType(code, namespace(module, file, without=name.partition(".")[0]))

@@ -1,0 +1,111 @@
+"""Sizes between a target's cases, at which a replacement for a range of sizes is checked too."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelopt.engine.core.plan import Region
+from kernelopt.engine.worker.errors import UserCodeError, blaming
+from kernelopt.engine.worker.inductor.tap import Taps
+from kernelopt.engine.worker.inductor.trace import Found, Trace
+from kernelopt.engine.worker.model.workload import Case, Workload
+from kernelopt.engine.worker.system import device
+
+MOST_PROBES = 3
+
+Choice = Callable[[int, int], int]
+
+
+def _ragged(low: int, high: int) -> int:
+    return min(high, (low + high) // 2 | 1)
+
+
+def _round(low: int, high: int) -> int:
+    """For a model whose sizes must be multiples of something."""
+    unit = math.gcd(low, high) or 1
+    return low + (high - low + unit) // (2 * unit) * unit
+
+
+def probes(workload: Workload, compiled: Callable[..., Any], taps: Taps) -> Iterator[Trace]:
+    """Of the same compiled code, on inputs between each two neighbouring cases."""
+    cases = sorted(
+        workload.cases, key=lambda case: -sum(map(Tensor.numel, case.tensors().values()))
+    )
+    for high, low in itertools.islice(itertools.pairwise(cases), MOST_PROBES):
+        for choose in (_ragged, _round):
+            try:
+                if not (case := between(low, high, choose)):
+                    break
+                with blaming(workload.root), torch.compiler.set_stance("fail_on_recompile"):
+                    trace = Trace(taps, functools.partial(workload.call, compiled, case))
+            except (UserCodeError, torch.OutOfMemoryError):  # the model refuses such a size
+                if not device.is_usable():
+                    raise
+                continue
+            yield trace
+            break
+
+
+def between(low: Case, high: Case, choose: Choice = _ragged) -> Case | None:
+    """None unless every tensor of the one fits inside the other's."""
+    small, large = low.tensors(), high.tensors()
+    if small.keys() != large.keys() or not all(_fits(small[n], t) for n, t in large.items()):
+        return None
+    partners = {id(tensor): small[name] for name, tensor in large.items()}
+
+    @functools.cache
+    def resized(tensor: Tensor) -> Tensor:
+        partner = partners[id(tensor)]
+        pairs = zip(partner.shape, tensor.shape, strict=True)
+        shape = [choose(a, b) if a < b else b for a, b in pairs]
+        part = tensor.detach()[tuple(map(slice, shape))].clone()
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            # The larger case's indices may point past the cut, which on a GPU ends the process.
+            part.copy_(_stretched(partner, shape))
+        return part.requires_grad_(tensor.requires_grad)
+
+    return high.map(resized)
+
+
+def _fits(small: Tensor, large: Tensor) -> bool:
+    pairs = zip(small.shape, large.shape, strict=False)
+    return small.ndim == large.ndim and all(a == b or 0 < a < b for a, b in pairs)
+
+
+def _stretched(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Repeats neighbours, so that offsets stay in order."""
+    for axis, size in enumerate(shape):
+        places = torch.arange(size, device=tensor.device) * tensor.shape[axis] // max(1, size)
+        tensor = tensor.index_select(axis, places)
+    return tensor
+
+
+def gathered(found: Sequence[Found], probed: Sequence[Found]) -> list[Found]:
+    """Each region stands for those that the same lines of a wrapper launch at smaller sizes."""
+    seen = {each.region.id for each in found}
+    extra = [
+        replace(p, region=replace(p.region, starts=())) for p in probed if p.region.id not in seen
+    ]
+    smaller: dict[Found, list[Region]] = {}
+    for each in sorted([*found, *extra], key=lambda each: each.region.sizes, reverse=True):
+        if top := next((top for top in smaller if _stands_for(top, each)), None):
+            smaller[top].append(each.region)
+        elif each.region.starts:
+            smaller[each] = []
+    return [
+        replace(top, region=replace(top.region, smaller=tuple(smaller[top])))
+        for top in found
+        if top in smaller
+    ]
+
+
+def _stands_for(top: Found, other: Found) -> bool:
+    is_within = all(map(operator.le, other.region.sizes, top.region.sizes))
+    return is_within and other.windows <= top.windows and not top.region.library

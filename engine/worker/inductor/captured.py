@@ -1,0 +1,118 @@
+"""A model compiled as its user would, with its regions ready to be replayed."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.plan import LaunchPlan
+from kernelopt.engine.worker.inductor import between, regenerate
+from kernelopt.engine.worker.inductor.replay import Bench
+from kernelopt.engine.worker.inductor.tap import Taps
+from kernelopt.engine.worker.inductor.trace import Trace
+from kernelopt.engine.worker.measure.inputs.storage import DRAWN_TYPES
+from kernelopt.engine.worker.model.workload import Workload
+from kernelopt.engine.worker.system import device
+
+
+class CapturedModel:
+    def __init__(self, workload: Workload, taps: Taps, folder: Path) -> None:
+        self._workload, self._taps, self._folder = workload, taps, folder
+        started = time.monotonic()
+        compiled = self._compile({})
+        self._trace = self._traced(compiled)
+        self._compile_s = time.monotonic() - started
+        self._peak_bytes = 0
+        if device.has_gpu():
+            torch.cuda.reset_peak_memory_stats()
+            self._trace.profile()
+            self._peak_bytes = torch.cuda.max_memory_allocated()
+        found = [] if taps.too_large else self._trace.regions()
+        is_dynamic = any(each.region.sizes for each in found)
+        probes = between.probes(workload, compiled, taps) if is_dynamic else ()
+        probed = [each for trace in probes for each in trace.regions()]
+        self._found = between.gathered(found, probed) if is_dynamic else found
+        self._by_id = {each.region.id: each for each in (*probed, *found)}
+        self._bench: Bench | None = None
+
+    def _compile(self, options: Mapping[str, Any]) -> Callable[..., Any]:
+        # A replayed CUDA graph passes no tap. It holds the same kernels.
+        return self._workload.compile({**options, "triton.cudagraphs": False})
+
+    def _traced(self, compiled: Callable[..., Any]) -> Trace:
+        workload = self._workload
+
+        def run() -> None:
+            for case in workload.cases:
+                workload.call(compiled, case)
+
+        return Trace(self._taps, run)
+
+    def capture(self) -> Capture:
+        workload, trace = self._workload, self._trace
+        found = [each.region for each in self._found]
+        regions = tuple(region for region in found if not region.library)
+        covered = {call for r in regions for each in (r, *r.smaller) for call in each.calls}
+        launches = sum(not event.site.is_library for event in trace.events)
+        times_host = device.has_gpu() and not workload.options.get("triton.cudagraphs")
+        return Capture(
+            environment=device.environment(),
+            inputs=workload.description,
+            module_path=workload.module_path,
+            regions=regions,
+            library_calls=trace.library_calls(),
+            other_launches=launches - len(covered),
+            time_ms=None if trace.times_ms is None else sum(trace.times_ms),
+            call_ms=min(device.wall_ms(trace.run) for _ in range(3)) if times_host else None,
+            host_ms=min(device.host_ms(trace.run) for _ in range(3)) if times_host else 0.0,
+            launch_ms=device.launch_ms() if device.has_gpu() else 0.0,
+            compile_s=self._compile_s,
+            too_large=self._taps.too_large,
+            uses_cpp_wrapper=self._taps.uses_cpp_wrapper,
+            library_regions=tuple(region for region in found if region.library),
+            peak_bytes=self._peak_bytes,
+        )
+
+    def bench(self, region: str) -> Bench:
+        """Only one region's tensors are held at a time."""
+        if not self._bench or self._bench.region.id != region:
+            self._bench = None
+            found = self._by_id[region]
+            self._bench = Bench(found.region, found.first, found.trace, self._folder)
+        return self._bench
+
+    def plans_under(self, options: Mapping[str, Any]) -> dict[str, LaunchPlan]:
+        other = self._traced(self._compile(options))
+        regions = [(each.region, each.first) for each in self._found if not each.region.library]
+        return regenerate.counterparts(regions, self._samples, other, self._sample(other))
+
+    @cached_property
+    def _samples(self) -> regenerate.Samples:
+        return self._sample(self._trace)
+
+    def _sample(self, trace: Trace) -> regenerate.Samples:
+        with self._distinct_weights():
+            torch.manual_seed(0)
+            return regenerate.sample(trace)
+
+    @contextlib.contextmanager
+    def _distinct_weights(self) -> Iterator[None]:
+        """Untrained layers are all ones and zeros, and could not be told apart by value."""
+        module = self._workload.module
+        state = [t.detach() for t in (*module.parameters(), *module.buffers())]
+        saved = [tensor.clone() for tensor in state]
+        generator = torch.Generator(device.current()).manual_seed(0)
+        for tensor in state:
+            if tensor.dtype in DRAWN_TYPES and tensor.ndim == 1:
+                tensor.add_(torch.empty_like(tensor).uniform_(0, 0.5, generator=generator))
+        try:
+            yield
+        finally:
+            for tensor, values in zip(state, saved, strict=True):
+                if 0 not in tensor.stride():
+                    tensor.copy_(values)

@@ -1,0 +1,115 @@
+"""A region's library call: as the baseline, in float64, and the inputs that are hard for it."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelopt import runtime
+from kernelopt.engine.core import library_calls
+from kernelopt.engine.core.plan import Library, Region, View
+from kernelopt.engine.worker.measure.inputs import draw as inputs
+from kernelopt.engine.worker.measure.inputs.draw import Distribution
+from kernelopt.engine.worker.measure.inputs.storage import Input
+
+# Changes a matmul's factor, which it is given with the summed axis last. True: the left one.
+Shaping = Callable[[Tensor, bool], None]
+
+
+def _tensor(view: View, pointers: list[Tensor]) -> Tensor:
+    return pointers[int(view.buffer[1:])].as_strided(view.shape, view.stride)
+
+
+def run(call: Library, pointers: list[Tensor], *, is_timed: bool) -> list[Tensor]:
+    """Gives the pointers to go on with. A timed call must not pay for a copy of its result."""
+    operands = [_tensor(view, pointers) for view in call.operands]
+    result = _tensor(call.result, pointers)
+    if call.function.endswith("mm"):
+        runtime.call_library(vars(call), operands, out=result)
+        return pointers
+    made = runtime.call_library(vars(call), operands)
+    if is_timed:
+        return [made if f"p{at}" == call.result.buffer else p for at, p in enumerate(pointers)]
+    result.copy_(made)
+    return pointers
+
+
+def run_in_float64(call: Library, pointers: list[Tensor]) -> None:
+    operands = [_tensor(view, pointers).double() for view in call.operands]
+    result = _tensor(call.result, pointers)
+    if not library_calls.is_attention(call):
+        result.copy_(_without_cudnn_if_it_fits(call, operands))
+        return
+    options = library_calls.attention_options(call)
+    scale, is_causal = options.get("scale"), options.get("is_causal", False)
+    query, key, value, *bias = operands
+    for at in itertools.product(*map(range, result.shape[:2])):  # all scores at once may not fit
+        mask = bias[0][at] if bias else None
+        result[at] = torch.nn.functional.scaled_dot_product_attention(
+            query[at], key[at], value[at], mask, is_causal=is_causal, scale=scale
+        )
+
+
+def _without_cudnn_if_it_fits(call: Library, operands: list[Tensor]) -> Any:
+    """Its float64 convolutions are up to 8 times slower than torch's, but need less memory."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return runtime.call_library(vars(call), operands)
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
+    return runtime.call_library(vars(call), operands)
+
+
+def distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[Distribution, ...]:
+    """`drawn` has the region's inputs, by buffer."""
+    call = region.library
+    if not call or not call.function.endswith("mm") or call.result.dtype != "float32":
+        return inputs.HARD
+    # Imported here, since most runs never compete and would pay for it at every start.
+    from kernelopt.engine.codegen.ir.values import Unsupported
+    from kernelopt.engine.codegen.library.surroundings import without_copies
+
+    with contextlib.suppress(Unsupported):  # a copy is no input, so its source is shaped
+        call = without_copies(region)
+
+    def shaped(name: str, shaping: Shaping) -> Distribution:
+        def draw(it: Input, generator: torch.Generator) -> None:
+            it.values.normal_(generator=generator)
+            for view, is_left in zip(library_calls.factors(call), (True, False), strict=True):
+                pointer = region.pointers[int(view.buffer[1:])]
+                if drawn.get(pointer.buffer) is it:
+                    steps = zip(view.shape, view.stride, strict=True)
+                    shape = [size if step else 1 for size, step in steps]
+                    factor = it.values.as_strided(shape, view.stride, pointer.offset)
+                    shaping(factor if is_left else factor.mT, is_left)
+
+        return Distribution(name, draw)
+
+    return (*inputs.HARD, *(shaped(name, shaping) for name, shaping in SHAPINGS.items()))
+
+
+def _wide_range(factor: Tensor, is_left: bool) -> None:
+    """Each row's smallest elements meet the other's largest, so that every one of them counts."""
+    exponents = torch.arange(factor.shape[-1], device=factor.device) * 37 % 81 - 40.0
+    factor.mul_((exponents if is_left else -exponents).exp2())
+
+
+def _cancelling(factor: Tensor, is_left: bool) -> None:
+    half = factor.shape[-1] // 2
+    first, second = factor[..., :half], factor[..., half : 2 * half]
+    second.copy_(second * 2.0**-8 + (first if is_left else -first))
+
+
+def _subnormal(factor: Tensor, is_left: bool) -> None:
+    factor.mul_(2.0**-130 if is_left else 2.0**124)
+
+
+SHAPINGS: dict[str, Shaping] = {
+    "wide-range": _wide_range,
+    "cancelling": _cancelling,
+    "subnormal": _subnormal,
+}

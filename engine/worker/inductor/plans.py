@@ -1,0 +1,86 @@
+"""Restates a window of Inductor's launches as a launch plan: plain jit functions and steps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
+
+from kernelopt import runtime
+from kernelopt.engine.core.plan import Argument, LaunchPlan, Step, module_of
+
+PLAIN_GRIDS = ("Grid1D", "Grid2D", "Grid3D", "Grid2DWithYZOverflow")
+LARGEST_GRID_Y = 65535
+LONGEST_NAME = 60
+
+
+def is_plannable(window: runtime.Window) -> bool:
+    kernels = (launch.kernel for launch in window.launches)
+    return all(k.grid_type in PLAIN_GRIDS for k in kernels if isinstance(k, runtime.Kernel))
+
+
+def plan_of(window: runtime.Window, called: Sequence[Any]) -> LaunchPlan:
+    """With the launch configs that Inductor's autotuners settled on."""
+    functions, steps = [], []
+    for index, (launch, run) in enumerate(zip(window.launches, called, strict=True)):
+        if not isinstance(kernel := launch.kernel, runtime.Kernel):
+            continue
+        autotuner = run.__self__
+        name = f"kernelopt_{kernel.operations[:LONGEST_NAME]}_{index}"
+        for text in kernel.functions:
+            renamed = text.replace(kernel.name, name).replace("_triton_helper_fn", f"_step{index}")
+            functions.append(f"@triton.jit\n{renamed}\n")
+        config = autotuner.launchers[0].config if autotuner.launchers else autotuner.configs[0]
+        steps.append(_step(name, kernel, window.arguments[index], config, autotuner.inductor_meta))
+    return LaunchPlan(module_of(functions), tuple(steps))
+
+
+def _step(
+    name: str, kernel: runtime.Kernel, values: list[str], config: Any, hints: dict[str, Any]
+) -> Step:
+    meta = kernel.meta
+    passed = dict(zip(kernel.parameters, values, strict=True))
+    divisible = {position for (position,) in meta["configs"][0]}
+    blocks = {key: size for key, size in config.kwargs.items() if key in meta["signature"]}
+    options = {
+        "num_warps": config.num_warps,
+        "num_stages": config.num_stages,
+        "debug": hints.get("assert_indirect_indexing", True),  # keeps the bounds checks
+        "sanitize_overflow": False,
+        "enable_fp_fusion": meta.get("enable_fp_fusion", True),
+    }
+    if meta.get("disable_ftz"):
+        options["enable_reflect_ftz"] = False
+    return Step(
+        kernel=name,
+        arguments=tuple(
+            Argument(parameter, kind, passed[parameter], position in divisible)
+            for position, (parameter, kind) in enumerate(meta["signature"].items())
+            if kind != "constexpr"
+        ),
+        constants={**meta["constants"], **blocks},
+        grid=_grid(kernel.grid_type, passed, blocks),
+        options=options,
+        tunable={
+            block: _largest_block(block, passed)
+            for block in blocks
+            if block.removesuffix("BLOCK") in TRITON_MAX_BLOCK
+        },
+    )
+
+
+def _largest_block(block: str, passed: dict[str, str]) -> int:
+    """Inductor drops masks that no block up to its own maximum would need."""
+    prefix = block.removesuffix("BLOCK")
+    return 1 if passed[f"{prefix.lower()}numel"] == "1" else int(TRITON_MAX_BLOCK[prefix])
+
+
+def _grid(kind: str, passed: dict[str, str], blocks: dict[str, int]) -> tuple[str, str, str]:
+    def programs(axis: str) -> str:
+        numel, block = passed.get(f"{axis}numel", "1"), f"{axis.upper()}BLOCK"
+        return f"cdiv({numel}, {block})" if block in blocks else numel
+
+    x, y, z = map(programs, "xyz")
+    if kind == "Grid2DWithYZOverflow":
+        folds = f"cdiv({y}, {LARGEST_GRID_Y})"
+        return x, f"cdiv({y}, {folds})", folds
+    return x, y, z

@@ -1,0 +1,233 @@
+"""Runs one region alone, on the tensors that the model gave it."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.errors import TritonError
+
+from kernelopt import runtime
+from kernelopt.engine.core import codec, library_calls
+from kernelopt.engine.core.measurements import Breach, Screening
+from kernelopt.engine.core.plan import LaunchPlan, Region, Step, evaluate
+from kernelopt.engine.worker.errors import describe
+from kernelopt.engine.worker.inductor import library
+from kernelopt.engine.worker.inductor.tap import Call
+from kernelopt.engine.worker.inductor.trace import Occurrence, Trace
+from kernelopt.engine.worker.measure import compare, oracle
+from kernelopt.engine.worker.measure.examine import Arm, Breached, NoFloat64Form, Outputs
+from kernelopt.engine.worker.measure.inputs import draw as inputs
+from kernelopt.engine.worker.measure.inputs import special_values
+from kernelopt.engine.worker.measure.inputs.draw import Distribution
+from kernelopt.engine.worker.measure.inputs.storage import Input, role_of
+from kernelopt.engine.worker.measure.memory import Allocator, flat
+from kernelopt.engine.worker.model.workload import dtype_name
+from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system.sources import kernel_file
+
+TIMED_RUNS = 5
+# A kernel is behind if it is slower than the best by this factor and a late launch, in two runs.
+BEHIND = 1.02
+LATE_LAUNCH_MS = 0.05
+
+Launcher = Callable[[int, list[Tensor], Sequence[int]], None]
+
+
+def load_plan(plan: LaunchPlan, folder: Path, allocate: Allocator | None = None) -> Launcher:
+    """Through the shipped runtime, so that what is checked is what ships."""
+    path = kernel_file(folder, plan.source)
+    return runtime.load_plan(codec.encode(plan), path, device.current(), allocate)
+
+
+class Bench:
+    def __init__(self, region: Region, occurrence: Occurrence, trace: Trace, folder: Path) -> None:
+        self.region, self._occurrence, self._folder = region, occurrence, folder
+        self._allocator = Allocator()
+        self._inputs: dict[int, Input] = {}
+        trace.replay(self._snapshot)
+        self.inputs: Sequence[Input] = list(self._inputs.values())
+        special_values.learn_from_region(region, self._inputs)
+        depth = library_calls.depth(region.library) if region.library else 1
+        self.longest_sum = max([depth, *(_terms(step, region) for step in region.baseline.steps)])
+        self.distributions = library.distributions(region, self._inputs)
+        self._candidate: Launcher = self._launch_baseline
+
+    def _snapshot(self, index: int, call: Call) -> Any:
+        window, step = self._occurrence.window, index - self._occurrence.start
+        for (buffer, _), (first_step, position) in window.pointers.items():
+            if first_step == step and window.is_input(buffer) and buffer not in self._inputs:
+                tensor = (
+                    call.args[position] if position < len(call.args) else call.kwargs["out"]
+                ).detach()
+                copy = flat(tensor.untyped_storage(), tensor.dtype).clone()
+                kept = copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+                self._inputs[buffer] = Input(self._name(buffer), kept, role_of(kept))
+        return call.run()
+
+    def _name(self, buffer: int) -> str:
+        window = self._occurrence.window
+        step, position = next(at for (owner, _), at in window.pointers.items() if owner == buffer)
+        name = window.launches[step].kernel.parameters[position]
+        return name if len(window.launches) == 1 else f"{name} of launch {step + 1}"
+
+    def choose(self, plan: LaunchPlan | None) -> None:
+        self._candidate = (
+            load_plan(plan, self._folder, self._allocator) if plan else self._launch_baseline
+        )
+
+    def draw(self, distribution: Distribution, seed: int) -> None:
+        inputs.draw(self.inputs, distribution, seed)
+
+    def run(self, arm: Arm) -> Outputs:
+        return self._run(self._launch_baseline if arm == "baseline" else self._candidate)
+
+    def reference(self, mutated: Sequence[Input]) -> Outputs:
+        if isinstance(self._wide, str):
+            raise NoFloat64Form(self._wide)
+        return self._run(self._wide, wide=True)
+
+    @cached_property
+    def _wide(self) -> Launcher | str:
+        """The kernels in float64, or the reason why they have no such form."""
+        region = self.region
+        written = {
+            f"p{index}"
+            for index, pointer in enumerate(region.pointers)
+            if region.buffers[pointer.buffer].is_written
+        }
+        plan = oracle.widened(region.baseline, written)
+        try:
+            return self._load_wide(plan) if plan else "it uses bit casts, assembly or float8"
+        except (TritonError, RuntimeError) as error:
+            return describe(error)
+
+    def _load_wide(self, plan: LaunchPlan) -> Launcher:
+        if not (call := self.region.library):
+            return load_plan(plan, self._folder)
+        before, after = (
+            load_plan(replace(plan, steps=steps), self._folder)
+            for steps in (plan.steps[: call.position], plan.steps[call.position :])
+        )
+
+        def launch(stream: int, pointers: list[Tensor], sizes: Sequence[int]) -> None:
+            before(stream, pointers, sizes)
+            library.run_in_float64(call, pointers)
+            after(stream, pointers, sizes)
+
+        return launch
+
+    def _launch_baseline(
+        self, stream: int, pointers: list[Tensor], sizes: Sequence[int], *, is_timed: bool = False
+    ) -> None:
+        """Inductor's own kernel objects, not our restatement of them."""
+        occurrence = self._occurrence
+        for event, names in zip(occurrence.events, occurrence.window.arguments, strict=True):
+            if event.site.is_library and self.region.library:
+                pointers = library.run(self.region.library, pointers, is_timed=is_timed)
+                continue
+            arguments = [
+                pointers[int(name[1:])] if name.startswith("p") else recorded
+                for name, recorded in zip(names, event.args, strict=True)
+            ]
+            event.function(*arguments, stream=stream)
+
+    def _buffers(self, *, wide: bool = False) -> list[Tensor]:
+        """Written buffers are new for each run, so that the inputs last."""
+        buffers = []
+        for index, buffer in enumerate(self.region.buffers):
+            if not buffer.is_written and index in self._inputs:
+                buffers.append(self._inputs[index].values)
+                continue
+            dtype = getattr(torch, buffer.dtype)
+            dtype = torch.float64 if wide and dtype in oracle.NARROW_TYPES else dtype
+            buffers.append(self._allocator(buffer.numel, dtype))
+        self._restore(buffers)
+        return buffers
+
+    def _restore(self, buffers: list[Tensor]) -> None:
+        for index, it in self._inputs.items():
+            if self.region.buffers[index].is_written:
+                buffers[index].copy_(it.values)
+
+    def _pointers(self, buffers: list[Tensor]) -> list[Tensor]:
+        pointers = self.region.pointers
+        return [buffers[p.buffer].as_strided(p.shape, p.stride, p.offset) for p in pointers]
+
+    def _run(self, launch: Launcher, *, wide: bool = False) -> Outputs:
+        self._allocator.release()
+        buffers = self._buffers(wide=wide)
+        pointers = self._pointers(buffers)
+        launch(device.stream(), pointers, self.region.sizes)
+        if not self._allocator.release():
+            raise Breached("bounds", "it writes outside an output or a scratch buffer")
+        outputs = {}
+        for pointer, tensor in zip(self.region.pointers, pointers, strict=True):
+            if self.region.buffers[pointer.buffer].is_output:
+                # All of the storage counts: what the baseline leaves alone must stay as it was.
+                whole = buffers[pointer.buffer]
+                fills_it = tensor.numel() == len(whole) and 0 not in tensor.stride()
+                outputs[self._name(pointer.buffer)] = tensor if fills_it else whole
+        return outputs
+
+    @cached_property
+    def _baseline_samples(self) -> Outputs:
+        return {name: compare.sample(tensor) for name, tensor in self.run("baseline").items()}
+
+    def screen(self, plan: LaunchPlan | None, best_ms: float | None) -> Screening:
+        self.draw(inputs.RECORDED, 0)
+        expected = self._baseline_samples
+        self.choose(plan)
+        try:
+            outputs = self.run("candidate")
+        except Breached as breached:
+            return Screening({}, breached.breach, None)
+        for it in self.inputs:
+            if not it.fenced.is_intact:
+                return Screening({}, Breach("bounds", f"it writes outside {it.name}"), None)
+        differences: dict[str, float] = {}
+        for name, tensor in outputs.items():
+            dtype, distance = dtype_name(tensor.dtype), _distance(tensor, expected[name])
+            differences[dtype] = max(differences.get(dtype, 0.0), distance)
+        del outputs
+        if not device.has_gpu():
+            return Screening(differences, None, None)
+        launch = load_plan(plan, self._folder) if plan and plan.scratch else self._candidate
+        if not plan:
+            launch = functools.partial(self._launch_baseline, is_timed=True)
+        return Screening(differences, None, self._time(launch, best_ms))
+
+    def _time(self, launch: Launcher, best_ms: float | None) -> float:
+        buffers = self._buffers()
+        pointers, times = self._pointers(buffers), []
+        for _ in range(TIMED_RUNS):
+            self._restore(buffers)
+            device.flush_l2()
+            times.append(
+                device.gpu_ms(lambda: launch(device.stream(), pointers, self.region.sizes))
+            )
+            if best_ms and len(times) > 1 and min(times) > BEHIND * best_ms + LATE_LAUNCH_MS:
+                break
+        self._allocator.release()
+        return min(times)  # a busy host only ever adds time
+
+
+def _terms(step: Step, region: Region) -> int:
+    reduced = [a for a in step.arguments if re.fullmatch(r"r\d_numel", a.name)]
+    return math.prod(evaluate(argument.value, region.size_names) for argument in reduced)
+
+
+def _distance(output: Tensor, expected: Tensor) -> float:
+    found = compare.sample(output)
+    if not output.is_floating_point():
+        return float((found != expected).double().mean()) if len(found) else 0.0
+    if not torch.equal(found.isfinite(), expected.isfinite()):
+        return math.inf
+    error = compare.rms(found - expected)
+    return error and error / max(compare.rms(expected), 1e-300)

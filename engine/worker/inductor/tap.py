@@ -1,0 +1,105 @@
+"""Taps the launches and library calls in the wrappers that Inductor loads."""
+
+import ast
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kernelopt import runtime
+from kernelopt.engine.worker.system import device
+
+LONGEST_WINDOW = 6
+LARGEST_INTERPRETED_TENSOR = 1 << 20
+LIBRARY_PREFIXES = ("extern_kernels.", "torch.ops.", "aten.")
+
+
+@dataclass(eq=False)
+class Site:
+    """A call in a wrapper's source."""
+
+    name: str
+    is_library: bool
+    windows: list[runtime.Window] = field(default_factory=list)  # those that start here
+
+
+@dataclass(frozen=True)
+class Call:
+    site: Site
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+
+Listener = Callable[[Call], Any]  # must run the call, and return its result
+
+
+def calls_in(tree: ast.AST) -> Iterator[tuple[ast.Call, str]]:
+    """Launches and library calls, with the name of what they call."""
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.Expr, ast.Assign)) and isinstance(node.value, ast.Call):
+            name = ast.unparse(node.value.func)
+            if name.startswith(LIBRARY_PREFIXES) or re.fullmatch(r"\w+\.run", name):
+                yield node.value, name
+
+
+def too_large_to_interpret(numel: int) -> str | None:
+    limit = LARGEST_INTERPRETED_TENSOR
+    reason = f"it has a tensor of {numel:,} elements, and the interpreter's limit is {limit:,}"
+    return reason if numel > limit else None
+
+
+class Taps:
+    def __init__(self) -> None:
+        self._listener: Listener = Call.run
+        self.uses_cpp_wrapper = False
+        self.too_large: str | None = None
+        runtime.intercept(self._edit)
+
+    @contextlib.contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        self._listener = listener
+        try:
+            yield
+        finally:
+            self._listener = Call.run
+
+    def _edit(self, source: str, lines: list[str], scope: dict[str, Any]) -> None:
+        if "CppWrapperCodeCache" in source:
+            self.uses_cpp_wrapper = True
+            return
+        wrapper = runtime.Wrapper(source)
+        windows = defaultdict(list)
+        for window in wrapper.windows(LONGEST_WINDOW, library_calls=1):
+            windows[window.first].append(window)
+        for call, name in calls_in(wrapper.tree):
+            site = Site(name.removesuffix(".run"), not name.endswith(".run"), windows[call.lineno])
+            tap, line = f"_kernelopt_tap_{call.lineno}", lines[call.lineno - 1]
+            scope[tap] = self._tap(site)
+            lines[call.lineno - 1] = line.replace(f"{name}(", f"{tap}({name}, ", 1)
+
+    def _tap(self, site: Site) -> Callable[..., Any]:
+        def tap(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not site.is_library and not device.has_gpu() and self._skip_large(args):
+                return None
+            return self._listener(Call(site, function, args, kwargs))
+
+        return tap
+
+    def _skip_large(self, args: tuple[Any, ...]) -> bool:
+        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        reason = too_large_to_interpret(max((tensor.numel() for tensor in tensors), default=0))
+        if reason is None:
+            return False
+        self.too_large = reason
+        for tensor in tensors:
+            if not tensor.is_floating_point():
+                tensor.zero_()  # an index that was never computed must still be valid
+        return True

@@ -1,0 +1,191 @@
+"""Measures how far a candidate's output is from the baseline's and from float64, in chunks."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kernelopt.engine.core.measurements import Bias, Comparison, Element, Errors
+from kernelopt.engine.gates import tolerances
+from kernelopt.engine.worker.measure.memory import bits, in_memory_order, memory_order
+from kernelopt.engine.worker.model.workload import dtype_name
+
+CHUNK = 1 << 24
+SAMPLE_SIZE = 1 << 16
+
+
+def sample(tensor: Tensor) -> Tensor:
+    """The same places for every tensor of a size, both ends included."""
+    count = tensor.numel()
+    if count <= SAMPLE_SIZE:
+        return tensor.detach().reshape(-1).double()
+    generator = torch.Generator(tensor.device).manual_seed(0)
+    places = torch.randint(count, (SAMPLE_SIZE,), generator=generator, device=tensor.device)
+    places[0], places[-1] = 0, count - 1
+    return tensor.detach().take(places).double()
+
+
+def rms(values: Tensor) -> float:
+    """Over the finite places."""
+    finite = values[values.isfinite()]
+    return float(finite.square().mean().sqrt()) if len(finite) else 0.0
+
+
+def chunks(tensor: Tensor) -> tuple[Tensor, ...]:
+    return torch.split(in_memory_order(tensor).reshape(-1), 16 * CHUNK)
+
+
+def identical(left: Tensor, right: Tensor) -> bool:
+    pairs = zip(chunks(bits(left)), chunks(bits(right)), strict=True)
+    return all(torch.equal(a, b) for a, b in pairs)
+
+
+def compare(
+    name: str,
+    baseline: Tensor,
+    candidate: Tensor,
+    reference: Tensor | None,
+    slack: float,
+    allowance: float = 0.0,
+) -> Comparison:
+    """Without a reference, or for integers, only equality will do."""
+    dtype = dtype_name(baseline.dtype)
+    rows = _Rows(baseline, candidate, reference)
+    has_tolerance = reference is not None and dtype in tolerances.FLOORS
+    totals = None
+    if has_tolerance:
+        totals = _Totals(tolerances.floor(dtype, slack), allowance, baseline.dtype)
+    comparison = Comparison(name, dtype, baseline.numel())
+    for start, b, c, r in rows:
+        wrong = _misplaced(b, c) if totals else _unequal(b, c, r)
+        if count := int(wrong.sum()):
+            first = comparison.first_mismatch or rows.element(start + int(wrong.byte().argmax()))
+            mismatches = comparison.mismatches + count
+            comparison = replace(comparison, mismatches=mismatches, first_mismatch=first)
+        if totals and r is not None:
+            totals.add(start, b, c, r)
+    return replace(comparison, errors=totals.errors(rows) if totals else None)
+
+
+def _misplaced(b: Tensor, c: Tensor) -> Tensor:
+    return ~((b.isfinite() & c.isfinite()) | (b == c) | (b.isnan() & c.isnan()))
+
+
+def _unequal(b: Tensor, c: Tensor, r: Tensor | None) -> Tensor:
+    wrong = (b != c) & ~(b.isnan() & c.isnan())
+    # Where rounding made the baseline pick another argmax, float64's pick is right too.
+    return wrong if r is None else wrong & (c != r)
+
+
+class _Rows:
+    """Three tensors as chunks of rows. A row is a run of the baseline's memory."""
+
+    def __init__(self, baseline: Tensor, candidate: Tensor, reference: Tensor | None) -> None:
+        self._order = memory_order(baseline)
+        self._shape = [baseline.shape[axis] for axis in self._order]
+        self._baseline, self._candidate = self._flat(baseline), self._flat(candidate)
+        self._reference = None if reference is None else self._flat(reference)
+        self._length = 1
+        for size in reversed(self._shape):
+            if self._length < tolerances.SHORTEST_ROW:
+                self._length *= size
+        self._length = max(1, min(self._length, tolerances.LONGEST_ROW))
+
+    def _flat(self, tensor: Tensor) -> Tensor:
+        elements = tensor.detach().permute(self._order).reshape(-1)
+        return elements.view(torch.uint8) if elements.itemsize == 1 else elements
+
+    def __iter__(self) -> Iterator[tuple[int, Tensor, Tensor, Tensor | None]]:
+        count, length = len(self._baseline), self._length
+        whole, step = count // length * length, CHUNK // length * length
+        spans = [(start, min(start + step, whole)) for start in range(0, whole, step)]
+        if whole < count:  # a short last row would have too few errors to judge by
+            spans.append((count - length, count))
+        for start, end in spans:
+            b, c = (t[start:end].view(-1, length) for t in (self._baseline, self._candidate))
+            r = self._reference
+            yield start, b, c, None if r is None else r[start:end].view(-1, length).to(b.device)
+
+    def element(self, place: int) -> Element:
+        index, rest = [0] * len(self._shape), place
+        for axis, size in zip(reversed(self._order), reversed(self._shape), strict=True):
+            rest, index[axis] = divmod(rest, size)
+        reference = None if self._reference is None else float(self._reference[place])
+        values = float(self._baseline[place]), float(self._candidate[place])
+        return Element(tuple(index), *values, reference)
+
+
+class _Totals:
+    def __init__(self, floor: float, allowance: float, dtype: torch.dtype) -> None:
+        self._floor, self._allowance = floor, allowance
+        self._subnormal = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+        self._sums: dict[str, float] = defaultdict(float)
+        self._worst = (-1.0, 0, 0.0)  # how far past its bound, where, and that bound
+
+    def add(self, start: int, b: Tensor, c: Tensor, r: Tensor) -> None:
+        skipped = ~(b.isfinite() & c.isfinite() & r.isfinite())
+        r = r.double().masked_fill(skipped, 0)
+        b_error, c_error = (b - r).masked_fill_(skipped, 0), (c - r).masked_fill_(skipped, 0)
+        sums = {
+            "count": skipped.numel() - skipped.sum(),
+            "|r|": torch.linalg.vector_norm(r, 1),
+            "r²": r.norm() ** 2,
+            "b²": b_error.norm() ** 2,
+            **_moments("offset", b_error, c_error),
+            **_moments("gain", b_error * r, c_error * r),
+        }
+        bounds = self._bounds(r, b_error, (sums["b²"] / sums["r²"]).sqrt().nan_to_num(0, 0))
+        excess, place = c_error.abs_().div_(bounds).view(-1).max(0)
+        figures = [*sums.values(), excess, place, bounds.take(place)]
+        *values, past, at, bound = torch.stack([figure.double() for figure in figures]).tolist()
+        for name, value in (*zip(sums, values, strict=True), ("rows", len(r))):
+            self._sums[name] += value
+        self._worst = max(self._worst, (past, start + int(at), bound))
+
+    def _bounds(self, r: Tensor, b_error: Tensor, typical_error: Tensor) -> Tensor:
+        row_rms = torch.linalg.vector_norm(r, dim=1, keepdim=True) / math.sqrt(r.shape[1])
+        row_error = torch.maximum(
+            torch.linalg.vector_norm(b_error, math.inf, dim=1, keepdim=True),
+            tolerances.LUCKY_ROW_FACTOR * typical_error * row_rms,
+        )
+        # A row that is small by cancellation still carries the fp32 rounding of its operands.
+        whole_rms = row_rms.square().mean().sqrt()
+        row_error.clamp_(min=typical_error.clamp(max=tolerances.FLOORS["float32"]) * whole_rms)
+        factor = tolerances.ELEMENT_FACTOR
+        row_bound = factor * (row_error + self._floor * row_rms) + self._subnormal
+        row_bound += self._allowance
+        return torch.add(row_bound, r.abs(), alpha=factor * self._floor)
+
+    def errors(self, rows: _Rows) -> Errors | None:
+        sums, count = self._sums, self._sums["count"]
+        if not count:
+            return None
+        return Errors(
+            reference_rms=math.sqrt(sums["r²"] / count),
+            reference_mean_abs=sums["|r|"] / count,
+            baseline_rms=math.sqrt(sums["b²"] / count),
+            candidate_rms=math.sqrt(sums["offset c²"] / count),
+            offset=self._bias("offset", count),
+            gain=self._bias("gain", sums["r²"] or math.inf),
+            worst=rows.element(self._worst[1]),
+            worst_bound=self._worst[2],
+            allowance=self._allowance,
+        )
+
+    def _bias(self, kind: str, scale: float) -> Bias:
+        b, c, squares, row_squares = (self._sums[f"{kind} {name}"] for name in _MOMENTS)
+        # Errors within a row are often shared, so the rows' spread counts where it is larger.
+        spread = max(squares, row_squares - c * c / self._sums["rows"])
+        return Bias(b / scale, c / scale, math.sqrt(spread) / scale)
+
+
+_MOMENTS = ("b", "c", "c²", "row²")
+
+
+def _moments(kind: str, b: Tensor, c: Tensor) -> dict[str, Tensor]:
+    rows = c.sum(1)
+    values = (b.sum(), rows.sum(), c.norm() ** 2, rows.norm() ** 2)
+    return {f"{kind} {name}": value for name, value in zip(_MOMENTS, values, strict=True)}

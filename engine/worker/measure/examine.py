@@ -1,0 +1,315 @@
+"""Runs a baseline, a candidate and float64 on drawn inputs, and records how they differ."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from kernelopt.engine.core.measurements import Breach, CaseEvidence, Comparison
+from kernelopt.engine.gates import tolerances
+from kernelopt.engine.worker.measure import compare
+from kernelopt.engine.worker.measure.cases import dtype_name
+from kernelopt.engine.worker.measure.draws import generator_state
+from kernelopt.engine.worker.measure.inputs.draw import ORDINARY, Distribution
+from kernelopt.engine.worker.measure.inputs.storage import Input
+from kernelopt.engine.worker.measure.memory import checksum
+from kernelopt.engine.worker.system import device
+
+POOLED_ELEMENTS = 512
+MOST_POOLED_SEEDS = 8
+BASELINE_REPEATS = 5
+GRADIENTS = "output.gradient."
+
+Arm = Literal["baseline", "candidate"]
+Outputs = dict[str, Tensor]
+
+
+class Breached(Exception):
+    def __init__(self, rule: str, detail: str) -> None:
+        super().__init__(detail)
+        self.breach = Breach(rule, detail)
+
+
+class OutOfDomain(Exception):
+    """The model itself refuses these inputs, so they show nothing."""
+
+
+class NoFloat64Form(Exception):
+    """The subject cannot be computed in float64. The message says why."""
+
+
+class Subject(Protocol):
+    """A region or a whole model, with a candidate for it."""
+
+    inputs: Sequence[Input]
+    longest_sum: int  # in terms
+
+    def draw(self, distribution: Distribution, seed: int) -> None: ...
+
+    def run(self, arm: Arm) -> Outputs:
+        """Later runs must leave the returned tensors alone. May raise `Breached`."""
+
+    def reference(self, mutated: Sequence[Input]) -> Outputs:
+        """The outputs and the mutated inputs in float64. May raise `NoFloat64Form`."""
+
+
+@runtime_checkable
+class SharesDraws(Protocol):
+    """A subject whose two arms must draw the same random numbers from the same seed."""
+
+    def rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
+        """How far a correct run is from float64, on these inputs but with other draws."""
+
+
+@dataclass(frozen=True)
+class _Run:
+    outputs: Outputs
+    layouts: dict[str, str]
+    mutated: list[Input]
+    has_drawn: bool
+
+
+def examine(
+    subject: Subject, distributions: Sequence[Distribution], seed: int, label: str = ""
+) -> Iterator[CaseEvidence]:
+    examiner = _Examiner(subject)
+    for index, distribution in enumerate(distributions):
+        slack = distribution.slack * tolerances.summation_slack(subject.longest_sum)
+        evidence = CaseEvidence(f"{distribution.name} inputs{label}", slack)
+        try:
+            yield examiner.case(evidence, distribution, seed + index * MOST_POOLED_SEEDS)
+        except OutOfDomain:
+            continue
+        except Breached as breached:
+            yield replace(evidence, breach=breached.breach)
+            return
+
+
+class _Examiner:
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._previous: Outputs = {}  # samples of the baseline's outputs on the case before
+        self._ordinary_rms: dict[str, float] = {}  # of each, on the latest ordinary inputs
+        self._is_random = False
+        self._drawn: tuple[Distribution, int]
+        self._checksums: list[Tensor] = []
+        self._is_dirty = True
+
+    def case(self, evidence: CaseEvidence, distribution: Distribution, seed: int) -> CaseEvidence:
+        comparisons: list[Comparison] = []
+        pools: dict[str, list[tuple[Tensor, Tensor, Tensor | None]]] = defaultdict(list)
+        repeat, repeats = 0, 1
+        while repeat < repeats:
+            self._drawn, self._is_dirty = (distribution, seed + repeat), True
+            baseline, candidate = self._run_both()
+            same = all(compare.identical(baseline[name], candidate[name]) for name in baseline)
+            reference = None
+            try:
+                if not same and self._is_random:
+                    reference, baseline = baseline, self._rounded_again(baseline)
+                    evidence = replace(evidence, against_baseline=True)
+                elif not same:
+                    reference = self._reference()
+            except NoFloat64Form as cause:
+                if self._is_random:
+                    return replace(evidence, unjudged=f"the model draws random numbers ({cause})")
+                evidence = replace(evidence, no_float64=str(cause))
+            for name, b in baseline.items():
+                c = candidate[name]
+                r = b if same else reference and reference.get(name)
+                r = r if isinstance(r, Tensor) and r.shape == b.shape else None
+                if 0 < b.numel() < tolerances.POOL_BELOW and not (same and repeats == 1):
+                    pools[name].append((b, c, r))
+                    wanted = max(2, math.ceil(POOLED_ELEMENTS / b.numel()))
+                    repeats = max(repeats, min(MOST_POOLED_SEEDS, wanted))
+                elif repeat == 0:
+                    comparisons.append(self._compare(name, b, c, r, evidence.slack))
+            del baseline, candidate, reference
+            repeat += 1
+        for name, pool in pools.items():
+            alike = [each for each in pool if each[0].shape == pool[0][0].shape]
+            baselines, candidates, references = zip(*alike, strict=True)
+            b, c, r = torch.stack(baselines), torch.stack(candidates), _stacked(references)
+            comparisons.append(self._compare(name, b, c, r, evidence.slack))
+        return replace(evidence, comparisons=tuple(comparisons))
+
+    def _compare(
+        self, name: str, b: Tensor, c: Tensor, r: Tensor | None, slack: float
+    ) -> Comparison:
+        distribution, dtype = self._drawn[0], dtype_name(b.dtype)
+        if compare.identical(b, c):
+            comparison = Comparison(name, dtype, b.numel())
+        else:
+            ordinary_rms = self._ordinary_rms.get(name, 0.0) if distribution.degenerate else 0.0
+            allowance = tolerances.cancellation_share(dtype) * ordinary_rms
+            comparison = compare.compare(name, b, c, r, slack, allowance)
+            if name.startswith(GRADIENTS) and comparison.errors and r is not None:
+                largest = _largest_error(b, r), _largest_error(c, r)
+                comparison = replace(comparison, largest_errors=largest)
+        sample, previous = compare.sample(b), self._previous.get(name)
+        self._previous[name] = sample
+        variation = None
+        if previous is not None:
+            shared = min(len(sample), len(previous))
+            variation = compare.rms(sample[:shared] - previous[:shared])
+        magnitude = compare.rms(sample)
+        if distribution in ORDINARY:
+            self._ordinary_rms[name] = magnitude
+        return replace(comparison, magnitude=magnitude, variation=variation)
+
+    def _run_both(self) -> tuple[Outputs, Outputs]:
+        baseline, candidate = self._run("baseline"), self._run("candidate")
+        self._mutated = baseline.mutated
+        for it in candidate.mutated:
+            if it not in baseline.mutated:
+                raise Breached("mutation", f"it changes {it.name}, which the baseline only reads")
+        for it in baseline.mutated:
+            if it not in candidate.mutated:
+                raise Breached("state", f"it does not update {it.name}, as the baseline does")
+        for name in sorted(baseline.layouts.keys() | candidate.layouts.keys()):
+            found, wanted = (run.layouts.get(name, "missing") for run in (candidate, baseline))
+            if found != wanted:
+                raise Breached("layout", f"{name} is {found}, but the baseline's is {wanted}")
+        self._check_second_call(candidate)
+        if baseline.has_drawn and not self._is_random:
+            self._is_random = self._check_randomness(baseline.outputs, candidate.outputs)
+        return baseline.outputs, candidate.outputs
+
+    def _check_second_call(self, first: _Run) -> None:
+        second = self._run("candidate").outputs
+        reused = _same_memory(first.outputs, second)
+        if reused := reused and reused - self._reused_by_baseline:
+            raise Breached("reuse", f"two calls return {min(reused)} in the same memory")
+        if (name := _first_difference(first.outputs, second)) is None:
+            return
+        del second
+        if self._is_deterministic(name):
+            raise Breached("determinism", f"{name} differs between two calls on the same inputs")
+
+    @cached_property
+    def _reused_by_baseline(self) -> set[str]:
+        """Such as a view of an input, or a constant."""
+        return _same_memory(self._run("baseline").outputs, self._run("baseline").outputs)
+
+    def _is_deterministic(self, name: str) -> bool:
+        runs = (checksum(self._run("baseline").outputs[name]) for _ in range(BASELINE_REPEATS))
+        first = next(runs)
+        return all(torch.equal(first, other) for other in runs)
+
+    def _check_randomness(self, baseline: Outputs, candidate: Outputs) -> bool:
+        """Whether the baseline's draws matter. Missing or frozen ones show, whatever draws them."""
+        name = _first_difference(baseline, self._run("baseline", random_seed=1).outputs)
+        if name is None:
+            return False
+        other = self._run("candidate", random_seed=1).outputs[name]
+        if compare.identical(candidate[name], other) and self._is_deterministic(name):
+            raise Breached("randomness", f"{name} ignores the random seed, and the baseline's not")
+        return True
+
+    def _draw(self) -> None:
+        if self._is_dirty:
+            self._subject.draw(*self._drawn)
+            self._checksums = [checksum(it.values) for it in self._subject.inputs]
+        self._is_dirty = False
+
+    def _run(self, arm: Arm, random_seed: int = 0) -> _Run:
+        inputs = self._subject.inputs
+        self._draw()
+        torch.manual_seed(self._drawn[1] + random_seed)
+        seeded = generator_state()
+        outputs = self._subject.run(arm)
+        device.synchronize()
+        has_drawn = generator_state() != seeded
+        layouts = _layouts(outputs, inputs)
+        mutated = [
+            it
+            for it, before in zip(inputs, self._checksums, strict=True)
+            if not torch.equal(before, checksum(it.values))
+        ]
+        self._is_dirty = bool(mutated)
+        for it in inputs:
+            if not it.fenced.is_intact:
+                raise Breached("bounds", f"the {arm} writes outside {it.name}")
+        if mutated:  # the next draw would change outputs that are views of inputs
+            outputs = {name: tensor.clone() for name, tensor in outputs.items()}
+        outputs |= {it.name: it.shaped(it.values.clone()) for it in mutated}
+        outputs = {name: _real(tensor) for name, tensor in outputs.items()}
+        return _Run(outputs, layouts, mutated, has_drawn)
+
+    def _reference(self) -> Outputs:
+        self._draw()
+        outputs = self._subject.reference(self._mutated)
+        return {name: _real(tensor) for name, tensor in outputs.items()}
+
+    def _rounded_again(self, baseline: Outputs) -> Outputs:
+        """The baseline's outputs, each moved by a correct run's rounding error.
+
+        Float64 cannot be given a compiled model's draws. So the baseline takes its place in the
+        numeric rule, and these take the baseline's.
+        """
+        if not isinstance(self._subject, SharesDraws):
+            raise NoFloat64Form("the two arms need not draw the same ones")
+        self._draw()
+        errors = self._subject.rounding_errors(self._mutated)
+        return {name: _moved(tensor, errors.get(name)) for name, tensor in baseline.items()}
+
+
+def _largest_error(tensor: Tensor, reference: Tensor) -> float:
+    return float((tensor - reference.double()).abs_().nan_to_num_(0, 0).max())
+
+
+def _moved(tensor: Tensor, error: Tensor | None) -> Tensor:
+    if error is None or (error := _real(error)).shape != tensor.shape:
+        return tensor
+    return torch.empty_like(tensor).copy_(tensor + error.nan_to_num(0, 0, 0))
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _stacked(tensors: Sequence[Tensor | None]) -> Tensor | None:
+    present = [tensor for tensor in tensors if tensor is not None]
+    if len(present) < len(tensors):
+        return None
+    # Seeds on which the candidate was bitwise equal bring the baseline's dtype as a reference.
+    widest = max((tensor.dtype for tensor in present), key=lambda dtype: dtype.itemsize)
+    return torch.stack([tensor.to(device.current(), widest) for tensor in present])
+
+
+def _same_memory(left: Outputs, right: Outputs) -> set[str]:
+    both = [name for name in left if name in right and left[name].numel()]
+    return {name for name in both if left[name].data_ptr() == right[name].data_ptr()}
+
+
+def _first_difference(left: Outputs, right: Outputs) -> str | None:
+    for name, tensor in left.items():
+        other = right.get(name)
+        if other is None or other.shape != tensor.shape or not compare.identical(tensor, other):
+            return name
+    return None
+
+
+def _layouts(outputs: Outputs, inputs: Sequence[Input]) -> dict[str, str]:
+    owners = {it.values.data_ptr(): it.name for it in inputs}
+    layouts = {}
+    for name, tensor in outputs.items():
+        if type(tensor) is not Tensor:  # a subclass could put its work off until it is read
+            layouts[name] = f"a {type(tensor).__name__}"
+            continue
+        strides = [
+            step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
+        ]
+        owner = owners.setdefault(tensor.untyped_storage().data_ptr(), name)
+        layouts[name] = (
+            f"{dtype_name(tensor.dtype)}{list(tensor.shape)} with strides {strides} "
+            f"on {tensor.device}"
+        )
+        if owner != name and tensor.numel():
+            layouts[name] += f", sharing memory with {owner}"
+    return layouts

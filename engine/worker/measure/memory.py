@@ -1,0 +1,75 @@
+"""Buffers that show misuse: poisoned, fenced with canaries, and checksummed."""
+
+import torch
+from torch import Tensor
+
+from kernelopt.engine.worker.system import device
+
+POISON = 0xFF  # a NaN in every float type, and -1 in every signed integer
+CANARY_BYTES = 4096
+CHECKSUM_COLUMNS = 4096
+
+
+class Fenced:
+    """A storage of exactly the size asked for, with canaries on both sides."""
+
+    def __init__(self, nbytes: int) -> None:
+        size = (nbytes + 2 * CANARY_BYTES,)
+        self._arena = torch.full(size, POISON, dtype=torch.uint8, device=device.current())
+        self.storage = self._arena.untyped_storage()[CANARY_BYTES : CANARY_BYTES + nbytes]
+
+    def flat(self, dtype: torch.dtype) -> Tensor:
+        return flat(self.storage, dtype)
+
+    def mend(self) -> None:
+        self._arena[:CANARY_BYTES] = self._arena[-CANARY_BYTES:] = POISON
+
+    @property
+    def is_intact(self) -> bool:
+        canaries = torch.cat([self._arena[:CANARY_BYTES], self._arena[-CANARY_BYTES:]])
+        return bool((canaries == POISON).all())
+
+
+class Allocator:
+    """Hands out poisoned, fenced tensors, and remembers them until they are checked."""
+
+    def __init__(self) -> None:
+        self._given: list[Fenced] = []
+
+    def __call__(self, numel: int, dtype: torch.dtype, device: object = None) -> Tensor:
+        self._given.append(Fenced(numel * dtype.itemsize))
+        return self._given[-1].flat(dtype)
+
+    def release(self) -> bool:
+        """Whether all their canaries were intact."""
+        given, self._given = self._given, []
+        return all(fenced.is_intact for fenced in given)
+
+
+def flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
+    numel = storage.nbytes() // dtype.itemsize
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, (numel,), (1,))
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    return tensor.permute(memory_order(tensor))
+
+
+def bits(tensor: Tensor) -> Tensor:
+    """The elements as integers, so that NaN equals NaN and -0 differs from 0."""
+    elements = in_memory_order(tensor.detach()).reshape(-1)
+    width = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64)
+    return elements.contiguous().view(width)
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """Row and column sums of the bits: small, yet changed by any edit or swap of elements."""
+    words = bits(tensor)
+    whole = len(words) // CHECKSUM_COLUMNS * CHECKSUM_COLUMNS
+    table = words[:whole].view(-1, CHECKSUM_COLUMNS)
+    sums = [table.sum(axis, dtype=words.dtype) for axis in (0, 1)]
+    return torch.cat([*sums, words[whole:]])

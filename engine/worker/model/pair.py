@@ -1,0 +1,262 @@
+"""A whole model with a candidate for it, sharing one set of inputs and weights."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
+from triton.errors import TritonError
+
+from kernelopt.engine.worker.errors import describe
+from kernelopt.engine.worker.measure import oracle
+from kernelopt.engine.worker.measure.cases import Case, named_leaves
+from kernelopt.engine.worker.measure.draws import Draws
+from kernelopt.engine.worker.measure.examine import (
+    GRADIENTS,
+    Arm,
+    Breached,
+    NoFloat64Form,
+    OutOfDomain,
+    Outputs,
+)
+from kernelopt.engine.worker.measure.inputs import draw as inputs
+from kernelopt.engine.worker.measure.inputs import gradients, special_values
+from kernelopt.engine.worker.measure.inputs.draw import Distribution
+from kernelopt.engine.worker.measure.inputs.storage import Input, Role, role_of
+from kernelopt.engine.worker.model.workload import Workload
+from kernelopt.engine.worker.system import device
+
+CHUNK_COUNTS = (4, 16, 64)
+
+
+class ModelBench:
+    """Moves the workload's inputs and weights into fenced memory. Compile only after that."""
+
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
+        self.arms: dict[str, Callable[..., Any]] = {}
+        self._by_storage: dict[int, Input] = {}
+        self.changing: list[Tensor] = []  # every tensor that a draw changes
+        module = workload.module
+        for name, weight in module.named_parameters():
+            weight.data = self._fence(name, weight, "weight")
+        for name, buffer in module.named_buffers():
+            buffer.data = self._fence(name, buffer, buffer_role(name))
+        self.changing += [*module.parameters(), *module.buffers()]
+        workload.cases = [self._fence_case(case) for case in workload.cases]
+        self.inputs: Sequence[Input] = list(self._by_storage.values())
+        self.case = workload.cases[0]
+        # A model's sums are not known, but most run along some axis of an input or a weight.
+        self.longest_sum = max((size for t in self.changing for size in t.shape), default=1)
+        # A CUDA graph overwrites its outputs when it is replayed.
+        self._copies_outputs = bool(workload.options.get("triton.cudagraphs"))
+        self._distribution, self._seed = inputs.RECORDED, 0
+        self._baseline_writes_upstream = self._runs_eagerly = False
+        self._accepted: tuple[Distribution, int] | None = None
+
+    def _fence(self, name: str, tensor: Tensor, role: Role) -> Tensor:
+        key = tensor.untyped_storage().data_ptr()
+        if key not in self._by_storage:
+            self._by_storage[key] = Input(name, tensor.detach(), role)
+        values = self._by_storage[key].fenced.flat(tensor.dtype)
+        moved = values.set_(values.untyped_storage(), *_layout(tensor))
+        return moved.requires_grad_(tensor.requires_grad)
+
+    def _fence_case(self, case: Case) -> Case:
+        names = {id(tensor): name for name, tensor in reversed(case.tensors().items())}
+        # A block mask's tables have to agree with each other, and with its function.
+        masks = [mask for _, mask in named_leaves("", (case.args, case.kwargs), BlockMask)]
+        tables = {table for _, table in named_leaves("", masks, Tensor)}
+        has_whole_numbers = any(named_leaves("", (case.args, case.kwargs), int))
+
+        @functools.cache
+        def fence(tensor: Tensor) -> Tensor:
+            role = "fixed" if tensor in tables else role_of(tensor)
+            if role == "offsets" and has_whole_numbers:
+                role = "bounded offsets"
+            return self._fence(names[id(tensor)], tensor, role)
+
+        fenced = case.map(fence)
+        self.changing += fenced.tensors().values()
+        return fenced
+
+    def learn_special_values(self) -> None:
+        self._runs_eagerly = special_values.learn_from_call(self.inputs, self._forward_eagerly)
+        self._accepted = None
+
+    def _forward_eagerly(self) -> None:
+        with _scratch_attributes(self.workload.module):
+            self.workload.forward(self.workload.eager, self.case)
+
+    def draw(self, distribution: Distribution, seed: int) -> None:
+        """Raises `OutOfDomain` if the model refuses the draw, as for a sequence of no length."""
+        self._distribution, self._seed = distribution, seed
+        inputs.draw(self.inputs, distribution, seed)
+        is_new = self._accepted != (distribution, seed)
+        if distribution.has_special_values and self._runs_eagerly and is_new:
+            if not special_values.is_accepted(self._forward_eagerly):
+                raise OutOfDomain
+            self._accepted = (distribution, seed)
+            inputs.draw(self.inputs, distribution, seed)  # the call may have changed them
+        self.mark_changed()
+
+    def mark_changed(self) -> None:
+        """As an optimiser's step would, for code that caches by a tensor's version."""
+        torch.autograd.graph.increment_version(self.changing)
+        self.workload.state.prepare(self.case)
+
+    def call(self, arm: str, upstream: gradients.Source = gradients.cached) -> Any:
+        return self.workload.call(self.arms[arm], self.case, upstream=upstream)
+
+    def _upstream(self) -> gradients.UpstreamGradients:
+        return gradients.UpstreamGradients(self._seed, self._distribution.upstream)
+
+    def run(self, arm: Arm) -> Outputs:
+        upstream = self._upstream()
+        outputs = _outputs(self.call(arm, upstream))
+        if arm == "baseline":
+            self._baseline_writes_upstream = upstream.were_written
+        elif upstream.were_written and not self._baseline_writes_upstream:
+            raise Breached("mutation", "it changes an upstream gradient, which others may share")
+        if {*self._distribution.upstream} != {"dense"}:  # a gradient may inherit such strides
+            found = {name: t for name, t in outputs.items() if name.startswith(GRADIENTS)}
+            outputs |= {n: t.clone(memory_format=torch.contiguous_format) for n, t in found.items()}
+        return {n: t.clone() for n, t in outputs.items()} if self._copies_outputs else outputs
+
+    def reference(self, mutated: Sequence[Input]) -> Outputs:
+        attempts = [functools.partial(self._on_copies, mutated, wide=True)]
+        if not mutated and not self.workload.target.train:
+            attempts += [functools.partial(self._chunked_reference, n) for n in CHUNK_COUNTS]
+        return _first_to_fit(attempts)
+
+    def _on_copies(self, mutated: Sequence[Input], *, wide: bool) -> Outputs:
+        """The eager model, on copies of the inputs that share memory as those do."""
+        convert = _double if wide else _copy
+        copies = {it.values.data_ptr(): convert(it.values) for it in self.inputs}
+
+        @functools.cache
+        def view(tensor: Tensor) -> Tensor:
+            values = copies.get(tensor.untyped_storage().data_ptr())
+            if values is None or values.is_floating_point() != tensor.is_floating_point():
+                return convert(tensor)
+            offset, shape, stride = _layout(tensor)
+            return values.as_strided(shape, stride, offset).requires_grad_(tensor.requires_grad)
+
+        outputs = self._eager(view, self.case.map(view), wide=wide)
+        return outputs | {it.name: it.shaped(copies[it.values.data_ptr()]) for it in mutated}
+
+    def _chunked_reference(self, count: int) -> Outputs:
+        """By batch, into host memory. A model that mixes its batch then proves nothing."""
+        parts = [
+            {name: tensor.cpu() for name, tensor in self._eager(_double, chunk, wide=True).items()}
+            for chunk in _chunks(self.case, count)
+        ]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def _eager(self, convert: Callable[[Tensor], Tensor], case: Case, *, wide: bool) -> Outputs:
+        workload, module = self.workload, self.workload.module
+        weights = {name: convert(weight) for name, weight in module.named_parameters()}
+        state = weights | {name: convert(buffer) for name, buffer in module.named_buffers()}
+
+        def call() -> Any:
+            with oracle.in_float64() if wide else contextlib.nullcontext():
+                return workload.call(module, case, weights, self._upstream())
+
+        # The backward pass of a checkpointed block reads the module's weights again.
+        held = {f"module.{name}": tensor for name, tensor in state.items()}
+        with torch.compiler.set_stance("force_eager"), _scratch_attributes(module):
+            return _outputs(torch.func.functional_call(_Holding(module, call), held))
+
+
+class PatchedBench(ModelBench):
+    """Both arms are the compiler's, so they draw the same random numbers."""
+
+    def rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
+        return _first_to_fit([functools.partial(self._rounding_errors, mutated)])
+
+    def _rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
+        draws = Draws()
+        with draws.recorded():
+            eager = self._on_copies(mutated, wide=False)
+        with draws.repeated():
+            exact = self._on_copies(mutated, wide=True)
+        return {
+            name: eager[name] - tensor
+            for name, tensor in exact.items()
+            if name in eager and (tensor.is_floating_point() or tensor.is_complex())
+        }
+
+
+class _Holding(nn.Module):
+    """Lets `functional_call` lend a module other weights for the whole of some work."""
+
+    def __init__(self, module: nn.Module, work: Callable[[], Any]) -> None:
+        super().__init__()
+        self.module, self.forward = module, work
+
+
+@contextlib.contextmanager
+def _scratch_attributes(module: nn.Module) -> Iterator[None]:
+    """Meanwhile, its modules hold copies of their dictionaries.
+
+    One that has changed, even back again, slows the guards of every arm compiled before, for good.
+    """
+    originals = [(each, vars(each)) for each in module.modules()]
+    try:
+        for each, attributes in originals:
+            held = attributes.keys() & {"_parameters", "_buffers"}  # a traced module has neither
+            weights = {name: copy.copy(attributes[name]) for name in held}
+            object.__setattr__(each, "__dict__", attributes | weights)
+        yield
+    finally:
+        for each, attributes in originals:
+            object.__setattr__(each, "__dict__", attributes)
+
+
+def _first_to_fit(attempts: Sequence[Callable[[], Outputs]]) -> Outputs:
+    for attempt in attempts:
+        try:
+            return attempt()
+        except torch.OutOfMemoryError:
+            continue
+        except (RuntimeError, TypeError, ValueError, AssertionError, TritonError) as error:
+            if not device.is_usable():
+                raise
+            raise NoFloat64Form(describe(error)) from error
+    raise NoFloat64Form("it does not fit in the GPU's memory")
+
+
+def _outputs(result: Any) -> Outputs:
+    leaves = named_leaves("output", result, (Tensor, int, float))
+    return {name: torch.as_tensor(value).detach() for name, value in leaves}
+
+
+def _layout(tensor: Tensor) -> tuple[int, torch.Size, tuple[int, ...]]:
+    return int(tensor.storage_offset()), tensor.shape, tensor.stride()
+
+
+def buffer_role(name: str) -> Role:
+    """Other buffers are masks and tables, which a kernel may take to be constant."""
+    roles: dict[str, Role] = {"running_mean": "weight", "running_var": "variance"}
+    return roles.get(name.rpartition(".")[2], "fixed")
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
+def _double(tensor: Tensor) -> Tensor:
+    dtype = torch.float64 if tensor.is_floating_point() else oracle.wide_type(tensor.dtype)
+    return tensor.detach().to(dtype, copy=True)
+
+
+def _chunks(case: Case, count: int) -> Iterator[Case]:
+    batch = len(max(case.tensors().values(), key=Tensor.numel))
+    step = -(batch // -count)
+    for start in range(0, batch, step):
+        rows = slice(start, start + step)
+        yield case.map(lambda t, rows=rows: _double(t[rows] if t.shape[:1] == (batch,) else t))  # type: ignore[misc]

@@ -1,0 +1,69 @@
+"""A patched checkout, imported as production would, beside the same model without the patch."""
+
+import ast
+from pathlib import Path
+from typing import Any
+
+from kernelopt import runtime
+from kernelopt.engine.core.protocol import Launches, LoadPatched
+from kernelopt.engine.worker.inductor.tap import LIBRARY_PREFIXES, calls_in
+from kernelopt.engine.worker.model import workload
+from kernelopt.engine.worker.model.pair import PatchedBench
+
+
+class PatchedModel:
+    def __init__(self, request: LoadPatched) -> None:
+        self._library_calls: list[str] = []
+        self._taken_over = 0
+        # Installed before the checkout's own hook, so it sees the source as it finally runs.
+        runtime.intercept(self._note_library_calls)
+        self.bench = PatchedBench(workload.load(Path(request.root), request.target))
+        # Only the checkout's own activating line can have put it there.
+        self._patch = runtime.active().get(Path(request.folder).resolve())
+        previous = request.previous_folder
+        self._previous = runtime.activate(Path(previous)) if previous else None
+        self._calls_by_arm: dict[str, tuple[str, ...]] = {}
+        for arm in ("baseline", "candidate"):
+            self.add_arm(arm)
+
+    def add_arm(self, arm: str, options: dict[str, Any] | None = None) -> None:
+        self._choose(arm)
+        self._library_calls, self._taken_over = [], 0
+        compiled = self.bench.workload.compile(options)
+        self._calls_by_arm[arm] = tuple(self._library_calls)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._choose(arm)  # any call may recompile
+            return compiled(*args, **kwargs)
+
+        self.bench.arms[arm] = call
+
+    def swap(self, folder: Path) -> None:
+        self._choose("baseline")
+        self._patch = runtime.activate(folder)
+        self.add_arm("candidate")
+
+    def _choose(self, arm: str) -> None:
+        if self._patch:
+            self._patch.enabled = arm == "candidate"
+        if self._previous:
+            self._previous.enabled = arm != "candidate"
+
+    def _note_library_calls(self, stock: str, lines: list[str], scope: dict[str, Any]) -> None:
+        taken = [f"_kernelopt_library_{at}" in scope for at in range(1, len(lines) + 1)]
+        self._taken_over += sum(taken)
+        versions = zip(taken, stock.split("\n"), lines, strict=True)
+        lines = [original if is_taken else line for is_taken, original, line in versions]
+        calls = calls_in(ast.parse("\n".join(lines)))
+        self._library_calls += [
+            ast.unparse(c) for c, name in calls if name.startswith(LIBRARY_PREFIXES)
+        ]
+
+    def launches(self) -> Launches:
+        return Launches(
+            hits=dict(self._patch.hits) if self._patch else {},
+            baseline_library_calls=self._calls_by_arm["baseline"],
+            candidate_library_calls=self._calls_by_arm["candidate"],
+            misses=tuple(self._patch.misses) if self._patch else ("nothing activates the folder",),
+            taken_over=self._taken_over,
+        )

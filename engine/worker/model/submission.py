@@ -1,0 +1,224 @@
+"""A candidate from anywhere, with host code of its own, watched while it runs."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._inductor import config as inductor_config
+from triton.runtime.errors import OutOfResources
+
+from kernelopt.engine.core.measurements import CaseEvidence
+from kernelopt.engine.core.protocol import Conduct
+from kernelopt.engine.worker.errors import UserCodeError, blaming
+from kernelopt.engine.worker.inductor.tap import too_large_to_interpret
+from kernelopt.engine.worker.measure.examine import Arm, Breached, OutOfDomain, Outputs, examine
+from kernelopt.engine.worker.measure.inputs import draw as inputs
+from kernelopt.engine.worker.measure.inputs import gradients
+from kernelopt.engine.worker.measure.inputs.draw import Distribution
+from kernelopt.engine.worker.measure.memory import Allocator
+from kernelopt.engine.worker.measure.watch import LaunchWatch, OperationWatch, Poisoning
+from kernelopt.engine.worker.model.pair import ModelBench, buffer_role
+from kernelopt.engine.worker.model.workload import Workload, attribute, on_device
+from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system.sources import import_file
+
+MOST_CONFIGS = 32
+
+
+def build_candidate(path: Path, reference: Workload) -> nn.Module:
+    with blaming(path.parent):
+        model = attribute(import_file(path), "ModelNew")
+        module: nn.Module = on_device(lambda: model(*reference.file.get_init_inputs()))
+        reference.initialize_lazy(module.to(device.current()).train(reference.target.train))
+        return module
+
+
+class ForeignBench(ModelBench):
+    def __init__(self, workload: Workload) -> None:
+        self._initial = {name: t.detach().clone() for name, t in _state(workload.module).items()}
+        super().__init__(workload)
+        self._recorded_case = self.case
+        self._candidate_weights: dict[str, Tensor] = {}
+        self._launches: LaunchWatch | None = None
+        self._tuners: list[Any] = []
+        self._root = workload.root
+        self._changed_options: list[str] = []
+
+    def load_candidate(self, path: Path) -> None:
+        self._root, self._settings = path.parent, _settings(self.workload.module)
+        self._options = _inductor_options()
+        module = build_candidate(path, self.workload)
+        self._share_state(module)
+        self.arms["candidate"] = module
+
+    def _share_state(self, module: nn.Module) -> None:
+        """Pairs weights by name, then by equal initial values, then by shape and order."""
+        theirs, ours = _state(module), _state(self.workload.module)
+        tests = (
+            lambda a, b: a == b,
+            lambda a, b: torch.equal(theirs[a], self._initial[b]),
+            lambda a, b: isinstance(theirs[a], nn.Parameter) == isinstance(ours[b], nn.Parameter),
+        )
+        for test in tests:
+            for name, tensor in list(theirs.items()):
+                kind = (tensor.shape, tensor.dtype)
+                alike = (n for n, t in ours.items() if (t.shape, t.dtype) == kind and test(name, n))
+                # A mask or a table that differs is a bug, which sharing would hide.
+                is_constant = not isinstance(tensor, nn.Parameter) and buffer_role(name) == "fixed"
+                if is_constant:
+                    alike = (n for n in alike if torch.equal(tensor, self._initial[n]))
+                if (match := next(alike, None)) is not None:
+                    tensor.data = ours.pop(match).data
+                    self._candidate_weights[match] = theirs.pop(name)
+                    self.changing.append(tensor)
+        self._initial = {}
+
+    def draw(self, distribution: Distribution, seed: int) -> None:
+        super().draw(distribution, seed)
+        vary = distribution is inputs.SIGNED
+        self.case = self._recorded_case.map(lambda x: 0.75 * x if vary else x, float)
+
+    def call(self, arm: str, upstream: gradients.Source = gradients.cached) -> Any:
+        if arm != "candidate":
+            return super().call(arm, upstream)
+        with blaming(self._root):
+            return self.workload.call(self.arms[arm], self.case, self._candidate_weights, upstream)
+
+    def run(self, arm: Arm) -> Outputs:
+        try:
+            return self._run(arm)
+        except UserCodeError:
+            try:
+                self.workload.call(self.workload.module, self.case)
+            except (RuntimeError, ValueError, IndexError, AssertionError):
+                if device.is_usable():
+                    raise OutOfDomain from None
+            raise
+
+    def _run(self, arm: Arm) -> Outputs:
+        if arm != "candidate" or self._launches is None:
+            return super().run(arm)
+        allocator = Allocator()
+        with Poisoning(allocator):
+            outputs = super().run(arm)
+        self.check_settings()
+        if self._launches.streams - {device.stream()}:
+            raise Breached("streams", "it launches a kernel on another stream")
+        if not allocator.release():
+            raise Breached("bounds", "it writes outside a tensor that it allocated")
+        return outputs
+
+    def check_settings(self) -> None:
+        if self._changed_options:
+            raise Breached("tampering", f"it changes Inductor's {self._changed_options[0]}")
+        for name, value in _settings(self.workload.module).items():
+            if value != self._settings[name]:
+                raise Breached("tampering", f"it changes {name}")
+
+    def reference_conduct(self) -> Conduct:
+        operations = OperationWatch()
+        with blaming(self.workload.root), operations:
+            self.workload.call(self.workload.module, self.case)
+        return operations.conduct()
+
+    def candidate_conduct(self) -> Conduct:
+        error, operations = None, OperationWatch()
+        with self._watching(cautious=True) as launches, operations:
+            try:
+                with Poisoning(Allocator()):
+                    self.call("candidate")
+            except UserCodeError as raised:
+                error = str(raised)
+        # Only now: the baseline is compiled next, and compiling settles some options itself.
+        options = _inductor_options()
+        self._changed_options = [n for n, was in self._options.items() if options[n] != was]
+        return replace(operations.conduct(), launches=(*launches.launches.values(),), error=error)
+
+    def examine_hard(self, seed: int) -> list[CaseEvidence]:
+        for tuner in self._tuners:  # so that the next call is judged for what tuning does to it
+            tuner.cache.clear()
+        with self._watching(cautious=False):
+            evidence = list(examine(self, inputs.HARD, seed))
+            for tuner in self._tuners:  # on another day it may pick any of its configs
+                for config in tuner.configs[:MOST_CONFIGS]:
+                    with _only(tuner, config):
+                        evidence += examine(self, [inputs.SIGNED], seed, f" with {config}")
+        return evidence
+
+    @contextlib.contextmanager
+    def _watching(self, *, cautious: bool) -> Iterator[LaunchWatch]:
+        """Outside this, the candidate runs exactly as it would for its user."""
+        self._launches = launches = LaunchWatch(cautious=cautious)
+        try:
+            yield launches
+        finally:
+            launches.close()
+            self._launches = None
+        self._tuners = [tuner for tuner in launches.autotuners if len(tuner.configs) > 1]
+
+    @property
+    def too_large(self) -> str | None:
+        largest = max((it.values.numel() for it in self.inputs), default=0)
+        return None if device.has_gpu() else too_large_to_interpret(largest)
+
+
+@contextlib.contextmanager
+def _only(tuner: Any, config: Any) -> Iterator[None]:
+    configs, tuner.configs = tuner.configs, [config]
+    try:
+        yield
+    except UserCodeError as error:
+        if not isinstance(error.__cause__, OutOfResources):  # the tuner skips those too
+            raise
+    finally:
+        tuner.configs = configs
+
+
+def _state(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+def _inductor_options() -> dict[str, Any]:
+    options: dict[str, Any] = inductor_config.get_config_copy()
+    del options["compile_threads"]  # decided at first use
+    return options
+
+
+def _functions(owner: object, names: Iterable[str]) -> list[object]:
+    return [getattr(owner, name, None) for name in names if not name.startswith("_")]
+
+
+def _settings(reference: nn.Module) -> dict[str, object]:
+    """What a candidate could change to slow the baseline, loosen the checks or fool a timer."""
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    dynamo = torch._dynamo
+    return {
+        "the precision of fp32 matmuls": matmul.fp32_precision,
+        "the precision of fp32 convolutions": cudnn.conv.fp32_precision,
+        "the precision of fp16 sums": matmul.allow_fp16_reduced_precision_reduction,
+        "the precision of fp16 matmuls": matmul.allow_fp16_accumulation,
+        "cuDNN's flags": (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
+        "torch's deterministic mode": torch.are_deterministic_algorithms_enabled(),
+        "torch's default dtype": torch.get_default_dtype(),
+        "the timer": (time.perf_counter, torch.cuda.synchronize, torch.cuda.Event.elapsed_time),
+        "torch's comparisons": (torch.equal, torch.allclose, torch.manual_seed),
+        "whether torch.compile compiles": (
+            dynamo.eval_frame._stance.stance,
+            dynamo.config.disable,
+            dynamo.config.recompile_limit,
+        ),
+        "torch's functions": (
+            _functions(torch, dir(torch._C._VariableFunctions)),
+            _functions(nn.functional, dir(nn.functional)),
+            _functions(Tensor, dir(torch._C.TensorBase)),
+        ),
+        "the reference's code": [type(module).forward for module in reference.modules()],
+        "the number of threads": sum(not thread.daemon for thread in threading.enumerate()),
+    }

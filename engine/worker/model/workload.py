@@ -1,0 +1,298 @@
+"""A user's model with its inputs, built and called as they would."""
+
+import contextlib
+import difflib
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kernelopt.engine.core.types import Target
+from kernelopt.engine.worker.errors import TooLarge, UserCodeError, blaming
+from kernelopt.engine.worker.measure.cases import Case, dtype_name, named_leaves, named_tensors
+from kernelopt.engine.worker.measure.inputs import gradients
+from kernelopt.engine.worker.model.blocks import compiled_by, taken_apart
+from kernelopt.engine.worker.model.state import State
+from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system.sources import import_file
+
+__all__ = [
+    "Case",
+    "Workload",
+    "attribute",
+    "dtype_name",
+    "load",
+    "named_leaves",
+    "named_tensors",
+    "on_device",
+]
+
+LARGEST_CPU_INPUT_BYTES = 1 << 30
+PARALLEL_WRAPPERS = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel")
+
+
+@dataclass
+class Workload:
+    root: Path
+    target: Target
+    file: ModuleType
+    module: nn.Module
+    cases: list[Case]
+    blocks: list[nn.Module] = field(default_factory=list)  # if only these are compiled
+    compiled: Callable[..., Any] | None = None  # the latest copy
+
+    @functools.cached_property
+    def state(self) -> State:
+        return State(self.module)
+
+    @property
+    def description(self) -> str:
+        origin = f"{self.target.factory or 'get_inputs'}() in {self.target.path}"
+        if self.target.commands:
+            origin = f"recorded from `{self.target.commands[0]}`"
+        mode = "forward and backward" if self.target.train else "eval mode, no gradients"
+        if self.target.autocast:
+            mode += f"; under autocast to {self.target.autocast}"
+        if self.blocks:
+            mode += f"; compiled in {len(self.blocks)} blocks"
+        if len(self.cases) > 1:
+            mode += "; one compiled model called on these in turn"
+        return f"{origin}: {'; '.join(map(str, self.cases))} ({mode})"
+
+    @property
+    def module_path(self) -> str:
+        """The repo's file that defines the model, or the factory's if a library does."""
+        file = Path(getattr(inspect.getmodule(type(self.module)), "__file__", None) or "/")
+        is_ours = file.is_relative_to(self.root) and "site-packages" not in file.parts
+        if is_ours and not self.target.commands:
+            return file.relative_to(self.root).as_posix()
+        return self.target.path
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The Inductor options that the user's `torch.compile` call stands for."""
+        keywords = self.target.compile
+        mode = torch._inductor.list_mode_options(keywords.get("mode") or "default")
+        return {**mode, **(keywords.get("options") or {})}
+
+    def compile(self, extra_options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
+        """A compiled copy that shares no Dynamo cache entry with any other, warmed up."""
+        from torch._dynamo.pgo import reset_code_state
+
+        options = {**self.options, **(extra_options or {})}
+        dynamic = self.target.compile.get("dynamic")
+        with blaming(self.root):
+            inductor = torch._TorchCompileInductorWrapper(None, options, dynamic)
+        reset_code_state()  # or an earlier copy's shapes would make this one dynamic
+        compile_one = functools.partial(
+            torch.compile,
+            backend=lambda graph, inputs: inductor(graph, inputs),
+            dynamic=dynamic,
+            fullgraph=bool(self.target.compile.get("fullgraph")),
+        )
+        compiled: Callable[..., Any]
+        if self.blocks:
+            compiled = compiled_by(compile_one, self.module, self.blocks)
+        else:
+            compiled = compile_one(self.module)
+        self._warm_up(functools.partial(self._first_call, compiled))
+        self.compiled = compiled
+        return compiled
+
+    def _warm_up(self, call: Callable[[Case], None]) -> None:
+        """Twice: a later case, or a table that the first call filled, can cause a recompile."""
+        self.cases[:] = [self.state.learn(case, call) for case in self.cases]
+        shapes = self.state.shapes()
+        for case in self.cases:
+            call(case)
+        for name, shape in self.state.shapes().items():
+            if shapes.get(name, shape) != shape:
+                raise UserCodeError(
+                    f"the model's {name} changes shape with every call, so no two calls are alike: "
+                    "pass such a cache as an input, or give it a fixed size"
+                )
+
+    def eager(self, *args: Any, **kwargs: Any) -> Any:
+        """The model with nothing compiled, not even its blocks."""
+        with torch.compiler.set_stance("force_eager"):
+            return self.module(*args, **kwargs)
+
+    def _first_call(self, compiled: Callable[..., Any], case: Case) -> None:
+        try:
+            self.call(compiled, case)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            with blaming(self.root):  # the model's own fault, if it raises uncompiled too
+                self.call(self.eager, case)
+            raise
+
+    def call(
+        self,
+        model: Callable[..., Any],
+        case: Case,
+        weights: Mapping[str, Tensor] | None = None,
+        upstream: gradients.Source = gradients.cached,
+    ) -> Any:
+        """What the model returns; in training, that and the gradients by name."""
+        fresh = self.state.fresh(case)
+        with torch.set_grad_enabled(self.target.train), self._autocast():
+            result = model(*fresh.args, **fresh.kwargs)
+        if fresh is not case:
+            result = {"returned": result, "arguments": (fresh.args, fresh.kwargs)}
+        if not self.target.train:
+            return result
+        weights = dict(self.module.named_parameters()) if weights is None else weights
+        leaves = {name: t for name, t in {**weights, **case.tensors()}.items() if t.requires_grad}
+        outputs = [tensor for _, tensor in named_tensors("", result) if tensor.requires_grad]
+        if not outputs:
+            raise UserCodeError("training was asked for, but no output has a gradient")
+        found = torch.autograd.grad(
+            outputs, [*leaves.values()], upstream(outputs), allow_unused=True
+        )
+        return {"forward": result, "gradient": dict(zip(leaves, found, strict=True))}
+
+    def forward(self, model: Callable[..., Any], case: Case) -> None:
+        """Run the forward pass alone, without gradients."""
+        fresh = self.state.fresh(case)
+        with torch.no_grad(), self._autocast():
+            model(*fresh.args, **fresh.kwargs)
+
+    def initialize_lazy(self, module: nn.Module) -> None:
+        """A lazy module makes its weights in its first call, and until then they cannot be read."""
+        held = (*module.parameters(), *module.buffers())
+        if not any(map(nn.parameter.is_lazy, held)):
+            return
+        torch.manual_seed(0)
+        with torch.no_grad(), self._autocast():
+            case = self.cases[0].map(torch.clone)
+            module(*case.args, **case.kwargs)
+        for unused in filter(nn.parameter.is_lazy, held):
+            unused.materialize((0,))
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if not self.target.autocast:
+            return contextlib.nullcontext()
+        return torch.autocast(device.current().type, getattr(torch, self.target.autocast))
+
+
+def load(root: Path, target: Target) -> Workload:
+    with blaming(root):
+        if target.commands:
+            return _recorded(root, target)
+        file = import_file(root / target.path, root)
+        if not device.has_gpu():
+            _refuse_large(file, target)
+        module, cases = on_device(lambda: _build(file, target))
+        if hasattr(module, "_orig_mod") or module._compiled_call_impl:
+            raise UserCodeError(
+                f"{target.name} gives a compiled module: return it uncompiled, and put "
+                "torch.compile's arguments under `compile:` in .github/kernelopt.yml"
+            )
+        module.to(device.current()).train(target.train)
+        moved = functools.cache(_to_device)  # the same tensor passed twice stays the same
+        loaded = Workload(root, target, file, module, [case.map(moved) for case in cases])
+        loaded.initialize_lazy(module)
+        _refuse_unsupported(loaded)
+        loaded.blocks = taken_apart(module, loaded.options)
+        return loaded
+
+
+def _refuse_unsupported(workload: Workload) -> None:
+    name, module = workload.target.name, workload.module
+    for each in module.modules():
+        if (wrapper := type(each).__name__) in PARALLEL_WRAPPERS:
+            raise UserCodeError(
+                f"{name} gives a {wrapper}: return the module inside it. Replacements are made "
+                "on one GPU, and load in every rank"
+            )
+    tensors = [*module.named_parameters(), *module.named_buffers()]
+    for label, tensor in (*tensors, *(t for c in workload.cases for t in c.tensors().items())):
+        is_subclass = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if is_subclass or tensor.is_nested or tensor.layout != torch.strided:
+            kind = type(tensor).__name__ if is_subclass else "sparse or nested tensor"
+            raise UserCodeError(f"{label} of {name} is a {kind}: only dense tensors can be checked")
+
+
+def _recorded(root: Path, target: Target) -> Workload:
+    from kernelopt.engine.worker.recording import compiled  # which builds on this module
+
+    file, module, cases = compiled.load(root, target, device.current().type)
+    return Workload(root, target, file, module, [Case(*case) for case in cases])
+
+
+def on_device(build: Callable[[], Any]) -> Any:
+    """Large inputs are made far faster on the GPU, but not all code can be told to."""
+    try:
+        torch.manual_seed(0)
+        with device.current():
+            return build()
+    except (RuntimeError, TypeError):
+        torch.manual_seed(0)
+        return build()
+
+
+def attribute(file: ModuleType, name: str, advice: str = "") -> Any:
+    if not hasattr(file, name):
+        if not advice and (nearest := difflib.get_close_matches(name, dir(file), n=1)):
+            advice = f"; the nearest is {nearest[0]}"
+        raise UserCodeError(f"{Path(file.__file__ or '').name} does not define {name}{advice}")
+    return getattr(file, name)
+
+
+def _to_device(tensor: Tensor) -> Tensor:
+    if tensor.device == device.current():
+        return tensor
+    return tensor.detach().to(device.current()).requires_grad_(tensor.requires_grad)
+
+
+def _build(file: ModuleType, target: Target) -> tuple[nn.Module, list[Case]]:
+    if target.factory is None:
+        advice = (
+            ": give FILE:FACTORY, or define Model, get_inputs and get_init_inputs. "
+            f"For a script, run kernelopt optimize -- python {target.path}"
+        )
+        model, inputs, init = (
+            attribute(file, name, advice) for name in ("Model", "get_inputs", "get_init_inputs")
+        )
+        return model(*init()), [Case(tuple(inputs()), {})]
+    match built := attribute(file, target.factory)():
+        case (nn.Module() as module, list(cases)) if _are_cases(cases):
+            return module, [_case(inputs) for inputs in cases]
+        case (nn.Module() as module, inputs):
+            return module, [_case(inputs)]
+    got = type(built).__name__
+    if isinstance(built, tuple):
+        got = f"({', '.join(type(part).__name__ for part in built)})"
+    raise UserCodeError(
+        f"{target.factory}() in {target.path} must return (module, inputs), not {got}"
+    )
+
+
+def _are_cases(items: Sequence[Any]) -> bool:
+    return bool(items) and all(isinstance(item, (tuple, list, dict)) for item in items)
+
+
+def _case(inputs: Any) -> Case:
+    if isinstance(inputs, Mapping):
+        return Case((), dict(inputs))
+    return Case(tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), {})
+
+
+def _refuse_large(file: ModuleType, target: Target) -> None:
+    """Only `get_inputs` is tried without memory: a factory may cache what it builds."""
+    if target.factory or not hasattr(file, "get_inputs"):
+        return
+    try:
+        with torch.device("meta"):
+            size = sum(tensor.nbytes for _, tensor in named_tensors("", file.get_inputs()))
+    except (RuntimeError, TypeError, NotImplementedError):
+        return
+    if size > LARGEST_CPU_INPUT_BYTES:
+        raise TooLarge(f"its inputs take {size / 2**30:.1f} GiB, and the limit on a CPU is 1 GiB")

@@ -1,0 +1,89 @@
+"""Runs a user's command with a recorder in each of its Python processes."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import IO
+
+import kernelopt
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.recording import INSTALL_HELION, Call, Recording
+from kernelopt.engine.core.redaction import redact
+from kernelopt.engine.core.types import Target
+from kernelopt.engine.worker.errors import UserCodeError
+from kernelopt.engine.worker.recording import store
+
+STARTUP = Path(kernelopt.__file__).parent / "engine" / "worker" / "recording" / "startup"
+SHOWN_CHARACTERS = 1500
+KEPT_BYTES = 64 << 10  # more than is shown, since a secret that is cut in two would not be redacted
+POLL_S = 0.05
+
+
+def record(root: Path, command: str) -> Recording:
+    """Each command runs once in a run, whichever worker is asked."""
+    folder = store.folder() / codec.digest(command)
+    if not (folder / "done").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        _run(root, command, folder)
+        (folder / "done").touch()
+    calls = [codec.decode(Call, json.loads(f.read_bytes())) for f in _in_order(folder, "*.call")]
+    models = [
+        codec.decode(Target, json.loads(f.read_bytes())) for f in _in_order(folder, "*.model")
+    ]
+    return Recording(tuple(calls), tuple({model.name: model for model in models}.values()))
+
+
+def _in_order(folder: Path, pattern: str) -> list[Path]:
+    return sorted(folder.glob(pattern), key=lambda file: (file.stat().st_mtime_ns, file.name))
+
+
+def _run(root: Path, command: str, folder: Path) -> None:
+    process = subprocess.Popen(
+        command,
+        shell=True,
+        cwd=root,
+        env=_environment(root, command, folder),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        bufsize=0,
+    )
+    output = bytearray()
+    reader = threading.Thread(target=_keep_the_end, args=(process.stdout, output), daemon=True)
+    reader.start()
+    while process.poll() is None and not store.has_kind("helion"):
+        time.sleep(POLL_S)
+    store.import_kinds()  # it takes seconds, and this process has nothing else to do
+    if status := process.wait():
+        reader.join(1.0)  # a child that it left running keeps the pipe open
+        tail = redact(output.decode(errors="replace"))[-SHOWN_CHARACTERS:].strip()
+        tail += f"\n{INSTALL_HELION}" if "No module named 'helion'" in tail else ""
+        raise UserCodeError(f"`{command}` ended with exit status {status}\n{tail}".strip())
+
+
+def _keep_the_end(pipe: IO[bytes], kept: bytearray) -> None:
+    """A command that prints without end must not fill the disk."""
+    with pipe:
+        while piece := pipe.read(1 << 16):
+            kept[:] = (kept + piece)[-KEPT_BYTES:]
+
+
+def _environment(root: Path, command: str, folder: Path) -> dict[str, str]:
+    env = dict(os.environ)
+    # The checkout comes before an installed copy of the same package.
+    paths = [str(path) for path in (STARTUP, root / "src", root) if path.is_dir()]
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, env.get("PYTHONPATH")]))
+    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
+    env["PYTEST_ADDOPTS"] = f"{env.get('PYTEST_ADDOPTS', '')} -o cache_dir={folder / 'pytest'}"
+    if "PYTHONPYCACHEPREFIX" not in env:
+        env["PYTHONDONTWRITEBYTECODE"] = "1"
+    return env | {
+        "KERNELOPT_DISABLE": "1",
+        "KERNELOPT_RECORD_ROOT": str(root),
+        "KERNELOPT_RECORD_INTO": str(folder),
+        "KERNELOPT_RECORD_COMMAND": command,
+    }

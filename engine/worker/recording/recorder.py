@@ -1,0 +1,171 @@
+"""Runs inside a user's command, and keeps each distinct call of a function that launches."""
+
+import atexit
+import contextlib
+import json
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.protocol import Home
+from kernelopt.engine.core.recording import TOY_BYTES, Call, Launch
+from kernelopt.engine.worker.handwritten import adapter, switch
+from kernelopt.engine.worker.handwritten.adapter import Entry
+from kernelopt.engine.worker.recording import frames, store
+from kernelopt.engine.worker.recording.arguments import Arguments, samples
+from kernelopt.engine.worker.recording.compiled import CompiledCalls
+from kernelopt.engine.worker.system import device
+
+MOST_CALLS = 16  # distinct ones of each function, at realistic sizes and at toy sizes
+MOST_LAUNCHES = 32  # distinct ones in a call
+
+
+@dataclass
+class _Open:
+    """A call that has not returned yet."""
+
+    path: str
+    function: str
+    arguments: Arguments | None  # None: they were not seen
+    is_decided: bool = False
+    call: Call | None = None  # None once decided: it is not worth keeping
+    launches: list[Launch] = field(default_factory=list)
+
+
+class Recorder:
+    def __init__(self, root: Path, folder: Path) -> None:
+        self._root, self._folder = root, folder
+        self._watches = contextlib.ExitStack()  # for as long as the process lives
+        self._kinds: set[str] = set()
+        self._is_launcher: dict[CodeType, bool] = {}
+        self._open: dict[FrameType, _Open] = {}
+        self._seen: set[str] = set()
+        self._counts: Counter[object] = Counter()
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            from kernelopt.engine.worker.system import interpreter
+
+            interpreter.install()
+        self._compiled = CompiledCalls(folder, self.place, self._home)
+        # Autograd's own threads would have no profile function.
+        torch.autograd.set_multithreading_enabled(False)
+        threading.setprofile(self._profile)
+        sys.setprofile(self._profile)
+        atexit.register(sys.setprofile, None)  # this module is torn down before the last call
+
+    def watch_imported_kinds(self) -> None:
+        for kind in adapter.KINDS:
+            if kind in sys.modules and kind not in self._kinds:
+                self._kinds.add(kind)
+                store.note_kind(kind)
+                self._watches.enter_context(adapter.load(kind).watch(self))
+
+    def place(self, file: str) -> str | None:
+        return frames.place(self._root, file)
+
+    def given(self, arguments: object) -> None:
+        pass
+
+    def _profile(self, frame: FrameType, event: str, result: object) -> None:
+        """By the time of a launch, a function may have rebound its parameters."""
+        if event == "call":
+            code = frame.f_code
+            if (is_launcher := self._is_launcher.get(code)) is None:
+                is_users = self.place(code.co_filename)
+                is_launcher = self._is_launcher[code] = bool(is_users and frames.launcher(code))
+                if is_launcher:  # an edit may be stale, and is no baseline for errors anyway
+                    switch.disable([frame.f_globals])
+            if is_launcher:
+                self._open[frame] = self._entered(frame, Arguments.of_frame(frame))
+        elif event == "return" and frame in self._open:
+            self._close(self._open.pop(frame), result)
+
+    def _entered(self, frame: FrameType, arguments: Arguments | None) -> _Open:
+        code = frame.f_code
+        name, _ = frames.launcher(code) or (code.co_name, None)
+        return _Open(self.place(code.co_filename) or "", name, arguments)
+
+    def launch(self, caller: FrameType | Entry, run: Callable[[], tuple[Launch, Any]]) -> Any:
+        if isinstance(caller, Entry):
+            arguments = Arguments.here(caller.args, caller.kwargs)
+            entered = _Open(self.place(str(caller.file)) or "", caller.function, arguments)
+        else:
+            entered = self._open.get(caller) or self._entered(caller, None)
+        with frames.unprofiled():
+            if not entered.is_decided:
+                entered.is_decided, entered.call = True, self._begin(entered)
+            launch, result = run()
+            if launch not in entered.launches and len(entered.launches) < MOST_LAUNCHES:
+                entered.launches.append(launch)
+            if isinstance(caller, Entry) or caller not in self._open:
+                self._close(entered, result)
+        return result
+
+    def _begin(self, entered: _Open) -> Call | None:
+        """Just before the first launch, which may overwrite the arguments."""
+        owner = (entered.path, entered.function)
+        try:
+            snapshot = self._snapshot(entered)
+        except store.Unrecordable as error:
+            return self._if_new(Call(codec.digest([owner, str(error)]), *owner, "", 0, ()), error)
+        words = str(entered.arguments)
+        call = self._if_new(Call(snapshot.digest(*owner), *owner, words, snapshot.nbytes, ()))
+        if call and not _is_toy(call):
+            try:
+                snapshot.save(call.id)
+            except store.Unrecordable as error:
+                return replace(call, obstacle=f"{entered.function}: {error}")
+        return call
+
+    def _snapshot(self, entered: _Open) -> store.Snapshot:
+        if self._compiled.is_running:
+            raise store.Unrecordable("it runs under torch.compile, where an edit would not apply")
+        if device.has_gpu() and torch.cuda.is_current_stream_capturing():
+            raise store.Unrecordable("it ran while a CUDA graph was being captured")
+        if entered.arguments is None or not entered.path:
+            raise store.Unrecordable(
+                "launch the kernel from a top-level function or a method of the repository, "
+                "which takes the tensors as arguments"
+            )
+        snapshot = store.Snapshot(entered.arguments)
+        if not snapshot.views:
+            raise store.Unrecordable("it takes no tensor, so its inputs cannot be varied")
+        return snapshot
+
+    def _if_new(self, call: Call, obstacle: Exception | None = None) -> Call | None:
+        group = (call.path, call.function, _is_toy(call))
+        if call.id in self._seen or (not obstacle and self._counts[group] >= MOST_CALLS):
+            return None
+        self._seen.add(call.id)
+        self._counts[group] += 1
+        why = f"{call.function}: {obstacle}" if obstacle else None
+        return replace(call, home=self._home(), obstacle=why)
+
+    def _close(self, entered: _Open, result: object) -> None:
+        if (call := entered.call) is None or not entered.launches:
+            return
+        if not call.obstacle and not _is_toy(call):
+            torch.save(samples(result), store.folder() / f"{call.id}.outputs")
+        # Launches from outside any function all share one id.
+        name = codec.digest([call.id, [launch.kernel for launch in entered.launches]])
+        text = json.dumps(codec.encode(replace(call, launches=tuple(entered.launches))))
+        store.write_whole(self._folder / f"{name}.call", text.encode())
+        if entered.arguments is None:
+            self._seen.discard(call.id)
+
+    def _home(self) -> Home:
+        folders = [self.place(entry) for entry in sys.path if isinstance(entry, str)]
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        return Home(tuple(dict.fromkeys(filter(None, folders))), script and self.place(script))
+
+
+def _is_toy(call: Call) -> bool:
+    return device.has_gpu() and call.nbytes < TOY_BYTES

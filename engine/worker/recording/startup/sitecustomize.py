@@ -1,0 +1,62 @@
+"""Python runs this at the start of every process of a recorded command: it is on their path.
+
+It imports nothing heavy. Recording begins once the user's own code has imported torch or Triton,
+so that settings which the script makes before that still count.
+"""
+
+import builtins
+import importlib.machinery
+import importlib.util
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+PACKAGE = HERE.parents[3]
+
+
+def _record_after_imports(root: str, folder: str) -> None:
+    stock = builtins.__import__
+    recorders: list[Any] = []
+
+    def importing(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
+        module = stock(name, globals, *args, **kwargs)
+        if ("torch" in sys.modules or "triton" in sys.modules) and _is_users(globals or {}, root):
+            builtins.__import__ = stock
+            try:
+                recorders[:] = recorders or [_start(root, folder)]
+                recorders[0].watch_imported_kinds()
+            finally:
+                builtins.__import__ = importing
+        return module
+
+    builtins.__import__ = importing
+
+
+def _is_users(scope: dict[str, Any], root: str) -> bool:
+    """During a library's own import, torch may be only half there."""
+    file = str(scope.get("__file__"))
+    is_library = "site-packages" in file or file.startswith(str(PACKAGE))
+    return not is_library and (file.startswith(root) or scope.get("__name__") == "__main__")
+
+
+def _start(root: str, folder: str) -> Any:
+    if "kernelopt" not in sys.modules:
+        runpy.run_path(str(HERE.parents[1] / "boot.py"))["import_kernelopt"](PACKAGE)
+    from kernelopt.engine.worker.recording.recorder import Recorder
+
+    return Recorder(Path(root), Path(folder))
+
+
+def _run_the_one_that_this_hides() -> None:
+    sys.path[:] = [entry for entry in sys.path if Path(entry) != HERE]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    _run_the_one_that_this_hides()
+    _record_after_imports(os.environ["KERNELOPT_RECORD_ROOT"], os.environ["KERNELOPT_RECORD_INTO"])
