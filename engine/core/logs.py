@@ -1,0 +1,14 @@
+"""Logging for errors that the program can do without. `--verbose` shows these lines."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def ignoring(log: logging.Logger, what: str, *errors: type[BaseException]) -> Iterator[None]:
+    """Suppress `errors` as `contextlib.suppress` does, and log that `what` was given up."""
+    try:
+        yield
+    except errors as error:
+        log.debug("gave up %s: %s: %s", what, type(error).__name__, error)
