@@ -235,7 +235,7 @@ def _capture(crew: Crew, root: Path, target: Target) -> Capture:
     capture = crew.runner.set_up(CaptureModel(str(root), target))
     if capture.too_large:
         raise _Concluded("undecided", f"there is no GPU, and {capture.too_large}")
-    return capture.competing()
+    return capture.with_library_regions()
 
 
 def _region(capture: Capture, entry: Entry) -> Region:

@@ -10,14 +10,14 @@ from typing import Literal
 
 from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
-from kernelopt.engine.core.measurements import Breach, Examination, Timings
+from kernelopt.engine.core.measurements import Examination, Timings, Violation
 from kernelopt.engine.core.protocol import (
-    Conduct,
     ExamineModel,
+    ExecutionTrace,
     LoadCandidate,
+    LoadedReference,
     LoadReference,
-    Pair,
-    RunCandidateBare,
+    SanitizeSubmission,
 )
 from kernelopt.engine.core.types import (
     GATES,
@@ -79,8 +79,8 @@ class Verifier:
     ) -> None:
         self._submission, self._crew, self._clock = submission, crew, clock
         self._min_speedup = min_speedup
-        self._pair: Pair | None = None
-        self._conduct = Conduct()
+        self._pair: LoadedReference | None = None
+        self._conduct = ExecutionTrace()
         self._defines_kernels = False
         self._examinations: list[Examination] = []
         self._cases: tuple[CaseTiming, ...] = ()
@@ -132,7 +132,7 @@ class Verifier:
         static.check_foreign(pair.reference, conduct, self._crew.compile(jobs, pair.environment))
         return static.passed(target_capability(pair.environment))
 
-    def _load_reference(self) -> Pair:
+    def _load_reference(self) -> LoadedReference:
         """Whatever goes wrong here is no fault of the candidate's."""
         request = LoadReference(str(self._submission.reference), self._submission.train)
         try:
@@ -163,7 +163,7 @@ class Verifier:
         if not self._has_gpu:
             return replace(verdict, reason=f"{verdict.reason}; {READS_UNCHECKED}")
         files = self._submission
-        request = RunCandidateBare(str(files.reference), str(files.candidate), files.train)
+        request = SanitizeSubmission(str(files.reference), str(files.candidate), files.train)
         return self._crew.sanitizer.confirm(verdict, request)
 
     def _model(self) -> Verdict:
@@ -183,8 +183,8 @@ class Verifier:
         # Host code can count its calls, and stop working once the checks seem to be over.
         if (again := model.judge(self._examine("model"))).passed:
             return timings
-        drift = Breach("drift", f"after being timed it is wrong ({again.reason})")
-        return replace(timings, breach=drift)
+        drift = Violation("drift", f"after being timed it is wrong ({again.reason})")
+        return replace(timings, violation=drift)
 
     def _restart(self) -> None:
         self._crew.runner.close()

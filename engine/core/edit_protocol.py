@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelopt.engine.core.measurements import Examination, Screening, Timings
-from kernelopt.engine.core.protocol import Home, Request
+from kernelopt.engine.core.protocol import ImportContext, Request
 from kernelopt.engine.core.recording import Call, Launch, Recording
 from kernelopt.engine.core.types import Kind
 
@@ -33,7 +33,7 @@ class Fingerprint(Request[dict[str, str]]):
 
     root: str
     path: str
-    home: Home
+    home: ImportContext
     source: str
     functions: dict[str, Kind]  # launching functions and pinned kernels
 
@@ -76,7 +76,7 @@ class ExamineEdit(Request[Examination]):
 
 
 @dataclass(frozen=True)
-class RunEditBare(Request[None]):
+class SanitizeEdit(Request[None]):
     """Call the candidate once, with no canaries, for compute-sanitizer to watch."""
 
     replay: Replay
@@ -90,7 +90,7 @@ class TimeEdit(Request[Timings]):
 
 
 @dataclass(frozen=True)
-class Ask(Request[dict[str, Any]]):
+class AskAdapter(Request[dict[str, Any]]):
     """A proposer's question to the worker's adapter for its kind."""
 
     replay: Replay

@@ -28,7 +28,7 @@ class Capture:
     busy_ms: float | None = None  # like `time_ms`, but with what runs outside compiled graphs
     eager_ms: float | None = None
 
-    def competing(self) -> "Capture":
+    def with_library_regions(self) -> "Capture":
         """As `library-calls: compete` sees it."""
         return replace(self, regions=self.regions + self.library_regions, library_regions=())
 
@@ -57,7 +57,7 @@ class Binary:
 
 
 @dataclass(frozen=True)
-class Breach:
+class Violation:
     """Something that a candidate did besides computing its outputs."""
 
     rule: str
@@ -69,7 +69,7 @@ class Screening:
     """The cheap look that every candidate gets, on the recorded inputs."""
 
     differences: dict[str, float]  # by dtype: relative rms distance from the baseline, sampled
-    breach: Breach | None
+    violation: Violation | None
     time_ms: float | None
 
 
@@ -123,7 +123,7 @@ class CaseEvidence:
     case: str
     slack: float  # how much long sums and this input's conditioning widen fp32's floor
     comparisons: tuple[Comparison, ...] = ()
-    breach: Breach | None = None
+    violation: Violation | None = None
     unjudged: str | None = None  # why the outputs cannot be compared
     no_float64: str | None = None  # why there is no R, so that only equality will do
     # With random draws, R is the baseline, and B is that plus the eager model's rounding error.
@@ -143,7 +143,7 @@ class Blocks:
     baseline: tuple[float, ...]
     second_baseline: tuple[float, ...]
     candidate: tuple[float, ...]
-    floor_ms: float = 0.0  # the hardware's limit for the bytes that the candidate needs
+    roofline_ms: float = 0.0  # the hardware's limit for the bytes that the candidate needs
     host_share: float = 0.0  # how much of a call the host spends queueing it, at most over the arms
     # Only where the arms differ in host code: pairs of calls, without the host's share.
     gpu_baseline: tuple[float, ...] = ()
@@ -161,4 +161,4 @@ class Blocks:
 class Timings:
     cases: tuple[Blocks, ...]
     busy_share: float = 0.0  # of the GPU's time, taken by other processes
-    breach: Breach | None = None
+    violation: Violation | None = None

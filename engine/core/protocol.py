@@ -11,9 +11,9 @@ from kernelopt.engine.core.types import Environment, Target
 VERSION = 1
 
 # With a shared GPU, a worker sends these lines during a request. An empty line grants a wish.
-WANTS_GPU = b'{"gpu": "wanted"}\n'
-WANTS_A_SHARE = b'{"gpu": "a share wanted"}\n'
-LEAVES_GPU = b'{"gpu": "left"}\n'
+ACQUIRE_GPU_LOCK = b'{"gpu": "wanted"}\n'
+ACQUIRE_SHARED_GPU_LOCK = b'{"gpu": "a share wanted"}\n'
+RELEASE_GPU_LOCK = b'{"gpu": "left"}\n'
 
 Reply = TypeVar("Reply")
 
@@ -57,7 +57,7 @@ class Regenerate(Request[dict[str, LaunchPlan]]):
 
 
 @dataclass(frozen=True)
-class Home:
+class ImportContext:
     """How a command imported the user's files. Both fields are relative to the checkout."""
 
     import_path: tuple[str, ...] = ()
@@ -72,7 +72,7 @@ class KernelJob:
     wants_resources: bool = False
     # For a recorded launch. `path` is then in this checkout, and `source` is a version of it.
     root: str | None = None
-    home: Home = Home()
+    home: ImportContext = ImportContext()
     as_launched: bool = False  # `source` stands alone, and `kernel[grid](…)` will launch it
     # The tuples and functions among its arguments, as `worker/composites.py` spells them.
     composites: dict[str, Any] = field(default_factory=dict)
@@ -101,7 +101,7 @@ class ExamineRegion(Request[Examination]):
 
 
 @dataclass(frozen=True)
-class RunBare(Request[None]):
+class SanitizePlan(Request[None]):
     """Launch a plan on zeroed buffers of exact size, for compute-sanitizer to watch."""
 
     plan: LaunchPlan
@@ -137,37 +137,37 @@ class SwapPatch(Request[Launches]):
 
 
 @dataclass(frozen=True)
-class ForeignLaunch:
+class SubmissionLaunch:
     job: KernelJob
     largest_numel: int
 
 
 @dataclass(frozen=True)
-class Conduct:
+class ExecutionTrace:
     """What a model did in one call."""
 
     float_types: tuple[str, ...] = ()  # of every tensor that torch operations saw or made
     library_calls: tuple[str, ...] = ()
     tf32_allowed: bool = False  # by torch's flags, for a library call that it made
-    launches: tuple[ForeignLaunch, ...] = ()
+    launches: tuple[SubmissionLaunch, ...] = ()
     error: str | None = None  # what it raised, after doing the above
 
 
 @dataclass(frozen=True)
-class Pair:
+class LoadedReference:
     environment: Environment
-    reference: Conduct = field(default_factory=Conduct)
+    reference: ExecutionTrace = field(default_factory=ExecutionTrace)
     too_large: str | None = None
 
 
 @dataclass(frozen=True)
-class LoadReference(Request[Pair]):
+class LoadReference(Request[LoadedReference]):
     path: str
     train: bool
 
 
 @dataclass(frozen=True)
-class LoadCandidate(Request[Conduct]):
+class LoadCandidate(Request[ExecutionTrace]):
     path: str
 
 
@@ -205,7 +205,7 @@ class MeasureFootprints(Request[Footprints]):
 
 
 @dataclass(frozen=True)
-class RunCandidateBare(Request[None]):
+class SanitizeSubmission(Request[None]):
     """Call a candidate once, with no canaries, for compute-sanitizer to watch."""
 
     reference: str

@@ -6,7 +6,7 @@ from typing import Any
 
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Step
-from kernelopt.engine.core.protocol import Home
+from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.types import Kind, Target
 
 # On a GPU, a call with less data than this times the host, and not its kernel.
@@ -63,7 +63,7 @@ class Call:
     arguments: str  # their dtypes and shapes, in words
     nbytes: int
     launches: tuple[Launch, ...]
-    home: Home = field(default_factory=Home)
+    home: ImportContext = field(default_factory=ImportContext)
     obstacle: str | None = None  # why it cannot be replayed
 
 

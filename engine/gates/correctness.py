@@ -23,8 +23,8 @@ def screen(screening: Screening, *, in_tf32: bool = False) -> Verdict | None:
     """
     is_coarse = in_tf32 or not screening.differences.keys().isdisjoint(("float16", "bfloat16"))
     limits = {} if is_coarse else SCREEN_LIMITS
-    if breach := screening.breach:
-        return failed("correctness", breach.rule, f"on recorded inputs, {breach.detail}")
+    if violation := screening.violation:
+        return failed("correctness", violation.rule, f"on recorded inputs, {violation.detail}")
     for dtype, difference in screening.differences.items():
         if not difference <= limits.get(dtype, LOOSEST_SCREEN_LIMIT):
             detail = (

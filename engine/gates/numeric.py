@@ -65,8 +65,8 @@ def accuracy(examinations: Iterable[Examination]) -> tuple[Accuracy, ...]:
 
 
 def _check_case(case: CaseEvidence, rounds_once: bool, is_model: bool) -> None:
-    if case.breach:
-        raise Refusal(case.breach.rule, f"on {case.case}, {case.breach.detail}")
+    if case.violation:
+        raise Refusal(case.violation.rule, f"on {case.case}, {case.violation.detail}")
     for each in case.comparisons:
         where = f"on {case.case}, {each.output}"
         if each.first_mismatch:

@@ -102,16 +102,16 @@ def check_memory(cases: Sequence[CaseTiming], peak_bytes: int, growth: float) ->
 
 
 def judge(timings: Timings, min_speedup: float) -> Verdict:
-    if timings.breach:
-        return failed("performance", timings.breach.rule, timings.breach.detail)
+    if timings.violation:
+        return failed("performance", timings.violation.rule, timings.violation.detail)
     if timings.busy_share > LARGEST_BUSY_SHARE:
         detail = f"other work holds the GPU {timings.busy_share:.0%} of the time"
         return inconclusive("performance", "shared", detail)
     cases = [summarise(blocks) for blocks in timings.cases]
     for case, blocks in zip(cases, timings.cases, strict=True):
-        if case.optimized_ms < blocks.floor_ms:
+        if case.optimized_ms < blocks.roofline_ms:
             detail = f"{case.optimized_ms:.4g} ms on {case.case}, but its bytes take"
-            return failed("performance", "limit", f"{detail} {blocks.floor_ms:.4g} ms to move")
+            return failed("performance", "limit", f"{detail} {blocks.roofline_ms:.4g} ms to move")
         if case.speedup_high < 1 - case.noise or (len(cases) > 1 and case.speedup < SLOWEST_CASE):
             return failed("performance", "regression", f"{case.speedup:.3f}x on {case.case}")
         if case.noise > LARGEST_NOISE and case.speedup_low < 1 + CLEAR_OF_NOISE * case.noise:

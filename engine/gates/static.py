@@ -18,7 +18,7 @@ from kernelopt.engine.core.plan import (
     evaluate,
     scratch_bytes,
 )
-from kernelopt.engine.core.protocol import Conduct
+from kernelopt.engine.core.protocol import ExecutionTrace
 from kernelopt.engine.core.types import Verdict
 from kernelopt.engine.gates import allowlist
 from kernelopt.engine.gates.verdicts import Refusal
@@ -231,7 +231,9 @@ def check_edited(binary: Binary, original: Binary) -> None:
     _check_precision(binary, "multiplies in", binary.dots, {*original.dots, "f32", "f64"})
 
 
-def check_foreign(reference: Conduct, candidate: Conduct, binaries: Sequence[Binary]) -> None:
+def check_foreign(
+    reference: ExecutionTrace, candidate: ExecutionTrace, binaries: Sequence[Binary]
+) -> None:
     """Raises `Refusal`. No type may be narrower than the narrowest that the reference uses."""
     used = [IR_TYPES.get(dtype, dtype) for dtype in reference.float_types]
     narrowest = min((SIGNIFICANT_BITS.get(kind, 0) for kind in used), default=0)

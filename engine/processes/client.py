@@ -25,7 +25,7 @@ from kernelopt.engine.processes.workspace import Workspace
 Reply = TypeVar("Reply")
 
 PACKAGE = Path(kernelopt.__file__).parent
-LARGEST_REPLY = 256 << 20
+MAX_REPLY_BYTES = 256 << 20
 POLL_S = 0.1
 # The fields of a reply that hold prose. Code and names must reach the next request as they are.
 _PROSE = (
@@ -124,7 +124,7 @@ class Worker:
         return True
 
     @contextlib.contextmanager
-    def keeping_turn(self) -> Iterator[None]:
+    def keep_gpu_lock(self) -> Iterator[None]:
         """On a shared GPU, many short requests are cheaper in one turn. Ask no other worker."""
         self._keeps_turn = True
         try:
@@ -190,7 +190,7 @@ class Worker:
             while not reply.endswith(b"\n"):
                 self._wait(channel, deadline)
                 received = channel.recv(1 << 20)
-                if not received or len(reply) > LARGEST_REPLY:
+                if not received or len(reply) > MAX_REPLY_BYTES:
                     raise self._crashed()
                 reply += received
                 self._take_turns(reply)
@@ -200,10 +200,10 @@ class Worker:
 
     def _take_turns(self, received: bytearray) -> None:
         """Acts on the lines about the GPU that come before a reply, and drops them."""
-        wishes = (protocol.WANTS_GPU, protocol.WANTS_A_SHARE)
-        while self._turn and received.startswith((*wishes, protocol.LEAVES_GPU)):
+        wishes = (protocol.ACQUIRE_GPU_LOCK, protocol.ACQUIRE_SHARED_GPU_LOCK)
+        while self._turn and received.startswith((*wishes, protocol.RELEASE_GPU_LOCK)):
             if received.startswith(wishes):
-                self._turn.take(shared=received.startswith(protocol.WANTS_A_SHARE))
+                self._turn.take(shared=received.startswith(protocol.ACQUIRE_SHARED_GPU_LOCK))
                 self._sockets[2].sendall(b"\n")
             else:
                 self._turn.give_up()

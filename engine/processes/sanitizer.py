@@ -5,14 +5,14 @@ import shutil
 from dataclasses import replace
 
 from kernelopt.engine.core.plan import LaunchPlan
-from kernelopt.engine.core.protocol import Request, RunBare
+from kernelopt.engine.core.protocol import Request, SanitizePlan
 from kernelopt.engine.core.types import Verdict
 from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.workspace import Workspace
 
 TIMEOUT_S = 90.0
-PROBE = RunBare(LaunchPlan("", ()), buffers=(("float32", 1),), pointers=(), sizes=())
+PROBE = SanitizePlan(LaunchPlan("", ()), buffers=(("float32", 1),), pointers=(), sizes=())
 
 
 class Sanitizer:

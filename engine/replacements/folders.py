@@ -54,7 +54,7 @@ def regions_served(entry: Entry, capture: Capture) -> list[Region]:
     here = capture.environment
     # Without a GPU nothing is timed, and a kernel's guard alone says whether the entry serves it.
     runs_here = entry.is_for_versions(here) and (not here.gpu or entry.is_for_gpu(here))
-    regions = capture.competing().regions if runs_here else ()
+    regions = capture.with_library_regions().regions if runs_here else ()
     served = (
         [each for each in region.cases if entry.serves(each.guard, each.sizes, each.library)]
         for region in regions

@@ -95,7 +95,7 @@ def undisturbed(time: Callable[[int], Timings]) -> Timings:
     """Other work on the GPU often passes. Only its presence, never a result, asks for a repeat."""
     for attempt in range(len(performance.PROBES_S)):
         timings = time(attempt)
-        if timings.breach or timings.busy_share <= performance.LARGEST_BUSY_SHARE:
+        if timings.violation or timings.busy_share <= performance.LARGEST_BUSY_SHARE:
             break
     return timings
 

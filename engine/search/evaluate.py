@@ -6,7 +6,13 @@ from typing import Any
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.measurements import Binary, Capture
 from kernelopt.engine.core.plan import Candidate, LaunchPlan, Region
-from kernelopt.engine.core.protocol import ExamineRegion, KernelJob, Regenerate, RunBare, Screen
+from kernelopt.engine.core.protocol import (
+    ExamineRegion,
+    KernelJob,
+    Regenerate,
+    SanitizePlan,
+    Screen,
+)
 from kernelopt.engine.core.types import Accuracy, Settings, Verdict
 from kernelopt.engine.gates import correctness, numeric, static
 from kernelopt.engine.gates.verdicts import Refusal, failed
@@ -60,7 +66,7 @@ class Evaluator:
         timeout_s = min(COMPILE_TIMEOUT_S, max(time_left_s(), 5.0))
         compiled = list(self._compile(region, admitted, timeout_s))
         screened = []
-        with self._crew.runner.keeping_turn():
+        with self._crew.runner.keep_gpu_lock():
             for candidate, binaries in zip(admitted, compiled, strict=True):
                 if time_left_s() <= 0:
                     break
@@ -196,7 +202,7 @@ def _refusal(check: Callable[..., None], *arguments: object) -> Verdict | None:
     return None
 
 
-def bare(region: Region, plan: LaunchPlan) -> RunBare:
+def bare(region: Region, plan: LaunchPlan) -> SanitizePlan:
     buffers = tuple((buffer.dtype, buffer.numel) for buffer in region.buffers)
     pointers = tuple((pointer.buffer, pointer.offset) for pointer in region.pointers)
-    return RunBare(plan, buffers, pointers, region.sizes)
+    return SanitizePlan(plan, buffers, pointers, region.sizes)

@@ -11,7 +11,7 @@ import torch._inductor.compile_fx  # imported now, while the engine is not yet w
 
 from kernelopt.engine.core import protocol
 from kernelopt.engine.core.measurements import Blocks, Capture, CaseEvidence, Examination, Timings
-from kernelopt.engine.core.protocol import Conduct, Pair
+from kernelopt.engine.core.protocol import ExecutionTrace, LoadedReference
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.worker.errors import TooLarge
 from kernelopt.engine.worker.handwritten.session import KernelSession
@@ -55,9 +55,9 @@ class Session:
                 bench = self._captured.bench(region)
                 bench.choose(plan)
                 return Examination(tuple(examine(bench, bench.distributions, seed)))
-            case protocol.RunBare():
+            case protocol.SanitizePlan():
                 return self._run_bare(request)
-            case protocol.RunCandidateBare(reference, candidate, train):
+            case protocol.SanitizeSubmission(reference, candidate, train):
                 loaded = _reference(Path(reference), train)
                 loaded.module = build_candidate(Path(candidate), loaded)
                 loaded.call(loaded.module, loaded.cases[0])
@@ -97,7 +97,7 @@ class Session:
         capture = self._captured.capture()
         return costs.with_pace(loaded, capture) if device.has_gpu() else capture
 
-    def _run_bare(self, request: protocol.RunBare) -> None:
+    def _run_bare(self, request: protocol.SanitizePlan) -> None:
         buffers = [
             torch.zeros(numel, dtype=getattr(torch, dtype), device=device.current())
             for dtype, numel in request.buffers
@@ -105,15 +105,15 @@ class Session:
         pointers = [buffers[buffer][offset:] for buffer, offset in request.pointers]
         load_plan(request.plan, self._folder)(device.stream(), pointers, request.sizes)
 
-    def _load_reference(self, path: Path, train: bool) -> Pair:
+    def _load_reference(self, path: Path, train: bool) -> LoadedReference:
         try:
             loaded = _reference(path, train)
         except TooLarge as error:
-            return Pair(device.environment(), too_large=str(error))
+            return LoadedReference(device.environment(), too_large=str(error))
         self._model = bench = ForeignBench(loaded)
-        return Pair(device.environment(), bench.reference_conduct(), bench.too_large)
+        return LoadedReference(device.environment(), bench.reference_conduct(), bench.too_large)
 
-    def _load_candidate(self, path: Path) -> Conduct:
+    def _load_candidate(self, path: Path) -> ExecutionTrace:
         assert isinstance(self._model, ForeignBench)
         self._model.load_candidate(path)
         return self._model.candidate_conduct()
@@ -155,7 +155,7 @@ class Session:
             if isinstance(bench, ForeignBench):
                 bench.check_settings()
         except Breached as breached:
-            return dataclasses.replace(timings, breach=breached.breach)
+            return dataclasses.replace(timings, violation=breached.violation)
         return timings
 
 

@@ -63,7 +63,7 @@ SPLIT = ("halves, with the pointwise",)
 def net(tmp_path_factory):
     with captured_source(tmp_path_factory.mktemp("net"), MODEL) as net:
         net.kept = net.capture
-        net.evaluator.capture = net.capture.competing()
+        net.evaluator.capture = net.capture.with_library_regions()
         yield net
 
 

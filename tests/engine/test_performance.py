@@ -40,7 +40,7 @@ def measure(timings, restart=lambda: None):
         (Timings((blocks(3.0, noise=0.1),)), "passed", None),
         (Timings((blocks(0.2, noise=0.1),)), "failed", "regression"),
         (Timings((blocks(1.5),), busy_share=0.9), "inconclusive", "shared"),
-        (Timings((blocks(10, floor_ms=0.5),)), "failed", "limit"),
+        (Timings((blocks(10, roofline_ms=0.5),)), "failed", "limit"),
     ],
 )
 def test_verdicts(timings, status, rule):

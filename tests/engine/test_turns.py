@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 from kernelopt.engine.core.clock import Clock
-from kernelopt.engine.core.protocol import LEAVES_GPU, WANTS_GPU
+from kernelopt.engine.core.protocol import ACQUIRE_GPU_LOCK, RELEASE_GPU_LOCK
 from kernelopt.engine.processes.gpu_lock import Turn
 from kernelopt.engine.worker.system import cores
 from kernelopt.engine.worker.system.gpu_lock import Turns
@@ -44,6 +44,6 @@ def test_a_compile_gives_the_turn_up_only_in_the_thread_that_has_it(monkeypatch)
     turns.take()
     with ThreadPoolExecutor() as pool:
         pool.submit(compile_kernel).result()
-    assert said == [WANTS_GPU, "compiled"]
+    assert said == [ACQUIRE_GPU_LOCK, "compiled"]
     compile_kernel()
-    assert said[2:] == [LEAVES_GPU, "compiled", WANTS_GPU]
+    assert said[2:] == [RELEASE_GPU_LOCK, "compiled", ACQUIRE_GPU_LOCK]

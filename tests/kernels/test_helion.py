@@ -19,7 +19,7 @@ from kernelopt.engine.backends.handwritten.optimise import KernelOptimiser
 from kernelopt.engine.backends.handwritten.study import Desk, KernelStudy
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.helion_protocol import Ranked, Suggest, Suggestions
-from kernelopt.engine.core.protocol import Home
+from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.recording import Case, Edit
 from kernelopt.engine.core.types import Host, Settings
 from kernelopt.engine.processes.workspace import open_workspace
@@ -76,7 +76,7 @@ def zoo(no_gpu, tmp_path_factory):
     ]
     clock = Clock(900, lambda _: None)
     with open_workspace(root, Host(), clock) as workspace, Commands(workspace) as commands:
-        stamper = Stamper(commands.crew.runner, Checkout(root), "telling.py", Home())
+        stamper = Stamper(commands.crew.runner, Checkout(root), "telling.py", ImportContext())
         text = stamper.stamp(TELLING, pins.apply(TELLING, pinned))
         (root / "pinned.py").write_text(text)
         (root / "changed.py").write_text(text.replace("x[tile] + tile", "2 * x[tile] + tile"))

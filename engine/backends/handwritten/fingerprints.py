@@ -18,7 +18,7 @@ from kernelopt.engine.backends.handwritten.guards import Guard
 from kernelopt.engine.backends.handwritten.splices import File, Splice, parse
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.edit_protocol import Fingerprint
-from kernelopt.engine.core.protocol import Home
+from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.processes.client import Worker
 from kernelopt.engine.store.checkout import Checkout
 
@@ -55,7 +55,7 @@ class Stamper:
     worker: Worker
     checkout: Checkout
     path: str
-    home: Home
+    home: ImportContext
 
     def stamp(self, before: str, after: str) -> str:
         """Return `after`, which kernelopt made of `before`, with its fingerprints set.

@@ -16,7 +16,7 @@ from kernelopt.engine.backends.handwritten.fingerprints import (
 from kernelopt.engine.backends.handwritten.guards import Guard
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.edit_protocol import PackageVersion
-from kernelopt.engine.core.protocol import Home
+from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.types import Environment, Target
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.store.checkout import Checkout
@@ -50,10 +50,10 @@ def target_of(read: imports.Read, guard: Guard) -> Target:
     return Target(f"{path}:{name}", path, guard.kind, symbol=name)
 
 
-def home_of(path: str, commands: Iterable[str]) -> Home:
+def home_of(path: str, commands: Iterable[str]) -> ImportContext:
     """Guess it for a file that no recording shows. A script is loaded without doing its work."""
     is_run = any(path in re.split(r"[\s\"';]+(?:\./)?", command) for command in commands)
-    return Home(script=path if is_run else None)
+    return ImportContext(script=path if is_run else None)
 
 
 def judge_by_text(checkout: Checkout, path: str, here: Environment | None = None) -> list[Finding]:

@@ -9,7 +9,13 @@ from kernelopt.engine.backends.handwritten.adapter import Adapter
 from kernelopt.engine.backends.handwritten.fingerprints import Stamper
 from kernelopt.engine.backends.handwritten.staleness import Finding
 from kernelopt.engine.core import codec
-from kernelopt.engine.core.edit_protocol import Ask, ExamineEdit, Replay, RunEditBare, ScreenEdit
+from kernelopt.engine.core.edit_protocol import (
+    AskAdapter,
+    ExamineEdit,
+    Replay,
+    SanitizeEdit,
+    ScreenEdit,
+)
 from kernelopt.engine.core.measurements import Binary, Screening
 from kernelopt.engine.core.protocol import KernelJob
 from kernelopt.engine.core.recording import Call, Case, Edit
@@ -95,7 +101,7 @@ class KernelStudy:
 
     def ask(self, question: dict[str, Any], timeout_s: float | None = None) -> dict[str, Any]:
         """May raise `WorkerFailed`."""
-        return self.desk.crew.runner.ask(Ask(self.replay(ORIGINAL), question), timeout_s)
+        return self.desk.crew.runner.ask(AskAdapter(self.replay(ORIGINAL), question), timeout_s)
 
     def rendered(self, edit: Edit) -> str:
         """The user's file with this edit alone. It can be compiled, and its guard is shut."""
@@ -138,7 +144,7 @@ class KernelStudy:
             return
         before = self._original_binaries
         built = iter(self.compile([job for _, jobs in admitted for job in jobs]))
-        with self.desk.crew.runner.keeping_turn():
+        with self.desk.crew.runner.keep_gpu_lock():
             for edit, jobs in admitted:
                 if self.time_left_s() <= 0:
                     return
@@ -185,7 +191,7 @@ class KernelStudy:
             return self._record(edit, "gates", verdict=casualty("correctness", failure))
         verdict = correctness.judge(examination, generated=False)
         if verdict.passed and self.has_gpu:
-            verdict = crew.sanitizer.confirm(verdict, RunEditBare(replay))
+            verdict = crew.sanitizer.confirm(verdict, SanitizeEdit(replay))
         accuracy = numeric.accuracy([examination])
         return self._record(edit, "gates", verdict=verdict, accuracy=accuracy)
 

@@ -10,7 +10,7 @@ from kernelopt.engine.backends.handwritten.helion import text as helion_text
 from kernelopt.engine.backends.handwritten.study import ORIGINAL, Desk, KernelStudy, KernelWinner
 from kernelopt.engine.backends.handwritten.summary import KernelSummary
 from kernelopt.engine.backends.handwritten.triton import text as triton_text
-from kernelopt.engine.core.edit_protocol import RunEditBare
+from kernelopt.engine.core.edit_protocol import SanitizeEdit
 from kernelopt.engine.core.recording import Case, Edit
 from kernelopt.engine.core.types import Kind, Verdict
 from kernelopt.engine.processes import ncu
@@ -144,5 +144,5 @@ class CaseSubject:
     def counters(self, candidate: Edit | None) -> dict[str, dict[str, str]]:
         study, edit = self._study, candidate or self._start
         kernels = [job.step.kernel for job in study.desk.adapter.jobs(study, edit)]
-        request = RunEditBare(study.replay(edit or ORIGINAL))
+        request = SanitizeEdit(study.replay(edit or ORIGINAL))
         return ncu.count(study.desk.workspace, request, kernels)

@@ -108,7 +108,7 @@ class Optimiser:
             CaptureModel(str(self._checkout.root), target)
         )
         if self._settings.library_calls == "compete":
-            capture = summary.capture = capture.competing()
+            capture = summary.capture = capture.with_library_regions()
         if capture.too_large:
             return summary.result("unmeasured", f"there is no GPU, and {capture.too_large}")
         self._incumbents = self._upkeep.incumbents(self._checkout, target, capture)

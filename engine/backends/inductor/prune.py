@@ -37,7 +37,9 @@ class Survey:
 
     @staticmethod
     def of(capture: Capture, incumbents: int) -> "Survey":
-        launched = [each for region in capture.competing().regions for each in region.cases]
+        launched = [
+            each for region in capture.with_library_regions().regions for each in region.cases
+        ]
         return Survey(
             folder=str(patch.folder_of(capture)),
             environment=capture.environment,

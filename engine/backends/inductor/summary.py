@@ -201,7 +201,7 @@ def _profile(capture: Capture) -> Profile | None:
     if not capture.time_ms:
         return None
     limit = roofline.speedup_at_the_limit(capture)
-    competing = roofline.speedup_at_the_limit(capture.competing())
+    competing = roofline.speedup_at_the_limit(capture.with_library_regions())
     whole_ms, paces = roofline.whole_ms(capture), (capture.busy_ms, capture.eager_ms)
     return Profile(whole_ms, limit, capture.compile_s, competing, *paces)
 

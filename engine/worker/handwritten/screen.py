@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from kernelopt.engine.core.measurements import Breach, Screening
+from kernelopt.engine.core.measurements import Screening, Violation
 from kernelopt.engine.worker.errors import blaming
 from kernelopt.engine.worker.handwritten.bench import CallBench
 from kernelopt.engine.worker.measure import compare
@@ -19,11 +19,11 @@ def compare_arms(bench: CallBench) -> Screening:
             bench.expected = (bench.arms["baseline"], _sampled(warmed(bench), "baseline"))
         found = _sampled(warmed(bench), "candidate")
     except Breached as breached:
-        return Screening({}, breached.breach, None)
+        return Screening({}, breached.violation, None)
     differences: dict[str, float] = {}
     for name, (dtype, expected) in bench.expected[1].items():
         if name not in found or found[name][1].shape != expected.shape:
-            return Screening({}, Breach("layout", f"{name} is not as the baseline's"), None)
+            return Screening({}, Violation("layout", f"{name} is not as the baseline's"), None)
         differences[dtype] = max(differences.get(dtype, 0.0), distance(found[name][1], expected))
     return Screening(differences, None, None)
 

@@ -66,13 +66,13 @@ class KernelSession:
                 bench = warmed(self._against_unedited(replay))
                 distributions = draw.HARD if hard else draw.WHOLE_MODEL
                 return Examination(tuple(examine(bench, distributions, seed)))
-            case edit_protocol.RunEditBare(replay):
+            case edit_protocol.SanitizeEdit(replay):
                 call = RecordedCall(Path(replay.root), replay.call, replay.kind, self._folder)
                 call.bare_arguments().call(call.load(replay.candidate))
                 return None
             case edit_protocol.TimeEdit(replay, seed, attempt):
                 return _time(warmed(self._bench(replay)), seed, attempt)
-            case edit_protocol.Ask(replay, question):
+            case edit_protocol.AskAdapter(replay, question):
                 return adapter.load(replay.kind).answer(self._bench(replay), question)
         raise ValueError(f"this worker does not answer {type(request).__name__}")
 
@@ -113,7 +113,7 @@ class KernelSession:
 
 def _screen(bench: CallBench) -> Screening:
     screening = compare_arms(bench)
-    is_timed = device.has_gpu() and not screening.breach
+    is_timed = device.has_gpu() and not screening.violation
     return replace(screening, time_ms=_gpu_ms(bench) if is_timed else None)
 
 
@@ -142,7 +142,7 @@ def _departure(bench: CallBench) -> str | None:
         try:
             outputs = bench.run("baseline")
         except Breached as breached:
-            return breached.breach.detail
+            return breached.violation.detail
     if not {*map(_identity, call.launches)} <= {*map(_identity, first.launches)}:
         return "it makes other launches, so it depends on more than its arguments"
     if not any(launch.was_tuning for launch in call.launches):

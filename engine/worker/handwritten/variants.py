@@ -8,7 +8,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from kernelopt.engine.core import syntax
-from kernelopt.engine.core.protocol import Home
+from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.worker.recording.frames import parsed
 from kernelopt.engine.worker.system.sources import import_file
 
@@ -17,7 +17,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
 _SETTINGS = ("sys.path.", "os.environ", "torch.set_", "torch.backends.", "[__import__(")
 
 
-def load(root: Path, path: str, home: Home) -> ModuleType:
+def load(root: Path, path: str, home: ImportContext) -> ModuleType:
     for folder in reversed(home.import_path):
         if str(root / folder) not in sys.path:
             sys.path.insert(0, str(root / folder))

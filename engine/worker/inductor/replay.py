@@ -15,7 +15,7 @@ from triton.errors import TritonError
 
 from kernelopt import runtime
 from kernelopt.engine.core import codec, library_calls
-from kernelopt.engine.core.measurements import Breach, Screening
+from kernelopt.engine.core.measurements import Screening, Violation
 from kernelopt.engine.core.plan import LaunchPlan, Region, Step, evaluate
 from kernelopt.engine.worker.errors import describe
 from kernelopt.engine.worker.inductor import library
@@ -187,10 +187,10 @@ class Bench:
         try:
             outputs = self.run("candidate")
         except Breached as breached:
-            return Screening({}, breached.breach, None)
+            return Screening({}, breached.violation, None)
         for it in self.inputs:
             if not it.fenced.is_intact:
-                return Screening({}, Breach("bounds", f"it writes outside {it.name}"), None)
+                return Screening({}, Violation("bounds", f"it writes outside {it.name}"), None)
         differences: dict[str, float] = {}
         for name, tensor in outputs.items():
             dtype, distance = dtype_name(tensor.dtype), _distance(tensor, expected[name])

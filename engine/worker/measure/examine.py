@@ -10,7 +10,7 @@ from typing import Literal, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from kernelopt.engine.core.measurements import Breach, CaseEvidence, Comparison
+from kernelopt.engine.core.measurements import CaseEvidence, Comparison, Violation
 from kernelopt.engine.gates import tolerances
 from kernelopt.engine.worker.measure import compare
 from kernelopt.engine.worker.measure.cases import dtype_name
@@ -32,7 +32,7 @@ Outputs = dict[str, Tensor]
 class Breached(Exception):
     def __init__(self, rule: str, detail: str) -> None:
         super().__init__(detail)
-        self.breach = Breach(rule, detail)
+        self.violation = Violation(rule, detail)
 
 
 class OutOfDomain(Exception):
@@ -86,7 +86,7 @@ def examine(
         except OutOfDomain:
             continue
         except Breached as breached:
-            yield replace(evidence, breach=breached.breach)
+            yield replace(evidence, violation=breached.violation)
             return
 
 

@@ -71,7 +71,7 @@ def time_arms(bench: Timed, seed: int) -> Blocks:
 
 
 def with_floor(bench: Timed, blocks: Blocks, seed: int) -> Blocks:
-    return replace(blocks, floor_ms=_floor_ms(bench, random.Random(seed)))
+    return replace(blocks, roofline_ms=_floor_ms(bench, random.Random(seed)))
 
 
 def with_gpu_times(bench: Timed, blocks: Blocks, seed: int) -> Blocks:

@@ -14,7 +14,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import mangle_type
 
 from kernelopt.engine.core.plan import Argument, Step
-from kernelopt.engine.core.protocol import Conduct, ForeignLaunch, KernelJob
+from kernelopt.engine.core.protocol import ExecutionTrace, KernelJob, SubmissionLaunch
 from kernelopt.engine.gates import static
 from kernelopt.engine.worker.compile import composites
 from kernelopt.engine.worker.measure.memory import Allocator
@@ -53,9 +53,9 @@ class OperationWatch(_Watch):
             self._tf32_allowed |= flags.fp32_precision == "tf32"
         return result
 
-    def conduct(self) -> Conduct:
+    def conduct(self) -> ExecutionTrace:
         float_types = tuple(sorted(self._float_types))
-        return Conduct(float_types, tuple(self._library_calls), self._tf32_allowed)
+        return ExecutionTrace(float_types, tuple(self._library_calls), self._tf32_allowed)
 
 
 class Poisoning(_Watch):
@@ -79,7 +79,7 @@ class LaunchWatch:
     """Records each distinct launch of a jit function, after any autotuner has had its say."""
 
     def __init__(self, *, cautious: bool) -> None:
-        self.launches: dict[str, ForeignLaunch] = {}
+        self.launches: dict[str, SubmissionLaunch] = {}
         self.autotuners: list[Any] = []
         self.streams: set[int] = set()
         self._is_cautious = cautious  # skips launches that gate 1 has yet to clear
@@ -106,7 +106,7 @@ class LaunchWatch:
         return watched
 
 
-def _may_be_fatal(launch: ForeignLaunch) -> bool:
+def _may_be_fatal(launch: SubmissionLaunch) -> bool:
     grid = zip(map(int, launch.job.step.grid), static.GRID_LIMITS, strict=True)
     return launch.largest_numel > static.INT32_LIMIT or any(size > most for size, most in grid)
 
@@ -120,7 +120,7 @@ def _text(value: object) -> str:
 
 def describe_launch(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, with_values: bool = True
-) -> ForeignLaunch:
+) -> SubmissionLaunch:
     """Without values, launches that compile alike are equal."""
     signature = inspect.signature(function)
     bound = signature.bind(*args, **{k: v for k, v in kwargs.items() if k in signature.parameters})
@@ -153,4 +153,4 @@ def describe_launch(
     ]
     path = inspect.getfile(function)
     job = KernelJob(step, path=path, as_launched=as_launched, composites=encoded)
-    return ForeignLaunch(job, max(spans, default=0))
+    return SubmissionLaunch(job, max(spans, default=0))

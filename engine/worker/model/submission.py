@@ -14,7 +14,7 @@ from torch._inductor import config as inductor_config
 from triton.runtime.errors import OutOfResources
 
 from kernelopt.engine.core.measurements import CaseEvidence
-from kernelopt.engine.core.protocol import Conduct
+from kernelopt.engine.core.protocol import ExecutionTrace
 from kernelopt.engine.worker.errors import UserCodeError, blaming
 from kernelopt.engine.worker.inductor.tap import too_large_to_interpret
 from kernelopt.engine.worker.measure.examine import Arm, Breached, OutOfDomain, Outputs, examine
@@ -121,13 +121,13 @@ class ForeignBench(ModelBench):
             if value != self._settings[name]:
                 raise Breached("tampering", f"it changes {name}")
 
-    def reference_conduct(self) -> Conduct:
+    def reference_conduct(self) -> ExecutionTrace:
         operations = OperationWatch()
         with blaming(self.workload.root), operations:
             self.workload.call(self.workload.module, self.case)
         return operations.conduct()
 
-    def candidate_conduct(self) -> Conduct:
+    def candidate_conduct(self) -> ExecutionTrace:
         error, operations = None, OperationWatch()
         with self._watching(cautious=True) as launches, operations:
             try:

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from kernelopt.engine.core import codec
-from kernelopt.engine.core.protocol import Home
+from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.worker.errors import UserCodeError
 from kernelopt.engine.worker.handwritten import variants
@@ -35,7 +35,7 @@ class CompiledCalls:
     """The command still gets the real `torch.compile`. This only looks at each call."""
 
     def __init__(
-        self, folder: Path, place: Callable[[str], str | None], home: Callable[[], Home]
+        self, folder: Path, place: Callable[[str], str | None], home: Callable[[], ImportContext]
     ) -> None:
         self._folder, self._place, self._home = folder, place, home
         self._command = os.environ["KERNELOPT_RECORD_COMMAND"]
@@ -162,7 +162,7 @@ def load(root: Path, target: Target, kind: str) -> tuple[ModuleType, nn.Module, 
     key = _key(target)
     if not (store.folder() / f"{key}.home").exists():
         raise UserCodeError(f"`{target.commands[0]}` no longer compiles {target.name}")
-    home = codec.decode(Home, json.loads((store.folder() / f"{key}.home").read_bytes()))
+    home = codec.decode(ImportContext, json.loads((store.folder() / f"{key}.home").read_bytes()))
     file = variants.load(root, target.path, home)
 
     def restored(name: str) -> Any:

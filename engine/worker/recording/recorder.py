@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from kernelopt.engine.core import codec
-from kernelopt.engine.core.protocol import Home
+from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.recording import TOY_BYTES, Call, Launch
 from kernelopt.engine.worker.handwritten import adapter, switch
 from kernelopt.engine.worker.handwritten.adapter import Entry
@@ -161,10 +161,12 @@ class Recorder:
         if entered.arguments is None:
             self._seen.discard(call.id)
 
-    def _home(self) -> Home:
+    def _home(self) -> ImportContext:
         folders = [self.place(entry) for entry in sys.path if isinstance(entry, str)]
         script = getattr(sys.modules["__main__"], "__file__", None)
-        return Home(tuple(dict.fromkeys(filter(None, folders))), script and self.place(script))
+        return ImportContext(
+            tuple(dict.fromkeys(filter(None, folders))), script and self.place(script)
+        )
 
 
 def _is_toy(call: Call) -> bool:

@@ -25,7 +25,7 @@ class Turns:
 
     def take(self, *, shared: bool = False) -> None:
         if not self._holder:
-            self._say(protocol.WANTS_A_SHARE if shared else protocol.WANTS_GPU)
+            self._say(protocol.ACQUIRE_SHARED_GPU_LOCK if shared else protocol.ACQUIRE_GPU_LOCK)
             self._stream.readline()
             if not shared:
                 cores.use_own()
@@ -38,7 +38,7 @@ class Turns:
                 torch.cuda.empty_cache()
             cores.use_common()
             self._holder = None
-            self._say(protocol.LEAVES_GPU)
+            self._say(protocol.RELEASE_GPU_LOCK)
 
     def _say(self, line: bytes) -> None:
         self._stream.write(line)
