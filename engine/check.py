@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from kernelopt.engine.backends.handwritten import guards, staleness
-from kernelopt.engine.backends.handwritten.fingerprints import Stamper
-from kernelopt.engine.backends.handwritten.staleness import Finding
+from kernelopt.engine.backends.handwritten.edits import guards, staleness
+from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamper
+from kernelopt.engine.backends.handwritten.edits.staleness import Finding
 from kernelopt.engine.config import Config
 from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.measurements import Capture

@@ -10,8 +10,8 @@ from pathlib import Path
 from kernelopt.engine import report
 from kernelopt.engine.backends.handwritten import resume
 from kernelopt.engine.backends.handwritten.commands import Commands
-from kernelopt.engine.backends.handwritten.staleness import Finding
-from kernelopt.engine.backends.handwritten.upkeep import prune
+from kernelopt.engine.backends.handwritten.edits.staleness import Finding
+from kernelopt.engine.backends.handwritten.prune import prune
 from kernelopt.engine.backends.inductor.optimise import Optimised, Optimiser
 from kernelopt.engine.backends.inductor.prune import Upkeep
 from kernelopt.engine.backends.inductor.summary import LARGER_BUDGET, Summary

@@ -12,9 +12,9 @@ from kernelopt.bot.discovery import kernels, source
 from kernelopt.bot.discovery.tree import SourceTree, is_source, is_test
 from kernelopt.bot.git.repository import Change, Repository
 from kernelopt.engine import config as config_file
-from kernelopt.engine.backends.handwritten import guards, staleness
 from kernelopt.engine.backends.handwritten.commands import with_commands
-from kernelopt.engine.backends.handwritten.fingerprints import is_outdated_by
+from kernelopt.engine.backends.handwritten.edits import guards, staleness
+from kernelopt.engine.backends.handwritten.edits.fingerprints import is_outdated_by
 from kernelopt.engine.backends.inductor import prune
 from kernelopt.engine.config import CONFIG_PATHS, Config
 from kernelopt.engine.core.errors import BadInput

@@ -8,7 +8,7 @@ import pytest
 
 from kernelopt.bot.discovery import changes
 from kernelopt.engine import optimize
-from kernelopt.engine.backends.handwritten import guards, removal
+from kernelopt.engine.backends.handwritten.edits import guards, removal
 from kernelopt.engine.backends.handwritten.helion import pins
 from kernelopt.engine.backends.inductor import prune
 from kernelopt.engine.config import Config, command_target

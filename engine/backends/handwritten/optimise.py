@@ -7,8 +7,8 @@ from functools import partial
 from kernelopt.engine.agents.team import Team
 from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.backends.handwritten.confirm import Confirmer
+from kernelopt.engine.backends.handwritten.edits.staleness import Finding
 from kernelopt.engine.backends.handwritten.kinds import ADAPTERS
-from kernelopt.engine.backends.handwritten.staleness import Finding
 from kernelopt.engine.backends.handwritten.study import Desk, KernelStudy, KernelWinner
 from kernelopt.engine.backends.handwritten.subject import improve
 from kernelopt.engine.backends.handwritten.summary import KernelSummary

@@ -4,8 +4,8 @@ import contextlib
 import hashlib
 from collections.abc import Iterator, Sequence
 
-from kernelopt.engine.backends.handwritten import dependencies
-from kernelopt.engine.backends.handwritten.imports import Reference
+from kernelopt.engine.backends.handwritten.edits import dependencies
+from kernelopt.engine.backends.handwritten.edits.imports import Reference
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.recording import Call
 from kernelopt.engine.store.checkout import Checkout

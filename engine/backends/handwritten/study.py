@@ -6,8 +6,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from kernelopt.engine.backends.handwritten.adapter import Adapter
-from kernelopt.engine.backends.handwritten.fingerprints import Stamper
-from kernelopt.engine.backends.handwritten.staleness import Finding
+from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamper
+from kernelopt.engine.backends.handwritten.edits.staleness import Finding
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.edit_protocol import (
     AskAdapter,

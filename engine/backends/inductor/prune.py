@@ -206,9 +206,7 @@ def is_removal(before: Callable[[str], bytes | None], changes: Mapping[str, byte
 
 
 def _loses_edits(old: bytes, new: bytes) -> bool:
-    from kernelopt.engine.backends.handwritten import (
-        removal,  # it brings libcst, which is slow to import
-    )
+    from kernelopt.engine.backends.handwritten.edits import removal
 
     after = new.decode(errors="replace")
     versions = dict.fromkeys((old, deactivated(old)))

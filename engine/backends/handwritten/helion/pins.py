@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import libcst as cst
 import libcst.matchers as m
 
-from kernelopt.engine.backends.handwritten import guards, helpers
-from kernelopt.engine.backends.handwritten.fingerprints import UNSTAMPED
+from kernelopt.engine.backends.handwritten.edits import guards, helpers
+from kernelopt.engine.backends.handwritten.edits.fingerprints import UNSTAMPED
 from kernelopt.engine.core.helion_protocol import Config
 from kernelopt.engine.core.recording import Overlap
 from kernelopt.engine.core.syntax import PIN

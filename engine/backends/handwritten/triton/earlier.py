@@ -4,9 +4,9 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kernelopt.engine.backends.handwritten.guards import Guard, literal
-from kernelopt.engine.backends.handwritten.splices import File
-from kernelopt.engine.backends.handwritten.staleness import Finding
+from kernelopt.engine.backends.handwritten.edits.guards import Guard, literal
+from kernelopt.engine.backends.handwritten.edits.splices import File
+from kernelopt.engine.backends.handwritten.edits.staleness import Finding
 from kernelopt.engine.backends.handwritten.study import KernelStudy
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES

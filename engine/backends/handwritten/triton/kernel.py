@@ -3,7 +3,7 @@
 import ast
 from dataclasses import dataclass, replace
 
-from kernelopt.engine.backends.handwritten.splices import parse
+from kernelopt.engine.backends.handwritten.edits.splices import parse
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.plan import Step
 from kernelopt.engine.core.recording import Case, Site

@@ -8,8 +8,8 @@ from typing import Any
 
 import libcst as cst
 
+from kernelopt.engine.backends.handwritten.edits.cst_lists import appended
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
-from kernelopt.engine.backends.handwritten.triton.lists import appended
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Edit

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import libcst as cst
 
-from kernelopt.engine.backends.handwritten import helpers
-from kernelopt.engine.backends.handwritten.fingerprints import UNSTAMPED
-from kernelopt.engine.backends.handwritten.splices import File, Splice
+from kernelopt.engine.backends.handwritten.edits import helpers
+from kernelopt.engine.backends.handwritten.edits.cst_lists import appended
+from kernelopt.engine.backends.handwritten.edits.fingerprints import UNSTAMPED
+from kernelopt.engine.backends.handwritten.edits.splices import File, Splice
 from kernelopt.engine.backends.handwritten.triton import launch
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.launch import Choice
-from kernelopt.engine.backends.handwritten.triton.lists import appended
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
 from kernelopt.engine.core import codec, syntax
 from kernelopt.engine.core.recording import Case, Edit

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 import libcst as cst
 import libcst.matchers as m
 
+from kernelopt.engine.backends.handwritten.edits.cst_lists import removed
 from kernelopt.engine.backends.handwritten.triton.dataflow import MEMORY, Body
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
-from kernelopt.engine.backends.handwritten.triton.lists import removed
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Edit
 

@@ -91,7 +91,7 @@ attempt(
         ]
     with listen(str(tmp_path / "socket")):
         done = subprocess.run(
-            words, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True
+            words, env=env, cwd=Path(__file__).parents[4], capture_output=True, text=True
         )
     assert done.stdout.split() == ["landlock", "0", "script"], done.stderr
 
@@ -138,7 +138,7 @@ print(client.getpeername()[0])"""
     namespace = "--unshare-user --unshare-net --uid 0 --cap-add CAP_NET_ADMIN --dev-bind / /"
     engine = WITH_AN_ADDRESS + ENGINE.replace('"auto"', '"landlock"')
     words = ["bwrap", *namespace.split(), sys.executable, "-c", engine, tmp_path, code]
-    done = subprocess.run(words, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(words, cwd=Path(__file__).parents[4], capture_output=True, text=True)
     assert done.stdout.split() == ["landlock", "0", "127.0.0.1"], done.stderr
 
 

@@ -8,7 +8,7 @@ from kernelopt.engine.agents.team import Team, Winners
 from kernelopt.engine.core.types import TargetResult, Verdict
 from kernelopt.engine.processes import ncu
 from kernelopt.engine.store.journal import Journal
-from tests.agents.toy import Toy, search, settings
+from tests.engine.agents.toy import Toy, search, settings
 from tests.support.fake_llm import TOKENS, USUAL, agent_of, data_of, draft, plans
 
 

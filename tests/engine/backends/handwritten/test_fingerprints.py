@@ -5,8 +5,12 @@ import textwrap
 
 import pytest
 
-from kernelopt.engine.backends.handwritten import guards, staleness
-from kernelopt.engine.backends.handwritten.fingerprints import Stamp, arguments_hash, text_hash
+from kernelopt.engine.backends.handwritten.edits import guards, staleness
+from kernelopt.engine.backends.handwritten.edits.fingerprints import (
+    Stamp,
+    arguments_hash,
+    text_hash,
+)
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.worker.handwritten.guards import _kernelopt_fingerprint
 

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from kernelopt.engine.backends.handwritten.splices import File
+from kernelopt.engine.backends.handwritten.edits.splices import File
 from kernelopt.engine.core import syntax
 
-RUNTIME = Path(__file__).parents[2] / "worker" / "handwritten" / "guards.py"
+RUNTIME = Path(__file__).parents[3] / "worker" / "handwritten" / "guards.py"
 
 
 def install(source: str) -> str:

@@ -13,9 +13,9 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from kernelopt.engine.backends.handwritten import dependencies, guards, imports
-from kernelopt.engine.backends.handwritten.guards import Guard
-from kernelopt.engine.backends.handwritten.splices import File, Splice, parse
+from kernelopt.engine.backends.handwritten.edits import dependencies, guards, imports
+from kernelopt.engine.backends.handwritten.edits.guards import Guard
+from kernelopt.engine.backends.handwritten.edits.splices import File, Splice, parse
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.edit_protocol import Fingerprint
 from kernelopt.engine.core.protocol import ImportContext

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from kernelopt.engine.backends.handwritten.imports import Reference
-from kernelopt.engine.backends.handwritten.splices import parse
+from kernelopt.engine.backends.handwritten.edits.imports import Reference
+from kernelopt.engine.backends.handwritten.edits.splices import parse
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.recording import Case

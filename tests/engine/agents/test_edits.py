@@ -11,7 +11,7 @@ from kernelopt.engine.core.plan import Argument, Step
 from kernelopt.engine.core.recording import Call, Case, Edit, Launch, Site
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.store.tuning_cache import Memory, Remembered
-from tests.agents.toy import CARD
+from tests.engine.agents.toy import CARD
 
 BODY = """\
 def double(x, BLOCK: tl.constexpr):

@@ -60,7 +60,7 @@ def test_harmless_values_and_code_are_left_alone(monkeypatch, tmp_path):
     }
     for name, value in harmless.items():
         monkeypatch.setenv(name, value)
-    recorded = Path(__file__).parents[1] / "recorded/run"
+    recorded = Path(__file__).parents[2] / "recorded/run"
     samples = [
         *harmless.values(),
         "hf_hub_download_with_a_long_name(mask-0123456789abcdef0123456789)",

@@ -5,10 +5,10 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from kernelopt.engine.backends.handwritten import guards, staleness
 from kernelopt.engine.backends.handwritten.commands import Commands
-from kernelopt.engine.backends.handwritten.fingerprints import Stamper
-from kernelopt.engine.backends.handwritten.staleness import Finding
+from kernelopt.engine.backends.handwritten.edits import guards, staleness
+from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamper
+from kernelopt.engine.backends.handwritten.edits.staleness import Finding
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.recording import Case

@@ -7,10 +7,10 @@ from collections.abc import Collection
 import libcst as cst
 import libcst.matchers as m
 
-from kernelopt.engine.backends.handwritten import guards, helpers
-from kernelopt.engine.backends.handwritten.guards import Guard
-from kernelopt.engine.backends.handwritten.splices import File, Splice
-from kernelopt.engine.backends.handwritten.triton.lists import removed
+from kernelopt.engine.backends.handwritten.edits import guards, helpers
+from kernelopt.engine.backends.handwritten.edits.cst_lists import removed
+from kernelopt.engine.backends.handwritten.edits.guards import Guard
+from kernelopt.engine.backends.handwritten.edits.splices import File, Splice
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES, Rewrite
 from kernelopt.engine.core import syntax
 

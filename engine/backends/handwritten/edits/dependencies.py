@@ -3,8 +3,8 @@
 import ast
 from collections.abc import Iterable, Iterator
 
-from kernelopt.engine.backends.handwritten import imports
-from kernelopt.engine.backends.handwritten.imports import Dotted, Read, Reference
+from kernelopt.engine.backends.handwritten.edits import imports
+from kernelopt.engine.backends.handwritten.edits.imports import Dotted, Read, Reference
 from kernelopt.engine.core import syntax
 
 

@@ -7,7 +7,7 @@ import pytest
 from werkzeug import Response
 
 from kernelopt.engine.core import clock
-from tests.agents.toy import Toy, search
+from tests.engine.agents.toy import Toy, search
 from tests.support.fake_llm import KEY, agent_of, completion, data_of, draft, error, message, plans
 from tests.support.servers import free_port
 

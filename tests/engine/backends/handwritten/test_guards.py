@@ -13,9 +13,10 @@ import pytest
 
 from kernelopt.bot.discovery import changes
 from kernelopt.engine import config
-from kernelopt.engine.backends.handwritten import fingerprints, guards, removal, resume, staleness
+from kernelopt.engine.backends.handwritten import resume
 from kernelopt.engine.backends.handwritten.commands import Commands
-from kernelopt.engine.backends.handwritten.fingerprints import is_outdated_by
+from kernelopt.engine.backends.handwritten.edits import fingerprints, guards, removal, staleness
+from kernelopt.engine.backends.handwritten.edits.fingerprints import is_outdated_by
 from kernelopt.engine.backends.handwritten.kinds import ADAPTERS
 from kernelopt.engine.backends.handwritten.study import Desk, KernelStudy
 from kernelopt.engine.backends.handwritten.triton import kernel_source

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from kernelopt.engine.backends.handwritten import guards, imports
-from kernelopt.engine.backends.handwritten.fingerprints import (
+from kernelopt.engine.backends.handwritten.edits import guards, imports
+from kernelopt.engine.backends.handwritten.edits.fingerprints import (
     Stamp,
     Stamper,
     arguments_hash,
     text_hash,
 )
-from kernelopt.engine.backends.handwritten.guards import Guard
+from kernelopt.engine.backends.handwritten.edits.guards import Guard
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.edit_protocol import PackageVersion
 from kernelopt.engine.core.protocol import ImportContext
@@ -125,9 +125,7 @@ def _judge(
 
 def remove(stamper: Callable[[], Stamper], findings: Sequence[Finding]) -> bytes:
     """Return the file of these findings, which are all that it has, without the removable ones."""
-    from kernelopt.engine.backends.handwritten import (
-        removal,  # it brings libcst, which is slow to import
-    )
+    from kernelopt.engine.backends.handwritten.edits import removal
 
     before = findings[0].guard.source
     after = removal.remove(before, [at for at, each in enumerate(findings) if each.is_removable])

@@ -15,7 +15,7 @@ from kernelopt.engine.core.types import Job, Settings, Target
 from kernelopt.engine.processes import ncu
 from kernelopt.engine.store.journal import Journal
 from kernelopt.engine.store.rundir import RunDirectory
-from tests.agents.toy import CARD, Toy, search, settings
+from tests.engine.agents.toy import CARD, Toy, search, settings
 from tests.support.fake_llm import USUAL, FakeLLM, draft, error, plans
 
 

@@ -10,7 +10,7 @@ from tests.support.local_repo import LocalRepo
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("kernel pull request")]
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "triton-kernels"
+EXAMPLE = Path(__file__).parents[4] / "examples" / "triton-kernels"
 
 
 @pytest.fixture(scope="module")

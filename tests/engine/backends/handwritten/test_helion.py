@@ -12,7 +12,7 @@ import pytest
 
 from kernelopt.engine import config
 from kernelopt.engine.backends.handwritten.commands import Commands
-from kernelopt.engine.backends.handwritten.fingerprints import Stamper
+from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamper
 from kernelopt.engine.backends.handwritten.helion import pins, search
 from kernelopt.engine.backends.handwritten.kinds import ADAPTERS
 from kernelopt.engine.backends.handwritten.optimise import KernelOptimiser

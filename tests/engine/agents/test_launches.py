@@ -10,7 +10,7 @@ from kernelopt.engine.gates import static
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.processes import ncu
 from kernelopt.engine.search.study import Winner
-from tests.agents.toy import CARD
+from tests.engine.agents.toy import CARD
 
 KERNEL = """\
 @triton.jit
