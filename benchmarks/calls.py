@@ -23,4 +23,4 @@ def compare(before, after, args, kwargs, blocks=200):
             times[arm].append(device.wall_ms(functools.partial(arms[arm], *args, **kwargs)))
     for tensor, values in inputs:
         tensor.data.copy_(values)
-    return performance.summarise(Blocks(before.__name__, *(each[1:] for each in times)))
+    return performance.summarize(Blocks(before.__name__, *(each[1:] for each in times)))

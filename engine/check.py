@@ -27,7 +27,7 @@ from kernelopt.engine.search.confirm import confirm
 from kernelopt.engine.search.evaluate import Evaluator
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
-from kernelopt.engine.store.walk import source_folders
+from kernelopt.engine.store.walk import walk_source_folders
 
 Status = Literal["current", "stale", "undecided"]
 
@@ -89,7 +89,7 @@ def run(root: Path, config: Config, host: Host, progress: Callable[[str], None])
 
 def _without_manifests(root: Path) -> Iterator[Checked]:
     """Such a folder applies on no GPU, so any machine may refresh it."""
-    for folder, names in source_folders(root):
+    for folder, names in walk_source_folders(root):
         files = tuple(name for name in names if name.endswith(".py"))
         if folder.name == manifest.FOLDER and files and manifest.FILE not in names:
             name = str(folder)
@@ -118,7 +118,7 @@ class _Checker:
 
     def check_edits(self, checkout: Checkout, commands: Sequence[str]) -> list[Checked]:
         by_folder, findings = defaultdict(list), list[Finding]()
-        for path in guards.files_with_edits(checkout.root):
+        for path in guards.find_edited_files(checkout.root):
             if guards.read(checkout, path):
                 by_folder[PurePosixPath(path).parent].append(path)
         for paths in by_folder.values():  # in one process, their modules' names could clash
@@ -127,7 +127,7 @@ class _Checker:
                     self._describe(worker)
                 for path in paths:
                     self._workspace.clock.say(f"checking the edits in {path}")
-                    stamper = Stamper(worker, checkout, path, staleness.home_of(path, commands))
+                    stamper = Stamper(worker, checkout, path, staleness.guess_home(path, commands))
                     findings += staleness.judge(stamper, lambda: self._describe(worker))
         checked = (self._checked(finding) for finding in findings)
         return list({(c.name, c.folder, c.reason, c.gpus): c for c in checked}.values())

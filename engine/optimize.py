@@ -141,7 +141,7 @@ def _optimise(
 
         shared = (workspace, settings, journal, checkout)
         return KernelOptimiser(*shared, target, commands, findings).run()
-    commands.rest()
+    commands.stop_workers()
     start = upkeep.start_of(target, checkout)
     optimiser = Optimiser(workspace, settings, journal, start, target, upkeep)
     done = optimiser.run(was_unconfirmed=was_unconfirmed)

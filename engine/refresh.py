@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from kernelopt.engine.backends.handwritten.commands import with_commands
+from kernelopt.engine.backends.handwritten.commands import attach_commands
 from kernelopt.engine.backends.inductor import prune
 from kernelopt.engine.check import Checked, Checkup
 from kernelopt.engine.config import Config, command_target
@@ -21,7 +21,7 @@ def job(root: Path, config: Config, host: Host, checkup: Checkup, chosen: Sequen
     for checked in chosen:
         target = checked.target
         if target.kind != "model":
-            targets.append(with_commands(target, config))
+            targets.append(attach_commands(target, config))
         elif folders.is_gone(target, checkout.read):
             heirs = _heirs(checkout, config, PurePosixPath(checked.folder))
             targets += [heir for heir in heirs if heir.name not in owners]

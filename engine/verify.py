@@ -108,7 +108,7 @@ class Verifier:
             gates=tuple(verdicts),
             replaced_library_calls=(*(had - Counter(self._conduct.library_calls)).elements(),),
             cases=self._cases,
-            accuracy=numeric.accuracy(self._examinations),
+            accuracy=numeric.summarize_accuracy(self._examinations),
             environment=pair.environment if pair else None,
         )
 
@@ -129,7 +129,7 @@ class Verifier:
         if nested := [job.step.kernel for job in jobs if "<locals>" in job.step.kernel]:
             detail = f"{nested[0]} must be at the top level of its file to be inspected"
             return inconclusive("static", "compile", detail)
-        static.check_foreign(pair.reference, conduct, self._crew.compile(jobs, pair.environment))
+        static.check_submission(pair.reference, conduct, self._crew.compile(jobs, pair.environment))
         return static.passed(target_capability(pair.environment))
 
     def _load_reference(self) -> LoadedReference:
@@ -196,7 +196,7 @@ def _with_local_imports(file: Path, root: Path, seen: set[Path]) -> Iterator[ast
     seen.add(file)
     tree = allowlist.parse(file.read_bytes())
     yield tree
-    for module in sorted(allowlist.imported_modules(tree)):
+    for module in sorted(allowlist.find_imported_modules(tree)):
         parts = module.split(".")
         # An absolute import starts at the root, and a relative one at any folder on the way.
         folders = [folder for folder in file.parents if folder.is_relative_to(root)]

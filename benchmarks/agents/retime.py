@@ -36,4 +36,4 @@ def retime(job, before, after):
                 Replay(str(root), c, target.kind, old.read(c.path).decode(), None) for c in calls
             )
             requests = [TimeEdit(replay, fresh_seed()) for replay in replays]
-        return [performance.summarise(case) for it in requests for case in worker.ask(it).cases]
+        return [performance.summarize(case) for it in requests for case in worker.ask(it).cases]

@@ -39,7 +39,7 @@ def timed_again(job, patch):
             [blocks] = time_undisturbed(worker).cases
         finally:
             worker.close()
-    return performance.summarise(blocks)
+    return performance.summarize(blocks)
 
 
 def figures(timing, is_improved):

@@ -57,7 +57,7 @@ def untimed_patch(job, workspace, directory):
         journal = Journal(directory.journal)
         evaluator = Evaluator(target.name, capture, crew, journal)
         regions = roofline.worth_searching(capture)
-        winners = Selection(regions, evaluator, workspace.clock, workspace.memory).run()
+        winners = Selection(regions, evaluator, workspace.clock, workspace.tuning_cache).run()
     return patch.build(Checkout(runs.ROOT), target, capture, winners)
 
 

@@ -12,7 +12,7 @@ from kernelopt.bot.discovery import kernels, source
 from kernelopt.bot.discovery.tree import SourceTree, is_source, is_test
 from kernelopt.bot.git.repository import Change, Repository
 from kernelopt.engine import config as config_file
-from kernelopt.engine.backends.handwritten.commands import with_commands
+from kernelopt.engine.backends.handwritten.commands import attach_commands
 from kernelopt.engine.backends.handwritten.edits import guards, staleness
 from kernelopt.engine.backends.handwritten.edits.fingerprints import is_outdated_by
 from kernelopt.engine.backends.inductor import prune
@@ -54,7 +54,7 @@ def changed_targets(
     changes = repo.changes(merge_base, head_sha)
     targets = _reached(changes, before, tree, config, {target.path for target in proposed})
     if any(_moves_triton(repo, merge_base, head_sha, change) for change in changes):
-        edited = (staleness.target_of(_reader(tree), guard) for guard in _guards(tree))
+        edited = (staleness.find_target(_reader(tree), guard) for guard in _guards(tree))
         targets = tuple({t.name: t for t in (*_with_commands(edited, config), *targets)}.values())
     gone = [
         replace(owner, skip_reason=prune.GONE)
@@ -165,13 +165,13 @@ def _with_edits(tree: SourceTree, found: list[Target], edited: Collection[str]) 
     for guard in _guards(tree):
         was_sibling = targets.pop(f"{guard.path}:{guard.sibling}", None)
         if was_sibling or is_outdated_by(read, guard, edited):
-            original = staleness.target_of(read, guard)
+            original = staleness.find_target(read, guard)
             targets.setdefault(original.name, original)
     return list(targets.values())
 
 
 def _guards(tree: SourceTree) -> list[guards.Guard]:
-    texts = tree.read(sorted(tree.mentioning(*guards.SIGNS)))
+    texts = tree.read(sorted(tree.mentioning(*guards.MARKERS)))
     return [guard for path, text in texts for guard in guards.find(path, text or "")]
 
 
@@ -193,7 +193,7 @@ def _moves_triton(repo: Repository, base_sha: str, head_sha: str, change: Change
 
 
 def _with_commands(found: Iterable[Target], config: Config) -> list[Target]:
-    return [with_commands(target, config) for target in found]
+    return [attach_commands(target, config) for target in found]
 
 
 def _concerns_command(

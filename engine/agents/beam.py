@@ -28,11 +28,11 @@ READERS = 3
 ROUND_TOKENS = 8000
 
 
-def least_tokens(task: Task, code: str = "") -> int:
-    return READERS * chat.estimate(task.contract + (code or task.code)) + ROUND_TOKENS
+def min_round_tokens(task: Task, code: str = "") -> int:
+    return READERS * chat.estimate_tokens(task.contract + (code or task.code)) + ROUND_TOKENS
 
 
-def is_at_the_limit(task: Task, time_ms: float | None) -> bool:
+def is_at_roofline(task: Task, time_ms: float | None) -> bool:
     return bool(time_ms and task.limit_ms and time_ms <= AT_THE_LIMIT * task.limit_ms)
 
 
@@ -74,7 +74,7 @@ class Beam:
             return "they had used all their rounds"
         if self.rounds - self._last_gain >= PLATEAU_ROUNDS:
             return f"{PLATEAU_ROUNDS} rounds in a row gained nothing"
-        needed = least_tokens(self._brief.task, best.attempt.code)
+        needed = min_round_tokens(self._brief.task, best.attempt.code)
         return NO_TOKENS if self.talk.tokens_left < needed else ""
 
     def _round(self) -> None:
@@ -100,7 +100,7 @@ class Beam:
         best = self.record.best
         if not self._environment.gpu:
             return best.number > 0
-        return is_at_the_limit(self._brief.task, best.attempt.time_ms)
+        return is_at_roofline(self._brief.task, best.attempt.time_ms)
 
     def _plan(self) -> list[Order]:
         talk, record = self.talk, self.record
@@ -131,7 +131,7 @@ class Beam:
         attempts = self._lab.try_drafts([draft for _, draft in fresh], best_ms)
         for (order, draft), attempt in zip(fresh, attempts, strict=True):
             self.record.add(draft.summary, attempt)
-            if attempt.refusal and draft.repairs < executor.MOST_REPAIRS:
+            if attempt.refusal and draft.repairs < executor.MAX_REPAIRS:
                 self._to_repair.append(Order(order.start, order.change, (draft, attempt.refusal)))
         if any(attempt.refusal == NO_TIME for attempt in attempts):
             raise Stop(NO_TIME)

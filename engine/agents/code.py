@@ -7,7 +7,7 @@ from kernelopt.engine.core import syntax
 from kernelopt.engine.gates import allowlist
 from kernelopt.engine.gates.verdicts import Refusal
 
-DEEPEST = 100  # the gates walk a tree by recursion
+MAX_DEPTH = 100  # the gates walk a tree by recursion
 SUPPLIED = {line.split()[-1] for line in allowlist.KERNEL_IMPORTS}
 
 Literal = int | float | bool | str | None
@@ -23,7 +23,7 @@ def parse(code: str) -> ast.Module:
     except (RecursionError, MemoryError):
         raise too_deep from None
     level: list[ast.AST] = [tree]
-    for _ in range(DEEPEST):
+    for _ in range(MAX_DEPTH):
         level = [child for node in level for child in ast.iter_child_nodes(node)]
     if level:
         raise too_deep
@@ -37,16 +37,16 @@ def is_usual_preamble(node: ast.stmt) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
-def text_of(code: str, node: ast.stmt) -> str:
+def extract_source(code: str, node: ast.stmt) -> str:
     """A statement with its decorators and comments. `code` must end its lines with \\n alone."""
     return "\n".join(code.split("\n")[syntax.first_line(node) - 1 : node.end_lineno])
 
 
-def with_plain_newlines(code: str) -> str:
+def normalize_newlines(code: str) -> str:
     return code.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def literal(node: ast.expr) -> Literal:
+def read_literal(node: ast.expr) -> Literal:
     """Raises ValueError."""
     match node:
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
@@ -60,5 +60,5 @@ def literal(node: ast.expr) -> Literal:
     return value
 
 
-def refusal(node: ast.AST, why: object) -> Refusal:
+def refuse(node: ast.AST, why: object) -> Refusal:
     return Refusal("contract", f"`{ast.unparse(node):.120}`: {why}")

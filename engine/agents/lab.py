@@ -112,4 +112,4 @@ def _tuned(subject: Subject[Any], draft: Draft, *, is_timed: bool) -> Attempt:
 
 
 def _message(verdict: Verdict) -> str:
-    return replies.line(f"the {verdict.name} gate: {verdict.reason}", LONGEST_MESSAGE)
+    return replies.shorten(f"the {verdict.name} gate: {verdict.reason}", LONGEST_MESSAGE)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from kernelopt.engine.agents.prompt import Section
 from kernelopt.engine.agents.subject import Attempt, Brief
 
-BEAM = 2
-MOST_SHOWN = 12
+BEAM_WIDTH = 2
+MAX_SHOWN = 12
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Record:
     def beam(self) -> list[Entry]:
         """The best, and the fastest of the agents' others: another approach may yet overtake it."""
         others = [e for e in self.entries[1:] if not e.attempt.refusal and e is not self.best]
-        return [self.best, *sorted(others, key=lambda e: e.attempt.time_ms or 0.0)][:BEAM]
+        return [self.best, *sorted(others, key=lambda e: e.attempt.time_ms or 0.0)][:BEAM_WIDTH]
 
     def contract(self) -> Section:
         return Section("The contract", self.brief.task.contract)
@@ -56,7 +56,7 @@ class Record:
         return Section(f"The code of #{entry.number}", entry.attempt.code, "python", is_needed)
 
     def history(self) -> Section:
-        shown = [self.entries[0], *self.entries[1:][-MOST_SHOWN:]]
+        shown = [self.entries[0], *self.entries[1:][-MAX_SHOWN:]]
         return Section("What has been tried", "\n".join(map(str, shown)), is_needed=False)
 
     def known_lessons(self) -> Section:

@@ -163,7 +163,7 @@ class Team:
             raise Paused(waiting)
         found = {}
         for brief, record in zip(briefs, (each.record for each in beams), strict=True):
-            workspace.memory.learn(_topic(brief.task, environment), record.lessons)
+            workspace.tuning_cache.learn(_topic(brief.task, environment), record.lessons)
             if (best := record.best).number:
                 found[brief.id] = Found(best.attempt.code, best.summary, best.attempt.time_ms)
         return found
@@ -186,17 +186,17 @@ class Team:
             return Opening(environment, (), NO_ENDPOINT)
         budget = self._settings.agents.tokens
         tasks = [(subject, _without_key(subject.task())) for subject in subjects]
-        tasks = [(s, task) for s, task in tasks if not beam.is_at_the_limit(task, task.time_ms)]
-        chosen = [(s, task) for s, task in tasks if beam.least_tokens(task) <= budget]
+        tasks = [(s, task) for s, task in tasks if not beam.is_at_roofline(task, task.time_ms)]
+        chosen = [(s, task) for s, task in tasks if beam.min_round_tokens(task) <= budget]
         chosen = chosen[: max(1, budget // TOKENS_PER_SUBJECT)]
-        while any(beam.least_tokens(task) > budget // len(chosen) for _, task in chosen):
+        while any(beam.min_round_tokens(task) > budget // len(chosen) for _, task in chosen):
             chosen.pop()
         briefs = tuple(
             Brief(
                 subject.id,
                 task,
                 tuple(subject.launches(None)),
-                workspace.memory.recall(_topic(task, environment)).lessons,
+                workspace.tuning_cache.recall(_topic(task, environment)).lessons,
                 tokens=budget // len(chosen),
                 has_counters=bool(environment.gpu and ncu.find_tool(workspace)),
                 pauses=self._pauses,
@@ -249,7 +249,7 @@ class Team:
 
 
 def _without_key(task: Task) -> Task:
-    return replace(task, code=chat.without_key(task.code), contract=chat.without_key(task.contract))
+    return replace(task, code=chat.mask_key(task.code), contract=chat.mask_key(task.contract))
 
 
 def _topic(task: Task, environment: Environment) -> Topic:

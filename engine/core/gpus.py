@@ -42,7 +42,7 @@ def advise(error: str) -> str:
     return f"{fix}. {_NO_GPU_ON_PURPOSE}"
 
 
-def refuse_old(name: str, capability: int) -> str | None:
+def explain_unsupported(name: str, capability: int) -> str | None:
     """Return the refusal of a GPU that Triton does not support."""
     if capability >= MIN_CAPABILITY:
         return None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 # Calls that read a size or convert a number, so that a guard may make them a second time.
-PLAIN_CALLS = {
+PURE_CALLS = {
     *("abs", "bool", "cdiv", "dim", "element_size", "float", "int", "is_contiguous"),
     *("len", "max", "min", "next_power_of_2", "numel", "size", "stride", "tuple"),
 }
@@ -15,20 +15,20 @@ _GUARDS = re.compile(rf"{GUARD}|_is_tuned_for(_\d+)?")
 _SIDE_EFFECTS = (ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom, ast.GeneratorExp, ast.Lambda)
 
 
-def functions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.FunctionDef]]:
+def find_functions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.FunctionDef]]:
     """By qualified name, all that are not inside another function."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.FunctionDef):
             yield prefix + child.name, child
         elif isinstance(child, ast.ClassDef):
-            yield from functions(child, f"{prefix}{child.name}.")
+            yield from find_functions(child, f"{prefix}{child.name}.")
         elif isinstance(child, (ast.If, ast.Try, ast.ExceptHandler, ast.With)):
-            yield from functions(child, prefix)
+            yield from find_functions(child, prefix)
 
 
-def function(tree: ast.Module, name: str) -> ast.FunctionDef | None:
+def find_function(tree: ast.Module, name: str) -> ast.FunctionDef | None:
     """None unless exactly one has that name."""
-    found = [node for qualified, node in functions(tree) if qualified == name]
+    found = [node for qualified, node in find_functions(tree) if qualified == name]
     return found[0] if len(found) == 1 else None
 
 
@@ -36,29 +36,29 @@ def first_line(node: ast.stmt) -> int:
     return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
 
 
-def launches(node: ast.AST) -> list[ast.Call]:
+def find_launches(node: ast.AST) -> list[ast.Call]:
     """Every `kernel[grid](…)`, in the order of the text. No edit adds or removes one."""
     calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
     found = [call for call in calls if isinstance(call.func, ast.Subscript)]
     return sorted(found, key=lambda call: (call.lineno, call.col_offset))
 
 
-def parts(launch: ast.Call) -> tuple[ast.expr, ast.expr]:
+def split_launch(launch: ast.Call) -> tuple[ast.expr, ast.expr]:
     """The kernel and the grid."""
     assert isinstance(launch.func, ast.Subscript)
     return launch.func.value, launch.func.slice
 
 
-def callee(call: ast.Call) -> str:
+def callee_name(call: ast.Call) -> str:
     """The last part of its name, which is the same under any import."""
     return ast.unparse(call.func).rpartition(".")[2]
 
 
-def names(node: ast.AST) -> set[str]:
+def find_names(node: ast.AST) -> set[str]:
     return {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
 
 
-def surely_bound(launcher: ast.FunctionDef, launch: ast.Call) -> set[str]:
+def find_definitely_assigned(launcher: ast.FunctionDef, launch: ast.Call) -> set[str]:
     """The variables that have a value at the launch, whichever branches led to it."""
     found = {node.arg for node in ast.walk(launcher.args) if isinstance(node, ast.arg)}
     blocks = (value for node in ast.walk(launcher) for _, value in ast.iter_fields(node))
@@ -67,17 +67,17 @@ def surely_bound(launcher: ast.FunctionDef, launch: ast.Call) -> set[str]:
         if any(launch in ast.walk(statement) for statement in statements):
             for statement in (each for each in statements if each.lineno < launch.lineno):
                 if isinstance(statement, ast.Assign):
-                    found.update(*map(stored, statement.targets))
+                    found.update(*map(find_assigned, statement.targets))
     return found
 
 
-def times_bound(launcher: ast.FunctionDef, name: str) -> int:
+def count_bindings(launcher: ast.FunctionDef, name: str) -> int:
     nodes = [node for statement in launcher.body for node in ast.walk(statement)]
     defined = [node.name for node in nodes if isinstance(node, ast.FunctionDef)]
-    return [*defined, *stored(launcher)].count(name)
+    return [*defined, *find_assigned(launcher)].count(name)
 
 
-def stored(node: ast.AST) -> list[str]:
+def find_assigned(node: ast.AST) -> list[str]:
     found = (each for each in ast.walk(node) if isinstance(each, ast.Name))
     return [name.id for name in found if isinstance(name.ctx, ast.Store)]
 
@@ -87,7 +87,7 @@ def is_guard(name: str) -> bool:
     return bool(_GUARDS.fullmatch(name))
 
 
-def flags(launcher: ast.AST) -> set[str]:
+def find_guard_flags(launcher: ast.AST) -> set[str]:
     """The names that hold the answers of earlier edits' guards."""
     found = set()
     for node in ast.walk(launcher):
@@ -97,17 +97,17 @@ def flags(launcher: ast.AST) -> set[str]:
     return found
 
 
-def unedited(expression: ast.expr, flags: set[str]) -> ast.expr:
+def strip_edits(expression: ast.expr, flags: set[str]) -> ast.expr:
     """A part of a launch as its author wrote it, without `… if tuned else`."""
     while isinstance(expression, ast.IfExp) and ast.unparse(expression.test) in flags:
         expression = expression.orelse
     return expression
 
 
-def is_plain(expression: ast.expr) -> bool:
+def is_pure(expression: ast.expr) -> bool:
     """Whether evaluating it twice is cheap and changes nothing."""
     return not any(
         isinstance(node, _SIDE_EFFECTS)
-        or (isinstance(node, ast.Call) and callee(node) not in PLAIN_CALLS)
+        or (isinstance(node, ast.Call) and callee_name(node) not in PURE_CALLS)
         for node in ast.walk(expression)
     )

@@ -41,7 +41,7 @@ def folder(*, for_sockets: bool = False) -> Iterator[Path]:
             janitor.kill()
 
 
-def holds(path: Path) -> bool:
+def contains(path: Path) -> bool:
     """Tell whether `path` is in a folder that `folder` made."""
     return any(map(_is_ours, (path, *path.parents)))
 

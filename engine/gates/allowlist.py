@@ -11,7 +11,7 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-LARGEST_SOURCE_BYTES = 1 << 20
+MAX_SOURCE_BYTES = 1 << 20
 
 KERNEL_IMPORTS = (
     "import triton",
@@ -49,8 +49,8 @@ INTROSPECTION = frozenset(("__builtins__", "__code__", "__globals__", "__subclas
 
 
 def parse(source: str | bytes) -> ast.Module:
-    if len(source) > LARGEST_SOURCE_BYTES:
-        raise Refusal("allowlist", f"the source is over {LARGEST_SOURCE_BYTES:,} bytes long")
+    if len(source) > MAX_SOURCE_BYTES:
+        raise Refusal("allowlist", f"the source is over {MAX_SOURCE_BYTES:,} bytes long")
     try:
         return ast.parse(source)
     except (SyntaxError, ValueError) as error:
@@ -160,7 +160,7 @@ def _check_host_attribute(node: ast.Attribute, imported: set[str]) -> None:
         raise _forbidden(node, "a candidate may not change a library's state")
 
 
-def imported_modules(tree: ast.Module) -> set[str]:
+def find_imported_modules(tree: ast.Module) -> set[str]:
     return {module for _, (module, _) in _imports(tree)}
 
 

@@ -8,8 +8,8 @@ from kernelopt.engine.gates.verdicts import failed
 INFORMATIVE_CASES = 2
 
 # The screen only spares the timer from plainly wrong kernels, so these are far above rounding.
-SCREEN_LIMITS = {"float64": 1e-9, "float32": 1e-3}
-LOOSEST_SCREEN_LIMIT = 5e-2
+SCREEN_TOLERANCES = {"float64": 1e-9, "float32": 1e-3}
+MAX_SCREEN_TOLERANCE = 5e-2
 
 
 def judge(examination: Examination, *, generated: bool) -> Verdict:
@@ -22,11 +22,11 @@ def screen(screening: Screening, *, in_tf32: bool = False) -> Verdict | None:
     A baseline's fp32 results may be as coarse as its 16-bit ones, or as TF32.
     """
     is_coarse = in_tf32 or not screening.differences.keys().isdisjoint(("float16", "bfloat16"))
-    limits = {} if is_coarse else SCREEN_LIMITS
+    limits = {} if is_coarse else SCREEN_TOLERANCES
     if violation := screening.violation:
         return failed("correctness", violation.rule, f"on recorded inputs, {violation.detail}")
     for dtype, difference in screening.differences.items():
-        if not difference <= limits.get(dtype, LOOSEST_SCREEN_LIMIT):
+        if not difference <= limits.get(dtype, MAX_SCREEN_TOLERANCE):
             detail = (
                 f"its {dtype} output differs from the baseline's by {difference:.3g} of its rms"
             )

@@ -52,7 +52,7 @@ def judge(
     return Verdict(gate, "passed", f"{agreement} the baseline on {len(cases)} sets of inputs")
 
 
-def accuracy(examinations: Iterable[Examination]) -> tuple[Accuracy, ...]:
+def summarize_accuracy(examinations: Iterable[Examination]) -> tuple[Accuracy, ...]:
     """For each output, on the first inputs where it differs from B: the recorded, if any."""
     found: dict[str, Accuracy] = {}
     for case in (case for examination in examinations for case in examination.cases):
@@ -158,7 +158,7 @@ def _shows_its_scale(case: CaseEvidence, each: Comparison) -> bool:
         return False
     bound = _bias_bound(each.errors.gain, tolerances.floor(each.dtype, case.slack))
     is_unrelated = each.variation is None or each.variation >= each.errors.reference_rms
-    return bound < tolerances.LOOSEST_GAIN and is_unrelated
+    return bound < tolerances.MAX_GAIN_BOUND and is_unrelated
 
 
 def _element(element: Element, case: CaseEvidence) -> str:

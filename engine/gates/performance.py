@@ -12,19 +12,19 @@ from kernelopt.engine.gates.verdicts import failed, inconclusive
 
 TAIL = 0.01  # outside each bound
 # Noise above this leaves a run undecided, unless its gain is several times as large still.
-LARGEST_NOISE = 0.05
-CLEAR_OF_NOISE = 3.0
-SLOWEST_CASE = 0.99
+MAX_NOISE = 0.05
+MIN_GAIN_TO_NOISE = 3.0
+MIN_CASE_SPEEDUP = 0.99
 # How long other work is watched for, around a first timing and around each repeat. Short looks
 # would give a repeat one more chance to fall between that work's bursts.
 PROBES_S = (0.03, 0.5, 0.5)
-LARGEST_BUSY_SHARE = 0.25
+MAX_BUSY_SHARE = 0.25
 # A call is close to launch-bound if queueing it takes the host this much of its time.
 LAUNCH_BOUND_SHARE = 0.5
 
-FEWEST_BLOCKS, MOST_BLOCKS = 40, 300
-SHORTEST_ARM_MS, LONGEST_ARM_MS = 200.0, 4000.0  # of all its calls, where those counts allow
-WANTED_NOISE = 0.015
+MIN_BLOCKS, MAX_BLOCKS = 40, 300
+MIN_ARM_MS, MAX_ARM_MS = 200.0, 4000.0  # of all its calls, where those counts allow
+TARGET_NOISE = 0.015
 # The 99% bound on a median of n normal values is this many median deviations, over sqrt(n).
 BOUND_IN_DEVIATIONS = 4.3
 
@@ -52,17 +52,17 @@ def _bounding_rank(count: int) -> int:
     return rank
 
 
-def blocks_for(pilot: Blocks) -> int:
+def choose_block_count(pilot: Blocks) -> int:
     """More where the two baselines scatter, as they do when the host sets the pace."""
     call_ms = statistics.median((*pilot.baseline, *pilot.second_baseline, *pilot.candidate))
     pairs = zip(pilot.baseline, pilot.second_baseline, strict=True)
     deviation = statistics.median(abs(math.log(a / b)) for a, b in pairs)
-    wanted = (BOUND_IN_DEVIATIONS * deviation / WANTED_NOISE) ** 2
-    count = max(SHORTEST_ARM_MS / call_ms, min(wanted, LONGEST_ARM_MS / call_ms))
-    return max(FEWEST_BLOCKS, min(MOST_BLOCKS, round(count)))
+    wanted = (BOUND_IN_DEVIATIONS * deviation / TARGET_NOISE) ** 2
+    count = max(MIN_ARM_MS / call_ms, min(wanted, MAX_ARM_MS / call_ms))
+    return max(MIN_BLOCKS, min(MAX_BLOCKS, round(count)))
 
 
-def summarise(blocks: Blocks) -> CaseTiming:
+def summarize(blocks: Blocks) -> CaseTiming:
     """Against whichever of the two baselines flatters the candidate less."""
     baselines = (blocks.baseline, blocks.second_baseline)
     baseline = min(baselines, key=lambda times: _Ratio.of(times, blocks.candidate).median)
@@ -89,7 +89,7 @@ def is_launch_bound(timings: Timings) -> bool:
 
 
 def overall_speedup(timings: Timings) -> float:
-    return statistics.geometric_mean(summarise(blocks).speedup for blocks in timings.cases)
+    return statistics.geometric_mean(summarize(blocks).speedup for blocks in timings.cases)
 
 
 def check_memory(cases: Sequence[CaseTiming], peak_bytes: int, growth: float) -> Verdict | None:
@@ -104,17 +104,19 @@ def check_memory(cases: Sequence[CaseTiming], peak_bytes: int, growth: float) ->
 def judge(timings: Timings, min_speedup: float) -> Verdict:
     if timings.violation:
         return failed("performance", timings.violation.rule, timings.violation.detail)
-    if timings.busy_share > LARGEST_BUSY_SHARE:
+    if timings.busy_share > MAX_BUSY_SHARE:
         detail = f"other work holds the GPU {timings.busy_share:.0%} of the time"
         return inconclusive("performance", "shared", detail)
-    cases = [summarise(blocks) for blocks in timings.cases]
+    cases = [summarize(blocks) for blocks in timings.cases]
     for case, blocks in zip(cases, timings.cases, strict=True):
         if case.optimized_ms < blocks.roofline_ms:
             detail = f"{case.optimized_ms:.4g} ms on {case.case}, but its bytes take"
             return failed("performance", "limit", f"{detail} {blocks.roofline_ms:.4g} ms to move")
-        if case.speedup_high < 1 - case.noise or (len(cases) > 1 and case.speedup < SLOWEST_CASE):
+        if case.speedup_high < 1 - case.noise or (
+            len(cases) > 1 and case.speedup < MIN_CASE_SPEEDUP
+        ):
             return failed("performance", "regression", f"{case.speedup:.3f}x on {case.case}")
-        if case.noise > LARGEST_NOISE and case.speedup_low < 1 + CLEAR_OF_NOISE * case.noise:
+        if case.noise > MAX_NOISE and case.speedup_low < 1 + MIN_GAIN_TO_NOISE * case.noise:
             detail = f"two identical baselines differ by up to {case.noise:.1%} on {case.case}"
             return inconclusive("performance", "noise", detail)
     speedup = overall_speedup(timings)

@@ -23,7 +23,7 @@ from kernelopt.engine.core.types import Verdict
 from kernelopt.engine.gates import allowlist
 from kernelopt.engine.gates.verdicts import Refusal
 
-GRID_LIMITS = (2**31 - 1, 65535, 65535)
+MAX_GRID = (2**31 - 1, 65535, 65535)
 INT32_LIMIT = 2**31
 OPTIONS = {
     *("num_warps", "num_stages", "maxnreg"),
@@ -77,7 +77,7 @@ def check_memory(region: Region, plan: LaunchPlan, peak_bytes: int, growth: floa
         raise Refusal("scratch", f"its scratch is {share}, and max-memory-growth is {growth:.0%}")
 
 
-def given_pointers(region: Region) -> list[Argument]:
+def _list_pointers(region: Region) -> list[Argument]:
     """As each of the region's own launches and calls takes them."""
     given = [a for step in region.baseline.steps for a in step.arguments if a.is_pointer]
     for view in (*region.library.operands, region.library.result) if region.library else ():
@@ -90,7 +90,7 @@ def pointer_argument(
 ) -> Argument:
     """One of the region's pointers or a plan's scratch buffers, as a parameter of that name."""
     own = [Argument("", f"*{TRITON_TYPES[s.dtype]}", s.name, True) for s in scratch]
-    return replace(next(a for a in (*own, *given_pointers(region)) if a.value == buffer), name=name)
+    return replace(next(a for a in (*own, *_list_pointers(region)) if a.value == buffer), name=name)
 
 
 def _check_library(region: Region, plan: LaunchPlan) -> None:
@@ -149,7 +149,7 @@ def _check_step(region: Region, plan: LaunchPlan, step: Step, function: ast.Func
 
 
 def check_grid(kernel: str, grid: Sequence[int]) -> None:
-    for axis, (size, limit) in enumerate(zip(grid, GRID_LIMITS, strict=True)):
+    for axis, (size, limit) in enumerate(zip(grid, MAX_GRID, strict=True)):
         if not 0 <= size <= limit:
             raise Refusal("grid", f"axis {axis} of {kernel} is {size:,}; the limit is {limit:,}")
 
@@ -169,7 +169,7 @@ def _check_pointer(region: Region, plan: LaunchPlan, argument: Argument, stores:
     scratch = {s.name: f"*{TRITON_TYPES[s.dtype]}" for s in plan.scratch}
     if call := plan.library:
         scratch[call.result.buffer] = f"*{TRITON_TYPES.get(call.result.dtype)}"
-    originals = [given for given in given_pointers(region) if given.value == argument.value]
+    originals = [given for given in _list_pointers(region) if given.value == argument.value]
     expected = originals[0].type if originals else scratch.get(argument.value)
     if argument.type != expected:
         raise Refusal("contract", f"{argument.value} is {expected}, not {argument.type}")
@@ -231,7 +231,7 @@ def check_edited(binary: Binary, original: Binary) -> None:
     _check_precision(binary, "multiplies in", binary.dots, {*original.dots, "f32", "f64"})
 
 
-def check_foreign(
+def check_submission(
     reference: ExecutionTrace, candidate: ExecutionTrace, binaries: Sequence[Binary]
 ) -> None:
     """Raises `Refusal`. No type may be narrower than the narrowest that the reference uses."""

@@ -18,12 +18,12 @@ ELEMENT_FACTOR = 4.0
 # The baseline is exact in some rows by luck. No row's allowance falls below this many times the
 # baseline's typical error.
 LUCKY_ROW_FACTOR = 4.0
-SHORTEST_ROW = 128
-LONGEST_ROW = 65536
+MIN_ROW_LENGTH = 128
+MAX_ROW_LENGTH = 65536
 
 BIAS_FACTOR = 2.0
 BIAS_STANDARD_ERRORS = 4.0
-LOOSEST_GAIN = 0.5  # a gradient whose scale is not held closer than this proves nothing
+MAX_GAIN_BOUND = 0.5  # a gradient whose scale is not held closer than this proves nothing
 
 # Rounding errors in a sum of n terms grow as sqrt(n), by how much depends on the order.
 SHORT_SUM = 256

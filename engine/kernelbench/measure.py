@@ -114,7 +114,7 @@ def _timed_again(row: Row, job: Job, directory: RunDirectory, times_tuner: bool)
         try:
             worker.ask(LoadPatched(str(root), target, str(root / FOLDER)))
             if row.outcome == "improved":
-                case = performance.summarise(time_undisturbed(worker, times_only=True).cases[0])
+                case = performance.summarize(time_undisturbed(worker, times_only=True).cases[0])
                 times = {"baseline_ms": case.baseline_ms, "optimized_ms": case.optimized_ms}
                 row = replace(row, speedup=case.speedup, **times)  # type: ignore[arg-type]
             if times_tuner:

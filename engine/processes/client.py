@@ -19,7 +19,7 @@ from kernelopt.engine.core.errors import CouldNotRun
 from kernelopt.engine.core.protocol import Failure, Request
 from kernelopt.engine.core.redaction import redact
 from kernelopt.engine.processes import compiler_cache, sandbox
-from kernelopt.engine.processes.gpu_lock import Turn
+from kernelopt.engine.processes.gpu_lock import GpuLock
 from kernelopt.engine.processes.workspace import Workspace
 
 Reply = TypeVar("Reply")
@@ -75,7 +75,7 @@ class Worker:
         self._restored = self._keeps_turn = False
         self._log = Path()
         lock_file = workspace.host.gpu_lock
-        self._turn = Turn(lock_file, workspace.clock) if lock_file else None
+        self._turn = GpuLock(lock_file, workspace.clock) if lock_file else None
 
     def start(self) -> None:
         """Begin the slow imports now, without waiting for them."""
@@ -131,7 +131,7 @@ class Worker:
             yield
         finally:
             self._keeps_turn = False
-        if self._turn and self._turn.is_ours:
+        if self._turn and self._turn.is_held:
             self.ask(protocol.Describe())
 
     def output(self, size: int = 20_000) -> str:
@@ -154,7 +154,7 @@ class Worker:
         for connection in self._sockets:
             connection.close()
         if self._turn:
-            self._turn.give_up()
+            self._turn.release()
         self._process, self._sockets, self._restored = None, [], False
 
     def _ask(self, request: Request[Reply], timeout_s: float | None) -> Reply:
@@ -203,10 +203,10 @@ class Worker:
         wishes = (protocol.ACQUIRE_GPU_LOCK, protocol.ACQUIRE_SHARED_GPU_LOCK)
         while self._turn and received.startswith((*wishes, protocol.RELEASE_GPU_LOCK)):
             if received.startswith(wishes):
-                self._turn.take(shared=received.startswith(protocol.ACQUIRE_SHARED_GPU_LOCK))
+                self._turn.acquire(shared=received.startswith(protocol.ACQUIRE_SHARED_GPU_LOCK))
                 self._sockets[2].sendall(b"\n")
             else:
-                self._turn.give_up()
+                self._turn.release()
             del received[: received.index(b"\n") + 1]
 
     def _decode(self, request: Request[Reply], reply: bytearray) -> Reply:

@@ -10,7 +10,7 @@ from kernelopt.engine.core.clock import Clock
 POLL_S = 0.005
 
 
-class Turn:
+class GpuLock:
     """A run's clock stands still while it waits."""
 
     def __init__(self, lock_file: str, clock: Clock) -> None:
@@ -18,17 +18,17 @@ class Turn:
         self._held: BinaryIO | None = None
 
     @property
-    def is_ours(self) -> bool:
+    def is_held(self) -> bool:
         return self._held is not None
 
-    def take(self, *, shared: bool = False) -> None:
+    def acquire(self, *, shared: bool = False) -> None:
         """Shared turns overlap each other, so nothing may be timed in one."""
         with self._clock.stopped():
-            while not (self.is_ours or self._try(fcntl.LOCK_SH if shared else fcntl.LOCK_EX)):
+            while not (self.is_held or self._try(fcntl.LOCK_SH if shared else fcntl.LOCK_EX)):
                 time.sleep(POLL_S)
                 self._clock.tick()
 
-    def give_up(self) -> None:
+    def release(self) -> None:
         if self._held:
             fcntl.flock(self._held, fcntl.LOCK_UN)
             self._held.close()

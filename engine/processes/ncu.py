@@ -14,7 +14,7 @@ Group = Literal["memory", "compute", "stalls"]
 
 TIMEOUT_S = 60.0
 EXIT_TIMEOUT_S = 15.0
-LONGEST_OUTPUT = 200_000
+MAX_OUTPUT = 200_000
 UNAVAILABLE = "The counters could not be read on this machine."
 
 _OF_PEAK = "avg.pct_of_peak_sustained"
@@ -38,7 +38,7 @@ def find_tool(workspace: Workspace) -> str | None:
     return None if workspace.host.image else shutil.which("ncu")
 
 
-def count(
+def read_counters(
     workspace: Workspace, request: Request[None], kernels: Sequence[str]
 ) -> dict[str, dict[str, str]]:
     """Of the named kernels, in a worker of its own that does nothing but `request`."""
@@ -54,7 +54,7 @@ def count(
     try:
         worker.ask(request, TIMEOUT_S)
         worker.finish(EXIT_TIMEOUT_S)  # ncu prints its table when the program ends
-        return parse(worker.output(LONGEST_OUTPUT))
+        return parse(worker.output(MAX_OUTPUT))
     except WorkerFailed:
         return {}
     finally:

@@ -24,10 +24,12 @@ class Workspace:
     readable: tuple[Path, ...]
 
     @property
-    def memory(self) -> Memory:
+    def tuning_cache(self) -> Memory:
         if os.environ.get("KERNELOPT_MEMORY") == "off":
             return Memory(None)
-        return Memory(Path(self.host.memory) if self.host.memory else default_memory(self.root))
+        return Memory(
+            Path(self.host.memory) if self.host.memory else default_tuning_cache(self.root)
+        )
 
     @property
     def worker_env(self) -> dict[str, str]:
@@ -46,7 +48,7 @@ def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernelopt" / "cache"
 
 
-def default_memory(project: Path) -> Path:
+def default_tuning_cache(project: Path) -> Path:
     """One for each project, so that none finds another's code in its prompts or patches."""
     parent = os.environ.get("KERNELOPT_MEMORY") or default_cache().with_name("memory")
     return Path(parent).absolute() / codec.digest(str(project.resolve()))

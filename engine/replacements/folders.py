@@ -14,14 +14,14 @@ from kernelopt.engine.replacements.activation import deactivated, is_activated
 from kernelopt.engine.replacements.manifest import FOLDER, Entry
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.rundir import Patch
-from kernelopt.engine.store.walk import source_folders
+from kernelopt.engine.store.walk import walk_source_folders
 
 _KERNEL_HEADER = re.compile(r'\A# flake8: noqa\r?\n"""[^"]*"""\s*')
 
 
 def find(checkout: Checkout) -> list[PurePosixPath]:
     """The replacement folders on disk."""
-    walked = source_folders(checkout.root)
+    walked = walk_source_folders(checkout.root)
     return [folder for folder, files in walked if folder.name == FOLDER and manifest.FILE in files]
 
 

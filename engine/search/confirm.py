@@ -42,7 +42,7 @@ def confirm(
     except WorkerFailed as failure:
         return Confirmation(casualty("model", failure), not_reached("performance"))
     verdict = model.judge_patched(launches, files, examination)
-    accuracy = numeric.accuracy([examination])
+    accuracy = numeric.summarize_accuracy([examination])
     if not verdict.passed:
         return Confirmation(verdict, not_reached("performance"), accuracy)
     if not capture.environment.gpu:
@@ -84,7 +84,7 @@ def measure(
             verdict = replace(verdict, reason=f"{verdict.reason}; {which}")
     except WorkerFailed as failure:
         return casualty("performance", failure), ()
-    return verdict, tuple(map(performance.summarise, timings.cases))
+    return verdict, tuple(map(performance.summarize, timings.cases))
 
 
 def time_undisturbed(worker: Worker, *, times_only: bool = False) -> Timings:
@@ -95,7 +95,7 @@ def undisturbed(time: Callable[[int], Timings]) -> Timings:
     """Other work on the GPU often passes. Only its presence, never a result, asks for a repeat."""
     for attempt in range(len(performance.PROBES_S)):
         timings = time(attempt)
-        if timings.violation or timings.busy_share <= performance.LARGEST_BUSY_SHARE:
+        if timings.violation or timings.busy_share <= performance.MAX_BUSY_SHARE:
             break
     return timings
 

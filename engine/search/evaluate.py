@@ -105,7 +105,7 @@ class Evaluator:
         verdict = correctness.judge(examination, generated=True)
         if verdict.passed and self.capture.environment.gpu:
             verdict = self._crew.sanitizer.confirm(verdict, bare(region, candidate.plan))
-        accuracy = numeric.accuracy([examination])
+        accuracy = numeric.summarize_accuracy([examination])
         return self._record(region, candidate, "gates", verdict=verdict, accuracy=accuracy)
 
     def has_regenerated(self, options: dict[str, Any]) -> bool:

@@ -29,6 +29,17 @@ class Checkout:
             self._snapshot[path] = self._read_from_disk(path)
         return self._snapshot[path]
 
+    def find_edit_obstacle(self, path: str) -> str | None:
+        """Return why a patch cannot edit this source file, or None if it can."""
+        if (self.root / path).resolve() != self.root / path:
+            return "it is reached through a link"
+        try:
+            check_patch_path(path)
+            (self.read(path) or b"").decode()
+        except (BadInput, UnicodeDecodeError) as error:
+            return str(error)
+        return None
+
     def changed_on_disk(self) -> list[str]:
         """Return the patched files that were saved again since they were read."""
         read = self.original.read

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 
-def source_folders(root: Path) -> Iterator[tuple[PurePosixPath, list[str]]]:
+def walk_source_folders(root: Path) -> Iterator[tuple[PurePosixPath, list[str]]]:
     """Yield each folder with its files' names, but no hidden one, and no copy of the code."""
     for parent, children, files in os.walk(root):
         here = Path(parent)

@@ -72,10 +72,10 @@ def test_projects_share_no_memory_and_workers_cannot_reach_it(tmp_path, monkeypa
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     clock = Clock(10, print)
     with open_workspace(tmp_path / "one", Host(), clock) as workspace:
-        workspace.memory.learn(TOPIC, ["private"])
+        workspace.tuning_cache.learn(TOPIC, ["private"])
         [file] = tmp_path.rglob("*.json")
         shown = (workspace.cache, workspace.scratch, *workspace.readable)
         assert not any(file.is_relative_to(folder) for folder in shown)
     for project, lessons in (("one", ("private",)), ("two", ())):
         with open_workspace(tmp_path / project, Host(), clock) as workspace:
-            assert workspace.memory.recall(TOPIC).lessons == lessons
+            assert workspace.tuning_cache.recall(TOPIC).lessons == lessons

@@ -38,7 +38,9 @@ class Request:
 
     @property
     def tokens(self) -> int:
-        return estimate(json.dumps(self.schema) + "".join(m["content"] for m in self.messages))
+        return estimate_tokens(
+            json.dumps(self.schema) + "".join(m["content"] for m in self.messages)
+        )
 
     def body(self) -> dict[str, Any]:
         """With no `temperature` or `max_tokens`, which reasoning models refuse."""
@@ -46,7 +48,7 @@ class Request:
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         return {
             "model": self.model,
-            "messages": [{**m, "content": without_key(m["content"])} for m in self.messages],
+            "messages": [{**m, "content": mask_key(m["content"])} for m in self.messages],
             "response_format": {"type": "json_schema", "json_schema": form},
             "max_completion_tokens": self.most_tokens,
             **effort,
@@ -82,7 +84,7 @@ def read(content: str) -> Reply | None:
         return None
     match body:
         case {"choices": [{"message": dict(message)} as choice, *_]}:
-            text, refusal = (without_key(_joined(message, kind)) for kind in ("text", "refusal"))
+            text, refusal = (mask_key(_joined(message, kind)) for kind in ("text", "refusal"))
             reason = choice.get("finish_reason")
             if reason == "content_filter":
                 refusal = refusal or "the endpoint's content filter stopped it"
@@ -91,7 +93,7 @@ def read(content: str) -> Reply | None:
         case {"error": {"message": str(error)}} | {"error": str(error)}:
             if _CUT_OFF.search(error):
                 return Reply(is_cut_off=True)
-            return Reply(error=without_key(error) or "an error with no message")
+            return Reply(error=mask_key(error) or "an error with no message")
     return None
 
 
@@ -113,7 +115,7 @@ def _tokens(usage: object) -> int | None:
     return None
 
 
-def estimate(text: str) -> int:
+def estimate_tokens(text: str) -> int:
     return round(len(text) / CHARACTERS_PER_TOKEN)
 
 
@@ -121,6 +123,6 @@ def api_key() -> str:
     return os.environ.get("OPENAI_API_KEY", "").strip()
 
 
-def without_key(text: str) -> str:
+def mask_key(text: str) -> str:
     key = api_key()
     return text.replace(key, "[the key]") if len(key) >= SHORTEST_SECRET else text

@@ -16,7 +16,7 @@ from kernelopt.engine.core.clock import Clock
 RETRIES = 3  # by the `openai` package: after 408, 409, 429, 5xx and lost connections
 POLL_S = 0.2
 # The rest of the time is for the replies that did come.
-MOST_OF_THE_TIME = 0.7
+MAX_TIME_SHARE = 0.7
 # The names for a reply's limit, in the order tried. Ollama silently ignores the newer name, so both
 # go first. OpenAI refuses the two together, and some servers refuse the newer one.
 LIMIT_NAMES = (("max_completion_tokens", "max_tokens"), ("max_completion_tokens",), ("max_tokens",))
@@ -59,7 +59,7 @@ class Endpoint:
         return asyncio.run(self._send(requests))
 
     async def _send(self, requests: Sequence[Request]) -> list[Reply]:
-        timeout_s = min(self._timeout_s, MOST_OF_THE_TIME * self._clock.left_s)
+        timeout_s = min(self._timeout_s, MAX_TIME_SHARE * self._clock.left_s)
         try:
             client = openai.AsyncOpenAI(
                 api_key=chat.api_key() or "none",  # a local server needs none
@@ -106,7 +106,7 @@ def _failure(error: openai.APIStatusError) -> Reply:
     reply = chat.read(error.response.text)
     if reply and reply.is_cut_off:
         return reply
-    detail = reply.error if reply and reply.error else chat.without_key(error.response.text)
+    detail = reply.error if reply and reply.error else chat.mask_key(error.response.text)
     return Reply(error=f"HTTP {error.status_code}: {_without_key_ends(detail[:500])}")
 
 

@@ -48,7 +48,7 @@ class Conversation:
             for (index, request), reply in zip(requests.items(), got, strict=True):
                 self._count(request, reply)
                 if reply.error and (asked[index].is_short or not reply.overflowed):
-                    stop = f"the endpoint failed ({replies.line(reply.error, 300)})"
+                    stop = f"the endpoint failed ({replies.shorten(reply.error, 300)})"
                     continue
                 try:
                     answers[index] = replies.parse(asked[index].reply, reply.text)
@@ -65,7 +65,7 @@ class Conversation:
         cause = "it was cut off for its length" if reply.is_cut_off else str(error)
         if reply.refusal:
             cause = f"the model refused: {reply.refusal}"
-        self.complaint = replies.line(cause, 200)
+        self.complaint = replies.shorten(cause, 200)
         return replace(question, complaint=self.complaint)
 
     def _affordable(self, questions: dict[int, Question[Any]]) -> dict[int, Request]:
@@ -91,6 +91,6 @@ class Conversation:
         self.requests.add(request.name)
         if is_new and not reply.error:
             # A reply that was cut off used all of its limit, also if it spent it on thinking.
-            received = request.most_tokens if reply.is_cut_off else chat.estimate(reply.text)
+            received = request.most_tokens if reply.is_cut_off else chat.estimate_tokens(reply.text)
             self.tokens += reply.tokens or request.tokens + received
             self.is_estimated |= reply.tokens is None

@@ -12,7 +12,7 @@ from kernelopt.engine.agents.llm.chat import Reply, Request
 from kernelopt.engine.store.rundir import write_atomically
 
 FOLDER = "exchange"
-LARGEST_FILE = 1 << 20
+MAX_REPLY_BYTES = 1 << 20
 
 Sender = Callable[[Sequence[Request]], Sequence[Reply]]
 
@@ -55,11 +55,11 @@ class Exchange:
     def _read(self, request: Request) -> Reply | None:
         try:
             with self._file(request, "reply").open("rb") as file:
-                content = file.read(LARGEST_FILE)
+                content = file.read(MAX_REPLY_BYTES)
         except FileNotFoundError:
             return None
         text = content.decode(json.detect_encoding(content), errors="replace")
-        return (chat.read(text) or Reply(chat.without_key(text))) if text.strip() else None
+        return (chat.read(text) or Reply(chat.mask_key(text))) if text.strip() else None
 
     def _file(self, request: Request, part: str) -> Path:
         return self._folder / f"{request.name}.{part}.json"

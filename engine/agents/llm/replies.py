@@ -10,7 +10,7 @@ from kernelopt.engine.core import codec
 
 T = TypeVar("T")
 
-LONGEST_REPLY = 100_000
+MAX_REPLY_LENGTH = 100_000
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _DECODER = json.JSONDecoder(strict=False)
@@ -33,8 +33,8 @@ def schema(kind: Any) -> dict[str, Any]:
 def parse(kind: type[T], text: str) -> T:
     """Raises ValueError. An endpoint that enforces no schema may put prose or a fence round it."""
     text = _without_thoughts(text)
-    if len(text) > LONGEST_REPLY:
-        raise ValueError(f"it is over {LONGEST_REPLY:,} characters long")
+    if len(text) > MAX_REPLY_LENGTH:
+        raise ValueError(f"it is over {MAX_REPLY_LENGTH:,} characters long")
     if "{" not in text:
         raise ValueError("it holds no JSON object")
     try:
@@ -56,7 +56,7 @@ def _without_thoughts(text: str) -> str:
     return answer if tag else text
 
 
-def line(text: str, length: int) -> str:
+def shorten(text: str, length: int) -> str:
     """A model's prose, fit to be quoted."""
     printable = "".join(
         character for character in " ".join(text.split()) if character.isprintable()

@@ -31,4 +31,4 @@ def diagnose(talk: Conversation, record: Record, evidence: str) -> str:
     if diagnosis.stop:
         raise Stop(f"the Analyst saw no more to gain (bottleneck: {diagnosis.bottleneck})")
     verdict = f"Bottleneck: {diagnosis.bottleneck}. To gain: {diagnosis.possible_speedup:.3g}x."
-    return f"{verdict} {replies.line(diagnosis.reasoning, 1200)}"
+    return f"{verdict} {replies.shorten(diagnosis.reasoning, 1200)}"

@@ -10,7 +10,7 @@ from kernelopt.engine.agents.record import Entry, Record
 from kernelopt.engine.agents.roles import summarizer
 from kernelopt.engine.agents.subject import Draft
 
-MOST_REPAIRS = 2
+MAX_REPAIRS = 2
 REPLY_TOKENS = 1500
 
 _FENCED = re.compile(r"(?s)\A\s*```\w*\n(.*)```\s*\Z")
@@ -39,7 +39,7 @@ def write(talk: Conversation, record: Record, orders: Sequence[Order]) -> list[t
     drafts = []
     for order, reply in zip(orders, written, strict=True):
         if reply and reply.code.strip():
-            summary = summarizer.without_claims(reply.summary) or "rewritten by the agents"
+            summary = summarizer.strip_claims(reply.summary) or "rewritten by the agents"
             drafts.append((order, Draft(_FENCED.sub(r"\1", reply.code), summary, order.repairs)))
     return drafts
 

@@ -33,6 +33,6 @@ def plan(talk: Conversation, record: Record, findings: str, count: int) -> list[
     reply = talk.ask(Question("planner", Plans, sections, record.brief.task.kind, 300 * count))
     if reply is None:
         raise Stop(f"the Planner's replies were of no use ({talk.complaint})")
-    changes = {replies.line(each.change, 1500): each.start_from for each in reply.plans}
+    changes = {replies.shorten(each.change, 1500): each.start_from for each in reply.plans}
     plans = [(beam.get(start, record.best), change) for change, start in changes.items() if change]
     return plans[:count]

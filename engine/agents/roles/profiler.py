@@ -31,7 +31,9 @@ def profile(
     if reading and reading.counters and can_count:
         figures += "\n" + (counters.describe(count(), reading.counters) or counters.UNAVAILABLE)
         reading = talk.ask(_question(figures, can_count=False)) or reading
-    return f"{figures}\nThe Profiler: {replies.line(reading.findings, 900)}" if reading else figures
+    return (
+        f"{figures}\nThe Profiler: {replies.shorten(reading.findings, 900)}" if reading else figures
+    )
 
 
 def _question(figures: str, *, can_count: bool) -> Question[Reading]:

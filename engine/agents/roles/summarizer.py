@@ -9,8 +9,8 @@ from kernelopt.engine.agents.prompt import Question
 from kernelopt.engine.agents.record import Record
 from kernelopt.engine.store.tuning_cache import LONGEST_LESSON
 
-MOST_LESSONS = 3
-LONGEST_DESCRIPTION = 380  # a cell of the report
+MAX_LESSONS = 3
+MAX_DESCRIPTION_LENGTH = 380  # a cell of the report
 
 _CLAIM = re.compile(
     r"\d\s*(?:%|[x\u00d7](?!\s*\w*\d)|(?:percent|times|fold|[mnu\xb5\u03bc]?s|\w*seconds?"
@@ -31,14 +31,16 @@ def review(talk: Conversation, record: Record, *, has_new_best: bool) -> None:
     sections = (record.contract(), record.history(), record.known_lessons())
     code = (record.code(best, is_needed=False),) if has_new_best else ()
     if reply := talk.ask(Question("summarizer", Review, (*sections, *code))):
-        lessons = [replies.line(lesson, LONGEST_LESSON) for lesson in reply.lessons[:MOST_LESSONS]]
+        lessons = [
+            replies.shorten(lesson, LONGEST_LESSON) for lesson in reply.lessons[:MAX_LESSONS]
+        ]
         record.lessons[:0] = filter(None, lessons)
         if has_new_best:
-            best.summary = without_claims(reply.what_changed_and_why) or best.summary
+            best.summary = strip_claims(reply.what_changed_and_why) or best.summary
 
 
-def without_claims(text: str) -> str:
+def strip_claims(text: str) -> str:
     """Drops each sentence with a time, a rate or a speedup: those come from measurements alone."""
-    sentences = re.split(r"(?<=[.;!?]) ", replies.line(text, 4 * LONGEST_DESCRIPTION))
+    sentences = re.split(r"(?<=[.;!?]) ", replies.shorten(text, 4 * MAX_DESCRIPTION_LENGTH))
     kept = " ".join(sentence for sentence in sentences if not _CLAIM.search(sentence))
-    return replies.line(kept, LONGEST_DESCRIPTION).rstrip(".; ")
+    return replies.shorten(kept, MAX_DESCRIPTION_LENGTH).rstrip(".; ")

@@ -15,7 +15,7 @@ from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.processes.pool import Crew, hire
 from kernelopt.engine.processes.workspace import Workspace
 
-LEAST_RECORDING_S = 120.0
+MIN_RECORDING_S = 120.0
 # Inductor brings an assembler of its own, which a hand-written kernel does not get in production.
 AS_IN_EAGER_CODE = {"KERNELOPT_TRITONS_PTXAS": "1"}
 NOTHING_RAN = (
@@ -24,7 +24,7 @@ NOTHING_RAN = (
 )
 
 
-def with_commands(kernel: Target, config: Config) -> Target:
+def attach_commands(kernel: Target, config: Config) -> Target:
     """Any command may run any kernel: libraries pick theirs by imports that cannot be followed."""
     commands = tuple(line for target in config.targets for line in target.commands)
     reason = (
@@ -50,7 +50,7 @@ class Commands(contextlib.ExitStack):
     def environment(self) -> Environment:
         return self.crew.runner.ask(Describe())
 
-    def rest(self) -> None:
+    def stop_workers(self) -> None:
         """Leaves the card's memory to a model. The next kernel hires a new crew."""
         self.close()
         vars(self).pop("crew", None)
@@ -61,7 +61,7 @@ class Commands(contextlib.ExitStack):
             clock, request = self._workspace.clock, Record(str(self._workspace.root), command)
             clock.say(f"recording {command}")
             try:
-                with clock.limit(max(LEAST_RECORDING_S, clock.left_s / 2)):
+                with clock.limit(max(MIN_RECORDING_S, clock.left_s / 2)):
                     self._recordings[command] = self.crew.runner.ask(request)
             except (WorkerFailed, OutOfTime) as error:
                 self._recordings[command] = error

@@ -48,7 +48,7 @@ class Confirmer:
             verdict, examinations = self._examine(winners, [*admitted.values()])
         except WorkerFailed as failure:
             return Confirmation(casualty("model", failure), not_reached("performance"))
-        accuracy = numeric.accuracy(examinations)
+        accuracy = numeric.summarize_accuracy(examinations)
         if not verdict.passed:
             return Confirmation(verdict, not_reached("performance"), accuracy)
         if not self._desk.environment.gpu:
@@ -95,7 +95,7 @@ class Confirmer:
 
         clock, least = self._desk.workspace.clock, self._desk.settings.min_speedup
         verdict, cases = measure(lambda: time(edited), self._worker.close, clock, least)
-        for case in map(performance.summarise, time(unedited if verdict.passed else ()).cases):
+        for case in map(performance.summarize, time(unedited if verdict.passed else ()).cases):
             if case.speedup_high < 1 - case.noise:
                 detail = f"{case.speedup:.3f}x on {case.case}, which only pays for the guard"
                 return failed("performance", "regression", detail), (*cases, case)

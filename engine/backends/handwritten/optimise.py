@@ -15,7 +15,6 @@ from kernelopt.engine.backends.handwritten.summary import KernelSummary
 from kernelopt.engine.backends.inductor.optimise import Optimised, attempt
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.edit_protocol import HasPackage, Replay, Reproduce
-from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.recording import INSTALL_HELION, TOY_BYTES, Case, Edit
 from kernelopt.engine.core.types import Environment, Settings, Target, TargetResult
 from kernelopt.engine.gates import static
@@ -24,7 +23,7 @@ from kernelopt.engine.processes.pool import target_capability
 from kernelopt.engine.processes.workspace import Workspace
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
-from kernelopt.engine.store.rundir import Patch, check_patch_path
+from kernelopt.engine.store.rundir import Patch
 from kernelopt.engine.store.tuning_cache import Remembered
 
 MOST_CASES = 8  # the largest are searched
@@ -100,7 +99,7 @@ class KernelOptimiser:
         for case, edit in ((winner.case.id, winner.edit) for winner in winners):
             topic, payload = desk.adapter.memento(studies[case], edit)
             winner = Remembered(case, payload, edit.proposer, edit.description)
-            self._workspace.memory.remember(topic, winner)
+            self._workspace.tuning_cache.remember(topic, winner)
 
     def _recorded(self) -> list[Case]:
         """Those with obstacles first. A failed command matters only if no other runs the kernel."""
@@ -158,11 +157,8 @@ class KernelOptimiser:
                 f"it was not exercised at a realistic size, only as {case}. Have a command call it "
                 f"with the shapes of production, on {TOY_BYTES >> 20} MiB of tensors or more"
             )
-        try:
-            check_patch_path(case.call.path)
-            self._source(case.call.path)
-        except (BadInput, UnicodeDecodeError) as error:
-            return f"{case.call.path} cannot be edited ({error})"
+        if obstacle := self._checkout.find_edit_obstacle(case.call.path):
+            return f"{case.call.path} cannot be edited ({obstacle})"
         return None
 
     def _covered(self, desk: Desk, case: Case) -> str | None:
@@ -185,8 +181,6 @@ class KernelOptimiser:
             return str(failure)
 
     def _source(self, path: str) -> str:
-        if (self._checkout.root / path).resolve() != self._checkout.root / path:
-            raise BadInput("it is reached through a link")
         return (self._checkout.read(path) or b"").decode()
 
     def _patch(self, desk: Desk, winners: Sequence[KernelWinner]) -> Patch:

@@ -10,12 +10,10 @@ from kernelopt.engine.backends.handwritten.edits import guards, staleness
 from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamper
 from kernelopt.engine.backends.handwritten.edits.staleness import Finding
 from kernelopt.engine.core.clock import OutOfTime
-from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.recording import Case
 from kernelopt.engine.core.types import Job, Retired, Target
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.store.checkout import Checkout
-from kernelopt.engine.store.rundir import check_patch_path
 
 REFRESH = "kernelopt check --refresh"
 
@@ -57,19 +55,19 @@ def prune(job: Job, checkout: Checkout, commands: Commands) -> Pruned:
     concerned += [case.call.path for case in cases if _name(case) in kernels]
     concerned += [stale.folder for stale in job.stale if stale.kind != "model"]
     # A working tree may hold a data set, so only a commit is searched for edits.
-    others = guards.files_with_edits(checkout.root) if job.head_sha else []
+    others = guards.find_edited_files(checkout.root) if job.head_sha else []
     lines = [line for target in job.targets for line in target.commands]
     homes = {case.call.path: case.call.home for case in cases}
 
     def stamper(path: str) -> Stamper:
-        home = homes.get(path) or staleness.home_of(path, lines)
+        home = homes.get(path) or staleness.guess_home(path, lines)
         return Stamper(commands.crew.runner, checkout, path, home)
 
     patch, findings = {}, list[Finding]()
     for path in dict.fromkeys((*concerned, *others)):
         found = staleness.judge_by_text(checkout, path)
         is_concerned = path in concerned or any(each.target.name in kernels for each in found)
-        if not is_concerned or not _is_editable(checkout, path):
+        if not is_concerned or checkout.find_edit_obstacle(path):
             if any(each.status != "stale" for each in found):
                 with contextlib.suppress(WorkerFailed, OutOfTime):
                     found = staleness.judge_by_text(checkout, path, commands.environment)
@@ -86,14 +84,6 @@ def prune(job: Job, checkout: Checkout, commands: Commands) -> Pruned:
 
 def _name(case: Case) -> str:
     return f"{case.launch.path}:{case.launch.kernel}"
-
-
-def _is_editable(checkout: Checkout, path: str) -> bool:
-    try:
-        check_patch_path(path)
-    except BadInput:
-        return False
-    return (checkout.root / path).resolve() == checkout.root / path
 
 
 def _losers(

@@ -67,7 +67,7 @@ class KernelStudy:
     def __init__(self, desk: Desk, case: Case, source: str, seconds: float) -> None:
         self.desk, self.case, self.source = desk, case, source
         self.environment, self.settings = desk.environment, desk.settings
-        self.memory = desk.workspace.memory
+        self.memory = desk.workspace.tuning_cache
         self.has_gpu = desk.environment.gpu is not None
         self.notes: list[str] = []
         self.trials: dict[tuple[str, Stage], Trial] = {}
@@ -192,7 +192,7 @@ class KernelStudy:
         verdict = correctness.judge(examination, generated=False)
         if verdict.passed and self.has_gpu:
             verdict = crew.sanitizer.confirm(verdict, SanitizeEdit(replay))
-        accuracy = numeric.accuracy([examination])
+        accuracy = numeric.summarize_accuracy([examination])
         return self._record(edit, "gates", verdict=verdict, accuracy=accuracy)
 
     def winner(self) -> KernelWinner | None:

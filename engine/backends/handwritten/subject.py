@@ -145,4 +145,4 @@ class CaseSubject:
         study, edit = self._study, candidate or self._start
         kernels = [job.step.kernel for job in study.desk.adapter.jobs(study, edit)]
         request = SanitizeEdit(study.replay(edit or ORIGINAL))
-        return ncu.count(study.desk.workspace, request, kernels)
+        return ncu.read_counters(study.desk.workspace, request, kernels)

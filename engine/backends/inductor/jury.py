@@ -64,7 +64,7 @@ class ModelJury:
     def time(self, winners: Sequence[Winner]) -> Sequence[CaseTiming]:
         self._clock.say(f"timing {len(winners)} of the replacements, to find one that loses time")
         self._load(self._stage(winners))
-        return [*map(performance.summarise, self._worker.ask(TimeModel(fresh_seed())).cases)]
+        return [*map(performance.summarize, self._worker.ask(TimeModel(fresh_seed())).cases)]
 
     def _load(self, staged: Staged) -> Launches:
         if self._has_model:

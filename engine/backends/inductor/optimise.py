@@ -129,7 +129,7 @@ class Optimiser:
 
     def _confirm(self, crew: Crew, capture: Capture, winners: list[Winner]) -> TargetResult:
         target, summary = self._target, self._summary
-        remembered.remember(self._workspace.memory, capture.environment, winners)
+        remembered.remember(self._workspace.tuning_cache, capture.environment, winners)
         winners, saved_ms = self._incumbents.contest(winners)
         if not winners and self._incumbents.count:
             outcome: Outcome = "kept" if capture.environment.gpu else "unmeasured"
@@ -162,7 +162,7 @@ class Optimiser:
     def _search(self, evaluator: Evaluator) -> list[Winner]:
         """Without an LLM."""
         regions = self._incumbents.open_regions()
-        selection = Selection(regions, evaluator, self._clock, self._workspace.memory)
+        selection = Selection(regions, evaluator, self._clock, self._workspace.tuning_cache)
         winners = selection.run()
         self._summary.unfinished = selection.unfinished
         return winners

@@ -35,12 +35,14 @@ def render(region: Region, plan: LaunchPlan) -> str:
         lines.append(f"{step.kernel}[({', '.join(step.grid)})]({', '.join(words)})")
     parameters = [*(f"p{index}" for index in range(len(region.pointers))), *region.size_names]
     launch = "\n    ".join([f"def launch({', '.join(parameters)}):", *lines])
-    return "\n\n".join([*(python.text_of(plan.source, f) for f in functions.values()), launch])
+    return "\n\n".join(
+        [*(python.extract_source(plan.source, f) for f in functions.values()), launch]
+    )
 
 
 def read(region: Region, code: str) -> LaunchPlan:
     """Raises `Refusal`. What is neither `launch` nor a usual import is left for gate 1 to judge."""
-    code = python.with_plain_newlines(code)
+    code = python.normalize_newlines(code)
     allowlist.check_no_waiting(tree := python.parse(code))
     body = tree.body
     functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
@@ -51,11 +53,11 @@ def read(region: Region, code: str) -> LaunchPlan:
         try:
             reader.read(statement)
         except ValueError as error:
-            raise python.refusal(statement, error) from None
+            raise python.refuse(statement, error) from None
     if not 1 <= len(reader.steps) <= MOST_LAUNCHES:
         raise Refusal("contract", f"`launch` must make 1 to {MOST_LAUNCHES} launches")
     kept = [node for node in body if node is not launch and not python.is_usual_preamble(node)]
-    source = "\n\n\n".join(python.text_of(code, node) for node in kept)
+    source = "\n\n\n".join(python.extract_source(code, node) for node in kept)
     if reader.names:
         calls = rf"(?<![\w.])({'|'.join(reader.names)})(?=\s*\()"
         source = re.sub(calls, lambda name: reader.names[name[1]], source)
@@ -127,7 +129,7 @@ class _Reader:
         if isinstance(node, ast.Name) and (pointer := self._pointers.get(node.id)):
             return Argument(parameter.arg, pointer.type, pointer.value, pointer.divisible)
         with contextlib.suppress(ValueError):
-            if type(value := python.literal(node)) is not int or parameter.annotation:
+            if type(value := python.read_literal(node)) is not int or parameter.annotation:
                 return value
         if parameter.annotation:
             return self._number(node)

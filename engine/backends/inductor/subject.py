@@ -148,7 +148,7 @@ class RegionSubject:
     def counters(self, candidate: Candidate | None) -> dict[str, dict[str, str]]:
         plan = self._plan(candidate)
         kernels = [step.kernel for step in plan.steps]
-        return ncu.count(self._workspace, bare(self._region, plan), kernels)
+        return ncu.read_counters(self._workspace, bare(self._region, plan), kernels)
 
     def winner(self, found: Found) -> Winner:
         """Its gate 2 and its baseline are in the journal, so this needs no worker."""

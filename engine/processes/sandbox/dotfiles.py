@@ -25,7 +25,7 @@ def find(folders: Collection[Path], needed: Collection[Path]) -> list[Path]:
     shown = {*roots, *needed, *(path.resolve() for path in needed)}
     hidden: set[Path] = set()
     for root in roots:
-        if temporary.holds(root):
+        if temporary.contains(root):
             continue
         kept = shown | _tracked_dotfiles(root)
         above_kept = {parent for path in kept for parent in path.parents}

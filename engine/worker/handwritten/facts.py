@@ -25,24 +25,24 @@ def given(
     frame: FrameType, launch: ast.Call, flags: set[str], kernel: Any
 ) -> Iterator[tuple[str, object]]:
     """The text and value of all that the kernel is given."""
-    callee, grid = (syntax.unedited(part, flags) for part in syntax.parts(launch))
+    callee, grid = (syntax.strip_edits(part, flags) for part in syntax.split_launch(launch))
     scope = {**frame.f_globals, **frame.f_locals}
     for node in (*launch.args, *(keyword.value for keyword in launch.keywords), grid):
         is_starred = isinstance(node, ast.Starred)
         node = node.value if isinstance(node, ast.Starred) else node
-        node = _without_copy(syntax.unedited(node, flags))
+        node = _without_copy(syntax.strip_edits(node, flags))
         text = ast.unparse(node)
         if isinstance(node, ast.Constant) or text == "{}":
             continue
         if node is grid and isinstance(node, ast.Lambda):
             continue
-        if not syntax.is_plain(node):
+        if not syntax.is_pure(node):
             raise Uneditable(f"a guard would have to compute `{text}` again: give it a name first")
         if not (callable(value := eval(text, scope)) and node is grid):
             yield text, tuple(value) if is_starred and isinstance(value, (tuple, list)) else value
-    if syntax.names(callee) & {*frame.f_locals} or not syntax.is_plain(callee):
+    if syntax.find_names(callee) & {*frame.f_locals} or not syntax.is_pure(callee):
         names = [name for name, value in frame.f_globals.items() if value is kernel]
-        if not names or not syntax.is_plain(callee):
+        if not names or not syntax.is_pure(callee):
             raise Uneditable(f"`{ast.unparse(callee)}` may be another kernel in another call")
         yield f"({ast.unparse(callee)}) is {names[0]}", True
 
@@ -51,16 +51,16 @@ def enclosed(
     frame: FrameType, launcher: ast.FunctionDef, launch: ast.Call, grid: Any
 ) -> dict[str, object] | None:
     """The variables that a callable grid reads. None if no guard can pin it down."""
-    written = syntax.unedited(syntax.parts(launch)[1], syntax.flags(launcher))
+    written = syntax.strip_edits(syntax.split_launch(launch)[1], syntax.find_guard_flags(launcher))
     if not isinstance(grid, FunctionType) or grid.__defaults__:
         return None
     is_ours, names = grid.__code__ in frame.f_code.co_consts, grid.__code__.co_freevars
     if isinstance(written, ast.Name):
-        is_fixed = syntax.times_bound(launcher, written.id) == 1 and is_ours
+        is_fixed = syntax.count_bindings(launcher, written.id) == 1 and is_ours
         is_fixed |= written.id not in frame.f_locals and not names
     else:
         is_fixed = isinstance(written, ast.Lambda)
-    if is_fixed and {*names} <= syntax.surely_bound(launcher, launch):
+    if is_fixed and {*names} <= syntax.find_definitely_assigned(launcher, launch):
         with contextlib.suppress(Uneditable):
             values = {name: frame.f_locals[name] for name in names}
             for name, value in values.items():

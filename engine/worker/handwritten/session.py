@@ -17,7 +17,7 @@ from kernelopt.engine.core.edit_protocol import Replay
 from kernelopt.engine.core.measurements import Examination, Screening, Timings
 from kernelopt.engine.core.protocol import Request
 from kernelopt.engine.core.recording import Launch
-from kernelopt.engine.gates.correctness import LOOSEST_SCREEN_LIMIT
+from kernelopt.engine.gates.correctness import MAX_SCREEN_TOLERANCE
 from kernelopt.engine.worker.errors import blaming
 from kernelopt.engine.worker.handwritten import adapter, variants
 from kernelopt.engine.worker.handwritten.bench import CallBench, RecordedCall
@@ -149,7 +149,7 @@ def _departure(bench: CallBench) -> str | None:
         recorded = torch.load(store.folder() / f"{call.id}.outputs")
         for name, expected in recorded.items():
             found = compare.sample(outputs[name]).cpu() if name in outputs else expected[:0]
-            if found.shape != expected.shape or distance(expected, found) > LOOSEST_SCREEN_LIMIT:
+            if found.shape != expected.shape or distance(expected, found) > MAX_SCREEN_TOLERANCE:
                 return f"its {name} is different, so it depends on more than its arguments"
     del outputs
     return _hidden_state(bench, first.memory)

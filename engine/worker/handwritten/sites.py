@@ -30,7 +30,7 @@ def layers(kernel: Any) -> list[Any]:
 def describe(frame: FrameType, kernel: Any, grid: Any, sent: dict[str, Any]) -> Site:
     """`sent` is what the jit function got, by name, options included."""
     launcher, index, launch = _expression(frame)
-    flags = syntax.flags(launcher) & syntax.names(launch)
+    flags = syntax.find_guard_flags(launcher) & syntax.find_names(launch)
     if any(map(frame.f_locals.get, flags)):
         raise Uneditable("kernelopt has tuned this launch already")
     values = dict(facts.given(frame, launch, flags, kernel))
@@ -73,7 +73,7 @@ def _expression(frame: FrameType) -> tuple[ast.FunctionDef, int, ast.Call]:
         _, function = named
         found = [
             (index, launch)
-            for index, launch in enumerate(syntax.launches(function))
+            for index, launch in enumerate(syntax.find_launches(function))
             if launch.lineno <= frame.f_lineno <= (launch.end_lineno or 0)
         ]
         if len(found) == 1 and found[0][1] in _whole_lines(function, frame.f_code.co_filename):

@@ -186,7 +186,7 @@ def _widened(jit: Any, folder: Path) -> Any:
     node.decorator_list = []
     oracle.widen(node)
     scope = {**jit.fn.__globals__, "tl": tl}
-    for name in syntax.names(node) & scope.keys():
+    for name in syntax.find_names(node) & scope.keys():
         scope[name] = _wide(scope[name], folder)
     file = kernel_file(folder, ast.unparse(node))
     exec(compile(file.read_bytes(), str(file), "exec"), scope)

@@ -32,7 +32,9 @@ def _script(file: Path, root: Path) -> ModuleType:
     kept += [node for node in body if ast.unparse(node).startswith(_SETTINGS)]
     while True:
         needed = {name for node in kept for name in _globals_read(node)}
-        added = [node for node in body if node not in kept and needed & {*syntax.stored(node)}]
+        added = [
+            node for node in body if node not in kept and needed & {*syntax.find_assigned(node)}
+        ]
         if not added:
             break
         kept += added
@@ -46,7 +48,7 @@ def _script(file: Path, root: Path) -> ModuleType:
 
 
 def _is_main_block(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and "__name__" in syntax.names(node.test)
+    return isinstance(node, ast.If) and "__name__" in syntax.find_names(node.test)
 
 
 def _defines(node: ast.stmt) -> bool:
@@ -59,7 +61,7 @@ def _globals_read(node: ast.AST) -> set[str]:
     read = {name for child in ast.iter_child_nodes(node) for name in _globals_read(child)}
     if isinstance(node, ast.FunctionDef):
         parameters = (each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg))
-        read -= {*syntax.stored(node), *parameters}
+        read -= {*syntax.find_assigned(node), *parameters}
     return read
 
 
@@ -74,11 +76,11 @@ def namespace(module: ModuleType, file: Path, without: str = "") -> dict[str, An
     changed: list[ast.stmt] = []
     redefined: set[str] = set()
     for node in parsed(str(file)).body:
-        wraps_changed = isinstance(node, ast.Assign) and syntax.names(node.value) & redefined
+        wraps_changed = isinstance(node, ast.Assign) and syntax.find_names(node.value) & redefined
         if (ast.dump(node) not in known or wraps_changed) and getattr(node, "name", 0) != without:
             changed.append(node)
-            redefined.update(syntax.stored(node) if isinstance(node, ast.Assign) else ())
-            redefined |= {name for name, _ in syntax.functions(ast.Module([node], []))}
+            redefined.update(syntax.find_assigned(node) if isinstance(node, ast.Assign) else ())
+            redefined |= {name for name, _ in syntax.find_functions(ast.Module([node], []))}
     scope = dict(vars(module))
     _execute(changed, file, scope)
     return scope
@@ -97,7 +99,7 @@ def _execute(statements: list[ast.stmt], file: Path, scope: dict[str, Any]) -> N
 
 def bare_function(module: ModuleType, file: Path, name: str) -> FunctionType:
     """Without its decorators: the arguments were recorded after those had had their say."""
-    node = syntax.function(parsed(str(file)), name)
+    node = syntax.find_function(parsed(str(file)), name)
     assert node, f"{file} does not define {name} once"
     pending = [compile(parsed(str(file)), str(file), "exec", dont_inherit=True)]
     while (code := pending.pop()).co_name != node.name or (

@@ -90,9 +90,9 @@ class _Rows:
         self._reference = None if reference is None else self._flat(reference)
         self._length = 1
         for size in reversed(self._shape):
-            if self._length < tolerances.SHORTEST_ROW:
+            if self._length < tolerances.MIN_ROW_LENGTH:
                 self._length *= size
-        self._length = max(1, min(self._length, tolerances.LONGEST_ROW))
+        self._length = max(1, min(self._length, tolerances.MAX_ROW_LENGTH))
 
     def _flat(self, tensor: Tensor) -> Tensor:
         elements = tensor.detach().permute(self._order).reshape(-1)

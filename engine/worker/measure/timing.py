@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from kernelopt.engine.core.measurements import Blocks
-from kernelopt.engine.gates.performance import PROBES_S, blocks_for
+from kernelopt.engine.gates.performance import PROBES_S, choose_block_count
 from kernelopt.engine.worker.measure import compare
 from kernelopt.engine.worker.measure.examine import Subject
 from kernelopt.engine.worker.measure.inputs import draw
@@ -65,7 +65,7 @@ def time_arms(bench: Timed, seed: int) -> Blocks:
         baseline, second, candidate = (tuple(times[arm]) for arm in ARMS)
         return Blocks(str(bench.case), baseline, second, candidate)
 
-    timed = blocks(blocks_for(blocks(PILOT_BLOCKS)))
+    timed = blocks(choose_block_count(blocks(PILOT_BLOCKS)))
     shares = host_share("baseline", timed.baseline), host_share("candidate", timed.candidate)
     return replace(timed, host_share=max(shares))
 

@@ -107,7 +107,7 @@ class LaunchWatch:
 
 
 def _may_be_fatal(launch: SubmissionLaunch) -> bool:
-    grid = zip(map(int, launch.job.step.grid), static.GRID_LIMITS, strict=True)
+    grid = zip(map(int, launch.job.step.grid), static.MAX_GRID, strict=True)
     return launch.largest_numel > static.INT32_LIMIT or any(size > most for size, most in grid)
 
 

@@ -36,9 +36,13 @@ def launcher(code: CodeType) -> tuple[str, ast.FunctionDef] | None:
     if code.co_flags & _SUSPENDS or code.co_freevars:
         return None
     tree = parsed(code.co_filename)
-    for name, node in syntax.functions(tree):
+    for name, node in syntax.find_functions(tree):
         if (node.name, syntax.first_line(node)) == (code.co_name, code.co_firstlineno):
-            return (name, node) if syntax.launches(node) and syntax.function(tree, name) else None
+            return (
+                (name, node)
+                if syntax.find_launches(node) and syntax.find_function(tree, name)
+                else None
+            )
     return None
 
 

@@ -26,7 +26,7 @@ def find_problem() -> str | None:
 @functools.cache
 def _refuse_old() -> str | None:
     major, minor = torch.cuda.get_device_capability(0)
-    return gpus.refuse_old(torch.cuda.get_device_name(0), 10 * major + minor)
+    return gpus.explain_unsupported(torch.cuda.get_device_name(0), 10 * major + minor)
 
 
 @functools.cache

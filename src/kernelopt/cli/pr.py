@@ -14,7 +14,7 @@ from kernelopt.engine import optimize, report
 from kernelopt.engine.config import Config
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
 from kernelopt.engine.core.types import SCHEMA, Job, Result, Target
-from kernelopt.engine.processes.workspace import default_memory
+from kernelopt.engine.processes.workspace import default_tuning_cache
 from kernelopt.engine.store.rundir import RunDirectory
 
 Engine = Callable[[Job, RunDirectory, Callable[[str], None]], Result]
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace, engine: Engine = optimize.run) -> int:
         return _list(repo, head, targets, arguments.json)
     settings = shared.settings_from(arguments, settings)
     host = shared.resumed_host(arguments, earlier.host) if earlier else shared.host_from(arguments)
-    host = replace(host, memory=str(default_memory(repo.path)))
+    host = replace(host, memory=str(default_tuning_cache(repo.path)))
     name = _head_name(repo, arguments.head, head)
     directory = resumed or shared.new_run_directory(arguments)
     if targets:

@@ -93,17 +93,17 @@ def test_a_repeat_cannot_fall_between_a_neighbours_bursts(monkeypatch, period_ms
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now.ms / 1e3))
     monkeypatch.setattr(timing, "device", SimpleNamespace(wall_ms=wall_ms, current=lambda: "cpu"))
     for now.ms in range(0, period_ms, period_ms // 10):
-        assert timing.busy_share(attempt=1) > performance.LARGEST_BUSY_SHARE
+        assert timing.busy_share(attempt=1) > performance.MAX_BUSY_SHARE
 
 
 def test_a_win_is_refused_if_it_raises_peak_memory_too_far():
-    cases = [performance.summarise(blocks(2, baseline_peak_bytes=100, candidate_peak_bytes=400))]
+    cases = [performance.summarize(blocks(2, baseline_peak_bytes=100, candidate_peak_bytes=400))]
     assert performance.check_memory(cases, peak_bytes=1000, growth=0.3) is None
     assert "grows by 30%" in performance.check_memory(cases, peak_bytes=1000, growth=0.25).reason
 
 
 def test_the_lower_bound_holds_99_times_in_100():
-    lows = [performance.summarise(blocks(1.1, 0.03, seed)).speedup_low for seed in range(2000)]
+    lows = [performance.summarize(blocks(1.1, 0.03, seed)).speedup_low for seed in range(2000)]
     assert sum(low > 1.1 for low in lows) <= 20
 
 
@@ -119,4 +119,4 @@ def test_noise_alone_never_passes_even_with_no_minimum():
 def test_scattered_baselines_get_more_blocks_within_a_time(call_ms, noise, least, most):
     chance = random.Random(0)
     arms = [tuple(call_ms * chance.gauss(1, noise) for _ in range(999)) for _ in range(3)]
-    assert least <= performance.blocks_for(Blocks("case", *arms)) <= most
+    assert least <= performance.choose_block_count(Blocks("case", *arms)) <= most

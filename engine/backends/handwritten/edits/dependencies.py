@@ -45,7 +45,7 @@ def of_launches(launcher: ast.FunctionDef) -> set[Dotted]:
     """Return the global names in a function's launches, and in the functions that it defines."""
     inner = (node for statement in launcher.body for node in ast.walk(statement))
     nested = (node for node in inner if isinstance(node, (ast.Lambda, ast.FunctionDef)))
-    names = (name for node in (*syntax.launches(launcher), *nested) for name in _reads(node))
+    names = (name for node in (*syntax.find_launches(launcher), *nested) for name in _reads(node))
     return _global(names, launcher)
 
 
@@ -54,7 +54,7 @@ def of_arguments(launcher: ast.FunctionDef, launch: ast.Call, owner: str) -> set
 
     `owner` is the class of a method, and counts where they come from `self` or `cls`.
     """
-    callee, grid = syntax.parts(launch)
+    callee, grid = syntax.split_launch(launch)
     names = {name for node in (grid, *launch.args, *launch.keywords) for name in _reads(node)}
     names |= _reads(callee) - _global(_reads(callee), launcher)
     earlier = [step for step in _steps(launcher, set()) if step[0].lineno < launch.lineno]
@@ -88,13 +88,13 @@ def _imports_of(name: str, statements: Iterable[ast.stmt]) -> Iterator[ast.Impor
 
 def _without_launchers(node: ast.stmt) -> Iterator[ast.AST]:
     """Another launching function may get edits of its own, and those change no result."""
-    parts = node.body if isinstance(node, ast.ClassDef) and syntax.launches(node) else [node]
-    return (p for p in parts if not (isinstance(p, ast.FunctionDef) and syntax.launches(p)))
+    parts = node.body if isinstance(node, ast.ClassDef) and syntax.find_launches(node) else [node]
+    return (p for p in parts if not (isinstance(p, ast.FunctionDef) and syntax.find_launches(p)))
 
 
 def _bound(node: ast.stmt) -> set[str]:
     is_named = isinstance(node, (ast.FunctionDef, ast.ClassDef))
-    return {getattr(node, "name", "")} if is_named else set(syntax.stored(node))
+    return {getattr(node, "name", "")} if is_named else set(syntax.find_assigned(node))
 
 
 def _written(node: ast.stmt) -> set[str]:
@@ -112,7 +112,7 @@ def _locals(function: ast.FunctionDef | ast.Lambda) -> set[str]:
     parameters = (node.arg for node in nodes if isinstance(node, ast.arg))
     defined = (node.name for node in nodes if isinstance(node, ast.FunctionDef))
     declared = (name for node in nodes if isinstance(node, ast.Global) for name in node.names)
-    return {*parameters, *defined, *syntax.stored(function)} - {*declared}
+    return {*parameters, *defined, *syntax.find_assigned(function)} - {*declared}
 
 
 def _global(names: Iterable[Dotted], function: ast.FunctionDef | ast.Lambda) -> set[Dotted]:

@@ -75,7 +75,7 @@ class Stamper:
                 continue
             [node] = (k.value for k in guard.call.keywords if k.arg == "fingerprint")
             splices += [Splice(*file.span(node), f'"{stamp}"')] if stamp != own else []
-        return file.spliced(splices)
+        return file.apply(splices)
 
     def live(self, source: str, found: Sequence[Guard]) -> dict[str, int]:
         """Return the first part for each guard's function, where it can be computed."""
@@ -83,7 +83,7 @@ class Stamper:
         kinds = {
             guard.function: guard.kind
             for guard in found
-            if guard.kind == "helion" or syntax.function(tree, guard.function)
+            if guard.kind == "helion" or syntax.find_function(tree, guard.function)
         }
         request = Fingerprint(str(self.checkout.root), self.path, self.home, source, kinds)
         answers = self.worker.ask(request, IMPORT_TIMEOUT_S) if kinds else {}
@@ -107,7 +107,7 @@ def text_hash(read: imports.Read, path: str, function: str) -> int:
     Every branch counts, so it may also change when a guard's own fingerprint does not.
     """
     launcher = _function(read, path, function)
-    if not launcher or not syntax.launches(launcher):
+    if not launcher or not syntax.find_launches(launcher):
         return _hash(dependencies.closure(read, [(path, (function,))]).values())
     start = dependencies.references(read, path, launcher, dependencies.of_launches(launcher))
     return _hash([[launcher], *dependencies.closure(read, start).values()])
@@ -117,7 +117,7 @@ def arguments_hash(read: imports.Read, guard: Guard) -> int:
     """Hash the constants and helpers behind a launch's arguments, and the jit functions in them."""
     start = guard.jit_functions
     launcher = _function(read, guard.path, guard.function)
-    for index, launch in enumerate(syntax.launches(launcher) if launcher else ()):
+    for index, launch in enumerate(syntax.find_launches(launcher) if launcher else ()):
         if launcher and index == guard.index:
             names = dependencies.of_arguments(launcher, launch, guard.function.partition(".")[0])
             start += dependencies.references(read, guard.path, launcher, names)
@@ -136,7 +136,7 @@ def is_outdated_by(read: imports.Read, guard: Guard, changed: Collection[str]) -
 
 
 def _function(read: imports.Read, path: str, name: str) -> ast.FunctionDef | None:
-    return syntax.function(ast.Module(list(imports.statements(read, path)), []), name)
+    return syntax.find_function(ast.Module(list(imports.statements(read, path)), []), name)
 
 
 def _hash(groups: Iterable[Iterable[ast.AST]]) -> int:

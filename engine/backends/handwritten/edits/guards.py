@@ -14,9 +14,9 @@ from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.recording import Case
 from kernelopt.engine.core.types import Kind
 from kernelopt.engine.store.checkout import Checkout
-from kernelopt.engine.store.walk import source_folders
+from kernelopt.engine.store.walk import walk_source_folders
 
-SIGNS = ("_is_tuned_for", syntax.PIN)  # a file with neither word holds no edit
+MARKERS = ("_is_tuned_for", syntax.PIN)  # a file with neither word holds no edit
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Guard:
 
     def keyword(self, name: str) -> Any:
         """Return the literal that the call passes under this name, or None."""
-        return next((literal(k.value) for k in self.call.keywords if k.arg == name), None)
+        return next((read_literal(k.value) for k in self.call.keywords if k.arg == name), None)
 
     @property
     def has_fingerprint(self) -> bool:
@@ -45,7 +45,7 @@ class Guard:
     @property
     def gpu(self) -> str | None:
         is_positional = self.call.args and not self.has_fingerprint
-        gpu = literal(self.call.args[0]) if is_positional else self.keyword("gpu")
+        gpu = read_literal(self.call.args[0]) if is_positional else self.keyword("gpu")
         return gpu if isinstance(gpu, str) else None
 
     @property
@@ -65,14 +65,14 @@ class Guard:
     def config(self) -> dict[str, Any]:
         given = (k.value for k in self.call.keywords if k.arg == "config")
         keywords = (each for node in given for each in getattr(node, "keywords", ()))
-        return {keyword.arg: literal(keyword.value) for keyword in keywords if keyword.arg}
+        return {keyword.arg: read_literal(keyword.value) for keyword in keywords if keyword.arg}
 
     @property
     def sibling(self) -> str | None:
         """Return the name of the kernel that it launches in the original's place."""
-        callee = self.chosen(syntax.parts(self.launch)[0]) if self.launch else None
+        callee = self.chosen(syntax.split_launch(self.launch)[0]) if self.launch else None
         pattern = rf"{re.escape(self.kernel)}_[0-9a-f]{{4}}"
-        names = syntax.names(callee) if callee else ()
+        names = syntax.find_names(callee) if callee else ()
         return next((name for name in names if re.fullmatch(pattern, name)), None)
 
     def chosen(self, node: ast.expr) -> ast.expr | None:
@@ -100,17 +100,17 @@ class Guard:
         return all(facts.get(text, "").startswith(v.rstrip(",)")) for text, v in self.facts.items())
 
 
-def literal(node: ast.expr) -> Any:
+def read_literal(node: ast.expr) -> Any:
     """Return its value, or None if it is no literal."""
     with contextlib.suppress(ValueError, TypeError):
         return ast.literal_eval(node)
     return None
 
 
-def files_with_edits(root: Path) -> list[str]:
+def find_edited_files(root: Path) -> list[str]:
     """Return the checkout's files that mention a guard."""
     found = []
-    for folder, names in source_folders(root):
+    for folder, names in walk_source_folders(root):
         for path in (folder / name for name in names if name.endswith(".py")):
             with contextlib.suppress(OSError):
                 is_plain = (file := root / path).is_file() and not file.is_symlink()
@@ -119,7 +119,7 @@ def files_with_edits(root: Path) -> list[str]:
 
 
 def mentions_a_guard(content: bytes) -> bool:
-    return any(sign.encode() in content for sign in SIGNS)
+    return any(sign.encode() in content for sign in MARKERS)
 
 
 def read(checkout: Checkout, path: str) -> list[Guard]:
@@ -138,7 +138,7 @@ def find(path: str, source: str) -> list[Guard]:
     except (SyntaxError, ValueError, RecursionError):
         return []
     found = []
-    for name, function in syntax.functions(tree):
+    for name, function in syntax.find_functions(tree):
         calls = (node for node in ast.walk(function) if isinstance(node, ast.Call))
         found += [_triton(path, source, name, function, c) for c in calls if _is_guard(c)]
     for node in ast.walk(tree):
@@ -168,14 +168,16 @@ def _pins(nodes: list[ast.expr]) -> list[ast.Call]:
 def _triton(path: str, source: str, name: str, function: ast.FunctionDef, call: ast.Call) -> Guard:
     assignments = (n for n in ast.walk(function) if isinstance(n, ast.Assign) and n.value is call)
     flag = next((ast.unparse(each.targets[0]) for each in assignments), None)
-    for index, launch in enumerate(syntax.launches(function)):
-        if launch.lineno > call.lineno and flag in syntax.names(launch):
+    for index, launch in enumerate(syntax.find_launches(function)):
+        if launch.lineno > call.lineno and flag in syntax.find_names(launch):
             # A callee that may vary has a fact of the form `callee is kernel`.
             facts = (
                 node.elts[0] for node in call.args if isinstance(node, ast.Tuple) and node.elts
             )
             named = (fact.comparators[0] for fact in facts if _is_identity(fact))
-            callee = syntax.unedited(syntax.parts(launch)[0], syntax.flags(function))
+            callee = syntax.strip_edits(
+                syntax.split_launch(launch)[0], syntax.find_guard_flags(function)
+            )
             kernel = ast.unparse(next(named, callee))
             return Guard(path, source, call, "triton", name, kernel, flag, launch, index)
     return Guard(path, source, call, "triton", name, name, flag)

@@ -22,18 +22,18 @@ def install(source: str) -> str:
     ours = _definitions(runtime.tree)
     own = {name: node for name, node in _definitions(file.tree).items() if name in ours}
     others = (node for node in file.tree.body if node not in own.values())
-    users = [node for node in others if syntax.names(node) & ours.keys()]
+    users = [node for node in others if syntax.find_names(node) & ours.keys()]
     needed = _closure(users, ours | own) - _imported(file.tree)
     in_place = {name for name in needed & own.keys() if own[name].lineno < users[0].lineno}
-    splices = [file.without(node) for name, node in own.items() if name not in in_place]
+    splices = [file.delete(node) for name, node in own.items() if name not in in_place]
     texts = [
         _text(file, own[name]) if name in own else _indented_like(file, _text(runtime, node))
         for name, node in ours.items()
         if name in needed - in_place
     ]
     if texts:
-        splices.append(file.above(users[0], "".join(f"{text}\n\n\n" for text in texts)))
-    return file.spliced(splices)
+        splices.append(file.insert_above(users[0], "".join(f"{text}\n\n\n" for text in texts)))
+    return file.apply(splices)
 
 
 @functools.cache
@@ -58,14 +58,14 @@ def _closure(users: Iterable[ast.stmt], helpers: Mapping[str, ast.stmt]) -> set[
     needed: set[str] = set()
     pending = list(users)
     while pending:
-        new = (syntax.names(pending.pop()) & helpers.keys()) - needed
+        new = (syntax.find_names(pending.pop()) & helpers.keys()) - needed
         needed |= new
         pending += [helpers[name] for name in new]
     return needed
 
 
 def _text(file: File, node: ast.stmt) -> str:
-    return file.lines_of(node.lineno, node.end_lineno or 0).replace("\r\n", "\n").rstrip()
+    return file.read_lines(node.lineno, node.end_lineno or 0).replace("\r\n", "\n").rstrip()
 
 
 def _indented_like(file: File, text: str) -> str:

@@ -42,18 +42,18 @@ def _without_pin(guard: Guard) -> str:
     file, call = File(guard.source), guard.call
     for node in ast.walk(file.tree):
         if isinstance(node, ast.Call) and node.func is call:
-            return file.spliced([Splice(*file.span(node), file.text(*file.span(node.args[0])))])
-    return file.spliced([file.replace_lines(call.lineno, call.end_lineno or 0, "")])
+            return file.apply([Splice(*file.span(node), file.text(*file.span(node.args[0])))])
+    return file.apply([file.replace_lines(call.lineno, call.end_lineno or 0, "")])
 
 
 def _without_guard(guard: Guard) -> str:
     file, launch = File(guard.source), guard.launch
     if launch is None or not (statement := _statement_as_written(file, guard, launch)):
         # A person has built on its answer, so only that changes.
-        text = file.spliced([Splice(*file.span(guard.call), "False")])
+        text = file.apply([Splice(*file.span(guard.call), "False")])
         return _without_unused(text, ast.unparse(guard.call.func))
     given = file.text(*file.span(launch))
-    text = file.spliced(
+    text = file.apply(
         [
             file.replace_lines(statement.lineno, statement.end_lineno or 0, ""),
             Splice(*file.span(launch), _edit_call(given, _Fold(guard.flag or ""), file.newline)),
@@ -68,7 +68,7 @@ def _without_guard(guard: Guard) -> str:
 
 def _statement_as_written(file: File, guard: Guard, launch: ast.Call) -> ast.stmt | None:
     """Return `flag = guard(…)` if it has its lines to itself, and only the launch reads it."""
-    owners = (node for _, node in syntax.functions(file.tree))
+    owners = (node for _, node in syntax.find_functions(file.tree))
     function = next(node for node in owners if guard.call in ast.walk(node))
     statement = next(n for n in ast.walk(function) if getattr(n, "value", None) is guard.call)
     assert isinstance(statement, ast.Assign)
@@ -122,18 +122,18 @@ def _without_argument(call: cst.Call, pattern: m.Arg) -> cst.Call:
 def _without_rewrite(source: str, guard: Guard, rewrite: Rewrite) -> str:
     """It stays, switched off, if anything else has come to use its switch."""
     file = File(source)
-    kernel = syntax.function(file.tree, guard.kernel)
-    launcher = syntax.function(file.tree, guard.function)
+    kernel = syntax.find_function(file.tree, guard.kernel)
+    launcher = syntax.find_function(file.tree, guard.function)
     mentions = sum(getattr(node, "id", None) == guard.kernel for node in ast.walk(file.tree))
     if not kernel or not launcher or guard.index is None or mentions > 1:
         return source
-    span = file.span(syntax.launches(launcher)[guard.index])
+    span = file.span(syntax.find_launches(launcher)[guard.index])
     off = m.Arg(m.Name(str(rewrite.off)) | m.Integer(str(rewrite.off)), m.Name(rewrite.switch))
     launch = _edit_call(file.text(*span), _DropArgument(off), file.newline)
     lines = kernel.lineno, kernel.end_lineno or 0
     if kernel.col_offset or rewrite.switch in launch:
         return source
-    module = cst.parse_module(file.lines_of(*lines))
+    module = cst.parse_module(file.read_lines(*lines))
     plain = module.visit(rewrite.reverter())
     signature = cst.ensure_type(plain.body[0], cst.FunctionDef).params
     switch = next((p for p in signature.params if p.name.value == rewrite.switch), None)
@@ -142,23 +142,26 @@ def _without_rewrite(source: str, guard: Guard, rewrite: Rewrite) -> str:
     plain = plain.with_deep_changes(signature, params=removed(signature.params, switch))
     if m.findall(plain, m.Name(rewrite.switch)):
         return source
-    return file.spliced([Splice(*span, launch), file.replace_lines(*lines, plain.code)])
+    return file.apply([Splice(*span, launch), file.replace_lines(*lines, plain.code)])
 
 
 def _without_unused(source: str, name: str) -> str:
     """Delete a function that kernelopt added, with its note, once nothing names it."""
     file = File(source)
-    function = syntax.function(file.tree, name)
-    if function is None or function not in file.tree.body or name in syntax.names(file.tree):
+    function = syntax.find_function(file.tree, name)
+    if function is None or function not in file.tree.body or name in syntax.find_names(file.tree):
         return source
     above = file.lines[syntax.first_line(function) - 2]
-    return file.spliced([file.without(function, comments=above.startswith(b"# Stands in for "))])
+    return file.apply([file.delete(function, comments=above.startswith(b"# Stands in for "))])
 
 
 def _without_unused_imports(before: str, after: str) -> str:
     file = File(after)
-    unused = (syntax.names(File(before).tree) - syntax.names(file.tree)) & {"torch", "triton"}
+    unused = (syntax.find_names(File(before).tree) - syntax.find_names(file.tree)) & {
+        "torch",
+        "triton",
+    }
     added = {f"import {name}" for name in unused}
     lines = (number for number, line in enumerate(file.lines, 1) if line.decode().rstrip() in added)
     starts = {node.lineno for node in file.tree.body}
-    return file.spliced([file.replace_lines(line, line, "") for line in lines if line in starts])
+    return file.apply([file.replace_lines(line, line, "") for line in lines if line in starts])

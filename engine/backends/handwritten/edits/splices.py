@@ -40,7 +40,7 @@ class File:
     def text(self, start: int, end: int) -> str:
         return self._bytes[start:end].decode()
 
-    def above(self, node: ast.stmt, text: str) -> Splice:
+    def insert_above(self, node: ast.stmt, text: str) -> Splice:
         """Also above the comments that belong to it."""
         line = syntax.first_line(node)
         floor = max(
@@ -53,9 +53,9 @@ class File:
         )
         while line - 1 > max(floor, 2) and self.lines[line - 2].lstrip().startswith(b"#"):
             line -= 1
-        return self.before_line(line, text)
+        return self.insert_before(line, text)
 
-    def without(self, node: ast.stmt, comments: int = 0) -> Splice:
+    def delete(self, node: ast.stmt, comments: int = 0) -> Splice:
         """Delete a definition, that many lines above it, and the blank lines on one side."""
         first, last = syntax.first_line(node) - comments, node.end_lineno or 0
         while last < len(self.lines) and not self.lines[last].strip():
@@ -67,15 +67,15 @@ class File:
     def replace_lines(self, first: int, last: int, text: str) -> Splice:
         return Splice(self.offset(first), self.offset(last + 1), text)
 
-    def lines_of(self, first: int, last: int) -> str:
+    def read_lines(self, first: int, last: int) -> str:
         return self.text(self.offset(first), self.offset(last + 1))
 
-    def before_line(self, line: int, text: str) -> Splice:
+    def insert_before(self, line: int, text: str) -> Splice:
         if line > len(self.lines) and not self.lines[-1].endswith(b"\n"):
             text = "\n" + text
         return Splice(self.offset(line), self.offset(line), text.replace("\n", self.newline))
 
-    def spliced(self, splices: Sequence[Splice]) -> str:
+    def apply(self, splices: Sequence[Splice]) -> str:
         content = self._bytes
         # Those at one place keep their order, but imports go first.
         order = sorted(splices, key=lambda s: (s.start, s.end, not s.text.startswith("import ")))

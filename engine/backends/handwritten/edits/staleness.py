@@ -44,13 +44,13 @@ class Finding:
     has_same_text: bool = False
 
 
-def target_of(read: imports.Read, guard: Guard) -> Target:
+def find_target(read: imports.Read, guard: Guard) -> Target:
     """Return the target that stands for the kernel whose launch the guard edits."""
     path, name = imports.definition(read, guard.path, guard.kernel)
     return Target(f"{path}:{name}", path, guard.kind, symbol=name)
 
 
-def home_of(path: str, commands: Iterable[str]) -> ImportContext:
+def guess_home(path: str, commands: Iterable[str]) -> ImportContext:
     """Guess it for a file that no recording shows. A script is loaded without doing its work."""
     is_run = any(path in re.split(r"[\s\"';]+(?:\./)?", command) for command in commands)
     return ImportContext(script=path if is_run else None)
@@ -95,7 +95,7 @@ def _judge(
     versions: dict[str, str],
     failure: str = "",
 ) -> Finding:
-    subject, stamp = (guard, target_of(checkout.read, guard)), Stamp.of(guard)
+    subject, stamp = (guard, find_target(checkout.read, guard)), Stamp.of(guard)
     if stamp is None:
         reason = "its fingerprint is damaged" if guard.has_fingerprint else UNGUARDED
         return Finding(*subject, "stale", reason, is_removable=True)

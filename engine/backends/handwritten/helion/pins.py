@@ -28,7 +28,7 @@ class Pin:
     overlap: Overlap = ()
 
 
-def has_place(source: str, name: str) -> bool:
+def can_pin(source: str, name: str) -> bool:
     """Whether just one statement makes the kernel. Of two, a pin could meet the unverified one."""
     return len(_bindings(cst.parse_module(source), name)) == 1
 
@@ -82,7 +82,7 @@ def _is_outdated(node: cst.CSTNode, pin: Pin) -> bool:
     if not isinstance(node, cst.Call) or not m.matches(node.func, m.Name(PIN)):
         return False
     call = ast.parse(cst.Module([]).code_for_node(node), mode="eval").body
-    given = {k.arg: guards.literal(k.value) for k in getattr(call, "keywords", ())}
+    given = {k.arg: guards.read_literal(k.value) for k in getattr(call, "keywords", ())}
     return all(given.get(key, ()) == getattr(pin, key) for key in ("arguments", "gpu", "overlap"))
 
 

@@ -53,7 +53,7 @@ def propose(study: KernelStudy) -> Iterator[Sequence[Edit]]:
             f"it spent {details.tuning_s:.1f} s tuning itself at its first call as {study.case}, "
             "which a pinned config saves at start-up"
         )
-    if not pins.has_place(study.source, study.case.call.function):
+    if not pins.can_pin(study.source, study.case.call.function):
         study.note("a config can be pinned only where one `def` or assignment makes the kernel")
         return
     topic = Topic("helion", details.family, study.environment.gpu)

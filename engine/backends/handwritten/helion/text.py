@@ -28,7 +28,7 @@ def task(study: KernelStudy, start: Edit | None) -> Task:
     parts = [f"The call is {case}. Its author's config is {_render(details.config)}."]
     is_here = case.launch.path == case.call.path
     if is_here and (
-        kernel := syntax.function(ast.parse(study.source.encode()), case.launch.kernel)
+        kernel := syntax.find_function(ast.parse(study.source.encode()), case.launch.kernel)
     ):
         parts += ["The kernel:", shorten(ast.unparse(kernel), LONGEST_SOURCE)]
     for job in study.desk.adapter.jobs(study, start)[:1]:
@@ -54,7 +54,7 @@ def _setting(keyword: ast.keyword) -> tuple[str, object]:
     def value(node: ast.expr) -> object:
         if isinstance(node, (ast.List, ast.Tuple)):
             return [value(item) for item in node.elts]
-        if not _WORD.fullmatch(str(plain := python.literal(node))):
+        if not _WORD.fullmatch(str(plain := python.read_literal(node))):
             raise ValueError("it is not a value of a config")
         return plain
 
@@ -63,4 +63,4 @@ def _setting(keyword: ast.keyword) -> tuple[str, object]:
             raise ValueError("this key may not be set")
         return keyword.arg, value(keyword.value)
     except ValueError as error:
-        raise python.refusal(keyword, error) from None
+        raise python.refuse(keyword, error) from None

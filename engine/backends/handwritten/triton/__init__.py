@@ -16,7 +16,7 @@ from kernelopt.engine.backends.handwritten.triton import (
     render,
 )
 from kernelopt.engine.backends.handwritten.triton.dataflow import Body
-from kernelopt.engine.backends.handwritten.triton.kernel import Kernel, kernel_source
+from kernelopt.engine.backends.handwritten.triton.kernel import Kernel, extract_kernel_source
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.measurements import Binary
@@ -27,7 +27,7 @@ from kernelopt.engine.gates import allowlist, static
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.store.tuning_cache import Topic
 
-__all__ = ["TritonAdapter", "kernel_source"]
+__all__ = ["TritonAdapter", "extract_kernel_source"]
 
 HINTS = ("multiple_of", "max_contiguous", "max_constancy", "assume")
 OPTIONS = ("num_warps", "num_stages", "maxnreg")
@@ -83,7 +83,7 @@ class TritonAdapter:
         x, y, z, *_ = map(str, (*(edit.grid or step.grid), 1, 1))
         step = replace(
             step,
-            kernel=render.sibling_name(step.kernel, edit) if edit.body else step.kernel,
+            kernel=render.name_sibling(step.kernel, edit) if edit.body else step.kernel,
             constants=step.constants | constants,
             options=step.options | options,
             grid=(x, y, z),
@@ -102,7 +102,7 @@ class TritonAdapter:
         return remembered.topic(study), codec.encode(edit)
 
     def took_effect(self, case: Case, edit: Edit, launches: Sequence[Launch]) -> bool:
-        kernel = render.sibling_name(case.launch.kernel, edit) if edit.body else case.launch.kernel
+        kernel = render.name_sibling(case.launch.kernel, edit) if edit.body else case.launch.kernel
         steps = [launch.step for launch in launches if launch.step and launch.kernel == kernel]
         return any(edit.settings.items() <= (s.constants | s.options).items() for s in steps)
 

@@ -28,7 +28,7 @@ class Block:
         return None if rest else tuple(grid)
 
 
-def free(kernel: Kernel) -> list[Block]:
+def find_free(kernel: Kernel) -> list[Block]:
     """Those whose every `arange` is moved along by a loop or by the grid, a block at a time."""
     if kernel.tree is None:
         return []
@@ -56,9 +56,9 @@ def check(kernel: Kernel, edit: Edit) -> None:
     if edit.grid is None and any(changed.items() <= c.items() for c in kernel.site.configs):
         return  # its author lists it among the autotuner's configs
     if kernel.tree:  # some kernels declare `num_warps` as a parameter, and never read it
-        read = syntax.names(ast.Module(kernel.tree.body, []))
+        read = syntax.find_names(ast.Module(kernel.tree.body, []))
         changed = {name: value for name, value in changed.items() if name in read}
-    blocks = {block.name: block for block in free(kernel)}
+    blocks = {block.name: block for block in find_free(kernel)}
     grid: tuple[int, ...] | None = kernel.grid
     for name, size in changed.items():
         if name not in blocks or type(size) is not int or size < 1:
@@ -74,7 +74,7 @@ def _is_passed_on(body: Body, block: str) -> bool:
     known = (*RANGES, "arange", "cdiv", "multiple_of", "max_contiguous", "min", "max")
     return any(
         isinstance(call, ast.keyword)
-        or (isinstance(call, ast.Call) and syntax.callee(call) not in known)
+        or (isinstance(call, ast.Call) and syntax.callee_name(call) not in known)
         for call in calls
     )
 
@@ -96,7 +96,7 @@ def _mover(body: Body, block: str, use: ast.AST, arange: ast.AST) -> int | None:
     for term in body.terms(use.left if use.right is arange else use.right):
         match term:
             case ast.Call(args=[_, _, ast.Name(id=step)]) if step == block:
-                if syntax.callee(term) in RANGES:
+                if syntax.callee_name(term) in RANGES:
                     return _LOOP
             case ast.BinOp(op=ast.Mult(), left=left, right=right):
                 for factor, other in ((left, right), (right, left)):
@@ -109,7 +109,7 @@ def _counter(body: Body, block: str, node: ast.expr) -> int | None:
     """For a number of blocks."""
     if not isinstance(node, ast.Call):
         return None
-    if syntax.callee(node) in RANGES:
+    if syntax.callee_name(node) in RANGES:
         counts = any(isinstance(n, ast.Name) and n.id == block for n in body.sources(node))
         return _LOOP if counts else None
     if (axis := program_axis(node)) is None:
@@ -124,7 +124,7 @@ def _counter(body: Body, block: str, node: ast.expr) -> int | None:
 
 def program_axis(call: ast.Call) -> int | None:
     given = [*call.args, *(keyword.value for keyword in call.keywords)]
-    match syntax.callee(call), given:
+    match syntax.callee_name(call), given:
         case "program_id", [ast.Constant(value=int(axis))]:
             return axis
     return None

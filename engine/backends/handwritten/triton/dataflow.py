@@ -16,13 +16,13 @@ class Body:
         self.assigned: dict[str, list[ast.expr]] = defaultdict(list)
         for node in self.nodes:
             for target, value in _bindings(node):
-                for name in syntax.names(target):
+                for name in syntax.find_names(target):
                     self.assigned[name].append(value)
         self._parameters = {argument.arg for argument in function.args.args}
 
     def calls(self, *names: str) -> list[ast.Call]:
         calls = (node for node in self.nodes if isinstance(node, ast.Call))
-        return [call for call in calls if not names or syntax.callee(call) in names]
+        return [call for call in calls if not names or syntax.callee_name(call) in names]
 
     def reads(self, name: str) -> list[ast.Name]:
         names = (node for node in self.nodes if isinstance(node, ast.Name))
@@ -97,7 +97,7 @@ class Body:
         return found
 
     def aranges(self, block: str) -> list[ast.Call]:
-        return [call for call in self.calls("arange") if block in syntax.names(call)]
+        return [call for call in self.calls("arange") if block in syntax.find_names(call)]
 
 
 def argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
@@ -106,7 +106,7 @@ def argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
 
 
 def mask_of(access: ast.Call) -> ast.expr | None:
-    return argument(access, 1 if syntax.callee(access) == "load" else 2, "mask")
+    return argument(access, 1 if syntax.callee_name(access) == "load" else 2, "mask")
 
 
 def spans(arange: ast.Call, block: str) -> bool:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kernelopt.engine.backends.handwritten.edits.guards import Guard, literal
+from kernelopt.engine.backends.handwritten.edits.guards import Guard, read_literal
 from kernelopt.engine.backends.handwritten.edits.splices import File
 from kernelopt.engine.backends.handwritten.edits.staleness import Finding
 from kernelopt.engine.backends.handwritten.study import KernelStudy
@@ -27,8 +27,8 @@ def _edit(kernel: Kernel, finding: Finding) -> Edit | None:
         return None
     given = _settings(guard, guard.launch, kernel.site.parameters)
     settings = {name: value for name, value in given.items() if before.get(name) != value}
-    written = guard.chosen(syntax.parts(guard.launch)[1])
-    grid = literal(written) if written else None
+    written = guard.chosen(syntax.split_launch(guard.launch)[1])
+    grid = read_literal(written) if written else None
     if grid is not None and not (isinstance(grid, tuple) and {*map(type, grid)} == {int}):
         return None
     switches = {it.switch: name for name, it in REWRITES.items() if it.switch not in before}
@@ -48,15 +48,15 @@ def _settings(guard: Guard, launch: ast.Call, parameters: Sequence[str]) -> dict
     for name, node in ((name, guard.chosen(node)) for name, node in named):
         if isinstance(node, ast.Dict):
             items = zip(node.keys, node.values, strict=True)
-            settings |= {str(literal(key)): literal(value) for key, value in items if key}
+            settings |= {str(read_literal(key)): read_literal(value) for key, value in items if key}
         elif name and node:
-            settings[name] = literal(node)
+            settings[name] = read_literal(node)
     return settings
 
 
 def _body(guard: Guard) -> str | None:
     file, name = File(guard.source), guard.sibling or ""
-    sibling = syntax.function(file.tree, name)
+    sibling = syntax.find_function(file.tree, name)
     if sibling is None:
         return None
-    return file.lines_of(sibling.lineno, sibling.end_lineno or 0).replace(name, guard.kernel, 1)
+    return file.read_lines(sibling.lineno, sibling.end_lineno or 0).replace(name, guard.kernel, 1)

@@ -21,10 +21,12 @@ class Kernel:
     @staticmethod
     def of(source: str, case: Case) -> "Kernel":
         launch, module = case.launch, parse(source)
-        function = syntax.function(module, case.call.function)
+        function = syntax.find_function(module, case.call.function)
         assert launch.step and launch.site and function
-        tree = syntax.function(module, launch.kernel) if launch.path == case.call.path else None
-        call = syntax.launches(function)[launch.site.index]
+        tree = (
+            syntax.find_function(module, launch.kernel) if launch.path == case.call.path else None
+        )
+        call = syntax.find_launches(function)[launch.site.index]
         step = launch.step
         if tree:  # a stale rewrite's switch was recorded, and has been taken out since
             taken = {node.arg for node in ast.walk(tree.args) if isinstance(node, ast.arg)}
@@ -58,7 +60,7 @@ class Kernel:
     @property
     def is_rewritable(self) -> bool:
         """An edit changes one file, and must be sure which kernel the launch means."""
-        is_named = ast.unparse(syntax.parts(self.launch)[0]) == self.name
+        is_named = ast.unparse(syntax.split_launch(self.launch)[0]) == self.name
         return is_named and self.tree in self.module.body and self.jit_decorator is not None
 
     @property
@@ -74,7 +76,7 @@ class Kernel:
         return found if type(found) is int else None
 
 
-def kernel_source(source: str, case: Case) -> str | None:
+def extract_kernel_source(source: str, case: Case) -> str | None:
     """The kernel's `def` without its decorators, if an edit may give it another body."""
     kernel = Kernel.of(source, case)
     if not kernel.is_rewritable or kernel.tree is None:

@@ -67,8 +67,10 @@ def _chain(options: Options, otherwise: str) -> str:
 
 def _callee(choice: Choice) -> str | None:
     """An autotuner would choose again, so the verified launch goes round it."""
-    site, (callee, _) = choice.kernel.site, syntax.parts(choice.kernel.launch)
-    kernel = _enclosed(ast.unparse(syntax.unedited(callee, syntax.flags(choice.kernel.launcher))))
+    site, (callee, _) = choice.kernel.site, syntax.split_launch(choice.kernel.launch)
+    kernel = _enclosed(
+        ast.unparse(syntax.strip_edits(callee, syntax.find_guard_flags(choice.kernel.launcher)))
+    )
     if not choice.sibling:
         return site.without_tuner and site.without_tuner.format(kernel)
     if not site.derived:
@@ -115,11 +117,11 @@ def _enclosed(text: str) -> str:
 
 def _giver(kernel: Kernel, name: str) -> ast.expr | ast.keyword | None:
     """The part of the launch that gives this parameter or option its value."""
-    facts, flags = {"{}": "{}", **dict(kernel.site.facts)}, syntax.flags(kernel.launcher)
+    facts, flags = {"{}": "{}", **dict(kernel.site.facts)}, syntax.find_guard_flags(kernel.launcher)
 
     def unpacked(node: ast.expr) -> Any:
         """Return the keys of a `**mapping`, or the items of a `*sequence`."""
-        literal = ast.parse(facts[ast.unparse(syntax.unedited(node, flags))], mode="eval").body
+        literal = ast.parse(facts[ast.unparse(syntax.strip_edits(node, flags))], mode="eval").body
         return literal.elts if isinstance(literal, ast.Tuple) else ast.literal_eval(literal)
 
     for keyword in kernel.launch.keywords:

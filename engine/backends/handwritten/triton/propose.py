@@ -26,7 +26,7 @@ WITHOUT_GPU = 2  # edits of each proposer: nothing can be ranked, and each is sl
 def launch_settings(study: KernelStudy) -> Iterator[Sequence[Edit]]:
     kernel = Kernel.of(study.source, study.case)
     tried: list[dict[str, Any]] = []
-    for block in blocks.free(kernel):
+    for block in blocks.find_free(kernel):
         sizes = (int(block.size * factor) for factor in BLOCK_FACTORS)
         for size in (size for size in sizes if SMALLEST_BLOCK <= size <= LARGEST_BLOCK):
             warps = [min(32, max(1, size // 32 // each)) for each in USUAL_PER_THREAD]
@@ -53,7 +53,7 @@ def neighbours(study: KernelStudy) -> Iterator[Sequence[Edit]]:
         if best is None:
             return
         current = {"num_warps": kernel.warps, **kernel.step.constants, **best.settings}
-        names = ["num_warps", *(block.name for block in blocks.free(kernel))]
+        names = ["num_warps", *(block.name for block in blocks.find_free(kernel))]
         steps = [{name: int(current[name] * by)} for name in names for by in (0.5, 2)]
         steps += [{"num_stages": count} for count in STAGES if _has_dot(kernel)]
         edits = (_edit(kernel, {**best.settings, **step}) for step in steps)
@@ -81,7 +81,7 @@ def _edit(kernel: Kernel, settings: Mapping[str, Any]) -> Edit | None:
         return None
     words = (f"{name} {value} (was {before.get(name, 'unset')})" for name, value in changed.items())
     edit, grid = Edit("settings", ", ".join(sorted(words)), changed), kernel.grid
-    for block in (block for block in blocks.free(kernel) if block.name in changed):
+    for block in (block for block in blocks.find_free(kernel) if block.name in changed):
         size = changed[block.name]
         if not SMALLEST_BLOCK <= size <= LARGEST_BLOCK or not (fitted := block.grid(grid, size)):
             return None

@@ -29,8 +29,10 @@ def render(source: str, edits: Mapping[Case, Edit], environment: Environment) ->
     sites: dict[ast.Call, list[Choice]] = defaultdict(list)
     for case, edit in edits.items():
         kernel = Kernel.of(source, case)
-        sibling = sibling_name(kernel.name, edit) if edit.body else None
-        taken = syntax.names(kernel.launcher) | {c.flag for site in sites.values() for c in site}
+        sibling = name_sibling(kernel.name, edit) if edit.body else None
+        taken = syntax.find_names(kernel.launcher) | {
+            c.flag for site in sites.values() for c in site
+        }
         sites[kernel.launch].append(Choice(_new_name("tuned", taken), kernel, edit, sibling))
     choices = [choice for site in sites.values() for choice in site]
     splices = []
@@ -42,10 +44,10 @@ def render(source: str, edits: Mapping[Case, Edit], environment: Environment) ->
     splices += {_sibling(file, choice) for choice in choices if choice.sibling}
     needs_triton = any("triton.heuristics(" in splice.text for splice in splices)
     splices += _imports(file, ["torch", "triton"] if needs_triton else ["torch"])
-    return helpers.install(file.spliced(splices))
+    return helpers.install(file.apply(splices))
 
 
-def sibling_name(kernel: str, edit: Edit) -> str:
+def name_sibling(kernel: str, edit: Edit) -> str:
     return f"{kernel}_{codec.digest(edit.body)[:4]}"
 
 
@@ -76,7 +78,7 @@ def _guards(
         ]
         lines += [f"{choice.flag} = {syntax.GUARD}(", *(f"{step}{each}," for each in given)]
         lines.append(")")
-    return file.above(statement, "".join(f"{indent}{line}\n" for line in lines))
+    return file.insert_above(statement, "".join(f"{indent}{line}\n" for line in lines))
 
 
 def _rewritten(file: File, choices: Sequence[Choice]) -> Iterator[Splice]:
@@ -111,7 +113,7 @@ def _sibling(file: File, choice: Choice) -> Splice:
     )
     note = SIBLING_NOTE.format(kernel.name)
     text = f"\n\n{note}\n@{ast.unparse(kernel.jit_decorator)}\n{body.rstrip()}\n"
-    return file.before_line((kernel.tree.end_lineno or 0) + 1, text)
+    return file.insert_before((kernel.tree.end_lineno or 0) + 1, text)
 
 
 def _imports(file: File, modules: Sequence[str]) -> Iterator[Splice]:
@@ -125,4 +127,4 @@ def _imports(file: File, modules: Sequence[str]) -> Iterator[Splice]:
         else next(n for n in file.tree.body if not isinstance(n, (ast.Expr, ast.ImportFrom)))
     )
     for module in (module for module in modules if module not in bound):
-        yield file.before_line(syntax.first_line(place), f"import {module}\n")
+        yield file.insert_before(syntax.first_line(place), f"import {module}\n")

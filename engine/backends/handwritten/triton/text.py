@@ -7,7 +7,7 @@ import re
 from kernelopt.engine.agents import code as python
 from kernelopt.engine.agents.subject import NAME, Task
 from kernelopt.engine.backends.handwritten.study import ORIGINAL, KernelStudy
-from kernelopt.engine.backends.handwritten.triton import OPTIONS, kernel_source
+from kernelopt.engine.backends.handwritten.triton import OPTIONS, extract_kernel_source
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.remembered import family
 from kernelopt.engine.core import syntax
@@ -31,7 +31,7 @@ def task(study: KernelStudy, start: Edit | None) -> Task:
     words = [f"{name}={value!r}" for name, value in (_settings(kernel) | shown.settings).items()]
     if kernel.site.grid_reads is None:
         words.append(f"grid={shown.grid or kernel.grid}")
-    body = shown.body or kernel_source(study.source, case) or FIXED_BODY
+    body = shown.body or extract_kernel_source(study.source, case) or FIXED_BODY
     code = f"{body.rstrip()}\n\nconfigure({', '.join(words)})"
     return Task("triton", family(kernel), contract, code, bytes_moved=_bytes(kernel) or None)
 
@@ -43,7 +43,7 @@ def _contract(kernel: Kernel, case: Case) -> str:
     )
     lines = [f"{kernel.name} runs in {case}, on a grid of {kernel.grid}, with {given}."]
     lines += [f"{text} is {literal}" for text, literal in kernel.site.facts]
-    if launcher := syntax.function(kernel.module, case.call.function):
+    if launcher := syntax.find_function(kernel.module, case.call.function):
         lines += [
             "It is launched, and timed, by:",
             shorten(ast.unparse(launcher), LONGEST_LAUNCHER),
@@ -52,7 +52,7 @@ def _contract(kernel: Kernel, case: Case) -> str:
 
 
 def read(study: KernelStudy, code: str, description: str) -> Edit:
-    kernel, code = Kernel.of(study.source, study.case), python.with_plain_newlines(code)
+    kernel, code = Kernel.of(study.source, study.case), python.normalize_newlines(code)
     body, given, grid = None, dict[str, int](), None
     for node in python.parse(code).body:
         match node:
@@ -71,7 +71,7 @@ def read(study: KernelStudy, code: str, description: str) -> Edit:
     if is_same and not grid and settings.keys() <= {*OPTIONS}:  # it needs no second kernel
         body = None
     return Edit(
-        NAME, description, settings, grid, body=python.text_of(code, body) if body else None
+        NAME, description, settings, grid, body=python.extract_source(code, body) if body else None
     )
 
 
@@ -98,7 +98,7 @@ def _configuration(call: ast.Call) -> tuple[dict[str, int], tuple[int, ...] | No
         axes = grid.elts if isinstance(grid, ast.Tuple) else [grid] if grid else []
         return settings, tuple(map(number, axes)) or None
     except ValueError as error:
-        raise python.refusal(call, error) from None
+        raise python.refuse(call, error) from None
 
 
 def _statements(function: ast.FunctionDef) -> list[str]:

@@ -35,7 +35,7 @@ def _device_code(source: str) -> str:
     """Spares each compile the seconds of importing Helion. Triton's cache counts line numbers."""
     body = ast.parse(source).body
     kept = [node for node in body if isinstance(node, ast.Assign) or _is_jit(node)]
-    used = {"annotations"}.union(*map(syntax.names, kept))
+    used = {"annotations"}.union(*map(syntax.find_names, kept))
     for node in body:
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             bound = {(alias.asname or alias.name).partition(".")[0] for alias in node.names}

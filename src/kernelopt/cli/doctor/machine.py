@@ -115,7 +115,7 @@ def _gpu(host: Host, works: bool, detail: str) -> Finding:
     driver = f", driver {version}" if (version := gpus.driver_version()) else ""
     if works:
         name, _, capability = detail.rpartition(", sm_")
-        refusal = gpus.refuse_old(name, int(capability))
+        refusal = gpus.explain_unsupported(name, int(capability))
         return Finding("gpu", "failed" if refusal else "ok", detail + driver, refusal or "")
     if not gpus.is_expected():
         fix = "use a machine with an NVIDIA GPU and its driver, and check CUDA_VISIBLE_DEVICES"

@@ -48,7 +48,7 @@ def kernel(body, grid_reads=None, rest=""):
     ],
 )
 def test_a_block_is_free_only_if_every_use_moves_on_by_it(body, grid_reads, is_free):
-    assert bool(blocks.free(kernel(body, grid_reads))) == is_free
+    assert bool(blocks.find_free(kernel(body, grid_reads))) == is_free
 
 
 def test_a_fixed_grid_must_cover_exactly_the_same_elements():

@@ -19,7 +19,7 @@ from kernelopt.engine.backends.handwritten.edits import fingerprints, guards, re
 from kernelopt.engine.backends.handwritten.edits.fingerprints import is_outdated_by
 from kernelopt.engine.backends.handwritten.kinds import ADAPTERS
 from kernelopt.engine.backends.handwritten.study import Desk, KernelStudy
-from kernelopt.engine.backends.handwritten.triton import kernel_source
+from kernelopt.engine.backends.handwritten.triton import extract_kernel_source
 from kernelopt.engine.backends.inductor.summary import Summary
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.recording import Case, Edit
@@ -85,7 +85,9 @@ class Zoo:
         return [Case(c, it) for c in self.calls for it in c.launches if it.kernel == kernel]
 
     def new_body(self, kernel, old, new):
-        return Edit("test", "", body=kernel_source(SOURCE, self.cases(kernel)[0]).replace(old, new))
+        return Edit(
+            "test", "", body=extract_kernel_source(SOURCE, self.cases(kernel)[0]).replace(old, new)
+        )
 
     def edited(self, source, kernel, edit, case=0, **environment):
         chosen = self.cases(kernel)[case]

@@ -88,7 +88,9 @@ def test_a_remembered_config_is_fitted_pinned_and_passes_gates_1_to_3(zoo, tmp_p
     monkeypatch.setenv("KERNELOPT_MEMORY", str(tmp_path))
     topic = Topic("helion", search.details_of(zoo.case("rms_norm")).family, None)
     of_a_larger_kernel = {"block_sizes": [512], "reduction_loops": [32], "num_warps": 2}
-    zoo.workspace.memory.remember(topic, Remembered("larger", of_a_larger_kernel, "configs", ""))
+    zoo.workspace.tuning_cache.remember(
+        topic, Remembered("larger", of_a_larger_kernel, "configs", "")
+    )
 
     result = zoo.optimise("rms_norm")
 
@@ -180,5 +182,5 @@ def test_the_kernels_of_one_file_can_be_pinned_one_after_another(order):
 
 def test_of_two_definitions_neither_is_pinned():
     source = "if a:\n    def k(): ...\nelse:\n    def k(): ...\n"
-    assert not pins.has_place(source, "k")
-    assert pins.has_place(source + "k = helion.kernel(k)", "k")
+    assert not pins.can_pin(source, "k")
+    assert pins.can_pin(source + "k = helion.kernel(k)", "k")

@@ -12,7 +12,7 @@ from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.backends.handwritten.kinds import ADAPTERS
 from kernelopt.engine.backends.handwritten.optimise import KernelOptimiser
 from kernelopt.engine.backends.handwritten.study import Desk, KernelStudy
-from kernelopt.engine.backends.handwritten.triton import kernel_source, propose
+from kernelopt.engine.backends.handwritten.triton import extract_kernel_source, propose
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.edit_protocol import ListLaunches, Reproduce
 from kernelopt.engine.core.protocol import CaptureModel
@@ -74,7 +74,7 @@ def verdict(study, edit):
 
 
 def with_body(study, old, new, **settings):
-    body = kernel_source(SOURCE, study.case)
+    body = extract_kernel_source(SOURCE, study.case)
     assert old in body
     return Edit("test", new, settings, body=body.replace(old, new))
 

@@ -33,9 +33,11 @@ class Pipeline:
         loops = [node for node in body.nodes if isinstance(node, ast.For)]
         return (
             bool(loops)
-            and self.switch not in syntax.names(kernel.tree)
-            and "tl" in syntax.names(kernel.tree)
-            and not any(word in syntax.callee(call) for call in body.calls() for word in ORDERED)
+            and self.switch not in syntax.find_names(kernel.tree)
+            and "tl" in syntax.find_names(kernel.tree)
+            and not any(
+                word in syntax.callee_name(call) for call in body.calls() for word in ORDERED
+            )
             and not any(_hides_an_access(body, kernel.pointers, call) for call in body.calls())
             and all(_is_independent(body, kernel.pointers, loop) for loop in loops)
         )
@@ -58,7 +60,7 @@ class Pipeline:
 
 def _hides_an_access(body: Body, pointers: set[str], call: ast.Call) -> bool:
     """Only a load or a store may be given a pointer, and it must be clear which."""
-    if syntax.callee(call) in MEMORY:
+    if syntax.callee_name(call) in MEMORY:
         return not (call.args and body.bases(call.args[0]) & pointers)
     given = [*call.args, *(keyword.value for keyword in call.keywords)]
     return any(body.bases(argument) & pointers for argument in given)

@@ -79,7 +79,7 @@ def _row(kernel: Kernel) -> _Row | None:
         not size
         or len(body.reads(block)) > 1
         or ast.unparse(arange.func) != "tl.arange"
-        or {Tile.switch, *kernel.site.derived} & {block, *syntax.names(kernel.tree)}
+        or {Tile.switch, *kernel.site.derived} & {block, *syntax.find_names(kernel.tree)}
         or any(isinstance(node, (ast.For, ast.While, ast.Subscript)) for node in body.nodes)
         or any(program_axis(call) is None for call in body.calls("program_id"))
         or not all(_is_elementwise(kernel.module, call, allowed) for call in body.calls())
@@ -93,7 +93,7 @@ def _row(kernel: Kernel) -> _Row | None:
 
 def _limit(body: Body, pointers: set[str], arange: ast.Call, access: ast.Call) -> str | None:
     """The row's length by the access's mask; "" if every tile may repeat it; None if unsafe."""
-    is_load = syntax.callee(access) == "load"
+    is_load = syntax.callee_name(access) == "load"
     address, mask = argument(access, 0, "pointer"), mask_of(access)
     if address is None:
         return None
@@ -111,9 +111,9 @@ def _limit(body: Body, pointers: set[str], arange: ast.Call, access: ast.Call) -
 
 
 def _is_elementwise(module: ast.Module, call: ast.Call, allowed: set[str], depth: int = 0) -> bool:
-    helper = syntax.function(module, call.func.id) if isinstance(call.func, ast.Name) else None
+    helper = syntax.find_function(module, call.func.id) if isinstance(call.func, ast.Name) else None
     if helper is None:
-        return syntax.callee(call) in ELEMENTWISE | allowed
+        return syntax.callee_name(call) in ELEMENTWISE | allowed
     calls = Body(helper).calls()
     return depth < 8 and all(_is_elementwise(module, c, set(), depth + 1) for c in calls)
 
