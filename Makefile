@@ -29,7 +29,7 @@ test-slow: test-tools
 
 # The kernels that the newest torch writes for a GPU. It needs no GPU, but a CUDA build of 5.5 GB.
 test-newest: $(NEWEST)/.installed
-	$(NEWEST)/bin/pytest tests/cuda_kernels $(PYTEST_FLAGS)
+	$(NEWEST)/bin/pytest tests/engine/codegen/cuda_kernels $(PYTEST_FLAGS)
 
 $(NEWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(NEWEST)

@@ -1,4 +1,4 @@
-"""A library call as sums of products: how long they are, and what they must cost."""
+"""The shapes of a GEMM, convolution or attention call, and the cost of its arithmetic."""
 
 import math
 from typing import Any
@@ -9,15 +9,15 @@ from kernelopt.engine.core.plan import Library, View
 # H200's, for when there was no memory left to measure it.
 DEFAULT_OPERATIONS_PER_BYTE = 160
 TF32_COST = 2
-SPLIT_COST = 3
-FP32_OPERATIONS_PER_MS = 1e11  # without tensor cores, about the quickest cards' peak
+FP16X3_COST = 3
+FP32_FLOPS_PER_MS = 1e11  # without tensor cores, about the peak of the fastest GPUs
 
 
 def is_attention(call: Library) -> bool:
     return "attention" in call.function
 
 
-def name(call: Library) -> str:
+def get_name(call: Library) -> str:
     return "attention" if is_attention(call) else call.function
 
 
@@ -25,60 +25,59 @@ def is_scaled(call: Library) -> bool:
     return any(call.keywords.get(factor, 1) != 1 for factor in ("alpha", "beta"))
 
 
-def factors(call: Library) -> tuple[View, View]:
-    """Of a matmul, which may have a term to add before them."""
+def get_factors(call: Library) -> tuple[View, View]:
+    """Return a GEMM's left and right operand. A bias, if there is one, comes before them."""
     *_, left, right = call.operands
     return left, right
 
 
-def broadcast_strides(term: View) -> list[int]:
+def get_broadcast_strides(term: View) -> list[int]:
     return [stride if size > 1 else 0 for size, stride in zip(term.shape, term.stride, strict=True)]
 
 
-def group_channels(call: Library) -> tuple[int, int]:
-    """The inputs and the outputs in each of a convolution's groups."""
+def count_group_channels(call: Library) -> tuple[int, int]:
+    """Return the number of input and of output channels in each group of a convolution."""
     groups = call.keywords["groups"]
     return call.operands[0].shape[1] // groups, call.result.shape[1] // groups
 
 
-def depth(call: Library) -> int:
-    """The terms in its longest sum."""
+def get_reduction_length(call: Library) -> int:
+    """Return K, the number of terms in the call's longest sum."""
     if is_attention(call):
         return max(call.operands[1].shape[-2:])
     if call.function != "convolution":
-        return factors(call)[0].shape[-1]
-    inputs, _ = group_channels(call)
+        return get_factors(call)[0].shape[-1]
+    inputs, _ = count_group_channels(call)
     return inputs * math.prod(call.operands[1].shape[2:])
 
 
-def operations(call: Library) -> int:
+def count_flops(call: Library) -> int:
     if is_attention(call):
         query, key, value = (view.shape for view in call.operands[:3])
         return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
     is_transposed = call.function == "convolution" and call.keywords["transposed"]
     skipped = math.prod(call.keywords["stride"]) if is_transposed else 1
-    return 2 * math.prod(call.result.shape) * depth(call) // skipped
+    return 2 * math.prod(call.result.shape) * get_reduction_length(call) // skipped
 
 
-def cost_in_bytes(call: Library, operations_per_byte: float | None) -> float:
-    """How many bytes the card could move while it does the call's arithmetic."""
+def estimate_cost_in_bytes(call: Library, operations_per_byte: float | None) -> float:
+    """Return how many bytes the GPU could move while it does the call's arithmetic."""
     is_narrow = call.result.dtype in ("float16", "bfloat16")
-    cost = 1 if is_narrow else TF32_COST if call.allows_tf32 else SPLIT_COST
-    return cost * operations(call) / (operations_per_byte or DEFAULT_OPERATIONS_PER_BYTE)
+    cost = 1 if is_narrow else TF32_COST if call.allows_tf32 else FP16X3_COST
+    return cost * count_flops(call) / (operations_per_byte or DEFAULT_OPERATIONS_PER_BYTE)
 
 
-def fp32_ms(call: Library) -> float:
-    return operations(call) / FP32_OPERATIONS_PER_MS
+def estimate_fp32_ms(call: Library) -> float:
+    return count_flops(call) / FP32_FLOPS_PER_MS
 
 
-def described(call: Library) -> str:
+def describe(call: Library) -> str:
     shapes = ", ".join(str(list(view.shape)) for view in call.operands)
-    return f"{name(call)} of {call.result.dtype} {shapes}" + (
-        " in TF32" if call.allows_tf32 else ""
-    )
+    precision = " in TF32" if call.allows_tf32 else ""
+    return f"{get_name(call)} of {call.result.dtype} {shapes}{precision}"
 
 
-def attention_options(call: Library) -> dict[str, Any]:
+def get_attention_options(call: Library) -> dict[str, Any]:
     positional = ["dropout_p", "is_causal"]
     if "efficient" in call.function:
         positional = ["attn_bias", "compute_log_sumexp", *positional][len(call.operands) - 3 :]

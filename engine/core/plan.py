@@ -18,6 +18,8 @@ from kernelopt.engine.core import codec
 
 @dataclass(frozen=True)
 class Argument:
+    """A kernel parameter, and the value that a launch passes for it."""
+
     name: str
     type: str  # as in a Triton signature: *fp32, i32
     value: str  # a pointer, a scratch buffer or an expression
@@ -33,7 +35,7 @@ class Argument:
 
 @dataclass(frozen=True)
 class Step:
-    """One launch."""
+    """A step is one kernel launch."""
 
     kernel: str
     arguments: tuple[Argument, ...]
@@ -44,14 +46,14 @@ class Step:
 
     KEY_FIELDS = "kernel arguments constants grid options tunable"
 
-    def renamed(self, values: Mapping[str, str]) -> "Step":
-        """With other text in place of the given pointers and sizes."""
+    def rename(self, values: Mapping[str, str]) -> "Step":
+        """Return the step with the given pointers and sizes replaced by other text."""
 
-        def rename(expression: str) -> str:
+        def substitute(expression: str) -> str:
             return re.sub(r"\w+", lambda name: values.get(name[0], name[0]), expression)
 
-        x, y, z = map(rename, self.grid)
-        arguments = tuple(replace(a, value=rename(a.value)) for a in self.arguments)
+        x, y, z = map(substitute, self.grid)
+        arguments = tuple(replace(a, value=substitute(a.value)) for a in self.arguments)
         return replace(self, arguments=arguments, grid=(x, y, z))
 
 
@@ -77,7 +79,7 @@ class View:
 
 @dataclass(frozen=True)
 class Library:
-    """A cuBLAS, cuDNN or attention call."""
+    """A library call is one call of cuBLAS, cuDNN or attention."""
 
     function: str  # its name under `torch.`
     operands: tuple[View, ...]
@@ -90,12 +92,14 @@ class Library:
     KEY_FIELDS = "function operands result arguments keywords allows_tf32 position"
 
 
-# What gate 1 lets only the engine's own templates do, and what the report has to name.
+# Changes to the arithmetic that gate 1 allows only in our own templates. split-fp16 is fp16x3.
 Scheme = Literal["split-fp16", "algebra"]
 
 
 @dataclass(frozen=True)
 class LaunchPlan:
+    """A launch plan is a set of kernels, their launches and their scratch buffers."""
+
     source: str  # a module of jit functions
     steps: tuple[Step, ...]
     scratch: tuple[Scratch, ...] = ()
@@ -124,12 +128,12 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Region:
-    """Consecutive launches, and at most one library call, with a dataflow contract.
+    """A region is a run of consecutive launches, with the buffers that it reads and writes.
 
-    Regions may overlap.
+    It holds at most one library call. Regions may overlap.
     """
 
-    guard: str  # exact: with `sizes`, this alone authorises a swap
+    guard: str  # exact: with `sizes`, this alone authorizes a swap
     family: str  # ignores sizes
     sizes: tuple[int, ...]
     kernels: tuple[str, ...]
@@ -157,16 +161,16 @@ class Region:
 
     @property
     def cases(self) -> tuple["Region", ...]:
-        """At each size that the target launches it with, largest first."""
+        """Return the region at each size that the target launches it with, largest first."""
         return (self, *(each for each in self.smaller if each.starts))
 
     @property
     def weight(self) -> float:
-        """Its occurrences, with those at smaller sizes counted by their bytes."""
+        """Return the number of occurrences, weighting those at smaller sizes by their bytes."""
         below = sum(len(each.starts) * each.bytes_moved for each in self.smaller)
         return len(self.starts) + below / max(1, self.bytes_moved)
 
-    def buffer_of(self, pointer: str) -> Buffer:
+    def get_buffer(self, pointer: str) -> Buffer:
         return self.buffers[self.pointers[int(pointer[1:])].buffer]
 
     @cached_property
@@ -190,7 +194,7 @@ def method_of(description: str) -> str:
     return description.partition(", launched with ")[0]
 
 
-def scratch_bytes(plan: LaunchPlan, sizes: Mapping[str, int]) -> int:
+def count_scratch_bytes(plan: LaunchPlan, sizes: Mapping[str, int]) -> int:
     buffers = [(scratch.dtype, evaluate(scratch.numel, sizes)) for scratch in plan.scratch]
     if call := plan.library:
         buffers.append((call.result.dtype, math.prod(call.result.shape)))
@@ -209,8 +213,8 @@ _IMPORTS = {
 }
 
 
-def module_of(functions: Iterable[str]) -> str:
-    """A plan's source: these jit functions, under the imports that they need."""
+def make_module(functions: Iterable[str]) -> str:
+    """Return a plan's source: these jit functions, under the imports that they need."""
     body = "\n\n".join(functions)
     imports = [line for pattern, line in _IMPORTS.items() if re.search(pattern, body)]
     return "\n".join(["import triton", "import triton.language as tl", *imports, "", "", body])
@@ -226,7 +230,7 @@ _OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {
 
 
 def evaluate(expression: str, names: Mapping[str, object]) -> int:
-    """The value of a restricted expression. Anything else is a ValueError."""
+    """Return the value of a restricted expression. Anything else raises ValueError."""
 
     def value(node: ast.expr) -> int:
         match node:

@@ -15,8 +15,8 @@ from kernelopt.engine.core.plan import (
     Region,
     Scratch,
     Step,
+    count_scratch_bytes,
     evaluate,
-    scratch_bytes,
 )
 from kernelopt.engine.core.protocol import ExecutionTrace
 from kernelopt.engine.core.types import Verdict
@@ -72,7 +72,7 @@ def check_plan(region: Region, plan: LaunchPlan) -> None:
 
 def check_memory(region: Region, plan: LaunchPlan, peak_bytes: int, growth: float) -> None:
     """Raises `Refusal`. Gate 4 measures the true peak; this lets a leaner candidate win."""
-    if (needed := scratch_bytes(plan, region.size_names)) > growth * peak_bytes:
+    if (needed := count_scratch_bytes(plan, region.size_names)) > growth * peak_bytes:
         share = f"{needed / peak_bytes:.0%} of the call's peak memory"
         raise Refusal("scratch", f"its scratch is {share}, and max-memory-growth is {growth:.0%}")
 
@@ -177,7 +177,7 @@ def _check_pointer(region: Region, plan: LaunchPlan, argument: Argument, stores:
         return
     if argument.divisible and not any(original.divisible for original in originals):
         raise Refusal("alignment", f"nothing promises that {argument.name} is 16-byte aligned")
-    if stores and not region.buffer_of(argument.value).is_written:
+    if stores and not region.get_buffer(argument.value).is_written:
         raise Refusal("mutation", f"it stores to {argument.name}, which the original only reads")
 
 

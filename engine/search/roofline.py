@@ -19,7 +19,7 @@ def limit_ms(capture: Capture, region: Region) -> float | None:
     if region.time_ms is None or not bandwidth:
         return None
     call, rate = region.library, capture.environment.operations_per_byte
-    cost = max(region.bytes_moved, library_calls.cost_in_bytes(call, rate) if call else 0)
+    cost = max(region.bytes_moved, library_calls.estimate_cost_in_bytes(call, rate) if call else 0)
     return min(region.time_ms, capture.launch_ms + cost / bandwidth / 1e6)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from kernelopt import runtime
 from kernelopt.engine.backends.inductor import patch
-from kernelopt.engine.backends.inductor.proposers.reschedule import for_interpreter
+from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
 from kernelopt.engine.codegen.schedules import schedules
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Candidate
@@ -53,7 +53,7 @@ def net(tmp_path_factory):
 
 def fused(net):
     region = max(net.capture.regions, key=lambda region: len(region.kernels))
-    return region, for_interpreter(schedules(region)[0].plans[0])
+    return region, resize_for_interpreter(schedules(region)[0].plans[0])
 
 
 def test_the_largest_case_stands_for_the_others_and_a_size_between_them(net):

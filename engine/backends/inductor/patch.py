@@ -38,7 +38,7 @@ def folder_of(capture: Capture) -> PurePosixPath:
 def file_name(winner: Winner) -> str:
     """Entries get the same name only for the same code, whatever their card, torch or target."""
     if call := winner.region.library:
-        operations = library_calls.name(call)
+        operations = library_calls.get_name(call)
     else:
         kernel = winner.candidate.plan.steps[-1].kernel
         operations = kernel.removeprefix("kernelopt_fused_").rpartition("_")[0].strip("_")

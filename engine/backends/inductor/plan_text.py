@@ -13,7 +13,7 @@ from kernelopt.engine.core.plan import (
     Scratch,
     Step,
     evaluate,
-    module_of,
+    make_module,
 )
 from kernelopt.engine.gates import allowlist, static
 from kernelopt.engine.gates.verdicts import Refusal
@@ -61,7 +61,7 @@ def read(region: Region, code: str) -> LaunchPlan:
     if reader.names:
         calls = rf"(?<![\w.])({'|'.join(reader.names)})(?=\s*\()"
         source = re.sub(calls, lambda name: reader.names[name[1]], source)
-    return LaunchPlan(module_of([f"{source}\n"]), tuple(reader.steps), tuple(reader.scratch))
+    return LaunchPlan(make_module([f"{source}\n"]), tuple(reader.steps), tuple(reader.scratch))
 
 
 class _Reader:

@@ -10,7 +10,7 @@ from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.measurements import Capture
-from kernelopt.engine.core.plan import Region, scratch_bytes
+from kernelopt.engine.core.plan import Region, count_scratch_bytes
 from kernelopt.engine.core.types import (
     GATES,
     Outcome,
@@ -161,8 +161,8 @@ class Summary:
             occurrences=len(winner.region.starts),
             baseline_ms=winner.baseline_ms,
             optimized_ms=winner.time_ms,
-            scratch_bytes=scratch_bytes(plan, region.size_names),
-            library_call=library_calls.described(region.library) if region.library else None,
+            scratch_bytes=count_scratch_bytes(plan, region.size_names),
+            library_call=library_calls.describe(region.library) if region.library else None,
             errors=max(errors, key=lambda pair: pair[1], default=None),
             by_algebra=plan.scheme == "algebra",
         )

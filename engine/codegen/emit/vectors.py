@@ -128,4 +128,4 @@ def _joined(names: Sequence[str]) -> str:
 def widest_load(region: Region, stage: Stage) -> int:
     """How many of its largest input's elements one instruction can load."""
     largest = max(stage.loads, key=lambda load: extent(load.axes))
-    return VECTOR_BYTES // max(2, itemsize(region.buffer_of(largest.pointer).dtype))
+    return VECTOR_BYTES // max(2, itemsize(region.get_buffer(largest.pointer).dtype))

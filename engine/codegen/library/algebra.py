@@ -16,10 +16,10 @@ from kernelopt.engine.codegen.ir.values import (
     Value,
 )
 from kernelopt.engine.codegen.library.assembly import Assembly, Offer, block_for, cdiv
-from kernelopt.engine.codegen.library.surroundings import fused, loads_from, without_copies
+from kernelopt.engine.codegen.library.call_site import fold_prologue, fused, loads_from
 from kernelopt.engine.codegen.passes.fuse import aligned
 from kernelopt.engine.core import library_calls
-from kernelopt.engine.core.plan import LaunchPlan, Library, Region, View, module_of
+from kernelopt.engine.core.plan import LaunchPlan, Library, Region, View, make_module
 
 ADDING = ("{0} + {1}", "{0} - {1}", "-{0}", values.TO_FLOAT)
 MULTIPLYING, DIVIDING = "{0} * {1}", "{0} / {1}"
@@ -27,10 +27,10 @@ ABOUT = "exact algebra: the sum over a product's columns is taken on its right f
 
 
 def offers(region: Region) -> Iterator[Offer]:
-    library = without_copies(region)
+    library = fold_prologue(region)
     result, later = library.result, region.baseline.steps[library.position :]
     is_plain = library.function in ("mm", "addmm") and result.dtype == "float32"
-    if not (is_plain and later) or region.buffer_of(result.buffer).is_output:
+    if not (is_plain and later) or region.get_buffer(result.buffer).is_output:
         raise Unsupported("it is no fp32 product that only the next launch needs")
     if library_calls.is_scaled(library):
         raise Unsupported("it is scaled")
@@ -87,7 +87,7 @@ def _keeps_affine(value: Op, uses: list[bool]) -> bool:
 
 
 def _means(region: Region, library: Library) -> LaunchPlan:
-    left, right = library_calls.factors(library)
+    left, right = library_calls.get_factors(library)
     (depth, columns), assembly = right.shape, Assembly(region)
     means = assembly.scratch("float64", depth)
     sizes = {"DEPTH": depth, "COLUMNS": columns}
@@ -104,7 +104,7 @@ def _means(region: Region, library: Library) -> LaunchPlan:
     *biases, _, _ = library.operands
     buffers = {"left": left.buffer, "right": right.buffer, "means": means}
     buffers |= {"bias": biases[0].buffer if biases else means, "result": library.result.buffer}
-    bias_strides = (0, 0, *library_calls.broadcast_strides(biases[0]))[-2:] if biases else None
+    bias_strides = (0, 0, *library_calls.get_broadcast_strides(biases[0]))[-2:] if biases else None
     assembly.launch_template(
         "mean_of_product",
         buffers,
@@ -118,4 +118,4 @@ def _means(region: Region, library: Library) -> LaunchPlan:
 
 def _joined(first: LaunchPlan, second: LaunchPlan) -> LaunchPlan:
     functions = (plan.source[plan.source.index("@triton.jit") :] for plan in (first, second))
-    return replace(first, source=module_of(functions), steps=first.steps + second.steps)
+    return replace(first, source=make_module(functions), steps=first.steps + second.steps)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelopt.engine.codegen.library.surroundings import Surroundings
+from kernelopt.engine.codegen.library.call_site import Surroundings
 from kernelopt.engine.core.plan import (
     Argument,
     LaunchPlan,
@@ -16,8 +16,8 @@ from kernelopt.engine.core.plan import (
     Scheme,
     Scratch,
     Step,
+    make_module,
     method_of,
-    module_of,
 )
 from kernelopt.engine.gates import static
 
@@ -108,7 +108,7 @@ class Assembly:
 
     def plan(self, scheme: Scheme | None = None) -> LaunchPlan:
         helpers = dict.fromkeys(_templates_called_by("".join(self._kernels)))
-        source = module_of([*helpers, *self._kernels])
+        source = make_module([*helpers, *self._kernels])
         return LaunchPlan(source, tuple(self._steps), tuple(self._scratch), scheme=scheme)
 
 

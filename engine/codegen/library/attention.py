@@ -7,7 +7,7 @@ from dataclasses import replace
 from kernelopt.engine.codegen.ir.values import Unsupported
 from kernelopt.engine.codegen.library import matmul
 from kernelopt.engine.codegen.library.assembly import Assembly, Offer, block_for
-from kernelopt.engine.codegen.library.surroundings import Surroundings, contiguous, stored_as_it_is
+from kernelopt.engine.codegen.library.call_site import Surroundings, contiguous, stored_as_it_is
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.plan import Library, View
 
@@ -18,7 +18,7 @@ METHODS: tuple[matmul.Method, ...] = ("halves of one", "halves")
 
 def offers(around: Surroundings) -> Iterator[Offer]:
     library = around.call
-    options = library_calls.attention_options(library)
+    options = library_calls.get_attention_options(library)
     if len(library.operands) > 3 or options.get("dropout_p") or library.result.dtype != "float32":
         raise Unsupported("it has a mask or dropout, or is not in fp32")
     query, key, value = library.operands
@@ -36,7 +36,7 @@ def _offer(around: Surroundings, method: matmul.Method, config: matmul.Config) -
     library, assembly = around.call, Assembly(around.region)
     query, key, value = library.operands
     (*batches, queries, width), keys = query.shape, key.shape[-2]
-    options, shape = library_calls.attention_options(library), (*batches, queries, keys)
+    options, shape = library_calls.get_attention_options(library), (*batches, queries, keys)
     scale, block = options.get("scale"), block_for(keys, 32, MOST_KEYS)
     sizes = {"QUERIES": queries, "KEYS": keys, "SCALE": width**-0.5 if scale is None else scale}
     scores = contiguous(assembly.scratch("float32", math.prod(shape)), query, shape)

@@ -20,11 +20,11 @@ from kernelopt.engine.codegen.ir.values import (
 )
 from kernelopt.engine.codegen.library import packing
 from kernelopt.engine.codegen.library.assembly import Assembly, Offer, block_for, call, cdiv
-from kernelopt.engine.codegen.library.blocks import ENOUGH_PROGRAMS, Blocks
+from kernelopt.engine.codegen.library.call_site import Surroundings
 from kernelopt.engine.codegen.library.packing import ONE_BY_ONE
-from kernelopt.engine.codegen.library.spans import Span, on_three_axes, spans_of
-from kernelopt.engine.codegen.library.surroundings import Surroundings
+from kernelopt.engine.codegen.library.spatial_axes import Span, on_three_axes, spans_of
 from kernelopt.engine.codegen.library.tile import Lanes, Tile, computed, placed, with_result
+from kernelopt.engine.codegen.library.tile_config import ENOUGH_PROGRAMS, Blocks
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.plan import Library
 
@@ -102,8 +102,8 @@ def _may_gain_by_a_copy(library: Library) -> bool:
 
 
 def _methods(library: Library) -> Iterator[Method]:
-    weight, (inputs, outputs) = library.operands[1], library_calls.group_channels(library)
-    depth, is_fp32 = library_calls.depth(library), library.result.dtype == "float32"
+    weight, (inputs, outputs) = library.operands[1], library_calls.count_group_channels(library)
+    depth, is_fp32 = library_calls.get_reduction_length(library), library.result.dtype == "float32"
     if outputs >= LEAST_DOT_OUTPUTS and inputs > 1:
         if not is_fp32:
             yield "native"
@@ -185,7 +185,9 @@ class Convolution:
         blocks = {"PIXEL_BLOCK": config.rows, "CHANNEL_BLOCK": config.columns}
         tile.launch("convolution", blocks, programs, config.warps, config.stages)
         least_ms = (
-            0.0 if recipe.method in ON_TENSOR_CORES else library_calls.fp32_ms(self._around.call)
+            0.0
+            if recipe.method in ON_TENSOR_CORES
+            else library_calls.estimate_fp32_ms(self._around.call)
         )
         return Offer(
             self._description(),
@@ -329,7 +331,7 @@ class Convolution:
         library = self._around.call
         packed = tile.pointer(packing.pack_weights(self._assembly, library, ONE_BY_ONE), "packed")
         outputs = self._outputs if self._outputs > 1 else library.result.shape[1]
-        each_group = outputs * library_calls.depth(library)
+        each_group = outputs * library_calls.get_reduction_length(library)
         offsets = channel // outputs * each_group + channel % outputs
         as_vector = "" if lanes.terms else " + channels"  # a lone channel's offset is a scalar
         weights = f"{packed} + ({tile.integer(offsets)}{as_vector})"
@@ -345,7 +347,7 @@ class Convolution:
         library, in_tf32 = self._around.call, recipe.method == "tf32"
         packed = packing.pack_weights(self._assembly, library, chosen, in_tf32=in_tf32)
         # A chunk that holds only a copy's padding has no weights.
-        unpadded, _ = library_calls.group_channels(library)
+        unpadded, _ = library_calls.count_group_channels(library)
         chunks = cdiv(unpadded, chosen.chunk)
         sizes = {"OUTPUTS": self._outputs, "FOLD": chosen.fold, "CHUNK": chosen.chunk}
         constants: dict[str, object] = {**sizes, "DEPTH_BLOCK": chosen.depth}

@@ -8,9 +8,9 @@ from kernelopt.engine.codegen.ir import values
 from kernelopt.engine.codegen.ir.index import Axis, Index, extent, flattened
 from kernelopt.engine.codegen.ir.values import TRUE, Load, Stage, Store, Unsupported, Value
 from kernelopt.engine.codegen.library.assembly import Assembly, Offer, block_for, call, cdiv
-from kernelopt.engine.codegen.library.blocks import ENOUGH_PROGRAMS, Blocks
-from kernelopt.engine.codegen.library.surroundings import Epilogue, Surroundings, dense
+from kernelopt.engine.codegen.library.call_site import Epilogue, Surroundings, dense
 from kernelopt.engine.codegen.library.tile import Lanes, Tile, computed, with_result
+from kernelopt.engine.codegen.library.tile_config import ENOUGH_PROGRAMS, Blocks
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.plan import Argument, Library, View, itemsize
 
@@ -122,7 +122,7 @@ def _methods(around: Surroundings) -> list[Method]:
     library = around.call
     if library.result.dtype != "float32" or library.allows_tf32:
         return ["plain"] if around.region.baseline.steps else []  # it can gain only by fusing
-    if library_calls.depth(library) < SHORTEST_SPLIT_SUM:
+    if library_calls.get_reduction_length(library) < SHORTEST_SPLIT_SUM:
         return ["plain"]
     # Splitting only the smaller factor also takes far less scratch.
     if min(library.result.shape[-2:]) > FEW_READS:
@@ -144,14 +144,14 @@ class Matmul:
         self._assembly, self._library, self._epilogue = assembly, library, epilogue
         self._method = method
         *self._batches, rows, columns = epilogue.axes
-        left, right = library_calls.factors(library)
+        left, right = library_calls.get_factors(library)
         self._factors = (
             Factor.of(left, rows, is_left=True),
             Factor.of(right, columns, is_left=False),
         )
         if method == "halves of one" and columns.extent > rows.extent:
             self._factors = self._factors[::-1]  # only a dot's left side can come from registers
-        self._depth = library_calls.depth(library)
+        self._depth = library_calls.get_reduction_length(library)
         self.config = config = self._fitted(config)
         tiles = self._count_tiles(config.rows, config.columns)
         self._part = self._part_length(tiles)
@@ -203,7 +203,7 @@ class Matmul:
         term = None
         if len(operands) > 2:
             bias = operands[0]
-            strides = library_calls.broadcast_strides(bias)
+            strides = library_calls.get_broadcast_strides(bias)
             index = dense(epilogue.axes[len(epilogue.axes) - len(strides) :], strides)
             term = Load(bias.buffer, index, TRUE, "0.0")
         product = computed("product", [*epilogue.axes, self._parts])

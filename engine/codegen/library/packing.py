@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from kernelopt.engine.codegen.emit.vectors import VECTOR_BYTES
 from kernelopt.engine.codegen.library.assembly import Assembly, block_for, cdiv
-from kernelopt.engine.codegen.library.spans import Span, on_three_axes
-from kernelopt.engine.codegen.library.surroundings import contiguous
+from kernelopt.engine.codegen.library.call_site import contiguous
+from kernelopt.engine.codegen.library.spatial_axes import Span, on_three_axes
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.plan import Library, View, itemsize
 
@@ -45,7 +45,7 @@ def pack_weights(
 ) -> str:
     """Gives their scratch buffer."""
     weight, groups = call.operands[1], call.keywords["groups"]
-    inputs, outputs = library_calls.group_channels(call)
+    inputs, outputs = library_calls.count_group_channels(call)
     first, second, *taps = weight.stride
     is_transposed = call.keywords["transposed"]
     strides = (first * inputs, second, first) if is_transposed else (first * outputs, first, second)

@@ -11,7 +11,7 @@ from kernelopt.engine.codegen.ir.index import Axis, Index
 from kernelopt.engine.codegen.ir.tiling import Dim, Tiling
 from kernelopt.engine.codegen.ir.values import TRUE, Load, Stage, Store, Value, Variable, op
 from kernelopt.engine.codegen.library.assembly import Assembly
-from kernelopt.engine.codegen.library.surroundings import Epilogue
+from kernelopt.engine.codegen.library.call_site import Epilogue
 from kernelopt.engine.core.plan import Argument
 
 LARGEST_BLOCK = 1024  # an axis that is a multiple of it gets no mask

@@ -51,7 +51,7 @@ def fuse(region: Region) -> Stage:
             written[store.pointer], writers[store.pointer] = store, number
     if len(unused) > 1:
         raise Unsupported("its launches do not feed each other")
-    outputs = [store for store in written.values() if region.buffer_of(store.pointer).is_output]
+    outputs = [store for store in written.values() if region.get_buffer(store.pointer).is_output]
     if not outputs or not set(outputs) <= set(stage.stores):
         raise Unsupported("an earlier launch has an output of its own")
     return _refined(Stage(tuple(outputs)))
@@ -75,7 +75,7 @@ def _fills(region: Region, store: Store) -> bool:
 
 def _covers(region: Region, store: Store, load: Load) -> bool:
     """A concatenation's first part has the pointer of the whole, which a later launch may read."""
-    if extent(store.index.axes) >= region.buffer_of(store.pointer).numel:
+    if extent(store.index.axes) >= region.get_buffer(store.pointer).numel:
         return True
     has_no_holes = extent(store.index.axes) == store.index.highest - store.index.lowest + 1
     return _fills(region, store) and has_no_holes and load.index.highest <= store.index.highest
@@ -86,7 +86,7 @@ def _with_earlier_outputs(region: Region, stage: Stage, written: dict[str, Store
     stores = {store.pointer: store for store in stage.stores}
     for load in stage.loads:
         earlier, axes = written.get(load.pointer), load.index.axes
-        if earlier and region.buffer_of(load.pointer).is_output and load.mask is TRUE:
+        if earlier and region.get_buffer(load.pointer).is_output and load.mask is TRUE:
             is_whole = load.index.is_one_to_one and extent(axes) == extent(earlier.index.axes)
             if is_whole and (axes <= stage.axes or stage.axes <= axes):
                 stores.setdefault(load.pointer, Store(load.pointer, load.index, load))
@@ -99,7 +99,7 @@ def _inlined(region: Region, stage: Stage, written: dict[str, Store]) -> Stage:
             return load
         if isinstance(load, Gather):
             raise Unsupported("a launch gathers from what the one before it wrote")
-        buffer = region.buffer_of(load.pointer)
+        buffer = region.get_buffer(load.pointer)
         if buffer.dtype not in READ_BACK or (buffer.is_input and not _covers(region, store, load)):
             raise Unsupported("a launch reads more than the one before it wrote")
         value = _value_at(store, load)

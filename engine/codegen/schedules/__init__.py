@@ -9,8 +9,8 @@ from kernelopt.engine.codegen.ir.tiling import Layout
 from kernelopt.engine.codegen.ir.values import Stage, Unsupported
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.passes.activations import with_cheaper_math
+from kernelopt.engine.codegen.passes.dynamic_sizes import pinned
 from kernelopt.engine.codegen.passes.fuse import aligned, fuse
-from kernelopt.engine.codegen.passes.sizes import pinned
 from kernelopt.engine.codegen.passes.unsplit import unsplit
 from kernelopt.engine.codegen.schedules import rows, tables, tiles
 from kernelopt.engine.codegen.schedules.seeds import Schedule

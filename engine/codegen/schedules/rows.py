@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
+from kernelopt.engine.codegen.emit.builder import Program
 from kernelopt.engine.codegen.emit.cooperative import TeamEmitter
-from kernelopt.engine.codegen.emit.program import Program
 from kernelopt.engine.codegen.emit.vectors import VectorEmitter, widest_load
 from kernelopt.engine.codegen.ir.index import Axis, extent
 from kernelopt.engine.codegen.ir.tiling import SHORT_RUN, VECTOR, Dim, Layout, Tiling

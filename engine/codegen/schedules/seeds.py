@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kernelopt.engine.codegen.emit.program import Program
+from kernelopt.engine.codegen.emit.builder import Program
 from kernelopt.engine.codegen.ir.tiling import Tiling
 from kernelopt.engine.codegen.ir.values import Stage
 from kernelopt.engine.core.plan import LaunchPlan, Region

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kernelopt.engine.codegen.emit.program import Program
+from kernelopt.engine.codegen.emit.builder import Program
 from kernelopt.engine.codegen.ir.index import extent
 from kernelopt.engine.codegen.ir.tiling import Layout
 from kernelopt.engine.codegen.ir.values import Gather, Stage
@@ -20,7 +20,7 @@ def as_tabulated(region: Region, stage: Stage) -> Iterator[Schedule]:
     gathers = [
         load
         for load in stage.loads
-        if isinstance(load, Gather) and region.buffer_of(load.pointer).dtype in TYPES
+        if isinstance(load, Gather) and region.get_buffer(load.pointer).dtype in TYPES
         if load.axes <= axes and LEAST_USES * extent(load.axes) <= extent(axes)
     ]
     if not gathers or stage.scans:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from kernelopt.engine.codegen.emit.program import Program
+from kernelopt.engine.codegen.emit.builder import Program
 from kernelopt.engine.codegen.emit.vectors import VectorEmitter, accesses, widest_load
 from kernelopt.engine.codegen.ir.index import Axis, Excess, extent
 from kernelopt.engine.codegen.ir.tiling import COALESCED, VECTOR, Dim, Layout, is_ragged

@@ -43,7 +43,7 @@ def run_in_float64(call: Library, pointers: list[Tensor]) -> None:
     if not library_calls.is_attention(call):
         result.copy_(_without_cudnn_if_it_fits(call, operands))
         return
-    options = library_calls.attention_options(call)
+    options = library_calls.get_attention_options(call)
     scale, is_causal = options.get("scale"), options.get("is_causal", False)
     query, key, value, *bias = operands
     for at in itertools.product(*map(range, result.shape[:2])):  # all scores at once may not fit
@@ -71,15 +71,15 @@ def distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[Distribut
         return inputs.HARD
     # Imported here, since most runs never compete and would pay for it at every start.
     from kernelopt.engine.codegen.ir.values import Unsupported
-    from kernelopt.engine.codegen.library.surroundings import without_copies
+    from kernelopt.engine.codegen.library.call_site import fold_prologue
 
     with contextlib.suppress(Unsupported):  # a copy is no input, so its source is shaped
-        call = without_copies(region)
+        call = fold_prologue(region)
 
     def shaped(name: str, shaping: Shaping) -> Distribution:
         def draw(it: Input, generator: torch.Generator) -> None:
             it.values.normal_(generator=generator)
-            for view, is_left in zip(library_calls.factors(call), (True, False), strict=True):
+            for view, is_left in zip(library_calls.get_factors(call), (True, False), strict=True):
                 pointer = region.pointers[int(view.buffer[1:])]
                 if drawn.get(pointer.buffer) is it:
                     steps = zip(view.shape, view.stride, strict=True)

@@ -6,7 +6,7 @@ from typing import Any
 from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
 
 from kernelopt import runtime
-from kernelopt.engine.core.plan import Argument, LaunchPlan, Step, module_of
+from kernelopt.engine.core.plan import Argument, LaunchPlan, Step, make_module
 
 PLAIN_GRIDS = ("Grid1D", "Grid2D", "Grid3D", "Grid2DWithYZOverflow")
 LARGEST_GRID_Y = 65535
@@ -31,7 +31,7 @@ def plan_of(window: runtime.Window, called: Sequence[Any]) -> LaunchPlan:
             functions.append(f"@triton.jit\n{renamed}\n")
         config = autotuner.launchers[0].config if autotuner.launchers else autotuner.configs[0]
         steps.append(_step(name, kernel, window.arguments[index], config, autotuner.inductor_meta))
-    return LaunchPlan(module_of(functions), tuple(steps))
+    return LaunchPlan(make_module(functions), tuple(steps))
 
 
 def _step(

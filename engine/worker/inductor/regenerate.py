@@ -170,5 +170,5 @@ def _rebound(found: Region, names: dict[int, int]) -> LaunchPlan:
             buffer = found.buffers[pointer.buffer]
             values[f"p{index}"] = f"scratch{len(scratch)}"
             scratch.append(Scratch(values[f"p{index}"], buffer.dtype, str(buffer.numel)))
-    steps = tuple(step.renamed(values) for step in found.baseline.steps)
+    steps = tuple(step.rename(values) for step in found.baseline.steps)
     return LaunchPlan(found.baseline.source, steps, tuple(scratch))

@@ -54,7 +54,7 @@ class Bench:
         trace.replay(self._snapshot)
         self.inputs: Sequence[Input] = list(self._inputs.values())
         special_values.learn_from_region(region, self._inputs)
-        depth = library_calls.depth(region.library) if region.library else 1
+        depth = library_calls.get_reduction_length(region.library) if region.library else 1
         self.longest_sum = max([depth, *(_terms(step, region) for step in region.baseline.steps)])
         self.distributions = library.distributions(region, self._inputs)
         self._candidate: Launcher = self._launch_baseline

@@ -11,10 +11,10 @@ from kernelopt.engine.codegen.ir.values import Unsupported
 from kernelopt.engine.codegen.library import (
     algebra,
     attention,
+    call_site,
     convolution,
-    layout,
     matmul,
-    surroundings,
+    native_layout,
 )
 from kernelopt.engine.codegen.library.assembly import Offer
 from kernelopt.engine.codegen.library.shared_memory import fits, shrink_to_fit
@@ -89,10 +89,10 @@ def _hopeless_kinds(study: Study) -> set[str]:
 def _inherited(study: Study) -> list[tuple[Offer, float]]:
     """The best methods of a region that does the call's work alike, and their times there."""
     with contextlib.suppress(Unsupported):
-        around = surroundings.read(study.region)
+        around = call_site.read(study.region)
         for sibling in study.siblings:
             movable = _movable(sibling) if sibling.was_completed else []
-            if movable and around.is_like(surroundings.read(sibling.region)):
+            if movable and around.is_like(call_site.read(sibling.region)):
                 best = _first_of_each_kind(movable)[:MOST_FINALISTS]
                 moved = ((offer.moved_to(around), ms) for offer, ms in best if offer.moved_to)
                 return [(shrink_to_fit(offer, study.capability), ms) for offer, ms in moved]
@@ -121,11 +121,11 @@ def offers(region: Region, capability: int = 90, *, with_algebra: bool = True) -
         return []
     found = _supported(lambda: algebra.offers(region)) if with_algebra else []
     if library.function == "convolution":
-        kinds = [convolution.offers, layout.offers]
+        kinds = [convolution.offers, native_layout.offers]
     else:
         kinds = [attention.offers if library_calls.is_attention(library) else matmul.offers]
     with contextlib.suppress(Unsupported):
-        around = surroundings.read(region)
+        around = call_site.read(region)
         for kind in kinds:
             found += _supported(functools.partial(kind, around))
     return [shrink_to_fit(offer, capability) for offer in found]

@@ -15,7 +15,7 @@ from kernelopt.engine.core.plan import (
     Region,
     Step,
     evaluate,
-    module_of,
+    make_module,
 )
 from kernelopt.engine.search.study import Study
 
@@ -53,7 +53,7 @@ def as_one_launch(region: Region) -> LaunchPlan | None:
     main = f"@triton.jit\ndef {name}({', '.join(arguments)}):\n{body}"
     options = {**steps[-1].options, "num_warps": max(step.options["num_warps"] for step in steps)}
     launch = Step(name, tuple(arguments.values()), {}, (str(start), "1", "1"), options)
-    return LaunchPlan(module_of([*(f"{text}\n" for text in texts.values()), main]), (launch,))
+    return LaunchPlan(make_module([*(f"{text}\n" for text in texts.values()), main]), (launch,))
 
 
 def _are_independent(region: Region) -> bool:

@@ -18,11 +18,11 @@ def propose(study: Study) -> Iterator[Sequence[Candidate]]:
     if study.has_gpu:
         plans = [(schedule, plan) for schedule in found for plan in schedule.plans]
     else:  # nothing can be ranked, so the likeliest stands for them all
-        plans = [(schedule, for_interpreter(schedule.plans[0])) for schedule in found[:1]]
+        plans = [(schedule, resize_for_interpreter(schedule.plans[0])) for schedule in found[:1]]
     yield [Candidate(plan, NAME, described(each.description, plan)) for each, plan in plans]
 
 
-def for_interpreter(plan: LaunchPlan) -> LaunchPlan:
+def resize_for_interpreter(plan: LaunchPlan) -> LaunchPlan:
     """The interpreter's cost is per program, so blocks are large, yet two to an axis."""
 
     def enlarged(step: Step) -> Step:

@@ -5,7 +5,7 @@ import pytest
 from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.backends.inductor.jury import ModelJury
 from kernelopt.engine.backends.inductor.proposers.horizontal_fusion import as_one_launch
-from kernelopt.engine.backends.inductor.proposers.reschedule import for_interpreter
+from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
 from kernelopt.engine.codegen import schedules
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.types import Settings
@@ -63,7 +63,7 @@ def longest_with(net, operation):
 
 def passing(net, region, manner):
     found = next(each for each in schedules.schedules(region) if manner in each.description)
-    plan = for_interpreter(found.plans[0])
+    plan = resize_for_interpreter(found.plans[0])
     verdict = net.try_plan(region, plan)
     assert verdict.passed, f"{verdict.reason}\n{plan.source}"
     return plan

@@ -28,7 +28,7 @@ from kernelopt.engine.core.plan import (
     Pointer,
     Region,
     Step,
-    module_of,
+    make_module,
 )
 
 SIZE = 4096
@@ -47,7 +47,7 @@ def region_of(*bodies, outputs=None):
     places, outputs = range(len(bodies) + 1), outputs or [len(bodies)]
     return Region(
         *("", "", (), tuple(step.kernel for step in steps)),
-        baseline=LaunchPlan(module_of(functions), tuple(steps)),
+        baseline=LaunchPlan(make_module(functions), tuple(steps)),
         buffers=tuple(Buffer("float32", SIZE, at == 0, at > 0, at in outputs) for at in places),
         pointers=tuple(Pointer(at, 0, (SIZE,), (1,)) for at in places),
         starts=(0,),

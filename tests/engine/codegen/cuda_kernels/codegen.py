@@ -1,6 +1,6 @@
 """Writes the CUDA wrappers that Inductor would generate for each layer, with no GPU.
 
-    python -m tests.cuda_kernels.codegen FOLDER [LAYER…]
+    python -m tests.engine.codegen.cuda_kernels.codegen FOLDER [LAYER…]
 
 It stands in for torch.cuda and Triton's driver, so it needs a process of its own.
 """
@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 
-from tests.cuda_kernels.layers import CASES
+from tests.engine.codegen.cuda_kernels.layers import CASES
 
 CUDA = torch.device("cuda", 0)
 H100 = SimpleNamespace(

@@ -8,7 +8,7 @@ largest lose bits, so they are counted, and a result that they could have change
 import triton
 import triton.language as tl
 
-from kernelopt.engine.codegen.library.templates.tiles import load_block
+from kernelopt.engine.codegen.library.templates.gemm import load_block
 
 
 @triton.jit

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from kernelopt.engine.backends.inductor.proposers.reschedule import for_interpreter
+from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
 from kernelopt.engine.codegen import schedules
 from kernelopt.engine.codegen.ir import tiling
 from kernelopt.engine.core.protocol import ExamineRegion, Screen
@@ -52,7 +52,7 @@ def screened(net, operation, manner):
     """The plan in that manner for the most launches that have the operation."""
     regions = [r for r in net.capture.regions if all(operation in name for name in r.kernels)]
     region, plan = next(
-        (region, for_interpreter(schedule.plans[0]))
+        (region, resize_for_interpreter(schedule.plans[0]))
         for region in sorted(regions, key=lambda region: -len(region.kernels))
         for schedule in schedules.schedules(region)
         if manner in schedule.description

@@ -14,7 +14,7 @@ from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.backends.inductor.proposers.compete import offers
 from kernelopt.engine.backends.inductor.summary import Summary
 from kernelopt.engine.core.measurements import Screening
-from kernelopt.engine.core.plan import Candidate, scratch_bytes
+from kernelopt.engine.core.plan import Candidate, count_scratch_bytes
 from kernelopt.engine.core.protocol import ExamineModel, LoadPatched, Screen
 from kernelopt.engine.core.types import Profile, Result
 from kernelopt.engine.gates import correctness, static
@@ -128,7 +128,7 @@ def test_a_crop_across_the_phases_of_a_transposed_convolution_is_not_fused(tmp_p
 
 def test_scratch_beyond_the_allowed_share_is_refused(net):
     region, plan = offer(net, "bmm")
-    needed = scratch_bytes(plan, {})
+    needed = count_scratch_bytes(plan, {})
     static.check_memory(region, plan, 4 * needed, 0.25)
     with pytest.raises(Refusal, match="25% of the call's peak memory"):
         static.check_memory(region, plan, 4 * needed, 0.2)

@@ -78,7 +78,7 @@ class Surroundings:
 
 def read(region: Region) -> Surroundings:
     """Raises `Unsupported`."""
-    call = without_copies(region)
+    call = fold_prologue(region)
     return Surroundings(region, call, _epilogue(region, call))
 
 
@@ -94,20 +94,20 @@ def axes_of(shape: Sequence[int]) -> tuple[Axis, ...]:
     return tuple(Axis(f"dim{at}", size) for at, size in enumerate(shape))
 
 
-def without_copies(region: Region) -> Library:
+def fold_prologue(region: Region) -> Library:
     call = region.library
     assert call
     later = region.baseline.steps[call.position :]
-    needed_later = [region.buffer_of(a.value) for s in later for a in s.arguments if a.is_pointer]
+    needed_later = [region.get_buffer(a.value) for s in later for a in s.arguments if a.is_pointer]
     for step in region.baseline.steps[: call.position]:
         # `fuse` keeps only what a region puts out, and a copy is a temporary.
         buffers = tuple(replace(buffer, is_output=True) for buffer in region.buffers)
         copy = fused(replace(region, buffers=buffers), [step])
         call = replace(call, operands=_through(region, call, copy))
-        if any(region.buffer_of(copy.stores[0].pointer) is buffer for buffer in needed_later):
+        if any(region.get_buffer(copy.stores[0].pointer) is buffer for buffer in needed_later):
             raise Unsupported("a later launch reads a copy too")
     for view in call.operands:
-        if region.buffer_of(view.buffer).is_written:
+        if region.get_buffer(view.buffer).is_written:
             raise Unsupported("an operand would change while it is still being read")
     if 0 in call.result.shape or any(0 in view.shape for view in call.operands):
         raise Unsupported("it is empty")
@@ -129,7 +129,7 @@ def _through(region: Region, call: Library, copy: Stage) -> tuple[View, ...]:
         index = load.index.substituted(_solved(store.index, axes, view.stride))
         strides = tuple(index.stride(axis) for axis in axes)
         is_view = index == dense(axes, strides) and min(strides) >= 0
-        if not is_view or region.buffer_of(load.pointer).dtype != view.dtype:
+        if not is_view or region.get_buffer(load.pointer).dtype != view.dtype:
             raise Unsupported("a copy's source is no view of the same type")
         return View(load.pointer, view.dtype, view.shape, strides, is_aligned)
 
@@ -196,8 +196,8 @@ def _pointwise(region: Region, stage: Stage) -> Stage:
 
 def loads_from(region: Region, stage: Stage, view: View) -> list[Load]:
     """Through any pointer into the view's buffer."""
-    buffer = region.buffer_of(view.buffer)
-    return [load for load in stage.loads if region.buffer_of(load.pointer) is buffer]
+    buffer = region.get_buffer(view.buffer)
+    return [load for load in stage.loads if region.get_buffer(load.pointer) is buffer]
 
 
 def _window_of(region: Region, stage: Stage, result: View) -> list[Load]:
@@ -237,7 +237,7 @@ def _pitch(walk: Index, size: int, stride: int) -> int:
 def _keeping_result(region: Region, result: View, epilogue: Epilogue) -> Epilogue:
     """Later code may need the result itself, as a backward pass does."""
     stores = epilogue.stage.stores
-    if not region.buffer_of(result.buffer).is_output:
+    if not region.get_buffer(result.buffer).is_output:
         return epilogue
     if epilogue.pools or extent(epilogue.axes) != math.prod(result.shape):
         raise Unsupported("the whole result is needed too")

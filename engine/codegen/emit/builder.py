@@ -6,8 +6,8 @@ import math
 from kernelopt.engine.codegen.emit.kernel import COMBINERS, Emitter, Kernel
 from kernelopt.engine.codegen.ir.tiling import Tiling
 from kernelopt.engine.codegen.ir.values import Gather, Stage, Unsupported
-from kernelopt.engine.codegen.passes.sizes import Pinned
-from kernelopt.engine.core.plan import LaunchPlan, Region, Scratch, Step, module_of
+from kernelopt.engine.codegen.passes.dynamic_sizes import Pinned
+from kernelopt.engine.core.plan import LaunchPlan, Region, Scratch, Step, make_module
 from kernelopt.engine.gates.static import pointer_argument
 
 WARP = 32
@@ -50,7 +50,7 @@ class Program:
             names += [f"{block}: tl.constexpr" for block in step.constants]
             functions.append(f"@triton.jit\ndef {step.kernel}({', '.join(names)}):\n{kernel.body}")
             steps.append(step)
-        return LaunchPlan(module_of(functions), tuple(steps), tuple(self._scratch))
+        return LaunchPlan(make_module(functions), tuple(steps), tuple(self._scratch))
 
     def _step(
         self, name: str, kernel: Kernel, tiling: Tiling, elements: int, per_thread: int

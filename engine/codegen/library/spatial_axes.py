@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kernelopt.engine.codegen.ir.index import Axis
 from kernelopt.engine.codegen.ir.values import Unsupported
 from kernelopt.engine.codegen.library.assembly import cdiv
-from kernelopt.engine.codegen.library.surroundings import Surroundings
+from kernelopt.engine.codegen.library.call_site import Surroundings
 from kernelopt.engine.core.plan import View
 
 

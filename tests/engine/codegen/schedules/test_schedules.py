@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from kernelopt.engine.backends.inductor.proposers import PROPOSERS, remembered
-from kernelopt.engine.backends.inductor.proposers.reschedule import for_interpreter
+from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
 from kernelopt.engine.backends.inductor.selection import Selection
 from kernelopt.engine.codegen import schedules
 from kernelopt.engine.codegen.emit import cooperative
@@ -79,7 +79,7 @@ def longest(net, operation, manner):
     """The schedule, in that manner, of the most launches that end in the operation."""
     regions = [region for region in net.capture.regions if operation in " ".join(region.kernels)]
     return next(
-        (region, for_interpreter(schedule.plans[0]))
+        (region, resize_for_interpreter(schedule.plans[0]))
         for region in sorted(regions, key=lambda region: -len(region.kernels))
         for schedule in schedules.schedules(region)
         if manner in schedule.description
@@ -89,7 +89,7 @@ def longest(net, operation, manner):
 def test_every_schedule_gives_the_compilers_results(net):
     found = [(r, schedule) for r in net.capture.regions for schedule in schedules.schedules(r)]
     for region, schedule in found:
-        plan = for_interpreter(schedule.plans[0])
+        plan = resize_for_interpreter(schedule.plans[0])
         static.check_plan(region, plan)
         refusal = correctness.screen(net.crew.runner.ask(Screen(region.id, plan)))
         assert refusal is None, f"{refusal.reason}\n{plan.source}"

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.engine.backends.inductor.proposers.reschedule import for_interpreter
+from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
 from kernelopt.engine.codegen.schedules import schedules
 from kernelopt.engine.search import evaluate
-from tests.cuda_kernels.layers import CASES
+from tests.engine.codegen.cuda_kernels.layers import CASES
 from tests.support.engine import captured_source
 
 pytestmark = [
@@ -60,6 +60,6 @@ def test_every_schedule_passes_gates_1_and_2(net, monkeypatch):
         found = [each for each in schedules(region) if "read once" not in each.description]
         assert found, region.baseline.source
         for schedule in found:
-            plan = for_interpreter(schedule.plans[0])
+            plan = resize_for_interpreter(schedule.plans[0])
             verdict = net.try_plan(region, plan)
             assert verdict.passed, f"{verdict.reason}\n{plan.source}"

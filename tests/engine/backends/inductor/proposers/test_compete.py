@@ -152,7 +152,7 @@ def test_tiles_that_do_much_worse_in_another_region_do_not_end_its_search(net):
 
 
 def test_a_method_whose_arithmetic_alone_is_too_slow_gets_no_trial(net, monkeypatch):
-    monkeypatch.setattr(library_calls, "FP32_OPERATIONS_PER_MS", 1.0)
+    monkeypatch.setattr(library_calls, "FP32_FLOPS_PER_MS", 1.0)
     _, tried = searched(net, "convolution", lambda description: 1.0)
     assert tried and all(what.startswith("the library's") for _, what in tried)
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kernelopt.engine.codegen.emit.program import Program
+from kernelopt.engine.codegen.emit.builder import Program
 from kernelopt.engine.codegen.ir.tiling import Layout
 from kernelopt.engine.codegen.ir.values import TRUE, Load, Unsupported, Value
 from kernelopt.engine.codegen.library.assembly import Offer
-from kernelopt.engine.codegen.library.surroundings import Surroundings, contiguous, dense
+from kernelopt.engine.codegen.library.call_site import Surroundings, contiguous, dense
 from kernelopt.engine.codegen.library.tile import with_result
 from kernelopt.engine.codegen.schedules.seeds import POINTWISE
 

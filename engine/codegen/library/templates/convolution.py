@@ -8,7 +8,7 @@ from `firsts` on meets the input. DELTAS is how far the input moves from one suc
 import triton
 import triton.language as tl
 
-from kernelopt.engine.codegen.library.templates.tiles import to_tf32
+from kernelopt.engine.codegen.library.templates.gemm import to_tf32
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kernelopt.engine.backends.inductor.proposers.compete import offers
-from kernelopt.engine.codegen.library import convolution, matmul, surroundings
+from kernelopt.engine.codegen.library import call_site, convolution, matmul
 from kernelopt.engine.core.protocol import KernelJob
 from tests.support.engine import captured_source
 
@@ -74,7 +74,7 @@ def test_the_first_and_the_largest_tile_of_each_kind_fit(net, regions, capabilit
 def test_an_h100_gets_the_default_tiles_and_a_smaller_gpu_as_many(regions):
     for region in regions:
         kind = convolution if region.library.function == "convolution" else matmul
-        default = [offer.plan for offer in kind.offers(surroundings.read(region))]
+        default = [offer.plan for offer in kind.offers(call_site.read(region))]
         on_h100, on_l4 = ([offer.plan for offer in offers(region, sm)] for sm in (90, 89))
         assert on_h100[: len(default)] == default
         assert len(on_l4) == len(on_h100) and on_l4 != on_h100

@@ -10,7 +10,7 @@ from kernelopt.engine.codegen.parse_triton import lift
 from kernelopt.engine.gates import allowlist
 from kernelopt.engine.worker.inductor.plans import plan_of
 from kernelopt.engine.worker.measure.oracle import widened
-from tests.cuda_kernels.layers import CASES
+from tests.engine.codegen.cuda_kernels.layers import CASES
 
 pytestmark = pytest.mark.xdist_group("CUDA kernels")
 
