@@ -7,7 +7,7 @@ import structlog
 from kernelopt.engine.core.redaction import redact_values
 
 
-def configure() -> None:
+def configure(*, verbose: bool) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
@@ -24,7 +24,7 @@ def configure() -> None:
         )
     )
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    logging.getLogger("kernelopt").setLevel(logging.INFO)
+    logging.getLogger("kernelopt").setLevel(logging.DEBUG if verbose else logging.INFO)
     # It warns whenever a request waits at all.
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
     # DBOS adds a plain handler of its own unless it finds one.

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Sequence
 
 from kernelopt import __version__
+from kernelopt.cli import logs
 from kernelopt.engine.core.errors import BadInput, KerneloptError
 from kernelopt.engine.core.redaction import redact
 
@@ -37,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(verbose=False, configure_logging=logs.configure)
         # Only the chosen command pays for its imports.
         if words[:1] == [name]:
             module = importlib.import_module(f"kernelopt.cli.{name}")
@@ -48,6 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # What follows `optimize --` is a command of the user's, with flags of its own.
     end = words.index("--") if words[:1] == ["optimize"] and "--" in words else len(words)
     arguments = parser.parse_args(words[:end], argparse.Namespace(command=words[end + 1 :]))
+    arguments.configure_logging(verbose=arguments.verbose)
     # A cancelled job unwinds like Ctrl-C, so that workers and scratch folders are cleaned up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup

@@ -1,7 +1,6 @@
 """`kernelopt action`: the GitHub Action's entry."""
 
 import argparse
-import logging
 import os
 import traceback
 
@@ -12,22 +11,13 @@ from kernelopt.engine import optimize
 from kernelopt.engine.core.errors import CouldNotRun, KerneloptError
 
 
-class _Progress(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        shared.progress(self.format(record))
-
-
-def log_as_progress() -> None:
-    """Print warnings like all other output: redacted, and with no commands for a runner."""
-    logging.lastResort = _Progress(logging.WARNING)
-
-
 def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_host_flags(parser, sandbox="auto")
+    # GitHub sets this when a job is re-run with debug logging.
+    parser.set_defaults(verbose=os.environ.get("RUNNER_DEBUG") == "1")
 
 
 def run(arguments: argparse.Namespace, engine: Engine = optimize.run) -> int:
-    log_as_progress()
     # A runner obeys commands in a job's log, and errors quote the repository. So they end here.
     try:
         host = shared.host_from(arguments)

@@ -15,6 +15,7 @@ from kernelopt.engine.core.types import SCHEMA
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN_DIR", type=Path, help="a paused run")
     parser.add_argument("--json", action="store_true", help="print the open requests as JSON")
+    shared.add_verbose_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -11,7 +11,7 @@ from kernelopt.bot.publish import result as publish
 from kernelopt.bot.publish.remote import Remote
 from kernelopt.bot.publish.result import VerifiedRun
 from kernelopt.bot.publish.thread import Thread
-from kernelopt.cli import action, shared
+from kernelopt.cli import shared
 from kernelopt.engine import report
 from kernelopt.engine.core import temporary
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
@@ -40,7 +40,6 @@ def run(arguments: argparse.Namespace) -> int:
     repository = arguments.repository or os.environ.get("GITHUB_REPOSITORY", "")
     if not REPOSITORY_NAME.fullmatch(repository):
         raise BadInput("name the repository as OWNER/NAME, in --repository or GITHUB_REPOSITORY")
-    action.log_as_progress()
     github, sha = GitHub(credentials.require(os.environ), repository), result.head_sha
     source = github.pull(arguments.pr) if arguments.pr else publish.find_source(github, sha)
     if source.is_abandoned or source.tip != sha:

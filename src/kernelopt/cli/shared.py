@@ -58,6 +58,13 @@ def add_host_flags(parser: argparse.ArgumentParser, sandbox: str = "none") -> No
     )
     add("--image", help="a Docker image with your model's packages")
     parser.set_defaults(default_sandbox=sandbox)
+    add_verbose_flag(parser)
+
+
+def add_verbose_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--verbose", action="store_true", help="log what is tried, skipped and refused, on stderr"
+    )
 
 
 def settings_from(arguments: argparse.Namespace, base: Settings) -> Settings:

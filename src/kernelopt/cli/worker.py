@@ -46,6 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the repositories to serve, each with its python or image (default: all)",
     )
     shared.add_host_flags(parser, sandbox="auto")
+    parser.set_defaults(configure_logging=logs.configure)
 
 
 def run(arguments: argparse.Namespace, engine: Engine = optimize.run) -> int:
@@ -66,6 +67,5 @@ def service_from(arguments: argparse.Namespace, engine: Engine) -> Service:
     disk = storage.Storage(arguments.state_dir, arguments.disk_gb)
     # Checkouts go there too, so that what a killed job leaves is cleared by the next.
     tempfile.tempdir = str(disk.scratch)
-    logs.configure()
     jobs = database.connect(os.environ.get(DATABASE_URL), arguments.state_dir)
     return Service(jobs, github, repositories, disk, engine)
