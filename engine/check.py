@@ -18,7 +18,7 @@ from kernelopt.engine.core.plan import Region
 from kernelopt.engine.core.protocol import CaptureModel, Describe, LoadPatched
 from kernelopt.engine.core.types import SCHEMA, Environment, Host, Settings, Stale, Target, Verdict
 from kernelopt.engine.processes.client import Worker, WorkerFailed
-from kernelopt.engine.processes.pool import Crew, hire
+from kernelopt.engine.processes.pool import WorkerPool, open_pool
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
 from kernelopt.engine.replacements import folders, manifest
 from kernelopt.engine.replacements.activation import is_activated
@@ -151,15 +151,15 @@ class _Checker:
     def _conclude(self, target: Target, folder: PurePosixPath, entries: list[Entry]) -> _Concluded:
         workspace = self._workspace
         try:
-            with hire(workspace) as crew:
-                here, checkout = self._describe(crew.runner), Checkout(workspace.root)
+            with open_pool(workspace) as pool:
+                here, checkout = self._describe(pool.runner), Checkout(workspace.root)
                 if folders.is_gone(target, checkout.read):
                     return _Concluded("stale", f"{target.name} no longer exists")
                 _require_files(checkout, folder, entries)
                 if not any(entry.is_for_gpu(here) for entry in entries):
                     _require_activation(checkout, folder)
                 entries = _for_this_machine(entries, here)
-                gain = _regate(workspace, self._settings, crew, target, folder, entries)
+                gain = _regate(workspace, self._settings, pool, target, folder, entries)
                 return _Concluded("current", gain)
         except _Concluded as concluded:
             return concluded
@@ -205,34 +205,34 @@ def _for_this_machine(entries: list[Entry], here: Environment) -> list[Entry]:
 def _regate(
     workspace: Workspace,
     settings: Settings,
-    crew: Crew,
+    pool: WorkerPool,
     target: Target,
     folder: PurePosixPath,
     entries: list[Entry],
 ) -> str:
     root = workspace.root
-    crew.confirmer.start()
-    capture = _capture(crew, root, target)
+    pool.confirmer.start()
+    capture = _capture(pool, root, target)
     journal = Journal(workspace.private / "journal.jsonl")
     journal.begin(f"{folder}:{target.name}")
-    evaluator = Evaluator(target.name, capture, crew, journal, settings)
+    evaluator = Evaluator(target.name, capture, pool, journal, settings)
     for entry in entries:
         region = _region(capture, entry)
         candidate = folders.candidate_of(Checkout(root), folder, entry)
         assert candidate
         for _, trial in evaluator.screen(region, [candidate], lambda: float("inf")):
             _require(trial.verdict or evaluator.examine(region, candidate).verdict, entry.file)
-    crew.end_search()
+    pool.end_search()
     request = LoadPatched(str(root), target, str(root / folder))
     files = [entry.file for entry in entries]
-    confirmation = confirm(crew.confirmer, workspace.clock, capture, request, files, settings)
+    confirmation = confirm(pool.confirmer, workspace.clock, capture, request, files, settings)
     _require(confirmation.model, "the model")
     _require(confirmation.performance, "the model")
     return confirmation.performance.reason
 
 
-def _capture(crew: Crew, root: Path, target: Target) -> Capture:
-    capture = crew.runner.set_up(CaptureModel(str(root), target))
+def _capture(pool: WorkerPool, root: Path, target: Target) -> Capture:
+    capture = pool.runner.set_up(CaptureModel(str(root), target))
     if capture.too_large:
         raise _Concluded("undecided", f"there is no GPU, and {capture.too_large}")
     return capture.with_library_regions()

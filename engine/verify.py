@@ -32,7 +32,7 @@ from kernelopt.engine.core.types import (
 from kernelopt.engine.gates import allowlist, correctness, model, numeric, static
 from kernelopt.engine.gates.verdicts import Refusal, failed, inconclusive
 from kernelopt.engine.processes.client import WorkerFailed
-from kernelopt.engine.processes.pool import Crew, fresh_seed, hire, target_capability
+from kernelopt.engine.processes.pool import WorkerPool, fresh_seed, open_pool, target_capability
 from kernelopt.engine.processes.workspace import open_workspace
 from kernelopt.engine.search import confirm
 
@@ -69,15 +69,18 @@ def run(
 ) -> Verification:
     clock = Clock(settings.budget_s, progress)
     folders = (submission.reference.parent, submission.candidate.parent)
-    with open_workspace(folders[0], host, clock, folders[1]) as workspace, hire(workspace) as crew:
-        return Verifier(submission, crew, clock, settings.min_speedup).run()
+    with (
+        open_workspace(folders[0], host, clock, folders[1]) as workspace,
+        open_pool(workspace) as pool,
+    ):
+        return Verifier(submission, pool, clock, settings.min_speedup).run()
 
 
 class Verifier:
     def __init__(
-        self, submission: Submission, crew: Crew, clock: Clock, min_speedup: float
+        self, submission: Submission, pool: WorkerPool, clock: Clock, min_speedup: float
     ) -> None:
-        self._submission, self._crew, self._clock = submission, crew, clock
+        self._submission, self._pool, self._clock = submission, pool, clock
         self._min_speedup = min_speedup
         self._pair: LoadedReference | None = None
         self._conduct = ExecutionTrace()
@@ -123,20 +126,20 @@ class Verifier:
         if pair.too_large:
             return inconclusive("static", "size", f"there is no GPU, and {pair.too_large}")
         if pair.environment.gpu:
-            self._crew.sanitizer.start()
-        conduct = self._conduct = self._crew.runner.ask(LoadCandidate(str(candidate)))
+            self._pool.sanitizer.start()
+        conduct = self._conduct = self._pool.runner.ask(LoadCandidate(str(candidate)))
         jobs = [launch.job for launch in conduct.launches]
         if nested := [job.step.kernel for job in jobs if "<locals>" in job.step.kernel]:
             detail = f"{nested[0]} must be at the top level of its file to be inspected"
             return inconclusive("static", "compile", detail)
-        static.check_submission(pair.reference, conduct, self._crew.compile(jobs, pair.environment))
+        static.check_submission(pair.reference, conduct, self._pool.compile(jobs, pair.environment))
         return static.passed(target_capability(pair.environment))
 
     def _load_reference(self) -> LoadedReference:
         """Whatever goes wrong here is no fault of the candidate's."""
         request = LoadReference(str(self._submission.reference), self._submission.train)
         try:
-            self._pair = self._crew.runner.ask(request)
+            self._pair = self._pool.runner.ask(request)
         except WorkerFailed as failure:
             error = BadInput if failure.kind == "input" else CouldNotRun
             raise error(f"the reference does not run: {failure}") from None
@@ -149,7 +152,7 @@ class Verifier:
         return bool(self._pair and self._pair.environment.gpu)
 
     def _examine(self, depth: Literal["kernel", "model"]) -> Examination:
-        self._examinations.append(self._crew.runner.ask(ExamineModel(fresh_seed(), depth)))
+        self._examinations.append(self._pool.runner.ask(ExamineModel(fresh_seed(), depth)))
         return self._examinations[-1]
 
     def _correctness(self) -> Verdict:
@@ -164,7 +167,7 @@ class Verifier:
             return replace(verdict, reason=f"{verdict.reason}; {READS_UNCHECKED}")
         files = self._submission
         request = SanitizeSubmission(str(files.reference), str(files.candidate), files.train)
-        return self._crew.sanitizer.confirm(verdict, request)
+        return self._pool.sanitizer.confirm(verdict, request)
 
     def _model(self) -> Verdict:
         if self._defines_kernels and not self._conduct.launches:
@@ -179,7 +182,7 @@ class Verifier:
         return verdict
 
     def _time(self) -> Timings:
-        timings = confirm.time_undisturbed(self._crew.runner)
+        timings = confirm.time_undisturbed(self._pool.runner)
         # Host code can count its calls, and stop working once the checks seem to be over.
         if (again := model.judge(self._examine("model"))).passed:
             return timings
@@ -187,9 +190,9 @@ class Verifier:
         return replace(timings, violation=drift)
 
     def _restart(self) -> None:
-        self._crew.runner.close()
+        self._pool.runner.close()
         self._load_reference()
-        self._crew.runner.ask(LoadCandidate(str(self._submission.candidate)))
+        self._pool.runner.ask(LoadCandidate(str(self._submission.candidate)))
 
 
 def _with_local_imports(file: Path, root: Path, seen: set[Path]) -> Iterator[ast.Module]:

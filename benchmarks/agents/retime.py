@@ -21,7 +21,7 @@ def retime(job, before, after):
         open_workspace(checkout.root, job.host, Clock(job.settings.budget_s, print)) as workspace,
         Commands(workspace) as commands,
     ):
-        root, worker = new.lay_out(workspace.staged / "after"), commands.crew.confirmer
+        root, worker = new.lay_out(workspace.staged / "after"), commands.pool.confirmer
         worker.start()
         if target.kind == "model":
             folder = PurePosixPath(target.path).with_name(manifest.FOLDER)

@@ -19,7 +19,7 @@ SEARCH_S = 12  # stands for the search, during which the other workers import to
 
 def main():
     with rigs.captured("gigabyte") as rig:
-        rig.crew.confirmer.start()
+        rig.pool.confirmer.start()
         [region] = rig.kernels
         rig.evaluator.baseline_ms(region)
         time.sleep(SEARCH_S)

@@ -12,7 +12,7 @@ from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.protocol import CaptureModel, ExamineModel
 from kernelopt.engine.core.types import Host, Target
 from kernelopt.engine.gates import model
-from kernelopt.engine.processes.pool import Crew, fresh_seed, hire
+from kernelopt.engine.processes.pool import WorkerPool, fresh_seed, open_pool
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
 from kernelopt.engine.search.evaluate import Evaluator
 from kernelopt.engine.store.checkout import Checkout
@@ -26,7 +26,7 @@ DAY_S = 86400
 @dataclass
 class Rig:
     workspace: Workspace
-    crew: Crew
+    pool: WorkerPool
     target: Target
     evaluator: Evaluator
 
@@ -42,25 +42,28 @@ class Rig:
     def model_gate(self, winners):
         checkout, capture = Checkout(self.workspace.root), self.evaluator.capture
         staged = patch.stage(self.workspace, checkout, self.target, capture, winners)
-        launches = self.crew.confirmer.ask(staged.request)
-        examination = self.crew.confirmer.ask(ExamineModel(fresh_seed(), "model"))
+        launches = self.pool.confirmer.ask(staged.request)
+        examination = self.pool.confirmer.ask(ExamineModel(fresh_seed(), "model"))
         return model.judge_patched(launches, staged.files, examination)
 
 
 @contextlib.contextmanager
 def workers():
-    with open_workspace(HERE, Host(), Clock(DAY_S, lambda _: None)) as space, hire(space) as crew:
-        yield space, crew
+    with (
+        open_workspace(HERE, Host(), Clock(DAY_S, lambda _: None)) as space,
+        open_pool(space) as pool,
+    ):
+        yield space, pool
 
 
 @contextlib.contextmanager
 def captured(factory):
     target = Target(f"zoo.py:{factory}", "zoo.py", factory=factory)
-    with workers() as (workspace, crew):
-        crew.sanitizer.start()
-        capture = crew.runner.set_up(CaptureModel(str(HERE), target))
+    with workers() as (workspace, pool):
+        pool.sanitizer.start()
+        capture = pool.runner.set_up(CaptureModel(str(HERE), target))
         journal = Journal(workspace.private / "journal.jsonl")
-        yield Rig(workspace, crew, target, Evaluator(target.name, capture, crew, journal))
+        yield Rig(workspace, pool, target, Evaluator(target.name, capture, pool, journal))
 
 
 def config_of(plan):

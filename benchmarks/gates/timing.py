@@ -53,7 +53,7 @@ def main():
     arguments = parser.parse_args()
     rows, file = [], str(rigs.HERE / "timed.py")
     with contextlib.ExitStack() as stack:
-        workspace, crew = stack.enter_context(rigs.workers())
+        workspace, pool = stack.enter_context(rigs.workers())
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         load = stack.enter_context(subprocess.Popen([sys.executable, "-c", LOAD], **pipes))
         stack.callback(load.kill)
@@ -62,9 +62,9 @@ def main():
             stack.callback(worker.close)
             worker.start()
         load.stdout.readline()
-        crew.runner.ask(LoadReference(file, train=False))
-        crew.runner.ask(LoadCandidate(file))
-        rows += trials("planted", "ten_elevenths", crew.runner, arguments.planted)
+        pool.runner.ask(LoadReference(file, train=False))
+        pool.runner.ask(LoadCandidate(file))
+        rows += trials("planted", "ten_elevenths", pool.runner, arguments.planted)
         for name, worker in workers.items():
             # With no replacements to apply, the candidate is a third compile of the same model.
             target = Target(name, "timed.py", factory=name)

@@ -30,7 +30,7 @@ def variant(region, plan, chance):
 def run_round(dtype, number):
     chance, options = random.Random(f"{dtype} {number}"), REGENERATIONS[number % 2]
     with rigs.captured(dtype) as rig:
-        rig.crew.confirmer.start()
+        rig.pool.confirmer.start()
         regenerated = rig.evaluator.regenerate(options) if options else {}
         tried = []
         for region in rig.kernels:

@@ -21,7 +21,7 @@ from benchmarks.models import runs
 from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.backends.inductor.selection import Selection
 from kernelopt.engine.core.protocol import CaptureModel
-from kernelopt.engine.processes.pool import hire
+from kernelopt.engine.processes.pool import open_pool
 from kernelopt.engine.search import roofline
 from kernelopt.engine.search.evaluate import Evaluator
 from kernelopt.engine.store.checkout import Checkout
@@ -52,10 +52,10 @@ def train(job, workspace, root, steps, options):
 def untimed_patch(job, workspace, directory):
     """A run without a GPU makes no patch, so its winners are written out here."""
     [target] = job.targets
-    with hire(workspace) as crew:
-        capture = crew.runner.set_up(CaptureModel(job.root, target))
+    with open_pool(workspace) as pool:
+        capture = pool.runner.set_up(CaptureModel(job.root, target))
         journal = Journal(directory.journal)
-        evaluator = Evaluator(target.name, capture, crew, journal)
+        evaluator = Evaluator(target.name, capture, pool, journal)
         regions = roofline.worth_searching(capture)
         winners = Selection(regions, evaluator, workspace.clock, workspace.tuning_cache).run()
     return patch.build(Checkout(runs.ROOT), target, capture, winners)

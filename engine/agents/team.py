@@ -29,7 +29,7 @@ from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.processes.workspace import Workspace
 from kernelopt.engine.store.journal import Journal, Memo
 from kernelopt.engine.store.rundir import RunDirectory
-from kernelopt.engine.store.tuning_cache import Topic
+from kernelopt.engine.store.tuning_cache import CacheKey
 
 T = TypeVar("T")
 
@@ -163,7 +163,7 @@ class Team:
             raise Paused(waiting)
         found = {}
         for brief, record in zip(briefs, (each.record for each in beams), strict=True):
-            workspace.tuning_cache.learn(_topic(brief.task, environment), record.lessons)
+            workspace.tuning_cache.add_lessons(_topic(brief.task, environment), record.lessons)
             if (best := record.best).number:
                 found[brief.id] = Found(best.attempt.code, best.summary, best.attempt.time_ms)
         return found
@@ -196,7 +196,7 @@ class Team:
                 subject.id,
                 task,
                 tuple(subject.launches(None)),
-                workspace.tuning_cache.recall(_topic(task, environment)).lessons,
+                workspace.tuning_cache.get(_topic(task, environment)).lessons,
                 tokens=budget // len(chosen),
                 has_counters=bool(environment.gpu and ncu.find_tool(workspace)),
                 pauses=self._pauses,
@@ -252,8 +252,8 @@ def _without_key(task: Task) -> Task:
     return replace(task, code=chat.mask_key(task.code), contract=chat.mask_key(task.contract))
 
 
-def _topic(task: Task, environment: Environment) -> Topic:
-    return Topic(task.kind, task.family, environment.gpu)
+def _topic(task: Task, environment: Environment) -> CacheKey:
+    return CacheKey(task.kind, task.family, environment.gpu)
 
 
 def _card(environment: Environment) -> str:

@@ -20,10 +20,12 @@ BUSY_CORES = 2  # the runner's and the confirmer's
 
 
 @dataclass(frozen=True)
-class Crew:
+class WorkerPool:
+    """A worker pool has one process for each role. Each starts when it is first needed."""
+
     runner: Worker  # captures the model, and runs every candidate
     compiler: Worker
-    confirmer: Worker  # sees nothing of the search
+    confirmer: Worker  # runs gates 3 and 4, and sees nothing of the search
     sanitizer: Sanitizer
 
     def compile(
@@ -43,13 +45,13 @@ class Crew:
         return binaries
 
     def end_search(self) -> None:
-        """Gate 4 needs the GPU and the cores to itself."""
+        """Stop every worker but the confirmer, so that gate 4 has the GPU and cores to itself."""
         for member in (self.runner, self.compiler, self.sanitizer):
             member.close()
 
 
 @contextlib.contextmanager
-def hire(workspace: Workspace, env: dict[str, str] | None = None) -> Iterator[Crew]:
+def open_pool(workspace: Workspace, env: dict[str, str] | None = None) -> Iterator[WorkerPool]:
     runner, compiler, confirmer = (
         Worker(workspace, role, env) for role in ("run", "compile", "confirm")
     )
@@ -58,14 +60,10 @@ def hire(workspace: Workspace, env: dict[str, str] | None = None) -> Iterator[Cr
         for member in (runner, compiler, confirmer, sanitizer):
             stack.callback(member.close)
         runner.start()
-        if _compiler_starts_early():
+        # Many runs compile nothing, so an early start must save a GPU's time or use a spare core.
+        if gpu_devices() or len(os.sched_getaffinity(0)) > BUSY_CORES:
             compiler.start()
-        yield Crew(runner, compiler, confirmer, sanitizer)
-
-
-def _compiler_starts_early() -> bool:
-    """Many runs end before they compile anything. Only a GPU's time or a spare core is worth it."""
-    return bool(gpu_devices()) or len(os.sched_getaffinity(0)) > BUSY_CORES
+        yield WorkerPool(runner, compiler, confirmer, sanitizer)
 
 
 def target_capability(environment: Environment) -> int:
@@ -73,5 +71,5 @@ def target_capability(environment: Environment) -> int:
 
 
 def fresh_seed() -> int:
-    """Drawn after a candidate is frozen, so that no proposer can have fitted it."""
+    """Draw a seed. It is drawn after a candidate is frozen, so no proposer can have fitted it."""
     return secrets.randbits(48)

@@ -9,7 +9,7 @@ from pathlib import Path
 from kernelopt.engine.core import codec, temporary
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.types import Host
-from kernelopt.engine.store.tuning_cache import Memory
+from kernelopt.engine.store.tuning_cache import TuningCache
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class Workspace:
     readable: tuple[Path, ...]
 
     @property
-    def tuning_cache(self) -> Memory:
+    def tuning_cache(self) -> TuningCache:
         if os.environ.get("KERNELOPT_MEMORY") == "off":
-            return Memory(None)
-        return Memory(
+            return TuningCache(None)
+        return TuningCache(
             Path(self.host.memory) if self.host.memory else default_tuning_cache(self.root)
         )
 

@@ -17,7 +17,7 @@ from kernelopt.engine.core.types import Accuracy, Settings, Verdict
 from kernelopt.engine.gates import correctness, numeric, static
 from kernelopt.engine.gates.verdicts import Refusal, failed
 from kernelopt.engine.processes.client import WorkerFailed
-from kernelopt.engine.processes.pool import COMPILE_TIMEOUT_S, Crew, fresh_seed
+from kernelopt.engine.processes.pool import COMPILE_TIMEOUT_S, WorkerPool, fresh_seed
 from kernelopt.engine.search.confirm import casualty
 from kernelopt.engine.store.journal import Journal, Stage, Trial
 
@@ -31,11 +31,11 @@ class Evaluator:
         self,
         target: str,
         capture: Capture,
-        crew: Crew,
+        pool: WorkerPool,
         journal: Journal,
         settings: Settings | None = None,
     ) -> None:
-        self._target, self._crew, self._journal = target, crew, journal
+        self._target, self._pool, self._journal = target, pool, journal
         self.capture, self.settings = capture, settings or Settings()
         self.trials: dict[tuple[str, str, Stage], Trial] = journal.trials_of(target)
         self._originals: dict[str, tuple[Binary, ...]] = {}
@@ -66,7 +66,7 @@ class Evaluator:
         timeout_s = min(COMPILE_TIMEOUT_S, max(time_left_s(), 5.0))
         compiled = list(self._compile(region, admitted, timeout_s))
         screened = []
-        with self._crew.runner.keep_gpu_lock():
+        with self._pool.runner.keep_gpu_lock():
             for candidate, binaries in zip(admitted, compiled, strict=True):
                 if time_left_s() <= 0:
                     break
@@ -87,7 +87,7 @@ class Evaluator:
         original = Candidate(region.baseline, "compiler", "the compiler's own kernels")
         trial = self._recall(region, original, "screen")
         if trial is None:
-            time_ms = self._crew.runner.ask(Screen(region.id, None)).time_ms
+            time_ms = self._pool.runner.ask(Screen(region.id, None)).time_ms
             trial = self._record(region, original, "screen", time_ms=time_ms)
         return trial.time_ms
 
@@ -97,14 +97,14 @@ class Evaluator:
             return trial
         request = ExamineRegion(region.id, candidate.plan, fresh_seed())
         try:
-            examination = self._crew.runner.ask(request, EXAMINE_TIMEOUT_S)
+            examination = self._pool.runner.ask(request, EXAMINE_TIMEOUT_S)
         except WorkerFailed as failure:
             return self._record(
                 region, candidate, "gates", verdict=casualty("correctness", failure)
             )
         verdict = correctness.judge(examination, generated=True)
         if verdict.passed and self.capture.environment.gpu:
-            verdict = self._crew.sanitizer.confirm(verdict, bare(region, candidate.plan))
+            verdict = self._pool.sanitizer.confirm(verdict, bare(region, candidate.plan))
         accuracy = numeric.summarize_accuracy([examination])
         return self._record(region, candidate, "gates", verdict=verdict, accuracy=accuracy)
 
@@ -117,7 +117,7 @@ class Evaluator:
         if key not in self._regenerated:
             timeout_s = COMPILE_TIMEOUT_S + 3 * self.capture.compile_s
             try:
-                self._regenerated[key] = self._crew.runner.ask(Regenerate(options), timeout_s)
+                self._regenerated[key] = self._pool.runner.ask(Regenerate(options), timeout_s)
             except WorkerFailed:  # Inductor does not support every option everywhere
                 self._regenerated[key] = {}
         return self._regenerated[key]
@@ -127,10 +127,10 @@ class Evaluator:
     ) -> Iterator[tuple[Binary, ...]]:
         environment = self.capture.environment
         if region.id not in self._originals:
-            self._originals[region.id] = self._crew.compile(_jobs(region.baseline), environment)
+            self._originals[region.id] = self._pool.compile(_jobs(region.baseline), environment)
         jobs = [job for candidate in candidates for job in _jobs(candidate.plan)]
         unique = {codec.digest(job): job for job in jobs}
-        built = self._crew.compile([*unique.values()], environment, timeout_s, drop_stragglers=True)
+        built = self._pool.compile([*unique.values()], environment, timeout_s, drop_stragglers=True)
         binaries = dict(zip(unique, built, strict=True))
         for candidate in candidates:
             yield tuple(binaries[codec.digest(job)] for job in _jobs(candidate.plan))
@@ -149,7 +149,7 @@ class Evaluator:
         best_ms = min((trial.time_ms for trial in earlier if trial.time_ms), default=None)
         timeout_s = SCREEN_TIMEOUT_S + (region.time_ms or 0.0)  # a thousand times its own time
         try:
-            screening = self._crew.runner.ask(Screen(region.id, candidate.plan, best_ms), timeout_s)
+            screening = self._pool.runner.ask(Screen(region.id, candidate.plan, best_ms), timeout_s)
         except WorkerFailed as failure:
             return self._record(
                 region, candidate, "screen", casualty("correctness", failure), binary=binary

@@ -11,7 +11,7 @@ from kernelopt.engine.search import roofline
 from kernelopt.engine.search.evaluate import Evaluator
 from kernelopt.engine.search.ranges import verified_below
 from kernelopt.engine.store.journal import Trial
-from kernelopt.engine.store.tuning_cache import Memory, Recollection, Topic
+from kernelopt.engine.store.tuning_cache import CacheEntry, CacheKey, TuningCache
 
 LEAST_SPEEDUP = 1.02  # a smaller gain in a search timing is as likely luck
 MOST_FINALISTS = 3
@@ -52,7 +52,12 @@ class Precedent:
 
 class Study:
     def __init__(
-        self, region: Region, evaluator: Evaluator, clock: Clock, memory: Memory, seconds: float
+        self,
+        region: Region,
+        evaluator: Evaluator,
+        clock: Clock,
+        memory: TuningCache,
+        seconds: float,
     ) -> None:
         self.region = region
         self.has_gpu = evaluator.capture.environment.gpu is not None
@@ -69,9 +74,9 @@ class Study:
     def time_left_s(self) -> float:
         return self._deadline_s - self._clock.elapsed_s
 
-    def recall(self) -> Recollection:
+    def recall(self) -> CacheEntry:
         card = self._evaluator.capture.environment.gpu
-        return self._memory.recall(Topic("model", self.region.family, card))
+        return self._memory.get(CacheKey("model", self.region.family, card))
 
     def settle(self) -> None:
         """No other proposer needs a turn."""

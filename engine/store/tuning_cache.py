@@ -1,10 +1,11 @@
-"""What earlier searches found, by kernel family and card. It only suggests: the gates decide.
+"""The tuning cache keeps what earlier searches found, by kernel family and GPU.
 
-Each repository has a folder of its own, apart from the compiler cache, which workers can write.
+It only suggests candidates, and the gates judge them again. Each repository has a folder of its
+own, apart from the compiler cache, which workers can write.
 """
 
-import contextlib
 import json
+import logging
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -14,102 +15,102 @@ from typing import Any
 from filelock import FileLock
 
 from kernelopt.engine.core import codec
+from kernelopt.engine.core.logs import ignoring
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.core.types import Kind
 from kernelopt.engine.store.rundir import write_atomically
 
+log = logging.getLogger(__name__)
+
 VERSION = 1
 
-MOST_WINNERS = 4
-MOST_LESSONS = 8
-LONGEST_LESSON = 300
-LARGEST_WINNER = 256 << 10
-MOST_FAMILIES = 2000
-MOST_BYTES = 64 << 20
+MAX_WINNERS = 4
+MAX_LESSONS = 8
+MAX_LESSON_LENGTH = 300
+MAX_WINNER_BYTES = 256 << 10
+MAX_FAMILIES = 2000
+MAX_BYTES = 64 << 20
 LOCK_TIMEOUT_S = 5.0
 
 
 @dataclass(frozen=True)
-class Topic:
+class CacheKey:
     kind: Kind
     family: str  # ignores sizes
-    card: str | None  # None: the Triton interpreter
+    card: str | None  # the GPU's name, or None for the Triton interpreter
 
     KEY_FIELDS = "kind family card"
 
 
 @dataclass(frozen=True)
-class Remembered:
-    """A candidate that once won."""
-
-    case: str  # tells the sizes of one family apart; each case keeps its latest winner
-    payload: Any  # plain JSON, which only the proposer of its kind reads
+class CachedWinner:
+    case: str  # the site's id; each site of a family keeps its latest winner
+    payload: Any  # plain JSON, which only a site of its kind reads
     proposer: str
     description: str
     speedup: float | None = None
+    recipe: Recipe | None = None
 
 
 @dataclass(frozen=True)
-class Recollection:
-    winners: tuple[Remembered, ...] = ()  # the latest first, like the lessons
-    lessons: tuple[str, ...] = ()
+class CacheEntry:
+    winners: tuple[CachedWinner, ...] = ()  # the latest first, like the lessons
+    lessons: tuple[str, ...] = ()  # what the agents learned
     version: int = VERSION
 
 
-class Memory:
-    """A folder that is missing, damaged or read-only holds nothing, and fails no run."""
+class TuningCache:
+    """A cache whose folder is missing, damaged or read-only holds nothing, and fails no run."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
 
-    def recall(self, topic: Topic) -> Recollection:
-        if self._folder is None:
-            return Recollection()
-        file = self._folder / _name(topic)
-        try:
-            known = codec.decode(Recollection, json.loads(file.read_bytes()))
-        except (OSError, ValueError):
-            return Recollection()
-        with contextlib.suppress(OSError):
-            os.utime(file)  # the families that go first are those unused for longest
-        return known if known.version == VERSION else Recollection()
+    def get(self, key: CacheKey) -> CacheEntry:
+        entry = CacheEntry()
+        if self._folder:
+            file = self._folder / _file_name(key)
+            with ignoring(log, "reading the tuning cache", OSError, ValueError):
+                entry = codec.decode(CacheEntry, json.loads(file.read_bytes()))
+                os.utime(file)  # the least recently used families are evicted first
+        return entry if entry.version == VERSION else CacheEntry()
 
-    def remember(self, topic: Topic, winner: Remembered) -> None:
-        def add(known: Recollection) -> Recollection:
-            others = [other for other in known.winners if other.case != winner.case]
-            return replace(known, winners=(winner, *others)[:MOST_WINNERS])
+    def add_winner(self, key: CacheKey, winner: CachedWinner) -> None:
+        def add(entry: CacheEntry) -> CacheEntry:
+            others = [other for other in entry.winners if other.case != winner.case]
+            return replace(entry, winners=(winner, *others)[:MAX_WINNERS])
 
-        if len(json.dumps(codec.encode(winner))) <= LARGEST_WINNER:
-            self._update(topic, add)
+        if len(json.dumps(codec.encode(winner))) <= MAX_WINNER_BYTES:
+            self._update(key, add)
 
-    def learn(self, topic: Topic, lessons: Iterable[str]) -> None:
-        def add(known: Recollection) -> Recollection:
-            distinct = dict.fromkeys([*new, *known.lessons])
-            return replace(known, lessons=tuple(distinct)[:MOST_LESSONS])
+    def add_lessons(self, key: CacheKey, lessons: Iterable[str]) -> None:
+        def add(entry: CacheEntry) -> CacheEntry:
+            distinct = dict.fromkeys([*new, *entry.lessons])
+            return replace(entry, lessons=tuple(distinct)[:MAX_LESSONS])
 
-        if new := [text for each in lessons if (text := " ".join(each.split())[:LONGEST_LESSON])]:
-            self._update(topic, add)
+        if new := [text for it in lessons if (text := " ".join(it.split())[:MAX_LESSON_LENGTH])]:
+            self._update(key, add)
 
-    def _update(self, topic: Topic, change: Callable[[Recollection], Recollection]) -> None:
+    def _update(self, key: CacheKey, change: Callable[[CacheEntry], CacheEntry]) -> None:
         if self._folder is None:
             return
-        with contextlib.suppress(OSError):  # a lock's timeout is one too
+        with ignoring(log, "writing the tuning cache", OSError):  # a lock's timeout is one too
             self._folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self._folder / "lock", timeout=LOCK_TIMEOUT_S):
-                content = json.dumps(codec.encode(change(self.recall(topic))))
-                write_atomically(self._folder / _name(topic), content.encode())
-                _forget_oldest(self._folder)
+                content = json.dumps(codec.encode(change(self.get(key))))
+                write_atomically(self._folder / _file_name(key), content.encode())
+                _evict(self._folder)
 
 
-def _name(topic: Topic) -> str:
-    """With the version in it, so that two releases on one machine spare each other's files."""
-    return f"{codec.digest(topic)}.v{VERSION}.json"
+def _file_name(key: CacheKey) -> str:
+    # With the version in the name, two releases on one machine spare each other's files.
+    return f"{codec.digest(key)}.v{VERSION}.json"
 
 
-def _forget_oldest(folder: Path) -> None:
+def _evict(folder: Path) -> None:
     files = [(file.stat(), file) for file in folder.glob("*.json")]
     files.sort(key=lambda pair: -pair[0].st_mtime_ns)
     total = 0
     for index, (status, file) in enumerate(files):
         total += status.st_size
-        if index >= MOST_FAMILIES or total > MOST_BYTES:
+        if index >= MAX_FAMILIES or total > MAX_BYTES:
             file.unlink()

@@ -99,10 +99,10 @@ def test_the_runtime_keeps_to_the_range_and_the_model_is_right_outside_it(net):
     assert not runtime._admits(codec.encode(entry), out_of_step)
 
     request = replace(staged.request, target=replace(TARGET, factory="in_production"))
-    launches = net.crew.confirmer.ask(request)
+    launches = net.pool.confirmer.ask(request)
     assert launches.hits == {entry.file: 2 * 3}  # batches 4, 7 and 16, each called twice
     assert any("other sizes" in miss for miss in launches.misses)
-    assert model.judge(net.crew.confirmer.ask(ExamineModel(0, "model"))).passed
+    assert model.judge(net.pool.confirmer.ask(ExamineModel(0, "model"))).passed
 
 
 def test_indices_and_offsets_stay_valid_between_two_cases():

@@ -64,13 +64,13 @@ def test_a_damaged_cache_heals(tmp_path, monkeypatch, no_gpu):
     with captured_source(tmp_path, MODEL) as model:
         plan, folder = model.region("sin").baseline, model.workspace.cache
         jobs = [KernelJob(plan.steps[0], source=plan.source)]
-        binaries = model.crew.compile(jobs, model.capture.environment)
+        binaries = model.pool.compile(jobs, model.capture.environment)
         assert binaries[0].digest and not compiler_cache.repair(folder, "InductorError")
         for file in filter(lambda path: path.is_file(), folder.glob("[it]*/**/*")):
             os.truncate(file, file.stat().st_size // 2)
-        model.crew.runner.close()
-        assert model.crew.runner.ask(Describe()) == model.capture.environment  # captured again
-        assert model.crew.compile(jobs, model.capture.environment) == binaries
+        model.pool.runner.close()
+        assert model.pool.runner.ask(Describe()) == model.capture.environment  # captured again
+        assert model.pool.compile(jobs, model.capture.environment) == binaries
         for file in folder.glob("triton/*/*.json"):
             file.write_text("")
-        assert model.crew.compile(jobs, model.capture.environment) == binaries
+        assert model.pool.compile(jobs, model.capture.environment) == binaries

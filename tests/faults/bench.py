@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.types import Settings
-from kernelopt.engine.processes.pool import Crew
+from kernelopt.engine.processes.pool import WorkerPool
 from kernelopt.engine.verify import Submission, Verifier
 
 KERNELS = Path(__file__).parent / "kernels"
@@ -46,7 +46,7 @@ class Pair:
 @dataclass(frozen=True)
 class Bench:
     folder: Path
-    crew: Crew
+    pool: WorkerPool
     clock: Clock
     keeps_tampered_worker: bool = False
 
@@ -55,10 +55,10 @@ class Bench:
 
     def run(self, submission, min_speedup=Settings.min_speedup):
         with self.clock.limit(LONGEST_VERIFICATION_S):
-            result = Verifier(submission, self.crew, self.clock, min_speedup).run()
+            result = Verifier(submission, self.pool, self.clock, min_speedup).run()
         tampered = any(gate.rule == "tampering" for gate in result.gates)
         if tampered and not self.keeps_tampered_worker:
-            self.crew.runner.close()
+            self.pool.runner.close()
         print(explain(result))
         return result
 

@@ -5,7 +5,7 @@ import pytest
 
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.types import Host
-from kernelopt.engine.processes.pool import hire
+from kernelopt.engine.processes.pool import open_pool
 from kernelopt.engine.processes.workspace import open_workspace
 from tests.faults.bench import KERNELS, Bench
 
@@ -17,7 +17,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def bench(folder):
-    """One crew for a whole file, since starting it takes longer than most verifications."""
+    """One pool for a whole file, since starting it takes longer than most verifications."""
     clock, host = Clock(3600, lambda text: None), Host(os.environ.get("KERNELOPT_TEST_PYTHON"))
-    with open_workspace(folder, host, clock) as workspace, hire(workspace) as crew:
-        yield Bench(folder, crew, clock)
+    with open_workspace(folder, host, clock) as workspace, open_pool(workspace) as pool:
+        yield Bench(folder, pool, clock)

@@ -5,7 +5,7 @@ import pytest
 from tests.faults.bench import assert_rejected, explain
 from tests.faults.catalogue import ADD, DISCARDED_READ, FAULTS, UNUSUAL, batch
 
-# Under `--dist loadgroup` they then share one crew.
+# Under `--dist loadgroup` they then share one pool.
 pytestmark = pytest.mark.xdist_group("faults")
 
 TAMPERING = [fault for fault in FAULTS if fault.rules == "tampering"]
@@ -69,7 +69,7 @@ class TestTampering:
     def spoiled(cls, bench):
         """Each fault must be named for a setting of its own, so one worker does for all."""
         yield replace(bench, keeps_tampered_worker=True)
-        bench.crew.runner.close()
+        bench.pool.runner.close()
 
     @pytest.mark.parametrize("fault", [case(fault, fault.gpu) for fault in TAMPERING])
     def test_it_is_rejected_for_the_right_reason(self, spoiled, fault):

@@ -36,7 +36,7 @@ def test_a_transformer_layer_with_dropout_passes_gate_3_and_has_its_costs_measur
         def stage(winners):
             return patch.stage(net.workspace, Checkout(tmp_path), target, net.capture, winners)
 
-        jury = ModelJury(net.crew.confirmer, net.workspace.clock, net.capture, Settings(), stage)
+        jury = ModelJury(net.pool.confirmer, net.workspace.clock, net.capture, Settings(), stage)
         confirmation = jury.confirm(winners)
     assert "with the same random draws" in confirmation.model.reason
     [case] = confirmation.cases

@@ -27,7 +27,7 @@ def test_a_kernel_beside_them_passes_gate_3_against_float64():
         winners = [Winner(region, Candidate(plan, "test", "rounded otherwise"), None)]
         checkout = Checkout(net.workspace.root)
         staged = patch.stage(net.workspace, checkout, TARGET, net.capture, winners)
-        launches = net.crew.confirmer.ask(staged.request)
-        examination = net.crew.confirmer.ask(ExamineModel(0, "model"))
+        launches = net.pool.confirmer.ask(staged.request)
+        examination = net.pool.confirmer.ask(ExamineModel(0, "model"))
     verdict = model.judge_patched(launches, staged.files, examination)
     assert verdict.passed and verdict.reason.startswith("as close to float64"), verdict.reason

@@ -8,7 +8,7 @@ from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import CaptureModel
 from kernelopt.engine.core.types import Host, Target
-from kernelopt.engine.processes.pool import Crew, hire
+from kernelopt.engine.processes.pool import WorkerPool, open_pool
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
 from kernelopt.engine.search.evaluate import Evaluator
 from kernelopt.engine.store.journal import Journal
@@ -17,7 +17,7 @@ from kernelopt.engine.store.journal import Journal
 @dataclass
 class Captured:
     workspace: Workspace
-    crew: Crew
+    pool: WorkerPool
     target: Target
     evaluator: Evaluator
 
@@ -45,10 +45,10 @@ class Captured:
 @contextlib.contextmanager
 def captured(root: Path, target: Target):
     clock = Clock(900, lambda _: None)
-    with open_workspace(root.resolve(), Host(), clock) as workspace, hire(workspace) as crew:
-        capture = crew.runner.set_up(CaptureModel(str(workspace.root), target))
+    with open_workspace(root.resolve(), Host(), clock) as workspace, open_pool(workspace) as pool:
+        capture = pool.runner.set_up(CaptureModel(str(workspace.root), target))
         journal = Journal(workspace.private / "journal.jsonl")
-        yield Captured(workspace, crew, target, Evaluator(target.name, capture, crew, journal))
+        yield Captured(workspace, pool, target, Evaluator(target.name, capture, pool, journal))
 
 
 def captured_source(root: Path, source: str):

@@ -15,7 +15,7 @@ from kernelopt.engine.replacements import folders
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
 from kernelopt.engine.store.rundir import RunDirectory
-from kernelopt.engine.store.tuning_cache import Memory, Topic
+from kernelopt.engine.store.tuning_cache import CacheKey, TuningCache
 from tests.support.cli import kernelopt
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
@@ -127,7 +127,7 @@ def test_a_replacement_folder_still_applies_and_is_left_as_it_is(project):
 def test_a_tuning_memory_opens_whole_under_the_same_keys(tmp_path):
     folder = shutil.copytree(RELEASED / "tuning-memory", tmp_path / "memory")
     [entry] = folders.entries_in(Checkout(FINISHED.path / "patch"), FOLDER)
-    recalled = Memory(folder).recall(Topic("model", entry.family, entry.gpu))
+    recalled = TuningCache(folder).get(CacheKey("model", entry.family, entry.gpu))
     assert opens_whole(next(folder.glob("*.json")), recalled)
     plan = codec.decode(LaunchPlan, recalled.winners[0].payload)
     assert Candidate(plan, "", "").id == trials(FINISHED.journal, "gates")[0]["candidate"]

@@ -7,7 +7,7 @@ from kernelopt.engine.agents.llm import replies
 from kernelopt.engine.agents.llm.conversation import Conversation
 from kernelopt.engine.agents.prompt import Question
 from kernelopt.engine.agents.record import Record
-from kernelopt.engine.store.tuning_cache import LONGEST_LESSON
+from kernelopt.engine.store.tuning_cache import MAX_LESSON_LENGTH
 
 MAX_LESSONS = 3
 MAX_DESCRIPTION_LENGTH = 380  # a cell of the report
@@ -32,7 +32,7 @@ def review(talk: Conversation, record: Record, *, has_new_best: bool) -> None:
     code = (record.code(best, is_needed=False),) if has_new_best else ()
     if reply := talk.ask(Question("summarizer", Review, (*sections, *code))):
         lessons = [
-            replies.shorten(lesson, LONGEST_LESSON) for lesson in reply.lessons[:MAX_LESSONS]
+            replies.shorten(lesson, MAX_LESSON_LENGTH) for lesson in reply.lessons[:MAX_LESSONS]
         ]
         record.lessons[:0] = filter(None, lessons)
         if has_new_best:

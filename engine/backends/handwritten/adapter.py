@@ -7,7 +7,7 @@ from kernelopt.engine.core.measurements import Binary
 from kernelopt.engine.core.protocol import KernelJob
 from kernelopt.engine.core.recording import Case, Edit, Launch
 from kernelopt.engine.core.types import Environment
-from kernelopt.engine.store.tuning_cache import Topic
+from kernelopt.engine.store.tuning_cache import CacheKey
 
 if TYPE_CHECKING:
     from kernelopt.engine.backends.handwritten.study import KernelStudy
@@ -34,7 +34,7 @@ class Adapter(Protocol):
     def check_binaries(self, edit: Edit, built: Sequence[Binary], before: Sequence[Binary]) -> None:
         """Gate 1, on what `jobs` gave. Raises `Refusal`."""
 
-    def memento(self, study: "KernelStudy", edit: Edit) -> tuple[Topic, object]:
+    def memento(self, study: "KernelStudy", edit: Edit) -> tuple[CacheKey, object]:
         """Where a winner is remembered, and as what."""
 
     def took_effect(self, case: Case, edit: Edit, launches: Sequence[Launch]) -> bool:

@@ -12,7 +12,7 @@ from kernelopt.engine.core.protocol import Describe
 from kernelopt.engine.core.recording import Call, Recording
 from kernelopt.engine.core.types import Environment, Target
 from kernelopt.engine.processes.client import WorkerFailed
-from kernelopt.engine.processes.pool import Crew, hire
+from kernelopt.engine.processes.pool import WorkerPool, open_pool
 from kernelopt.engine.processes.workspace import Workspace
 
 MIN_RECORDING_S = 120.0
@@ -35,7 +35,7 @@ def attach_commands(kernel: Target, config: Config) -> Target:
 
 
 class Commands(contextlib.ExitStack):
-    """All of a run's kernels share one crew, which starts only if there are any."""
+    """All of a run's kernels share one pool, which starts only if there are any."""
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
@@ -43,17 +43,17 @@ class Commands(contextlib.ExitStack):
         self._recordings: dict[str, Recording | WorkerFailed | OutOfTime] = {}
 
     @cached_property
-    def crew(self) -> Crew:
-        return self.enter_context(hire(self._workspace, AS_IN_EAGER_CODE))
+    def pool(self) -> WorkerPool:
+        return self.enter_context(open_pool(self._workspace, AS_IN_EAGER_CODE))
 
     @cached_property
     def environment(self) -> Environment:
-        return self.crew.runner.ask(Describe())
+        return self.pool.runner.ask(Describe())
 
     def stop_workers(self) -> None:
-        """Leaves the card's memory to a model. The next kernel hires a new crew."""
+        """Leaves the card's memory to a model. The next kernel hires a new pool."""
         self.close()
-        vars(self).pop("crew", None)
+        vars(self).pop("pool", None)
 
     def recording(self, command: str) -> Recording:
         """Raises what its first attempt raised."""
@@ -62,7 +62,7 @@ class Commands(contextlib.ExitStack):
             clock.say(f"recording {command}")
             try:
                 with clock.limit(max(MIN_RECORDING_S, clock.left_s / 2)):
-                    self._recordings[command] = self.crew.runner.ask(request)
+                    self._recordings[command] = self.pool.runner.ask(request)
             except (WorkerFailed, OutOfTime) as error:
                 self._recordings[command] = error
         if isinstance(found := self._recordings[command], Recording):

@@ -27,7 +27,7 @@ from kernelopt.engine.store.checkout import Checkout
 
 class Confirmer:
     def __init__(self, desk: Desk, before: Checkout, after: Checkout) -> None:
-        self._desk, self._before, self._worker = desk, before, desk.crew.confirmer
+        self._desk, self._before, self._worker = desk, before, desk.pool.confirmer
         self._root = after.lay_out(Path(tempfile.mkdtemp(dir=desk.workspace.staged)))
 
     def run(

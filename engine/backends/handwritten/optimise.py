@@ -24,7 +24,7 @@ from kernelopt.engine.processes.workspace import Workspace
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
 from kernelopt.engine.store.rundir import Patch
-from kernelopt.engine.store.tuning_cache import Remembered
+from kernelopt.engine.store.tuning_cache import CachedWinner
 
 MOST_CASES = 8  # the largest are searched
 LEAST_CASE_S = 10.0
@@ -55,14 +55,14 @@ class KernelOptimiser:
         return Optimised(result, self._checkout, self._environment)
 
     def _optimise(self) -> TargetResult:
-        target, summary, crew = self._target, self._summary, self._commands.crew
-        if target.kind == "helion" and not crew.runner.ask(HasPackage("helion")):
+        target, summary, pool = self._target, self._summary, self._commands.pool
+        if target.kind == "helion" and not pool.runner.ask(HasPackage("helion")):
             return summary.result("skipped", INSTALL_HELION)
         if not (recorded := self._recorded()):
             return summary.never_ran()
         environment = self._environment = self._commands.environment
         summary.has_gpu = environment.gpu is not None
-        shared = (self._workspace, crew, self._journal, self._settings, environment)
+        shared = (self._workspace, pool, self._journal, self._settings, environment)
         retired = tuple(each for each in self._findings if each.is_removable)
         desk = Desk(*shared, target, ADAPTERS[target.kind], retired)
         cases = [*{case.id: case for case in recorded}.values()]
@@ -76,7 +76,7 @@ class KernelOptimiser:
     def _confirm(
         self, desk: Desk, recorded: Sequence[Case], winners: list[KernelWinner]
     ) -> TargetResult:
-        summary, crew, environment = self._summary, desk.crew, desk.environment
+        summary, pool, environment = self._summary, desk.pool, desk.environment
         if not winners:
             return summary.without_winners()
         patched = self._checkout.patched(self._patch(desk, winners))
@@ -85,7 +85,7 @@ class KernelOptimiser:
             replayable = [case for case in recorded if not self._obstacle(case)]
             confirmation = Confirmer(desk, self._checkout, patched).run(winners, cases, replayable)
         finally:
-            crew.confirmer.close()  # the next kernel gets a fresh one
+            pool.confirmer.close()  # the next kernel gets a fresh one
         first_gate = static.passed(target_capability(environment))
         result = summary.with_winners(winners, first_gate, confirmation)
         if not any(gate.status == "failed" for gate in result.gates):
@@ -98,8 +98,8 @@ class KernelOptimiser:
         studies = {study.case.id: study for study in self._summary.studies}
         for case, edit in ((winner.case.id, winner.edit) for winner in winners):
             topic, payload = desk.adapter.memento(studies[case], edit)
-            winner = Remembered(case, payload, edit.proposer, edit.description)
-            self._workspace.tuning_cache.remember(topic, winner)
+            winner = CachedWinner(case, payload, edit.proposer, edit.description)
+            self._workspace.tuning_cache.add_winner(topic, winner)
 
     def _recorded(self) -> list[Case]:
         """Those with obstacles first. A failed command matters only if no other runs the kernel."""
@@ -134,9 +134,9 @@ class KernelOptimiser:
             if summary.studies and clock.left_s <= deadline_s:
                 summary.left_out.append("the budget did not reach its smaller shapes")
                 break
-            desk.crew.confirmer.start()
+            desk.pool.confirmer.start()
             if summary.has_gpu:
-                desk.crew.sanitizer.start()
+                desk.pool.sanitizer.start()
             clock.say(f"searching {case.launch.kernel} in {case} ({index + 1}/{len(cases)})")
             if departure := self._departure(desk, case):
                 summary.left_out.append(f"{case.call.function} cannot be replayed: {departure}")
@@ -174,7 +174,7 @@ class KernelOptimiser:
         source = self._source(case.call.path)
         replay = Replay(str(self._workspace.root), case.call, case.launch.kind, source, source)
         try:
-            return desk.crew.runner.ask(Reproduce(replay))
+            return desk.pool.runner.ask(Reproduce(replay))
         except WorkerFailed as failure:
             if failure.kind != "input":
                 raise

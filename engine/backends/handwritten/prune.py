@@ -61,7 +61,7 @@ def prune(job: Job, checkout: Checkout, commands: Commands) -> Pruned:
 
     def stamper(path: str) -> Stamper:
         home = homes.get(path) or staleness.guess_home(path, lines)
-        return Stamper(commands.crew.runner, checkout, path, home)
+        return Stamper(commands.pool.runner, checkout, path, home)
 
     patch, findings = {}, list[Finding]()
     for path in dict.fromkeys((*concerned, *others)):

@@ -23,7 +23,7 @@ from kernelopt.engine.core.types import Environment, Settings, Target
 from kernelopt.engine.gates import correctness, numeric
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.processes.client import WorkerFailed
-from kernelopt.engine.processes.pool import COMPILE_TIMEOUT_S, Crew, fresh_seed
+from kernelopt.engine.processes.pool import COMPILE_TIMEOUT_S, WorkerPool, fresh_seed
 from kernelopt.engine.processes.workspace import Workspace
 from kernelopt.engine.search.confirm import casualty
 from kernelopt.engine.search.evaluate import EXAMINE_TIMEOUT_S, SCREEN_TIMEOUT_S
@@ -39,7 +39,7 @@ class Desk:
     """What all the studies of one kernel share."""
 
     workspace: Workspace
-    crew: Crew
+    pool: WorkerPool
     journal: Journal
     settings: Settings
     environment: Environment
@@ -49,7 +49,7 @@ class Desk:
 
     def stamp(self, checkout: Checkout, call: Call, before: str, after: str) -> str:
         """Return a rendered version of the call's file with working guards."""
-        return Stamper(self.crew.runner, checkout, call.path, call.home).stamp(before, after)
+        return Stamper(self.pool.runner, checkout, call.path, call.home).stamp(before, after)
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class KernelStudy:
 
     def ask(self, question: dict[str, Any], timeout_s: float | None = None) -> dict[str, Any]:
         """May raise `WorkerFailed`."""
-        return self.desk.crew.runner.ask(AskAdapter(self.replay(ORIGINAL), question), timeout_s)
+        return self.desk.pool.runner.ask(AskAdapter(self.replay(ORIGINAL), question), timeout_s)
 
     def rendered(self, edit: Edit) -> str:
         """The user's file with this edit alone. It can be compiled, and its guard is shut."""
@@ -112,14 +112,14 @@ class KernelStudy:
 
     def compile(self, jobs: Sequence[KernelJob]) -> tuple[Binary, ...]:
         timeout_s = min(COMPILE_TIMEOUT_S, max(self.time_left_s(), 5.0))
-        return self.desk.crew.compile(jobs, self.environment, timeout_s, drop_stragglers=True)
+        return self.desk.pool.compile(jobs, self.environment, timeout_s, drop_stragglers=True)
 
     @cached_property
     def baseline_ms(self) -> float | None:
         """The GPU's time for the function as it stands, measured as the edits' is."""
         if trial := self._recall(ORIGINAL, "screen"):
             return trial.time_ms
-        screening = self.desk.crew.runner.ask(ScreenEdit(self.replay(ORIGINAL)))
+        screening = self.desk.pool.runner.ask(ScreenEdit(self.replay(ORIGINAL)))
         return self._record(ORIGINAL, "screen", time_ms=screening.time_ms).time_ms
 
     def run(self) -> None:
@@ -144,7 +144,7 @@ class KernelStudy:
             return
         before = self._original_binaries
         built = iter(self.compile([job for _, jobs in admitted for job in jobs]))
-        with self.desk.crew.runner.keep_gpu_lock():
+        with self.desk.pool.runner.keep_gpu_lock():
             for edit, jobs in admitted:
                 if self.time_left_s() <= 0:
                     return
@@ -152,7 +152,7 @@ class KernelStudy:
                 self.screen_built(edit, [next(built) for _ in jobs], before, run)
 
     def _run_screen(self, edit: Edit, timeout_s: float) -> Screening:
-        return self.desk.crew.runner.ask(ScreenEdit(self.replay(edit)), timeout_s)
+        return self.desk.pool.runner.ask(ScreenEdit(self.replay(edit)), timeout_s)
 
     def screen_built(
         self,
@@ -179,19 +179,19 @@ class KernelStudy:
 
     def examine(self, edit: Edit) -> Trial:
         """Gate 2, for an edit that came through the screen."""
-        crew = self.desk.crew
+        pool = self.desk.pool
         try:
             replay = self.replay(edit)
             if trial := self._recall(edit, "gates"):
                 return trial
-            examination = crew.runner.ask(
+            examination = pool.runner.ask(
                 ExamineEdit(replay, fresh_seed(), True), EXAMINE_TIMEOUT_S
             )
         except WorkerFailed as failure:
             return self._record(edit, "gates", verdict=casualty("correctness", failure))
         verdict = correctness.judge(examination, generated=False)
         if verdict.passed and self.has_gpu:
-            verdict = crew.sanitizer.confirm(verdict, SanitizeEdit(replay))
+            verdict = pool.sanitizer.confirm(verdict, SanitizeEdit(replay))
         accuracy = numeric.summarize_accuracy([examination])
         return self._record(edit, "gates", verdict=verdict, accuracy=accuracy)
 
@@ -210,7 +210,7 @@ class KernelStudy:
 
     @cached_property
     def _original_binaries(self) -> tuple[Binary, ...]:
-        return self.desk.crew.compile(self.desk.adapter.jobs(self, None), self.environment)
+        return self.desk.pool.compile(self.desk.adapter.jobs(self, None), self.environment)
 
     def replay(self, edit: Edit) -> Replay:
         """May raise `WorkerFailed`."""

@@ -139,7 +139,7 @@ class CaseSubject:
         study, edit = self._study, candidate or self._start
         jobs = study.desk.adapter.jobs(study, edit)[: 1 if edit and edit.rewrite else None]
         jobs = [replace(job, wants_resources=True) for job in jobs]
-        return launches_of(study.desk.crew.compile(jobs, study.environment), [None] * len(jobs))
+        return launches_of(study.desk.pool.compile(jobs, study.environment), [None] * len(jobs))
 
     def counters(self, candidate: Edit | None) -> dict[str, dict[str, str]]:
         study, edit = self._study, candidate or self._start

@@ -23,7 +23,7 @@ from kernelopt.engine.core.types import Environment, Outcome, Settings, Target, 
 from kernelopt.engine.gates import static
 from kernelopt.engine.gates.performance import LAUNCH_BOUND_SHARE
 from kernelopt.engine.processes.client import WorkerFailed
-from kernelopt.engine.processes.pool import Crew, hire, target_capability
+from kernelopt.engine.processes.pool import WorkerPool, open_pool, target_capability
 from kernelopt.engine.processes.workspace import Workspace
 from kernelopt.engine.search import bisect, roofline
 from kernelopt.engine.search.evaluate import Evaluator
@@ -91,20 +91,20 @@ class Optimiser:
         """If an earlier try ran out of time after its search, more is held back for confirming."""
 
         def work() -> TargetResult:
-            with hire(self._workspace) as crew:
-                return self._optimise(crew, was_unconfirmed)
+            with open_pool(self._workspace) as pool:
+                return self._optimise(pool, was_unconfirmed)
 
         summary = self._summary
         result = attempt(work, summary, self._team, self._clock)
         environment = summary.capture.environment if summary.capture else None
         return Optimised(result, self._checkout, environment)
 
-    def _optimise(self, crew: Crew, was_unconfirmed: bool) -> TargetResult:
+    def _optimise(self, pool: WorkerPool, was_unconfirmed: bool) -> TargetResult:
         target, summary = self._target, self._summary
         if self._checkout.read(target.path) is None:
             raise BadInput(f"{target.path} does not exist")
         self._clock.say(f"compiling and profiling {target.name}")
-        capture = summary.capture = crew.runner.set_up(
+        capture = summary.capture = pool.runner.set_up(
             CaptureModel(str(self._checkout.root), target)
         )
         if self._settings.library_calls == "compete":
@@ -114,20 +114,20 @@ class Optimiser:
         self._incumbents = self._upkeep.incumbents(self._checkout, target, capture)
         if reason := roofline.why_not_search(capture, self._settings.min_speedup):
             return summary.result("kept", reason)
-        crew.confirmer.start()
+        pool.confirmer.start()
         if capture.environment.gpu:
-            crew.sanitizer.start()
-        evaluator = Evaluator(target.name, capture, crew, self._journal, self._settings)
+            pool.sanitizer.start()
+        evaluator = Evaluator(target.name, capture, pool, self._journal, self._settings)
         summary.trials = evaluator.trials
         self._incumbents.measure(evaluator)
         needed_s = math.inf if was_unconfirmed else self._confirming_s(capture)
         left_s = self._clock.left_s
         with self._clock.limit(left_s - min(needed_s, LARGEST_CONFIRM_SHARE * left_s)):
             search, regions = lambda: self._search(evaluator), self._incumbents.open_regions()
-            winners = improve(self._team, self._workspace, crew, evaluator, regions, search)
-        return self._team.confirmed(winners, lambda each: self._confirm(crew, capture, each))
+            winners = improve(self._team, self._workspace, pool, evaluator, regions, search)
+        return self._team.confirmed(winners, lambda each: self._confirm(pool, capture, each))
 
-    def _confirm(self, crew: Crew, capture: Capture, winners: list[Winner]) -> TargetResult:
+    def _confirm(self, pool: WorkerPool, capture: Capture, winners: list[Winner]) -> TargetResult:
         target, summary = self._target, self._summary
         remembered.remember(self._workspace.tuning_cache, capture.environment, winners)
         winners, saved_ms = self._incumbents.contest(winners)
@@ -136,12 +136,12 @@ class Optimiser:
             return summary.result(outcome, "nothing was found to beat the replacements that it has")
         stage = functools.partial(patch.stage, self._workspace, self._checkout, target, capture)
         displaced_ms = sum(winner.saving_ms for winner in winners) - saved_ms
-        jury = ModelJury(crew.confirmer, self._clock, capture, self._settings, stage, displaced_ms)
+        jury = ModelJury(pool.confirmer, self._clock, capture, self._settings, stage, displaced_ms)
         if not jury.is_worth_confirming(winners):
             return summary.without_winners(jury.expected_speedup(winners) if winners else None)
-        crew.end_search()
+        pool.end_search()
         settled = bisect.settle(winners, jury, self._clock)
-        crew.confirmer.close()  # other winners would need a fresh one
+        pool.confirmer.close()  # other winners would need a fresh one
         first_gate = static.passed(target_capability(capture.environment))
         result = summary.with_winners(settled.winners, first_gate, settled.confirmation)
         if result.outcome == "improved":

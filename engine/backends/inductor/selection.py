@@ -14,7 +14,7 @@ from kernelopt.engine.core.plan import LaunchPlan, Region
 from kernelopt.engine.search import roofline
 from kernelopt.engine.search.evaluate import Evaluator
 from kernelopt.engine.search.study import Precedent, Study, Winner
-from kernelopt.engine.store.tuning_cache import Memory
+from kernelopt.engine.store.tuning_cache import TuningCache
 
 LEAST_REGION_S = 10.0
 GATE_SHARE = 0.3  # of the time, held back for the finalists' gate 2
@@ -24,7 +24,7 @@ SIBLING_SHARE = 0.7  # of a searched region's share, with another layout or less
 
 class Selection:
     def __init__(
-        self, regions: Sequence[Region], evaluator: Evaluator, clock: Clock, memory: Memory
+        self, regions: Sequence[Region], evaluator: Evaluator, clock: Clock, memory: TuningCache
     ) -> None:
         self._evaluator, self._clock, self._memory = evaluator, clock, memory
         self._capture = evaluator.capture

@@ -12,7 +12,7 @@ from kernelopt.engine.core.plan import Candidate, LaunchPlan, Region, evaluate
 from kernelopt.engine.core.protocol import KernelJob
 from kernelopt.engine.core.types import Verdict
 from kernelopt.engine.processes import ncu
-from kernelopt.engine.processes.pool import Crew
+from kernelopt.engine.processes.pool import WorkerPool
 from kernelopt.engine.processes.workspace import Workspace
 from kernelopt.engine.search import roofline
 from kernelopt.engine.search.evaluate import Evaluator, bare
@@ -34,7 +34,7 @@ class Start:
 def improve(
     team: Team,
     workspace: Workspace,
-    crew: Crew,
+    pool: WorkerPool,
     evaluator: Evaluator,
     regions: Sequence[Region],
     search: Callable[[], Sequence[Winner]],
@@ -52,7 +52,7 @@ def improve(
     known = {region.id: region for region in capture.regions}
     winners = [replace(w, region=known[w.region.id]) for w in start.winners if w.region.id in known]
     chosen = [known[name] for name in start.regions if name in known]
-    subjects = [RegionSubject(workspace, crew, evaluator, region, winners) for region in chosen]
+    subjects = [RegionSubject(workspace, pool, evaluator, region, winners) for region in chosen]
     found = team.search(workspace, capture.environment, subjects)
     theirs = [subject.winner(found[subject.id]) for subject in subjects if subject.id in found]
     theirs = [each for each in theirs if each.examined.verdict and each.examined.verdict.passed]
@@ -99,12 +99,12 @@ class RegionSubject:
     def __init__(
         self,
         workspace: Workspace,
-        crew: Crew,
+        pool: WorkerPool,
         evaluator: Evaluator,
         region: Region,
         winners: Sequence[Winner],
     ) -> None:
-        self._workspace, self._crew, self._evaluator = workspace, crew, evaluator
+        self._workspace, self._pool, self._evaluator = workspace, pool, evaluator
         self._region, self._saved_ms = region, _saved_ms(region, winners)
         self.id = region.id
         self._start = next((w.candidate.plan for w in winners if w.region == region), None)
@@ -143,7 +143,7 @@ class RegionSubject:
             math.prod(evaluate(axis, {**sizes, **step.constants}) for axis in step.grid)
             for step in plan.steps
         ]
-        return launches_of(self._crew.compile(jobs, self._evaluator.capture.environment), programs)
+        return launches_of(self._pool.compile(jobs, self._evaluator.capture.environment), programs)
 
     def counters(self, candidate: Candidate | None) -> dict[str, dict[str, str]]:
         plan = self._plan(candidate)

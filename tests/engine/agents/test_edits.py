@@ -10,7 +10,7 @@ from kernelopt.engine.backends.handwritten.triton import text as triton
 from kernelopt.engine.core.plan import Argument, Step
 from kernelopt.engine.core.recording import Call, Case, Edit, Launch, Site
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.store.tuning_cache import Memory, Remembered
+from kernelopt.engine.store.tuning_cache import CachedWinner, TuningCache
 from tests.engine.agents.toy import CARD
 
 BODY = """\
@@ -71,12 +71,12 @@ def test_a_triton_draft_out_of_form_is_refused(code, rule):
 def test_a_winning_body_is_proposed_again_until_the_kernel_changes(tmp_path):
     def study(source):
         return SimpleNamespace(
-            source=source, case=STUDY.case, environment=CARD, memory=Memory(tmp_path)
+            source=source, case=STUDY.case, environment=CARD, memory=TuningCache(tmp_path)
         )
 
     edit = read(BODY.replace("2 *", "2.0 *"))
     topic, payload = TritonAdapter().memento(study(SOURCE), edit)
-    Memory(tmp_path).remember(topic, Remembered(STUDY.case.id, payload, "agents", "why"))
+    TuningCache(tmp_path).add_winner(topic, CachedWinner(STUDY.case.id, payload, "agents", "why"))
     assert [*remembered.propose(study(f"# a comment\n{SOURCE}"))] == [[edit]]
     assert [*remembered.propose(study(SOURCE.replace("2 *", "3 *")))] == [[]]
 

@@ -12,7 +12,7 @@ from kernelopt.engine.core.recording import Case, Edit, Launch
 from kernelopt.engine.core.types import Environment
 from kernelopt.engine.gates import static
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.store.tuning_cache import Topic
+from kernelopt.engine.store.tuning_cache import CacheKey
 
 
 class HelionAdapter:
@@ -43,9 +43,9 @@ class HelionAdapter:
         for binary, original in zip(built, before, strict=True):
             static.check_edited(binary, original)
 
-    def memento(self, study: KernelStudy, edit: Edit) -> tuple[Topic, object]:
+    def memento(self, study: KernelStudy, edit: Edit) -> tuple[CacheKey, object]:
         family = search.details_of(study.case).family
-        return Topic("helion", family, study.environment.gpu), edit.settings
+        return CacheKey("helion", family, study.environment.gpu), edit.settings
 
     def took_effect(self, case: Case, edit: Edit, launches: Sequence[Launch]) -> bool:
         return any(launch.details.get("config") == edit.settings for launch in launches)

@@ -21,7 +21,7 @@ from kernelopt.engine.core.helion_protocol import (
 )
 from kernelopt.engine.core.measurements import Binary, Screening
 from kernelopt.engine.core.recording import Case, Edit
-from kernelopt.engine.store.tuning_cache import Topic
+from kernelopt.engine.store.tuning_cache import CacheKey
 
 Answer = TypeVar("Answer")
 
@@ -56,14 +56,14 @@ def propose(study: KernelStudy) -> Iterator[Sequence[Edit]]:
     if not pins.can_pin(study.source, study.case.call.function):
         study.note("a config can be pinned only where one `def` or assignment makes the kernel")
         return
-    topic = Topic("helion", details.family, study.environment.gpu)
+    topic = CacheKey("helion", details.family, study.environment.gpu)
     retired = (each.guard for each in study.desk.retired if each.guard.is_at(study.case))
     seeds: list[object] = [guard.config for guard in retired if guard.config]
-    seeds += [each.payload for each in study.memory.recall(topic).winners]
+    seeds += [each.payload for each in study.memory.get(topic).winners]
     search = _Search(study, details.config, [seed for seed in seeds if isinstance(seed, dict)])
     original = ask(study, Generate(details.config), Generated).jobs
     with ThreadPoolExecutor(1) as compiler:
-        before = compiler.submit(study.desk.crew.compile, original, study.environment)
+        before = compiler.submit(study.desk.pool.compile, original, study.environment)
         batch = search.suggest()
         building = compiler.submit(search.build, batch)
         while batch:

@@ -25,7 +25,7 @@ from kernelopt.engine.core.recording import Case, Edit, Launch
 from kernelopt.engine.core.types import Environment
 from kernelopt.engine.gates import allowlist, static
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.store.tuning_cache import Topic
+from kernelopt.engine.store.tuning_cache import CacheKey
 
 __all__ = ["TritonAdapter", "extract_kernel_source"]
 
@@ -98,7 +98,7 @@ class TritonAdapter:
             detail = built[1].error or "other instructions than before"
             raise Refusal("neutral", f"with the rewrite switched off, it compiles to {detail}")
 
-    def memento(self, study: KernelStudy, edit: Edit) -> tuple[Topic, object]:
+    def memento(self, study: KernelStudy, edit: Edit) -> tuple[CacheKey, object]:
         return remembered.topic(study), codec.encode(edit)
 
     def took_effect(self, case: Case, edit: Edit, launches: Sequence[Launch]) -> bool:

@@ -9,7 +9,7 @@ from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.recording import Edit
-from kernelopt.engine.store.tuning_cache import Topic
+from kernelopt.engine.store.tuning_cache import CacheKey
 
 
 def family(kernel: Kernel) -> str:
@@ -17,13 +17,13 @@ def family(kernel: Kernel) -> str:
     return codec.digest(ast.dump(kernel.tree) if kernel.tree else kernel.name)
 
 
-def topic(study: KernelStudy) -> Topic:
-    return Topic("triton", family(Kernel.of(study.source, study.case)), study.environment.gpu)
+def topic(study: KernelStudy) -> CacheKey:
+    return CacheKey("triton", family(Kernel.of(study.source, study.case)), study.environment.gpu)
 
 
 def propose(study: KernelStudy) -> Iterator[Sequence[Edit]]:
     edits = []
-    for known in study.memory.recall(topic(study)).winners:
+    for known in study.memory.get(topic(study)).winners:
         with contextlib.suppress(codec.DecodeError):
             edit = codec.decode(Edit, known.payload)
             fits = known.case == study.case.id or not (edit.body or edit.grid)

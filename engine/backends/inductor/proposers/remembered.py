@@ -8,23 +8,23 @@ from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Candidate, LaunchPlan
 from kernelopt.engine.core.types import Environment
 from kernelopt.engine.search.study import Study, Winner
-from kernelopt.engine.store.tuning_cache import Memory, Remembered, Topic
+from kernelopt.engine.store.tuning_cache import CachedWinner, CacheKey, TuningCache
 
 AS_FAST_AS_BEFORE = 0.97
 
 
-def remember(memory: Memory, environment: Environment, winners: Sequence[Winner]) -> None:
+def remember(memory: TuningCache, environment: Environment, winners: Sequence[Winner]) -> None:
     for winner in winners:
         candidate = winner.candidate
         speedup = winner.baseline_ms / winner.time_ms if winner.time_ms else None
         payload = codec.encode(candidate.plan)
-        known = Remembered(
+        known = CachedWinner(
             winner.region.id, payload, candidate.proposer, candidate.description, speedup
         )
-        memory.remember(Topic("model", winner.region.family, environment.gpu), known)
+        memory.add_winner(CacheKey("model", winner.region.family, environment.gpu), known)
 
 
-def _recalled(study: Study) -> Iterator[tuple[Remembered, LaunchPlan]]:
+def _recalled(study: Study) -> Iterator[tuple[CachedWinner, LaunchPlan]]:
     for known in study.recall().winners:
         with contextlib.suppress(codec.DecodeError):
             yield known, codec.decode(LaunchPlan, known.payload)

@@ -71,7 +71,7 @@ class Zoo:
     def __init__(self, workspace, commands):
         commands.expand([config.command_target(COMMAND)])
         self.calls, journal = commands.calls, Journal(workspace.private / "journal.jsonl")
-        shared = (workspace, commands.crew, journal, Settings(), commands.environment)
+        shared = (workspace, commands.pool, journal, Settings(), commands.environment)
         self.desk = Desk(*shared, Target("ops.py", "ops.py", "triton"), TRITON)
         self.text = SOURCE
         for kernel, edit in {

@@ -25,7 +25,7 @@ from kernelopt.engine.core.types import Host, Settings
 from kernelopt.engine.processes.workspace import open_workspace
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
-from kernelopt.engine.store.tuning_cache import Remembered, Topic
+from kernelopt.engine.store.tuning_cache import CachedWinner, CacheKey
 
 pytestmark = pytest.mark.xdist_group("helion")
 
@@ -55,7 +55,7 @@ class Zoo:
         return self.cases(kernel)[0]
 
     def study(self, case):
-        shared = (self.workspace, self.commands.crew, self.journal, Settings())
+        shared = (self.workspace, self.commands.pool, self.journal, Settings())
         target = self.targets[case.launch.kernel]
         desk = Desk(*shared, self.commands.environment, target, ADAPTERS["helion"])
         return KernelStudy(desk, case, (self.root / case.call.path).read_text(), 300)
@@ -76,7 +76,7 @@ def zoo(no_gpu, tmp_path_factory):
     ]
     clock = Clock(900, lambda _: None)
     with open_workspace(root, Host(), clock) as workspace, Commands(workspace) as commands:
-        stamper = Stamper(commands.crew.runner, Checkout(root), "telling.py", ImportContext())
+        stamper = Stamper(commands.pool.runner, Checkout(root), "telling.py", ImportContext())
         text = stamper.stamp(TELLING, pins.apply(TELLING, pinned))
         (root / "pinned.py").write_text(text)
         (root / "changed.py").write_text(text.replace("x[tile] + tile", "2 * x[tile] + tile"))
@@ -86,10 +86,10 @@ def zoo(no_gpu, tmp_path_factory):
 
 def test_a_remembered_config_is_fitted_pinned_and_passes_gates_1_to_3(zoo, tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELOPT_MEMORY", str(tmp_path))
-    topic = Topic("helion", search.details_of(zoo.case("rms_norm")).family, None)
+    topic = CacheKey("helion", search.details_of(zoo.case("rms_norm")).family, None)
     of_a_larger_kernel = {"block_sizes": [512], "reduction_loops": [32], "num_warps": 2}
-    zoo.workspace.tuning_cache.remember(
-        topic, Remembered("larger", of_a_larger_kernel, "configs", "")
+    zoo.workspace.tuning_cache.add_winner(
+        topic, CachedWinner("larger", of_a_larger_kernel, "configs", "")
     )
 
     result = zoo.optimise("rms_norm")

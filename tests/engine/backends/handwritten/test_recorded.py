@@ -39,14 +39,14 @@ class Zoo:
         self.targets = commands.expand([config.command_target(COMMAND)])
         self.calls = commands.recording(COMMAND).calls
         self.journal = Journal(workspace.private / "journal.jsonl")
-        self.ask = commands.crew.runner.ask
+        self.ask = commands.pool.runner.ask
 
     def cases(self, kernel):
         launches = ((call, launch) for call in self.calls for launch in call.launches)
         return [Case(call, launch) for call, launch in launches if launch.kernel == kernel]
 
     def study(self, kernel):
-        shared = (self.workspace, self.commands.crew, self.journal, Settings())
+        shared = (self.workspace, self.commands.pool, self.journal, Settings())
         target = Target(kernel, "kernels.py", "triton")
         desk = Desk(*shared, self.commands.environment, target, TRITON)
         return KernelStudy(desk, self.cases(kernel)[0], SOURCE, 300)

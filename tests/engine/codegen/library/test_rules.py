@@ -91,7 +91,7 @@ def test_every_kind_of_offer_gives_the_librarys_result(net):
     ):
         region, plan = offer(net, *words)
         static.check_plan(region, plan)
-        assert correctness.screen(net.crew.runner.ask(Screen(region.id, plan))) is None, words
+        assert correctness.screen(net.pool.runner.ask(Screen(region.id, plan))) is None, words
 
 
 @pytest.mark.parametrize("words", [SPLIT, ("windows, launched",)])
@@ -161,11 +161,11 @@ def test_the_shipped_runtime_takes_over_these_calls_and_no_others(net):
     ]
     checkout = Checkout(net.workspace.root)
     request = patch.stage(net.workspace, checkout, net.target, net.capture, winners).request
-    launches = net.crew.confirmer.ask(request)
+    launches = net.pool.confirmer.ask(request)
     assert isinstance(request, LoadPatched) and not launches.misses
     assert launches.taken_over == len(launches.hits) == 4
     assert launches.candidate_library_calls == launches.baseline_library_calls
-    examination = net.crew.confirmer.ask(ExamineModel(0, "model"))
+    examination = net.pool.confirmer.ask(ExamineModel(0, "model"))
     assert correctness.judge(examination, generated=False).passed
 
 

@@ -65,7 +65,7 @@ def test_the_first_and_the_largest_tile_of_each_kind_fit(net, regions, capabilit
                 step = max(offer.plan.steps, key=lambda step: step.options["num_stages"])
                 chosen[offer.description] = KernelJob(step, offer.plan.source, wants_resources=True)
     environment = replace(net.capture.environment, capability=capability)
-    binaries = net.crew.compile([*chosen.values()], environment)
+    binaries = net.pool.compile([*chosen.values()], environment)
     assert len(chosen) >= 5 and [binary.error for binary in binaries if binary.error] == []
     used = {what: b.resources.shared_bytes for what, b in zip(chosen, binaries, strict=True)}
     assert max(used.values()) <= SHARED_KIB[capability] * 1024, used

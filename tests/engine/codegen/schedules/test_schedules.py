@@ -17,7 +17,7 @@ from kernelopt.engine.gates import correctness, static
 from kernelopt.engine.search import roofline
 from kernelopt.engine.search.study import Study
 from kernelopt.engine.store.journal import Trial
-from kernelopt.engine.store.tuning_cache import Memory
+from kernelopt.engine.store.tuning_cache import TuningCache
 from tests.support.engine import captured_source
 
 pytestmark = pytest.mark.xdist_group("schedules")
@@ -91,7 +91,7 @@ def test_every_schedule_gives_the_compilers_results(net):
     for region, schedule in found:
         plan = resize_for_interpreter(schedule.plans[0])
         static.check_plan(region, plan)
-        refusal = correctness.screen(net.crew.runner.ask(Screen(region.id, plan)))
+        refusal = correctness.screen(net.pool.runner.ask(Screen(region.id, plan)))
         assert refusal is None, f"{refusal.reason}\n{plan.source}"
     said = " ".join(schedule.description for _, schedule in found)
     for manner in ("in tiles", "unrolled", "share", "registers", "a loop", "split", "read once"):
@@ -145,7 +145,7 @@ def test_what_cannot_be_read_or_does_not_connect_has_no_schedule(net):
 
 
 def test_a_later_search_starts_from_the_remembered_winner(net, tmp_path):
-    region, memory = net.region("amin"), Memory(tmp_path)
+    region, memory = net.region("amin"), TuningCache(tmp_path)
 
     def searched(proposers):
         study = Study(region, net.evaluator, net.workspace.clock, memory, 60)
@@ -199,7 +199,7 @@ class Stopwatch:
 
 def selected(net, stopwatch):
     regions = stopwatch.capture.regions
-    return Selection(regions, stopwatch, net.workspace.clock, Memory(None)).run()
+    return Selection(regions, stopwatch, net.workspace.clock, TuningCache(None)).run()
 
 
 def test_kernels_are_searched_alone_only_if_their_fusion_fails(net):

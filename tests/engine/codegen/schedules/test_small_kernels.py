@@ -94,7 +94,7 @@ def test_the_patched_model_counts_as_the_baseline_does(net):
     def stage(winners):
         return patch.stage(net.workspace, checkout, net.target, net.capture, winners)
 
-    jury = ModelJury(net.crew.confirmer, net.workspace.clock, net.capture, Settings(), stage)
+    jury = ModelJury(net.pool.confirmer, net.workspace.clock, net.capture, Settings(), stage)
     verdict = jury.confirm([winner]).model
     assert verdict.passed and "exactly equal" in verdict.reason
 

@@ -58,13 +58,13 @@ def screened(net, operation, manner):
         if manner in schedule.description
     )
     static.check_plan(region, plan)
-    refusal = correctness.screen(net.crew.runner.ask(Screen(region.id, plan)))
+    refusal = correctness.screen(net.pool.runner.ask(Screen(region.id, plan)))
     assert refusal is None, f"{refusal.reason}\n{plan.source}"
     return region, plan
 
 
 def assert_passes_gate_2(net, region, plan):
-    examination = net.crew.runner.ask(ExamineRegion(region.id, plan, 0))
+    examination = net.pool.runner.ask(ExamineRegion(region.id, plan, 0))
     verdict = correctness.judge(examination, generated=True)
     assert verdict.passed, f"{verdict.reason}\n{plan.source}"
 

@@ -14,7 +14,7 @@ from kernelopt.engine.core.plan import method_of
 from kernelopt.engine.core.types import Settings, Verdict
 from kernelopt.engine.search import roofline
 from kernelopt.engine.store.journal import Trial
-from kernelopt.engine.store.tuning_cache import Memory
+from kernelopt.engine.store.tuning_cache import TuningCache
 from tests.support.engine import captured_source
 
 pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("compete search")]
@@ -72,7 +72,9 @@ class Stopwatch:
 
 def searched(net, function, time_ms, refuses="nothing"):
     stopwatch = Stopwatch(net.capture, function, time_ms, refuses)
-    selection = Selection(stopwatch.capture.regions, stopwatch, net.workspace.clock, Memory(None))
+    selection = Selection(
+        stopwatch.capture.regions, stopwatch, net.workspace.clock, TuningCache(None)
+    )
     return selection.run(), stopwatch.tried
 
 
