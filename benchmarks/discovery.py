@@ -30,8 +30,9 @@ def as_one_change(checkout: Path, folder: Path) -> tuple[Repository, str, str]:
     """A repository with an empty commit, and the checkout's files on top of it."""
     Repository(folder).run("clone", "--quiet", "--bare", "--shared", str(checkout.resolve()), ".")
     repo = Repository(folder)
-    base = repo.text(*IDENTITY, "commit-tree", "-m", "Nothing", repo.text("mktree"))
-    return repo, base, repo.text(*IDENTITY, "commit-tree", "-m", "All", "-p", base, "HEAD^{tree}")
+    base = repo.run_text(*IDENTITY, "commit-tree", "-m", "Nothing", repo.run_text("mktree"))
+    head = repo.run_text(*IDENTITY, "commit-tree", "-m", "All", "-p", base, "HEAD^{tree}")
+    return repo, base, head
 
 
 def cpu_s() -> float:
@@ -42,7 +43,7 @@ def cpu_s() -> float:
 def measure(checkout: Path, folder: Path) -> dict[str, object]:
     repo, base, head = as_one_change(checkout, folder)
     started, started_cpu = time.perf_counter(), cpu_s()
-    targets = changes.changed_targets(repo, base, head, Config())
+    targets = changes.find_targets(repo, base, head, Config())
     wall, cpu = time.perf_counter() - started, cpu_s() - started_cpu
     named = {target.name for target in targets if target.kind != "model"}
 

@@ -6,15 +6,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from kernelopt.bot import events, pipeline, policy, refresh
+from kernelopt.bot import events, policy, refresh
 from kernelopt.bot.events import Event
 from kernelopt.bot.github import credentials
-from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.github.client import GitHub
 from kernelopt.bot.github.resources import REPOSITORY_NAME, Pull
-from kernelopt.bot.pipeline import DidNotRun, Machine, Ran
+from kernelopt.bot.pipeline import pull_request
+from kernelopt.bot.pipeline.machine import Machine
+from kernelopt.bot.pipeline.pull_request import DidNotRun, Ran
 from kernelopt.bot.publish import sweep
-from kernelopt.bot.publish.result import is_decided
-from kernelopt.bot.publish.thread import with_error
+from kernelopt.bot.publish.conversation import with_error
+from kernelopt.bot.publish.verified_run import is_decided
 from kernelopt.bot.refresh import Upshot
 from kernelopt.engine import report
 from kernelopt.engine.core.errors import BadInput, CouldNotRun, KerneloptError
@@ -80,10 +82,10 @@ def _handle(env: Mapping[str, str], machine: Machine, step: "_Step") -> Ending:
 def _handle_pull(github: GitHub, event: Event, machine: Machine, step: "_Step") -> Ending:
     reason = policy.triage(github, event)
     if reason == policy.FORK_NEEDS_COMMAND:
-        return pipeline.hold_fork(github, event, machine)
+        return pull_request.hold_fork(github, event, machine)
     if reason:
         return DidNotRun(reason)
-    ending = pipeline.run(github, event, machine, step.show)
+    ending = pull_request.run(github, event, machine, step.show)
     step.show(ending)
     sweep.close_orphans(github)
     return ending

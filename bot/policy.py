@@ -2,11 +2,11 @@
 
 from kernelopt.bot import commands
 from kernelopt.bot.events import Event
-from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.github.client import GitHub
 from kernelopt.bot.github.resources import Pull
 from kernelopt.bot.publish import markers
 from kernelopt.bot.publish.branch import BRANCH_PREFIX
-from kernelopt.bot.publish.thread import Thread
+from kernelopt.bot.publish.conversation import Conversation
 
 FORK_NEEDS_COMMAND = "A fork runs only on `/kernelopt FULL_SHA`."
 
@@ -22,7 +22,7 @@ def triage(github: GitHub, event: Event) -> str | None:
             _answer(github, event, event.command)
             return "The command was answered."
         github.react(event.comment_id, "eyes")
-    reason = objection(event, github.pull(event.number))
+    reason = objection(event, github.get_pull(event.number))
     if reason:
         explain(github, event, reason)
     return reason
@@ -52,7 +52,7 @@ def objection(event: Event, pull: Pull) -> str | None:
 def explain(github: GitHub, event: Event, text: str) -> None:
     """Someone who commented gets an answer. Otherwise the bot stays silent."""
     if event.kind == "comment":
-        Thread(github, event.number).reply(event.comment_id, text)
+        Conversation(github, event.number).reply(event.comment_id, text)
 
 
 def how_to_approve(pull: Pull) -> str:
@@ -66,14 +66,14 @@ def _answer(github: GitHub, event: Event, command: commands.Command) -> None:
     github.react(event.comment_id, "confused" if command.verb == "malformed" else "+1")
     # A cancel needs no more: each run watches its pull request's comments for one.
     if command.verb == "status":
-        explain(github, event, _status(Thread(github, event.number)))
+        explain(github, event, _status(Conversation(github, event.number)))
     elif command.verb != "cancel":
         explain(github, event, commands.HELP)
 
 
-def _status(thread: Thread) -> str:
+def _status(conversation: Conversation) -> str:
     answers = []
-    for sticky in thread.all_stickies():
+    for sticky in conversation.all_stickies():
         first_paragraph = markers.text_of(sticky.body).partition("\n\n")[0]
         answers.append(f"{first_paragraph}\n\n[Details]({sticky.html_url})")
     return "\n\n".join(answers) or "No run has started on this pull request."

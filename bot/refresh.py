@@ -5,16 +5,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kernelopt.bot import confinement
-from kernelopt.bot.discovery import changes
-from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.discovery.targets import load_config
+from kernelopt.bot.github.client import GitHub
+from kernelopt.bot.github.remote import Remote
 from kernelopt.bot.github.resources import Pull
-from kernelopt.bot.pipeline import Machine, finalize
-from kernelopt.bot.publish import result as publish
+from kernelopt.bot.pipeline import confinement
+from kernelopt.bot.pipeline.finalize import finalize
+from kernelopt.bot.pipeline.machine import Machine
+from kernelopt.bot.publish import follow_up
 from kernelopt.bot.publish.branch import OfferBranch, Proposal, Standing
 from kernelopt.bot.publish.markers import Offer, digests
-from kernelopt.bot.publish.remote import Remote
-from kernelopt.bot.publish.result import JOB_SUMMARY_LIMIT, REPORT_LIMIT, VerifiedRun
+from kernelopt.bot.publish.verified_run import (
+    JOB_SUMMARY_LIMIT,
+    REPORT_LIMIT,
+    STOPPED,
+    VerifiedRun,
+    introduce,
+)
 from kernelopt.engine import refresh, report
 from kernelopt.engine.check import Checked, Checkup, Status
 from kernelopt.engine.core import codec
@@ -50,7 +57,7 @@ class _Refresh:
         self._remote = Remote(github, machine.storage.clone(github.repository))
         self._base = self._remote.default_branch()
         self._tip = self._remote.fetch(f"refs/heads/{self._base}", "base")
-        self._config = changes.config_at(self._remote.local, self._tip)
+        self._config = load_config(self._remote.local, self._tip)
         self._host = machine.host_for(github.repository)
         self._directory: RunDirectory | None = None
         self._run: VerifiedRun | None = None
@@ -65,7 +72,7 @@ class _Refresh:
 
     def _describe(self, checkup: Checkup, standing: Standing) -> Upshot:
         verdict = f"Its replacements are {checkup.status}" if checkup.targets else "No replacements"
-        note = publish.introduce(self._tip, verdict, standing)
+        note = introduce(self._tip, verdict, standing)
         rows = [(checked.name, checked.status, checked.reason) for checked in checkup.targets]
         parts = [note, table(("Target", "Status", "Why"), rows)]
         if self._run:
@@ -104,8 +111,8 @@ class _Refresh:
         self._machine.engine(replace(job, head_sha=self._tip), directory, self._machine.progress)
         result = finalize(directory, self._host)
         self._run = run = VerifiedRun(self._remote.local, self._tip, result, directory.read_patch())
-        self._keep(self._describe(checkup, publish.STOPPED))
-        return publish.attempt(lambda: self._propose(run, checkup, chosen))
+        self._keep(self._describe(checkup, STOPPED))
+        return follow_up.attempt(lambda: self._propose(run, checkup, chosen))
 
     def _propose(self, run: VerifiedRun, checkup: Checkup, chosen: list[Checked]) -> Standing:
         branch = self._read_branch()  # a person may have closed it during the search

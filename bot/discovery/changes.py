@@ -2,21 +2,19 @@
 
 import contextlib
 import functools
-import json
-import posixpath
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from kernelopt.bot.discovery import kernels, source
-from kernelopt.bot.discovery.tree import SourceTree, is_source, is_test
+from kernelopt.bot.discovery.targets import list_known, list_skipped, load_config
+from kernelopt.bot.discovery.tree import SourceTree, is_source
 from kernelopt.bot.git.repository import Change, Repository
-from kernelopt.engine import config as config_file
 from kernelopt.engine.backends.handwritten.commands import attach_commands
 from kernelopt.engine.backends.handwritten.edits import guards, staleness
 from kernelopt.engine.backends.handwritten.edits.fingerprints import is_outdated_by
 from kernelopt.engine.backends.inductor import prune
-from kernelopt.engine.config import CONFIG_PATHS, Config
+from kernelopt.engine.config import Config
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.replacements import folders, manifest
@@ -28,16 +26,8 @@ _DEPENDENCY_FILE = re.compile(
 _DEPENDENCY = re.compile(rb"(?:torch|triton|helion)\b.*(?:\nversion.*)?")
 
 
-def config_at(repo: Repository, sha: str) -> Config:
-    return find_config(repo, sha) or Config()
-
-
-def find_config(repo: Repository, sha: str) -> Config | None:
-    return config_file.find(lambda path: repo.read(sha, path))
-
-
 @source.without_collection()
-def changed_targets(
+def find_targets(
     repo: Repository, base_sha: str, head_sha: str, config: Config
 ) -> tuple[Target, ...]:
     """The targets whose code at the head differs from that at the merge base.
@@ -51,7 +41,7 @@ def changed_targets(
     listed = {target.name for target in config.targets}
     unlisted = [t for t in owners if t.name not in listed and not t.commands]
     config = replace(config, targets=(*config.targets, *unlisted))
-    changes = repo.changes(merge_base, head_sha)
+    changes = repo.diff(merge_base, head_sha)
     targets = _reached(changes, before, tree, config, {target.path for target in proposed})
     if any(_moves_triton(repo, merge_base, head_sha, change) for change in changes):
         edited = (staleness.find_target(_reader(tree), guard) for guard in _guards(tree))
@@ -65,8 +55,8 @@ def changed_targets(
     if not gone:
         return targets
     # Any new target may be one of these under another name, and then takes over its replacements.
-    earlier = {target.name for target in _known(before, config)}
-    heirs = [t for t in _known(tree, Config(proposed)) if not (t.name in earlier or t.commands)]
+    earlier = {target.name for target in list_known(before, config)}
+    heirs = [t for t in list_known(tree, Config(proposed)) if not (t.name in earlier or t.commands)]
     paths = {heir.path for heir in heirs}
     targets = tuple(t for t in targets if not (t.skip_reason and t.path in paths))
     return tuple({target.name: target for target in (*targets, *heirs, *gone)}.values())
@@ -104,7 +94,7 @@ def _reached(
     if not edited and not removed:
         return ()
     # A model that was removed together with its config entry is not worth a word.
-    known = [t for t in _known(tree, config) if t.path not in removed or t.path in proposed]
+    known = [t for t in list_known(tree, config) if t.path not in removed or t.path in proposed]
     graph = tree.import_graph((target.path for target in known), removed)
     reached = graph.reached_by(edited | removed)
     targets = [
@@ -115,45 +105,7 @@ def _reached(
     ]
     old_texts.update((path, text or "") for path, text in before.read(removed))
     targets += _with_commands(_with_edits(tree, kernels.changed(tree, old_texts), edited), config)
-    return (*targets, *_without_inputs(tree, edited - graph.imports.keys(), proposed))
-
-
-def targets_at(
-    repo: Repository, sha: str, config: Config, paths: Sequence[str] = ()
-) -> tuple[Target, ...]:
-    """The targets that files, folders or `FILE:FACTORY` names stand for. No paths means all."""
-    tree = SourceTree(repo, sha)
-    known = _known(tree, config)
-    if not paths:
-        return tuple(known)
-    known += _with_commands(kernels.held_by(tree, _files_named(paths, tree)), config)
-    named = (target for path in paths for target in _named(path, tree, known))
-    return tuple({target.name: target for target in named}.values())
-
-
-def survey(repo: Repository, sha: str) -> tuple[Target, ...]:
-    """For a first config: files in KernelBench form, evident factories, and skipped modules."""
-    tree = SourceTree(repo, sha)
-    targets = _known(tree, Config())
-    uses_torch = {path for path in tree.mentioning("torch") if not is_test(path)}
-    modules = {t.path for t in _without_inputs(tree, uses_torch)}
-    for path, text in tree.read(sorted(uses_torch - {target.path for target in targets})):
-        found = source.factories(text or "")
-        targets += [Target(f"{path}:{name}", path, factory=name) for name in found]
-    imported = tree.import_graph(target.path for target in targets).imports.keys()
-    return (*targets, *_without_inputs(tree, modules - imported))
-
-
-def config_line(path: str, factory: str = "build") -> str:
-    """An entry for the config's list of targets."""
-    model = f"{path}:{factory}"
-    return f"  - model: {model if re.fullmatch(r'[A-Za-z0-9_./:-]+', model) else json.dumps(model)}"
-
-
-def _known(tree: SourceTree, config: Config) -> list[Target]:
-    configured = {target.path for target in config.targets if not target.skip_reason}
-    found = [path for path in tree.kernelbench_files() if path not in configured]
-    return [*config.targets, *(Target(name=path, path=path) for path in found)]
+    return (*targets, *list_skipped(tree, edited - graph.imports.keys(), proposed))
 
 
 def _with_edits(tree: SourceTree, found: list[Target], edited: Collection[str]) -> list[Target]:
@@ -230,66 +182,6 @@ def _edited_files(
 def _proposed(repo: Repository, head_sha: str) -> tuple[Target, ...]:
     """What the change's own config lists. The base's config rules, so a broken one may pass."""
     try:
-        return config_at(repo, head_sha).targets
+        return load_config(repo, head_sha).targets
     except BadInput:
         return ()
-
-
-def _files_named(names: Iterable[str], tree: SourceTree) -> set[str]:
-    paths = {
-        config_file.parse_model(n).path if ".py:" in n else posixpath.normpath(n) for n in names
-    }
-    prefixes = tuple("" if path == "." else f"{path}/" for path in paths)
-    return {file for file in tree.paths if file in paths or file.startswith(prefixes)}
-
-
-def _named(name: str, tree: SourceTree, known: Sequence[Target]) -> list[Target]:
-    if exact := [target for target in known if target.name == name]:
-        return exact
-    explicit = config_file.parse_model(name) if ".py:" in name else None
-    files = _files_named([name], tree)
-    if not files:
-        raise BadInput(f"no Python file or folder of that name at this commit: {name}")
-    if explicit:
-        return [next((target for target in known if target.name == explicit.name), explicit)]
-    if inside := [target for target in known if target.path in files]:
-        return inside
-    reached = tree.import_graph(target.path for target in known).reached_by(files)
-    importers = [target for target in known if target.path in reached]
-    if targets := importers or _without_inputs(tree, files):
-        return targets
-    raise BadInput(f"{name} holds no model or kernel, and no target imports it")
-
-
-def _without_inputs(
-    tree: SourceTree, paths: Iterable[str], proposed: Collection[str] = ()
-) -> list[Target]:
-    targets = []
-    for path, text in tree.read(sorted(path for path in paths if not is_test(path))):
-        if classes := source.module_classes(text or ""):
-            factories = source.factories(text or "")
-            reason = _why_skipped(path, classes, factories, awaits_merge=path in proposed)
-            targets.append(Target(name=path, path=path, skip_reason=reason))
-    return targets
-
-
-def _why_skipped(
-    path: str, classes: Sequence[str], factories: Sequence[str], awaits_merge: bool
-) -> str:
-    names = ", ".join(classes[:3]) + (f" and {len(classes) - 3} more" if classes[3:] else "")
-    if awaits_merge:
-        return (
-            f"no inputs are known for {names} yet: the config comes from the base branch, so "
-            f"this change's entry in {CONFIG_PATHS[0]} counts once it is merged"
-        )
-    if factories:
-        entries = "\n".join(config_line(path, factory) for factory in factories)
-        return (
-            f"no listed factory builds {names}. Add these lines to {CONFIG_PATHS[0]}:\n"
-            f"targets:\n{entries}"
-        )
-    return (
-        f"no inputs are known for {names}. Add a function build() that returns "
-        f"(module, inputs), and these lines to {CONFIG_PATHS[0]}:\n"
-        f"targets:\n{config_line(path)}"
-    )

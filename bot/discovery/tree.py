@@ -51,7 +51,7 @@ class SourceTree:
     def __init__(self, repo: Repository, sha: str) -> None:
         self._repo = repo
         self._sha = sha
-        self.entries = repo.entries(sha)
+        self.entries = repo.list_entries(sha)
         self.paths = {path for path in self.entries if is_source(path)}
 
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, str | None]]:
@@ -59,7 +59,7 @@ class SourceTree:
         entries = {path: self.entries[path] for path in paths if path in self.paths}
         if not entries:
             return
-        for path, content in zip(entries, self._repo.blobs(entries.values()), strict=True):
+        for path, content in zip(entries, self._repo.read_blobs(entries.values()), strict=True):
             yield path, source.decode(content) if len(content) <= MAX_SOURCE_BYTES else None
 
     def kernelbench_files(self) -> list[str]:

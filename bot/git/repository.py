@@ -60,9 +60,9 @@ class Repository:
     path: Path  # the top of a working tree, or a bare repository
 
     @classmethod
-    def containing(cls, folder: Path) -> "Repository":
+    def discover(cls, folder: Path) -> "Repository":
         try:
-            way_up = cls(folder).text("rev-parse", "--show-cdup")
+            way_up = cls(folder).run_text("rev-parse", "--show-cdup")
         except GitError as error:
             raise BadInput(f"cannot use {folder} as a repository: {error.stderr}") from None
         return cls((folder / way_up).resolve())
@@ -78,7 +78,7 @@ class Repository:
             raise GitError(arguments[0], process.returncode, message)
         return stdout
 
-    def text(
+    def run_text(
         self, *arguments: str, stdin: bytes = b"", env: Mapping[str, str] | None = None
     ) -> str:
         return os.fsdecode(self.run(*arguments, stdin=stdin, env=env)).rstrip("\n")
@@ -86,7 +86,7 @@ class Repository:
     def find(self, ref: str) -> str | None:
         """The commit that `ref` names, if any."""
         try:
-            return self.text("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
+            return self.run_text("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
         except GitError:
             return None
 
@@ -98,15 +98,15 @@ class Repository:
 
     def merge_base(self, first: str, second: str) -> str:
         try:
-            return self.text("merge-base", "--end-of-options", first, second)
+            return self.run_text("merge-base", "--end-of-options", first, second)
         except GitError as error:
             if error.status != 1:
                 raise
-        shallow = self.text("rev-parse", "--is-shallow-repository") == "true"
+        shallow = self.run_text("rev-parse", "--is-shallow-repository") == "true"
         hint = ": the clone is shallow, so run `git fetch --unshallow`" if shallow else ""
         raise BadInput(f"{first:.12} and {second:.12} have no common ancestor{hint}")
 
-    def entries(self, sha: str, *paths: str) -> dict[str, Entry]:
+    def list_entries(self, sha: str, *paths: str) -> dict[str, Entry]:
         """Files, links and submodules at a commit: all of them, or those at or under `paths`."""
         entries = {}
         for record in self._records("ls-tree", "-r", "-z", "--full-tree", sha, "--", *paths):
@@ -117,10 +117,10 @@ class Repository:
 
     def read(self, sha: str, path: str) -> bytes | None:
         """A regular file's bytes at a commit, or None if there is no such file."""
-        entry = self.entries(sha, path).get(path)
+        entry = self.list_entries(sha, path).get(path)
         return self.run("cat-file", "blob", entry.id) if entry and entry.is_file else None
 
-    def blobs(self, entries: Iterable[Entry]) -> Iterator[bytes]:
+    def read_blobs(self, entries: Iterable[Entry]) -> Iterator[bytes]:
         """Their stored bytes, in order, from one git process."""
         with self._start(("cat-file", "--batch")) as process:
             assert process.stdin and process.stdout
@@ -133,7 +133,7 @@ class Repository:
                 yield process.stdout.read(int(header[2]))
                 process.stdout.read(1)
 
-    def changes(self, old_sha: str, new_sha: str) -> list[Change]:
+    def diff(self, old_sha: str, new_sha: str) -> list[Change]:
         records = iter(
             self._records("diff-tree", "-r", "-z", "--name-status", "-M", old_sha, new_sha)
         )
@@ -146,7 +146,7 @@ class Repository:
 
     def content(self, sha: str) -> str:
         """Return a commit's tree and parents, which is what two copies of it have in common."""
-        return self.text("rev-parse", f"{sha}^{{tree}}", f"{sha}^@")
+        return self.run_text("rev-parse", f"{sha}^{{tree}}", f"{sha}^@")
 
     def is_bot_commit(self, sha: str) -> bool:
         """Amending or rebasing makes a person the committer, and breaks a seal."""
@@ -176,26 +176,26 @@ class Repository:
         """Stores a commit of `patch` on top of its parent. No ref points to it yet."""
         for path in patch:
             check_patch_path(path)
-        existing = self.entries(parent_sha)
+        existing = self.list_entries(parent_sha)
         updates = b"".join(self._index_line(path, patch[path], existing) for path in patch)
         with temporary.folder() as folder:
             env = {"GIT_INDEX_FILE": f"{folder}/index"}
             self.run("read-tree", parent_sha, env=env)
             self.run("update-index", "-z", "--index-info", stdin=updates, env=env)
-            tree = self.text("write-tree", env=env)
+            tree = self.run_text("write-tree", env=env)
         identity = {
             f"GIT_{role}_{part}": value
             for role in ("AUTHOR", "COMMITTER")
             for part, value in (("NAME", BOT_NAME), ("EMAIL", BOT_EMAIL))
         }
         body = redact(message).rstrip("\n").encode(errors="replace") + b"\n"
-        return self.text(
+        return self.run_text(
             "commit-tree", "--no-gpg-sign", "-p", parent_sha, tree, stdin=body, env=identity
         )
 
     def _describe(self, sha: str) -> list[str]:
         """Return the author's address, the committer's address and the message."""
-        listed = self.text("rev-list", "-1", "--format=%ae%x00%ce%x00%B", sha)
+        listed = self.run_text("rev-list", "-1", "--format=%ae%x00%ce%x00%B", sha)
         return listed.partition("\n")[2].split("\0", 2)
 
     def _index_line(self, path: str, content: bytes | None, existing: Mapping[str, Entry]) -> bytes:
@@ -203,19 +203,19 @@ class Repository:
         in_the_way = [parent for parent in map(str, Path(path).parents) if parent in existing]
         if in_the_way or (path in existing and not existing[path].is_file):
             raise BadInput(f"cannot patch {path}: it is a link, or is not in an ordinary folder")
-        blob = self.text("hash-object", "-w", "--no-filters", "--stdin", stdin=content or b"")
+        blob = self.run_text("hash-object", "-w", "--no-filters", "--stdin", stdin=content or b"")
         mode = existing[path].mode if path in existing else _REGULAR
         return os.fsencode(f"{0 if content is None else mode} {blob}\t{path}\0")
 
     def _write_tree(self, sha: str, root: Path) -> None:
-        entries = self.entries(sha)
+        entries = self.list_entries(sha)
         # Folders first, and no file is opened twice: nothing can be written through a link.
         for path in entries:
             if {"", ".", "..", ".git"} & set(path.lower().split("/")):
                 raise BadInput(f"commit {sha:.12} holds the unsafe path {path!r}")
             (root / path).parent.mkdir(parents=True, exist_ok=True)
         stored = {path: entry for path, entry in entries.items() if entry.mode != _SUBMODULE}
-        for path, content in zip(stored, self.blobs(stored.values()), strict=True):
+        for path, content in zip(stored, self.read_blobs(stored.values()), strict=True):
             if stored[path].mode == _SYMLINK:
                 (root / path).symlink_to(os.fsdecode(content))
                 continue

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from kernelopt.bot.git.repository import GitError
 from kernelopt.bot.github.api import Refused
-from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.github.client import GitHub
+from kernelopt.bot.github.remote import BranchMoved, PushRefused, Remote
 from kernelopt.bot.github.resources import Pull
 from kernelopt.bot.publish import markers, signing
 from kernelopt.bot.publish.markers import Offer
-from kernelopt.bot.publish.remote import BranchMoved, PushRefused, Remote
 
 BRANCH_PREFIX = "kernelopt/"
 CREATION_SETTING = "Allow GitHub Actions to create and approve pull requests"

@@ -8,8 +8,8 @@ import logging
 
 from kernelopt.bot.git.repository import GitError, Repository
 from kernelopt.bot.github.api import Refused, Unavailable
-from kernelopt.bot.github.repository import GitHub
-from kernelopt.bot.publish.remote import Remote
+from kernelopt.bot.github.client import GitHub
+from kernelopt.bot.github.remote import Remote
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ def sign(github: GitHub, remote: Remote, commit: str) -> str:
     parent = repo.resolve(f"{commit}^")
     try:
         entries = _upload_changes(github, repo, parent, commit)
-        tree = github.create_tree(repo.text("rev-parse", f"{parent}^{{tree}}"), entries)
+        tree = github.create_tree(repo.run_text("rev-parse", f"{parent}^{{tree}}"), entries)
         if signed := github.create_signed_commit(repo.sealed_message(commit), tree, parent):
             remote.fetch(signed, "signed")
             if repo.content(signed) == repo.content(commit) and repo.is_bot_commit(signed):
@@ -35,13 +35,13 @@ def _upload_changes(
     github: GitHub, repo: Repository, parent: str, commit: str
 ) -> list[dict[str, str | None]]:
     """Return the tree entries that differ. Text goes inline, which saves a request for each."""
-    before, after = repo.entries(parent), repo.entries(commit)
+    before, after = repo.list_entries(parent), repo.list_entries(commit)
     written = {path: entry for path, entry in after.items() if before.get(path) != entry}
     entries: list[dict[str, str | None]] = [
         {"path": path, "mode": before[path].mode, "type": "blob", "sha": None}
         for path in sorted(before.keys() - after.keys())
     ]
-    for path, content in zip(written, repo.blobs(written.values()), strict=True):
+    for path, content in zip(written, repo.read_blobs(written.values()), strict=True):
         try:
             source = {"content": content.decode()}
         except UnicodeDecodeError:

@@ -4,11 +4,11 @@ import logging
 
 from kernelopt.bot.github import api
 from kernelopt.bot.github.api import Refused, Unavailable
-from kernelopt.bot.github.repository import Conclusion, GitHub
+from kernelopt.bot.github.client import Conclusion, GitHub
 from kernelopt.bot.github.resources import CheckRun, Pull
+from kernelopt.bot.publish.conversation import Conversation, sentence, with_error
 from kernelopt.bot.publish.markers import Sticky
-from kernelopt.bot.publish.result import Publication, is_decided
-from kernelopt.bot.publish.thread import Thread, sentence, with_error
+from kernelopt.bot.publish.verified_run import Publication, is_decided
 from kernelopt.engine import report
 from kernelopt.engine.core.errors import CouldNotRun, KerneloptError
 from kernelopt.engine.core.types import Result
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 class Status:
     def __init__(self, github: GitHub, pull: Pull, *, blocking: bool) -> None:
         self._github = github
-        self._thread = Thread(github, pull.number)
+        self._conversation = Conversation(github, pull.number)
         self._sha = pull.tip
         # Branch protection lets a neutral check through.
         self._undecided: Conclusion = "failure" if blocking else "neutral"
@@ -32,7 +32,7 @@ class Status:
         link = job_url and f"[The job]({job_url}) will have the report too."
         try:
             text = sentence(self._sha, "Running", link)
-            self._thread.set_sticky(Sticky(self._sha, "running"), text)
+            self._conversation.set_sticky(Sticky(self._sha, "running"), text)
         except Refused as refusal:  # the result has other ways to its reader
             log.warning("%s", refusal)
 
@@ -45,7 +45,7 @@ class Status:
         # A job that is run again takes a settled comment as the sign that all was done.
         state = Sticky(self._sha, "unsettled") if failure else publication.state
         try:
-            self._thread.set_sticky(state, publication.comment)
+            self._conversation.set_sticky(state, publication.comment)
         except CouldNotRun as error:
             return error
         return failure
@@ -70,8 +70,8 @@ class Status:
     def _end(self, state: Sticky, title: str, text: str) -> None:
         try:
             # The run that superseded this one may have written there already.
-            if self._thread.state() == Sticky(self._sha, "running"):
-                self._thread.set_sticky(state, text)
+            if self._conversation.state() == Sticky(self._sha, "running"):
+                self._conversation.set_sticky(state, text)
         except CouldNotRun as failure:
             log.warning("could not say that the run ended: %s", failure)
         self._finish_check(self._undecided, title, text)

@@ -11,14 +11,14 @@ import re
 import time
 from collections.abc import Iterator
 
-from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.github.client import GitHub
+from kernelopt.bot.github.remote import Remote
 from kernelopt.bot.github.resources import seconds, timestamp
 from kernelopt.bot.publish import markers
 from kernelopt.bot.publish.branch import BRANCH_PREFIX
-from kernelopt.bot.publish.followup import FollowUp
+from kernelopt.bot.publish.conversation import Conversation, is_ours, sentence
+from kernelopt.bot.publish.follow_up import FollowUp
 from kernelopt.bot.publish.markers import Sticky
-from kernelopt.bot.publish.remote import Remote
-from kernelopt.bot.publish.thread import Thread, is_ours, sentence
 from kernelopt.engine.core import temporary
 from kernelopt.engine.core.errors import KerneloptError
 
@@ -50,10 +50,14 @@ def sweep_all(github: GitHub) -> None:
 
 
 def _catch_up(github: GitHub, remote: Remote, number: int) -> None:
-    source = github.pull(number)
+    source = github.get_pull(number)
     if source.is_abandoned:
         FollowUp(github, remote, source).wind_up("was closed")
-    elif source.is_open and (state := Thread(github, number).state()) and state.sha != source.tip:
+    elif (
+        source.is_open
+        and (state := Conversation(github, number).state())
+        and state.sha != source.tip
+    ):
         FollowUp(github, remote, source).warn_if_outdated()
 
 

@@ -7,18 +7,20 @@ from collections.abc import Iterator
 
 from structlog.contextvars import bound_contextvars
 
-from kernelopt.bot import pipeline, policy
+from kernelopt.bot import policy
 from kernelopt.bot.events import Event
 from kernelopt.bot.github.api import RateLimited
+from kernelopt.bot.github.client import GitHub
 from kernelopt.bot.github.credentials import NO_CREDENTIALS, Credentials
-from kernelopt.bot.github.repository import GitHub
-from kernelopt.bot.pipeline import OUTAGES, DidNotRun, Engine, Machine, Ran
+from kernelopt.bot.pipeline import pull_request
+from kernelopt.bot.pipeline.machine import Engine, Machine
+from kernelopt.bot.pipeline.pull_request import OUTAGES, DidNotRun, Ran
+from kernelopt.bot.pipeline.storage import Storage
+from kernelopt.bot.publish.conversation import Conversation, sentence
 from kernelopt.bot.publish.markers import Sticky
-from kernelopt.bot.publish.thread import Thread, sentence
 from kernelopt.bot.service.database import Database
 from kernelopt.bot.service.jobs import Jobs, Stage, Task
 from kernelopt.bot.service.repositories import Repositories
-from kernelopt.bot.storage import Storage
 from kernelopt.engine import report
 from kernelopt.engine.core.errors import CouldNotRun, KerneloptError
 from kernelopt.engine.core.redaction import redact
@@ -51,7 +53,7 @@ class Service:
         self._stopping = threading.Event()
 
     @contextlib.contextmanager
-    def working_on(self, stages: list[Stage]) -> Iterator[None]:
+    def work_on(self, stages: list[Stage]) -> Iterator[None]:
         if not self.has_credentials:
             log.warning("jobs cannot run, and are kept until they can: %s", NO_CREDENTIALS)
         self._jobs.start(stages if self.has_credentials else [])
@@ -105,12 +107,12 @@ class Service:
             machine = Machine(
                 self._engine, self._storage, host, self._progress, is_retry=task.attempt > 0
             )
-            ending = pipeline.run(github, task.event, machine)
+            ending = pull_request.run(github, task.event, machine)
             if not isinstance(ending, DidNotRun):
                 _conclude(ending)
                 return None
             reason = ending.reason
-            _end_earlier_attempt(Thread(github, task.event.number))
+            _end_earlier_attempt(Conversation(github, task.event.number))
         else:
             reason = "This worker's --repositories does not list the repository."
         if reason is None:
@@ -135,10 +137,10 @@ def _conclude(ran: Ran) -> None:
     log.info("finished", extra=fields)
 
 
-def _end_earlier_attempt(thread: Thread) -> None:
+def _end_earlier_attempt(conversation: Conversation) -> None:
     """A pull request has one run at a time, so any that still says "Running" was broken off."""
-    if (state := thread.state()) and state.phase == "running":
-        thread.set_sticky(Sticky(state.sha, "unsettled"), sentence(state.sha, "Interrupted"))
+    if (state := conversation.state()) and state.phase == "running":
+        conversation.set_sticky(Sticky(state.sha, "unsettled"), sentence(state.sha, "Interrupted"))
 
 
 def _retry_delay_s(error: Exception, attempt: int) -> float | None:

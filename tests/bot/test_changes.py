@@ -3,6 +3,7 @@ import codecs
 import pytest
 
 from kernelopt.bot.discovery import changes
+from kernelopt.bot.discovery.targets import load_config, select_targets
 from kernelopt.engine import config
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.replacements import activation
@@ -18,8 +19,8 @@ def repo(tmp_path):
 
 def reached(repo, before, after):
     base, head = repo.change(before, after)
-    settings = changes.config_at(repo.repository, base)
-    return changes.changed_targets(repo.repository, base, head, settings)
+    settings = load_config(repo.repository, base)
+    return changes.find_targets(repo.repository, base, head, settings)
 
 
 def names(targets):
@@ -40,7 +41,7 @@ def test_what_the_base_did_meanwhile_is_not_the_change(repo):
     _, head = repo.change({"a.py": KERNELBENCH}, {"b.py": KERNELBENCH})
     repo.git("switch", "main")
     base = repo.commit({"a.py": KERNELBENCH.replace("2", "3")})
-    assert names(changes.changed_targets(repo.repository, base, head, config.Config())) == ["b.py"]
+    assert names(changes.find_targets(repo.repository, base, head, config.Config())) == ["b.py"]
 
 
 @pytest.mark.parametrize(
@@ -180,12 +181,12 @@ def test_a_target_that_only_the_head_lists_waits_for_the_merge(repo):
 def test_targets_by_path(repo, paths, expected):
     models = {"net.py": FACTORY, "loose.py": FACTORY, "bench/m.py": "import ops\n" + KERNELBENCH}
     sha = repo.commit({CONFIG: LISTS_NET, "ops.py": "", **models})
-    settings = changes.config_at(repo.repository, sha)
-    assert names(changes.targets_at(repo.repository, sha, settings, paths)) == expected
+    settings = load_config(repo.repository, sha)
+    assert names(select_targets(repo.repository, sha, settings, paths)) == expected
 
 
 @pytest.mark.parametrize("path", ["missing.py", "../util.py", "/util.py", "util.py", "a.py:b"])
 def test_a_path_with_no_model_is_bad_input(repo, path):
     sha = repo.commit({"util.py": ""})
     with pytest.raises(BadInput, match=path):
-        changes.targets_at(repo.repository, sha, config.Config(), [path])
+        select_targets(repo.repository, sha, config.Config(), [path])

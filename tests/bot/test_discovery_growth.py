@@ -44,7 +44,7 @@ def test_four_times_the_kernels_take_four_times_the_calls(tmp_path, layout):
         after = {path: text.replace("x, 1", "x, 2") for path, text in before.items()}
         shas = repo.change(before, after)
         with cProfile.Profile() as profile:
-            targets = changes.changed_targets(repo.repository, *shas, Config())
+            targets = changes.find_targets(repo.repository, *shas, Config())
         assert len(targets) == count
         return pstats.Stats(profile).total_calls
 

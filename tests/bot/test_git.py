@@ -22,9 +22,9 @@ def test_an_unknown_ref_is_bad_input(repo, ref):
 def test_a_folder_inside_finds_the_repository(repo, tmp_path, monkeypatch):
     repo.commit({"src/a.py": ""})
     monkeypatch.setenv("GIT_DIR", str(tmp_path / "elsewhere"))
-    assert Repository.containing(repo.path / "src") == repo.repository
+    assert Repository.discover(repo.path / "src") == repo.repository
     with pytest.raises(BadInput, match="cannot use"):
-        Repository.containing(tmp_path / "missing")
+        Repository.discover(tmp_path / "missing")
 
 
 def test_a_shallow_clone_is_named_as_the_cause(repo, tmp_path):
@@ -79,8 +79,8 @@ def test_a_patch_is_committed_exactly_and_nothing_else_moves(repo):
     sha = repo.repository.commit_patch(parent, patch, "Speed up")
 
     assert {path: repo.repository.read(sha, path) for path in patch} == patch
-    assert repo.repository.entries(sha)["run.py"].mode == "100755"
-    assert len(repo.repository.changes(parent, sha)) == 3
+    assert repo.repository.list_entries(sha)["run.py"].mode == "100755"
+    assert len(repo.repository.diff(parent, sha)) == 3
     assert repo.git("log", "-1", "--format=%P %an %s", sha) == f"{parent} kernelopt[bot] Speed up"
     assert repo.repository.is_bot_commit(sha) and not repo.repository.is_bot_commit(parent)
     assert (repo.path / ".git/index").read_bytes() == index

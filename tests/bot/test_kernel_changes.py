@@ -1,6 +1,7 @@
 import pytest
 
 from kernelopt.bot.discovery import changes
+from kernelopt.bot.discovery.targets import select_targets
 from kernelopt.engine.config import Config
 from kernelopt.engine.core.types import Target
 from tests.support.local_repo import LocalRepo
@@ -72,7 +73,7 @@ def repo(tmp_path):
 
 
 def named(repo, before, after):
-    targets = changes.changed_targets(repo.repository, *repo.change(before, after), Config())
+    targets = changes.find_targets(repo.repository, *repo.change(before, after), Config())
     return [(target.name, target.kind) for target in targets]
 
 
@@ -214,17 +215,17 @@ def test_files_that_import_each_other_end(repo):
     [(["lib"], ["first", "second", "third"]), (["lib/ops.py:second"], ["second"])],
 )
 def test_kernels_by_path(repo, paths, expected):
-    targets = changes.targets_at(repo.repository, repo.commit(LIBRARY), Config(), paths)
+    targets = select_targets(repo.repository, repo.commit(LIBRARY), Config(), paths)
     assert [target.name for target in targets] == [f"lib/ops.py:{name}" for name in expected]
 
 
 def test_a_kernel_is_skipped_until_a_command_may_run_it(repo):
     before = {**LIBRARY, "bench.py": "import app, torch\ntorch.compile(app.go)"}
     shas = repo.change(before, {"lib/ops.py": LIBRARY["lib/ops.py"].replace("30", "31")})
-    (alone,) = changes.changed_targets(repo.repository, *shas, Config())
+    (alone,) = changes.find_targets(repo.repository, *shas, Config())
     assert "- command: " in alone.skip_reason
 
-    (joined,) = changes.changed_targets(repo.repository, *shas, Config(targets=(BENCH,)))
+    (joined,) = changes.find_targets(repo.repository, *shas, Config(targets=(BENCH,)))
     assert (joined.symbol, joined.commands, joined.skip_reason) == ("third", BENCH.commands, None)
 
 
@@ -238,4 +239,4 @@ def test_a_kernel_is_skipped_until_a_command_may_run_it(repo):
 )
 def test_a_command_is_named_for_its_script_or_for_what_it_compiles(repo, script, path, expected):
     shas = repo.change({"bench.py": script, "net.py": ""}, {path: "f = 1"})
-    assert changes.changed_targets(repo.repository, *shas, Config(targets=(BENCH,))) == expected
+    assert changes.find_targets(repo.repository, *shas, Config(targets=(BENCH,))) == expected

@@ -4,8 +4,8 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from kernelopt.bot import watch
 from kernelopt.bot.github import api
+from kernelopt.bot.pipeline import watch
 from kernelopt.engine.core import redaction
 from tests.support import fake_github, standin
 from tests.support import gitea as gitea_server

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.bot import confinement
+from kernelopt.bot.pipeline import confinement
 from kernelopt.engine.core.errors import CouldNotRun
 from kernelopt.engine.core.types import Host
 from kernelopt.engine.processes import sandbox

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from kernelopt.bot import watch
 from kernelopt.bot.github import credentials
+from kernelopt.bot.pipeline import watch
 from kernelopt.bot.publish import markers
 from kernelopt.bot.publish.branch import CREATION_SETTING
 from kernelopt.engine.core.errors import BadInput

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from kernelopt.bot import confinement
+from kernelopt.bot.pipeline import confinement
 from kernelopt.engine import report
 from kernelopt.engine.core.types import Host
 from tests.support import recorded

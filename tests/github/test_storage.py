@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from kernelopt.bot.storage import Storage
+from kernelopt.bot.pipeline.storage import Storage
 
 MB = 10**6
 

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 
 from kernelopt.bot import action
-from kernelopt.bot.pipeline import Machine
-from kernelopt.bot.storage import Storage
+from kernelopt.bot.pipeline.machine import Machine
+from kernelopt.bot.pipeline.storage import Storage
 from kernelopt.engine import check
 from kernelopt.engine.core.types import Host
 from tests.support import standin

@@ -63,7 +63,7 @@ def engine(job, directory, progress):
 
 def main():
     gc.disable()  # until the imports are done
-    from kernelopt.bot import watch
+    from kernelopt.bot.pipeline import watch
     from kernelopt.bot.service import jobs, tasks
 
     if os.environ.get(HURRY):

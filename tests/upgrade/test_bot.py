@@ -7,9 +7,9 @@ import time
 
 import pytest
 
+from kernelopt.bot.pipeline.storage import Storage
 from kernelopt.bot.publish import markers
 from kernelopt.bot.publish.markers import Offer, Reply, Sticky
-from kernelopt.bot.storage import Storage
 from kernelopt.engine.core import codec
 from tests.support import fake_github, recorded
 from tests.support.project import BOT, Project, bot_environment

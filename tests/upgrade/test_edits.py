@@ -89,7 +89,7 @@ def test_a_pull_request_removes_the_edit_that_it_makes_wrong_and_names_the_other
 def test_any_change_to_its_file_reaches_one(tmp_path):
     repo = LocalRepo(tmp_path / "repo")
     commits = repo.change(EDITED, {"tiled.py": EDITED["tiled.py"] + "LIMIT = 1\n"})
-    [target] = changes.changed_targets(repo.repository, *commits, Config())
+    [target] = changes.find_targets(repo.repository, *commits, Config())
     assert target.name == "tiled.py:square_kernel"
 
 

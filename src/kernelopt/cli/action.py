@@ -4,8 +4,9 @@ import argparse
 import os
 import traceback
 
-from kernelopt.bot import action, storage
-from kernelopt.bot.pipeline import Engine, Machine
+from kernelopt.bot import action
+from kernelopt.bot.pipeline import storage
+from kernelopt.bot.pipeline.machine import Engine, Machine
 from kernelopt.cli import shared
 from kernelopt.engine import optimize
 from kernelopt.engine.core.errors import CouldNotRun, KerneloptError

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import metadata, resources
 from pathlib import Path
 
-from kernelopt.bot.discovery import changes
+from kernelopt.bot.discovery.targets import format_config_entry, suggest_targets
 from kernelopt.bot.git.repository import Repository
 from kernelopt.cli import shared
 from kernelopt.engine.config import CONFIG_PATHS
@@ -51,11 +51,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.action and not re.fullmatch(r"[\w.-]+/[\w./-]+@[\w./-]+", arguments.action):
         raise BadInput(f"--action: {arguments.action!r} is not OWNER/NAME@REF")
-    repo = Repository.containing(arguments.repo)
+    repo = Repository.discover(arguments.repo)
     if not (repo.path / ".git").exists():
         raise BadInput(f"{repo.path} has no working tree to write to")
     head = repo.find("HEAD")
-    found = changes.survey(repo, head) if head else ()
+    found = suggest_targets(repo, head) if head else ()
     action, python = arguments.action or _installed_from() or _PLACEHOLDER, arguments.python
     new_config = _create(repo.path, CONFIG_PATHS, _config(found))
     new_workflow = _create(repo.path, _WORKFLOW_PATHS, _workflow("workflow", action, python))
@@ -98,10 +98,10 @@ def _has(root: Path, names: Sequence[str], text: str) -> bool:
 
 
 def _config(found: Sequence[Target]) -> str:
-    entries = [changes.config_line(t.path, t.factory) for t in found if t.factory]
+    entries = [format_config_entry(t.path, t.factory) for t in found if t.factory]
     lacking = [target.path for target in found if target.skip_reason][:_MAX_SUGGESTIONS]
     suggested = lacking or ([] if entries else ["src/net.py"])
-    entries += [f"  # {changes.config_line(path).lstrip()}" for path in suggested]
+    entries += [f"  # {format_config_entry(path).lstrip()}" for path in suggested]
     return _CONFIG.format(entries="\n".join(entries))
 
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kernelopt.bot.discovery import changes
+from kernelopt.bot.discovery.targets import find_config, load_config
 from kernelopt.bot.git.repository import GitError, Repository
 from kernelopt.cli import shared
 from kernelopt.engine import optimize, report
@@ -31,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace, engine: Engine = optimize.run) -> int:
-    repo = Repository.containing(arguments.repo)
+    repo = Repository.discover(arguments.repo)
     head = repo.resolve(arguments.head)
     resumed = shared.resumed_run_directory(arguments) if arguments.resume else None
     earlier = _earlier_job(resumed, head) if resumed else None
@@ -83,10 +84,10 @@ def _earlier_job(directory: RunDirectory, head: str) -> Job:
 
 def _discover(repo: Repository, base: str, head: str) -> tuple[Config, tuple[Target, ...]]:
     """The base's config rules, as for the bot. Here the head is trusted to add targets, too."""
-    at_base, at_head = changes.find_config(repo, base), changes.find_config(repo, head)
+    at_base, at_head = find_config(repo, base), find_config(repo, head)
     config = at_base or at_head or Config()
     proposed = at_head.targets if at_head else ()
-    earlier = changes.config_at(repo, repo.merge_base(base, head)) if at_base else Config()
+    earlier = load_config(repo, repo.merge_base(base, head)) if at_base else Config()
     old_names = {target.name for target in (*earlier.targets, *(at_base or earlier).targets)}
     added = [target for target in proposed if target.name not in old_names]
     if at_base and at_head and at_head not in (at_base, earlier):
@@ -97,13 +98,13 @@ def _discover(repo: Repository, base: str, head: str) -> tuple[Config, tuple[Tar
         config = replace(config, targets=(*config.targets, *added))
     # A misspelled path would otherwise be silent for ever, since no change can reach it.
     missing = [target for target in proposed if _is_missing(repo, head, target)]
-    targets = (*changes.changed_targets(repo, base, head, config), *added, *missing)
+    targets = (*changes.find_targets(repo, base, head, config), *added, *missing)
     return config, tuple({target.name: target for target in targets}.values())
 
 
 def _is_missing(repo: Repository, sha: str, target: Target) -> bool:
     is_named = not target.skip_reason and not target.is_command  # a command's path is a guess
-    return is_named and not repo.entries(sha, target.path)
+    return is_named and not repo.list_entries(sha, target.path)
 
 
 def _list(repo: Repository, head: str, targets: tuple[Target, ...], as_json: bool) -> int:
@@ -129,7 +130,9 @@ def _list(repo: Repository, head: str, targets: tuple[Target, ...], as_json: boo
 def _head_name(repo: Repository, ref: str, sha: str) -> str:
     """The branch or tag that `ref` stands for, without its remote; or else the short SHA."""
     try:
-        full = repo.text("rev-parse", "--verify", "--symbolic-full-name", "--end-of-options", ref)
+        full = repo.run_text(
+            "rev-parse", "--verify", "--symbolic-full-name", "--end-of-options", ref
+        )
     except GitError:
         full = ""
     name = full.split("/", 3 if full.startswith("refs/remotes/") else 2)[-1]
@@ -149,7 +152,7 @@ def _make_branch(repo: Repository, branch: str, head: str, directory: RunDirecto
     previous = repo.find(ref)
     if previous and not repo.is_bot_commit(previous):
         raise CouldNotRun(f"{branch} has a commit that is not kernelopt's, so it was left alone")
-    if repo.text("for-each-ref", "--format=%(worktreepath)", ref):
+    if repo.run_text("for-each-ref", "--format=%(worktreepath)", ref):
         raise CouldNotRun(f"{branch} is checked out, so it was left alone")
     message = report.commit_message(directory.read_result())
     commit = repo.commit_patch(head, directory.read_patch(), message)

@@ -5,12 +5,12 @@ import os
 from pathlib import Path
 
 from kernelopt.bot.github import credentials
-from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.github.client import GitHub
+from kernelopt.bot.github.remote import Remote
 from kernelopt.bot.github.resources import REPOSITORY_NAME
-from kernelopt.bot.publish import result as publish
-from kernelopt.bot.publish.remote import Remote
-from kernelopt.bot.publish.result import VerifiedRun
-from kernelopt.bot.publish.thread import Thread
+from kernelopt.bot.publish import follow_up
+from kernelopt.bot.publish.conversation import Conversation
+from kernelopt.bot.publish.verified_run import VerifiedRun
 from kernelopt.cli import shared
 from kernelopt.engine import report
 from kernelopt.engine.core import temporary
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not REPOSITORY_NAME.fullmatch(repository):
         raise BadInput("name the repository as OWNER/NAME, in --repository or GITHUB_REPOSITORY")
     github, sha = GitHub(credentials.require(os.environ), repository), result.head_sha
-    source = github.pull(arguments.pr) if arguments.pr else publish.find_source(github, sha)
+    source = github.get_pull(arguments.pr) if arguments.pr else follow_up.find_source(github, sha)
     if source.is_abandoned or source.tip != sha:
         now = "closed" if source.is_abandoned else f"at {source.tip:.12}"
         raise BadInput(f"this run measured {sha:.12}, and pull request {source.number} is {now}")
@@ -51,11 +51,11 @@ def run(arguments: argparse.Namespace) -> int:
             remote.fetch_commit(sha, source.number)
         verified = VerifiedRun(remote.local, sha, result, patch)
         publication = verified.describe(
-            publish.attempt(lambda: publish.update_follow_up(github, remote, source, verified))
+            follow_up.attempt(lambda: follow_up.update(github, remote, source, verified))
         )
     if publication.failure:
         shared.progress(f"kernelopt: {publication.failure}")
-    Thread(github, source.number).set_sticky(publication.state, publication.comment)
+    Conversation(github, source.number).set_sticky(publication.state, publication.comment)
     shared.say(publication.comment.partition("\n")[0].replace("**", ""))
     shared.say((publication.follow_up or source).html_url)
     return CouldNotRun.exit_code if publication.failure else 0

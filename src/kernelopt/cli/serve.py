@@ -8,7 +8,7 @@ from flask import Flask
 from waitress.server import create_server
 
 from kernelopt.bot import events
-from kernelopt.bot.pipeline import Engine
+from kernelopt.bot.pipeline.machine import Engine
 from kernelopt.bot.service.app import create_app
 from kernelopt.cli import worker
 from kernelopt.engine import optimize
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace, engine: Engine = optimize.run) -> int:
     service = worker.service_from(arguments, engine)
     # With Postgres, the GPUs are on other hosts.
     has_workers = bool(os.environ.get(worker.DATABASE_URL))
-    with service.working_on(["triage"] if has_workers else ["triage", "run"]):
+    with service.work_on(["triage"] if has_workers else ["triage", "run"]):
         # Only now, so that an open port means that deliveries can be stored.
         _serve(create_app(secret, service), arguments.host, arguments.port)
     return 0

@@ -8,9 +8,9 @@ import signal
 import tempfile
 from pathlib import Path
 
-from kernelopt.bot import storage
 from kernelopt.bot.github import credentials
-from kernelopt.bot.pipeline import Engine
+from kernelopt.bot.pipeline import storage
+from kernelopt.bot.pipeline.machine import Engine
 from kernelopt.bot.service import database, logs
 from kernelopt.bot.service.repositories import Repositories
 from kernelopt.bot.service.tasks import Service
@@ -51,7 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace, engine: Engine = optimize.run) -> int:
     credentials.require(os.environ)
-    with service_from(arguments, engine).working_on(["run"]):
+    with service_from(arguments, engine).work_on(["run"]):
         log.info("waiting for jobs")
         with contextlib.suppress(KeyboardInterrupt):
             while True:

@@ -33,13 +33,13 @@ def repository(folder: Path) -> Iterator[Finding]:
     if shutil.which("git") is None:
         yield Finding("git", "failed", "not on PATH", fix)
         return
-    version = Repository(Path()).text("version").removeprefix("git version ")
+    version = Repository(Path()).run_text("version").removeprefix("git version ")
     if _numbers(version) < _numbers(_OLDEST_GIT):
         yield Finding("git", "failed", version, fix)
         return
     yield Finding("git", "ok", version)
     try:
-        root = Repository.containing(folder).path
+        root = Repository.discover(folder).path
     except BadInput:
         yield Finding("config", "warning", "not in a repository", "run this in one, or give --repo")
     else:

@@ -276,7 +276,7 @@ def test_asking_for_another_triton_names_every_edited_kernel(zoo, tmp_path, aske
     repo = LocalRepo(tmp_path / "repo")
     before = {"ops.py": zoo.text, "requirements.txt": "triton==3.6\nnumpy\n"}
     commits = repo.change(before, {"requirements.txt": asked})
-    assert len(changes.changed_targets(repo.repository, *commits, config.Config())) == count
+    assert len(changes.find_targets(repo.repository, *commits, config.Config())) == count
 
 
 @pytest.mark.slow

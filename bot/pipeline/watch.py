@@ -11,7 +11,7 @@ import time
 from kernelopt.bot import commands
 from kernelopt.bot.events import Event
 from kernelopt.bot.github.api import RateLimited
-from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.github.client import GitHub
 from kernelopt.bot.github.resources import Comment, Pull, seconds
 from kernelopt.engine.core.errors import CouldNotRun
 
@@ -68,7 +68,7 @@ class Watch:
         self._next_poll = time.monotonic() + pause_s
 
     def _require_same_commit(self) -> Pull:
-        pull = self._github.pull(self._event.number)
+        pull = self._github.get_pull(self._event.number)
         if pull.is_abandoned or pull.tip != self._sha:
             change = "was pushed to" if pull.is_open else "was merged or closed"
             raise Superseded(f"Superseded: the pull request {change} during the run")

@@ -6,53 +6,32 @@ Any step may be run twice: each looks at GitHub before it writes, and the engine
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from kernelopt.bot import confinement, policy
+from kernelopt.bot import policy
 from kernelopt.bot.events import Event
 from kernelopt.bot.git.repository import GitError
 from kernelopt.bot.github.api import Unavailable
-from kernelopt.bot.github.repository import GitHub
-from kernelopt.bot.plan import Plan, Planner
-from kernelopt.bot.publish import result as publish
-from kernelopt.bot.publish import scrub
+from kernelopt.bot.github.client import GitHub
+from kernelopt.bot.github.remote import BranchMoved, Remote
+from kernelopt.bot.pipeline import confinement
+from kernelopt.bot.pipeline.finalize import finalize
+from kernelopt.bot.pipeline.machine import Machine
+from kernelopt.bot.pipeline.plan import Plan, Planner
+from kernelopt.bot.pipeline.watch import Cancelled, Stopped, Watch
+from kernelopt.bot.publish import follow_up
 from kernelopt.bot.publish.branch import Standing
-from kernelopt.bot.publish.followup import FollowUp
+from kernelopt.bot.publish.conversation import Conversation, sentence, with_error
+from kernelopt.bot.publish.follow_up import FollowUp
 from kernelopt.bot.publish.markers import Sticky
-from kernelopt.bot.publish.remote import BranchMoved, Remote
-from kernelopt.bot.publish.result import Publication, VerifiedRun, is_decided
 from kernelopt.bot.publish.status import Status
-from kernelopt.bot.publish.thread import Thread, sentence, with_error
-from kernelopt.bot.storage import Storage
-from kernelopt.bot.watch import Cancelled, Stopped, Watch
-from kernelopt.engine import check, report
-from kernelopt.engine.config import Config
+from kernelopt.bot.publish.verified_run import STOPPED, Publication, VerifiedRun, is_decided
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
 from kernelopt.engine.core.types import Host, Job, Result
-from kernelopt.engine.store.rundir import RunDirectory, write_atomically
-
-Progress = Callable[[str], None]
-Engine = Callable[[Job, RunDirectory, Progress], Result]
-Checker = Callable[[Path, Config, Host, Progress], check.Checkup]
+from kernelopt.engine.store.rundir import RunDirectory
 
 # After these, the same job may work later.
 OUTAGES = (Unavailable, GitError, BranchMoved, OSError)
-
-
-@dataclass(frozen=True)
-class Machine:
-    engine: Engine
-    storage: Storage
-    host: Host
-    progress: Progress  # what it raises unwinds the job
-    checker: Checker = check.run
-    job_url: str = ""  # of a page that shows the result too
-    is_retry: bool = False  # an outage broke this job off, so what it measured still stands
-
-    def host_for(self, repository: str) -> Host:
-        cache, memory = self.storage.cache(repository), self.storage.memory(repository)
-        return replace(self.host, cache=str(cache), memory=str(memory))
 
 
 @dataclass(frozen=True)
@@ -86,7 +65,7 @@ def run(
 
 def hold_fork(github: GitHub, event: Event, machine: Machine) -> DidNotRun:
     """Under `blocking`, fail the job of a fork that is yet to be measured. This only reads."""
-    pull = github.pull(event.number)
+    pull = github.get_pull(event.number)
     passed = DidNotRun(policy.FORK_NEEDS_COMMAND)
     if not pull.is_open or pull.draft:
         return passed
@@ -102,25 +81,13 @@ def hold_fork(github: GitHub, event: Event, machine: Machine) -> DidNotRun:
             return passed
         if not _runs_code(planner.plan(config, None, None)):
             return passed
-    if Thread(github, pull.number).state() == Sticky(pull.tip, "settled"):
+    if Conversation(github, pull.number).state() == Sticky(pull.tip, "settled"):
         return DidNotRun("This commit has been measured.")
     return DidNotRun(
         f"The config says `blocking`, and this fork has not been measured. "
         f"{policy.how_to_approve(pull)} When that run is done, run this job again.",
         CouldNotRun.exit_code,
     )
-
-
-def finalize(directory: RunDirectory, host: Host) -> Result:
-    """Make a finished run fit to be shown: say how its code was confined, and redact secrets."""
-    result = directory.read_result()
-    if result.environment or any(target.outcome != "skipped" for target in result.targets):
-        notes = dict.fromkeys((*confinement.notes(host), *result.notes))
-        result = replace(result, notes=tuple(notes))
-    write_atomically(directory.report, report.render(result).encode())
-    directory.write_result(result)
-    scrub.redact_run(directory)
-    return directory.read_result()
 
 
 def _runs_code(plan: Plan) -> bool:
@@ -132,8 +99,8 @@ class _Pipeline:
         self._github = github
         self._event = event
         self._machine = machine
-        self._pull = github.pull(event.number)
-        self._thread = Thread(github, event.number)
+        self._pull = github.get_pull(event.number)
+        self._conversation = Conversation(github, event.number)
         self._remote = Remote(github, machine.storage.clone(github.repository))
         self._follow_up = FollowUp(github, self._remote, self._pull)
         self._watch = Watch(github, event, self._pull.tip)
@@ -168,7 +135,7 @@ class _Pipeline:
         return confinement.resolve_for_fork(host)
 
     def _nothing_new(self) -> str | None:
-        pull, state = self._pull, self._thread.state()
+        pull, state = self._pull, self._conversation.state()
         settled = state.sha if state and state.phase == "settled" else None
         if settled == pull.tip:
             return "This commit has been measured."
@@ -178,7 +145,7 @@ class _Pipeline:
         merged = self._follow_up.merged_as(pull.tip)
         if merged and merged[1].sha == settled:
             text = sentence(pull.tip, f"#{merged[0].number} was merged")
-            self._thread.set_sticky(Sticky(pull.tip, "settled"), text)
+            self._conversation.set_sticky(Sticky(pull.tip, "settled"), text)
             return "The follow-up was merged."
         return None
 
@@ -191,7 +158,9 @@ class _Pipeline:
             if not command and not planner.changes_python:
                 return DidNotRun("This pull request changes no Python file.")
             text = sentence(self._pull.tip, "The config on the base branch is wrong")
-            self._thread.set_sticky(Sticky(self._pull.tip, "unsettled"), with_error(text, error))
+            self._conversation.set_sticky(
+                Sticky(self._pull.tip, "unsettled"), with_error(text, error)
+            )
             raise
         if not command and self._pull.has_label(config.skip_label):
             return DidNotRun("This pull request has the skip label.")
@@ -217,7 +186,7 @@ class _Pipeline:
             status.start_check(codec.digest(identity))
             result = self._measure(plan, host, directory, status)
             run = VerifiedRun(self._remote.local, self._pull.tip, result, directory.read_patch())
-            unpublished = run.describe(publish.STOPPED)
+            unpublished = run.describe(STOPPED)
             keep(ran := Ran(result, unpublished, directory, plan.config.blocking))
             keep(ran := replace(ran, publication=run.describe(self._publish(run))))
             unpublished = ran.publication
@@ -256,8 +225,8 @@ class _Pipeline:
         return finalize(directory, host)
 
     def _publish(self, run: VerifiedRun) -> Standing:
-        standing = publish.attempt(
-            lambda: publish.update_follow_up(self._github, self._remote, self._watch.check(), run)
+        standing = follow_up.attempt(
+            lambda: follow_up.update(self._github, self._remote, self._watch.check(), run)
         )
         if standing.undelivered and (url := self._machine.job_url):
             hint = f"[The job]({url}) has the run directory as an artifact."

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kernelopt.bot.git.repository import GitError, Repository
 from kernelopt.bot.github import api
-from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.github.client import GitHub
 from kernelopt.bot.github.resources import FULL_SHA
 from kernelopt.engine.core.errors import CouldNotRun
 
@@ -106,7 +106,7 @@ class Remote:
     def _git(self, *arguments: str) -> str:
         def once() -> str:
             try:
-                return self.local.text(*arguments, env=self._environment())
+                return self.local.run_text(*arguments, env=self._environment())
             except GitError as error:
                 if _RATE_LIMITED.search(error.stderr):
                     raise api.RateLimited(str(error), api.DEFAULT_RATE_LIMIT_S) from error

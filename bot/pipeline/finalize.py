@@ -1,13 +1,29 @@
 """Redacts secrets from a run directory before anyone uploads it."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
+from kernelopt.bot.pipeline import confinement
+from kernelopt.engine import report
 from kernelopt.engine.core.redaction import redact, redact_values
+from kernelopt.engine.core.types import Host, Result
 from kernelopt.engine.store.rundir import RunDirectory, write_atomically
 
 
-def redact_run(directory: RunDirectory) -> None:
+def finalize(directory: RunDirectory, host: Host) -> Result:
+    """Make a finished run fit to be shown: say how its code was confined, and redact secrets."""
+    result = directory.read_result()
+    if result.environment or any(target.outcome != "skipped" for target in result.targets):
+        notes = dict.fromkeys((*confinement.notes(host), *result.notes))
+        result = replace(result, notes=tuple(notes))
+    write_atomically(directory.report, report.render(result).encode())
+    directory.write_result(result)
+    _redact_run(directory)
+    return directory.read_result()
+
+
+def _redact_run(directory: RunDirectory) -> None:
     """Redact every file but the patch, whose bytes are those that the gates passed."""
     for file in sorted(directory.path.rglob("*")):
         top = file.relative_to(directory.path).parts[0]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from kernelopt.bot.github.repository import GitHub
+from kernelopt.bot.github.client import GitHub
 from kernelopt.bot.github.resources import Comment
 from kernelopt.bot.publish import markers
 from kernelopt.bot.publish.markers import Marker, Reply, Sticky
@@ -30,7 +30,7 @@ def is_ours(github: GitHub, comment: Comment) -> bool:
     )
 
 
-class Thread:
+class Conversation:
     def __init__(self, github: GitHub, number: int) -> None:
         self._github = github
         self._number = number

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from kernelopt.bot.commands import Command
 from kernelopt.bot.discovery import changes
+from kernelopt.bot.discovery.targets import load_config, select_targets
+from kernelopt.bot.github.remote import Remote
 from kernelopt.bot.github.resources import Pull
 from kernelopt.bot.publish.markers import Offer
-from kernelopt.bot.publish.remote import Remote
 from kernelopt.engine.config import Config
 from kernelopt.engine.core.types import Target
 
@@ -34,20 +35,20 @@ class Planner:
     @property
     def changes_python(self) -> bool:
         head = self._pull.head.sha
-        changed = self._repo.changes(self._repo.merge_base(self._before, head), head)
+        changed = self._repo.diff(self._repo.merge_base(self._before, head), head)
         return any((change.new or change.old or "").endswith(".py") for change in changed)
 
     def config(self) -> Config:
         """From the base branch, so that a pull request cannot change the rules that judge it."""
-        return changes.config_at(self._repo, self._base)
+        return load_config(self._repo, self._base)
 
     def plan(self, config: Config, command: Command | None, pending: Offer | None) -> Plan:
         tip = self._pull.tip
-        changed = changes.changed_targets(self._repo, self._before, self._pull.head.sha, config)
+        changed = changes.find_targets(self._repo, self._before, self._pull.head.sha, config)
         if command is None or not command.paths:
             words = ["--base", self._before[:12], "--head", tip[:12]]
             return Plan(config, changed, shlex.join(["kernelopt", "pr", "--repo", ".", *words]))
-        named = changes.targets_at(self._repo, tip, config, command.paths)
+        named = select_targets(self._repo, tip, config, command.paths)
         # A run's patch takes the place of the follow-up's, so those models are measured too.
         offered = [target for target in changed if pending and pending.may_cover(target.path)]
         targets = {target.name: target for target in (*named, *offered)}

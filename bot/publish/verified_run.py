@@ -4,20 +4,16 @@ Whatever keeps the follow-up from being published, the words hold the report and
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from kernelopt.bot.git.repository import GitError, Repository
-from kernelopt.bot.github.repository import GitHub
 from kernelopt.bot.github.resources import Pull
-from kernelopt.bot.publish.branch import BRANCH_PREFIX, Proposal, Standing
-from kernelopt.bot.publish.followup import FollowUp
-from kernelopt.bot.publish.markers import Offer, Sticky
-from kernelopt.bot.publish.remote import Remote
-from kernelopt.bot.publish.thread import sentence, with_error
+from kernelopt.bot.publish.branch import Standing
+from kernelopt.bot.publish.conversation import sentence, with_error
+from kernelopt.bot.publish.markers import Sticky
 from kernelopt.engine import report
 from kernelopt.engine.backends.inductor import prune
-from kernelopt.engine.core.errors import BadInput, KerneloptError
+from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.redaction import redact
 from kernelopt.engine.core.types import GATES, Result, TargetResult
 from kernelopt.engine.store.rundir import Patch
@@ -98,7 +94,7 @@ class VerifiedRun:
 
 
 def is_decided(result: Result) -> bool:
-    return not _undecided(result)
+    return not find_undecided(result)
 
 
 def introduce(sha: str, verdict: str, standing: Standing) -> str:
@@ -107,68 +103,7 @@ def introduce(sha: str, verdict: str, standing: Standing) -> str:
     return with_error(lead, standing.failure) if standing.failure else lead
 
 
-def attempt(update: Callable[[], Standing]) -> Standing:
-    """Run an update of the follow-up. Its failure is returned, so that the result outlives it."""
-    try:
-        return update()
-    except (KerneloptError, OSError) as error:
-        note = "The follow-up could not be published. The cause and the result are below."
-        return Standing(note, undelivered=True, failure=error)
-
-
-def find_source(github: GitHub, sha: str) -> Pull:
-    """The pull request whose head, or whose merge, is this commit."""
-    for pulls in (github.pulls("open"), github.recently_closed()):
-        found = [
-            pull
-            for pull in pulls
-            if pull.tip == sha
-            and not pull.is_abandoned
-            and not pull.head.name.startswith(BRANCH_PREFIX)
-        ]
-        if len(found) > 1:
-            numbers = " and ".join(str(pull.number) for pull in found)
-            raise BadInput(f"pull requests {numbers} are all at {sha:.12}: choose one with --pr")
-        if found:
-            return found[0]
-    raise BadInput(
-        f"no pull request in {github.repository} is at {sha:.12}, which this run measured: "
-        "push that commit and open one, or measure the new head"
-    )
-
-
-def update_follow_up(github: GitHub, remote: Remote, source: Pull, run: VerifiedRun) -> Standing:
-    """`source` must have been read just now, at the run's commit. Twice changes nothing more."""
-    follow_up = FollowUp(github, remote, source)
-    if not run.patch:
-        if _gain_is_gone(follow_up.pending, run.result):
-            return follow_up.withdraw(f"there is no gain on {source.tip}")
-        return follow_up.warn_if_outdated()
-    if not run.diff:
-        return follow_up.withdraw("its patch is in the branch already")
-    if source.is_fork and not source.is_merged:
-        return Standing("This is a fork, so the patch is below.", undelivered=True)
-    intro = (
-        f"Follows #{source.number}, and was verified on {source.tip}. "
-        "Close it without merging, and this change is not offered again."
-    )
-    what = "Faster kernels for" if run.result.improved else "Retire stale kernels after"
-    return follow_up.propose(
-        Proposal(
-            run.commit,
-            title=github.labelled(f"{what} #{source.number}"),
-            report=f"{report.render(run.result, limit=REPORT_LIMIT)}\n{intro}",
-            offer=Offer.of(run.result),
-        )
-    )
-
-
-def _gain_is_gone(offer: Offer | None, result: Result) -> bool:
-    """Not when one of the offer's own targets could not be run or measured."""
-    return offer is not None and not any(offer.may_cover(t.path) for t in _undecided(result))
-
-
-def _undecided(result: Result) -> list[TargetResult]:
+def find_undecided(result: Result) -> list[TargetResult]:
     # A target that is skipped for lack of time has an exit code, and one without inputs has none.
     decided = ("improved", "kept", "skipped")
     return [t for t in result.targets if t.outcome not in decided or t.exit_code]

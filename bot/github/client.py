@@ -59,7 +59,7 @@ class GitHub:
             self._writers[user.login] = answer.get("permission") in ("write", "admin", "owner")
         return self._writers[user.login]
 
-    def pull(self, number: int) -> Pull:
+    def get_pull(self, number: int) -> Pull:
         try:
             pull = _decode(Pull, self.api.call("GET", f"/pulls/{number}"))
         except Refused as refusal:

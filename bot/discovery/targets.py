@@ -1,0 +1,121 @@
+"""Lists the targets of one commit: those in its config, and those that are evident."""
+
+import json
+import posixpath
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from kernelopt.bot.discovery import kernels, source
+from kernelopt.bot.discovery.tree import SourceTree, is_test
+from kernelopt.bot.git.repository import Repository
+from kernelopt.engine import config as config_file
+from kernelopt.engine.backends.handwritten.commands import attach_commands
+from kernelopt.engine.config import CONFIG_PATHS, Config
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import Target
+
+
+def load_config(repo: Repository, sha: str) -> Config:
+    return find_config(repo, sha) or Config()
+
+
+def find_config(repo: Repository, sha: str) -> Config | None:
+    return config_file.find(lambda path: repo.read(sha, path))
+
+
+def select_targets(
+    repo: Repository, sha: str, config: Config, paths: Sequence[str] = ()
+) -> tuple[Target, ...]:
+    """The targets that files, folders or `FILE:FACTORY` names stand for. No paths means all."""
+    tree = SourceTree(repo, sha)
+    known = list_known(tree, config)
+    if not paths:
+        return tuple(known)
+    known += [attach_commands(t, config) for t in kernels.held_by(tree, _files_named(paths, tree))]
+    named = (target for path in paths for target in _named(path, tree, known))
+    return tuple({target.name: target for target in named}.values())
+
+
+def suggest_targets(repo: Repository, sha: str) -> tuple[Target, ...]:
+    """For a first config: files in KernelBench form, evident factories, and skipped modules."""
+    tree = SourceTree(repo, sha)
+    targets = list_known(tree, Config())
+    uses_torch = {path for path in tree.mentioning("torch") if not is_test(path)}
+    modules = {t.path for t in list_skipped(tree, uses_torch)}
+    for path, text in tree.read(sorted(uses_torch - {target.path for target in targets})):
+        found = source.factories(text or "")
+        targets += [Target(f"{path}:{name}", path, factory=name) for name in found]
+    imported = tree.import_graph(target.path for target in targets).imports.keys()
+    return (*targets, *list_skipped(tree, modules - imported))
+
+
+def format_config_entry(path: str, factory: str = "build") -> str:
+    """An entry for the config's list of targets."""
+    model = f"{path}:{factory}"
+    return f"  - model: {model if re.fullmatch(r'[A-Za-z0-9_./:-]+', model) else json.dumps(model)}"
+
+
+def list_known(tree: SourceTree, config: Config) -> list[Target]:
+    configured = {target.path for target in config.targets if not target.skip_reason}
+    found = [path for path in tree.kernelbench_files() if path not in configured]
+    return [*config.targets, *(Target(name=path, path=path) for path in found)]
+
+
+def _files_named(names: Iterable[str], tree: SourceTree) -> set[str]:
+    paths = {
+        config_file.parse_model(n).path if ".py:" in n else posixpath.normpath(n) for n in names
+    }
+    prefixes = tuple("" if path == "." else f"{path}/" for path in paths)
+    return {file for file in tree.paths if file in paths or file.startswith(prefixes)}
+
+
+def _named(name: str, tree: SourceTree, known: Sequence[Target]) -> list[Target]:
+    if exact := [target for target in known if target.name == name]:
+        return exact
+    explicit = config_file.parse_model(name) if ".py:" in name else None
+    files = _files_named([name], tree)
+    if not files:
+        raise BadInput(f"no Python file or folder of that name at this commit: {name}")
+    if explicit:
+        return [next((target for target in known if target.name == explicit.name), explicit)]
+    if inside := [target for target in known if target.path in files]:
+        return inside
+    reached = tree.import_graph(target.path for target in known).reached_by(files)
+    importers = [target for target in known if target.path in reached]
+    if targets := importers or list_skipped(tree, files):
+        return targets
+    raise BadInput(f"{name} holds no model or kernel, and no target imports it")
+
+
+def list_skipped(
+    tree: SourceTree, paths: Iterable[str], proposed: Collection[str] = ()
+) -> list[Target]:
+    targets = []
+    for path, text in tree.read(sorted(path for path in paths if not is_test(path))):
+        if classes := source.module_classes(text or ""):
+            factories = source.factories(text or "")
+            reason = _why_skipped(path, classes, factories, awaits_merge=path in proposed)
+            targets.append(Target(name=path, path=path, skip_reason=reason))
+    return targets
+
+
+def _why_skipped(
+    path: str, classes: Sequence[str], factories: Sequence[str], awaits_merge: bool
+) -> str:
+    names = ", ".join(classes[:3]) + (f" and {len(classes) - 3} more" if classes[3:] else "")
+    if awaits_merge:
+        return (
+            f"no inputs are known for {names} yet: the config comes from the base branch, so "
+            f"this change's entry in {CONFIG_PATHS[0]} counts once it is merged"
+        )
+    if factories:
+        entries = "\n".join(format_config_entry(path, factory) for factory in factories)
+        return (
+            f"no listed factory builds {names}. Add these lines to {CONFIG_PATHS[0]}:\n"
+            f"targets:\n{entries}"
+        )
+    return (
+        f"no inputs are known for {names}. Add a function build() that returns "
+        f"(module, inputs), and these lines to {CONFIG_PATHS[0]}:\n"
+        f"targets:\n{format_config_entry(path)}"
+    )
