@@ -18,7 +18,7 @@ from tests.support import recorded
 
 SCRIPT = "standin.txt"
 HURRY = "STANDIN_HURRY"  # a variable that shortens the service's waits
-LONGEST_HANG_S = 60
+MAX_HANG_S = 60
 
 
 def behaves(*words):
@@ -48,7 +48,7 @@ def engine(job, directory, progress):
     directory.write_job(job)
     progress(f"{'resuming' if resumed else 'measuring'} {job.head_sha} {rest}")
     if word == "hang" and not resumed:
-        for _ in range(LONGEST_HANG_S * 20):
+        for _ in range(MAX_HANG_S * 20):
             time.sleep(0.05)
             progress("still measuring")
     result = recorded.result()

@@ -17,7 +17,7 @@ from kernelopt.engine.store.rundir import RunDirectory, patch_sha256
 from tests.support.project import git
 
 PATH = "ops/norm.py"
-SOURCE = (Path(__file__).parents[2] / "examples" / "triton-kernels" / PATH).read_text()
+SOURCE = (Path(__file__).parents[3] / "examples" / "triton-kernels" / PATH).read_text()
 
 
 def engine(job, directory, progress):

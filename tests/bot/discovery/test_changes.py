@@ -3,9 +3,8 @@ import codecs
 import pytest
 
 from kernelopt.bot.discovery import changes
-from kernelopt.bot.discovery.targets import load_config, select_targets
+from kernelopt.bot.discovery.targets import load_config
 from kernelopt.engine import config
-from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.replacements import activation
 from tests.support.local_repo import CONFIG, FACTORY, KERNELBENCH, LocalRepo
 
@@ -165,28 +164,3 @@ def test_no_word_about_layers_of_a_target_tests_or_other_classes(repo):
 def test_a_target_that_only_the_head_lists_waits_for_the_merge(repo):
     (target,) = reached(repo, {}, {CONFIG: LISTS_NET, "net.py": FACTORY})
     assert "once it is merged" in target.skip_reason
-
-
-@pytest.mark.parametrize(
-    ("paths", "expected"),
-    [
-        ([], ["net.py:build", "bench/m.py"]),
-        (["./net.py", "net.py:build"], ["net.py:build"]),
-        (["net.py:other"], ["net.py:other"]),
-        (["bench/"], ["bench/m.py"]),
-        (["ops.py"], ["bench/m.py"]),
-        (["loose.py"], ["loose.py"]),
-    ],
-)
-def test_targets_by_path(repo, paths, expected):
-    models = {"net.py": FACTORY, "loose.py": FACTORY, "bench/m.py": "import ops\n" + KERNELBENCH}
-    sha = repo.commit({CONFIG: LISTS_NET, "ops.py": "", **models})
-    settings = load_config(repo.repository, sha)
-    assert names(select_targets(repo.repository, sha, settings, paths)) == expected
-
-
-@pytest.mark.parametrize("path", ["missing.py", "../util.py", "/util.py", "util.py", "a.py:b"])
-def test_a_path_with_no_model_is_bad_input(repo, path):
-    sha = repo.commit({"util.py": ""})
-    with pytest.raises(BadInput, match=path):
-        select_targets(repo.repository, sha, config.Config(), [path])

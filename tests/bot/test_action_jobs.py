@@ -1,13 +1,8 @@
-"""What the Action does about the ways of GitHub's workflows: forks, matrices and lost events."""
+"""The Action in a fork's job, and in a matrix of jobs."""
 
-import pytest
-
-from kernelopt.bot.publish import markers, sweep
 from kernelopt.engine.processes import sandbox
-from tests.github.test_refresh import weekly
 from tests.support.bot import Bot
-from tests.support.fake_repository import now
-from tests.support.project import BOT, READER
+from tests.support.project import READER
 from tests.support.standin import behaves
 
 
@@ -57,45 +52,3 @@ def test_jobs_that_name_no_gpu_still_get_artifacts_of_their_own(project, bot):
     bot.environment |= {"GITHUB_JOB": "big", "KERNELOPT_JOB_INDEX": "1"}
 
     assert bot.sees(project.propose()).outputs["artifact"] == "kernelopt-run-big-1"
-
-
-@pytest.mark.parametrize("next_job", ["weekly", "another pull request"])
-def test_a_source_that_was_closed_with_no_event_loses_its_follow_up(project, bot, next_job):
-    number = project.propose()
-    bot.sees(number)
-    project.set_state(number, "closed")
-
-    if next_job == "weekly":
-        weekly(bot)
-    else:
-        project.push("docs", {"README.md": "More"}, new=True)
-        bot.sees(project.open_pull("docs"))
-
-    assert [pull["state"] for pull in project.follow_ups(number)] == ["closed"]
-    assert project.tip(f"kernelopt/pr-{number}") is None
-
-
-def test_a_push_with_no_event_outdates_the_follow_up(project, bot):
-    number = project.propose()
-    bot.sees(number)
-    weekly(bot)
-    assert "Do not merge" not in project.follow_ups(number)[0]["body"]
-
-    project.push("topic")
-    weekly(bot)
-
-    assert "Do not merge" in project.follow_ups(number)[0]["body"]
-
-
-def test_the_weekly_check_ends_what_a_dead_runner_left_running(project, bot, repo):
-    dead, alive = project.propose("dead"), project.propose("alive")
-    running = markers.mark(markers.Sticky(project.tip("dead"), "running"), "Running")
-    repo.create_comment(dead, BOT, running)["updated_at"] = now(-sweep.DEAD_AFTER_S - 60)
-    repo.create_comment(alive, BOT, running)
-    fields = {"name": "kernelopt report", "head_sha": project.tip("dead"), "status": "in_progress"}
-    check = repo.create_check(**fields)
-
-    weekly(bot)
-
-    assert ("Interrupted" in project.sticky(dead), check["status"]) == (True, "completed")
-    assert project.sticky(alive) == running

@@ -10,9 +10,9 @@ from kernelopt.engine.core.errors import CouldNotRun
 from kernelopt.engine.core.types import Host
 from kernelopt.engine.processes import sandbox
 from kernelopt.engine.store.rundir import RunDirectory
-from tests.github.test_refresh import weekly, with_replacements
 from tests.support import recorded, standin
 from tests.support.project import BOT, READER
+from tests.support.refresh import weekly, with_replacements
 from tests.support.standin import behaves
 
 

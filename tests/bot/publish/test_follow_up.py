@@ -10,10 +10,10 @@ import pytest
 
 from kernelopt.engine import report
 from kernelopt.engine.store.rundir import RunDirectory, patch_sha256
-from tests.github.test_refresh import weekly, with_replacements
 from tests.support import recorded, standin
 from tests.support.bot import Bot
 from tests.support.project import WRITER, git
+from tests.support.refresh import weekly, with_replacements
 
 PRIMARY = "API rate limit exceeded for installation ID 7."
 SECONDARY = "You have exceeded a secondary rate limit."

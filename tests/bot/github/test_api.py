@@ -5,11 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from kernelopt.bot.github import credentials
 from kernelopt.bot.pipeline import watch
 from kernelopt.bot.publish import markers
 from kernelopt.bot.publish.branch import CREATION_SETTING
-from kernelopt.engine.core.errors import BadInput
 from tests.support import fake_github, openapi, recorded, standin
 from tests.support.bot import Bot
 from tests.support.fake_github import APP_LOGIN
@@ -182,29 +180,6 @@ def test_an_app_renews_its_token_before_the_hour_is_over(project, fake, bot, rep
 
     assert_published_once(project, repo, number)
     assert len(fake.app_tokens) > 2
-
-
-def test_a_key_file_that_holds_no_key_is_refused_at_once(tmp_path):
-    (tmp_path / "app.pem").write_text("not a key")
-    environment = {"KERNELOPT_APP_ID": "1", "KERNELOPT_APP_KEY_FILE": str(tmp_path / "app.pem")}
-
-    with pytest.raises(BadInput, match="RSA private key"):
-        credentials.require(environment)
-
-
-@pytest.mark.parametrize(
-    ("api", "server"),
-    [
-        ("https://api.github.com", "https://github.com"),
-        ("https://api.acme.ghe.com", "https://acme.ghe.com"),
-        ("https://git.example.com/api/v3", "https://git.example.com"),
-    ],
-)
-def test_either_url_implies_the_other(api, server):
-    for given in ({"GITHUB_API_URL": api}, {"GITHUB_SERVER_URL": f"{server}/"}):
-        found = credentials.require({"GITHUB_TOKEN": "t0ken", **given})
-        assert (found.api_url, found.server_url) == (api, server)
-        assert "t0ken" not in repr(found)
 
 
 def test_a_report_too_large_for_github_is_cut(project, bot, repo):

@@ -1,64 +1,19 @@
 """The scheduled check and its pull request. What `check` and the search find is given."""
 
-from dataclasses import replace
-from pathlib import Path
-
 import pytest
 
 from kernelopt.engine import check
 from kernelopt.engine.core.errors import BadInput
-from kernelopt.engine.core.types import Retired, Stale
-from kernelopt.engine.replacements import folders
-from kernelopt.engine.store.checkout import Checkout
-from kernelopt.engine.store.rundir import patch_sha256
-from tests.support import openapi, recorded, standin
+from tests.support import openapi, recorded
 from tests.support.bot import Bot
+from tests.support.refresh import finds, removes, weekly, with_replacements
 
 BRANCH = "kernelopt/refresh"
-H200 = recorded.result().environment
-
-
-def finds(status, **environment):
-    here = replace(H200, **environment)
-
-    def checker(root, *_):
-        [folder] = folders.find(Checkout(root))
-        [entry] = folders.entries_in(Checkout(root), folder)
-        stale = Stale(entry.target.name, str(folder), here.gpu, (entry.file,), "why")
-        found = (stale.target, stale.folder, status, "why", entry.target)
-        return check.Checkup((check.Checked(*found, stale if status == "stale" else None),), here)
-
-    return checker
-
-
-def removes(extra=None):
-    def engine(job, directory, _):
-        checkout = Checkout(Path(job.root))
-        [folder] = folders.find(checkout)
-        patch = {**folders.holding(checkout, folder, []), **folders.removal(checkout, folder)}
-        patch |= extra or {}
-        directory.write_patch(patch)
-        result = standin.without_a_gain("kept")
-        retired = (Retired(result.targets[0].name, "kernel.py", ("kernel",), "it is stale"),)
-        changes = {"retired": retired, "patch_sha256": patch_sha256(patch)}
-        directory.write_result(replace(result, head_sha=job.head_sha, **changes))
-
-    return engine
-
-
-def with_replacements(bot):
-    bot.project.push("main", recorded.patch())
-    bot.checker, bot.engine = finds("stale"), removes()
-    return bot
 
 
 @pytest.fixture
 def bot(bot):
     return with_replacements(bot)
-
-
-def weekly(bot):
-    return bot.handle("schedule", {"schedule": "17 3 * * 1"})
 
 
 def states(project):
@@ -120,7 +75,7 @@ def test_closed_by_a_person_it_is_not_offered_again_until_torch_changes(project,
 
 
 @pytest.mark.parametrize("status", ["current", "stale"])
-def test_another_card_leaves_the_open_refresh_alone(project, bot, status):
+def test_another_gpu_leaves_the_open_refresh_alone(project, bot, status):
     weekly(bot)
     before = project.pull(1)
     bot.checker = finds(status, gpu="A100")

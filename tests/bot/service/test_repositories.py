@@ -1,0 +1,27 @@
+"""The file that `--repositories` names."""
+
+import pytest
+
+from kernelopt.bot.service.repositories import Repositories
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import Host
+
+
+def test_each_repository_gets_its_own_interpreter_or_image(tmp_path):
+    file = tmp_path / "repositories.yml"
+    file.write_text("Acme/Vision: {python: /vision}\nacme/speech: {image: speech}\nacme/*:\n")
+    default = Host(python="/default", sandbox="auto")
+
+    host_for = Repositories.load(file, default).host_for
+
+    assert host_for("acme/vision") == Host(python="/vision", sandbox="auto")
+    assert host_for("acme/speech") == Host(image="speech", sandbox="auto")
+    assert (host_for("ACME/other"), host_for("someone/else")) == (default, None)
+
+
+@pytest.mark.parametrize("text", ["", "[a/b]", "acme:", "a/b: {pyton: x}", "a/b: {python: 3}", "{"])
+def test_a_wrong_repositories_file_is_named(tmp_path, text):
+    (tmp_path / "repositories.yml").write_text(text)
+
+    with pytest.raises(BadInput, match=r"repositories\.yml"):
+        Repositories.load(tmp_path / "repositories.yml", Host())
