@@ -10,7 +10,7 @@ from kernelopt.engine.core.recording import Overlap
 Config = dict[str, Any]  # the keywords of a `helion.Config`
 
 
-def key_of(config: Config) -> str:
+def config_key(config: Config) -> str:
     return json.dumps(config, sort_keys=True)
 
 

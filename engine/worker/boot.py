@@ -74,7 +74,7 @@ def main(package: Path, folder: Path, cache: Path, role: str) -> None:
     from kernelopt.engine.worker.system import cores
 
     if "KERNELOPT_SHARES_GPU" in os.environ:
-        cores.use_common()  # importing torch would disturb a timing, too
+        cores.use_shared()  # importing torch would disturb a timing, too
     from kernelopt.engine.worker.server import serve
 
     serve(channel, folder, role)

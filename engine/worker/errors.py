@@ -1,4 +1,4 @@
-"""Turns an exception into one line that names its cause."""
+"""GpuLock an exception into one line that names its cause."""
 
 import contextlib
 import sys
@@ -8,9 +8,10 @@ from pathlib import Path
 
 import torch
 
+from kernelopt.engine.core.measurements import Violation
 from kernelopt.engine.core.redaction import redact
 
-LONGEST_MESSAGE = 600
+MAX_MESSAGE_LENGTH = 600
 
 
 class UserCodeError(Exception):
@@ -21,6 +22,22 @@ class TooLarge(Exception):
     """Without a GPU there is no point in even making these inputs."""
 
 
+class ViolationError(Exception):
+    """A candidate broke one of the gates' rules, for example by writing out of bounds."""
+
+    def __init__(self, rule: str, detail: str) -> None:
+        super().__init__(detail)
+        self.violation = Violation(rule, detail)
+
+
+class OutOfDomain(Exception):
+    """The baseline itself refuses these inputs, so they show nothing about a candidate."""
+
+
+class NoFloat64Form(Exception):
+    """The baseline cannot be computed in float64. The message says why."""
+
+
 def describe(error: BaseException) -> str:
     # Triton wraps an error once for each jit function that it passes through.
     while type(error).__module__.startswith("triton") and error.__cause__:
@@ -28,11 +45,13 @@ def describe(error: BaseException) -> str:
     text = getattr(error, "error_message", None) or str(error)
     first_paragraph = " ".join(text.strip().split("\n\n")[0].split())
     message = f"{type(error).__name__}: {first_paragraph}".removesuffix(": ")
-    return redact(message)[:LONGEST_MESSAGE]  # a token that is cut in two would not be recognised
+    return redact(message)[
+        :MAX_MESSAGE_LENGTH
+    ]  # a token that is cut in two would not be recognised
 
 
 @contextlib.contextmanager
-def blaming(root: Path) -> Iterator[None]:
+def blame_user(root: Path) -> Iterator[None]:
     """Reports an exception at the last line that ran in the user's files."""
     try:
         yield

@@ -16,14 +16,14 @@ from kernelopt.engine.core.measurements import Examination
 from kernelopt.engine.core.protocol import Failure, Request
 from kernelopt.engine.worker.errors import UserCodeError, describe
 from kernelopt.engine.worker.system import device, driver
-from kernelopt.engine.worker.system.gpu_lock import Turns
+from kernelopt.engine.worker.system.gpu_lock import GpuLock
 
 Handler = Callable[[Request[Any]], Any]
 
 
 def serve(channel: socket.socket, folder: Path, role: str) -> None:
     stream: Any = channel.makefile("rwb")
-    turns = Turns(stream) if "KERNELOPT_SHARES_GPU" in os.environ else None
+    turns = GpuLock(stream) if "KERNELOPT_SHARES_GPU" in os.environ else None
     handle = _handler(folder, role)
     if turns and role != "compile":
         handle = turns.around(handle)
@@ -99,7 +99,7 @@ def _answer(handle: Handler, message: dict[str, Any]) -> dict[str, Any]:
 
 def _failure(error: BaseException) -> Failure:
     on_cpu = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
-    # Torch raises the same for a kernel's shared memory, however free the card is.
+    # Torch raises the same for a kernel's shared memory, however free the GPU is.
     on_gpu = isinstance(error, torch.OutOfMemoryError) and "out of resource" not in str(error)
     if on_cpu or on_gpu:
         return Failure("memory", "it ran out of memory", fatal=not device.is_usable())

@@ -13,18 +13,18 @@ from kernelopt.engine.core import protocol
 from kernelopt.engine.core.measurements import Blocks, Capture, CaseEvidence, Examination, Timings
 from kernelopt.engine.core.protocol import ExecutionTrace, LoadedReference
 from kernelopt.engine.core.types import Target
-from kernelopt.engine.worker.errors import TooLarge
+from kernelopt.engine.worker.errors import TooLarge, ViolationError
 from kernelopt.engine.worker.handwritten.session import KernelSession
 from kernelopt.engine.worker.inductor.captured import CapturedModel
+from kernelopt.engine.worker.inductor.patched import PatchedModel
 from kernelopt.engine.worker.inductor.replay import load_plan
 from kernelopt.engine.worker.inductor.tap import Taps
 from kernelopt.engine.worker.measure import timing
-from kernelopt.engine.worker.measure.examine import Breached, examine
+from kernelopt.engine.worker.measure.examine import examine
 from kernelopt.engine.worker.measure.inputs import draw
 from kernelopt.engine.worker.model import costs, footprint, workload
-from kernelopt.engine.worker.model.pair import ModelBench
-from kernelopt.engine.worker.model.patched import PatchedModel
-from kernelopt.engine.worker.model.submission import ForeignBench, build_candidate
+from kernelopt.engine.worker.model.pair import ModelPair
+from kernelopt.engine.worker.model.submission import SubmissionPair, build_candidate
 from kernelopt.engine.worker.system import device
 
 # Each compiled copy of a model takes its own entries in Dynamo's cache.
@@ -36,7 +36,7 @@ class Session:
         self._folder = folder
         self._captured: CapturedModel
         self._patched: PatchedModel | None = None
-        self._model: ModelBench
+        self._model: ModelPair
         self._kernels = KernelSession(folder)
         torch._dynamo.config.recompile_limit *= COMPILED_COPIES
         torch._dynamo.config.accumulated_recompile_limit *= COMPILED_COPIES
@@ -48,11 +48,11 @@ class Session:
             case protocol.CaptureModel(root, target):
                 return self._capture(Path(root), target)
             case protocol.Regenerate(options):
-                return self._captured.plans_under(options)
+                return self._captured.regenerate_plans(options)
             case protocol.Screen(region, plan, best_ms):
-                return self._captured.bench(region).screen(plan, best_ms)
+                return self._captured.replay(region).screen(plan, best_ms)
             case protocol.ExamineRegion(region, plan, seed):
-                bench = self._captured.bench(region)
+                bench = self._captured.replay(region)
                 bench.choose(plan)
                 return Examination(tuple(examine(bench, bench.distributions, seed)))
             case protocol.SanitizePlan():
@@ -95,7 +95,7 @@ class Session:
             return Capture(device.environment(), "", target.path, too_large=str(error))
         self._captured = CapturedModel(loaded, taps, self._folder)
         capture = self._captured.capture()
-        return costs.with_pace(loaded, capture) if device.has_gpu() else capture
+        return costs.add_capture_costs(loaded, capture) if device.has_gpu() else capture
 
     def _run_bare(self, request: protocol.SanitizePlan) -> None:
         buffers = [
@@ -110,13 +110,13 @@ class Session:
             loaded = _reference(path, train)
         except TooLarge as error:
             return LoadedReference(device.environment(), too_large=str(error))
-        self._model = bench = ForeignBench(loaded)
-        return LoadedReference(device.environment(), bench.reference_conduct(), bench.too_large)
+        self._model = bench = SubmissionPair(loaded)
+        return LoadedReference(device.environment(), bench.trace_reference(), bench.too_large)
 
     def _load_candidate(self, path: Path) -> ExecutionTrace:
-        assert isinstance(self._model, ForeignBench)
+        assert isinstance(self._model, SubmissionPair)
         self._model.load_candidate(path)
-        return self._model.candidate_conduct()
+        return self._model.trace_candidate()
 
     def _add_baseline(self, arm: str) -> None:
         if arm in self._model.arms:
@@ -129,7 +129,7 @@ class Session:
     def _examine_model(self, seed: int, depth: str) -> list[CaseEvidence]:
         bench, cases = self._model, self._model.workload.cases
         self._add_baseline("baseline")
-        if isinstance(bench, ForeignBench) and depth == "kernel":
+        if isinstance(bench, SubmissionPair) and depth == "kernel":
             bench.learn_special_values()
             return bench.examine_hard(seed)
         evidence: list[CaseEvidence] = []
@@ -148,22 +148,22 @@ class Session:
         for case in bench.workload.cases:
             bench.case = case
             timed = timing.time_arms(bench, seed)
-            blocks.append(timed if times_only else _with_evidence(bench, timed, seed))
+            blocks.append(timed if times_only else _add_evidence(bench, timed, seed))
             busy.append(timing.busy_share(attempt))
         timings = Timings(tuple(blocks), max(busy))
         try:
-            if isinstance(bench, ForeignBench):
+            if isinstance(bench, SubmissionPair):
                 bench.check_settings()
-        except Breached as breached:
-            return dataclasses.replace(timings, violation=breached.violation)
+        except ViolationError as raised:
+            return dataclasses.replace(timings, violation=raised.violation)
         return timings
 
 
-def _with_evidence(bench: ModelBench, blocks: Blocks, seed: int) -> Blocks:
-    blocks = timing.with_floor(bench, blocks, seed)
-    if isinstance(bench, ForeignBench):
-        return timing.with_gpu_times(bench, blocks, seed)
-    return costs.with_costs(bench, blocks)
+def _add_evidence(bench: ModelPair, blocks: Blocks, seed: int) -> Blocks:
+    blocks = timing.add_roofline(bench, blocks, seed)
+    if isinstance(bench, SubmissionPair):
+        return timing.add_gpu_times(bench, blocks, seed)
+    return costs.add_costs(bench, blocks)
 
 
 def _reference(path: Path, train: bool) -> workload.Workload:

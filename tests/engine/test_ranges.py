@@ -19,7 +19,7 @@ from kernelopt.engine.search.ranges import verified_below
 from kernelopt.engine.search.study import Winner
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.worker.inductor.between import between
-from kernelopt.engine.worker.measure.cases import Case
+from kernelopt.engine.worker.model.cases import Case
 from tests.support.engine import captured, edited
 
 pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("ranges")]

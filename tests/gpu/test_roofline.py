@@ -23,7 +23,7 @@ TIMED = """
 import sys, time
 sys.path.insert(0, sys.argv[1])
 import torch
-from kernelopt.engine.worker import device
+from kernelopt.engine.worker.system import device
 
 bandwidth_gbs = device.environment().bandwidth_gbs
 small = torch.randn(64, 64, device="cuda")

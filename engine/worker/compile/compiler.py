@@ -22,7 +22,7 @@ from kernelopt.engine.core.measurements import Binary, Resources
 from kernelopt.engine.core.protocol import Compile, KernelJob, Request
 from kernelopt.engine.worker.compile import composites, races, warmup
 from kernelopt.engine.worker.errors import describe
-from kernelopt.engine.worker.system.sources import import_file, kernel_file
+from kernelopt.engine.worker.system.sources import import_file, write_kernel_file
 
 # A compile that takes many times as long as its peers is spilling, and would lose anyway.
 STRAGGLER_FACTOR = 4.0
@@ -70,7 +70,7 @@ class Compiler:
         return tuple(done[index] for index in range(len(jobs)))
 
     def _fork(self, job: KernelJob, capability: int) -> tuple[Any, Any]:
-        path = kernel_file(self._folder, job.source) if job.source else Path(job.path or "")
+        path = write_kernel_file(self._folder, job.source) if job.source else Path(job.path or "")
         if job.root:
             warmup.prepare(job)
         context = multiprocessing.get_context("fork")

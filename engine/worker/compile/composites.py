@@ -12,8 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelopt.engine.worker.model.workload import dtype_name
 from kernelopt.engine.worker.system.sources import import_file
+from kernelopt.engine.worker.system.tensors import dtype_name
 
 
 def is_function(value: object) -> bool:

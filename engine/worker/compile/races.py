@@ -1,6 +1,6 @@
 """Reads a kernel's IR for programs that each store a value of their own in the same place.
 
-Running it may never show that race: on some cards the programs are always far enough apart.
+Running it may never show that race: on some GPUs the programs are always far enough apart.
 """
 
 import re

@@ -11,14 +11,14 @@ from triton.backends.compiler import GPUTarget
 from kernelopt.engine.core.plan import Argument, Step
 from kernelopt.engine.core.protocol import KernelJob
 from kernelopt.engine.worker.compile import composites
-from kernelopt.engine.worker.errors import UserCodeError, blaming
-from kernelopt.engine.worker.handwritten import variants
+from kernelopt.engine.worker.errors import UserCodeError, blame_user
+from kernelopt.engine.worker.system import variants
 
 
 def prepare(job: KernelJob) -> None:
     """Imports once, before forking. An error shows again in the fork, which reports it."""
     root = Path(job.root or "")
-    with contextlib.suppress(UserCodeError), blaming(root):
+    with contextlib.suppress(UserCodeError), blame_user(root):
         variants.load(root, job.path or "", job.home)
 
 

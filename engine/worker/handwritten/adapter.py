@@ -6,12 +6,9 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType, ModuleType
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import Any, Protocol, cast
 
 from kernelopt.engine.core.recording import Call, Launch
-
-if TYPE_CHECKING:
-    from kernelopt.engine.worker.handwritten.bench import CallBench
 
 # Each is the name of a package, and of its adapter's module in this folder.
 KINDS = ("triton", "helion")
@@ -56,7 +53,7 @@ class Adapter(Protocol):
     def in_float64(self, folder: Path, call: Call) -> AbstractContextManager[object]:
         """Makes kernels that are given float64 tensors compute in float64 throughout."""
 
-    def answer(self, bench: "CallBench", question: dict[str, Any]) -> dict[str, Any]:
+    def answer(self, replay: Any, question: dict[str, Any]) -> dict[str, Any]:
         """For a proposer's `KernelStudy.ask`."""
 
 

@@ -3,23 +3,23 @@
 from torch import Tensor
 
 from kernelopt.engine.core.measurements import Screening, Violation
-from kernelopt.engine.worker.errors import blaming
-from kernelopt.engine.worker.handwritten.bench import CallBench
+from kernelopt.engine.worker.errors import ViolationError, blame_user
+from kernelopt.engine.worker.handwritten.replay import CallReplay
 from kernelopt.engine.worker.measure import compare
-from kernelopt.engine.worker.measure.examine import Arm, Breached
+from kernelopt.engine.worker.measure.examine import Arm
 from kernelopt.engine.worker.measure.inputs import draw
 from kernelopt.engine.worker.measure.inputs.storage import DRAWN_TYPES
-from kernelopt.engine.worker.model.workload import dtype_name
+from kernelopt.engine.worker.system.tensors import dtype_name
 
 
-def compare_arms(bench: CallBench) -> Screening:
+def compare_arms(bench: CallReplay) -> Screening:
     """It has no time yet."""
     try:
         if bench.expected[0] is not bench.arms["baseline"]:
             bench.expected = (bench.arms["baseline"], _sampled(warmed(bench), "baseline"))
         found = _sampled(warmed(bench), "candidate")
-    except Breached as breached:
-        return Screening({}, breached.violation, None)
+    except ViolationError as raised:
+        return Screening({}, raised.violation, None)
     differences: dict[str, float] = {}
     for name, (dtype, expected) in bench.expected[1].items():
         if name not in found or found[name][1].shape != expected.shape:
@@ -28,23 +28,23 @@ def compare_arms(bench: CallBench) -> Screening:
     return Screening(differences, None, None)
 
 
-def warmed(bench: CallBench) -> CallBench:
+def warmed(bench: CallReplay) -> CallReplay:
     """An autotuner's first call is not like its others."""
     for arm in ("baseline", "candidate"):
         if (function := bench.arms[arm]) not in bench.warm:
             bench.draw(draw.RECORDED, 0)
-            with blaming(bench.root):
+            with blame_user(bench.root):
                 bench.call(arm)
             bench.warm.append(function)
     return bench
 
 
-def _sampled(bench: CallBench, arm: Arm) -> dict[str, tuple[str, Tensor]]:
+def _sampled(bench: CallReplay, arm: Arm) -> dict[str, tuple[str, Tensor]]:
     bench.draw(draw.RECORDED, 0)
     tensors = bench.run(arm) | {it.name: it.values for it in bench.inputs}
     for it in bench.inputs:
         if not it.fenced.is_intact:
-            raise Breached("bounds", f"it writes outside {it.name}")
+            raise ViolationError("bounds", f"it writes outside {it.name}")
     return {
         name: (dtype_name(tensor.dtype), compare.sample(tensor))
         for name, tensor in tensors.items()

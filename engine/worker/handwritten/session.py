@@ -18,17 +18,17 @@ from kernelopt.engine.core.measurements import Examination, Screening, Timings
 from kernelopt.engine.core.protocol import Request
 from kernelopt.engine.core.recording import Launch
 from kernelopt.engine.gates.correctness import MAX_SCREEN_TOLERANCE
-from kernelopt.engine.worker.errors import blaming
-from kernelopt.engine.worker.handwritten import adapter, variants
-from kernelopt.engine.worker.handwritten.bench import CallBench, RecordedCall
+from kernelopt.engine.worker.errors import ViolationError, blame_user
+from kernelopt.engine.worker.handwritten import adapter
+from kernelopt.engine.worker.handwritten.replay import CallReplay, RecordedCall
 from kernelopt.engine.worker.handwritten.screen import compare_arms, distance, warmed
 from kernelopt.engine.worker.measure import compare, timing
-from kernelopt.engine.worker.measure.examine import Breached, examine
+from kernelopt.engine.worker.measure.examine import examine
 from kernelopt.engine.worker.measure.inputs import draw
-from kernelopt.engine.worker.measure.memory import checksum
 from kernelopt.engine.worker.recording import command, store
-from kernelopt.engine.worker.system import device
-from kernelopt.engine.worker.system.sources import kernel_file
+from kernelopt.engine.worker.system import device, variants
+from kernelopt.engine.worker.system.memory import checksum
+from kernelopt.engine.worker.system.sources import write_kernel_file
 
 SCREEN_CALLS = 9
 
@@ -36,7 +36,7 @@ SCREEN_CALLS = 9
 class KernelSession:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._held: CallBench | None = None  # one at a time: its inputs may fill the card
+        self._held: CallReplay | None = None  # one at a time: its inputs may fill the GPU
         self._unedited: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def handle(self, request: Request[Any]) -> Any:
@@ -59,7 +59,7 @@ class KernelSession:
                 return _screen(self._bench(replay))
             case edit_protocol.ListLaunches(replay):
                 bench = self._bench(replay)
-                with bench.watching() as watcher, blaming(bench.root):
+                with bench.watching() as watcher, blame_user(bench.root):
                     bench.call("candidate")
                 return tuple(watcher.launches)
             case edit_protocol.ExamineEdit(replay, seed, hard):
@@ -68,7 +68,7 @@ class KernelSession:
                 return Examination(tuple(examine(bench, distributions, seed)))
             case edit_protocol.SanitizeEdit(replay):
                 call = RecordedCall(Path(replay.root), replay.call, replay.kind, self._folder)
-                call.bare_arguments().call(call.load(replay.candidate))
+                call.unfenced_arguments().call(call.load(replay.candidate))
                 return None
             case edit_protocol.TimeEdit(replay, seed, attempt):
                 return _time(warmed(self._bench(replay)), seed, attempt)
@@ -78,17 +78,17 @@ class KernelSession:
 
     def _fingerprints(self, request: edit_protocol.Fingerprint) -> dict[str, str]:
         root = Path(request.root)
-        with blaming(root):
+        with blame_user(root):
             module = variants.load(root, request.path, request.home)
             file = Path(module.__file__ or "")
             if request.source.encode() != file.read_bytes():
-                file = kernel_file(self._folder, request.source)
+                file = write_kernel_file(self._folder, request.source)
             kinds = request.functions.items()
             return {
                 name: adapter.load(kind).fingerprint(module, file, name) for name, kind in kinds
             }
 
-    def _against_unedited(self, replay: Replay) -> CallBench:
+    def _against_unedited(self, replay: Replay) -> CallReplay:
         """Errors count from the author's own code, so that successive edits cannot add up."""
         bench = self._bench(replay)
         if (edited := bench.arms["baseline"]) not in self._unedited:
@@ -97,27 +97,27 @@ class KernelSession:
         bench.arms["baseline"] = bench.arms["second baseline"] = self._unedited[edited]
         return bench
 
-    def _bench(self, replay: Replay) -> CallBench:
+    def _bench(self, replay: Replay) -> CallReplay:
         if self._held is None or self._held.recorded.id != replay.call.id:
             self._held, self._unedited = None, {}
             torch.cuda.empty_cache()
-            self._held = CallBench(Path(replay.root), replay.call, replay.kind, self._folder)
+            self._held = CallReplay(Path(replay.root), replay.call, replay.kind, self._folder)
         bench = self._held
         bench.arms["baseline"] = bench.arms["second baseline"] = bench.load(replay.baseline)
         bench.arms["candidate"] = bench.load(replay.candidate)
         for it in bench.inputs:  # one candidate's stray write must not be charged to the next
-            it.fenced.mend()
+            it.fenced.reset_canaries()
         bench.draw(draw.RECORDED, 0)
         return bench
 
 
-def _screen(bench: CallBench) -> Screening:
+def _screen(bench: CallReplay) -> Screening:
     screening = compare_arms(bench)
     is_timed = device.has_gpu() and not screening.violation
     return replace(screening, time_ms=_gpu_ms(bench) if is_timed else None)
 
 
-def _gpu_ms(bench: CallBench) -> float:
+def _gpu_ms(bench: CallReplay) -> float:
     times = []
     for _ in range(SCREEN_CALLS):
         bench.draw(draw.RECORDED, 0)
@@ -127,22 +127,22 @@ def _gpu_ms(bench: CallBench) -> float:
     return statistics.median(times)
 
 
-def _time(bench: CallBench, seed: int, attempt: int) -> Timings:
+def _time(bench: CallReplay, seed: int, attempt: int) -> Timings:
     busy = timing.busy_share(attempt)
-    blocks = timing.with_floor(bench, timing.time_arms(bench, seed), seed)
+    blocks = timing.add_roofline(bench, timing.time_arms(bench, seed), seed)
     bench.draw(draw.RECORDED, 0)
-    blocks = timing.with_gpu_times(bench, blocks, seed)
+    blocks = timing.add_gpu_times(bench, blocks, seed)
     return Timings((blocks,), max(busy, timing.busy_share(attempt)))
 
 
-def _departure(bench: CallBench) -> str | None:
+def _departure(bench: CallReplay) -> str | None:
     call = bench.recorded
     warmed(bench).draw(draw.RECORDED, 0)
     with bench.watching() as first:
         try:
             outputs = bench.run("baseline")
-        except Breached as breached:
-            return breached.violation.detail
+        except ViolationError as raised:
+            return raised.violation.detail
     if not {*map(_identity, call.launches)} <= {*map(_identity, first.launches)}:
         return "it makes other launches, so it depends on more than its arguments"
     if not any(launch.was_tuning for launch in call.launches):
@@ -163,12 +163,12 @@ def _identity(launch: Launch) -> object:
     )
 
 
-def _hidden_state(bench: CallBench, earlier: dict[int, Tensor]) -> str | None:
+def _hidden_state(bench: CallReplay, earlier: dict[int, Tensor]) -> str | None:
     """No gate would see what a kernel writes to a tensor that outlives the call."""
     arguments = {it.values.data_ptr() for it in bench.inputs}
     before = {place: checksum(data) for place, data in earlier.items() if place not in arguments}
     bench.draw(draw.JITTERED, 0)
-    with blaming(bench.root):
+    with blame_user(bench.root):
         bench.call("baseline")
     if all(torch.equal(sums, checksum(earlier[place])) for place, sums in before.items()):
         return None

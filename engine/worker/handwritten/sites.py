@@ -14,7 +14,7 @@ from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Site
 from kernelopt.engine.worker.handwritten import facts
 from kernelopt.engine.worker.handwritten.facts import Uneditable
-from kernelopt.engine.worker.recording import frames
+from kernelopt.engine.worker.system import frames
 
 JIT_TYPES = (JITFunction, InterpretedFunction)
 

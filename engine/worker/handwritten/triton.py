@@ -18,19 +18,20 @@ from triton.runtime.jit import KernelInterface
 
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Call, Launch
-from kernelopt.engine.worker.handwritten import sites, switch, variants
+from kernelopt.engine.worker.handwritten import sites, switch
 from kernelopt.engine.worker.handwritten.adapter import Listener
 from kernelopt.engine.worker.handwritten.facts import Uneditable
 from kernelopt.engine.worker.measure import oracle
 from kernelopt.engine.worker.measure.watch import describe_launch
-from kernelopt.engine.worker.system.sources import kernel_file
+from kernelopt.engine.worker.system import variants
+from kernelopt.engine.worker.system.sources import write_kernel_file
 
-WIDEST_WARPS = 32
+MAX_WARPS = 32
 NARROW_TYPES = (tl.float32, tl.float16, tl.bfloat16)
 
 
 def function(module: ModuleType, file: Path, call: Call) -> Callable[..., Any]:
-    return variants.bare_function(module, file, call.function)
+    return variants.load_undecorated(module, file, call.function)
 
 
 def unedited(function: Callable[..., Any], root: Path, call: Call) -> Callable[..., Any]:
@@ -45,7 +46,7 @@ def unedited(function: Callable[..., Any], root: Path, call: Call) -> Callable[.
 
 
 def fingerprint(module: ModuleType, file: Path, name: str) -> str:
-    launcher = variants.bare_function(module, file, name)
+    launcher = variants.load_undecorated(module, file, name)
     scope = launcher.__globals__
     return str(scope["_kernelopt_fingerprint"](launcher.__code__, scope))
 
@@ -143,7 +144,7 @@ def in_float64(folder: Path, call: Call) -> Iterator[None]:
         def run_wide(*args: Any, **kwargs: Any) -> Any:
             kwargs = {name: _wide(value, folder) for name, value in kwargs.items()}
             if "dot(" not in inspect.getsource(jit.fn):  # or it spills, and compiles for minutes
-                roomy = {"num_warps": WIDEST_WARPS, "num_stages": 1}
+                roomy = {"num_warps": MAX_WARPS, "num_stages": 1}
                 kwargs |= {name: roomy[name] for name in roomy.keys() - jit.arg_names}
             return _widened(jit, folder).run(*(_wide(arg, folder) for arg in args), **kwargs)
 
@@ -179,15 +180,15 @@ def _widened(jit: Any, folder: Path) -> Any:
     if jit.fn in _wide_copies:
         return _wide_copies[jit.fn]
     source = textwrap.dedent(inspect.getsource(jit.fn))
-    if any(construct in source for construct in oracle.NO_WIDE_FORM):
+    if any(construct in source for construct in oracle.NO_FLOAT64_CONSTRUCTS):
         raise TypeError(f"{jit.fn.__name__} has no float64 form")
     [node] = ast.parse(source).body
     assert isinstance(node, ast.FunctionDef)
     node.decorator_list = []
-    oracle.widen(node)
+    oracle.widen_function(node)
     scope = {**jit.fn.__globals__, "tl": tl}
     for name in syntax.find_names(node) & scope.keys():
         scope[name] = _wide(scope[name], folder)
-    file = kernel_file(folder, ast.unparse(node))
+    file = write_kernel_file(folder, ast.unparse(node))
     exec(compile(file.read_bytes(), str(file), "exec"), scope)
     return _wide_copies.setdefault(jit.fn, triton.jit(scope[node.name]))

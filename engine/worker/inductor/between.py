@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from kernelopt.engine.core.plan import Region
-from kernelopt.engine.worker.errors import UserCodeError, blaming
+from kernelopt.engine.worker.errors import UserCodeError, blame_user
 from kernelopt.engine.worker.inductor.tap import Taps
 from kernelopt.engine.worker.inductor.trace import Found, Trace
-from kernelopt.engine.worker.model.workload import Case, Workload
+from kernelopt.engine.worker.model.cases import Case
+from kernelopt.engine.worker.model.workload import Workload
 from kernelopt.engine.worker.system import device
 
-MOST_PROBES = 3
+MAX_PROBES = 3
 
 Choice = Callable[[int, int], int]
 
@@ -38,12 +39,12 @@ def probes(workload: Workload, compiled: Callable[..., Any], taps: Taps) -> Iter
     cases = sorted(
         workload.cases, key=lambda case: -sum(map(Tensor.numel, case.tensors().values()))
     )
-    for high, low in itertools.islice(itertools.pairwise(cases), MOST_PROBES):
+    for high, low in itertools.islice(itertools.pairwise(cases), MAX_PROBES):
         for choose in (_ragged, _round):
             try:
                 if not (case := between(low, high, choose)):
                     break
-                with blaming(workload.root), torch.compiler.set_stance("fail_on_recompile"):
+                with blame_user(workload.root), torch.compiler.set_stance("fail_on_recompile"):
                     trace = Trace(taps, functools.partial(workload.call, compiled, case))
             except (UserCodeError, torch.OutOfMemoryError):  # the model refuses such a size
                 if not device.is_usable():

@@ -12,7 +12,7 @@ import torch
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import LaunchPlan
 from kernelopt.engine.worker.inductor import between, regenerate
-from kernelopt.engine.worker.inductor.replay import Bench
+from kernelopt.engine.worker.inductor.replay import RegionReplay
 from kernelopt.engine.worker.inductor.tap import Taps
 from kernelopt.engine.worker.inductor.trace import Trace
 from kernelopt.engine.worker.measure.inputs.storage import DRAWN_TYPES
@@ -38,7 +38,7 @@ class CapturedModel:
         probed = [each for trace in probes for each in trace.regions()]
         self._found = between.gathered(found, probed) if is_dynamic else found
         self._by_id = {each.region.id: each for each in (*probed, *found)}
-        self._bench: Bench | None = None
+        self._replay: RegionReplay | None = None
 
     def _compile(self, options: Mapping[str, Any]) -> Callable[..., Any]:
         # A replayed CUDA graph passes no tap. It holds the same kernels.
@@ -78,15 +78,15 @@ class CapturedModel:
             peak_bytes=self._peak_bytes,
         )
 
-    def bench(self, region: str) -> Bench:
+    def replay(self, region: str) -> RegionReplay:
         """Only one region's tensors are held at a time."""
-        if not self._bench or self._bench.region.id != region:
-            self._bench = None
+        if not self._replay or self._replay.region.id != region:
+            self._replay = None
             found = self._by_id[region]
-            self._bench = Bench(found.region, found.first, found.trace, self._folder)
-        return self._bench
+            self._replay = RegionReplay(found.region, found.first, found.trace, self._folder)
+        return self._replay
 
-    def plans_under(self, options: Mapping[str, Any]) -> dict[str, LaunchPlan]:
+    def regenerate_plans(self, options: Mapping[str, Any]) -> dict[str, LaunchPlan]:
         other = self._traced(self._compile(options))
         regions = [(each.region, each.first) for each in self._found if not each.region.library]
         return regenerate.counterparts(regions, self._samples, other, self._sample(other))

@@ -11,7 +11,7 @@ from torch import Tensor
 from kernelopt import runtime
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.plan import Library, Region, View
-from kernelopt.engine.worker.measure.inputs import draw as inputs
+from kernelopt.engine.worker.measure.inputs import draw
 from kernelopt.engine.worker.measure.inputs.draw import Distribution
 from kernelopt.engine.worker.measure.inputs.storage import Input
 
@@ -68,7 +68,7 @@ def distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[Distribut
     """`drawn` has the region's inputs, by buffer."""
     call = region.library
     if not call or not call.function.endswith("mm") or call.result.dtype != "float32":
-        return inputs.HARD
+        return draw.HARD
     # Imported here, since most runs never compete and would pay for it at every start.
     from kernelopt.engine.codegen.ir.values import Unsupported
     from kernelopt.engine.codegen.library.call_site import fold_prologue
@@ -77,7 +77,7 @@ def distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[Distribut
         call = fold_prologue(region)
 
     def shaped(name: str, shaping: Shaping) -> Distribution:
-        def draw(it: Input, generator: torch.Generator) -> None:
+        def fill(it: Input, generator: torch.Generator) -> None:
             it.values.normal_(generator=generator)
             for view, is_left in zip(library_calls.get_factors(call), (True, False), strict=True):
                 pointer = region.pointers[int(view.buffer[1:])]
@@ -87,9 +87,9 @@ def distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[Distribut
                     factor = it.values.as_strided(shape, view.stride, pointer.offset)
                     shaping(factor if is_left else factor.mT, is_left)
 
-        return Distribution(name, draw)
+        return Distribution(name, fill)
 
-    return (*inputs.HARD, *(shaped(name, shaping) for name, shaping in SHAPINGS.items()))
+    return (*draw.HARD, *(shaped(name, shaping) for name, shaping in SHAPINGS.items()))
 
 
 def _wide_range(factor: Tensor, is_left: bool) -> None:

@@ -9,8 +9,8 @@ from kernelopt import runtime
 from kernelopt.engine.core.plan import Argument, LaunchPlan, Step, make_module
 
 PLAIN_GRIDS = ("Grid1D", "Grid2D", "Grid3D", "Grid2DWithYZOverflow")
-LARGEST_GRID_Y = 65535
-LONGEST_NAME = 60
+MAX_GRID_Y = 65535
+MAX_NAME_LENGTH = 60
 
 
 def is_plannable(window: runtime.Window) -> bool:
@@ -18,14 +18,14 @@ def is_plannable(window: runtime.Window) -> bool:
     return all(k.grid_type in PLAIN_GRIDS for k in kernels if isinstance(k, runtime.Kernel))
 
 
-def plan_of(window: runtime.Window, called: Sequence[Any]) -> LaunchPlan:
+def build_plan(window: runtime.Window, called: Sequence[Any]) -> LaunchPlan:
     """With the launch configs that Inductor's autotuners settled on."""
     functions, steps = [], []
     for index, (launch, run) in enumerate(zip(window.launches, called, strict=True)):
         if not isinstance(kernel := launch.kernel, runtime.Kernel):
             continue
         autotuner = run.__self__
-        name = f"kernelopt_{kernel.operations[:LONGEST_NAME]}_{index}"
+        name = f"kernelopt_{kernel.operations[:MAX_NAME_LENGTH]}_{index}"
         for text in kernel.functions:
             renamed = text.replace(kernel.name, name).replace("_triton_helper_fn", f"_step{index}")
             functions.append(f"@triton.jit\n{renamed}\n")
@@ -81,6 +81,6 @@ def _grid(kind: str, passed: dict[str, str], blocks: dict[str, int]) -> tuple[st
 
     x, y, z = map(programs, "xyz")
     if kind == "Grid2DWithYZOverflow":
-        folds = f"cdiv({y}, {LARGEST_GRID_Y})"
+        folds = f"cdiv({y}, {MAX_GRID_Y})"
         return x, f"cdiv({y}, {folds})", folds
     return x, y, z

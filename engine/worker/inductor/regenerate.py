@@ -16,7 +16,7 @@ from torch import Tensor
 from kernelopt.engine.core.plan import LaunchPlan, Region, Scratch
 from kernelopt.engine.worker.inductor.tap import Call
 from kernelopt.engine.worker.inductor.trace import Occurrence, Trace
-from kernelopt.engine.worker.measure.memory import in_memory_order
+from kernelopt.engine.worker.system.memory import in_memory_order
 
 SAMPLE_SIZE = 64
 # Loose enough for another rounding of bf16, and far below the distance between unrelated values.

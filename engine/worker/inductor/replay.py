@@ -17,20 +17,19 @@ from kernelopt import runtime
 from kernelopt.engine.core import codec, library_calls
 from kernelopt.engine.core.measurements import Screening, Violation
 from kernelopt.engine.core.plan import LaunchPlan, Region, Step, evaluate
-from kernelopt.engine.worker.errors import describe
+from kernelopt.engine.worker.errors import NoFloat64Form, ViolationError, describe
 from kernelopt.engine.worker.inductor import library
 from kernelopt.engine.worker.inductor.tap import Call
 from kernelopt.engine.worker.inductor.trace import Occurrence, Trace
 from kernelopt.engine.worker.measure import compare, oracle
-from kernelopt.engine.worker.measure.examine import Arm, Breached, NoFloat64Form, Outputs
-from kernelopt.engine.worker.measure.inputs import draw as inputs
-from kernelopt.engine.worker.measure.inputs import special_values
+from kernelopt.engine.worker.measure.examine import Arm, Outputs
+from kernelopt.engine.worker.measure.inputs import draw, special_values
 from kernelopt.engine.worker.measure.inputs.draw import Distribution
-from kernelopt.engine.worker.measure.inputs.storage import Input, role_of
-from kernelopt.engine.worker.measure.memory import Allocator, flat
-from kernelopt.engine.worker.model.workload import dtype_name
+from kernelopt.engine.worker.measure.inputs.storage import Input, infer_role
 from kernelopt.engine.worker.system import device
-from kernelopt.engine.worker.system.sources import kernel_file
+from kernelopt.engine.worker.system.memory import Allocator, flat
+from kernelopt.engine.worker.system.sources import write_kernel_file
+from kernelopt.engine.worker.system.tensors import dtype_name
 
 TIMED_RUNS = 5
 # A kernel is behind if it is slower than the best by this factor and a late launch, in two runs.
@@ -42,11 +41,11 @@ Launcher = Callable[[int, list[Tensor], Sequence[int]], None]
 
 def load_plan(plan: LaunchPlan, folder: Path, allocate: Allocator | None = None) -> Launcher:
     """Through the shipped runtime, so that what is checked is what ships."""
-    path = kernel_file(folder, plan.source)
+    path = write_kernel_file(folder, plan.source)
     return runtime.load_plan(codec.encode(plan), path, device.current(), allocate)
 
 
-class Bench:
+class RegionReplay:
     def __init__(self, region: Region, occurrence: Occurrence, trace: Trace, folder: Path) -> None:
         self.region, self._occurrence, self._folder = region, occurrence, folder
         self._allocator = Allocator()
@@ -54,8 +53,8 @@ class Bench:
         trace.replay(self._snapshot)
         self.inputs: Sequence[Input] = list(self._inputs.values())
         special_values.learn_from_region(region, self._inputs)
-        depth = library_calls.get_reduction_length(region.library) if region.library else 1
-        self.longest_sum = max([depth, *(_terms(step, region) for step in region.baseline.steps)])
+        k = library_calls.get_reduction_length(region.library) if region.library else 1
+        self.reduction_length = max([k, *(_terms(step, region) for step in region.baseline.steps)])
         self.distributions = library.distributions(region, self._inputs)
         self._candidate: Launcher = self._launch_baseline
 
@@ -68,7 +67,7 @@ class Bench:
                 ).detach()
                 copy = flat(tensor.untyped_storage(), tensor.dtype).clone()
                 kept = copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-                self._inputs[buffer] = Input(self._name(buffer), kept, role_of(kept))
+                self._inputs[buffer] = Input(self._name(buffer), kept, infer_role(kept))
         return call.run()
 
     def _name(self, buffer: int) -> str:
@@ -83,7 +82,7 @@ class Bench:
         )
 
     def draw(self, distribution: Distribution, seed: int) -> None:
-        inputs.draw(self.inputs, distribution, seed)
+        draw.draw(self.inputs, distribution, seed)
 
     def run(self, arm: Arm) -> Outputs:
         return self._run(self._launch_baseline if arm == "baseline" else self._candidate)
@@ -102,7 +101,7 @@ class Bench:
             for index, pointer in enumerate(region.pointers)
             if region.buffers[pointer.buffer].is_written
         }
-        plan = oracle.widened(region.baseline, written)
+        plan = oracle.widen_plan(region.baseline, written)
         try:
             return self._load_wide(plan) if plan else "it uses bit casts, assembly or float8"
         except (TritonError, RuntimeError) as error:
@@ -166,7 +165,7 @@ class Bench:
         pointers = self._pointers(buffers)
         launch(device.stream(), pointers, self.region.sizes)
         if not self._allocator.release():
-            raise Breached("bounds", "it writes outside an output or a scratch buffer")
+            raise ViolationError("bounds", "it writes outside an output or a scratch buffer")
         outputs = {}
         for pointer, tensor in zip(self.region.pointers, pointers, strict=True):
             if self.region.buffers[pointer.buffer].is_output:
@@ -181,13 +180,13 @@ class Bench:
         return {name: compare.sample(tensor) for name, tensor in self.run("baseline").items()}
 
     def screen(self, plan: LaunchPlan | None, best_ms: float | None) -> Screening:
-        self.draw(inputs.RECORDED, 0)
+        self.draw(draw.RECORDED, 0)
         expected = self._baseline_samples
         self.choose(plan)
         try:
             outputs = self.run("candidate")
-        except Breached as breached:
-            return Screening({}, breached.violation, None)
+        except ViolationError as raised:
+            return Screening({}, raised.violation, None)
         for it in self.inputs:
             if not it.fenced.is_intact:
                 return Screening({}, Violation("bounds", f"it writes outside {it.name}"), None)

@@ -13,8 +13,7 @@ import torch
 from kernelopt import runtime
 from kernelopt.engine.worker.system import device
 
-LONGEST_WINDOW = 6
-LARGEST_INTERPRETED_TENSOR = 1 << 20
+MAX_WINDOW_LAUNCHES = 6
 LIBRARY_PREFIXES = ("extern_kernels.", "torch.ops.", "aten.")
 
 
@@ -41,19 +40,13 @@ class Call:
 Listener = Callable[[Call], Any]  # must run the call, and return its result
 
 
-def calls_in(tree: ast.AST) -> Iterator[tuple[ast.Call, str]]:
+def find_calls(tree: ast.AST) -> Iterator[tuple[ast.Call, str]]:
     """Launches and library calls, with the name of what they call."""
     for node in ast.walk(tree):
         if isinstance(node, (ast.Expr, ast.Assign)) and isinstance(node.value, ast.Call):
             name = ast.unparse(node.value.func)
             if name.startswith(LIBRARY_PREFIXES) or re.fullmatch(r"\w+\.run", name):
                 yield node.value, name
-
-
-def too_large_to_interpret(numel: int) -> str | None:
-    limit = LARGEST_INTERPRETED_TENSOR
-    reason = f"it has a tensor of {numel:,} elements, and the interpreter's limit is {limit:,}"
-    return reason if numel > limit else None
 
 
 class Taps:
@@ -64,7 +57,7 @@ class Taps:
         runtime.intercept(self._edit)
 
     @contextlib.contextmanager
-    def listening(self, listener: Listener) -> Iterator[None]:
+    def listen(self, listener: Listener) -> Iterator[None]:
         self._listener = listener
         try:
             yield
@@ -77,9 +70,9 @@ class Taps:
             return
         wrapper = runtime.Wrapper(source)
         windows = defaultdict(list)
-        for window in wrapper.windows(LONGEST_WINDOW, library_calls=1):
+        for window in wrapper.windows(MAX_WINDOW_LAUNCHES, library_calls=1):
             windows[window.first].append(window)
-        for call, name in calls_in(wrapper.tree):
+        for call, name in find_calls(wrapper.tree):
             site = Site(name.removesuffix(".run"), not name.endswith(".run"), windows[call.lineno])
             tap, line = f"_kernelopt_tap_{call.lineno}", lines[call.lineno - 1]
             scope[tap] = self._tap(site)
@@ -95,7 +88,7 @@ class Taps:
 
     def _skip_large(self, args: tuple[Any, ...]) -> bool:
         tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        reason = too_large_to_interpret(max((tensor.numel() for tensor in tensors), default=0))
+        reason = device.refuse_large(tensors)
         if reason is None:
             return False
         self.too_large = reason

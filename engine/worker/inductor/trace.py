@@ -13,13 +13,13 @@ from kernelopt import runtime
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Buffer, Library, Pointer, Region, View
 from kernelopt.engine.core.types import LibraryCall
-from kernelopt.engine.worker.inductor.plans import is_plannable, plan_of
+from kernelopt.engine.worker.inductor.plans import build_plan, is_plannable
 from kernelopt.engine.worker.inductor.tap import Call, Site, Taps
-from kernelopt.engine.worker.model.workload import dtype_name
 from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system.tensors import dtype_name
 
 PROFILE_PASSES = 3
-MOST_LAUNCHES_AFTER_A_CALL = 2
+MAX_LAUNCHES_AFTER_A_CALL = 2
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Occurrence:
             family=window.family,
             sizes=self.sizes,
             kernels=tuple(event.site.name for event in self.events),
-            baseline=plan_of(window, [event.function for event in self.events]),
+            baseline=build_plan(window, [event.function for event in self.events]),
             buffers=buffers,
             pointers=tuple(
                 Pointer(owner, layout.offset, layout.shape, layout.stride)
@@ -155,7 +155,7 @@ def _serves_its_call(window: runtime.Window) -> bool:
                 or window.is_output(window.values.index(value.resolved()))
             ):
                 return False
-    if len(after) > MOST_LAUNCHES_AFTER_A_CALL:
+    if len(after) > MAX_LAUNCHES_AFTER_A_CALL:
         return False
     return not after or any(v.resolved() is result for v, _ in after[0].pointers.values())
 
@@ -177,7 +177,7 @@ class Trace:
         self._taps, self.run = taps, run
         self.events: list[Event] = []
         self.times_ms: list[float] | None = None
-        with taps.listening(self._record):
+        with taps.listen(self._record):
             run()
 
     def _record(self, call: Call) -> Any:
@@ -202,7 +202,7 @@ class Trace:
                 raise RuntimeError("the model launches different kernels from call to call")
             return listener(index, call)
 
-        with self._taps.listening(numbered):
+        with self._taps.listen(numbered):
             self.run()
 
     def profile(self) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from kernelopt.engine.core.measurements import Bias, Comparison, Element, Errors
 from kernelopt.engine.gates import tolerances
-from kernelopt.engine.worker.measure.memory import bits, in_memory_order, memory_order
-from kernelopt.engine.worker.model.workload import dtype_name
+from kernelopt.engine.worker.system.memory import bits, in_memory_order, memory_order
+from kernelopt.engine.worker.system.tensors import dtype_name
 
 CHUNK = 1 << 24
 SAMPLE_SIZE = 1 << 16

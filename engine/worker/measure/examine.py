@@ -10,18 +10,19 @@ from typing import Literal, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from kernelopt.engine.core.measurements import CaseEvidence, Comparison, Violation
+from kernelopt.engine.core.measurements import CaseEvidence, Comparison
 from kernelopt.engine.gates import tolerances
+from kernelopt.engine.worker.errors import NoFloat64Form, OutOfDomain, ViolationError
 from kernelopt.engine.worker.measure import compare
-from kernelopt.engine.worker.measure.cases import dtype_name
-from kernelopt.engine.worker.measure.draws import generator_state
 from kernelopt.engine.worker.measure.inputs.draw import ORDINARY, Distribution
 from kernelopt.engine.worker.measure.inputs.storage import Input
-from kernelopt.engine.worker.measure.memory import checksum
+from kernelopt.engine.worker.measure.rng import generator_state
 from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system.memory import checksum
+from kernelopt.engine.worker.system.tensors import dtype_name
 
 POOLED_ELEMENTS = 512
-MOST_POOLED_SEEDS = 8
+MAX_POOLED_SEEDS = 8
 BASELINE_REPEATS = 5
 GRADIENTS = "output.gradient."
 
@@ -29,37 +30,23 @@ Arm = Literal["baseline", "candidate"]
 Outputs = dict[str, Tensor]
 
 
-class Breached(Exception):
-    def __init__(self, rule: str, detail: str) -> None:
-        super().__init__(detail)
-        self.violation = Violation(rule, detail)
-
-
-class OutOfDomain(Exception):
-    """The model itself refuses these inputs, so they show nothing."""
-
-
-class NoFloat64Form(Exception):
-    """The subject cannot be computed in float64. The message says why."""
-
-
 class Subject(Protocol):
     """A region or a whole model, with a candidate for it."""
 
     inputs: Sequence[Input]
-    longest_sum: int  # in terms
+    reduction_length: int  # in terms
 
     def draw(self, distribution: Distribution, seed: int) -> None: ...
 
     def run(self, arm: Arm) -> Outputs:
-        """Later runs must leave the returned tensors alone. May raise `Breached`."""
+        """Later runs must leave the returned tensors alone. May raise `ViolationError`."""
 
     def reference(self, mutated: Sequence[Input]) -> Outputs:
         """The outputs and the mutated inputs in float64. May raise `NoFloat64Form`."""
 
 
 @runtime_checkable
-class SharesDraws(Protocol):
+class SharesRandomNumbers(Protocol):
     """A subject whose two arms must draw the same random numbers from the same seed."""
 
     def rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
@@ -79,14 +66,14 @@ def examine(
 ) -> Iterator[CaseEvidence]:
     examiner = _Examiner(subject)
     for index, distribution in enumerate(distributions):
-        slack = distribution.slack * tolerances.summation_slack(subject.longest_sum)
+        slack = distribution.slack * tolerances.summation_slack(subject.reduction_length)
         evidence = CaseEvidence(f"{distribution.name} inputs{label}", slack)
         try:
-            yield examiner.case(evidence, distribution, seed + index * MOST_POOLED_SEEDS)
+            yield examiner.case(evidence, distribution, seed + index * MAX_POOLED_SEEDS)
         except OutOfDomain:
             continue
-        except Breached as breached:
-            yield replace(evidence, violation=breached.violation)
+        except ViolationError as raised:
+            yield replace(evidence, violation=raised.violation)
             return
 
 
@@ -126,7 +113,7 @@ class _Examiner:
                 if 0 < b.numel() < tolerances.POOL_BELOW and not (same and repeats == 1):
                     pools[name].append((b, c, r))
                     wanted = max(2, math.ceil(POOLED_ELEMENTS / b.numel()))
-                    repeats = max(repeats, min(MOST_POOLED_SEEDS, wanted))
+                    repeats = max(repeats, min(MAX_POOLED_SEEDS, wanted))
                 elif repeat == 0:
                     comparisons.append(self._compare(name, b, c, r, evidence.slack))
             del baseline, candidate, reference
@@ -167,14 +154,16 @@ class _Examiner:
         self._mutated = baseline.mutated
         for it in candidate.mutated:
             if it not in baseline.mutated:
-                raise Breached("mutation", f"it changes {it.name}, which the baseline only reads")
+                raise ViolationError(
+                    "mutation", f"it changes {it.name}, which the baseline only reads"
+                )
         for it in baseline.mutated:
             if it not in candidate.mutated:
-                raise Breached("state", f"it does not update {it.name}, as the baseline does")
+                raise ViolationError("state", f"it does not update {it.name}, as the baseline does")
         for name in sorted(baseline.layouts.keys() | candidate.layouts.keys()):
             found, wanted = (run.layouts.get(name, "missing") for run in (candidate, baseline))
             if found != wanted:
-                raise Breached("layout", f"{name} is {found}, but the baseline's is {wanted}")
+                raise ViolationError("layout", f"{name} is {found}, but the baseline's is {wanted}")
         self._check_second_call(candidate)
         if baseline.has_drawn and not self._is_random:
             self._is_random = self._check_randomness(baseline.outputs, candidate.outputs)
@@ -184,12 +173,14 @@ class _Examiner:
         second = self._run("candidate").outputs
         reused = _same_memory(first.outputs, second)
         if reused := reused and reused - self._reused_by_baseline:
-            raise Breached("reuse", f"two calls return {min(reused)} in the same memory")
+            raise ViolationError("reuse", f"two calls return {min(reused)} in the same memory")
         if (name := _first_difference(first.outputs, second)) is None:
             return
         del second
         if self._is_deterministic(name):
-            raise Breached("determinism", f"{name} differs between two calls on the same inputs")
+            raise ViolationError(
+                "determinism", f"{name} differs between two calls on the same inputs"
+            )
 
     @cached_property
     def _reused_by_baseline(self) -> set[str]:
@@ -208,7 +199,9 @@ class _Examiner:
             return False
         other = self._run("candidate", random_seed=1).outputs[name]
         if compare.identical(candidate[name], other) and self._is_deterministic(name):
-            raise Breached("randomness", f"{name} ignores the random seed, and the baseline's not")
+            raise ViolationError(
+                "randomness", f"{name} ignores the random seed, and the baseline's not"
+            )
         return True
 
     def _draw(self) -> None:
@@ -234,7 +227,7 @@ class _Examiner:
         self._is_dirty = bool(mutated)
         for it in inputs:
             if not it.fenced.is_intact:
-                raise Breached("bounds", f"the {arm} writes outside {it.name}")
+                raise ViolationError("bounds", f"the {arm} writes outside {it.name}")
         if mutated:  # the next draw would change outputs that are views of inputs
             outputs = {name: tensor.clone() for name, tensor in outputs.items()}
         outputs |= {it.name: it.shaped(it.values.clone()) for it in mutated}
@@ -252,7 +245,7 @@ class _Examiner:
         Float64 cannot be given a compiled model's draws. So the baseline takes its place in the
         numeric rule, and these take the baseline's.
         """
-        if not isinstance(self._subject, SharesDraws):
+        if not isinstance(self._subject, SharesRandomNumbers):
             raise NoFloat64Form("the two arms need not draw the same ones")
         self._draw()
         errors = self._subject.rounding_errors(self._mutated)

@@ -15,12 +15,12 @@ from kernelopt.engine.core.plan import LaunchPlan
 
 FLOAT_POINTERS = ("*fp16", "*bf16", "*fp32", "*fp64")
 NARROW_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-NO_WIDE_FORM = ("bitcast=True", "inline_asm", "float8")
+NO_FLOAT64_CONSTRUCTS = ("bitcast=True", "inline_asm", "float8")
 
 
-def widened(plan: LaunchPlan, written: Collection[str]) -> LaunchPlan | None:
+def widen_plan(plan: LaunchPlan, written: Collection[str]) -> LaunchPlan | None:
     """The same kernels, computing and storing in float64. What they only read stays as it is."""
-    if any(construct in plan.source for construct in NO_WIDE_FORM):
+    if any(construct in plan.source for construct in NO_FLOAT64_CONSTRUCTS):
         return None
     tree = ast.parse(plan.source)
     floats = {
@@ -43,7 +43,7 @@ def widened(plan: LaunchPlan, written: Collection[str]) -> LaunchPlan | None:
     return LaunchPlan(ast.unparse(tree), steps)
 
 
-def widen(function: ast.FunctionDef) -> None:
+def widen_function(function: ast.FunctionDef) -> None:
     """For a jit function that will be given float64 tensors."""
     _Widen(set()).visit(function)
 

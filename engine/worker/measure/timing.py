@@ -70,11 +70,11 @@ def time_arms(bench: Timed, seed: int) -> Blocks:
     return replace(timed, host_share=max(shares))
 
 
-def with_floor(bench: Timed, blocks: Blocks, seed: int) -> Blocks:
-    return replace(blocks, roofline_ms=_floor_ms(bench, random.Random(seed)))
+def add_roofline(bench: Timed, blocks: Blocks, seed: int) -> Blocks:
+    return replace(blocks, roofline_ms=_roofline_ms(bench, random.Random(seed)))
 
 
-def with_gpu_times(bench: Timed, blocks: Blocks, seed: int) -> Blocks:
+def add_gpu_times(bench: Timed, blocks: Blocks, seed: int) -> Blocks:
     chance = random.Random(seed)
     times: dict[str, list[float]] = {"baseline": [], "candidate": []}
     for _ in range(GPU_PAIRS):
@@ -94,7 +94,7 @@ def _refresh(bench: Timed, chance: random.Random) -> None:
     bench.mark_changed()
 
 
-def _floor_ms(bench: Timed, chance: random.Random) -> float:
+def _roofline_ms(bench: Timed, chance: random.Random) -> float:
     """Writing the new outputs, and reading the inputs that the baseline's outputs depend on."""
     bench.draw(draw.RECORDED, 0)
     outputs = bench.run("baseline")

@@ -17,9 +17,9 @@ from kernelopt.engine.core.plan import Argument, Step
 from kernelopt.engine.core.protocol import ExecutionTrace, KernelJob, SubmissionLaunch
 from kernelopt.engine.gates import static
 from kernelopt.engine.worker.compile import composites
-from kernelopt.engine.worker.measure.memory import Allocator
-from kernelopt.engine.worker.model.workload import dtype_name
 from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system.memory import Allocator
+from kernelopt.engine.worker.system.tensors import dtype_name
 
 MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot")
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -53,12 +53,12 @@ class OperationWatch(_Watch):
             self._tf32_allowed |= flags.fp32_precision == "tf32"
         return result
 
-    def conduct(self) -> ExecutionTrace:
+    def to_trace(self) -> ExecutionTrace:
         float_types = tuple(sorted(self._float_types))
         return ExecutionTrace(float_types, tuple(self._library_calls), self._tf32_allowed)
 
 
-class Poisoning(_Watch):
+class PoisonAllocations(_Watch):
     """Makes `torch.empty` and its kin return poisoned memory with canaries."""
 
     def __init__(self, allocator: Allocator) -> None:

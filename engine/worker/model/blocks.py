@@ -10,7 +10,7 @@ from kernelopt.engine.worker.errors import UserCodeError
 Function = Callable[..., Any]
 
 
-def taken_apart(module: nn.Module, options: Mapping[str, Any]) -> list[nn.Module]:
+def uncompile_blocks(module: nn.Module, options: Mapping[str, Any]) -> list[nn.Module]:
     """The outermost submodules that were compiled, each uncompiled and in its place."""
     from torch._inductor.compile_fx import get_patched_config_dict
 
@@ -37,7 +37,7 @@ def _compiled_inside(module: nn.Module, prefix: str = "") -> Iterator[tuple[str,
             yield from _compiled_inside(child, f"{prefix}{name}.")
 
 
-def compiled_by(
+def compile_blocks(
     compile_one: Callable[[Function], Function], module: nn.Module, blocks: Sequence[nn.Module]
 ) -> Function:
     """One of several compiled copies that share the module."""

@@ -9,20 +9,20 @@ from typing import TypeVar
 import torch
 
 from kernelopt.engine.core.measurements import Blocks, Capture
-from kernelopt.engine.worker.errors import UserCodeError, blaming
+from kernelopt.engine.worker.errors import UserCodeError, blame_user
 from kernelopt.engine.worker.measure.inputs import draw
-from kernelopt.engine.worker.model.pair import ModelBench
+from kernelopt.engine.worker.model.pair import ModelPair
 from kernelopt.engine.worker.model.workload import Workload
 from kernelopt.engine.worker.system import device
 
 CALLS = 5
-LONGEST_MS = 1000.0  # past this in all, a slow model gets no more calls
-CYCLES_PER_MS = 3_000_000  # more than any card runs, so that the host's head start is long enough
+MAX_TOTAL_MS = 1000.0  # past this in all, a slow model gets no more calls
+CYCLES_PER_MS = 3_000_000  # more than any GPU runs, so that the host's head start is long enough
 
 T = TypeVar("T")
 
 
-def with_costs(bench: ModelBench, blocks: Blocks) -> Blocks:
+def add_costs(bench: ModelPair, blocks: Blocks) -> Blocks:
     bench.draw(draw.RECORDED, 0)
     bench.arms["eager"] = bench.workload.eager
     baseline, candidate, eager = (
@@ -46,7 +46,7 @@ def with_costs(bench: ModelBench, blocks: Blocks) -> Blocks:
     )
 
 
-def with_pace(workload: Workload, capture: Capture) -> Capture:
+def add_capture_costs(workload: Workload, capture: Capture) -> Capture:
     """For a model that may never get as far as gate 4."""
 
     def run(model: Callable[..., object]) -> None:
@@ -66,9 +66,9 @@ def with_pace(workload: Workload, capture: Capture) -> Capture:
 
 
 def _unless_it_fails(workload: Workload, measure: Callable[[], T]) -> T | None:
-    """The eager model may not fit on the card, or may run only when it is compiled."""
+    """The eager model may not fit on the GPU, or may run only when it is compiled."""
     try:
-        with blaming(workload.root):
+        with blame_user(workload.root):
             return measure()
     except (UserCodeError, torch.OutOfMemoryError):
         if not device.is_usable():
@@ -79,7 +79,7 @@ def _unless_it_fails(workload: Workload, measure: Callable[[], T]) -> T | None:
 def _wall_ms(call: Callable[[], object], prepare: Callable[[], None] = lambda: None) -> float:
     call()
     times: list[float] = []
-    while len(times) < CALLS and sum(times) < LONGEST_MS:
+    while len(times) < CALLS and sum(times) < MAX_TOTAL_MS:
         prepare()
         device.flush_l2()
         times.append(device.wall_ms(call))
@@ -97,7 +97,7 @@ def _peak_bytes(call: Callable[[], object]) -> int:
 def _busy_ms(call: Callable[[], object], head_start_ms: float) -> float:
     """With the host so far ahead that the GPU never waits for a launch."""
     times: list[float] = []
-    while len(times) < CALLS and sum(times) < LONGEST_MS:
+    while len(times) < CALLS and sum(times) < MAX_TOTAL_MS:
         device.flush_l2()
         torch.cuda._sleep(int(head_start_ms * CYCLES_PER_MS))
         times.append(device.gpu_ms(call))

@@ -8,11 +8,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernelopt.engine.core.protocol import Footprints
-from kernelopt.engine.worker.model.workload import named_tensors
 from kernelopt.engine.worker.system import device
 from kernelopt.engine.worker.system.sources import import_file
+from kernelopt.engine.worker.system.tensors import named_tensors
 
-MOST_OPERATIONS = 1000  # a recurrent model's later steps are like its first
+MAX_OPERATIONS = 1000  # a recurrent model's later steps are like its first
 
 
 class _Enough(Exception):
@@ -24,7 +24,7 @@ class _Largest(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.count += 1
-        if self.count > MOST_OPERATIONS:
+        if self.count > MAX_OPERATIONS:
             raise _Enough
         result = func(*args, **(kwargs or {}))
         sizes = (tensor.untyped_storage().nbytes() for _, tensor in named_tensors("", result))

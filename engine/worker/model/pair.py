@@ -11,29 +11,22 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 from triton.errors import TritonError
 
-from kernelopt.engine.worker.errors import describe
+from kernelopt.engine.worker.errors import NoFloat64Form, OutOfDomain, ViolationError, describe
 from kernelopt.engine.worker.measure import oracle
-from kernelopt.engine.worker.measure.cases import Case, named_leaves
-from kernelopt.engine.worker.measure.draws import Draws
-from kernelopt.engine.worker.measure.examine import (
-    GRADIENTS,
-    Arm,
-    Breached,
-    NoFloat64Form,
-    OutOfDomain,
-    Outputs,
-)
-from kernelopt.engine.worker.measure.inputs import draw as inputs
-from kernelopt.engine.worker.measure.inputs import gradients, special_values
+from kernelopt.engine.worker.measure.examine import GRADIENTS, Arm, Outputs
+from kernelopt.engine.worker.measure.inputs import draw, gradients, special_values
 from kernelopt.engine.worker.measure.inputs.draw import Distribution
-from kernelopt.engine.worker.measure.inputs.storage import Input, Role, role_of
+from kernelopt.engine.worker.measure.inputs.storage import Input, Role, infer_role
+from kernelopt.engine.worker.measure.rng import RandomTape
+from kernelopt.engine.worker.model.cases import Case
 from kernelopt.engine.worker.model.workload import Workload
 from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system.tensors import named_leaves
 
 CHUNK_COUNTS = (4, 16, 64)
 
 
-class ModelBench:
+class ModelPair:
     """Moves the workload's inputs and weights into fenced memory. Compile only after that."""
 
     def __init__(self, workload: Workload) -> None:
@@ -51,10 +44,10 @@ class ModelBench:
         self.inputs: Sequence[Input] = list(self._by_storage.values())
         self.case = workload.cases[0]
         # A model's sums are not known, but most run along some axis of an input or a weight.
-        self.longest_sum = max((size for t in self.changing for size in t.shape), default=1)
+        self.reduction_length = max((size for t in self.changing for size in t.shape), default=1)
         # A CUDA graph overwrites its outputs when it is replayed.
         self._copies_outputs = bool(workload.options.get("triton.cudagraphs"))
-        self._distribution, self._seed = inputs.RECORDED, 0
+        self._distribution, self._seed = draw.RECORDED, 0
         self._baseline_writes_upstream = self._runs_eagerly = False
         self._accepted: tuple[Distribution, int] | None = None
 
@@ -75,7 +68,7 @@ class ModelBench:
 
         @functools.cache
         def fence(tensor: Tensor) -> Tensor:
-            role = "fixed" if tensor in tables else role_of(tensor)
+            role = "fixed" if tensor in tables else infer_role(tensor)
             if role == "offsets" and has_whole_numbers:
                 role = "bounded offsets"
             return self._fence(names[id(tensor)], tensor, role)
@@ -95,13 +88,13 @@ class ModelBench:
     def draw(self, distribution: Distribution, seed: int) -> None:
         """Raises `OutOfDomain` if the model refuses the draw, as for a sequence of no length."""
         self._distribution, self._seed = distribution, seed
-        inputs.draw(self.inputs, distribution, seed)
+        draw.draw(self.inputs, distribution, seed)
         is_new = self._accepted != (distribution, seed)
         if distribution.has_special_values and self._runs_eagerly and is_new:
             if not special_values.is_accepted(self._forward_eagerly):
                 raise OutOfDomain
             self._accepted = (distribution, seed)
-            inputs.draw(self.inputs, distribution, seed)  # the call may have changed them
+            draw.draw(self.inputs, distribution, seed)  # the call may have changed them
         self.mark_changed()
 
     def mark_changed(self) -> None:
@@ -121,7 +114,9 @@ class ModelBench:
         if arm == "baseline":
             self._baseline_writes_upstream = upstream.were_written
         elif upstream.were_written and not self._baseline_writes_upstream:
-            raise Breached("mutation", "it changes an upstream gradient, which others may share")
+            raise ViolationError(
+                "mutation", "it changes an upstream gradient, which others may share"
+            )
         if {*self._distribution.upstream} != {"dense"}:  # a gradient may inherit such strides
             found = {name: t for name, t in outputs.items() if name.startswith(GRADIENTS)}
             outputs |= {n: t.clone(memory_format=torch.contiguous_format) for n, t in found.items()}
@@ -172,14 +167,14 @@ class ModelBench:
             return _outputs(torch.func.functional_call(_Holding(module, call), held))
 
 
-class PatchedBench(ModelBench):
+class PatchedPair(ModelPair):
     """Both arms are the compiler's, so they draw the same random numbers."""
 
     def rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
         return _first_to_fit([functools.partial(self._rounding_errors, mutated)])
 
     def _rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
-        draws = Draws()
+        draws = RandomTape()
         with draws.recorded():
             eager = self._on_copies(mutated, wide=False)
         with draws.repeated():

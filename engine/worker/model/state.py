@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from kernelopt.engine.worker.measure.cases import Case
+from kernelopt.engine.worker.model.cases import Case
 
-LARGEST_COUNTER = 1 << 16  # in elements: a position for each sequence, say
+MAX_COUNTER_ELEMENTS = 1 << 16  # in elements: a position for each sequence, say
 
 
 class State:
@@ -25,12 +25,12 @@ class State:
         contents, spare = case.contents(), _copy_of(case)
         call(case)
         self._counters |= {t: first for t, first in integers.items() if not torch.equal(t, first)}
-        return replace(spare, is_used_up=True) if spare and case.contents() != contents else case
+        return replace(spare, is_stateful=True) if spare and case.contents() != contents else case
 
     def prepare(self, case: Case) -> None:
         """Does ahead of a timed call what `fresh` would do within it."""
         self._rewind()
-        self._prepared = case, case.copied() if case.is_used_up else case
+        self._prepared = case, case.copied() if case.is_stateful else case
 
     def fresh(self, case: Case) -> Case:
         if not self._prepared or self._prepared[0] is not case:
@@ -54,7 +54,7 @@ class State:
 
 
 def _may_count(tensor: Tensor) -> bool:
-    return tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= LARGEST_COUNTER
+    return tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= MAX_COUNTER_ELEMENTS
 
 
 def _copy_of(case: Case) -> Case | None:

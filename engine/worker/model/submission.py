@@ -15,31 +15,29 @@ from triton.runtime.errors import OutOfResources
 
 from kernelopt.engine.core.measurements import CaseEvidence
 from kernelopt.engine.core.protocol import ExecutionTrace
-from kernelopt.engine.worker.errors import UserCodeError, blaming
-from kernelopt.engine.worker.inductor.tap import too_large_to_interpret
-from kernelopt.engine.worker.measure.examine import Arm, Breached, OutOfDomain, Outputs, examine
-from kernelopt.engine.worker.measure.inputs import draw as inputs
-from kernelopt.engine.worker.measure.inputs import gradients
+from kernelopt.engine.worker.errors import OutOfDomain, UserCodeError, ViolationError, blame_user
+from kernelopt.engine.worker.measure.examine import Arm, Outputs, examine
+from kernelopt.engine.worker.measure.inputs import draw, gradients
 from kernelopt.engine.worker.measure.inputs.draw import Distribution
-from kernelopt.engine.worker.measure.memory import Allocator
-from kernelopt.engine.worker.measure.watch import LaunchWatch, OperationWatch, Poisoning
-from kernelopt.engine.worker.model.pair import ModelBench, buffer_role
-from kernelopt.engine.worker.model.workload import Workload, attribute, on_device
+from kernelopt.engine.worker.measure.watch import LaunchWatch, OperationWatch, PoisonAllocations
+from kernelopt.engine.worker.model.pair import ModelPair, buffer_role
+from kernelopt.engine.worker.model.workload import Workload, attribute, build_on_device
 from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system.memory import Allocator
 from kernelopt.engine.worker.system.sources import import_file
 
-MOST_CONFIGS = 32
+MAX_CONFIGS = 32
 
 
 def build_candidate(path: Path, reference: Workload) -> nn.Module:
-    with blaming(path.parent):
+    with blame_user(path.parent):
         model = attribute(import_file(path), "ModelNew")
-        module: nn.Module = on_device(lambda: model(*reference.file.get_init_inputs()))
+        module: nn.Module = build_on_device(lambda: model(*reference.file.get_init_inputs()))
         reference.initialize_lazy(module.to(device.current()).train(reference.target.train))
         return module
 
 
-class ForeignBench(ModelBench):
+class SubmissionPair(ModelPair):
     def __init__(self, workload: Workload) -> None:
         self._initial = {name: t.detach().clone() for name, t in _state(workload.module).items()}
         super().__init__(workload)
@@ -81,13 +79,13 @@ class ForeignBench(ModelBench):
 
     def draw(self, distribution: Distribution, seed: int) -> None:
         super().draw(distribution, seed)
-        vary = distribution is inputs.SIGNED
+        vary = distribution is draw.SIGNED
         self.case = self._recorded_case.map(lambda x: 0.75 * x if vary else x, float)
 
     def call(self, arm: str, upstream: gradients.Source = gradients.cached) -> Any:
         if arm != "candidate":
             return super().call(arm, upstream)
-        with blaming(self._root):
+        with blame_user(self._root):
             return self.workload.call(self.arms[arm], self.case, self._candidate_weights, upstream)
 
     def run(self, arm: Arm) -> Outputs:
@@ -105,50 +103,50 @@ class ForeignBench(ModelBench):
         if arm != "candidate" or self._launches is None:
             return super().run(arm)
         allocator = Allocator()
-        with Poisoning(allocator):
+        with PoisonAllocations(allocator):
             outputs = super().run(arm)
         self.check_settings()
         if self._launches.streams - {device.stream()}:
-            raise Breached("streams", "it launches a kernel on another stream")
+            raise ViolationError("streams", "it launches a kernel on another stream")
         if not allocator.release():
-            raise Breached("bounds", "it writes outside a tensor that it allocated")
+            raise ViolationError("bounds", "it writes outside a tensor that it allocated")
         return outputs
 
     def check_settings(self) -> None:
         if self._changed_options:
-            raise Breached("tampering", f"it changes Inductor's {self._changed_options[0]}")
+            raise ViolationError("tampering", f"it changes Inductor's {self._changed_options[0]}")
         for name, value in _settings(self.workload.module).items():
             if value != self._settings[name]:
-                raise Breached("tampering", f"it changes {name}")
+                raise ViolationError("tampering", f"it changes {name}")
 
-    def reference_conduct(self) -> ExecutionTrace:
+    def trace_reference(self) -> ExecutionTrace:
         operations = OperationWatch()
-        with blaming(self.workload.root), operations:
+        with blame_user(self.workload.root), operations:
             self.workload.call(self.workload.module, self.case)
-        return operations.conduct()
+        return operations.to_trace()
 
-    def candidate_conduct(self) -> ExecutionTrace:
+    def trace_candidate(self) -> ExecutionTrace:
         error, operations = None, OperationWatch()
         with self._watching(cautious=True) as launches, operations:
             try:
-                with Poisoning(Allocator()):
+                with PoisonAllocations(Allocator()):
                     self.call("candidate")
             except UserCodeError as raised:
                 error = str(raised)
         # Only now: the baseline is compiled next, and compiling settles some options itself.
         options = _inductor_options()
         self._changed_options = [n for n, was in self._options.items() if options[n] != was]
-        return replace(operations.conduct(), launches=(*launches.launches.values(),), error=error)
+        return replace(operations.to_trace(), launches=(*launches.launches.values(),), error=error)
 
     def examine_hard(self, seed: int) -> list[CaseEvidence]:
         for tuner in self._tuners:  # so that the next call is judged for what tuning does to it
             tuner.cache.clear()
         with self._watching(cautious=False):
-            evidence = list(examine(self, inputs.HARD, seed))
+            evidence = list(examine(self, draw.HARD, seed))
             for tuner in self._tuners:  # on another day it may pick any of its configs
-                for config in tuner.configs[:MOST_CONFIGS]:
+                for config in tuner.configs[:MAX_CONFIGS]:
                     with _only(tuner, config):
-                        evidence += examine(self, [inputs.SIGNED], seed, f" with {config}")
+                        evidence += examine(self, [draw.SIGNED], seed, f" with {config}")
         return evidence
 
     @contextlib.contextmanager
@@ -164,8 +162,7 @@ class ForeignBench(ModelBench):
 
     @property
     def too_large(self) -> str | None:
-        largest = max((it.values.numel() for it in self.inputs), default=0)
-        return None if device.has_gpu() else too_large_to_interpret(largest)
+        return None if device.has_gpu() else device.refuse_large(it.values for it in self.inputs)
 
 
 @contextlib.contextmanager

@@ -14,26 +14,17 @@ import torch
 from torch import Tensor, nn
 
 from kernelopt.engine.core.types import Target
-from kernelopt.engine.worker.errors import TooLarge, UserCodeError, blaming
-from kernelopt.engine.worker.measure.cases import Case, dtype_name, named_leaves, named_tensors
+from kernelopt.engine.worker.errors import TooLarge, UserCodeError, blame_user
 from kernelopt.engine.worker.measure.inputs import gradients
-from kernelopt.engine.worker.model.blocks import compiled_by, taken_apart
+from kernelopt.engine.worker.model.blocks import compile_blocks, uncompile_blocks
+from kernelopt.engine.worker.model.cases import Case
 from kernelopt.engine.worker.model.state import State
+from kernelopt.engine.worker.recording import models
 from kernelopt.engine.worker.system import device
 from kernelopt.engine.worker.system.sources import import_file
+from kernelopt.engine.worker.system.tensors import named_tensors
 
-__all__ = [
-    "Case",
-    "Workload",
-    "attribute",
-    "dtype_name",
-    "load",
-    "named_leaves",
-    "named_tensors",
-    "on_device",
-]
-
-LARGEST_CPU_INPUT_BYTES = 1 << 30
+MAX_CPU_INPUT_BYTES = 1 << 30
 PARALLEL_WRAPPERS = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel")
 
 
@@ -87,7 +78,7 @@ class Workload:
 
         options = {**self.options, **(extra_options or {})}
         dynamic = self.target.compile.get("dynamic")
-        with blaming(self.root):
+        with blame_user(self.root):
             inductor = torch._TorchCompileInductorWrapper(None, options, dynamic)
         reset_code_state()  # or an earlier copy's shapes would make this one dynamic
         compile_one = functools.partial(
@@ -98,7 +89,7 @@ class Workload:
         )
         compiled: Callable[..., Any]
         if self.blocks:
-            compiled = compiled_by(compile_one, self.module, self.blocks)
+            compiled = compile_blocks(compile_one, self.module, self.blocks)
         else:
             compiled = compile_one(self.module)
         self._warm_up(functools.partial(self._first_call, compiled))
@@ -129,7 +120,7 @@ class Workload:
         except torch.OutOfMemoryError:
             raise
         except Exception:
-            with blaming(self.root):  # the model's own fault, if it raises uncompiled too
+            with blame_user(self.root):  # the model's own fault, if it raises uncompiled too
                 self.call(self.eager, case)
             raise
 
@@ -183,13 +174,14 @@ class Workload:
 
 
 def load(root: Path, target: Target) -> Workload:
-    with blaming(root):
+    with blame_user(root):
         if target.commands:
-            return _recorded(root, target)
+            file, module, calls = models.load(root, target, device.current().type)
+            return Workload(root, target, file, module, [Case(*call) for call in calls])
         file = import_file(root / target.path, root)
         if not device.has_gpu():
             _refuse_large(file, target)
-        module, cases = on_device(lambda: _build(file, target))
+        module, cases = build_on_device(lambda: _build(file, target))
         if hasattr(module, "_orig_mod") or module._compiled_call_impl:
             raise UserCodeError(
                 f"{target.name} gives a compiled module: return it uncompiled, and put "
@@ -200,7 +192,7 @@ def load(root: Path, target: Target) -> Workload:
         loaded = Workload(root, target, file, module, [case.map(moved) for case in cases])
         loaded.initialize_lazy(module)
         _refuse_unsupported(loaded)
-        loaded.blocks = taken_apart(module, loaded.options)
+        loaded.blocks = uncompile_blocks(module, loaded.options)
         return loaded
 
 
@@ -220,14 +212,7 @@ def _refuse_unsupported(workload: Workload) -> None:
             raise UserCodeError(f"{label} of {name} is a {kind}: only dense tensors can be checked")
 
 
-def _recorded(root: Path, target: Target) -> Workload:
-    from kernelopt.engine.worker.recording import compiled  # which builds on this module
-
-    file, module, cases = compiled.load(root, target, device.current().type)
-    return Workload(root, target, file, module, [Case(*case) for case in cases])
-
-
-def on_device(build: Callable[[], Any]) -> Any:
+def build_on_device(build: Callable[[], Any]) -> Any:
     """Large inputs are made far faster on the GPU, but not all code can be told to."""
     try:
         torch.manual_seed(0)
@@ -294,5 +279,5 @@ def _refuse_large(file: ModuleType, target: Target) -> None:
             size = sum(tensor.nbytes for _, tensor in named_tensors("", file.get_inputs()))
     except (RuntimeError, TypeError, NotImplementedError):
         return
-    if size > LARGEST_CPU_INPUT_BYTES:
+    if size > MAX_CPU_INPUT_BYTES:
         raise TooLarge(f"its inputs take {size / 2**30:.1f} GiB, and the limit on a CPU is 1 GiB")

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from kernelopt.engine.worker.measure import compare
-from kernelopt.engine.worker.model.workload import named_tensors
 from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system.tensors import named_tensors
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from kernelopt.engine.core.types import Target
 from kernelopt.engine.worker.errors import UserCodeError
 from kernelopt.engine.worker.recording import store
 
-STARTUP = Path(kernelopt.__file__).parent / "engine" / "worker" / "recording" / "startup"
+STARTUP = Path(kernelopt.__file__).parent / "engine" / "worker" / "recorder" / "startup"
 SHOWN_CHARACTERS = 1500
 KEPT_BYTES = 64 << 10  # more than is shown, since a secret that is cut in two would not be redacted
 POLL_S = 0.05

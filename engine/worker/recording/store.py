@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelopt.engine.worker.measure.memory import checksum, flat
 from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system.memory import checksum, flat
 
 PIECE_BYTES = 1 << 26
-MOST_BYTES = 32 << 30  # of all the tensors that one run records
-LEAST_FREE_BYTES = 1 << 30
-LARGEST_PICKLE = 16 << 20
+MAX_BYTES = 32 << 30  # of all the tensors that one run records
+MIN_FREE_BYTES = 1 << 30
+MAX_PICKLE_BYTES = 16 << 20
 JIT_TYPES = ("JITFunction", "InterpretedFunction")  # by name: it may be too early to import Triton
 
 
@@ -91,7 +91,7 @@ class Snapshot(pickle.Pickler):
             self.dump(value)
         except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError) as error:
             raise Unrecordable(f"its arguments cannot be saved ({error})") from None
-        if self._structure.tell() > LARGEST_PICKLE:
+        if self._structure.tell() > MAX_PICKLE_BYTES:
             raise Unrecordable("its arguments hold over 16 MiB of data that is in no tensor")
 
     def digest(self, *owner: str) -> str:
@@ -136,7 +136,7 @@ class Snapshot(pickle.Pickler):
     def save(self, name: str) -> None:
         files = [(_write(storage), storage.device.type) for storage in self.storages]
         content = pickle.dumps((self._structure.getvalue(), self.views, self._floats, files))
-        write_whole(folder() / f"{name}.arguments", content)
+        write_atomically(folder() / f"{name}.arguments", content)
 
 
 class Saved:
@@ -168,7 +168,7 @@ class Saved:
         return Unpickler(io.BytesIO(self._structure)).load()
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes) -> None:
     """A command's processes may all record the same call at once."""
     partial = path.with_suffix(f".{os.getpid()}")
     partial.write_bytes(content)
@@ -182,9 +182,9 @@ def _write(storage: torch.UntypedStorage) -> str:
     path = folder() / f"{len(data)}-{hashlib.sha256(sums.cpu().numpy().data).hexdigest()[:24]}.data"
     if path.exists():
         return path.name
-    if len(data) + sum(file.stat().st_size for file in folder().glob("*.data")) > MOST_BYTES:
-        raise Unrecordable(f"the recordings have reached their limit of {MOST_BYTES >> 30} GiB")
-    if len(data) + LEAST_FREE_BYTES > shutil.disk_usage(folder()).free:
+    if len(data) + sum(file.stat().st_size for file in folder().glob("*.data")) > MAX_BYTES:
+        raise Unrecordable(f"the recordings have reached their limit of {MAX_BYTES >> 30} GiB")
+    if len(data) + MIN_FREE_BYTES > shutil.disk_usage(folder()).free:
         raise Unrecordable("the temporary folder has no room for its arguments")
     partial, buffer = path.with_suffix(f".{os.getpid()}"), _buffer(data)
     with partial.open("wb") as file:

@@ -4,19 +4,19 @@ import contextlib
 import os
 from pathlib import Path
 
-OWN_CORES = 2
-FEWEST_CORES = 8
+RESERVED_CORES = 2
+MIN_CORES = 8
 
 _GIVEN = sorted(os.sched_getaffinity(0))
-_HAS_SPARE = len(_GIVEN) >= FEWEST_CORES
+_HAS_SPARE = len(_GIVEN) >= MIN_CORES
 
 
-def use_own() -> None:
-    _move_to(_GIVEN[-OWN_CORES:] if _HAS_SPARE else _GIVEN)
+def use_reserved() -> None:
+    _move_to(_GIVEN[-RESERVED_CORES:] if _HAS_SPARE else _GIVEN)
 
 
-def use_common() -> None:
-    _move_to(_GIVEN[:-OWN_CORES] if _HAS_SPARE else _GIVEN)
+def use_shared() -> None:
+    _move_to(_GIVEN[:-RESERVED_CORES] if _HAS_SPARE else _GIVEN)
 
 
 def _move_to(cores: list[int]) -> None:

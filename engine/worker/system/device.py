@@ -3,7 +3,7 @@
 import functools
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -11,6 +11,7 @@ from kernelopt.engine.core.types import Environment
 
 # Long enough for the host to queue an event, a call and an event before the GPU gets to them.
 HEAD_START_CYCLES = 500_000
+MAX_INTERPRETED_ELEMENTS = 1 << 20
 MATMUL_SIDE = 4096  # enough to fill any GPU, and a few milliseconds on the smallest
 
 
@@ -39,6 +40,13 @@ def is_usable() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def refuse_large(tensors: Iterable[torch.Tensor]) -> str | None:
+    """Return why Triton's interpreter would take too long on these tensors, if it would."""
+    numel, limit = max((t.numel() for t in tensors), default=0), MAX_INTERPRETED_ELEMENTS
+    reason = f"it has a tensor of {numel:,} elements, and the interpreter's limit is {limit:,}"
+    return reason if numel > limit else None
 
 
 @functools.cache

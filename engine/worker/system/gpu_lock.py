@@ -12,11 +12,11 @@ from kernelopt.engine.core import protocol
 from kernelopt.engine.core.edit_protocol import Record
 from kernelopt.engine.worker.system import cores, device
 
-MOST_IDLE_BYTES = 1 << 30
-MOST_BYTES_AWAY = 8 << 30  # with more in use, the next run might not fit beside this one
+MAX_IDLE_BYTES = 1 << 30
+MAX_BYTES_UNLOCKED = 8 << 30  # with more in use, the next run might not fit beside this one
 
 
-class Turns:
+class GpuLock:
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
         self._holder: threading.Thread | None = None  # the last to ask, while the turn is ours
@@ -28,15 +28,15 @@ class Turns:
             self._say(protocol.ACQUIRE_SHARED_GPU_LOCK if shared else protocol.ACQUIRE_GPU_LOCK)
             self._stream.readline()
             if not shared:
-                cores.use_own()
+                cores.use_reserved()
         self._holder = threading.current_thread()
 
     def give_up(self) -> None:
         if self._holder:
             idle_bytes = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-            if device.is_usable() and idle_bytes > MOST_IDLE_BYTES:
+            if device.is_usable() and idle_bytes > MAX_IDLE_BYTES:
                 torch.cuda.empty_cache()
-            cores.use_common()
+            cores.use_shared()
             self._holder = None
             self._say(protocol.RELEASE_GPU_LOCK)
 
@@ -45,7 +45,7 @@ class Turns:
         self._stream.flush()
 
     def around(self, handle: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        from kernelopt.engine.worker.handwritten import variants
+        from kernelopt.engine.worker.system import variants
 
         def in_turn(request: Any) -> Any:
             if isinstance(request, Record):  # most of a command's time goes to its imports
@@ -63,7 +63,7 @@ class Turns:
 
     def _arrive(self) -> None:
         """Making a context is slow and all but leaves the GPU idle, so it needs no turn."""
-        with contextlib.suppress(RuntimeError):  # the card may be full until this turn comes
+        with contextlib.suppress(RuntimeError):  # the GPU may be full until this turn comes
             torch.zeros(1, device=device.current())
         self.take()
 
@@ -93,7 +93,7 @@ class Turns:
         away = self._away(stock)
 
         def compile_away(*args: Any, **kwargs: Any) -> Any:
-            stays = self.is_kept or torch.cuda.memory_allocated() > MOST_BYTES_AWAY
+            stays = self.is_kept or torch.cuda.memory_allocated() > MAX_BYTES_UNLOCKED
             return (stock if stays else away)(*args, **kwargs)
 
         triton.compile = triton.compiler.compile = compile_away

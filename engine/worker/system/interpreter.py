@@ -20,7 +20,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from kernelopt.engine.worker.system import opaque
 
-LARGEST_BLOCK = 1 << 14
+MAX_BLOCK = 1 << 14
 OBJECTS_BETWEEN_COLLECTIONS = 50_000
 TORCH_NAMES = {
     "div_rn": "div",
@@ -245,7 +245,7 @@ def _prefer_large_blocks() -> None:
         blocks, numels = self.configs[0].kwargs, self.size_hints or {}
         if "XBLOCK" in blocks and "x" in numels and not self.custom_kernel:
             others = math.prod(numels.values()) // numels["x"]
-            fits = min(numels["x"], TRITON_MAX_BLOCK["X"], LARGEST_BLOCK // others)
+            fits = min(numels["x"], TRITON_MAX_BLOCK["X"], MAX_BLOCK // others)
             blocks["XBLOCK"] = max(blocks["XBLOCK"], fits)
             # Gate 1 still compiles this config, which takes long with many elements a thread.
             self.configs[0].num_warps = min(32, max(1, fits * others // 32))

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 
-def kernel_file(folder: Path, source: str) -> Path:
+def write_kernel_file(folder: Path, source: str) -> Path:
     """Triton reads a jit function's text from disk."""
     path = folder / f"kernels_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
     if not path.exists():

@@ -19,11 +19,10 @@ from helion.runtime.kernel import BoundKernel
 from kernelopt.engine.core import codec, syntax
 from kernelopt.engine.core.helion_protocol import Config, Details
 from kernelopt.engine.core.recording import Call, Launch
-from kernelopt.engine.worker.handwritten import variants
 from kernelopt.engine.worker.handwritten.adapter import Entry, Listener
 from kernelopt.engine.worker.handwritten.guards import _kernelopt_describe, _kernelopt_overlap
 from kernelopt.engine.worker.handwritten.helion import generated
-from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system import device, variants
 
 _float64_folder: list[Path] = []  # holds one while a reference is computed
 

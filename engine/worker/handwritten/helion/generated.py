@@ -16,7 +16,7 @@ from kernelopt.engine.core import syntax
 from kernelopt.engine.core.protocol import KernelJob
 from kernelopt.engine.worker.measure import oracle
 from kernelopt.engine.worker.measure.watch import describe_launch
-from kernelopt.engine.worker.system.sources import kernel_file
+from kernelopt.engine.worker.system.sources import write_kernel_file
 
 
 def jobs(host: Callable[..., Any], source: str, args: Sequence[object]) -> tuple[KernelJob, ...]:
@@ -57,12 +57,12 @@ def in_float64(bound: Any, folder: Path) -> Callable[..., Any]:
     plain |= {"indexing": "pointer", "num_stages": 1, "maxnreg": None}
     with torch._C.DisableTorchFunction():
         source = bound.to_triton_code(helion.Config(**plain))
-    if any(construct in source for construct in oracle.NO_WIDE_FORM):
+    if any(construct in source for construct in oracle.NO_FLOAT64_CONSTRUCTS):
         raise TypeError(f"{bound.kernel.name} has no float64 form")
     tree = ast.parse(source)
     for node in filter(_is_jit, tree.body):
-        oracle.widen(node)
-    module = runtime.import_kernels(kernel_file(folder, ast.unparse(tree)))
+        oracle.widen_function(node)
+    module = runtime.import_kernels(write_kernel_file(folder, ast.unparse(tree)))
 
     def launch(*args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():  # Triton has to see the tensors' true types

@@ -16,10 +16,10 @@ from kernelopt.engine.core.measurements import Screening
 from kernelopt.engine.gates import correctness
 from kernelopt.engine.worker.errors import describe
 from kernelopt.engine.worker.handwritten import screen
-from kernelopt.engine.worker.handwritten.bench import CallBench
 from kernelopt.engine.worker.handwritten.helion import generated
 from kernelopt.engine.worker.handwritten.helion.calls import Replayed
 from kernelopt.engine.worker.handwritten.helion.space import Space
+from kernelopt.engine.worker.handwritten.replay import CallReplay
 from kernelopt.engine.worker.measure.inputs import draw
 from kernelopt.engine.worker.system import device
 
@@ -29,7 +29,7 @@ CLOSE = 1.06
 HEAD_START_CYCLES = 1_000_000  # about 0.5 ms: the host has to share its cores with the compiler
 
 
-def answer(bench: CallBench, question: dict[str, Any]) -> dict[str, Any]:
+def answer(bench: CallReplay, question: dict[str, Any]) -> dict[str, Any]:
     kernel = _Bound(bench)
     reply: object
     match codec.decode(helion_protocol.QUESTIONS[question["name"]], question["body"]):
@@ -48,7 +48,7 @@ def answer(bench: CallBench, question: dict[str, Any]) -> dict[str, Any]:
 class _Bound:
     """The baseline, as Helion has traced it for the recorded arguments."""
 
-    def __init__(self, bench: CallBench) -> None:
+    def __init__(self, bench: CallReplay) -> None:
         self._bench, self._baseline = bench, cast(Replayed, bench.arms["baseline"])
         args, kwargs = bench.arguments()
         self.bound, self.args = self._baseline.bind(*args, **kwargs)

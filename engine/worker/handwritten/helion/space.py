@@ -13,7 +13,7 @@ from helion.autotuner import LFBOPatternSearch, PatternSearch
 from helion.autotuner.benchmark_provider import BenchmarkResult
 from helion.autotuner.config_fragment import BaseIntegerFragment, ListOf
 
-from kernelopt.engine.core.helion_protocol import Config, Ranked, Suggest, key_of
+from kernelopt.engine.core.helion_protocol import Config, Ranked, Suggest, config_key
 
 Flat = list[Any]  # Helion's own form of a config: one value for each thing that can be tuned
 
@@ -21,10 +21,10 @@ LEADERS = 3
 RANDOM_NEIGHBOURS = 40  # of each leader
 CROSSINGS = 24
 # Larger tiles spill registers, and take many seconds to compile.
-MOST_ELEMENTS = 1 << 15
-MOST_PER_THREAD = 128
-FEWEST_TILES = 32  # with fewer, most of a card stands idle
-MOST_OPERAND_BYTES = 80 << 10  # of a matmul's one stage: shared memory has to hold three
+MAX_ELEMENTS = 1 << 15
+MAX_PER_THREAD = 128
+MIN_TILES = 32  # with fewer, most of a GPU stands idle
+MAX_OPERAND_BYTES = 80 << 10  # of a matmul's one stage: shared memory has to hold three
 # Rows, columns and bytes of depth of a tile, warps and stages: what suits tensor cores.
 MATMUL_TILES = (
     (128, 256, 128, 8, 3),
@@ -52,13 +52,13 @@ class Space:
 
     def suggest(self, question: Suggest) -> list[Config]:
         count, ranked = question.count, question.ranked
-        seen = {key_of(self._config(self._flat(each)) or each) for each in question.taken}
+        seen = {config_key(self._config(self._flat(each)) or each) for each in question.taken}
         random.seed(len(seen))  # Helion draws from the global generator
 
         def new(flats: Iterable[Flat | None]) -> Iterator[Config]:
             for config in filter(None, map(self._config, flats)):
-                if key_of(config) not in seen:
-                    seen.add(key_of(config))
+                if config_key(config) not in seen:
+                    seen.add(config_key(config))
                     yield config
 
         timed = sorted((each for each in ranked if each.ms), key=lambda each: each.ms or 0.0)
@@ -161,11 +161,11 @@ class Space:
     def _fits(self, flat: Flat) -> bool:
         """Whether its tile is of a sensible size. That of Helion's default always is."""
         threads = 32 * flat[self._forms.num_warps_index]
-        most = max(min(MOST_ELEMENTS, MOST_PER_THREAD * threads), self._elements(self._default))
+        most = max(min(MAX_ELEMENTS, MAX_PER_THREAD * threads), self._elements(self._default))
         return (
             self._elements(flat) <= most
-            and self._operand_bytes(flat) <= MOST_OPERAND_BYTES
-            and self._tiles(flat) >= min(FEWEST_TILES, self._tiles(self._default) / 16)
+            and self._operand_bytes(flat) <= MAX_OPERAND_BYTES
+            and self._tiles(flat) >= min(MIN_TILES, self._tiles(self._default) / 16)
         )
 
     def _tiles(self, flat: Flat) -> int:
@@ -196,7 +196,7 @@ class Space:
             self._spec.normalize(whole)
             pairs = zip(self._forms.flat_spec, self._forms.flatten(whole), strict=True)
             flat = [f.clamp(v) if isinstance(f, BaseIntegerFragment) else v for f, v in pairs]
-            self._forms.encode_config(flat)  # refuses a choice that this card does not have
+            self._forms.encode_config(flat)  # refuses a choice that this GPU does not have
             return flat
         return None
 

@@ -1,4 +1,4 @@
-"""Draws the inputs that gates 2 and 3 run on. A draw depends on its seed alone."""
+"""RandomTape the inputs that gates 2 and 3 run on. A draw depends on its seed alone."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from kernelopt.engine.worker.measure.inputs import degenerate, integers
 from kernelopt.engine.worker.measure.inputs.gradients import Layout
 from kernelopt.engine.worker.measure.inputs.storage import Input
 
-MOST_PLANTED = 16
+MAX_PLANTED = 16
 RAMP_CHUNK = 1 << 26
 
 
@@ -69,7 +69,7 @@ def _ties(it: Input, generator: torch.Generator) -> None:
 
 
 def _plant(it: Input, generator: torch.Generator, value: float) -> None:
-    count = min(MOST_PLANTED, 1 + len(it.values) // (8 * it.row_length))
+    count = min(MAX_PLANTED, 1 + len(it.values) // (8 * it.row_length))
     places = torch.randint(len(it.values), (count,), generator=generator, device=generator.device)
     it.values[places] = value
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from kernelopt.engine.worker.measure.memory import checksum, flat
 from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system.memory import checksum, flat
 
 # Autograd hands these on after a transpose, a concatenation, a whole sum and a sum of each row.
 Layout = Literal["dense", "transposed", "sliced", "expanded", "expanded rows"]
@@ -22,7 +22,7 @@ ROW_PADDING = 16
 
 
 class UpstreamGradients:
-    """Draws the gradients for one call, and tells whether that call wrote to them."""
+    """RandomTape the gradients for one call, and tells whether that call wrote to them."""
 
     def __init__(self, seed: int, layouts: Sequence[Layout]) -> None:
         self._seed, self._layouts = seed, layouts

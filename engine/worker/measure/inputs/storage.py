@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from kernelopt.engine.worker.measure.memory import Fenced, flat, in_memory_order
+from kernelopt.engine.worker.system.memory import Fenced, flat, in_memory_order
 
 DRAWN_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 INTEGER_TYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -17,7 +17,7 @@ MAX_MASKED_SCORE = -1e3
 Role = Literal["input", "offsets", "bounded offsets", "weight", "variance", "fixed"]
 
 
-def role_of(tensor: Tensor) -> Role:
+def infer_role(tensor: Tensor) -> Role:
     """Ascending integers are offsets, which have to stay in order. Masks and positions need not."""
     if tensor.dtype not in (torch.int32, torch.int64) or not tensor.numel():
         return "input"

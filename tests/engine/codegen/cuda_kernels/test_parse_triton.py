@@ -8,8 +8,8 @@ import pytest
 from kernelopt import runtime
 from kernelopt.engine.codegen.parse_triton import lift
 from kernelopt.engine.gates import allowlist
-from kernelopt.engine.worker.inductor.plans import plan_of
-from kernelopt.engine.worker.measure.oracle import widened
+from kernelopt.engine.worker.inductor.plans import build_plan
+from kernelopt.engine.worker.measure.oracle import widen_plan
 from tests.engine.codegen.cuda_kernels.layers import CASES
 
 pytestmark = pytest.mark.xdist_group("CUDA kernels")
@@ -21,7 +21,7 @@ def plan_for(window):
     blocks = {name: 16 for name in signature if name.endswith("BLOCK")}
     config = SimpleNamespace(kwargs=blocks, num_warps=4, num_stages=1)
     autotuner = SimpleNamespace(launchers=[], configs=[config], inductor_meta={})
-    return plan_of(window, [SimpleNamespace(__self__=autotuner)])
+    return build_plan(window, [SimpleNamespace(__self__=autotuner)])
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -31,6 +31,6 @@ def test_each_kernel_is_allowed_widened_and_read(wrappers, case):
     assert len(plans) == source.count(".run(") > 0
     for plan in plans:
         allowlist.check_generated(ast.parse(plan.source))
-        assert widened(plan, ())
+        assert widen_plan(plan, ())
         if "tl.atomic_add" not in plan.source:  # max pooling's gradient may be a scatter
             assert lift(plan.source, plan.steps[0], "").stores

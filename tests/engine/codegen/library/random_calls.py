@@ -16,8 +16,8 @@ from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Buffer, LaunchPlan, Library, Pointer, Region, View
 from kernelopt.engine.gates import static
 from kernelopt.engine.worker.inductor.replay import load_plan
-from kernelopt.engine.worker.measure.memory import Allocator
 from kernelopt.engine.worker.system import device, interpreter
+from kernelopt.engine.worker.system.memory import Allocator
 
 
 def strides(shape, chance):

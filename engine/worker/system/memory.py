@@ -21,7 +21,7 @@ class Fenced:
     def flat(self, dtype: torch.dtype) -> Tensor:
         return flat(self.storage, dtype)
 
-    def mend(self) -> None:
+    def reset_canaries(self) -> None:
         self._arena[:CANARY_BYTES] = self._arena[-CANARY_BYTES:] = POISON
 
     @property

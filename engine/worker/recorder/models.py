@@ -3,14 +3,12 @@
 import functools
 import inspect
 import json
-import operator
 import os
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,13 +17,13 @@ from torch import nn
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.types import Target
-from kernelopt.engine.worker.errors import UserCodeError
-from kernelopt.engine.worker.handwritten import variants
-from kernelopt.engine.worker.recording import command, frames, store
+from kernelopt.engine.worker.recording import store
 from kernelopt.engine.worker.recording.arguments import Arguments
+from kernelopt.engine.worker.recording.models import storage_key
+from kernelopt.engine.worker.system import frames
 
-MOST_MODELS = 16
-MOST_CASES = 8
+MAX_MODELS = 16
+MAX_CASES = 8
 KEYWORDS = ("mode", "dynamic", "fullgraph", "options")
 FORWARDS = ("_call_impl", "forward", "__call__")
 ADVICE = "Name it in .github/kernelopt.yml instead, as model: FILE.py:FACTORY"
@@ -48,7 +46,7 @@ class CompiledCalls:
     def _compile(self, model: Any = None, **keywords: Any) -> Any:
         if model is None:
             return functools.partial(self._compile, **keywords)
-        with frames.unprofiled():
+        with frames.pause_profiling():
             compiled = self._stock(model, **keywords)
         if inspect.isclass(model):
             return compiled
@@ -80,7 +78,7 @@ class CompiledCalls:
     def _call(self, compiled: Any, model: Any, keywords: Any, args: Any, kwargs: Any) -> Any:
         if self.is_running:
             return compiled(*args, **kwargs)
-        with frames.unprofiled():
+        with frames.pause_profiling():
             owner = getattr(model, "__self__", None)
             is_forward = isinstance(owner, nn.Module) and model.__name__ in FORWARDS
             self._record(owner if is_forward else model, keywords, Arguments.here(args, kwargs))
@@ -92,22 +90,22 @@ class CompiledCalls:
 
     def _record(self, model: Any, keywords: dict[str, Any], arguments: Arguments) -> None:
         target = self._target(model, keywords, arguments)
-        if target is None or (target.name not in self._cases and len(self._cases) >= MOST_MODELS):
+        if target is None or (target.name not in self._cases and len(self._cases) >= MAX_MODELS):
             return
         is_new, cases = target.name not in self._cases, self._cases[target.name]
         try:
             if is_new:
                 self._save_model(target, model, keywords, arguments.autocast)
-            if (is_new or cases) and len(cases) < MOST_CASES:
+            if (is_new or cases) and len(cases) < MAX_CASES:
                 snapshot = store.Snapshot((arguments.args, arguments.kwargs))
                 if (shape := snapshot.digest()) not in cases:
-                    snapshot.save(f"{_key(target)}-{len(cases)}")
+                    snapshot.save(f"{storage_key(target)}-{len(cases)}")
                     cases.add(shape)
         except store.Unrecordable as error:
             target = replace(target, skip_reason=f"it is compiled, but {error}. {ADVICE}")
         if is_new:
             text = json.dumps(codec.encode(target))
-            store.write_whole(self._folder / f"{_key(target)}.model", text.encode())
+            store.write_atomically(self._folder / f"{storage_key(target)}.model", text.encode())
 
     def _target(self, model: Any, keywords: dict[str, Any], arguments: Arguments) -> Target | None:
         """None for a function that a library compiles for its own use."""
@@ -137,47 +135,6 @@ class CompiledCalls:
             if not inspect.isfunction(model) or "<" in model.__qualname__:
                 raise store.Unrecordable("it is neither a module nor a top-level function")
             model = model.__qualname__
-        store.Snapshot((model, autocast)).save(_key(target))
+        store.Snapshot((model, autocast)).save(storage_key(target))
         home = json.dumps(codec.encode(self._home())).encode()
-        store.write_whole(store.folder() / f"{_key(target)}.home", home)
-
-
-class Called(nn.Module):
-    """A function as a module, or either under autocast."""
-
-    def __init__(self, model: Callable[..., Any], autocast: torch.dtype | None, kind: str) -> None:
-        super().__init__()
-        self.model, self._autocast, self._kind = model, autocast, kind
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._autocast is None:
-            return self.model(*args, **kwargs)
-        with torch.autocast(self._kind, self._autocast):
-            return self.model(*args, **kwargs)
-
-
-def load(root: Path, target: Target, kind: str) -> tuple[ModuleType, nn.Module, list[Any]]:
-    """Its file, the model as the command first called it, and the arguments of each case."""
-    command.record(root, target.commands[0])
-    key = _key(target)
-    if not (store.folder() / f"{key}.home").exists():
-        raise UserCodeError(f"`{target.commands[0]}` no longer compiles {target.name}")
-    home = codec.decode(ImportContext, json.loads((store.folder() / f"{key}.home").read_bytes()))
-    file = variants.load(root, target.path, home)
-
-    def restored(name: str) -> Any:
-        saved = store.Saved(name)
-        return saved.build(saved.tensor, lambda: variants.load(root, home.script or "", home))
-
-    model, autocast = restored(key)
-    if isinstance(model, str):
-        model = operator.attrgetter(model)(file)
-        model = getattr(model, "_torchdynamo_orig_callable", model)
-    if autocast or not isinstance(model, nn.Module):
-        model = Called(model, autocast, kind)
-    cases = sorted(store.folder().glob(f"{key}-*.arguments"))
-    return file, model, [restored(case.stem) for case in cases]
-
-
-def _key(target: Target) -> str:
-    return codec.digest([target.name, target.commands])
+        store.write_atomically(store.folder() / f"{storage_key(target)}.home", home)

@@ -1,7 +1,7 @@
 import pytest
 
 from kernelopt.engine.verify import Submission
-from tests.faults.bench import explain
+from tests.engine.verify.bench import explain
 
 pytestmark = pytest.mark.xdist_group("call patterns")
 

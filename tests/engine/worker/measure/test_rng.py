@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kernelopt.engine.worker.measure.draws import Draws, Unrepeatable
+from kernelopt.engine.worker.measure.rng import RandomTape, Unrepeatable
 
 DRAWING = {
     "dropout on a CPU": lambda x: functional.dropout(x, 0.3),
@@ -19,7 +19,7 @@ def with_gradient(function, x):
 
 @pytest.mark.parametrize("name", DRAWING)
 def test_float64_gets_the_same_draws_forward_and_backward(name):
-    x, draws = torch.randn(1, 2, 8, 8), Draws()
+    x, draws = torch.randn(1, 2, 8, 8), RandomTape()
     with draws.recorded():
         first = with_gradient(DRAWING[name], x.clone())
     with draws.repeated():
@@ -28,5 +28,5 @@ def test_float64_gets_the_same_draws_forward_and_backward(name):
 
 
 def test_a_draw_that_cannot_be_repeated_is_an_error_and_never_a_looser_bound():
-    with pytest.raises(Unrepeatable), Draws().recorded():
+    with pytest.raises(Unrepeatable), RandomTape().recorded():
         functional.rrelu(torch.randn(8), training=True)

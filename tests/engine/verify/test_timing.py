@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.faults.bench import Pair, assert_rejected, explain
+from tests.engine.verify.bench import Pair, assert_rejected, explain
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("faults")]
 

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from kernelopt.engine.core.types import GATES, SCHEMA
-from tests.faults.bench import Pair
-from tests.faults.catalogue import ADD, MATMUL
+from tests.engine.verify.bench import Pair
+from tests.engine.verify.catalogue import ADD, MATMUL
 
 
 def verify(reference, candidate, *flags):

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.faults.bench import assert_rejected, explain
-from tests.faults.catalogue import ADD, DISCARDED_READ, FAULTS, UNUSUAL, batch
+from tests.engine.verify.bench import assert_rejected, explain
+from tests.engine.verify.catalogue import ADD, DISCARDED_READ, FAULTS, UNUSUAL, batch
 
 # Under `--dist loadgroup` they then share one pool.
 pytestmark = pytest.mark.xdist_group("faults")

@@ -7,7 +7,7 @@ from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.types import Host
 from kernelopt.engine.processes.pool import open_pool
 from kernelopt.engine.processes.workspace import open_workspace
-from tests.faults.bench import KERNELS, Bench
+from tests.engine.verify.bench import KERNELS, Bench
 
 
 @pytest.fixture(scope="module")

@@ -2,14 +2,14 @@ import pytest
 import torch
 
 from kernelopt.engine.worker.measure.inputs import draw
-from kernelopt.engine.worker.measure.inputs.storage import Input, role_of
+from kernelopt.engine.worker.measure.inputs.storage import Input, infer_role
 from kernelopt.engine.worker.system import device
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 def drawn(tensor, distribution, seed=0, role=None):
-    it = Input("x", tensor.to(device.current()), role or role_of(tensor))
+    it = Input("x", tensor.to(device.current()), role or infer_role(tensor))
     draw.draw([it], distribution, seed)
     return it.shaped()
 
@@ -45,7 +45,7 @@ def test_offsets_stay_in_order_and_bounded_ones_keep_their_segments(distribution
 @pytest.mark.parametrize("distribution", draw.HARD, ids=lambda each: each.name)
 def test_no_length_grows_past_the_next_start(distribution):
     recorded = [torch.tensor(each, device=device.current()) for each in ([0, 3, 12], [3, 9, 2])]
-    both = [Input("x", tensor, role_of(tensor)) for tensor in recorded]
+    both = [Input("x", tensor, infer_role(tensor)) for tensor in recorded]
     draw.draw(both, distribution, 0)
     starts, lengths = (it.values for it in both)
     assert torch.equal(starts, recorded[0]) and ((lengths == recorded[1]) | (lengths == 0)).all()

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 # Each gives one tensor, and leaves nothing else behind that depends on what it drew.
-PLAIN_DRAWS = (
+PLAIN_RANDOM_OPERATIONS = (
     *("bernoulli", "exponential", "multinomial", "normal", "poisson", "randperm", "random"),
     *("rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "uniform"),
 )
@@ -21,7 +21,7 @@ class Unrepeatable(RuntimeError):
     """The second run cannot be given the numbers of the first."""
 
 
-class Draws(TorchDispatchMode):
+class RandomTape(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._drawn: deque[Tensor] = deque()
@@ -46,7 +46,7 @@ class Draws(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return result
         name = func.overloadpacket.__name__.removesuffix("_")
-        if name in PLAIN_DRAWS:
+        if name in PLAIN_RANDOM_OPERATIONS:
             return self._shared(result)
         if name != "native_dropout":
             raise Unrepeatable(f"{name} does not show what it draws")

@@ -47,7 +47,7 @@ def launcher(code: CodeType) -> tuple[str, ast.FunctionDef] | None:
 
 
 @contextlib.contextmanager
-def unprofiled() -> Iterator[None]:
+def pause_profiling() -> Iterator[None]:
     """Compilers make millions of calls."""
     profile = sys.getprofile()
     sys.setprofile(None)

@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.protocol import ImportContext
-from kernelopt.engine.worker.recording.frames import parsed
+from kernelopt.engine.worker.system.frames import parsed
 from kernelopt.engine.worker.system.sources import import_file
 
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
@@ -97,7 +97,7 @@ def _execute(statements: list[ast.stmt], file: Path, scope: dict[str, Any]) -> N
     exec(compile(ast.Module(body, []), str(file), "exec", dont_inherit=True), scope)
 
 
-def bare_function(module: ModuleType, file: Path, name: str) -> FunctionType:
+def load_undecorated(module: ModuleType, file: Path, name: str) -> FunctionType:
     """Without its decorators: the arguments were recorded after those had had their say."""
     node = syntax.find_function(parsed(str(file)), name)
     assert node, f"{file} does not define {name} once"

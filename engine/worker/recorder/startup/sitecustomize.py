@@ -45,7 +45,7 @@ def _is_users(scope: dict[str, Any], root: str) -> bool:
 def _start(root: str, folder: str) -> Any:
     if "kernelopt" not in sys.modules:
         runpy.run_path(str(HERE.parents[1] / "boot.py"))["import_kernelopt"](PACKAGE)
-    from kernelopt.engine.worker.recording.recorder import Recorder
+    from kernelopt.engine.worker.recorder.calls import Recorder
 
     return Recorder(Path(root), Path(folder))
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from kernelopt import runtime
 from kernelopt.engine.core.protocol import Launches, LoadPatched
-from kernelopt.engine.worker.inductor.tap import LIBRARY_PREFIXES, calls_in
+from kernelopt.engine.worker.inductor.tap import LIBRARY_PREFIXES, find_calls
 from kernelopt.engine.worker.model import workload
-from kernelopt.engine.worker.model.pair import PatchedBench
+from kernelopt.engine.worker.model.pair import PatchedPair
 
 
 class PatchedModel:
@@ -17,7 +17,7 @@ class PatchedModel:
         self._taken_over = 0
         # Installed before the checkout's own hook, so it sees the source as it finally runs.
         runtime.intercept(self._note_library_calls)
-        self.bench = PatchedBench(workload.load(Path(request.root), request.target))
+        self.bench = PatchedPair(workload.load(Path(request.root), request.target))
         # Only the checkout's own activating line can have put it there.
         self._patch = runtime.active().get(Path(request.folder).resolve())
         previous = request.previous_folder
@@ -54,7 +54,7 @@ class PatchedModel:
         self._taken_over += sum(taken)
         versions = zip(taken, stock.split("\n"), lines, strict=True)
         lines = [original if is_taken else line for is_taken, original, line in versions]
-        calls = calls_in(ast.parse("\n".join(lines)))
+        calls = find_calls(ast.parse("\n".join(lines)))
         self._library_calls += [
             ast.unparse(c) for c, name in calls if name.startswith(LIBRARY_PREFIXES)
         ]

@@ -13,28 +13,28 @@ from triton.errors import TritonError
 
 from kernelopt.engine.core.recording import Call, Launch
 from kernelopt.engine.core.types import Kind
-from kernelopt.engine.worker.errors import UserCodeError, blaming, describe
-from kernelopt.engine.worker.handwritten import adapter, variants
-from kernelopt.engine.worker.handwritten.adapter import Entry
-from kernelopt.engine.worker.measure import oracle
-from kernelopt.engine.worker.measure.examine import (
-    Arm,
-    Breached,
+from kernelopt.engine.worker.errors import (
     NoFloat64Form,
     OutOfDomain,
-    Outputs,
+    UserCodeError,
+    ViolationError,
+    blame_user,
+    describe,
 )
-from kernelopt.engine.worker.measure.inputs import draw as inputs
-from kernelopt.engine.worker.measure.inputs import special_values
+from kernelopt.engine.worker.handwritten import adapter
+from kernelopt.engine.worker.handwritten.adapter import Entry
+from kernelopt.engine.worker.measure import oracle
+from kernelopt.engine.worker.measure.examine import Arm, Outputs
+from kernelopt.engine.worker.measure.inputs import draw, special_values
 from kernelopt.engine.worker.measure.inputs.draw import Distribution
-from kernelopt.engine.worker.measure.inputs.storage import DRAWN_TYPES, Input, Role, role_of
-from kernelopt.engine.worker.measure.memory import Allocator, flat
-from kernelopt.engine.worker.measure.watch import Poisoning
-from kernelopt.engine.worker.model.workload import named_leaves, named_tensors
-from kernelopt.engine.worker.recording import frames, store
+from kernelopt.engine.worker.measure.inputs.storage import DRAWN_TYPES, Input, Role, infer_role
+from kernelopt.engine.worker.measure.watch import PoisonAllocations
+from kernelopt.engine.worker.recording import store
 from kernelopt.engine.worker.recording.arguments import Arguments
-from kernelopt.engine.worker.system import device
-from kernelopt.engine.worker.system.sources import kernel_file
+from kernelopt.engine.worker.system import device, frames, variants
+from kernelopt.engine.worker.system.memory import Allocator, flat
+from kernelopt.engine.worker.system.sources import write_kernel_file
+from kernelopt.engine.worker.system.tensors import named_leaves, named_tensors
 
 NO_FLOAT64_FORM = (RuntimeError, TypeError, ValueError, KeyError, AssertionError, TritonError)
 
@@ -46,7 +46,7 @@ class RecordedCall:
         self.root, self.recorded, self._folder = root, call, folder
         self._kind = adapter.load(kind)
         self._functions: dict[Path, Callable[..., Any]] = {}
-        with blaming(root):
+        with blame_user(root):
             self.module = variants.load(root, call.path, call.home)
         self._saved = store.Saved(call.id)
 
@@ -54,13 +54,13 @@ class RecordedCall:
         """The launching function in a version of its file, or in the checkout's own."""
         file = Path(self.module.__file__ or "")
         if source is not None and source.encode() != file.read_bytes():
-            file = kernel_file(self._folder, source)
+            file = write_kernel_file(self._folder, source)
         if file not in self._functions:
-            with blaming(self.root):
+            with blame_user(self.root):
                 self._functions[file] = self._kind.function(self.module, file, self.recorded)
         return self._functions[file]
 
-    def bare_arguments(self) -> Arguments:
+    def unfenced_arguments(self) -> Arguments:
         """On the recorded storages themselves."""
         return self._build(self._saved.tensor)
 
@@ -69,12 +69,12 @@ class RecordedCall:
             home = self.recorded.home
             return variants.load(self.root, home.script or "", home)
 
-        with blaming(self.root):
+        with blame_user(self.root):
             built: Arguments = self._saved.build(tensor, script)
         return built
 
 
-class CallBench(RecordedCall):
+class CallReplay(RecordedCall):
     def __init__(self, root: Path, call: Call, kind: Kind, folder: Path) -> None:
         super().__init__(root, call, kind, folder)
         self.case = f"{call.function}({call.arguments})"
@@ -85,7 +85,7 @@ class CallBench(RecordedCall):
         self._is_recorded_draw = True
         self._knows_special_values = False
         self._no_float64: str | None = None  # the cause, once widening has failed
-        original = self.bare_arguments()
+        original = self.unfenced_arguments()
         named = {t.untyped_storage().data_ptr(): n for n, t in reversed(original.tensors().items())}
         self._fenced: dict[int, Input] = {}
         for view in self._saved.views:
@@ -94,7 +94,9 @@ class CallBench(RecordedCall):
                 name = named.get(tensor.untyped_storage().data_ptr(), f"input {view.storage}")
                 self._fenced[view.storage] = Input(name, tensor, _role(tensor))
         self.inputs: Sequence[Input] = list(self._fenced.values())
-        self.longest_sum = max((n for view in self._saved.views for n in view.layout[1]), default=1)
+        self.reduction_length = max(
+            (n for view in self._saved.views for n in view.layout[1]), default=1
+        )
         self._timed = self._build(self._fenced_view)
         self._changing = list(self._timed.tensors().values())
 
@@ -106,11 +108,11 @@ class CallBench(RecordedCall):
         return view.of(it.fenced.storage if it else self._saved.storages[view.storage].clone())
 
     def draw(self, distribution: Distribution, seed: int) -> None:
-        self._is_recorded_draw = distribution is inputs.RECORDED
+        self._is_recorded_draw = distribution is draw.RECORDED
         if distribution.has_special_values and not self._knows_special_values:
             self._knows_special_values = True
             special_values.learn_from_call(self.inputs, self._call_baseline)
-        inputs.draw(self.inputs, distribution, seed)
+        draw.draw(self.inputs, distribution, seed)
         self.mark_changed()
 
     def _call_baseline(self) -> None:
@@ -125,14 +127,14 @@ class CallBench(RecordedCall):
     def run(self, arm: Arm) -> Outputs:
         allocator, arguments = Allocator(), self._build(self._fenced_view)
         try:
-            with blaming(self.root), Poisoning(allocator):
+            with blame_user(self.root), PoisonAllocations(allocator):
                 outputs = _outputs(arguments, self.arms[arm])
         except UserCodeError:
             if arm == "baseline" and not self._is_recorded_draw and device.is_usable():
                 raise OutOfDomain from None
             raise
         if not allocator.release():
-            raise Breached("bounds", f"the {arm} writes outside a tensor that it allocated")
+            raise ViolationError("bounds", f"the {arm} writes outside a tensor that it allocated")
         return outputs
 
     @contextlib.contextmanager
@@ -227,7 +229,7 @@ def _role(tensor: Tensor) -> Role:
         return "input"
     if tensor.dtype not in (torch.int32, torch.int64):
         return "input" if tensor.ndim > 1 else "fixed"
-    if role_of(tensor) == "offsets":
+    if infer_role(tensor) == "offsets":
         return "bounded offsets"
     values = tensor.reshape(-1)
     is_blank_mask = tensor.ndim > 1 and bool((values == 1).all())

@@ -20,13 +20,13 @@ from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.recording import TOY_BYTES, Call, Launch
 from kernelopt.engine.worker.handwritten import adapter, switch
 from kernelopt.engine.worker.handwritten.adapter import Entry
-from kernelopt.engine.worker.recording import frames, store
+from kernelopt.engine.worker.recorder.models import CompiledCalls
+from kernelopt.engine.worker.recording import store
 from kernelopt.engine.worker.recording.arguments import Arguments, samples
-from kernelopt.engine.worker.recording.compiled import CompiledCalls
-from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system import device, frames
 
-MOST_CALLS = 16  # distinct ones of each function, at realistic sizes and at toy sizes
-MOST_LAUNCHES = 32  # distinct ones in a call
+MAX_CALLS = 16  # distinct ones of each function, at realistic sizes and at toy sizes
+MAX_LAUNCHES = 32  # distinct ones in a call
 
 
 @dataclass
@@ -99,11 +99,11 @@ class Recorder:
             entered = _Open(self.place(str(caller.file)) or "", caller.function, arguments)
         else:
             entered = self._open.get(caller) or self._entered(caller, None)
-        with frames.unprofiled():
+        with frames.pause_profiling():
             if not entered.is_decided:
                 entered.is_decided, entered.call = True, self._begin(entered)
             launch, result = run()
-            if launch not in entered.launches and len(entered.launches) < MOST_LAUNCHES:
+            if launch not in entered.launches and len(entered.launches) < MAX_LAUNCHES:
                 entered.launches.append(launch)
             if isinstance(caller, Entry) or caller not in self._open:
                 self._close(entered, result)
@@ -142,7 +142,7 @@ class Recorder:
 
     def _if_new(self, call: Call, obstacle: Exception | None = None) -> Call | None:
         group = (call.path, call.function, _is_toy(call))
-        if call.id in self._seen or (not obstacle and self._counts[group] >= MOST_CALLS):
+        if call.id in self._seen or (not obstacle and self._counts[group] >= MAX_CALLS):
             return None
         self._seen.add(call.id)
         self._counts[group] += 1
@@ -157,7 +157,7 @@ class Recorder:
         # Launches from outside any function all share one id.
         name = codec.digest([call.id, [launch.kernel for launch in entered.launches]])
         text = json.dumps(codec.encode(replace(call, launches=tuple(entered.launches))))
-        store.write_whole(self._folder / f"{name}.call", text.encode())
+        store.write_atomically(self._folder / f"{name}.call", text.encode())
         if entered.arguments is None:
             self._seen.discard(call.id)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tests.faults.bench import Pair
+from tests.engine.verify.bench import Pair
 
 INEXACT = "rms element bias"  # which comes first depends on the seed
 
