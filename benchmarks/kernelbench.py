@@ -18,13 +18,13 @@ WIDE_TICKS = (1, 2, 5, 10, 20, 50, 100, 200)
 
 
 def means_table(rows):
-    """Beside each speedup stands its limit or, when competing, the speedup without algebra."""
+    """Beside each speedup stands its roofline or, when competing, the speedup without algebra."""
     unseen = [row for row in rows if (row.level, row.problem) not in SEEN_BEFORE]
     halves = {(each.level, each.half): each for each in table.means(unseen)}
     if any(row.speedup_without_algebra for row in rows):
         beside, titles = "speedup_without_algebra", ["Without algebra", "Without", "Without"]
     else:
-        beside, titles = "limit", ["Limit", "Its limit", "Its limit"]
+        beside, titles = "limit", ["Roofline", "Its roofline", "Its roofline"]
     yield "| Level | Problems | Improved | Speedup | {} | Odd | {} | Even | {} |".format(*titles)
     yield "|---" * 9 + "|"
     for whole in (each for each in table.means(rows) if each.half == "all"):
@@ -37,7 +37,7 @@ def means_table(rows):
 def draw_level(axes, rows):
     numbers = [row.problem for row in rows]
     speedups, limits = [row.speedup for row in rows], [row.limit or 1.0 for row in rows]
-    axes.bar(numbers, [limit - 1 for limit in limits], bottom=1, color="0.8", label="limit")
+    axes.bar(numbers, [limit - 1 for limit in limits], bottom=1, color="0.8", label="roofline")
     axes.plot(numbers, speedups, "o", color="C0", markersize=3, label="measured")
     top = max(*speedups, *limits, TICKS[1])
     ticks = TICKS if top <= TICKS[-1] else WIDE_TICKS

@@ -46,7 +46,7 @@ def test_a_competing_sweep_is_tabulated_with_and_without_algebra():
 def test_the_manuals_model_speedups_are_those_of_the_results():
     with (ROOT / "benchmarks/results/models.csv").open() as file:
         speedups = [float(row["speedup"]) for row in csv.DictReader(file)]
-    manual = (ROOT / "docs/models.md").read_text()
+    manual = (ROOT / "docs/benchmarks.md").read_text()
     assert f"**{statistics.geometric_mean(speedups):.3f}x**" in manual
     assert all(f"| {speedup:.3f} |" in manual for speedup in speedups if speedup > 1)
 
