@@ -13,7 +13,7 @@ endif
 NEWEST_TORCH := 2.16.0
 NEWEST := .tools/torch-$(NEWEST_TORCH)
 
-.PHONY: llama-server demo test test-newest test-slow test-tools lint
+.PHONY: llama-server demo schema test test-newest test-slow test-tools lint
 
 demo: .venv/.installed
 	$(BIN)/kernelopt demo
@@ -44,6 +44,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+schema: .venv/.installed
+	$(BIN)/kernelopt schema > docs/kernelopt.schema.json
 
 # The agents against a real endpoint with a tiny model. It needs micromamba, and takes minutes.
 llama-server: .venv/.installed-dev .tools/llama/bin/llama-server .tools/smollm2.gguf

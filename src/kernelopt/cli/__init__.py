@@ -21,6 +21,7 @@ COMMANDS = {
     "demo": "optimise a small example model",
     "bench": "run the search over a KernelBench checkout, and keep the results",
     "init": "write the workflow and a config for this repository",
+    "schema": "print the JSON Schema of the config file, for your editor",
     "doctor": "check this machine, and give the fix for what it lacks",
     "publish": "open or update the follow-up pull request from a finished run",
     "action": "handle one event in GitHub Actions",

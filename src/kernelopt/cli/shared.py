@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelopt.engine import report
-from kernelopt.engine.config import parse_duration, parse_speedup
+from kernelopt.engine.config.values import parse_duration, parse_speedup
 from kernelopt.engine.core import codec, gpus
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
 from kernelopt.engine.core.redaction import redact_values

@@ -1,6 +1,9 @@
 import codecs
 import contextlib
 import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -11,6 +14,7 @@ from hypothesis import strategies as st
 from kernelopt.engine import config
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import Settings, Target
+from tests.support.cli import SOURCE
 
 FULL = """\
 # modèles
@@ -64,11 +68,11 @@ def test_every_key_is_optional(text):
         codecs.BOM_UTF8 + FULL.encode(),
         FULL.replace("\n", "\r\n").encode(),
         FULL.encode("utf-16"),
-        FULL.encode("utf-16-be"),
+        codecs.BOM_UTF16_BE + FULL.encode("utf-16-be"),
         FULL.rstrip().encode(),
         FULL.replace("compete", "Compete").encode(),
     ],
-    ids=["bom", "crlf", "utf-16", "utf-16 without a bom", "no last newline", "capitals"],
+    ids=["bom", "crlf", "utf-16", "utf-16 big-endian", "no last newline", "capitals"],
 )
 def test_how_it_was_saved_does_not_matter(content):
     assert config.parse(content, "kernelopt.yml") == parse(FULL)
@@ -92,6 +96,19 @@ def test_how_it_was_saved_does_not_matter(content):
         ("llm: {model: m, tokens: lots}", 1, "`tokens` must be a whole number from 1,000"),
         ("llm: {model: m, models: {executer: x}}", 1, "the nearest is 'executor'"),
         ("llm: {models: {executor: x}}", 1, "needs a `model`"),
+        ("llm:\n  rounds: 51", 2, "`rounds` must be a whole number from 1 to 50, not '51'"),
+        ("llm: {plans: 2.0}", 1, "`plans` must be a whole number"),
+        ("algebra: 1", 1, "true or false, not '1'"),
+        ("budget: [1m]", 1, "`budget` must be a single value, not a list"),
+        ("budget_s: 60", 1, "the nearest is 'budget'"),
+        ("max-memory-growth: 0.25", 1, "not a percentage"),
+        ('skip-label: "\\ud800"', 1, "surrogate"),
+        ("blocking: perhaps\ntargets: [{trian: true}]", 1, "true or false"),
+        ("all:\n  targets: [{compile: {options: {a: 1}}}]", 1, "unknown key 'all'"),
+        ("targets:\n  - x-note: a", 2, "unknown key 'x-note'"),
+        ("```yaml\nbudget: 1m\n```", 1, "Markdown"),
+        ("targets:\n  - command:\xa0python a.py", 2, "no-break space"),
+        ("targets:\n  - command: python\xa0a.py", 2, "no-break space"),
         ("llm: small", 1, "`llm` must be `key: value` pairs"),
         ("targets:\n  model: a.py", 1, "must be a list"),
         ("targets:\n  - a.py", 2, "must be `key: value` pairs"),
@@ -124,8 +141,11 @@ def test_a_mistake_is_named_with_its_line(text, line, words):
         (b"#" * (config.MAX_BYTES + 1), "256 KiB"),
         (b"[" * 600, "nested"),
         (b"\n# \xe8", ":2: .*UTF-8"),
+        (b"\0b\0:", ":1: .*UTF-8"),
+        ("# modèle\n\nllm: \x07\n".encode("utf-16"), ":3: .*control character"),
+        (b"x-a: &a [%b]\ntargets: [%b]" % (b"1," * 400, b"*a," * 400), "100,000 values"),
     ],
-    ids=["large", "deep", "latin-1"],
+    ids=["large", "deep", "latin-1", "utf-16 without a bom", "control character", "aliases"],
 )
 def test_an_unreadable_file_is_refused(content, words):
     with pytest.raises(BadInput, match=words):
@@ -198,6 +218,25 @@ def test_merges_that_multiply_are_refused():
     doublings = (f"x-{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60))
     with pytest.raises(BadInput, match="more than 32 mappings"):
         parse(f"x-0: &a0 {{model: m}}\n{''.join(doublings)}llm: *a60")
+
+
+def test_text_is_not_read_as_a_number_or_a_boolean():
+    parsed = parse("skip-label: 1.10\nllm: {model: no}")
+    assert (parsed.skip_label, parsed.settings.llm) == ("1.10", "no")
+
+
+def test_an_option_without_a_value_goes_to_torch():
+    [target] = parse("targets: [{model: a.py, compile: {dynamic: ~, options: {a: ~}}}]").targets
+    assert target.compile == {"options": {"a": None}}
+
+
+def test_pydantic_is_imported_only_to_read_a_config(tmp_path):
+    script = (
+        "import pathlib, sys, kernelopt.cli.optimize; from kernelopt.engine import config\n"
+        "config.load(pathlib.Path()); sys.exit('pydantic' in sys.modules)"
+    )
+    environment = {**os.environ, "PYTHONPATH": str(SOURCE)}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
 
 
 def test_the_agents_keys():
