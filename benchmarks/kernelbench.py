@@ -20,14 +20,14 @@ WIDE_TICKS = (1, 2, 5, 10, 20, 50, 100, 200)
 def means_table(rows):
     """Beside each speedup stands its roofline or, when competing, the speedup without algebra."""
     unseen = [row for row in rows if (row.level, row.problem) not in SEEN_BEFORE]
-    halves = {(each.level, each.half): each for each in table.means(unseen)}
+    halves = {(each.level, each.half): each for each in table.compute_means(unseen)}
     if any(row.speedup_without_algebra for row in rows):
         beside, titles = "speedup_without_algebra", ["Without algebra", "Without", "Without"]
     else:
         beside, titles = "limit", ["Roofline", "Its roofline", "Its roofline"]
     yield "| Level | Problems | Improved | Speedup | {} | Odd | {} | Even | {} |".format(*titles)
     yield "|---" * 9 + "|"
-    for whole in (each for each in table.means(rows) if each.half == "all"):
+    for whole in (each for each in table.compute_means(rows) if each.half == "all"):
         cells = [whole.level, whole.problems, whole.improved]
         for part in (whole, halves.get((whole.level, "odd")), halves.get((whole.level, "even"))):
             cells += [f"{part.speedup:.3f}", f"{getattr(part, beside):.3f}"] if part else ["", ""]

@@ -46,7 +46,7 @@ def run(env: Mapping[str, str], machine: Machine) -> int:
     if isinstance(ending, Upshot):
         machine.progress(ending.note)
         return ending.exit_code
-    machine.progress(report.terminal(ending.result))
+    machine.progress(report.render_terminal(ending.result))
     for failure in filter(None, (ending.publication.failure, ending.status_failure)):
         machine.progress(f"kernelopt: could not publish: {failure}")
     if ending.blocking and not is_decided(ending.result):

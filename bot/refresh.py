@@ -27,7 +27,7 @@ from kernelopt.engine.check import Checked, Checkup, Status
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.errors import CouldNotRun
 from kernelopt.engine.core.types import Result
-from kernelopt.engine.report.sections import prose, table
+from kernelopt.engine.report.sections import render_prose, render_table
 from kernelopt.engine.store.rundir import RunDirectory
 
 TITLE = "Refresh stale kernel replacements"
@@ -74,11 +74,11 @@ class _Refresh:
         verdict = f"Its replacements are {checkup.status}" if checkup.targets else "No replacements"
         note = introduce(self._tip, verdict, standing)
         rows = [(checked.name, checked.status, checked.reason) for checked in checkup.targets]
-        parts = [note, table(("Target", "Status", "Why"), rows)]
+        parts = [note, render_table(("Target", "Status", "Why"), rows)]
         if self._run:
             parts.append(self._run.render(standing, JOB_SUMMARY_LIMIT))
         elif checkup.targets:
-            parts += map(prose, confinement.notes(self._host))
+            parts += map(render_prose, confinement.notes(self._host))
         exit_code = checkup.exit_code if self._config.blocking else 0
         if standing.failure:  # nobody reads the summary of a scheduled job that passed
             exit_code = CouldNotRun.exit_code

@@ -10,7 +10,12 @@ from pathlib import Path
 
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.protocol import MeasureFootprints
-from kernelopt.engine.kernelbench.sweep import CONTEXTS_BYTES, HELD, IN_ITS_TURN, SIZING_TIMEOUT_S
+from kernelopt.engine.kernelbench.sweep import (
+    ACTIVE_FACTOR,
+    CONTEXTS_BYTES,
+    RESIDENT_FACTOR,
+    SIZING_TIMEOUT_S,
+)
 from kernelopt.engine.processes.client import Worker
 from kernelopt.engine.processes.workspace import open_workspace
 
@@ -23,8 +28,8 @@ def run_steps(trials, settings, host, jobs, seconds):
     sizes, available = sizes_of(trials, host) if jobs > 1 else (dict.fromkeys(trials, 0), 0)
 
     def fits(together):
-        held = sum(CONTEXTS_BYTES + HELD * sizes[trial] for trial in together)
-        needed = held + IN_ITS_TURN * max(sizes[trial] for trial in together)
+        held = sum(CONTEXTS_BYTES + RESIDENT_FACTOR * sizes[trial] for trial in together)
+        needed = held + ACTIVE_FACTOR * max(sizes[trial] for trial in together)
         return len(together) <= jobs and needed <= available
 
     waiting, running = sorted(trials, key=sizes.get), {}

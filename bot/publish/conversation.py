@@ -8,7 +8,7 @@ from kernelopt.bot.github.client import GitHub
 from kernelopt.bot.github.resources import Comment
 from kernelopt.bot.publish import markers
 from kernelopt.bot.publish.markers import Marker, Reply, Sticky
-from kernelopt.engine.report.text import fenced, shorten
+from kernelopt.engine.report.text import fence, shorten
 
 M = TypeVar("M", bound=Marker)
 
@@ -19,7 +19,7 @@ def sentence(sha: str, verdict: str, note: str = "") -> str:
 
 
 def with_error(text: str, error: Exception) -> str:
-    return f"{text}\n\n{fenced(shorten(str(error), 2000))}"
+    return f"{text}\n\n{fence(shorten(str(error), 2000))}"
 
 
 def is_ours(github: GitHub, comment: Comment) -> bool:

@@ -41,7 +41,9 @@ class Status:
         conclusion: Conclusion = "neutral" if publication.failure else "success"
         if not is_decided(result):
             conclusion = self._undecided
-        failure = self._finish_check(conclusion, report.headline(result), publication.check_summary)
+        failure = self._finish_check(
+            conclusion, report.render_headline(result), publication.check_summary
+        )
         # A job that is run again takes a settled comment as the sign that all was done.
         state = Sticky(self._sha, "unsettled") if failure else publication.state
         try:

@@ -52,7 +52,9 @@ class VerifiedRun:
 
     @functools.cached_property
     def commit(self) -> str:
-        return self._repo.commit_patch(self.sha, self.patch, report.commit_message(self.result))
+        return self._repo.commit_patch(
+            self.sha, self.patch, report.render_commit_message(self.result)
+        )
 
     @functools.cached_property
     def diff(self) -> str:
@@ -68,7 +70,7 @@ class VerifiedRun:
         return text if redact(diff) == diff else f"{text}\n{_MASKED}\n"
 
     def describe(self, standing: Standing) -> Publication:
-        lead = introduce(self.sha, report.headline(self.result), standing)
+        lead = introduce(self.sha, report.render_headline(self.result), standing)
         short = long = f"{lead}\n\n{self.render(standing, JOB_SUMMARY_LIMIT)}"
         if len(long.encode(errors="replace")) > REPORT_LIMIT:
             short = f"{lead}\n\n{self.render(standing, REPORT_LIMIT)}"

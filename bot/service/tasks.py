@@ -128,7 +128,7 @@ class Service:
 
 def _conclude(ran: Ran) -> None:
     """Log where the run is, and raise the outage that kept it from being published, if any."""
-    fields = {"verdict": report.headline(ran.result), "run": str(ran.directory.path)}
+    fields = {"verdict": report.render_headline(ran.result), "run": str(ran.directory.path)}
     if ran.outage:
         log.warning("not published yet", extra=fields)
         raise ran.outage

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from kernelopt.engine.core.types import Agent, Kind
-from kernelopt.engine.report.text import fenced
+from kernelopt.engine.report.text import fence
 
 T = TypeVar("T")
 
@@ -36,5 +36,5 @@ class Question(Generic[T]):
         if self.complaint:
             shown.append(Section("Your last reply was of no use. Reply again", self.complaint))
         instructions = "\n".join((FOLDER / f"{page}.md").read_text("utf-8") for page in pages)
-        data = "\n\n".join(f"## {s.title}\n{fenced(s.data, s.language)}" for s in shown)
+        data = "\n\n".join(f"## {s.title}\n{fence(s.data, s.language)}" for s in shown)
         return [{"role": "system", "content": instructions}, {"role": "user", "content": data}]

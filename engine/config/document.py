@@ -132,9 +132,7 @@ def read_document(content: bytes, filename: str) -> Value:
     except yaml.MarkedYAMLError as error:
         mark: Any = error.problem_mark
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        hint = "".join(
-            f" ({fix})" for character, fix in _FIXES.items() if repr(character) in problem
-        )
+        hint = "".join(f" ({fix})" for char, fix in _FIXES.items() if repr(char) in problem)
         if "\xa0" in mark.buffer:
             line = mark.buffer.partition("\xa0")[0].count("\n") + 1
             hint += f" (line {line} has a no-break space)"

@@ -19,8 +19,8 @@ from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.workspace import open_workspace
 
 # In multiples of a problem's largest tensor: what it holds between its turns, and more in one.
-HELD, IN_ITS_TURN = 3, 6
-LARGEST_SHARE = 0.85  # of the card, for one problem, so that small ones can run beside any
+RESIDENT_FACTOR, ACTIVE_FACTOR = 3, 6
+MAX_SHARE = 0.85  # of the card, for one problem, so that small ones can run beside any
 CONTEXTS_BYTES = 2 << 30  # of one problem's processes
 SIZING_TIMEOUT_S = 600.0
 
@@ -40,16 +40,16 @@ def sweep(
         yield from _one_by_one(problems, setup, deadline)
         return
     found = _footprints(problems, setup)
-    most = int(LARGEST_SHARE * found.available_bytes / (HELD + IN_ITS_TURN))
+    most = int(MAX_SHARE * found.available_bytes / (RESIDENT_FACTOR + ACTIVE_FACTOR))
     sizes = {p: min(size, most) for p, size in zip(problems, found.largest_bytes, strict=True)}
 
     def fits(together: Sequence[Problem]) -> bool:
-        held = sum(CONTEXTS_BYTES + HELD * sizes[problem] for problem in together)
-        needed = held + IN_ITS_TURN * max(sizes[problem] for problem in together)
+        held = sum(CONTEXTS_BYTES + RESIDENT_FACTOR * sizes[problem] for problem in together)
+        needed = held + ACTIVE_FACTOR * max(sizes[problem] for problem in together)
         return len(together) <= jobs and needed <= found.available_bytes
 
     disturbed = []
-    for problem, measured in _run(hardest_first(problems, found), setup, fits, deadline):
+    for problem, measured in _run(order_hardest_first(problems, found), setup, fits, deadline):
         if measured.is_spoiled:
             shutil.rmtree(run_path(problem, setup), ignore_errors=True)
         else:
@@ -59,7 +59,7 @@ def sweep(
     yield from _one_by_one(disturbed, setup, deadline)
 
 
-def hardest_first(problems: Sequence[Problem], found: Footprints) -> list[Problem]:
+def order_hardest_first(problems: Sequence[Problem], found: Footprints) -> list[Problem]:
     """The largest keep the GPU busy and the deepest the cores, so they take turns to start."""
 
     def descending(measures: Sequence[int]) -> list[Problem]:

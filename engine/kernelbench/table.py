@@ -76,7 +76,7 @@ class Means:
     speedup_without_algebra: float
 
 
-def means(rows: Sequence[Row]) -> list[Means]:
+def compute_means(rows: Sequence[Row]) -> list[Means]:
     """Odd-numbered problems are for tuning, and even-numbered ones the test."""
     found = []
     for level in sorted({row.level for row in rows}):

@@ -10,12 +10,12 @@ from kernelopt.engine.report.summary import (
     ONLY_UNDER_COMPILE,
     OUTCOMES,
     competing_hint,
-    counted,
-    headline,
+    pluralize,
+    render_headline,
     scope,
     speedup_range,
 )
-from kernelopt.engine.report.text import escape, fenced, printable, shorten
+from kernelopt.engine.report.text import escape, fence, sanitize, shorten
 
 _CUT = "Parts of this report were left out for length. The run directory has the whole result."
 _DIFF_CUT = "The patch is too long to show here. It is `patch.diff` in the run directory."
@@ -73,19 +73,19 @@ def _size(text: str) -> int:
 
 def _parts(result: Result, patch_diff: str | None) -> Iterator[_Part]:
     targets = sorted(result.targets, key=lambda target: list(OUTCOMES).index(target.outcome))
-    yield _Part(_Rank.VERDICT, f"**{headline(result)}**")
+    yield _Part(_Rank.VERDICT, f"**{render_headline(result)}**")
     for text in scope(result):
         yield _Part(_Rank.RUN, f"{text} {_UNDO}" if text == ONLY_UNDER_COMPILE else text)
     for note in result.notes[: sections.MAX_ROWS]:
-        yield _Part(_Rank.RUN, sections.prose(note))
+        yield _Part(_Rank.RUN, sections.render_prose(note))
     if len(targets) > 1:
         yield _Part(_Rank.WIN, _overview(targets))
     retired = [(each.file, each.target, each.reason) for each in result.retired]
-    yield _Part(_Rank.WIN, sections.table(("Retired", "From", "Why"), retired))
+    yield _Part(_Rank.WIN, sections.render_table(("Retired", "From", "Why"), retired))
     for target in targets:
         yield from _target_parts(target)
     if patch_diff:
-        patch = sections.folded("The patch, for <code>git apply</code>", fenced(patch_diff, "diff"))
+        patch = sections.folded("The patch, for <code>git apply</code>", fence(patch_diff, "diff"))
         yield _Part(_Rank.PATCH, patch, otherwise=_DIFF_CUT)
     yield _Part(_Rank.RUN, _about_the_run(result))
 
@@ -96,7 +96,7 @@ def _overview(targets: list[TargetResult]) -> str:
         for t in targets
     ]
     are_models = all(target.kind == "model" for target in targets)
-    return sections.table(("Model" if are_models else "Target", "Outcome", "Speedup"), rows)
+    return sections.render_table(("Model" if are_models else "Target", "Outcome", "Speedup"), rows)
 
 
 def _target_parts(target: TargetResult) -> Iterator[_Part]:
@@ -127,14 +127,14 @@ def _target_parts(target: TargetResult) -> Iterator[_Part]:
 def _about_the_run(result: Result) -> str:
     facts = []
     if result.environment:
-        trials = counted(sum(target.trials for target in result.targets), "trial")
+        trials = pluralize(sum(target.trials for target in result.targets), "trial")
         facts.append(f"- **Machine:** {escape(shorten(_machine(result.environment), 400))}")
         facts.append(f"- **Cost:** {result.engine_s:.0f} s on that machine, {trials}")
     if result.head_sha:
         facts.append(f"- **Commit:** {escape(result.head_sha[:64])}")
     blocks = ["\n".join(facts)] if facts else []
     if result.reproduce:
-        blocks += ["To reproduce:", fenced(printable(result.reproduce), "sh")]
+        blocks += ["To reproduce:", fence(sanitize(result.reproduce), "sh")]
     return _SEPARATOR.join(["### This run", *blocks]) if blocks else ""
 
 

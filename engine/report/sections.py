@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from kernelopt.engine.core.types import TargetResult
 from kernelopt.engine.report.advice import advice
 from kernelopt.engine.report.figures import interval, memory, milliseconds, ratio
-from kernelopt.engine.report.summary import OUTCOMES, agents_account, counted
-from kernelopt.engine.report.text import escape, fenced, printable, shorten
+from kernelopt.engine.report.summary import OUTCOMES, agents_account, pluralize
+from kernelopt.engine.report.text import escape, fence, sanitize, shorten
 
 MAX_ROWS = 40
 _MAX_CELL = 400
@@ -20,7 +20,7 @@ _STATUS = {
 }
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def render_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """Every cell is escaped here, so that no caller can forget to."""
     if not rows:
         return ""
@@ -34,15 +34,15 @@ def folded(summary: str, body: str) -> str:
     return body and f"<details><summary>{summary}</summary>\n\n{body}\n\n</details>"
 
 
-def prose(text: str) -> str:
+def render_prose(text: str) -> str:
     """The first line as a sentence. Further lines, such as a traceback, keep their layout."""
     first, _, rest = shorten(text.strip(), _MAX_REASON).partition("\n")
-    return escape(first) + (f"\n\n{fenced(printable(rest))}" if rest else "")
+    return escape(first) + (f"\n\n{fence(sanitize(rest))}" if rest else "")
 
 
 def opening(target: TargetResult) -> str:
     heading = f"### {escape(shorten(target.name, _MAX_CELL))}: {OUTCOMES[target.outcome]}"
-    return f"{heading}\n\n{prose(target.reason)}".rstrip()
+    return f"{heading}\n\n{render_prose(target.reason)}".rstrip()
 
 
 def times(target: TargetResult) -> str:
@@ -50,7 +50,7 @@ def times(target: TargetResult) -> str:
     shipped = "With replacements" if is_model else "Edited"
     after = shipped if target.outcome == "improved" else "Candidate (not shipped)"
     speedup = "Speedup" if is_model else "Kernel speedup"
-    return table(
+    return render_table(
         ("Case", _baseline(target), after, speedup, "99% interval", "Noise"),
         [
             (
@@ -81,12 +81,12 @@ def costs(target: TargetResult) -> str:
         if case.eager_ms or case.baseline_peak_bytes is not None
     ]
     header = ("Case", "torch.compile", "Candidate", "Eager", "Eager's time")
-    return _titled("Peak memory of a call, beyond weights and inputs", table(header, rows))
+    return _titled("Peak memory of a call, beyond weights and inputs", render_table(header, rows))
 
 
 def dropped(target: TargetResult) -> str:
     rows = [(each.description, each.verdict.name, each.verdict.reason) for each in target.dropped]
-    return _titled("Dropped from the set", table(("Replacement for", "Gate", "Why"), rows))
+    return _titled("Dropped from the set", render_table(("Replacement for", "Gate", "Why"), rows))
 
 
 def picture(target: TargetResult) -> str:
@@ -107,11 +107,11 @@ xychart-beta horizontal
   x-axis [{", ".join(labels)}]
   y-axis "ms per call" 0 --> {max(bars) * 1.05:.5f}
   bar [{", ".join(f"{time:.5f}" for time in bars)}]"""
-    return fenced(chart, "mermaid")
+    return fence(chart, "mermaid")
 
 
 def accuracy(target: TargetResult) -> str:
-    errors = table(
+    errors = render_table(
         ("Output", _baseline(target), "Candidate"),
         [
             (each.output, f"{each.baseline_error:.2e}", f"{each.optimized_error:.2e}")
@@ -123,12 +123,12 @@ def accuracy(target: TargetResult) -> str:
 
 def gates(target: TargetResult) -> str:
     rows = [(gate.name, _STATUS[gate.status], gate.reason) for gate in target.gates]
-    return table(("Gate", "Result", "Evidence"), rows)
+    return render_table(("Gate", "Result", "Evidence"), rows)
 
 
 def replacements(target: TargetResult) -> str:
     kernels = "Stands in for" if target.kind == "model" else "Kernel"
-    changes = table(
+    changes = render_table(
         ("File", kernels, "What and why", "Found by", "Calls"),
         [
             (
@@ -149,7 +149,7 @@ def agents(target: TargetResult) -> str:
         return ""
     found = any(each.proposer == "agents" for each in target.replacements)
     origin = " A language model wrote their code and its description, and no figure." * found
-    return f"**Agents:** {prose(agents_account(target.agents))}{origin}"
+    return f"**Agents:** {render_prose(agents_account(target.agents))}{origin}"
 
 
 def library_calls(target: TargetResult) -> str:
@@ -158,7 +158,7 @@ def library_calls(target: TargetResult) -> str:
     ]
     are_kept = not any(each.library_call for each in target.replacements)
     title = "Library calls kept" if are_kept else "The baseline's library calls"
-    return _titled(title, table(("Call", "Count", "Time"), rows))
+    return _titled(title, render_table(("Call", "Count", "Time"), rows))
 
 
 def library_calls_replaced(target: TargetResult) -> str:
@@ -172,7 +172,9 @@ def library_calls_replaced(target: TargetResult) -> str:
         if each.library_call
     ]
     header = ("Call", "Count", "Its error", "The replacement's")
-    return _titled("Library calls replaced (relative rms against float64)", table(header, rows))
+    return _titled(
+        "Library calls replaced (relative rms against float64)", render_table(header, rows)
+    )
 
 
 def scratch(target: TargetResult) -> str:
@@ -182,11 +184,11 @@ def scratch(target: TargetResult) -> str:
 
 
 def inputs(target: TargetResult) -> str:
-    return target.inputs and f"**Inputs:** {prose(target.inputs)}"
+    return target.inputs and f"**Inputs:** {render_prose(target.inputs)}"
 
 
 def regions(target: TargetResult) -> str:
-    profile = table(
+    profile = render_table(
         ("Kernels", "Calls", "Time", "At the card's bandwidth", "Trials"),
         [
             (
@@ -200,8 +202,8 @@ def regions(target: TargetResult) -> str:
         ],
     )
     if target.kind != "model":
-        return folded(counted(len(target.regions), "recorded shape"), profile)
-    return folded(f"{counted(len(target.regions), 'region')} of the compiler's kernels", profile)
+        return folded(pluralize(len(target.regions), "recorded shape"), profile)
+    return folded(f"{pluralize(len(target.regions), 'region')} of the compiler's kernels", profile)
 
 
 def rejected(target: TargetResult) -> str:
@@ -209,8 +211,8 @@ def rejected(target: TargetResult) -> str:
         (each.description, each.verdict.name, each.verdict.rule or "", each.verdict.reason)
         for each in target.rejected
     ]
-    summary = counted(len(rows), "rejected candidate")
-    return folded(summary, table(("Candidate", "Gate", "Rule", "Why"), rows))
+    summary = pluralize(len(rows), "rejected candidate")
+    return folded(summary, render_table(("Candidate", "Gate", "Rule", "Why"), rows))
 
 
 def _baseline(target: TargetResult) -> str:

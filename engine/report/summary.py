@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from kernelopt.engine.core.types import AgentsAccount, CaseTiming, Outcome, Result, TargetResult
 from kernelopt.engine.report.advice import advice
 from kernelopt.engine.report.figures import interval, milliseconds, ratio
-from kernelopt.engine.report.text import printable
+from kernelopt.engine.report.text import sanitize
 
 WORTH_COMPETING = 1.5  # times the limit with library calls kept: few reach what is estimated
 ONLY_UNDER_COMPILE = "Replacements act only under torch.compile; eager calls run as before."
@@ -33,11 +33,11 @@ _VERDICTS: dict[Outcome, str] = {
 }
 
 
-def headline(result: Result) -> str:
+def render_headline(result: Result) -> str:
     """It holds no text from the repository, so it is safe as a title, in Markdown and in a log."""
     edits = sum(each.kind != "model" for each in result.retired)
     counts = {"earlier replacement": len(result.retired) - edits, "stale edit": edits}
-    retired = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+    retired = " and ".join(pluralize(count, noun) for noun, count in counts.items() if count)
     return _verdict(result) + f"; {retired} retired" * bool(retired)
 
 
@@ -49,7 +49,7 @@ def _verdict(result: Result) -> str:
     if not present:
         return "No models to optimize"
     tally = ", ".join(
-        f"{counted(counts[outcome], noun) if outcome == present[0] else counts[outcome]} "
+        f"{pluralize(counts[outcome], noun) if outcome == present[0] else counts[outcome]} "
         + OUTCOMES[outcome]
         for outcome in present
     )
@@ -62,21 +62,21 @@ def _verdict(result: Result) -> str:
     # "Could not run" is the verdict only when nothing else did.
     ran = [outcome for outcome in present if outcome not in ("failed", "skipped")]
     if not ran and present == ["failed"]:
-        return f"Could not run {counted(counts['failed'], noun)}"
+        return f"Could not run {pluralize(counts['failed'], noun)}"
     return f"{_VERDICTS[(ran or present)[0]]}: {tally}"
 
 
-def commit_message(result: Result) -> str:
+def render_commit_message(result: Result) -> str:
     has_models = any(target.kind == "model" for target in result.improved)
     subject = "Add verified kernel replacements" if has_models else "Apply verified kernel edits"
     if result.retired and not result.improved:
         are_edits = all(each.kind != "model" for each in result.retired)
         subject = f"Retire stale kernel {'edits' if are_edits else 'replacements'}"
-    return f"{subject}\n\n{headline(result)}."
+    return f"{subject}\n\n{render_headline(result)}."
 
 
-def terminal(result: Result) -> str:
-    lines = [headline(result)]
+def render_terminal(result: Result) -> str:
+    lines = [render_headline(result)]
     for target in result.targets:
         lines += ["", *_terminal_target(target)]
     retired = [
@@ -86,7 +86,7 @@ def terminal(result: Result) -> str:
     notes = [*retired, *result.notes, *scope(result)]
     if notes:
         lines += ["", *notes]
-    return printable("\n".join(lines))
+    return sanitize("\n".join(lines))
 
 
 def scope(result: Result) -> list[str]:
@@ -103,7 +103,7 @@ def speedup_range(cases: Iterable[CaseTiming]) -> str:
     return lowest if lowest == highest else f"{lowest} to {highest}"
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
@@ -111,9 +111,9 @@ def agents_account(account: AgentsAccount) -> str:
     if not account.requests and account.ending:
         return f"{account.model} was not asked: {account.ending}."
     tokens = f"{'about ' * account.is_estimated}{account.tokens:,} tokens"
-    work = f"{counted(account.drafts, 'draft')} in {counted(account.rounds, 'round')}"
+    work = f"{pluralize(account.drafts, 'draft')} in {pluralize(account.rounds, 'round')}"
     ending = f" They stopped because {account.ending}." if account.ending else ""
-    return f"{account.model}, {work}, {counted(account.requests, 'request')}, {tokens}.{ending}"
+    return f"{account.model}, {work}, {pluralize(account.requests, 'request')}, {tokens}.{ending}"
 
 
 def competing_hint(target: TargetResult) -> str:

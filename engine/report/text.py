@@ -28,17 +28,17 @@ def escape(text: str) -> str:
     return _LIST_NUMBER.sub(r"\g<0>\\", line)
 
 
-def printable(text: str) -> str:
+def sanitize(text: str) -> str:
     """For a terminal or a job's log: no control characters, and no workflow commands."""
     return _WORKFLOW_COMMAND.sub(r"\g<0> ", _visible(text))
 
 
-def fenced(text: str, language: str = "text") -> str:
+def fence(text: str, language: str = "text") -> str:
     """A code block with exactly `text`, whose fence nothing in it can close."""
     longest = max(map(len, re.findall("`+", text)), default=0)
-    fence = "`" * max(3, longest + 1)
+    ticks = "`" * max(3, longest + 1)
     body = text.removesuffix("\n")
-    return f"{fence}{language}\n{body}\n{fence}"
+    return f"{ticks}{language}\n{body}\n{ticks}"
 
 
 def shorten(text: str, length: int) -> str:

@@ -93,7 +93,7 @@ def test_a_candidate_that_lost_is_not_shown_as_a_gain():
     ],
 )
 def test_the_verdict(outcomes, expected):
-    assert report.headline(result(*map(target, outcomes))) == expected
+    assert report.render_headline(result(*map(target, outcomes))) == expected
 
 
 @given(st.text(st.sampled_from("a1 \n_*`~[]()<>!&#;|\\-+=.:$@/"), max_size=12))
@@ -129,7 +129,7 @@ def test_untrusted_text_adds_nothing_to_the_page():
     assert sum(token.type == "heading_open" for token in found) == 3
 
 
-@pytest.mark.parametrize("form", [report.render, report.terminal])
+@pytest.mark.parametrize("form", [report.render, report.render_terminal])
 def test_untrusted_text_gives_no_command_to_a_runner(form):
     text = form(result(target(text=HOSTILE), text=HOSTILE))
     assert not any(line.strip().startswith("::") for line in text.splitlines())
@@ -156,6 +156,6 @@ def test_a_long_report_is_cut_between_parts(limit):
 
 
 def test_the_terminal_form_is_short():
-    lines = report.terminal(result(target())).splitlines()
+    lines = report.render_terminal(result(target())).splitlines()
     assert "  pool case: 3.00 ms -> 1.20 ms, 2.50x (99%: 2.45x to 2.56x)" in lines
     assert len(lines) <= 10

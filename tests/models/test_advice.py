@@ -22,7 +22,7 @@ def timed(baseline_ms, optimized_ms, outcome="kept", **costs):
 
 
 def both_forms(target):
-    return report.render(Result((target,))), report.terminal(Result((target,)))
+    return report.render(Result((target,))), report.render_terminal(Result((target,)))
 
 
 @pytest.mark.parametrize(

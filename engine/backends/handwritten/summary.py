@@ -14,7 +14,7 @@ from kernelopt.engine.core.types import (
     TargetResult,
     Verdict,
 )
-from kernelopt.engine.report.summary import counted
+from kernelopt.engine.report.summary import pluralize
 from kernelopt.engine.search.confirm import Confirmation
 from kernelopt.engine.store.journal import Trial
 
@@ -59,7 +59,7 @@ class KernelSummary:
         return self.result(outcome if self.studies else "failed", reason, 3)
 
     def without_winners(self) -> TargetResult:
-        tried = counted(self._tried, "edit")
+        tried = pluralize(self._tried, "edit")
         if not self.has_gpu:
             trials = (trial for study in self.studies for trial in study.trials.values())
             return self.result("unmeasured", none_passed(tried, trials))
@@ -79,7 +79,7 @@ class KernelSummary:
         )
 
     def _conclude(self, stopped: Verdict | None, winners: Sequence[KernelWinner]) -> TargetResult:
-        edits = counted(len(winners), "edit")
+        edits = pluralize(len(winners), "edit")
         if stopped is None:
             return self.result("improved", f"{edits} passed all four gates")
         if stopped.status == "not-run":

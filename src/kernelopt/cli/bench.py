@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         shared.progress(f"{row.level}/{row.problem} {row.name}: {about}")
     done = [rows[p.level, p.number] for p in chosen if (p.level, p.number) in rows]
     unfinished = len(chosen) - sum(row.outcome != "undecided" for row in done)
-    _print(table.means(done), unfinished, as_json=arguments.json)
+    _print(table.compute_means(done), unfinished, as_json=arguments.json)
     return 3 if unfinished or any(row.outcome == "failed" for row in done) else 0
 
 

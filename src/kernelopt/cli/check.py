@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         result = optimize.run(job, directory, shared.progress)
         say_how_to_apply(job, result, directory)
         fields["refresh"] = {**codec.encode(result), "run_directory": str(directory.path)}
-        lines += ["", report.terminal(result), "", f"Report: {directory.report}"]
+        lines += ["", report.render_terminal(result), "", f"Report: {directory.report}"]
     elif stale:
         lines += ["", f"To renew or remove what is stale: {refresh.COMMAND}"]
     elif arguments.refresh:

@@ -9,7 +9,7 @@ class _SafeFormatter(logging.Formatter):
     """A formatter that redacts secrets, and defuses commands to a terminal or an Actions runner."""
 
     def format(self, record: logging.LogRecord) -> str:
-        return report.printable(super().format(record))
+        return report.sanitize(super().format(record))
 
 
 def configure(*, verbose: bool) -> None:

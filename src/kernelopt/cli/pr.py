@@ -154,7 +154,7 @@ def _make_branch(repo: Repository, branch: str, head: str, directory: RunDirecto
         raise CouldNotRun(f"{branch} has a commit that is not kernelopt's, so it was left alone")
     if repo.run_text("for-each-ref", "--format=%(worktreepath)", ref):
         raise CouldNotRun(f"{branch} is checked out, so it was left alone")
-    message = report.commit_message(directory.read_result())
+    message = report.render_commit_message(directory.read_result())
     commit = repo.commit_patch(head, directory.read_patch(), message)
     # With the old value, git refuses if someone has committed there since we looked.
     repo.run("update-ref", "-m", "kernelopt pr", ref, commit, previous or "")

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     directory = RunDirectory(arguments.directory)
     result, patch = directory.read_result(), directory.read_patch()
     if not patch and not any(target.outcome in ("improved", "kept") for target in result.targets):
-        print(f"Nothing was measured, so nothing is published. {report.headline(result)}.")
+        print(f"Nothing was measured, so nothing is published. {report.render_headline(result)}.")
         return 0
     if result.head_sha is None:
         raise BadInput(f"{directory.path} did not measure a commit: make it with `kernelopt pr`")

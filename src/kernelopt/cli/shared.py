@@ -144,11 +144,11 @@ def announce(directory: RunDirectory) -> None:
 def say(text: str) -> None:
     """On stdout, which unlike stderr raises at a character that its encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
-    print(report.printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(report.sanitize(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def progress(text: str) -> None:
-    print(report.printable(text), file=sys.stderr, flush=True)
+    print(report.sanitize(text), file=sys.stderr, flush=True)
 
 
 def finish(
@@ -162,7 +162,7 @@ def finish(
         fields = {**codec.encode(result), "run_directory": str(directory.path), **(extra or {})}
         print(json.dumps(redact_values(fields), indent=1))
     else:
-        say(f"{report.terminal(result)}\n\nReport: {directory.report}")
+        say(f"{report.render_terminal(result)}\n\nReport: {directory.report}")
     for target in result.targets:
         if target.outcome == "failed":
             progress(f"kernelopt: {target.name}: {target.reason}")

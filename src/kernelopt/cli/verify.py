@@ -33,4 +33,4 @@ def _text(result: verify.Verification) -> str:
     ]
     if result.replaced_library_calls:
         lines.append(f"  library calls replaced: {', '.join(result.replaced_library_calls)}")
-    return "\n".join(map(report.printable, lines))
+    return "\n".join(map(report.sanitize, lines))

@@ -43,7 +43,7 @@ def apply_patch_in(text, project, branch="topic"):
 def assert_delivered(project, step, cause, *comments):
     for text in (step.summary, *comments):
         assert cause in text
-        assert report.headline(recorded.result()) in text
+        assert report.render_headline(recorded.result()) in text
         assert apply_patch_in(text, project) == recorded.patch()
     assert step.outputs["outcome"] == "improved"
     assert RunDirectory(Path(step.outputs["run-directory"])).read_patch() == recorded.patch()

@@ -42,7 +42,7 @@ def test_open_and_push_again_on_a_branch_with_a_hash_in_its_name(project):
     number = project.propose(branch)
     first = offered(project, number, project.tip(branch))
     assert first["base"]["ref"] == branch
-    assert report.headline(recorded.result()) in first["body"]
+    assert report.render_headline(recorded.result()) in first["body"]
 
     head = project.push(branch)
     second = offered(project, number, head)

@@ -72,7 +72,7 @@ def test_harmless_values_and_code_are_left_alone(monkeypatch, tmp_path):
 
 def test_text_is_redacted_before_it_is_shortened_or_escaped():
     line = f"{'a' * 40} ghp_{BODY}"
-    for shown in (text.shorten(line, 60), text.escape(line), report.printable(line)):
+    for shown in (text.shorten(line, 60), text.escape(line), report.sanitize(line)):
         assert BODY[-9:] not in shown
 
 
