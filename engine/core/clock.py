@@ -1,4 +1,4 @@
-"""The time budget, and progress while it is spent."""
+"""Keeps a run's time budget, and reports progress while it is spent."""
 
 import contextlib
 import time
@@ -8,10 +8,12 @@ HEARTBEAT_S = 10.0
 
 
 class OutOfTime(Exception):
-    pass
+    """The run's budget, or the current stage's share of it, is spent."""
 
 
 class Clock:
+    """A clock counts a run's seconds against its deadline, and knows the current activity."""
+
     def __init__(self, budget_s: float, progress: Callable[[str], None]) -> None:
         self._started = self._said_at = self._spoke_at = time.monotonic()
         self._stopped_s = 0.0
@@ -34,7 +36,7 @@ class Clock:
 
     @contextlib.contextmanager
     def limit(self, seconds: float) -> Iterator[None]:
-        """Brings the deadline forward for a while."""
+        """Bring the deadline forward to at most `seconds` from now, inside the block."""
         outer = self._deadline
         self._deadline = min(outer, self.elapsed_s + seconds)
         try:
@@ -56,7 +58,7 @@ class Clock:
         self._progress(doing)
 
     def tick(self) -> None:
-        """Reports during long waits, which is also the caller's chance to cancel."""
+        """Report progress during a long wait. The callback may raise to cancel the run."""
         if time.monotonic() - self._spoke_at > HEARTBEAT_S:
             self._spoke_at = time.monotonic()
             self._progress(f"  still {self._doing} ({self._spoke_at - self._said_at:.0f} s)")

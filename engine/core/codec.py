@@ -1,4 +1,4 @@
-"""Dataclasses to JSON and back. Standard library only, since the worker uses it too."""
+"""Converts dataclasses to JSON and back. The worker uses it too, so it has no dependencies."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ def encode(value: Any) -> Any:
 
 
 def decode(kind: type[T], data: Any) -> T:
-    """Unknown keys are ignored and missing ones take their default, so formats can grow."""
+    """Build a `kind` from JSON data. Unknown keys are ignored, and missing ones take defaults."""
     return typing.cast(T, _decode(kind, data))
 
 

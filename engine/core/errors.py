@@ -1,4 +1,4 @@
-"""Failures that end a command with one message and a known exit code."""
+"""These failures end a command with one message and a known exit code."""
 
 
 class KerneloptError(Exception):
@@ -6,7 +6,7 @@ class KerneloptError(Exception):
 
 
 class BadInput(KerneloptError):
-    """The user can fix it: a path, a ref, a config key, a model that raises."""
+    """The user can fix this: it is a path, a ref, a config key or a model that raises."""
 
     exit_code = 2
 

@@ -1,8 +1,12 @@
-"""Whether this machine has an NVIDIA GPU, whatever torch says, and what to do if it is unusable."""
+"""Detects an NVIDIA GPU without torch, and says what to do if it is unusable."""
 
-import contextlib
+import logging
 import os
 from pathlib import Path
+
+from kernelopt.engine.core.logs import ignoring
+
+log = logging.getLogger(__name__)
 
 MIN_CAPABILITY = 80
 _NVIDIA = "0x10de"
@@ -19,7 +23,7 @@ def is_expected() -> bool:
 
 
 def driver_version() -> str | None:
-    with contextlib.suppress(OSError):
+    with ignoring(log, "reading the driver's version", OSError):
         return Path("/sys/module/nvidia/version").read_text().strip()
     return None
 
@@ -43,7 +47,7 @@ def advise(error: str) -> str:
 
 
 def explain_unsupported(name: str, capability: int) -> str | None:
-    """Return the refusal of a GPU that Triton does not support."""
+    """Return an error message if Triton does not support this GPU."""
     if capability >= MIN_CAPABILITY:
         return None
     return (
@@ -57,7 +61,7 @@ def _has_devices() -> bool:
 
 
 def _is_gpu(device: Path) -> bool:
-    with contextlib.suppress(OSError):
+    with ignoring(log, f"identifying {device}", OSError):
         vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
         return vendor == _NVIDIA and kind.startswith(_DISPLAY_CONTROLLER)
     return False

@@ -37,7 +37,7 @@ _TOKENS = (
 )
 # In a repr or a URL, the character before a token is the end of an escape sequence.
 _WORD_START = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=\\x00)|(?<=%[0-9A-F]{2}))"
-_SHAPES = tuple(
+_PATTERNS = tuple(
     re.compile(pattern)
     for pattern in (
         # A key that was cut short has no last line.
@@ -65,10 +65,22 @@ def redact(text: str) -> str:
     """Return `text` with each known secret, and all that is shaped like a token, masked."""
     named = frozenset(os.environ[name].strip() for name in os.environ if is_secret_name(name))
     for secret in _spellings(named, frozenset(_registered)):
-        text = _mask(secret, text)
-    for shape in _SHAPES:
-        text = shape.sub(rf"\g<kept>{MASK}", text)
+        text = _mask_with_prefixes(secret, text)
+    for pattern in _PATTERNS:
+        text = pattern.sub(rf"\g<kept>{MASK}", text)
     return text
+
+
+def redact_one(secret: str, text: str) -> str:
+    """Mask `secret` and nothing else. This is for code, which `redact` could corrupt."""
+    return text.replace(secret, MASK) if len(secret) >= MIN_SECRET_LENGTH else text
+
+
+def redact_abbreviated(secret: str, text: str) -> str:
+    """Mask `secret` where an error message quotes only its ends, as in `sk-proj-****abcd`."""
+    start, end = re.escape(secret[:MIN_SECRET_LENGTH]), re.escape(secret[-4:])
+    pattern = rf"{start}\S*|\S*[*.…]{end}\b"
+    return re.sub(pattern, MASK, text) if len(secret) >= MIN_SECRET_LENGTH else text
 
 
 def redact_values(data: Any) -> Any:
@@ -88,7 +100,7 @@ def is_secret_name(name: str) -> bool:
 
 def has_token(text: str) -> bool:
     """Tell whether any part of `text` is shaped like a token, a private key or a password."""
-    return any(shape.search(text) for shape in _SHAPES)
+    return any(pattern.search(text) for pattern in _PATTERNS)
 
 
 @functools.lru_cache(maxsize=1)
@@ -110,7 +122,7 @@ def _is_harmless(value: str) -> bool:
     return is_path or bool(_PLACEHOLDER.fullmatch(value))
 
 
-def _mask(secret: str, text: str) -> str:
+def _mask_with_prefixes(secret: str, text: str) -> str:
     prefix = secret[:_PREFIX_LENGTH]
     # The start of a URL, a PEM file or a JSON document is shared with harmless text.
     if not re.fullmatch(r"[\w+/=.-]+", prefix) or prefix.startswith("-"):

@@ -16,7 +16,7 @@ _SIDE_EFFECTS = (ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom, ast.Generat
 
 
 def find_functions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.FunctionDef]]:
-    """By qualified name, all that are not inside another function."""
+    """Yield the qualified name and the node of each function that is not inside another."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.FunctionDef):
             yield prefix + child.name, child
@@ -27,7 +27,7 @@ def find_functions(node: ast.AST, prefix: str = "") -> Iterator[tuple[str, ast.F
 
 
 def find_function(tree: ast.Module, name: str) -> ast.FunctionDef | None:
-    """None unless exactly one has that name."""
+    """Return the function with this qualified name, or None unless there is exactly one."""
     found = [node for qualified, node in find_functions(tree) if qualified == name]
     return found[0] if len(found) == 1 else None
 
@@ -37,20 +37,20 @@ def first_line(node: ast.stmt) -> int:
 
 
 def find_launches(node: ast.AST) -> list[ast.Call]:
-    """Every `kernel[grid](…)`, in the order of the text. No edit adds or removes one."""
+    """Return each `kernel[grid](…)` in source order. No edit adds or removes one."""
     calls = (each for each in ast.walk(node) if isinstance(each, ast.Call))
     found = [call for call in calls if isinstance(call.func, ast.Subscript)]
     return sorted(found, key=lambda call: (call.lineno, call.col_offset))
 
 
 def split_launch(launch: ast.Call) -> tuple[ast.expr, ast.expr]:
-    """The kernel and the grid."""
+    """Return the `kernel` and the `grid` of `kernel[grid](…)`."""
     assert isinstance(launch.func, ast.Subscript)
     return launch.func.value, launch.func.slice
 
 
 def callee_name(call: ast.Call) -> str:
-    """The last part of its name, which is the same under any import."""
+    """Return the last part of the called name, which is the same under any import."""
     return ast.unparse(call.func).rpartition(".")[2]
 
 
@@ -59,7 +59,7 @@ def find_names(node: ast.AST) -> set[str]:
 
 
 def find_definitely_assigned(launcher: ast.FunctionDef, launch: ast.Call) -> set[str]:
-    """The variables that have a value at the launch, whichever branches led to it."""
+    """Return the variables that have a value at the launch, whichever branches led to it."""
     found = {node.arg for node in ast.walk(launcher.args) if isinstance(node, ast.arg)}
     blocks = (value for node in ast.walk(launcher) for _, value in ast.iter_fields(node))
     for block in (value for value in blocks if isinstance(value, list)):
@@ -83,12 +83,12 @@ def find_assigned(node: ast.AST) -> list[str]:
 
 
 def is_guard(name: str) -> bool:
-    """Whether a function of this name decides if a Triton launch takes an edit."""
+    """Tell whether a function of this name decides if a Triton launch takes an edit."""
     return bool(_GUARDS.fullmatch(name))
 
 
 def find_guard_flags(launcher: ast.AST) -> set[str]:
-    """The names that hold the answers of earlier edits' guards."""
+    """Return the variables that hold the results of earlier edits' guards."""
     found = set()
     for node in ast.walk(launcher):
         match node:
@@ -98,14 +98,14 @@ def find_guard_flags(launcher: ast.AST) -> set[str]:
 
 
 def strip_edits(expression: ast.expr, flags: set[str]) -> ast.expr:
-    """A part of a launch as its author wrote it, without `… if tuned else`."""
+    """Return a part of a launch as its author wrote it, without `… if tuned else`."""
     while isinstance(expression, ast.IfExp) and ast.unparse(expression.test) in flags:
         expression = expression.orelse
     return expression
 
 
 def is_pure(expression: ast.expr) -> bool:
-    """Whether evaluating it twice is cheap and changes nothing."""
+    """Tell whether evaluating the expression twice is cheap and has no side effects."""
     return not any(
         isinstance(node, _SIDE_EFFECTS)
         or (isinstance(node, ast.Call) and callee_name(node) not in PURE_CALLS)

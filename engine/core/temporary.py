@@ -1,7 +1,8 @@
-"""Temporary folders that are removed even when kernelopt is killed."""
+"""Makes temporary folders that are removed even when kernelopt is killed."""
 
 import contextlib
 import fcntl
+import logging
 import os
 import shutil
 import stat
@@ -9,6 +10,10 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+from kernelopt.engine.core.logs import ignoring
+
+log = logging.getLogger(__name__)
 
 _PREFIX = "kernelopt-"
 # A Unix socket's path holds about 100 bytes, and workers' sockets live in these folders.
@@ -67,7 +72,7 @@ def _start_janitor(path: Path) -> subprocess.Popen[bytes]:
 
 def _remove_abandoned(parent: Path) -> None:
     for path in parent.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError):  # it is in use, or was removed meanwhile
+        with ignoring(log, f"removing {path}", OSError):  # it is in use, or already gone
             if _is_ours(path):
                 with _lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
                     shutil.rmtree(path, ignore_errors=True)

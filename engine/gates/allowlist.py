@@ -1,9 +1,10 @@
-"""What source may contain: nothing but jit functions if generated, and no side doors if not."""
+"""Checks what source may contain: only jit functions if generated, and no escapes otherwise."""
 
 import ast
 import re
 from collections.abc import Collection, Iterator
 
+from kernelopt.engine.core import syntax
 from kernelopt.engine.gates.verdicts import Refusal
 
 
@@ -65,35 +66,33 @@ def check_generated(tree: ast.Module) -> None:
             raise _forbidden(node, "only Triton's imports and jit functions may be at the top")
     for function in functions:
         _check_signature(function)
-        local = {n.id for n in _names(function) if isinstance(n.ctx, ast.Store)}
-        known = {f.name for f in functions} | {a.arg for a in function.args.args} | BUILTINS
+        known = _find_variables(function) | {helper.name for helper in functions}
         for statement in function.body:
-            _check_kernel_code(statement, known | local)
+            _check_kernel_code(statement, known)
 
 
 def check_body(function: ast.FunctionDef, original: ast.FunctionDef) -> None:
-    """A new body for a user's kernel may also use whatever the old one does."""
+    """Check a new body for a user's kernel, which may also use whatever the old one does."""
     ours, theirs = ((f.name, ast.dump(f.args), f.returns is None) for f in (function, original))
     if ours != theirs or function.decorator_list or function.returns:
         raise Refusal("contract", f"it must have {original.name}'s signature, and no decorator")
-    known = {n.id for n in _names(function) if isinstance(n.ctx, ast.Store)} | BUILTINS
-    known |= {a.arg for a in function.args.args}
     inherited = (node for statement in original.body for node in ast.walk(statement))
     used = {ast.unparse(node) for node in inherited if isinstance(node, (ast.Name, ast.Attribute))}
+    known = _find_variables(function)
     for statement in function.body:
         _check_kernel_code(statement, known, used)
-    if not any(_polls(original)):
+    if not any(_find_polls(original)):
         check_no_waiting(function)
 
 
 def check_no_waiting(tree: ast.AST) -> None:
-    """On this card a wait may always end, and on a smaller or busier one never."""
-    if poll := next(_polls(tree), None):
+    """Refuse a spin-wait. It may always end on this GPU, and never on a smaller or busier one."""
+    if poll := next(_find_polls(tree), None):
         raise _forbidden(poll, "a program that waits for another can hang where fewer run at once")
 
 
-def _polls(tree: ast.AST) -> Iterator[ast.Call]:
-    """What a loop reads that another program may be changing. A helper may be called in one."""
+def _find_polls(tree: ast.AST) -> Iterator[ast.Call]:
+    """Yield each atomic or uncached read in a loop, or in a helper that a loop may call."""
     called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
     unused = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
     for loop in ast.walk(tree):
@@ -116,6 +115,10 @@ def _check_signature(function: ast.FunctionDef) -> None:
         raise _forbidden(function, "parameters must be plain, or marked tl.constexpr")
 
 
+def _find_variables(function: ast.FunctionDef) -> set[str]:
+    return {*BUILTINS, *(a.arg for a in function.args.args), *syntax.find_assigned(function)}
+
+
 def _check_kernel_code(node: ast.AST, known: Collection[str], used: Collection[str] = ()) -> None:
     if isinstance(node, (ast.Name, ast.Attribute)) and ast.unparse(node) in used:
         return
@@ -134,9 +137,9 @@ def _check_kernel_code(node: ast.AST, known: Collection[str], used: Collection[s
 
 
 def check_host_code(tree: ast.Module) -> None:
-    """A first line of defence against mistakes and shortcuts. It is no sandbox."""
-    imported = {name for name, _ in _imports(tree)}
-    for _, (module, node) in _imports(tree):
+    """Refuse common mistakes and shortcuts in a submission's host code. This is no sandbox."""
+    imported = {name for name, _, _ in _find_imports(tree)}
+    for _, module, node in _find_imports(tree):
         if module.partition(".")[0] in FORBIDDEN_MODULES:
             raise _forbidden(node, "a kernel needs no files, clocks, threads or processes")
         if module.startswith("torch") and module.rpartition(".")[2] in STREAM_NAMES:
@@ -161,20 +164,16 @@ def _check_host_attribute(node: ast.Attribute, imported: set[str]) -> None:
 
 
 def find_imported_modules(tree: ast.Module) -> set[str]:
-    return {module for _, (module, _) in _imports(tree)}
+    return {module for _, module, _ in _find_imports(tree)}
 
 
-def _imports(tree: ast.Module) -> Iterator[tuple[str, tuple[str, ast.AST]]]:
-    """The name that each import binds, with its dotted source and its statement."""
+def _find_imports(tree: ast.Module) -> Iterator[tuple[str, str, ast.AST]]:
+    """Yield the name that each import binds, its dotted source and its statement."""
     for node in ast.walk(tree):
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) and node.module else ""
             for alias in node.names:
-                yield alias.asname or alias.name.partition(".")[0], (prefix + alias.name, node)
-
-
-def _names(node: ast.AST) -> Iterator[ast.Name]:
-    return (name for name in ast.walk(node) if isinstance(name, ast.Name))
+                yield alias.asname or alias.name.partition(".")[0], prefix + alias.name, node
 
 
 def _root(node: ast.AST) -> str | None:

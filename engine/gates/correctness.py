@@ -1,4 +1,4 @@
-"""Gate 2: a kernel against the original and float64, on many seeds and on hard inputs."""
+"""Gate 2 compares a kernel with the original and with float64, on many seeds and hard inputs."""
 
 from kernelopt.engine.core.measurements import Examination, Screening
 from kernelopt.engine.core.types import Verdict
@@ -17,18 +17,16 @@ def judge(examination: Examination, *, generated: bool) -> Verdict:
 
 
 def screen(screening: Screening, *, in_tf32: bool = False) -> Verdict | None:
-    """A refusal, or None: the screen passes nothing.
+    """Return a refusal if the output on recorded inputs is plainly wrong. This is never a pass.
 
     A baseline's fp32 results may be as coarse as its 16-bit ones, or as TF32.
     """
     is_coarse = in_tf32 or not screening.differences.keys().isdisjoint(("float16", "bfloat16"))
-    limits = {} if is_coarse else SCREEN_TOLERANCES
+    tolerances = {} if is_coarse else SCREEN_TOLERANCES
     if violation := screening.violation:
         return failed("correctness", violation.rule, f"on recorded inputs, {violation.detail}")
     for dtype, difference in screening.differences.items():
-        if not difference <= limits.get(dtype, MAX_SCREEN_TOLERANCE):
-            detail = (
-                f"its {dtype} output differs from the baseline's by {difference:.3g} of its rms"
-            )
-            return failed("correctness", "screen", f"on recorded inputs, {detail}")
+        if not difference <= tolerances.get(dtype, MAX_SCREEN_TOLERANCE):
+            detail = f"{dtype} output differs from the baseline's by {difference:.3g} of its rms"
+            return failed("correctness", "screen", f"on recorded inputs, its {detail}")
     return None

@@ -1,4 +1,4 @@
-"""Gate 3: the whole model, bitwise equal to the baseline or else as close to float64."""
+"""Gate 3 requires the whole model to equal the baseline bitwise, or be as close to float64."""
 
 from collections.abc import Collection
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The numeric rule, which gates 2 and 3 share. R is float64, B the baseline, C the candidate."""
+"""Gates 2 and 3 share this rule: a candidate must be about as close to float64 as the baseline."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -20,9 +20,10 @@ from kernelopt.engine.gates.verdicts import Refusal, inconclusive
 def judge(
     gate: GateName, examination: Examination, informative_cases: int, *, rounds_once: bool = False
 ) -> Verdict:
-    """An output that ever differs from B needs that many cases that could have exposed it.
+    """Apply the rule to every output of every case.
 
-    `rounds_once` holds 16-bit outputs to the accuracy of Inductor's own kernels.
+    An output that ever differs from the baseline needs `informative_cases` cases that could have
+    exposed an error. `rounds_once` holds 16-bit outputs to the accuracy of Inductor's own kernels.
     """
     cases, is_model = examination.cases, gate == "model"
     try:
@@ -40,7 +41,7 @@ def judge(
     informative = Counter(
         each.output
         for case, each in compared
-        if _is_informative(case, each) or (is_model and _shows_its_scale(case, each))
+        if _is_informative(case, each) or (is_model and _is_scale_informative(case, each))
     )
     for output in sorted(inexact):
         if informative[output] < informative_cases:
@@ -53,7 +54,7 @@ def judge(
 
 
 def summarize_accuracy(examinations: Iterable[Examination]) -> tuple[Accuracy, ...]:
-    """For each output, on the first inputs where it differs from B: the recorded, if any."""
+    """Return each output's errors on the first inputs where it differs from the baseline."""
     found: dict[str, Accuracy] = {}
     for case in (case for examination in examinations for case in examination.cases):
         for each in case.comparisons:
@@ -70,18 +71,18 @@ def _check_case(case: CaseEvidence, rounds_once: bool, is_model: bool) -> None:
     for each in case.comparisons:
         where = f"on {case.case}, {each.output}"
         if each.first_mismatch:
-            raise _mismatch(where, each, each.first_mismatch, case)
+            raise _refuse_mismatch(where, each, each.first_mismatch, case)
         if each.errors:
             floor = tolerances.floor(each.dtype, case.slack)
             bound = _rms_bound(each, each.errors, floor)
             if rounds_once and each.dtype in ("float16", "bfloat16"):
                 bound = min(bound, _rounded_once_bound(each.errors, case.slack))
-            errors = _allowing_for_kinks(each, each.errors) if is_model else each.errors
+            errors = _allow_for_kinks(each, each.errors) if is_model else each.errors
             _check_errors(where, errors, floor, bound, case)
 
 
-def _allowing_for_kinks(each: Comparison, errors: Errors) -> Errors:
-    """Where rounding tips a ReLU or a maximum, a gradient jumps, in other rows for each arm."""
+def _allow_for_kinks(each: Comparison, errors: Errors) -> Errors:
+    """Widen the element bound. Where rounding flips a ReLU, each arm's gradient jumps elsewhere."""
     if each.largest_errors:
         baseline, candidate = each.largest_errors
         if candidate <= (bound := tolerances.ELEMENT_FACTOR * baseline):
@@ -89,21 +90,21 @@ def _allowing_for_kinks(each: Comparison, errors: Errors) -> Errors:
     return errors
 
 
-def _mismatch(where: str, each: Comparison, first: Element, case: CaseEvidence) -> Refusal:
+def _refuse_mismatch(where: str, each: Comparison, first: Element, case: CaseEvidence) -> Refusal:
     places = f"{where} differs at {each.mismatches:,} of {each.count:,} places"
+    element = _describe_element(first, case)
     if each.dtype not in tolerances.FLOORS:
-        return Refusal("exact", f"{places}, first {_element(first, case)}")
+        return Refusal("exact", f"{places}, first {element}")
     if first.reference is None:
         cause = case.no_float64 or "float64 gives it another shape"
-        no_form = f"has no float64 form ({cause})"
-        return Refusal("exact", f"{places} and {no_form}, first {_element(first, case)}")
-    return Refusal("non-finite", f"{places} in NaN or Inf, first {_element(first, case)}")
+        return Refusal("exact", f"{places} and has no float64 form ({cause}), first {element}")
+    return Refusal("non-finite", f"{places} in NaN or Inf, first {element}")
 
 
 def _check_errors(
     where: str, errors: Errors, floor: float, rms_bound: float, case: CaseEvidence
 ) -> None:
-    worst = _element(errors.worst, case)
+    worst = _describe_element(errors.worst, case)
     if errors.candidate_rms > rms_bound:
         whose = "eager's" if case.against_baseline else "the baseline's"
         raise Refusal(
@@ -142,17 +143,17 @@ def _rounded_once_bound(errors: Errors, slack: float) -> float:
 
 
 def _is_informative(case: CaseEvidence, each: Comparison) -> bool:
-    """Whether the rule would have refused zeros, and the output of the case before."""
+    """Tell whether the rule would have refused zeros, and the previous case's output."""
     if each.errors is None:
         return each.magnitude > 0 and each.variation != 0
     bound = _rms_bound(each, each.errors, tolerances.floor(each.dtype, case.slack))
     return bound < each.errors.reference_rms and (each.variation is None or bound < each.variation)
 
 
-def _shows_its_scale(case: CaseEvidence, each: Comparison) -> bool:
-    """A deep model's 16-bit gradient may be too noisy for the rms rule to refuse zeros.
+def _is_scale_informative(case: CaseEvidence, each: Comparison) -> bool:
+    """Tell whether the bias rule would have refused zeros and unrelated values, whose gain is 0.
 
-    The bias rule still does, and refuses an unrelated output too: both are scaled by 1 - 1.
+    A deep model's 16-bit gradient may be too noisy for the rms rule to do so.
     """
     if not each.errors or not each.largest_errors or not each.errors.reference_rms:
         return False
@@ -161,7 +162,7 @@ def _shows_its_scale(case: CaseEvidence, each: Comparison) -> bool:
     return bound < tolerances.MAX_GAIN_BOUND and is_unrelated
 
 
-def _element(element: Element, case: CaseEvidence) -> str:
+def _describe_element(element: Element, case: CaseEvidence) -> str:
     baseline, reference = element.baseline, element.reference
     if case.against_baseline and reference is not None:
         baseline, reference = reference, None

@@ -1,4 +1,4 @@
-"""Gate 4: is the whole call faster, by more than the noise? Judged on fresh, interleaved blocks."""
+"""Gate 4 requires the whole call to be faster by more than the noise, on interleaved blocks."""
 
 import functools
 import math
@@ -10,12 +10,12 @@ from kernelopt.engine.core.measurements import Blocks, Timings
 from kernelopt.engine.core.types import CaseTiming, Verdict
 from kernelopt.engine.gates.verdicts import failed, inconclusive
 
-TAIL = 0.01  # outside each bound
+TAIL = 0.01  # the probability outside each confidence bound
 # Noise above this leaves a run undecided, unless its gain is several times as large still.
 MAX_NOISE = 0.05
 MIN_GAIN_TO_NOISE = 3.0
 MIN_CASE_SPEEDUP = 0.99
-# How long other work is watched for, around a first timing and around each repeat. Short looks
+# How long to probe for other work, around a first timing and around each repeat. Short probes
 # would give a repeat one more chance to fall between that work's bursts.
 PROBES_S = (0.03, 0.5, 0.5)
 MAX_BUSY_SHARE = 0.25
@@ -37,7 +37,7 @@ class _Ratio:
 
     @staticmethod
     def of(slow: Sequence[float], fast: Sequence[float]) -> "_Ratio":
-        """Blocks are paired, which cancels drift. The bounds assume no distribution."""
+        """Return the median ratio of paired blocks, which cancels drift, with rank-based bounds."""
         ratios = sorted(a / b for a, b in zip(slow, fast, strict=True))
         rank = _bounding_rank(len(ratios))
         return _Ratio(ratios[rank], statistics.median(ratios), ratios[-1 - rank])
@@ -45,7 +45,7 @@ class _Ratio:
 
 @functools.cache
 def _bounding_rank(count: int) -> int:
-    """The median is below this order statistic with probability at most TAIL."""
+    """Return the order statistic that the median is below with probability at most TAIL."""
     rank = 0
     while sum(math.comb(count, k) for k in range(rank + 2)) / 2**count <= TAIL:
         rank += 1
@@ -53,7 +53,7 @@ def _bounding_rank(count: int) -> int:
 
 
 def choose_block_count(pilot: Blocks) -> int:
-    """More where the two baselines scatter, as they do when the host sets the pace."""
+    """Return how many blocks to time. A noisy pilot, as of a launch-bound call, needs more."""
     call_ms = statistics.median((*pilot.baseline, *pilot.second_baseline, *pilot.candidate))
     pairs = zip(pilot.baseline, pilot.second_baseline, strict=True)
     deviation = statistics.median(abs(math.log(a / b)) for a, b in pairs)
@@ -63,7 +63,7 @@ def choose_block_count(pilot: Blocks) -> int:
 
 
 def summarize(blocks: Blocks) -> CaseTiming:
-    """Against whichever of the two baselines flatters the candidate less."""
+    """Compare the candidate with whichever of the two baseline arms gives the lower speedup."""
     baselines = (blocks.baseline, blocks.second_baseline)
     baseline = min(baselines, key=lambda times: _Ratio.of(times, blocks.candidate).median)
     speedup, same = _Ratio.of(baseline, blocks.candidate), _Ratio.of(*baselines)
@@ -93,7 +93,7 @@ def overall_speedup(timings: Timings) -> float:
 
 
 def check_memory(cases: Sequence[CaseTiming], peak_bytes: int, growth: float) -> Verdict | None:
-    """A refusal, or None. `peak_bytes` is the baseline's, with its weights and inputs."""
+    """Refuse growth beyond that share of the baseline's peak, its weights and inputs included."""
     added = max((c.optimized_peak_bytes or 0) - (c.baseline_peak_bytes or 0) for c in cases)
     if not peak_bytes or added <= growth * peak_bytes:
         return None
@@ -112,9 +112,8 @@ def judge(timings: Timings, min_speedup: float) -> Verdict:
         if case.optimized_ms < blocks.roofline_ms:
             detail = f"{case.optimized_ms:.4g} ms on {case.case}, but its bytes take"
             return failed("performance", "limit", f"{detail} {blocks.roofline_ms:.4g} ms to move")
-        if case.speedup_high < 1 - case.noise or (
-            len(cases) > 1 and case.speedup < MIN_CASE_SPEEDUP
-        ):
+        is_slower = len(cases) > 1 and case.speedup < MIN_CASE_SPEEDUP
+        if is_slower or case.speedup_high < 1 - case.noise:
             return failed("performance", "regression", f"{case.speedup:.3f}x on {case.case}")
         if case.noise > MAX_NOISE and case.speedup_low < 1 + MIN_GAIN_TO_NOISE * case.noise:
             detail = f"two identical baselines differ by up to {case.noise:.1%} on {case.case}"
@@ -134,6 +133,5 @@ def judge(timings: Timings, min_speedup: float) -> Verdict:
         bounded = bounded.replace(", at", f" over {len(cases)} cases; on {best.case} at")
     if best.speedup_low <= 1 + best.noise:
         return failed("performance", "speedup", f"{bounded}, is within {best.noise:.1%} of noise")
-    return Verdict(
-        "performance", "passed", f"{bounded}; identical baselines agree within {best.noise:.1%}"
-    )
+    reason = f"{bounded}; identical baselines agree within {best.noise:.1%}"
+    return Verdict("performance", "passed", reason)

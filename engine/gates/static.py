@@ -1,4 +1,4 @@
-"""Gate 1: what can be refused from a candidate's source and from its compiled form."""
+"""Gate 1 checks a candidate's source and its compiled form. Each check raises `Refusal`."""
 
 import ast
 import math
@@ -48,10 +48,11 @@ TRITON_TYPES = {
 }
 IR_TYPES = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 SIGNIFICANT_BITS = {"f64": 53, "f32": 24, "f16": 11, "tf32": 11, "bf16": 8}
+_WIDE = {"f32", "f64"}
 
 
 def check_plan(region: Region, plan: LaunchPlan) -> None:
-    """Raises `Refusal`. This comes before anything imports the plan's source."""
+    """Check a plan against its region's contract, before anything imports its source."""
     tree = allowlist.parse(plan.source)
     allowlist.check_generated(tree)
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
@@ -71,14 +72,14 @@ def check_plan(region: Region, plan: LaunchPlan) -> None:
 
 
 def check_memory(region: Region, plan: LaunchPlan, peak_bytes: int, growth: float) -> None:
-    """Raises `Refusal`. Gate 4 measures the true peak; this lets a leaner candidate win."""
+    """Refuse oversized scratch early, so that a leaner plan wins. Gate 4 measures the true peak."""
     if (needed := count_scratch_bytes(plan, region.size_names)) > growth * peak_bytes:
         share = f"{needed / peak_bytes:.0%} of the call's peak memory"
         raise Refusal("scratch", f"its scratch is {share}, and max-memory-growth is {growth:.0%}")
 
 
 def _list_pointers(region: Region) -> list[Argument]:
-    """As each of the region's own launches and calls takes them."""
+    """Return the pointer arguments of the region's own launches and of its library call."""
     given = [a for step in region.baseline.steps for a in step.arguments if a.is_pointer]
     for view in (*region.library.operands, region.library.result) if region.library else ():
         given.append(Argument("", f"*{TRITON_TYPES.get(view.dtype)}", view.buffer, view.is_aligned))
@@ -88,20 +89,20 @@ def _list_pointers(region: Region) -> list[Argument]:
 def pointer_argument(
     region: Region, scratch: Sequence[Scratch], buffer: str, name: str
 ) -> Argument:
-    """One of the region's pointers or a plan's scratch buffers, as a parameter of that name."""
+    """Return a parameter called `name` for one of the region's pointers or a scratch buffer."""
     own = [Argument("", f"*{TRITON_TYPES[s.dtype]}", s.name, True) for s in scratch]
     return replace(next(a for a in (*own, *_list_pointers(region)) if a.value == buffer), name=name)
 
 
 def _check_library(region: Region, plan: LaunchPlan) -> None:
-    """Only the call that a region holds can be made again, in other layouts, or restated."""
+    """Allow a plan to replace the region's own library call, or repeat it in other layouts."""
     own, new = region.library, plan.library
     if not own:
         if new or plan.scheme:
             raise Refusal("library", "the region has no library call to take over")
         return
     if plan.scheme == "split-fp16" and own.result.dtype != "float32":
-        raise Refusal("precision", "only fp32 is split into halves")
+        raise Refusal("precision", "only an fp32 matmul can be computed as fp16x3")
     if new:
         old_call, new_call = (
             codec.encode([c.function, c.arguments, c.keywords, [v.shape for v in c.operands]])
@@ -130,15 +131,14 @@ def _check_scratch(region: Region, plan: LaunchPlan) -> None:
 def _check_step(region: Region, plan: LaunchPlan, step: Step, function: ast.FunctionDef) -> None:
     parameters = [parameter.arg for parameter in function.args.args]
     passed = [argument.name for argument in step.arguments]
-    if passed != [p for p in parameters if p not in step.constants] or not (
-        set(step.constants) <= set(parameters)
-    ):
+    expected = [parameter for parameter in parameters if parameter not in step.constants]
+    if passed != expected or step.constants.keys() - parameters:
         raise Refusal("contract", f"{step.kernel} takes {parameters}, and is given {passed}")
     if odd := set(step.options) - OPTIONS or set(filter(RESERVED.fullmatch, step.constants)):
         raise Refusal("contract", f"{step.kernel} may not set {min(odd)}")
     names = {**region.size_names, **step.constants}
     check_grid(step.kernel, [evaluate(axis, names) for axis in step.grid])
-    stored = _stored_through(function)
+    stored = _find_stored_pointers(function)
     for argument in step.arguments:
         if argument.rows:
             _check_descriptor(region, plan, argument, argument.rows)
@@ -154,7 +154,7 @@ def check_grid(kernel: str, grid: Sequence[int]) -> None:
             raise Refusal("grid", f"axis {axis} of {kernel} is {size:,}; the limit is {limit:,}")
 
 
-def _stored_through(function: ast.FunctionDef) -> set[str]:
+def _find_stored_pointers(function: ast.FunctionDef) -> set[str]:
     return {
         name.id
         for node in ast.walk(function)
@@ -198,7 +198,7 @@ def check_binaries(
     original: Sequence[Binary],
     plan: LaunchPlan | None = None,
 ) -> None:
-    """Raises `Refusal`. The IR is compared, since the source hides Triton's defaults."""
+    """Refuse races, overflow and lower precision, from the IR, which shows Triton's defaults."""
     stored = {IR_TYPES.get(buffer.dtype, "") for buffer in region.buffers if buffer.is_written}
     narrowings = {kind for binary in original for kind in binary.narrowings} | stored
     arithmetic = {kind for binary in original for kind in binary.arithmetic + binary.dots}
@@ -212,29 +212,22 @@ def check_binaries(
     is_wide = region.library or any(binary.wide_offsets for binary in original)
     largest = max(buffer.numel for buffer in region.buffers) if is_wide else 0
     for binary in binaries:
-        _check_compiled(binary)
-        _check_stores(binary, original)
-        _check_precision(binary, "rounds to", binary.narrowings, narrowings | {"f64"})
-        _check_precision(binary, "computes in", binary.arithmetic, arithmetic | {"f32", "f64"})
-        _check_precision(binary, "multiplies in", binary.dots, operands | {"f32", "f64"})
+        _check_binary(binary, original, narrowings | {"f64"}, arithmetic | _WIDE, operands | _WIDE)
     if largest > INT32_LIMIT and not any(binary.wide_offsets for binary in binaries):
         raise _overflow(binaries[0], largest)
 
 
 def check_edited(binary: Binary, original: Binary) -> None:
-    """Raises `Refusal`. For a hand-written kernel, which is held to its own precision."""
+    """Check an edited hand-written kernel, which is held to its original's precision."""
     _check_compiled(original)
-    _check_compiled(binary)
-    _check_stores(binary, [original])
-    _check_precision(binary, "rounds to", binary.narrowings, {*original.narrowings, "f64"})
-    _check_precision(binary, "computes in", binary.arithmetic, {*original.arithmetic, "f32", "f64"})
-    _check_precision(binary, "multiplies in", binary.dots, {*original.dots, "f32", "f64"})
+    arithmetic, dots = {*original.arithmetic, *_WIDE}, {*original.dots, *_WIDE}
+    _check_binary(binary, [original], {*original.narrowings, "f64"}, arithmetic, dots)
 
 
 def check_submission(
     reference: ExecutionTrace, candidate: ExecutionTrace, binaries: Sequence[Binary]
 ) -> None:
-    """Raises `Refusal`. No type may be narrower than the narrowest that the reference uses."""
+    """Check a submission. No type may be narrower than the narrowest that the reference uses."""
     used = [IR_TYPES.get(dtype, dtype) for dtype in reference.float_types]
     narrowest = min((SIGNIFICANT_BITS.get(kind, 0) for kind in used), default=0)
     allowed = {*used, *(kind for kind, bits in SIGNIFICANT_BITS.items() if bits >= narrowest)}
@@ -246,10 +239,7 @@ def check_submission(
     dots = allowed | ({"tf32", "tf32x3"} if reference.tf32_allowed or "tf32" in allowed else set())
     for launch, binary in zip(candidate.launches, binaries, strict=True):
         check_grid(binary.kernel, [int(axis) for axis in launch.job.step.grid])
-        _check_compiled(binary)
-        _check_stores(binary, [])
-        _check_precision(binary, "rounds to", binary.narrowings, allowed)
-        _check_precision(binary, "multiplies in", binary.dots, dots)
+        _check_binary(binary, [], allowed, binary.arithmetic, dots)  # any arithmetic is allowed
         if launch.largest_numel > INT32_LIMIT and not binary.wide_offsets:
             raise _overflow(binary, launch.largest_numel)
 
@@ -259,18 +249,25 @@ def _check_compiled(binary: Binary) -> None:
         raise Refusal("compile", f"{binary.kernel}: {binary.error}")
 
 
-def _check_stores(binary: Binary, original: Sequence[Binary]) -> None:
-    """Where the original's programs collide too, their values must be equal after all."""
+def _check_binary(
+    binary: Binary,
+    original: Sequence[Binary],
+    narrowings: Collection[str],
+    arithmetic: Collection[str],
+    dots: Collection[str],
+) -> None:
+    """Refuse a compile error, a new race, or a type that is not listed for that kind of use."""
+    _check_compiled(binary)
+    # Where the original's programs collide too, their values must be equal after all.
     if binary.colliding_axes and not any(each.colliding_axes for each in original):
         programs = f"{binary.kernel}'s programs along axis {binary.colliding_axes[0]} of its grid"
         raise Refusal("race", f"{programs} store different values in the same place")
-
-
-def _check_precision(
-    binary: Binary, verb: str, kinds: Sequence[str], allowed: Collection[str]
-) -> None:
-    for kind in kinds:
-        if kind not in allowed:
+    for verb, kinds, allowed in (
+        ("rounds to", binary.narrowings, narrowings),
+        ("computes in", binary.arithmetic, arithmetic),
+        ("multiplies in", binary.dots, dots),
+    ):
+        for kind in (kind for kind in kinds if kind not in allowed):
             hint = ' (give tl.dot input_precision="ieee")' if kind == "tf32" else ""
             detail = f"{binary.kernel} {verb} {kind}, and the original does not{hint}"
             raise Refusal("precision", detail)

@@ -1,4 +1,4 @@
-"""The constants of the numeric rule. docs/gates.md gives the rule and how they were set."""
+"""These are the numeric rule's constants. docs/gates.md gives the rule and how they were set."""
 
 import math
 
@@ -44,6 +44,6 @@ def summation_slack(terms: int) -> float:
 
 
 def floor(dtype: str, slack: float) -> float:
-    """16-bit results are computed in fp32, so slack reaches them only through fp32's floor."""
+    """Return the relative error always granted. `slack` widens only the accumulator's share."""
     widened = FLOORS["float64" if dtype == "float64" else "float32"] * slack
     return max(FLOORS[dtype], widened)

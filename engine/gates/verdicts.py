@@ -1,10 +1,10 @@
-"""Shorthand for a gate's answers."""
+"""Builds the verdicts of gates that did not pass."""
 
 from kernelopt.engine.core.types import GateName, Verdict
 
 
 class Refusal(Exception):
-    """Raised by a check inside a gate. `rule` is one of those that docs/gates.md lists."""
+    """A check inside a gate raises this. `rule` is one of those that docs/gates.md lists."""
 
     def __init__(self, rule: str, detail: str) -> None:
         super().__init__(f"{rule}: {detail}")

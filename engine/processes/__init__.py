@@ -1,0 +1,1 @@
+"""Starts and confines worker processes, and sends them requests."""

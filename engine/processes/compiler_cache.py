@@ -7,6 +7,7 @@ again what is missing, so to repair a file is to remove it.
 import base64
 import hashlib
 import json
+import logging
 import re
 import shutil
 import struct
@@ -14,6 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kernelopt.engine.core.errors import CouldNotRun
+
+log = logging.getLogger(__name__)
 
 # Reading a large cache takes seconds, so only these errors lead to it.
 _SYMPTOMS = re.compile(
@@ -37,8 +40,8 @@ def repair(cache: Path, error: str) -> bool:
                 shutil.rmtree(path)
             else:
                 path.unlink()
-    except FileNotFoundError:  # another run is repairing it
-        pass
+    except FileNotFoundError as missing:
+        log.debug("another run is repairing the compiler cache: %s", missing)
     except OSError as problem:
         raise CouldNotRun(f"the compiler cache is damaged: delete {cache} ({problem})") from None
     return bool(damaged)
@@ -48,11 +51,11 @@ def _find_damage(cache: Path) -> Iterator[Path]:
     # A worker can write here, so nothing is removed that a link leads to.
     for compiler in ("inductor", "triton"):
         for file in (cache.resolve() / compiler).glob("*/*"):
-            if file.is_file() and file.resolve() == file and not _is_whole(file):
+            if file.is_file() and file.resolve() == file and not _is_intact(file):
                 yield file.parent if compiler == "triton" else file
 
 
-def _is_whole(file: Path) -> bool:
+def _is_intact(file: Path) -> bool:
     try:
         if file.suffix == ".py":
             return _is_named_by_hash(file) or not re.fullmatch("c[a-z2-7]{51}", file.stem)
@@ -65,9 +68,10 @@ def _is_whole(file: Path) -> bool:
             group = content["child_paths"] if file.name.startswith("__grp__") else {}
             return all(file.with_name(name).exists() for name in group)
         return file.suffix not in (".ttir", ".ptx") or file.stat().st_size > 0
-    except FileNotFoundError:
+    except FileNotFoundError:  # the compiler writes it again
         return True
-    except (ValueError, KeyError, TypeError, struct.error):
+    except (ValueError, KeyError, TypeError, struct.error) as error:
+        log.debug("%s is damaged: %r", file, error)
         return False
 
 

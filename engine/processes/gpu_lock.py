@@ -11,7 +11,7 @@ POLL_S = 0.005
 
 
 class GpuLock:
-    """A run's clock stands still while it waits."""
+    """A GPU lock is an `flock` on a file. The run's clock is stopped while it waits for it."""
 
     def __init__(self, lock_file: str, clock: Clock) -> None:
         self._lock_file, self._clock = Path(lock_file), clock
@@ -22,24 +22,20 @@ class GpuLock:
         return self._held is not None
 
     def acquire(self, *, shared: bool = False) -> None:
-        """Shared turns overlap each other, so nothing may be timed in one."""
+        """Wait for the lock. Shared holders overlap, so they must not time anything."""
         with self._clock.stopped():
-            while not (self.is_held or self._try(fcntl.LOCK_SH if shared else fcntl.LOCK_EX)):
-                time.sleep(POLL_S)
-                self._clock.tick()
+            while not self._held:
+                file = self._lock_file.open("ab")
+                try:
+                    fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+                    self._held = file
+                except BlockingIOError:  # another run holds it
+                    file.close()
+                    time.sleep(POLL_S)
+                    self._clock.tick()
 
     def release(self) -> None:
         if self._held:
             fcntl.flock(self._held, fcntl.LOCK_UN)
             self._held.close()
         self._held = None
-
-    def _try(self, mode: int) -> bool:
-        file = self._lock_file.open("ab")
-        try:
-            fcntl.flock(file, mode | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            return False
-        self._held = file
-        return True

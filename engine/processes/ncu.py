@@ -1,14 +1,19 @@
-"""Hardware counters from Nsight Compute, on machines where `ncu` works."""
+"""Reads hardware counters with Nsight Compute, on machines where `ncu` works."""
 
+import contextlib
 import csv
+import logging
 import re
 import shutil
 from collections.abc import Collection, Sequence
 from typing import Literal
 
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.protocol import Request
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 Group = Literal["memory", "compute", "stalls"]
 
@@ -41,7 +46,7 @@ def find_tool(workspace: Workspace) -> str | None:
 def read_counters(
     workspace: Workspace, request: Request[None], kernels: Sequence[str]
 ) -> dict[str, dict[str, str]]:
-    """Of the named kernels, in a worker of its own that does nothing but `request`."""
+    """Return the named kernels' counters by launch, from a fresh worker that runs `request`."""
     if not (tool := find_tool(workspace)):
         return {}
     metrics = ",".join(metric for group in METRICS.values() for metric in group)
@@ -51,14 +56,11 @@ def read_counters(
         *("--clock-control", "none", "--target-processes", "application-only"),
     )
     worker = Worker(workspace, wrapper=wrapper)
-    try:
+    with contextlib.closing(worker), ignoring(log, "reading ncu's counters", WorkerFailed):
         worker.ask(request, TIMEOUT_S)
         worker.finish(EXIT_TIMEOUT_S)  # ncu prints its table when the program ends
         return parse(worker.output(MAX_OUTPUT))
-    except WorkerFailed:
-        return {}
-    finally:
-        worker.close()
+    return {}
 
 
 def parse(output: str) -> dict[str, dict[str, str]]:

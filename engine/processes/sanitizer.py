@@ -1,9 +1,12 @@
 """Runs finalists under compute-sanitizer, on machines where that works."""
 
+import logging
 import re
 import shutil
 from dataclasses import replace
+from functools import cached_property
 
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.plan import LaunchPlan
 from kernelopt.engine.core.protocol import Request, SanitizePlan
 from kernelopt.engine.core.types import Verdict
@@ -11,35 +14,34 @@ from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.workspace import Workspace
 
+log = logging.getLogger(__name__)
+
 TIMEOUT_S = 90.0
 PROBE = SanitizePlan(LaunchPlan("", ()), buffers=(("float32", 1),), pointers=(), sizes=())
 
 
 class Sanitizer:
-    """It sees what canaries cannot: a read out of bounds whose value is thrown away."""
+    """A sanitizer catches what canaries cannot: an out-of-bounds read whose value is unused."""
 
     def __init__(self, workspace: Workspace, env: dict[str, str] | None = None) -> None:
-        tool = None if workspace.host.image else shutil.which("compute-sanitizer")
-        self._unavailable = None if tool else "it was not found"
-        self._is_probed = False
+        self._tool = tool = None if workspace.host.image else shutil.which("compute-sanitizer")
         # Without the caching allocator, every tensor is an allocation of its own exact size.
         env = {**(env or {}), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         wrapper = (tool or "", "--tool=memcheck", "--report-api-errors=no", "--print-limit=1")
         self._worker = Worker(workspace, env=env, wrapper=(*wrapper, "--show-backtrace=no"))
 
     def start(self) -> None:
-        if not self._unavailable:
+        if self._tool:
             self._worker.start()
 
     def close(self) -> None:
         self._worker.close()
 
     def confirm(self, verdict: Verdict, request: Request[None]) -> Verdict:
-        """A pass of gate 2 with the sanitizer's finding added, or else a refusal."""
-        if not self._works():
-            return replace(
-                verdict, reason=f"{verdict.reason}; compute-sanitizer not run: {self._unavailable}"
-            )
+        """Run a kernel that passed gate 2. Return its verdict with the finding, or a refusal."""
+        if not self._tool or not self._works:
+            cause = "it does not work on this machine" if self._tool else "it was not found"
+            return replace(verdict, reason=f"{verdict.reason}; compute-sanitizer not run: {cause}")
         try:
             self._worker.ask(request, TIMEOUT_S)
         except WorkerFailed as failure:
@@ -49,11 +51,9 @@ class Sanitizer:
             return failed("correctness", failure.kind, f"under compute-sanitizer, {failure}")
         return replace(verdict, reason=f"{verdict.reason}; clean under compute-sanitizer")
 
+    @cached_property
     def _works(self) -> bool:
-        if not self._unavailable and not self._is_probed:
-            self._is_probed = True
-            try:
-                self._worker.ask(PROBE, TIMEOUT_S)
-            except WorkerFailed:
-                self._unavailable = "it does not work on this machine"
-        return not self._unavailable
+        with ignoring(log, "using compute-sanitizer", WorkerFailed):
+            self._worker.ask(PROBE, TIMEOUT_S)
+            return True
+        return False

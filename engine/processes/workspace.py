@@ -1,4 +1,4 @@
-"""The folders and the clock that one run's workers share."""
+"""A workspace holds the folders and the clock that one run's workers share."""
 
 import contextlib
 import os
@@ -27,9 +27,7 @@ class Workspace:
     def tuning_cache(self) -> TuningCache:
         if os.environ.get("KERNELOPT_MEMORY") == "off":
             return TuningCache(None)
-        return TuningCache(
-            Path(self.host.memory) if self.host.memory else default_tuning_cache(self.root)
-        )
+        return TuningCache(Path(self.host.memory or default_tuning_cache(self.root)))
 
     @property
     def worker_env(self) -> dict[str, str]:
@@ -49,7 +47,7 @@ def default_cache() -> Path:
 
 
 def default_tuning_cache(project: Path) -> Path:
-    """One for each project, so that none finds another's code in its prompts or patches."""
+    """Return a folder for this project alone, so that no other's code reaches its prompts."""
     parent = os.environ.get("KERNELOPT_MEMORY") or default_cache().with_name("memory")
     return Path(parent).absolute() / codec.digest(str(project.resolve()))
 
@@ -62,6 +60,5 @@ def open_workspace(root: Path, host: Host, clock: Clock, *readable: Path) -> Ite
         scratch, private, staged = (top / name for name in ("w", "own", "staged"))
         for folder in (scratch, private, staged):
             folder.mkdir()
-        yield Workspace(
-            root, host, clock, scratch, private, staged, cache, (root, staged, *readable)
-        )
+        readable = (root, staged, *readable)
+        yield Workspace(root, host, clock, scratch, private, staged, cache, readable)

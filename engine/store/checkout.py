@@ -1,4 +1,4 @@
-"""The user's files with a patch on top. The files themselves are never written to."""
+"""Shows the user's files with a patch on top. The files themselves are never written to."""
 
 import difflib
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from kernelopt.engine.store.rundir import Patch, check_patch_path
 
 @dataclass(frozen=True)
 class Checkout:
-    """A file stays as it was first read, so that a patch never undoes what is saved meanwhile."""
+    """A checkout keeps each file as first read, so that a patch never undoes a later save."""
 
     root: Path  # resolved
     patch: Patch = field(default_factory=dict)
@@ -19,7 +19,6 @@ class Checkout:
 
     @property
     def original(self) -> "Checkout":
-        """The same files without the patch."""
         return replace(self, patch={})
 
     def read(self, path: str) -> bytes | None:
@@ -58,12 +57,12 @@ class Checkout:
         return replace(self, patch={**self.patch, **patch})
 
     def trimmed(self) -> "Checkout":
-        """Without the files that one change took away and another put back."""
+        """Return this checkout without the patch's entries that equal the original files."""
         read = self.original.read
         return replace(self, patch={p: new for p, new in self.patch.items() if new != read(p)})
 
     def lay_out(self, destination: Path, copied: Iterable[str] = ()) -> Path:
-        """Real files for what is patched or `copied`, and links to all the rest."""
+        """Build the tree at `destination`, with links to all that is neither patched nor copied."""
         files = {path: self.read(path) for path in (*copied, *self.patch)}
         folders = {parent for path in files for parent in PurePosixPath(path).parents}
         for folder in sorted(folders):
@@ -79,14 +78,12 @@ class Checkout:
         return destination
 
     def diff(self) -> bytes:
-        """In the form that `git apply` takes."""
+        """Return the patch in the form that `git apply` takes."""
         original, chunks = self.original, []
         for path in sorted(self.patch):
             before, after = original.read(path), self.patch[path]
-            old, new = (
-                "/dev/null" if before is None else f"a/{path}",
-                "/dev/null" if after is None else f"b/{path}",
-            )
+            old = "/dev/null" if before is None else f"a/{path}"
+            new = "/dev/null" if after is None else f"b/{path}"
             lines = difflib.diff_bytes(
                 difflib.unified_diff, _lines(before), _lines(after), old.encode(), new.encode()
             )

@@ -1,4 +1,4 @@
-"""A run directory: all that a run leaves behind. It can be moved to another machine."""
+"""A run directory holds all that a run leaves behind. It can be moved to another machine."""
 
 import contextlib
 import fcntl
@@ -36,7 +36,7 @@ def check_patch_path(path: str) -> None:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """A reader sees the old content or the new, even after a kill or a full disk."""
+    """Write a file so that readers see old or new content, even after a kill or a full disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
@@ -60,7 +60,6 @@ class RunDirectory:
 
     @property
     def diff(self) -> Path:
-        """The patch again, for `git apply`."""
         return self.path / "patch.diff"
 
     @property
@@ -79,10 +78,8 @@ class RunDirectory:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                advice = "wait for it to end, or stop it"
-                raise CouldNotRun(
-                    f"another kernelopt is running in {self.path}: {advice}"
-                ) from None
+                problem = f"another kernelopt is running in {self.path}"
+                raise CouldNotRun(f"{problem}: wait for it to end, or stop it") from None
             yield
 
     def write_job(self, job: Job) -> None:
@@ -114,7 +111,7 @@ class RunDirectory:
             file.unlink(missing_ok=True)
 
     def read_patch(self) -> Patch:
-        """Exactly the bytes that the gates passed, or an error."""
+        """Return exactly the bytes that passed the gates, or raise `BadInput`."""
         expected = self.read_result().patch_sha256
         if expected is None:
             return {}
