@@ -6,7 +6,7 @@ from typing import Literal
 
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
 from kernelopt.engine.core.types import Host
-from kernelopt.engine.processes.sandbox import bubblewrap, container, environment, landlock
+from kernelopt.engine.processes.sandbox import bubblewrap, environment, landlock
 from kernelopt.engine.processes.sandbox.landlock import remaining_network
 from kernelopt.engine.processes.sandbox.process import Command, Process, Supervised
 
@@ -25,6 +25,8 @@ def resolve(host: Host) -> Kind:
     if host.image and host.sandbox not in ("auto", "docker"):
         raise BadInput(f"an image needs the docker sandbox, but the sandbox is {host.sandbox}")
     if host.image:
+        from kernelopt.engine.processes.sandbox import container  # `docker` is slow to import
+
         container.check_daemon()
         return "docker"
     if host.sandbox == "docker":
@@ -48,6 +50,8 @@ def resolve(host: Host) -> Kind:
 def start(host: Host, command: Command) -> Process:
     kind = resolve(host)
     if kind == "docker":
+        from kernelopt.engine.processes.sandbox import container
+
         return container.start(host, command)
     if kind == "bubblewrap":
         return bubblewrap.start(host, command)

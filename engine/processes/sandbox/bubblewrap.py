@@ -1,7 +1,7 @@
-"""The worker under bubblewrap: the host's own interpreter, and little else of the host."""
+"""Runs the worker under bubblewrap, with the host's interpreter and little else of the host."""
 
-import contextlib
 import functools
+import logging
 import os
 import resource
 import shutil
@@ -12,10 +12,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.types import Host
-from kernelopt.engine.processes.sandbox import environment, exposure, limits
-from kernelopt.engine.processes.sandbox.process import Command, LocalProcess, Process
-from kernelopt.engine.processes.supervisor import tree
+from kernelopt.engine.processes.sandbox import environment, exposure
+from kernelopt.engine.processes.sandbox.process import Command, LocalProcess, Process, memory_limit
+from kernelopt.engine.processes.supervisor import linux, tree
+
+log = logging.getLogger(__name__)
 
 _ISOLATION = (
     *("--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session", "--die-with-parent"),
@@ -28,11 +31,11 @@ _launcher = ThreadPoolExecutor(max_workers=1, thread_name_prefix="bubblewrap")
 
 
 def problem() -> str | None:
-    """Why bubblewrap cannot be used on this machine, with the fix."""
+    """Return why bubblewrap cannot be used on this machine, with the fix."""
     program = shutil.which("bwrap")
     if program is None:
         return "bubblewrap is not installed: install the `bubblewrap` package"
-    return _try_out(program)
+    return _probe(program)
 
 
 def start(host: Host, command: Command) -> Process:
@@ -41,8 +44,8 @@ def start(host: Host, command: Command) -> Process:
     words = [
         shutil.which("bwrap") or "bwrap",
         *_ISOLATION,
-        *(word for device in exposure.gpu_devices() for word in _bind("--dev-bind", device)),
-        *_mounts(exposure.view(python, env, command), command.writable),
+        *(word for gpu in map(str, exposure.gpu_devices()) for word in ("--dev-bind", gpu, gpu)),
+        *_mount_flags(exposure.view(python, env, command), command.writable),
         *("--chdir", str(command.cwd), "--"),
         *_process_limit(host),
         *(*command.wrapper, python.executable, *command.arguments),
@@ -57,25 +60,43 @@ class _Sandbox(LocalProcess):
         self, words: Sequence[str], env: Mapping[str, str], command: Command, host: Host
     ) -> None:
         super().__init__(words, env, command, subprocess.DEVNULL)
-        self._watchdog.enforce(lambda: limits.exceeded(host, self.pid), self._end)
+        self._watchdog.enforce(lambda: self._find_excess(host), self._end)
+
+    def _find_excess(self, host: Host) -> str | None:
+        usages = tree.descendants(self.pid)
+        file_bytes = _measure_tmpfs(usages[0].pid) if usages else 0
+        return tree.find_excess(usages, host.processes, memory_limit(host), file_bytes)
 
     def _end(self) -> None:
         if self.poll() is None:
             # When the sandbox's first process ends, the kernel ends all the others, and only
             # then does bwrap exit. So the GPU is free again by the time this returns.
             for first in tree.descendants(self.pid)[:1]:
-                with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                with ignoring(log, "a clean stop", ProcessLookupError, subprocess.TimeoutExpired):
                     os.kill(first.pid, signal.SIGKILL)
                     self._process.wait(timeout=30)
-            with contextlib.suppress(ProcessLookupError):
+            with ignoring(log, "killing bwrap, which has exited", ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
             self._process.wait()
 
 
+def _measure_tmpfs(pid: int) -> int:
+    """Return the bytes in the sandbox's /tmp, home and /dev/shm, which are held in memory."""
+    total = 0
+    for mount in ("/", "/dev"):
+        path = f"/proc/{pid}/root{mount}"
+        with ignoring(log, f"measuring {path}", OSError), linux.opened(path, os.O_PATH) as folder:
+            # Until the sandbox is set up, this is still the host's own file system.
+            if os.fstat(folder).st_dev != Path(mount).stat().st_dev:
+                space = os.fstatvfs(folder)
+                total += (space.f_blocks - space.f_bfree) * space.f_frsize
+    return total
+
+
 @functools.cache
-def _try_out(program: str) -> str | None:
+def _probe(program: str) -> str | None:
     """Start a sandbox with the worker's namespaces and its fresh /proc."""
-    mounts = _mounts(exposure.View(exposure.system(), ()), ())
+    mounts = _mount_flags(exposure.View(exposure.system(), ()), ())
     words = [program, *_ISOLATION, *mounts, "--", "/bin/sh", "-c", "test -e /proc/self/stat"]
     attempt = subprocess.run(words, env={}, capture_output=True, text=True, check=False)
     if attempt.returncode == 0:
@@ -87,8 +108,8 @@ def _try_out(program: str) -> str | None:
     return f"bubblewrap cannot start ({cause}): {fix}"
 
 
-def _mounts(view: exposure.View, writable: Iterable[Path]) -> list[str]:
-    """Real paths are mounted and the links to them are made again, so both spellings work."""
+def _mount_flags(view: exposure.View, writable: Iterable[Path]) -> list[str]:
+    """Mount real paths and recreate the links to them, so that both spellings work."""
     flags = {path.absolute(): "--ro-bind" for path in view.readable}
     flags |= {path.absolute(): "--bind" for path in writable}
     real = {path.resolve(): flag for path, flag in flags.items()}
@@ -97,7 +118,7 @@ def _mounts(view: exposure.View, writable: Iterable[Path]) -> list[str]:
         inherited = next((mounted[parent] for parent in path.parents if parent in mounted), None)
         if inherited != real[path]:
             mounted[path] = real[path]
-    words = [word for path, flag in mounted.items() for word in _bind(flag, path)]
+    words = [word for path, flag in mounted.items() for word in (flag, str(path), str(path))]
     links = {link: to for path in flags for link, to in exposure.links_to(path).items()}
     for link, target in links.items():
         if mounted.keys().isdisjoint(link.parents):
@@ -108,10 +129,6 @@ def _mounts(view: exposure.View, writable: Iterable[Path]) -> list[str]:
         else:
             words += ["--dev-bind", os.devnull, str(path)]
     return words
-
-
-def _bind(flag: str, path: Path) -> tuple[str, str, str]:
-    return flag, str(path), str(path)
 
 
 def _process_limit(host: Host) -> list[str]:

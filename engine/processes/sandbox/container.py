@@ -1,33 +1,39 @@
-"""The worker in a Docker container. The daemon must be on this machine: folders are shared."""
+"""Runs the worker in a Docker container. The daemon must be local, since folders are shared."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
 from typing import Any
 
+import docker
+from docker.errors import APIError, DockerException, ImageNotFound, NotFound
+from docker.types import DeviceRequest, Mount
+
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.types import Host
-from kernelopt.engine.processes.sandbox import dotfiles, environment, exposure, limits
-from kernelopt.engine.processes.sandbox.process import Command, Process, exit_status
+from kernelopt.engine.processes.sandbox import dotfiles, environment, exposure
+from kernelopt.engine.processes.sandbox.process import Command, Process, exit_status, memory_limit
 from kernelopt.engine.processes.sandbox.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
 
 _LABEL = "kernelopt.worker"
 _INTO_LOG = ("/bin/sh", "-c", 'exec "$@" >>"$0" 2>&1')
 
 
 def check_daemon() -> None:
-    with _explained("cannot reach the Docker daemon"), contextlib.closing(_connect()) as client:
-        client.ping()
+    with _reporting("cannot reach the Docker daemon"), contextlib.closing(docker.from_env()) as api:
+        api.ping()
 
 
 def start(host: Host, command: Command) -> Process:
     command.log.touch()
-    with _explained(f"Docker cannot start {host.image}"):
-        client = _connect()
-        from docker.errors import APIError, ImageNotFound
-
+    with _reporting(f"Docker cannot start {host.image}"):
+        client = docker.from_env()
         # Stopped containers are left behind only by an engine that was itself killed.
-        with contextlib.suppress(APIError):  # another worker is pruning
+        with ignoring(log, "pruning old containers", APIError):  # another worker is at it
             client.containers.prune({"label": _LABEL, "until": "1h"})
         try:
             container = client.containers.create(host.image, **_options(host, command))
@@ -49,25 +55,21 @@ class _Container:
 
     def poll(self) -> int | None:
         if self._status is None:
-            with _explained("Docker lost the worker's container"):
+            with _reporting("Docker lost the worker's container"):
                 self._container.reload()
             if self._container.status in ("exited", "dead"):
                 self._status = exit_status(self._container.attrs["State"]["ExitCode"])
         return self._status
 
     def kill(self) -> None:
-        from docker.errors import NotFound
-
         self._watchdog.stop()
-        with _explained("Docker cannot remove the worker"), contextlib.suppress(NotFound):
+        with _reporting("Docker cannot remove the worker"), ignoring(log, "removing", NotFound):
             self._container.remove(force=True, v=True)
         if self._status is None:
             self._status = -9
 
 
 def _options(host: Host, command: Command) -> dict[str, Any]:
-    from docker.types import DeviceRequest, Mount
-
     read_only = dict.fromkeys((command.cwd, *command.readable), True)
     read_only |= dict.fromkeys((*command.writable, command.log), False)
     mounts = [
@@ -101,8 +103,8 @@ def _options(host: Host, command: Command) -> dict[str, Any]:
         "hostname": "localhost",  # which Docker's /etc/hosts resolves
         "cap_drop": ["ALL"],
         "security_opt": ["no-new-privileges"],
-        "mem_limit": limits.memory_bytes(host),
-        "memswap_limit": limits.memory_bytes(host),
+        "mem_limit": memory_limit(host),
+        "memswap_limit": memory_limit(host),
         "pids_limit": host.processes,
         "shm_size": "1g",
         "device_requests": gpus,
@@ -112,18 +114,8 @@ def _options(host: Host, command: Command) -> dict[str, Any]:
     }
 
 
-def _connect() -> Any:
-    import docker
-
-    return docker.from_env()
-
-
 @contextlib.contextmanager
-def _explained(failure: str) -> Iterator[None]:
-    try:
-        from docker.errors import DockerException
-    except ImportError:
-        raise CouldNotRun("the docker sandbox needs the Docker SDK: pip install docker") from None
+def _reporting(failure: str) -> Iterator[None]:
     try:
         yield
     except (DockerException, OSError) as error:

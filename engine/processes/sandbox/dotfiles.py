@@ -1,6 +1,6 @@
 """Finds what a sandbox hides inside the folders that it shows, such as `.env` and `.git`."""
 
-import contextlib
+import logging
 import os
 import subprocess
 from collections.abc import Collection, Iterator, Set
@@ -8,6 +8,9 @@ from pathlib import Path
 
 from kernelopt.engine.core import temporary
 from kernelopt.engine.core.errors import CouldNotRun
+from kernelopt.engine.core.logs import ignoring
+
+log = logging.getLogger(__name__)
 
 MAX_HIDDEN = 1000  # each takes a mount, and bubblewrap's command line has a limit
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
@@ -27,13 +30,13 @@ def find(folders: Collection[Path], needed: Collection[Path]) -> list[Path]:
     for root in roots:
         if temporary.contains(root):
             continue
-        kept = shown | _tracked_dotfiles(root)
+        kept = shown | {root / name for name in _list_tracked(root) if "/." in f"/{name}"}
         above_kept = {parent for path in kept for parent in path.parents}
         for path in _search(root, kept, above_kept):
             # Through a link, it is the target that would be read.
             real = Path(os.path.realpath(path))
             is_ours = real.is_file() and real.is_relative_to(root) and real not in kept
-            if real == path or (is_ours and not _is_tracked(real)):
+            if real == path or (is_ours and real.name not in _list_tracked(real.parent)):
                 hidden.add(real)
         if len(hidden) > MAX_HIDDEN:
             raise CouldNotRun(
@@ -46,8 +49,8 @@ def find(folders: Collection[Path], needed: Collection[Path]) -> list[Path]:
 def _search(
     folder: Path, kept: Set[Path], above_kept: Set[Path], *, is_dotted: bool = False
 ) -> Iterator[Path]:
-    """Inside a dot-folder, all is hidden that is not kept."""
-    with contextlib.suppress(PermissionError, FileNotFoundError):
+    """Yield the paths to hide. Inside a dot-folder, that is all that is not kept."""
+    with ignoring(log, f"searching {folder}", PermissionError, FileNotFoundError):
         for entry in list(os.scandir(folder)):
             hides = is_dotted or (entry.name[0] == "." and entry.name not in _PARTS_OF_PACKAGES)
             hides |= entry.name == "node_modules"  # as a whole, since it has thousands
@@ -66,20 +69,11 @@ def _is_environment(folder: Path) -> bool:
     return any(os.access(folder / marker, os.F_OK) for marker in _ENVIRONMENT_MARKERS)
 
 
-def _tracked_dotfiles(folder: Path) -> set[Path]:
-    return {folder / name for name in _tracked(folder) if "/." in f"/{name}"}
-
-
-def _is_tracked(file: Path) -> bool:
-    return file.name in _tracked(file.parent)
-
-
-def _tracked(folder: Path) -> list[str]:
-    """Where git is missing or knows no repository, nothing is tracked."""
+def _list_tracked(folder: Path) -> list[str]:
+    """Return the files that git tracks, or none where git is missing or finds no repository."""
     words = ["git", "-c", "core.fsmonitor=", "ls-files", "-z", "--recurse-submodules"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-    try:
+    with ignoring(log, f"asking git about {folder}", OSError):
         listing = subprocess.run(words, cwd=folder, env=env, capture_output=True, check=False)
-    except OSError:
-        return []
-    return os.fsdecode(listing.stdout).split("\0")
+        return os.fsdecode(listing.stdout).split("\0")
+    return []

@@ -1,4 +1,4 @@
-"""Which environment variables a worker inherits."""
+"""Chooses the environment variables that a worker inherits."""
 
 import os
 import re
@@ -30,7 +30,7 @@ _URL_WITH_USER = re.compile(r"://[^/\s]+@")
 
 
 def without_secrets() -> dict[str, str]:
-    """For a worker that is not confined: a user's model may read any ordinary variable."""
+    """Return an unconfined worker's environment. A model may read any ordinary variable."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -42,7 +42,7 @@ def without_secrets() -> dict[str, str]:
 
 
 def for_sandbox(*, host_paths: bool) -> dict[str, str]:
-    """Only what tunes the numeric libraries, and of that only what looks like no secret."""
+    """Return only the variables that tune numeric libraries and look like no secret."""
     inherited = {
         name: value
         for name, value in without_secrets().items()

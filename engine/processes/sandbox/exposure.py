@@ -1,8 +1,10 @@
-"""Which of the host's files a sandbox needs to see."""
+"""Finds which of the host's files a sandbox needs to see."""
 
 import functools
 import json
+import logging
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -11,18 +13,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.processes.sandbox import dotfiles, environment
 from kernelopt.engine.processes.sandbox.process import Command
 
+log = logging.getLogger(__name__)
+
 # Not all of /etc, /opt or /run: runners, services and agents keep credentials there.
-_SYSTEM = tuple(
-    Path(path)
-    for path in (
-        *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys", "/nix/store"),
-        *("/etc/alternatives", "/etc/ld.so.cache", "/etc/ld.so.conf", "/etc/ld.so.conf.d"),
-        *("/etc/group", "/etc/localtime", "/etc/os-release", "/etc/passwd"),
-        *("/run/nvidia/driver", "/run/opengl-driver"),
-    )
+_SYSTEM = (
+    *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/sys", "/nix/store"),
+    *("/etc/alternatives", "/etc/ld.so.cache", "/etc/ld.so.conf", "/etc/ld.so.conf.d"),
+    *("/etc/group", "/etc/localtime", "/etc/os-release", "/etc/passwd"),
+    *("/run/nvidia/driver", "/run/opengl-driver"),
 )
 # Not a whole prefix either: it may be ~/.local, or hold a pip.conf with a password.
 _PARTS_OF_A_PREFIX = ("bin", "include", "lib", "lib64", "libexec", "pyvenv.cfg", "*-linux-gnu")
@@ -47,7 +49,7 @@ class Interpreter:
 
 @dataclass(frozen=True)
 class View:
-    """What a sandbox on the host's own files can read."""
+    """A view is what a sandbox can read of the host's own files."""
 
     readable: tuple[Path, ...]
     hidden: tuple[Path, ...]  # inside what is readable
@@ -55,11 +57,10 @@ class View:
 
 def view(python: Interpreter, env: Mapping[str, str], command: Command) -> View:
     tools = _toolchain(env, command.wrapper[:1])
-    installed = (*system(), *filter(_safe_to_show, (*python.files, *tools)))
-    named = (
-        Path(p) for name in environment.HOST_PATHS for p in env.get(name, "").split(os.pathsep)
-    )
-    added = tuple(filter(_safe_to_show, (*python.import_path, *named)))
+    installed = (*system(), *filter(_is_safe_to_show, (*python.files, *tools)))
+    lists = (env.get(name, "").split(os.pathsep) for name in environment.HOST_PATHS)
+    named = (Path(path) for paths in lists for path in paths)
+    added = tuple(filter(_is_safe_to_show, (*python.import_path, *named)))
     # Searching installed packages would take long, and they need their dotfiles.
     searched = [path for path in added if not _is_installed(path, python)]
     checkouts = (command.cwd, *command.readable)
@@ -68,7 +69,7 @@ def view(python: Interpreter, env: Mapping[str, str], command: Command) -> View:
 
 
 def system() -> tuple[Path, ...]:
-    return tuple(filter(_safe_to_show, _SYSTEM))
+    return tuple(filter(_is_safe_to_show, map(Path, _SYSTEM)))
 
 
 def interpreter(python: str) -> Interpreter:
@@ -88,9 +89,8 @@ def _interpreter(python: str, env: tuple[tuple[str, str], ...]) -> Interpreter:
             timeout=60,
             check=True,
         )
-        executable, prefix, base_prefix, user_base, path = json.loads(
-            answer.stdout.splitlines()[-1]
-        )
+        last_line = answer.stdout.splitlines()[-1]
+        executable, prefix, base_prefix, user_base, path = json.loads(last_line)
     except OSError as error:
         raise BadInput(f"cannot run {python}: {error.strerror}") from error
     except (subprocess.SubprocessError, ValueError, IndexError) as error:
@@ -101,11 +101,11 @@ def _interpreter(python: str, env: tuple[tuple[str, str], ...]) -> Interpreter:
 
 def _is_installed(path: Path, python: Interpreter) -> bool:
     is_site = path.name in ("site-packages", "dist-packages")
-    return is_site or path in _SYSTEM or any(map(path.is_relative_to, python.files))
+    return is_site or str(path) in _SYSTEM or any(map(path.is_relative_to, python.files))
 
 
 def _toolchain(env: Mapping[str, str], programs: Iterable[str]) -> Iterator[Path]:
-    """The GPU driver's libraries, the compilers that Triton and Inductor call, and `programs`."""
+    """Yield the GPU driver's libraries, the compilers that Triton calls, and `programs`."""
     yield from _library_folders()
     for program in (env.get("CC", "gcc"), env.get("CXX", "g++"), *programs):
         if found := shutil.which(program, path=env.get("PATH")):
@@ -113,7 +113,7 @@ def _toolchain(env: Mapping[str, str], programs: Iterable[str]) -> Iterator[Path
             yield from _installed(Path(found).resolve().parent.parent)
 
 
-def _safe_to_show(path: Path) -> bool:
+def _is_safe_to_show(path: Path) -> bool:
     """An entry such as PYTHONPATH=$HOME must not undo the sandbox."""
     private = (Path.home(), Path(tempfile.gettempdir()))
     return (
@@ -124,7 +124,7 @@ def _safe_to_show(path: Path) -> bool:
 
 
 def links_to(path: Path) -> dict[Path, Path]:
-    """Each symbolic link that is followed on the way to `path`, with its target as written."""
+    """Return each symbolic link on the way to `path`, with its target as written."""
     links: dict[Path, Path] = {}
     current, pending = Path("/"), list(path.parts)
     for _ in range(_MAX_LINKS):
@@ -148,9 +148,7 @@ def _installed(prefix: Path) -> list[Path]:
 
 @functools.cache
 def _library_folders() -> set[Path]:
-    try:
+    with ignoring(log, "listing the system's libraries", OSError):
         listing = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, check=False).stdout
-    except OSError:
-        return set()
-    lines = os.fsdecode(listing).splitlines()
-    return {Path(line.partition(" => ")[2]).parent for line in lines if " => " in line}
+        return {Path(os.fsdecode(file)).parent for file in re.findall(rb" => (.*)", listing)}
+    return set()

@@ -1,4 +1,4 @@
-"""The worker under Landlock and seccomp, which need no privileges and no namespaces."""
+"""Runs the worker under Landlock and seccomp, which need no privileges and no namespaces."""
 
 import contextlib
 import ctypes
@@ -11,10 +11,9 @@ from pathlib import Path
 
 from kernelopt.engine.core import temporary
 from kernelopt.engine.core.types import Host
-from kernelopt.engine.processes.sandbox import environment, exposure, limits
-from kernelopt.engine.processes.sandbox.process import Command, Process, Supervised
+from kernelopt.engine.processes.sandbox import environment, exposure
+from kernelopt.engine.processes.sandbox.process import Command, Process, Supervised, memory_limit
 from kernelopt.engine.processes.supervisor import ruleset, seccomp
-from kernelopt.engine.processes.supervisor.policy import Policy
 
 _DEVICES = tuple(Path("/dev", name) for name in ("null", "zero", "full", "random", "urandom"))
 # Landlock leaves every file's existence visible, and programs that find these expect to read them.
@@ -48,7 +47,7 @@ def problem() -> str | None:
         ctypes.CDLL(seccomp.LIBRARY)
     except OSError:
         return "Landlock needs libseccomp: install the `libseccomp2` package"
-    return _try_out(abi)
+    return _probe(abi)
 
 
 def start(host: Host, command: Command) -> Process:
@@ -66,14 +65,14 @@ def _start(
         private = resources.enter_context(temporary.folder(for_sockets=True))
         (private / "home").mkdir()
         settings = (path for pattern in _SETTINGS for path in Path("/etc").glob(pattern))
-        policy = Policy(
+        policy = ruleset.Policy(
             abi=ruleset.abi(),
             readable=_real_paths((*view.readable, *settings, Path("/proc"))),
             writable=_real_paths((*command.writable, private, command.log)),
             devices=_real_paths((*_DEVICES, *exposure.gpu_devices())),
             hidden=list(map(str, view.hidden)),
             max_processes=host.processes,
-            max_bytes=limits.memory_bytes(host),
+            max_bytes=memory_limit(host),
         )
         own = {"HOME": str(private / "home"), "TMPDIR": str(private), "GLOO_SOCKET_IFNAME": "lo"}
         own["GIT_CONFIG_NOSYSTEM"] = "1"  # git fails on a file that it sees and cannot read
@@ -87,8 +86,8 @@ def _real_paths(paths: Iterable[Path]) -> list[str]:
 
 
 @functools.cache
-def _try_out(abi: int) -> str | None:
-    """Name a thread as cuInit does, which takes the rules, the filter and the broker."""
+def _probe(abi: int) -> str | None:
+    """Name a thread as cuInit does, which exercises the rules, the filter and the broker."""
     words = ["/bin/sh", "-c", "echo probe >/proc/thread-self/comm"]
     with temporary.folder() as folder:
         command = Command((), {}, folder, (), (), folder / "log")

@@ -1,8 +1,9 @@
-"""What to start, and the handle to it once it runs."""
+"""Describes a command to start, and controls its process once it runs."""
 
 import abc
 import contextlib
 import json
+import logging
 import os
 import shutil
 import signal
@@ -15,9 +16,15 @@ from typing import Protocol
 
 import kernelopt
 from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.logs import ignoring
+from kernelopt.engine.core.types import Host
 from kernelopt.engine.processes.sandbox.watchdog import Watchdog
-from kernelopt.engine.processes.supervisor.policy import Policy
+from kernelopt.engine.processes.supervisor.ruleset import Policy
+from kernelopt.engine.processes.supervisor.tree import PAGE_BYTES
 
+log = logging.getLogger(__name__)
+
+_DEFAULT_MEMORY_SHARE = 0.9
 _SUPERVISE = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from kernelopt.engine.processes.supervisor.main import main; main()"
@@ -26,7 +33,7 @@ _SUPERVISE = (
 
 @dataclass(frozen=True)
 class Command:
-    """What to run under the host's interpreter. Paths mean the same inside a sandbox."""
+    """A command runs under the host's interpreter. Its paths mean the same inside a sandbox."""
 
     arguments: tuple[str, ...]  # after the interpreter
     env: Mapping[str, str]  # on top of what is inherited
@@ -39,14 +46,14 @@ class Command:
 
 class Process(Protocol):
     def poll(self) -> int | None:
-        """The exit status, negative for a signal, or None while it runs."""
+        """Return the exit status, negative for a signal, or None while it runs."""
 
     def kill(self) -> None:
         """End it and all that it started, and wait for that."""
 
 
 class LocalProcess(abc.ABC):
-    """A program on this machine that runs the worker and relays its exit status."""
+    """A local process is a program that runs the worker and relays its exit status."""
 
     def __init__(
         self, words: Sequence[str], env: Mapping[str, str], command: Command, stdin: int
@@ -83,7 +90,7 @@ class LocalProcess(abc.ABC):
 
 
 class Supervised(LocalProcess):
-    """A worker under `engine/supervisor/`, which confines it if there is a policy."""
+    """This runs the worker under the supervisor, which confines it if there is a policy."""
 
     def __init__(
         self,
@@ -101,16 +108,22 @@ class Supervised(LocalProcess):
         super().__init__(supervisor, own_env, command, subprocess.PIPE)
         assert self._process.stdin
         self._lifeline = self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # its log says why it ended
+        with ignoring(log, "starting a worker", BrokenPipeError):  # its log says why it ended
             order = {"words": words, "env": env, "policy": policy}
             self._lifeline.write(json.dumps(order).encode() + b"\n")
             self._lifeline.flush()
 
     def _end(self) -> None:
-        with contextlib.suppress(BrokenPipeError):
+        with ignoring(log, "closing the supervisor's input", BrokenPipeError):
             self._lifeline.close()
         self._process.terminate()
         self._process.wait()
+
+
+def memory_limit(host: Host) -> int:
+    if host.memory_gb is not None:
+        return int(host.memory_gb * 2**30)
+    return int(_DEFAULT_MEMORY_SHARE * os.sysconf("SC_PHYS_PAGES") * PAGE_BYTES)
 
 
 def exit_status(relayed: int) -> int:

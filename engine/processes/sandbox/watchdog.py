@@ -1,12 +1,15 @@
 """Watches a running worker from the engine: it caps the log, and enforces bubblewrap's limits."""
 
-import contextlib
+import logging
 import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.processes.supervisor.tree import SAMPLE_EVERY_S
+
+log = logging.getLogger(__name__)
 
 MAX_LOG_BYTES = 8 << 20
 _KEPT_LOG_BYTES = 1 << 20
@@ -25,7 +28,7 @@ class Watchdog:
         def sample() -> None:
             if excess := exceeded():
                 self._stopped.set()
-                with contextlib.suppress(OSError):  # the disk is full
+                with ignoring(log, f"noting that {excess}", OSError):  # the disk is full
                     self.log.write(f"\n{excess}\n".encode())
                 kill()
 
@@ -53,5 +56,5 @@ class Watchdog:
         if size > MAX_LOG_BYTES:
             end = os.pread(self.log.fileno(), _KEPT_LOG_BYTES, size - _KEPT_LOG_BYTES)
             self.log.truncate(0)
-            with contextlib.suppress(OSError):  # the disk is full
+            with ignoring(log, "keeping the end of a worker's log", OSError):  # the disk is full
                 self.log.write(end)

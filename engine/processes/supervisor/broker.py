@@ -13,7 +13,7 @@ import threading
 
 from kernelopt.engine.processes.supervisor import linux, ruleset, seccomp, tree
 from kernelopt.engine.processes.supervisor.files import Files
-from kernelopt.engine.processes.supervisor.policy import Policy
+from kernelopt.engine.processes.supervisor.ruleset import Policy
 from kernelopt.engine.processes.supervisor.seccomp import NOTIFY, Call, fail_with
 from kernelopt.engine.processes.supervisor.sockets import Sockets
 

@@ -1,4 +1,4 @@
-"""The broker's answers to calls on files, where Landlock's rules are too coarse or are missing."""
+"""Answers the worker's calls on files, where Landlock's rules are too coarse or are missing."""
 
 import contextlib
 import errno
@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelopt.engine.processes.supervisor.policy import Policy
-from kernelopt.engine.processes.supervisor.ruleset import SHARED_MEMORY
-from kernelopt.engine.processes.supervisor.seccomp import Call, as_int, opened
+from kernelopt.engine.processes.supervisor.linux import opened
+from kernelopt.engine.processes.supervisor.ruleset import SHARED_MEMORY, Policy
+from kernelopt.engine.processes.supervisor.seccomp import Call, as_int
 
 _THREAD_NAME = re.compile(r"/proc/((self|\d+)/task/\d+|thread-self)/comm")
 _SHARED_MEMORY_FILE = re.compile(rf"{SHARED_MEMORY}/+[^/]+")
@@ -24,7 +24,7 @@ class Files:
     def open(self, call: Call, address: int, flags: int, *folder: int) -> int | None:
         try:
             path = call.read_path(address)
-        except OSError:
+        except OSError:  # the kernel reports the bad address itself
             return None
         if _SHARED_MEMORY_FILE.fullmatch(path):
             return self._open_shared_memory(call, path, as_int(flags))
@@ -59,7 +59,7 @@ class Files:
     def list_shared_memory(self) -> Iterator[tuple[Path, os.stat_result]]:
         """Yield the files that the worker has made in /dev/shm."""
         for path in SHARED_MEMORY.glob("*"):
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(FileNotFoundError):  # it was removed meanwhile
                 if _identify(status := path.lstat()) in self._shared_memory:
                     yield path, status
 
@@ -73,7 +73,7 @@ class Files:
                 with opened(path, flags & os.O_ACCMODE | os.O_CREAT | os.O_EXCL) as created:
                     self._shared_memory.add(_identify(os.fstat(created)))
                     return call.install(created, flags)
-            except FileExistsError:
+            except FileExistsError:  # without O_EXCL, the existing file is opened below
                 if flags & os.O_EXCL:
                     raise
         kept = flags & (os.O_ACCMODE | os.O_APPEND | os.O_TRUNC)

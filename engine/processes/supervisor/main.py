@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from kernelopt.engine.processes.supervisor import linux, tree
 from kernelopt.engine.processes.supervisor.broker import Broker
-from kernelopt.engine.processes.supervisor.policy import Policy
+from kernelopt.engine.processes.supervisor.ruleset import Policy
 
 _CANNOT_START = 2
 _SIGNALS = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
@@ -80,7 +80,7 @@ def _end_descendants() -> None:
     while True:
         children = []
         for process in tree.descendants(os.getpid()):
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # it ended, or is setuid
                 os.kill(process.pid, signal.SIGKILL)
                 children += [process.pid] if process.parent == os.getpid() else []
         if not children:

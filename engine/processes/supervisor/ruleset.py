@@ -6,9 +6,9 @@ import os
 import struct
 from collections.abc import Iterator, Set
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelopt.engine.processes.supervisor import linux
-from kernelopt.engine.processes.supervisor.policy import Policy
 
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -31,6 +31,18 @@ _USE_DEVICE = _READ | _Access.WRITE_FILE | _Access.TRUNCATE | _Access.IOCTL_DEV
 _OF_FILES = _USE_DEVICE & ~_Access.READ_DIR
 
 
+class Policy(NamedTuple):
+    """A policy is what a worker may reach under Landlock. Its paths are real, without links."""
+
+    abi: int  # Landlock's version
+    readable: list[str]
+    writable: list[str]
+    devices: list[str]
+    hidden: list[str]  # inside what is readable
+    max_processes: int  # threads included
+    max_bytes: int  # of memory
+
+
 def abi() -> int:
     """Return the version of Landlock in this kernel, or raise OSError if it has none."""
     return linux.syscall(_CREATE_RULESET, None, 0, _GET_VERSION)
@@ -44,7 +56,7 @@ def restrict(policy: Policy) -> None:
     attributes = struct.pack("=QQQ", handled, network, scopes)
     ruleset = linux.syscall(_CREATE_RULESET, attributes, len(attributes), 0)
     for path, access in _rules(policy):
-        with contextlib.suppress(FileNotFoundError, PermissionError):
+        with contextlib.suppress(FileNotFoundError, PermissionError):  # the path stays closed
             descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
             allowed = handled & (access if path.is_dir() else access & _OF_FILES)
             rule = struct.pack("=Qi", allowed, descriptor)

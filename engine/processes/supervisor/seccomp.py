@@ -1,4 +1,4 @@
-"""A system call filter built with libseccomp, and the calls that it passes on to the broker."""
+"""Builds a system call filter with libseccomp, and receives the calls that it passes on."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,6 @@ import errno
 import fcntl
 import os
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 
 from kernelopt.engine.processes.supervisor import linux
@@ -31,7 +30,7 @@ def fail_with(code: int) -> int:
 
 
 class Filter:
-    """It allows all that no rule names, and kills a thread that uses another ABI, such as i386."""
+    """A filter allows all that no rule names, and kills a thread that uses another ABI."""
 
     def __init__(self) -> None:
         self._library = ctypes.CDLL(LIBRARY)
@@ -69,7 +68,7 @@ class Filter:
 
 
 class Call:
-    """A system call of the worker's, which waits until it is answered."""
+    """A call is a system call of the worker's, which waits until it is answered."""
 
     def __init__(self, listener: int) -> None:
         self._listener = listener
@@ -79,11 +78,8 @@ class Call:
         self.proc = Path(f"/proc/{thread}")
 
     def read(self, address: int, size: int) -> bytes:
-        memory = os.open(self.proc / "mem", os.O_RDONLY)
-        try:
+        with linux.opened(self.proc / "mem", os.O_RDONLY) as memory:
             return os.pread(memory, size, address)
-        finally:
-            os.close(memory)
 
     def read_path(self, address: int) -> str:
         return os.fsdecode(self.read(address, _PATH_MAX).partition(b"\0")[0])
@@ -97,9 +93,8 @@ class Call:
     def install(self, descriptor: int, flags: int, at: int | None = None) -> int:
         """Give the worker a copy of `descriptor`, and return its number there."""
         placing = 0 if at is None else _AT_NUMBER
-        request = struct.pack(
-            "=QIIII", self._id, placing, descriptor, at or 0, flags & os.O_CLOEXEC
-        )
+        new_flags = flags & os.O_CLOEXEC
+        request = struct.pack("=QIIII", self._id, placing, descriptor, at or 0, new_flags)
         return int(fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(request)))
 
     def answer(self, result: int | None) -> None:
@@ -113,12 +108,3 @@ class Call:
 def as_int(argument: int) -> int:
     """The kernel ignores the upper half of an `int` argument, so the broker must too."""
     return ctypes.c_int(argument).value
-
-
-@contextlib.contextmanager
-def opened(path: Path | str, flags: int, mode: int = 0o600) -> Iterator[int]:
-    descriptor = os.open(path, flags, mode)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)

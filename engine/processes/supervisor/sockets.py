@@ -1,4 +1,4 @@
-"""The broker's answers to calls on sockets. The worker can connect to itself, and to the engine.
+"""Answers the worker's calls on sockets. It can connect only to itself and to the engine.
 
 The broker never checks an address and then lets the call go on, since another thread could change
 the address in between. It makes each connection itself.
@@ -80,7 +80,7 @@ class Sockets:
 
 
 def _new_socket(call: Call, descriptor: int, family: int) -> socket.socket:
-    """It takes the place of one that was bound, or that has failed to connect before."""
+    """Make a socket to replace one that was bound, or that has failed to connect before."""
     if family in (socket.AF_INET, socket.AF_INET6):
         return _loopback_socket(family)
     inode = _socket_inode(call.proc / f"fd/{descriptor}")
@@ -118,14 +118,14 @@ def _connect_tcp(connection: socket.socket, address: bytes) -> None:
 
 def _is_own_address(family: int, host: str) -> bool:
     """Binding sends nothing, and works only for an address of this machine."""
-    with socket.socket(family) as probe, contextlib.suppress(OSError):
+    with socket.socket(family) as probe, contextlib.suppress(OSError):  # it is not ours
         probe.bind((host, 0))
         return True
     return False
 
 
 def _loopback_socket(family: int) -> socket.socket:
-    """Whatever address it is bound to, no other machine reaches it. Undoing this takes root."""
+    """Make a socket that no other machine can reach. Undoing that takes root."""
     created = socket.socket(family)
     created.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
     return created

@@ -1,4 +1,8 @@
-"""Reads the machine's processes from /proc, and tells when some of them pass a limit."""
+"""Reads the machine's processes from /proc, and tells when a sandbox's exceed its limits.
+
+An ordinary user cannot make a cgroup, and CUDA reserves terabytes of address space, which rules
+out RLIMIT_AS. So the usage is sampled from outside.
+"""
 
 import contextlib
 import os
@@ -56,7 +60,7 @@ def find_excess(
 
 
 def _own_bytes(usage: Usage) -> int:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # it ended, or its memory cannot be inspected
         rollup = Path(f"/proc/{usage.pid}/smaps_rollup").read_text()
         if match := re.search(r"^Pss: +(\d+) kB", rollup, re.MULTILINE):
             return int(match[1]) * 1024

@@ -52,8 +52,8 @@ def listen(address, kind=socket.SOCK_STREAM, family=socket.AF_UNIX):
 
 ENGINE = """
 import os, pathlib, sys
-from kernelopt.engine import sandbox
-from kernelopt.engine.types import Host
+from kernelopt.engine.core.types import Host
+from kernelopt.engine.processes import sandbox
 from tests.support.sandboxed import Script
 
 host, code = Host(sandbox="auto"), sys.argv[2].replace("ENGINE", str(os.getpid()))
