@@ -13,7 +13,7 @@ from tests.support.cli import SOURCE, start
 from tests.support.sandboxed import wait_until
 
 HOLDS_A_FOLDER = """
-from kernelopt.engine import temporary
+from kernelopt.engine.core import temporary
 with temporary.folder() as folder:
     print(folder, flush=True)
     input()
