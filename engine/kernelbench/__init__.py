@@ -1,1 +1,1 @@
-"""Runs the ordinary search over a KernelBench checkout, and keeps one row for each problem."""
+"""This package runs the ordinary search on KernelBench, and keeps one CSV row per problem."""

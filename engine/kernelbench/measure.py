@@ -1,7 +1,9 @@
-"""One problem: the ordinary search, and then a timing that had no say in its verdict."""
+"""This module optimizes one problem, and then times it anew, free of selection bias."""
 
+import logging
 import os
 import statistics
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,12 +22,16 @@ from kernelopt.engine.search.confirm import time_undisturbed
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.rundir import RunDirectory
 
+log = logging.getLogger(__name__)
+
 INDUCTORS_TUNER = {"max_autotune_pointwise": True, "coordinate_descent_tuning": True}
 MAX_AUTOTUNE = {"max_autotune": True, "coordinate_descent_tuning": True, "triton.cudagraphs": True}
 
 
 @dataclass(frozen=True)
 class Setup:
+    """A setup holds what all problems of a sweep have in common."""
+
     settings: Settings
     host: Host
     runs: Path
@@ -36,52 +42,52 @@ class Setup:
 @dataclass(frozen=True)
 class Measured:
     row: Row
-    is_spoiled: bool  # by a lack of memory or a crash, which other problems may have caused
+    needs_rerun: bool  # it ran out of memory or crashed, perhaps because of other problems
+    used_algebra: bool = False
 
 
 def measure(problem: Problem, setup: Setup) -> Measured:
-    """Goes on from the problem's run directory, if it has one."""
-    measured, by_algebra = _measure(problem, setup, RunDirectory(run_path(problem, setup)))
+    """Measure a problem, resuming from its run directory. A win by algebra is repeated without."""
+    measured = _measure(problem, setup, RunDirectory(locate_run(problem, setup)))
     row = measured.row
     if setup.settings.library_calls == "keep":
         return measured
-    if not by_algebra:
+    if not measured.used_algebra:
         return replace(measured, row=replace(row, speedup_without_algebra=row.speedup))
     plain = replace(setup, settings=replace(setup.settings, algebra=False), times_tuner=False)
-    again, _ = _measure(problem, plain, RunDirectory(run_path(problem, setup) / "without-algebra"))
+    again = _measure(problem, plain, RunDirectory(locate_run(problem, setup) / "without-algebra"))
     if again.row.outcome in ("failed", "undecided"):
         return again
     row = replace(row, speedup_without_algebra=again.row.speedup)
-    return Measured(row, measured.is_spoiled or again.is_spoiled)
+    return Measured(row, measured.needs_rerun or again.needs_rerun)
 
 
-def _measure(problem: Problem, setup: Setup, directory: RunDirectory) -> tuple[Measured, bool]:
-    """With whether algebra had a part in the result."""
+def _measure(problem: Problem, setup: Setup, directory: RunDirectory) -> Measured:
     target = Target(problem.file.name, problem.file.name)
     host = replace(setup.host, memory=str(directory.path / "memory"))  # each starts from nothing
     job = Job(str(problem.file.parent), (target,), setup.settings, host)
     directory.path.mkdir(parents=True, exist_ok=True)
-    result = optimize.run(job, directory, lambda message: None)
-    row, [done] = _row(problem, result, setup.commit), result.targets
-    is_spoiled = "memory" in done.rules or (row.outcome == "failed" and done.exit_code == 3)
+    result = optimize.run(job, directory, log.debug)
+    row, [done] = _build_row(problem, result, setup.commit), result.targets
+    needs_rerun = "memory" in done.rules or (row.outcome == "failed" and done.exit_code == 3)
     if row.outcome == "kept" and done.rules & {"noise", "shared"}:
         row = replace(row, outcome="undecided")
     if row.gpu and (row.outcome == "improved" or (setup.times_tuner and row.outcome != "failed")):
         # max-autotune also changes library calls, and how everything is launched.
         is_tunable = bool(done.regions) or setup.settings.library_calls == "compete"
         try:
-            row = _timed_again(row, job, directory, setup.times_tuner and is_tunable)
+            row = _time_again(row, job, directory, setup.times_tuner and is_tunable)
         except (WorkerFailed, OutOfTime) as error:
             failed = replace(row, outcome="failed", detail=f"timing it again: {error}")
-            return Measured(failed, is_spoiled=True), False
-    return Measured(row, is_spoiled), any(each.by_algebra for each in done.replacements)
+            return Measured(failed, needs_rerun=True)
+    return Measured(row, needs_rerun, any(each.by_algebra for each in done.replacements))
 
 
-def run_path(problem: Problem, setup: Setup) -> Path:
+def locate_run(problem: Problem, setup: Setup) -> Path:
     return setup.runs / f"{problem.level}-{problem.number}"
 
 
-def _row(problem: Problem, result: Result, commit: str) -> Row:
+def _build_row(problem: Problem, result: Result, commit: str) -> Row:
     [done], environment = result.targets, result.environment
     profile = done.profile
     return Row(
@@ -101,17 +107,16 @@ def _row(problem: Problem, result: Result, commit: str) -> Row:
     )
 
 
-def _timed_again(row: Row, job: Job, directory: RunDirectory, times_tuner: bool) -> Row:
+def _time_again(row: Row, job: Job, directory: RunDirectory, times_tuner: bool) -> Row:
     if row.outcome != "improved" and not times_tuner:  # with no Triton kernel, nothing is tuned
         return replace(row, tuner_speedup=1.0, over_tuner=1.0)
-    [target], clock = job.targets, Clock(job.settings.budget_s, lambda message: None)
+    [target], clock = job.targets, Clock(job.settings.budget_s, log.debug)
     checkout = Checkout(Path(job.root)).patched(directory.read_patch())
     # The tuner compiles hundreds of kernels for a deep model: too many for a sweep's one thread.
     all_cores = {"TORCHINDUCTOR_COMPILE_THREADS": str(len(os.sched_getaffinity(0)))}
     with open_workspace(checkout.root, job.host, clock) as workspace:
         root = checkout.lay_out(workspace.staged, [target.path])
-        worker = Worker(workspace, "confirm", all_cores if times_tuner else None)
-        try:
+        with closing(Worker(workspace, "confirm", all_cores if times_tuner else None)) as worker:
             worker.ask(LoadPatched(str(root), target, str(root / FOLDER)))
             if row.outcome == "improved":
                 case = performance.summarize(time_undisturbed(worker, times_only=True).cases[0])
@@ -121,15 +126,10 @@ def _timed_again(row: Row, job: Job, directory: RunDirectory, times_tuner: bool)
                 peer = INDUCTORS_TUNER if job.settings.library_calls == "keep" else MAX_AUTOTUNE
                 [blocks] = worker.ask(TimeBesideOptions(peer, fresh_seed())).cases
                 tuner = blocks.second_baseline
-                row = replace(
-                    row,
-                    tuner_speedup=_ratio(blocks.baseline, tuner),
-                    over_tuner=_ratio(tuner, blocks.candidate),
-                )
-        finally:
-            worker.close()
+                row = replace(row, tuner_speedup=_median_ratio(blocks.baseline, tuner))
+                row = replace(row, over_tuner=_median_ratio(tuner, blocks.candidate))
     return row
 
 
-def _ratio(slow: tuple[float, ...], fast: tuple[float, ...]) -> float:
+def _median_ratio(slow: tuple[float, ...], fast: tuple[float, ...]) -> float:
     return statistics.median(a / b for a, b in zip(slow, fast, strict=True))

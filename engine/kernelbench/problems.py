@@ -1,4 +1,4 @@
-"""The problems in a KernelBench checkout."""
+"""This module finds the problems in a KernelBench checkout."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class Problem:
 
 
 def find(checkout: Path, subset: Sequence[str]) -> list[Problem]:
-    """`subset` holds LEVEL or LEVEL/NUMBER[,NUMBER…]. Empty, it means the first three levels."""
+    """Return the problems that `subset` names as LEVEL[/NUMBER,…], or else levels 1 to 3."""
     top = checkout / "KernelBench" if (checkout / "KernelBench").is_dir() else checkout
     every = sorted(
         Problem(int(named[1]), int(named[2]), file.resolve())
@@ -32,10 +32,10 @@ def find(checkout: Path, subset: Sequence[str]) -> list[Problem]:
         raise BadInput(f"{checkout} is not a KernelBench checkout: it has no level1/1_NAME.py")
     if not subset:
         return [problem for problem in every if problem.level in LEVELS]
-    return sorted({problem for word in subset for problem in _named(word, every)})
+    return sorted({problem for word in subset for problem in _select(word, every)})
 
 
-def _named(word: str, every: Sequence[Problem]) -> list[Problem]:
+def _select(word: str, every: Sequence[Problem]) -> list[Problem]:
     if not (parts := re.fullmatch(r"(\d+)(?:/(\d+(?:,\d+)*))?", word)):
         raise BadInput(
             f"{word} names no problems: give LEVEL or LEVEL/NUMBER, such as 2 or 1/39,43"

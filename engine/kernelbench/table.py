@@ -1,4 +1,4 @@
-"""The CSV file of results, and its means."""
+"""This module reads and writes the CSV file of results, and computes its means."""
 
 import csv
 import io
@@ -21,7 +21,7 @@ class Row:
     speedup: float = 1.0
     baseline_ms: float | None = None
     optimized_ms: float | None = None
-    limit: float | None = None  # the speedup with every Triton kernel fused and at full bandwidth
+    limit: float | None = None  # the roofline speedup: all Triton kernels fused and memory-bound
     tuner_speedup: float | None = None  # of Inductor's own tuner over the baseline
     over_tuner: float | None = None  # ours over that tuner, side by side
     compile_s: float | None = None
@@ -43,12 +43,12 @@ def read(path: Path) -> list[Row]:
         header, *lines = csv.reader(io.StringIO(path.read_text(encoding="utf-8-sig"), newline=""))
         if "commit" not in header or header != COLUMNS[: len(header)]:
             raise ValueError("it has other columns")
-        return [Row(*map(_parsed, header, line)) for line in lines if line]
+        return [Row(*map(_parse_cell, header, line)) for line in lines if line]
     except (ValueError, TypeError, csv.Error) as error:
         raise BadInput(f"{path} is not a file of kernelopt bench ({error})") from None
 
 
-def _parsed(column: str, text: str) -> Any:
+def _parse_cell(column: str, text: str) -> Any:
     kind = Row.__annotations__[column]
     return kind(text) if kind in (int, str) else float(text) if text else None
 
@@ -63,7 +63,7 @@ def write(path: Path, rows: Iterable[Row]) -> None:
 
 @dataclass(frozen=True)
 class Means:
-    """Geometric means. A problem that was not improved counts as 1."""
+    """These are the geometric means of some problems. One that did not improve counts as 1."""
 
     level: int
     half: str
@@ -77,7 +77,7 @@ class Means:
 
 
 def compute_means(rows: Sequence[Row]) -> list[Means]:
-    """Odd-numbered problems are for tuning, and even-numbered ones the test."""
+    """Return each level's means, also for its odd (development) and even (held-out) problems."""
     found = []
     for level in sorted({row.level for row in rows}):
         for half, remainders in (("all", (0, 1)), ("odd", (1,)), ("even", (0,))):

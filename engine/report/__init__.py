@@ -1,15 +1,7 @@
-"""A run's result in words: Markdown for GitHub, and a short form for the terminal."""
+"""This package renders a run's result: as Markdown for GitHub, and as text for a terminal."""
 
 from kernelopt.engine.report.markdown import render
 from kernelopt.engine.report.summary import render_commit_message, render_headline, render_terminal
-from kernelopt.engine.report.text import escape, fence, sanitize
+from kernelopt.engine.report.text import sanitize
 
-__all__ = [
-    "escape",
-    "fence",
-    "render",
-    "render_commit_message",
-    "render_headline",
-    "render_terminal",
-    "sanitize",
-]
+__all__ = ["render", "render_commit_message", "render_headline", "render_terminal", "sanitize"]

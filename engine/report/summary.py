@@ -1,14 +1,14 @@
-"""The verdict in one line, and the short form for a terminal."""
+"""This module states a run's verdict in one line, and in a short form for a terminal."""
 
 from collections import Counter
 from collections.abc import Iterable
 
-from kernelopt.engine.core.types import AgentsAccount, CaseTiming, Outcome, Result, TargetResult
-from kernelopt.engine.report.advice import advice
-from kernelopt.engine.report.figures import interval, milliseconds, ratio
+from kernelopt.engine.core.types import AgentsAccount, Outcome, Result, TargetResult
+from kernelopt.engine.report.advice import advise
+from kernelopt.engine.report.figures import format_interval, format_ms
 from kernelopt.engine.report.text import sanitize
 
-WORTH_COMPETING = 1.5  # times the limit with library calls kept: few reach what is estimated
+MIN_COMPETE_GAIN = 1.5  # over the roofline with library calls kept, since few runs reach either
 ONLY_UNDER_COMPILE = "Replacements act only under torch.compile; eager calls run as before."
 ONLY_AS_RECORDED = (
     "A kernel speedup is that of the function that launches it, and not of the whole command. "
@@ -34,17 +34,17 @@ _VERDICTS: dict[Outcome, str] = {
 
 
 def render_headline(result: Result) -> str:
-    """It holds no text from the repository, so it is safe as a title, in Markdown and in a log."""
+    """Return the verdict in one line. It quotes no repository text, so it is safe anywhere."""
     edits = sum(each.kind != "model" for each in result.retired)
     counts = {"earlier replacement": len(result.retired) - edits, "stale edit": edits}
     retired = " and ".join(pluralize(count, noun) for noun, count in counts.items() if count)
-    return _verdict(result) + f"; {retired} retired" * bool(retired)
+    return _state_verdict(result) + f"; {retired} retired" * bool(retired)
 
 
-def _verdict(result: Result) -> str:
+def _state_verdict(result: Result) -> str:
     counts = Counter(target.outcome for target in result.targets)
     present = [outcome for outcome in OUTCOMES if counts[outcome]]
-    nouns = {_noun(target) for target in result.targets}
+    nouns = {_choose_noun(target) for target in result.targets}
     noun = nouns.pop() if len(nouns) == 1 else "target"
     if not present:
         return "No models to optimize"
@@ -54,14 +54,12 @@ def _verdict(result: Result) -> str:
         for outcome in present
     )
     if result.improved:
-        speedup = speedup_range(case for target in result.improved for case in target.cases)
         has_edits = any(target.kind != "model" for target in result.improved)
-        return (
-            f"{speedup} faster than {'before' if has_edits else 'torch.compile'}: {tally}".lstrip()
-        )
+        baseline = "before" if has_edits else "torch.compile"
+        return f"{format_speedups(result.targets)} faster than {baseline}: {tally}".lstrip()
     # "Could not run" is the verdict only when nothing else did.
     ran = [outcome for outcome in present if outcome not in ("failed", "skipped")]
-    if not ran and present == ["failed"]:
+    if present == ["failed"]:
         return f"Could not run {pluralize(counts['failed'], noun)}"
     return f"{_VERDICTS[(ran or present)[0]]}: {tally}"
 
@@ -78,28 +76,29 @@ def render_commit_message(result: Result) -> str:
 def render_terminal(result: Result) -> str:
     lines = [render_headline(result)]
     for target in result.targets:
-        lines += ["", *_terminal_target(target)]
+        lines += ["", *_describe_target(target)]
     retired = [
         f"Retired {'' if each.kind == 'model' else 'from '}{each.file}: {each.reason}"
         for each in result.retired
     ]
-    notes = [*retired, *result.notes, *scope(result)]
+    notes = [*retired, *result.notes, *describe_scope(result)]
     if notes:
         lines += ["", *notes]
     return sanitize("\n".join(lines))
 
 
-def scope(result: Result) -> list[str]:
-    """Where the gains hold."""
+def describe_scope(result: Result) -> list[str]:
+    """Return the sentences that say where the gains hold."""
     kinds = {target.kind for target in result.improved}
     return [ONLY_UNDER_COMPILE] * ("model" in kinds) + [ONLY_AS_RECORDED] * bool(kinds - {"model"})
 
 
-def speedup_range(cases: Iterable[CaseTiming]) -> str:
-    speedups = [case.speedup for case in cases]
+def format_speedups(targets: Iterable[TargetResult]) -> str:
+    """Return the range of the speedups of those targets that improved."""
+    speedups = [case.speedup for t in targets if t.outcome == "improved" for case in t.cases]
     if not speedups:
         return ""
-    lowest, highest = ratio(min(speedups)), ratio(max(speedups))
+    lowest, highest = f"{min(speedups):.2f}x", f"{max(speedups):.2f}x"
     return lowest if lowest == highest else f"{lowest} to {highest}"
 
 
@@ -107,7 +106,7 @@ def pluralize(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def agents_account(account: AgentsAccount) -> str:
+def describe_agents(account: AgentsAccount) -> str:
     if not account.requests and account.ending:
         return f"{account.model} was not asked: {account.ending}."
     tokens = f"{'about ' * account.is_estimated}{account.tokens:,} tokens"
@@ -116,35 +115,33 @@ def agents_account(account: AgentsAccount) -> str:
     return f"{account.model}, {work}, {pluralize(account.requests, 'request')}, {tokens}.{ending}"
 
 
-def competing_hint(target: TargetResult) -> str:
+def suggest_compete(target: TargetResult) -> str:
     profile = target.profile
-    if not profile or (profile.limit_competing or 0.0) < WORTH_COMPETING * profile.limit:
+    if not profile or (profile.limit_competing or 0.0) < MIN_COMPETE_GAIN * profile.limit:
         return ""
-    ceiling = f"from {ratio(profile.limit)} to {ratio(profile.limit_competing or 0.0)}"
-    return f"`library-calls: compete` looks worth trying: it raises the estimated limit {ceiling}."
+    gain = f"from {profile.limit:.2f}x to {profile.limit_competing:.2f}x"
+    return f"`library-calls: compete` looks worth trying: it raises the roofline speedup {gain}."
 
 
-def _noun(target: TargetResult) -> str:
+def _choose_noun(target: TargetResult) -> str:
     return "kernel" if target.kind != "model" else "command" if target.is_command else "model"
 
 
-def _terminal_target(target: TargetResult) -> list[str]:
+def _describe_target(target: TargetResult) -> list[str]:
     # A failure's cause goes to stderr, and is not said twice.
     details = [] if target.outcome == "failed" else target.reason.splitlines()
     details += [
-        f"{case.case}: {milliseconds(case.baseline_ms)} -> {milliseconds(case.optimized_ms)}, "
-        f"{ratio(case.speedup)} (99%: {interval(case)})"
+        f"{case.case}: {format_ms(case.baseline_ms)} -> {format_ms(case.optimized_ms)}, "
+        f"{case.speedup:.2f}x (99%: {format_interval(case)})"
         for case in target.cases
     ]
     details += [f"{each.file}: {each.description}" for each in target.replacements]
-    details += [
-        f"replaced {each.library_call}" for each in target.replacements if each.library_call
-    ]
-    details += filter(None, [competing_hint(target)])
+    details += [f"replaced {r.library_call}" for r in target.replacements if r.library_call]
+    details += filter(None, [suggest_compete(target)])
     details += [f"dropped {each.description}: {each.verdict.reason}" for each in target.dropped]
-    details += advice(target)
+    details += advise(target)
     if target.agents:
-        details.append(f"agents: {agents_account(target.agents)}")
+        details.append(f"agents: {describe_agents(target.agents)}")
     if target.gates:
         details.append("gates: " + ", ".join(f"{gate.name} {gate.status}" for gate in target.gates))
     return [f"{target.name}: {target.outcome}", *(f"  {line}" for line in details)]

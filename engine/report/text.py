@@ -1,4 +1,4 @@
-"""Keeps text from repositories, tracebacks and LLMs from acting as anything but text.
+"""These functions keep text from repositories, tracebacks and LLMs from acting as markup.
 
 Secrets are redacted first, since escaping or cutting one would disguise it.
 """
@@ -22,19 +22,19 @@ _ZERO_WIDTH_SPACE = "\u200b"
 
 
 def escape(text: str) -> str:
-    """One line of Markdown that shows `text` as it is, in a paragraph, heading or table cell."""
-    line = _AUTOMATIC.sub(_ZERO_WIDTH_SPACE, " ".join(_visible(text).split()))
+    """Return one line of Markdown that shows `text` literally, in a paragraph or a table cell."""
+    line = _AUTOMATIC.sub(_ZERO_WIDTH_SPACE, " ".join(_make_visible(text).split()))
     line = _MARKUP.sub(r"\\\g<0>", html.escape(line, quote=False))
     return _LIST_NUMBER.sub(r"\g<0>\\", line)
 
 
 def sanitize(text: str) -> str:
-    """For a terminal or a job's log: no control characters, and no workflow commands."""
-    return _WORKFLOW_COMMAND.sub(r"\g<0> ", _visible(text))
+    """Return `text` for a terminal or a job's log: no secrets, controls or workflow commands."""
+    return _WORKFLOW_COMMAND.sub(r"\g<0> ", _make_visible(text))
 
 
 def fence(text: str, language: str = "text") -> str:
-    """A code block with exactly `text`, whose fence nothing in it can close."""
+    """Return a code block with exactly `text`, whose fence nothing in it can close."""
     longest = max(map(len, re.findall("`+", text)), default=0)
     ticks = "`" * max(3, longest + 1)
     body = text.removesuffix("\n")
@@ -42,13 +42,13 @@ def fence(text: str, language: str = "text") -> str:
 
 
 def shorten(text: str, length: int) -> str:
-    """Keeps both ends: a traceback says the most in its last line."""
+    """Cut the middle out of a long text, since a traceback says the most in its last line."""
     text = redact(text)
     if len(text) <= length:
         return text
     return f"{text[: length // 2]} … {text[-(length // 2) :]}"
 
 
-def _visible(text: str) -> str:
+def _make_visible(text: str) -> str:
     lines = redact(text).expandtabs(4).splitlines()
     return "\n".join("".join(c if c.isprintable() else "\ufffd" for c in line) for line in lines)

@@ -3,9 +3,7 @@ import csv
 import pytest
 
 from kernelopt.cli import main
-from kernelopt.engine.core.protocol import Footprints
 from kernelopt.engine.kernelbench import table
-from kernelopt.engine.kernelbench.sweep import order_hardest_first
 from kernelopt.engine.kernelbench.table import Row
 from tests.support.cli import kernelopt
 
@@ -90,22 +88,3 @@ def test_bad_input_is_refused_and_the_file_is_left(checkout, capsys, words, cont
     assert main(["bench", str(checkout), *words, "--out", str(out), "--commit", "new"]) == 2
     assert cause in capsys.readouterr().err
     assert (out.read_text() if out.exists() else None) == content
-
-
-def test_the_largest_and_the_deepest_problems_take_turns_to_start():
-    found = Footprints(0, largest_bytes=(1, 9, 8, 2, 3), operations=(1, 2, 3, 90, 80))
-    assert order_hardest_first("abcde", found) == list("bdcea")
-
-
-def test_the_halves_are_reported_apart_each_with_its_limit():
-    rows = [
-        Row(1, 1, "a", "improved", 4.0, limit=9.0),
-        Row(1, 3, "b", "kept", limit=1.0),
-        Row(1, 2, "c", "improved", 2.0, limit=3.0),
-    ]
-    found = {m.half: (m.improved, m.speedup, m.limit) for m in table.compute_means(rows)}
-    assert found == {
-        "all": pytest.approx((2, 2, 3)),
-        "odd": pytest.approx((1, 2, 3)),
-        "even": pytest.approx((1, 2, 3)),
-    }

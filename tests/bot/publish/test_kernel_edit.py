@@ -63,6 +63,6 @@ def test_an_edit_becomes_a_branch_and_a_follow_up(on_gitea, tmp_path, monkeypatc
     )
     assert local == published
     assert "1.20x faster than before: 1 kernel improved" in published
-    assert "| As it stood | Edited | Kernel speedup |" in follow_up["body"]
+    assert "| Baseline | Edited | Kernel speedup |" in follow_up["body"]
     words = f"{published} {follow_up['body']} {on_gitea.sticky(number)}".lower()
     assert "torch.compile" not in words and "replacement" not in words

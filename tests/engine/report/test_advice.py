@@ -37,11 +37,11 @@ def both_forms(target):
         (timed(10, 7, eager_ms=8), "Consider not compiling"),
         (
             replace(KEPT, profile=Profile(4.0, 1.02, 9.0, busy_ms=1.5)),
-            "the GPU works for 1.50 ms of the call's 4.00 ms. Try `mode: reduce-overhead`",
+            "the GPU is busy for 1.50 ms of the call's 4.00 ms. Try `mode: reduce-overhead`",
         ),
         (
             timed(4.0, 4.04, baseline_busy_ms=3.8, optimized_busy_ms=3.45),
-            "make the GPU's part 1.10x faster, and then it waits longer. Try `mode: reduce-over",
+            "kernels are 1.10x faster, but launch overhead hides that. Try `mode: reduce-over",
         ),
     ],
 )
@@ -52,8 +52,8 @@ def test_both_reports_give_the_advice(target, says):
 def test_a_gain_that_only_some_calls_show_comes_with_advice():
     steady = timed(5.4, 4.8, "improved", baseline_busy_ms=4.7, optimized_busy_ms=4.0)
     fickle = replace(steady, cases=(replace(steady.cases[0], speedup_low=1.01),))
-    assert not any("Launches" in text for text in both_forms(steady))
-    assert all("Launches, not kernels, set the pace" in text for text in both_forms(fickle))
+    assert not any("launch-bound" in text for text in both_forms(steady))
+    assert all("launch-bound" in text for text in both_forms(fickle))
 
 
 @pytest.mark.parametrize(
@@ -64,8 +64,8 @@ def test_a_gain_that_only_some_calls_show_comes_with_advice():
         timed(10, 9, "improved", eager_ms=20, baseline_busy_ms=9.5, optimized_busy_ms=8.5),
     ],
 )
-def test_there_is_none_when_kernels_set_the_pace_and_compiling_pays(target):
-    assert not any("Eager PyTorch" in text or "Launches" in text for text in both_forms(target))
+def test_there_is_none_when_the_gpu_is_busy_and_compiling_pays(target):
+    assert not any("Eager PyTorch" in text or "launch-bound" in text for text in both_forms(target))
 
 
 def test_the_report_has_each_arms_memory_and_what_was_dropped():
