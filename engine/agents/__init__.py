@@ -1,1 +1,1 @@
-"""Five language-model agents that go on from the best result without one. The gates decide."""
+"""Five LLM agents continue from the best result found without them. The gates still decide."""

@@ -1,10 +1,11 @@
-"""The agents' search on one subject: a small beam, over rounds.
+"""Runs the agents on one kernel or region, as a beam search over rounds.
 
-It depends on nothing but the brief, the replies and the lab's answers, all of which the run
-directory keeps. So a resumed run simply starts it again, and soon stands where it stood.
+It depends only on the brief, the replies and the measurements, all of which the run directory
+keeps. So a resumed run starts it again from the top, and replays it at no cost.
 """
 
 import ast
+import logging
 
 from kernelopt.engine.agents.code import parse
 from kernelopt.engine.agents.lab import NO_TIME, Counters, Lab
@@ -20,10 +21,10 @@ from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.search.roofline import AT_THE_LIMIT
 
-AT_THE_CARDS_LIMIT = "the kernel is at the card's limit"
-NOTHING_TO_RANK = "a candidate passed, and only a GPU could rank more"
+log = logging.getLogger(__name__)
+
 PLATEAU_ROUNDS = 2
-# A round with one plan: three agents read the code, and this much more is said.
+# In a round with one plan, this many agents read the code, and this many tokens are spent besides.
 READERS = 3
 ROUND_TOKENS = 8000
 
@@ -51,14 +52,14 @@ class Beam:
         self.rounds = self._last_gain = 0
         self.ending = ""
         self._to_repair: list[Order] = []
-        self._seen = {_layout_free(brief.task.code)}
+        self._seen = {_normalize(brief.task.code)}
 
     def run(self) -> None:
-        """Raises `Paused`, or the lab's `NeedsWorkers`."""
+        """Search until `ending` is set. It may raise `Paused` or `NeedsWorkers` before that."""
         try:
-            self.ending = self._why_end()
+            self.ending = self._find_ending()
             while not self.ending:
-                self._round()
+                self._run_round()
         except Stop as stop:
             self.ending = self.ending or str(stop)
         except OutOfTime:
@@ -66,20 +67,20 @@ class Beam:
         except WorkerFailed as failure:
             self.ending = f"a worker failed ({failure})"
 
-    def _why_end(self) -> str:
-        best = self.record.best
+    def _find_ending(self) -> str:
         if self._is_unbeatable():
-            return AT_THE_CARDS_LIMIT if self._environment.gpu else NOTHING_TO_RANK
+            untimed = "a candidate passed, and only a GPU could rank more"
+            return "the kernel is at the GPU's roofline" if self._environment.gpu else untimed
         if self.rounds >= self._settings.rounds:
             return "they had used all their rounds"
         if self.rounds - self._last_gain >= PLATEAU_ROUNDS:
             return f"{PLATEAU_ROUNDS} rounds in a row gained nothing"
-        needed = min_round_tokens(self._brief.task, best.attempt.code)
+        needed = min_round_tokens(self._brief.task, self.record.best.attempt.code)
         return NO_TOKENS if self.talk.tokens_left < needed else ""
 
-    def _round(self) -> None:
+    def _run_round(self) -> None:
         before = self.record.best
-        self._look_ahead()
+        self._prefetch_counters()
         orders = [*self._to_repair, *self._plan()]
         if not orders:
             raise Stop("the Planner had nothing more to try")
@@ -90,9 +91,9 @@ class Beam:
             self._execute(self._to_repair)
         if has_new_best := self.record.best is not before:
             self._last_gain = self.rounds
-        self.ending = self._why_end()
+        self.ending = self._find_ending()
         if not self.ending:
-            self._look_ahead()
+            self._prefetch_counters()
         if not (self.ending and self._brief.pauses):  # a last summary is not worth a pause
             summarizer.review(self.talk, self.record, has_new_best=has_new_best)
 
@@ -104,33 +105,34 @@ class Beam:
 
     def _plan(self) -> list[Order]:
         talk, record = self.talk, self.record
-        evidence = profiler.profile(talk, record, self._environment, self._counters)
+        evidence = profiler.profile(talk, record, self._environment, self._read_counters)
         findings = f"{evidence}\n{analyst.diagnose(talk, record, evidence)}"
         count = max(1, self._settings.plans - len(self._to_repair))
         return [Order(*plan) for plan in planner.plan(talk, record, findings, count)]
 
-    def _counters(self) -> Counters:
+    def _read_counters(self) -> Counters:
         best = self.record.best
         return self._lab.counters(best.attempt.code if best.number else None)
 
-    def _look_ahead(self) -> None:
-        """Reads all counters while the GPU is at hand, for the Profiler to choose from later."""
+    def _prefetch_counters(self) -> None:
+        """Read all counters while the GPU is at hand, for the Profiler to choose from later."""
         if self._brief.pauses and self._brief.has_counters:
-            self._counters()
+            self._read_counters()
 
     def _execute(self, orders: list[Order]) -> bool:
-        """Whether any draft was new."""
+        """Have the orders written and measured. Return whether any draft was new."""
         self._to_repair, fresh = [], []
         for order, draft in executor.write(self.talk, self.record, orders):
-            if _layout_free(draft.code) not in self._seen:
-                self._seen.add(_layout_free(draft.code))
+            if _normalize(draft.code) not in self._seen:
+                self._seen.add(_normalize(draft.code))
                 fresh.append((order, draft))
         if not fresh:
             return False
         best_ms = self.record.best.attempt.time_ms
         attempts = self._lab.try_drafts([draft for _, draft in fresh], best_ms)
         for (order, draft), attempt in zip(fresh, attempts, strict=True):
-            self.record.add(draft.summary, attempt)
+            entry = self.record.add(draft.summary, attempt)
+            log.debug("the agents tried on %s: %s", self._brief.id, entry)
             if attempt.refusal and draft.repairs < executor.MAX_REPAIRS:
                 self._to_repair.append(Order(order.start, order.change, (draft, attempt.refusal)))
         if any(attempt.refusal == NO_TIME for attempt in attempts):
@@ -138,8 +140,8 @@ class Beam:
         return True
 
 
-def _layout_free(code: str) -> str:
+def _normalize(code: str) -> str:
     try:
         return ast.dump(parse(code))
-    except Refusal:
+    except Refusal:  # gate 1 reports it
         return code.strip()

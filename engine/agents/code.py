@@ -1,4 +1,4 @@
-"""Reading a draft's Python. None of it is ever run here."""
+"""Reads a draft's Python, without ever running it."""
 
 import ast
 import math
@@ -14,7 +14,7 @@ Literal = int | float | bool | str | None
 
 
 def parse(code: str) -> ast.Module:
-    """Raises `Refusal`."""
+    """Parse a draft, or raise `Refusal` if it has hidden characters or is nested too deeply."""
     if hidden := next((c for c in code if not c.isprintable() and c not in "\t\r\n"), None):
         raise Refusal("allowlist", f"it holds {hidden!a}, which a reviewer could not see")
     too_deep = Refusal("compile", "an expression is nested too deeply")
@@ -31,14 +31,14 @@ def parse(code: str) -> ast.Module:
 
 
 def is_usual_preamble(node: ast.stmt) -> bool:
-    """A docstring, or an import of names that are supplied anyway. Both are dropped."""
+    """Tell whether this is a docstring or an import of supplied names. Both are dropped."""
     if isinstance(node, (ast.Import, ast.ImportFrom)):
         return all((alias.asname or alias.name) in SUPPLIED for alias in node.names)
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 def extract_source(code: str, node: ast.stmt) -> str:
-    """A statement with its decorators and comments. `code` must end its lines with \\n alone."""
+    """Return a statement with its decorators and comments. `code` must have normal newlines."""
     return "\n".join(code.split("\n")[syntax.first_line(node) - 1 : node.end_lineno])
 
 
@@ -47,7 +47,7 @@ def normalize_newlines(code: str) -> str:
 
 
 def read_literal(node: ast.expr) -> Literal:
-    """Raises ValueError."""
+    """Return a constant's value, or raise ValueError if it is no constant or is too large."""
     match node:
         case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
             value: Literal = -number

@@ -1,10 +1,10 @@
-"""How many warps a multiprocessor can hold of a kernel, as CUDA's occupancy calculator has it."""
+"""Computes a kernel's theoretical occupancy, as CUDA's occupancy calculator does."""
 
 from kernelopt.engine.core.measurements import Resources
 from kernelopt.engine.core.types import Environment
 from kernelopt.engine.processes.pool import target_capability
 
-# By compute capability: a multiprocessor's warps, blocks and KiB of shared memory.
+# By compute capability: an SM's warps, blocks and KiB of shared memory.
 LIMITS = {80: (64, 32, 164), 86: (48, 16, 100), 89: (48, 24, 100), 90: (64, 32, 228)}
 PARTITIONS = 4
 REGISTERS_PER_PARTITION = 16384
@@ -13,7 +13,7 @@ RESERVED_SHARED_BYTES = 1024  # for each block
 
 
 def occupancy(used: Resources, environment: Environment) -> float | None:
-    """As a share of the most. None for a card that is not in the table."""
+    """Return the share of an SM's warps that can be resident, or None for an unknown GPU."""
     limits = LIMITS.get(target_capability(environment))
     if limits is None or min(used.registers, used.warps) < 1:
         return None

@@ -1,4 +1,7 @@
-"""A question to one agent: Markdown instructions from `prompts/`, and then the data."""
+"""Builds a question to one agent: Markdown instructions from `prompts/`, and then the data.
+
+A paused run finds its replies by a hash of these messages, so any change to them voids those.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path

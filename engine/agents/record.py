@@ -1,4 +1,4 @@
-"""What has been tried so far, and how the agents are shown it."""
+"""Keeps what the agents have tried so far, and formats it for their prompts."""
 
 from dataclasses import dataclass, field
 
@@ -45,7 +45,7 @@ class Record:
 
     @property
     def beam(self) -> list[Entry]:
-        """The best, and the fastest of the agents' others: another approach may yet overtake it."""
+        """Return the best entry, and the fastest others, whose approach may yet overtake it."""
         others = [e for e in self.entries[1:] if not e.attempt.refusal and e is not self.best]
         return [self.best, *sorted(others, key=lambda e: e.attempt.time_ms or 0.0)][:BEAM_WIDTH]
 
@@ -60,7 +60,5 @@ class Record:
         return Section("What has been tried", "\n".join(map(str, shown)), is_needed=False)
 
     def known_lessons(self) -> Section:
-        lessons = dict.fromkeys([*self.lessons, *self.brief.lessons])
-        return Section(
-            "Lessons so far", "\n".join(f"- {each}" for each in lessons), is_needed=False
-        )
+        lines = (f"- {each}" for each in dict.fromkeys([*self.lessons, *self.brief.lessons]))
+        return Section("Lessons so far", "\n".join(lines), is_needed=False)

@@ -1,4 +1,4 @@
-"""A chat completion's request and reply, as both transports carry them."""
+"""Defines a chat completion's request and reply, for both the endpoint and the exchange files."""
 
 import json
 import os
@@ -6,13 +6,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from kernelopt.engine.core import codec
+from kernelopt.engine.core import codec, redaction
 
 DEFAULT_URL = "https://api.openai.com/v1"
 # About SmolLM2's rate on Inductor's kernels, which are full of digits. Prose takes fewer tokens.
 CHARACTERS_PER_TOKEN = 2.2
-# A shorter key is a placeholder, such as "none", and blanking it would spoil the code.
-SHORTEST_SECRET = 8
 
 _OVERFLOW = re.compile(
     r"context[ _](size|length|window)|exceed_context|(prompt|input) is too long|too many tokens",
@@ -28,29 +26,28 @@ class Request:
     model: str
     messages: list[dict[str, str]]
     schema: dict[str, Any]
-    most_tokens: int = 0
+    max_tokens: int = 0
     reasoning_effort: str | None = None
 
     @property
     def name(self) -> str:
-        """By content, so that a reply can never be taken for that to another question."""
+        """Return a name made from the content, so that no reply is taken for another question's."""
         return f"{self.agent}-{codec.digest(self.messages)}"
 
     @property
     def tokens(self) -> int:
-        return estimate_tokens(
-            json.dumps(self.schema) + "".join(m["content"] for m in self.messages)
-        )
+        text = "".join(message["content"] for message in self.messages)
+        return estimate_tokens(json.dumps(self.schema) + text)
 
     def body(self) -> dict[str, Any]:
-        """With no `temperature` or `max_tokens`, which reasoning models refuse."""
+        """Return the JSON body. Reasoning models refuse `temperature` and `max_tokens`."""
         form = {"name": self.agent, "strict": True, "schema": self.schema}
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         return {
             "model": self.model,
             "messages": [{**m, "content": mask_key(m["content"])} for m in self.messages],
             "response_format": {"type": "json_schema", "json_schema": form},
-            "max_completion_tokens": self.most_tokens,
+            "max_completion_tokens": self.max_tokens,
             **effort,
         }
 
@@ -77,18 +74,18 @@ class Reply:
 
 
 def read(content: str) -> Reply | None:
-    """A completion or an error, if that is what `content` is."""
+    """Parse a chat completion or an API error. Return None if `content` is neither."""
     try:
         body = json.loads(content)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError):  # plain text, which the caller handles
         return None
     match body:
         case {"choices": [{"message": dict(message)} as choice, *_]}:
-            text, refusal = (mask_key(_joined(message, kind)) for kind in ("text", "refusal"))
+            text, refusal = (mask_key(_join_parts(message, kind)) for kind in ("text", "refusal"))
             reason = choice.get("finish_reason")
             if reason == "content_filter":
                 refusal = refusal or "the endpoint's content filter stopped it"
-            tokens = _tokens(body.get("usage"))
+            tokens = _read_usage(body.get("usage"))
             return Reply(text, reason == "length", tokens, refusal=refusal or None)
         case {"error": {"message": str(error)}} | {"error": str(error)}:
             if _CUT_OFF.search(error):
@@ -97,7 +94,7 @@ def read(content: str) -> Reply | None:
     return None
 
 
-def _joined(message: dict[str, Any], kind: str) -> str:
+def _join_parts(message: dict[str, Any], kind: str) -> str:
     """Return a message's text or refusal. `content` may be a list of parts, such as thoughts."""
     content = message.get("content")
     parts = content if isinstance(content, list) else [{"text": content}]
@@ -106,7 +103,7 @@ def _joined(message: dict[str, Any], kind: str) -> str:
     return "".join(piece for piece in pieces if isinstance(piece, str))
 
 
-def _tokens(usage: object) -> int | None:
+def _read_usage(usage: object) -> int | None:
     match usage:
         case {"total_tokens": int(total)} if total > 0:
             return total
@@ -124,5 +121,4 @@ def api_key() -> str:
 
 
 def mask_key(text: str) -> str:
-    key = api_key()
-    return text.replace(key, "[the key]") if len(key) >= SHORTEST_SECRET else text
+    return redaction.redact_one(api_key(), text)

@@ -1,6 +1,7 @@
 """Sends requests to an OpenAI-compatible endpoint, all at once and within a deadline."""
 
 import asyncio
+import logging
 import os
 import re
 from collections import defaultdict
@@ -11,7 +12,10 @@ import openai
 
 from kernelopt.engine.agents.llm import chat
 from kernelopt.engine.agents.llm.chat import Reply, Request
+from kernelopt.engine.core import redaction
 from kernelopt.engine.core.clock import Clock
+
+log = logging.getLogger(__name__)
 
 RETRIES = 3  # by the `openai` package: after 408, 409, 429, 5xx and lost connections
 POLL_S = 0.2
@@ -23,7 +27,7 @@ LIMIT_NAMES = (("max_completion_tokens", "max_tokens"), ("max_completion_tokens"
 
 
 class Dialect:
-    """The parameters that one model takes, as far as its server's refusals have shown."""
+    """A dialect is the parameters that one model takes, as learned from its server's refusals."""
 
     def __init__(self) -> None:
         self._limit_names = list(LIMIT_NAMES)
@@ -54,7 +58,7 @@ class Endpoint:
         self._dialects: dict[str, Dialect] = defaultdict(Dialect)
 
     def send(self, requests: Sequence[Request]) -> list[Reply]:
-        """A failure is a reply with an error."""
+        """Return a reply for each request. A failure is a reply with an error."""
         self._clock.check()
         return asyncio.run(self._send(requests))
 
@@ -81,39 +85,32 @@ class Endpoint:
         except TimeoutError:
             return Reply(error=f"it did not answer within {timeout_s:.0f} s")
         except openai.APIStatusError as error:
-            return _failure(error)
+            return _read_failure(error)
         except (openai.OpenAIError, ValueError) as error:  # its text may quote the key or the URL
             return Reply(error=f"it could not be reached ({type(error).__name__})")
         return chat.read(content) or Reply(error="its answer is not a chat completion")
 
     async def _post(self, client: openai.AsyncOpenAI, request: Request) -> str:
-        """Goes on without a parameter that the server names as the cause of a refusal."""
+        """Post a request, and again without any parameter that the server refuses."""
         dialect = self._dialects[request.model]
         while True:
             body = dialect.fit(request.body())
             try:
                 return str((await client.chat.completions.with_raw_response.create(**body)).text)
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-                text, reply = error.response.text, _failure(error)
+                text, reply = error.response.text, _read_failure(error)
                 is_too_long = reply.is_cut_off or Reply(error=text).overflowed
                 if is_too_long or not dialect.learn(body, text):
                     raise
+                log.debug("asking %s again with fewer parameters: %s", request.model, reply.error)
 
 
-def _failure(error: openai.APIStatusError) -> Reply:
+def _read_failure(error: openai.APIStatusError) -> Reply:
     if isinstance(error, openai.AuthenticationError):
         return Reply(error="HTTP 401: check OPENAI_API_KEY")
     reply = chat.read(error.response.text)
     if reply and reply.is_cut_off:
         return reply
-    detail = reply.error if reply and reply.error else chat.mask_key(error.response.text)
-    return Reply(error=f"HTTP {error.status_code}: {_without_key_ends(detail[:500])}")
-
-
-def _without_key_ends(text: str) -> str:
-    """Blank a key that an error quotes in part, as in `sk-proj-****abcd`."""
-    key = chat.api_key()
-    if len(key) < chat.SHORTEST_SECRET:
-        return text
-    start, end = re.escape(key[: chat.SHORTEST_SECRET]), re.escape(key[-4:])
-    return re.sub(rf"{start}\S*|\S*[*.…]{end}\b", "[the key]", text)
+    detail = redaction.redact(reply.error if reply and reply.error else error.response.text)
+    detail = redaction.redact_abbreviated(chat.api_key(), detail)
+    return Reply(error=f"HTTP {error.status_code}: {detail[:500]}")

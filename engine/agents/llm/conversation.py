@@ -1,5 +1,6 @@
-"""Asks questions within a budget of tokens, and once more where a reply is of no use."""
+"""Asks questions within a budget of tokens, and once more where a reply is unusable."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -10,6 +11,8 @@ from kernelopt.engine.agents.llm.exchange import Exchange
 from kernelopt.engine.agents.prompt import Question
 from kernelopt.engine.core.types import Settings
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 TRIES = 2
@@ -17,7 +20,7 @@ NO_TOKENS = "their tokens were spent"
 
 
 class Stop(Exception):
-    """Ends the agents' search, and says why."""
+    """This ends the agents' search. Its text says why, for the report."""
 
 
 class Conversation:
@@ -36,11 +39,11 @@ class Conversation:
         return self.ask_all([question])[0]
 
     def ask_all(self, questions: Sequence[Question[T]]) -> list[T | None]:
-        """None where no reply made sense. Raises `Stop` if none came at all, or `Paused`."""
+        """Return each answer, or None for an unusable one. Raise `Stop` if none came at all."""
         answers: dict[int, T] = {}
         pending, stop = dict(enumerate(questions)), None
         for _ in range(TRIES):
-            requests = self._affordable(pending)
+            requests = self._fit_to_budget(pending)
             if len(requests) < len(pending):
                 stop = stop or NO_TOKENS
             asked, pending = pending, {}
@@ -53,12 +56,13 @@ class Conversation:
                 try:
                     answers[index] = replies.parse(asked[index].reply, reply.text)
                 except ValueError as error:
-                    pending[index] = self._again(asked[index], reply, error)
+                    log.debug("the reply to %s is unusable: %s", request.name, reply.error or error)
+                    pending[index] = self._rephrase(asked[index], reply, error)
         if stop and not answers:
             raise Stop(stop)
         return [answers.get(index) for index in range(len(questions))]
 
-    def _again(self, question: Question[T], reply: Reply, error: ValueError) -> Question[T]:
+    def _rephrase(self, question: Question[T], reply: Reply, error: ValueError) -> Question[T]:
         if reply.overflowed:
             self.complaint = "the request did not fit the model's context"
             return replace(question, is_short=True, complaint="Keep it short.")
@@ -68,8 +72,8 @@ class Conversation:
         self.complaint = replies.shorten(cause, 200)
         return replace(question, complaint=self.complaint)
 
-    def _affordable(self, questions: dict[int, Question[Any]]) -> dict[int, Request]:
-        """The first few, with limits on their replies that together keep within the budget."""
+    def _fit_to_budget(self, questions: dict[int, Question[Any]]) -> dict[int, Request]:
+        """Return the first requests that fit the budget, with the spare tokens shared out."""
         requests, spare = {}, self.tokens_left
         for index, question in questions.items():
             model = self._settings.agents.models.get(question.agent) or self._settings.llm or ""
@@ -80,10 +84,10 @@ class Conversation:
                 spare -= request.tokens + question.reply_tokens
                 requests[index] = request
         for index, request in requests.items():
-            question, most = questions[index], self._settings.agents.reply_tokens
+            question, cap = questions[index], self._settings.agents.reply_tokens
             # Some servers count the longest reply allowed against the context.
             extra = 0 if question.is_short else spare // len(requests)
-            requests[index] = replace(request, most_tokens=min(most, question.reply_tokens + extra))
+            requests[index] = replace(request, max_tokens=min(cap, question.reply_tokens + extra))
         return requests
 
     def _count(self, request: Request, reply: Reply) -> None:
@@ -91,6 +95,6 @@ class Conversation:
         self.requests.add(request.name)
         if is_new and not reply.error:
             # A reply that was cut off used all of its limit, also if it spent it on thinking.
-            received = request.most_tokens if reply.is_cut_off else chat.estimate_tokens(reply.text)
+            received = request.max_tokens if reply.is_cut_off else chat.estimate_tokens(reply.text)
             self.tokens += reply.tokens or request.tokens + received
             self.is_estimated |= reply.tokens is None

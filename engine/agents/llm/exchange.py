@@ -1,4 +1,4 @@
-"""The exchange directory: every request as a file, and its reply beside it.
+"""The exchange directory holds every request as a file, with its reply beside it.
 
 An endpoint's replies are kept there too, so a resumed run pays for none of them twice.
 """
@@ -34,7 +34,7 @@ class Exchange:
         self.failure: str | None = None
 
     def replies(self, requests: Sequence[Request]) -> list[Reply]:
-        """Raises `Paused`."""
+        """Return each request's stored or new reply, or raise `Paused` if any is missing."""
         known = {r.name: reply for r in requests if (reply := self._read(r))}
         missing = [*{r.name: r for r in requests if r.name not in known}.values()]
         for request in missing:
@@ -53,11 +53,10 @@ class Exchange:
         return [known[request.name] for request in requests]
 
     def _read(self, request: Request) -> Reply | None:
-        try:
-            with self._file(request, "reply").open("rb") as file:
-                content = file.read(MAX_REPLY_BYTES)
-        except FileNotFoundError:
+        if not (path := self._file(request, "reply")).exists():
             return None
+        with path.open("rb") as file:
+            content = file.read(MAX_REPLY_BYTES)
         text = content.decode(json.detect_encoding(content), errors="replace")
         return (chat.read(text) or Reply(chat.mask_key(text))) if text.strip() else None
 

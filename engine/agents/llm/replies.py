@@ -1,4 +1,4 @@
-"""Typed replies: a dataclass as a JSON schema, and a model's text as that dataclass."""
+"""Turns a dataclass into a JSON schema, and a model's text into that dataclass."""
 
 import contextlib
 import dataclasses
@@ -17,7 +17,7 @@ _DECODER = json.JSONDecoder(strict=False)
 
 
 def schema(kind: Any) -> dict[str, Any]:
-    """In the subset that strict structured output takes."""
+    """Return the schema of `kind`, in the subset that strict structured output accepts."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Literal:
         return {"type": "string", "enum": list(arguments)}
@@ -31,8 +31,8 @@ def schema(kind: Any) -> dict[str, Any]:
 
 
 def parse(kind: type[T], text: str) -> T:
-    """Raises ValueError. An endpoint that enforces no schema may put prose or a fence round it."""
-    text = _without_thoughts(text)
+    """Parse the first JSON object, even inside prose or a fence, or raise ValueError."""
+    text = _strip_thoughts(text)
     if len(text) > MAX_REPLY_LENGTH:
         raise ValueError(f"it is over {MAX_REPLY_LENGTH:,} characters long")
     if "{" not in text:
@@ -45,20 +45,18 @@ def parse(kind: type[T], text: str) -> T:
         raise ValueError(str(error)) from None
 
 
-def _without_thoughts(text: str) -> str:
+def _strip_thoughts(text: str) -> str:
     """Return what follows `</think>`. Many chat templates put the opening tag in the prompt."""
     thoughts, tag, answer = text.partition("</think>")
     if text.lstrip().startswith("<think>"):
         return answer
-    with contextlib.suppress(ValueError, RecursionError):
+    with contextlib.suppress(ValueError, RecursionError):  # then no JSON object spans the tag
         if _DECODER.raw_decode(text, thoughts.index("{"))[1] > len(thoughts):
             return text  # the tag is quoted inside the answer
     return answer if tag else text
 
 
 def shorten(text: str, length: int) -> str:
-    """A model's prose, fit to be quoted."""
-    printable = "".join(
-        character for character in " ".join(text.split()) if character.isprintable()
-    )
+    """Return a model's prose as one printable line of at most `length` characters."""
+    printable = "".join(filter(str.isprintable, " ".join(text.split())))
     return printable if len(printable) <= length else f"{printable[: length - 1]}…"

@@ -1,4 +1,4 @@
-"""The Analyst: names the bottleneck, and how much can be gained."""
+"""The Analyst names the bottleneck, and estimates how much can be gained."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -18,7 +18,7 @@ class Diagnosis:
 
 
 def diagnose(talk: Conversation, record: Record, evidence: str) -> str:
-    """Raises `Stop` if the Analyst says so."""
+    """Return the diagnosis as text for the Planner, or raise `Stop` if nothing is left to gain."""
     sections = (
         record.contract(),
         record.code(record.best, is_needed=False),

@@ -1,4 +1,4 @@
-"""The Executor: writes one candidate for a plan, and repairs it from a refusal."""
+"""The Executor writes one candidate for a plan, and repairs it from a gate's refusal."""
 
 import re
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class Order:
 
 
 def write(talk: Conversation, record: Record, orders: Sequence[Order]) -> list[tuple[Order, Draft]]:
-    """All at once. An order that got no useful reply is left out."""
+    """Ask for all drafts at once. An order that got no usable reply is left out."""
     written = talk.ask_all([_question(record, order) for order in orders])
     drafts = []
     for order, reply in zip(orders, written, strict=True):

@@ -1,4 +1,4 @@
-"""The Planner: a few different, concrete changes, knowing what has been tried."""
+"""The Planner proposes a few different, concrete changes, knowing what has been tried."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Plans:
 
 
 def plan(talk: Conversation, record: Record, findings: str, count: int) -> list[tuple[Entry, str]]:
-    """Each change, with the candidate that it starts from."""
+    """Return at most `count` changes, each with the candidate that it starts from."""
     beam = {entry.number: entry for entry in record.beam}
     sections = (
         record.contract(),

@@ -1,4 +1,4 @@
-"""The Profiler: chooses what to measure, and reads it."""
+"""The Profiler chooses what to measure, and interprets it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,29 +11,27 @@ from kernelopt.engine.agents.prompt import Question, Section
 from kernelopt.engine.agents.record import Record
 from kernelopt.engine.agents.subject import Launch
 from kernelopt.engine.core.types import Environment
-from kernelopt.engine.processes import ncu as counters
-from kernelopt.engine.processes.ncu import Group
+from kernelopt.engine.processes import ncu
 
 
 @dataclass(frozen=True)
 class Reading:
     findings: str
-    counters: tuple[Group, ...]
+    counters: tuple[ncu.Group, ...]
 
 
 def profile(
     talk: Conversation, record: Record, environment: Environment, count: Callable[[], Counters]
 ) -> str:
-    """The evidence on the best candidate. The figures stand even if the reading is of no use."""
-    figures = _figures(record, environment)
+    """Return the best candidate's measurements, with the Profiler's reading if it gave one."""
+    figures = _describe_measurements(record, environment)
     can_count = record.brief.has_counters
     reading = talk.ask(_question(figures, can_count=can_count))
     if reading and reading.counters and can_count:
-        figures += "\n" + (counters.describe(count(), reading.counters) or counters.UNAVAILABLE)
+        figures += "\n" + (ncu.describe(count(), reading.counters) or ncu.UNAVAILABLE)
         reading = talk.ask(_question(figures, can_count=False)) or reading
-    return (
-        f"{figures}\nThe Profiler: {replies.shorten(reading.findings, 900)}" if reading else figures
-    )
+    findings = f"\nThe Profiler: {replies.shorten(reading.findings, 900)}" if reading else ""
+    return figures + findings
 
 
 def _question(figures: str, *, can_count: bool) -> Question[Reading]:
@@ -41,10 +39,10 @@ def _question(figures: str, *, can_count: bool) -> Question[Reading]:
     return Question("profiler", Reading, (Section("Measurements", figures), Section("Next", offer)))
 
 
-def _figures(record: Record, environment: Environment) -> str:
+def _describe_measurements(record: Record, environment: Environment) -> str:
     task, best = record.brief.task, record.best.attempt
-    card = environment.gpu or "none, so nothing is timed; assume an H100"
-    lines = [f"GPU: {card}. Triton {environment.triton}."]
+    gpu = environment.gpu or "none, so nothing is timed; assume an H100"
+    lines = [f"GPU: {gpu}. Triton {environment.triton}."]
     if best.time_ms:
         limit = f" The limit is {task.limit_ms * 1e3:.1f} us." if task.limit_ms else ""
         lines.append(f"Time: {best.time_ms * 1e3:.1f} us, from a cold L2.{limit}")
@@ -52,13 +50,12 @@ def _figures(record: Record, environment: Environment) -> str:
         lines.append(f"One pass over its tensors moves {task.bytes_moved:,} bytes.")
     if best.time_ms and task.bytes_moved and (peak := environment.bandwidth_gbs):
         reached = task.bytes_moved / best.time_ms / 1e6
-        lines.append(
-            f"That is {reached:,.0f} GB/s, {reached / peak:.0%} of the card's {peak:,.0f}."
-        )
-    return "\n".join([*lines, *(_launch(launch, environment) for launch in best.launches)])
+        share = reached / peak
+        lines.append(f"That is {reached:,.0f} GB/s, {share:.0%} of the card's {peak:,.0f}.")
+    return "\n".join([*lines, *(_describe_launch(launch, environment) for launch in best.launches)])
 
 
-def _launch(launch: Launch, environment: Environment) -> str:
+def _describe_launch(launch: Launch, environment: Environment) -> str:
     used = launch.resources
     facts = [
         *([f"{launch.programs:,} programs"] if launch.programs is not None else []),

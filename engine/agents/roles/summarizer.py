@@ -1,4 +1,4 @@
-"""The Summarizer: a round's lessons, and the report's "what changed and why"."""
+"""The Summarizer writes a round's lessons, and the report's account of what changed and why."""
 
 import re
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class Review:
 
 
 def review(talk: Conversation, record: Record, *, has_new_best: bool) -> None:
-    """Adds to the record's lessons, and words the description of a new best."""
+    """Add to the record's lessons, and reword the description of a new best candidate."""
     best = record.best
     sections = (record.contract(), record.history(), record.known_lessons())
     code = (record.code(best, is_needed=False),) if has_new_best else ()
@@ -40,7 +40,7 @@ def review(talk: Conversation, record: Record, *, has_new_best: bool) -> None:
 
 
 def strip_claims(text: str) -> str:
-    """Drops each sentence with a time, a rate or a speedup: those come from measurements alone."""
+    """Drop each sentence with a time, a rate or a speedup. Only measurements may give those."""
     sentences = re.split(r"(?<=[.;!?]) ", replies.shorten(text, 4 * MAX_DESCRIPTION_LENGTH))
     kept = " ".join(sentence for sentence in sentences if not _CLAIM.search(sentence))
     return replies.shorten(kept, MAX_DESCRIPTION_LENGTH).rstrip(".; ")

@@ -65,7 +65,7 @@ def test_a_later_round_may_start_from_the_runner_up_and_knows_what_was_tried(llm
 @pytest.mark.parametrize(
     "times, fields, rounds, ending",
     [
-        ([8, 1.01, 0.5], {}, 2, "at the card's limit"),
+        ([8, 1.01, 0.5], {}, 2, "at the GPU's roofline"),
         ([8, 7.9, 9, 2], {"rounds": 9}, 3, "2 rounds in a row gained nothing"),
         ([8, 7, 6, 5], {}, 3, "all their rounds"),
         ([8, 7, 6], {"tokens": 14_000}, 2, "tokens were spent"),

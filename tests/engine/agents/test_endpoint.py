@@ -7,6 +7,7 @@ import pytest
 from werkzeug import Response
 
 from kernelopt.engine.core import clock
+from kernelopt.engine.core.redaction import MASK
 from tests.engine.agents.toy import Toy, search
 from tests.support.fake_llm import KEY, agent_of, completion, data_of, draft, error, message, plans
 from tests.support.servers import free_port
@@ -57,7 +58,7 @@ def test_a_passing_fault_costs_a_request(llm, tmp_path, faults):
         (lambda _: error(400, CUT_OFF), 2, "cut off"),
         (lambda _: error(401, "Incorrect key"), 1, "HTTP 401: check OPENAI_API_KEY"),
         (lambda _: error(403, "Country not supported"), 1, "HTTP 403: Country not supported"),
-        (lambda _: error(403, f"Key sk-***{KEY[-4:]} is blocked"), 1, "Key [the key] is blocked"),
+        (lambda _: error(403, f"Key sk-***{KEY[-4:]} is blocked"), 1, f"Key {MASK} is blocked"),
         (lambda _: message(REFUSAL), 2, "refused: I cannot help with that."),
         (lambda _: message({"content": [{"type": "refusal", "refusal": "No."}]}), 2, "refused: No"),
         (lambda _: message({"content": None}, "content_filter"), 2, "content filter"),

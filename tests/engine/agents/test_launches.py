@@ -1,14 +1,12 @@
-"""Launch plans as text, and what the Profiler reads."""
+"""Launch plans are shown to the agents as text, and read back."""
 
 import pytest
 
-from kernelopt.engine.agents.occupancy import occupancy
 from kernelopt.engine.backends.inductor import plan_text, subject
-from kernelopt.engine.core.measurements import Capture, Resources
+from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Argument, Buffer, LaunchPlan, Pointer, Region, Scratch, Step
 from kernelopt.engine.gates import static
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.processes import ncu
 from kernelopt.engine.search.study import Winner
 from tests.engine.agents.toy import CARD
 
@@ -113,27 +111,3 @@ def test_the_agents_get_the_regions_with_the_most_left_to_gain():
     capture = Capture(CARD, "", "", (a, b, both, tuned, small, other), time_ms=22.5)
     winners = [Winner(tuned, None, None, baseline_ms=9.0, time_ms=1.1)]
     assert subject.choose(capture, capture.regions, winners) == [both, other]
-
-
-@pytest.mark.parametrize(
-    "warps, registers, shared, share",
-    [(4, 32, 0, 1), (1, 16, 0, 0.5), (8, 40, 0, 0.75), (4, 255, 0, 0.125), (4, 32, 100_000, 0.125)],
-)
-def test_occupancy_is_set_by_the_scarcest_resource(warps, registers, shared, share):
-    assert occupancy(Resources(warps, registers, 0, shared), CARD) == share
-
-
-def test_ncus_table_is_found_among_other_output():
-    output = """\
-==PROF== Connected to process 7
-a warning from the model
-"ID","Process ID","Kernel Name","Section Name","Metric Name","Metric Unit","Metric Value"
-"0","7","k","Command line profiler metrics","dram__bytes_read.sum","Mbyte","1,073.7"
-"0","7","k","Command line profiler metrics","dram__bytes_write.sum","","n/a"
-"1","7","k","Command line profiler metrics","lts__t_sector_hit_rate.pct","%","51.2"
-"""
-    assert ncu.parse(output) == {
-        "k (0)": {"dram__bytes_read.sum": "1,073.7 Mbyte"},
-        "k (1)": {"lts__t_sector_hit_rate.pct": "51.2 %"},
-    }
-    assert ncu.parse("==ERROR== ERR_NVGPUCTRPERM") == {}

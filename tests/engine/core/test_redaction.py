@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from kernelopt.engine import report
-from kernelopt.engine.core.redaction import MASK, redact, register
+from kernelopt.engine.core.redaction import MASK, redact, redact_one, register
 from kernelopt.engine.report import text
 
 BODY = "aB3dE6gH9" * 4
@@ -81,3 +81,9 @@ def test_repetitive_text_is_quick(unit):
     started = time.process_time()
     redact(unit * (100_000 // len(unit)))
     assert time.process_time() - started < 2
+
+
+def test_code_loses_the_one_secret_and_nothing_that_only_resembles_one():
+    code = f"hf_{'a' * 24} = none"
+    assert redact_one("none", code) == code
+    assert redact_one("a-long-key", f"{code}  # a-long-key") == f"{code}  # {MASK}"

@@ -99,7 +99,8 @@ def test_a_repeat_cannot_fall_between_a_neighbours_bursts(monkeypatch, period_ms
 def test_a_win_is_refused_if_it_raises_peak_memory_too_far():
     cases = [performance.summarize(blocks(2, baseline_peak_bytes=100, candidate_peak_bytes=400))]
     assert performance.check_memory(cases, peak_bytes=1000, growth=0.3) is None
-    assert "grows by 30%" in performance.check_memory(cases, peak_bytes=1000, growth=0.25).reason
+    refusal = performance.check_memory(cases, peak_bytes=1000, growth=0.25)
+    assert refusal.rule == "scratch" and "30%" in refusal.reason
 
 
 def test_the_lower_bound_holds_99_times_in_100():
