@@ -1,4 +1,4 @@
-"""Records each command once in a run, and says which kernels and models it stands for."""
+"""Records each command once in a run, and finds the kernels and models that it runs."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from kernelopt.engine.config import CONFIG_PATHS, Config
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.edit_protocol import Record
 from kernelopt.engine.core.protocol import Describe
-from kernelopt.engine.core.recording import Call, Recording
+from kernelopt.engine.core.recording import Call, Launch, Recording
 from kernelopt.engine.core.types import Environment, Target
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.processes.pool import WorkerPool, open_pool
@@ -25,7 +25,7 @@ NOTHING_RAN = (
 
 
 def attach_commands(kernel: Target, config: Config) -> Target:
-    """Any command may run any kernel: libraries pick theirs by imports that cannot be followed."""
+    """Give a kernel all configured commands, since dynamic imports hide which one runs it."""
     commands = tuple(line for target in config.targets for line in target.commands)
     reason = (
         "no command is known to run it. Add one that calls it at realistic sizes to "
@@ -34,8 +34,13 @@ def attach_commands(kernel: Target, config: Config) -> Target:
     return replace(kernel, commands=commands, skip_reason=None if commands else reason)
 
 
+def make_target(launch: Launch, commands: tuple[str, ...] = ()) -> Target:
+    name = f"{launch.path}:{launch.kernel}"
+    return Target(name, launch.path, launch.kind, commands=commands, symbol=launch.kernel)
+
+
 class Commands(contextlib.ExitStack):
-    """All of a run's kernels share one pool, which starts only if there are any."""
+    """This holds a run's recordings, and the lazily started workers that its kernels share."""
 
     def __init__(self, workspace: Workspace) -> None:
         super().__init__()
@@ -51,12 +56,17 @@ class Commands(contextlib.ExitStack):
         return self.pool.runner.ask(Describe())
 
     def stop_workers(self) -> None:
-        """Leaves the card's memory to a model. The next kernel hires a new pool."""
+        """Free the GPU's memory for a model. The next kernel starts new workers."""
         self.close()
         vars(self).pop("pool", None)
 
     def recording(self, command: str) -> Recording:
-        """Raises what its first attempt raised."""
+        """Return the command's recording, or raise what its one attempt raised."""
+        if isinstance(found := self._record(command), Recording):
+            return found
+        raise found
+
+    def _record(self, command: str) -> Recording | WorkerFailed | OutOfTime:
         if command not in self._recordings:
             clock, request = self._workspace.clock, Record(str(self._workspace.root), command)
             clock.say(f"recording {command}")
@@ -65,18 +75,16 @@ class Commands(contextlib.ExitStack):
                     self._recordings[command] = self.pool.runner.ask(request)
             except (WorkerFailed, OutOfTime) as error:
                 self._recordings[command] = error
-        if isinstance(found := self._recordings[command], Recording):
-            return found
-        raise found
+        return self._recordings[command]
 
     def all_failed(self, target: Target) -> bool:
-        """Then that is its result, however little time is left."""
+        """Tell whether every one of the target's commands was tried and failed."""
         found = [self._recordings.get(command) for command in target.commands]
         return bool(found) and all(isinstance(each, Exception) for each in found)
 
     @property
     def recorded(self) -> tuple[str, ...]:
-        """The commands that ran to their end."""
+        """Return the commands that ran to their end."""
         return tuple(line for line, it in self._recordings.items() if isinstance(it, Recording))
 
     @property
@@ -85,37 +93,33 @@ class Commands(contextlib.ExitStack):
 
     @property
     def files(self) -> list[str]:
-        """Those that an edit could change."""
+        """Return the files that an edit could change."""
         return sorted({call.path for call in self.calls})
 
     def expand(self, targets: Sequence[Target]) -> tuple[Target, ...]:
-        """A command gives way to what it runs. One that fails stays, to report that."""
+        """Replace each command by what it runs. One that fails stays, to report its failure."""
         runnable = [target for target in targets if not target.skip_reason]
         for command in dict.fromkeys(line for target in runnable for line in target.commands):
-            with contextlib.suppress(WorkerFailed, OutOfTime):
-                self.recording(command)
+            self._record(command)
         chosen = {line for t in targets if t.kind != "model" for line in t.commands}
         expanded: dict[str, Target] = {}
         for target in targets:
-            for each in self._inside(target, chosen) if target.is_command else (target,):
+            for each in self._expand_command(target, chosen) if target.is_command else (target,):
                 earlier = expanded.get(each.name, each)
                 commands = tuple(dict.fromkeys((*earlier.commands, *each.commands)))
                 is_kernel = earlier.kind != "model"
                 expanded[each.name] = replace(earlier, commands=commands) if is_kernel else earlier
         return tuple(expanded.values())
 
-    def _inside(self, target: Target, chosen: set[str]) -> Iterator[Target]:
+    def _expand_command(self, target: Target, chosen: set[str]) -> Iterator[Target]:
         [command] = target.commands
         recording = self._recordings.get(command)
         if not isinstance(recording, Recording):
             yield target
             return
         if command not in chosen:  # or else the job has named the kernels that it wants
-            for launch in (launch for call in recording.calls for launch in call.launches):
-                name = f"{launch.path}:{launch.kernel}"
-                yield Target(
-                    name, launch.path, launch.kind, commands=(command,), symbol=launch.kernel
-                )
+            for call in recording.calls:
+                yield from (make_target(launch, (command,)) for launch in call.launches)
             if not recording.calls and not recording.models:
                 yield replace(target, skip_reason=NOTHING_RAN)
         yield from recording.models

@@ -1,21 +1,24 @@
 """Starts a journal afresh once a file has changed that the recorded kernels depend on."""
 
-import contextlib
 import hashlib
+import logging
 from collections.abc import Iterator, Sequence
 
 from kernelopt.engine.backends.handwritten.edits import dependencies
 from kernelopt.engine.backends.handwritten.edits.imports import Reference
 from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.recording import Call
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal, Memo, Started
+
+log = logging.getLogger(__name__)
 
 _KEY = "", "kernel dependencies"  # the memo belongs to no one target
 
 
 def begin(journal: Journal, sources: str, checkout: Checkout, calls: Sequence[Call]) -> None:
-    """Call this in place of `Journal.begin`.
+    """Begin the journal as `Journal.begin` does, and also check the kernels' dependencies.
 
     The files are noted beside `sources` and not in it, so that a journal that names none still
     keeps its screenings.
@@ -25,7 +28,7 @@ def begin(journal: Journal, sources: str, checkout: Checkout, calls: Sequence[Ca
     if any(_hash(checkout, path) != known for path, known in noted.items()):
         journal.append(Started(sources))
         noted = {}
-    paths = dependencies.closure(checkout.read, _roots(calls))
+    paths = dependencies.find_closure(checkout.read, _roots(calls))
     if added := {path: _hash(checkout, path) for path in sorted(paths.keys() - noted.keys())}:
         journal.append(Memo(*_KEY, noted | added))
 
@@ -39,6 +42,6 @@ def _roots(calls: Sequence[Call]) -> Iterator[Reference]:
 
 
 def _hash(checkout: Checkout, path: str) -> str:
-    with contextlib.suppress(BadInput):  # a link that leads out of the checkout
+    with ignoring(log, f"hashing {path}", BadInput):  # a link that leads out of the checkout
         return hashlib.sha256(checkout.read(path) or b"").hexdigest()
     return ""

@@ -29,6 +29,7 @@ def check_daemon() -> None:
 
 
 def start(host: Host, command: Command) -> Process:
+    assert host.image
     command.log.touch()
     with _reporting(f"Docker cannot start {host.image}"):
         client = docker.from_env()

@@ -36,3 +36,14 @@ def test_a_run_directory_has_one_writer(tmp_path, capfd, command):
         assert kernelopt(*command, run.path)[0] == 3
     assert "another kernelopt is running" in capfd.readouterr().err
     assert kernelopt(*command, run.path)[0] == 0
+
+
+def test_only_a_plain_utf8_file_that_a_patch_may_touch_can_be_edited(tmp_path):
+    (tmp_path / ".github").mkdir()
+    files = {"ops.py": b"# \xc3\xa9\n", "latin.py": b"# \xe9\n", ".github/ops.py": b""}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "link.py").symlink_to("ops.py")
+    checkout = Checkout(tmp_path.resolve())
+    editable = [name for name in (*files, "link.py") if not checkout.find_edit_obstacle(name)]
+    assert editable == ["ops.py"]

@@ -8,7 +8,7 @@ from kernelopt.engine.backends.handwritten.edits.imports import Dotted, Read, Re
 from kernelopt.engine.core import syntax
 
 
-def closure(
+def find_closure(
     read: Read, start: Iterable[Reference], *, into_launchers: bool = True
 ) -> dict[str, set[ast.AST]]:
     """Return the top-level statements behind these names and all that those use, by file."""
@@ -19,29 +19,31 @@ def closure(
         if reference in seen:
             continue
         seen.add(reference)
-        statements, own = imports.statements(read, path), found.setdefault(path, set())
-        pending += imports.origins(read, path, statements, name)
+        statements, own = imports.read_statements(read, path), found.setdefault(path, set())
+        pending += imports.find_origins(read, path, statements, name)
         own.update(_imports_of(name[0], statements))
         if not any(name[0] in _bound(node) for node in statements):
             continue
         for node in (each for each in statements if name[0] in _written(each)):
             for part in {node} - own if into_launchers else {*_without_launchers(node)} - own:
                 own.add(part)
-                pending += references(read, path, part, _reads(part))
+                pending += resolve_names(read, path, part, _reads(part))
     return found
 
 
-def references(read: Read, path: str, scope: ast.AST, names: Iterable[Dotted]) -> list[Reference]:
+def resolve_names(
+    read: Read, path: str, scope: ast.AST, names: Iterable[Dotted]
+) -> list[Reference]:
     """Return where to look for names that `scope` reads. It may have imports of its own."""
     inner = [node for node in ast.walk(scope) if isinstance(node, (ast.Import, ast.ImportFrom))]
     return [
         reference
         for name in names
-        for reference in ((path, name), *imports.origins(read, path, inner, name))
+        for reference in ((path, name), *imports.find_origins(read, path, inner, name))
     ]
 
 
-def of_launches(launcher: ast.FunctionDef) -> set[Dotted]:
+def find_launch_globals(launcher: ast.FunctionDef) -> set[Dotted]:
     """Return the global names in a function's launches, and in the functions that it defines."""
     inner = (node for statement in launcher.body for node in ast.walk(statement))
     nested = (node for node in inner if isinstance(node, (ast.Lambda, ast.FunctionDef)))
@@ -49,7 +51,7 @@ def of_launches(launcher: ast.FunctionDef) -> set[Dotted]:
     return _global(names, launcher)
 
 
-def of_arguments(launcher: ast.FunctionDef, launch: ast.Call, owner: str) -> set[Dotted]:
+def find_argument_globals(launcher: ast.FunctionDef, launch: ast.Call, owner: str) -> set[Dotted]:
     """Return the global names that a launch's arguments and grid are computed from.
 
     `owner` is the class of a method, and counts where they come from `self` or `cls`.
@@ -87,7 +89,7 @@ def _imports_of(name: str, statements: Iterable[ast.stmt]) -> Iterator[ast.Impor
 
 
 def _without_launchers(node: ast.stmt) -> Iterator[ast.AST]:
-    """Another launching function may get edits of its own, and those change no result."""
+    """Yield the statement's parts but launching functions, whose own edits change no result."""
     parts = node.body if isinstance(node, ast.ClassDef) and syntax.find_launches(node) else [node]
     return (p for p in parts if not (isinstance(p, ast.FunctionDef) and syntax.find_launches(p)))
 

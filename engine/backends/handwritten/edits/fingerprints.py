@@ -11,7 +11,7 @@ import ast
 import hashlib
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from kernelopt.engine.backends.handwritten.edits import dependencies, guards, imports
 from kernelopt.engine.backends.handwritten.edits.guards import Guard
@@ -40,9 +40,7 @@ class Stamp:
         return Stamp(*(int(part, 16) for part in text.split("-"))) if is_whole else None
 
     def __xor__(self, other: "Stamp") -> "Stamp":
-        return Stamp(
-            self.live ^ other.live, self.text ^ other.text, self.arguments ^ other.arguments
-        )
+        return Stamp(*(a ^ b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     def __str__(self) -> str:
         return f"{self.live:016x}-{self.text:08x}-{self.arguments:08x}"
@@ -50,7 +48,7 @@ class Stamp:
 
 @dataclass(frozen=True)
 class Stamper:
-    """Computes fingerprints for versions of one file. Its methods may raise `WorkerFailed`."""
+    """A stamper computes fingerprints for versions of one file. It may raise `WorkerFailed`."""
 
     worker: Worker
     checkout: Checkout
@@ -60,8 +58,8 @@ class Stamper:
     def stamp(self, before: str, after: str) -> str:
         """Return `after`, which kernelopt made of `before`, with its fingerprints set.
 
-        An earlier guard's moves by the difference between the two. So an edit that held still
-        does, also on another GPU, and one that was stale stays so.
+        An earlier guard's fingerprint is XORed with the difference between the two versions. So
+        a current edit stays current, also on another GPU, and a stale one stays stale.
         """
         found = [guard for guard in guards.find(self.path, after) if guard.has_fingerprint]
         earlier = [guard for guard in found if Stamp.of(guard)]
@@ -108,54 +106,58 @@ def text_hash(read: imports.Read, path: str, function: str) -> int:
     """
     launcher = _function(read, path, function)
     if not launcher or not syntax.find_launches(launcher):
-        return _hash(dependencies.closure(read, [(path, (function,))]).values())
-    start = dependencies.references(read, path, launcher, dependencies.of_launches(launcher))
-    return _hash([[launcher], *dependencies.closure(read, start).values()])
+        return _hash(dependencies.find_closure(read, [(path, (function,))]).values())
+    names = dependencies.find_launch_globals(launcher)
+    start = dependencies.resolve_names(read, path, launcher, names)
+    return _hash([[launcher], *dependencies.find_closure(read, start).values()])
 
 
 def arguments_hash(read: imports.Read, guard: Guard) -> int:
     """Hash the constants and helpers behind a launch's arguments, and the jit functions in them."""
     start = guard.jit_functions
     launcher = _function(read, guard.path, guard.function)
+    owner = guard.function.partition(".")[0]
     for index, launch in enumerate(syntax.find_launches(launcher) if launcher else ()):
         if launcher and index == guard.index:
-            names = dependencies.of_arguments(launcher, launch, guard.function.partition(".")[0])
-            start += dependencies.references(read, guard.path, launcher, names)
-    return _hash(dependencies.closure(read, start, into_launchers=False).values())
+            names = dependencies.find_argument_globals(launcher, launch, owner)
+            start += dependencies.resolve_names(read, guard.path, launcher, names)
+    return _hash(dependencies.find_closure(read, start, into_launchers=False).values())
 
 
 def is_outdated_by(read: imports.Read, guard: Guard, changed: Collection[str]) -> bool:
-    """Whether the text behind an edit differs from its fingerprint, and has a changed file."""
+    """Tell whether an edit depends on a changed file, and no longer matches its fingerprint."""
     if (stamp := Stamp.of(guard)) is None:
         return guard.path in changed
     start = [(guard.path, tuple(guard.function.split("."))), *guard.jit_functions]
-    if dependencies.closure(read, start).keys().isdisjoint(changed):
+    if dependencies.find_closure(read, start).keys().isdisjoint(changed):
         return False
     now = text_hash(read, guard.path, guard.function), arguments_hash(read, guard)
     return (stamp.text, stamp.arguments) != now
 
 
 def _function(read: imports.Read, path: str, name: str) -> ast.FunctionDef | None:
-    return syntax.find_function(ast.Module(list(imports.statements(read, path)), []), name)
+    return syntax.find_function(ast.Module(list(imports.read_statements(read, path)), []), name)
 
 
 def _hash(groups: Iterable[Iterable[ast.AST]]) -> int:
-    parts = {repr(spelling) for group in groups for node in group if (spelling := _spell(node))}
+    parts = {repr(form) for group in groups for node in group if (form := _serialize(node))}
     return int(hashlib.sha256(repr(sorted(parts)).encode()).hexdigest()[:8], 16)
 
 
-def _spell(node: object) -> object:
-    """Unlike `ast.dump`, this is the same in every Python, and skips docstrings and guards."""
+def _serialize(node: object) -> object:
+    """Serialize a tree, without docstrings and guards. `ast.dump` differs between Pythons."""
     match node:
         case list():
-            return [*filter(None, map(_spell, node))]
+            return [*filter(None, map(_serialize, node))]
         case ast.Expr(value=ast.Constant()):
             return None
         case ast.Call(func=ast.Name(id=syntax.GUARD | syntax.PIN)):
             return None
         case ast.Call(func=ast.Call(func=ast.Name(id=syntax.PIN)), args=[kernel]):
-            return _spell(kernel)
+            return _serialize(kernel)
         case ast.AST():
             fields = ast.iter_fields(node)
-            return type(node).__name__, [(k, _spell(v)) for k, v in fields if v not in (None, [])]
+            return type(node).__name__, [
+                (k, _serialize(v)) for k, v in fields if v not in (None, [])
+            ]
     return repr(node)

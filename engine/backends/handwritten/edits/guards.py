@@ -1,27 +1,30 @@
 """Reads the edits that a user's file already holds. Each is known by its guard, or by its pin."""
 
 import ast
-import contextlib
+import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 from kernelopt.engine.backends.handwritten.edits.imports import Reference
 from kernelopt.engine.backends.handwritten.edits.splices import parse
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.recording import Case
 from kernelopt.engine.core.types import Kind
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.walk import walk_source_folders
+
+log = logging.getLogger(__name__)
 
 MARKERS = ("_is_tuned_for", syntax.PIN)  # a file with neither word holds no edit
 
 
 @dataclass(frozen=True, eq=False)
 class Guard:
-    """One call of a guard or a pin, and the edit that it switches on."""
+    """A guard is one call of a Triton guard or a Helion pin, with the edit that it enables."""
 
     path: str
     source: str
@@ -39,7 +42,7 @@ class Guard:
 
     @property
     def has_fingerprint(self) -> bool:
-        """The first release wrote none."""
+        """Tell whether the call has a fingerprint. The first release wrote none."""
         return any(keyword.arg == "fingerprint" for keyword in self.call.keywords)
 
     @property
@@ -69,7 +72,7 @@ class Guard:
 
     @property
     def sibling(self) -> str | None:
-        """Return the name of the kernel that it launches in the original's place."""
+        """Return the name of the rewritten copy of the kernel that it launches, if any."""
         callee = self.chosen(syntax.split_launch(self.launch)[0]) if self.launch else None
         pattern = rf"{re.escape(self.kernel)}_[0-9a-f]{{4}}"
         names = syntax.find_names(callee) if callee else ()
@@ -84,12 +87,12 @@ class Guard:
         return None
 
     def is_at(self, case: Case) -> bool:
-        """Whether it is for this launch expression or pinned kernel, at whichever shapes."""
+        """Tell whether it is for the case's launch expression or pinned kernel, at any shapes."""
         index = case.launch.site.index if case.launch.site else None
         return (self.path, self.function, self.index) == (case.call.path, case.call.function, index)
 
     def is_for(self, case: Case) -> bool:
-        """Whether it was verified with this Triton launch's arguments."""
+        """Tell whether it was verified with this Triton launch's arguments."""
         if not (site := case.launch.site) or not self.is_at(case):
             return False
         recorded = dict(site.facts) | (site.floats if self.sibling else {})
@@ -101,41 +104,40 @@ class Guard:
 
 
 def read_literal(node: ast.expr) -> Any:
-    """Return its value, or None if it is no literal."""
-    with contextlib.suppress(ValueError, TypeError):
+    try:
         return ast.literal_eval(node)
-    return None
+    except (ValueError, TypeError):  # it is no literal
+        return None
 
 
 def find_edited_files(root: Path) -> list[str]:
-    """Return the checkout's files that mention a guard."""
     found = []
     for folder, names in walk_source_folders(root):
         for path in (folder / name for name in names if name.endswith(".py")):
-            with contextlib.suppress(OSError):
+            with ignoring(log, f"reading {path}", OSError):
                 is_plain = (file := root / path).is_file() and not file.is_symlink()
-                found += [str(path)] if is_plain and mentions_a_guard(file.read_bytes()) else []
+                found += [str(path)] if is_plain and _has_marker(file.read_bytes()) else []
     return found
 
 
-def mentions_a_guard(content: bytes) -> bool:
+def _has_marker(content: bytes) -> bool:
     return any(sign.encode() in content for sign in MARKERS)
 
 
 def read(checkout: Checkout, path: str) -> list[Guard]:
-    """A file that cannot be read has none: running it reports the cause."""
-    try:
+    """Return a file's guards. An unreadable file has none: running it reports the cause."""
+    with ignoring(log, f"reading {path}", BadInput, UnicodeDecodeError):
         content = checkout.read(path) or b""
-        return find(path, content.decode()) if mentions_a_guard(content) else []
-    except (BadInput, UnicodeDecodeError):
-        return []
+        return find(path, content.decode()) if _has_marker(content) else []
+    return []
 
 
 def find(path: str, source: str) -> list[Guard]:
     """Return a file's guards in the order of its text, or none if it does not parse."""
     try:
         tree = parse(source)
-    except (SyntaxError, ValueError, RecursionError):
+    except (SyntaxError, ValueError, RecursionError) as error:
+        log.debug("%s has no guards, since it does not parse: %s", path, error)
         return []
     found = []
     for name, function in syntax.find_functions(tree):
@@ -170,21 +172,15 @@ def _triton(path: str, source: str, name: str, function: ast.FunctionDef, call: 
     flag = next((ast.unparse(each.targets[0]) for each in assignments), None)
     for index, launch in enumerate(syntax.find_launches(function)):
         if launch.lineno > call.lineno and flag in syntax.find_names(launch):
-            # A callee that may vary has a fact of the form `callee is kernel`.
-            facts = (
-                node.elts[0] for node in call.args if isinstance(node, ast.Tuple) and node.elts
-            )
-            named = (fact.comparators[0] for fact in facts if _is_identity(fact))
-            callee = syntax.strip_edits(
-                syntax.split_launch(launch)[0], syntax.find_guard_flags(function)
-            )
-            kernel = ast.unparse(next(named, callee))
+            kernel = _find_kernel(function, call, launch)
             return Guard(path, source, call, "triton", name, kernel, flag, launch, index)
     return Guard(path, source, call, "triton", name, name, flag)
 
 
-def _is_identity(node: ast.expr) -> TypeGuard[ast.Compare]:
-    match node:
-        case ast.Compare(ops=[ast.Is()], comparators=[ast.Name()]):
-            return True
-    return False
+def _find_kernel(function: ast.FunctionDef, guard: ast.Call, launch: ast.Call) -> str:
+    for fact in guard.args:
+        match fact:  # a callee that may vary has a fact of the form `callee is kernel`
+            case ast.Tuple([ast.Compare(ops=[ast.Is()], comparators=[ast.Name(kernel)]), *_]):
+                return kernel
+    callee, _ = syntax.split_launch(launch)
+    return ast.unparse(syntax.strip_edits(callee, syntax.find_guard_flags(function)))

@@ -1,4 +1,4 @@
-"""Keeps in a user's file exactly those of `worker/kernels/guards.py`'s helpers that it uses."""
+"""Copies the functions that guards call into a user's file, and deletes the unused ones."""
 
 import ast
 import functools
@@ -23,11 +23,12 @@ def install(source: str) -> str:
     own = {name: node for name, node in _definitions(file.tree).items() if name in ours}
     others = (node for node in file.tree.body if node not in own.values())
     users = [node for node in others if syntax.find_names(node) & ours.keys()]
-    needed = _closure(users, ours | own) - _imported(file.tree)
+    imported = {n.asname or n.name for n in ast.walk(file.tree) if isinstance(n, ast.alias)}
+    needed = _closure(users, ours | own) - imported
     in_place = {name for name in needed & own.keys() if own[name].lineno < users[0].lineno}
     splices = [file.delete(node) for name, node in own.items() if name not in in_place]
     texts = [
-        _text(file, own[name]) if name in own else _indented_like(file, _text(runtime, node))
+        _text(file, own[name]) if name in own else _reindent(file, _text(runtime, node))
         for name, node in ours.items()
         if name in needed - in_place
     ]
@@ -50,10 +51,6 @@ def _definitions(tree: ast.Module) -> dict[str, ast.stmt]:
     return found
 
 
-def _imported(tree: ast.Module) -> set[str]:
-    return {node.asname or node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
-
-
 def _closure(users: Iterable[ast.stmt], helpers: Mapping[str, ast.stmt]) -> set[str]:
     needed: set[str] = set()
     pending = list(users)
@@ -68,7 +65,7 @@ def _text(file: File, node: ast.stmt) -> str:
     return file.read_lines(node.lineno, node.end_lineno or 0).replace("\r\n", "\n").rstrip()
 
 
-def _indented_like(file: File, text: str) -> str:
+def _reindent(file: File, text: str) -> str:
     bodies = (getattr(node, "body", [node])[0] for node in file.tree.body)
     indents = (file.lines[node.lineno - 1][: node.col_offset] for node in bodies)
     step = next((indent.decode() for indent in indents if indent.isspace()), "    ")

@@ -1,12 +1,15 @@
 """Follows names through a checkout's imports, without running anything."""
 
 import ast
-import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePosixPath
 
 from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.logs import ignoring
+
+log = logging.getLogger(__name__)
 
 Read = Callable[[str], bytes | None]
 Dotted = tuple[str, ...]  # `a.b` is `("a", "b")`
@@ -15,12 +18,12 @@ Reference = tuple[str, Dotted]  # a file, and a name as that file spells it
 _MAIN_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")
 
 
-def statements(read: Read, path: str) -> tuple[ast.stmt, ...]:
+def read_statements(read: Read, path: str) -> tuple[ast.stmt, ...]:
     """Return what a file runs on import, also under `if` and `try`. A broken file has nothing."""
-    try:
+    unreadable = (BadInput, OSError, SyntaxError, ValueError, RecursionError)
+    with ignoring(log, f"parsing {path}", *unreadable):
         return _statements(read(path) or b"")
-    except (BadInput, OSError, SyntaxError, ValueError, RecursionError):
-        return ()
+    return ()
 
 
 @functools.lru_cache(maxsize=64)
@@ -37,7 +40,9 @@ def _statements(content: bytes) -> tuple[ast.stmt, ...]:
     return tuple(inside(ast.parse(content)))
 
 
-def origins(read: Read, path: str, nodes: Iterable[ast.stmt], name: Dotted) -> Iterator[Reference]:
+def find_origins(
+    read: Read, path: str, nodes: Iterable[ast.stmt], name: Dotted
+) -> Iterator[Reference]:
     """Yield where a dotted name may come from, if an import among `nodes` binds its first part."""
     for node in nodes:
         if not isinstance(node, (ast.Import, ast.ImportFrom)):
@@ -63,20 +68,20 @@ def _files(read: Read, path: str, level: int, module: Dotted) -> list[str]:
     for folder in folders[level - 1 : level] if level else [*folders, PurePosixPath("src")]:
         stem = folder.joinpath(*module)
         paths = [f"{stem}.py"] * bool(module) + [str(stem / "__init__.py")]
-        with contextlib.suppress(BadInput, OSError):
+        with ignoring(log, f"reading {stem}", BadInput, OSError):
             if found := [file for file in paths if read(file) is not None]:
                 return found
     return []
 
 
-def definition(read: Read, path: str, dotted: str) -> tuple[str, str]:
+def find_definition(read: Read, path: str, dotted: str) -> tuple[str, str]:
     """Return the file that defines what `path` calls `dotted`, and its name there."""
     pending, seen = [(path, tuple(dotted.split(".")))], set[Reference]()
     while pending:
         file, name = reference = pending.pop()
         seen.add(reference)
-        nodes = statements(read, file)
+        nodes = read_statements(read, file)
         if any(isinstance(node, ast.FunctionDef) and (node.name,) == name for node in nodes):
             return file, name[0]
-        pending += [each for each in origins(read, file, nodes, name) if each not in seen]
+        pending += [each for each in find_origins(read, file, nodes, name) if each not in seen]
     return path, dotted.rpartition(".")[2]

@@ -8,10 +8,10 @@ import libcst as cst
 import libcst.matchers as m
 
 from kernelopt.engine.backends.handwritten.edits import guards, helpers
-from kernelopt.engine.backends.handwritten.edits.cst_lists import removed
+from kernelopt.engine.backends.handwritten.edits.cst_lists import DropArgument, remove_item
 from kernelopt.engine.backends.handwritten.edits.guards import Guard
 from kernelopt.engine.backends.handwritten.edits.splices import File, Splice
-from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES, Rewrite
+from kernelopt.engine.backends.handwritten.edits.switches import SWITCHES, Switch
 from kernelopt.engine.core import syntax
 
 
@@ -20,12 +20,12 @@ def remove(source: str, positions: Collection[int]) -> str:
     text = source
     for position in sorted(positions, reverse=True):
         guard = guards.find("", text)[position]
-        text = _without_pin(guard) if guard.kind == "helion" else _without_guard(guard)
-    return _without_unused_imports(source, helpers.install(text))
+        text = _remove_pin(guard) if guard.kind == "helion" else _remove_guard(guard)
+    return _remove_unused_imports(source, helpers.install(text))
 
 
 def only_removes(before: str, after: str) -> bool:
-    """Whether `after` is `before` with some of its edits taken out, and nothing else changed."""
+    """Tell whether `after` is `before` with some edits removed, and nothing else changed."""
 
     def blank(text: str) -> str:
         return re.sub(r"""fingerprint=["'][0-9a-f-]+["']""", "", text)
@@ -38,7 +38,7 @@ def only_removes(before: str, after: str) -> bool:
     return bool(gone) and blank(remove(before, gone)) == blank(after)
 
 
-def _without_pin(guard: Guard) -> str:
+def _remove_pin(guard: Guard) -> str:
     file, call = File(guard.source), guard.call
     for node in ast.walk(file.tree):
         if isinstance(node, ast.Call) and node.func is call:
@@ -46,27 +46,25 @@ def _without_pin(guard: Guard) -> str:
     return file.apply([file.replace_lines(call.lineno, call.end_lineno or 0, "")])
 
 
-def _without_guard(guard: Guard) -> str:
+def _remove_guard(guard: Guard) -> str:
     file, launch = File(guard.source), guard.launch
-    if launch is None or not (statement := _statement_as_written(file, guard, launch)):
+    if launch is None or not (statement := _find_untouched_assignment(file, guard, launch)):
         # A person has built on its answer, so only that changes.
         text = file.apply([Splice(*file.span(guard.call), "False")])
-        return _without_unused(text, ast.unparse(guard.call.func))
+        return _remove_unused(text, ast.unparse(guard.call.func))
     given = file.text(*file.span(launch))
-    text = file.apply(
-        [
-            file.replace_lines(statement.lineno, statement.end_lineno or 0, ""),
-            Splice(*file.span(launch), _edit_call(given, _Fold(guard.flag or ""), file.newline)),
-        ]
-    )
-    for rewrite in (each for each in REWRITES.values() if each.switch in given):
-        text = _without_rewrite(text, guard, rewrite)
+    folded = _edit_call(given, _Fold(guard.flag or ""), file.newline)
+    folded = _edit_call(folded, DropArgument(m.Arg(m.Dict([]), star="**")), file.newline)
+    deletion = file.replace_lines(statement.lineno, statement.end_lineno or 0, "")
+    text = file.apply([deletion, Splice(*file.span(launch), folded)])
+    for switch in (each for each in SWITCHES if each.name in given):
+        text = _remove_rewrite(text, guard, switch)
     for name in filter(None, (guard.sibling, ast.unparse(guard.call.func))):
-        text = _without_unused(text, name)
+        text = _remove_unused(text, name)
     return text
 
 
-def _statement_as_written(file: File, guard: Guard, launch: ast.Call) -> ast.stmt | None:
+def _find_untouched_assignment(file: File, guard: Guard, launch: ast.Call) -> ast.stmt | None:
     """Return `flag = guard(…)` if it has its lines to itself, and only the launch reads it."""
     owners = (node for _, node in syntax.find_functions(file.tree))
     function = next(node for node in owners if guard.call in ast.walk(node))
@@ -88,7 +86,7 @@ def _edit_call(text: str, transformer: cst.CSTTransformer, newline: str) -> str:
 
 
 class _Fold(cst.CSTTransformer):
-    """Makes `b` of `a if flag else b`, and drops a `**{}` that this leaves."""
+    """This turns `a if flag else b` into `b`."""
 
     def __init__(self, flag: str) -> None:
         self._flag = flag
@@ -102,25 +100,9 @@ class _Fold(cst.CSTTransformer):
             return rest
         return rest.with_changes(lpar=updated_node.lpar, rpar=updated_node.rpar)
 
-    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
-        return _without_argument(updated_node, m.Arg(m.Dict([]), star="**"))
 
-
-class _DropArgument(cst.CSTTransformer):
-    def __init__(self, pattern: m.Arg) -> None:
-        self._pattern = pattern
-
-    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
-        return _without_argument(updated_node, self._pattern)
-
-
-def _without_argument(call: cst.Call, pattern: m.Arg) -> cst.Call:
-    found = next((argument for argument in call.args if m.matches(argument, pattern)), None)
-    return call.with_changes(args=removed(call.args, found)) if found else call
-
-
-def _without_rewrite(source: str, guard: Guard, rewrite: Rewrite) -> str:
-    """It stays, switched off, if anything else has come to use its switch."""
+def _remove_rewrite(source: str, guard: Guard, switch: Switch) -> str:
+    """Undo a rewrite. It stays, switched off, if anything else has come to use its switch."""
     file = File(source)
     kernel = syntax.find_function(file.tree, guard.kernel)
     launcher = syntax.find_function(file.tree, guard.function)
@@ -128,24 +110,24 @@ def _without_rewrite(source: str, guard: Guard, rewrite: Rewrite) -> str:
     if not kernel or not launcher or guard.index is None or mentions > 1:
         return source
     span = file.span(syntax.find_launches(launcher)[guard.index])
-    off = m.Arg(m.Name(str(rewrite.off)) | m.Integer(str(rewrite.off)), m.Name(rewrite.switch))
-    launch = _edit_call(file.text(*span), _DropArgument(off), file.newline)
+    off = m.Arg(m.Name(str(switch.off)) | m.Integer(str(switch.off)), m.Name(switch.name))
+    launch = _edit_call(file.text(*span), DropArgument(off), file.newline)
     lines = kernel.lineno, kernel.end_lineno or 0
-    if kernel.col_offset or rewrite.switch in launch:
+    if kernel.col_offset or switch.name in launch:
         return source
     module = cst.parse_module(file.read_lines(*lines))
-    plain = module.visit(rewrite.reverter())
+    plain = module.visit(switch.undo)
     signature = cst.ensure_type(plain.body[0], cst.FunctionDef).params
-    switch = next((p for p in signature.params if p.name.value == rewrite.switch), None)
-    if switch is None or plain.code == module.code:
+    parameter = next((p for p in signature.params if p.name.value == switch.name), None)
+    if parameter is None or plain.code == module.code:
         return source
-    plain = plain.with_deep_changes(signature, params=removed(signature.params, switch))
-    if m.findall(plain, m.Name(rewrite.switch)):
+    plain = plain.with_deep_changes(signature, params=remove_item(signature.params, parameter))
+    if m.findall(plain, m.Name(switch.name)):
         return source
     return file.apply([Splice(*span, launch), file.replace_lines(*lines, plain.code)])
 
 
-def _without_unused(source: str, name: str) -> str:
+def _remove_unused(source: str, name: str) -> str:
     """Delete a function that kernelopt added, with its note, once nothing names it."""
     file = File(source)
     function = syntax.find_function(file.tree, name)
@@ -155,13 +137,10 @@ def _without_unused(source: str, name: str) -> str:
     return file.apply([file.delete(function, comments=above.startswith(b"# Stands in for "))])
 
 
-def _without_unused_imports(before: str, after: str) -> str:
+def _remove_unused_imports(before: str, after: str) -> str:
     file = File(after)
-    unused = (syntax.find_names(File(before).tree) - syntax.find_names(file.tree)) & {
-        "torch",
-        "triton",
-    }
-    added = {f"import {name}" for name in unused}
+    unused = syntax.find_names(File(before).tree) - syntax.find_names(file.tree)
+    added = {f"import {name}" for name in unused & {"torch", "triton"}}
     lines = (number for number, line in enumerate(file.lines, 1) if line.decode().rstrip() in added)
     starts = {node.lineno for node in file.tree.body}
     return file.apply([file.replace_lines(line, line, "") for line in lines if line in starts])

@@ -21,7 +21,7 @@ class Splice:
 
 
 class File:
-    """A source file, with the byte positions of its syntax."""
+    """A file is source text with the byte positions of its syntax. Its edits are splices."""
 
     def __init__(self, source: str) -> None:
         self.source, self.tree = source, parse(source)
@@ -41,16 +41,11 @@ class File:
         return self._bytes[start:end].decode()
 
     def insert_above(self, node: ast.stmt, text: str) -> Splice:
-        """Also above the comments that belong to it."""
+        """Insert text above a statement, and above the comments that belong to it."""
         line = syntax.first_line(node)
-        floor = max(
-            (
-                n.end_lineno or 0
-                for n in ast.walk(self.tree)
-                if isinstance(n, ast.Constant) and n.lineno < line
-            ),
-            default=0,
-        )
+        # A line of a string may look like a comment.
+        constants = (n for n in ast.walk(self.tree) if isinstance(n, ast.Constant))
+        floor = max((n.end_lineno or 0 for n in constants if n.lineno < line), default=0)
         while line - 1 > max(floor, 2) and self.lines[line - 2].lstrip().startswith(b"#"):
             line -= 1
         return self.insert_before(line, text)

@@ -1,25 +1,23 @@
 """Judges whether the edits in a checkout still apply, and takes out those that never will again."""
 
-import contextlib
+import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from kernelopt.engine.backends.handwritten.edits import guards, imports
-from kernelopt.engine.backends.handwritten.edits.fingerprints import (
-    Stamp,
-    Stamper,
-    arguments_hash,
-    text_hash,
-)
+from kernelopt.engine.backends.handwritten.edits import fingerprints, guards, imports
+from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamp, Stamper
 from kernelopt.engine.backends.handwritten.edits.guards import Guard
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.edit_protocol import PackageVersion
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.types import Environment, Target
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.store.checkout import Checkout
+
+log = logging.getLogger(__name__)
 
 UNGUARDED = (
     "an earlier kernelopt wrote it with no check of the kernel's code, so it goes on applying "
@@ -34,7 +32,7 @@ OTHER_ARGUMENTS = (
 
 @dataclass(frozen=True)
 class Finding:
-    """What this machine can say about one edit."""
+    """A finding is what this machine can say about one edit."""
 
     guard: Guard
     target: Target  # its kernel, with no commands
@@ -46,12 +44,12 @@ class Finding:
 
 def find_target(read: imports.Read, guard: Guard) -> Target:
     """Return the target that stands for the kernel whose launch the guard edits."""
-    path, name = imports.definition(read, guard.path, guard.kernel)
+    path, name = imports.find_definition(read, guard.path, guard.kernel)
     return Target(f"{path}:{name}", path, guard.kind, symbol=name)
 
 
 def guess_home(path: str, commands: Iterable[str]) -> ImportContext:
-    """Guess it for a file that no recording shows. A script is loaded without doing its work."""
+    """Guess how to import a file that no recording shows. A script is loaded, but not run."""
     is_run = any(path in re.split(r"[\s\"';]+(?:\./)?", command) for command in commands)
     return ImportContext(script=path if is_run else None)
 
@@ -73,6 +71,7 @@ def judge(stamper: Stamper, describe: Callable[[], Environment]) -> list[Finding
             versions = _versions(stamper.worker, here, stamped)
             live = stamper.live(stamped[0].source, stamped)
         except (WorkerFailed, OutOfTime) as error:
+            log.debug("cannot inspect %s: %s", stamper.path, error)
             failure = str(error)
     return [
         _judge(stamper.checkout, guard, here, live.get(guard.function), versions, failure)
@@ -99,10 +98,10 @@ def _judge(
     if stamp is None:
         reason = "its fingerprint is damaged" if guard.has_fingerprint else UNGUARDED
         return Finding(*subject, "stale", reason, is_removable=True)
-    is_same = stamp.text == text_hash(checkout.read, guard.path, guard.function)
+    is_same = stamp.text == fingerprints.text_hash(checkout.read, guard.path, guard.function)
     if not is_same and live != stamp.live:
         return Finding(*subject, "stale", f"{CHANGED}, so it no longer applies", is_removable=True)
-    if stamp.arguments != arguments_hash(checkout.read, guard):
+    if stamp.arguments != fingerprints.arguments_hash(checkout.read, guard):
         return Finding(*subject, "stale", OTHER_ARGUMENTS, is_removable=True, has_same_text=is_same)
     # What follows may be true of this machine alone.
     is_ours = here is not None and here.gpu == guard.gpu
@@ -124,12 +123,12 @@ def _judge(
 
 
 def remove(stamper: Callable[[], Stamper], findings: Sequence[Finding]) -> bytes:
-    """Return the file of these findings, which are all that it has, without the removable ones."""
-    from kernelopt.engine.backends.handwritten.edits import removal
+    """Given all of one file's findings, return that file without its removable edits."""
+    from kernelopt.engine.backends.handwritten.edits import removal  # libcst imports slowly
 
     before = findings[0].guard.source
     after = removal.remove(before, [at for at, each in enumerate(findings) if each.is_removable])
-    if not all(each.is_removable for each in findings):
-        with contextlib.suppress(WorkerFailed, OutOfTime):  # at worst, the rest stop applying
+    if not all(each.is_removable for each in findings):  # if this fails, the rest stop applying
+        with ignoring(log, "updating the other fingerprints", WorkerFailed, OutOfTime):
             after = stamper().stamp(before, after)
     return after.encode()

@@ -1,4 +1,4 @@
-"""Writes pins into the user's file. Nothing that was there is changed, but an outdated pin."""
+"""Writes pins into the user's file. A pin is a decorator that fixes a Helion kernel's config."""
 
 import ast
 import json
@@ -29,23 +29,23 @@ class Pin:
 
 
 def can_pin(source: str, name: str) -> bool:
-    """Whether just one statement makes the kernel. Of two, a pin could meet the unverified one."""
+    """Tell whether exactly one statement makes the kernel. Of two, one would be unverified."""
     return len(_bindings(cst.parse_module(source), name)) == 1
 
 
 def apply(source: str, pins: Sequence[Pin]) -> str:
-    """New pins admit nothing until `fingerprints.stamp` has filled them in."""
+    """Add pins, or replace outdated ones. They admit nothing until `Stamper.stamp` has run."""
     # Unused helpers go first: they may be another release's, which take other arguments.
     module = cst.parse_module(helpers.install(source).encode())
     for pin in pins:
         [binding] = _bindings(module, pin.name)
-        changed = module.deep_replace(binding, _pinned(binding, pin, module))
+        changed = module.deep_replace(binding, _add_pin(binding, pin, module))
         module = cst.ensure_type(changed, cst.Module)
     return helpers.install(module.bytes.decode()) if pins else source
 
 
 def _statements(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
-    """Those that run on import, also under `if` and `try`."""
+    """Yield the statements that run on import, also under `if` and `try`."""
     for child in node.children:
         yield child
         if not isinstance(child, cst.FunctionDef | cst.ClassDef | cst.BaseExpression):
@@ -53,7 +53,7 @@ def _statements(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
 
 
 def _bindings(module: cst.Module, name: str) -> Sequence[Binding]:
-    """After `def k`, it is `k = helion.kernel(k)` that makes the kernel."""
+    """Return what makes the kernel. After `def k`, that is `k = helion.kernel(k)`."""
     target = m.Name(name)
     assigns = m.Assign([m.AssignTarget(target)], m.Call()) | m.AnnAssign(target, value=m.Call())
     nodes = [node for node in _statements(module) if isinstance(node, Binding)]
@@ -61,7 +61,7 @@ def _bindings(module: cst.Module, name: str) -> Sequence[Binding]:
     return assigned or [node for node in nodes if m.matches(node, m.FunctionDef(name=target))]
 
 
-def _pinned(binding: Binding, pin: Pin, module: cst.Module) -> Binding:
+def _add_pin(binding: Binding, pin: Pin, module: cst.Module) -> Binding:
     call = _call(pin, module)
     if isinstance(binding, cst.FunctionDef):
         decorators = list(binding.decorators)
@@ -78,7 +78,7 @@ def _pinned(binding: Binding, pin: Pin, module: cst.Module) -> Binding:
 
 
 def _is_outdated(node: cst.CSTNode, pin: Pin) -> bool:
-    """Whether it is a pin for the same calls."""
+    """Tell whether `node` is an earlier pin for the same calls."""
     if not isinstance(node, cst.Call) or not m.matches(node.func, m.Name(PIN)):
         return False
     call = ast.parse(cst.Module([]).code_for_node(node), mode="eval").body

@@ -1,9 +1,9 @@
-"""Which block sizes are free. One that must cover a row is not: a smaller one drops columns."""
+"""Finds the block sizes that are free to tune. One that must cover a whole row is not."""
 
 import ast
 from dataclasses import dataclass
 
-from kernelopt.engine.backends.handwritten.triton.dataflow import MEMORY, Body, mask_of, spans
+from kernelopt.engine.backends.handwritten.triton.dataflow import MEMORY, Body, find_mask, spans
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Edit
@@ -20,7 +20,7 @@ class Block:
     axis: int | None  # of the grid that has to follow it, unless that follows by itself
 
     def grid(self, before: tuple[int, ...], size: int) -> tuple[int, ...] | None:
-        """Programs for exactly the same indices, or None if no whole number gives them."""
+        """Return the grid that covers exactly the same indices at this size, if there is one."""
         if self.axis is None:
             return before
         grid = [*before, 1, 1][: max(len(before), self.axis + 1)]
@@ -29,7 +29,7 @@ class Block:
 
 
 def find_free(kernel: Kernel) -> list[Block]:
-    """Those whose every `arange` is moved along by a loop or by the grid, a block at a time."""
+    """Return the blocks whose every `arange` is advanced by a loop or the grid, block by block."""
     if kernel.tree is None:
         return []
     body, found = Body(kernel.tree), []
@@ -41,7 +41,7 @@ def find_free(kernel: Kernel) -> list[Block]:
             continue
         if _trusts_a_loaded_length(body, aranges):
             continue
-        movers = {_mover(body, name, *use) for arange in aranges for use in body.uses(arange)}
+        movers = {_find_mover(body, name, *use) for arange in aranges for use in body.uses(arange)}
         axes, reads = movers - {_LOOP}, kernel.site.grid_reads
         if None in movers or len(axes) > 1 or (axes and reads is not None and name not in reads):
             continue
@@ -50,7 +50,7 @@ def find_free(kernel: Kernel) -> list[Block]:
 
 
 def check(kernel: Kernel, edit: Edit) -> None:
-    """Raises `Refusal` unless each constant that the edit changes is free, and the grid follows."""
+    """Raise `Refusal` unless each constant that the edit changes is free, and the grid follows."""
     constants = kernel.step.constants
     changed = {n: v for n, v in edit.settings.items() if n in constants and v != constants[n]}
     if edit.grid is None and any(changed.items() <= c.items() for c in kernel.site.configs):
@@ -69,7 +69,7 @@ def check(kernel: Kernel, edit: Edit) -> None:
 
 
 def _is_passed_on(body: Body, block: str) -> bool:
-    """A helper may use it in any way."""
+    """Tell whether the block size is passed to a helper, which may use it in any way."""
     calls = (body.parent[read] for read in body.reads(block))
     known = (*RANGES, "arange", "cdiv", "multiple_of", "max_contiguous", "min", "max")
     return any(
@@ -80,17 +80,17 @@ def _is_passed_on(body: Body, block: str) -> bool:
 
 
 def _trusts_a_loaded_length(body: Body, aranges: list[ast.Call]) -> bool:
-    """With no mask it must be whole blocks, which the recorded one may be only by chance."""
+    """Tell whether unmasked accesses rely on a loaded length being a multiple of the block."""
     bounds = [node.iter for node in body.nodes if isinstance(node, ast.For)]
     bounds += [node.test for node in body.nodes if isinstance(node, (ast.If, ast.While))]
-    unmasked = (access for access in body.calls(*MEMORY) if mask_of(access) is None)
+    unmasked = (access for access in body.calls(*MEMORY) if find_mask(access) is None)
     return any(map(body.depends_on_data, bounds)) and any(
         body.sources(address) & {*aranges} for access in unmasked for address in access.args[:1]
     )
 
 
-def _mover(body: Body, block: str, use: ast.AST, arange: ast.AST) -> int | None:
-    """What moves this use of an `arange`: a loop, an axis of the grid, or nothing."""
+def _find_mover(body: Body, block: str, use: ast.AST, arange: ast.AST) -> int | None:
+    """Return what advances this use of an `arange`: a loop, a grid axis, or None."""
     if not isinstance(use, ast.BinOp) or not isinstance(use.op, ast.Add):
         return None
     for term in body.terms(use.left if use.right is arange else use.right):
@@ -101,12 +101,12 @@ def _mover(body: Body, block: str, use: ast.AST, arange: ast.AST) -> int | None:
             case ast.BinOp(op=ast.Mult(), left=left, right=right):
                 for factor, other in ((left, right), (right, left)):
                     if ast.unparse(other) == block:
-                        return _counter(body, block, body.definition(factor))
+                        return _find_counter(body, block, body.definition(factor))
     return None
 
 
-def _counter(body: Body, block: str, node: ast.expr) -> int | None:
-    """For a number of blocks."""
+def _find_counter(body: Body, block: str, node: ast.expr) -> int | None:
+    """Return the loop or the grid axis that makes `node` count whole blocks, or None."""
     if not isinstance(node, ast.Call):
         return None
     if syntax.callee_name(node) in RANGES:

@@ -1,4 +1,4 @@
-"""What depends on what in a kernel's body. It errs towards finding a dependence."""
+"""Finds what depends on what in a kernel's body. It errs towards finding a dependence."""
 
 import ast
 from collections import defaultdict
@@ -29,11 +29,9 @@ class Body:
         return [node for node in names if node.id == name and isinstance(node.ctx, ast.Load)]
 
     def definition(self, node: ast.expr) -> ast.expr:
-        """Through casts, and through names that are assigned just once."""
+        """Return the defining expression, through casts and names that are assigned only once."""
         match node:
-            case ast.Name(id=name) if (
-                len(self.assigned[name]) == 1 and name not in self._parameters
-            ):
+            case ast.Name(name) if len(self.assigned[name]) == 1 and name not in self._parameters:
                 return self.definition(self.assigned[name][0])
             case ast.Call(func=ast.Attribute(value=inner, attr="to" | "cast"), args=[_]):
                 return self.definition(inner)
@@ -42,7 +40,7 @@ class Body:
         return node
 
     def uses(self, node: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
-        """Each place where its value is used, with the node that stands for it there."""
+        """Yield each use of the node's value, with the node that stands for it there."""
         match parent := self.parent[node]:
             case ast.Assign(targets=[ast.Name(id=name)]) if len(self.assigned[name]) == 1:
                 for read in self.reads(name):
@@ -57,14 +55,14 @@ class Body:
                 yield parent, node
 
     def terms(self, node: ast.expr) -> list[ast.expr]:
-        """Of a sum."""
+        """Return the terms of a sum."""
         match found := self.definition(node):
             case ast.BinOp(left=left, op=ast.Add(), right=right):
                 return [*self.terms(left), *self.terms(right)]
         return [found]
 
     def bases(self, node: ast.expr) -> set[str]:
-        """The names that an address may be an offset from, however it was put together."""
+        """Return the names that an address may be an offset from, however it was computed."""
         found: set[str] = set()
         pending = [node]
         while pending:
@@ -83,11 +81,11 @@ class Body:
         return found
 
     def depends_on_data(self, node: ast.AST) -> bool:
-        """The gates see only some of a tensor's values, and the guard sees none."""
+        """Tell whether the value comes from a load. No guard sees a tensor's values."""
         return not self.sources(node).isdisjoint(self.calls("load"))
 
     def sources(self, node: ast.AST) -> set[ast.AST]:
-        """Every node that its value may come from."""
+        """Return every node that the value may come from."""
         found: set[ast.AST] = set()
         pending = [node]
         while pending:
@@ -100,13 +98,13 @@ class Body:
         return [call for call in self.calls("arange") if block in syntax.find_names(call)]
 
 
-def argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
+def find_argument(call: ast.Call, position: int, name: str) -> ast.expr | None:
     keywords = (keyword.value for keyword in call.keywords if keyword.arg == name)
     return call.args[position] if position < len(call.args) else next(keywords, None)
 
 
-def mask_of(access: ast.Call) -> ast.expr | None:
-    return argument(access, 1 if syntax.callee_name(access) == "load" else 2, "mask")
+def find_mask(access: ast.Call) -> ast.expr | None:
+    return find_argument(access, 1 if syntax.callee_name(access) == "load" else 2, "mask")
 
 
 def spans(arange: ast.Call, block: str) -> bool:

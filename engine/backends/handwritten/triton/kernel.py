@@ -1,9 +1,9 @@
-"""A Triton kernel's text beside one recorded launch of it."""
+"""Pairs a Triton kernel's source with one recorded launch of it."""
 
 import ast
 from dataclasses import dataclass, replace
 
-from kernelopt.engine.backends.handwritten.edits.splices import parse
+from kernelopt.engine.backends.handwritten.edits.splices import File, parse
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.plan import Step
 from kernelopt.engine.core.recording import Case, Site
@@ -23,9 +23,8 @@ class Kernel:
         launch, module = case.launch, parse(source)
         function = syntax.find_function(module, case.call.function)
         assert launch.step and launch.site and function
-        tree = (
-            syntax.find_function(module, launch.kernel) if launch.path == case.call.path else None
-        )
+        is_local = launch.path == case.call.path
+        tree = syntax.find_function(module, launch.kernel) if is_local else None
         call = syntax.find_launches(function)[launch.site.index]
         step = launch.step
         if tree:  # a stale rewrite's switch was recorded, and has been taken out since
@@ -48,7 +47,7 @@ class Kernel:
 
     @property
     def pointers(self) -> set[str]:
-        """Optional ones that this launch leaves out included."""
+        """Return the pointer parameters, including optional ones that this launch leaves out."""
         absent = {name for name, value in self.step.constants.items() if value is None}
         return absent | {argument.name for argument in self.step.arguments if argument.is_pointer}
 
@@ -59,27 +58,26 @@ class Kernel:
 
     @property
     def is_rewritable(self) -> bool:
-        """An edit changes one file, and must be sure which kernel the launch means."""
+        """Tell whether the launch plainly names a jit function in its own file."""
         is_named = ast.unparse(syntax.split_launch(self.launch)[0]) == self.name
         return is_named and self.tree in self.module.body and self.jit_decorator is not None
 
     @property
     def can_gain_a_switch(self) -> bool:
-        """torch.compile needs every launch to pass a new parameter, and an edit changes one."""
+        """Tell whether this is its only launch. torch.compile needs all to pass a new parameter."""
         named = (node for node in ast.walk(self.module) if isinstance(node, ast.Name))
         return self.is_rewritable and sum(node.id == self.name for node in named) == 1
 
     def value(self, name: str) -> int | None:
-        """Of an integer parameter, in this launch."""
+        """Return an integer parameter's value in this launch."""
         given = {a.name: int(a.value) for a in self.step.arguments if a.value.isdigit()}
         found = (given | self.step.constants).get(name)
         return found if type(found) is int else None
 
 
 def extract_kernel_source(source: str, case: Case) -> str | None:
-    """The kernel's `def` without its decorators, if an edit may give it another body."""
+    """Return the kernel's `def` without decorators, if an edit may give it another body."""
     kernel = Kernel.of(source, case)
     if not kernel.is_rewritable or kernel.tree is None:
         return None
-    lines = source.encode().splitlines(keepends=True)
-    return b"".join(lines[kernel.tree.lineno - 1 : kernel.tree.end_lineno]).decode()
+    return File(source).read_lines(kernel.tree.lineno, kernel.tree.end_lineno or 0)

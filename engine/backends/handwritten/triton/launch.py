@@ -8,7 +8,7 @@ from typing import Any
 
 import libcst as cst
 
-from kernelopt.engine.backends.handwritten.edits.cst_lists import appended
+from kernelopt.engine.backends.handwritten.edits.cst_lists import append_item
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
 from kernelopt.engine.core import syntax
@@ -26,7 +26,7 @@ class Choice:
     sibling: str | None = None  # launched in the kernel's place
 
 
-def edited(text: str, choices: Sequence[Choice], newline: str) -> str:
+def edit_call(text: str, choices: Sequence[Choice], newline: str) -> str:
     config = cst.PartialParserConfig(default_newline=newline)
     call = cst.ensure_type(cst.parse_expression(text, config), cst.Call)
     subscript = cst.ensure_type(call.func, cst.Subscript)
@@ -37,9 +37,8 @@ def edited(text: str, choices: Sequence[Choice], newline: str) -> str:
         return cst.parse_expression(text, config)
 
     if options := [(c.flag, it) for c in choices if (it := _callee(c))]:
-        subscript = subscript.with_changes(
-            value=parsed(f"({_chain(options, code(subscript.value))})")
-        )
+        callee = parsed(f"({_chain(options, code(subscript.value))})")
+        subscript = subscript.with_changes(value=callee)
     if options := [(c.flag, repr(c.edit.grid)) for c in choices if c.edit.grid]:
         grid = "".join(map(code, subscript.slice))
         if subscript.slice[1:]:
@@ -48,7 +47,7 @@ def edited(text: str, choices: Sequence[Choice], newline: str) -> str:
             grid = f"({grid})"
         index = cst.SubscriptElement(cst.Index(parsed(_chain(options, grid))))
         subscript = subscript.with_changes(slice=[index])
-    replaced, switches, extra = _arguments(choices, [code(a.value) for a in call.args])
+    replaced, switches, extra = _plan_arguments(choices, [code(a.value) for a in call.args])
     arguments = list(call.args)
     for position, options in replaced.items():
         old = arguments[position]
@@ -57,7 +56,7 @@ def edited(text: str, choices: Sequence[Choice], newline: str) -> str:
     added = [f"{name}={_chain(options, off)}" for (name, off), options in switches.items()]
     added += [f"**({_chain(extra, '{}')})"] if extra else []
     for each in added:
-        arguments = appended(arguments, cst.ensure_type(parsed(f"f({each})"), cst.Call).args[0])
+        arguments = append_item(arguments, cst.ensure_type(parsed(f"f({each})"), cst.Call).args[0])
     return code(call.with_changes(func=subscript, args=arguments))
 
 
@@ -66,11 +65,10 @@ def _chain(options: Options, otherwise: str) -> str:
 
 
 def _callee(choice: Choice) -> str | None:
-    """An autotuner would choose again, so the verified launch goes round it."""
+    """Return what to launch instead, if anything. It bypasses an autotuner, which would retune."""
     site, (callee, _) = choice.kernel.site, syntax.split_launch(choice.kernel.launch)
-    kernel = _enclosed(
-        ast.unparse(syntax.strip_edits(callee, syntax.find_guard_flags(choice.kernel.launcher)))
-    )
+    flags = syntax.find_guard_flags(choice.kernel.launcher)
+    kernel = _parenthesize(ast.unparse(syntax.strip_edits(callee, flags)))
     if not choice.sibling:
         return site.without_tuner and site.without_tuner.format(kernel)
     if not site.derived:
@@ -79,44 +77,40 @@ def _callee(choice: Choice) -> str | None:
     return f"triton.heuristics({heuristics}.values)({choice.sibling})"
 
 
-def _arguments(
+def _plan_arguments(
     choices: Sequence[Choice], texts: Sequence[str]
 ) -> tuple[dict[int, Options], dict[tuple[str, str], Options], Options]:
-    """Those to replace by position, the switches of rewrites, and the keywords that are new."""
+    """Return the arguments to replace by position, the rewrites' switches, and new keywords."""
     replaced: dict[int, Options] = defaultdict(list)
     switches: dict[tuple[str, str], Options] = defaultdict(list)
     extra: Options = []
+    has_sibling = any(choice.sibling for choice in choices)  # its signature lacks the switches
     for choice in choices:
         launch, rewrite = choice.kernel.launch, REWRITES.get(choice.edit.rewrite or "")
         nodes: list[ast.expr | ast.keyword] = [*launch.args, *launch.keywords]
         nodes.sort(key=lambda node: (node.lineno, node.col_offset))
         merged: dict[int | None, list[str]] = defaultdict(list)
         for name, value in (choice.kernel.site.chosen | choice.edit.settings).items():
-            node = _giver(choice.kernel, name)
-            if rewrite and name == rewrite.switch and _all_take(choices):
+            node = _find_argument(choice.kernel, name)
+            if rewrite and name == rewrite.switch and not has_sibling:
                 switches[name, repr(rewrite.off)].append((choice.flag, repr(value)))
             elif node is None or (isinstance(node, ast.keyword) and node.arg is None):
                 merged[nodes.index(node) if node else None].append(f'"{name}": {value!r}')
             else:
                 replaced[nodes.index(node)].append((choice.flag, repr(value)))
         for position, items in merged.items():
-            base = [] if position is None else [f"**{_enclosed(texts[position])}"]
+            base = [] if position is None else [f"**{_parenthesize(texts[position])}"]
             option = (choice.flag, f"{{{', '.join([*base, *items])}}}")
             (extra if position is None else replaced[position]).append(option)
     return replaced, switches, extra
 
 
-def _all_take(choices: Sequence[Choice]) -> bool:
-    """A sibling has the signature that the kernel had before any rewrite."""
-    return not any(choice.sibling for choice in choices)
-
-
-def _enclosed(text: str) -> str:
+def _parenthesize(text: str) -> str:
     return text if text.replace(".", "").isidentifier() else f"({text})"
 
 
-def _giver(kernel: Kernel, name: str) -> ast.expr | ast.keyword | None:
-    """The part of the launch that gives this parameter or option its value."""
+def _find_argument(kernel: Kernel, name: str) -> ast.expr | ast.keyword | None:
+    """Return the part of the launch that gives this parameter or option its value."""
     facts, flags = {"{}": "{}", **dict(kernel.site.facts)}, syntax.find_guard_flags(kernel.launcher)
 
     def unpacked(node: ast.expr) -> Any:

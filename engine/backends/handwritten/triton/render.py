@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import libcst as cst
 
 from kernelopt.engine.backends.handwritten.edits import helpers
-from kernelopt.engine.backends.handwritten.edits.cst_lists import appended
+from kernelopt.engine.backends.handwritten.edits.cst_lists import append_item
 from kernelopt.engine.backends.handwritten.edits.fingerprints import UNSTAMPED
 from kernelopt.engine.backends.handwritten.edits.splices import File, Splice
 from kernelopt.engine.backends.handwritten.triton import launch
@@ -24,26 +24,25 @@ SIBLING_NOTE = "# Stands in for {} where its launch says so, until either of the
 
 
 def render(source: str, edits: Mapping[Case, Edit], environment: Environment) -> str:
-    """Its new guards admit nothing until `fingerprints.stamp` has filled them in."""
+    """Return the edited file. Its new guards admit nothing until `Stamper.stamp` fills them in."""
     file = File(source)
     sites: dict[ast.Call, list[Choice]] = defaultdict(list)
     for case, edit in edits.items():
         kernel = Kernel.of(source, case)
         sibling = name_sibling(kernel.name, edit) if edit.body else None
-        taken = syntax.find_names(kernel.launcher) | {
-            c.flag for site in sites.values() for c in site
-        }
+        flags = {choice.flag for site in sites.values() for choice in site}
+        taken = syntax.find_names(kernel.launcher) | flags
         sites[kernel.launch].append(Choice(_new_name("tuned", taken), kernel, edit, sibling))
     choices = [choice for site in sites.values() for choice in site]
     splices = []
     for call, site in sites.items():
-        splices.append(_guards(file, call, site, environment))
-        start, end = file.span(call)
-        splices.append(Splice(start, end, launch.edited(file.text(start, end), site, file.newline)))
-    splices += _rewritten(file, choices)
-    splices += {_sibling(file, choice) for choice in choices if choice.sibling}
+        splices.append(_render_guards(file, call, site, environment))
+        span = file.span(call)
+        splices.append(Splice(*span, launch.edit_call(file.text(*span), site, file.newline)))
+    splices += _render_rewrites(file, choices)
+    splices += {_render_sibling(file, choice) for choice in choices if choice.sibling}
     needs_triton = any("triton.heuristics(" in splice.text for splice in splices)
-    splices += _imports(file, ["torch", "triton"] if needs_triton else ["torch"])
+    splices += _render_imports(file, ["torch", "triton"] if needs_triton else ["torch"])
     return helpers.install(file.apply(splices))
 
 
@@ -56,7 +55,7 @@ def _new_name(stem: str, taken: set[str]) -> str:
     return next(name for name in names if name not in taken)
 
 
-def _guards(
+def _render_guards(
     file: File, call: ast.Call, choices: Sequence[Choice], environment: Environment
 ) -> Splice:
     statement = next(n for n in ast.walk(file.tree) if getattr(n, "value", None) is call)
@@ -81,14 +80,14 @@ def _guards(
     return file.insert_above(statement, "".join(f"{indent}{line}\n" for line in lines))
 
 
-def _rewritten(file: File, choices: Sequence[Choice]) -> Iterator[Splice]:
+def _render_rewrites(file: File, choices: Sequence[Choice]) -> Iterator[Splice]:
     names: dict[ast.FunctionDef, set[str]] = defaultdict(set)
     for choice in choices:
         if choice.edit.rewrite and choice.kernel.tree:
             names[choice.kernel.tree].add(choice.edit.rewrite)
     for tree, rewrites in names.items():
-        start, end = file.offset(tree.lineno), file.offset((tree.end_lineno or 0) + 1)
-        yield Splice(start, end, _rewrite(file.text(start, end), tuple(sorted(rewrites))))
+        lines = tree.lineno, tree.end_lineno or 0
+        yield file.replace_lines(*lines, _rewrite(file.read_lines(*lines), tuple(sorted(rewrites))))
 
 
 @functools.lru_cache(maxsize=8)
@@ -99,32 +98,28 @@ def _rewrite(text: str, names: tuple[str, ...]) -> str:
         signature = cst.ensure_type(module.body[0], cst.FunctionDef).params
         stub = cst.parse_statement(f"def f({rewrite.switch}: tl.constexpr = {rewrite.off}): ...")
         [switch] = cst.ensure_type(stub, cst.FunctionDef).params.params
-        module = module.with_deep_changes(signature, params=appended(signature.params, switch))
+        module = module.with_deep_changes(signature, params=append_item(signature.params, switch))
     return module.code
 
 
-def _sibling(file: File, choice: Choice) -> Splice:
+def _render_sibling(file: File, choice: Choice) -> Splice:
     kernel = choice.kernel
     assert kernel.tree and kernel.jit_decorator
     module = cst.parse_module((choice.edit.body or "").replace("\r\n", "\n"))
     function = cst.ensure_type(module.body[0], cst.FunctionDef)
-    body = module.code_for_node(
-        function.with_changes(name=cst.Name(choice.sibling or ""), leading_lines=())
-    )
+    renamed = function.with_changes(name=cst.Name(choice.sibling or ""), leading_lines=())
+    body = module.code_for_node(renamed)
     note = SIBLING_NOTE.format(kernel.name)
     text = f"\n\n{note}\n@{ast.unparse(kernel.jit_decorator)}\n{body.rstrip()}\n"
     return file.insert_before((kernel.tree.end_lineno or 0) + 1, text)
 
 
-def _imports(file: File, modules: Sequence[str]) -> Iterator[Splice]:
+def _render_imports(file: File, modules: Sequence[str]) -> Iterator[Splice]:
     imports = [node for node in file.tree.body if isinstance(node, (ast.Import, ast.ImportFrom))]
     plain = [a for node in imports if isinstance(node, ast.Import) for a in node.names]
     bound = {alias.name.partition(".")[0] for alias in plain if not alias.asname}
     usual = [node for node in imports if getattr(node, "module", "") != "__future__"]
-    place = (
-        usual[0]
-        if usual
-        else next(n for n in file.tree.body if not isinstance(n, (ast.Expr, ast.ImportFrom)))
-    )
+    code = (node for node in file.tree.body if not isinstance(node, (ast.Expr, ast.ImportFrom)))
+    place = usual[0] if usual else next(code)
     for module in (module for module in modules if module not in bound):
         yield file.insert_before(syntax.first_line(place), f"import {module}\n")

@@ -2,8 +2,10 @@
 
 import textwrap
 
+import libcst as cst
 import pytest
 
+from kernelopt.engine.backends.handwritten.edits.switches import SWITCHES
 from kernelopt.engine.backends.handwritten.triton import blocks
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
@@ -55,8 +57,9 @@ def test_a_fixed_grid_must_cover_exactly_the_same_elements():
     flat = kernel(FLAT + STORE)
     blocks.check(flat, Edit("", "", {"B": 512}, grid=(12,)))
     for size, grid in ((512, None), (512, (11,)), (4096, (2,))):
-        with pytest.raises(Refusal, match="block"):
+        with pytest.raises(Refusal) as refused:
             blocks.check(flat, Edit("", "", {"B": size}, grid=grid))
+        assert refused.value.rule == "block"
 
 
 @pytest.mark.parametrize(
@@ -92,3 +95,11 @@ def test_a_rewrite_applies_only_where_it_is_safe(rewrite, body, applies):
 def test_a_kernel_with_a_second_launch_gets_no_new_parameter():
     second = "def g(x):\n    k[(1,)](x, x, 8, B=8)\n"
     assert not REWRITES["tile"].applies(kernel(ROW + STORE, rest=second))
+
+
+@pytest.mark.parametrize("rewrite", REWRITES.values(), ids=REWRITES)
+def test_every_rewrite_has_a_switch_that_undoes_it(rewrite):
+    [switch] = (each for each in SWITCHES if (each.name, each.off) == (rewrite.switch, rewrite.off))
+    original = cst.parse_module(ROW + LOOP.replace("in range", "in tl.range"))
+    rewritten = original.visit(rewrite.transformer())
+    assert rewritten.code != original.code == rewritten.visit(switch.undo).code

@@ -120,7 +120,7 @@ def test_an_edit_is_stale_once_its_arguments_come_from_other_code(tmp_path, body
     after["ops.py"] = after["ops.py"].replace("unverified", str(stamp(before)))
     checkout = Checkout(tmp_path, {path: text.encode() for path, text in after.items()})
     [finding] = staleness.judge_by_text(checkout, "ops.py")
-    assert (finding.reason, finding.is_removable) == (staleness.OTHER_ARGUMENTS, True)
+    assert (finding.status, finding.is_removable, finding.has_same_text) == ("stale", True, True)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Rewrites of a kernel's body, made in place behind a constant that switches them on.
+"""A rewrite changes a kernel's body in place, behind a constant from `edits/switches.py`.
 
 Switched off, the kernel must compile to the same instructions as before, which gate 1 checks.
 There is then no second copy to go stale when the kernel's author changes it.
@@ -25,9 +25,6 @@ class Rewrite(Protocol):
     def edits(self, kernel: Kernel) -> Iterator[Edit]: ...
 
     def transformer(self) -> cst.CSTTransformer: ...
-
-    def reverter(self) -> cst.CSTTransformer:
-        """Return what undoes `transformer`, also after a formatter has run."""
 
 
 _ALL: tuple[Rewrite, ...] = (Tile(), Pipeline())

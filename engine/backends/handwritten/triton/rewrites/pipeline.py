@@ -1,4 +1,4 @@
-"""Has a loop load its next iterations' data while it computes this one's.
+"""Software-pipelines a loop, so that it loads the next iterations' data while it computes.
 
 Triton does that by itself only for loads that feed a `tl.dot`.
 """
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import libcst as cst
 import libcst.matchers as m
 
-from kernelopt.engine.backends.handwritten.edits.cst_lists import removed
+from kernelopt.engine.backends.handwritten.edits.switches import LOOP_STAGES
 from kernelopt.engine.backends.handwritten.triton.dataflow import MEMORY, Body
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.core import syntax
@@ -23,29 +23,26 @@ ORDERED = ("atomic", "barrier", "dot", "inline_asm")
 
 class Pipeline:
     name = "pipeline"
-    switch = "LOOP_STAGES"
-    off: int | None = None
+    switch, off = LOOP_STAGES.name, LOOP_STAGES.off
 
     def applies(self, kernel: Kernel) -> bool:
         if not kernel.can_gain_a_switch or kernel.tree is None:
             return False
         body = Body(kernel.tree)
         loops = [node for node in body.nodes if isinstance(node, ast.For)]
+        callees = map(syntax.callee_name, body.calls())
         return (
             bool(loops)
             and self.switch not in syntax.find_names(kernel.tree)
             and "tl" in syntax.find_names(kernel.tree)
-            and not any(
-                word in syntax.callee_name(call) for call in body.calls() for word in ORDERED
-            )
+            and not any(word in name for name in callees for word in ORDERED)
             and not any(_hides_an_access(body, kernel.pointers, call) for call in body.calls())
             and all(_is_independent(body, kernel.pointers, loop) for loop in loops)
         )
 
     def edits(self, kernel: Kernel) -> Iterator[Edit]:
-        for warps in (
-            w for w in (kernel.warps // 2, kernel.warps, kernel.warps * 2) if 0 < w <= 32
-        ):
+        nearby = (kernel.warps // 2, kernel.warps, kernel.warps * 2)
+        for warps in (count for count in nearby if 0 < count <= 32):
             for stages in STAGES:
                 what = f"loops pipelined in {stages} stages, with {warps} warps"
                 settings = {"num_warps": warps, self.switch: stages}
@@ -53,9 +50,6 @@ class Pipeline:
 
     def transformer(self) -> cst.CSTTransformer:
         return _Transformer()
-
-    def reverter(self) -> cst.CSTTransformer:
-        return _Reverter()
 
 
 def _hides_an_access(body: Body, pointers: set[str], call: ast.Call) -> bool:
@@ -81,13 +75,13 @@ def _is_independent(body: Body, pointers: set[str], loop: ast.For) -> bool:
         if any(load in inside for load in body.sources(store) & {*body.calls("load")}):
             return False
         shared = body.bases(store) & pointers
-        if not all(_in_place(body, loop, at, store) for at in loads if body.bases(at) & shared):
+        if not all(_is_in_place(body, loop, at, store) for at in loads if body.bases(at) & shared):
             return False
     return True
 
 
-def _in_place(body: Body, loop: ast.For, load: ast.expr, store: ast.expr) -> bool:
-    """Whether both are one address, which is another in each iteration."""
+def _is_in_place(body: Body, loop: ast.For, load: ast.expr, store: ast.expr) -> bool:
+    """Tell whether the load and the store have one address, which differs in each iteration."""
     loaded, stored = (sorted(map(ast.dump, body.terms(address))) for address in (load, store))
     sources = body.sources(store)
     targets = (node for node in ast.walk(loop) if isinstance(node, ast.Name))
@@ -104,15 +98,4 @@ class _Transformer(cst.CSTTransformer):
         tight = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
         stages = cst.Arg(cst.Name(Pipeline.switch), cst.Name("num_stages"), tight)
         function = cst.parse_expression("tl.range") if m.matches(call.func, m.Name()) else call.func
-        return updated_node.with_changes(
-            iter=call.with_changes(func=function, args=[*call.args, stages])
-        )
-
-
-class _Reverter(cst.CSTTransformer):
-    def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.Call:
-        """A loop stays a `tl.range`, which means the same as `range`."""
-        stages, given = m.Arg(m.Name(Pipeline.switch), m.Name("num_stages")), updated_node.args
-        if not given or not m.matches(given[-1], stages):
-            return updated_node
-        return updated_node.with_changes(args=removed(given, given[-1]))
+        return updated_node.with_deep_changes(call, func=function, args=[*call.args, stages])

@@ -1,30 +1,24 @@
 """Splits an elementwise kernel's rows into tiles.
 
-With one program for each row, a wide row takes so many registers that few programs fit on a
-multiprocessor, and a row that is no power of two wastes the rest of its block.
+With one program for each row, a wide row takes so many registers that few programs fit on an
+SM, and a row that is no power of two wastes the rest of its block.
 """
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import libcst as cst
 import libcst.matchers as m
 
+from kernelopt.engine.backends.handwritten.edits.switches import TILES, TILES_WARNING
+from kernelopt.engine.backends.handwritten.triton import dataflow
 from kernelopt.engine.backends.handwritten.triton.blocks import program_axis
-from kernelopt.engine.backends.handwritten.triton.dataflow import (
-    MEMORY,
-    Body,
-    argument,
-    mask_of,
-    spans,
-)
+from kernelopt.engine.backends.handwritten.triton.dataflow import MEMORY, Body
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Edit
 
 TILES_AND_WARPS = ((512, 2), (1024, 4), (2048, 4), (2048, 8), (4096, 4), (4096, 8))
-WARNING = "# With TILES > 1 a program has only part of its row, so it cannot reduce over it."
 ELEMENTWISE = {
     *("abs", "cast", "ceil", "clamp", "cos", "div_rn", "erf", "exp"),
     *("exp2", "expm1", "fdiv", "float", "floor", "fma", "log", "log1p"),
@@ -33,26 +27,20 @@ ELEMENTWISE = {
 }
 
 
-@dataclass(frozen=True)
-class _Row:
-    block: str
-    length: int
-
-
 class Tile:
     name = "tile"
-    switch = "TILES"
-    off: int | None = 1
+    switch, off = TILES.name, TILES.off
 
     def applies(self, kernel: Kernel) -> bool:
-        return _row(kernel) is not None
+        return _find_row(kernel) is not None
 
     def edits(self, kernel: Kernel) -> Iterator[Edit]:
-        row = _row(kernel)
+        row = _find_row(kernel)
         assert row
+        block, length = row
         for size, warps in TILES_AND_WARPS:
-            if (tiles := -(row.length // -size)) > 1:
-                settings = {row.block: size, "num_warps": warps, self.switch: tiles}
+            if (tiles := -(length // -size)) > 1:
+                settings = {block: size, "num_warps": warps, self.switch: tiles}
                 grid = (kernel.grid[0] * tiles, *kernel.grid[1:])
                 what = f"each row split into {tiles} tiles of {size}, with {warps} warps"
                 yield Edit("rewrites", what, settings, grid, self.name)
@@ -60,17 +48,14 @@ class Tile:
     def transformer(self) -> cst.CSTTransformer:
         return _Transformer()
 
-    def reverter(self) -> cst.CSTTransformer:
-        return _Reverter()
 
-
-def _row(kernel: Kernel) -> _Row | None:
-    """If each lane of the kernel's one `arange` works on its own column, under one mask."""
+def _find_row(kernel: Kernel) -> tuple[str, int] | None:
+    """Return the block's name and the row's length, if each lane has its own masked column."""
     if not kernel.can_gain_a_switch or kernel.tree is None or kernel.site.grid_reads is not None:
         return None
     body = Body(kernel.tree)
     match body.calls("arange"):
-        case [ast.Call(args=[_, ast.Name(id=block)]) as arange] if spans(arange, block):
+        case [ast.Call(args=[_, ast.Name(block)]) as arange] if dataflow.spans(arange, block):
             size = kernel.value(block)
         case _:
             return None
@@ -85,16 +70,16 @@ def _row(kernel: Kernel) -> _Row | None:
         or not all(_is_elementwise(kernel.module, call, allowed) for call in body.calls())
     ):
         return None
-    limits = {_limit(body, kernel.pointers, arange, call) for call in body.calls(*MEMORY)} - {""}
-    limit = limits.pop() if len(limits) == 1 else None
-    length = kernel.value(limit) if limit and not body.assigned[limit] else None
-    return _Row(block, length) if length and length <= size else None
+    bounds = {_find_bound(body, kernel.pointers, arange, at) for at in body.calls(*MEMORY)} - {""}
+    bound = bounds.pop() if len(bounds) == 1 else None
+    length = kernel.value(bound) if bound and not body.assigned[bound] else None
+    return (block, length) if length and length <= size else None
 
 
-def _limit(body: Body, pointers: set[str], arange: ast.Call, access: ast.Call) -> str | None:
-    """The row's length by the access's mask; "" if every tile may repeat it; None if unsafe."""
+def _find_bound(body: Body, pointers: set[str], arange: ast.Call, access: ast.Call) -> str | None:
+    """Return the mask's bound, or "" if every tile may repeat the access, or None if unsafe."""
     is_load = syntax.callee_name(access) == "load"
-    address, mask = argument(access, 0, "pointer"), mask_of(access)
+    address, mask = dataflow.find_argument(access, 0, "pointer"), dataflow.find_mask(access)
     if address is None:
         return None
     others = [term for term in body.terms(address) if term is not arange]
@@ -105,8 +90,8 @@ def _limit(body: Body, pointers: set[str], arange: ast.Call, access: ast.Call) -
         read = body.bases(address) & pointers
         return "" if is_load and read and not read & written else None
     match mask and body.definition(mask):
-        case ast.Compare(left=left, ops=[ast.Lt()], comparators=[ast.Name(id=limit)]):
-            return limit if body.definition(left) is arange else None
+        case ast.Compare(left=left, ops=[ast.Lt()], comparators=[ast.Name(id=bound)]):
+            return bound if body.definition(left) is arange else None
     return None
 
 
@@ -136,28 +121,10 @@ class _Transformer(cst.CSTTransformer):
     ) -> cst.SimpleStatementLine:
         if not m.findall(original_node, m.Name("arange")):
             return updated_node
-        warning = cst.EmptyLine(comment=cst.Comment(WARNING))
+        warning = cst.EmptyLine(comment=cst.Comment(TILES_WARNING))
         return updated_node.with_changes(leading_lines=[*updated_node.leading_lines, warning])
 
     def leave_Assign(self, original_node: cst.Assign, updated_node: cst.Assign) -> cst.Assign:
         if isinstance(original_node.value, cst.Call) and not original_node.value.lpar:
             return updated_node.with_deep_changes(updated_node.value, lpar=(), rpar=())
         return updated_node
-
-
-class _Reverter(cst.CSTTransformer):
-    def leave_BinaryOperation(
-        self, original_node: cst.BinaryOperation, updated_node: cst.BinaryOperation
-    ) -> cst.BaseExpression:
-        tiles = m.Name(Tile.switch)
-        if m.matches(updated_node, m.BinaryOperation(m.Call(), m.FloorDivide(), tiles)):
-            return updated_node.left
-        start = m.BinaryOperation(m.BinaryOperation(m.Call(), m.Modulo(), tiles), m.Multiply())
-        is_columns = m.matches(updated_node, m.BinaryOperation(start, m.Add(), m.Call()))
-        return updated_node.right if is_columns else updated_node
-
-    def leave_EmptyLine(
-        self, original_node: cst.EmptyLine, updated_node: cst.EmptyLine
-    ) -> cst.EmptyLine | cst.RemovalSentinel:
-        is_ours = updated_node.comment and updated_node.comment.value == WARNING
-        return cst.RemoveFromParent() if is_ours else updated_node
