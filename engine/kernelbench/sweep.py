@@ -34,7 +34,7 @@ def sweep(
     """Yield rows for up to `seconds`. A problem that others disturbed is run again, alone."""
     deadline = None if seconds is None else time.monotonic() + seconds
     if jobs == 1 or len(problems) < 2:
-        yield from _run_serially(problems, setup, deadline)
+        yield from (measured.row for _, measured in _run(problems, setup, deadline))
         return
     found = _measure_footprints(problems, setup)
     max_size = int(MAX_SHARE * found.available_bytes / (RESIDENT_FACTOR + ACTIVE_FACTOR))
@@ -46,14 +46,14 @@ def sweep(
         return len(together) <= jobs and needed <= found.available_bytes
 
     disturbed = []
-    for problem, measured in _run(order_hardest_first(problems, found), setup, fits, deadline):
+    for problem, measured in _run(order_hardest_first(problems, found), setup, deadline, fits):
         if measured.needs_rerun:
             shutil.rmtree(locate_run(problem, setup), ignore_errors=True)
         else:
             yield measured.row
         if measured.needs_rerun or measured.row.outcome == "undecided":
             disturbed.append(problem)
-    yield from _run_serially(disturbed, setup, deadline)
+    yield from (measured.row for _, measured in _run(disturbed, setup, deadline))
 
 
 def order_hardest_first(problems: Sequence[Problem], found: Footprints) -> list[Problem]:
@@ -64,12 +64,6 @@ def order_hardest_first(problems: Sequence[Problem], found: Footprints) -> list[
 
     pairs = zip(rank(found.largest_bytes), rank(found.operations), strict=True)
     return list(dict.fromkeys(problem for pair in pairs for problem in pair))
-
-
-def _run_serially(
-    problems: Sequence[Problem], setup: Setup, deadline: float | None
-) -> Iterator[Row]:
-    return (measured.row for _, measured in _run(problems, setup, lambda _: False, deadline))
 
 
 def _measure_footprints(problems: Sequence[Problem], setup: Setup) -> Footprints:
@@ -86,9 +80,10 @@ def _measure_footprints(problems: Sequence[Problem], setup: Setup) -> Footprints
 def _run(
     problems: Sequence[Problem],
     setup: Setup,
-    fits: Callable[[Sequence[Problem]], bool],
     deadline: float | None,
+    fits: Callable[[Sequence[Problem]], bool] = lambda _: False,
 ) -> Iterator[tuple[Problem, Measured]]:
+    """Run problems in parallel where `fits` allows it, and otherwise one at a time."""
     waiting = list(problems)
     running: dict[Any, tuple[Problem, BaseProcess]] = {}
     try:

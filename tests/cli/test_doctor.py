@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from kernelopt.cli import main
-from kernelopt.cli.doctor import machine, services
+from kernelopt.cli.doctor import checks
 from kernelopt.engine.core.types import Host
 from tests.support.local_repo import CONFIG, LocalRepo
 from tests.support.sandboxed import needs_bubblewrap
@@ -41,7 +41,7 @@ def test_this_machine_passes_inside_the_sandbox(doctor):
 def test_a_listed_factory_must_be_defined(tmp_path, source, status):
     repo = LocalRepo(tmp_path / "repo")
     repo.write({CONFIG: "targets:\n  - model: net.py:build\n", "net.py": source})
-    assert [finding.status for finding in machine.repository(repo.path)] == ["ok", status]
+    assert [finding.status for finding in checks.check_repository(repo.path)] == ["ok", status]
 
 
 def test_the_users_interpreter_and_config_are_what_is_checked(doctor, tmp_path, monkeypatch):
@@ -62,7 +62,7 @@ def test_a_git_that_cannot_take_the_token_fails(tmp_path, monkeypatch):
     (tmp_path / "git").write_text("#!/bin/sh\necho git version 2.30.2")
     (tmp_path / "git").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    [finding] = machine.repository(tmp_path)
+    [finding] = checks.check_repository(tmp_path)
     assert (finding.status, finding.fix) == ("failed", "install git 2.31 or newer")
 
 
@@ -76,8 +76,8 @@ def test_a_git_that_cannot_take_the_token_fails(tmp_path, monkeypatch):
     ],
 )
 def test_a_gpu_that_cannot_be_used_fails(monkeypatch, answer, status, fix):
-    monkeypatch.setattr(machine.gpus, "is_expected", lambda: True)
-    finding = machine._gpu(Host(), *answer)
+    monkeypatch.setattr(checks.gpus, "is_expected", lambda: True)
+    finding = checks._check_gpu(Host(), *answer)
     assert finding.status == status and fix in finding.fix
 
 
@@ -111,8 +111,8 @@ def url():
     ],
 )
 def test_a_wrong_token_is_told_from_a_wrong_address(url, path, token, github_fix, llm_fix):
-    github = services.github({"GITHUB_API_URL": url + path, "GITHUB_TOKEN": token})
-    llm = services.llm({"OPENAI_BASE_URL": url + path, "OPENAI_API_KEY": token})
+    github = checks.check_github({"GITHUB_API_URL": url + path, "GITHUB_TOKEN": token})
+    llm = checks.check_llm({"OPENAI_BASE_URL": url + path, "OPENAI_API_KEY": token})
     for finding, fix in ((github, github_fix), (llm, llm_fix)):
         assert fix in finding.fix and (finding.status == "ok") == (not fix)
         assert token not in str(finding)

@@ -1,4 +1,4 @@
-"""The command line. Each command is a module with `configure(parser)` and `run(arguments)`."""
+"""Each command of the command line is a module with `configure(parser)` and `run(args)`."""
 
 import argparse
 import importlib
@@ -8,9 +8,8 @@ import traceback
 from collections.abc import Sequence
 
 from kernelopt import __version__
-from kernelopt.cli import logs
-from kernelopt.engine.core.errors import BadInput, KerneloptError
-from kernelopt.engine.core.redaction import redact
+from kernelopt.cli import output
+from kernelopt.engine.core.errors import BadInput, CouldNotRun, KerneloptError
 
 COMMANDS = {
     "pr": "optimize the models that a change reaches, and make a follow-up branch",
@@ -18,7 +17,7 @@ COMMANDS = {
     "answer": "take a paused run's agents as far as they can go without the GPU",
     "verify": "put anyone's kernel through the four gates",
     "check": "do the committed replacements still apply, pass and win? Refresh those that do not",
-    "demo": "optimise a small example model",
+    "demo": "optimize a small example model",
     "bench": "run the search over a KernelBench checkout, and keep the results",
     "init": "write the workflow and a config for this repository",
     "schema": "print the JSON Schema of the config file, for your editor",
@@ -39,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(verbose=False, configure_logging=logs.configure)
+        command.set_defaults(verbose=False, configure_logging=output.configure_logging)
         # Only the chosen command pays for its imports.
         if words[:1] == [name]:
             module = importlib.import_module(f"kernelopt.cli.{name}")
@@ -50,26 +49,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         return BadInput.exit_code
     # What follows `optimize --` is a command of the user's, with flags of its own.
     end = words.index("--") if words[:1] == ["optimize"] and "--" in words else len(words)
-    arguments = parser.parse_args(words[:end], argparse.Namespace(command=words[end + 1 :]))
-    arguments.configure_logging(verbose=arguments.verbose)
+    args = parser.parse_args(words[:end], argparse.Namespace(command=words[end + 1 :]))
+    args.configure_logging(verbose=args.verbose)
     # A cancelled job unwinds like Ctrl-C, so that workers and scratch folders are cleaned up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         signal.signal(signal.SIGHUP, signal.default_int_handler)
-    sys.excepthook = _print_redacted_traceback
+    # Errors may quote a secret, or a command to an Actions runner, so none is printed raw.
     try:
-        return int(arguments.run(arguments))
-    except KerneloptError as error:
-        print(redact(f"kernelopt: {error}"), file=sys.stderr)
-        return error.exit_code
-    except OSError as error:
-        print(redact(f"kernelopt: {error}"), file=sys.stderr)
-        return 3
+        return int(args.run(args))
+    except (KerneloptError, OSError) as error:
+        output.progress(f"kernelopt: {error}")
+        return error.exit_code if isinstance(error, KerneloptError) else CouldNotRun.exit_code
     except KeyboardInterrupt:
-        advice = "; --resume with the run directory goes on" if "resume" in arguments else ""
-        print(f"kernelopt: interrupted{advice}", file=sys.stderr)
+        advice = "; --resume with the run directory goes on" if "resume" in args else ""
+        output.progress(f"kernelopt: interrupted{advice}")
         return 130
-
-
-def _print_redacted_traceback(_kind: object, error: BaseException, _frames: object) -> None:
-    print(redact("".join(traceback.format_exception(error))), end="", file=sys.stderr)
+    except Exception:  # noqa: BLE001 (Python would exit with 1, which is a verdict of ours)
+        output.progress(traceback.format_exc())
+        return CouldNotRun.exit_code

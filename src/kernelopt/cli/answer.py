@@ -1,36 +1,34 @@
-"""`kernelopt answer RUN_DIR`: takes a paused run's agents as far as they can go without its GPU."""
+"""`kernelopt answer RUN_DIR` takes a paused run's agents as far as they can go without its GPU."""
 
 import argparse
-import json
 import math
 from pathlib import Path
 
-from kernelopt.cli import shared
+from kernelopt.cli import flags, output, paths
 from kernelopt.engine.agents import team
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.errors import CouldNotRun
-from kernelopt.engine.core.types import SCHEMA
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN_DIR", type=Path, help="a paused run")
     parser.add_argument("--json", action="store_true", help="print the open requests as JSON")
-    shared.add_verbose_flag(parser)
+    flags.add_verbose_flag(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    directories = [shared.started_run_directory(path) for path in arguments.runs]
-    clock = Clock(math.inf, shared.progress)
+def run(args: argparse.Namespace) -> int:
+    directories = [paths.open_run_directory(path) for path in args.runs]
+    clock = Clock(math.inf, output.progress)
     clock.say("reading the replies" if not team.has_endpoint() else "asking the endpoint")
     progress = []
     for directory in directories:
         with directory.lock():
             progress.append(team.talk_on(directory, clock))
     waiting = [str(file) for each in progress for file in each.waiting]
-    if arguments.json:
-        print(json.dumps({"schema": SCHEMA, "waiting": waiting}, indent=1))
+    if args.json:
+        output.print_json(waiting=waiting)
     else:
-        shared.say("\n".join(waiting) or "No request is open: go on with --resume.")
+        output.say("\n".join(waiting) or "No request is open: go on with --resume.")
     if failure := next((each.failure for each in progress if each.failure), None):
         raise CouldNotRun(f"the endpoint failed ({failure}): the requests stay open")
     return 0

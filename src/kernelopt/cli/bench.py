@@ -1,14 +1,13 @@
-"""`kernelopt bench`: the ordinary search over a KernelBench checkout."""
+"""`kernelopt bench` runs the ordinary search over a KernelBench checkout."""
 
 import argparse
-import json
 import os
 import subprocess
 from dataclasses import replace
 from pathlib import Path
 
 import kernelopt
-from kernelopt.cli import shared
+from kernelopt.cli import flags, output
 from kernelopt.engine.config import parse_duration
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.errors import BadInput
@@ -32,32 +31,32 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--stop-after", metavar="TIME", help="leave what is unfinished then for the next call")
     add("--commit", help="kernelopt's own, where git cannot tell")
     add("--library-calls", choices=("keep", "compete"), help="whether cuBLAS and cuDNN calls stay")
-    shared.add_gate_flags(parser)
+    flags.add_gate_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    chosen = problems.find(arguments.checkout, arguments.subset)
-    jobs = arguments.jobs
+def run(args: argparse.Namespace) -> int:
+    chosen = problems.find(args.checkout, args.subset)
+    jobs = args.jobs
     if jobs is None:
         jobs = max(1, int(len(os.sched_getaffinity(0)) / CORES_PER_JOB))
     if jobs < 1:
         raise BadInput("--jobs must be at least 1")
-    seconds = parse_duration(arguments.stop_after) if arguments.stop_after else None
-    setup, out = _setup(arguments), arguments.out
+    seconds = parse_duration(args.stop_after) if args.stop_after else None
+    setup, out = _build_setup(args), args.out
     rows = {(row.level, row.problem): row for row in table.read(out)}
     if other := next((row.commit for row in rows.values() if row.commit != setup.commit), None):
         raise BadInput(f"{out} is from commit {other}, not {setup.commit}: give --out a new file")
     table.write(out, rows.values())
-    waiting = [p for p in chosen if not _is_done(rows.get((p.level, p.number)), arguments.tuner)]
-    shared.progress(f"{len(waiting)} of {len(chosen)} problems to run, in {setup.runs}")
+    waiting = [p for p in chosen if not _is_done(rows.get((p.level, p.number)), args.tuner)]
+    output.progress(f"{len(waiting)} of {len(chosen)} problems to run, in {setup.runs}")
     for row in sweep(waiting, setup, jobs, seconds):
         rows[row.level, row.problem] = row
         table.write(out, rows.values())
         about = f"{row.outcome}, {row.speedup:.3f}x in {row.engine_s:.0f} s"
-        shared.progress(f"{row.level}/{row.problem} {row.name}: {about}")
+        output.progress(f"{row.level}/{row.problem} {row.name}: {about}")
     done = [rows[p.level, p.number] for p in chosen if (p.level, p.number) in rows]
     unfinished = len(chosen) - sum(row.outcome != "undecided" for row in done)
-    _print(table.compute_means(done), unfinished, as_json=arguments.json)
+    _print(table.compute_means(done), unfinished, as_json=args.json)
     return 3 if unfinished or any(row.outcome == "failed" for row in done) else 0
 
 
@@ -67,17 +66,17 @@ def _is_done(row: table.Row | None, wants_tuner: bool) -> bool:
     return not (wants_tuner and row.gpu and row.over_tuner is None)
 
 
-def _setup(arguments: argparse.Namespace) -> Setup:
-    settings, commit = shared.settings_from(arguments, Settings()), arguments.commit or _commit()
+def _build_setup(args: argparse.Namespace) -> Setup:
+    settings, commit = flags.read_settings(args, Settings()), args.commit or _find_commit()
     folder = default_cache().with_name("bench")
     folder.mkdir(parents=True, exist_ok=True)
-    runs = arguments.runs or folder / codec.digest([str(arguments.out.resolve()), commit, settings])
-    host = replace(shared.host_from(arguments), gpu_lock=str(folder / "gpu.lock"))
-    return Setup(settings, host, runs.absolute(), commit, arguments.tuner)
+    runs = args.runs or folder / codec.digest([str(args.out.resolve()), commit, settings])
+    host = replace(flags.read_host(args), gpu_lock=str(folder / "gpu.lock"))
+    return Setup(settings, host, runs.absolute(), commit, args.tuner)
 
 
-def _commit() -> str:
-    """Only this package's own repository can tell, not one that a virtual environment lies in."""
+def _find_commit() -> str:
+    """Return kernelopt's own commit, never that of a repository around a virtual environment."""
     top = Path(kernelopt.__file__).parents[2]
     if not (top / ".git").exists():
         return kernelopt.__version__
@@ -88,15 +87,13 @@ def _commit() -> str:
 
 def _print(means: list[table.Means], unfinished: int, *, as_json: bool) -> None:
     if as_json:
-        print(json.dumps({"schema": 1, "means": codec.encode(means), "unfinished": unfinished}))
+        output.print_json(means=means, unfinished=unfinished)
         return
-    shared.say(
-        "level  half  problems  improved  failed  speedup  no algebra  limit  over the tuner"
-    )
+    output.say("level  half  problems  improved  failed  speedup  no algebra  roofline  vs. tuner")
     for each in means:
         counts = f"{each.problems:8}  {each.improved:8}  {each.failed:6}"
         over = f"{each.over_tuner:.3f}" if each.over_tuner else "-"
-        ratios = f"{each.speedup:7.3f}  {each.speedup_without_algebra:10.3f}  {each.limit:5.3f}"
-        shared.say(f"{each.level:5}  {each.half:4}  {counts}  {ratios}  {over}")
+        ratios = f"{each.speedup:7.3f}  {each.speedup_without_algebra:10.3f}  {each.limit:8.3f}"
+        output.say(f"{each.level:5}  {each.half:4}  {counts}  {ratios}  {over}")
     if unfinished:
-        shared.say(f"{unfinished} unfinished: run the same command again to go on")
+        output.say(f"{unfinished} unfinished: run the same command again to go on")

@@ -1,10 +1,10 @@
-"""`kernelopt demo`: the whole job on a model that comes with the package."""
+"""`kernelopt demo` optimizes a model that comes with the package."""
 
 import argparse
 from pathlib import Path
 
 import kernelopt
-from kernelopt.cli import shared
+from kernelopt.cli import flags, output, paths
 from kernelopt.engine import optimize
 from kernelopt.engine.core.types import Job, Settings, Target
 
@@ -13,16 +13,11 @@ MODEL = "downsample.py"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    shared.add_search_flags(parser)
+    flags.add_search_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    job = Job(
-        root=str(EXAMPLES),
-        targets=(Target(MODEL, MODEL),),
-        settings=shared.settings_from(arguments, Settings()),
-        host=shared.host_from(arguments),
-        reproduce="kernelopt demo",
-    )
-    directory = shared.new_run_directory(arguments)
-    return shared.finish(optimize.run(job, directory, shared.progress), directory, arguments)
+def run(args: argparse.Namespace) -> int:
+    settings, host = flags.read_settings(args, Settings()), flags.read_host(args)
+    job = Job(str(EXAMPLES), (Target(MODEL, MODEL),), settings, host, reproduce="kernelopt demo")
+    directory = paths.create_run_directory(args)
+    return output.finish(optimize.run(job, directory, output.progress), directory, args)

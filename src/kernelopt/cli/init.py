@@ -1,4 +1,4 @@
-"""`kernelopt init`: writes the workflows and a first config. It never replaces a file."""
+"""`kernelopt init` writes the workflows and a first config. It never replaces a file."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kernelopt.bot.discovery.targets import format_config_entry, suggest_targets
 from kernelopt.bot.git.repository import Repository
-from kernelopt.cli import shared
+from kernelopt.cli import output
 from kernelopt.engine.config import CONFIG_PATHS
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import Target
@@ -40,64 +40,60 @@ targets:
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--repo", metavar="DIR", type=Path, default=Path(), help="the repository (default: here)")
-    add(
-        "--action",
-        metavar="OWNER/NAME@REF",
-        help="kernelopt's repository on GitHub (default: the one that it was installed from)",
-    )
+    add("--action", metavar="OWNER/NAME@REF", help="kernelopt on GitHub (default: as installed)")
     add("--python", metavar="PATH", help="the runner's interpreter with your model's packages")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    if arguments.action and not re.fullmatch(r"[\w.-]+/[\w./-]+@[\w./-]+", arguments.action):
-        raise BadInput(f"--action: {arguments.action!r} is not OWNER/NAME@REF")
-    repo = Repository.discover(arguments.repo)
+def run(args: argparse.Namespace) -> int:
+    if args.action and not re.fullmatch(r"[\w.-]+/[\w./-]+@[\w./-]+", args.action):
+        raise BadInput(f"--action: {args.action!r} is not OWNER/NAME@REF")
+    repo = Repository.discover(args.repo)
     if not (repo.path / ".git").exists():
         raise BadInput(f"{repo.path} has no working tree to write to")
     head = repo.find("HEAD")
     found = suggest_targets(repo, head) if head else ()
-    action, python = arguments.action or _installed_from() or _PLACEHOLDER, arguments.python
-    new_config = _create(repo.path, CONFIG_PATHS, _config(found))
-    new_workflow = _create(repo.path, _WORKFLOW_PATHS, _workflow("workflow", action, python))
-    if new_workflow:  # an older one has the schedule in it
-        _create(repo.path, _WEEKLY_PATHS, _workflow("workflow-weekly", action, python))
+    action, python = args.action or _find_origin() or _PLACEHOLDER, args.python
+    new_config = _create(repo.path, CONFIG_PATHS, _render_config(found))
+    # An existing workflow may have the schedule in it.
+    if _create(repo.path, _WORKFLOW_PATHS, _render_workflow("workflow", action, python)):
+        _create(repo.path, _WEEKLY_PATHS, _render_workflow("workflow-weekly", action, python))
     steps = []
     if new_config:
         ready = sum(not target.skip_reason for target in found)
-        shared.say(f"Committed models: {ready} with inputs, {len(found) - ready} without.")
+        output.say(f"Committed models: {ready} with inputs, {len(found) - ready} without.")
         if ready < len(found) or not found:
             steps.append(f"Give your models a factory, and list them in {CONFIG_PATHS[0]}.")
-    if _has(repo.path, _WORKFLOW_PATHS + _WEEKLY_PATHS, _PLACEHOLDER):
+    if _contains(repo.path, _WORKFLOW_PATHS + _WEEKLY_PATHS, _PLACEHOLDER):
         steps.append(f"In the workflows, replace {_PLACEHOLDER} with kernelopt's repository.")
-    if _has(repo.path, _WORKFLOW_PATHS, "schedule:"):
+    if _contains(repo.path, _WORKFLOW_PATHS, "schedule:"):
         steps.append(_RENEW.format("has a schedule, for which GitHub may disable all of it"))
-    elif not _has(repo.path, _WEEKLY_PATHS, "schedule:"):
+    elif not _contains(repo.path, _WEEKLY_PATHS, "schedule:"):
         steps.append(_RENEW.format("has no weekly check, so nothing notices a torch upgrade"))
     steps += [
         "Add a self-hosted runner with the label `gpu`, and run `kernelopt doctor` on it.",
         'In Settings > Actions, tick "Allow GitHub Actions to create and approve pull requests".',
         "Commit these files to the default branch.",
     ]
-    shared.say("\n".join(["", "Next:", *(f"{n}. {step}" for n, step in enumerate(steps, 1))]))
+    output.say("\n".join(["", "Next:", *(f"{n}. {step}" for n, step in enumerate(steps, 1))]))
     return 0
 
 
 def _create(root: Path, names: Sequence[str], text: str) -> bool:
     for name in names:
         if (root / name).exists() or (root / name).is_symlink():
-            shared.say(f"Kept {name}, which already exists.")
+            output.say(f"Kept {name}, which already exists.")
             return False
     write_atomically(root / names[0], text.encode())
-    shared.say(f"Wrote {names[0]}.")
+    output.say(f"Wrote {names[0]}.")
     return True
 
 
-def _has(root: Path, names: Sequence[str], text: str) -> bool:
+def _contains(root: Path, names: Sequence[str], text: str) -> bool:
     files = (root / name for name in names)
     return any(text.encode() in file.read_bytes() for file in files if file.is_file())
 
 
-def _config(found: Sequence[Target]) -> str:
+def _render_config(found: Sequence[Target]) -> str:
     entries = [format_config_entry(t.path, t.factory) for t in found if t.factory]
     lacking = [target.path for target in found if target.skip_reason][:_MAX_SUGGESTIONS]
     suggested = lacking or ([] if entries else ["src/net.py"])
@@ -105,18 +101,18 @@ def _config(found: Sequence[Target]) -> str:
     return _CONFIG.format(entries="\n".join(entries))
 
 
-def _workflow(template: str, action: str, python: str | None) -> str:
+def _render_workflow(template: str, action: str, python: str | None) -> str:
     text = resources.files("kernelopt.bot").joinpath(f"{template}.yml").read_text()
     if python:
         text = re.sub(r"# python: .*", lambda _: f"python: {json.dumps(python)}", text)
     return text.replace(_PLACEHOLDER, action)
 
 
-def _installed_from() -> str | None:
-    """pip records the URL and commit of what it installs from git."""
+def _find_origin() -> str | None:
+    """Return the OWNER/NAME@COMMIT that pip recorded, if it installed kernelopt from GitHub."""
     try:
         origin = json.loads(metadata.distribution("kernelopt").read_text("direct_url.json") or "{}")
-    except metadata.PackageNotFoundError:
+    except metadata.PackageNotFoundError:  # it runs from a source tree
         return None
     name = re.search(r"[/@]github\.com/([\w.-]+/[\w.-]+?)(\.git)?/?$", origin.get("url", ""))
     commit = origin.get("vcs_info", {}).get("commit_id")

@@ -1,7 +1,7 @@
-"""`kernelopt pr`: the bot's job on a local repository."""
+"""`kernelopt pr` does the bot's job on a local repository."""
 
 import argparse
-import json
+import logging
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,13 +10,16 @@ from pathlib import Path
 from kernelopt.bot.discovery import changes
 from kernelopt.bot.discovery.targets import find_config, load_config
 from kernelopt.bot.git.repository import GitError, Repository
-from kernelopt.cli import shared
+from kernelopt.cli import flags, output, paths
 from kernelopt.engine import optimize, report
 from kernelopt.engine.config import Config
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
-from kernelopt.engine.core.types import SCHEMA, Job, Result, Target
+from kernelopt.engine.core.logs import ignoring
+from kernelopt.engine.core.types import Job, Result, Target
 from kernelopt.engine.processes.workspace import default_tuning_cache
 from kernelopt.engine.store.rundir import RunDirectory
+
+log = logging.getLogger(__name__)
 
 Engine = Callable[[Job, RunDirectory, Callable[[str], None]], Result]
 
@@ -28,37 +31,37 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--head", metavar="REF", default="HEAD", help="the change (default: HEAD)")
     add("--list", action="store_true", help="only name the targets; none of their code is run")
     add("--resume", metavar="DIR", type=Path, help="go on with an unfinished run of this change")
-    shared.add_search_flags(parser)
+    flags.add_search_flags(parser)
 
 
-def run(arguments: argparse.Namespace, engine: Engine = optimize.run) -> int:
-    repo = Repository.discover(arguments.repo)
-    head = repo.resolve(arguments.head)
-    resumed = shared.resumed_run_directory(arguments) if arguments.resume else None
-    earlier = _earlier_job(resumed, head) if resumed else None
-    if arguments.base:
-        base = repo.resolve(arguments.base)
+def run(args: argparse.Namespace, engine: Engine = optimize.run) -> int:
+    repo = Repository.discover(args.repo)
+    head = repo.resolve(args.head)
+    resumed = paths.resume_run_directory(args) if args.resume else None
+    earlier = _read_earlier_job(resumed, head) if resumed else None
+    if args.base:
+        base = repo.resolve(args.base)
         config, targets = _discover(repo, base, head)
         settings = (earlier or config).settings
-        command = _command(arguments, base, head)
+        command = _format_command(args, base, head)
     elif earlier:
         targets, settings, command = earlier.targets, earlier.settings, earlier.reproduce
     else:
         raise BadInput("give --base REF, the branch that the change is meant for")
     if not targets and head == repo.find("HEAD") and (repo.path / ".git").exists():
-        shared.progress("Only commits are compared: commit your change first, if you have not.")
-    if arguments.list:
-        return _list(repo, head, targets, arguments.json)
-    settings = shared.settings_from(arguments, settings)
-    host = shared.resumed_host(arguments, earlier.host) if earlier else shared.host_from(arguments)
+        output.progress("Only commits are compared: commit your change first, if you have not.")
+    if args.list:
+        return _list(repo, head, targets, args.json)
+    settings = flags.read_settings(args, settings)
+    host = flags.read_resumed_host(args, earlier.host) if earlier else flags.read_host(args)
     host = replace(host, memory=str(default_tuning_cache(repo.path)))
-    name = _head_name(repo, arguments.head, head)
-    directory = resumed or shared.new_run_directory(arguments)
+    name = _name_head(repo, args.head, head)
+    directory = resumed or paths.create_run_directory(args)
     if targets:
-        shared.announce(directory)
+        output.announce(directory)
     with repo.export(head) as root:
         job = Job(str(root), targets, settings, host, head, command)
-        result = engine(job, directory, shared.progress)
+        result = engine(job, directory, output.progress)
     branch = refusal = None
     has_change = result.improved or result.retired
     if has_change and not any(target.outcome == "paused" for target in result.targets):
@@ -66,15 +69,15 @@ def run(arguments: argparse.Namespace, engine: Engine = optimize.run) -> int:
             branch = _make_branch(repo, f"kernelopt/{name}", head, directory)
         except CouldNotRun as error:
             refusal = error
-    exit_code = shared.finish(result, directory, arguments, {"branch": branch})
+    exit_code = output.finish(result, directory, args, branch=branch)
     if refusal:
         raise CouldNotRun(f"{refusal}. The verified patch is in {directory.diff}")
-    if branch and not arguments.json:
-        shared.say(f"Branch: {branch}")
+    if branch and not args.json:
+        output.say(f"Branch: {branch}")
     return exit_code
 
 
-def _earlier_job(directory: RunDirectory, head: str) -> Job:
+def _read_earlier_job(directory: RunDirectory, head: str) -> Job:
     job = directory.read_job()
     if job.head_sha != head:
         was = f"commit {job.head_sha:.12}" if job.head_sha else "no commit"
@@ -83,7 +86,7 @@ def _earlier_job(directory: RunDirectory, head: str) -> Job:
 
 
 def _discover(repo: Repository, base: str, head: str) -> tuple[Config, tuple[Target, ...]]:
-    """The base's config rules, as for the bot. Here the head is trusted to add targets, too."""
+    """Return the base's config, as the bot does, and the targets. Here the head may add some."""
     at_base, at_head = find_config(repo, base), find_config(repo, head)
     config = at_base or at_head or Config()
     proposed = at_head.targets if at_head else ()
@@ -91,7 +94,7 @@ def _discover(repo: Repository, base: str, head: str) -> tuple[Config, tuple[Tar
     old_names = {target.name for target in (*earlier.targets, *(at_base or earlier).targets)}
     added = [target for target in proposed if target.name not in old_names]
     if at_base and at_head and at_head not in (at_base, earlier):
-        shared.progress(
+        output.progress(
             "The head changes the config. Targets that it adds count here; "
             "all else comes from the base."
         )
@@ -114,35 +117,32 @@ def _list(repo: Repository, head: str, targets: tuple[Target, ...], as_json: boo
             | ({"outcome": "skipped", "reason": target.skip_reason} if target.skip_reason else {})
             for target in targets
         ]
-        print(json.dumps({"schema": SCHEMA, "targets": listed}, indent=1))
+        output.print_json(targets=listed)
     else:
         for target in targets:
-            shared.say(target.name)
+            output.say(target.name)
             if target.skip_reason:
-                shared.progress(f"  skipped: {target.skip_reason}")
+                output.progress(f"  skipped: {target.skip_reason}")
         if not targets:
-            shared.progress("The change reaches no model or kernel.")
+            output.progress("The change reaches no model or kernel.")
     if missing := [target.path for target in targets if _is_missing(repo, head, target)]:
         raise BadInput(f"the config names {', '.join(missing)}, which the head does not have")
     return 0
 
 
-def _head_name(repo: Repository, ref: str, sha: str) -> str:
-    """The branch or tag that `ref` stands for, without its remote; or else the short SHA."""
-    try:
-        full = repo.run_text(
-            "rev-parse", "--verify", "--symbolic-full-name", "--end-of-options", ref
-        )
-    except GitError:
-        full = ""
+def _name_head(repo: Repository, ref: str, sha: str) -> str:
+    """Return the branch or tag that `ref` stands for, without its remote, or the short SHA."""
+    full, options = "", ("--verify", "--symbolic-full-name", "--end-of-options")
+    with ignoring(log, f"naming a branch after {ref}", GitError):
+        full = repo.run_text("rev-parse", *options, ref)
     name = full.split("/", 3 if full.startswith("refs/remotes/") else 2)[-1]
     return name if full.startswith("refs/") else sha[:12]
 
 
-def _command(arguments: argparse.Namespace, base: str, head: str) -> str:
+def _format_command(args: argparse.Namespace, base: str, head: str) -> str:
     words = ["kernelopt", "pr", "--repo", ".", "--base", base[:12], "--head", head[:12]]
     for flag in ("budget", "min-speedup", "library-calls", "llm"):
-        if value := getattr(arguments, flag.replace("-", "_")):
+        if value := getattr(args, flag.replace("-", "_")):
             words += [f"--{flag}", value]
     return shlex.join(words)
 

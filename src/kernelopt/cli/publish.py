@@ -1,4 +1,4 @@
-"""`kernelopt publish`: opens or updates the follow-up from a finished run."""
+"""`kernelopt publish` opens or updates the follow-up from a finished run."""
 
 import argparse
 import os
@@ -11,7 +11,7 @@ from kernelopt.bot.github.resources import REPOSITORY_NAME
 from kernelopt.bot.publish import follow_up
 from kernelopt.bot.publish.conversation import Conversation
 from kernelopt.bot.publish.verified_run import VerifiedRun
-from kernelopt.cli import shared
+from kernelopt.cli import output
 from kernelopt.engine import report
 from kernelopt.engine.core import temporary
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
@@ -29,19 +29,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--pr", metavar="N", type=int, help="the source (default: the one at the measured commit)")
 
 
-def run(arguments: argparse.Namespace) -> int:
-    directory = RunDirectory(arguments.directory)
+def run(args: argparse.Namespace) -> int:
+    directory = RunDirectory(args.directory)
     result, patch = directory.read_result(), directory.read_patch()
     if not patch and not any(target.outcome in ("improved", "kept") for target in result.targets):
         print(f"Nothing was measured, so nothing is published. {report.render_headline(result)}.")
         return 0
     if result.head_sha is None:
         raise BadInput(f"{directory.path} did not measure a commit: make it with `kernelopt pr`")
-    repository = arguments.repository or os.environ.get("GITHUB_REPOSITORY", "")
+    repository = args.repository or os.environ.get("GITHUB_REPOSITORY", "")
     if not REPOSITORY_NAME.fullmatch(repository):
         raise BadInput("name the repository as OWNER/NAME, in --repository or GITHUB_REPOSITORY")
     github, sha = GitHub(credentials.require(os.environ), repository), result.head_sha
-    source = github.get_pull(arguments.pr) if arguments.pr else follow_up.find_source(github, sha)
+    source = github.get_pull(args.pr) if args.pr else follow_up.find_source(github, sha)
     if source.is_abandoned or source.tip != sha:
         now = "closed" if source.is_abandoned else f"at {source.tip:.12}"
         raise BadInput(f"this run measured {sha:.12}, and pull request {source.number} is {now}")
@@ -54,8 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
             follow_up.attempt(lambda: follow_up.update(github, remote, source, verified))
         )
     if publication.failure:
-        shared.progress(f"kernelopt: {publication.failure}")
+        output.progress(f"kernelopt: {publication.failure}")
     Conversation(github, source.number).set_sticky(publication.state, publication.comment)
-    shared.say(publication.comment.partition("\n")[0].replace("**", ""))
-    shared.say((publication.follow_up or source).html_url)
+    output.say(publication.comment.partition("\n")[0].replace("**", ""))
+    output.say((publication.follow_up or source).html_url)
     return CouldNotRun.exit_code if publication.failure else 0

@@ -10,6 +10,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "To save it: kernelopt schema > .github/kernelopt.schema.json"
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
     print(json.dumps(build_json_schema(), indent=2))
     return 0

@@ -1,4 +1,4 @@
-"""`kernelopt serve`: the webhook, and on SQLite its one worker too."""
+"""`kernelopt serve` receives webhooks. On SQLite it also runs the one worker."""
 
 import argparse
 import logging
@@ -24,26 +24,26 @@ def configure(parser: argparse.ArgumentParser) -> None:
     worker.configure(parser)
 
 
-def run(arguments: argparse.Namespace, engine: Engine = optimize.run) -> int:
+def run(args: argparse.Namespace, engine: Engine = optimize.run) -> int:
     secret = os.environb.get(b"KERNELOPT_WEBHOOK_SECRET", b"")
     if not secret.strip():
         raise BadInput(
             "set KERNELOPT_WEBHOOK_SECRET to the webhook's secret: without one, "
             "anyone could start jobs"
         )
-    if not 0 < arguments.port < 2**16:
+    if not 0 < args.port < 2**16:
         raise BadInput("--port must be from 1 to 65535")
-    service = worker.service_from(arguments, engine)
+    service = worker.build_service(args, engine)
     # With Postgres, the GPUs are on other hosts.
     has_workers = bool(os.environ.get(worker.DATABASE_URL))
     with service.work_on(["triage"] if has_workers else ["triage", "run"]):
         # Only now, so that an open port means that deliveries can be stored.
-        _serve(create_app(secret, service), arguments.host, arguments.port)
+        _serve(create_app(secret, service), args.host, args.port)
     return 0
 
 
 def _serve(app: Flask, host: str, port: int) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Serve until SIGINT or SIGTERM."""
     too_large = events.MAX_BYTES + 1
     try:
         server = create_server(

@@ -1,11 +1,9 @@
-"""`kernelopt verify REFERENCE CANDIDATE`: the gates alone."""
+"""`kernelopt verify REFERENCE CANDIDATE` puts a kernel through the gates, with no search."""
 
 import argparse
-import json
 
-from kernelopt.cli import shared
-from kernelopt.cli.files import python_file
-from kernelopt.engine import report, verify
+from kernelopt.cli import flags, output, paths
+from kernelopt.engine import verify
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.types import Settings
 
@@ -14,18 +12,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("reference", help="defines Model, get_inputs and get_init_inputs")
     parser.add_argument("candidate", help="defines ModelNew")
     parser.add_argument("--train", action="store_true", help="training mode, with gradients")
-    shared.add_gate_flags(parser)
+    flags.add_gate_flags(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    files = python_file(arguments.reference), python_file(arguments.candidate)
-    settings, host = shared.settings_from(arguments, Settings()), shared.host_from(arguments)
-    result = verify.run(verify.Submission(*files, arguments.train), settings, host, shared.progress)
-    print(json.dumps(codec.encode(result), indent=1) if arguments.json else _text(result))
+def run(args: argparse.Namespace) -> int:
+    reference, candidate = map(paths.resolve_python_file, (args.reference, args.candidate))
+    settings, host = flags.read_settings(args, Settings()), flags.read_host(args)
+    result = verify.run(
+        verify.Submission(reference, candidate, args.train), settings, host, output.progress
+    )
+    if args.json:
+        output.print_json(**codec.encode(result))
+    else:
+        output.say(_describe(result))
     return verify.EXIT_CODES[result.verdict]
 
 
-def _text(result: verify.Verification) -> str:
+def _describe(result: verify.Verification) -> str:
     lines: list[str] = [result.verdict]
     lines += [f"  {gate.name:<12} {gate.status:<13} {gate.reason}" for gate in result.gates]
     lines += [
@@ -33,4 +36,4 @@ def _text(result: verify.Verification) -> str:
     ]
     if result.replaced_library_calls:
         lines.append(f"  library calls replaced: {', '.join(result.replaced_library_calls)}")
-    return "\n".join(map(report.sanitize, lines))
+    return "\n".join(lines)

@@ -1,7 +1,6 @@
-"""`kernelopt worker`: runs the service's jobs on one GPU."""
+"""`kernelopt worker` runs the service's jobs on one GPU."""
 
 import argparse
-import contextlib
 import logging
 import os
 import signal
@@ -14,9 +13,10 @@ from kernelopt.bot.pipeline.machine import Engine
 from kernelopt.bot.service import database, logs
 from kernelopt.bot.service.repositories import Repositories
 from kernelopt.bot.service.tasks import Service
-from kernelopt.cli import shared
+from kernelopt.cli import flags
 from kernelopt.engine import optimize
 from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.logs import ignoring
 
 DATABASE_URL = "KERNELOPT_DATABASE_URL"
 
@@ -45,27 +45,27 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=Path,
         help="the repositories to serve, each with its python or image (default: all)",
     )
-    shared.add_host_flags(parser, sandbox="auto")
+    flags.add_host_flags(parser, sandbox="auto")
     parser.set_defaults(configure_logging=logs.configure)
 
 
-def run(arguments: argparse.Namespace, engine: Engine = optimize.run) -> int:
+def run(args: argparse.Namespace, engine: Engine = optimize.run) -> int:
     credentials.require(os.environ)
-    with service_from(arguments, engine).work_on(["run"]):
+    with build_service(args, engine).work_on(["run"]):
         log.info("waiting for jobs")
-        with contextlib.suppress(KeyboardInterrupt):
+        with ignoring(log, "waiting for jobs", KeyboardInterrupt):
             while True:
                 signal.pause()
     return 0
 
 
-def service_from(arguments: argparse.Namespace, engine: Engine) -> Service:
-    if not arguments.disk_gb > 0:
+def build_service(args: argparse.Namespace, engine: Engine) -> Service:
+    if not args.disk_gb > 0:
         raise BadInput("--disk-gb must be more than 0")
-    repositories = Repositories.load(arguments.repositories, shared.host_from(arguments))
+    repositories = Repositories.load(args.repositories, flags.read_host(args))
     github = credentials.from_environment(os.environ)
-    disk = storage.Storage(arguments.state_dir, arguments.disk_gb)
+    disk = storage.Storage(args.state_dir, args.disk_gb)
     # Checkouts go there too, so that what a killed job leaves is cleared by the next.
     tempfile.tempdir = str(disk.scratch)
-    jobs = database.connect(os.environ.get(DATABASE_URL), arguments.state_dir)
+    jobs = database.connect(os.environ.get(DATABASE_URL), args.state_dir)
     return Service(jobs, github, repositories, disk, engine)

@@ -1,16 +1,21 @@
-"""Checks of this machine. The interpreter is tried the way a worker is started, sandbox and all."""
+"""The doctor checks this machine, and the services that are configured, with one read each."""
 
 import json
 import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
 from importlib import resources
 from pathlib import Path
+from typing import Literal
+
+import requests
 
 from kernelopt.bot.git.repository import Repository
-from kernelopt.cli.doctor.finding import Finding
+from kernelopt.bot.github import credentials
 from kernelopt.engine import config
 from kernelopt.engine.core import codec, gpus, temporary
 from kernelopt.engine.core.errors import BadInput, KerneloptError
@@ -21,20 +26,29 @@ from kernelopt.engine.processes.sandbox import bubblewrap
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.store.checkout import Checkout
 
-_OLDEST = {"python": "3.10", "torch": "2.11", "triton": "3.6", "numpy": "1.24"}
-_OLDEST_GIT = "2.31"  # the first to take its config, and so the token, from the environment
+_MIN_VERSIONS = {"python": "3.10", "torch": "2.11", "triton": "3.6", "numpy": "1.24"}
+_MIN_GIT = "2.31"  # the first to take its config, and so the token, from the environment
 _TIMEOUT_S = 120
+_HTTP_TIMEOUT_S = 10
 
 Answers = dict[str, tuple[bool, str]]
 
 
-def repository(folder: Path) -> Iterator[Finding]:
-    fix = f"install git {_OLDEST_GIT} or newer"
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Literal["ok", "warning", "failed"]  # a warning: kernelopt runs, but does less
+    detail: str
+    fix: str = ""
+
+
+def check_repository(folder: Path) -> Iterator[Finding]:
+    fix = f"install git {_MIN_GIT} or newer"
     if shutil.which("git") is None:
         yield Finding("git", "failed", "not on PATH", fix)
         return
     version = Repository(Path()).run_text("version").removeprefix("git version ")
-    if _numbers(version) < _numbers(_OLDEST_GIT):
+    if _parse_version(version) < _parse_version(_MIN_GIT):
         yield Finding("git", "failed", version, fix)
         return
     yield Finding("git", "ok", version)
@@ -43,24 +57,25 @@ def repository(folder: Path) -> Iterator[Finding]:
     except BadInput:
         yield Finding("config", "warning", "not in a repository", "run this in one, or give --repo")
     else:
-        yield _config(root)
+        yield _check_config(root)
 
 
-def worker(host: Host) -> Iterator[Finding]:
-    yield (confinement := _sandbox(host))
+def check_worker(host: Host) -> Iterator[Finding]:
+    """Check the interpreter by starting it as a worker would be started, in its sandbox."""
+    yield (confinement := _check_sandbox(host))
     if confinement.status == "failed":
         return
     try:
-        answers = _selfcheck(host)
+        answers = _run_selfcheck(host)
     except KerneloptError as error:
         yield Finding("python", "failed", str(error), "name a working one with --python or --image")
         return
-    yield from (_version(host, name, *answers[name]) for name in _OLDEST)
-    yield _compiler(*answers["compiler"])
-    yield _gpu(host, *answers["gpu"])
+    yield from (_check_version(host, name, *answers[name]) for name in _MIN_VERSIONS)
+    yield _check_compiler(*answers["compiler"])
+    yield _check_gpu(host, *answers["gpu"])
 
 
-def _sandbox(host: Host) -> Finding:
+def _check_sandbox(host: Host) -> Finding:
     try:
         kind = sandbox.resolve(host)
     except KerneloptError as error:
@@ -73,7 +88,7 @@ def _sandbox(host: Host) -> Finding:
     return Finding("sandbox", "ok", kind)
 
 
-def _config(root: Path) -> Finding:
+def _check_config(root: Path) -> Finding:
     if not config.exists(root):
         return Finding("config", "warning", "there is none", "run kernelopt init to write one")
     try:
@@ -91,27 +106,29 @@ def _config(root: Path) -> Finding:
     return Finding("config", "ok", f"targets listed: {len(targets)}")
 
 
-def _numbers(version: str) -> list[int]:
+def _parse_version(version: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", version)[:2]]
 
 
-def _version(host: Host, name: str, found: bool, detail: str) -> Finding:
-    if found and _numbers(detail) >= _numbers(_OLDEST[name]):
+def _check_version(host: Host, name: str, found: bool, detail: str) -> Finding:
+    if found and _parse_version(detail) >= _parse_version(_MIN_VERSIONS[name]):
         return Finding(name, "ok", detail)
     if name == "python":
-        return Finding(name, "failed", detail, f"give --python version {_OLDEST[name]} or newer")
+        return Finding(
+            name, "failed", detail, f"give --python version {_MIN_VERSIONS[name]} or newer"
+        )
     where = host.image or host.python or sys.executable
-    fix = f"pip install '{name}>={_OLDEST[name]}' for {where}, or name another with --python"
+    fix = f"pip install '{name}>={_MIN_VERSIONS[name]}' for {where}, or name another with --python"
     return Finding(name, "failed", detail, fix)
 
 
-def _compiler(works: bool, detail: str) -> Finding:
+def _check_compiler(works: bool, detail: str) -> Finding:
     if works:
         return Finding("compiler", "ok", f"{detail}, with Python.h")
     return Finding("compiler", "failed", detail, "install g++ and Python.h (python3-dev)")
 
 
-def _gpu(host: Host, works: bool, detail: str) -> Finding:
+def _check_gpu(host: Host, works: bool, detail: str) -> Finding:
     driver = f", driver {version}" if (version := gpus.driver_version()) else ""
     if works:
         name, _, capability = detail.rpartition(", sm_")
@@ -126,7 +143,7 @@ def _gpu(host: Host, works: bool, detail: str) -> Finding:
     return Finding("gpu", "failed", detail + driver, fix)
 
 
-def _selfcheck(host: Host) -> Answers:
+def _run_selfcheck(host: Host) -> Answers:
     script = resources.files("kernelopt.engine").joinpath("worker/system/selfcheck.py").read_text()
     with temporary.folder() as folder:
         command = sandbox.Command(("-c", script), {}, folder, (), (folder,), folder / "log")
@@ -143,3 +160,44 @@ def _selfcheck(host: Host) -> Answers:
             return codec.decode(Answers, json.loads(line))
     ending = f"took over {_TIMEOUT_S} s" if status is None else f"ended with status {status}"
     raise BadInput(": ".join([f"the interpreter {ending}", *lines[-1:]]))
+
+
+def check_github(env: Mapping[str, str]) -> Finding:
+    try:
+        found = credentials.from_environment(env)
+    except BadInput as error:
+        return Finding("github", "failed", str(error), "correct that variable")
+    if found is None:
+        detail = "no credentials, so nothing can be published from here"
+        return Finding("github", "warning", detail, credentials.NO_CREDENTIALS)
+    is_app = found.auth.token_type == "Bearer"
+    answer = _get(f"{found.api_url}/{'app' if is_app else 'user'}", found.auth.token)
+    # A workflow's token stands for no user, so it is known but forbidden there.
+    if answer in (HTTPStatus.OK, HTTPStatus.FORBIDDEN):
+        return Finding("github", "ok", f"{found.api_url} knows these credentials")
+    if answer == HTTPStatus.UNAUTHORIZED:
+        fix = "check the App's id and key" if is_app else "put a new token in GITHUB_TOKEN"
+        return Finding("github", "failed", f"{found.api_url} refuses these credentials", fix)
+    detail = f"{found.api_url} gave {answer}"
+    return Finding("github", "failed", detail, "check GITHUB_API_URL and the network")
+
+
+def check_llm(env: Mapping[str, str]) -> Finding:
+    key, url = env.get("OPENAI_API_KEY", "").strip(), env.get("OPENAI_BASE_URL")
+    if not key and not url:
+        return Finding("llm", "ok", "not configured; the search needs none")
+    answer = _get(f"{(url or 'https://api.openai.com/v1').rstrip('/')}/models", key)
+    if answer == HTTPStatus.OK:
+        return Finding("llm", "ok", "the endpoint lists its models")
+    refused = answer in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+    fix = "check OPENAI_API_KEY" if refused else "check OPENAI_BASE_URL, which often ends in /v1"
+    return Finding("llm", "warning", f"the endpoint gave {answer}", fix)
+
+
+def _get(url: str, token: str) -> int | str:
+    """Return the status or the kind of failure, but never its text, which may quote the token."""
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    try:
+        return requests.get(url, headers=headers, timeout=_HTTP_TIMEOUT_S).status_code
+    except (requests.RequestException, UnicodeError) as error:
+        return f"no answer ({type(error).__name__})"
