@@ -48,7 +48,7 @@ def measure(checkout: Path, folder: Path) -> dict[str, object]:
     named = {target.name for target in targets if target.kind != "model"}
 
     tree = SourceTree(repo, head)
-    texts = {path: text or "" for path, text in tree.read(tree.paths)}
+    texts = dict(tree.read_text(tree.paths))
     found = {(path, name) for path, text in texts.items() for name in DECORATED.findall(text)}
     jit = Kernels(Symbols(tree), {path for path, _ in found}).jit_functions()
     known = {(symbol.path, symbol.key.rpartition(".")[2]) for symbol in jit}

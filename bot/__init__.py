@@ -1,1 +1,1 @@
-"""Everything that knows about git and GitHub. It sees the engine as a run directory."""
+"""The bot holds all that knows git and GitHub. It sees the engine as a run directory."""

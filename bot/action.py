@@ -1,4 +1,4 @@
-"""The GitHub Action's side of a job: the event comes in a file, and outputs go to others."""
+"""Runs a job as a GitHub Action: reads the event's file, and writes the summary and outputs."""
 
 import re
 import uuid
@@ -7,35 +7,35 @@ from dataclasses import replace
 from pathlib import Path
 
 from kernelopt.bot import events, policy, refresh
-from kernelopt.bot.events import Event
 from kernelopt.bot.github import credentials
 from kernelopt.bot.github.client import GitHub
 from kernelopt.bot.github.resources import REPOSITORY_NAME, Pull
 from kernelopt.bot.pipeline import pull_request
 from kernelopt.bot.pipeline.machine import Machine
-from kernelopt.bot.pipeline.pull_request import DidNotRun, Ran
+from kernelopt.bot.pipeline.pull_request import Ran
+from kernelopt.bot.policy import DidNotRun
 from kernelopt.bot.publish import sweep
-from kernelopt.bot.publish.conversation import with_error
+from kernelopt.bot.publish.conversation import append_error
 from kernelopt.bot.publish.verified_run import is_decided
-from kernelopt.bot.refresh import Upshot
+from kernelopt.bot.refresh import RefreshResult
 from kernelopt.engine import report
 from kernelopt.engine.core.errors import BadInput, CouldNotRun, KerneloptError
 from kernelopt.engine.core.redaction import redact
 from kernelopt.engine.store.rundir import RunDirectory
 
-Ending = Ran | DidNotRun | Upshot
+Ending = Ran | DidNotRun | RefreshResult
 
-# Of a run's outcomes, the first one here stands for all.
+# A run's outcome is the first of these that any of its targets has.
 _OUTCOMES = ("improved", "failed", "unmeasured", "paused", "kept", "skipped")
 # A job with the names that `kernelopt init` gives it adds no suffix to anything.
 _DEFAULT_GPU, _DEFAULT_JOB = "gpu", "kernelopt"
 
 
 def run(env: Mapping[str, str], machine: Machine) -> int:
-    """The exit code. Unless the config says `blocking`, no model can make the job fail."""
+    """Return the job's exit code. No model can fail the job unless the config says `blocking`."""
     step = _Step(env)
     try:
-        ending = _handle(env, replace(machine, job_url=_job_url(env)), step)
+        ending = _handle(env, replace(machine, job_url=_read_job_url(env)), step)
     except (KerneloptError, OSError) as error:
         step.show_error(error)
         raise
@@ -43,7 +43,7 @@ def run(env: Mapping[str, str], machine: Machine) -> int:
     if isinstance(ending, DidNotRun):
         machine.progress(f"No run: {ending.reason}")
         return ending.exit_code
-    if isinstance(ending, Upshot):
+    if isinstance(ending, RefreshResult):
         machine.progress(ending.note)
         return ending.exit_code
     machine.progress(report.render_terminal(ending.result))
@@ -66,25 +66,19 @@ def _handle(env: Mapping[str, str], machine: Machine, step: "_Step") -> Ending:
         event = events.parse(name, Path(path).read_bytes())
     except OSError as error:
         raise BadInput(f"cannot read the event in {path}: {error.strerror}") from None
-    if event:
-        github = GitHub(credentials.require(env), event.repository, _gpu(env))
-        return _handle_pull(github, event, machine, step)
-    if name not in events.CHECKUPS:
+    if not event and name not in events.REFRESH_TRIGGERS:
         return DidNotRun("kernelopt does not act on this event.")
     # A schedule's payload need not name the repository.
-    if not REPOSITORY_NAME.fullmatch(repository := env.get("GITHUB_REPOSITORY", "")):
+    repository = event.repository if event else env.get("GITHUB_REPOSITORY", "")
+    if not REPOSITORY_NAME.fullmatch(repository):
         raise BadInput("GITHUB_REPOSITORY must name the repository as OWNER/NAME")
-    github = GitHub(credentials.require(env), repository, _gpu(env))
-    sweep.sweep_all(github)
-    return refresh.run(github, machine, step.show)
-
-
-def _handle_pull(github: GitHub, event: Event, machine: Machine, step: "_Step") -> Ending:
-    reason = policy.triage(github, event)
-    if reason == policy.FORK_NEEDS_COMMAND:
-        return pull_request.hold_fork(github, event, machine)
-    if reason:
-        return DidNotRun(reason)
+    github = GitHub(credentials.require(env), repository, _read_gpu(env))
+    if not event:
+        sweep.sweep_all(github)
+        return refresh.run(github, machine, step.show)
+    if declined := policy.triage(github, event):
+        is_fork = declined.awaits_approval
+        return pull_request.check_fork(github, event, machine) if is_fork else declined
     ending = pull_request.run(github, event, machine, step.show)
     step.show(ending)
     sweep.close_orphans(github)
@@ -92,14 +86,14 @@ def _handle_pull(github: GitHub, event: Event, machine: Machine, step: "_Step") 
 
 
 class _Step:
-    """The step's summary and outputs.
+    """A step writes its summary and outputs to the files that the runner names.
 
     A result is written as soon as there is one, since the job may be killed while it waits for
     GitHub. What is shown later takes its place.
     """
 
     def __init__(self, env: Mapping[str, str]) -> None:
-        self._artifact = _artifact_name(env)
+        self._artifact = _name_artifact(env)
         names = ("GITHUB_STEP_SUMMARY", "GITHUB_OUTPUT")
         self._files = [Path(env[name]) if env.get(name) else None for name in names]
         # An earlier command of the same step may have written there.
@@ -110,13 +104,13 @@ class _Step:
     def show(self, ending: Ending) -> None:
         if isinstance(ending, DidNotRun):
             self._summary, self._outputs = f"No run: {ending.reason}", {"outcome": "none"}
-        elif isinstance(ending, Upshot):
+        elif isinstance(ending, RefreshResult):
             self._summary = ending.summary
             self._set_outputs(ending.status, ending.pull, ending.directory)
         else:
             self._summary = ending.publication.job_summary
             if ending.status_failure:
-                lead = with_error("The pull request could not be told.", ending.status_failure)
+                lead = append_error("The pull request could not be told.", ending.status_failure)
                 self._summary = f"{lead}\n\n{self._summary}"
             outcomes = (target.outcome for target in ending.result.targets)
             outcome = min(outcomes, key=_OUTCOMES.index)
@@ -124,7 +118,7 @@ class _Step:
         self._write()
 
     def show_error(self, error: Exception) -> None:
-        self._summary = f"{with_error('kernelopt could not run.', error)}\n\n{self._summary}"
+        self._summary = f"{append_error('kernelopt could not run.', error)}\n\n{self._summary}"
         self._write()
 
     def _set_outputs(self, outcome: str, pull: Pull | None, directory: RunDirectory | None) -> None:
@@ -147,19 +141,19 @@ class _Step:
                     file.write(text)
 
 
-def _gpu(env: Mapping[str, str]) -> str:
+def _read_gpu(env: Mapping[str, str]) -> str:
     """Return the `gpu` input in a form that a branch's name can hold."""
     name = "-".join(re.findall("[a-z0-9]+", env.get("KERNELOPT_GPU", "").lower()))[:40]
     return "" if name == _DEFAULT_GPU else name
 
 
-def _artifact_name(env: Mapping[str, str]) -> str:
-    """The jobs of one workflow share their artifacts' names, and would overwrite each other's."""
+def _name_artifact(env: Mapping[str, str]) -> str:
+    """Return a name that no other job of the workflow uses, or one would overwrite another."""
     job, index = env.get("GITHUB_JOB", ""), env.get("KERNELOPT_JOB_INDEX", "")
-    parts = ["" if job == _DEFAULT_JOB else job, _gpu(env) or ("" if index == "0" else index)]
+    parts = ["" if job == _DEFAULT_JOB else job, _read_gpu(env) or ("" if index == "0" else index)]
     return "-".join(filter(None, ["kernelopt-run", *parts]))
 
 
-def _job_url(env: Mapping[str, str]) -> str:
+def _read_job_url(env: Mapping[str, str]) -> str:
     parts = [env.get(f"GITHUB_{name}") for name in ("SERVER_URL", "REPOSITORY", "RUN_ID")]
     return "{}/{}/actions/runs/{}".format(*parts) if all(parts) else ""

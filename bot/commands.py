@@ -1,5 +1,6 @@
-"""`/kernelopt` and its forms."""
+"""Parses the `/kernelopt` commands in comments."""
 
+import logging
 import shlex
 from dataclasses import dataclass
 from typing import Literal
@@ -21,6 +22,8 @@ HELP = """\
 
 Commands need write permission."""
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Command:
@@ -32,7 +35,7 @@ class Command:
 
 
 def parse(comment: str) -> Command | None:
-    """A command is a comment's first line, so quoting one does nothing."""
+    """Return the command in a comment's first line. A quoted command is not one."""
     line = comment.partition("\n")[0]
     if not line.startswith(PREFIX) or line.split(maxsplit=1)[0] != PREFIX:
         return None
@@ -40,17 +43,12 @@ def parse(comment: str) -> Command | None:
         return Command("malformed")
     try:
         words = [word.strip("`") for word in shlex.split(line)[1:]]
-    except ValueError:
+    except ValueError as error:
+        log.debug("the command is malformed: %s", error)
         return Command("malformed")
     match words:
-        case ["help"]:
-            return Command("help")
-        case ["status"]:
-            return Command("status")
-        case ["cancel"]:
-            return Command("cancel")
-        case ["help" | "status" | "cancel", *_]:
-            return Command("malformed")
+        case [("help" | "status" | "cancel") as verb, *extra]:
+            return Command("malformed" if extra else verb)
         case [sha, *paths] if FULL_SHA.fullmatch(sha.lower()):
             return Command("run", sha.lower(), tuple(paths))
     return Command("run", paths=tuple(words))

@@ -1,4 +1,6 @@
-"""Whether an event leads to a run. All that needs no GPU is answered here, at once."""
+"""Decides whether an event leads to a run, and answers at once all that needs no GPU."""
+
+from dataclasses import dataclass
 
 from kernelopt.bot import commands
 from kernelopt.bot.events import Event
@@ -8,54 +10,61 @@ from kernelopt.bot.publish import markers
 from kernelopt.bot.publish.branch import BRANCH_PREFIX
 from kernelopt.bot.publish.conversation import Conversation
 
-FORK_NEEDS_COMMAND = "A fork runs only on `/kernelopt FULL_SHA`."
+
+@dataclass(frozen=True)
+class DidNotRun:
+    reason: str  # Markdown
+    exit_code: int = 0
+    awaits_approval: bool = False  # it is a fork, which a writer's command would run
 
 
-def triage(github: GitHub, event: Event) -> str | None:
-    """Why no run follows, or None if one does."""
+UNAPPROVED_FORK = DidNotRun("A fork runs only on `/kernelopt FULL_SHA`.", awaits_approval=True)
+
+
+def triage(github: GitHub, event: Event) -> DidNotRun | None:
+    """Answer any command that needs no GPU. Return None if a run must follow."""
     if event.kind == "comment" and event.command:
         if not github.can_write(event.author):
             # No reply, or anyone could make the bot write.
             github.react(event.comment_id, "-1")
-            return "Commands need write permission."
+            return DidNotRun("Commands need write permission.")
         if event.command.verb != "run":
             _answer(github, event, event.command)
-            return "The command was answered."
+            return DidNotRun("The command was answered.")
         github.react(event.comment_id, "eyes")
-    reason = objection(event, github.get_pull(event.number))
-    if reason:
-        explain(github, event, reason)
-    return reason
+    return check(github, event, github.get_pull(event.number))
 
 
-def objection(event: Event, pull: Pull) -> str | None:
-    """Why this pull request, as it is now, must not be run for this event. It is Markdown."""
+def check(github: GitHub, event: Event, pull: Pull) -> DidNotRun | None:
+    """Decline a pull request that, as it is now, must not be run for this event."""
     if pull.head.name.startswith(BRANCH_PREFIX) and not pull.is_fork:
-        return "This is one of kernelopt's own branches."
+        return decline(github, event, "This is one of kernelopt's own branches.")
     if event.command is None:
         if pull.is_fork:
-            return FORK_NEEDS_COMMAND
+            return UNAPPROVED_FORK
         if pull.is_abandoned:  # a follow-up may be left to close
             return None
         if pull.user and pull.user.is_bot:
-            return "A bot opened this pull request."
-        return "This pull request is a draft." if pull.draft else None
+            return DidNotRun("A bot opened this pull request.")
+        return DidNotRun("This pull request is a draft.") if pull.draft else None
     if pull.is_abandoned:
-        return "This pull request is closed."
+        return decline(github, event, "This pull request is closed.")
+    hint = explain_approval(pull)
     if event.command.sha not in (None, pull.head.sha):
-        return f"That is not the head of this pull request. {how_to_approve(pull)}"
+        return decline(github, event, f"That is not the head of this pull request. {hint}")
     if pull.is_fork and not pull.is_merged and event.command.sha is None:
-        return f"This pull request comes from a fork. {how_to_approve(pull)}"
+        return decline(github, event, f"This pull request comes from a fork. {hint}")
     return None
 
 
-def explain(github: GitHub, event: Event, text: str) -> None:
-    """Someone who commented gets an answer. Otherwise the bot stays silent."""
+def decline(github: GitHub, event: Event, reason: str) -> DidNotRun:
+    """Give the reason to whoever commented. On any other event, the bot stays silent."""
     if event.kind == "comment":
-        Conversation(github, event.number).reply(event.comment_id, text)
+        Conversation(github, event.number).reply(event.comment_id, reason)
+    return DidNotRun(reason)
 
 
-def how_to_approve(pull: Pull) -> str:
+def explain_approval(pull: Pull) -> str:
     return (
         f"Read commit {pull.head.sha}, and if its code may run on your GPU, "
         f"comment `/kernelopt {pull.head.sha}`."
@@ -65,15 +74,15 @@ def how_to_approve(pull: Pull) -> str:
 def _answer(github: GitHub, event: Event, command: commands.Command) -> None:
     github.react(event.comment_id, "confused" if command.verb == "malformed" else "+1")
     # A cancel needs no more: each run watches its pull request's comments for one.
-    if command.verb == "status":
-        explain(github, event, _status(Conversation(github, event.number)))
-    elif command.verb != "cancel":
-        explain(github, event, commands.HELP)
+    if command.verb != "cancel":
+        conversation = Conversation(github, event.number)
+        text = _format_status(conversation) if command.verb == "status" else commands.HELP
+        conversation.reply(event.comment_id, text)
 
 
-def _status(conversation: Conversation) -> str:
+def _format_status(conversation: Conversation) -> str:
     answers = []
-    for sticky in conversation.all_stickies():
-        first_paragraph = markers.text_of(sticky.body).partition("\n\n")[0]
+    for sticky in conversation.list_all_stickies():
+        first_paragraph = markers.strip(sticky.body).partition("\n\n")[0]
         answers.append(f"{first_paragraph}\n\n[Details]({sticky.html_url})")
     return "\n\n".join(answers) or "No run has started on this pull request."

@@ -33,7 +33,7 @@ def requirements(*, has_own_python: bool) -> list[str]:
 
 
 def prepare(packages: list[str]) -> Path:
-    """The interpreter of an environment with these packages."""
+    """Return the interpreter of an environment that has these packages."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernelopt", "venvs")
     cache.mkdir(parents=True, exist_ok=True)
     identity = repr((os.path.realpath(sys.executable), sys.version, packages))

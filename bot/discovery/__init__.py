@@ -1,1 +1,1 @@
-"""What can be learned about a repository's models by reading its code, and running none."""
+"""Discovery finds a repository's models and kernels by reading its code, and runs none of it."""

@@ -1,28 +1,43 @@
-"""Questions about one Python file."""
+"""Static analysis of one Python file. Files are bytes, so that Python's parser decodes them."""
 
 import ast
 import contextlib
 import gc
-import importlib.util
+import logging
 import re
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from kernelopt.engine.replacements.manifest import FOLDER
 
+Dotted = tuple[str, ...]  # `a.b.c` is `("a", "b", "c")`
+
+STAR = "*"  # the name that `from … import *` is filed under
 _KERNELBENCH_NAMES = ("Model", "get_inputs", "get_init_inputs")
-# Spares parsing the many files whose only classes are autograd functions.
-_MAY_DEFINE_MODULE = re.compile(r"class\s+\w+\s*(?!\(torch\.autograd\.Function\))[(\[]")
+# This avoids parsing the many files whose only classes are autograd functions.
+_MAY_DEFINE_MODULE = re.compile(rb"class\s+[^\s(\[:]+\s*(?!\(torch\.autograd\.Function\))[(\[]")
 _LIBRARY_MODEL = re.compile(
     r"timm\.|torchvision\.models\.|torch\.nn\.[A-Z]|transformers\.\w*(Model|For[A-Z])"
 )
 _NEW_TENSOR = re.compile(r"torch\.(rand|zeros|ones|full|arange)")
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Import:
+    """An import of `member` from `module`. `level` counts the leading dots of a relative one."""
+
+    level: int
+    module: Dotted
+    member: Dotted = ()
+
 
 @contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """Syntax trees hold no cycles, and looking for some takes a third as long as parsing."""
+def pause_gc() -> Iterator[None]:
+    """Turn the garbage collector off. ASTs hold no cycles, and it adds a third to parse time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -32,57 +47,46 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def decode(content: bytes) -> str:
-    """As Python reads it: by its BOM or coding line, with any kind of line end."""
-    try:
-        return importlib.util.decode_source(content)
-    except (SyntaxError, ValueError, LookupError):
-        return content.decode("latin-1")
+def is_same_code(old: bytes, new: bytes) -> bool:
+    """Return whether files differ only in comments, docstrings, layout or the activating line."""
+    return old == new or _normalize_file(old) == _normalize_file(new)
 
 
-def same_code(old: str, new: str) -> bool:
-    """Whether they differ only in comments, docstrings, layout and our activating line."""
-    return old == new or _meaning(old) == _meaning(new)
-
-
-def in_kernelbench_form(source: str) -> bool:
-    if not all(name in source for name in _KERNELBENCH_NAMES):
+def is_kernelbench(source: bytes) -> bool:
+    if not all(name.encode() in source for name in _KERNELBENCH_NAMES):
         return False
     tree = parse(source)
     if tree is None:
         # Still a target: running it is what tells the author about the syntax error.
-        names = set(re.findall(r"^(?:class|def) +(\w+)", source, re.MULTILINE))
-    else:
-        names = set(_bound_names(tree))
-    return names.issuperset(_KERNELBENCH_NAMES)
+        names = re.findall(rb"^(?:class|def) +(\w+)", source, re.MULTILINE)
+        return set(map(bytes.decode, names)).issuperset(_KERNELBENCH_NAMES)
+    return set(_list_bound_names(tree)).issuperset(_KERNELBENCH_NAMES)
 
 
-def module_classes(source: str) -> list[str]:
-    """The names of the classes that appear to be `torch.nn.Module`s."""
-    tree = parse(source) if "torch" in source and _MAY_DEFINE_MODULE.search(source) else None
+def find_module_classes(source: bytes) -> list[str]:
+    """Return the names of the classes that appear to be `torch.nn.Module`s."""
+    tree = parse(source) if b"torch" in source and _MAY_DEFINE_MODULE.search(source) else None
     if tree is None:
         return []
-    origins = _import_origins(tree)
+    origins = _map_imports(tree)
     if not any(origin.partition(".")[0] == "torch" for origin in origins.values()):
         return []
     found: list[str] = []
-    for node in _statements(tree):
+    for node in _walk_statements(tree):
         if isinstance(node, ast.ClassDef) and node.bases:
-            bases = [_origin(base, origins) for base in node.bases]
+            bases = [_qualify(base, origins) for base in node.bases]
             if _has_forward(node) or any(b.startswith("torch.nn.") or b in found for b in bases):
                 found.append(node.name)
     return found
 
 
-def factories(source: str) -> list[str]:
-    """Functions that take nothing, and plainly return a module and its inputs."""
-    tree, classes = parse(source), module_classes(source)
-    origins = _import_origins(tree) if tree else {}
-    return [
-        node.name
-        for node in (tree.body if tree else ())
-        if isinstance(node, ast.FunctionDef) and _is_factory(node, classes, origins)
-    ]
+def find_factories(source: bytes) -> list[str]:
+    """Return the functions that need no argument, and plainly return a module and its inputs."""
+    if (tree := parse(source)) is None:
+        return []
+    classes, origins = find_module_classes(source), _map_imports(tree)
+    functions = (node for node in tree.body if isinstance(node, ast.FunctionDef))
+    return [function.name for function in functions if _is_factory(function, classes, origins)]
 
 
 def _is_factory(function: ast.FunctionDef, classes: list[str], origins: dict[str, str]) -> bool:
@@ -107,47 +111,48 @@ def _is_factory(function: ast.FunctionDef, classes: list[str], origins: dict[str
 
 
 def _calls(pattern: re.Pattern[str], node: ast.AST, origins: dict[str, str]) -> bool:
-    return isinstance(node, ast.Call) and bool(pattern.match(_origin(node.func, origins)))
+    return isinstance(node, ast.Call) and bool(pattern.match(_qualify(node.func, origins)))
 
 
-def parse(source: str) -> ast.Module | None:
+def parse(source: bytes) -> ast.Module | None:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # such as an invalid escape, in code that is not ours
+            warnings.simplefilter("ignore")  # such as an invalid escape in the user's code
             return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        log.debug("skipped a file that does not parse: %r", error)
         return None
 
 
-def _meaning(source: str) -> list[object] | str:
+def _normalize_file(source: bytes) -> list[object] | bytes:
     tree = parse(source)
     if tree is None:
         return source
-    # By line, since the activating one also imports what it needs.
+    # The whole line goes, since it also holds the imports that activation needs.
     activating = {node.lineno for node in tree.body if _activates_replacements(node)}
     tree.body = [node for node in tree.body if node.lineno not in activating]
-    return meaning(tree)
+    return normalize(tree)
 
 
-def meaning(code: object) -> list[object]:
-    """Of a node or a list of them. ast.dump recurses, and so fails on a long chain of operators."""
-    meaning: list[object] = []
+def normalize(code: object) -> list[object]:
+    """Flatten AST nodes for comparison. `ast.dump` would overflow on a long chain of operators."""
+    tokens: list[object] = []
     pending = [code]
     while pending:
         value = pending.pop()
         if isinstance(value, ast.AST):
-            meaning.append(type(value))
+            tokens.append(type(value))
             pending += [field for _, field in ast.iter_fields(value)]
         elif isinstance(value, list):
-            items = [item for item in value if not does_nothing(item)]
-            meaning.append(len(items))
+            items = [item for item in value if not is_no_op(item)]
+            tokens.append(len(items))
             pending += items
         else:
-            meaning.append((type(value), value))  # 1 is not 1.0
-    return meaning
+            tokens.append((type(value), value))  # 1 is not 1.0
+    return tokens
 
 
-def does_nothing(node: object) -> bool:
+def is_no_op(node: object) -> bool:
     is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
     return is_docstring or isinstance(node, ast.Pass)
 
@@ -159,50 +164,60 @@ def _activates_replacements(statement: ast.stmt) -> bool:
     )
 
 
-def _statements(parent: ast.AST) -> Iterator[ast.AST]:
-    """Those that run on import, also under `if` and `try`."""
+def _walk_statements(parent: ast.AST) -> Iterator[ast.AST]:
+    """Yield the statements that run on import, including those under `if` and `try`."""
     for node in ast.iter_child_nodes(parent):
         if not isinstance(node, ast.expr):
             yield node
             if not isinstance(node, DEFINITIONS):
-                yield from _statements(node)
+                yield from _walk_statements(node)
 
 
-def _bound_names(tree: ast.Module) -> Iterator[str]:
-    yield from _import_origins(tree)
-    for node in _statements(tree):
+def _list_bound_names(tree: ast.Module) -> Iterator[str]:
+    yield from _map_imports(tree)
+    for node in _walk_statements(tree):
         if isinstance(node, DEFINITIONS):
             yield node.name
         elif isinstance(node, ast.Assign):
             yield from (target.id for target in node.targets if isinstance(target, ast.Name))
 
 
-def _import_origins(tree: ast.Module) -> dict[str, str]:
-    """The dotted name that each imported name stands for."""
-    origins = {}
-    for node in _statements(tree):
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                top = alias.name.partition(".")[0]
-                origins[alias.asname or top] = alias.name if alias.asname else top
-        elif isinstance(node, ast.ImportFrom):
-            module = "." * node.level + (node.module or "")
-            for alias in node.names:
-                origins[alias.asname or alias.name] = f"{module}.{alias.name}"
-    return origins
+def read_imports(statement: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, Import]]:
+    """Yield each name that the statement binds, with what it imports."""
+    for alias in statement.names:
+        parts = tuple(alias.name.split("."))
+        if isinstance(statement, ast.Import):
+            yield alias.asname or parts[0], Import(0, parts if alias.asname else parts[:1])
+        else:
+            module = tuple(statement.module.split(".")) if statement.module else ()
+            member = () if alias.name == STAR else parts
+            yield alias.asname or alias.name, Import(statement.level, module, member)
 
 
-def _origin(base: ast.expr, origins: dict[str, str]) -> str:
-    attributes: list[str] = []
-    while isinstance(base, ast.Attribute):
-        attributes.insert(0, base.attr)
-        base = base.value
-    name = base.id if isinstance(base, ast.Name) else ""
+def _map_imports(tree: ast.Module) -> dict[str, str]:
+    """Return the dotted name that each imported name stands for."""
+    return {
+        name: "." * what.level + ".".join(what.module + what.member)
+        for node in _walk_statements(tree)
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for name, what in read_imports(node)
+    }
+
+
+def read_dotted(node: ast.expr) -> Dotted:
+    parts: Dotted = ()
+    while isinstance(node, ast.Attribute):
+        parts, node = (node.attr, *parts), node.value
+    return (node.id, *parts) if isinstance(node, ast.Name) else ()
+
+
+def _qualify(node: ast.expr, origins: dict[str, str]) -> str:
+    name, *attributes = read_dotted(node) or ("",)
     return ".".join([origins.get(name, name), *attributes])
 
 
 def _has_forward(node: ast.ClassDef) -> bool:
-    """With `self`, unlike that of an autograd function. It gives away a base that we cannot see."""
+    """Return whether it has `forward(self)`, which reveals a module whose base is imported."""
     return any(
         isinstance(method, ast.FunctionDef)
         and method.name == "forward"

@@ -1,4 +1,4 @@
-"""What `from … import *` brings into a file.
+"""Finds the names that `from … import *` brings into a file.
 
 A package may gather thousands of modules this way. Asking each of them for each name takes
 quadratic time, so names are indexed once, and a lookup tests only the modules that have the name.
@@ -8,18 +8,18 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from kernelopt.bot.discovery.definitions import Dotted, Import
 from kernelopt.bot.discovery.imports import ImportResolver
+from kernelopt.bot.discovery.source import Dotted, Import
 
 
 @dataclass(eq=False)
 class Module:
-    """A module that some file imports with `*`."""
+    """This is a module that some file imports with `*`."""
 
     file: str | None  # None: it has no file in the repository
     importer: str  # with `statement`, one of the places that import it
     statement: Import
-    bit: int  # its place in a set of modules, which is an int so that thousands of sets stay small
+    bit: int  # its bit in a set of modules, which is a bitmask so that thousands stay small
 
 
 class StarImports:
@@ -38,11 +38,11 @@ class StarImports:
         self._without_file: list[Module] = []
         self._packages: list[Module] = []
 
-    def providers(self, path: str, name: Dotted) -> Iterator[Module]:
+    def lookup(self, path: str, name: Dotted) -> Iterator[Module]:
         """Yield the modules that the file may get the name from, however indirectly."""
         if path not in self._reached:
             self._index(path)
-            self._reached[path] = self._reach(path)
+            self._reached[path] = self._find_reachable(path)
         packages = self._packages if name[1:] else []  # in `a.b`, `a` may be a submodule
         modules = (*self._by_name.get(name[0], ()), *self._without_file, *packages)
         return (module for module in modules if self._reached[path] & module.bit)
@@ -53,14 +53,14 @@ class StarImports:
             new: dict[str, Module] = {}
             for file in pending - self._imported.keys():
                 statements = self._statements(file)
-                self._imported[file] = [self._module(file, each, new) for each in statements]
+                self._imported[file] = [self._register(file, each, new) for each in statements]
             for file, names in self._names(new):
                 for name in names:
                     self._by_name[name].append(new[file])
             pending = set(new)
 
-    def _module(self, importer: str, statement: Import, new: dict[str, Module]) -> Module:
-        file = self._resolver.module(importer, statement.level, ".".join(statement.module))
+    def _register(self, importer: str, statement: Import, new: dict[str, Module]) -> Module:
+        file = self._resolver.find_module(importer, statement.level, ".".join(statement.module))
         key = file or (importer if statement.level else "", statement)
         if key not in self._modules:
             module = self._modules[key] = Module(file, importer, statement, 1 << len(self._modules))
@@ -72,7 +72,7 @@ class StarImports:
                     self._packages.append(module)
         return self._modules[key]
 
-    def _reach(self, path: str) -> int:
+    def _find_reachable(self, path: str) -> int:
         reached, pending = 0, list(self._imported[path])
         while pending:
             module = pending.pop()

@@ -1,15 +1,17 @@
-"""What a name stands for, across a commit's files. A file is parsed when it is first asked for."""
+"""Resolves names across the files of a commit. Each file is parsed when it is first needed."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from kernelopt.bot.discovery import definitions
-from kernelopt.bot.discovery.definitions import STAR, Definition, Dotted, Import
+from kernelopt.bot.discovery.definitions import Definition
 from kernelopt.bot.discovery.imports import ImportResolver
+from kernelopt.bot.discovery.source import STAR, Dotted, Import
 from kernelopt.bot.discovery.stars import StarImports
 from kernelopt.bot.discovery.tree import SourceTree
 
 _MAX_PARTS = 16  # `from a.b import b` inside a/b.py would lengthen a name for ever
+_UNDEFINED = Definition()
 
 
 class Symbol(NamedTuple):
@@ -18,23 +20,23 @@ class Symbol(NamedTuple):
 
 
 class Symbols:
-    def __init__(self, tree: SourceTree, old_texts: Mapping[str, str] | None = None) -> None:
-        """Names also lead to what a change removed from the files in `old_texts`."""
-        self._tree, self._old_texts = tree, old_texts or {}
-        self._resolver = ImportResolver(tree.paths.union(self._old_texts))
-        self._stars = StarImports(self._resolver, self._star_imports, self._names_in)
+    def __init__(self, tree: SourceTree, old_files: Mapping[str, bytes] | None = None) -> None:
+        """Make names resolve also to what a change removed from `old_files`."""
+        self._tree, self._old_files = tree, old_files or {}
+        self._resolver = ImportResolver(tree.paths.union(self._old_files))
+        self._stars = StarImports(self._resolver, self._list_stars, self._list_names)
         self._files: dict[str, dict[str, Definition]] = {"": {}}
         self._resolved: dict[tuple[str, Dotted], frozenset[Symbol]] = {}
 
     def __getitem__(self, symbol: Symbol) -> Definition:
         return self._file(symbol.path).get(symbol.key) or _UNDEFINED
 
-    def defined_in(self, paths: Collection[str]) -> list[Symbol]:
+    def list_defined(self, paths: Collection[str]) -> list[Symbol]:
         self._load(paths)
         return [Symbol(path, key) for path in paths for key in self._files[path]]
 
     def resolve(self, path: str, names: Iterable[Dotted]) -> set[Symbol]:
-        """All that the names may stand for in a file, with each import on the way there."""
+        """Return all that the names may refer to in a file, and each import on the way there."""
         found: set[Symbol] = set()
         for name in names:
             if (path, name) not in self._resolved:
@@ -54,30 +56,30 @@ class Symbols:
             found.add(Symbol(path, key))  # even if it is undefined: the change may have removed it
             imports = [(path, what) for what in file.get(key, _UNDEFINED).imports]
             if key not in file and STAR in file:
-                imports = [(m.importer, m.statement) for m in self._stars.providers(path, name)]
+                imports = [(m.importer, m.statement) for m in self._stars.lookup(path, name)]
                 rest = name
             for importer, what in imports:
                 if not what.level:
                     found.add(Symbol("", ".".join((*what.module, *what.member, *rest))))
-                places = set(self._places(importer, what, rest)) - seen
+                places = set(self._locate(importer, what, rest)) - seen
                 seen |= places
                 pending += places
         return frozenset(found)
 
-    def _places(self, path: str, what: Import, rest: Dotted) -> Iterable[tuple[str, Dotted]]:
-        """In `a.b.c`, `b` may be something in `a`, or a module of its own."""
+    def _locate(self, path: str, what: Import, rest: Dotted) -> Iterable[tuple[str, Dotted]]:
+        """Yield each file and name that `a.b.c` may mean: `b` may be in `a`, or be a submodule."""
         parts = (*what.module, *what.member, *rest)[:_MAX_PARTS]
         for split in range(len(what.module), len(parts)):
-            if file := self._resolver.module(path, what.level, ".".join(parts[:split])):
+            if file := self._resolver.find_module(path, what.level, ".".join(parts[:split])):
                 yield file, parts[split:]
 
-    def _star_imports(self, path: str) -> list[Import]:
-        return self[Symbol(path, STAR)].imports
-
-    def _names_in(self, paths: Collection[str]) -> Iterator[tuple[str, set[str]]]:
+    def _list_names(self, paths: Collection[str]) -> Iterator[tuple[str, set[str]]]:
         self._load(paths)
         for path in paths:
-            yield path, {*self._files[path], *definitions.read(self._old_texts.get(path, ""))}
+            yield path, {*self._files[path], *definitions.read(self._old_files.get(path, b""))}
+
+    def _list_stars(self, path: str) -> list[Import]:
+        return self[Symbol(path, STAR)].imports
 
     def _file(self, path: str) -> dict[str, Definition]:
         if path not in self._files:
@@ -87,8 +89,5 @@ class Symbols:
     def _load(self, paths: Collection[str]) -> None:
         new = [path for path in paths if path not in self._files]
         self._files.update({path: {} for path in new})
-        for path, text in self._tree.read(new):
-            self._files[path] = definitions.read(text or "")
-
-
-_UNDEFINED = Definition()
+        for path, content in self._tree.read(new):
+            self._files[path] = definitions.read(content or b"")

@@ -1,4 +1,4 @@
-"""Lists the targets of one commit: those in its config, and those that are evident."""
+"""Lists the targets of one commit. Inputs are never guessed, so a model with none is skipped."""
 
 import json
 import posixpath
@@ -26,42 +26,46 @@ def find_config(repo: Repository, sha: str) -> Config | None:
 def select_targets(
     repo: Repository, sha: str, config: Config, paths: Sequence[str] = ()
 ) -> tuple[Target, ...]:
-    """The targets that files, folders or `FILE:FACTORY` names stand for. No paths means all."""
+    """Return the targets that files, folders or `FILE:FACTORY` names select, or else all."""
     tree = SourceTree(repo, sha)
     known = list_known(tree, config)
     if not paths:
         return tuple(known)
-    known += [attach_commands(t, config) for t in kernels.held_by(tree, _files_named(paths, tree))]
-    named = (target for path in paths for target in _named(path, tree, known))
-    return tuple({target.name: target for target in named}.values())
+    known += [attach_commands(t, config) for t in kernels.find_defined(tree, _expand(paths, tree))]
+    return deduplicate(target for path in paths for target in _select(path, tree, known))
+
+
+def deduplicate(targets: Iterable[Target]) -> tuple[Target, ...]:
+    return tuple({target.name: target for target in targets}.values())
 
 
 def suggest_targets(repo: Repository, sha: str) -> tuple[Target, ...]:
-    """For a first config: files in KernelBench form, evident factories, and skipped modules."""
+    """Return a first config's targets: KernelBench files, factories and skipped modules."""
     tree = SourceTree(repo, sha)
     targets = list_known(tree, Config())
-    uses_torch = {path for path in tree.mentioning("torch") if not is_test(path)}
+    uses_torch = {path for path in tree.grep("torch") if not is_test(path)}
     modules = {t.path for t in list_skipped(tree, uses_torch)}
-    for path, text in tree.read(sorted(uses_torch - {target.path for target in targets})):
-        found = source.factories(text or "")
+    for path, content in tree.read(sorted(uses_torch - {target.path for target in targets})):
+        found = source.find_factories(content or b"")
         targets += [Target(f"{path}:{name}", path, factory=name) for name in found]
-    imported = tree.import_graph(target.path for target in targets).imports.keys()
+    imported = tree.trace_imports(target.path for target in targets).imports.keys()
     return (*targets, *list_skipped(tree, modules - imported))
 
 
 def format_config_entry(path: str, factory: str = "build") -> str:
-    """An entry for the config's list of targets."""
     model = f"{path}:{factory}"
     return f"  - model: {model if re.fullmatch(r'[A-Za-z0-9_./:-]+', model) else json.dumps(model)}"
 
 
 def list_known(tree: SourceTree, config: Config) -> list[Target]:
+    """Return the config's targets, and the files in KernelBench's form."""
     configured = {target.path for target in config.targets if not target.skip_reason}
-    found = [path for path in tree.kernelbench_files() if path not in configured]
+    files = tree.read(path for path in tree.grep("get_init_inputs") if path not in configured)
+    found = [path for path, content in files if source.is_kernelbench(content or b"")]
     return [*config.targets, *(Target(name=path, path=path) for path in found)]
 
 
-def _files_named(names: Iterable[str], tree: SourceTree) -> set[str]:
+def _expand(names: Iterable[str], tree: SourceTree) -> set[str]:
     paths = {
         config_file.parse_model(n).path if ".py:" in n else posixpath.normpath(n) for n in names
     }
@@ -69,18 +73,18 @@ def _files_named(names: Iterable[str], tree: SourceTree) -> set[str]:
     return {file for file in tree.paths if file in paths or file.startswith(prefixes)}
 
 
-def _named(name: str, tree: SourceTree, known: Sequence[Target]) -> list[Target]:
+def _select(name: str, tree: SourceTree, known: Sequence[Target]) -> list[Target]:
     if exact := [target for target in known if target.name == name]:
         return exact
     explicit = config_file.parse_model(name) if ".py:" in name else None
-    files = _files_named([name], tree)
+    files = _expand([name], tree)
     if not files:
         raise BadInput(f"no Python file or folder of that name at this commit: {name}")
     if explicit:
         return [next((target for target in known if target.name == explicit.name), explicit)]
     if inside := [target for target in known if target.path in files]:
         return inside
-    reached = tree.import_graph(target.path for target in known).reached_by(files)
+    reached = tree.trace_imports(target.path for target in known).find_dependents(files)
     importers = [target for target in known if target.path in reached]
     if targets := importers or list_skipped(tree, files):
         return targets
@@ -90,16 +94,17 @@ def _named(name: str, tree: SourceTree, known: Sequence[Target]) -> list[Target]
 def list_skipped(
     tree: SourceTree, paths: Iterable[str], proposed: Collection[str] = ()
 ) -> list[Target]:
+    """Return a skipped target for each of these files that defines a module."""
     targets = []
-    for path, text in tree.read(sorted(path for path in paths if not is_test(path))):
-        if classes := source.module_classes(text or ""):
-            factories = source.factories(text or "")
-            reason = _why_skipped(path, classes, factories, awaits_merge=path in proposed)
+    for path, content in tree.read(sorted(path for path in paths if not is_test(path))):
+        if content and (classes := source.find_module_classes(content)):
+            factories = source.find_factories(content)
+            reason = _explain_skip(path, classes, factories, awaits_merge=path in proposed)
             targets.append(Target(name=path, path=path, skip_reason=reason))
     return targets
 
 
-def _why_skipped(
+def _explain_skip(
     path: str, classes: Sequence[str], factories: Sequence[str], awaits_merge: bool
 ) -> str:
     names = ", ".join(classes[:3]) + (f" and {len(classes) - 3} more" if classes[3:] else "")

@@ -1,19 +1,27 @@
-"""The Python files of one commit, read only when they are needed."""
+"""Reads the Python files of one commit on demand, and builds the graph of their imports."""
 
+import functools
+import importlib.util
+import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
-from kernelopt.bot.discovery import source
 from kernelopt.bot.discovery.imports import ImportResolver, Imports
 from kernelopt.bot.git.repository import GitError, Repository
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.replacements import manifest
+
+T = TypeVar("T")
 
 MAX_SOURCE_BYTES = 2 * 1024 * 1024
 
 _TEST_FILE = re.compile(r"(^|/)(tests?/|test_[^/]*$|[^/]*_test\.py$|conftest\.py$)")
+
+log = logging.getLogger(__name__)
 
 
 def is_test(path: str) -> bool:
@@ -24,27 +32,28 @@ def is_source(path: str) -> bool:
     return path.endswith(".py") and manifest.FOLDER not in path.split("/")
 
 
+def find_reachable(start: Iterable[T], step: Callable[[T], Iterable[T]]) -> set[T]:
+    reached = set(start)
+    pending = list(reached)
+    while pending:
+        new = set(step(pending.pop())) - reached
+        reached |= new
+        pending += new
+    return reached
+
+
 @dataclass(frozen=True)
 class ImportGraph:
-    """Some entry files, and all that they import."""
+    imports: dict[str, Imports]  # of some entry files, and of all that they import
 
-    imports: dict[str, Imports]
-
-    def reached_by(self, changed: set[str]) -> set[str]:
-        """The changed files, and those that import one of them, however indirectly."""
+    def find_dependents(self, changed: set[str]) -> set[str]:
+        """Return the changed files, and those that import one of them, however indirectly."""
         importers = defaultdict(list)
-        pending = list(changed)
         for path, imports in self.imports.items():
             for used in imports.used:
                 importers[used].append(path)
-            if imports.packages & changed:
-                pending.append(path)
-        reached = set()
-        while pending:
-            path = pending.pop()
-            reached.add(path)
-            pending.extend(importers.pop(path, ()))
-        return reached
+        members = (path for path, imports in self.imports.items() if imports.packages & changed)
+        return find_reachable([*changed, *members], lambda path: importers.get(path, ()))
 
 
 class SourceTree:
@@ -53,21 +62,26 @@ class SourceTree:
         self._sha = sha
         self.entries = repo.list_entries(sha)
         self.paths = {path for path in self.entries if is_source(path)}
+        self.read_file = functools.cache(lambda path: dict(self.read([path])).get(path))
 
-    def read(self, paths: Iterable[str]) -> Iterator[tuple[str, str | None]]:
-        """Each file that exists with its text, which is None if it is over the size limit."""
+    def read(self, paths: Iterable[str]) -> Iterator[tuple[str, bytes | None]]:
+        """Yield each Python file among `paths` with its bytes, or with None if it is too large."""
         entries = {path: self.entries[path] for path in paths if path in self.paths}
         if not entries:
             return
         for path, content in zip(entries, self._repo.read_blobs(entries.values()), strict=True):
-            yield path, source.decode(content) if len(content) <= MAX_SOURCE_BYTES else None
+            yield path, content if len(content) <= MAX_SOURCE_BYTES else None
 
-    def kernelbench_files(self) -> list[str]:
-        texts = self.read(self.mentioning("get_init_inputs"))
-        return [path for path, text in texts if source.in_kernelbench_form(text or "")]
+    def read_text(self, paths: Iterable[str]) -> Iterator[tuple[str, str]]:
+        """Yield each file with its text, which is empty if it is too large or cannot be decoded."""
+        for path, content in self.read(paths):
+            text = ""
+            with ignoring(log, f"decoding {path}", SyntaxError, ValueError, LookupError):
+                text = importlib.util.decode_source(content or b"")
+            yield path, text
 
-    def mentioning(self, *words: str) -> list[str]:
-        """The files that hold any of the words."""
+    def grep(self, *words: str) -> list[str]:
+        """Return the Python files that contain any of the words."""
         flags = ("--files-with-matches", "--fixed-strings", "--null", "--no-color")
         patterns = [part for word in words for part in ("-e", word)]
         try:
@@ -81,13 +95,13 @@ class SourceTree:
             return []
         return [name.partition(":")[2] for name in os.fsdecode(listing).split("\0")[:-1]]
 
-    def import_graph(self, entries: Iterable[str], removed: Collection[str] = ()) -> ImportGraph:
-        """Imports of `removed` files still resolve, since removing a file reaches its importers."""
+    def trace_imports(self, entries: Iterable[str], removed: Collection[str] = ()) -> ImportGraph:
+        """Follow imports from `entries`, also to `removed` files, whose importers are affected."""
         resolver = ImportResolver(self.paths.union(removed))
         imports: dict[str, Imports] = {}
         pending = set(entries)
         while pending:
-            found = {path: resolver.imports(path, text or "") for path, text in self.read(pending)}
+            found = {path: resolver.scan(path, text) for path, text in self.read_text(pending)}
             imports.update(found)
             pending = {used for each in found.values() for used in each.used} - imports.keys()
         return ImportGraph(imports)

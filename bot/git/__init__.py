@@ -1,0 +1,1 @@
+"""This package reads and writes local git repositories, and knows nothing of GitHub."""

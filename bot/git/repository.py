@@ -1,6 +1,7 @@
-"""A repository, through git's plumbing. Nothing here touches a working tree or its index."""
+"""Wraps git's plumbing commands. Nothing here touches a working tree or its index."""
 
 import contextlib
+import logging
 import os
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,12 +10,19 @@ from pathlib import Path
 
 from kernelopt.engine.core import codec, temporary
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.redaction import redact
 from kernelopt.engine.store.rundir import Patch, check_patch_path
 
 BOT_NAME = "kernelopt[bot]"
 BOT_EMAIL = "bot@kernelopt.invalid"
 
+_BOT_IDENTITY = {
+    "GIT_AUTHOR_NAME": BOT_NAME,
+    "GIT_AUTHOR_EMAIL": BOT_EMAIL,
+    "GIT_COMMITTER_NAME": BOT_NAME,
+    "GIT_COMMITTER_EMAIL": BOT_EMAIL,
+}
 _SEAL = "\n\nKernelopt-Seal: "
 _REGULAR, _EXECUTABLE, _SYMLINK, _SUBMODULE = "100644", "100755", "120000", "160000"
 _OVERRIDES = (
@@ -26,6 +34,8 @@ _OVERRIDES = (
 )
 # Git sets these for its hooks, and they would point us at another repository.
 _LOCATION_VARIABLES = {"GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX"}
+
+log = logging.getLogger(__name__)
 
 
 class GitError(CouldNotRun):
@@ -49,28 +59,34 @@ class Entry:
 
 @dataclass(frozen=True)
 class Change:
-    """A file's path before and after. None where it did not exist."""
+    """A change holds a file's path before and after, with None where it did not exist."""
 
     old: str | None
     new: str | None
 
+    @property
+    def path(self) -> str:
+        return self.new or self.old or ""
+
 
 @dataclass(frozen=True)
 class Repository:
+    """A local repository, which is read and written by commit and never checked out."""
+
     path: Path  # the top of a working tree, or a bare repository
 
     @classmethod
     def discover(cls, folder: Path) -> "Repository":
         try:
-            way_up = cls(folder).run_text("rev-parse", "--show-cdup")
+            to_root = cls(folder).run_text("rev-parse", "--show-cdup")
         except GitError as error:
             raise BadInput(f"cannot use {folder} as a repository: {error.stderr}") from None
-        return cls((folder / way_up).resolve())
+        return cls((folder / to_root).resolve())
 
     def run(
         self, *arguments: str, stdin: bytes = b"", env: Mapping[str, str] | None = None
     ) -> bytes:
-        """The output of any git command, with hooks off."""
+        """Run a git command with hooks turned off, and return its output."""
         with self._start(arguments, env) as process:
             stdout, stderr = process.communicate(stdin)
         if process.returncode:
@@ -84,11 +100,10 @@ class Repository:
         return os.fsdecode(self.run(*arguments, stdin=stdin, env=env)).rstrip("\n")
 
     def find(self, ref: str) -> str | None:
-        """The commit that `ref` names, if any."""
-        try:
+        """Return the commit that `ref` names, if there is one."""
+        with ignoring(log, f"looking for the commit {ref}", GitError):
             return self.run_text("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
-        except GitError:
-            return None
+        return None
 
     def resolve(self, ref: str) -> str:
         sha = self.find(ref)
@@ -107,7 +122,7 @@ class Repository:
         raise BadInput(f"{first:.12} and {second:.12} have no common ancestor{hint}")
 
     def list_entries(self, sha: str, *paths: str) -> dict[str, Entry]:
-        """Files, links and submodules at a commit: all of them, or those at or under `paths`."""
+        """Return a commit's files, links and submodules: all, or those at or under `paths`."""
         entries = {}
         for record in self._records("ls-tree", "-r", "-z", "--full-tree", sha, "--", *paths):
             header, _, path = record.partition("\t")
@@ -116,12 +131,12 @@ class Repository:
         return entries
 
     def read(self, sha: str, path: str) -> bytes | None:
-        """A regular file's bytes at a commit, or None if there is no such file."""
+        """Return a regular file's bytes at a commit, or None if there is no such file."""
         entry = self.list_entries(sha, path).get(path)
         return self.run("cat-file", "blob", entry.id) if entry and entry.is_file else None
 
     def read_blobs(self, entries: Iterable[Entry]) -> Iterator[bytes]:
-        """Their stored bytes, in order, from one git process."""
+        """Yield the stored bytes of each entry, in order, from one git process."""
         with self._start(("cat-file", "--batch")) as process:
             assert process.stdin and process.stdout
             for entry in entries:
@@ -134,9 +149,7 @@ class Repository:
                 process.stdout.read(1)
 
     def diff(self, old_sha: str, new_sha: str) -> list[Change]:
-        records = iter(
-            self._records("diff-tree", "-r", "-z", "--name-status", "-M", old_sha, new_sha)
-        )
+        records = self._records("diff-tree", "-r", "-z", "--name-status", "-M", old_sha, new_sha)
         changes = []
         for status in records:
             old = next(records)
@@ -144,61 +157,55 @@ class Repository:
             changes.append(Change(None if status == "A" else old, None if status == "D" else new))
         return changes
 
-    def content(self, sha: str) -> str:
+    def identify(self, sha: str) -> str:
         """Return a commit's tree and parents, which is what two copies of it have in common."""
         return self.run_text("rev-parse", f"{sha}^{{tree}}", f"{sha}^@")
 
     def is_bot_commit(self, sha: str) -> bool:
-        """Amending or rebasing makes a person the committer, and breaks a seal."""
-        author, committer, message = self._describe(sha)
-        return author == committer == BOT_EMAIL or message == self.sealed_message(sha)
+        """Return whether the bot made the commit, and nobody has amended or rebased it since."""
+        author, committer, message = self._read_commit(sha)
+        return author == committer == BOT_EMAIL or message == self.seal_message(sha)
 
-    def sealed_message(self, sha: str) -> str:
-        """Return the commit's message with a trailer that fits only this message and content.
+    def seal_message(self, sha: str) -> str:
+        """Return the commit's message, with a trailer that hashes the message and the content.
 
         GitHub puts its own names on a commit that it signs, so the trailer says that it is ours.
         """
-        message = self._describe(sha)[2].partition(_SEAL)[0]
-        return f"{message}{_SEAL}{codec.digest([self.content(sha), message])}"
+        message = self._read_commit(sha)[2].partition(_SEAL)[0]
+        return f"{message}{_SEAL}{codec.digest([self.identify(sha), message])}"
 
     @contextlib.contextmanager
     def export(self, sha: str) -> Iterator[Path]:
-        """A temporary folder with exactly the commit's bytes.
+        """Write exactly the commit's bytes to a temporary folder.
 
-        `git archive` and `git checkout` would apply attributes and filters, and a patch made
-        from converted files would rewrite every line of them.
+        `git archive` and `git checkout` would apply attributes and filters, and a patch made from
+        converted files would rewrite every line of them.
         """
         with temporary.folder() as root:
             self._write_tree(sha, root)
             yield root
 
     def commit_patch(self, parent_sha: str, patch: Patch, message: str) -> str:
-        """Stores a commit of `patch` on top of its parent. No ref points to it yet."""
+        """Commit `patch` on top of its parent, and return the SHA. No ref points to it yet."""
         for path in patch:
             check_patch_path(path)
         existing = self.list_entries(parent_sha)
-        updates = b"".join(self._index_line(path, patch[path], existing) for path in patch)
+        updates = b"".join(self._stage(path, patch[path], existing) for path in patch)
         with temporary.folder() as folder:
             env = {"GIT_INDEX_FILE": f"{folder}/index"}
             self.run("read-tree", parent_sha, env=env)
             self.run("update-index", "-z", "--index-info", stdin=updates, env=env)
             tree = self.run_text("write-tree", env=env)
-        identity = {
-            f"GIT_{role}_{part}": value
-            for role in ("AUTHOR", "COMMITTER")
-            for part, value in (("NAME", BOT_NAME), ("EMAIL", BOT_EMAIL))
-        }
         body = redact(message).rstrip("\n").encode(errors="replace") + b"\n"
-        return self.run_text(
-            "commit-tree", "--no-gpg-sign", "-p", parent_sha, tree, stdin=body, env=identity
-        )
+        command = ("commit-tree", "--no-gpg-sign", "-p", parent_sha, tree)
+        return self.run_text(*command, stdin=body, env=_BOT_IDENTITY)
 
-    def _describe(self, sha: str) -> list[str]:
+    def _read_commit(self, sha: str) -> list[str]:
         """Return the author's address, the committer's address and the message."""
         listed = self.run_text("rev-list", "-1", "--format=%ae%x00%ce%x00%B", sha)
         return listed.partition("\n")[2].split("\0", 2)
 
-    def _index_line(self, path: str, content: bytes | None, existing: Mapping[str, Entry]) -> bytes:
+    def _stage(self, path: str, content: bytes | None, existing: Mapping[str, Entry]) -> bytes:
         # Git would silently replace a link, a submodule or a file that is in the way.
         in_the_way = [parent for parent in map(str, Path(path).parents) if parent in existing]
         if in_the_way or (path in existing and not existing[path].is_file):
@@ -228,8 +235,8 @@ class Repository:
             if (submodule.path / ".git").exists() and submodule.find(entries[path].id):
                 submodule._write_tree(entries[path].id, root / path)
 
-    def _records(self, *arguments: str) -> list[str]:
-        return os.fsdecode(self.run(*arguments)).split("\0")[:-1]
+    def _records(self, *arguments: str) -> Iterator[str]:
+        return iter(os.fsdecode(self.run(*arguments)).split("\0")[:-1])
 
     def _start(
         self, arguments: tuple[str, ...], env: Mapping[str, str] | None = None

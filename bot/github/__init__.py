@@ -1,0 +1,1 @@
+"""This package talks to GitHub or Gitea, through the REST API and through git."""

@@ -1,4 +1,4 @@
-"""Requests to one repository's REST API, through expired tokens, rate limits and outages.
+"""Sends requests to one repository's REST API, through expired tokens, rate limits and outages.
 
 PyGithub only mints an App's tokens. Its retries repeat a POST after a 5xx, which doubles the
 comment when the first one was stored, and it takes the 307 of a renamed repository for success.
@@ -45,7 +45,7 @@ _HEADERS = {
 _PAGE_SIZE = 100
 _MAX_REDIRECTS = 5
 _MAX_BACKOFF_S = 600.0
-_SAYS_RATE_LIMIT = re.compile("rate limit|abuse detection|submitted too quickly", re.IGNORECASE)
+_RATE_LIMIT_MESSAGE = re.compile("rate limit|abuse detection|submitted too quickly", re.IGNORECASE)
 
 log = logging.getLogger(__name__)
 
@@ -80,40 +80,40 @@ class Api:
         self._max_wait_s = MAX_WAIT_S
         self._cache: dict[str, requests.Response] = {}
 
-    def token(self) -> str:
-        """For git. An App's token is minted anew when the last one is about to expire."""
+    def get_token(self) -> str:
+        """Return a token for git. An App's is minted anew when the last is about to expire."""
 
-        def current() -> str:
-            with self._translating_errors("the request for a token"):
-                return _token_of(self._log_in())
+        def once() -> str:
+            with self._translate_errors("the request for a token"):
+                return _use_token(self._log_in())
 
-        return self.retry(current)
+        return self.retry(once)
 
     def call(self, verb: str, path: str, body: object = None, **query: str | int) -> Any:
-        """A request that does no harm when it is sent twice."""
-        return self.retry(lambda: _data(self._send(verb, path, body, query)))
+        """Send an idempotent request, with retries, and return its JSON."""
+        return self.retry(lambda: _parse_body(self._send(verb, path, body, query)))
 
     def create(self, path: str, body: object, find: Callable[[], Any]) -> Any:
-        """A POST that must take effect once. Before each repeat, `find` looks for that effect."""
+        """Send a POST that must take effect once. Before a retry, `find` looks for that effect."""
         attempts = itertools.count()
 
         def once() -> Any:
             found = find() if next(attempts) else None
-            return found or _data(self._send("POST", path, body, {}))
+            return found or _parse_body(self._send("POST", path, body, {}))
 
         return self.retry(once)
 
-    def pages(self, path: str, key: str | None = None, **query: str | int) -> Iterator[Any]:
-        """The items of a list. Pages are counted, since Gitea's links have another format."""
+    def paginate(self, path: str, key: str | None = None, **query: str | int) -> Iterator[Any]:
+        """Yield the items of a list. Pages are counted, since Gitea's links have another format."""
         page_query = {**query, "per_page": _PAGE_SIZE}
         for page_query["page"] in itertools.count(1):
-            answer = self.retry(lambda: self._send("GET", path, None, page_query))
-            yield from _data(answer)[key] if key else _data(answer)
-            if 'rel="next"' not in answer.headers.get("link", ""):
+            response = self.retry(lambda: self._send("GET", path, None, page_query))
+            yield from _parse_body(response)[key] if key else _parse_body(response)
+            if 'rel="next"' not in response.headers.get("link", ""):
                 return
 
     @contextlib.contextmanager
-    def waiting_at_most(self, seconds: float) -> Iterator[None]:
+    def limit_wait(self, seconds: float) -> Iterator[None]:
         """Limit how long each request may wait between its attempts. With 0, it has only one."""
         before, self._max_wait_s = self._max_wait_s, seconds
         try:
@@ -136,8 +136,8 @@ class Api:
                     wait_s = FIRST_BACKOFF_S * 3**failures
                     failures += 1
                 waited_s += wait_s
-                is_spent = failures >= ATTEMPTS or rate_limits > MAX_RATE_LIMITS
-                if is_spent or waited_s > self._max_wait_s:
+                is_exhausted = failures >= ATTEMPTS or rate_limits > MAX_RATE_LIMITS
+                if is_exhausted or waited_s > self._max_wait_s:
                     raise
                 log.warning("%s; trying again in %.0f s", error, wait_s)
                 time.sleep(wait_s)
@@ -145,33 +145,33 @@ class Api:
     def _send(
         self, verb: str, path: str, body: object, query: Mapping[str, str | int]
     ) -> requests.Response:
-        """A repeated GET is conditional, since a 304 does not count against the rate limit."""
+        """Send one request. A repeated GET is conditional, since a 304 costs no rate limit."""
         target = f"{path}?{urlencode(query)}".removesuffix("?")
-        known = self._cache.get(target) if verb == "GET" else None
-        condition = {"If-None-Match": known.headers["etag"]} if known else {}
-        with self._translating_errors(f"{verb} {self._root}{path}"):
-            answer = self._exchange(self._log_in(), verb, target, body, condition)
-            if known and answer.status_code == HTTPStatus.NOT_MODIFIED:
-                return known
-            data = _data(answer)
+        cached = self._cache.get(target) if verb == "GET" else None
+        condition = {"If-None-Match": cached.headers["etag"]} if cached else {}
+        with self._translate_errors(f"{verb} {self._root}{path}"):
+            response = self._request(self._log_in(), verb, target, body, condition)
+            if cached and response.status_code == HTTPStatus.NOT_MODIFIED:
+                return cached
+            data = _parse_body(response)
         # A full page keeps its ETag when a next page begins, and only its links would tell.
         is_full_page = isinstance(data, list) and len(data) >= _PAGE_SIZE
-        if verb == "GET" and "etag" in answer.headers and not is_full_page:
-            self._cache[target] = answer
-        return answer
+        if verb == "GET" and "etag" in response.headers and not is_full_page:
+            self._cache[target] = response
+        return response
 
-    def _exchange(
+    def _request(
         self, auth: Auth.Auth, verb: str, target: str, body: Any, headers: Mapping[str, str]
     ) -> requests.Response:
         """Follow redirects here, since requests would turn a POST into a GET after a 301."""
 
         def authorize(request: requests.PreparedRequest) -> requests.PreparedRequest:
-            request.headers["Authorization"] = f"{auth.token_type} {_token_of(auth)}"
+            request.headers["Authorization"] = f"{auth.token_type} {_use_token(auth)}"
             return request
 
         url = f"{self._credentials.api_url}{self._root}{target}"
         for _ in range(_MAX_REDIRECTS):
-            answer = self._session.request(
+            response = self._session.request(
                 verb,
                 url,
                 json=body,
@@ -180,21 +180,22 @@ class Api:
                 timeout=TIMEOUT_S,
                 allow_redirects=False,
             )
-            if not answer.ok:
-                is_json = "json" in answer.headers.get("content-type", "")
-                data = _data(answer) if is_json else None
-                raise GithubException(answer.status_code, data, dict(answer.headers))
-            if not answer.is_redirect:
-                return answer
-            url = urljoin(url, answer.headers["location"])
+            status = response.status_code
+            if not response.ok:
+                is_json = "json" in response.headers.get("content-type", "")
+                data = _parse_body(response) if is_json else None
+                raise GithubException(status, data, dict(response.headers))
+            if not response.is_redirect:
+                return response
+            url = urljoin(url, response.headers["location"])
             if urlsplit(url)[:2] != urlsplit(self._credentials.api_url)[:2]:
-                raise GithubException(answer.status_code, {"message": "it leads to another server"})
-        raise GithubException(answer.status_code, {"message": "it redirects in a circle"})
+                raise GithubException(status, {"message": "it leads to another server"})
+        raise GithubException(status, {"message": "it redirects in a circle"})
 
     def _log_in(self) -> Auth.Auth:
         auth = self._credentials.auth
         if self._auth is None and isinstance(auth, Auth.AppAuth):
-            installation = _data(self._exchange(auth, "GET", "/installation", None, {}))
+            installation = _parse_body(self._request(auth, "GET", "/installation", None, {}))
             self._auth = Github(
                 auth=auth.get_installation_auth(installation["id"]),
                 base_url=self._credentials.api_url,
@@ -208,14 +209,14 @@ class Api:
         return self._auth or auth
 
     @contextlib.contextmanager
-    def _translating_errors(self, request: str) -> Iterator[None]:
+    def _translate_errors(self, request: str) -> Iterator[None]:
         try:
             yield
         except requests.RequestException as error:
             cause = type(error).__name__
             raise Unavailable(f"cannot reach {self._credentials.api_url} ({cause})") from error
         except GithubException as error:
-            refusal = Refused(request, error.status, _reason(error.data))
+            refusal = Refused(request, error.status, _read_reason(error.data))
             if wait_s := _rate_limit_wait_s(refusal, CaseInsensitiveDict(error.headers)):
                 raise RateLimited(str(refusal), wait_s) from error
             if error.status >= 500:
@@ -226,22 +227,22 @@ class Api:
             raise refusal from error
 
 
-def _data(answer: requests.Response) -> Any:
-    return answer.json() if answer.content else None
+def _parse_body(response: requests.Response) -> Any:
+    return response.json() if response.content else None
 
 
-def _token_of(auth: Auth.Auth) -> str:
+def _use_token(auth: Auth.Auth) -> str:
     """Return the token in use, which is redacted from then on."""
     token = auth.token
-    # Most have a shape that is known, and a service would collect those without end.
+    # Most have a shape that is redacted anyway, and a service would pile those up.
     if redaction.redact(token) != redaction.MASK:
         redaction.register(token)
     return token
 
 
 def _rate_limit_wait_s(refusal: Refused, headers: Mapping[str, str]) -> float | None:
-    says_so = refusal.status == 429 or bool(_SAYS_RATE_LIMIT.search(refusal.reason))
-    if refusal.status != 403 and not says_so:
+    is_rate_limit = refusal.status == 429 or bool(_RATE_LIMIT_MESSAGE.search(refusal.reason))
+    if refusal.status != 403 and not is_rate_limit:
         return None
     if headers.get("retry-after", "").isdigit():
         return max(float(headers["retry-after"]), 1)
@@ -251,10 +252,10 @@ def _rate_limit_wait_s(refusal: Refused, headers: Mapping[str, str]) -> float | 
         date = headers.get("date")
         now = parsedate_to_datetime(date).timestamp() if date else time.time()
         return max(float(reset) - now, 0) + 1
-    return DEFAULT_RATE_LIMIT_S if says_so else None
+    return DEFAULT_RATE_LIMIT_S if is_rate_limit else None
 
 
-def _reason(data: object) -> str:
+def _read_reason(data: object) -> str:
     if not isinstance(data, dict):
         return "no reason given"
     details = [item for item in data.get("errors") or () if isinstance(item, dict)]

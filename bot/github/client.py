@@ -1,8 +1,8 @@
-"""What the bot asks of one repository on GitHub, in typed form."""
+"""Gives typed access to the pull requests, comments, checks and git objects of one repository."""
 
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal, TypeVar
 from urllib.parse import quote
 
@@ -16,20 +16,19 @@ from kernelopt.engine.core.redaction import redact
 T = TypeVar("T")
 
 Reaction = Literal["eyes", "+1", "-1", "confused"]
-_RECENTLY_CLOSED = 100
-
 Conclusion = Literal["success", "neutral", "failure", "cancelled"]
 
 CHECK_NAME = "kernelopt report"
+_RECENTLY_CLOSED = 100
 
 log = logging.getLogger(__name__)
 
 
 class GitHub:
-    """All text that the bot posts passes through here, and is redacted on its way."""
+    """A client for one repository. All text that the bot posts is redacted here."""
 
     def __init__(self, credentials: Credentials, repository: str, gpu: str = "") -> None:
-        """`gpu` tells apart the jobs of a repository that runs one for each kind of GPU."""
+        """Set `gpu` where a repository runs one job for each kind of GPU, to tell them apart."""
         self.repository = repository
         self.gpu = gpu
         self.url = f"{credentials.server_url}/{repository}"
@@ -37,10 +36,10 @@ class GitHub:
         self._owner = repository.partition("/")[0]
         self._writers: dict[str, bool] = {}
 
-    def labelled(self, title: str) -> str:
+    def qualify_title(self, title: str) -> str:
         return f"{title} ({self.gpu})" if self.gpu else title
 
-    def suffixed(self, branch: str) -> str:
+    def qualify_branch(self, branch: str) -> str:
         return f"{branch}-{self.gpu}" if self.gpu else branch
 
     def compare_url(self, base: str, head: str) -> str:
@@ -55,6 +54,7 @@ class GitHub:
             except Refused as refusal:
                 if refusal.status != 404:
                     raise
+                log.debug("%s is no collaborator: %s", user.login, refusal)
                 answer = {}
             self._writers[user.login] = answer.get("permission") in ("write", "admin", "owner")
         return self._writers[user.login]
@@ -71,21 +71,20 @@ class GitHub:
             self._owner = pull.base.repo.full_name.partition("/")[0]
         return pull
 
-    def pulls(self, state: Literal["open", "closed"]) -> Iterator[Pull]:
-        """The most recently updated come first."""
-        for data in self.api.pages("/pulls", state=state, sort="updated", direction="desc"):
-            yield _decode(Pull, data)
+    def list_pulls(self, state: Literal["open", "closed"]) -> Iterator[Pull]:
+        """Yield pull requests, the most recently updated first."""
+        return self._list(Pull, "/pulls", state=state, sort="updated", direction="desc")
 
-    def pulls_from(self, branch: str) -> list[Pull]:
-        """Open and closed pull requests from a branch of this repository, oldest first."""
-        listed = self.api.pages("/pulls", state="all", head=f"{self._owner}:{branch}")
-        pulls = sorted((_decode(Pull, data) for data in listed), key=lambda pull: pull.number)
+    def list_pulls_from(self, branch: str) -> list[Pull]:
+        """Return all pull requests from a branch of this repository, the oldest first."""
+        listed = self._list(Pull, "/pulls", state="all", head=f"{self._owner}:{branch}")
+        pulls = sorted(listed, key=lambda pull: pull.number)
         # Gitea ignores the filter.
         return [pull for pull in pulls if pull.head.name == branch and not pull.is_fork]
 
     def create_pull(self, head: str, base: str, title: str, body: str) -> Pull:
         def find() -> Any:
-            return _first(codec.encode(pull) for pull in self.pulls_from(head) if pull.is_open)
+            return next((codec.encode(p) for p in self.list_pulls_from(head) if p.is_open), None)
 
         fields = {"head": head, "base": base, "title": redact(title), "body": redact(body)}
         return _decode(Pull, self.api.create("/pulls", fields, find))
@@ -94,22 +93,21 @@ class GitHub:
         fields |= {name: redact(fields[name]) for name in ("title", "body") if name in fields}
         return _decode(Pull, self.api.call("PATCH", f"/pulls/{number}", fields))
 
-    def comments(self, number: int, since: str | None = None) -> list[Comment]:
+    def list_comments(self, number: int, since: str | None = None) -> list[Comment]:
         query = {"since": since} if since else {}
-        listed = self.api.pages(f"/issues/{number}/comments", None, **query)
-        return [_decode(Comment, data) for data in listed]
+        return list(self._list(Comment, f"/issues/{number}/comments", **query))
 
-    def recently_closed(self) -> Iterator[Pull]:
-        return itertools.islice(self.pulls("closed"), _RECENTLY_CLOSED)
+    def list_recently_closed(self) -> Iterator[Pull]:
+        return itertools.islice(self.list_pulls("closed"), _RECENTLY_CLOSED)
 
-    def recent_comments(self, since: str) -> Iterator[Comment]:
+    def list_recent_comments(self, since: str) -> Iterator[Comment]:
         """Return the comments of the whole repository, the most recently updated first."""
-        listed = self.api.pages("/issues/comments", since=since, sort="updated", direction="desc")
-        return (_decode(Comment, data) for data in listed)
+        query = {"since": since, "sort": "updated", "direction": "desc"}
+        return self._list(Comment, "/issues/comments", **query)
 
     def create_comment(self, number: int, body: str) -> Comment:
         def find() -> Any:
-            return _first(data for data in self.api.pages(path) if data["body"] == body)
+            return next((data for data in self.api.paginate(path) if data["body"] == body), None)
 
         path, body = f"/issues/{number}/comments", redact(body)
         return _decode(Comment, self.api.create(path, {"body": body}, find))
@@ -118,38 +116,38 @@ class GitHub:
         self.api.call("PATCH", f"/issues/comments/{comment.id}", {"body": redact(body)})
 
     def delete_comment(self, comment: Comment) -> None:
-        self._if_allowed("DELETE", f"/issues/comments/{comment.id}")
+        self._try_call("DELETE", f"/issues/comments/{comment.id}")
 
     def react(self, comment_id: int, reaction: Reaction) -> None:
-        self._if_allowed("POST", f"/issues/comments/{comment_id}/reactions", {"content": reaction})
+        self._try_call("POST", f"/issues/comments/{comment_id}/reactions", {"content": reaction})
 
-    def checks(self, sha: str) -> Iterator[CheckRun]:
-        path, name = f"/commits/{sha}/check-runs", self.labelled(CHECK_NAME)
-        listed = self.api.pages(path, "check_runs", check_name=name, filter="all")
+    def list_checks(self, sha: str) -> Iterator[CheckRun]:
+        path, name = f"/commits/{sha}/check-runs", self.qualify_title(CHECK_NAME)
+        listed = self.api.paginate(path, "check_runs", check_name=name, filter="all")
         return (_decode(CheckRun, data) for data in listed)
 
     def start_check(self, sha: str, run_id: str) -> CheckRun | None:
-        """None where there are no check runs: only Apps and workflows may write them."""
+        """Start this run's check, or return None: only Apps and workflows may write checks."""
 
         def find() -> Any:
-            return _first(codec.encode(c) for c in self.checks(sha) if c.external_id == run_id)
+            ours = (check for check in self.list_checks(sha) if check.external_id == run_id)
+            return codec.encode(next(ours, None))
 
-        fields = {"name": self.labelled(CHECK_NAME), "head_sha": sha, "external_id": run_id}
+        fields = {"name": self.qualify_title(CHECK_NAME), "head_sha": sha, "external_id": run_id}
+        fields["status"] = "in_progress"
         try:
-            return _decode(
-                CheckRun,
-                find() or self.api.create("/check-runs", {**fields, "status": "in_progress"}, find),
-            )
+            data = find() or self.api.create("/check-runs", fields, find)
         except Refused as refusal:
             log.info("no check run: %s", refusal)
             return None
+        return _decode(CheckRun, data)
 
     def finish_check(
         self, check: CheckRun, conclusion: Conclusion, title: str, summary: str
     ) -> None:
         output = {"title": redact(title), "summary": redact(summary)}
         fields = {"status": "completed", "conclusion": conclusion, "output": output}
-        self._if_allowed("PATCH", f"/check-runs/{check.id}", fields)
+        self._try_call("PATCH", f"/check-runs/{check.id}", fields)
 
     def create_blob(self, base64: str) -> str:
         blob = self.api.call("POST", "/git/blobs", {"content": base64, "encoding": "base64"})
@@ -165,15 +163,14 @@ class GitHub:
         commit = _decode(GitObject, self.api.call("POST", "/git/commits", fields))
         return commit.sha if commit.verification.verified else None
 
-    def _if_allowed(self, verb: str, path: str, body: object = None) -> None:
+    def _list(self, kind: type[T], path: str, **query: str) -> Iterator[T]:
+        return (_decode(kind, data) for data in self.api.paginate(path, None, **query))
+
+    def _try_call(self, verb: str, path: str, body: object = None) -> None:
         try:
             self.api.call(verb, path, body)
         except Refused as refusal:
             log.warning("%s", refusal)
-
-
-def _first(items: Iterable[T]) -> T | None:
-    return next(iter(items), None)
 
 
 def _decode(kind: type[T], data: Any) -> T:

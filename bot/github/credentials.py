@@ -1,4 +1,4 @@
-"""Where GitHub is, and who we are to it: a token, or a GitHub App."""
+"""Reads GitHub's address, and a token or a GitHub App's key, from the environment."""
 
 import re
 from collections.abc import Mapping
@@ -25,9 +25,9 @@ class Credentials:
 
 
 def from_environment(env: Mapping[str, str]) -> Credentials | None:
-    """None when the environment names neither a token nor an App."""
-    auth = _app(env) or _token(env)
-    return Credentials(*_urls(env), auth) if auth else None
+    """Return None if the environment names neither a token nor an App."""
+    auth = _read_app(env) or _read_token(env)
+    return Credentials(*_read_urls(env), auth) if auth else None
 
 
 def require(env: Mapping[str, str]) -> Credentials:
@@ -36,7 +36,7 @@ def require(env: Mapping[str, str]) -> Credentials:
     raise BadInput(f"there are no GitHub credentials: {NO_CREDENTIALS}")
 
 
-def _token(env: Mapping[str, str]) -> Auth.Token | None:
+def _read_token(env: Mapping[str, str]) -> Auth.Token | None:
     token = env.get("GITHUB_TOKEN", "").strip()
     # An HTTP library would refuse it later, and quote it in its message.
     if not re.fullmatch(r"[!-~]*", token):
@@ -44,7 +44,7 @@ def _token(env: Mapping[str, str]) -> Auth.Token | None:
     return Auth.Token(token) if token else None
 
 
-def _app(env: Mapping[str, str]) -> Auth.AppAuth | None:
+def _read_app(env: Mapping[str, str]) -> Auth.AppAuth | None:
     app_id, key_file = env.get("KERNELOPT_APP_ID"), env.get("KERNELOPT_APP_KEY_FILE")
     if not app_id and not key_file:
         return None
@@ -62,8 +62,8 @@ def _app(env: Mapping[str, str]) -> Auth.AppAuth | None:
     return app
 
 
-def _urls(env: Mapping[str, str]) -> tuple[str, str]:
-    """Either URL implies the other, so a private server's token never goes to github.com."""
+def _read_urls(env: Mapping[str, str]) -> tuple[str, str]:
+    """Derive either URL from the other, so that a private server's token stays off github.com."""
     api = env.get("GITHUB_API_URL", "").rstrip("/")
     server = env.get("GITHUB_SERVER_URL", "").rstrip("/")
     if not api:

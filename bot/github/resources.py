@@ -1,4 +1,4 @@
-"""The parts of GitHub's objects that the bot reads. Fields have GitHub's own names."""
+"""Declares the parts of GitHub's objects that the bot reads, under GitHub's own field names."""
 
 import re
 import time
@@ -11,11 +11,11 @@ FULL_SHA = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 REPOSITORY_NAME = re.compile(r"[\w-][\w.-]*/(?!\.\.?$)[\w.-]+", re.ASCII)
 
 
-def seconds(timestamp: str) -> float:
+def parse_time(timestamp: str) -> float:
     return datetime.fromisoformat(timestamp).timestamp()
 
 
-def timestamp(epoch_s: float) -> str:
+def format_time(epoch_s: float | None = None) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(epoch_s))
 
 
@@ -74,7 +74,7 @@ class Pull:
     closed_at: str | None = None
     merged_at: str | None = None
     merge_commit_sha: str | None = None
-    comments: int = 0  # how many it has
+    comments: int = 0  # a count, so that a poll notices a new comment
 
     def has_label(self, name: str) -> bool:
         return any(label.name == name for label in self.labels)
@@ -97,12 +97,12 @@ class Pull:
 
     @property
     def tip(self) -> str:
-        """The commit to measure. Once merged, that is the one in the base branch."""
+        """Return the commit to measure. After a merge, that is the one in the base branch."""
         return self.merge_commit_sha if self.is_merged and self.merge_commit_sha else self.head.sha
 
     @property
     def tip_branch(self) -> str:
-        """The branch that holds `tip`, which is where a follow-up goes."""
+        """Return the branch that holds `tip`, which is the base of a follow-up."""
         return self.base.name if self.is_merged else self.head.name
 
 

@@ -1,0 +1,1 @@
+"""This package runs one job on a GPU machine. The Action and the service both use it."""

@@ -1,5 +1,6 @@
-"""What the bot asks of the sandbox, and what it tells readers about the one that was used."""
+"""Chooses the sandbox for a job, and tells the report's readers which one was used."""
 
+import logging
 from dataclasses import replace
 
 from kernelopt.engine.core.errors import CouldNotRun
@@ -15,6 +16,8 @@ FORK_NEEDS_SANDBOX = (
     "`kernelopt doctor` there says how to get one."
 )
 
+log = logging.getLogger(__name__)
+
 
 def resolve(host: Host) -> Host:
     """Name the sandbox that will be used, so that `auto` cannot choose another one later."""
@@ -25,14 +28,15 @@ def resolve_for_fork(host: Host) -> Host | None:
     """Return None unless a stranger's code may run here. Landlock alone shares too much."""
     try:
         resolved = resolve(host)
-    except CouldNotRun:
+    except CouldNotRun as error:
         if host.image:  # the daemon's own error says more
             raise
+        log.debug("no sandbox works for a fork: %s", error)
         return None
     return resolved if resolved.sandbox in ("docker", "bubblewrap") else None
 
 
-def notes(host: Host) -> tuple[str, ...]:
+def list_notes(host: Host) -> tuple[str, ...]:
     """Return what a report must say about code that ran on this resolved host."""
     if host.sandbox == "landlock":
         return (sandbox.remaining_network(),)

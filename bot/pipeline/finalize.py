@@ -1,21 +1,25 @@
-"""Redacts secrets from a run directory before anyone uploads it."""
+"""Prepares a run directory for upload."""
 
 import json
+import logging
 from dataclasses import replace
 from pathlib import Path
 
 from kernelopt.bot.pipeline import confinement
 from kernelopt.engine import report
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.redaction import redact, redact_values
 from kernelopt.engine.core.types import Host, Result
 from kernelopt.engine.store.rundir import RunDirectory, write_atomically
 
+log = logging.getLogger(__name__)
+
 
 def finalize(directory: RunDirectory, host: Host) -> Result:
-    """Make a finished run fit to be shown: say how its code was confined, and redact secrets."""
+    """Add the sandbox's notes to a finished run, redact its secrets, and return its result."""
     result = directory.read_result()
     if result.environment or any(target.outcome != "skipped" for target in result.targets):
-        notes = dict.fromkeys((*confinement.notes(host), *result.notes))
+        notes = dict.fromkeys((*confinement.list_notes(host), *result.notes))
         result = replace(result, notes=tuple(notes))
     write_atomically(directory.report, report.render(result).encode())
     directory.write_result(result)
@@ -46,7 +50,6 @@ def _redact_file(file: Path) -> None:
 def _redact_document(text: str) -> str:
     if redact(text) == text:
         return text
-    try:
+    with ignoring(log, "parsing a torn line", ValueError):
         return json.dumps(redact_values(json.loads(text)))
-    except ValueError:  # a torn line
-        return redact(text)
+    return redact(text)

@@ -1,9 +1,10 @@
-"""The machine that runs a job: its engine, its storage and its interpreter."""
+"""Describes the machine that runs a job: its engine, its storage and its interpreter."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kernelopt.bot.pipeline import confinement
 from kernelopt.bot.pipeline.storage import Storage
 from kernelopt.engine import check
 from kernelopt.engine.config import Config
@@ -17,10 +18,12 @@ Checker = Callable[[Path, Config, Host, Progress], check.Checkup]
 
 @dataclass(frozen=True)
 class Machine:
+    """A machine is what a job is given to run on. Tests replace its engine and its checker."""
+
     engine: Engine
     storage: Storage
     host: Host
-    progress: Progress  # what it raises unwinds the job
+    progress: Progress  # it may raise, to end the job
     checker: Checker = check.run
     job_url: str = ""  # of a page that shows the result too
     is_retry: bool = False  # an outage broke this job off, so what it measured still stands
@@ -28,3 +31,11 @@ class Machine:
     def host_for(self, repository: str) -> Host:
         cache, memory = self.storage.cache(repository), self.storage.memory(repository)
         return replace(self.host, cache=str(cache), memory=str(memory))
+
+    def host_for_fork(self) -> Host | None:
+        """Return None if a fork may not run on this machine."""
+        # Compiled code in a cache is run by later jobs, so a fork's is thrown away. Nor may a
+        # fork leave lessons for later prompts, or see the kernels of other branches.
+        (cache := self.storage.scratch / "cache").mkdir(exist_ok=True)
+        host = replace(self.host, cache=str(cache), memory=str(self.storage.scratch / "own"))
+        return confinement.resolve_for_fork(host)

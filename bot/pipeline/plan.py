@@ -1,5 +1,6 @@
-"""What a run on a pull request measures. This reads code, and runs none."""
+"""Plans what a run on a pull request measures. Planning reads code, and runs none."""
 
+import logging
 import shlex
 from dataclasses import dataclass
 
@@ -10,7 +11,10 @@ from kernelopt.bot.github.remote import Remote
 from kernelopt.bot.github.resources import Pull
 from kernelopt.bot.publish.markers import Offer
 from kernelopt.engine.config import Config
+from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import Target
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,10 @@ class Plan:
     reproduce: str
 
     KEY_FIELDS = "config targets reproduce"
+
+    @property
+    def runs_code(self) -> bool:
+        return any(not target.skip_reason for target in self.targets)
 
 
 class Planner:
@@ -32,15 +40,22 @@ class Planner:
         # After a merge the base branch holds the change, so compare with what came before it.
         self._before = self._repo.resolve(f"{pull.tip}^") if pull.is_merged else self._base
 
-    @property
-    def changes_python(self) -> bool:
-        head = self._pull.head.sha
-        changed = self._repo.diff(self._repo.merge_base(self._before, head), head)
-        return any((change.new or change.old or "").endswith(".py") for change in changed)
+    def read_config(self, *, required: bool) -> Config | None:
+        """Read the base branch's config, so that a pull request cannot change its own rules.
 
-    def config(self) -> Config:
-        """From the base branch, so that a pull request cannot change the rules that judge it."""
-        return load_config(self._repo, self._base)
+        Unless it is `required`, a wrong one is an error only if a Python file changed.
+        """
+        try:
+            return load_config(self._repo, self._base)
+        except BadInput as error:
+            if required:
+                raise
+            head = self._pull.head.sha
+            changed = self._repo.diff(self._repo.merge_base(self._before, head), head)
+            if any(change.path.endswith(".py") for change in changed):
+                raise
+            log.debug("the config is wrong, but no Python file changed: %s", error)
+            return None
 
     def plan(self, config: Config, command: Command | None, pending: Offer | None) -> Plan:
         tip = self._pull.tip

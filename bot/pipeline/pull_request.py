@@ -1,8 +1,9 @@
-"""One job, from an event to a published result. The Action and the service both end up here.
+"""Runs one pull request's job, from its event to its published result.
 
 Any step may be run twice: each looks at GitHub before it writes, and the engine resumes.
 """
 
+import functools
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -17,10 +18,11 @@ from kernelopt.bot.pipeline import confinement
 from kernelopt.bot.pipeline.finalize import finalize
 from kernelopt.bot.pipeline.machine import Machine
 from kernelopt.bot.pipeline.plan import Plan, Planner
-from kernelopt.bot.pipeline.watch import Cancelled, Stopped, Watch
+from kernelopt.bot.pipeline.watch import Stopped, Watcher
+from kernelopt.bot.policy import DidNotRun
 from kernelopt.bot.publish import follow_up
-from kernelopt.bot.publish.branch import Standing
-from kernelopt.bot.publish.conversation import Conversation, sentence, with_error
+from kernelopt.bot.publish.branch import OfferStatus
+from kernelopt.bot.publish.conversation import Conversation, append_error, format_lead
 from kernelopt.bot.publish.follow_up import FollowUp
 from kernelopt.bot.publish.markers import Sticky
 from kernelopt.bot.publish.status import Status
@@ -30,12 +32,16 @@ from kernelopt.engine.core.errors import BadInput, CouldNotRun
 from kernelopt.engine.core.types import Host, Job, Result
 from kernelopt.engine.store.rundir import RunDirectory
 
-# After these, the same job may work later.
+OnResult = Callable[["Ran"], None]
+
+# A job that fails with one of these may work if it is retried.
 OUTAGES = (Unavailable, GitError, BranchMoved, OSError)
 
 
 @dataclass(frozen=True)
 class Ran:
+    """This is the end of a job that has a result, whether or not it could be published."""
+
     result: Result
     publication: Publication
     directory: RunDirectory
@@ -49,49 +55,33 @@ class Ran:
         return next((failure for failure in failures if isinstance(failure, OUTAGES)), None)
 
 
-@dataclass(frozen=True)
-class DidNotRun:
-    reason: str  # Markdown
-    exit_code: int = 0
-
-
 def run(
-    github: GitHub, event: Event, machine: Machine, keep: Callable[[Ran], None] = lambda _: None
+    github: GitHub, event: Event, machine: Machine, on_result: OnResult = lambda _: None
 ) -> Ran | DidNotRun:
-    """`keep` gets the result before GitHub does, in case the job does not live to return it."""
+    """Run the job. `on_result` gets the result before GitHub does, in case the job is killed."""
     with machine.storage.claim(machine.progress):
-        return _Pipeline(github, event, machine).run(keep)
+        return _Pipeline(github, event, machine).run(on_result)
 
 
-def hold_fork(github: GitHub, event: Event, machine: Machine) -> DidNotRun:
+def check_fork(github: GitHub, event: Event, machine: Machine) -> DidNotRun:
     """Under `blocking`, fail the job of a fork that is yet to be measured. This only reads."""
     pull = github.get_pull(event.number)
-    passed = DidNotRun(policy.FORK_NEEDS_COMMAND)
     if not pull.is_open or pull.draft:
-        return passed
+        return policy.UNAPPROVED_FORK
     with machine.storage.claim(machine.progress):
         planner = Planner(Remote(github, machine.storage.clone(github.repository)), pull)
-        try:
-            config = planner.config()
-        except BadInput:
-            if planner.changes_python:
-                raise
-            return passed
-        if not config.blocking or pull.has_label(config.skip_label):
-            return passed
-        if not _runs_code(planner.plan(config, None, None)):
-            return passed
-    if Conversation(github, pull.number).state() == Sticky(pull.tip, "settled"):
+        config = planner.read_config(required=False)
+        if not config or not config.blocking or pull.has_label(config.skip_label):
+            return policy.UNAPPROVED_FORK
+        if not planner.plan(config, None, None).runs_code:
+            return policy.UNAPPROVED_FORK
+    if Conversation(github, pull.number).read_state() == Sticky(pull.tip, "settled"):
         return DidNotRun("This commit has been measured.")
     return DidNotRun(
         f"The config says `blocking`, and this fork has not been measured. "
-        f"{policy.how_to_approve(pull)} When that run is done, run this job again.",
+        f"{policy.explain_approval(pull)} When that run is done, run this job again.",
         CouldNotRun.exit_code,
     )
-
-
-def _runs_code(plan: Plan) -> bool:
-    return any(not target.skip_reason for target in plan.targets)
 
 
 class _Pipeline:
@@ -103,65 +93,53 @@ class _Pipeline:
         self._conversation = Conversation(github, event.number)
         self._remote = Remote(github, machine.storage.clone(github.repository))
         self._follow_up = FollowUp(github, self._remote, self._pull)
-        self._watch = Watch(github, event, self._pull.tip)
+        self._watcher = Watcher(github, event, self._pull.tip)
+        self._decline = functools.partial(policy.decline, github, event)
 
-    def run(self, keep: Callable[[Ran], None]) -> Ran | DidNotRun:
+    def run(self, on_result: OnResult) -> Ran | DidNotRun:
         # Asked again, since the head may have moved while the job waited.
-        if reason := policy.objection(self._event, self._pull):
-            return self._decline(reason)
+        if declined := policy.check(self._github, self._event, self._pull):
+            return declined
         if self._pull.is_abandoned:
-            self._follow_up.wind_up("was closed")
+            self._follow_up.clean_up("was closed")
             return DidNotRun("This pull request was closed.")
-        if self._watch.is_cancelled():
+        if self._watcher.is_cancelled():
             return DidNotRun("Cancelled.")
-        if self._event.command is None and (reason := self._nothing_new()):
+        if self._event.command is None and (reason := self._explain_no_rerun()):
             return DidNotRun(reason)
         plan = self._plan()
         if not isinstance(plan, Plan):
             return plan
-        if (host := self._host()) is None:
+        machine, repository = self._machine, self._event.repository
+        host = machine.host_for_fork() if self._pull.is_fork else machine.host_for(repository)
+        if host is None:
             return self._decline(confinement.FORK_NEEDS_SANDBOX)
-        return self._measure_and_publish(plan, host, keep)
+        return self._measure_and_publish(plan, host, on_result)
 
-    def _host(self) -> Host | None:
-        """Return None for a fork that may not run on this machine."""
-        if not self._pull.is_fork:
-            return self._machine.host_for(self._event.repository)
-        # Compiled code in a cache is run by later jobs, so a fork's is thrown away. Nor may a
-        # fork leave lessons for later prompts, or see the kernels of other branches.
-        scratch = self._machine.storage.scratch
-        (cache := scratch / "cache").mkdir(exist_ok=True)
-        host = replace(self._machine.host, cache=str(cache), memory=str(scratch / "own"))
-        return confinement.resolve_for_fork(host)
-
-    def _nothing_new(self) -> str | None:
-        pull, state = self._pull, self._conversation.state()
+    def _explain_no_rerun(self) -> str | None:
+        pull, state = self._pull, self._conversation.read_state()
         settled = state.sha if state and state.phase == "settled" else None
         if settled == pull.tip:
             return "This commit has been measured."
         if pull.is_merged and settled == pull.head.sha and not self._follow_up.pending:
-            self._follow_up.delete_spent_branch()
+            self._follow_up.delete_unused_branch()
             return "This pull request was merged with nothing on offer."
-        merged = self._follow_up.merged_as(pull.tip)
-        if merged and merged[1].sha == settled:
-            text = sentence(pull.tip, f"#{merged[0].number} was merged")
-            self._conversation.set_sticky(Sticky(pull.tip, "settled"), text)
+        if merged := self._follow_up.find_merged(pull.tip, verified_on=settled):
+            self._conversation.say(pull.tip, "settled", f"#{merged.number} was merged")
             return "The follow-up was merged."
         return None
 
     def _plan(self) -> Plan | DidNotRun:
         planner = Planner(self._remote, self._pull)
-        command = self._event.command
+        command, tip = self._event.command, self._pull.tip
         try:
-            config = planner.config()
+            config = planner.read_config(required=command is not None)
         except BadInput as error:
-            if not command and not planner.changes_python:
-                return DidNotRun("This pull request changes no Python file.")
-            text = sentence(self._pull.tip, "The config on the base branch is wrong")
-            self._conversation.set_sticky(
-                Sticky(self._pull.tip, "unsettled"), with_error(text, error)
-            )
+            text = append_error(format_lead(tip, "The config on the base branch is wrong"), error)
+            self._conversation.set_sticky(Sticky(tip, "unsettled"), text)
             raise
+        if config is None:
+            return DidNotRun("This pull request changes no Python file.")
         if not command and self._pull.has_label(config.skip_label):
             return DidNotRun("This pull request has the skip label.")
         try:
@@ -169,15 +147,13 @@ class _Pipeline:
         except BadInput as error:
             if self._event.kind != "comment":
                 raise
-            return self._decline(with_error("Nothing was run. See `/kernelopt help`.", error))
+            return self._decline(append_error("Nothing was run. See `/kernelopt help`.", error))
         if plan.targets:
             return plan
-        self._follow_up.wind_up("no longer changes a model")
+        self._follow_up.clean_up("no longer changes a model")
         return self._decline("This pull request changes no model or kernel that kernelopt knows.")
 
-    def _measure_and_publish(
-        self, plan: Plan, host: Host, keep: Callable[[Ran], None]
-    ) -> Ran | DidNotRun:
+    def _measure_and_publish(self, plan: Plan, host: Host, on_result: OnResult) -> Ran | DidNotRun:
         identity = (self._event, self._pull.tip, plan)
         directory = RunDirectory(self._machine.storage.run(identity))
         status = Status(self._github, self._pull, blocking=plan.config.blocking)
@@ -187,12 +163,12 @@ class _Pipeline:
             result = self._measure(plan, host, directory, status)
             run = VerifiedRun(self._remote.local, self._pull.tip, result, directory.read_patch())
             unpublished = run.describe(STOPPED)
-            keep(ran := Ran(result, unpublished, directory, plan.config.blocking))
-            keep(ran := replace(ran, publication=run.describe(self._publish(run))))
+            on_result(ran := Ran(result, unpublished, directory, plan.config.blocking))
+            on_result(ran := replace(ran, publication=run.describe(self._publish(run))))
             unpublished = ran.publication
             return replace(ran, status_failure=status.finish(result, ran.publication))
         except Stopped as stop:
-            status.stop(str(stop), settled=isinstance(stop, Cancelled))
+            status.stop(str(stop), settled=stop.cancelled)
             return DidNotRun(f"{stop}.")
         except KeyboardInterrupt:
             status.interrupt(unpublished)
@@ -207,7 +183,7 @@ class _Pipeline:
     def _measure(self, plan: Plan, host: Host, directory: RunDirectory, status: Status) -> Result:
         def progress(text: str) -> None:
             self._machine.progress(text)
-            self._watch.tick()
+            self._watcher.poll()
 
         earlier = directory.read_result() if directory.finished else None
         if earlier and not is_decided(earlier) and not self._machine.is_retry:
@@ -216,7 +192,7 @@ class _Pipeline:
         elif earlier and not earlier.needs_regating:
             return finalize(directory, directory.read_job().host if directory.started else host)
         status.say_running(self._machine.job_url)
-        if _runs_code(plan):
+        if plan.runs_code:
             host = confinement.resolve(host)
         with self._remote.local.export(self._pull.tip) as root:
             settings = plan.config.settings
@@ -224,15 +200,11 @@ class _Pipeline:
             self._machine.engine(job, directory, progress)
         return finalize(directory, host)
 
-    def _publish(self, run: VerifiedRun) -> Standing:
-        standing = follow_up.attempt(
-            lambda: follow_up.update(self._github, self._remote, self._watch.check(), run)
+    def _publish(self, run: VerifiedRun) -> OfferStatus:
+        offer = follow_up.attempt(
+            lambda: follow_up.update(self._github, self._remote, self._watcher.check(), run)
         )
-        if standing.undelivered and (url := self._machine.job_url):
+        if offer.undelivered and (url := self._machine.job_url):
             hint = f"[The job]({url}) has the run directory as an artifact."
-            return replace(standing, note=f"{standing.note} {hint}")
-        return standing
-
-    def _decline(self, reason: str) -> DidNotRun:
-        policy.explain(self._github, self._event, reason)
-        return DidNotRun(reason)
+            return replace(offer, note=f"{offer.note} {hint}")
+        return offer

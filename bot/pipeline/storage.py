@@ -1,10 +1,11 @@
-"""The bot's folder on a GPU host: clones, compiler caches and run directories, within a limit.
+"""Keeps clones, compiler caches and run directories on a GPU host, within a disk quota.
 
 Each GPU has a part of its own, and a job holds that part's lock from start to end. So two jobs
 never time kernels on one GPU, and nothing is removed while it is in use.
 """
 
 import contextlib
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -13,11 +14,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from kernelopt.engine.core import codec
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.processes.workspace import default_cache
 
 DEFAULT_LIMIT_GB = 20.0
 
 _KEPT = ("clones", "caches", "memories", "runs")
+
+log = logging.getLogger(__name__)
 
 
 def default_root() -> Path:
@@ -42,10 +46,10 @@ class Storage:
             except Timeout:
                 waiting("Waiting for another job on this GPU")
         try:
-            self._tidy()  # after a job that was killed
+            self._evict()  # after a job that was killed
             yield
         finally:
-            self._tidy()
+            self._evict()
             lock.release()
 
     def clone(self, repository: str) -> Path:
@@ -66,37 +70,38 @@ class Storage:
         os.utime(folder)
         return folder
 
-    def _tidy(self) -> None:
+    def _evict(self) -> None:
         for leftover in self.scratch.iterdir():
-            self._remove(leftover)
+            _remove(leftover)
         folders = [folder for kind in _KEPT for folder in (self._folder / kind).glob("*")]
         folders.sort(key=lambda folder: folder.stat().st_mtime, reverse=True)
         # The last run is yet to be uploaded, or resumed.
         last_run = next((folder for folder in folders if folder.parent.name == "runs"), None)
-        room = self._limit_bytes - (_size(last_run) if last_run else 0)
+        room = self._limit_bytes - (_disk_usage(last_run) if last_run else 0)
         for folder in folders:
             if folder == last_run:
                 continue
-            if (size := _size(folder)) <= room:
+            if (size := _disk_usage(folder)) <= room:
                 room -= size
             else:
+                log.debug("evicting %s, which takes %d bytes", folder, size)
                 # Moved first, so that a kill leaves no half of a clone or a cache in use.
-                self._remove(folder.rename(self.scratch / f"{folder.parent.name}-{folder.name}"))
-
-    @staticmethod
-    def _remove(path: Path) -> None:
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)
+                _remove(folder.rename(self.scratch / f"{folder.parent.name}-{folder.name}"))
 
 
-def _size(folder: Path) -> int:
-    """On disk, where a compiler's many small files take far more than their length."""
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, onerror=lambda _, name, error: log.debug("left %s: %r", name, error[1]))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _disk_usage(folder: Path) -> int:
+    """Count blocks, since a compiler's many small files take far more than their length."""
     total = 0
-    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+    with ignoring(log, f"measuring {folder}", OSError), os.scandir(folder) as entries:
         for entry in entries:
             total += entry.stat(follow_symlinks=False).st_blocks * 512
             if entry.is_dir(follow_symlinks=False):
-                total += _size(Path(entry.path))
+                total += _disk_usage(Path(entry.path))
     return total

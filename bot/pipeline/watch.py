@@ -1,6 +1,6 @@
-"""Stops a run that nobody wants any more.
+"""Stops a run that was cancelled, or superseded by a push.
 
-It asks GitHub rather than wait to be told: on a single runner, the job for a push or for
+It polls GitHub and does not wait for an event: on a single runner, the job for a push or for
 `/kernelopt cancel` cannot start until this one ends.
 """
 
@@ -12,7 +12,7 @@ from kernelopt.bot import commands
 from kernelopt.bot.events import Event
 from kernelopt.bot.github.api import RateLimited
 from kernelopt.bot.github.client import GitHub
-from kernelopt.bot.github.resources import Comment, Pull, seconds
+from kernelopt.bot.github.resources import Pull, parse_time
 from kernelopt.engine.core.errors import CouldNotRun
 
 # One conditional request each time, which is free of charge while nothing changes.
@@ -22,18 +22,14 @@ log = logging.getLogger(__name__)
 
 
 class Stopped(Exception):
-    """Not a KerneloptError, which the engine would take for one target's failure."""
+    """The run is no longer wanted. The engine would blame a KerneloptError on one target."""
+
+    def __init__(self, title: str, *, cancelled: bool = False) -> None:
+        super().__init__(title)
+        self.cancelled = cancelled
 
 
-class Superseded(Stopped):
-    pass
-
-
-class Cancelled(Stopped):
-    pass
-
-
-class Watch:
+class Watcher:
     def __init__(self, github: GitHub, event: Event, sha: str) -> None:
         self._github = github
         self._event = event
@@ -42,21 +38,28 @@ class Watch:
         self._polled: Pull | None = None
 
     def check(self) -> Pull:
-        """The pull request as it is now, if the run is still wanted."""
+        """Return the pull request as it is now, or raise `Stopped`."""
         pull = self._require_same_commit()
         self._require_no_cancel()
         return pull
 
     def is_cancelled(self) -> bool:
-        return any(map(self._cancels, self._github.comments(self._event.number, self._event.at)))
+        # Times are in whole seconds. Between comments, the id breaks a tie.
+        asked = (parse_time(self._event.at), self._event.comment_id or math.inf)
+        return any(
+            commands.parse(comment.body) == commands.Command("cancel")
+            and (parse_time(comment.created_at), comment.id) > asked
+            and self._github.can_write(comment.user)
+            for comment in self._github.list_comments(self._event.number, self._event.at)
+        )
 
-    def tick(self) -> None:
-        """Cheap enough to call at every line of progress. An outage does not end the run."""
+    def poll(self) -> None:
+        """Check at most every `POLL_S` seconds. An outage does not end the run."""
         if time.monotonic() < self._next_poll:
             return
         pause_s = POLL_S
         try:
-            with self._github.api.waiting_at_most(0):
+            with self._github.api.limit_wait(0):
                 pull = self._require_same_commit()
                 if pull != self._polled:  # a new comment changes it too
                     self._require_no_cancel()
@@ -71,18 +74,9 @@ class Watch:
         pull = self._github.get_pull(self._event.number)
         if pull.is_abandoned or pull.tip != self._sha:
             change = "was pushed to" if pull.is_open else "was merged or closed"
-            raise Superseded(f"Superseded: the pull request {change} during the run")
+            raise Stopped(f"Superseded: the pull request {change} during the run")
         return pull
 
     def _require_no_cancel(self) -> None:
         if self.is_cancelled():
-            raise Cancelled("Cancelled")
-
-    def _cancels(self, comment: Comment) -> bool:
-        # Times are in whole seconds. Between comments, the id breaks a tie.
-        asked = (seconds(self._event.at), self._event.comment_id or math.inf)
-        return (
-            commands.parse(comment.body) == commands.Command("cancel")
-            and (seconds(comment.created_at), comment.id) > asked
-            and self._github.can_write(comment.user)
-        )
+            raise Stopped("Cancelled", cancelled=True)

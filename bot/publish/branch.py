@@ -1,4 +1,4 @@
-"""One of the bot's branches, and the pull requests made from it. At most one is open."""
+"""Manages one of the bot's branches and the pull requests from it, of which at most one is open."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -20,110 +20,105 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Proposal:
-    commit: str
-    title: str
-    report: str
-    offer: Offer
-
-
-@dataclass(frozen=True)
-class Standing:
-    """What became of the follow-up."""
+class OfferStatus:
+    """This says what became of an attempt to open or update the follow-up."""
 
     note: str = ""  # Markdown, for the source pull request
     pull: Pull | None = None  # set when it holds this run's patch and report
     undelivered: bool = False  # the patch is in no pull request, so the report must hold it
     failure: Exception | None = None  # what kept the follow-up from being updated
+    interrupted: bool = False  # the job ended before the update did
 
 
 class OfferBranch:
+    """A branch that offers a patch on top of `tip`, the measured commit of the branch `base`."""
+
     def __init__(self, github: GitHub, remote: Remote, name: str, base: str, tip: str) -> None:
-        """`tip` is the commit of the branch `base` that is being measured."""
         self._github = github
         self._remote = remote
         self._base, self._tip = base, tip
         self.branch = f"{BRANCH_PREFIX}{name}"
-        self._history = github.pulls_from(self.branch)
+        self._history = github.list_pulls_from(self.branch)
         self._open = next((pull for pull in self._history if pull.is_open), None)
 
     @property
     def pending(self) -> Offer | None:
-        """The offer that nobody has accepted or refused yet."""
-        pull = self._open or next(filter(self._closed_with_its_base, self._history[-1:]), None)
-        return _offer_of(pull) if pull else None
+        """Return the offer that nobody has accepted or refused yet."""
+        pull = self._open or next(filter(self._was_closed_with_base, self._history[-1:]), None)
+        return _read_offer(pull) if pull else None
 
-    def merged_as(self, sha: str) -> tuple[Pull, Offer] | None:
+    def find_merged(self, sha: str, verified_on: str | None) -> Pull | None:
         merged = (p for p in self._history if p.is_merged and p.merge_commit_sha == sha)
-        return next(((pull, _offer_of(pull)) for pull in merged), None)
+        return next((pull for pull in merged if _read_offer(pull).sha == verified_on), None)
 
-    def propose(self, proposal: Proposal) -> Standing:
-        if refusal := self.refusal(proposal.offer):
+    def propose(self, commit: str, title: str, report: str, offer: Offer) -> OfferStatus:
+        if refusal := self.find_refusal(offer):
             self.withdraw("all that is left to offer was refused before")
-            return Standing(
+            return OfferStatus(
                 f"This change is not offered again, since #{refusal.number} was closed without "
                 "merging. Reopen that one to take it back."
             )
-        tip = self._remote.branch_tip(self.branch)
+        tip = self._remote.fetch_branch(self.branch)
         if not self._may_replace(tip):
             return self._leave_alone()
         # GitHub does not reopen a pull request whose branch was force-pushed, so this goes first.
         pull = self._open or (self._reopen() if tip else None)
-        content = self._remote.local.content
-        if tip is None or content(tip) != content(proposal.commit):
-            commit = signing.sign(self._github, self._remote, proposal.commit)
+        identify = self._remote.local.identify
+        if tip is None or identify(tip) != identify(commit):
+            signed = signing.sign(self._github, self._remote, commit)
             try:
-                self._remote.move_branch(self.branch, expected=tip, to=commit)
+                self._remote.move_branch(self.branch, expected=tip, to=signed)
             except (PushRefused, GitError):
                 self.warn_if_outdated()
                 raise
-            except BranchMoved:
-                if self._may_replace(self._remote.branch_tip(self.branch)):
+            except BranchMoved as error:
+                if self._may_replace(self._remote.fetch_branch(self.branch)):
                     raise
+                log.debug("the branch is a person's now: %s", error)
                 return self._leave_alone()
-        return self._describe(pull, proposal)
+        return self._open_or_edit(pull, title, markers.mark(offer, report))
 
-    def withdraw(self, why: str) -> Standing:
+    def withdraw(self, why: str) -> OfferStatus:
         if self._open is None:
-            self.delete_spent_branch()
-            return Standing()
-        if not self._may_replace(self._remote.branch_tip(self.branch)):
-            return Standing(f"#{self._open.number} stays open, since it has a person's commit.")
-        offer = replace(_offer_of(self._open), withdrawn=True)
-        body = markers.mark(offer, _with_notice(self._open, why))
+            self.delete_unused_branch()
+            return OfferStatus()
+        if not self._may_replace(self._remote.fetch_branch(self.branch)):
+            return OfferStatus(f"#{self._open.number} stays open, since it has a person's commit.")
+        offer = replace(_read_offer(self._open), withdrawn=True)
+        body = markers.mark(offer, _add_notice(self._open, why))
         self._github.edit_pull(self._open.number, state="closed", body=body)
-        self.delete_spent_branch()
-        return Standing(f"Closed #{self._open.number}: {why}.")
+        self.delete_unused_branch()
+        return OfferStatus(f"Closed #{self._open.number}: {why}.")
 
-    def delete_spent_branch(self) -> None:
-        if self._history and self._is_spent():
-            tip = self._remote.branch_tip(self.branch)
+    def delete_unused_branch(self) -> None:
+        if self._history and self._is_unused():
+            tip = self._remote.fetch_branch(self.branch)
             if tip and self._may_replace(tip):
                 try:
                     self._remote.move_branch(self.branch, expected=tip, to=None)
                 except PushRefused as refusal:  # a ruleset may forbid deletions
                     log.warning("%s", refusal)
 
-    def warn_if_outdated(self) -> Standing:
-        """After a run that decided nothing, the follow-up stays, and says what it lacks."""
-        if self._open is None or _offer_of(self._open).sha == self._tip:
-            return Standing()
+    def warn_if_outdated(self) -> OfferStatus:
+        """Keep the follow-up open after an undecided run, but mark it as not verified."""
+        if self._open is None or _read_offer(self._open).sha == self._tip:
+            return OfferStatus()
         why = f"it could not be verified on {self._tip}"
-        body = markers.mark(_offer_of(self._open), _with_notice(self._open, why))
+        body = markers.mark(_read_offer(self._open), _add_notice(self._open, why))
         if body != self._open.body:
             self._github.edit_pull(self._open.number, body=body)
-        return Standing(f"#{self._open.number} is out of date: {why}.")
+        return OfferStatus(f"#{self._open.number} is out of date: {why}.")
 
-    def _describe(self, pull: Pull | None, proposal: Proposal) -> Standing:
+    def _open_or_edit(self, pull: Pull | None, title: str, body: str) -> OfferStatus:
         base = self._base
-        body = markers.mark(proposal.offer, proposal.report)
         if pull is None:
             try:
-                pull = self._github.create_pull(self.branch, base, proposal.title, body)
+                pull = self._github.create_pull(self.branch, base, title, body)
             except Refused as refusal:
                 if refusal.status != 403:
                     raise
-                return Standing(
+                log.debug("cannot open the follow-up: %s", refusal)
+                return OfferStatus(
                     f"The patch is on the branch `{self.branch}`, but GitHub did not let "
                     f"kernelopt open a pull request: [open it yourself]"
                     f"({self._github.compare_url(base, self.branch)}). For next time, turn on "
@@ -133,12 +128,12 @@ class OfferBranch:
                 )
         if (pull.body, pull.base.name) != (body, base):
             moved = {"base": base} if pull.base.name != base else {}
-            pull = self._github.edit_pull(pull.number, title=proposal.title, body=body, **moved)
-        return Standing(f"The verified patch and its report are in #{pull.number}.", pull)
+            pull = self._github.edit_pull(pull.number, title=title, body=body, **moved)
+        return OfferStatus(f"The verified patch and its report are in #{pull.number}.", pull)
 
     def _reopen(self) -> Pull | None:
         last = self._history[-1] if self._history else None
-        if last is None or not last.is_abandoned or not _offer_of(last).withdrawn:
+        if last is None or not last.is_abandoned or not _read_offer(last).withdrawn:
             return None
         try:
             return self._github.edit_pull(last.number, state="open")
@@ -146,9 +141,9 @@ class OfferBranch:
             log.info("cannot reopen %d, so a new follow-up is opened: %s", last.number, refusal)
             return None
 
-    def _leave_alone(self) -> Standing:
+    def _leave_alone(self) -> OfferStatus:
         self.warn_if_outdated()
-        return Standing(
+        return OfferStatus(
             f"`{self.branch}` has a person's commit, so kernelopt leaves it alone, and the patch "
             "is below. Merge or delete that branch to get follow-ups again.",
             undelivered=True,
@@ -161,31 +156,31 @@ class OfferBranch:
         merged = (f"refs/pull/{pull.number}/head" for pull in self._history if pull.is_merged)
         return any(self._remote.fetch(ref, "merged") == tip for ref in merged)
 
-    def refusal(self, offer: Offer) -> Pull | None:
-        """The last follow-up that a person closed, if nothing in `offer` is new since."""
+    def find_refusal(self, offer: Offer) -> Pull | None:
+        """Return the last follow-up that a person closed, if `offer` holds nothing new."""
         refused = list(filter(self._is_refused, self._history))
-        changes = {change for pull in refused for change in _offer_of(pull).changes}
+        changes = {change for pull in refused for change in _read_offer(pull).changes}
         return refused[-1] if refused and changes.issuperset(offer.changes) else None
 
-    def _is_spent(self) -> bool:
-        """A person who closed a pull request needs its branch to reopen it."""
+    def _is_unused(self) -> bool:
+        """Return False after a refusal, since reopening a pull request needs its branch."""
         return not any(map(self._is_refused, self._history[-1:]))
 
     def _is_refused(self, pull: Pull) -> bool:
         return pull.is_abandoned and not (
-            _offer_of(pull).withdrawn or self._closed_with_its_base(pull)
+            _read_offer(pull).withdrawn or self._was_closed_with_base(pull)
         )
 
-    def _closed_with_its_base(self, pull: Pull) -> bool:
+    def _was_closed_with_base(self, pull: Pull) -> bool:
         return False
 
 
-def _offer_of(pull: Pull) -> Offer:
+def _read_offer(pull: Pull) -> Offer:
     # One that a person opened from the branch has no marker.
     return markers.read(Offer, pull.body) or Offer()
 
 
-def _with_notice(pull: Pull, why: str) -> str:
-    text = markers.text_of(pull.body)
+def _add_notice(pull: Pull, why: str) -> str:
+    text = markers.strip(pull.body)
     report = text.partition("\n")[2].lstrip() if text.startswith(_NOTICE) else text
     return f"{_NOTICE}{why}.\n\n{report}"

@@ -1,4 +1,4 @@
-"""Has GitHub sign the bot's commit, since an unsigned one blocks a branch that needs signatures.
+"""Gets GitHub to sign the bot's commit, since a protected branch may require signatures.
 
 GitHub signs a commit that an App or a workflow makes through its API without naming an author.
 """
@@ -21,9 +21,9 @@ def sign(github: GitHub, remote: Remote, commit: str) -> str:
     try:
         entries = _upload_changes(github, repo, parent, commit)
         tree = github.create_tree(repo.run_text("rev-parse", f"{parent}^{{tree}}"), entries)
-        if signed := github.create_signed_commit(repo.sealed_message(commit), tree, parent):
+        if signed := github.create_signed_commit(repo.seal_message(commit), tree, parent):
             remote.fetch(signed, "signed")
-            if repo.content(signed) == repo.content(commit) and repo.is_bot_commit(signed):
+            if repo.identify(signed) == repo.identify(commit) and repo.is_bot_commit(signed):
                 return signed
             log.warning("the commit is unsigned, since GitHub's copy of it differs")
     except (Refused, Unavailable, GitError) as error:  # Gitea has no such API

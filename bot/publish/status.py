@@ -6,8 +6,8 @@ from kernelopt.bot.github import api
 from kernelopt.bot.github.api import Refused, Unavailable
 from kernelopt.bot.github.client import Conclusion, GitHub
 from kernelopt.bot.github.resources import CheckRun, Pull
-from kernelopt.bot.publish.conversation import Conversation, sentence, with_error
-from kernelopt.bot.publish.markers import Sticky
+from kernelopt.bot.publish.conversation import Conversation, append_error, format_lead
+from kernelopt.bot.publish.markers import Phase, Sticky
 from kernelopt.bot.publish.verified_run import Publication, is_decided
 from kernelopt.engine import report
 from kernelopt.engine.core.errors import CouldNotRun, KerneloptError
@@ -31,9 +31,8 @@ class Status:
     def say_running(self, job_url: str) -> None:
         link = job_url and f"[The job]({job_url}) will have the report too."
         try:
-            text = sentence(self._sha, "Running", link)
-            self._conversation.set_sticky(Sticky(self._sha, "running"), text)
-        except Refused as refusal:  # the result has other ways to its reader
+            self._conversation.say(self._sha, "running", "Running", link)
+        except Refused as refusal:  # the check and the job can still show the result
             log.warning("%s", refusal)
 
     def finish(self, result: Result, publication: Publication) -> CouldNotRun | None:
@@ -54,26 +53,24 @@ class Status:
 
     def stop(self, title: str, *, settled: bool = False, error: Exception | None = None) -> None:
         """End without a result. Only this takes "Running" away, so it waits out a rate limit."""
-        text = sentence(self._sha, title)
+        text = format_lead(self._sha, title)
         if isinstance(error, (KerneloptError, OSError)):
-            text = with_error(text, error)
-        # Such an error has had its wait already.
-        with self._github.api.waiting_at_most(
-            0 if isinstance(error, Unavailable) else api.MAX_WAIT_S
-        ):
-            self._end(Sticky(self._sha, "settled" if settled else "unsettled"), title, text)
+            text = append_error(text, error)
+        # After `Unavailable`, the waiting has been done already.
+        with self._github.api.limit_wait(0 if isinstance(error, Unavailable) else api.MAX_WAIT_S):
+            self._end("settled" if settled else "unsettled", title, text)
 
     def interrupt(self, unpublished: Publication | None) -> None:
         """End at once, since a cancelled job has about ten seconds left."""
-        text = unpublished.comment if unpublished else sentence(self._sha, "Interrupted")
-        with self._github.api.waiting_at_most(0):
-            self._end(Sticky(self._sha, "unsettled"), "Interrupted", text)
+        text = unpublished.comment if unpublished else format_lead(self._sha, "Interrupted")
+        with self._github.api.limit_wait(0):
+            self._end("unsettled", "Interrupted", text)
 
-    def _end(self, state: Sticky, title: str, text: str) -> None:
+    def _end(self, phase: Phase, title: str, text: str) -> None:
         try:
             # The run that superseded this one may have written there already.
-            if self._conversation.state() == Sticky(self._sha, "running"):
-                self._conversation.set_sticky(state, text)
+            if self._conversation.read_state() == Sticky(self._sha, "running"):
+                self._conversation.set_sticky(Sticky(self._sha, phase), text)
         except CouldNotRun as failure:
             log.warning("could not say that the run ended: %s", failure)
         self._finish_check(self._undecided, title, text)

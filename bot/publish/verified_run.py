@@ -1,34 +1,40 @@
-"""Turns a finished run into a follow-up, and into the words for the source pull request.
+"""Checks that a finished run may be shown, and renders it for a comment, a check and a job.
 
-Whatever keeps the follow-up from being published, the words hold the report and the patch.
+If the follow-up cannot be published for any reason, those texts hold the report and the patch.
 """
 
 import functools
+import logging
 from dataclasses import dataclass
 
 from kernelopt.bot.git.repository import GitError, Repository
 from kernelopt.bot.github.resources import Pull
-from kernelopt.bot.publish.branch import Standing
-from kernelopt.bot.publish.conversation import sentence, with_error
+from kernelopt.bot.publish.branch import OfferStatus
+from kernelopt.bot.publish.conversation import append_error, format_lead
 from kernelopt.bot.publish.markers import Sticky
 from kernelopt.engine import report
 from kernelopt.engine.backends.inductor import prune
 from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.redaction import redact
 from kernelopt.engine.core.types import GATES, Result, TargetResult
 from kernelopt.engine.store.rundir import Patch
 
 # GitHub takes 65,536 characters in a body, and 1 MiB in a job's summary. The rest is for a marker
 # and our own sentences.
-REPORT_LIMIT = 55_000
-JOB_SUMMARY_LIMIT = 900_000
+MAX_REPORT_BYTES = 55_000
+MAX_SUMMARY_BYTES = 900_000
 
-STOPPED = Standing("kernelopt was stopped before it had published this.", undelivered=True)
+STOPPED = OfferStatus(
+    "kernelopt was stopped before it had published this.", undelivered=True, interrupted=True
+)
 
 _MASKED = (
     "Text that looks like a secret is masked in this copy of the patch. "
     "`patch.diff` in the run directory is exact."
 )
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -60,27 +66,30 @@ class VerifiedRun:
     def diff(self) -> str:
         return self._repo.run("diff-tree", "-p", self.sha, self.commit).decode(errors="replace")
 
-    def render(self, standing: Standing, limit: int) -> str:
+    def render(self, status: OfferStatus, limit: int) -> str:
         """Return the report, with the patch in it if no pull request has that."""
-        try:
-            diff = self.diff if standing.undelivered and self.patch else ""
-        except (BadInput, GitError, OSError):  # publishing fails for the same cause, and says so
-            diff = ""
+        diff = ""
+        # Publishing fails for the same cause, and reports it.
+        with ignoring(log, "showing the patch", BadInput, GitError, OSError):
+            diff = self.diff if status.undelivered and self.patch else ""
         text = report.render(self.result, patch_diff=diff, limit=limit)
         return text if redact(diff) == diff else f"{text}\n{_MASKED}\n"
 
-    def describe(self, standing: Standing) -> Publication:
-        lead = introduce(self.sha, report.render_headline(self.result), standing)
-        short = long = f"{lead}\n\n{self.render(standing, JOB_SUMMARY_LIMIT)}"
-        if len(long.encode(errors="replace")) > REPORT_LIMIT:
-            short = f"{lead}\n\n{self.render(standing, REPORT_LIMIT)}"
-        is_settled = is_decided(self.result) and not standing.failure and standing is not STOPPED
+    def render_follow_up(self, footer: str) -> str:
+        return f"{report.render(self.result, limit=MAX_REPORT_BYTES)}\n{footer}"
+
+    def describe(self, status: OfferStatus) -> Publication:
+        lead = format_intro(self.sha, report.render_headline(self.result), status)
+        short = long = f"{lead}\n\n{self.render(status, MAX_SUMMARY_BYTES)}"
+        if len(long.encode(errors="replace")) > MAX_REPORT_BYTES:
+            short = f"{lead}\n\n{self.render(status, MAX_REPORT_BYTES)}"
+        is_settled = is_decided(self.result) and not (status.failure or status.interrupted)
         state = Sticky(self.sha, "settled" if is_settled else "unsettled")
-        comment = lead if standing.pull else short
-        return Publication(state, comment, short, long, standing.pull, standing.failure)
+        comment = lead if status.pull else short
+        return Publication(state, comment, short, long, status.pull, status.failure)
 
     def _require_gates(self) -> None:
-        # A run directory may come from anywhere, so its own claims are held against each other.
+        # A run directory may come from anywhere, so its own claims are checked against each other.
         if self.result.needs_regating:
             raise BadInput(
                 "an older kernelopt verified this patch, and the gates have become stricter "
@@ -99,10 +108,10 @@ def is_decided(result: Result) -> bool:
     return not find_undecided(result)
 
 
-def introduce(sha: str, verdict: str, standing: Standing) -> str:
+def format_intro(sha: str, verdict: str, status: OfferStatus) -> str:
     """Return what stands above a report: the verdict, the follow-up's fate, and any error."""
-    lead = sentence(sha, verdict, standing.note)
-    return with_error(lead, standing.failure) if standing.failure else lead
+    lead = format_lead(sha, verdict, status.note)
+    return append_error(lead, status.failure) if status.failure else lead
 
 
 def find_undecided(result: Result) -> list[TargetResult]:

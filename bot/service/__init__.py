@@ -1,0 +1,1 @@
+"""The service takes webhooks, and runs their jobs from a durable queue on GPU workers."""

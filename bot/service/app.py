@@ -1,9 +1,8 @@
-"""The webhook. It checks a delivery and stores it; all work happens after the answer."""
+"""Serves the webhook, which checks a delivery and stores it. All work follows the response."""
 
 import hashlib
 import hmac
 import logging
-from typing import Protocol
 
 from flask import Flask, request
 from flask.typing import ResponseReturnValue
@@ -12,6 +11,7 @@ from werkzeug.exceptions import BadRequest, HTTPException, ServiceUnavailable, U
 from kernelopt import __version__
 from kernelopt.bot import events
 from kernelopt.bot.events import Event
+from kernelopt.bot.service.tasks import Service
 from kernelopt.engine.core.errors import BadInput
 
 _MAX_DELIVERY_ID = 100
@@ -19,43 +19,31 @@ _MAX_DELIVERY_ID = 100
 log = logging.getLogger(__name__)
 
 
-class Inbox(Protocol):
-    def serves(self, repository: str) -> bool: ...
-
-    def store(self, delivery: str, event: Event) -> None:
-        """Durably, before it returns. The same delivery again changes nothing."""
-
-    @property
-    def database_is_up(self) -> bool: ...
-
-    @property
-    def has_credentials(self) -> bool: ...
-
-
-def create_app(secret: bytes, inbox: Inbox) -> Flask:
+def create_app(secret: bytes, service: Service) -> Flask:
     app = Flask(__name__, static_folder=None)
     app.config["MAX_CONTENT_LENGTH"] = events.MAX_BYTES
 
     @app.post("/webhook")
     def webhook() -> ResponseReturnValue:
-        body = _signed_body(secret)
-        event = _event(body)
-        if event is None or not inbox.serves(event.repository):
+        body = _read_signed_body(secret)
+        event = _parse_event(body)
+        if event is None or not service.serves(event.repository):
             return {"status": "ignored"}, 200
-        if not inbox.database_is_up:
+        if not service.database_is_up:
             raise ServiceUnavailable("the database cannot be reached: deliver this again later")
         delivery = request.headers.get("X-GitHub-Delivery", "")
         if not 0 < len(delivery) <= _MAX_DELIVERY_ID:
             delivery = hashlib.sha256(body).hexdigest()
-        inbox.store(delivery, event)
+        service.store(delivery, event)
         where = {"delivery": delivery, "repository": event.repository, "pull": event.number}
         log.info("stored", extra=where)
         return {"status": "stored"}, 202
 
     @app.get("/healthz")
     def health() -> ResponseReturnValue:
-        jobs = "can run" if inbox.has_credentials else "cannot run: there are no GitHub credentials"
-        status, code = ("ok", 200) if inbox.database_is_up else ("no database", 503)
+        missing = "cannot run: there are no GitHub credentials"
+        jobs = "can run" if service.has_credentials else missing
+        status, code = ("ok", 200) if service.database_is_up else ("no database", 503)
         return {"status": status, "jobs": jobs, "version": __version__}, code
 
     @app.errorhandler(HTTPException)
@@ -66,7 +54,7 @@ def create_app(secret: bytes, inbox: Inbox) -> Flask:
     return app
 
 
-def _signed_body(secret: bytes) -> bytes:
+def _read_signed_body(secret: bytes) -> bytes:
     signature = request.headers.get("X-Hub-Signature-256")
     if not signature:
         raise Unauthorized("X-Hub-Signature-256 is missing: give the webhook a secret")
@@ -78,7 +66,7 @@ def _signed_body(secret: bytes) -> bytes:
     return body
 
 
-def _event(body: bytes) -> Event | None:
+def _parse_event(body: bytes) -> Event | None:
     name = request.headers.get("X-GitHub-Event")
     if not name:
         raise BadRequest("X-GitHub-Event is missing")
@@ -86,6 +74,6 @@ def _event(body: bytes) -> Event | None:
         raise BadRequest("set the webhook's content type to application/json")
     try:
         # A dispatch that reaches a webhook started someone's workflow, and is not meant for us.
-        return events.parse("" if name == "workflow_dispatch" else name, body)
+        return events.parse("" if name == events.DISPATCH else name, body)
     except BadInput as error:
         raise BadRequest(str(error)) from None

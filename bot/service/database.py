@@ -1,4 +1,4 @@
-"""The service's database, and which of the processes that share it are alive.
+"""Connects to the job database, and tells which of the processes that share it are alive.
 
 Each process holds a lock under its own number, which ends when the process does. DBOS has no such
 notion: by itself, it hands a job on only when the very process that had it comes back.
@@ -24,8 +24,8 @@ class Database(Protocol):
     process: int  # this one's number
     may_drop_locks: bool  # of processes that still live
 
-    def stay_present(self) -> None:
-        """Takes this process's lock again if it was lost. Raises if the database is down."""
+    def keep_alive(self) -> None:
+        """Take this process's lock again if it was lost. Raise if the database is down."""
 
     def is_gone(self, process: int) -> bool: ...
 
@@ -54,9 +54,9 @@ class _Sqlite:
             raise CouldNotRun(f"cannot use {file}: {error}") from error
         # One byte of this empty file for each process.
         self._locks = (folder / "processes.lock").open("ab")
-        self.stay_present()
+        self.keep_alive()
 
-    def stay_present(self) -> None:
+    def keep_alive(self) -> None:
         fcntl.lockf(self._locks, fcntl.LOCK_EX, 1, self.process)
 
     def is_gone(self, process: int) -> bool:
@@ -75,15 +75,15 @@ class _Postgres:
         self.url = url
         self.process = secrets.randbits(62)
         self._connection: psycopg.Connection | None = None
-        self.stay_present()
+        self.keep_alive()
 
-    def stay_present(self) -> None:
-        self._ask("SELECT true")
+    def keep_alive(self) -> None:
+        self._query("SELECT true")
 
     def is_gone(self, process: int) -> bool:
-        return self._ask("SELECT pg_try_advisory_xact_lock(%s)", process)
+        return self._query("SELECT pg_try_advisory_xact_lock(%s)", process)
 
-    def _ask(self, query: str, *values: int) -> bool:
+    def _query(self, query: str, *values: int) -> bool:
         try:
             if self._connection is None or self._connection.closed:
                 self._connection = self._connect()

@@ -1,10 +1,10 @@
-"""Durable jobs, as DBOS workflows. A delivery is triaged at once, and then waits for a GPU."""
+"""Keeps jobs as durable DBOS workflows. A delivery is triaged at once, then waits for a GPU."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any, Literal
 
@@ -16,19 +16,20 @@ from kernelopt.bot.service.database import Database
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.errors import CouldNotRun
 
-# Of a stored job. DBOS gives a process only the jobs of its own version.
+# DBOS gives a process only the jobs of its own version, which by default is a hash of the code.
+# This one and the names of the workflow, step and queues are stored, and so must stay.
 FORMAT_VERSION = "1"
 
 POLL_S = 0.5
 SWEEP_S = 2.0
 SHUTDOWN_S = 20
-KEEP = timedelta(days=7)  # GitHub lets a delivery be sent again for three
+RETENTION = timedelta(days=7)  # GitHub lets a delivery be sent again for three
 _MAX_RECOVERIES = 25  # a job that kills its worker must not do so for ever
 _FINISHED = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 
 Stage = Literal["triage", "run"]
 
-_TASKS_AT_ONCE: dict[Stage, int] = {"triage": 2, "run": 1}  # in one process
+_CONCURRENCY: dict[Stage, int] = {"triage": 2, "run": 1}  # in one process
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +42,9 @@ class Task:
     attempt: int = 0
     delay_s: float = 0.0
 
-    def next_stage(self) -> "Task":
-        return replace(self, stage="run", attempt=0, delay_s=0.0)
-
-    def again(self, delay_s: float) -> "Task":
-        return replace(self, attempt=self.attempt + 1, delay_s=delay_s)
-
 
 class Jobs:
-    """One for each process. `work` does a task, and gives the one that follows from it."""
+    """A process has one of these. `work` does a task, and returns the one that follows, if any."""
 
     def __init__(self, database: Database, work: Callable[[Task], Task | None]) -> None:
         self._database = database
@@ -80,17 +75,17 @@ class Jobs:
     def start(self, stages: list[Stage]) -> None:
         DBOS.listen_queues(stages)
         DBOS.launch()
-        for stage, at_once in _TASKS_AT_ONCE.items():
+        for stage, concurrency in _CONCURRENCY.items():
             DBOS.register_queue(
                 stage,
-                worker_concurrency=at_once,
+                worker_concurrency=concurrency,
                 partition_concurrency=1,
                 polling_interval_sec=POLL_S,
             )
-        threading.Thread(target=self._keep_house, name="housekeeping", daemon=True).start()
+        threading.Thread(target=self._maintain, name="housekeeping", daemon=True).start()
 
     def stop(self) -> None:
-        """Takes no new task, and gives those in flight a moment to end."""
+        """Take no new task, and give those in flight a moment to end."""
         self._stopped.set()
         DBOS.destroy(workflow_completion_timeout_sec=SHUTDOWN_S)
 
@@ -101,24 +96,24 @@ class Jobs:
         with SetWorkflowID(f"{task.delivery}:{task.stage}:{task.attempt}"), options:
             DBOS.enqueue_workflow(task.stage, self._workflow, codec.encode(task))
 
-    def _keep_house(self) -> None:
+    def _maintain(self) -> None:
         suspects: set[str] = set()
         next_purge = 0.0
         while not self._stopped.is_set():
             try:
-                self._database.stay_present()
+                self._database.keep_alive()
                 self.database_is_up = True
-                suspects = self._take_over(suspects)
+                suspects = self._recover_orphans(suspects)
                 if time.monotonic() >= next_purge:
-                    _purge(datetime.now().astimezone() - KEEP)
+                    _purge(datetime.now().astimezone() - RETENTION)
                     next_purge = time.monotonic() + 3600
             except (CouldNotRun, SQLAlchemyError) as error:
                 self.database_is_up, suspects = False, set()
                 log.warning("%s", error)
             self._stopped.wait(SWEEP_S)
 
-    def _take_over(self, suspects: set[str]) -> set[str]:
-        """Puts the tasks of dead processes back in their queues, and says who seems gone."""
+    def _recover_orphans(self, suspects: set[str]) -> set[str]:
+        """Put the tasks of dead processes back in their queues, and return who seems gone."""
         pending = DBOS.list_workflows(status="PENDING", load_input=False, load_output=False)
         others = {task.executor_id for task in pending} - {str(self._database.process)}
         gone = {other for other in others if other and self._database.is_gone(int(other))}

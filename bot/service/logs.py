@@ -1,4 +1,4 @@
-"""The service's log: one JSON object a line on stderr, the libraries' messages included."""
+"""Formats the service's log, and that of its libraries, as one JSON object a line on stderr."""
 
 import logging
 

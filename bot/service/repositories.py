@@ -1,4 +1,4 @@
-"""Which repositories the service works for, and the interpreter or image that each one needs."""
+"""Reads which repositories the service works for, and each one's interpreter or image."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ class Repositories:
 
     @classmethod
     def load(cls, file: Path | None, default: Host) -> "Repositories":
-        """With no file, every repository gets the default."""
+        """Read the file. Without one, every repository gets the default host."""
         if file is None:
             return cls({"*": default})
         try:
@@ -43,7 +43,7 @@ class Repositories:
         return cls(hosts)
 
     def host_for(self, repository: str) -> Host | None:
-        """That of the first entry that matches."""
+        """Return the host of the first entry that matches."""
         name = repository.lower()
         return next((host for key, host in self.hosts.items() if fnmatchcase(name, key)), None)
 

@@ -1,9 +1,10 @@
-"""What a process of the service does with its tasks."""
+"""Does the service's tasks: triages a delivery, runs its job, and retries after an outage."""
 
 import contextlib
 import logging
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 
 from structlog.contextvars import bound_contextvars
 
@@ -14,10 +15,10 @@ from kernelopt.bot.github.client import GitHub
 from kernelopt.bot.github.credentials import NO_CREDENTIALS, Credentials
 from kernelopt.bot.pipeline import pull_request
 from kernelopt.bot.pipeline.machine import Engine, Machine
-from kernelopt.bot.pipeline.pull_request import OUTAGES, DidNotRun, Ran
+from kernelopt.bot.pipeline.pull_request import OUTAGES, Ran
 from kernelopt.bot.pipeline.storage import Storage
-from kernelopt.bot.publish.conversation import Conversation, sentence
-from kernelopt.bot.publish.markers import Sticky
+from kernelopt.bot.policy import DidNotRun
+from kernelopt.bot.publish.conversation import Conversation
 from kernelopt.bot.service.database import Database
 from kernelopt.bot.service.jobs import Jobs, Stage, Task
 from kernelopt.bot.service.repositories import Repositories
@@ -33,10 +34,12 @@ log = logging.getLogger(__name__)
 
 
 class _ShuttingDown(BaseException):
-    """DBOS would record an Exception as the task's end. This one leaves it to be taken over."""
+    """This leaves a task to another process. DBOS would record an Exception as its end."""
 
 
 class Service:
+    """A process of the service stores deliveries, and works on the stages that it is given."""
+
     def __init__(
         self,
         database: Database,
@@ -46,6 +49,7 @@ class Service:
         engine: Engine,
     ) -> None:
         self._credentials = credentials
+        self.has_credentials = credentials is not None
         self._repositories = repositories
         self._storage = storage
         self._engine = engine
@@ -65,10 +69,6 @@ class Service:
             log.info("stopped")
 
     @property
-    def has_credentials(self) -> bool:
-        return self._credentials is not None
-
-    @property
     def database_is_up(self) -> bool:
         return self._jobs.database_is_up
 
@@ -76,6 +76,7 @@ class Service:
         return self._repositories.host_for(repository) is not None
 
     def store(self, delivery: str, event: Event) -> None:
+        """Store a delivery durably. The same delivery again changes nothing."""
         self._jobs.enqueue(Task(delivery, event))
 
     def _work(self, task: Task) -> Task | None:
@@ -85,12 +86,12 @@ class Service:
             try:
                 assert self._credentials
                 github = GitHub(self._credentials, event.repository)
-                with github.api.waiting_at_most(MAX_WAIT_S):
+                with github.api.limit_wait(MAX_WAIT_S):
                     return self._do(github, task)
             except OUTAGES as error:
                 if (delay_s := _retry_delay_s(error, task.attempt)) is not None:
                     log.warning("will retry", extra={"reason": str(error), "delay_s": delay_s})
-                    return task.again(delay_s)
+                    return replace(task, attempt=task.attempt + 1, delay_s=delay_s)
                 log.error("failed", extra={"reason": str(error)})
             except KerneloptError as error:
                 log.error("failed", extra={"reason": str(error)})
@@ -101,23 +102,21 @@ class Service:
         return None
 
     def _do(self, github: GitHub, task: Task) -> Task | None:
+        ending: Ran | DidNotRun | None
         if task.stage == "triage":
-            reason = policy.triage(github, task.event)
+            if (ending := policy.triage(github, task.event)) is None:
+                return Task(task.delivery, task.event, "run")
         elif host := self._repositories.host_for(task.event.repository):
-            machine = Machine(
-                self._engine, self._storage, host, self._progress, is_retry=task.attempt > 0
-            )
+            is_retry = task.attempt > 0
+            machine = Machine(self._engine, self._storage, host, self._progress, is_retry=is_retry)
             ending = pull_request.run(github, task.event, machine)
-            if not isinstance(ending, DidNotRun):
+            if isinstance(ending, Ran):
                 _conclude(ending)
                 return None
-            reason = ending.reason
             _end_earlier_attempt(Conversation(github, task.event.number))
         else:
-            reason = "This worker's --repositories does not list the repository."
-        if reason is None:
-            return task.next_stage()
-        log.info("no run", extra={"reason": reason})
+            ending = DidNotRun("This worker's --repositories does not list the repository.")
+        log.info("no run", extra={"reason": ending.reason})
         return None
 
     def _progress(self, text: str) -> None:
@@ -138,9 +137,9 @@ def _conclude(ran: Ran) -> None:
 
 
 def _end_earlier_attempt(conversation: Conversation) -> None:
-    """A pull request has one run at a time, so any that still says "Running" was broken off."""
-    if (state := conversation.state()) and state.phase == "running":
-        conversation.set_sticky(Sticky(state.sha, "unsettled"), sentence(state.sha, "Interrupted"))
+    """Correct a "Running" comment, which is stale since runs of a pull request never overlap."""
+    if (state := conversation.read_state()) and state.phase == "running":
+        conversation.say(state.sha, "unsettled", "Interrupted")
 
 
 def _retry_delay_s(error: Exception, attempt: int) -> float | None:

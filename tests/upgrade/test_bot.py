@@ -31,7 +31,8 @@ def test_each_marker_is_read_whole(name):
 
 
 def test_a_change_that_was_refused_is_still_known():
-    stored, today = markers.read(Offer, STORED["markers"]["follow-up"]), Offer.of(recorded.result())
+    stored = markers.read(Offer, STORED["markers"]["follow-up"])
+    today = Offer.from_result(recorded.result())
 
     assert (today.paths, today.changes) == (stored.paths, stored.changes)
 
