@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from kernelopt.bot.discovery import kernels, source
 from kernelopt.bot.discovery.targets import deduplicate, list_known, list_skipped, load_config
-from kernelopt.bot.discovery.tree import SourceTree, is_source
+from kernelopt.bot.discovery.tree import SourceTree, find_dependents, is_source
 from kernelopt.bot.git.repository import Change, Repository
 from kernelopt.engine.backends.handwritten.commands import attach_commands
 from kernelopt.engine.backends.handwritten.edits import guards, staleness
@@ -95,7 +95,7 @@ def _find_affected(
     # A model that was removed together with its config entry is not reported.
     known = [t for t in list_known(tree, config) if t.path not in removed or t.path in proposed]
     graph = tree.trace_imports((target.path for target in known), removed)
-    reached = graph.find_dependents(edited | removed)
+    reached = find_dependents(graph, edited | removed)
     targets = [
         target
         for target in known
@@ -105,7 +105,7 @@ def _find_affected(
     old_files.update((path, content or b"") for path, content in before.read(removed))
     affected = _add_stale_edits(tree, kernels.find_changed(tree, old_files), edited)
     targets += [attach_commands(kernel, config) for kernel in affected]
-    return (*targets, *list_skipped(tree, edited - graph.imports.keys(), proposed))
+    return (*targets, *list_skipped(tree, edited - graph.keys(), proposed))
 
 
 def _add_stale_edits(tree: SourceTree, found: list[Target], edited: set[str]) -> list[Target]:
@@ -140,14 +140,14 @@ def _affects_command(
     if command.path in changed:
         return True
     graph = tree.trace_imports([command.path], removed)
-    if graph.imports.keys().isdisjoint(tree.grep(".compile")):
+    if graph.keys().isdisjoint(tree.grep(".compile")):
         return False
     kernels_only = {
         path
         for path, content in tree.read(changed.intersection(tree.grep("triton", "helion")))
         if not source.find_module_classes(content or b"")
     }
-    return command.path in graph.find_dependents(changed - kernels_only)
+    return command.path in find_dependents(graph, changed - kernels_only)
 
 
 def _read_edited(

@@ -27,7 +27,7 @@ _IMPORT = re.compile(
 
 @dataclass
 class Imports:
-    """One file's imports. `import a.b` uses `a/b.py`, and only runs the package `a`."""
+    """These are one file's imports. `import a.b` uses `a/b.py`, and only runs the package `a`."""
 
     used: set[str] = field(default_factory=set)
     packages: set[str] = field(default_factory=set)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from kernelopt.bot.discovery import definitions
 from kernelopt.bot.discovery.source import Dotted
 from kernelopt.bot.discovery.symbols import Symbol, Symbols
-from kernelopt.bot.discovery.tree import SourceTree, find_reachable, is_test
+from kernelopt.bot.discovery.tree import SourceTree, find_dependents, find_reachable, is_test
 from kernelopt.engine.core.types import Kind, Target
 
 _DECORATORS: dict[Kind, re.Pattern[str]] = {
@@ -35,7 +35,7 @@ def find_changed(tree: SourceTree, old_files: Mapping[str, bytes]) -> list[Targe
     # A Helion kernel is called like any other function, so only imports lead to its callers.
     candidates = defining | launching
     graph = tree.trace_imports(candidates | edited if helion else candidates - edited, removed)
-    reached = graph.find_dependents(edited) & (candidates | graph.find_dependents(helion))
+    reached = find_dependents(graph, edited) & (candidates | find_dependents(graph, helion))
     symbols = Symbols(tree, old_files)
     new_files = dict(tree.read(path for path in edited if old_files[path]))
 
@@ -64,7 +64,7 @@ def find_defined(tree: SourceTree, paths: Collection[str]) -> list[Target]:
 
 
 class Kernels:
-    """The kernels of some files: their jit functions, less helpers, which are never launched."""
+    """A kernel is a jit function that is not a helper. A helper is called and never launched."""
 
     def __init__(self, symbols: Symbols, paths: Collection[str]) -> None:
         self._symbols = symbols

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Import:
-    """An import of `member` from `module`. `level` counts the leading dots of a relative one."""
+    """This imports `member` from `module`. `level` counts the dots of a relative import."""
 
     level: int
     module: Dotted
@@ -37,7 +37,7 @@ class Import:
 
 @contextlib.contextmanager
 def pause_gc() -> Iterator[None]:
-    """Turn the garbage collector off. ASTs hold no cycles, and it adds a third to parse time."""
+    """Turn the garbage collector off, since ASTs hold no cycles and it slows parsing by a third."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -13,9 +13,7 @@ from kernelopt.bot.discovery.source import Dotted, Import
 
 
 @dataclass(eq=False)
-class Module:
-    """This is a module that some file imports with `*`."""
-
+class StarModule:
     file: str | None  # None: it has no file in the repository
     importer: str  # with `statement`, one of the places that import it
     statement: Import
@@ -29,16 +27,16 @@ class StarImports:
         statements: Callable[[str], Sequence[Import]],
         names: Callable[[Collection[str]], Iterable[tuple[str, Iterable[str]]]],
     ) -> None:
-        """`statements` gives a file's star imports, and `names` what some files define."""
+        """Take `statements`, which lists a file's star imports, and `names`, what files define."""
         self._resolver, self._statements, self._names = resolver, statements, names
-        self._modules: dict[object, Module] = {}
-        self._imported: dict[str, list[Module]] = {}
+        self._modules: dict[object, StarModule] = {}
+        self._imported: dict[str, list[StarModule]] = {}
         self._reached: dict[str, int] = {}
-        self._by_name: dict[str, list[Module]] = defaultdict(list)
-        self._without_file: list[Module] = []
-        self._packages: list[Module] = []
+        self._by_name: dict[str, list[StarModule]] = defaultdict(list)
+        self._without_file: list[StarModule] = []
+        self._packages: list[StarModule] = []
 
-    def lookup(self, path: str, name: Dotted) -> Iterator[Module]:
+    def lookup(self, path: str, name: Dotted) -> Iterator[StarModule]:
         """Yield the modules that the file may get the name from, however indirectly."""
         if path not in self._reached:
             self._index(path)
@@ -50,7 +48,7 @@ class StarImports:
     def _index(self, path: str) -> None:
         pending = {path}
         while pending:
-            new: dict[str, Module] = {}
+            new: dict[str, StarModule] = {}
             for file in pending - self._imported.keys():
                 statements = self._statements(file)
                 self._imported[file] = [self._register(file, each, new) for each in statements]
@@ -59,11 +57,13 @@ class StarImports:
                     self._by_name[name].append(new[file])
             pending = set(new)
 
-    def _register(self, importer: str, statement: Import, new: dict[str, Module]) -> Module:
+    def _register(self, importer: str, statement: Import, new: dict[str, StarModule]) -> StarModule:
         file = self._resolver.find_module(importer, statement.level, ".".join(statement.module))
         key = file or (importer if statement.level else "", statement)
         if key not in self._modules:
-            module = self._modules[key] = Module(file, importer, statement, 1 << len(self._modules))
+            module = self._modules[key] = StarModule(
+                file, importer, statement, 1 << len(self._modules)
+            )
             if not file:
                 self._without_file.append(module)
             else:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from kernelopt.bot.discovery import kernels, source
-from kernelopt.bot.discovery.tree import SourceTree, is_test
+from kernelopt.bot.discovery.tree import SourceTree, find_dependents, is_test
 from kernelopt.bot.git.repository import Repository
 from kernelopt.engine import config as config_file
 from kernelopt.engine.backends.handwritten.commands import attach_commands
@@ -48,7 +48,7 @@ def suggest_targets(repo: Repository, sha: str) -> tuple[Target, ...]:
     for path, content in tree.read(sorted(uses_torch - {target.path for target in targets})):
         found = source.find_factories(content or b"")
         targets += [Target(f"{path}:{name}", path, factory=name) for name in found]
-    imported = tree.trace_imports(target.path for target in targets).imports.keys()
+    imported = tree.trace_imports(target.path for target in targets).keys()
     return (*targets, *list_skipped(tree, modules - imported))
 
 
@@ -84,7 +84,7 @@ def _select(name: str, tree: SourceTree, known: Sequence[Target]) -> list[Target
         return [next((target for target in known if target.name == explicit.name), explicit)]
     if inside := [target for target in known if target.path in files]:
         return inside
-    reached = tree.trace_imports(target.path for target in known).find_dependents(files)
+    reached = find_dependents(tree.trace_imports(target.path for target in known), files)
     importers = [target for target in known if target.path in reached]
     if targets := importers or list_skipped(tree, files):
         return targets

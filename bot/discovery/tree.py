@@ -7,7 +7,6 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
 from typing import TypeVar
 
 from kernelopt.bot.discovery.imports import ImportResolver, Imports
@@ -16,6 +15,7 @@ from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.replacements import manifest
 
 T = TypeVar("T")
+ImportGraph = dict[str, Imports]  # by path
 
 MAX_SOURCE_BYTES = 2 * 1024 * 1024
 
@@ -42,18 +42,14 @@ def find_reachable(start: Iterable[T], step: Callable[[T], Iterable[T]]) -> set[
     return reached
 
 
-@dataclass(frozen=True)
-class ImportGraph:
-    imports: dict[str, Imports]  # of some entry files, and of all that they import
-
-    def find_dependents(self, changed: set[str]) -> set[str]:
-        """Return the changed files, and those that import one of them, however indirectly."""
-        importers = defaultdict(list)
-        for path, imports in self.imports.items():
-            for used in imports.used:
-                importers[used].append(path)
-        members = (path for path, imports in self.imports.items() if imports.packages & changed)
-        return find_reachable([*changed, *members], lambda path: importers.get(path, ()))
+def find_dependents(graph: ImportGraph, changed: set[str]) -> set[str]:
+    """Return the changed files, and those that import one of them, however indirectly."""
+    importers = defaultdict(list)
+    for path, imports in graph.items():
+        for used in imports.used:
+            importers[used].append(path)
+    members = (path for path, imports in graph.items() if imports.packages & changed)
+    return find_reachable([*changed, *members], lambda path: importers.get(path, ()))
 
 
 class SourceTree:
@@ -98,10 +94,10 @@ class SourceTree:
     def trace_imports(self, entries: Iterable[str], removed: Collection[str] = ()) -> ImportGraph:
         """Follow imports from `entries`, also to `removed` files, whose importers are affected."""
         resolver = ImportResolver(self.paths.union(removed))
-        imports: dict[str, Imports] = {}
+        imports: ImportGraph = {}
         pending = set(entries)
         while pending:
             found = {path: resolver.scan(path, text) for path, text in self.read_text(pending)}
             imports.update(found)
             pending = {used for each in found.values() for used in each.used} - imports.keys()
-        return ImportGraph(imports)
+        return imports

@@ -71,7 +71,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Repository:
-    """A local repository, which is read and written by commit and never checked out."""
+    """A repository is read and written by commit, and nothing is ever checked out in it."""
 
     path: Path  # the top of a working tree, or a bare repository
 

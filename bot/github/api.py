@@ -5,6 +5,7 @@ comment when the first one was stored, and it takes the 307 of a renamed reposit
 """
 
 import contextlib
+import functools
 import itertools
 import logging
 import re
@@ -89,9 +90,9 @@ class Api:
 
         return self.retry(once)
 
-    def call(self, verb: str, path: str, body: object = None, **query: str | int) -> Any:
+    def call(self, verb: str, path: str, body: object = None) -> Any:
         """Send an idempotent request, with retries, and return its JSON."""
-        return self.retry(lambda: _parse_body(self._send(verb, path, body, query)))
+        return self.retry(lambda: _parse_body(self._send(verb, path, body)))
 
     def create(self, path: str, body: object, find: Callable[[], Any]) -> Any:
         """Send a POST that must take effect once. Before a retry, `find` looks for that effect."""
@@ -99,15 +100,15 @@ class Api:
 
         def once() -> Any:
             found = find() if next(attempts) else None
-            return found or _parse_body(self._send("POST", path, body, {}))
+            return found or _parse_body(self._send("POST", path, body))
 
         return self.retry(once)
 
     def paginate(self, path: str, key: str | None = None, **query: str | int) -> Iterator[Any]:
         """Yield the items of a list. Pages are counted, since Gitea's links have another format."""
-        page_query = {**query, "per_page": _PAGE_SIZE}
-        for page_query["page"] in itertools.count(1):
-            response = self.retry(lambda: self._send("GET", path, None, page_query))
+        for page in itertools.count(1):
+            target = f"{path}?{urlencode({**query, 'per_page': _PAGE_SIZE, 'page': page})}"
+            response = self.retry(functools.partial(self._send, "GET", target, None))
             yield from _parse_body(response)[key] if key else _parse_body(response)
             if 'rel="next"' not in response.headers.get("link", ""):
                 return
@@ -142,14 +143,11 @@ class Api:
                 log.warning("%s; trying again in %.0f s", error, wait_s)
                 time.sleep(wait_s)
 
-    def _send(
-        self, verb: str, path: str, body: object, query: Mapping[str, str | int]
-    ) -> requests.Response:
+    def _send(self, verb: str, target: str, body: object) -> requests.Response:
         """Send one request. A repeated GET is conditional, since a 304 costs no rate limit."""
-        target = f"{path}?{urlencode(query)}".removesuffix("?")
         cached = self._cache.get(target) if verb == "GET" else None
         condition = {"If-None-Match": cached.headers["etag"]} if cached else {}
-        with self._translate_errors(f"{verb} {self._root}{path}"):
+        with self._translate_errors(f"{verb} {self._root}{target.partition('?')[0]}"):
             response = self._request(self._log_in(), verb, target, body, condition)
             if cached and response.status_code == HTTPStatus.NOT_MODIFIED:
                 return cached

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class GitHub:
-    """A client for one repository. All text that the bot posts is redacted here."""
+    """This is the client for one repository. It redacts all text that the bot posts."""
 
     def __init__(self, credentials: Credentials, repository: str, gpu: str = "") -> None:
         """Set `gpu` where a repository runs one job for each kind of GPU, to tell them apart."""

@@ -37,10 +37,14 @@ class Watcher:
         self._next_poll = time.monotonic() + POLL_S
         self._polled: Pull | None = None
 
-    def check(self) -> Pull:
+    def check(self, last_seen: Pull | None = None) -> Pull:
         """Return the pull request as it is now, or raise `Stopped`."""
-        pull = self._require_same_commit()
-        self._require_no_cancel()
+        pull = self._github.get_pull(self._event.number)
+        if pull.is_abandoned or pull.tip != self._sha:
+            change = "was pushed to" if pull.is_open else "was merged or closed"
+            raise Stopped(f"Superseded: the pull request {change} during the run")
+        if pull != last_seen and self.is_cancelled():  # a new comment changes it too
+            raise Stopped("Cancelled", cancelled=True)
         return pull
 
     def is_cancelled(self) -> bool:
@@ -60,23 +64,9 @@ class Watcher:
         pause_s = POLL_S
         try:
             with self._github.api.limit_wait(0):
-                pull = self._require_same_commit()
-                if pull != self._polled:  # a new comment changes it too
-                    self._require_no_cancel()
-                self._polled = pull
+                self._polled = self.check(self._polled)
         except CouldNotRun as error:
             log.warning("%s", error)
             if isinstance(error, RateLimited):
                 pause_s = max(pause_s, error.wait_s)
         self._next_poll = time.monotonic() + pause_s
-
-    def _require_same_commit(self) -> Pull:
-        pull = self._github.get_pull(self._event.number)
-        if pull.is_abandoned or pull.tip != self._sha:
-            change = "was pushed to" if pull.is_open else "was merged or closed"
-            raise Stopped(f"Superseded: the pull request {change} during the run")
-        return pull
-
-    def _require_no_cancel(self) -> None:
-        if self.is_cancelled():
-            raise Stopped("Cancelled", cancelled=True)

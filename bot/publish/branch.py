@@ -31,7 +31,7 @@ class OfferStatus:
 
 
 class OfferBranch:
-    """A branch that offers a patch on top of `tip`, the measured commit of the branch `base`."""
+    """An offer branch holds a patch on top of `tip`, the measured commit of the branch `base`."""
 
     def __init__(self, github: GitHub, remote: Remote, name: str, base: str, tip: str) -> None:
         self._github = github

@@ -48,7 +48,7 @@ class Publication:
 
 
 class VerifiedRun:
-    """A finished run on the commit `sha` of `repo`, whose patch may be shown and offered."""
+    """A verified run finished on the commit `sha`, and its patch may be shown and offered."""
 
     def __init__(self, repo: Repository, sha: str, result: Result, patch: Patch) -> None:
         self.sha, self.result, self.patch = sha, result, patch

@@ -44,7 +44,7 @@ class Task:
 
 
 class Jobs:
-    """A process has one of these. `work` does a task, and returns the one that follows, if any."""
+    """The job queue calls `work` on each task, and enqueues the task that it returns, if any."""
 
     def __init__(self, database: Database, work: Callable[[Task], Task | None]) -> None:
         self._database = database

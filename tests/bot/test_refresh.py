@@ -3,6 +3,7 @@
 import pytest
 
 from kernelopt.engine import check
+from kernelopt.engine.backends.inductor import prune
 from kernelopt.engine.core.errors import BadInput
 from tests.support import openapi, recorded
 from tests.support.bot import Bot
@@ -94,7 +95,7 @@ def test_deleting_a_model_gets_a_follow_up_that_removes_its_replacements(project
     project.push("topic", {"model.py": None}, new=True)
     step = bot.sees(project.open_pull("topic"))
 
-    assert [target.skip_reason for target in bot.jobs[0].targets] == ["it was deleted or renamed"]
+    assert [target.skip_reason for target in bot.jobs[0].targets] == [prune.GONE]
     assert step.outputs["follow-up"] == project.pull(2)["html_url"]
     assert project.pull(2)["title"] == "Retire stale kernels after #1"
 

@@ -1,4 +1,5 @@
 import codecs
+import logging
 
 import pytest
 
@@ -164,3 +165,15 @@ def test_no_word_about_layers_of_a_target_tests_or_other_classes(repo):
 def test_a_target_that_only_the_head_lists_waits_for_the_merge(repo):
     (target,) = reached(repo, {}, {CONFIG: LISTS_NET, "net.py": FACTORY})
     assert "once it is merged" in target.skip_reason
+
+
+def test_a_file_that_cannot_be_decoded_is_logged_and_hides_no_other_change(repo, caplog):
+    caplog.set_level(logging.DEBUG, "kernelopt.bot")
+    before = {
+        "m.py": "import broken, ops\n" + KERNELBENCH,
+        "broken.py": b"x = '\xff'",
+        "ops.py": "",
+    }
+
+    assert names(reached(repo, before, {"ops.py": "x = 1"})) == ["m.py"]
+    assert "broken.py" in caplog.text
