@@ -1,5 +1,12 @@
-"""A small compiler: reads Inductor's kernels back into loops, fuses them, and writes them anew.
+"""A small compiler that parses Inductor's Triton kernels, fuses them and writes faster ones.
 
-`lift` gives stores of values over axes, with no blocks or masks. `fuse` and `rewrites` change what
-is computed where, `tiling` maps axes onto programs and blocks, and `emit` writes Triton.
+Each layer imports only those above it in this list:
+
+- `ir` holds stores of values over loop axes, with no blocks or masks.
+- `parse_triton` turns one of Inductor's kernels into the IR.
+- `passes` fuses kernels and changes what is computed where.
+- `emit` writes Triton and builds launch plans.
+- `schedules` and `library` hold the rules, for Inductor's kernels and for library calls.
+
+A stored candidate is found by a hash of its text, so a change to that text voids stored trials.
 """

@@ -76,6 +76,11 @@ class View:
 
     KEY_FIELDS = "buffer dtype shape stride is_aligned"
 
+    @staticmethod
+    def make_contiguous(buffer: str, dtype: str, shape: tuple[int, ...]) -> "View":
+        strides = tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
+        return View(buffer, dtype, shape, strides, is_aligned=True)
+
 
 @dataclass(frozen=True)
 class Library:
@@ -170,8 +175,11 @@ class Region:
         below = sum(len(each.starts) * each.bytes_moved for each in self.smaller)
         return len(self.starts) + below / max(1, self.bytes_moved)
 
+    def get_pointer(self, name: str) -> Pointer:
+        return self.pointers[int(name[1:])]
+
     def get_buffer(self, pointer: str) -> Buffer:
-        return self.buffers[self.pointers[int(pointer[1:])].buffer]
+        return self.buffers[self.get_pointer(pointer).buffer]
 
     @cached_property
     def calls(self) -> frozenset[int]:

@@ -8,7 +8,7 @@ import torch
 from kernelopt import runtime
 from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
-from kernelopt.engine.codegen.schedules import schedules
+from kernelopt.engine.codegen.schedules import find_schedules
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import ExamineModel
@@ -53,7 +53,7 @@ def net(tmp_path_factory):
 
 def fused(net):
     region = max(net.capture.regions, key=lambda region: len(region.kernels))
-    return region, resize_for_interpreter(schedules(region)[0].plans[0])
+    return region, resize_for_interpreter(find_schedules(region)[0].plans[0])
 
 
 def test_the_largest_case_stands_for_the_others_and_a_size_between_them(net):
@@ -76,10 +76,10 @@ def test_a_kernel_that_is_right_only_at_the_largest_size_is_dropped(net):
 
 def test_a_kernel_for_one_size_gets_no_range_and_a_varying_row_no_schedule(net):
     region, _ = fused(net)
-    [for_one_size, *_] = schedules(replace(region, smaller=()))[0].plans
+    [for_one_size, *_] = find_schedules(replace(region, smaller=()))[0].plans
     assert verified_below(net.evaluator, region, Candidate(for_one_size, "test", "")) == ()
     every_size_halved = replace(region, sizes=tuple(size // 2 for size in region.sizes))
-    assert not schedules(replace(region, smaller=(every_size_halved,)))
+    assert not find_schedules(replace(region, smaller=(every_size_halved,)))
 
 
 def test_the_runtime_keeps_to_the_range_and_the_model_is_right_outside_it(net):

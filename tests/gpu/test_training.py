@@ -4,7 +4,7 @@ import pytest
 
 from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.backends.inductor.jury import ModelJury
-from kernelopt.engine.codegen.schedules import schedules
+from kernelopt.engine.codegen.schedules import find_schedules
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.types import Settings, Target
 from kernelopt.engine.search.study import Winner
@@ -30,7 +30,7 @@ def test_a_transformer_layer_with_dropout_passes_gate_3_and_has_its_costs_measur
         winners = [
             Winner(region, Candidate(found[0].plans[0], "test", "rescheduled"), None)
             for region in kernels
-            if (found := schedules(region))
+            if (found := find_schedules(region))
         ]
 
         def stage(winners):

@@ -1,0 +1,1 @@
+"""Writes stages as Triton kernels, and collects their launches into a plan."""

@@ -1,86 +1,112 @@
-"""Collects written kernels and their scratch buffers into a launch plan."""
+"""Collects kernels, their launches and their scratch buffers into a launch plan."""
 
 import itertools
 import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from kernelopt.engine.codegen.emit.kernel import COMBINERS, Emitter, Kernel
-from kernelopt.engine.codegen.ir.tiling import Tiling
-from kernelopt.engine.codegen.ir.values import Gather, Stage, Unsupported
+from kernelopt.engine.codegen.emit.kernel import COMBINERS, Emitter
+from kernelopt.engine.codegen.ir import Unsupported
+from kernelopt.engine.codegen.ir.stage import Stage
+from kernelopt.engine.codegen.ir.tiling import Dim, Layout, Tiling
+from kernelopt.engine.codegen.ir.values import Gather
 from kernelopt.engine.codegen.passes.dynamic_sizes import Pinned
-from kernelopt.engine.core.plan import LaunchPlan, Region, Scratch, Step, make_module
+from kernelopt.engine.core.plan import Argument, LaunchPlan, Region, Scratch, Step, make_module
 from kernelopt.engine.gates.static import pointer_argument
 
-WARP = 32
-MOST_WARPS = 32
+WARP_SIZE = 32
+MAX_WARPS = 32
+
+# About how many elements a tile has, and a thread. A stage's block sizes and warps follow from it.
+BlockConfig = tuple[int, int]
 
 
-class Program:
+class PlanBuilder:
+    """A plan builder collects the launches that stand in for one region, in order."""
+
     def __init__(self, region: Region) -> None:
         self._region = region
         self._batch = region.batch if isinstance(region, Pinned) else None
         self._scratch: list[Scratch] = []
-        self._launches: list[tuple[Kernel, Tiling]] = []
+        self._steps: list[Step] = []
+        self._kernels: list[str] = []
+        self.helpers: dict[str, None] = {}  # the source of the jit functions that kernels call
+        self._tilings: dict[int, tuple[Tiling, dict[Dim, str]]] = {}  # by step
 
-    def new_scratch(self, dtype: str, numel: int) -> Scratch:
+    def add_scratch(self, dtype: str, numel: int) -> str:
+        """Add a scratch buffer, and return its pointer."""
         self._scratch.append(Scratch(f"scratch{len(self._scratch)}", dtype, str(numel)))
-        return self._scratch[-1]
+        return self._scratch[-1].name
 
-    def bound(self, stage: Stage, tiling: Tiling) -> Tiling:
-        """For as many samples as each launch is given, if that varies."""
-        return self._batch.bound(stage, tiling) if self._batch else tiling
+    def make_argument(self, name: str, buffer: str) -> Argument:
+        return pointer_argument(self._region, self._scratch, buffer, name)
 
-    def add(self, stage: Stage, tiling: Tiling, kernel: Kernel | None = None) -> None:
-        """A kernel that is already written must be for a tiling that is already bound."""
+    def add_stage(
+        self, stage: Stage, tiling: Tiling, emitter: Callable[[Stage, Tiling], Emitter] = Emitter
+    ) -> None:
+        """Add a launch of the stage. `build` chooses its block sizes and warps."""
         _check_in_place(stage, tiling)
-        tiling = self.bound(stage, tiling)
-        self._launches.append((kernel or Emitter(stage, tiling).kernel(), tiling))
-
-    def plan(self, elements: int, per_thread: int) -> LaunchPlan:
-        """With blocks of about that many elements."""
-        title = self._region.baseline.steps[-1].kernel.rpartition("_")[0]
-        bodies, steps = "".join(kernel.body for kernel, _ in self._launches), []
-        functions = [
-            f"@triton.jit\ndef {name}(a, b):\n    return {combined}\n"
-            for name, combined in COMBINERS.items()
-            if name in bodies
-        ]
-        for number, (kernel, tiling) in enumerate(self._launches):
-            step = self._step(f"{title}_{number}", kernel, tiling, elements, per_thread)
-            names = [argument.name for argument in step.arguments]
-            names += [f"{block}: tl.constexpr" for block in step.constants]
-            functions.append(f"@triton.jit\ndef {step.kernel}({', '.join(names)}):\n{kernel.body}")
-            steps.append(step)
-        return LaunchPlan(make_module(functions), tuple(steps), tuple(self._scratch))
-
-    def _step(
-        self, name: str, kernel: Kernel, tiling: Tiling, elements: int, per_thread: int
-    ) -> Step:
-        sizes = tiling.blocks(elements)
-        tile = math.prod(sizes.get(dim, dim.largest_block) for dim in tiling.tile)
-        warps = max(1, min(MOST_WARPS, tile // (WARP * per_thread)))
-        options = {**self._region.baseline.steps[-1].options, "num_warps": warps, "num_stages": 1}
-        pointers = sorted(
-            kernel.pointers.items(), key=lambda pair: (pair[1][0], len(pair[1]), pair[1])
-        )
-        arguments = [
-            pointer_argument(self._region, self._scratch, buffer, own) for buffer, own in pointers
-        ]
-        programs = kernel.programs
+        tiling = self._batch.bind(stage, tiling) if self._batch else tiling
+        kernel = emitter(stage, tiling).emit_kernel()
+        if kernel.setup:
+            self.add_stage(kernel.setup, Layout(kernel.setup).list_tilings()[0])
+        pointers = sorted(kernel.pointers.items(), key=lambda p: (p[1][0], len(p[1]), p[1]))
+        arguments, grid = [self.make_argument(name, to) for to, name in pointers], kernel.programs
         if self._batch and tiling.per_sample:
             arguments.append(samples := self._batch.argument)
-            programs = programs.replace(samples.name, f"({samples.value})")
-        return Step(
-            kernel=name,
-            arguments=tuple(arguments),
-            constants={block: sizes[dim] for dim, block in kernel.blocks.items()},
-            grid=(programs, "1", "1"),
-            options={**options, "debug": "tl.device_assert" in kernel.body},
-            tunable={block: dim.largest_block for dim, block in kernel.blocks.items()},
-        )
+            grid = grid.replace(samples.name, f"({samples.value})")
+        self._tilings[len(self._steps)] = tiling, kernel.blocks
+        title = self._region.baseline.steps[-1].kernel.rpartition("_")[0]
+        blocks = dict.fromkeys(kernel.blocks.values())
+        self.add_kernel(title, kernel.body, arguments, blocks, [grid], num_warps=1, num_stages=1)
+
+    def add_kernel(
+        self,
+        title: str,
+        body: str,
+        arguments: Sequence[Argument],
+        constants: Mapping[str, Any],
+        grid: Sequence[int | str],
+        **options: int,
+    ) -> None:
+        """Add a launch of a kernel that is already written. `options` are the compiler's."""
+        name, baseline = f"{title}_{len(self._steps)}", self._region.baseline.steps
+        parameters = [*(a.name for a in arguments), *(f"{c}: tl.constexpr" for c in constants)]
+        self._kernels.append(f"@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}")
+        options = (baseline[-1].options if baseline else {}) | options
+        options["debug"] = "tl.device_assert" in body
+        x, y, z = map(str, (*grid, 1, 1)[:3])
+        self._steps.append(Step(name, tuple(arguments), dict(constants), (x, y, z), options))
+
+    def build(self, config: BlockConfig | None = None) -> LaunchPlan:
+        """Return the plan. A builder that has stages needs a config, and may build several."""
+        steps = list(self._steps)
+        for number, (tiling, blocks) in self._tilings.items():
+            assert config
+            steps[number] = _configure(steps[number], tiling, blocks, config)
+        combiners = [
+            f"@triton.jit\ndef {name}(a, b):\n    return {combined}\n"
+            for name, combined in COMBINERS.items()
+            if any(name in kernel for kernel in self._kernels)
+        ]
+        source = make_module([*combiners, *self.helpers, *self._kernels])
+        return LaunchPlan(source, tuple(steps), tuple(self._scratch))
+
+
+def _configure(step: Step, tiling: Tiling, blocks: dict[Dim, str], config: BlockConfig) -> Step:
+    elements, per_thread = config
+    sizes = tiling.choose_blocks(elements)
+    tile = math.prod(sizes.get(dim, dim.max_block) for dim in tiling.tile)
+    warps = max(1, min(MAX_WARPS, tile // (WARP_SIZE * per_thread)))
+    constants: dict[str, Any] = {block: sizes[dim] for dim, block in blocks.items()}
+    tunable = {block: dim.max_block for dim, block in blocks.items()}
+    options = {**step.options, "num_warps": warps}
+    return replace(step, constants=constants, options=options, tunable=tunable)
 
 
 def _check_in_place(stage: Stage, tiling: Tiling) -> None:
-    """An element may be overwritten only if no other program, and no later step, reads it."""
+    """Refuse to overwrite an element that another program or a later iteration reads."""
     for store, load in itertools.product(stage.stores, stage.loads):
         if store.pointer != load.pointer:
             continue

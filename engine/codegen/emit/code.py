@@ -5,17 +5,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kernelopt.engine.codegen.ir.index import Atom, Axis, Excess, Index
+from kernelopt.engine.codegen.ir.index import Atom, Axis, Index, PositivePart
 from kernelopt.engine.codegen.ir.values import Reduce, Value
 
 # Below int32's limit by more than a block, since padded lanes count past the end.
-NARROW = 2**31 - 2**17
+MAX_INT32_OFFSET = 2**31 - 2**17
 
 
 @dataclass(eq=False)
 class Scope:
-    """The kernel's body or a loop's. A loop's text joins its parent's only when it is closed, so
-    that whatever does not depend on it can still go in front."""
+    """A scope is the body of the kernel or of a loop.
+
+    A loop's text joins its parent's only when it is closed, so loop invariants can go in front.
+    """
 
     axes: frozenset[Axis]
     parent: "Scope | None" = None
@@ -23,11 +25,13 @@ class Scope:
     names: dict[Value | Atom, str] = field(default_factory=dict)
     states: dict[Reduce, list[Value]] = field(default_factory=dict)
 
-    def outermost(self, axes: frozenset[Axis]) -> "Scope":
-        return self.parent.outermost(axes) if self.parent and axes <= self.parent.axes else self
+    def find_outermost(self, axes: frozenset[Axis]) -> "Scope":
+        return (
+            self.parent.find_outermost(axes) if self.parent and axes <= self.parent.axes else self
+        )
 
-    def inner(self, axes: frozenset[Axis]) -> "Scope":
-        return Scope(self.axes | axes, self)
+    def open_inner(self) -> "Scope":
+        return Scope(self.axes, self)
 
     def close(self, header: str) -> None:
         assert self.parent
@@ -40,43 +44,45 @@ class Code:
         # Each axis in terms of the variables that walk it, which are axes named as in the text.
         self.coordinates: dict[Axis, Index] = {}
 
-    def fresh(self, prefix: str) -> str:
+    def make_name(self, prefix: str) -> str:
         return f"{prefix}{next(self._counters[prefix])}"
 
     def assign(self, scope: Scope, prefix: str, text: str) -> str:
-        name = self.fresh(prefix)
+        name = self.make_name(prefix)
         scope.lines.append(f"{name} = {text}")
         return name
 
-    def terms(self, index: Index, scope: Scope) -> tuple[list[str], list[str]]:
-        """Those whose sum fits in 32 bits, and the others in 64."""
-        return self._terms(index.substituted(self.coordinates), scope)
+    def write_terms(self, index: Index, scope: Scope) -> tuple[list[str], list[str]]:
+        """Return the terms whose sum fits in 32 bits, and the others in 64 bits."""
+        return self._write_terms(index.substitute(self.coordinates), scope)
 
-    def integer(self, index: Index, scope: Scope) -> str:
-        narrow, wide = self.terms(index, scope)
-        return joined([*narrow, *wide])
+    def write_index(self, index: Index, scope: Scope) -> str:
+        narrow, wide = self.write_terms(index, scope)
+        return write_sum([*narrow, *wide])
 
-    def _terms(self, index: Index, scope: Scope) -> tuple[list[str], list[str]]:
+    def _write_terms(self, index: Index, scope: Scope) -> tuple[list[str], list[str]]:
         narrow, wide, reach = [], [], abs(index.constant)
         for atom, factor in index.terms:
-            name = self._atom(atom, scope)
+            name = self._write_atom(atom, scope)
             reach += abs(factor) * atom.highest
-            if reach > NARROW:
-                wide.append(_times(f"tl.cast({name}, tl.int64)", factor))
+            if reach > MAX_INT32_OFFSET:
+                wide.append(_write_product(f"tl.cast({name}, tl.int64)", factor))
             else:
-                narrow.append(_times(name, factor))
+                narrow.append(_write_product(name, factor))
         if index.constant:
-            (narrow if abs(index.constant) <= NARROW else wide).append(str(index.constant))
+            (narrow if abs(index.constant) <= MAX_INT32_OFFSET else wide).append(
+                str(index.constant)
+            )
         return narrow, wide
 
-    def _atom(self, atom: Atom, scope: Scope) -> str:
+    def _write_atom(self, atom: Atom, scope: Scope) -> str:
         if isinstance(atom, Axis):
             return atom.name
-        scope = scope.outermost(atom.axes)
+        scope = scope.find_outermost(atom.axes)
         if atom not in scope.names:
-            narrow, wide = self._terms(atom.base, scope)
-            text = joined([*narrow, *wide])
-            if isinstance(atom, Excess):
+            narrow, wide = self._write_terms(atom.base, scope)
+            text = write_sum([*narrow, *wide])
+            if isinstance(atom, PositivePart):
                 text = f"tl.maximum({text}, 0)"
             else:
                 text = text if text.isidentifier() else f"({text})"
@@ -86,9 +92,9 @@ class Code:
         return scope.names[atom]
 
 
-def _times(name: str, factor: int) -> str:
+def _write_product(name: str, factor: int) -> str:
     return {1: name, -1: f"-{name}"}.get(factor, f"{factor} * {name}")
 
 
-def joined(terms: Sequence[str]) -> str:
+def write_sum(terms: Sequence[str]) -> str:
     return " + ".join(terms).replace("+ -", "- ") or "0"

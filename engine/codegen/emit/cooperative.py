@@ -1,100 +1,95 @@
-"""Rows too long for one program's registers, held by a team of programs and read only once.
+"""Emits a cooperative reduction, in which several programs hold one row and so read it once.
 
-Each program reduces its chunk, posts the state, and waits for the rest of its team. CUDA does not
-promise that they run at the same time, so the wait is bounded: a program that gives up computes
-every chunk's state itself. The result is the same, and the kernel cannot hang.
+Each program reduces its chunk, publishes the state, and waits for the row's other programs. CUDA
+does not promise that they run at the same time, so the wait is bounded: a program that gives up
+computes every chunk's state itself. The result is the same, and the kernel cannot hang.
 """
 
+from dataclasses import replace
+
 from kernelopt.engine.codegen.emit.code import Scope
-from kernelopt.engine.codegen.emit.kernel import Emitter
+from kernelopt.engine.codegen.emit.kernel import Emitter, Kernel
 from kernelopt.engine.codegen.ir import values
-from kernelopt.engine.codegen.ir.index import Axis, Index, extent, flattened, unflattened
+from kernelopt.engine.codegen.ir.index import Axis, Index, extent, flatten, unflatten
+from kernelopt.engine.codegen.ir.operators import IDENTITY
+from kernelopt.engine.codegen.ir.stage import Stage, Store
 from kernelopt.engine.codegen.ir.tiling import Dim, Tiling
-from kernelopt.engine.codegen.ir.values import (
-    IDENTITY,
-    TRUE,
-    Load,
-    Op,
-    Part,
-    Position,
-    Reduce,
-    Stage,
-    Store,
-    Value,
-)
-from kernelopt.engine.codegen.passes.rewrites import NewScratch
+from kernelopt.engine.codegen.ir.values import TRUE, IndexExpr, Load, Op, Reduce, Value
+from kernelopt.engine.codegen.passes.rewrites import AddScratch
 
-MOST_POLLS = 256  # each takes about a microsecond
+MAX_POLLS = 256  # each takes about a microsecond
 
 
-class TeamEmitter(Emitter):
-    """The tiling's first grid dimension is the chunk, and it has no blocks in its grid."""
+class CooperativeEmitter(Emitter):
+    """An emitter for a tiling whose grid starts with the chunks, and has no block dimension."""
 
-    def __init__(self, stage: Stage, tiling: Tiling, new_scratch: NewScratch) -> None:
+    def __init__(self, stage: Stage, tiling: Tiling, add_scratch: AddScratch) -> None:
         super().__init__(stage, tiling)
-        self._new_scratch = new_scratch
+        self._add_scratch = add_scratch
         chunks, *others = (dim.axes for dim in tiling.grid)
         self._chunks, self._size = chunks, extent(chunks)
-        self._team = flattened(axis for axes in others for axis in axes)
+        self._row_index = flatten(axis for axes in others for axis in axes)
         self._counters: list[str] = []
-        self._posts: set[str] = set()
+        self._partials: set[str] = set()
 
-    def clearing(self) -> Stage:
-        """To launch before the kernel."""
-        teams, zero = Axis("teams", extent(self._team.axes)), Position(Index(), "tl.int32")
-        return Stage(tuple(Store(counter, teams.index, zero) for counter in self._counters))
+    def emit_kernel(self) -> Kernel:
+        """Return the kernel, with a setup stage that zeroes its counters."""
+        kernel, rows = super().emit_kernel(), Axis("rows", extent(self._row_index.axes))
+        zeros = (Store(each, rows.index, IndexExpr(Index(), "tl.int32")) for each in self._counters)
+        return replace(kernel, setup=Stage(tuple(zeros)))
 
-    def pointer(self, buffer: str) -> str:
-        if buffer in self._posts or buffer in self._counters:
+    def name_pointer(self, buffer: str) -> str:
+        if buffer in self._partials or buffer in self._counters:
             return self.pointers.setdefault(buffer, f"team_{buffer}")
-        return super().pointer(buffer)
+        return super().name_pointer(buffer)
 
-    def load_options(self, load: Load) -> list[str]:
-        return ["volatile=True"] if load.pointer in self._posts else []
+    def list_load_options(self, load: Load) -> list[str]:
+        return ["volatile=True"] if load.pointer in self._partials else []
 
-    def reduce(self, reduce: Reduce, scope: Scope) -> list[Value]:
+    def emit_reduce(self, reduce: Reduce, scope: Scope) -> list[Value]:
         chunks = frozenset(self._chunks)
         if not chunks <= reduce.over:
-            return super().reduce(reduce, scope)
+            return super().emit_reduce(reduce, scope)
         own = Reduce(reduce.kind, reduce.over - chunks, reduce.mask, reduce.arguments)
-        size = self._size * extent(self._team.axes)
-        posts = [self._new_scratch("float32", size).name for _ in IDENTITY[reduce.kind]]
-        self._posts.update(posts)
-        self._post(own, posts, flattened(self._chunks), scope)
+        size = self._size * extent(self._row_index.axes)
+        partials = [self._add_scratch("float32", size) for _ in IDENTITY[reduce.kind]]
+        self._partials.update(partials)
+        self._publish(own, partials, flatten(self._chunks), scope)
         held = [v for v in scope.names if isinstance(v, (Load, Op)) and chunks & v.axes]
-        late = scope.inner(frozenset())
+        late = scope.open_inner()
         arrived = self._wait(scope)
-        other = Axis(self.code.fresh("chunk"), self._size)
-        theirs = values.at(own, unflattened(other.index, self._chunks))
+        other = Axis(self.code.make_name("chunk"), self._size)
+        theirs = values.evaluate_at(own, unflatten(other.index, self._chunks))
         assert isinstance(theirs, Reduce)
         with self.serial_loop(late, [other]) as loop:
-            self._post(theirs, posts, other.index, loop)
+            self._publish(theirs, partials, other.index, loop)
         late.lines.append("tl.debug_barrier()")
         # Loading again frees the registers for the loop above, which so costs the usual path none.
-        late.lines += [f"{scope.names[value]} = {self.text(value, scope)}" for value in held]
+        late.lines += [f"{scope.names[value]} = {self.write_value(value, scope)}" for value in held]
         late.close(f"if {arrived} < {self._size}:")
-        members = Dim((Axis(self.code.fresh("member"), self._size),), "whole")
-        self.enter(scope, members, "m", "", str(members.largest_block), len(self.tiling.tile) - 1)
-        states = tuple(
-            Load(post, self._place(members.axes[0].index), TRUE, "0.0") for post in posts
-        )
-        return super().reduce(Reduce(reduce.kind, frozenset(members.axes), TRUE, states), scope)
+        members = Dim((Axis(self.code.make_name("member"), self._size),), "whole")
+        self.enter(scope, members, "m", "", str(members.max_block), len(self.tiling.tile) - 1)
+        place = self._locate(members.axes[0].index)
+        states = tuple(Load(partial, place, TRUE, "0.0") for partial in partials)
+        merged = Reduce(reduce.kind, frozenset(members.axes), TRUE, states)
+        return super().emit_reduce(merged, scope)
 
-    def _place(self, member: Index) -> Index:
-        return self._team * self._size + member
+    def _locate(self, member: Index) -> Index:
+        return self._row_index * self._size + member
 
-    def _post(self, own: Reduce, posts: list[str], member: Index, scope: Scope) -> None:
-        parts = enumerate(posts)
-        self.store([Store(to, self._place(member), Part(own, slot)) for slot, to in parts], scope)
+    def _publish(self, own: Reduce, partials: list[str], member: Index, scope: Scope) -> None:
+        pairs = zip(partials, own.parts, strict=True)
+        self.emit_stores([Store(to, self._locate(member), part) for to, part in pairs], scope)
 
     def _wait(self, scope: Scope) -> str:
-        self._counters.append(self._new_scratch("int32", extent(self._team.axes)).name)
-        counter = f"{self.pointer(self._counters[-1])} + ({self.code.integer(self._team, scope)})"
+        self._counters.append(self._add_scratch("int32", extent(self._row_index.axes)))
+        row = self.code.write_index(self._row_index, scope)
+        counter = f"{self.name_pointer(self._counters[-1])} + ({row})"
         scope.lines.append("tl.debug_barrier()")
         arrived = self.code.assign(scope, "arrived", f"tl.atomic_add({counter}, 1) + 1")
         polls = self.code.assign(scope, "polls", "0")
         scope.lines += [
-            f"while ({arrived} < {self._size}) & ({polls} < {MOST_POLLS}):",
+            f"while ({arrived} < {self._size}) & ({polls} < {MAX_POLLS}):",
             f'    {arrived} = tl.atomic_add({counter}, 0, sem="acquire")',
             f"    {polls} += 1",
         ]

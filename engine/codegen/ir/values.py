@@ -1,45 +1,21 @@
-"""What kernels compute, element by element. Equal values are the same object."""
+"""The values that kernels compute, element by element. Equal values are the same object."""
 
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Literal
 
+from kernelopt.engine.codegen.ir import require
 from kernelopt.engine.codegen.ir.index import Axis, Index
+from kernelopt.engine.codegen.ir.operators import FP32, IDENTITY, ONE_ELEMENT, Operator, Reduction
 
-Reduction = Literal["sum", "max", "fmax", "min", "moments", "softmax", "argmax", "argmin"]
 Reindex = Callable[[Index], Index]
+Change = Callable[["Value", "Value"], "Value"]
 
-# A reduction's state over no elements.
-IDENTITY: dict[Reduction, tuple[str, ...]] = {
-    "sum": ("0.0",),
-    "max": ('float("-inf")',),
-    "fmax": ('float("nan")',),  # a maximum that skips NaN
-    "min": ('float("inf")',),
-    "moments": ("0.0", "0.0", "0.0"),  # mean, sum of squared deviations, count
-    "softmax": ('float("-inf")', "0.0"),  # maximum, sum of exp(v - maximum)
-    "argmax": ('float("-inf")', 'float("inf")'),  # the value, and its index as a float
-    "argmin": ('float("inf")', 'float("inf")'),
-}
-# What follows the element in the state of one element alone, for the kinds whose states merge.
-ONE_ELEMENT: dict[Reduction, list[float]] = {"moments": [0.0, 1.0], "softmax": [1.0]}
+MAX_DEPTH = 200  # the emitter recurses, with three frames to a value
 
-MAXIMUM = "tl.maximum({0}, {1}, tl.PropagateNan.ALL)"
-MINIMUM = "tl.minimum({0}, {1}, tl.PropagateNan.ALL)"
-FMAX = "tl.maximum({0}, {1})"
-COMBINE: dict[Reduction, str] = {"sum": "{0} + {1}", "max": MAXIMUM, "fmax": FMAX, "min": MINIMUM}
-
-DEEPEST_VALUE = 200  # the emitter recurses, with three frames to a value
-MOST_VALUES = 1200  # in one kernel: twice as many can take half a minute to compile
-MOST_COPIES = 10 * MOST_VALUES  # that one rewrite may make, many of which turn out equal
-
-
-class Unsupported(Exception):
-    """These kernels cannot be restated, and are left to the other proposers."""
-
-
+_OPERATORS = {operator.value: operator for operator in Operator}
 _interned: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
 
 
@@ -52,64 +28,64 @@ class _Interning(type):
 
 
 class Value(metaclass=_Interning):
+    """A node in the dataflow graph of a kernel. Its children are the values among its fields."""
+
+    children: tuple["Value", ...]
     axes: frozenset[Axis]  # those that it varies along
     depth: int
 
     def __post_init__(self) -> None:
-        axes = self._axes(frozenset().union(*(child.axes for child in self.children)))
-        depth = 1 + max((child.depth for child in self.children), default=0)
-        if depth > DEEPEST_VALUE:
-            raise Unsupported("it is too long")
-        vars(self).update(axes=axes, depth=depth)
+        fields = [x for f in vars(self).values() for x in (f if isinstance(f, tuple) else [f])]
+        children = tuple(field for field in fields if isinstance(field, Value))
+        axes = frozenset().union(*(f.axes for f in fields if isinstance(f, (Value, Index))))
+        depth = 1 + max((child.depth for child in children), default=0)
+        require(depth <= MAX_DEPTH, "a chain of operations is too long")
+        vars(self).update(children=children, axes=self._adjust_axes(axes), depth=depth)
 
-    @property
-    def children(self) -> tuple["Value", ...]:
-        return ()
+    def _adjust_axes(self, of_fields: frozenset[Axis]) -> frozenset[Axis]:
+        return of_fields
 
-    def _axes(self, of_children: frozenset[Axis]) -> frozenset[Axis]:
-        return of_children
-
-    def rebuilt(self, children: Sequence["Value"], reindex: Reindex) -> "Value":
+    def rebuild(self, children: Sequence["Value"], reindex: Reindex) -> "Value":
+        """Return the same kind of value, over other children and with its indices changed."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
 class Op(Value):
-    """Elementwise Triton code, with `{0}` for its first argument."""
+    """An elementwise operation, which `op` makes. A string is Triton code that no pass inspects."""
 
-    template: str
+    operator: Operator | str
     arguments: tuple[Value, ...]
+    dtype: str  # of a CAST or a FULL
+    literal: str  # of a constant
 
-    @property
-    def children(self) -> tuple[Value, ...]:
-        return self.arguments
+    def rebuild(self, children: Sequence[Value], reindex: Reindex) -> Value:
+        return op(self.operator, *children, dtype=self.dtype, literal=self.literal)
 
-    def rebuilt(self, children: Sequence[Value], reindex: Reindex) -> Value:
-        return op(self.template, *children)
+    def render(self, names: Sequence[str]) -> str:
+        """Return the Triton code, given the names of the arguments."""
+        text = self.operator if isinstance(self.operator, str) else self.operator.value
+        return text.format(*names, dtype=self.dtype, literal=self.literal)
 
 
 @dataclass(frozen=True, eq=False)
-class Position(Value):
-    """An index used as a number."""
+class IndexExpr(Value):
+    """An index that is used as a number."""
 
     index: Index
     dtype: str
 
-    def _axes(self, of_children: frozenset[Axis]) -> frozenset[Axis]:
-        return self.index.axes
-
-    def rebuilt(self, children: Sequence[Value], reindex: Reindex) -> Value:
-        return Position(reindex(self.index), self.dtype)
+    def rebuild(self, children: Sequence[Value], reindex: Reindex) -> Value:
+        return IndexExpr(reindex(self.index), self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
 class NotNegative(Value):
+    """The condition `index >= 0`, which is how every comparison of indices is kept."""
+
     index: Index
 
-    def _axes(self, of_children: frozenset[Axis]) -> frozenset[Axis]:
-        return self.index.axes
-
-    def rebuilt(self, children: Sequence[Value], reindex: Reindex) -> Value:
+    def rebuild(self, children: Sequence[Value], reindex: Reindex) -> Value:
         return not_negative(reindex(self.index))
 
 
@@ -120,14 +96,7 @@ class Load(Value):
     mask: Value
     other: str  # what it gives where the mask is false
 
-    @property
-    def children(self) -> tuple[Value, ...]:
-        return (self.mask,)
-
-    def _axes(self, of_children: frozenset[Axis]) -> frozenset[Axis]:
-        return of_children | self.index.axes
-
-    def rebuilt(self, children: Sequence[Value], reindex: Reindex) -> Value:
+    def rebuild(self, children: Sequence[Value], reindex: Reindex) -> Value:
         [mask] = children
         return Load(self.pointer, reindex(self.index), mask, "0.0" if mask is TRUE else self.other)
 
@@ -135,52 +104,48 @@ class Load(Value):
     def address_axes(self) -> frozenset[Axis]:
         return self.index.axes
 
-    def only_where(self, valid: Value) -> Value:
+    @property
+    def is_plain(self) -> bool:
+        return self.mask is TRUE and not isinstance(self, Gather)
+
+    def add_mask(self, valid: Value) -> Value:
         mask, *rest = self.children
-        return self.rebuilt([op(AND, mask, valid), *rest], lambda index: index)
+        return self.rebuild([op(Operator.AND, mask, valid), *rest], lambda index: index)
 
 
 @dataclass(frozen=True, eq=False)
 class Gather(Load):
-    """A load with a part of its address that is no index, such as a row of an embedding."""
+    """A load whose address depends on data, such as a row of an embedding."""
 
     offset: Value
     in_bounds: Value  # asserted wherever the mask holds
 
     @property
-    def children(self) -> tuple[Value, ...]:
-        return (self.mask, self.offset, self.in_bounds)
-
-    @property
     def address_axes(self) -> frozenset[Axis]:
         return self.index.axes | self.offset.axes
 
-    def rebuilt(self, children: Sequence[Value], reindex: Reindex) -> Value:
+    def rebuild(self, children: Sequence[Value], reindex: Reindex) -> Value:
         return Gather(self.pointer, reindex(self.index), children[0], self.other, *children[1:])
 
 
 @dataclass(frozen=True, eq=False)
-class Checked(Value):
-    """An index that addresses no memory, such as a maximum's place in its window."""
+class BoundsCheck(Value):
+    """An asserted index that addresses no memory, such as a maximum's place in its window."""
 
     index: Value
     in_bounds: Value  # asserted wherever the mask holds
     mask: Value
 
-    @property
-    def children(self) -> tuple[Value, ...]:
-        return (self.index, self.in_bounds, self.mask)
+    def rebuild(self, children: Sequence[Value], reindex: Reindex) -> Value:
+        return BoundsCheck(*children)
 
-    def rebuilt(self, children: Sequence[Value], reindex: Reindex) -> Value:
-        return Checked(*children)
-
-    def only_where(self, valid: Value) -> Value:
-        return Checked(self.index, self.in_bounds, op(AND, self.mask, valid))
+    def add_mask(self, valid: Value) -> Value:
+        return BoundsCheck(self.index, self.in_bounds, op(Operator.AND, self.mask, valid))
 
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Value):
-    """In fp32, over the points where the mask holds. `Part` reads the result."""
+    """A reduction in fp32 over the points where the mask holds. `Part` reads its result."""
 
     kind: Reduction
     over: frozenset[Axis]
@@ -189,17 +154,21 @@ class Reduce(Value):
 
     @property
     def merges(self) -> bool:
-        """Whether its arguments are a state, of a kind in which that is more than an element."""
+        """Return whether the arguments are a Welford or softmax state, and not one element."""
         return self.kind in ONE_ELEMENT and len(self.arguments) > 1
 
     @property
-    def children(self) -> tuple[Value, ...]:
-        return (self.mask, *self.arguments)
+    def parts(self) -> tuple[Value, ...]:
+        return tuple(Part(self, slot) for slot in range(len(IDENTITY[self.kind])))
 
-    def _axes(self, of_children: frozenset[Axis]) -> frozenset[Axis]:
-        return of_children - self.over
+    def mask_element(self, mask: Value) -> Value:
+        """Return the element where the mask holds, and the identity elsewhere."""
+        return op(Operator.WHERE, mask, self.arguments[0], number(IDENTITY[self.kind][0]))
 
-    def rebuilt(self, children: Sequence[Value], reindex: Reindex) -> Value:
+    def _adjust_axes(self, of_fields: frozenset[Axis]) -> frozenset[Axis]:
+        return of_fields - self.over
+
+    def rebuild(self, children: Sequence[Value], reindex: Reindex) -> Value:
         over = frozenset().union(*(reindex(axis.index).axes for axis in self.over))
         return Reduce(self.kind, over, children[0], tuple(children[1:]))
 
@@ -211,11 +180,7 @@ class Part(Value):
     of: Reduce
     slot: int
 
-    @property
-    def children(self) -> tuple[Value, ...]:
-        return (self.of,)
-
-    def rebuilt(self, children: Sequence[Value], reindex: Reindex) -> Value:
+    def rebuild(self, children: Sequence[Value], reindex: Reindex) -> Value:
         return Part(children[0], self.slot)  # type: ignore[arg-type]
 
 
@@ -228,16 +193,11 @@ class Scan(Value):
     argument: Value
     at: Index
 
-    @property
-    def children(self) -> tuple[Value, ...]:
-        return (self.argument,)
+    def _adjust_axes(self, of_fields: frozenset[Axis]) -> frozenset[Axis]:
+        return self.argument.axes - {self.along} | self.at.axes
 
-    def _axes(self, of_children: frozenset[Axis]) -> frozenset[Axis]:
-        return of_children - {self.along} | self.at.axes
-
-    def rebuilt(self, children: Sequence[Value], reindex: Reindex) -> Value:
-        if reindex(self.along.index) != self.along.index:
-            raise Unsupported("a scan's axis cannot change")
+    def rebuild(self, children: Sequence[Value], reindex: Reindex) -> Value:
+        require(reindex(self.along.index) == self.along.index, "a scan's axis cannot change")
         return Scan(self.operator, self.along, children[0], reindex(self.at))
 
 
@@ -248,61 +208,71 @@ class Variable(Value):
     name: str
     varies: frozenset[Axis]
 
-    def _axes(self, of_children: frozenset[Axis]) -> frozenset[Axis]:
+    def _adjust_axes(self, of_fields: frozenset[Axis]) -> frozenset[Axis]:
         return self.varies
 
-    def rebuilt(self, children: Sequence[Value], reindex: Reindex) -> Value:
+    def rebuild(self, children: Sequence[Value], reindex: Reindex) -> Value:
         return self
 
 
-TRUE: Value = Op("tl.full([], True, tl.int1)", ())
-FALSE = Op("tl.full([], False, tl.int1)", ())
-AND = "{0} & {1}"
-TO_FLOAT = "{0}.to(tl.float32)"
-WHERE = "tl.where({0}, {1}, {2})"
+TRUE: Value = Op(Operator.FULL, (), "tl.int1", "True")
+FALSE = Op(Operator.FULL, (), "tl.int1", "False")
 
 
-def op(template: str, *arguments: Value) -> Value:
-    """With what is known about conditions folded in."""
-    if template == AND:
+def op(operator: Operator | str, *arguments: Value, dtype: str = "", literal: str = "") -> Value:
+    """Return the operation, with known conditions folded. An Operator's code becomes that enum."""
+    operator = _OPERATORS.get(operator, operator) if isinstance(operator, str) else operator
+    if operator is Operator.AND:
         left, right = arguments
         for one, other in ((left, right), (right, left)):
             if one is TRUE or other is FALSE or one is other:
                 return other
-    if template == WHERE and arguments[0] is TRUE:
+    if operator is Operator.WHERE and arguments[0] is TRUE:
         return arguments[1]
-    return Op(template, arguments)
-
-
-def cast(template: str, value: Value) -> Value:
-    """Unless it is known to have that type."""
-    if isinstance(value, Part):
-        return value if template == TO_FLOAT else op(template, value)
-    return value if isinstance(value, Op) and value.template == template else op(template, value)
-
-
-def folded(template: str, terms: Sequence[Value]) -> Value:
-    """Pairwise, which is as accurate as the tree that a block's reduction makes."""
-    if len(terms) == 1:
-        return terms[0]
-    half = len(terms) // 2
-    return op(template, folded(template, terms[:half]), folded(template, terms[half:]))
+    return Op(operator, arguments, dtype, literal)
 
 
 def number(value: float | str) -> Value:
-    return Op(f"tl.full([], {value}, tl.float32)", ())
+    return op(Operator.FULL, dtype=FP32, literal=str(value))
+
+
+def to_fp32(value: Value) -> Value:
+    return op(Operator.CAST, value, dtype=FP32)
+
+
+def match(value: Value | None, operator: Operator) -> tuple[Value, ...]:
+    """Return the value's arguments if it has that operator, and otherwise an empty tuple."""
+    return value.arguments if isinstance(value, Op) and value.operator is operator else ()
+
+
+def is_cast(value: Value | None, dtype: str) -> bool:
+    return isinstance(value, Op) and value.operator is Operator.CAST and value.dtype == dtype
+
+
+def cast(value: Value, dtype: str) -> Value:
+    """Return the value in that dtype, with no cast if it is known to have it."""
+    has_dtype = is_cast(value, dtype) or (isinstance(value, Part) and dtype == FP32)
+    return value if has_dtype else op(Operator.CAST, value, dtype=dtype)
+
+
+def fold_pairwise(operator: Operator, terms: Sequence[Value]) -> Value:
+    """Combine the terms in a balanced tree, which is as accurate as a block's reduction."""
+    if len(terms) == 1:
+        return terms[0]
+    halves = terms[: len(terms) // 2], terms[len(terms) // 2 :]
+    return op(operator, *(fold_pairwise(operator, half) for half in halves))
 
 
 def not_negative(index: Index) -> Value:
-    """In lowest terms, so that the parts of an aligned vector have one mask."""
+    """Return `index >= 0` in lowest terms, so that an aligned vector's parts share a mask."""
     if index.lowest >= 0 or index.highest < 0:
         return TRUE if index.lowest >= 0 else FALSE
     unit = math.gcd(*(factor for _, factor in index.terms))
     return NotNegative(index // unit if unit > 1 else index)
 
 
-def ordered(roots: Iterable[Value]) -> list[Value]:
-    """Every value that the roots need, each after its children."""
+def toposort(roots: Iterable[Value]) -> list[Value]:
+    """Return every value that the roots need, each after its children."""
     done: dict[Value, None] = {}
     stack = [(root, False) for root in reversed([*roots])]
     while stack:
@@ -314,104 +284,31 @@ def ordered(roots: Iterable[Value]) -> list[Value]:
     return list(done)
 
 
-def rewritten(
-    roots: Sequence[Value],
-    change: Callable[[Value, Value], Value] = lambda old, new: new,
-    reindex: Reindex = lambda index: index,
-) -> list[Value]:
-    """Bottom up. `change` gets each value as it was, and with its children and indices changed."""
+def rewrite(roots: Sequence[Value], change: Change, reindex: Reindex = lambda i: i) -> list[Value]:
+    """Rebuild the roots bottom up. `change` gets each value as it was, and as it is rebuilt."""
     new: dict[Value, Value] = {}
-    for old in ordered(roots):
-        new[old] = change(old, old.rebuilt([new[child] for child in old.children], reindex))
+    for old in toposort(roots):
+        new[old] = change(old, old.rebuild([new[child] for child in old.children], reindex))
     return [new[root] for root in roots]
 
 
-def at(value: Value, point: Mapping[Axis, Index]) -> Value:
-    """The value at that point. A reduction inside it that runs over those axes stays whole."""
+def evaluate_at(value: Value, point: Mapping[Axis, Index]) -> Value:
+    """Return the value at that point. A reduction inside it over those axes stays whole."""
 
-    def where_it_varies(old: Value, new: Value) -> Value:
+    def keep_if_invariant(old: Value, new: Value) -> Value:
         return old if old.axes.isdisjoint(point) else new
 
-    return rewritten([value], where_it_varies, lambda index: index.substituted(point))[0]
+    return rewrite([value], keep_if_invariant, lambda index: index.substitute(point))[0]
 
 
-def moved(value: Value, reindex: Reindex, valid: Value) -> Value:
-    """The value at other indices, which mean something only where `valid` holds."""
+def reindex_masked(value: Value, reindex: Reindex, valid: Value) -> Value:
+    """Return the value at other indices, with its loads masked where `valid` is false."""
 
-    def within_bounds(old: Value, new: Value) -> Value:
+    def mask_strays(old: Value, new: Value) -> Value:
         if isinstance(old, Load) and isinstance(new, Load):
             strays = new.index.lowest < old.index.lowest or new.index.highest > old.index.highest
-            if strays or old.mask is not TRUE or isinstance(old, Gather):
-                return new.only_where(valid)
-        return new.only_where(valid) if isinstance(new, Checked) else new
+            if strays or not old.is_plain:
+                return new.add_mask(valid)
+        return new.add_mask(valid) if isinstance(new, BoundsCheck) else new
 
-    return rewritten([value], within_bounds, reindex)[0]
-
-
-@dataclass(frozen=True)
-class Store:
-    pointer: str
-    index: Index
-    value: Value
-    mask: Value = TRUE
-
-
-@dataclass(frozen=True)
-class Stage:
-    """What one launch does. Every load comes before every store."""
-
-    stores: tuple[Store, ...]
-
-    def __post_init__(self) -> None:
-        if len(self.values) > MOST_VALUES:
-            raise Unsupported("it is too long")
-
-    @cached_property
-    def values(self) -> list[Value]:
-        return ordered(store.value for store in self.stores)
-
-    @property
-    def loads(self) -> list[Load]:
-        return [value for value in self.values if isinstance(value, Load)]
-
-    @property
-    def reductions(self) -> list[Reduce]:
-        return [value for value in self.values if isinstance(value, Reduce)]
-
-    @property
-    def scans(self) -> list[Scan]:
-        return [value for value in self.values if isinstance(value, Scan)]
-
-    @cached_property
-    def in_place(self) -> set[str]:
-        """The pointers that it both loads from and stores to."""
-        return {store.pointer for store in self.stores} & {load.pointer for load in self.loads}
-
-    @property
-    def unreduced_stores(self) -> list[Store]:
-        """Those that need not wait for a reduction, or for another load of their buffer."""
-        free = (store for store in self.stores if store.pointer not in self.in_place)
-        return [store for store in free if not Stage((store,)).reductions]
-
-    @property
-    def indices(self) -> list[Index]:
-        indexed = (v for v in self.values if isinstance(v, (Load, Position, NotNegative)))
-        return [store.index for store in self.stores] + [value.index for value in indexed]
-
-    @property
-    def axes(self) -> frozenset[Axis]:
-        """Those of its stores."""
-        return frozenset().union(*(store.index.axes for store in self.stores))
-
-    def changed(
-        self,
-        change: Callable[[Value, Value], Value] = lambda old, new: new,
-        reindex: Reindex = lambda index: index,
-    ) -> "Stage":
-        new = iter(rewritten([v for s in self.stores for v in (s.value, s.mask)], change, reindex))
-        return Stage(
-            tuple(Store(s.pointer, reindex(s.index), next(new), next(new)) for s in self.stores)
-        )
-
-    def substituted(self, values: Mapping[Axis, Index]) -> "Stage":
-        return self.changed(reindex=lambda index: index.substituted(values))
+    return rewrite([value], mask_strays, reindex)[0]

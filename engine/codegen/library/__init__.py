@@ -1,5 +1,5 @@
-"""Triton kernels that take a library call over, for `library-calls: compete`.
+"""Triton kernels that replace a cuBLAS, cuDNN or attention call, for `library-calls: compete`.
 
-`surroundings` reads the launches on either side of the call. Each other module offers plans for
-one kind of call: the arithmetic is in `templates/`, and `tile` writes the kernel around it.
+`rules` lists the rules. `call_site` reads the prologue and the epilogue around the call. The
+arithmetic is in `templates/`, and `tile` writes the kernel that calls it and stores the epilogue.
 """

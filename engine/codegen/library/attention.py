@@ -1,69 +1,72 @@
-"""fp32 attention as two products of halves, with the scores kept in scratch between them."""
+"""Computes fp32 attention as two fp16x3 GEMMs, with the scores in scratch between them."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
-from kernelopt.engine.codegen.ir.values import Unsupported
+from kernelopt.engine.codegen.emit.builder import PlanBuilder
+from kernelopt.engine.codegen.ir import Unsupported
 from kernelopt.engine.codegen.library import matmul
-from kernelopt.engine.codegen.library.assembly import Assembly, Offer, block_for
-from kernelopt.engine.codegen.library.call_site import Surroundings, contiguous, stored_as_it_is
+from kernelopt.engine.codegen.library.call_site import CallSite, make_plain_epilogue, read_call_site
+from kernelopt.engine.codegen.library.choice import Choice
+from kernelopt.engine.codegen.library.template_calls import launch_template
+from kernelopt.engine.codegen.library.tile_config import choose_block
 from kernelopt.engine.core import library_calls
-from kernelopt.engine.core.plan import Library, View
+from kernelopt.engine.core.plan import Library, Region, View
 
-MOST_KEYS = 16384  # a row of scores is held in registers
+MAX_KEYS = 16384  # a row of scores is held in registers
 CONFIGS_TRIED = 2
-METHODS: tuple[matmul.Method, ...] = ("halves of one", "halves")
+METHODS: tuple[matmul.Method, ...] = ("fp16x3-on-load", "fp16x3")
 
 
-def offers(around: Surroundings) -> Iterator[Offer]:
-    library = around.call
+def apply(region: Region) -> Iterator[Choice]:
+    site = read_call_site(region)
+    library = site.call
     options = library_calls.get_attention_options(library)
     if len(library.operands) > 3 or options.get("dropout_p") or library.result.dtype != "float32":
         raise Unsupported("it has a mask or dropout, or is not in fp32")
     query, key, value = library.operands
     (*batches, queries, width), keys = query.shape, key.shape[-2]
-    is_long_enough = min(width, keys, queries, value.shape[-1]) >= matmul.SHORTEST_SPLIT_SUM
+    is_long_enough = min(width, keys, queries, value.shape[-1]) >= matmul.MIN_FP16X3_K
     shares_heads = [*key.shape[:-2]] != batches
-    if not (around.uses_whole_result and is_long_enough) or keys > MOST_KEYS or shares_heads:
+    if not (site.uses_whole_result and is_long_enough) or keys > MAX_KEYS or shares_heads:
         raise Unsupported("its sizes do not suit two plain products")
     for method in METHODS:
         for config in matmul.CONFIGS[method][:CONFIGS_TRIED]:
-            yield _offer(around, method, config)
+            yield _make_choice(site, method, config)
 
 
-def _offer(around: Surroundings, method: matmul.Method, config: matmul.Config) -> Offer:
-    library, assembly = around.call, Assembly(around.region)
+def _make_choice(site: CallSite, method: matmul.Method, config: matmul.Config) -> Choice:
+    library, builder = site.call, PlanBuilder(site.region)
     query, key, value = library.operands
     (*batches, queries, width), keys = query.shape, key.shape[-2]
     options, shape = library_calls.get_attention_options(library), (*batches, queries, keys)
-    scale, block = options.get("scale"), block_for(keys, 32, MOST_KEYS)
+    scale, block = options.get("scale"), choose_block(keys, 32, MAX_KEYS)
     sizes = {"QUERIES": queries, "KEYS": keys, "SCALE": width**-0.5 if scale is None else scale}
-    scores = contiguous(assembly.scratch("float32", math.prod(shape)), query, shape)
-    first = Library("scores", (query, _transposed(key)), scores)
-    scoring = matmul.Matmul(assembly, first, stored_as_it_is(scores), method, config)
+    scratch = builder.add_scratch("float32", math.prod(shape))
+    scores = View.make_contiguous(scratch, query.dtype, shape)
+    first = Library("scores", (query, _transpose(key)), scores)
+    scoring = matmul.Matmul(builder, first, make_plain_epilogue(scores), method, config)
     scoring.write()
-    assembly.launch_template(
-        "softmax_in_place",
-        {"scores": scores.buffer},
-        {**sizes, "IS_CAUSAL": bool(options.get("is_causal"))},
-        {"KEY_BLOCK": block},
-        (math.prod(shape[:-1]),),
-        warps=block_for(block // 512, 1, 32),
-    )
+    sizes["IS_CAUSAL"] = bool(options.get("is_causal"))
+    buffers, grid = {"scores": scores.buffer}, [math.prod(shape[:-1])]
+    warps = choose_block(block // 512, 1, 32)
+    launch_template(builder, "softmax_in_place", buffers, sizes, {"KEY_BLOCK": block}, grid, warps)
     second = Library("weighted_sum", (scores, value), library.result)
-    weighting = matmul.Matmul(assembly, second, around.epilogue, method, config)
-    settings = weighting.write()
-    return Offer(
-        f"attention {matmul.DESCRIPTIONS[method]}{around.described}, launched with {settings}",
-        assembly.plan("split-fp16"),
-        lambda: (_offer(around, method, near) for near in matmul.neighbours(method, config)),
-        lambda other: _offer(other, method, config),
-        shared_bytes=max(scoring.shared_bytes, weighting.shared_bytes),
-        smaller=lambda: _offer(around, method, config.shrink()),
+    weighting = matmul.Matmul(builder, second, site.epilogue, method, config)
+    weighting.write()
+    return Choice(
+        replace(builder.build(), scheme="split-fp16"),
+        method,
+        site.parameters,
+        asdict(config),
+        lambda: (_make_choice(site, method, c) for c in matmul.list_neighbors(method, config)),
+        lambda other: _make_choice(other, method, config),
+        lambda: _make_choice(site, method, config.shrink()),
+        max(scoring.shared_bytes, weighting.shared_bytes),
     )
 
 
-def _transposed(view: View) -> View:
+def _transpose(view: View) -> View:
     shape, stride = ((*each[:-2], each[-1], each[-2]) for each in (view.shape, view.stride))
     return replace(view, shape=shape, stride=stride)

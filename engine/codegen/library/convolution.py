@@ -1,126 +1,129 @@
-"""Convolutions of up to three axes, transposed or not, with their epilogues."""
+"""Convolutions of up to three axes, transposed or not, as implicit GEMMs or direct convolutions."""
 
-import contextlib
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from kernelopt.engine.codegen.ir.index import Axis, extent, unflattened
-from kernelopt.engine.codegen.ir.values import (
-    AND,
-    TRUE,
-    Load,
-    Stage,
-    Unsupported,
-    Value,
-    not_negative,
-    op,
-)
+from kernelopt.engine.codegen.emit.builder import PlanBuilder
+from kernelopt.engine.codegen.ir import Unsupported, require
+from kernelopt.engine.codegen.ir.index import Axis, cdiv, extent, unflatten
+from kernelopt.engine.codegen.ir.operators import Operator
+from kernelopt.engine.codegen.ir.stage import Stage
+from kernelopt.engine.codegen.ir.values import TRUE, Load, Value, not_negative, op
 from kernelopt.engine.codegen.library import packing
-from kernelopt.engine.codegen.library.assembly import Assembly, Offer, block_for, call, cdiv
-from kernelopt.engine.codegen.library.call_site import Surroundings
-from kernelopt.engine.codegen.library.packing import ONE_BY_ONE
-from kernelopt.engine.codegen.library.spatial_axes import Span, on_three_axes, spans_of
-from kernelopt.engine.codegen.library.tile import Lanes, Tile, computed, placed, with_result
-from kernelopt.engine.codegen.library.tile_config import ENOUGH_PROGRAMS, Blocks
+from kernelopt.engine.codegen.library.call_site import CallSite, read_call_site
+from kernelopt.engine.codegen.library.choice import Choice
+from kernelopt.engine.codegen.library.spatial_axes import SpatialAxis, find_spatial_axes, pad_to_3d
+from kernelopt.engine.codegen.library.template_calls import write_call
+from kernelopt.engine.codegen.library.tile import TileKernel, make_tile_value, substitute_result
+from kernelopt.engine.codegen.library.tile_config import ENOUGH_PROGRAMS, TileConfig, choose_block
 from kernelopt.engine.core import library_calls
-from kernelopt.engine.core.plan import Library
+from kernelopt.engine.core.logs import ignoring
+from kernelopt.engine.core.plan import Library, Region
+
+log = logging.getLogger(__name__)
 
 Method = Literal["direct", "tf32", "ieee", "native"]
 ON_TENSOR_CORES = ("tf32", "native")
 
-LONGEST_DIRECT_SUM = 200
-LONGEST_UNROLLED_ROW = 31
-LONGEST_EXACT_DOT = 600  # past it, a library that sums in fp32 is out of reach
-LEAST_DOT_OUTPUTS = 4
+MAX_DIRECT_K = 200
+MAX_UNROLLED_TAPS = 31
+MAX_IEEE_K = 600  # past it, a library that sums in fp32 is out of reach
+MIN_DOT_OUTPUTS = 4
 WORD_BYTES = 4
 LARGE_IMAGE = 2048  # pixels: tiles then stay within one image, and need no division for it
 
 
-# A tile's rows are pixels and its columns channels. A dot's depth counts 32-bit words.
-DOT_CONFIGS = (
-    Blocks(128, 128, 32, 4, 3),
-    Blocks(256, 128, 32, 8, 3),
-    Blocks(64, 128, 32, 4, 3),
-    Blocks(64, 64, 32, 4, 3),
+# block_m counts pixels, block_n output channels, and block_k 32-bit words.
+GEMM_CONFIGS = (
+    TileConfig(128, 128, 32, 4, 3),
+    TileConfig(256, 128, 32, 8, 3),
+    TileConfig(64, 128, 32, 4, 3),
+    TileConfig(64, 64, 32, 4, 3),
 )
 DEPTHWISE_CONFIGS = (
-    Blocks(512, 1, 1, 4, 1),
-    Blocks(256, 1, 1, 4, 1),
-    Blocks(128, 1, 1, 4, 1),
-    Blocks(128, 8, 1, 4, 1),
+    TileConfig(512, 1, 1, 4, 1),
+    TileConfig(256, 1, 1, 4, 1),
+    TileConfig(128, 1, 1, 4, 1),
+    TileConfig(128, 8, 1, 4, 1),
 )
 CHANNELS_LAST_CONFIGS = (
-    Blocks(16, 64, 1, 4, 1),
-    Blocks(64, 64, 1, 4, 1),
-    Blocks(64, 32, 1, 4, 1),
-    Blocks(16, 256, 1, 8, 1),
+    TileConfig(16, 64, 1, 4, 1),
+    TileConfig(64, 64, 1, 4, 1),
+    TileConfig(64, 32, 1, 4, 1),
+    TileConfig(16, 256, 1, 8, 1),
 )
 SHARED_INPUT_CONFIGS = (
-    Blocks(512, 8, 1, 4, 1),
-    Blocks(256, 16, 1, 4, 1),
-    Blocks(128, 16, 1, 4, 1),
-    Blocks(128, 32, 1, 4, 1),
+    TileConfig(512, 8, 1, 4, 1),
+    TileConfig(256, 16, 1, 4, 1),
+    TileConfig(128, 16, 1, 4, 1),
+    TileConfig(128, 32, 1, 4, 1),
 )
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Variant:
+    """A variant is a direct convolution, or an implicit GEMM in some precision, with options."""
+
     method: Method
-    config: Blocks
+    config: TileConfig
     skips_padding: bool = False
-    copies: bool = False  # the input, to a layout that the dots can read in whole vectors
-    pairs: bool = False  # the last axis's two phases, in one tile
+    packs_input: bool = False  # to a layout that the dots can read in whole vectors
+    pairs_phases: bool = False  # the last axis's two phases, in one tile
 
-    def offer(self, around: Surroundings) -> Offer:
-        return Convolution(around, self).offer()
+    def make_choice(self, site: CallSite) -> Choice:
+        return Convolution(site, self).make_choice()
 
 
-def offers(around: Surroundings) -> Iterator[Offer]:
-    library, source = around.call, around.call.operands[0]
-    spans = spans_of(around, source)
-    for method in _methods(library):
+def apply(region: Region) -> Iterator[Choice]:
+    site = read_call_site(region)
+    library, source = site.call, site.call.operands[0]
+    spatial = find_spatial_axes(site, source)
+    methods = list(_list_methods(library))
+    require(methods, "its sums are too long for any method at this precision")
+    for method in methods:
         variants: list[dict[str, Any]] = [{}]
         # Libraries differ in whether padding turns an infinite weight into NaN. Gate 2 will tell.
-        if method == "direct" and any(span.is_padded for span in spans):
+        if method == "direct" and any(axis.is_padded for axis in spatial):
             variants.insert(0, {"skips_padding": True})
-        elif method in ON_TENSOR_CORES and _may_gain_by_a_copy(library):
-            variants.insert(0, {"copies": True})
-        if spans[-1].phase.extent == 2 and not around.epilogue.stores_channels_last:
-            variants += [{**each, "pairs": True} for each in variants]
-        for variant, config in itertools.product(variants, _configs(around, method)):
-            held = config.holding(len(around.epilogue.taps))
-            with contextlib.suppress(Unsupported):  # a copy may be too large
-                yield Recipe(method, held, **variant).offer(around)
+        elif method in ON_TENSOR_CORES and _may_gain_by_packing(library):
+            variants.insert(0, {"packs_input": True})
+        if spatial[-1].phase.extent == 2 and not site.epilogue.stores_channels_last:
+            variants += [{**each, "pairs_phases": True} for each in variants]
+        for variant, config in itertools.product(variants, _list_configs(site, method)):
+            held = config.shrink_for_window(len(site.epilogue.taps))
+            with ignoring(log, f"the {method} convolution with {variant}", Unsupported):
+                yield Variant(method, held, **variant).make_choice(site)
 
 
-def _may_gain_by_a_copy(library: Library) -> bool:
+def _may_gain_by_packing(library: Library) -> bool:
     source, weight = library.operands[:2]
     return packing.has_dense_planes(source) and math.prod(weight.shape[2:]) > 1
 
 
-def _methods(library: Library) -> Iterator[Method]:
+def _list_methods(library: Library) -> Iterator[Method]:
     weight, (inputs, outputs) = library.operands[1], library_calls.count_group_channels(library)
-    depth, is_fp32 = library_calls.get_reduction_length(library), library.result.dtype == "float32"
-    if outputs >= LEAST_DOT_OUTPUTS and inputs > 1:
+    k, is_fp32 = library_calls.get_reduction_length(library), library.result.dtype == "float32"
+    if outputs >= MIN_DOT_OUTPUTS and inputs > 1:
         if not is_fp32:
             yield "native"
         if library.allows_tf32:
             yield "tf32"
-        if is_fp32 and depth <= LONGEST_EXACT_DOT:
+        if is_fp32 and k <= MAX_IEEE_K:
             yield "ieee"
-    if (depth <= LONGEST_DIRECT_SUM or inputs == 1) and weight.shape[-1] <= LONGEST_UNROLLED_ROW:
+    if (k <= MAX_DIRECT_K or inputs == 1) and weight.shape[-1] <= MAX_UNROLLED_TAPS:
         yield "direct"
 
 
-def _configs(around: Surroundings, method: Method) -> Sequence[Blocks]:
-    library, source = around.call, around.call.operands[0]
+def _list_configs(site: CallSite, method: Method) -> Sequence[TileConfig]:
+    library, source = site.call, site.call.operands[0]
     if method != "direct":
-        outputs = extent(around.epilogue.axes)
-        filling = [c for c in DOT_CONFIGS if outputs >= ENOUGH_PROGRAMS * c.rows * c.columns]
-        return filling or DOT_CONFIGS[-1:]
+        outputs = extent(site.epilogue.axes)
+        filling = [c for c in GEMM_CONFIGS if outputs >= ENOUGH_PROGRAMS * c.block_m * c.block_n]
+        return filling or GEMM_CONFIGS[-1:]
     if source.stride[1] == 1 and library.result.shape[1] > 1:
         return CHANNELS_LAST_CONFIGS
     is_depthwise = source.shape[1] == library.keywords["groups"]
@@ -128,112 +131,101 @@ def _configs(around: Surroundings, method: Method) -> Sequence[Blocks]:
 
 
 class Convolution:
-    def __init__(self, around: Surroundings, recipe: Recipe) -> None:
-        self._around, self._assembly = around, Assembly(around.region)
-        library, method, config = around.call, recipe.method, recipe.config
+    """The launches of one variant at one call site."""
+
+    def __init__(self, site: CallSite, variant: Variant) -> None:
+        self._site, self._builder = site, PlanBuilder(site.region)
+        library, method, config = site.call, variant.method, variant.config
         self._source = library.operands[0]
-        if recipe.copies:
-            self._source = packing.pack_input(self._assembly, library, in_tf32=method == "tf32")
-        self._spans = spans_of(around, self._source)
+        if variant.packs_input:
+            self._source = packing.pack_input(self._builder, library, in_tf32=method == "tf32")
+        self._spatial = find_spatial_axes(site, self._source)
         # Two phases in one tile fill whole lines, where each alone writes every other element.
-        self._paired = [self._spans[-1].phase] if recipe.pairs else []
-        image, channel = around.epilogue.axes[:2]
+        self._paired = [self._spatial[-1].phase] if variant.pairs_phases else []
+        image, channel = site.epilogue.axes[:2]
         groups = library.keywords["groups"]
         self._inputs, self._outputs = self._source.shape[1] // groups, channel.extent // groups
         # A direct tile of a depthwise convolution spans groups. All others stay within one.
-        self._spans_groups = method == "direct" and self._outputs < LEAST_DOT_OUTPUTS
+        self._spans_groups = method == "direct" and self._outputs < MIN_DOT_OUTPUTS
         self._group = Axis("group", 1 if self._spans_groups else groups)
         self._channels = Axis("channel", channel.extent // self._group.extent)
-        self._pixels = [span.turns for span in reversed(self._spans)]
+        self._pixels = [axis.outputs for axis in reversed(self._spatial)]
         self._images = [image] if extent(self._pixels) >= LARGE_IMAGE else []
         self._pixels += [] if self._images else [image]
-        if extent(self._pixels) < 2:
-            raise Unsupported("it has one pixel")
-        least = 1 if method == "direct" else 16
+        require(extent(self._pixels) >= 2, "it has one pixel")
+        min_block = 1 if method == "direct" else 16
         phases = extent(self._paired)
-        fitted = replace(
-            config,
-            rows=phases * block_for(extent(self._pixels), least, config.rows // phases),
-            columns=block_for(self._channels.extent, least, config.columns),
-            stages=1 if method == "direct" else config.stages,
-        )
-        self._recipe = replace(recipe, config=fitted)
-        self._tile = Tile(self._assembly)
+        block_m = phases * choose_block(extent(self._pixels), min_block, config.block_m // phases)
+        block_n = choose_block(self._channels.extent, min_block, config.block_n)
+        stages = 1 if method == "direct" else config.num_stages
+        fitted = replace(config, block_m=block_m, block_n=block_n, num_stages=stages)
+        self._variant = replace(variant, config=fitted)
+        self._tile = TileKernel(self._builder)
 
-    def offer(self) -> Offer:
-        tile, recipe, config = self._tile, self._recipe, self._recipe.config
-        programs, is_direct = self._enter(), recipe.method == "direct"
-        template, operands, constants = self._direct() if is_direct else self._dots()
-        constants = self._geometry() | constants
+    def make_choice(self) -> Choice:
+        tile, variant, config = self._tile, self._variant, self._variant.config
+        programs, is_direct = self._enter(), variant.method == "direct"
+        template, operands, constants = self._write_direct() if is_direct else self._write_gemm()
+        constants = self._make_geometry() | constants
         pixels = (*self._paired, *self._pixels)
-        stores_pixels_last = not self._around.epilogue.stores_channels_last
+        stores_pixels_last = not self._site.epilogue.stores_channels_last
 
-        def result(tap: tuple[int, ...]) -> Value:
-            windows = (self._window(tap, phase) for phase in range(extent(self._paired)))
-            texts = [call(template, [*window, *operands], constants) for window in windows]
+        def write_result(tap: tuple[int, ...]) -> Value:
+            windows = (self._write_window(tap, phase) for phase in range(extent(self._paired)))
+            texts = [write_call(template, [*window, *operands], constants) for window in windows]
             if self._paired:
                 text = "tl.interleave({}.T, {}.T)".format(*texts) + ".T" * (not stores_pixels_last)
             else:
                 text = texts[0] + ".T" * stores_pixels_last
-            return computed(text, [*pixels, self._channels])
+            return make_tile_value(text, [*pixels, self._channels])
 
-        sides = (
-            Lanes("pixel", pixels, "pixel_tile * PIXEL_BLOCK", "PIXEL_BLOCK"),
-            Lanes("channel", (self._channels,), "channel_tile * CHANNEL_BLOCK", "CHANNEL_BLOCK"),
-        )
-        tile.finish(self._stage(result), sides[::-1] if stores_pixels_last else sides)
-        blocks = {"PIXEL_BLOCK": config.rows, "CHANNEL_BLOCK": config.columns}
-        tile.launch("convolution", blocks, programs, config.warps, config.stages)
-        least_ms = (
-            0.0
-            if recipe.method in ON_TENSOR_CORES
-            else library_calls.estimate_fp32_ms(self._around.call)
-        )
-        return Offer(
-            self._description(),
-            self._assembly.plan(),
-            self._neighbours,
-            recipe.offer,
-            least_ms,
-            shared_bytes=config.shared_bytes(WORD_BYTES),
-            smaller=lambda: replace(recipe, config=config.shrink()).offer(self._around),
+        sides = [("pixel", pixels), ("channel", (self._channels,))]
+        stage = self._make_stage(write_result)
+        tile.finish(stage, dict(sides[::-1] if stores_pixels_last else sides))
+        blocks = {"PIXEL_BLOCK": config.block_m, "CHANNEL_BLOCK": config.block_n}
+        tile.launch("convolution", blocks, programs, config.num_warps, config.num_stages)
+        library, flags = self._site.call, asdict(variant)
+        del flags["method"], flags["config"]
+        precision = {} if is_direct else {"precision": variant.method}
+        return Choice(
+            self._builder.build(),
+            "direct-convolution" if is_direct else "implicit-gemm",
+            self._site.parameters | precision | flags,
+            asdict(config),
+            self._list_neighbors,
+            variant.make_choice,
+            lambda: replace(variant, config=config.shrink()).make_choice(self._site),
+            config.estimate_shared_bytes(WORD_BYTES),
+            0.0 if variant.method in ON_TENSOR_CORES else library_calls.estimate_fp32_ms(library),
         )
 
-    def _description(self) -> str:
-        recipe, config = self._recipe, self._recipe.config
-        how = "tap by tap" if recipe.method == "direct" else "as a matmul over its windows"
-        if recipe.skips_padding:
-            how += ", skipping the padding"
-        if recipe.method == "tf32":
-            how += " in TF32, which the baseline allows"
-        if recipe.copies:
-            how += ", on its own channels-last copy"
-        if recipe.pairs:
-            how += ", two phases to a tile"
-        tiles = f"{config.rows} pixels x {config.columns} channels, {config.launch}"
-        return f"convolution {how}{self._around.described}, launched with {tiles}"
+    def _list_neighbors(self) -> Iterator[Choice]:
+        for near in self._variant.config.list_neighbors():
+            yield replace(self._variant, config=near).make_choice(self._site)
 
-    def _neighbours(self) -> Iterator[Offer]:
-        for near in self._recipe.config.neighbours():
-            yield replace(self._recipe, config=near).offer(self._around)
-
-    def _stage(self, result: Callable[[tuple[int, ...]], Value]) -> Stage:
-        epilogue, biases = self._around.epilogue, self._around.call.operands[2:]
+    def _make_stage(self, result: Callable[[tuple[int, ...]], Value]) -> Stage:
+        epilogue, biases = self._site.epilogue, self._site.call.operands[2:]
         channel = epilogue.axes[1]
         terms = (Load(bias.buffer, channel.index * bias.stride[0], TRUE, "0.0") for bias in biases)
         places = {channel: self._group.index * self._channels.extent + self._channels.index}
         valid = TRUE
-        for span in self._spans:
-            places[span.axis] = span.turns.index * span.phase.extent + span.phase.index
-            valid = op(AND, valid, not_negative(places[span.axis] * -1 + span.axis.highest))
-        return placed(with_result(epilogue, result, next(terms, None)), places, valid)
+        for each in self._spatial:
+            places[each.axis] = place = each.outputs.index * each.phase.extent + each.phase.index
+            valid = op(Operator.AND, valid, not_negative(place * -1 + each.axis.highest))
+
+        def mask_tail(old: Value, new: Value) -> Value:
+            return new.add_mask(valid) if isinstance(new, Load) and new.axes & valid.axes else new
+
+        stage = substitute_result(epilogue, result, next(terms, None))
+        stage = stage.rewrite(mask_tail, lambda index: index.substitute(places))
+        return Stage(tuple(replace(store, mask=valid) for store in stage.stores))
 
     def _enter(self) -> int:
-        """Writes where this program's tile lies, and gives the number of programs."""
+        """Write where this program's tile lies, and return the number of programs."""
         tile, pixels, channels = self._tile, extent(self._pixels), self._channels.extent
         # Programs that read the same pixels, or write the same lines, run side by side.
-        phases = [span.phase for span in reversed(self._spans) if span.phase not in self._paired]
-        inner, config, paired = [*phases, self._group], self._recipe.config, extent(self._paired)
+        phases = [axis.phase for axis in reversed(self._spatial) if axis.phase not in self._paired]
+        inner, config, paired = [*phases, self._group], self._variant.config, extent(self._paired)
         block = f"PIXEL_BLOCK // {paired}" if self._paired else "PIXEL_BLOCK"
         channel_tiles = f"tl.cdiv({channels}, CHANNEL_BLOCK)"
         pixel_tiles = f"tl.cdiv({paired * pixels}, PIXEL_BLOCK)"
@@ -254,108 +246,110 @@ class Convolution:
             f"has_pixel = pixels < {pixels}",
         )
         self._write_windows()
-        tiles = cdiv(channels, config.columns) * cdiv(paired * pixels, config.rows)
+        tiles = cdiv(channels, config.block_n) * cdiv(paired * pixels, config.block_m)
         return tiles * extent([*inner, *self._images])
 
     def _write_windows(self) -> None:
-        """Each pixel's first tap: its place on every axis, and a pointer to it."""
-        tile, source, image = self._tile, self._source, self._around.epilogue.axes[0]
-        at = unflattened(Axis("pixels", extent(self._pixels)).index, self._pixels)
+        """Write each pixel's first tap: its place on every axis, and a pointer to it."""
+        tile, source, image = self._tile, self._source, self._site.epilogue.axes[0]
+        at = unflatten(Axis("pixels", extent(self._pixels)).index, self._pixels)
         start = image.index * source.stride[0] + self._group.index * self._inputs * source.stride[1]
         shifts = []
-        for number, span in enumerate(self._spans):
-            origin = span.turns.index * span.scale * span.pooled
-            taps, places = zip(*map(span.first_tap, range(span.phase.extent)), strict=True)
-            if self._knows_phase(span):
+        for number, axis in enumerate(self._spatial):
+            origin = axis.outputs.index * axis.scale * axis.pooled
+            taps, places = zip(*map(axis.find_first_tap, range(axis.phase.extent)), strict=True)
+            if self._knows_phase(axis):
                 origin += places[0]
             else:
-                tile.write(f"first{number} = {self._by_phase(span, taps)}")
-                tile.write(f"place{number} = {self._by_phase(span, places)}")
-                shifts.append(f" + place{number} * {span.memory_stride}")
-            start += origin * span.memory_stride
+                tile.write(f"first{number} = {self._select_by_phase(axis, taps)}")
+                tile.write(f"place{number} = {self._select_by_phase(axis, places)}")
+                shifts.append(f" + place{number} * {axis.memory_stride}")
+            start += origin * axis.memory_stride
             if origin.terms:
-                text = tile.integer(origin.substituted(at))
+                text = tile.write_index(origin.substitute(at))
             else:  # the templates need a vector
                 text = f"0 * pixels + {origin.constant}"
-            if not self._knows_phase(span):
+            if not self._knows_phase(axis):
                 text += f" + place{number}"
             tile.write(f"origin{number} = {text}")
-        offsets = tile.integer(start.substituted(at))
-        tile.write(
-            f"windows = {tile.pointer(source.buffer, 'source')} + ({offsets}{''.join(shifts)})"
-        )
+        offsets = tile.write_index(start.substitute(at))
+        pointer = tile.name_pointer(source.buffer, "source")
+        tile.write(f"windows = {pointer} + ({offsets}{''.join(shifts)})")
 
-    def _knows_phase(self, span: Span) -> bool:
-        """Otherwise each program works its own out."""
-        return span.phase.extent == 1 or span.phase in self._paired
+    def _knows_phase(self, axis: SpatialAxis) -> bool:
+        """Return whether the phase is a constant. Otherwise each program computes its own."""
+        return axis.phase.extent == 1 or axis.phase in self._paired
 
-    def _by_phase(self, span: Span, table: tuple[int, ...]) -> str:
-        phase, text = self._tile.integer(span.phase.index), str(table[-1])
+    def _select_by_phase(self, axis: SpatialAxis, table: tuple[int, ...]) -> str:
+        phase, text = self._tile.write_index(axis.phase.index), str(table[-1])
         for at, entry in reversed([*enumerate(table[:-1])]):
             text = f"tl.where({phase} == {at}, {entry}, {text})"
         return text
 
-    def _window(self, tap: tuple[int, ...], phase: int) -> list[str]:
-        """The arguments that place one of a pooling window's convolutions, or of a pair's."""
+    def _write_window(self, tap: tuple[int, ...], phase: int) -> list[str]:
+        """Return the arguments that place one convolution of a pooling window or of a pair."""
         shift, origins, firsts = 0, [], []
-        for number, (span, at) in enumerate(zip(self._spans, on_three_axes(tap[2:]), strict=True)):
-            first, place = span.first_tap(phase if span.phase in self._paired else 0)
-            step = at * span.scale + place - span.first_tap(0)[1]
-            shift += step * span.memory_stride
-            origins.append(_plus(f"origin{number}", step))
-            firsts.append(str(first) if self._knows_phase(span) else f"first{number}")
+        for number, (axis, at) in enumerate(zip(self._spatial, pad_to_3d(tap[2:]), strict=True)):
+            first, place = axis.find_first_tap(phase if axis.phase in self._paired else 0)
+            step = at * axis.scale + place - axis.find_first_tap(0)[1]
+            shift += step * axis.memory_stride
+            origins.append(_write_offset(f"origin{number}", step))
+            firsts.append(str(first) if self._knows_phase(axis) else f"first{number}")
         tuples = [f"({', '.join(each)})" for each in (origins, firsts)]
-        return [_plus("windows", shift), "has_pixel", *tuples]
+        return [_write_offset("windows", shift), "has_pixel", *tuples]
 
-    def _geometry(self) -> dict[str, object]:
-        spans = self._spans
+    def _make_geometry(self) -> dict[str, object]:
+        spatial = self._spatial
         return {
             "INPUTS": self._inputs,
             "INPUT_STRIDE": self._source.stride[1],
-            "LENGTHS": tuple(span.length for span in spans),
-            "STRIDES": tuple(span.memory_stride for span in spans),
-            "KERNEL": tuple(span.kernel for span in spans),
-            "SKIPS": tuple(span.skip for span in spans),
-            "DELTAS": tuple(span.delta for span in spans),
-            "PADDED": tuple(span.is_padded for span in spans),
+            "LENGTHS": tuple(axis.length for axis in spatial),
+            "STRIDES": tuple(axis.memory_stride for axis in spatial),
+            "KERNEL": tuple(axis.kernel for axis in spatial),
+            "SKIPS": tuple(axis.skip for axis in spatial),
+            "DELTAS": tuple(axis.delta for axis in spatial),
+            "PADDED": tuple(axis.is_padded for axis in spatial),
             "PIXELS_LAST": self._source.stride[1] != 1,
         }
 
-    def _direct(self) -> tuple[str, list[str], dict[str, object]]:
+    def _write_direct(self) -> tuple[str, list[str], dict[str, object]]:
         tile, lanes = self._tile, Axis("channels", self._channels.extent).index
         channel = self._group.index * self._channels.extent + lanes
         tile.write(f"has_channel = channels < {self._channels.extent}")
         operands = ["tl.zeros([1], tl.int32)", "tl.full([1], True, tl.int1)"]
         if self._spans_groups and (group := channel // self._outputs).terms:
-            operands = [tile.integer(group * self._inputs * self._source.stride[1]), "has_channel"]
-        library = self._around.call
-        packed = tile.pointer(packing.pack_weights(self._assembly, library, ONE_BY_ONE), "packed")
+            start = group * self._inputs * self._source.stride[1]
+            operands = [tile.write_index(start), "has_channel"]
+        library = self._site.call
+        packed = packing.pack_weights(self._builder, library, packing.ONE_BY_ONE, in_tf32=False)
+        packed = tile.name_pointer(packed, "packed")
         outputs = self._outputs if self._outputs > 1 else library.result.shape[1]
         each_group = outputs * library_calls.get_reduction_length(library)
         offsets = channel // outputs * each_group + channel % outputs
         as_vector = "" if lanes.terms else " + channels"  # a lone channel's offset is a scalar
-        weights = f"{packed} + ({tile.integer(offsets)}{as_vector})"
-        skips = self._recipe.skips_padding
+        weights = f"{packed} + ({tile.write_index(offsets)}{as_vector})"
+        skips = self._variant.skips_padding
         constants: dict[str, object] = {"OUTPUTS": outputs, "SKIPS_PADDING": skips}
         return "convolve_directly", [*operands, weights, "has_channel"], constants
 
-    def _dots(self) -> tuple[str, list[str], dict[str, object]]:
-        recipe, tile, is_last = self._recipe, self._tile, self._source.stride[1] == 1
-        words = recipe.config.depth
-        deepest = {"ieee": 16, "tf32": words}.get(recipe.method, 2 * words)
-        chosen = packing.tightest(self._inputs, self._spans[-1], deepest, in_vectors=is_last)
-        library, in_tf32 = self._around.call, recipe.method == "tf32"
-        packed = packing.pack_weights(self._assembly, library, chosen, in_tf32=in_tf32)
+    def _write_gemm(self) -> tuple[str, list[str], dict[str, object]]:
+        variant, tile, is_last = self._variant, self._tile, self._source.stride[1] == 1
+        words = variant.config.block_k
+        max_k = {"ieee": 16, "tf32": words}.get(variant.method, 2 * words)
+        chosen = packing.choose_packing(self._inputs, self._spatial[-1], max_k, in_vectors=is_last)
+        library, in_tf32 = self._site.call, variant.method == "tf32"
+        packed = packing.pack_weights(self._builder, library, chosen, in_tf32=in_tf32)
         # A chunk that holds only a copy's padding has no weights.
         unpadded, _ = library_calls.count_group_channels(library)
         chunks = cdiv(unpadded, chosen.chunk)
         sizes = {"OUTPUTS": self._outputs, "FOLD": chosen.fold, "CHUNK": chosen.chunk}
-        constants: dict[str, object] = {**sizes, "DEPTH_BLOCK": chosen.depth}
+        constants: dict[str, object] = {**sizes, "DEPTH_BLOCK": chosen.block_k}
         constants |= {"INPUTS": min(self._inputs, chunks * chosen.chunk)}
-        constants |= {"PRECISION": f'"{recipe.method}"', "ROUNDS": in_tf32 and not recipe.copies}
-        operands = [tile.pointer(packed, "packed"), tile.integer(self._group.index), "channels"]
-        return "convolve_by_dots", operands, constants
+        rounds = in_tf32 and not variant.packs_input
+        constants |= {"PRECISION": f'"{variant.method}"', "ROUNDS": rounds}
+        operands = [tile.name_pointer(packed, "packed"), tile.write_index(self._group.index)]
+        return "convolve_by_dots", [*operands, "channels"], constants
 
 
-def _plus(name: str, number: int) -> str:
+def _write_offset(name: str, number: int) -> str:
     return f"{name} + {number}" if number else name

@@ -1,34 +1,39 @@
-"""The same convolution on the model's own layout, without Inductor's channels-last copies."""
+"""Calls cuDNN on the model's own layout, without Inductor's channels-last copies."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kernelopt.engine.codegen.emit.builder import Program
+from kernelopt.engine.codegen.emit.builder import PlanBuilder
+from kernelopt.engine.codegen.ir import require
+from kernelopt.engine.codegen.ir.index import apply_strides
 from kernelopt.engine.codegen.ir.tiling import Layout
-from kernelopt.engine.codegen.ir.values import TRUE, Load, Unsupported, Value
-from kernelopt.engine.codegen.library.assembly import Offer
-from kernelopt.engine.codegen.library.call_site import Surroundings, contiguous, dense
-from kernelopt.engine.codegen.library.tile import with_result
-from kernelopt.engine.codegen.schedules.seeds import POINTWISE
+from kernelopt.engine.codegen.ir.values import TRUE, Load, Value
+from kernelopt.engine.codegen.library.call_site import read_call_site
+from kernelopt.engine.codegen.library.choice import Choice
+from kernelopt.engine.codegen.library.tile import substitute_result
+from kernelopt.engine.core.plan import Region, View
+
+CONFIGS = ((1024, 8), (2048, 8))
 
 
-def offers(around: Surroundings) -> Iterator[Offer]:
-    region, library, epilogue = around.region, around.call, around.epilogue
-    if not 0 < library.position < len(region.baseline.steps):
-        raise Unsupported("there is no copy to skip, or no launch that reads the result")
-    program, shape = Program(region), library.result.shape
-    scratch = program.new_scratch(library.result.dtype, math.prod(shape))
-    result = contiguous(scratch.name, library.result, shape)
+def apply(region: Region) -> Iterator[Choice]:
+    site = read_call_site(region)
+    library, epilogue = site.call, site.epilogue
+    is_between = 0 < library.position < len(region.baseline.steps)
+    require(is_between, "there is no copy to skip, or no launch that reads the result")
+    builder, shape = PlanBuilder(region), library.result.shape
+    scratch = builder.add_scratch(library.result.dtype, math.prod(shape))
+    result = View.make_contiguous(scratch, library.result.dtype, shape)
     strides = [step * stride for step, stride in zip(epilogue.steps, result.stride, strict=True)]
 
-    def loaded(tap: tuple[int, ...]) -> Value:
+    def load_result(tap: tuple[int, ...]) -> Value:
         offset = sum(at * stride for at, stride in zip(tap, result.stride, strict=True))
-        return Load(result.buffer, dense(epilogue.axes, strides) + offset, TRUE, "0.0")
+        return Load(result.buffer, apply_strides(epilogue.axes, strides) + offset, TRUE, "0.0")
 
-    stage = with_result(epilogue, loaded)
-    program.add(stage, Layout(stage).tilings()[0])
+    stage = substitute_result(epilogue, load_result)
+    builder.add_stage(stage, Layout(stage).list_tilings()[0])
     call = replace(library, result=result, position=0)
-    for seed in POINTWISE[:2]:
-        plan = replace(program.plan(*seed), scratch=(), library=call)
-        yield Offer("the library's convolution, without the channels-last copies", plan)
+    for config in CONFIGS:
+        plan = replace(builder.build(config), scratch=(), library=call)
+        yield Choice(plan, "native-layout", site.parameters, {"elements": config[0]})

@@ -4,17 +4,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelopt.engine.codegen.ir.index import Axis
-from kernelopt.engine.codegen.ir.values import Unsupported
-from kernelopt.engine.codegen.library.assembly import cdiv
-from kernelopt.engine.codegen.library.call_site import Surroundings
+from kernelopt.engine.codegen.ir import Unsupported
+from kernelopt.engine.codegen.ir.index import Axis, cdiv
+from kernelopt.engine.codegen.library.call_site import CallSite
 from kernelopt.engine.core.plan import View
 
 
 @dataclass(frozen=True)
-class Span:
-    """One spatial axis. A transposed convolution's outputs are computed phase by phase, since
-    those that lie a stride apart share their taps."""
+class SpatialAxis:
+    """One spatial axis of a convolution.
+
+    A transposed convolution is computed phase by phase: a phase is the outputs that lie a stride
+    apart, which share their taps.
+    """
 
     axis: Axis  # of the epilogue
     pooled: int = 1  # its step through the result
@@ -31,22 +33,23 @@ class Span:
         return Axis(f"{self.axis.name}phase", self.stride if self.is_transposed else 1)
 
     @property
-    def turns(self) -> Axis:
+    def outputs(self) -> Axis:
+        """Return the axis that counts the outputs within one phase."""
         return Axis(f"{self.axis.name}turn", cdiv(self.axis.extent, self.phase.extent))
 
     @property
     def skip(self) -> int:
-        """From one tap that meets the input to the next."""
+        """Return the distance from one tap that meets the input to the next."""
         return self.phase.extent // math.gcd(self.phase.extent, self.dilation)
 
     @property
     def delta(self) -> int:
-        """How far the input moves between those taps."""
+        """Return how far the input moves between those taps."""
         return -self.dilation * self.skip // self.stride if self.is_transposed else self.dilation
 
     @property
     def scale(self) -> int:
-        """How far the input moves with each output of a phase."""
+        """Return how far the input moves with each output of a phase."""
         return 1 if self.is_transposed else self.stride
 
     @property
@@ -54,8 +57,8 @@ class Span:
         is_one_to_one = self.kernel * self.stride * self.dilation == 1
         return self.padding > 0 or (self.is_transposed and not is_one_to_one)
 
-    def first_tap(self, phase: int) -> tuple[int, int]:
-        """The first tap that meets the input in that phase, and where it does so at turn 0."""
+    def find_first_tap(self, phase: int) -> tuple[int, int]:
+        """Return the first tap that meets the input in that phase, and where it first does so."""
         if not self.is_transposed:
             return 0, -self.padding
         for tap in range(self.kernel):
@@ -65,37 +68,36 @@ class Span:
         return self.kernel, 0
 
 
-def on_three_axes(numbers: Sequence[int], absent: int = 0) -> tuple[int, ...]:
-    """With `absent` for the leading axes that a smaller convolution lacks."""
+def pad_to_3d(numbers: Sequence[int], absent: int = 0) -> tuple[int, ...]:
+    """Return the numbers with `absent` for the leading axes that a smaller convolution lacks."""
     return (absent,) * (3 - len(numbers)) + tuple(numbers)
 
 
-def spans_of(around: Surroundings, source: View) -> list[Span]:
-    """`source` is the call's input, or a copy of it."""
-    library, epilogue = around.call, around.epilogue
+def find_spatial_axes(site: CallSite, source: View) -> list[SpatialAxis]:
+    """Return the three spatial axes. `source` is the call's input, or a copy of it."""
+    library, epilogue = site.call, site.epilogue
     weight, keywords = library.operands[1], library.keywords
     rank, is_transposed = len(source.shape) - 2, bool(keywords["transposed"])
 
-    def setting(name: str, axis: int) -> int:
-        """One number may stand for every axis."""
-        return int(keywords[name][axis % len(keywords[name])])
+    def get_setting(name: str, axis: int) -> int:
+        return int(keywords[name][axis % len(keywords[name])])  # one may stand for every axis
 
-    spans = [
-        Span(
+    spatial = [
+        SpatialAxis(
             axis=epilogue.axes[2 + at],
             pooled=epilogue.steps[2 + at],
             length=source.shape[2 + at],
             memory_stride=source.stride[2 + at],
             kernel=weight.shape[2 + at],
-            stride=setting("stride", at),
-            padding=setting("padding", at),
-            dilation=setting("dilation", at),
+            stride=get_setting("stride", at),
+            padding=get_setting("padding", at),
+            dilation=get_setting("dilation", at),
             is_transposed=is_transposed,
         )
         for at in range(rank)
     ]
     whole = [axis.extent for axis in epilogue.axes[:2]] == list(library.result.shape[:2])
-    phased = [2 + at for at, span in enumerate(spans) if span.phase.extent > 1]
+    phased = [2 + at for at, each in enumerate(spatial) if each.phase.extent > 1]
     shifts_phases = any(tap[at] for tap in epilogue.taps.values() for at in phased)
     if not whole or shifts_phases or (epilogue.pools and phased):
         raise Unsupported("it pools or crops over channels, or a transposed convolution's phases")
@@ -103,5 +105,5 @@ def spans_of(around: Surroundings, source: View) -> list[Span]:
     pixels = math.prod(library.result.shape[2:])
     if max(reach, pixels, 16 * math.prod(weight.shape)) >= 2**30:
         raise Unsupported("one image needs 64-bit offsets")
-    absent = [Span(Axis(f"none{at}", 1)) for at in range(3 - rank)]
-    return [*absent, *spans]
+    absent = [SpatialAxis(Axis(f"none{at}", 1)) for at in range(3 - rank)]
+    return [*absent, *spatial]

@@ -6,40 +6,31 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kernelopt.engine.codegen.emit.builder import PlanBuilder
 from kernelopt.engine.codegen.emit.kernel import Emitter
 from kernelopt.engine.codegen.ir.index import Axis, Index
+from kernelopt.engine.codegen.ir.stage import Stage
 from kernelopt.engine.codegen.ir.tiling import Dim, Tiling
-from kernelopt.engine.codegen.ir.values import TRUE, Load, Stage, Store, Value, Variable, op
-from kernelopt.engine.codegen.library.assembly import Assembly
+from kernelopt.engine.codegen.ir.values import Value, Variable, op
 from kernelopt.engine.codegen.library.call_site import Epilogue
+from kernelopt.engine.codegen.library.template_calls import find_called
+from kernelopt.engine.codegen.library.tile_config import MAX_BLOCK
 from kernelopt.engine.core.plan import Argument
-
-LARGEST_BLOCK = 1024  # an axis that is a multiple of it gets no mask
 
 
 @dataclass(frozen=True)
 class _Side(Dim):
     @property
-    def largest_block(self) -> int:
-        """A dot's block can be longer than the axis, which must then be masked."""
-        return LARGEST_BLOCK
+    def max_block(self) -> int:
+        """Return the largest block of any dot, since that may be longer than the axis."""
+        return MAX_BLOCK
 
 
-@dataclass(frozen=True)
-class Lanes:
-    """One side of the tile: its axes, the first fastest, and the text of its start and size."""
+class TileKernel:
+    """A tile kernel is written in order: the caller's own lines, and at last the epilogue."""
 
-    name: str
-    axes: tuple[Axis, ...]
-    start: str
-    size: str
-
-
-class Tile:
-    """Lines are written in order: the caller's own, and at last those of `finish`."""
-
-    def __init__(self, assembly: Assembly) -> None:
-        self._assembly = assembly
+    def __init__(self, builder: PlanBuilder) -> None:
+        self._builder = builder
         self._emitter = Emitter(Stage(()), Tiling((), (), (), ()))
         self.descriptors: dict[str, Argument] = {}  # by buffer
 
@@ -47,54 +38,56 @@ class Tile:
         self._emitter.top.lines += lines
 
     @contextlib.contextmanager
-    def under(self, header: str) -> Iterator[None]:
-        """What is written meanwhile is the body of that `if` or `for`."""
+    def nest(self, header: str) -> Iterator[None]:
+        """Make what is written meanwhile the body of that `if` or `for`."""
         lines = self._emitter.top.lines
         before = len(lines)
         yield
         lines[before:] = [f"{header}:", *(textwrap.indent(x, "    ") for x in lines[before:])]
 
-    def pointer(self, buffer: str, name: str) -> str:
-        """The parameter for a buffer, under this name unless it has one."""
+    def name_pointer(self, buffer: str, name: str) -> str:
+        """Return the parameter for a buffer, under this name unless it has one."""
         return self._emitter.pointers.setdefault(buffer, name)
 
     def bind(self, name: str, axes: Sequence[Axis]) -> None:
-        """The scalar of that name walks the axes."""
+        """Declare that the scalar of that name walks the axes."""
         self._emitter.bind(self._emitter.top, axes, name)
 
-    def integer(self, index: Index) -> str:
-        return self._emitter.code.integer(index, self._emitter.top)
+    def write_index(self, index: Index) -> str:
+        return self._emitter.code.write_index(index, self._emitter.top)
 
-    def finish(self, stage: Stage, sides: tuple[Lanes, Lanes]) -> None:
+    def finish(self, stage: Stage, sides: Mapping[str, Sequence[Axis]]) -> None:
+        """Write the epilogue. A side called `row` starts at `row_tile * ROW_BLOCK`, and so on."""
         emitter, top = self._emitter, self._emitter.top
-        dims = tuple(_Side(side.axes, "block") for side in sides)
+        dims = tuple(_Side(tuple(axes), "block") for axes in sides.values())
         emitter.stage, emitter.tiling = stage, Tiling((), (), dims, ())
-        for position, (side, dim) in enumerate(zip(sides, dims, strict=True)):
-            emitter.enter(top, dim, side.name, f"{side.start} + ", side.size, position)
-        emitter.store(stage.stores, top)
+        for position, (name, dim) in enumerate(zip(sides, dims, strict=True)):
+            size = f"{name.upper()}_BLOCK"
+            emitter.enter(top, dim, name, f"{name}_tile * {size} + ", size, position)
+        emitter.emit_stores(stage.stores, top)
 
     def launch(
-        self, title: str, constants: Mapping[str, Any], programs: int, warps: int, stages: int = 1
+        self, title: str, blocks: Mapping[str, Any], grid: int, warps: int, stages: int = 1
     ) -> None:
         body = "".join(f"    {line}\n" for line in self._emitter.top.lines)
         arguments = [
-            self.descriptors.get(buffer) or self._assembly.argument(name, buffer)
+            self.descriptors.get(buffer) or self._builder.make_argument(name, buffer)
             for buffer, name in self._emitter.pointers.items()
         ]
-        self._assembly.launch(
-            title, body, arguments, constants, (programs,), warps=warps, stages=stages
-        )
+        self._builder.helpers |= dict.fromkeys(find_called(body))
+        options = {"num_warps": warps, "num_stages": stages, "sanitize_overflow": False}
+        self._builder.add_kernel(f"kernelopt_{title}", body, arguments, blocks, [grid], **options)
 
 
-def computed(text: str, axes: Sequence[Axis]) -> Value:
-    """A whole tile, which is computed only once the epilogue needs it."""
+def make_tile_value(text: str, axes: Sequence[Axis]) -> Value:
+    """Return a whole tile as a value, which is computed only once the epilogue needs it."""
     return op(text, Variable("", frozenset(axes)))
 
 
-def with_result(
+def substitute_result(
     epilogue: Epilogue, result: Callable[[tuple[int, ...]], Value], term: Value | None = None
 ) -> Stage:
-    """With `result(tap)`, plus any term such as a bias, in the place of each load of the result."""
+    """Return the epilogue with `result(tap)`, plus any bias `term`, for each load of the result."""
 
     def change(old: Value, new: Value) -> Value:
         if old not in epilogue.taps:
@@ -102,14 +95,4 @@ def with_result(
         value = result(epilogue.taps[old])
         return op("{0} + {1}.to(tl.float32)", value, term) if term else value
 
-    return epilogue.stage.changed(change)
-
-
-def placed(stage: Stage, places: Mapping[Axis, Index], valid: Value = TRUE) -> Stage:
-    """At other indices, which mean something only where `valid` holds."""
-
-    def masked(old: Value, new: Value) -> Value:
-        return new.only_where(valid) if isinstance(new, Load) and new.axes & valid.axes else new
-
-    moved = stage.changed(masked, lambda index: index.substituted(places))
-    return Stage(tuple(Store(s.pointer, s.index, s.value, valid) for s in moved.stores))
+    return epilogue.stage.rewrite(change)

@@ -1,0 +1,1 @@
+"""Passes that fuse stages, or rewrite a stage without changing what it computes."""

@@ -10,8 +10,9 @@ import operator
 import re
 from dataclasses import dataclass, fields, replace
 
+from kernelopt.engine.codegen.ir import Unsupported, require
+from kernelopt.engine.codegen.ir.stage import Stage
 from kernelopt.engine.codegen.ir.tiling import Tiling
-from kernelopt.engine.codegen.ir.values import Stage, Unsupported
 from kernelopt.engine.core.plan import Argument, LaunchPlan, Region, Step, evaluate
 
 FLOORED = {
@@ -23,28 +24,30 @@ ORDERS = {ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Lt: operator.lt, ast.Lt
 
 @dataclass(frozen=True)
 class Batch:
+    """The batch is the one size that a plan takes at launch, as a number of samples."""
+
     axis: str  # its name in the last launch's stage, before any cut
     size: str  # the region's name for that axis's length
     unit: int  # which divides every length that it has
-    most: int  # units
+    max_units: int
 
     @property
     def argument(self) -> Argument:
         units = self.size if self.unit == 1 else f"{self.size} // {self.unit}"
         return Argument("samples", "i32", units)
 
-    def bound(self, stage: Stage, tiling: Tiling) -> Tiling:
-        """With the batch as the grid's slowest part, and the grid's end left to the launch."""
+    def bind(self, stage: Stage, tiling: Tiling) -> Tiling:
+        """Make the batch the grid's slowest part, and leave the grid's end to the launch."""
         # Cutting an axis in two appends 1 to the name of its slower part.
         slowest = [axis for axis in stage.axes if re.fullmatch(f"{self.axis}1*", axis.name)]
         touched = [load.pointer for load in stage.loads] + [store.pointer for store in stage.stores]
         if not slowest and all(pointer.startswith("scratch") for pointer in touched):
             return tiling
         dim = next((dim for dim in tiling.grid if list(dim.axes[-1:]) == slowest), None)
-        if not dim or not slowest or slowest[0].extent % self.most or dim.step > 1:
+        if not dim or not slowest or slowest[0].extent % self.max_units or dim.step > 1:
             raise Unsupported("the batch is not the slowest part of an axis of the grid")
         grid = (*(other for other in tiling.grid if other is not dim), dim)
-        return replace(tiling, grid=grid, per_sample=dim.extent // self.most)
+        return replace(tiling, grid=grid, per_sample=dim.extent // self.max_units)
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,8 @@ class Pinned(Region):
     __hash__ = Region.__hash__
 
 
-def pinned(region: Region) -> Region:
-    """Raises `Unsupported` if anything but the batch differs between its cases."""
+def pin_sizes(region: Region) -> Region:
+    """Return the region with numbers for sizes. Only the batch may differ between its cases."""
     if not region.sizes:
         return region
     tree = ast.parse(region.baseline.source)
@@ -65,14 +68,14 @@ def pinned(region: Region) -> Region:
     steps = [_pin(step, functions[step.kernel], region) for step in region.baseline.steps]
     own = {field.name: getattr(region, field.name) for field in fields(Region)}
     own["baseline"] = LaunchPlan(ast.unparse(tree), tuple(steps))
-    return Pinned(**own, batch=_batch(region) if region.smaller else None)
+    return Pinned(**own, batch=_find_batch(region) if region.smaller else None)
 
 
 def _pin(step: Step, function: ast.FunctionDef, region: Region) -> Step:
-    """Symbols such as `ks0` go into the function's text. Counts of elements stay arguments."""
-    sizes = {a.name: evaluate(a.value, region.size_names) for a in _size_arguments(step)}
+    """Write symbols such as `ks0` into the function's text. Element counts stay arguments."""
+    sizes = {a.name: evaluate(a.value, region.size_names) for a in _list_size_arguments(step)}
     symbols = {name: size for name, size in sizes.items() if not name.endswith("numel")}
-    _Fix(symbols).visit(function)
+    _FoldSizes(symbols).visit(function)
     arguments = (
         replace(argument, value=str(sizes.get(argument.name, argument.value)))
         for argument in step.arguments
@@ -81,31 +84,32 @@ def _pin(step: Step, function: ast.FunctionDef, region: Region) -> Step:
     return replace(step, arguments=tuple(arguments))
 
 
-def _size_arguments(step: Step) -> list[Argument]:
+def _list_size_arguments(step: Step) -> list[Argument]:
     return [argument for argument in step.arguments if not argument.is_pointer]
 
 
-def _batch(region: Region) -> Batch:
+def _find_batch(region: Region) -> Batch:
     cases = [each.size_names for each in (region, *region.smaller)]
 
-    def lengths(argument: Argument) -> set[int]:
+    def find_lengths(argument: Argument) -> set[int]:
         return {evaluate(argument.value, names) for names in cases}
 
-    def varying(step: Step) -> Argument:
-        match [argument for argument in _size_arguments(step) if len(lengths(argument)) > 1]:
+    def find_varying(step: Step) -> Argument:
+        match [
+            argument for argument in _list_size_arguments(step) if len(find_lengths(argument)) > 1
+        ]:
             case [Argument(name="xnumel" | "ynumel") as only]:
                 return only
         raise Unsupported("more than its batch varies")
 
-    *earlier, last = map(varying, region.baseline.steps)
-    unit, longest = math.gcd(*lengths(last)), region.size_names[last.value]
-    if longest >= 2**30:
-        raise Unsupported("its samples need 64-bit offsets")
+    *earlier, last = map(find_varying, region.baseline.steps)
+    unit, max_length = math.gcd(*find_lengths(last)), region.size_names[last.value]
+    require(max_length < 2**30, "its samples need 64-bit offsets")
     axis = f"s{len(earlier)}{last.name.removesuffix('numel')}"  # as `fuse` names it
-    return Batch(axis, last.value, unit, longest // unit)
+    return Batch(axis, last.value, unit, max_length // unit)
 
 
-class _Fix(ast.NodeTransformer):
+class _FoldSizes(ast.NodeTransformer):
     """Puts numbers in the place of names, and works out the integer arithmetic on them."""
 
     def __init__(self, sizes: dict[str, int]) -> None:
@@ -117,7 +121,7 @@ class _Fix(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         if floored := FLOORED.get(ast.unparse(node.func)):
-            return _folded(ast.BinOp(node.args[0], floored(), node.args[1])) or node
+            return _fold(ast.BinOp(node.args[0], floored(), node.args[1])) or node
         match node.func:
             case ast.Attribute(value=ast.Constant() as size, attr="to"):  # a number has no `to`
                 text = f"tl.full([], {ast.unparse(size)}, {ast.unparse(node.args[0])})"
@@ -127,29 +131,29 @@ class _Fix(ast.NodeTransformer):
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.op, ast.Mult):  # Inductor writes max(a, b) as a * (a >= b) + b * (b > a)
-            node.right = _decided(node.right) or node.right
+            node.right = _fold_comparison(node.right) or node.right
         if isinstance(node.op, (ast.FloorDiv, ast.Mod)) and "-" in ast.unparse(node):
             return node  # Triton rounds a negative quotient towards zero, and Python does not
-        return _folded(node) or node
+        return _fold(node) or node
 
 
-def _number(node: ast.expr) -> int | None:
+def _evaluate(node: ast.expr) -> int | None:
     try:
         return evaluate(ast.unparse(node), {})
-    except ValueError:
+    except ValueError:  # it is no constant
         return None
 
 
-def _folded(node: ast.expr) -> ast.Constant | None:
-    number = _number(node)
+def _fold(node: ast.expr) -> ast.Constant | None:
+    number = _evaluate(node)
     return None if number is None else ast.Constant(number)
 
 
-def _decided(node: ast.expr) -> ast.Constant | None:
-    """A comparison of two numbers, as 0 or 1."""
+def _fold_comparison(node: ast.expr) -> ast.Constant | None:
+    """Return a comparison of two numbers as 0 or 1."""
     match node:
         case ast.Compare(left=left, ops=[order], comparators=[right]) if type(order) in ORDERS:
-            first, second = _number(left), _number(right)
+            first, second = _evaluate(left), _evaluate(right)
             if first is not None and second is not None:
                 return ast.Constant(int(ORDERS[type(order)](first, second)))
     return None

@@ -1,73 +1,103 @@
-"""The few ways of running a region that are worth timing, from its operations and its layout."""
+"""Schedule rules, which lay a region's fused stage out over programs, blocks and loops.
 
-import contextlib
-from collections.abc import Callable, Iterator
+To add a rule, write one module in this package, and add its name to `RULES`. The module defines
+`apply(region: Region, stage: Stage) -> Iterator[Schedule]`. It yields the schedules that are worth
+timing, or raises `Unsupported` with the reason, which `--verbose` shows. Keyword arguments become
+the recipe's parameters, and must be JSON data. The gates check whatever it yields. For example:
+
+    from collections.abc import Iterator
+
+    from kernelopt.engine.codegen.ir import require
+    from kernelopt.engine.codegen.ir.stage import Stage
+    from kernelopt.engine.codegen.ir.tiling import Layout
+    from kernelopt.engine.codegen.passes import rewrites
+    from kernelopt.engine.codegen.schedules.schedule import Schedule, schedule_stage
+    from kernelopt.engine.core.plan import Region
+
+    def apply(region: Region, stage: Stage) -> Iterator[Schedule]:
+        require(stage.is_pointwise and stage.axes, "it has a reduction, a scan or no axis")
+        axis = Layout(stage).order(stage.axes)[-1]
+        require(axis.extent % 2 == 0, "its slowest axis is odd")
+        pairs, _ = rewrites.vectorize(stage, axis, 2)
+        yield schedule_stage(region, pairs, Layout(pairs).list_tilings()[0], per_lane=2)
+
+`passes.rewrites` has the loop transformations. `split_reduction` is a rule with several launches.
+"""
+
+import importlib
+import logging
 from dataclasses import replace
 
+from kernelopt.engine.codegen.ir import Unsupported, require
 from kernelopt.engine.codegen.ir.index import extent
+from kernelopt.engine.codegen.ir.stage import Stage
 from kernelopt.engine.codegen.ir.tiling import Layout
-from kernelopt.engine.codegen.ir.values import Stage, Unsupported
 from kernelopt.engine.codegen.passes import rewrites
-from kernelopt.engine.codegen.passes.activations import with_cheaper_math
-from kernelopt.engine.codegen.passes.dynamic_sizes import pinned
-from kernelopt.engine.codegen.passes.fuse import aligned, fuse
+from kernelopt.engine.codegen.passes.activations import use_fast_math
+from kernelopt.engine.codegen.passes.dynamic_sizes import pin_sizes
+from kernelopt.engine.codegen.passes.fuse import align_reductions, fuse
 from kernelopt.engine.codegen.passes.unsplit import unsplit
-from kernelopt.engine.codegen.schedules import rows, tables, tiles
-from kernelopt.engine.codegen.schedules.seeds import Schedule
+from kernelopt.engine.codegen.schedules import split_reduction
+from kernelopt.engine.codegen.schedules.schedule import Schedule
 from kernelopt.engine.core.plan import Region
 
-LONGEST_NESTED = 512
-MOST_REPEATS = 128  # of a reduction, by outputs that could lie in different programs
+log = logging.getLogger(__name__)
 
-Way = Callable[[Region, Stage], Iterator[Schedule]]
-WAYS: tuple[Way, ...] = (
-    tables.as_tabulated,
-    tiles.as_parts,
-    tiles.as_phases,
-    tiles.as_tiles,
-    tiles.as_unrolled,
-    tiles.as_vectors,
-    rows.as_pooled_rows,
-    rows.as_rows,
-    rows.as_split,
-    rows.as_teams,
+# Likeliest first. Without a GPU, only a region's first schedule is tried.
+RULES = (
+    "gather_table",
+    "peeled_tail",
+    "unrolled_phases",
+    "pointwise_tiles",
+    "unrolled_reduction",
+    "vector_loads",
+    "pooled_reduction",
+    "row_reduction",
+    "split_reduction",
+    "cooperative_reduction",
 )
 
+MAX_NESTED_LENGTH = 512
+MAX_REPEATS = 128  # of a reduction, by outputs that could lie in different programs
 
-def schedules(region: Region) -> list[Schedule]:
-    """Likeliest first. Empty if the region's launches cannot be restated as one stage."""
+
+def find_schedules(region: Region) -> list[Schedule]:
+    """Return the region's schedules, likeliest first. Of those with one source, the first stays."""
+    kernels = " + ".join(region.kernels)
     try:
-        region = pinned(region)
-        stage = _prepared(region)
-        found = [each for way in WAYS for each in _attempt(way, region, stage)]
-    except Unsupported:
+        region = pin_sizes(region)
+        stage = _prepare(region)
+    except Unsupported as reason:
+        log.debug("no schedule rule was tried on %s: %s", kernels, reason)
         return []
-    verb = "fused" if len(region.kernels) > 1 else "rewritten"
-    unique = {each.plans[0].source: each for each in reversed(found)}
-    return [
-        replace(s, description=f"{verb} {s.description}") for s in found if s in unique.values()
-    ]
+    found: dict[str, Schedule] = {}
+    for module in RULES:
+        rule, before = module.replace("_", "-"), len(found)
+        try:
+            for schedule in importlib.import_module(f"{__name__}.{module}").apply(region, stage):
+                found.setdefault(schedule.plans[0].source, replace(schedule, rule=rule))
+        except Unsupported as reason:
+            log.debug("rule %s skipped %s: %s", rule, kernels, reason)
+            if len(found) == before:
+                continue
+        log.debug("rule %s gave %s %d new schedules", rule, kernels, len(found) - before)
+    return list(found.values())
 
 
-def _prepared(region: Region) -> Stage:
-    stage = rewrites.without_one_hot_sums(unsplit(fuse(region), rows.SHORTEST_SPLIT_ROW))
-    if all(buffer.dtype != "float64" for buffer in region.buffers):
-        stage = with_cheaper_math(stage, {b.dtype for b in region.buffers if b.is_output})
+def _prepare(region: Region) -> Stage:
+    """Fuse the region into one stage, and apply the passes that every rule wants."""
+    stage = rewrites.remove_one_hot_sums(unsplit(fuse(region), split_reduction.MIN_ROW))
+    stage = use_fast_math(stage, region.buffers)
     nested = [reduce for reduce in stage.reductions if not reduce.axes <= stage.axes]
-    windows = tiles.unrollable(nested, tiles.LONGEST_NESTED_UNROLLED)
-    stage = aligned(rewrites.unrolled(stage, windows))
+    stage = rewrites.unroll(stage, rewrites.find_unrollable(nested, rewrites.SMALL_WINDOW))
+    stage = align_reductions(stage)
     layout = Layout(stage)
     if not stage.scans:
-        stage = rewrites.joined(stage, layout.runs(layout.order(layout.row)))
+        stage = rewrites.collapse(stage, layout.group_runs(layout.order(layout.row)))
         layout = Layout(stage)
     for reduce in stage.reductions:
-        is_long = reduce.over != layout.row and extent(reduce.over) > LONGEST_NESTED
+        is_long = reduce.over != layout.row and extent(reduce.over) > MAX_NESTED_LENGTH
         is_inner = reduce.over == layout.row and not reduce.axes <= layout.outer
-        if is_long or is_inner or extent(layout.outer - reduce.axes) > MOST_REPEATS:
-            raise Unsupported("a reduction would be serial, or be done many times over")
+        require(not (is_long or is_inner), "a reduction would be serial")
+        require(extent(layout.outer - reduce.axes) <= MAX_REPEATS, "a reduction would be repeated")
     return stage
-
-
-def _attempt(way: Way, region: Region, stage: Stage) -> Iterator[Schedule]:
-    with contextlib.suppress(Unsupported):
-        yield from way(region, stage)

@@ -70,7 +70,7 @@ def distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[Distribut
     if not call or not call.function.endswith("mm") or call.result.dtype != "float32":
         return draw.HARD
     # Imported here, since most runs never compete and would pay for it at every start.
-    from kernelopt.engine.codegen.ir.values import Unsupported
+    from kernelopt.engine.codegen.ir import Unsupported
     from kernelopt.engine.codegen.library.call_site import fold_prologue
 
     with contextlib.suppress(Unsupported):  # a copy is no input, so its source is shaped

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernelopt.engine.codegen.parse_triton import can_lift
+from kernelopt.engine.codegen.parse_triton import can_parse
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.search.study import Study
 
@@ -58,7 +58,7 @@ def _may_add_something(study: Study) -> bool:
     region = study.region
     has_temporary = any(buffer.is_written and not buffer.is_output for buffer in region.buffers)
     is_one_job = len(region.kernels) == 1 or has_temporary
-    return is_one_job and study.share_left() >= LEAST_SHARE and not can_lift(region.baseline)
+    return is_one_job and study.share_left() >= LEAST_SHARE and not can_parse(region.baseline)
 
 
 def propose(study: Study) -> Iterator[Sequence[Candidate]]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kernelopt.engine.backends.inductor.proposers.configs import described
-from kernelopt.engine.codegen.schedules import schedules
+from kernelopt.engine.codegen.schedules import find_schedules
 from kernelopt.engine.core.plan import Candidate, LaunchPlan, Step
 from kernelopt.engine.search.study import Study
 
@@ -14,12 +14,12 @@ LARGEST_INTERPRETED_BLOCK = 4096
 
 
 def propose(study: Study) -> Iterator[Sequence[Candidate]]:
-    found = schedules(study.region)
+    found = find_schedules(study.region)
     if study.has_gpu:
         plans = [(schedule, plan) for schedule in found for plan in schedule.plans]
     else:  # nothing can be ranked, so the likeliest stands for them all
         plans = [(schedule, resize_for_interpreter(schedule.plans[0])) for schedule in found[:1]]
-    yield [Candidate(plan, NAME, described(each.description, plan)) for each, plan in plans]
+    yield [Candidate(plan, NAME, described(each.rule, plan)) for each, plan in plans]
 
 
 def resize_for_interpreter(plan: LaunchPlan) -> LaunchPlan:

@@ -1,4 +1,4 @@
-"""fp32 products on tensor cores, at fp32's accuracy.
+"""fp16x3: fp32 GEMMs on tensor cores, at fp32's accuracy.
 
 A row is scaled by a power of two, and each element split into two fp16 halves, which hold 23 of
 its 24 bits. A product is then three fp16 products. Elements more than 2**28 below their row's

@@ -1,4 +1,4 @@
-"""Tiles of a matmul in its factors' own type."""
+"""Tiles of a GEMM in its operands' own type."""
 
 import triton
 import triton.language as tl

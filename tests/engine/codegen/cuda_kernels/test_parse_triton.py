@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kernelopt import runtime
-from kernelopt.engine.codegen.parse_triton import lift
+from kernelopt.engine.codegen.parse_triton import parse_kernel
 from kernelopt.engine.gates import allowlist
 from kernelopt.engine.worker.inductor.plans import build_plan
 from kernelopt.engine.worker.measure.oracle import widen_plan
@@ -33,4 +33,4 @@ def test_each_kernel_is_allowed_widened_and_read(wrappers, case):
         allowlist.check_generated(ast.parse(plan.source))
         assert widen_plan(plan, ())
         if "tl.atomic_add" not in plan.source:  # max pooling's gradient may be a scatter
-            assert lift(plan.source, plan.steps[0], "").stores
+            assert parse_kernel(plan.source, plan.steps[0], "").stores

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
-from kernelopt.engine.codegen.schedules import schedules
+from kernelopt.engine.codegen.schedules import find_schedules
 from kernelopt.engine.search import evaluate
 from tests.engine.codegen.cuda_kernels.layers import CASES
 from tests.support.engine import captured_source
@@ -56,8 +56,8 @@ def test_every_schedule_passes_gates_1_and_2(net, monkeypatch):
     assert len(singles) >= len(RESCHEDULED)
     split_softmax = max(regions, key=lambda region: len(region.kernels))
     for region in (*singles, split_softmax):
-        # A team's programs wait for each other, which takes the interpreter minutes.
-        found = [each for each in schedules(region) if "read once" not in each.description]
+        # Cooperating programs wait for each other, which takes the interpreter minutes.
+        found = [each for each in find_schedules(region) if each.rule != "cooperative-reduction"]
         assert found, region.baseline.source
         for schedule in found:
             plan = resize_for_interpreter(schedule.plans[0])

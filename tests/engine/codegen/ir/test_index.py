@@ -6,7 +6,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelopt.engine.codegen.ir.index import Axis, Excess, Index, flattened, unflattened
+from kernelopt.engine.codegen.ir.index import Axis, Index, PositivePart, flatten, unflatten
 
 AXES = (Axis("a", 4), Axis("b", 6), Axis("c", 5))
 POINTS = list(itertools.product(*(range(axis.extent) for axis in AXES)))
@@ -20,7 +20,7 @@ def with_number(pair, function, number):
 
 
 def over(x, number):
-    return (x - number).excess if isinstance(x, Index) else max(x - number, 0)
+    return (x - number).positive_part if isinstance(x, Index) else max(x - number, 0)
 
 
 def extended(pairs):
@@ -37,7 +37,7 @@ def value(index, point):
     def of(atom):
         if isinstance(atom, Axis):
             return point[AXES.index(atom)]
-        if isinstance(atom, Excess):
+        if isinstance(atom, PositivePart):
             return max(value(atom.base, point), 0)
         quotient = value(atom.base, point) // atom.divisor
         return quotient % atom.modulus if atom.modulus else quotient
@@ -51,10 +51,10 @@ def test_simplifying_keeps_every_value_and_divides_nothing_negative(pair):
     index, expected = pair
     assert [value(index, point) for point in POINTS] == expected
     assert index.lowest <= min(expected) and max(expected) <= index.highest
-    assert all(digit.base.lowest >= 0 for digit in index.digits())
+    assert all(digit.base.lowest >= 0 for digit in index.find_divmods())
 
 
 def test_a_dense_index_over_one_variable_needs_no_division():
     walker = Axis("x", 120)
-    places = unflattened(walker.index, AXES)
-    assert (flattened(AXES) * 3 + 5).substituted(places) == Index(((walker, 3),), 5)
+    places = unflatten(walker.index, AXES)
+    assert (flatten(AXES) * 3 + 5).substitute(places) == Index(((walker, 3),), 5)

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from kernelopt import runtime
-from kernelopt.engine.backends.inductor.proposers.compete import offers
 from kernelopt.engine.codegen.library import convolution, matmul
+from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Buffer, LaunchPlan, Library, Pointer, Region, View
 from kernelopt.engine.gates import static
@@ -95,23 +95,23 @@ def main(count, folder):
     for seed in range(count):
         region, tensors, expected = case(seed)
         chance = random.Random(seed)
-        found = chance.sample(every := offers(region), len(every))
-        for what, first in {each.kind: each for each in found}.items():
-            offer = chance.choice([first, *first.neighbours()])
-            static.check_plan(region, offer.plan)
+        found = chance.sample(every := find_choices(region), len(every))
+        for first in {each.method: each for each in found}.values():
+            choice = chance.choice([first, *first.neighbors()])
+            static.check_plan(region, choice.plan)
             tensors[-1].fill_(math.nan)
-            load_plan(offer.plan, folder, Allocator())(device.stream(), tensors, ())
+            load_plan(choice.plan, folder, Allocator())(device.stream(), tensors, ())
             limit = 0.1 if region.library.allows_tf32 else 1e-4
-            tried.append(what)
+            tried.append({"rule": choice.rule, **choice.parameters})
             if not torch.allclose(tensors[-1].double(), expected, 0, limit, equal_nan=True):
-                wrong.append(f"seed {seed}: {what}")
+                wrong.append(f"seed {seed}: {choice.method}")
     print(json.dumps({"tried": tried, "wrong": wrong}))
 
 
 if not device.has_gpu():
     interpreter.install()
-convolution.LARGE_IMAGE, matmul.SHORTEST_PART = 40, 64  # so that small sizes take every path
-matmul.REDOING_PROGRAMS = 2
+convolution.LARGE_IMAGE, matmul.MIN_K_PER_SPLIT = 40, 64  # so that small sizes take every path
+matmul.FALLBACK_PROGRAMS = 2
 torch.manual_seed(0)
 with tempfile.TemporaryDirectory() as temporary:
     main(int(sys.argv[1]), Path(temporary))

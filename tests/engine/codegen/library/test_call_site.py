@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelopt.engine.backends.inductor.proposers.compete import offers
+from kernelopt.engine.codegen.library.rules import find_choices
 from tests.support.engine import captured_source, edited
 
 pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("compete copies")]
@@ -39,7 +39,7 @@ def longest_region(net, shape):
 
 def test_gate_2s_hard_inputs_reach_a_factor_through_its_copy(net):
     region = longest_region(net, (20, 21))
-    plan = offers(region)[0].plan
+    plan = find_choices(region)[0].plan
     assert region.library.position == 2 and net.try_plan(region, plan).passed
     verdict = net.try_plan(region, edited(plan, ">= 8.0 * losses", ">= 0.0"))
     assert verdict.rule == "rms" and "wide-range" in verdict.reason
@@ -47,9 +47,9 @@ def test_gate_2s_hard_inputs_reach_a_factor_through_its_copy(net):
 
 def test_a_copy_that_a_later_launch_reads_is_not_skipped(net):
     region = longest_region(net, (17, 36))
-    assert len(region.kernels) == 3 and offers(region) == []
+    assert len(region.kernels) == 3 and find_choices(region) == []
 
 
 def test_algebra_takes_no_factor_that_could_be_infinite(net):
     region = longest_region(net, (9, 19))
-    assert len(region.kernels) == 2 and offers(region) == []
+    assert len(region.kernels) == 2 and find_choices(region) == []

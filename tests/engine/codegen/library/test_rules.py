@@ -11,8 +11,9 @@ import pytest
 
 from kernelopt.engine import report
 from kernelopt.engine.backends.inductor import patch
-from kernelopt.engine.backends.inductor.proposers.compete import offers
 from kernelopt.engine.backends.inductor.summary import Summary
+from kernelopt.engine.codegen.ir import Unsupported
+from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core.measurements import Screening
 from kernelopt.engine.core.plan import Candidate, count_scratch_bytes
 from kernelopt.engine.core.protocol import ExamineModel, LoadPatched, Screen
@@ -22,6 +23,7 @@ from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.search import roofline
 from kernelopt.engine.search.study import Winner
 from kernelopt.engine.store.checkout import Checkout
+from tests.engine.codegen.support import has_recipe
 from tests.support.cli import SOURCE
 from tests.support.engine import captured_source, edited
 
@@ -56,7 +58,6 @@ class Net(torch.nn.Module):
 def build():
     return Net(), (torch.randn(2, 3, 20), torch.randn(3, 4, 3))
 """
-SPLIT = ("halves, with the pointwise",)
 
 
 @pytest.fixture(scope="module")
@@ -67,47 +68,55 @@ def net(tmp_path_factory):
         yield net
 
 
-def offer(net, *words):
-    """The first that says all this of itself, for the longest region that has one."""
+def choose(net, rule=None, use_tma=False, **parameters):
+    """Return the first such choice's plan, for the longest region that has one."""
     regions = sorted(net.kept.library_regions, key=lambda region: -len(region.kernels))
     return next(
         (region, each.plan)
         for region in regions
-        for each in offers(region)
-        if all(word in each.description for word in words)
+        for each in find_choices(region)
+        if has_recipe(each, rule, **parameters) and each.config.get("use_tma", False) == use_tma
     )
 
 
-def test_every_kind_of_offer_gives_the_librarys_result(net):
-    for words in (
-        ("addmm", "splitting as it reads", "pointwise work"),
-        ("addmm", "TMA"),
-        ("bmm",),
-        ("attention",),
-        ("matmul over its windows", "without the copies", "pooling"),
-        ("tap by tap", "without the copies", "pooling"),
-        ("the library's convolution",),
-        ("algebra",),
+def test_every_rule_gives_the_librarys_result(net):
+    for wanted in (
+        {"rule": "fp16x3-on-load", "call": "addmm", "epilogue": "pointwise"},
+        {"call": "addmm", "use_tma": True},
+        {"call": "bmm"},
+        {"call": "attention"},
+        {"rule": "implicit-gemm", "prologue": "copies", "epilogue": "pooling"},
+        {"rule": "direct-convolution", "prologue": "copies", "epilogue": "pooling"},
+        {"rule": "native-layout"},
+        {"rule": "algebra"},
     ):
-        region, plan = offer(net, *words)
+        region, plan = choose(net, **wanted)
         static.check_plan(region, plan)
-        assert correctness.screen(net.pool.runner.ask(Screen(region.id, plan))) is None, words
+        assert correctness.screen(net.pool.runner.ask(Screen(region.id, plan))) is None, wanted
 
 
-@pytest.mark.parametrize("words", [SPLIT, ("windows, launched",)])
-def test_it_passes_gates_1_and_2(net, words):
-    verdict = net.try_plan(*offer(net, *words))
+@pytest.mark.parametrize("rule, epilogue", [("fp16x3", "pointwise"), ("implicit-gemm", None)])
+def test_it_passes_gates_1_and_2(net, rule, epilogue):
+    verdict = net.try_plan(*choose(net, rule, prologue=None, epilogue=epilogue))
     assert verdict.passed, verdict.reason
 
 
+def test_each_rule_logs_what_it_gave_or_why_it_was_skipped(net, caplog):
+    region, _ = choose(net, call="bmm")
+    with caplog.at_level("DEBUG", find_choices.__module__):
+        found = find_choices(region)
+    results = {rule: result for rule, kernels, result in (r.args for r in caplog.records)}
+    assert isinstance(results["algebra"], Unsupported) and results["matmul"] == len(found)
+
+
 def test_without_its_exact_path_the_split_is_refused_on_a_wide_range(net):
-    region, plan = offer(net, "bmm")
+    region, plan = choose(net, call="bmm")
     verdict = net.try_plan(region, edited(plan, ">= 8.0 * losses", ">= 0.0"))
     assert verdict.rule == "rms" and "wide-range" in verdict.reason
 
 
 def test_lower_precision_is_refused_against_an_fp32_baseline(net):
-    region, plan = offer(net, "bmm")
+    region, plan = choose(net, call="bmm")
     assert net.try_plan(region, replace(plan, scheme=None)).rule == "precision"
     in_tf32 = edited(plan, 'PRECISION="ieee"', 'PRECISION="tf32"')
     verdict = net.try_plan(region, replace(in_tf32, steps=plan.steps[-1:]))
@@ -122,12 +131,12 @@ def test_the_screen_allows_for_a_baseline_in_tf32():
 
 def test_a_crop_across_the_phases_of_a_transposed_convolution_is_not_fused(tmp_path):
     with captured_source(tmp_path, CROPPED) as net:
-        offered = [each.description for r in net.capture.library_regions for each in offers(r)]
-    assert offered and not any("after it" in what for what in offered)
+        found = [each for r in net.capture.library_regions for each in find_choices(r)]
+    assert found and not any(each.parameters["epilogue"] for each in found)
 
 
 def test_scratch_beyond_the_allowed_share_is_refused(net):
-    region, plan = offer(net, "bmm")
+    region, plan = choose(net, call="bmm")
     needed = count_scratch_bytes(plan, {})
     static.check_memory(region, plan, 4 * needed, 0.25)
     with pytest.raises(Refusal, match="25% of the call's peak memory"):
@@ -135,18 +144,18 @@ def test_scratch_beyond_the_allowed_share_is_refused(net):
 
 
 def test_algebra_needs_a_plain_sum_and_can_be_turned_off(net):
-    summed, _ = offer(net, "algebra")
+    summed, _ = choose(net, "algebra")
     for region in net.kept.library_regions:
-        assert any(o.plan.scheme == "algebra" for o in offers(region)) == (region == summed)
-    assert all(o.plan.scheme != "algebra" for o in offers(summed, with_algebra=False))
+        assert any(o.plan.scheme == "algebra" for o in find_choices(region)) == (region == summed)
+    assert all(o.plan.scheme != "algebra" for o in find_choices(summed, with_algebra=False))
     squared = summed.baseline.source.replace("tmp0 * tmp1", "tmp0 * tmp0")
     assert squared != summed.baseline.source
-    assert not offers(replace(summed, baseline=replace(summed.baseline, source=squared)))
+    assert not find_choices(replace(summed, baseline=replace(summed.baseline, source=squared)))
 
 
 def test_keep_has_no_region_with_a_library_call_and_takes_no_plan_that_makes_one(net):
     assert not any(region.library for region in roofline.worth_searching(net.kept))
-    _, plan = offer(net, "the library's convolution")
+    _, plan = choose(net, "native-layout")
     region = net.kept.regions[0]
     for changes in ({"library": plan.library}, {"scheme": "split-fp16"}):
         with pytest.raises(Refusal, match="no library call to take over"):
@@ -154,10 +163,11 @@ def test_keep_has_no_region_with_a_library_call_and_takes_no_plan_that_makes_one
 
 
 def test_the_shipped_runtime_takes_over_these_calls_and_no_others(net):
-    chosen = [("addmm", "TMA", "pointwise"), ("attention",), ("the library's",), ("algebra",)]
+    chosen = [{"call": "addmm", "use_tma": True, "epilogue": "pointwise"}, {"call": "attention"}]
+    chosen += [{"rule": "native-layout"}, {"rule": "algebra"}]
     winners = [
         Winner(region, Candidate(plan, "test", "taken over"), None)
-        for region, plan in (offer(net, *words) for words in chosen)
+        for region, plan in (choose(net, **wanted) for wanted in chosen)
     ]
     checkout = Checkout(net.workspace.root)
     request = patch.stage(net.workspace, checkout, net.target, net.capture, winners).request
@@ -170,7 +180,7 @@ def test_the_shipped_runtime_takes_over_these_calls_and_no_others(net):
 
 
 def test_the_report_names_what_was_replaced_and_when_competing_may_pay(net):
-    region, plan = offer(net, *SPLIT)
+    region, plan = choose(net, "fp16x3", epilogue="pointwise")
     candidate = Candidate(plan, "test", "split")
     winner = Winner(region, candidate, net.evaluator.examine(region, candidate))
     summary = Summary(net.target)
@@ -180,7 +190,7 @@ def test_the_report_names_what_was_replaced_and_when_competing_may_pay(net):
     assert "| addmm of float32 [45], [37, 70], [70, 45] | 1 |" in text
     assert "{:.2e} | {:.2e}".format(*target.replacements[0].errors) in text
     assert "**Scratch memory:** up to 42,641 bytes" in text
-    reordered = replace(winner, candidate=Candidate(offer(net, "algebra")[1], "test", "reordered"))
+    reordered = replace(winner, candidate=Candidate(choose(net, "algebra")[1], "test", "reordered"))
     target = replace(target, replacements=(summary._replacement(reordered),))
     assert "by exact algebra" in report.render(Result((target,)))
 
@@ -199,5 +209,6 @@ def test_random_shapes_and_layouts_match_float64(on_gpu):
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert found["wrong"] == []
-    for words in ("tap by tap", "its own channels-last copy", "two phases", "halves"):
-        assert any(words in what for what in found["tried"]), words
+    assert {"direct-convolution", "fp16x3"} <= {each["rule"] for each in found["tried"]}
+    for option in ("packs_input", "pairs_phases"):
+        assert any(each.get(option) for each in found["tried"]), option

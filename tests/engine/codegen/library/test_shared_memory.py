@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from kernelopt.engine.backends.inductor.proposers.compete import offers
-from kernelopt.engine.codegen.library import call_site, convolution, matmul
+from kernelopt.engine.codegen.library import convolution, matmul
+from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core.protocol import KernelJob
 from tests.support.engine import captured_source
 
@@ -55,15 +55,21 @@ def regions(net, monkeypatch):
 def test_the_first_and_the_largest_tile_of_each_kind_fit(net, regions, capability):
     chosen = {}
     for region in regions:
-        tiled = [offer for offer in offers(region, capability) if "tap by" not in offer.kind]
-        tiled = [offer for offer in tiled if not offer.plan.library]
-        for kind in {offer.kind for offer in tiled}:
-            first, *_ = alike = [offer for offer in tiled if offer.kind == kind]
-            largest = max(alike, key=lambda offer: offer.shared_bytes)
+        tiled = [
+            choice
+            for choice in find_choices(region, capability)
+            if choice.rule != "direct-convolution"
+        ]
+        tiled = [choice for choice in tiled if not choice.plan.library]
+        for method in {choice.method for choice in tiled}:
+            first, *_ = alike = [choice for choice in tiled if choice.method == method]
+            largest = max(alike, key=lambda choice: choice.shared_bytes)
             # An H100 is offered all tiles, also those that its pipeline may not hold.
-            for offer in (first,) if capability == 90 else (first, largest):
-                step = max(offer.plan.steps, key=lambda step: step.options["num_stages"])
-                chosen[offer.description] = KernelJob(step, offer.plan.source, wants_resources=True)
+            for choice in (first,) if capability == 90 else (first, largest):
+                step = max(choice.plan.steps, key=lambda step: step.options["num_stages"])
+                chosen[f"{method} {choice.config}"] = KernelJob(
+                    step, choice.plan.source, wants_resources=True
+                )
     environment = replace(net.capture.environment, capability=capability)
     binaries = net.pool.compile([*chosen.values()], environment)
     assert len(chosen) >= 5 and [binary.error for binary in binaries if binary.error] == []
@@ -73,8 +79,8 @@ def test_the_first_and_the_largest_tile_of_each_kind_fit(net, regions, capabilit
 
 def test_an_h100_gets_the_default_tiles_and_a_smaller_gpu_as_many(regions):
     for region in regions:
-        kind = convolution if region.library.function == "convolution" else matmul
-        default = [offer.plan for offer in kind.offers(call_site.read(region))]
-        on_h100, on_l4 = ([offer.plan for offer in offers(region, sm)] for sm in (90, 89))
+        rule = convolution if region.library.function == "convolution" else matmul
+        default = [choice.plan for choice in rule.apply(region)]
+        on_h100, on_l4 = ([choice.plan for choice in find_choices(region, sm)] for sm in (90, 89))
         assert on_h100[: len(default)] == default
         assert len(on_l4) == len(on_h100) and on_l4 != on_h100

@@ -10,15 +10,18 @@ import torch
 
 from kernelopt.engine.codegen.ir import values
 from kernelopt.engine.codegen.ir.index import Axis
-from kernelopt.engine.codegen.ir.values import TRUE, Load, Stage, Store, number, op
-from kernelopt.engine.codegen.passes.activations import with_cheaper_math
+from kernelopt.engine.codegen.ir.operators import Operator
+from kernelopt.engine.codegen.ir.stage import Stage, Store
+from kernelopt.engine.codegen.ir.values import TRUE, Load, number, op
+from kernelopt.engine.codegen.passes.activations import use_fast_math
+from kernelopt.engine.core.plan import Buffer
 
 INDEX = Axis("x", 2**16).index
 X, ONE = Load("p0", INDEX, TRUE, "0.0"), number(1.0)
 
 
 def times(*factors):
-    return values.folded("{0} * {1}", factors)
+    return values.fold_pairwise(Operator.MUL, factors)
 
 
 def plus(left, right):
@@ -49,15 +52,16 @@ def computed(formula, x):
         fast_dividef=lambda a, b: a * torch.where(b.abs() > 2.0**126, 0, 1 / b),
     )
     known = {X: x, TRUE: None}
-    for value in (value for value in values.ordered([formula]) if value not in known):
+    for value in (value for value in values.toposort([formula]) if value not in known):
         arguments = [known[each] for each in value.arguments]
-        text = value.template.format(*(f"a[{at}]" for at in range(len(arguments))))
+        text = value.render([f"a[{at}]" for at in range(len(arguments))])
         known[value] = eval(text, {"tl": tl, "libdevice": libdevice, "a": arguments})
     return known[formula]
 
 
 def cheaper(formula, *stored):
-    return with_cheaper_math(Stage((Store("p1", INDEX, formula),)), stored).stores[0].value
+    outputs = [Buffer(dtype, 2**16, False, True, True) for dtype in stored]
+    return use_fast_math(Stage((Store("p1", INDEX, formula),)), outputs).stores[0].value
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

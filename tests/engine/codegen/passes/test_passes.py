@@ -6,54 +6,15 @@ from dataclasses import replace
 import pytest
 
 from kernelopt.engine.codegen.ir.index import Axis, Index, extent
-from kernelopt.engine.codegen.ir.values import (
-    TRUE,
-    WHERE,
-    Load,
-    Part,
-    Reduce,
-    Stage,
-    Store,
-    not_negative,
-    number,
-    op,
-)
+from kernelopt.engine.codegen.ir.operators import Operator
+from kernelopt.engine.codegen.ir.stage import Stage, Store
+from kernelopt.engine.codegen.ir.values import TRUE, Load, Part, Reduce, not_negative, number, op
 from kernelopt.engine.codegen.passes import rewrites
+from kernelopt.engine.codegen.passes.fuse import fuse
 from kernelopt.engine.codegen.passes.unsplit import unsplit
-from kernelopt.engine.codegen.schedules import schedules
-from kernelopt.engine.core.plan import (
-    Argument,
-    Buffer,
-    LaunchPlan,
-    Pointer,
-    Region,
-    Step,
-    make_module,
-)
-
-SIZE = 4096
-
-
-def region_of(*bodies, outputs=None):
-    """Launch i reads `source`, which is p(i), and writes `target`, which is p(i + 1)."""
-    functions, steps = [], []
-    for at, body in enumerate(bodies):
-        lines = ["xindex = tl.arange(0, 1)", "tmp = tl.load(source + (xindex), None)", *body]
-        lines.append("tl.store(target + (xindex), tmp, None)")
-        functions.append("\n    ".join([f"def k_{at}(source, target, xnumel):", *lines]))
-        pointers = Argument("source", "*fp32", f"p{at}"), Argument("target", "*fp32", f"p{at + 1}")
-        arguments = (*pointers, Argument("xnumel", "i32", str(SIZE)))
-        steps.append(Step(f"k_{at}", arguments, {}, ("1", "1", "1"), {}))
-    places, outputs = range(len(bodies) + 1), outputs or [len(bodies)]
-    return Region(
-        *("", "", (), tuple(step.kernel for step in steps)),
-        baseline=LaunchPlan(make_module(functions), tuple(steps)),
-        buffers=tuple(Buffer("float32", SIZE, at == 0, at > 0, at in outputs) for at in places),
-        pointers=tuple(Pointer(at, 0, (SIZE,), (1,)) for at in places),
-        starts=(0,),
-        bytes_moved=0,
-    )
-
+from kernelopt.engine.codegen.schedules import find_schedules
+from kernelopt.engine.core.plan import Buffer
+from tests.engine.codegen.support import SIZE, region_of
 
 GELU = ["tmp = libdevice.erf(tmp) + tl.full([1], 1.0, tl.float32)"]
 
@@ -68,19 +29,19 @@ GELU = ["tmp = libdevice.erf(tmp) + tl.full([1], 1.0, tl.float32)"]
     ],
 )
 def test_a_long_chain_is_rewritten_or_refused_and_never_overflows_the_stack(bodies, fits):
-    assert bool(schedules(region_of(*bodies))) == fits
+    assert bool(find_schedules(region_of(*bodies))) == fits
 
 
 def test_an_assertion_is_never_dropped():
     check = ["tmp1 = tmp.to(tl.int32)", 'tl.device_assert((0 <= tmp1) & (tmp1 < 9), "bounds")']
-    assert schedules(region_of(check)) == []
-    [first, *_] = schedules(region_of([*check, "tmp = tl.load(source + (tmp1), None)"]))
+    assert find_schedules(region_of(check)) == []
+    [first, *_] = find_schedules(region_of([*check, "tmp = tl.load(source + (tmp1), None)"]))
     assert "tl.device_assert" in first.plans[0].source
 
 
 def test_no_warp_overwrites_an_input_before_the_others_have_loaded_it():
     region = region_of(["tl.store(source + (xindex), tmp + 1.0, None)"], outputs=[0, 1])
-    body = ast.parse(schedules(region)[0].plans[0].source).body[-1].body
+    body = ast.parse(find_schedules(region)[0].plans[0].source).body[-1].body
     calls = [ast.unparse(line.value.func) for line in body if isinstance(line, ast.Expr)]
     assert calls == ["tl.debug_barrier", "tl.store", "tl.store"]
 
@@ -88,16 +49,16 @@ def test_no_warp_overwrites_an_input_before_the_others_have_loaded_it():
 def test_an_input_is_not_overwritten_in_another_order_than_it_is_read():
     flipped = [f"tmp = tl.load(source + ({SIZE - 1} - xindex), None)"]
     overwriting = [*flipped, "tl.store(source + (xindex), tmp, None)"]
-    assert schedules(region_of(flipped))
-    assert schedules(region_of(overwriting, outputs=[0, 1])) == []
+    assert find_schedules(region_of(flipped))
+    assert find_schedules(region_of(overwriting, outputs=[0, 1])) == []
 
 
 def test_a_launch_is_not_fused_with_one_that_wrote_only_the_first_part_of_what_it_reads():
     region = region_of([], [f"tmp = tl.load(source + (xindex + {SIZE // 2}), None)"])
     source, _, target = region.buffers
     joined = Buffer("float32", 2 * SIZE, True, True, False)
-    assert schedules(replace(region, buffers=(source, joined, target))) == []
-    assert schedules(replace(region_of([], []), buffers=(source, joined, target)))
+    assert find_schedules(replace(region, buffers=(source, joined, target))) == []
+    assert find_schedules(replace(region_of([], []), buffers=(source, joined, target)))
 
 
 def test_nor_with_one_whose_part_has_holes_for_the_others():
@@ -106,15 +67,15 @@ def test_nor_with_one_whose_part_has_holes_for_the_others():
     source, _, target = region.buffers
     buffers = (source, Buffer("float32", 2 * SIZE, True, True, False), target)
     baseline = replace(region.baseline, source=gapped)
-    assert schedules(replace(region, baseline=baseline, buffers=buffers)) == []
+    assert find_schedules(replace(region, baseline=baseline, buffers=buffers)) == []
 
 
 def test_unrolling_leaves_whole_a_reduction_inside_it_over_the_same_row():
     row = Axis("k", 3)
     element = Load("p0", row.index, TRUE, "0.0")
     moments = Reduce("moments", row.axes, TRUE, (element,))
-    total = Reduce("sum", row.axes, TRUE, (op("{0} - {1}", element, Part(moments, 0)),))
-    stage = rewrites.unrolled(Stage((Store("p1", Index(), Part(total, 0)),)), [total])
+    total = Reduce("sum", row.axes, TRUE, (op(Operator.SUB, element, Part(moments, 0)),))
+    stage = rewrites.unroll(Stage((Store("p1", Index(), Part(total, 0)),)), [total])
     assert stage.reductions == [moments]
 
 
@@ -138,7 +99,7 @@ ELEMENT = Load("p0", PLACE % 7995, INSIDE, "0.0")
 
 
 def padded(value, fill=0.0):
-    return op(WHERE, INSIDE, value, number(fill))
+    return op(Operator.WHERE, INSIDE, value, number(fill))
 
 
 def unsplit_chunks(kind, *parts):
@@ -171,5 +132,11 @@ def test_a_masked_load_is_its_own_padding():
 
 def test_a_statistic_of_each_chunk_is_not_taken_over_the_whole_row():
     top = Reduce("max", WITHIN.axes, TRUE, (ELEMENT,))
-    stage = unsplit_chunks("sum", padded(op("{0} - {1}", ELEMENT, Part(top, 0))))
+    stage = unsplit_chunks("sum", padded(op(Operator.SUB, ELEMENT, Part(top, 0))))
     assert top in stage.reductions
+
+
+def test_code_that_spells_an_operator_is_that_operator():
+    assert op("{0} + {1}", ELEMENT, ELEMENT) is op(Operator.ADD, ELEMENT, ELEMENT)
+    [store] = fuse(region_of(["tmp = tmp.to(tl.float16)"])).stores
+    assert (store.value.operator, store.value.dtype) == (Operator.CAST, "tl.float16")

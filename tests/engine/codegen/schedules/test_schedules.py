@@ -9,8 +9,13 @@ import pytest
 from kernelopt.engine.backends.inductor.proposers import PROPOSERS, remembered
 from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
 from kernelopt.engine.backends.inductor.selection import Selection
-from kernelopt.engine.codegen import schedules
 from kernelopt.engine.codegen.emit import cooperative
+from kernelopt.engine.codegen.schedules import (
+    cooperative_reduction,
+    find_schedules,
+    pointwise_tiles,
+    split_reduction,
+)
 from kernelopt.engine.core.protocol import Screen
 from kernelopt.engine.core.types import Settings, Verdict
 from kernelopt.engine.gates import correctness, static
@@ -18,6 +23,7 @@ from kernelopt.engine.search import roofline
 from kernelopt.engine.search.study import Study
 from kernelopt.engine.store.journal import Trial
 from kernelopt.engine.store.tuning_cache import TuningCache
+from tests.engine.codegen.support import has_recipe
 from tests.support.engine import captured_source
 
 pytestmark = pytest.mark.xdist_group("schedules")
@@ -67,57 +73,66 @@ def net(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_rows_count_as_long(monkeypatch):
-    monkeypatch.setattr(schedules.rows, "SHORTEST_SPLIT_ROW", 256)
-    monkeypatch.setattr(schedules.rows, "LEAST_CHUNK_ELEMENTS", 256)
-    monkeypatch.setattr(schedules.rows, "SHORTEST_TEAM_ROW", 256)
-    monkeypatch.setattr(schedules.rows, "TEAM_CHUNKS", (512,))
-    monkeypatch.setattr(schedules.tiles, "SLIDES", (2,))
-    monkeypatch.setattr(cooperative, "MOST_POLLS", 2)
+    monkeypatch.setattr(split_reduction, "MIN_ROW", 256)
+    monkeypatch.setattr(split_reduction, "MIN_CHUNK_ELEMENTS", 256)
+    monkeypatch.setattr(cooperative_reduction, "MIN_ROW", 256)
+    monkeypatch.setattr(cooperative_reduction, "CHUNKS", (512,))
+    monkeypatch.setattr(pointwise_tiles, "WINDOW_COUNTS", (2,))
+    monkeypatch.setattr(cooperative, "MAX_POLLS", 2)
 
 
-def longest(net, operation, manner):
-    """The schedule, in that manner, of the most launches that end in the operation."""
+def longest(net, operation, rule, **parameters):
+    """Return the rule's schedule for the most launches that hold the operation."""
     regions = [region for region in net.capture.regions if operation in " ".join(region.kernels)]
     return next(
         (region, resize_for_interpreter(schedule.plans[0]))
         for region in sorted(regions, key=lambda region: -len(region.kernels))
-        for schedule in schedules.schedules(region)
-        if manner in schedule.description
+        for schedule in find_schedules(region)
+        if has_recipe(schedule, rule, **parameters)
     )
 
 
 def test_every_schedule_gives_the_compilers_results(net):
-    found = [(r, schedule) for r in net.capture.regions for schedule in schedules.schedules(r)]
+    found = [(r, schedule) for r in net.capture.regions for schedule in find_schedules(r)]
     for region, schedule in found:
         plan = resize_for_interpreter(schedule.plans[0])
         static.check_plan(region, plan)
         refusal = correctness.screen(net.pool.runner.ask(Screen(region.id, plan)))
         assert refusal is None, f"{refusal.reason}\n{plan.source}"
-    said = " ".join(schedule.description for _, schedule in found)
-    for manner in ("in tiles", "unrolled", "share", "registers", "a loop", "split", "read once"):
-        assert manner in said
+    for rule, parameters in (
+        ("pointwise-tiles", {}),
+        ("unrolled-reduction", {}),
+        (None, {"windows": 2}),
+        ("row-reduction", {"persistent": True}),
+        ("row-reduction", {"persistent": False}),
+        ("split-reduction", {}),
+        ("cooperative-reduction", {}),
+    ):
+        assert any(has_recipe(schedule, rule, **parameters) for _, schedule in found), rule
 
 
 @pytest.mark.parametrize(
-    "operation, manner",
+    "operation, rule, parameters, launches",
     [
-        ("gelu", "fused in tiles"),
-        ("layer_norm", "split"),
-        ("softmax", "read once"),
-        ("argmax", "with a loop"),
-        ("mish", "share their loads"),
-        ("cumsum", "fused with a loop"),
-        ("cos", "vector loads"),
-        ("norm", "pooled in registers"),
+        ("gelu", "pointwise-tiles", {}, 2),
+        ("layer_norm", "split-reduction", {}, 1),
+        ("softmax", "cooperative-reduction", {}, 1),
+        ("argmax", "row-reduction", {"persistent": False}, 1),
+        ("mish", "pointwise-tiles", {"windows": 2}, 1),
+        ("cumsum", "row-reduction", {"persistent": False}, 2),
+        ("cos", "vector-loads", {}, 1),
+        ("norm", "pooled-reduction", {}, 1),
     ],
 )
-def test_a_schedule_passes_gates_1_and_2(net, operation, manner):
-    verdict = net.try_plan(*longest(net, operation, manner))
+def test_a_schedule_passes_gates_1_and_2(net, operation, rule, parameters, launches):
+    region, plan = longest(net, operation, rule, **parameters)
+    assert len(region.kernels) >= launches
+    verdict = net.try_plan(region, plan)
     assert verdict.passed, verdict.reason
 
 
 def test_fusing_leaves_one_launch_and_no_temporary(net):
-    region, plan = longest(net, "gelu", "fused")
+    region, plan = longest(net, "gelu", None)
     passed = {argument.value for argument in plan.steps[0].arguments}
     temporaries = {
         f"p{index}"
@@ -130,7 +145,8 @@ def test_fusing_leaves_one_launch_and_no_temporary(net):
 
 
 def test_a_gather_keeps_its_bounds_check_and_an_earlier_output_is_still_made(net):
-    region, plan = longest(net, "embedding", "fused")
+    region, plan = longest(net, "embedding", None)
+    assert len(region.kernels) > 1
     [step] = plan.steps
     assert "tl.device_assert" in plan.source and step.options["debug"]
     assert plan.source.count("tl.store") == sum(b.is_output for b in region.buffers) == 2
@@ -140,7 +156,7 @@ def test_what_cannot_be_read_or_does_not_connect_has_no_schedule(net):
     for region in net.capture.regions:
         names = " ".join(region.kernels)
         if "any" in names or ("softmax" in names and "amin" in names):
-            assert schedules.schedules(region) == []
+            assert find_schedules(region) == []
     assert any("any" in region.kernels[0] for region in net.capture.regions)
 
 

@@ -6,11 +6,12 @@ from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.backends.inductor.jury import ModelJury
 from kernelopt.engine.backends.inductor.proposers.horizontal_fusion import as_one_launch
 from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
-from kernelopt.engine.codegen import schedules
+from kernelopt.engine.codegen.schedules import find_schedules, gather_table, split_reduction
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.types import Settings
 from kernelopt.engine.search.study import Winner
 from kernelopt.engine.store.checkout import Checkout
+from tests.engine.codegen.support import has_recipe
 from tests.support.engine import captured_source
 
 pytestmark = pytest.mark.xdist_group("small kernels")
@@ -61,8 +62,8 @@ def longest_with(net, operation):
     return max(regions, key=lambda region: len(region.kernels))
 
 
-def passing(net, region, manner):
-    found = next(each for each in schedules.schedules(region) if manner in each.description)
+def passing(net, region, rule, **parameters):
+    found = next(each for each in find_schedules(region) if has_recipe(each, rule, **parameters))
     plan = resize_for_interpreter(found.plans[0])
     verdict = net.try_plan(region, plan)
     assert verdict.passed, f"{verdict.reason}\n{plan.source}"
@@ -101,16 +102,18 @@ def test_the_patched_model_counts_as_the_baseline_does(net):
 
 @pytest.mark.parametrize("operation, entries", [("softmax", 77), ("pad", 128), ("amax", 77)])
 def test_a_gather_that_every_sample_repeats_is_made_once(net, monkeypatch, operation, entries):
-    monkeypatch.setattr(schedules.tables, "LEAST_USES", 5)
-    plan = passing(net, longest_with(net, operation), "made once")
+    monkeypatch.setattr(gather_table, "MIN_USES", 5)
+    plan = passing(net, longest_with(net, operation), "gather-table")
     table, rest = plan.source.split("def kernelopt_")[1:]
     assert "tl.device_assert" in table and "tl.device_assert" not in rest
     assert [scratch.numel for scratch in plan.scratch] == [str(entries)]
 
 
-@pytest.mark.parametrize("manner", ["with a loop", "split"])
-def test_a_row_is_stored_while_it_is_reduced(net, monkeypatch, manner):
-    monkeypatch.setattr(schedules.rows, "SHORTEST_SPLIT_ROW", 256)
-    monkeypatch.setattr(schedules.rows, "LEAST_CHUNK_ELEMENTS", 256)
-    plan = passing(net, longest_with(net, "mean"), manner)
+@pytest.mark.parametrize(
+    "rule, parameters", [("row-reduction", {"persistent": False}), ("split-reduction", {})]
+)
+def test_a_row_is_stored_while_it_is_reduced(net, monkeypatch, rule, parameters):
+    monkeypatch.setattr(split_reduction, "MIN_ROW", 256)
+    monkeypatch.setattr(split_reduction, "MIN_CHUNK_ELEMENTS", 256)
+    plan = passing(net, longest_with(net, "mean"), rule, **parameters)
     assert plan.source.count("tl.load") == len(plan.steps)

@@ -5,11 +5,12 @@ import re
 import pytest
 
 from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
-from kernelopt.engine.codegen import schedules
 from kernelopt.engine.codegen.ir import tiling
+from kernelopt.engine.codegen.schedules import find_schedules
 from kernelopt.engine.core.protocol import ExamineRegion, Screen
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.gates import correctness, static
+from tests.engine.codegen.support import has_recipe
 from tests.support.engine import captured
 
 pytestmark = pytest.mark.xdist_group("rewrites")
@@ -45,17 +46,17 @@ def net(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_rows_count_as_long(monkeypatch):
-    monkeypatch.setattr(tiling, "SHORTEST_RAGGED_ROW", 256)
+    monkeypatch.setattr(tiling, "MIN_RAGGED_ROW", 256)
 
 
-def screened(net, operation, manner):
-    """The plan in that manner for the most launches that have the operation."""
+def screened(net, operation, rule, **parameters):
+    """Return the rule's plan for the most launches that have the operation."""
     regions = [r for r in net.capture.regions if all(operation in name for name in r.kernels)]
     region, plan = next(
         (region, resize_for_interpreter(schedule.plans[0]))
         for region in sorted(regions, key=lambda region: -len(region.kernels))
-        for schedule in schedules.schedules(region)
-        if manner in schedule.description
+        for schedule in find_schedules(region)
+        if has_recipe(schedule, rule, **parameters)
     )
     static.check_plan(region, plan)
     refusal = correctness.screen(net.pool.runner.ask(Screen(region.id, plan)))
@@ -70,12 +71,12 @@ def assert_passes_gate_2(net, region, plan):
 
 
 def test_a_ragged_row_is_read_without_a_mask_up_to_its_last_block(net):
-    _, plan = screened(net, "log_softmax", "with a loop")
+    _, plan = screened(net, "log_softmax", "row-reduction", persistent=False)
     assert re.search(r"range\(0, 1029 // RBLOCK \* RBLOCK.*\n.*\n.*True", plan.source)
 
 
 def test_the_gradient_of_cross_entropy_needs_no_sum_and_no_odd_mask(net):
-    region, plan = screened(net, "softmax_backward", "odd end of each row apart")
+    region, plan = screened(net, "softmax_backward", "peeled-tail")
     assert "tl.sum" in region.baseline.source and "tl.sum" not in plan.source
     bulk, _ = plan.source.split("@triton.jit")[1:]
     assert "x0 < 1029" not in bulk
@@ -83,13 +84,13 @@ def test_the_gradient_of_cross_entropy_needs_no_sum_and_no_odd_mask(net):
 
 
 def test_max_poolings_gradient_loads_each_window_once_and_keeps_its_assertions(net):
-    region, plan = screened(net, "indices_backward", "4 neighbours share their loads")
+    region, plan = screened(net, "indices_backward", "unrolled-phases", phases=4)
     for call in ("tl.load", "tl.device_assert"):
         assert plan.source.count(call) == region.baseline.source.count(call)
     assert plan.source.count("tl.store") == 4
 
 
 def test_a_stored_mean_is_nan_where_inductors_is(net):
-    region, plan = screened(net, "var_mean", "in registers")
+    region, plan = screened(net, "var_mean", "row-reduction", persistent=True)
     assert "welford" in region.baseline.source
     assert_passes_gate_2(net, region, plan)

@@ -1,16 +1,14 @@
 """Where the search around a library call spends its trials, with made-up times."""
 
 import math
-import re
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from kernelopt.engine.backends.inductor.selection import Selection
-from kernelopt.engine.codegen.library import convolution, shared_memory, tile
+from kernelopt.engine.codegen.library import convolution, shared_memory, tile_config
 from kernelopt.engine.core import library_calls
-from kernelopt.engine.core.plan import method_of
 from kernelopt.engine.core.types import Settings, Verdict
 from kernelopt.engine.search import roofline
 from kernelopt.engine.store.journal import Trial
@@ -42,7 +40,7 @@ def net(tmp_path_factory):
 
 
 class Stopwatch:
-    """An evaluator for the regions around one call, which times a candidate by its description."""
+    """An evaluator for the regions around one call, which times a candidate by its choice."""
 
     def __init__(self, capture, function, time_ms, refuses):
         regions = tuple(
@@ -60,12 +58,12 @@ class Stopwatch:
 
     def screen(self, region, candidates, time_left_s, prunes):
         for each in candidates:
-            self.tried.append((region, each.description))
-            time_ms = self._time_ms(each.description)
+            self.tried.append((region, each.offer))
+            time_ms = self._time_ms(each.offer)
             yield each, Trial("", region.id, each.id, "screen", "", "", None, time_ms)
 
     def examine(self, region, candidate):
-        status = "failed" if self._refuses in candidate.description else "passed"
+        status = "failed" if self._refuses == candidate.offer.rule else "passed"
         verdict = Verdict("correctness", status, "")
         return Trial("", region.id, candidate.id, "gates", "", "", verdict)
 
@@ -91,22 +89,30 @@ def test_a_library_calls_limit_follows_the_gpus_measured_arithmetic(net):
 
 
 def test_a_climb_reaches_a_config_that_is_in_no_list(net):
-    def time_ms(description):
-        if not (found := re.search(r"windows.* (\d+) pixels.*num_stages=(\d)", description)):
+    def time_ms(choice):
+        if choice.rule != "implicit-gemm":
             return 100.0
-        return 4 + abs(math.log2(int(found[1]) / 256)) + abs(int(found[2]) - 2)
+        return (
+            4
+            + abs(math.log2(choice.config["block_m"] / 256))
+            + abs(choice.config["num_stages"] - 2)
+        )
 
     [winner], tried = searched(net, "convolution", time_ms)
     assert winner.time_ms == 4
-    assert sum(region == winner.region and "tap by tap" in what for region, what in tried) == 1
+    assert (
+        sum(region == winner.region and what.rule == "direct-convolution" for region, what in tried)
+        == 1
+    )
 
 
 def test_a_climb_stays_within_a_small_gpus_shared_memory(net, monkeypatch):
     monkeypatch.setattr(shared_memory, "MIN_LIMIT_KIB", 48)  # since the tiles here are narrow
 
-    def time_ms(description):
-        found = re.search(r"windows.* (\d+) pixels.*num_stages=(\d)", description)
-        return 9 - math.log2(int(found[1])) / 2 - int(found[2]) / 2 if found else 100.0
+    def time_ms(choice):
+        if choice.rule != "implicit-gemm":
+            return 100.0
+        return 9 - math.log2(choice.config["block_m"]) / 2 - choice.config["num_stages"] / 2
 
     def most_bytes(capability):
         environment = replace(net.capture.environment, capability=capability)
@@ -122,20 +128,21 @@ def test_no_climb_reaches_a_block_that_would_need_a_mask_where_none_is_written()
     reached, waiting = set(), set(convolution.DEPTHWISE_CONFIGS)
     for _ in range(6):
         reached |= waiting
-        waiting = {near for each in waiting for near in each.neighbours()} - reached
-    assert max(max(each.rows, each.columns) for each in reached) == tile.LARGEST_BLOCK
+        waiting = {near for each in waiting for near in each.list_neighbors()} - reached
+    assert max(max(each.block_m, each.block_n) for each in reached) == tile_config.MAX_BLOCK
 
 
 def test_a_call_that_is_out_of_reach_costs_one_trial_of_each_kind(net):
-    winners, tried = searched(net, "convolution", lambda description: 100.0)
-    kinds = [method_of(what) for _, what in tried]
+    winners, tried = searched(net, "convolution", lambda choice: 100.0)
+    kinds = [what.method for _, what in tried]
     assert winners == [] and len(kinds) == len(set(kinds)) == 3
     assert len({region for region, _ in tried}) == 1
 
 
 def test_another_region_around_the_call_starts_from_the_best_tiles_and_stops_there(net):
-    def time_ms(description):
-        return 9.0 if "128 pixels x 16 channels, num_warps=8" in description else 9.5
+    def time_ms(choice):
+        best = {"block_m": 128, "block_n": 16, "num_warps": 8}
+        return 9.0 if best.items() <= choice.config.items() else 9.5
 
     _, tried = searched(net, "convolution", time_ms)
     first, second, *_ = dict.fromkeys(region for region, _ in tried)
@@ -144,37 +151,37 @@ def test_another_region_around_the_call_starts_from_the_best_tiles_and_stops_the
 
 
 def test_tiles_that_do_much_worse_in_another_region_do_not_end_its_search(net):
-    def time_ms(description):
-        return 9.0 if "pointwise" in description else 10.8
+    def time_ms(choice):
+        return 9.0 if choice.parameters["epilogue"] else 10.8
 
     _, tried = searched(net, "convolution", time_ms)
     _, second, *_ = dict.fromkeys(region for region, _ in tried)
     there = [what for region, what in tried if region == second]
-    assert "pointwise" not in there[0] and len(there) > 3
+    assert not there[0].parameters["epilogue"] and len(there) > 3
 
 
 def test_a_method_whose_arithmetic_alone_is_too_slow_gets_no_trial(net, monkeypatch):
     monkeypatch.setattr(library_calls, "FP32_FLOPS_PER_MS", 1.0)
-    _, tried = searched(net, "convolution", lambda description: 1.0)
-    assert tried and all(what.startswith("the library's") for _, what in tried)
+    _, tried = searched(net, "convolution", lambda choice: 1.0)
+    assert tried and all(what.rule == "native-layout" for _, what in tried)
 
 
 def test_a_refused_method_leaves_the_next_one_its_turn(net):
-    def time_ms(description):
-        return 3.0 if "splitting as it reads" in description else 4.0
+    def time_ms(choice):
+        return 3.0 if choice.rule == "fp16x3-on-load" else 4.0
 
-    [winner], _ = searched(net, "mm", time_ms, refuses="splitting as it reads")
+    [winner], _ = searched(net, "mm", time_ms, refuses="fp16x3-on-load")
     assert winner.time_ms == 4
 
 
 def test_slow_algebra_does_not_keep_the_product_itself_from_being_searched(net):
-    [winner], tried = searched(net, "mm", lambda what: 100.0 if "algebra" in what else 3.0)
-    assert "algebra" in tried[0][1]
-    assert "halves" in winner.candidate.description
+    [winner], tried = searched(net, "mm", lambda what: 100.0 if what.rule == "algebra" else 3.0)
+    assert tried[0][1].rule == "algebra"
+    assert winner.candidate.plan.scheme == "split-fp16"
 
 
 def test_algebra_works_where_the_sum_is_spread_over_another_row(net):
-    [winner], _ = searched(net, "mm", lambda what: 1.0 if "algebra" in what else 3.0)
+    [winner], _ = searched(net, "mm", lambda what: 1.0 if what.rule == "algebra" else 3.0)
     [region] = [each for each in net.capture.library_regions if each.id == winner.region.id]
     plan = winner.candidate.plan
     assert plan.steps[2:] == region.baseline.steps

@@ -1,0 +1,27 @@
+"""Reduces or scans each row in one program, with the row in registers (persistent) or in a loop."""
+
+from collections.abc import Iterator
+
+from kernelopt.engine.codegen.ir import require
+from kernelopt.engine.codegen.ir.index import extent
+from kernelopt.engine.codegen.ir.stage import Stage
+from kernelopt.engine.codegen.ir.tiling import Layout
+from kernelopt.engine.codegen.schedules.schedule import Schedule, schedule_stage
+from kernelopt.engine.core.plan import Region
+
+# So few programs would take so long over such rows that timing them would stall the search.
+FEW_ROWS = 16
+MAX_LONE_ROW = 2**20
+
+
+def apply(region: Region, stage: Stage) -> Iterator[Schedule]:
+    layout = Layout(stage)
+    require(layout.row, "it has no reduction or scan")
+    merges = any(reduce.merges for reduce in stage.reductions)
+    is_too_few = extent(layout.outer) <= FEW_ROWS and extent(layout.row) > MAX_LONE_ROW
+    modes = (True,) if merges or (is_too_few and not stage.scans) else (True, False)
+    rows = {whole: row for whole in modes if (row := layout.split_row(whole=whole))}
+    require(rows, "its row does not fit in registers, and a loop does not suit it")
+    for whole, row in rows.items():
+        for tiling in layout.list_tilings(row):
+            yield schedule_stage(region, stage, tiling, persistent=whole)
