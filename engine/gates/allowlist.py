@@ -105,7 +105,7 @@ def _find_polls(tree: ast.AST) -> Iterator[ast.Call]:
 
 
 def _check_signature(function: ast.FunctionDef) -> None:
-    """Decorators, defaults and annotations run as plain Python when the file is imported."""
+    """Refuse other decorators, defaults and annotations, which run as Python on import."""
     signature = function.args
     annotations = {ast.unparse(a.annotation) for a in signature.args if a.annotation}
     extras = (signature.posonlyargs, signature.kwonlyargs, signature.vararg, signature.kwarg)

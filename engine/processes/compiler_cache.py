@@ -76,6 +76,6 @@ def _is_intact(file: Path) -> bool:
 
 
 def _is_named_by_hash(file: Path) -> bool:
-    """Inductor names a Python file by the hash of its text. Its few exceptions are made again."""
+    """Tell whether the name is Inductor's hash of the text. It rewrites its few exceptions."""
     digest = hashlib.sha256(file.read_bytes().strip()).digest()
     return file.stem == "c" + base64.b32encode(digest)[:51].decode().lower()

@@ -132,7 +132,7 @@ def _mount_flags(view: exposure.View, writable: Iterable[Path]) -> list[str]:
 
 
 def _process_limit(host: Host) -> list[str]:
-    """A fork bomb outruns sampling. This bounds it meanwhile, for any user but root."""
+    """Return a prefix that bounds a fork bomb between samples, for any user but root."""
     prlimit = shutil.which("prlimit", path="/usr/bin:/bin")
     ceiling = resource.getrlimit(resource.RLIMIT_NPROC)[1]
     bound = 2 * host.processes

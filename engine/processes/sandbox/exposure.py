@@ -114,7 +114,7 @@ def _toolchain(env: Mapping[str, str], programs: Iterable[str]) -> Iterator[Path
 
 
 def _is_safe_to_show(path: Path) -> bool:
-    """An entry such as PYTHONPATH=$HOME must not undo the sandbox."""
+    """Tell whether a path is readable and does not undo the sandbox, as PYTHONPATH=$HOME would."""
     private = (Path.home(), Path(tempfile.gettempdir()))
     return (
         path.is_absolute()

@@ -49,7 +49,7 @@ class Process(Protocol):
         """Return the exit status, negative for a signal, or None while it runs."""
 
     def kill(self) -> None:
-        """End it and all that it started, and wait for that."""
+        """End the process and all that it started, and wait for that."""
 
 
 class LocalProcess(abc.ABC):
@@ -127,5 +127,5 @@ def memory_limit(host: Host) -> int:
 
 
 def exit_status(relayed: int) -> int:
-    """A sandbox's first process relays its child's death by a signal as 128 plus the number."""
+    """Decode a sandbox's status, which is 128 plus the number if a signal ended its child."""
     return 128 - relayed if 128 < relayed < 128 + signal.NSIG else relayed

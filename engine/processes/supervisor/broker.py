@@ -45,7 +45,7 @@ class Broker:
         self._receiver, self._sender = socket.socketpair()
 
     def confine(self) -> None:
-        """Run in the worker's process, between fork and exec."""
+        """Confine the calling process. Call this in the worker's, between fork and exec."""
         try:
             _bound_processes(self._policy.max_processes)
             ruleset.restrict(self._policy)
@@ -120,7 +120,7 @@ class Broker:
 
 
 def _bound_processes(limit: int) -> None:
-    """A fork bomb outruns sampling. This bounds it meanwhile, for any user but root."""
+    """Bound a fork bomb between samples, for any user but root."""
     running = sum(process.threads for process in tree.processes() if process.uid == os.getuid())
     bound, ceiling = running + 2 * limit, resource.getrlimit(resource.RLIMIT_NPROC)[1]
     if ceiling == resource.RLIM_INFINITY or ceiling > bound:

@@ -41,7 +41,7 @@ class Files:
         return 0
 
     def rename(self, old: Path, new: Path) -> int:
-        """Landlock's first version forbids all moves between folders, and Triton makes them."""
+        """Move a file between folders, as Triton does and Landlock's first version forbids."""
         with self.pin_writable(old.parent) as source, self.pin_writable(new.parent) as target:
             (source / old.name).rename(target / new.name)
         return 0

@@ -76,7 +76,7 @@ def _wait(worker: int, signals: int, broker: Broker | None) -> int:
 
 
 def _end_descendants() -> None:
-    """Each round waits for a child. What that child started is then a child, for the next round."""
+    """Kill all descendants, in rounds: a dead child's own children are adopted for the next."""
     while True:
         children = []
         for process in tree.descendants(os.getpid()):

@@ -49,7 +49,7 @@ def abi() -> int:
 
 
 def restrict(policy: Policy) -> None:
-    """Landlock also closes the memory and environment of every process outside to this one."""
+    """Apply the policy. This also hides the memory and environment of all processes outside."""
     handled = sum(access for access in _Access if policy.abi >= _SINCE.get(access, 1))
     network = _CONNECT_TCP if policy.abi >= ABI_TCP else 0
     scopes = _SCOPE_ABSTRACT_SOCKETS_AND_SIGNALS if policy.abi >= ABI_SCOPES else 0
@@ -81,7 +81,7 @@ def _rules(policy: Policy) -> Iterator[tuple[Path, int]]:
 def _read_rules(
     path: Path, hidden: Set[Path], above_hidden: Set[Path]
 ) -> Iterator[tuple[Path, int]]:
-    """A rule covers all below it, so a folder with something to hide is allowed entry by entry."""
+    """Yield read rules. One covers all below it, so a folder that hides any is listed by entry."""
     if path in above_hidden:
         yield path, _Access.READ_DIR
         for entry in path.iterdir():

@@ -39,7 +39,7 @@ class Filter:
         self.names: dict[int, str] = {}
 
     def add(self, action: int, name: str, *conditions: tuple[int, int, int]) -> None:
-        """Each condition is an argument's index, a mask, and the value that the mask must leave."""
+        """Add a rule. A condition is an argument's index, a mask, and the value under that mask."""
         number = _RECENT.get(name) or self._library.seccomp_syscall_resolve_name(name.encode())
         if number == -1:
             raise OSError(errno.ENOSYS, f"libseccomp is too old to know {name}")
@@ -98,7 +98,7 @@ class Call:
         return int(fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(request)))
 
     def answer(self, result: int | None) -> None:
-        """A negative result is an errno. With None, the kernel runs the call, under Landlock."""
+        """Return `result` to the worker, or `-errno`. With None, the kernel runs the call."""
         value, error = max(result or 0, 0), min(result or 0, 0)
         response = struct.pack("=QqiI", self._id, value, error, _CONTINUE if result is None else 0)
         with contextlib.suppress(FileNotFoundError):  # a signal interrupted the call
@@ -106,5 +106,5 @@ class Call:
 
 
 def as_int(argument: int) -> int:
-    """The kernel ignores the upper half of an `int` argument, so the broker must too."""
+    """Drop the upper half of an `int` argument, as the kernel does."""
     return ctypes.c_int(argument).value

@@ -34,7 +34,7 @@ class Sockets:
         self._unused: dict[str | None, socket.socket] = {}  # by inode
 
     def create(self, call: Call, *, is_pair: bool) -> int | None:
-        """Datagram sockets are refused, since they send without connecting."""
+        """Make a stream socket. Datagram sockets are refused: they send without connecting."""
         family, flags, protocol = map(as_int, call.arguments[:3])
         kind = flags & _TYPE_MASK
         if family == socket.AF_NETLINK and protocol == socket.NETLINK_ROUTE:
@@ -117,7 +117,7 @@ def _connect_tcp(connection: socket.socket, address: bytes) -> None:
 
 
 def _is_own_address(family: int, host: str) -> bool:
-    """Binding sends nothing, and works only for an address of this machine."""
+    """Tell whether an address is this machine's, by binding to it, which sends nothing."""
     with socket.socket(family) as probe, contextlib.suppress(OSError):  # it is not ours
         probe.bind((host, 0))
         return True

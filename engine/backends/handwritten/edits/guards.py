@@ -157,7 +157,7 @@ def find(path: str, source: str) -> list[Guard]:
 
 
 def _is_guard(call: ast.Call) -> bool:
-    """A user's own function may have the first release's name, but will not take such pairs."""
+    """Tell a guard from a user's function with the first release's name, by its pairs."""
     has_pairs = any(isinstance(node, ast.Tuple) and len(node.elts) == 2 for node in call.args)
     name = getattr(call.func, "id", "")
     return name == syntax.GUARD or (syntax.is_guard(name) and has_pairs)

@@ -53,7 +53,7 @@ class Pipeline:
 
 
 def _hides_an_access(body: Body, pointers: set[str], call: ast.Call) -> bool:
-    """Only a load or a store may be given a pointer, and it must be clear which."""
+    """Tell whether a pointer reaches anything but a load or store, or its origin is unclear."""
     if syntax.callee_name(call) in MEMORY:
         return not (call.args and body.bases(call.args[0]) & pointers)
     given = [*call.args, *(keyword.value for keyword in call.keywords)]
@@ -61,7 +61,7 @@ def _hides_an_access(body: Body, pointers: set[str], call: ast.Call) -> bool:
 
 
 def _is_independent(body: Body, pointers: set[str], loop: ast.For) -> bool:
-    """No iteration may read what an earlier one wrote, as far as the text shows."""
+    """Tell whether the text proves that no iteration reads what an earlier one wrote."""
     inside = [node for statement in loop.body for node in ast.walk(statement)]
     match loop.iter:
         case ast.Call(func=function, keywords=[]) if ast.unparse(function) in RANGES:
