@@ -59,7 +59,7 @@ class PlanBuilder:
         self._tilings[len(self._steps)] = tiling, kernel.blocks
         title = self._region.baseline.steps[-1].kernel.rpartition("_")[0]
         blocks = dict.fromkeys(kernel.blocks.values())
-        self.add_kernel(title, kernel.body, arguments, blocks, [grid], num_warps=1, num_stages=1)
+        self.add_kernel(title, kernel.body, arguments, blocks, [grid])
 
     def add_kernel(
         self,
@@ -68,14 +68,16 @@ class PlanBuilder:
         arguments: Sequence[Argument],
         constants: Mapping[str, Any],
         grid: Sequence[int | str],
-        **options: int,
+        warps: int = 1,
+        stages: int = 1,
+        **flags: bool,
     ) -> None:
-        """Add a launch of a kernel that is already written. `options` are the compiler's."""
+        """Add a launch of a kernel that is already written. `flags` are for the compiler."""
         name, baseline = f"{title}_{len(self._steps)}", self._region.baseline.steps
         parameters = [*(a.name for a in arguments), *(f"{c}: tl.constexpr" for c in constants)]
         self._kernels.append(f"@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}")
-        options = (baseline[-1].options if baseline else {}) | options
-        options["debug"] = "tl.device_assert" in body
+        own = {"num_warps": warps, "num_stages": stages, "debug": "tl.device_assert" in body}
+        options = {**(baseline[-1].options if baseline else {}), **own, **flags}
         x, y, z = map(str, (*grid, 1, 1)[:3])
         self._steps.append(Step(name, tuple(arguments), dict(constants), (x, y, z), options))
 

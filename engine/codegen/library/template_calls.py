@@ -53,5 +53,5 @@ def launch_template(
     body = f"    {write_call(template, [*buffers], {**sizes, **{name: name for name in blocks}})}\n"
     arguments = [builder.make_argument(name, buffer) for name, buffer in buffers.items()]
     builder.helpers |= dict.fromkeys(find_called(body))
-    options = {"num_warps": warps, "num_stages": 1, "sanitize_overflow": False}
-    builder.add_kernel(f"kernelopt_{template}", body, arguments, blocks, grid, **options)
+    title = f"kernelopt_{template}"
+    builder.add_kernel(title, body, arguments, blocks, grid, warps, sanitize_overflow=False)

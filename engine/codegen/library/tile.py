@@ -75,8 +75,8 @@ class TileKernel:
             for buffer, name in self._emitter.pointers.items()
         ]
         self._builder.helpers |= dict.fromkeys(find_called(body))
-        options = {"num_warps": warps, "num_stages": stages, "sanitize_overflow": False}
-        self._builder.add_kernel(f"kernelopt_{title}", body, arguments, blocks, [grid], **options)
+        name, flags = f"kernelopt_{title}", {"sanitize_overflow": False}
+        self._builder.add_kernel(name, body, arguments, blocks, [grid], warps, stages, **flags)
 
 
 def make_tile_value(text: str, axes: Sequence[Axis]) -> Value:
