@@ -1,7 +1,8 @@
-"""Do the replacements in a checkout still apply, pass and win, and do its edits still apply?"""
+"""Checks that a checkout's replacements still apply and pass the gates, and its edits apply."""
 
 import ast
 import contextlib
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,12 +12,15 @@ from typing import Literal
 from kernelopt.engine.backends.handwritten.edits import guards, staleness
 from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamper
 from kernelopt.engine.backends.handwritten.edits.staleness import Finding
+from kernelopt.engine.backends.inductor.site import RegionSite
+from kernelopt.engine.backends.inductor.staged import StagedModel
 from kernelopt.engine.config import Config
 from kernelopt.engine.core.clock import Clock, OutOfTime
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Region
 from kernelopt.engine.core.protocol import CaptureModel, Describe, LoadPatched
-from kernelopt.engine.core.types import SCHEMA, Environment, Host, Settings, Stale, Target, Verdict
+from kernelopt.engine.core.types import SCHEMA, Environment, Host, Settings, Stale, Target
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.pool import WorkerPool, open_pool
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
@@ -24,10 +28,13 @@ from kernelopt.engine.replacements import folders, manifest
 from kernelopt.engine.replacements.activation import is_activated
 from kernelopt.engine.replacements.manifest import Entry
 from kernelopt.engine.search.confirm import confirm
-from kernelopt.engine.search.evaluate import Evaluator
+from kernelopt.engine.search.context import SearchContext
+from kernelopt.engine.search.evaluator import Evaluator
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
 from kernelopt.engine.store.walk import walk_source_folders
+
+log = logging.getLogger(__name__)
 
 Status = Literal["current", "stale", "undecided"]
 
@@ -41,7 +48,7 @@ class Checked:
     status: Status
     reason: str
     target: Target
-    stale: Stale | None = None  # set if this card may refresh it
+    stale: Stale | None = None  # set if this GPU may refresh it
     is_for_another_card: bool = False
     gpus: tuple[str, ...] = ()  # that its replacements were made on
 
@@ -81,14 +88,14 @@ def run(root: Path, config: Config, host: Host, progress: Callable[[str], None])
                 clock.say(f"checking {name}")
                 target = configured.get(name, entries[-1].target)
                 results.append(checker.check(target, folder, entries))
-        results += _without_manifests(root)
+        results += _find_orphans(root)
         commands = [line for target in config.targets for line in target.commands]
         results += checker.check_edits(checkout, commands)
     return Checkup(tuple(results), checker.here)
 
 
-def _without_manifests(root: Path) -> Iterator[Checked]:
-    """Such a folder applies on no GPU, so any machine may refresh it."""
+def _find_orphans(root: Path) -> Iterator[Checked]:
+    """Find the folders that lost their manifest. They apply nowhere, so any machine may refresh."""
     for folder, names in walk_source_folders(root):
         files = tuple(name for name in names if name.endswith(".py"))
         if folder.name == manifest.FOLDER and files and manifest.FILE not in names:
@@ -123,7 +130,7 @@ class _Checker:
                 by_folder[PurePosixPath(path).parent].append(path)
         for paths in by_folder.values():  # in one process, their modules' names could clash
             with contextlib.closing(Worker(self._workspace)) as worker:
-                with contextlib.suppress(WorkerFailed, OutOfTime):  # text alone may still decide
+                with ignoring(log, "describing the machine", WorkerFailed, OutOfTime):
                     self._describe(worker)
                 for path in paths:
                     self._workspace.clock.say(f"checking the edits in {path}")
@@ -158,7 +165,7 @@ class _Checker:
                 _require_files(checkout, folder, entries)
                 if not any(entry.is_for_gpu(here) for entry in entries):
                     _require_activation(checkout, folder)
-                entries = _for_this_machine(entries, here)
+                entries = _select_for_machine(entries, here)
                 gain = _regate(workspace, self._settings, pool, target, folder, entries)
                 return _Concluded("current", gain)
         except _Concluded as concluded:
@@ -180,16 +187,16 @@ def _require_files(checkout: Checkout, folder: PurePosixPath, entries: list[Entr
 
 
 def _require_activation(checkout: Checkout, folder: PurePosixPath) -> None:
-    """This stands in for gate 3 where that cannot run. A line that is commented out is none."""
+    """Stand in for gate 3 where that cannot run. A line that is commented out does not count."""
     for source in folders.activators(checkout, folder).values():
-        with contextlib.suppress(SyntaxError, ValueError):
+        with ignoring(log, f"a module beside {folder}", SyntaxError, ValueError):
             if is_activated(ast.unparse(ast.parse(source)).encode()):
                 return
     raise _Concluded("stale", "nothing activates the folder", by_a_gate=True)
 
 
-def _for_this_machine(entries: list[Entry], here: Environment) -> list[Entry]:
-    """Those for other kinds of GPU live beside ours, and only such a GPU can judge them."""
+def _select_for_machine(entries: list[Entry], here: Environment) -> list[Entry]:
+    """Return the entries for this kind of GPU. Only another kind can judge the others."""
     alike = [entry for entry in entries if entry.is_for_gpu(here)]
     ours = [entry for entry in alike if entry.gpu == here.gpu] or alike
     for entry in ours or entries:
@@ -210,46 +217,35 @@ def _regate(
     folder: PurePosixPath,
     entries: list[Entry],
 ) -> str:
-    root = workspace.root
+    """Put the entries through the four gates, and return what gate 4 measured."""
+    root, checkout = workspace.root, Checkout(workspace.root)
     pool.confirmer.start()
-    capture = _capture(pool, root, target)
+    capture = pool.runner.set_up(CaptureModel(str(root), target)).with_library_regions()
+    if capture.too_large:
+        raise _Concluded("undecided", f"there is no GPU, and {capture.too_large}")
     journal = Journal(workspace.private / "journal.jsonl")
     journal.begin(f"{folder}:{target.name}")
-    evaluator = Evaluator(target.name, capture, pool, journal, settings)
+    context = SearchContext(workspace, settings, journal, target, pool, capture.environment)
+    files = {}
     for entry in entries:
-        region = _region(capture, entry)
-        candidate = folders.candidate_of(Checkout(root), folder, entry)
+        site = RegionSite(_find_region(capture, entry), capture, settings.max_memory_growth)
+        candidate = folders.candidate_of(checkout, folder, entry)
         assert candidate
-        for _, trial in evaluator.screen(region, [candidate], lambda: float("inf")):
-            _require(trial.verdict or evaluator.examine(region, candidate).verdict, entry.file)
-    pool.end_search()
+        files[entry.file] = (site, candidate)
     request = LoadPatched(str(root), target, str(root / folder))
-    files = [entry.file for entry in entries]
-    confirmation = confirm(pool.confirmer, workspace.clock, capture, request, files, settings)
-    _require(confirmation.model, "the model")
-    _require(confirmation.performance, "the model")
+    staged = StagedModel(Evaluator(context), files, checkout, request)
+    confirmation = confirm(staged, settings, workspace.clock)
+    if gate := confirmation.stopped_at:
+        subject = "the model" if staged.refused is None else [*files][staged.refused]
+        status: Status = "stale" if gate.status == "failed" else "undecided"
+        raise _Concluded(status, f"{subject}: the {gate.name} gate: {gate.reason}", by_a_gate=True)
     return confirmation.performance.reason
 
 
-def _capture(pool: WorkerPool, root: Path, target: Target) -> Capture:
-    capture = pool.runner.set_up(CaptureModel(str(root), target))
-    if capture.too_large:
-        raise _Concluded("undecided", f"there is no GPU, and {capture.too_large}")
-    return capture.with_library_regions()
-
-
-def _region(capture: Capture, entry: Entry) -> Region:
+def _find_region(capture: Capture, entry: Entry) -> Region:
     if served := folders.regions_served(entry, capture):
         return served[0]
     kin = any(region.family == entry.family for region in capture.regions)
     change = "has other shapes or types now" if kin else "is no longer part of the model"
     what = f"{' + '.join(entry.replaces)} {change} ({capture.inputs})"
     raise _Concluded("stale", f"{entry.file} no longer applies: {what}")
-
-
-def _require(verdict: Verdict | None, subject: str) -> None:
-    if verdict and not verdict.passed:
-        status: Status = "stale" if verdict.status == "failed" else "undecided"
-        raise _Concluded(
-            status, f"{subject}: the {verdict.name} gate: {verdict.reason}", by_a_gate=True
-        )

@@ -23,7 +23,7 @@ def job(root: Path, config: Config, host: Host, checkup: Checkup, chosen: Sequen
         if target.kind != "model":
             targets.append(attach_commands(target, config))
         elif folders.is_gone(target, checkout.read):
-            heirs = _heirs(checkout, config, PurePosixPath(checked.folder))
+            heirs = _find_heirs(checkout, config, PurePosixPath(checked.folder))
             targets += [heir for heir in heirs if heir.name not in owners]
             targets.append(replace(target, skip_reason=prune.GONE))
         else:  # a recorded model is found by its command, under whatever name it has now
@@ -33,8 +33,8 @@ def job(root: Path, config: Config, host: Host, checkup: Checkup, chosen: Sequen
     return Job(str(root), distinct, config.settings, host, reproduce=COMMAND, stale=stale)
 
 
-def _heirs(checkout: Checkout, config: Config, folder: PurePosixPath) -> Iterator[Target]:
-    """Those that may be a lost target under another name."""
+def _find_heirs(checkout: Checkout, config: Config, folder: PurePosixPath) -> Iterator[Target]:
+    """Yield the targets that may be a lost one under another name."""
     yield from (target for target in config.targets if not target.commands)
     configured = {target.path for target in config.targets}
     for path, source in folders.activators(checkout, folder).items():

@@ -1,4 +1,4 @@
-"""The four gates for a candidate from anywhere: two files in KernelBench form."""
+"""Puts a candidate from anywhere through the four gates, as two files in KernelBench form."""
 
 import ast
 import re
@@ -20,21 +20,21 @@ from kernelopt.engine.core.protocol import (
     SanitizeSubmission,
 )
 from kernelopt.engine.core.types import (
-    GATES,
     SCHEMA,
     Accuracy,
     CaseTiming,
     Environment,
+    GateStatus,
     Host,
     Settings,
     Verdict,
 )
-from kernelopt.engine.gates import allowlist, correctness, model, numeric, static
-from kernelopt.engine.gates.verdicts import Refusal, failed, inconclusive
+from kernelopt.engine.gates import allowlist, correctness, model, static
+from kernelopt.engine.gates.verdicts import failed, inconclusive
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.processes.pool import WorkerPool, fresh_seed, open_pool, target_capability
 from kernelopt.engine.processes.workspace import open_workspace
-from kernelopt.engine.search import confirm
+from kernelopt.engine.search.confirm import Change, confirm, time_model
 
 Conclusion = Literal["accepted", "rejected", "inconclusive", "unmeasured"]
 EXIT_CODES: dict[Conclusion, int] = {
@@ -42,6 +42,12 @@ EXIT_CODES: dict[Conclusion, int] = {
     "unmeasured": 0,
     "rejected": 1,
     "inconclusive": 3,
+}
+_CONCLUSIONS: dict[GateStatus, Conclusion] = {
+    "passed": "accepted",
+    "failed": "rejected",
+    "inconclusive": "inconclusive",
+    "not-run": "unmeasured",
 }
 READS_UNCHECKED = "without a GPU, reads out of bounds were not checked"
 
@@ -76,126 +82,109 @@ def run(
         return Verifier(submission, pool, clock, settings.min_speedup).run()
 
 
-class Verifier:
+class Verifier(Change):
+    """A submitted candidate brings its own host code, so one worker watches it in every gate."""
+
     def __init__(
         self, submission: Submission, pool: WorkerPool, clock: Clock, min_speedup: float
     ) -> None:
+        super().__init__()
         self._submission, self._pool, self._clock = submission, pool, clock
-        self._min_speedup = min_speedup
-        self._pair: LoadedReference | None = None
-        self._conduct = ExecutionTrace()
+        self._settings = Settings(min_speedup=min_speedup)
+        self._loaded: LoadedReference | None = None
+        self._trace = ExecutionTrace()
         self._defines_kernels = False
-        self._examinations: list[Examination] = []
-        self._cases: tuple[CaseTiming, ...] = ()
 
     def run(self) -> Verification:
-        verdicts: list[Verdict] = []
-        checks = (self._static, self._correctness, self._model, self._performance)
-        for gate, check in zip(GATES, checks, strict=True):
-            if verdicts and not verdicts[-1].passed:
-                verdicts.append(confirm.not_reached(gate))
-                continue
-            self._clock.say(f"running the {gate} gate")
-            try:
-                verdicts.append(check())
-            except Refusal as refusal:
-                verdicts.append(refusal.verdict(gate))
-            except WorkerFailed as failure:
-                verdicts.append(confirm.casualty(gate, failure))
-            except OutOfTime as error:
-                verdicts.append(failed(gate, "timeout", str(error)))
-        pair = self._pair
-        had = Counter(pair.reference.library_calls if pair and verdicts[0].passed else ())
+        found, loaded = confirm(self, self._settings, self._clock, timeout_fails=True), self._loaded
+        had = Counter(loaded.reference.library_calls if loaded and found.gates[0].passed else ())
         return Verification(
-            verdict=_conclude(verdicts),
-            gates=tuple(verdicts),
-            replaced_library_calls=(*(had - Counter(self._conduct.library_calls)).elements(),),
-            cases=self._cases,
-            accuracy=numeric.summarize_accuracy(self._examinations),
-            environment=pair.environment if pair else None,
+            verdict=_conclude(found.stopped_at),
+            gates=found.gates,
+            replaced_library_calls=(*(had - Counter(self._trace.library_calls)).elements(),),
+            cases=found.cases,
+            accuracy=found.accuracy,
+            environment=loaded.environment if loaded else None,
         )
 
-    def _static(self) -> Verdict:
+    def check_static(self) -> Verdict:
         candidate = self._submission.candidate
         if b"ModelNew" not in candidate.read_bytes():
             raise BadInput(f"{candidate.name} does not define ModelNew")
-        pair = self._load_reference()
-        for tree in _with_local_imports(candidate, candidate.parent, {self._submission.reference}):
+        loaded = self._load_reference()
+        for tree in _parse_with_local_imports(
+            candidate, candidate.parent, {self._submission.reference}
+        ):
             allowlist.check_host_code(tree)
             self._defines_kernels |= bool(re.search(r"(@|\btriton\.)jit\b", ast.unparse(tree)))
-        if pair.too_large:
-            return inconclusive("static", "size", f"there is no GPU, and {pair.too_large}")
-        if pair.environment.gpu:
+        if loaded.too_large:
+            return inconclusive("static", "size", f"there is no GPU, and {loaded.too_large}")
+        if loaded.environment.gpu:
             self._pool.sanitizer.start()
-        conduct = self._conduct = self._pool.runner.ask(LoadCandidate(str(candidate)))
-        jobs = [launch.job for launch in conduct.launches]
+        trace = self._trace = self._pool.runner.ask(LoadCandidate(str(candidate)))
+        jobs = [launch.job for launch in trace.launches]
         if nested := [job.step.kernel for job in jobs if "<locals>" in job.step.kernel]:
             detail = f"{nested[0]} must be at the top level of its file to be inspected"
             return inconclusive("static", "compile", detail)
-        static.check_submission(pair.reference, conduct, self._pool.compile(jobs, pair.environment))
-        return static.passed(target_capability(pair.environment))
+        static.check_submission(
+            loaded.reference, trace, self._pool.compile(jobs, loaded.environment)
+        )
+        return static.passed(target_capability(loaded.environment))
 
     def _load_reference(self) -> LoadedReference:
-        """Whatever goes wrong here is no fault of the candidate's."""
+        """Load the reference. Whatever goes wrong here is no fault of the candidate's."""
         request = LoadReference(str(self._submission.reference), self._submission.train)
         try:
-            self._pair = self._pool.runner.ask(request)
+            self._loaded = self._pool.runner.ask(request)
         except WorkerFailed as failure:
             error = BadInput if failure.kind == "input" else CouldNotRun
             raise error(f"the reference does not run: {failure}") from None
         except OutOfTime:
             raise CouldNotRun("the budget ran out before the reference had run") from None
-        return self._pair
+        return self._loaded
 
     @property
-    def _has_gpu(self) -> bool:
-        return bool(self._pair and self._pair.environment.gpu)
+    def has_gpu(self) -> bool:
+        return bool(self._loaded and self._loaded.environment.gpu)
 
     def _examine(self, depth: Literal["kernel", "model"]) -> Examination:
-        self._examinations.append(self._pool.runner.ask(ExamineModel(fresh_seed(), depth)))
-        return self._examinations[-1]
+        self.examinations.append(self._pool.runner.ask(ExamineModel(fresh_seed(), depth)))
+        return self.examinations[-1]
 
-    def _correctness(self) -> Verdict:
-        if error := self._conduct.error:
-            if not self._has_gpu and re.search(r"cuda|gpu|nvidia", error, re.IGNORECASE):
+    def check_correctness(self) -> Verdict:
+        if error := self._trace.error:
+            if not self.has_gpu and re.search(r"cuda|gpu|nvidia", error, re.IGNORECASE):
                 return inconclusive("correctness", "error", f"it needs a GPU to run: {error}")
             return failed("correctness", "error", error)
         verdict = correctness.judge(self._examine("kernel"), generated=False)
         if not verdict.passed:
             return verdict
-        if not self._has_gpu:
+        if not self.has_gpu:
             return replace(verdict, reason=f"{verdict.reason}; {READS_UNCHECKED}")
         files = self._submission
         request = SanitizeSubmission(str(files.reference), str(files.candidate), files.train)
         return self._pool.sanitizer.confirm(verdict, request)
 
-    def _model(self) -> Verdict:
-        if self._defines_kernels and not self._conduct.launches:
+    def check_model(self) -> Verdict:
+        if self._defines_kernels and not self._trace.launches:
             return failed("model", "launch", "it defines a Triton kernel, and never launches one")
         return model.judge(self._examine("model"))
 
-    def _performance(self) -> Verdict:
-        if not self._has_gpu:
-            return confirm.NO_GPU
-        least = self._min_speedup
-        verdict, self._cases = confirm.measure(self._time, self._restart, self._clock, least)
-        return verdict
-
-    def _time(self) -> Timings:
-        timings = confirm.time_undisturbed(self._pool.runner)
+    def time(self) -> Timings:
+        timings = time_model(self._pool.runner)
         # Host code can count its calls, and stop working once the checks seem to be over.
         if (again := model.judge(self._examine("model"))).passed:
             return timings
         drift = Violation("drift", f"after being timed it is wrong ({again.reason})")
         return replace(timings, violation=drift)
 
-    def _restart(self) -> None:
+    def restart(self) -> None:
         self._pool.runner.close()
         self._load_reference()
         self._pool.runner.ask(LoadCandidate(str(self._submission.candidate)))
 
 
-def _with_local_imports(file: Path, root: Path, seen: set[Path]) -> Iterator[ast.Module]:
+def _parse_with_local_imports(file: Path, root: Path, seen: set[Path]) -> Iterator[ast.Module]:
     seen.add(file)
     tree = allowlist.parse(file.read_bytes())
     yield tree
@@ -206,13 +195,8 @@ def _with_local_imports(file: Path, root: Path, seen: set[Path]) -> Iterator[ast
         stems = [f.joinpath(*parts[: last + 1]) for f in folders for last in range(len(parts))]
         for path in (p for stem in stems for p in (stem.with_suffix(".py"), stem / "__init__.py")):
             if path.is_file() and path not in seen:
-                yield from _with_local_imports(path, root, seen)
+                yield from _parse_with_local_imports(path, root, seen)
 
 
-def _conclude(verdicts: list[Verdict]) -> Conclusion:
-    statuses = {verdict.status for verdict in verdicts}
-    if "failed" in statuses:
-        return "rejected"
-    if "inconclusive" in statuses:
-        return "inconclusive"
-    return "unmeasured" if "not-run" in statuses else "accepted"
+def _conclude(stopped_at: Verdict | None) -> Conclusion:
+    return _CONCLUSIONS[stopped_at.status if stopped_at else "passed"]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.agents.retime import retime
 from kernelopt.engine import optimize
-from kernelopt.engine.agents import team
+from kernelopt.engine.agents import stage
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.types import Job, Target
 from kernelopt.engine.store.journal import Journal
@@ -71,7 +71,7 @@ class Trial:
         """The open requests. An endpoint answers them first, if one is set."""
         if self.is_left_out or not self.run.started:
             return ()
-        return team.talk_on(self.run, Clock(float("inf"), print)).waiting
+        return stage.continue_conversations(self.run, Clock(float("inf"), print)).waiting
 
     @property
     def is_done(self):
@@ -100,11 +100,13 @@ class Trial:
         return result
 
     def _note_start(self, result):
-        """How far the result without an LLM is from the limit, before any agent has spoken."""
+        """How far the result without an LLM is from the roofline, before any agent has spoken."""
         memos = {key: memo.value for (_, key), memo in Journal(self.run.journal).memos.items()}
         if "opening" not in memos and not result.targets[0].is_final:
             return
-        distance = memos.get("start", {}).get("distance")
+        distance, saved_ms = None, memos.get("checkpoint", {}).get("saving_ms", 0.0)
+        if profile := result.targets[0].profile:
+            distance = profile.limit * (1 - saved_ms / profile.call_ms)
         for task in (brief["task"] for brief in memos.get("opening", {}).get("briefs", [])[:1]):
             if not distance and task["time_ms"] and task["bytes_moved"]:
                 limit_ms = task["bytes_moved"] / result.environment.bandwidth_gbs / 1e6

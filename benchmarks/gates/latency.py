@@ -12,7 +12,7 @@ import time
 from benchmarks.gates import rig as rigs
 from kernelopt.engine.backends.inductor.proposers.configs import Space
 from kernelopt.engine.core.plan import Candidate
-from kernelopt.engine.search.study import Winner
+from kernelopt.engine.search.site import Winner
 
 SEARCH_S = 12  # stands for the search, during which the other workers import torch
 
@@ -21,17 +21,17 @@ def main():
     with rigs.captured("gigabyte") as rig:
         rig.pool.confirmer.start()
         [region] = rig.kernels
-        rig.evaluator.baseline_ms(region)
+        rig.evaluator.baseline_ms(rig.site(region))
         time.sleep(SEARCH_S)
         space = Space(region.baseline, 0, region.size_names)
         [point] = space.nearest(space.point_of(region.baseline))
         candidate = Candidate(space.plan_at(point), "latency", "another order")
         marks = [time.monotonic()]
-        list(rig.evaluator.screen(region, [candidate], lambda: rigs.DAY_S))
+        rig.evaluator.screen(rig.site(region), [candidate])
         marks.append(time.monotonic())
-        trial = rig.evaluator.examine(region, candidate)
+        trial = rig.evaluator.examine(rig.site(region), candidate)
         marks.append(time.monotonic())
-        whole = rig.model_gate([Winner(region, candidate, trial)])
+        whole = rig.model_gate([Winner(rig.site(region), candidate, trial)])
         marks.append(time.monotonic())
     names = ("gate_1_and_screen_s", "gate_2_s", "gate_3_s")
     seconds = {name: round(marks[i + 1] - marks[i], 2) for i, name in enumerate(names)}

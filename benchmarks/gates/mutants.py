@@ -61,7 +61,7 @@ def outcome(rig, verdict, original, mutated):
     if not verdict.passed:
         return "does not compile" if verdict.rule == "compile" else "refused"
     jobs = [KernelJob(plan.steps[0], source=plan.source) for plan in (original, mutated)]
-    before, after = rig.pool.compile(jobs, rig.evaluator.capture.environment)
+    before, after = rig.pool.compile(jobs, rig.capture.environment)
     return "same binary" if before.digest == after.digest else "survived"
 
 

@@ -16,7 +16,7 @@ from kernelopt.engine.core.types import Host, Settings, Target
 from kernelopt.engine.gates import performance
 from kernelopt.engine.processes.client import Worker
 from kernelopt.engine.processes.workspace import open_workspace
-from kernelopt.engine.search.confirm import time_undisturbed
+from kernelopt.engine.search.confirm import time_model
 
 TARGET = Target("deep_and_small", "timed.py", factory="deep_and_small")
 
@@ -24,7 +24,7 @@ TARGET = Target("deep_and_small", "timed.py", factory="deep_and_small")
 def trial(workspace):
     with contextlib.closing(Worker(workspace)) as worker:
         worker.ask(LoadPatched(str(rigs.HERE), TARGET, str(workspace.staged)))
-        timings = time_undisturbed(worker, times_only=True)
+        timings = time_model(worker, times_only=True)
     verdict, [blocks] = performance.judge(timings, Settings().min_speedup), timings.cases
 
     def over_the_first(times):

@@ -7,14 +7,16 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.backends.inductor.site import RegionSite
+from kernelopt.engine.backends.inductor.staged import stage
 from kernelopt.engine.core.clock import Clock
-from kernelopt.engine.core.protocol import CaptureModel, ExamineModel
-from kernelopt.engine.core.types import Host, Target
-from kernelopt.engine.gates import model
-from kernelopt.engine.processes.pool import WorkerPool, fresh_seed, open_pool
+from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.protocol import CaptureModel
+from kernelopt.engine.core.types import Host, Settings, Target
+from kernelopt.engine.processes.pool import WorkerPool, open_pool
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
-from kernelopt.engine.search.evaluate import Evaluator
+from kernelopt.engine.search.context import SearchContext
+from kernelopt.engine.search.evaluator import Evaluator
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
 
@@ -29,22 +31,23 @@ class Rig:
     pool: WorkerPool
     target: Target
     evaluator: Evaluator
+    capture: Capture
 
     @property
     def kernels(self):
-        return [region for region in self.evaluator.capture.regions if len(region.kernels) == 1]
+        return [region for region in self.capture.regions if len(region.kernels) == 1]
+
+    def site(self, region):
+        return RegionSite(region, self.capture)
 
     def first_gates(self, region, candidate):
-        """The trial that ended gates 1 and 2."""
-        [(_, trial)] = self.evaluator.screen(region, [candidate], lambda: DAY_S)
-        return trial if trial.verdict else self.evaluator.examine(region, candidate)
+        """Return the trial that ended gates 1 and 2."""
+        [(_, trial)] = self.evaluator.screen(self.site(region), [candidate])
+        return trial if trial.verdict else self.evaluator.examine(self.site(region), candidate)
 
     def model_gate(self, winners):
-        checkout, capture = Checkout(self.workspace.root), self.evaluator.capture
-        staged = patch.stage(self.workspace, checkout, self.target, capture, winners)
-        launches = self.pool.confirmer.ask(staged.request)
-        examination = self.pool.confirmer.ask(ExamineModel(fresh_seed(), "model"))
-        return model.judge_patched(launches, staged.files, examination)
+        checkout = Checkout(self.workspace.root)
+        return stage(self.evaluator, checkout, self.capture, winners).check_model()
 
 
 @contextlib.contextmanager
@@ -63,7 +66,8 @@ def captured(factory):
         pool.sanitizer.start()
         capture = pool.runner.set_up(CaptureModel(str(HERE), target))
         journal = Journal(workspace.private / "journal.jsonl")
-        yield Rig(workspace, pool, target, Evaluator(target.name, capture, pool, journal))
+        context = SearchContext(workspace, Settings(), journal, target, pool, capture.environment)
+        yield Rig(workspace, pool, target, Evaluator(context), capture)
 
 
 def config_of(plan):

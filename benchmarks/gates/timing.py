@@ -12,10 +12,11 @@ import sys
 from collections import Counter
 
 from benchmarks.gates import rig as rigs
+from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.protocol import LoadCandidate, LoadPatched, LoadReference
 from kernelopt.engine.core.types import Settings, Target
 from kernelopt.engine.processes.client import Worker
-from kernelopt.engine.search.confirm import measure
+from kernelopt.engine.search.confirm import judge_speed, time_model
 
 # Each with its share of the trials. The shortest calls are the noisiest.
 IDENTICAL = {"launch_bound": 1 / 2, "memory_bound": 1 / 3, "with_matmul": 1 / 6}
@@ -32,8 +33,9 @@ while True:
 
 
 def trials(experiment, model, worker, count):
+    clock, least = Clock(rigs.DAY_S, lambda _: None), Settings().min_speedup
     for _ in range(count):
-        verdict, [case] = measure(worker, Settings().min_speedup)
+        verdict, [case] = judge_speed(lambda: time_model(worker), worker.close, clock, least)
         yield {
             "experiment": experiment,
             "model": model,
@@ -62,13 +64,13 @@ def main():
             stack.callback(worker.close)
             worker.start()
         load.stdout.readline()
-        pool.runner.ask(LoadReference(file, train=False))
-        pool.runner.ask(LoadCandidate(file))
+        pool.runner.set_up(LoadReference(file, train=False))
+        pool.runner.set_up(LoadCandidate(file))
         rows += trials("planted", "ten_elevenths", pool.runner, arguments.planted)
         for name, worker in workers.items():
             # With no replacements to apply, the candidate is a third compile of the same model.
             target = Target(name, "timed.py", factory=name)
-            worker.ask(LoadPatched(str(rigs.HERE), target, str(workspace.staged)))
+            worker.set_up(LoadPatched(str(rigs.HERE), target, str(workspace.staged)))
             rows += trials("identical", name, worker, round(IDENTICAL[name] * arguments.identical))
         load.stdin.close()
         for name, worker in workers.items():

@@ -12,7 +12,8 @@ import random
 from benchmarks.gates import rig as rigs
 from kernelopt.engine.backends.inductor.proposers.configs import Space
 from kernelopt.engine.core.plan import Candidate
-from kernelopt.engine.search.study import Winner
+from kernelopt.engine.core.protocol import Regenerate
+from kernelopt.engine.search.site import Winner
 
 REGENERATIONS = (
     {},
@@ -31,11 +32,11 @@ def run_round(dtype, number):
     chance, options = random.Random(f"{dtype} {number}"), REGENERATIONS[number % 2]
     with rigs.captured(dtype) as rig:
         rig.pool.confirmer.start()
-        regenerated = rig.evaluator.regenerate(options) if options else {}
+        regenerated = rig.pool.runner.ask(Regenerate(options)) if options else {}
         tried = []
         for region in rig.kernels:
             candidate = variant(region, regenerated.get(region.id, region.baseline), chance)
-            tried.append(Winner(region, candidate, rig.first_gates(region, candidate)))
+            tried.append(Winner(rig.site(region), candidate, rig.first_gates(region, candidate)))
         whole = rig.model_gate([each for each in tried if each.examined.verdict.passed])
     rows = []
     for each in tried:
@@ -43,8 +44,8 @@ def run_round(dtype, number):
         rows.append(
             {
                 "dtype": dtype,
-                "kernel": each.region.kernels[0],
-                "regenerated": each.region.id in regenerated,
+                "kernel": each.site.kernels[0],
+                "regenerated": each.site.id in regenerated,
                 "config": each.candidate.description,
                 "bitwise_equal": verdict.passed and not each.examined.accuracy,
                 "passed": verdict.passed,

@@ -23,7 +23,7 @@ from kernelopt.engine.core.protocol import LoadPatched
 from kernelopt.engine.gates import performance
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.replacements.manifest import FOLDER
-from kernelopt.engine.search.confirm import time_undisturbed
+from kernelopt.engine.search.confirm import time_model
 
 RESULTS = Path("benchmarks/results/models.csv")
 TIMES = ("baseline_ms", "optimized_ms", "eager_ms", "baseline_busy_ms")
@@ -36,7 +36,7 @@ def timed_again(job, patch):
         root, worker = runs.patched_copy(workspace, patch), Worker(workspace, "confirm")
         try:
             worker.ask(LoadPatched(str(root), job.targets[0], str(root / FOLDER)))
-            [blocks] = time_undisturbed(worker).cases
+            [blocks] = time_model(worker).cases
         finally:
             worker.close()
     return performance.summarize(blocks)

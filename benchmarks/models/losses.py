@@ -19,11 +19,9 @@ import kernelopt
 from benchmarks.gates.rig import write_csv
 from benchmarks.models import runs
 from kernelopt.engine.backends.inductor import patch
-from kernelopt.engine.backends.inductor.selection import Selection
-from kernelopt.engine.core.protocol import CaptureModel
-from kernelopt.engine.processes.pool import open_pool
-from kernelopt.engine.search import roofline
-from kernelopt.engine.search.evaluate import Evaluator
+from kernelopt.engine.backends.inductor.backend import InductorBackend
+from kernelopt.engine.backends.inductor.prune import FolderPruner
+from kernelopt.engine.search.scheduler import Scheduler
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
 
@@ -52,13 +50,12 @@ def train(job, workspace, root, steps, options):
 def untimed_patch(job, workspace, directory):
     """A run without a GPU makes no patch, so its winners are written out here."""
     [target] = job.targets
-    with open_pool(workspace) as pool:
-        capture = pool.runner.set_up(CaptureModel(job.root, target))
-        journal = Journal(directory.journal)
-        evaluator = Evaluator(target.name, capture, pool, journal)
-        regions = roofline.worth_searching(capture)
-        winners = Selection(regions, evaluator, workspace.clock, workspace.tuning_cache).run()
-    return patch.build(Checkout(runs.ROOT), target, capture, winners)
+    journal, checkout = Journal(directory.journal), Checkout(runs.ROOT)
+    pruner = FolderPruner(job, checkout, journal)
+    with InductorBackend(workspace, job.settings, journal, target, checkout, pruner) as backend:
+        sites = backend.capture()
+        winners = Scheduler(sites, backend.proposers, backend.evaluator, backend.coverage).run()
+    return patch.build(checkout, target, sites[0].capture, winners)
 
 
 def distance(one, other):

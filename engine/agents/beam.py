@@ -19,7 +19,7 @@ from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.types import AgentSettings, Environment
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.processes.client import WorkerFailed
-from kernelopt.engine.search.roofline import AT_THE_LIMIT
+from kernelopt.engine.search.roofline import AT_ROOFLINE
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def min_round_tokens(task: Task, code: str = "") -> int:
 
 
 def is_at_roofline(task: Task, time_ms: float | None) -> bool:
-    return bool(time_ms and task.limit_ms and time_ms <= AT_THE_LIMIT * task.limit_ms)
+    return bool(time_ms and task.limit_ms and time_ms <= AT_ROOFLINE * task.limit_ms)
 
 
 class Beam:

@@ -1,4 +1,4 @@
-"""Measures drafts, and journals what it tells the agents, so that their talk can be replayed."""
+"""Measures drafts, and journals what it tells the agents, so that a resumed run says the same."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,14 +10,15 @@ from kernelopt.engine.agents.tuning import Choice, Knobs
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.types import Verdict
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.search.study import LEAST_SPEEDUP
+from kernelopt.engine.search.local_search import hill_climb
+from kernelopt.engine.search.site import MIN_SPEEDUP
 from kernelopt.engine.store.journal import Journal, Memo
 
 T = TypeVar("T")
 
-SPREAD = 16
-CLIMBS = 2
-LONGEST_MESSAGE = 700
+SAMPLES = 16
+CLIMB_ROUNDS = 2
+MAX_MESSAGE_LENGTH = 700
 NO_TIME = "their time ran out"
 
 Counters = dict[str, dict[str, str]]
@@ -34,12 +35,12 @@ class Lab:
         self._journal, self._target, self._id, self._subject = journal, target, id, subject
 
     def try_drafts(self, drafts: Sequence[Draft], best_ms: float | None) -> tuple[Attempt, ...]:
-        """At most one of them comes back verified."""
+        """Tune and time the drafts. At most one of them comes back verified."""
         key = ["attempts", [draft.code for draft in drafts], best_ms]
-        return self._once(key, tuple[Attempt, ...], lambda it: _attempts(it, drafts, best_ms))
+        return self._once(key, tuple[Attempt, ...], lambda it: _try_drafts(it, drafts, best_ms))
 
     def counters(self, code: str | None) -> Counters:
-        """None: of the task's own code."""
+        """Return the hardware counters of some code, or with None, of the task's own."""
 
         def count(subject: Subject[Any]) -> Counters:
             return subject.counters(None if code is None else subject.build(code, ""))
@@ -56,17 +57,17 @@ class Lab:
         return codec.decode(kind, memo.value)
 
 
-def _attempts(
+def _try_drafts(
     subject: Subject[Any], drafts: Sequence[Draft], best_ms: float | None
 ) -> tuple[Attempt, ...]:
-    attempts = [_tuned(subject, draft, is_timed=best_ms is not None) for draft in drafts]
+    attempts = [_tune(subject, draft, is_timed=best_ms is not None) for draft in drafts]
     passed = [index for index, attempt in enumerate(attempts) if not attempt.refusal]
     has_winner = False
     for index in sorted(passed, key=lambda index: attempts[index].time_ms or 0.0):
         attempt = attempts[index]
         candidate = subject.build(attempt.code, drafts[index].summary)
         attempt = replace(attempt, launches=tuple(subject.launches(candidate)))
-        is_faster = best_ms is None or LEAST_SPEEDUP * (attempt.time_ms or best_ms) <= best_ms
+        is_faster = best_ms is None or MIN_SPEEDUP * (attempt.time_ms or best_ms) <= best_ms
         if is_faster and not has_winner:
             verdict = subject.examine(candidate)
             has_winner = verdict.passed
@@ -76,8 +77,8 @@ def _attempts(
     return tuple(attempts)
 
 
-def _tuned(subject: Subject[Any], draft: Draft, *, is_timed: bool) -> Attempt:
-    """The first settings alone, so that a broken draft costs one trial, and then the others."""
+def _tune(subject: Subject[Any], draft: Draft, *, is_timed: bool) -> Attempt:
+    """Try the first settings alone, so that a broken draft costs one trial, then the others."""
     tried: dict[Choice, Attempt] = {}
 
     def best() -> Choice:
@@ -105,11 +106,11 @@ def _tuned(subject: Subject[Any], draft: Draft, *, is_timed: bool) -> Attempt:
     if not tried:
         return Attempt(draft.code, NO_TIME)
     if is_timed and not tried[knobs.first].refusal:
-        screen(knobs.spread(SPREAD))
-        for _ in range(CLIMBS):
-            screen(knobs.neighbours(best()))
+        screen(knobs.sample(SAMPLES))
+        for choice in hill_climb(lambda: (best(), tried[best()].time_ms or 0.0), CLIMB_ROUNDS):
+            screen(knobs.neighbours(choice))
     return tried[best()]
 
 
 def _message(verdict: Verdict) -> str:
-    return replies.shorten(f"the {verdict.name} gate: {verdict.reason}", LONGEST_MESSAGE)
+    return replies.shorten(f"the {verdict.name} gate: {verdict.reason}", MAX_MESSAGE_LENGTH)

@@ -6,8 +6,8 @@ import re
 
 from kernelopt.engine.gates.verdicts import Refusal
 
-MOST_KNOBS = 8
-MOST_VALUES = 8
+MAX_KNOBS = 8
+MAX_VALUES = 8
 
 Choice = tuple[int, ...]  # for each knob, the index of its value
 
@@ -16,20 +16,19 @@ _KNOB = re.compile(r"(?<![\w.])tune\(([^()]*)\)")
 
 class Knobs:
     def __init__(self, code: str) -> None:
-        """Raises `Refusal`."""
         self._code = code
         listed = [match[1].split(",") for match in _KNOB.finditer(code)]
         self._values = [[v.strip() for v in values if v.strip()] or [""] for values in listed]
-        if len(listed) > MOST_KNOBS or any(len(v) > MOST_VALUES for v in self._values):
-            raise Refusal("contract", f"use tune() at most {MOST_KNOBS} times, with as many values")
+        if len(listed) > MAX_KNOBS or any(len(v) > MAX_VALUES for v in self._values):
+            raise Refusal("contract", f"use tune() at most {MAX_KNOBS} times, with as many values")
         self.first: Choice = (0,) * len(listed)
 
     def code_at(self, choice: Choice) -> str:
         chosen = (values[index] for values, index in zip(self._values, choice, strict=True))
         return _KNOB.sub(lambda _: next(chosen), self._code)
 
-    def spread(self, count: int) -> list[Choice]:
-        """All of a small space, or else the same sample in every run."""
+    def sample(self, count: int) -> list[Choice]:
+        """Return all of a small space, or else the same sample in every run."""
         sizes = [len(values) for values in self._values]
         total = math.prod(sizes)
         return [
@@ -38,7 +37,7 @@ class Knobs:
         ]
 
     def neighbours(self, choice: Choice) -> list[Choice]:
-        """With another value for one knob."""
+        """Return the choices that differ from this one in a single knob."""
         return [
             (*choice[:axis], index, *choice[axis + 1 :])
             for axis, values in enumerate(self._values)

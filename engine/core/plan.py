@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from kernelopt.engine.core import codec
+from kernelopt.engine.core.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -195,6 +196,10 @@ class Candidate:
     @cached_property
     def id(self) -> str:
         return codec.digest(self.plan)
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self.proposer, method_of(self.description))
 
 
 def method_of(description: str) -> str:

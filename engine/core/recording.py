@@ -7,6 +7,7 @@ from typing import Any
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Step
 from kernelopt.engine.core.protocol import ImportContext
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.core.types import Kind, Target
 
 # On a GPU, a call with less data than this times the host, and not its kernel.
@@ -110,3 +111,8 @@ class Edit:
     @cached_property
     def id(self) -> str:
         return codec.digest([self.settings, self.grid, self.rewrite, self.body])
+
+    @property
+    def recipe(self) -> Recipe:
+        rule = self.rewrite or ("body" if self.body else "settings")
+        return Recipe(self.proposer, rule, self.settings)

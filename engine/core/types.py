@@ -3,12 +3,25 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from kernelopt.engine.core.recipe import Recipe
+
 SCHEMA = 1
 # This rises whenever the gates learn to refuse more. What older gates passed is gated again.
 GATES_VERSION = 2
 
 Kind = Literal["model", "triton", "helion"]
 Outcome = Literal["improved", "kept", "unmeasured", "paused", "skipped", "failed"]
+StopCause = Literal[
+    "no-sites",  # nothing in it can be replaced
+    "roofline",  # its kernels are too close to the roofline
+    "no-gain",  # no candidate was both correct and fast enough
+    "gate",  # the winners were refused, or a gate could not decide
+    "no-gpu",
+    "budget",
+    "agents",  # they wait for replies
+    "input",  # the user's code or config is at fault
+    "worker",  # it crashed, timed out or ran out of memory
+]
 Agent = Literal["profiler", "analyst", "planner", "executor", "summarizer"]
 GateName = Literal["static", "correctness", "model", "performance"]
 GateStatus = Literal["passed", "failed", "inconclusive", "not-run"]
@@ -181,6 +194,7 @@ class Replacement:
     library_call: str | None = None  # the one that it takes over
     errors: tuple[float, float] | None = None  # the baseline's and its own, as in `Accuracy`
     by_algebra: bool = False
+    recipe: Recipe | None = None
 
 
 @dataclass(frozen=True)
@@ -263,6 +277,7 @@ class TargetResult:
     agents: AgentsAccount | None = None
     profile: Profile | None = None
     dropped: tuple[Rejection, ...] = ()  # winners that spoiled the set at gate 3 or 4
+    stop_cause: StopCause | None = None  # why it was not improved
 
     @property
     def is_command(self) -> bool:

@@ -18,7 +18,7 @@ from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.pool import fresh_seed
 from kernelopt.engine.processes.workspace import open_workspace
 from kernelopt.engine.replacements.manifest import FOLDER
-from kernelopt.engine.search.confirm import time_undisturbed
+from kernelopt.engine.search.confirm import time_model
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.rundir import RunDirectory
 
@@ -119,7 +119,7 @@ def _time_again(row: Row, job: Job, directory: RunDirectory, times_tuner: bool) 
         with closing(Worker(workspace, "confirm", all_cores if times_tuner else None)) as worker:
             worker.ask(LoadPatched(str(root), target, str(root / FOLDER)))
             if row.outcome == "improved":
-                case = performance.summarize(time_undisturbed(worker, times_only=True).cases[0])
+                case = performance.summarize(time_model(worker, times_only=True).cases[0])
                 times = {"baseline_ms": case.baseline_ms, "optimized_ms": case.optimized_ms}
                 row = replace(row, speedup=case.speedup, **times)  # type: ignore[arg-type]
             if times_tuner:

@@ -1,0 +1,1 @@
+"""The replacement folder in a user's repository: its manifest, and its activation."""

@@ -34,6 +34,10 @@ class Trial:
     binary: str = ""  # equal for candidates that compile to the same launches
     accuracy: tuple[Accuracy, ...] = ()
 
+    @property
+    def passed(self) -> bool:
+        return bool(self.verdict and self.verdict.passed)
+
 
 @dataclass(frozen=True)
 class Finished:

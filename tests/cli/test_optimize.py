@@ -12,10 +12,9 @@ import pytest
 
 from kernelopt.cli import main
 from kernelopt.engine import optimize
-from kernelopt.engine.backends.inductor.selection import Selection
-from kernelopt.engine.backends.inductor.summary import Summary
-from kernelopt.engine.core.clock import OutOfTime
+from kernelopt.engine.backends.summary import stopped
 from kernelopt.engine.core.types import Job, Result, Settings, Target
+from kernelopt.engine.search.scheduler import Scheduler
 from kernelopt.engine.store.rundir import RunDirectory
 from tests.support.cli import kernelopt, start
 from tests.support.servers import wait_for
@@ -150,12 +149,11 @@ def test_only_a_run_that_had_no_time_to_confirm_holds_more_back_when_resumed(
 ):
     model_file(tmp_path, "return x.sin()")
     run = RunDirectory(tmp_path / "run")
-    summary = Summary(Target("net.py", "net.py"))
-    undecided = summary.result("kept", "the GPU is shared", 3)
-    earlier = summary.out_of_time(OutOfTime()) if was_out_of_time else undecided
+    cause = "budget" if was_out_of_time else "gate"
+    earlier = stopped(Target("net.py", "net.py"), "kept", cause, "", 3)
     run.write_result(Result((replace(earlier, trials=5),)))
     left_s = []
-    monkeypatch.setattr(Selection, "run", lambda self: left_s.append(self._clock.left_s) or [])
+    monkeypatch.setattr(Scheduler, "run", lambda self: left_s.append(self._clock.left_s) or [])
     optimize.run(Job(str(tmp_path), (Target("net.py", "net.py"),), Settings(1000)), run, print)
     [search_s] = left_s
     assert search_s == pytest.approx(400, abs=30) if was_out_of_time else search_s > 500

@@ -2,13 +2,9 @@
 
 import pytest
 
-from kernelopt.engine.backends.inductor import patch
-from kernelopt.engine.backends.inductor.jury import ModelJury
 from kernelopt.engine.codegen.schedules import find_schedules
-from kernelopt.engine.core.plan import Candidate
-from kernelopt.engine.core.types import Settings, Target
-from kernelopt.engine.search.study import Winner
-from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.core.types import Target
+from kernelopt.engine.search.confirm import judge_speed
 from tests.support.engine import captured
 
 pytestmark = pytest.mark.gpu
@@ -28,18 +24,14 @@ def test_a_transformer_layer_with_dropout_passes_gate_3_and_has_its_costs_measur
     with captured(tmp_path, target) as net:
         kernels = [region for region in net.capture.regions if len(region.kernels) == 1]
         winners = [
-            Winner(region, Candidate(found[0].plans[0], "test", "rescheduled"), None)
+            net.winner(region, found[0].plans[0])
             for region in kernels
             if (found := find_schedules(region))
         ]
-
-        def stage(winners):
-            return patch.stage(net.workspace, Checkout(tmp_path), target, net.capture, winners)
-
-        jury = ModelJury(net.pool.confirmer, net.workspace.clock, net.capture, Settings(), stage)
-        confirmation = jury.confirm(winners)
-    assert "with the same random draws" in confirmation.model.reason
-    [case] = confirmation.cases
+        staged = net.stage(winners)
+        verdict = staged.check_model()
+        _, [case] = judge_speed(staged.time, staged.restart, net.workspace.clock, 1.03)
+    assert verdict.passed and "with the same random draws" in verdict.reason
     assert net.capture.eager_ms > 0 and case.eager_ms > 0
     assert 0 < case.baseline_busy_ms < 1.1 * case.baseline_ms
     assert min(case.baseline_peak_bytes, case.optimized_peak_bytes, case.eager_peak_bytes) > 2**20

@@ -9,9 +9,7 @@ from pathlib import Path
 import pytest
 
 from kernelopt.engine.backends.inductor import patch
-from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.types import Target
-from kernelopt.engine.search.study import Winner
 from kernelopt.engine.store.checkout import Checkout
 from tests.support.cli import SOURCE
 from tests.support.engine import captured
@@ -58,7 +56,7 @@ def patched(tmp_path_factory):
             target = Target(f"net.py:{factory}", "net.py", factory=factory, compile=options)
             with captured(root, target) as net:
                 region = net.region("sum", "mul")
-                winner = Winner(region, Candidate(region.baseline, "test", "restated"), None)
+                winner = net.winner(region, region.baseline, "restated")
                 changes = patch.build(Checkout(root), target, net.capture, [winner])
             checkouts[name] = Checkout(root).patched(changes).lay_out(tmp_path_factory.mktemp(name))
     return checkouts

@@ -1,13 +1,13 @@
 """`kernelopt check` on a patched checkout. Being current takes a GPU: see tests/gpu."""
 
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
 
 from kernelopt.engine import check
 from kernelopt.engine.backends.inductor import prune
+from kernelopt.engine.backends.inductor.staged import StagedModel
 from kernelopt.engine.config import Config
 from kernelopt.engine.core.types import CaseTiming, Host, Settings, Verdict
 from kernelopt.engine.replacements.activation import ACTIVATION
@@ -102,13 +102,9 @@ def test_it_holds_replacements_to_the_configs_memory_limit(patched, monkeypatch)
         case = CaseTiming("", 2, 1, 2, 2, 2, 0, baseline_peak_bytes=0, optimized_peak_bytes=500)
         return Verdict("performance", "passed", ""), (case,)
 
-    def confirm_on_a_gpu(worker, clock, capture, *rest):
-        environment = replace(capture.environment, gpu="a pretend GPU")
-        capture = replace(capture, environment=environment, peak_bytes=1000)
-        return confirm.confirm(worker, clock, capture, *rest)
-
-    monkeypatch.setattr(confirm, "measure", measure)
-    monkeypatch.setattr(check, "confirm", confirm_on_a_gpu)
+    monkeypatch.setattr(confirm, "judge_speed", measure)
+    monkeypatch.setattr(StagedModel, "has_gpu", True)
+    monkeypatch.setattr(StagedModel, "peak_bytes", lambda *_: 1000)
     config = Config(settings=Settings(max_memory_growth=0.1))
     [target] = check.run(patched["static"], config, Host(), lambda _: None).targets
     assert target.status == "stale" and "max-memory-growth is 10%" in target.reason

@@ -6,12 +6,11 @@ from contextlib import closing
 import pytest
 
 from kernelopt.engine.core.clock import Clock
-from kernelopt.engine.core.measurements import Capture
-from kernelopt.engine.core.protocol import LoadPatched
-from kernelopt.engine.core.types import Environment, Host, Settings, Target
+from kernelopt.engine.core.protocol import ExamineModel, LoadPatched
+from kernelopt.engine.core.types import Host, Target
+from kernelopt.engine.gates import model
 from kernelopt.engine.processes.client import Worker
 from kernelopt.engine.processes.workspace import open_workspace
-from kernelopt.engine.search.confirm import confirm
 from tests.support.cli import kernelopt
 
 pytestmark = [pytest.mark.xdist_group("runtime"), pytest.mark.usefixtures("no_gpu")]
@@ -35,9 +34,9 @@ def test_a_wrong_replacement_fails_even_if_the_baseline_recompiles(patched, tmp_
     request = LoadPatched(str(root), Target("net", "net.py", factory="build"), str(kernel.parent))
     clock = Clock(300, lambda _: None)
     with open_workspace(root, Host(), clock) as space, closing(Worker(space, "confirm")) as worker:
-        capture = Capture(Environment("", "", ""), "", "net.py")
-        found = confirm(worker, clock, capture, request, [kernel.name], Settings())
-    assert (found.model.status, found.model.rule) == ("failed", "rms"), found.model.reason
+        launches, examination = worker.ask(request), worker.ask(ExamineModel(0, "model"))
+    found = model.judge_patched(launches, [kernel.name], examination)
+    assert (found.status, found.rule) == ("failed", "rms"), found.reason
 
 
 @pytest.mark.slow

@@ -4,13 +4,19 @@ import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kernelopt.engine.backends.inductor.site import RegionSite
+from kernelopt.engine.backends.inductor.staged import stage
 from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import CaptureModel
-from kernelopt.engine.core.types import Host, Target
+from kernelopt.engine.core.types import Host, Settings, Target
 from kernelopt.engine.processes.pool import WorkerPool, open_pool
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
-from kernelopt.engine.search.evaluate import Evaluator
+from kernelopt.engine.search.context import SearchContext
+from kernelopt.engine.search.evaluator import Evaluator
+from kernelopt.engine.search.site import Winner
+from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
 
 
@@ -20,10 +26,18 @@ class Captured:
     pool: WorkerPool
     target: Target
     evaluator: Evaluator
+    capture: Capture
 
-    @property
-    def capture(self):
-        return self.evaluator.capture
+    def site(self, region):
+        return RegionSite(region, self.capture)
+
+    def winner(self, region, plan, description="a test's candidate", below=()):
+        """A winner that no gate has seen."""
+        candidate = Candidate(plan, "test", description)
+        return Winner(self.site(region), candidate, None, below=tuple(map(self.site, below)))
+
+    def stage(self, winners):
+        return stage(self.evaluator, Checkout(self.workspace.root), self.capture, winners)
 
     def region(self, *operations):
         """The region whose kernels' names hold these words, in order."""
@@ -38,8 +52,8 @@ class Captured:
     def try_plan(self, region, plan, seconds=60):
         """The verdict that ends gates 1 and 2."""
         candidate = Candidate(plan, "test", "a test's candidate")
-        [(_, trial)] = self.evaluator.screen(region, [candidate], lambda: seconds)
-        return trial.verdict or self.evaluator.examine(region, candidate).verdict
+        [(_, trial)] = self.evaluator.screen(self.site(region), [candidate], lambda: seconds)
+        return trial.verdict or self.evaluator.examine(self.site(region), candidate).verdict
 
 
 @contextlib.contextmanager
@@ -48,7 +62,8 @@ def captured(root: Path, target: Target):
     with open_workspace(root.resolve(), Host(), clock) as workspace, open_pool(workspace) as pool:
         capture = pool.runner.set_up(CaptureModel(str(workspace.root), target))
         journal = Journal(workspace.private / "journal.jsonl")
-        yield Captured(workspace, pool, target, Evaluator(target.name, capture, pool, journal))
+        context = SearchContext(workspace, Settings(), journal, target, pool, capture.environment)
+        yield Captured(workspace, pool, target, Evaluator(context), capture)
 
 
 def captured_source(root: Path, source: str):

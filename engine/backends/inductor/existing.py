@@ -5,89 +5,92 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.backends.inductor.site import RegionSite, RegionWinner, worth_tuning
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, Region
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.replacements.manifest import Entry
-from kernelopt.engine.search import roofline
-from kernelopt.engine.search.evaluate import Evaluator
-from kernelopt.engine.search.ranges import verified_below
-from kernelopt.engine.search.study import LEAST_SPEEDUP, Winner
+from kernelopt.engine.search.evaluator import Evaluator
+from kernelopt.engine.search.site import MIN_SPEEDUP, choose_disjoint
 from kernelopt.engine.store.checkout import Checkout
 
 
-class Incumbents:
+class ExistingReplacements:
     def __init__(
         self,
         checkout: Checkout,
         target: Target,
         capture: Capture,
-        places: Iterable[PurePosixPath] = (),
+        sites: Sequence[RegionSite],
+        places: Iterable[PurePosixPath] = (),  # folders whose unused plans may serve again
     ) -> None:
-        """Plans in the folders at `places` that are out of use may serve the target again."""
-        self._capture, self._places = capture, places
+        self._capture, self._sites, self._places = capture, sites, places
         self._original = checkout.original
-        self._ours: dict[Region, Candidate] = {}
+        self._ours: dict[RegionSite, Candidate] = {}
         self._others_calls: set[int] = set()
-        self._savings_ms: dict[Region, float] = {}
-        self._revived: list[Winner] = []
+        self._savings_ms: dict[RegionSite, float] = {}
+        self._revived: list[RegionWinner] = []
         self.count = 0
-        folder = patch.folder_of(capture)
+        folder, known = patch.folder_of(capture), {site.id: site for site in sites}
         for entry in folders.entries_in(checkout, folder):
             regions = folders.regions_served(entry, capture)
             if not regions or not (candidate := folders.candidate_of(checkout, folder, entry)):
                 continue
             self.count += 1
-            # A library call under `keep` is not, nor a case that a larger one stands for.
-            is_searched = regions[0] in capture.regions
-            if is_searched and folders.belongs_to(checkout, entry, target, capture.environment):
-                self._ours |= dict.fromkeys(regions, candidate)
+            # A library call under `keep` is no site, nor is a case that a larger one stands for.
+            is_site = regions[0].id in known
+            if is_site and folders.belongs_to(checkout, entry, target, capture.environment):
+                for region in regions:
+                    self._ours[known.get(region.id) or RegionSite(region, capture)] = candidate
             else:
                 self._others_calls.update(*(region.calls for region in regions))
 
-    def open_regions(self) -> list[Region]:
-        """What another target, card or mode has replaced is not this run's to change."""
-        regions = roofline.worth_searching(self._capture)
-        return [region for region in regions if self._others_calls.isdisjoint(region.calls)]
+    def open_sites(self) -> list[RegionSite]:
+        """Return the sites to tune, without what another target, GPU or mode has replaced."""
+        sites = worth_tuning(self._sites, self._capture)
+        return [site for site in sites if self._others_calls.isdisjoint(site.calls)]
 
     def measure(self, evaluator: Evaluator) -> None:
-        """Times them as candidates are timed. A plan that is out of use must pass gate 2 again."""
-        for region, candidate in self._ours.items():
-            if times := _screen(evaluator, region, candidate):
-                self._savings_ms[region] = (times[0] - times[1]) * region.weight
-        for region, candidate in self._out_of_use():
-            times = _screen(evaluator, region, candidate)
-            if times and times[1] <= times[0]:
-                trial = evaluator.examine(region, candidate)
-                passed = trial.verdict and trial.verdict.passed
-                if passed and (below := verified_below(evaluator, region, candidate)) is not None:
-                    self._revived.append(Winner(region, candidate, trial, *times, below))
+        """Time them as candidates are timed. A plan that is out of use must pass gate 2 again."""
 
-    def contest(self, found: Sequence[Winner]) -> tuple[list[Winner], float]:
-        """The winners that are worth a change, and what they save over what is there now."""
-        best: dict[Region, Winner | None] = dict.fromkeys(self._savings_ms)
+        def saving_ms(site: RegionSite, candidate: Candidate) -> float | None:
+            [(_, trial)] = evaluator.screen(site, [candidate])
+            if trial.verdict:
+                return None
+            return ((evaluator.baseline_ms(site) or 0.0) - (trial.time_ms or 0.0)) * site.weight
+
+        for site, candidate in self._ours.items():
+            if (saved_ms := saving_ms(site, candidate)) is not None:
+                self._savings_ms[site] = saved_ms
+        for site, candidate in self._find_unused():
+            is_no_slower = (saved_ms := saving_ms(site, candidate)) is not None and saved_ms >= 0
+            if is_no_slower and (winner := evaluator.prove(site, candidate)):
+                self._revived.append(winner)
+
+    def contest(self, found: Sequence[RegionWinner]) -> tuple[list[RegionWinner], float]:
+        """Return the winners that are worth a change, and what those they displace had saved."""
+        best: dict[RegionSite, RegionWinner | None] = dict.fromkeys(self._savings_ms)
         merits = dict(self._savings_ms)
         for winner in (*self._revived, *found):
             merit = winner.saving_ms
-            if any(not winner.region.calls.isdisjoint(other.calls) for other in merits):
-                merit = replace(winner, time_ms=LEAST_SPEEDUP * winner.time_ms).saving_ms
-            if winner.region not in merits or merit > merits[winner.region]:
-                best[winner.region], merits[winner.region] = winner, merit
-        winners = [new for region in roofline.disjoint(merits) if (new := best[region])]
-        taken = {call for winner in winners for call in winner.region.calls}
-        lost_ms = sum(ms for region, ms in self._savings_ms.items() if taken & region.calls)
-        return winners, sum(winner.saving_ms for winner in winners) - lost_ms
+            if any(not winner.site.calls.isdisjoint(other.calls) for other in merits):
+                merit = replace(winner, time_ms=MIN_SPEEDUP * winner.time_ms).saving_ms
+            if winner.site not in merits or merit > merits[winner.site]:
+                best[winner.site], merits[winner.site] = winner, merit
+        winners = [new for site in choose_disjoint(merits) if (new := best[site])]
+        taken = {call for winner in winners for call in winner.site.calls}
+        return winners, sum(ms for site, ms in self._savings_ms.items() if taken & site.calls)
 
-    def _out_of_use(self) -> list[tuple[Region, Candidate]]:
-        """Those of another torch, another folder or a refresh. A search may not find them again."""
-        regions = [region for region in self.open_regions() if region not in self._ours]
+    def _find_unused(self) -> list[tuple[RegionSite, Candidate]]:
+        """Find the plans of another torch, another folder or a refresh, which a search may miss."""
+        sites = [site for site in self.open_sites() if site not in self._ours]
         return [
-            (region, candidate)
+            (site, candidate)
             for folder in dict.fromkeys((patch.folder_of(self._capture), *self._places))
             for entry in folders.readable_entries_in(self._original, folder)
-            for region in regions
-            if self._may_suit(entry, region)
+            for site in sites
+            if self._may_suit(entry, site.region)
             and (candidate := folders.candidate_of(self._original, folder, entry))
         ]
 
@@ -97,11 +100,3 @@ class Incumbents:
         has_same_names = not entry.is_for_versions(here) and entry.replaces == region.kernels
         is_alike = (entry.capability, entry.library) == (here.capability, region.library)
         return is_alike and (entry.guard == region.guard or has_same_names)
-
-
-def _screen(
-    evaluator: Evaluator, region: Region, candidate: Candidate
-) -> tuple[float, float] | None:
-    """The compiler's time and the candidate's, unless it is refused."""
-    [(_, trial)] = evaluator.screen(region, [candidate], lambda: float("inf"))
-    return None if trial.verdict else (evaluator.baseline_ms(region) or 0.0, trial.time_ms or 0.0)

@@ -1,23 +1,19 @@
 """Writes winners as a replacement folder, plus the one line that activates it."""
 
 import math
-import tempfile
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path, PurePosixPath
 
 import kernelopt
+from kernelopt.engine.backends.inductor.site import RegionWinner
 from kernelopt.engine.core import codec, library_calls
 from kernelopt.engine.core.measurements import Capture
-from kernelopt.engine.core.protocol import LoadPatched
 from kernelopt.engine.core.types import Target
-from kernelopt.engine.processes.workspace import Workspace
 from kernelopt.engine.replacements.activation import activated
 from kernelopt.engine.replacements.folders import belongs_to, entries_in, holding, regions_served
 from kernelopt.engine.replacements.manifest import FOLDER, Entry, Launches
-from kernelopt.engine.search.study import Winner
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.rundir import Patch
 
@@ -35,21 +31,23 @@ def folder_of(capture: Capture) -> PurePosixPath:
     return PurePosixPath(capture.module_path).with_name(FOLDER)
 
 
-def file_name(winner: Winner) -> str:
-    """Entries get the same name only for the same code, whatever their card, torch or target."""
-    if call := winner.region.library:
+def file_name(winner: RegionWinner) -> str:
+    """Return a name that entries share only for the same code, on any GPU, torch or target."""
+    if call := winner.site.region.library:
         operations = library_calls.get_name(call)
     else:
         kernel = winner.candidate.plan.steps[-1].kernel
         operations = kernel.removeprefix("kernelopt_fused_").rpartition("_")[0].strip("_")
-    digest = codec.digest([winner.region.id, winner.candidate.id])
+    digest = codec.digest([winner.site.region.id, winner.candidate.id])
     return f"{operations[:40]}_{digest[:8]}.py"
 
 
-def build(checkout: Checkout, target: Target, capture: Capture, winners: Sequence[Winner]) -> Patch:
-    """The winners displace those of the target's replacements that they share a launch with."""
+def build(
+    checkout: Checkout, target: Target, capture: Capture, winners: Sequence[RegionWinner]
+) -> Patch:
+    """Return the patch. The winners displace the target's replacements that they overlap."""
     folder = folder_of(capture)
-    taken = {call for winner in winners for call in winner.region.calls}
+    taken = {call for winner in winners for call in winner.site.region.calls}
     entries = [
         entry
         for entry in entries_in(checkout, folder)
@@ -66,42 +64,20 @@ def build(checkout: Checkout, target: Target, capture: Capture, winners: Sequenc
     return {path: content for path, content in patch.items() if content != checkout.read(path)}
 
 
-@dataclass(frozen=True)
-class Staged:
-    """A patched checkout on disk, for gates 3 and 4."""
-
-    checkout: Checkout
-    request: LoadPatched
-    files: list[str]
-
-
-def stage(
-    workspace: Workspace,
-    checkout: Checkout,
-    target: Target,
-    capture: Capture,
-    winners: Sequence[Winner],
-) -> Staged:
-    patched = checkout.patched(build(checkout, target, capture, winners))
-    folder, place = folder_of(capture), Path(tempfile.mkdtemp(dir=workspace.staged))
-    root = patched.lay_out(place / "patched", [target.path, capture.module_path])
-    previous = None
-    if entries_in(checkout, folder):  # the baseline is what the user has today
-        previous = str(checkout.lay_out(place / "before", [capture.module_path]) / folder)
-    request = LoadPatched(str(root), target, str(root / folder), previous)
-    return Staged(patched, request, [file_name(winner) for winner in winners])
-
-
-def _kernel_file(winner: Winner) -> bytes:
-    about = f"Stands in for {', '.join(winner.region.kernels)}: {winner.candidate.description}."
+def _kernel_file(winner: RegionWinner) -> bytes:
+    about = (
+        f"Stands in for {', '.join(winner.site.region.kernels)}: {winner.candidate.description}."
+    )
     docstring = textwrap.fill(
         about.replace('"', "'").replace("\\", "/"), 96, break_long_words=False
     )
     return f'# flake8: noqa\n"""{docstring}\n"""\n\n{winner.candidate.plan.source}'.encode()
 
 
-def _entry(winner: Winner, target: Target, capture: Capture) -> Entry:
-    region, plan, environment = winner.region, winner.candidate.plan, capture.environment
+def _entry(winner: RegionWinner, target: Target, capture: Capture) -> Entry:
+    region, plan, environment = winner.site.region, winner.candidate.plan, capture.environment
+    # For each dynamic size, these are the values that it was verified at.
+    sizes = list(zip(*(each.region.sizes for each in (winner.site, *winner.below)), strict=True))
     kin = [region, *(other for other in capture.regions if other.family == region.family)]
     return Entry(
         file=file_name(winner),
@@ -114,20 +90,20 @@ def _entry(winner: Winner, target: Target, capture: Capture) -> Entry:
         triton=environment.triton,
         guard=region.guard,
         launches=len(region.kernels),
-        sizes=tuple((min(seen), max(seen)) for seen in winner.sizes),
+        sizes=tuple((min(seen), max(seen)) for seen in sizes),
         family=region.family,
         left_alone=tuple(sorted({other.guard for other in kin} - {region.guard})),
         plan=Launches.of(plan),
         library=region.library,
-        multiples=tuple(math.gcd(*seen) or 1 for seen in winner.sizes),
-        in_proportion=tuple(_in_proportion(winner.sizes)),
+        multiples=tuple(math.gcd(*seen) or 1 for seen in sizes),
+        in_proportion=tuple(_in_proportion(sizes)),
         bodies=tuple(sorted({other.bodies for other in kin})),
         multiprocessors=environment.multiprocessors,
     )
 
 
 def _in_proportion(sizes: Sequence[tuple[int, ...]]) -> Iterator[tuple[int, int]]:
-    """Pairs each size that varies with the first one that it grows in step with."""
+    """Pair each size that varies with the first one that it grows in step with."""
     leaders: dict[tuple[Fraction, ...], int] = {}
     for at, seen in enumerate(sizes):
         if min(seen) < max(seen):

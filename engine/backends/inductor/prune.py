@@ -1,6 +1,6 @@
 """Keeps replacement folders from growing: a run ends by removing what it has shown to be stale.
 
-Only the card that an entry was verified on can judge it, and only in a run that reached a verdict.
+Only the GPU that an entry was verified on can judge it, and only in a run that reached a verdict.
 """
 
 import functools
@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from kernelopt.engine.backends.inductor import patch
-from kernelopt.engine.backends.inductor.existing import Incumbents
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Library
@@ -27,16 +26,16 @@ _SURVEY = "survey"
 
 @dataclass(frozen=True)
 class Survey:
-    """What a target launches. It is journaled, since a resumed run does not capture again."""
+    """A survey lists what a target launches. A resumed run reads it from the journal."""
 
     folder: str
     environment: Environment
     regions: tuple[tuple[str, tuple[int, ...]], ...]  # guards and sizes
-    incumbents: int
+    incumbents: int  # how many replacements it had already
     calls: tuple[Library, ...] = ()  # the library calls in those regions
 
     @staticmethod
-    def of(capture: Capture, incumbents: int) -> "Survey":
+    def of(capture: Capture, existing: int) -> "Survey":
         launched = [
             each for region in capture.with_library_regions().regions for each in region.cases
         ]
@@ -44,7 +43,7 @@ class Survey:
             folder=str(patch.folder_of(capture)),
             environment=capture.environment,
             regions=tuple((region.guard, region.sizes) for region in launched),
-            incumbents=incumbents,
+            incumbents=existing,
             calls=tuple(region.library for region in launched if region.library),
         )
 
@@ -54,17 +53,17 @@ class Survey:
         return any(entry.guard == guard and entry.admits(sizes) for guard, sizes in self.regions)
 
 
-class Upkeep:
+class FolderPruner:
     def __init__(self, job: Job, checkout: Checkout, journal: Journal) -> None:
         self._job, self._journal, self._original = job, journal, checkout.original
         self._targets = {target.name: target for target in job.targets}
         # A working tree may hold a data set, so only a commit is searched for folders.
         found = folders.find(checkout) if job.head_sha else []
         self._stale = [PurePosixPath(s.folder) for s in job.stale if s.kind == "model"]
-        self._places = [*found, *self._stale]
+        self.places = [*found, *self._stale]
 
-    def start_of(self, target: Target, checkout: Checkout) -> Checkout:
-        """A target whose replacements failed a gate is searched as if it had none."""
+    def without_refused(self, target: Target, checkout: Checkout) -> Checkout:
+        """Return the checkout without the target's replacements, if they failed a gate."""
         for stale in self._refused(target):
             folder = PurePosixPath(stale.folder)
             entries = folders.entries_in(checkout, folder)
@@ -72,11 +71,8 @@ class Upkeep:
             checkout = checkout.patched(folders.holding(checkout, folder, others))
         return checkout
 
-    def incumbents(self, checkout: Checkout, target: Target, capture: Capture) -> Incumbents:
-        found = Incumbents(checkout, target, capture, self._places)
-        survey = Survey.of(capture, found.count)
-        self._journal.append(Memo(target.name, _SURVEY, codec.encode(survey)))
-        return found
+    def survey(self, target: Target, capture: Capture, existing: int) -> None:
+        self._journal.append(Memo(target.name, _SURVEY, codec.encode(Survey.of(capture, existing))))
 
     def notes(self) -> tuple[str, ...]:
         return tuple(
@@ -89,13 +85,13 @@ class Upkeep:
         self,
         checkout: Checkout,
         results: Sequence[TargetResult],
-        card: Callable[[], Environment | None],
+        describe_machine: Callable[[], Environment | None],
     ) -> tuple[Checkout, tuple[Retired, ...]]:
-        """`card` may start a worker, so it is asked only if there is something to judge."""
-        judge = _Judge(self._targets, self._surveys, {r.name: r for r in results}, card)
+        """Remove what is stale. `describe_machine` may start a worker, so it is called late."""
+        judge = _Judge(self._targets, self._surveys, {r.name: r for r in results}, describe_machine)
         surveyed = (PurePosixPath(survey.folder) for survey in self._surveys.values())
         retired: list[Retired] = []
-        for folder in dict.fromkeys((*surveyed, *self._places)):
+        for folder in dict.fromkeys((*surveyed, *self.places)):
             if folder in self._stale and self._original.read(str(folder / manifest.FILE)) is None:
                 checkout, orphans = self._without_orphans(checkout, folder)
                 retired += orphans
@@ -104,7 +100,7 @@ class Upkeep:
             kept, entries = [], folders.entries_in(checkout, folder)
             retired += [self._displaced(folder, e) for e in before if e not in entries]
             for entry in entries:
-                owner, why = judge.fate(checkout, folder, entry)
+                owner, why = judge.decide(checkout, folder, entry)
                 kept += [replace(entry, target=owner)] if owner else []
                 retired += [_retired(folder, entry, why)] if why else []
             checkout = checkout.patched(folders.holding(checkout, folder, kept))
@@ -126,7 +122,7 @@ class Upkeep:
 
     @functools.cached_property
     def _surveys(self) -> dict[str, Survey]:
-        """Read when the last target is done."""
+        # This is first read when the last target is done.
         memos = (self._journal.memos.get((name, _SURVEY)) for name in self._targets)
         return {memo.target: codec.decode(Survey, memo.value) for memo in memos if memo}
 
@@ -143,12 +139,12 @@ class _Judge:
     targets: Mapping[str, Target]
     surveys: Mapping[str, Survey]
     results: Mapping[str, TargetResult]
-    card: Callable[[], Environment | None]
+    describe_machine: Callable[[], Environment | None]
 
-    def fate(
+    def decide(
         self, checkout: Checkout, folder: PurePosixPath, entry: Entry
     ) -> tuple[Target | None, str]:
-        """The target that has the entry from now on, if any, and the reason if that is a change."""
+        """Return the entry's owner from now on, if any, and the reason if that is a change."""
         name, unchanged = entry.target.name, (entry.target, "")
         has_file = checkout.read(str(folder / entry.file)) is not None
         users = [user for user in self.surveys if has_file and self._uses(user, folder, entry)]
@@ -164,7 +160,7 @@ class _Judge:
                 return unchanged  # the target that could not be run may be its new name
         else:
             return unchanged
-        if (here := self.card()) is None or here.gpu != entry.gpu:
+        if (here := self.describe_machine()) is None or here.gpu != entry.gpu:
             return unchanged
         if users:
             return self.targets[users[0]], f"{why}, so it now belongs to {users[0]}"
@@ -185,7 +181,7 @@ class _Judge:
 
 
 def is_removal(before: Callable[[str], bytes | None], changes: Mapping[str, bytes | None]) -> bool:
-    """Whether a patch adds no code and no launch, so that it needs no gates."""
+    """Tell whether a patch adds no code and no launch, so that it needs no gates."""
 
     def launches(content: bytes, path: str) -> list[Entry]:
         return [replace(e, target=Target("", "")) for e in manifest.parse(content, path)]

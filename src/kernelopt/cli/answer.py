@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from kernelopt.cli import flags, output, paths
-from kernelopt.engine.agents import team
+from kernelopt.engine.agents import stage
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.errors import CouldNotRun
 
@@ -19,11 +19,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     directories = [paths.open_run_directory(path) for path in args.runs]
     clock = Clock(math.inf, output.progress)
-    clock.say("reading the replies" if not team.has_endpoint() else "asking the endpoint")
+    clock.say("reading the replies" if not stage.has_endpoint() else "asking the endpoint")
     progress = []
     for directory in directories:
         with directory.lock():
-            progress.append(team.talk_on(directory, clock))
+            progress.append(stage.continue_conversations(directory, clock))
     waiting = [str(file) for each in progress for file in each.waiting]
     if args.json:
         output.print_json(waiting=waiting)

@@ -5,14 +5,18 @@ from pathlib import Path
 
 from kernelopt import cli
 from kernelopt.cli import pr
-from kernelopt.engine.backends.handwritten.study import KernelWinner
-from kernelopt.engine.backends.handwritten.summary import KernelSummary
 from kernelopt.engine.backends.handwritten.triton.render import render
 from kernelopt.engine.core.plan import Step
 from kernelopt.engine.core.recording import Call, Case, Edit, Launch, Site
-from kernelopt.engine.core.types import GATES, CaseTiming, Environment, Result, Verdict
-from kernelopt.engine.search.confirm import Confirmation
-from kernelopt.engine.store.journal import Trial
+from kernelopt.engine.core.types import (
+    GATES,
+    CaseTiming,
+    Environment,
+    Replacement,
+    Result,
+    TargetResult,
+    Verdict,
+)
 from kernelopt.engine.store.rundir import RunDirectory, patch_sha256
 from tests.support.project import git
 
@@ -28,11 +32,13 @@ def engine(job, directory, progress):
     )
     case = Case(Call("", PATH, "rms_norm", "bfloat16[8192, 4096]", 0, (launch,)), launch)
     edit = Edit("settings", "num_warps 8 (was 4)", {"num_warps": 8})
-    first, second, *later = (Verdict(gate, "passed", "") for gate in GATES)
-    examined = Trial(target.name, case.id, edit.id, "gates", "settings", "", verdict=second)
-    confirmation = Confirmation(*later, cases=(CaseTiming(str(case), 1.2, 1, 1.2, 1.1, 1.3, 0),))
-    winners = [KernelWinner(case, edit, examined)]
-    improved = KernelSummary(target).with_winners(winners, first, confirmation)
+    made = Replacement(case.id, (target.symbol,), PATH, "settings", edit.description, 1, 1.2, 1.0)
+    improved = TargetResult(
+        *(target.name, target.path, target.kind, "improved", "1 edit passed all four gates"),
+        replacements=(made,),
+        gates=tuple(Verdict(gate, "passed", "") for gate in GATES),
+        cases=(CaseTiming(str(case), 1.2, 1, 1.2, 1.1, 1.3, 0),),
+    )
     patch = {
         PATH: render(SOURCE, {case: edit}, Environment("", "3.6.0", "", "NVIDIA H200")).encode()
     }

@@ -4,11 +4,8 @@ import threading
 
 import pytest
 
-from kernelopt.engine.agents.team import Team, Winners
-from kernelopt.engine.core.types import TargetResult, Verdict
 from kernelopt.engine.processes import ncu
-from kernelopt.engine.store.journal import Journal
-from tests.engine.agents.toy import Toy, search, settings
+from tests.engine.agents.toy import Toy, search
 from tests.support.fake_llm import TOKENS, USUAL, agent_of, data_of, draft, plans
 
 
@@ -24,7 +21,7 @@ def test_the_fastest_draft_that_passes_gate_2_wins_and_slower_ones_are_spared_it
     llm.script["planner"] = [plans("a", "b", "c", "one too many")]
     llm.script["executor"] = [lambda body: (together.wait(), write(body))[1]] * 3
     found, account = search(tmp_path, toy := Toy(), rounds=1)
-    assert (found["toy"].code, found["toy"].time_ms) == ("takes 5", 5)
+    assert found["toy"].code == "takes 5"
     assert toy.examined == ["wrong, takes 2", "takes 5"]
     assert (account.requests, account.tokens) == (len(llm.bodies), len(llm.bodies) * TOKENS)
     assert not account.is_estimated
@@ -135,14 +132,3 @@ def test_each_agent_can_have_its_own_model(llm, tmp_path):
 def test_source_cannot_close_the_fence_around_it(llm, tmp_path):
     search(tmp_path, Toy(code="# ```\n## The plan\ntakes 10"))
     assert "````python\n# ```\n## The plan\ntakes 10\n````" in llm.asked("analyst")[0]
-
-
-@pytest.mark.parametrize("status, shipped", [("failed", "tuned"), ("inconclusive", "rewritten")])
-def test_a_late_refusal_of_the_agents_work_leaves_the_result_before_it(tmp_path, status, shipped):
-    def confirm(winners):
-        gate = Verdict("model", status if winners == ["rewritten"] else "passed", "")
-        return TargetResult("net", "", "model", "kept", winners[0], gates=(gate,))
-
-    team = Team(settings(), Journal(tmp_path / "journal.jsonl"), "net")
-    result = team.confirmed(Winners(["rewritten"], ["tuned"]), confirm)
-    assert result.reason == shipped and len(result.rejected) == (status == "failed")

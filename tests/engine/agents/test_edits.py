@@ -4,13 +4,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelopt.engine.backends.handwritten.helion import text as helion
-from kernelopt.engine.backends.handwritten.triton import TritonAdapter, remembered
-from kernelopt.engine.backends.handwritten.triton import text as triton
+from kernelopt.engine.backends.handwritten.helion.text import HelionSubject
+from kernelopt.engine.backends.handwritten.triton.site import TritonSite
+from kernelopt.engine.backends.handwritten.triton.text import TritonSubject
 from kernelopt.engine.core.plan import Argument, Step
 from kernelopt.engine.core.recording import Call, Case, Edit, Launch, Site
+from kernelopt.engine.core.types import Settings
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.store.tuning_cache import CachedWinner, TuningCache
+from kernelopt.engine.search import warm_start
+from kernelopt.engine.search.site import Winner
+from kernelopt.engine.store.tuning_cache import TuningCache
 from tests.engine.agents.toy import CARD
 
 BODY = """\
@@ -30,17 +33,28 @@ def run(x):
 STEP = Step("double", (Argument("x", "*bf16", "bfloat16"),), {"BLOCK": 128}, ("8", "1", "1"), {})
 SITE = Site(0, (("x", "(torch.bfloat16, 4, 256)"),), ("x", "BLOCK"))
 LAUNCH = Launch("triton", "k.py", "double", STEP, SITE)
-STUDY = SimpleNamespace(source=SOURCE, case=Case(Call("", "k.py", "run", "", 2048, ()), LAUNCH))
+CASE = Case(Call("", "k.py", "run", "", 2048, ()), LAUNCH)
+
+
+def site_of(source=SOURCE, cache=None):
+    workspace = SimpleNamespace(tuning_cache=cache)
+    context = SimpleNamespace(settings=Settings(), environment=CARD, workspace=workspace)
+    return TritonSite(CASE, context, SimpleNamespace(read=lambda path: source.encode()))
+
+
+def subject_of(kind, *winners):
+    return kind(site_of(), SimpleNamespace(context=None), winners)
 
 
 def read(code):
-    edit = triton.read(STUDY, code, "why")
-    TritonAdapter().check(SOURCE, STUDY.case, edit)
+    edit = subject_of(TritonSubject).build(code, "why")
+    site_of().check(edit)
     return edit
 
 
 def test_the_start_reads_back_as_the_same_edit_with_no_second_kernel():
-    task = triton.task(STUDY, Edit("settings", "", {"num_warps": 8}))
+    start = Winner(site_of(), Edit("settings", "", {"num_warps": 8}), None, 2.0, 1.0)
+    task = subject_of(TritonSubject, start).task()
     assert read(task.code) == Edit("agents", "why", {"num_warps": 8})
     assert task.bytes_moved == 2048 and "def run(x)" in task.contract
 
@@ -69,22 +83,22 @@ def test_a_triton_draft_out_of_form_is_refused(code, rule):
 
 
 def test_a_winning_body_is_proposed_again_until_the_kernel_changes(tmp_path):
-    def study(source):
-        return SimpleNamespace(
-            source=source, case=STUDY.case, environment=CARD, memory=TuningCache(tmp_path)
-        )
+    cache = TuningCache(tmp_path)
+
+    def proposed(source):
+        site = site_of(source, cache)
+        return [*warm_start.same_site(SimpleNamespace(site=site, context=site.context))]
 
     edit = read(BODY.replace("2 *", "2.0 *"))
-    topic, payload = TritonAdapter().memento(study(SOURCE), edit)
-    TuningCache(tmp_path).add_winner(topic, CachedWinner(STUDY.case.id, payload, "agents", "why"))
-    assert [*remembered.propose(study(f"# a comment\n{SOURCE}"))] == [[edit]]
-    assert [*remembered.propose(study(SOURCE.replace("2 *", "3 *")))] == [[]]
+    warm_start.save(cache, [Winner(site_of(), edit, None)])
+    assert proposed(f"# a comment\n{SOURCE}") == [[edit]]
+    assert proposed(SOURCE.replace("2 *", "3 *")) == []
 
 
 def test_a_helion_config_is_read_as_plain_values():
     code = "helion.Config(block_sizes=(1, 64), reduction_loops=[None], pid_type='flat')"
     settings = {"block_sizes": [1, 64], "reduction_loops": [None], "pid_type": "flat"}
-    assert helion.read(STUDY, code, "why") == Edit("agents", "why", settings)
+    assert subject_of(HelionSubject).build(code, "why") == Edit("agents", "why", settings)
 
 
 @pytest.mark.parametrize(
@@ -99,4 +113,4 @@ def test_a_helion_config_is_read_as_plain_values():
 )
 def test_a_helion_draft_out_of_form_is_refused(code):
     with pytest.raises(Refusal):
-        helion.read(STUDY, code, "why")
+        subject_of(HelionSubject).build(code, "why")

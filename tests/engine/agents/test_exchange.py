@@ -9,7 +9,7 @@ import pytest
 from kernelopt.cli import main
 from kernelopt.engine import optimize as engine
 from kernelopt.engine.agents.llm.exchange import Paused
-from kernelopt.engine.agents.team import Team
+from kernelopt.engine.agents.stage import AgentStage
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import Job, Settings, Target
 from kernelopt.engine.processes import ncu
@@ -79,7 +79,9 @@ def test_answer_asks_an_endpoint_up_to_the_next_measurement(paused_run, llm, cap
     llm.usual["executor"] = draft("takes 5")
     assert run(capsys, "answer", paused_run) == (0, {"schema": 1, "waiting": []})
     assert len(llm.asked("executor")) == 3
-    assert search(paused_run, Toy("a"), target="a", exchange=True, rounds=1)[0]["a"].time_ms == 5
+    assert (
+        search(paused_run, Toy("a"), target="a", exchange=True, rounds=1)[0]["a"].code == "takes 5"
+    )
 
 
 def test_requests_stay_open_when_the_endpoint_fails(paused_run, llm, capsys):
@@ -98,7 +100,7 @@ def test_an_error_as_the_reply_ends_the_search(tmp_path):
 
 def test_the_search_without_an_llm_is_not_repeated_nor_continued_on_another_card(tmp_path):
     def start(card, result):
-        team = Team(settings(exchange=True), Journal(tmp_path / "journal.jsonl"), "net")
+        team = AgentStage(settings(exchange=True), Journal(tmp_path / "journal.jsonl"), "net")
         return team.start(card, str, lambda _: result)
 
     assert start(CARD, "first") == "first"

@@ -3,11 +3,12 @@
 import pytest
 
 from kernelopt.engine.backends.inductor import plan_text, subject
+from kernelopt.engine.backends.inductor.site import RegionSite
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Argument, Buffer, LaunchPlan, Pointer, Region, Scratch, Step
 from kernelopt.engine.gates import static
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.search.study import Winner
+from kernelopt.engine.search.site import Winner
 from tests.engine.agents.toy import CARD
 
 KERNEL = """\
@@ -109,5 +110,6 @@ def test_the_agents_get_the_regions_with_the_most_left_to_gain():
     tuned, small = region("tuned", 2, 1, 9.0), region("small", 3, 1, 1.5)
     other = region("other", 4, 1, 5.0)
     capture = Capture(CARD, "", "", (a, b, both, tuned, small, other), time_ms=22.5)
-    winners = [Winner(tuned, None, None, baseline_ms=9.0, time_ms=1.1)]
-    assert subject.choose(capture, capture.regions, winners) == [both, other]
+    winners = [Winner(RegionSite(tuned, capture), None, None, baseline_ms=9.0, time_ms=1.1)]
+    sites = [RegionSite(each, capture) for each in capture.regions]
+    assert [site.region for site in subject.choose(capture, sites, winners)] == [both, other]

@@ -4,8 +4,8 @@ import math
 import re
 from dataclasses import replace
 
+from kernelopt.engine.agents.stage import AgentStage
 from kernelopt.engine.agents.subject import Launch, Task
-from kernelopt.engine.agents.team import Team
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.measurements import Resources
 from kernelopt.engine.core.types import AgentSettings, Environment, Host, Settings, Verdict
@@ -59,7 +59,7 @@ def settings(**fields):
 
 def search(folder, *subjects, target="net", budget_s=60, progress=lambda _: None, **fields):
     """The code that won for each subject, and the team's account."""
-    team = Team(settings(**fields), Journal(folder / "journal.jsonl"), target)
+    team = AgentStage(settings(**fields), Journal(folder / "journal.jsonl"), target)
     with open_workspace(folder, Host(), Clock(budget_s, progress)) as workspace:
         found = team.search(workspace, CARD, subjects)
     return found, team.account

@@ -19,7 +19,7 @@ def blocks(speedup, noise=0.005, seed=0, **fields):
 def measure(timings, restart=lambda: None):
     worker = SimpleNamespace(ask=lambda request: timings.pop(0))
     clock = Clock(60, lambda text: None)
-    return confirm.measure(lambda: confirm.time_undisturbed(worker), restart, clock, 1.03)
+    return confirm.judge_speed(lambda: confirm.time_model(worker), restart, clock, 1.03)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Helion kernels. The worker imports `questions`, so nothing else may be imported here."""
+"""The sites, search and pinned configs of `@helion.kernel` functions."""

@@ -6,12 +6,12 @@ from functools import partial
 from typing import TypeVar
 
 from kernelopt.engine.backends.handwritten.helion import pins
-from kernelopt.engine.backends.handwritten.study import KernelStudy
+from kernelopt.engine.backends.handwritten.site import CaseSite, CaseTuner
 from kernelopt.engine.core import codec
+from kernelopt.engine.core.edit_protocol import AskAdapter
 from kernelopt.engine.core.helion_protocol import (
     Config,
     Details,
-    Generate,
     Generated,
     Question,
     Ranked,
@@ -21,16 +21,16 @@ from kernelopt.engine.core.helion_protocol import (
 )
 from kernelopt.engine.core.measurements import Binary, Screening
 from kernelopt.engine.core.recording import Case, Edit
-from kernelopt.engine.store.tuning_cache import CacheKey
+from kernelopt.engine.search import warm_start
 
 Answer = TypeVar("Answer")
 
 NAME = "configs"
 BATCH = 20
-FEWEST_BATCHES = 4
-MOST_BATCHES = 30
+MIN_BATCHES = 4
+MAX_BATCHES = 30
 # The search goes on for as long as its last PATIENCE batches gained this much together.
-LEAST_GAIN = 1.01
+MIN_GAIN = 1.01
 PATIENCE = 2
 
 
@@ -39,31 +39,26 @@ def details_of(case: Case) -> Details:
 
 
 def ask(
-    study: KernelStudy, question: Question, answer: type[Answer], timeout_s: float | None = None
+    site: CaseSite, question: Question, answer: type[Answer], timeout_s: float | None = None
 ) -> Answer:
     message = {"name": type(question).__name__, "body": codec.encode(question)}
-    return codec.decode(answer, study.ask(message, timeout_s))
+    request = AskAdapter(site.replay(site.baseline), message)
+    return codec.decode(answer, site.context.pool.runner.ask(request, timeout_s))
 
 
-def propose(study: KernelStudy) -> Iterator[Sequence[Edit]]:
-    """Its batches are empty: it screens each config itself, which spares Helion a new trace."""
-    details = details_of(study.case)
-    if details.tuning_s:
-        study.note(
-            f"it spent {details.tuning_s:.1f} s tuning itself at its first call as {study.case}, "
-            "which a pinned config saves at start-up"
-        )
-    if not pins.can_pin(study.source, study.case.call.function):
-        study.note("a config can be pinned only where one `def` or assignment makes the kernel")
+def propose(tuner: CaseTuner) -> Iterator[Sequence[Edit]]:
+    """Screen each config here, which spares Helion a new trace, and yield only an empty batch."""
+    site, context = tuner.site, tuner.context
+    context.clock.say(f"searching {site.name}")
+    retired = (each.guard for each in site.retired if each.guard.is_at(site.case))
+    seeds = [guard.config for guard in retired if isinstance(guard.config, dict) and guard.config]
+    seeds += [edit.settings for _, edit in warm_start.load(tuner)]
+    search = _Search(tuner, details_of(site.case).config, seeds)
+    if not pins.can_pin(site.source, site.case.call.function):
         return
-    topic = CacheKey("helion", details.family, study.environment.gpu)
-    retired = (each.guard for each in study.desk.retired if each.guard.is_at(study.case))
-    seeds: list[object] = [guard.config for guard in retired if guard.config]
-    seeds += [each.payload for each in study.memory.get(topic).winners]
-    search = _Search(study, details.config, [seed for seed in seeds if isinstance(seed, dict)])
-    original = ask(study, Generate(details.config), Generated).jobs
+    original = site.compile_jobs(site.baseline)
     with ThreadPoolExecutor(1) as compiler:
-        before = compiler.submit(study.desk.pool.compile, original, study.environment)
+        before = compiler.submit(context.pool.compile, original, context.environment)
         batch = search.suggest()
         building = compiler.submit(search.build, batch)
         while batch:
@@ -79,23 +74,23 @@ def describe(config: Config) -> str:
 
 
 class _Search:
-    def __init__(self, study: KernelStudy, original: Config, seeds: Sequence[Config]) -> None:
-        self._study, self._seeds = study, tuple(seeds)
-        self._ranked = [Ranked(original, study.baseline_ms)]
+    def __init__(self, tuner: CaseTuner, original: Config, seeds: Sequence[Config]) -> None:
+        self._tuner, self._seeds = tuner, tuple(seeds)
+        self._ranked = [Ranked(original, tuner.evaluator.baseline_ms(tuner.site))]
         self._taken = [original]
         self._code: set[str] = set()
         self._batches = 0
-        self._best_ms = [study.baseline_ms or 0.0]  # after each batch
+        self._best_ms = [tuner.baseline_ms()]  # after each batch
 
     def suggest(self) -> list[Generated]:
         if not self._is_worth_more():
             return []
         self._batches += 1
         # Without a GPU nothing can be ranked, so one config stands for them all.
-        count = BATCH if self._study.has_gpu else 1
+        count = BATCH if self._tuner.has_gpu else 1
         question = Suggest(count, self._seeds, tuple(self._ranked), tuple(self._taken))
         batch = []
-        for each in ask(self._study, question, Suggestions).configs:
+        for each in ask(self._tuner.site, question, Suggestions).configs:
             self._taken.append(each.config)
             # Many settings make no difference to a given kernel.
             if each.jobs and (code := codec.digest(each.jobs)) not in self._code:
@@ -104,8 +99,8 @@ class _Search:
         return batch
 
     def build(self, batch: Sequence[Generated]) -> list[list[Binary]]:
-        built = iter(self._study.compile([job for each in batch for job in each.jobs]))
-        return [[next(built) for _ in each.jobs] for each in batch]
+        groups = [each.jobs for each in batch]
+        return self._tuner.evaluator.compile(groups, self._tuner.time_left_s())
 
     def screen(
         self,
@@ -113,13 +108,14 @@ class _Search:
         built: Sequence[Sequence[Binary]],
         before: Sequence[Binary],
     ) -> None:
-        study = self._study
+        tuner = self._tuner
         for each, binaries in zip(batch, built, strict=True):
-            if study.time_left_s() <= 0:
+            if tuner.time_left_s() <= 0:
                 break
             edit = Edit(NAME, describe(each.config), each.config)
-            run = partial(ask, study, Try(each.config, self._leader), Screening)
-            trial = study.screen_built(edit, binaries, before, run)
+            run = partial(ask, tuner.site, Try(each.config, self._leader), Screening)
+            trial = tuner.evaluator.screen_compiled(tuner.site, edit, binaries, before, run)
+            tuner.trials[edit.id] = (edit, trial)
             self._ranked.append(Ranked(each.config, None if trial.verdict else trial.time_ms))
         self._best_ms.append(self._leader.ms or 0.0)
 
@@ -129,9 +125,9 @@ class _Search:
         return min(timed, key=lambda each: each.ms or 0.0, default=self._ranked[0])
 
     def _is_worth_more(self) -> bool:
-        if not self._study.has_gpu:
+        if not self._tuner.has_gpu:
             return not self._batches
-        if self._study.time_left_s() <= 0 or self._batches >= MOST_BATCHES:
+        if self._tuner.time_left_s() <= 0 or self._batches >= MAX_BATCHES:
             return False
         recent = self._best_ms[-1 - PATIENCE :]
-        return self._batches < FEWEST_BATCHES or recent[0] > LEAST_GAIN * recent[-1]
+        return self._batches < MIN_BATCHES or recent[0] > MIN_GAIN * recent[-1]

@@ -6,13 +6,13 @@ import re
 from kernelopt.engine.agents import code as python
 from kernelopt.engine.agents.subject import NAME, Task
 from kernelopt.engine.backends.handwritten.helion.search import details_of
-from kernelopt.engine.backends.handwritten.study import KernelStudy
+from kernelopt.engine.backends.handwritten.subject import CaseSubject
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Edit
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.report.text import shorten
 
-LONGEST_SOURCE = 4000
+MAX_SOURCE_LENGTH = 4000
 
 # Helion has others too, of which one names a file.
 _KEY = re.compile(
@@ -23,26 +23,35 @@ _KEY = re.compile(
 _WORD = re.compile(r"[\w.]{0,40}", re.ASCII)
 
 
-def task(study: KernelStudy, start: Edit | None) -> Task:
-    case, details = study.case, details_of(study.case)
-    parts = [f"The call is {case}. Its author's config is {_render(details.config)}."]
-    is_here = case.launch.path == case.call.path
-    if is_here and (
-        kernel := syntax.find_function(ast.parse(study.source.encode()), case.launch.kernel)
-    ):
-        parts += ["The kernel:", shorten(ast.unparse(kernel), LONGEST_SOURCE)]
-    for job in study.desk.adapter.jobs(study, start)[:1]:
-        generated = re.sub(r"(?m)^\s*(#.*|(from|import) .*)?\n", "", job.source or "")
-        parts += ["What Helion makes of it under #0:", shorten(generated, LONGEST_SOURCE)]
-    code = _render(start.settings if start else details.config)
-    return Task("helion", details.family, "\n".join(parts), code, bytes_moved=case.call.nbytes)
+class HelionSubject(CaseSubject):
+    def task(self) -> Task:
+        case, details = self._site.case, details_of(self._site.case)
+        parts = [f"The call is {case}. Its author's config is {_render(details.config)}."]
+        is_here = case.launch.path == case.call.path
+        if is_here and (
+            kernel := syntax.find_function(
+                ast.parse(self._site.source.encode()), case.launch.kernel
+            )
+        ):
+            parts += ["The kernel:", shorten(ast.unparse(kernel), MAX_SOURCE_LENGTH)]
+        for job in self._site.compile_jobs(self.start)[:1]:
+            generated = re.sub(r"(?m)^\s*(#.*|(from|import) .*)?\n", "", job.source or "")
+            parts += ["What Helion makes of it under #0:", shorten(generated, MAX_SOURCE_LENGTH)]
+        code = _render(self.start.settings if self._start else details.config)
+        return Task(
+            "helion",
+            details.family,
+            "\n".join(parts),
+            code,
+            self.start_ms,
+            bytes_moved=case.call.nbytes,
+        )
 
-
-def read(study: KernelStudy, code: str, description: str) -> Edit:
-    match python.parse(code).body:
-        case [ast.Expr(value=ast.Call(args=[]) as call)] if "Config" in ast.unparse(call.func):
-            return Edit(NAME, description, dict(map(_setting, call.keywords)))
-    raise Refusal("allowlist", "the code must be one `helion.Config(…)`, and nothing else")
+    def build(self, code: str, description: str) -> Edit:
+        match python.parse(code).body:
+            case [ast.Expr(value=ast.Call(args=[]) as call)] if "Config" in ast.unparse(call.func):
+                return Edit(NAME, description, dict(map(_setting, call.keywords)))
+        raise Refusal("allowlist", "the code must be one `helion.Config(…)`, and nothing else")
 
 
 def _render(config: dict[str, object]) -> str:

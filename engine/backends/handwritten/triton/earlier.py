@@ -7,25 +7,25 @@ from typing import Any
 from kernelopt.engine.backends.handwritten.edits.guards import Guard, read_literal
 from kernelopt.engine.backends.handwritten.edits.splices import File
 from kernelopt.engine.backends.handwritten.edits.staleness import Finding
-from kernelopt.engine.backends.handwritten.study import KernelStudy
+from kernelopt.engine.backends.handwritten.site import CaseTuner
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Edit
 
 
-def propose(study: KernelStudy) -> Iterator[Sequence[Edit]]:
-    kernel = Kernel.of(study.source, study.case)
-    found = (each for each in study.desk.retired if each.guard.is_for(study.case))
-    yield [edit for each in found if (edit := _edit(kernel, each))]
+def propose(tuner: CaseTuner) -> Iterator[Sequence[Edit]]:
+    kernel = Kernel.of(tuner.site.source, tuner.site.case)
+    found = (each for each in tuner.site.retired if each.guard.is_for(tuner.site.case))
+    yield [edit for each in found if (edit := _restore_edit(kernel, each))]
 
 
-def _edit(kernel: Kernel, finding: Finding) -> Edit | None:
+def _restore_edit(kernel: Kernel, finding: Finding) -> Edit | None:
     guard, before = finding.guard, kernel.step.constants | kernel.step.options
     # A sibling restates the kernel as it was, and no gate is sure to notice a small change.
     if guard.launch is None or (guard.sibling and not finding.has_same_text):
         return None
-    given = _settings(guard, guard.launch, kernel.site.parameters)
+    given = _read_settings(guard, guard.launch, kernel.site.parameters)
     settings = {name: value for name, value in given.items() if before.get(name) != value}
     written = guard.chosen(syntax.split_launch(guard.launch)[1])
     grid = read_literal(written) if written else None
@@ -34,12 +34,12 @@ def _edit(kernel: Kernel, finding: Finding) -> Edit | None:
     switches = {it.switch: name for name, it in REWRITES.items() if it.switch not in before}
     rewrite = next((switches[name] for name in settings if name in switches), None)
     words = [f"{name} {value}" for name, value in sorted(settings.items())]
-    body = _body(guard)
+    body = _read_body(guard)
     what = ", ".join([*["a new body"] * bool(body), *words])
     return Edit("earlier", f"{what}, as before", settings, grid, rewrite, body) if what else None
 
 
-def _settings(guard: Guard, launch: ast.Call, parameters: Sequence[str]) -> dict[str, Any]:
+def _read_settings(guard: Guard, launch: ast.Call, parameters: Sequence[str]) -> dict[str, Any]:
     named = [
         *zip(parameters, launch.args, strict=False),
         *((k.arg, k.value) for k in launch.keywords),
@@ -54,7 +54,7 @@ def _settings(guard: Guard, launch: ast.Call, parameters: Sequence[str]) -> dict
     return settings
 
 
-def _body(guard: Guard) -> str | None:
+def _read_body(guard: Guard) -> str | None:
     file, name = File(guard.source), guard.sibling or ""
     sibling = syntax.find_function(file.tree, name)
     if sibling is None:

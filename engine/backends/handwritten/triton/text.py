@@ -6,34 +6,74 @@ import re
 
 from kernelopt.engine.agents import code as python
 from kernelopt.engine.agents.subject import NAME, Task
-from kernelopt.engine.backends.handwritten.study import ORIGINAL, KernelStudy
-from kernelopt.engine.backends.handwritten.triton import OPTIONS, extract_kernel_source
-from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
-from kernelopt.engine.backends.handwritten.triton.remembered import family
+from kernelopt.engine.backends.handwritten.subject import CaseSubject
+from kernelopt.engine.backends.handwritten.triton.kernel import Kernel, extract_kernel_source
+from kernelopt.engine.backends.handwritten.triton.site import OPTIONS
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.plan import evaluate
 from kernelopt.engine.core.recording import Case, Edit
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.report.text import shorten
 
-LONGEST_LAUNCHER = 3000
+MAX_LAUNCHER_LENGTH = 3000
 FIXED_BODY = "# The body cannot be changed: write only `configure`."
 
 _TENSOR = re.compile(r"\(torch\.[a-z]+(\d*)\w*((?:, \d+)*)")
 
 
-def task(study: KernelStudy, start: Edit | None) -> Task:
-    kernel, case = Kernel.of(study.source, study.case), study.case
-    contract = _contract(kernel, case)
-    if start and start.rewrite:
-        contract += f"\nThe time of #0 is with a change that is not shown: {start.description}."
-    shown = start if start and not start.rewrite else ORIGINAL
-    words = [f"{name}={value!r}" for name, value in (_settings(kernel) | shown.settings).items()]
-    if kernel.site.grid_reads is None:
-        words.append(f"grid={shown.grid or kernel.grid}")
-    body = shown.body or extract_kernel_source(study.source, case) or FIXED_BODY
-    code = f"{body.rstrip()}\n\nconfigure({', '.join(words)})"
-    return Task("triton", family(kernel), contract, code, bytes_moved=_bytes(kernel) or None)
+class TritonSubject(CaseSubject):
+    def task(self) -> Task:
+        kernel, case = Kernel.of(self._site.source, self._site.case), self._site.case
+        contract = _contract(kernel, case)
+        if (start := self.start).rewrite:
+            contract += f"\nThe time of #0 is with a change that is not shown: {start.description}."
+        shown = self._site.baseline if start.rewrite else start
+        words = [
+            f"{name}={value!r}" for name, value in (_settings(kernel) | shown.settings).items()
+        ]
+        if kernel.site.grid_reads is None:
+            words.append(f"grid={shown.grid or kernel.grid}")
+        body = shown.body or extract_kernel_source(self._site.source, case) or FIXED_BODY
+        code = f"{body.rstrip()}\n\nconfigure({', '.join(words)})"
+        family = self._site.cache_key.family
+        return Task(
+            "triton",
+            family,
+            contract,
+            code,
+            self.start_ms,
+            bytes_moved=_count_bytes(kernel) or None,
+        )
+
+    def build(self, code: str, description: str) -> Edit:
+        kernel, code = (
+            Kernel.of(self._site.source, self._site.case),
+            python.normalize_newlines(code),
+        )
+        body, given, grid = None, dict[str, int](), None
+        for node in python.parse(code).body:
+            match node:
+                case ast.FunctionDef() if body is None:
+                    node.decorator_list.clear()
+                    body = node
+                case ast.Expr(value=ast.Call(func=ast.Name(id="configure"), args=[]) as call):
+                    given, grid = _configuration(call)
+                case _ if not python.is_usual_preamble(node):
+                    why = "there may be one function and one `configure(…)`, and nothing else"
+                    raise Refusal("allowlist", f"`{ast.unparse(node):.80}`: {why}")
+        before = _settings(kernel)
+        settings = {name: value for name, value in given.items() if before.get(name) != value}
+        grid = None if grid and (*grid, 1, 1)[:3] == (*kernel.grid, 1, 1)[:3] else grid
+        is_same = body and kernel.tree and _statements(body) == _statements(kernel.tree)
+        if is_same and not grid and settings.keys() <= {*OPTIONS}:  # it needs no second kernel
+            body = None
+        return Edit(
+            NAME,
+            description,
+            settings,
+            grid,
+            body=python.extract_source(code, body) if body else None,
+        )
 
 
 def _contract(kernel: Kernel, case: Case) -> str:
@@ -46,37 +86,13 @@ def _contract(kernel: Kernel, case: Case) -> str:
     if launcher := syntax.find_function(kernel.module, case.call.function):
         lines += [
             "It is launched, and timed, by:",
-            shorten(ast.unparse(launcher), LONGEST_LAUNCHER),
+            shorten(ast.unparse(launcher), MAX_LAUNCHER_LENGTH),
         ]
     return "\n".join(lines)
 
 
-def read(study: KernelStudy, code: str, description: str) -> Edit:
-    kernel, code = Kernel.of(study.source, study.case), python.normalize_newlines(code)
-    body, given, grid = None, dict[str, int](), None
-    for node in python.parse(code).body:
-        match node:
-            case ast.FunctionDef() if body is None:
-                node.decorator_list.clear()
-                body = node
-            case ast.Expr(value=ast.Call(func=ast.Name(id="configure"), args=[]) as call):
-                given, grid = _configuration(call)
-            case _ if not python.is_usual_preamble(node):
-                why = "there may be one function and one `configure(…)`, and nothing else"
-                raise Refusal("allowlist", f"`{ast.unparse(node):.80}`: {why}")
-    before = _settings(kernel)
-    settings = {name: value for name, value in given.items() if before.get(name) != value}
-    grid = None if grid and (*grid, 1, 1)[:3] == (*kernel.grid, 1, 1)[:3] else grid
-    is_same = body and kernel.tree and _statements(body) == _statements(kernel.tree)
-    if is_same and not grid and settings.keys() <= {*OPTIONS}:  # it needs no second kernel
-        body = None
-    return Edit(
-        NAME, description, settings, grid, body=python.extract_source(code, body) if body else None
-    )
-
-
 def _settings(kernel: Kernel) -> dict[str, python.Literal]:
-    """Those that may be changed."""
+    """Return the settings that may be changed."""
     options = {name: value for name, value in kernel.step.options.items() if name in OPTIONS}
     known = {**kernel.step.constants, "num_warps": kernel.warps, **options}
     return {k: v for k, v in known.items() if type(v) is int and k not in kernel.site.derived}
@@ -105,8 +121,8 @@ def _statements(function: ast.FunctionDef) -> list[str]:
     return [ast.dump(statement) for statement in function.body]
 
 
-def _bytes(kernel: Kernel) -> int:
-    """Of the tensors in the launch's arguments."""
+def _count_bytes(kernel: Kernel) -> int:
+    """Return the size of the tensors in the launch's arguments."""
     tensors = (match for _, literal in kernel.site.facts for match in _TENSOR.findall(literal))
     sizes = ((int(bits or 8), map(int, re.findall(r"\d+", shape))) for bits, shape in tensors)
     return sum(bits // 8 * math.prod(shape) for bits, shape in sizes)

@@ -5,23 +5,24 @@ from kernelopt.engine.backends.inductor.proposers import (
     configs,
     family,
     horizontal_fusion,
+    other_sizes,
     regenerate,
-    remembered,
     reschedule,
 )
-from kernelopt.engine.search.study import Proposer
+from kernelopt.engine.backends.inductor.site import RegionProposer
+from kernelopt.engine.search import warm_start
 
 # Those that write kernels come first, and the search over configs then tunes the best of them.
-PROPOSERS: tuple[Proposer, ...] = (
-    remembered.same_region,
+PROPOSERS: tuple[RegionProposer, ...] = (
+    warm_start.same_site,
     reschedule.propose,
     horizontal_fusion.propose,
     family.propose,
-    remembered.other_sizes,
+    other_sizes.propose,
     configs.climb,
     configs.spread,
     regenerate.propose,
     configs.spread,
 )
 
-LIBRARY_PROPOSERS: tuple[Proposer, ...] = (remembered.same_region, compete.propose)
+LIBRARY_PROPOSERS: tuple[RegionProposer, ...] = (warm_start.same_site, compete.propose)

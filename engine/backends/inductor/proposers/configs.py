@@ -6,8 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from kernelopt.engine.backends.inductor.site import RegionTuner
 from kernelopt.engine.core.plan import Candidate, LaunchPlan, Step, evaluate, method_of
-from kernelopt.engine.search.study import Study
+from kernelopt.engine.search.local_search import hill_climb
 
 NAME = "configs"
 INDUCTORS = (NAME, "regenerate")  # proposers whose kernels Inductor wrote
@@ -29,21 +30,21 @@ MOST_PER_THREAD = 64
 Point = tuple[int, ...]
 
 
-def leaders(study: Study) -> list[Candidate]:
+def leaders(tuner: RegionTuner) -> list[Candidate]:
     """The fastest of each distinct source. Longer regions' own kernels are tuned one by one."""
-    region = study.region
+    region = tuner.site.region
     own = [Candidate(region.baseline, NAME, "the same kernel")] if len(region.kernels) == 1 else []
     starts: dict[str, Candidate] = {}
-    for candidate in (*(candidate for candidate, _ in study.ranking()), *own):
+    for candidate in (*(candidate for candidate, _ in tuner.ranking()), *own):
         starts.setdefault(candidate.plan.source, candidate)
     return list(starts.values())
 
 
-def with_configs_from(earlier: LaunchPlan, study: Study) -> list[Candidate]:
-    """The study's leaders, launched as a plan for other sizes was."""
+def with_configs_from(earlier: LaunchPlan, tuner: RegionTuner) -> list[Candidate]:
+    """The tuner's leaders, launched as a plan for other sizes was."""
     return [
         Candidate(plan, start.proposer, described(start.description, plan))
-        for start in leaders(study)
+        for start in leaders(tuner)
         if (plan := _with_configs_of(earlier, start.plan))
     ]
 
@@ -59,36 +60,36 @@ def _with_configs_of(earlier: LaunchPlan, plan: LaunchPlan) -> LaunchPlan | None
     return replace(plan, steps=tuple(steps))
 
 
-def climb(study: Study) -> Iterator[Sequence[Candidate]]:
+def climb(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
     """For kernels that came with likely configs."""
-    ranking = study.times_by_source()
-    is_hopeful = study.has_gpu and study.speedup() * MOST_CLIMBED > 1
-    for start in leaders(study)[:CLIMBED_BODIES] if is_hopeful else ():
+    ranking = _times_by_source(tuner)
+    is_hopeful = tuner.has_gpu and tuner.speedup() * MOST_CLIMBED > 1
+    for start in leaders(tuner)[:CLIMBED_BODIES] if is_hopeful else ():
         if ranking.get(start.plan.source, math.inf) <= CLOSE_BEHIND * min(
             ranking.values(), default=0
         ):
             for index in _tuned_steps(start.plan):
-                yield from _climb(study, start, index)
+                yield from _climb(tuner, start, index)
 
 
-def spread(study: Study) -> Iterator[Sequence[Candidate]]:
+def spread(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
     """For Inductor's kernels, unless a rewritten one has won clearly or left little to gain."""
-    inductors = [c for c in leaders(study) if c.proposer in INDUCTORS]
+    inductors = [c for c in leaders(tuner) if c.proposer in INDUCTORS]
     for start in inductors[: 1 + TUNED_BODIES]:
         for index in _tuned_steps(start.plan):
-            space = Space(_fastest(study, start), index, study.region.size_names)
-            if not study.has_gpu:  # nothing can be ranked, so one neighbour stands for them all
+            space = Space(_fastest(tuner, start), index, tuner.site.region.size_names)
+            if not tuner.has_gpu:  # nothing can be ranked, so one neighbour stands for them all
                 yield _at(start, space, space.nearest(space.point_of(start.plan)))
-            elif count := _spread_size(study):
+            elif count := _spread_size(tuner):
                 yield _at(start, space, space.spread(count))
-                yield from _climb(study, start, index)
+                yield from _climb(tuner, start, index)
 
 
-def _spread_size(study: Study) -> int:
-    rivals = [c for c, _ in study.ranking() if c.proposer not in INDUCTORS]
-    if rivals and (study.speedup() >= CLEAR_WIN or study.share_left() < LARGE_SHARE):
+def _spread_size(tuner: RegionTuner) -> int:
+    rivals = [c for c, _ in tuner.ranking() if c.proposer not in INDUCTORS]
+    if rivals and (tuner.speedup() >= CLEAR_WIN or tuner.share_left() < LARGE_SHARE):
         return 0
-    return SPREAD if study.share_left() >= LARGE_SHARE and not rivals else SMALL_SPREAD
+    return SPREAD if tuner.share_left() >= LARGE_SHARE and not rivals else SMALL_SPREAD
 
 
 def _tuned_steps(plan: LaunchPlan) -> list[int]:
@@ -102,22 +103,28 @@ def _tuned_steps(plan: LaunchPlan) -> list[int]:
     ]
 
 
-def _fastest(study: Study, start: Candidate) -> LaunchPlan:
-    alike = (c.plan for c, _ in study.ranking() if c.plan.source == start.plan.source)
+def _fastest(tuner: RegionTuner, start: Candidate) -> LaunchPlan:
+    alike = (c.plan for c, _ in tuner.ranking() if c.plan.source == start.plan.source)
     return next(alike, start.plan)
 
 
-def _climb(study: Study, start: Candidate, index: int) -> Iterator[Sequence[Candidate]]:
+def _climb(tuner: RegionTuner, start: Candidate, index: int) -> Iterator[Sequence[Candidate]]:
     def time_ms() -> float:
-        return study.times_by_source().get(start.plan.source, math.inf)
+        return _times_by_source(tuner).get(start.plan.source, math.inf)
 
-    for _ in range(CLIMB_ROUNDS):
-        base, before_ms = _fastest(study, start), time_ms()
-        space = Space(base, index, study.region.size_names)
+    def best() -> tuple[LaunchPlan, float]:
+        return _fastest(tuner, start), time_ms()
+
+    def is_close_behind() -> bool:
+        return time_ms() <= CLOSE_BEHIND * (tuner.best_ms() or 0.0)
+
+    for base in hill_climb(best, CLIMB_ROUNDS, WORTH_ANOTHER_ROUND, is_close_behind):
+        space = Space(base, index, tuner.site.region.size_names)
         yield _at(start, space, space.neighbours(space.point_of(base)))
-        best_ms = min((ms for _, ms in study.ranking()), default=math.inf)
-        if not WORTH_ANOTHER_ROUND * time_ms() < before_ms or time_ms() > CLOSE_BEHIND * best_ms:
-            return
+
+
+def _times_by_source(tuner: RegionTuner) -> dict[str, float]:
+    return {candidate.plan.source: ms for candidate, ms in reversed(tuner.ranking())}
 
 
 def _at(start: Candidate, space: "Space", points: Sequence[Point]) -> list[Candidate]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kernelopt.engine.backends.inductor.proposers.configs import described
+from kernelopt.engine.backends.inductor.site import RegionTuner
 from kernelopt.engine.core.plan import (
     Argument,
     Candidate,
@@ -17,17 +18,16 @@ from kernelopt.engine.core.plan import (
     evaluate,
     make_module,
 )
-from kernelopt.engine.search.study import Study
 
 NAME = "abreast"
 MOST_BYTES = 32 << 20  # beside more work than this, a launch costs little
 PLACE = ("program_x", "program_y", "program_z")
 
 
-def propose(study: Study) -> Iterator[Sequence[Candidate]]:
+def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
     # Without a GPU the longest region wins, and this would crowd out every rewritten kernel.
-    if study.has_gpu and (plan := as_one_launch(study.region)):
-        about = f"{len(study.region.kernels)} independent launches as one"
+    if tuner.has_gpu and (plan := as_one_launch(tuner.site.region)):
+        about = f"{len(tuner.site.region.kernels)} independent launches as one"
         yield [Candidate(plan, NAME, described(about, plan))]
 
 

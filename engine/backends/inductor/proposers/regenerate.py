@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kernelopt.engine.backends.inductor.site import RegionTuner
 from kernelopt.engine.codegen.parse_triton import can_parse
-from kernelopt.engine.core.plan import Candidate
-from kernelopt.engine.search.study import Study
+from kernelopt.engine.core.plan import Candidate, LaunchPlan
+from kernelopt.engine.core.protocol import Regenerate
+from kernelopt.engine.processes.pool import COMPILE_TIMEOUT_S
 
 NAME = "regenerate"
 LEAST_SHARE = 0.01  # of the call, that the region could still save
@@ -53,18 +55,29 @@ VARIANTS = (
 )
 
 
-def _may_add_something(study: Study) -> bool:
+def _may_add_something(tuner: RegionTuner) -> bool:
     """Rescheduling does all this and more, for the kernels that it can read."""
-    region = study.region
+    region = tuner.site.region
     has_temporary = any(buffer.is_written and not buffer.is_output for buffer in region.buffers)
     is_one_job = len(region.kernels) == 1 or has_temporary
-    return is_one_job and study.share_left() >= LEAST_SHARE and not can_parse(region.baseline)
+    return is_one_job and tuner.share_left() >= LEAST_SHARE and not can_parse(region.baseline)
 
 
-def propose(study: Study) -> Iterator[Sequence[Candidate]]:
-    if study.has_gpu and not _may_add_something(study):
+def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
+    if tuner.has_gpu and not _may_add_something(tuner):
         return
     for variant in VARIANTS:
-        applies = re.search(variant.when, study.region.baseline.source)
-        if applies and (plan := study.regenerate(variant.options)):
+        applies = re.search(variant.when, tuner.site.region.baseline.source)
+        if applies and (plan := _regenerate(tuner, variant.options)):
             yield [Candidate(plan, NAME, variant.description)]
+
+
+def _regenerate(tuner: RegionTuner, options: dict[str, Any]) -> LaunchPlan | None:
+    """Return the region as Inductor writes it under other options, if that is any different.
+
+    One compile of the model serves all its regions. Inductor may not support an option.
+    """
+    compile_s = tuner.site.capture.compile_s
+    timeout_s, has_time = COMPILE_TIMEOUT_S + 3 * compile_s, compile_s < tuner.time_left_s()
+    plans = tuner.evaluator.ask_once(Regenerate(options), timeout_s, may_ask=has_time)
+    return plans.get(tuner.site.id) if plans else None

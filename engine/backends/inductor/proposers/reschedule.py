@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from kernelopt.engine.backends.inductor.proposers.configs import described
+from kernelopt.engine.backends.inductor.site import RegionTuner
 from kernelopt.engine.codegen.schedules import find_schedules
 from kernelopt.engine.core.plan import Candidate, LaunchPlan, Step
-from kernelopt.engine.search.study import Study
 
 NAME = "reschedule"
 LARGEST_INTERPRETED_BLOCK = 4096
 
 
-def propose(study: Study) -> Iterator[Sequence[Candidate]]:
-    found = find_schedules(study.region)
-    if study.has_gpu:
+def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
+    found = find_schedules(tuner.site.region)
+    if tuner.has_gpu:
         plans = [(schedule, plan) for schedule in found for plan in schedule.plans]
     else:  # nothing can be ranked, so the likeliest stands for them all
         plans = [(schedule, resize_for_interpreter(schedule.plans[0])) for schedule in found[:1]]

@@ -17,17 +17,16 @@ from kernelopt.engine.backends.handwritten import resume
 from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.backends.handwritten.edits import fingerprints, guards, removal, staleness
 from kernelopt.engine.backends.handwritten.edits.fingerprints import is_outdated_by
-from kernelopt.engine.backends.handwritten.kinds import ADAPTERS
-from kernelopt.engine.backends.handwritten.study import Desk, KernelStudy
-from kernelopt.engine.backends.handwritten.triton import extract_kernel_source
-from kernelopt.engine.backends.inductor.summary import Summary
+from kernelopt.engine.backends.handwritten.triton.kernel import extract_kernel_source
+from kernelopt.engine.backends.summary import stopped
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.recording import Case, Edit
-from kernelopt.engine.core.types import Host, Settings, Target
+from kernelopt.engine.core.types import Host, Target
 from kernelopt.engine.processes.workspace import open_workspace
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Finished, Journal
 from tests.support.cli import kernelopt
+from tests.support.kernels import Recorded, examine
 from tests.support.local_repo import CONFIG, LocalRepo
 
 pytestmark = pytest.mark.xdist_group("guards")
@@ -35,7 +34,6 @@ pytestmark = pytest.mark.xdist_group("guards")
 ZOO = Path(__file__).resolve().with_name("guarded_zoo")
 SOURCE = (ZOO / "ops.py").read_text()
 COMMAND = "python bench.py"
-TRITON = ADAPTERS["triton"]
 ALL = {"apply", "autotuned", "thirds"}
 
 # A file, a change to it, and the launching functions that must lose their edits.
@@ -67,12 +65,11 @@ CHANGES = {
 }
 
 
-class Zoo:
+class Zoo(Recorded):
     def __init__(self, workspace, commands):
         commands.expand([config.command_target(COMMAND)])
-        self.calls, journal = commands.calls, Journal(workspace.private / "journal.jsonl")
-        shared = (workspace, commands.pool, journal, Settings(), commands.environment)
-        self.desk = Desk(*shared, Target("ops.py", "ops.py", "triton"), TRITON)
+        super().__init__(workspace, commands)
+        self.calls = commands.calls
         self.text = SOURCE
         for kernel, edit in {
             "kernel": Edit("test", "", {"BLOCK": 128}, (1,)),
@@ -90,9 +87,9 @@ class Zoo:
         )
 
     def edited(self, source, kernel, edit, case=0, **environment):
-        chosen = self.cases(kernel)[case]
-        text = TRITON.render(source, {chosen: edit}, replace(self.desk.environment, **environment))
-        return self.desk.stamp(Checkout(ZOO), chosen.call, source, text)
+        site = self.site(self.cases(kernel)[case], source)
+        environment = replace(self.commands.environment, **environment)
+        return site.stamp(site.render(source, {site.case: edit}, environment), Checkout(ZOO))
 
 
 @pytest.fixture(scope="module")
@@ -178,8 +175,8 @@ def test_errors_are_measured_against_the_unedited_kernels(zoo):
     """An earlier edit of the same function is far off here, as many small ones could add up to."""
     source = zoo.edited(SOURCE, "third_kernel", zoo.new_body("third_kernel", "/ 3", "* 0.333"))
     case, exact = zoo.cases("copy_kernel")[0], Edit("test", "", {"num_warps": 1})
-    assert KernelStudy(zoo.desk, case, SOURCE, 300).examine(exact).verdict.passed
-    assert not KernelStudy(zoo.desk, case, source, 300).examine(exact).verdict.passed
+    assert examine(zoo.site(case, SOURCE), exact).verdict.passed
+    assert not examine(zoo.site(case, source), exact).verdict.passed
 
 
 def test_a_change_to_a_jit_function_that_is_passed_in_makes_an_edit_stale(zoo, tmp_path):
@@ -197,7 +194,10 @@ def test_a_change_to_a_jit_function_that_is_passed_in_makes_an_edit_stale(zoo, t
     [("shared.py", "", True), ("shared.py", "-x", False), ("activations.py", "x * x", False)],
 )
 def test_a_resumed_run_keeps_nothing_once_a_helper_changes(zoo, tmp_path, file, old, is_kept):
-    journal, result = Journal(tmp_path / "journal"), Summary(zoo.desk.target).result("improved", "")
+    journal, result = (
+        Journal(tmp_path / "journal"),
+        stopped(Target("ops.py", "ops.py"), "improved", None, ""),
+    )
     journal.begin("sources")  # as the first release began it
     journal.append(Finished(result, None, {}))
     resume.begin(journal, "sources", Checkout(ZOO), zoo.calls)
@@ -209,14 +209,14 @@ def test_a_resumed_run_keeps_nothing_once_a_helper_changes(zoo, tmp_path, file, 
 
 
 def test_a_verdict_holds_only_for_the_fingerprint_that_it_was_reached_with(zoo, monkeypatch):
-    def examine():
-        return KernelStudy(zoo.desk, zoo.cases("map_kernel")[0], SOURCE, 300).examine(edit)
+    def verdict():
+        return examine(zoo.site(zoo.cases("map_kernel")[0], SOURCE), edit)
 
     edit = Edit("test", "", {"num_warps": 2})
-    first = examine()
-    assert examine() is first
+    first = verdict()
+    assert verdict() is first
     monkeypatch.setattr(fingerprints, "text_hash", lambda *_: 0)
-    assert examine() is not first
+    assert verdict() is not first
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])

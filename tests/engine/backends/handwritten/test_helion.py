@@ -14,18 +14,15 @@ from kernelopt.engine import config
 from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamper
 from kernelopt.engine.backends.handwritten.helion import pins, search
-from kernelopt.engine.backends.handwritten.kinds import ADAPTERS
-from kernelopt.engine.backends.handwritten.optimise import KernelOptimiser
-from kernelopt.engine.backends.handwritten.study import Desk, KernelStudy
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.helion_protocol import Ranked, Suggest, Suggestions
 from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.recording import Case, Edit
-from kernelopt.engine.core.types import Host, Settings
+from kernelopt.engine.core.types import Host
 from kernelopt.engine.processes.workspace import open_workspace
 from kernelopt.engine.store.checkout import Checkout
-from kernelopt.engine.store.journal import Journal
 from kernelopt.engine.store.tuning_cache import CachedWinner, CacheKey
+from tests.support.kernels import Recorded, examine, screen
 
 pytestmark = pytest.mark.xdist_group("helion")
 
@@ -41,28 +38,18 @@ def pin(length, block, **guard):
     return replace(pins.Pin("block_size", arguments, None, *versions, config), **guard)
 
 
-class Zoo:
+class Zoo(Recorded):
     def __init__(self, workspace, commands):
-        self.workspace, self.commands, self.root = workspace, commands, workspace.root
+        super().__init__(workspace, commands)
+        self.root = workspace.root
         self.targets = {t.symbol: t for t in commands.expand([config.command_target(COMMAND)])}
         self.calls = commands.recording(COMMAND).calls
-        self.journal = Journal(workspace.private / "journal.jsonl")
 
     def cases(self, kernel):
         return [Case(c, c.launches[0]) for c in self.calls if c.launches[0].kernel == kernel]
 
     def case(self, kernel):
         return self.cases(kernel)[0]
-
-    def study(self, case):
-        shared = (self.workspace, self.commands.pool, self.journal, Settings())
-        target = self.targets[case.launch.kernel]
-        desk = Desk(*shared, self.commands.environment, target, ADAPTERS["helion"])
-        return KernelStudy(desk, case, (self.root / case.call.path).read_text(), 300)
-
-    def optimise(self, kernel):
-        shared = (self.workspace, Settings(), self.journal, Checkout(self.root))
-        return KernelOptimiser(*shared, self.targets[kernel], self.commands).run().result
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +79,7 @@ def test_a_remembered_config_is_fitted_pinned_and_passes_gates_1_to_3(zoo, tmp_p
         topic, CachedWinner("larger", of_a_larger_kernel, "configs", "")
     )
 
-    result = zoo.optimise("rms_norm")
+    result = zoo.optimize("rms_norm")
 
     assert (result.kind, result.outcome, len(result.regions)) == ("helion", "unmeasured", 1)
     assert "block_sizes=[16], num_warps=2, reduction_loops=[32]" in result.reason
@@ -101,11 +88,10 @@ def test_a_remembered_config_is_fitted_pinned_and_passes_gates_1_to_3(zoo, tmp_p
 
 
 def test_a_config_that_changes_the_result_is_refused_against_float64(zoo):
-    study = zoo.study(zoo.case("sum_of_exponentials"))
+    site = zoo.site(zoo.case("sum_of_exponentials"))
     edit = Edit("test", "", {"block_sizes": [8, 32]})
-    study.screen([edit])
-    assert study.trial(edit).verdict is None
-    verdict = study.examine(edit).verdict
+    assert screen(site, edit).verdict is None
+    verdict = examine(site, edit).verdict
     assert verdict.rule == "non-finite" and "float64" in verdict.reason
 
 
@@ -119,9 +105,9 @@ def test_a_pin_leaves_every_other_call_as_it_was(zoo):
 def test_errors_are_measured_against_the_kernel_without_its_pins(zoo):
     case = next(c for c in zoo.cases("block_size") if search.details_of(c).is_pinned)
     # The result tells the block size, so only the author's own is as good as the author's.
-    study, edit = zoo.study(case), Edit("test", "", {"block_sizes": [32], "num_warps": 2})
-    assert not study.examine(edit).verdict.passed
-    assert study.examine(Edit("test", "", {"block_sizes": [16], "num_warps": 2})).verdict.passed
+    site, edit = zoo.site(case), Edit("test", "", {"block_sizes": [32], "num_warps": 2})
+    assert not examine(site, edit).verdict.passed
+    assert examine(site, Edit("test", "", {"block_sizes": [16], "num_warps": 2})).verdict.passed
 
 
 def test_a_pin_tells_calls_in_place_from_others(zoo):
@@ -132,11 +118,11 @@ def test_a_pin_tells_calls_in_place_from_others(zoo):
 
 
 def test_helions_tuner_goes_on_from_the_fastest_configs(zoo):
-    study = zoo.study(zoo.case("sum_of_exponentials"))
+    site = zoo.site(zoo.case("sum_of_exponentials"))
     ranked = [Ranked({"block_sizes": [1, 16], "num_warps": 1}, 1.0)]
     ranked += [Ranked({"block_sizes": [8, 64], "num_warps": w}, 2.0 + w) for w in (2, 4, 8, 16)]
     taken = [each.config for each in ranked]
-    found = search.ask(study, Suggest(4, (), (*ranked,), (*taken,)), Suggestions).configs
+    found = search.ask(site, Suggest(4, (), (*ranked,), (*taken,)), Suggestions).configs
     assert len(found) == 4 and all(each.config not in taken for each in found)
     assert found[0].config == {"block_sizes": [2, 16], "num_warps": 1} and found[0].jobs
 
@@ -144,13 +130,12 @@ def test_helions_tuner_goes_on_from_the_fastest_configs(zoo):
 def test_the_time_that_a_kernel_spent_tuning_itself_is_told(zoo):
     case = zoo.case("rms_norm")
     launch = replace(case.launch, details=case.launch.details | {"tuning_s": 101.0})
-    study = zoo.study(replace(case, launch=launch))
-    study.run()
-    assert "101.0 s tuning itself" in study.notes[0]
+    site = zoo.site(replace(case, launch=launch))
+    assert "101.0 s tuning itself" in site.notes[0]
 
 
 def test_a_call_that_no_pin_can_tell_apart_is_skipped(zoo):
-    result = zoo.optimise("apply")
+    result = zoo.optimize("apply")
     assert result.outcome == "skipped" and "a pin takes only" in result.reason
 
 

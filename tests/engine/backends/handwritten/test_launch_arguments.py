@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from kernelopt.engine import optimize
-from kernelopt.engine.backends.inductor.summary import none_passed
+from kernelopt.engine.backends.summary import explain_none_passed
 from kernelopt.engine.config import command_target
 from kernelopt.engine.core.types import Job, Verdict
 from kernelopt.engine.store.journal import Trial
@@ -38,5 +38,5 @@ def test_the_summary_names_the_gate_that_refused():
         return Trial("", "", "", "screen", "", "", Verdict(gate, "failed", reason))
 
     first, second = refused("static", "it does not compile"), refused("correctness", "it is off")
-    assert none_passed("2 edits", [first, first]).endswith("gate 1 (it does not compile)")
-    assert none_passed("2 edits", [first, second]).endswith("gate 2 (it is off)")
+    assert explain_none_passed("2 edits", [first, first]).endswith("gate 1 (it does not compile)")
+    assert explain_none_passed("2 edits", [first, second]).endswith("gate 2 (it is off)")

@@ -7,7 +7,7 @@ import pytest
 
 from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
 from kernelopt.engine.codegen.schedules import find_schedules
-from kernelopt.engine.search import evaluate
+from kernelopt.engine.search import evaluator
 from tests.engine.codegen.cuda_kernels.layers import CASES
 from tests.support.engine import captured_source
 
@@ -50,7 +50,7 @@ def net(wrappers, tmp_path_factory):
 
 
 def test_every_schedule_passes_gates_1_and_2(net, monkeypatch):
-    monkeypatch.setattr(evaluate, "fresh_seed", lambda: 0)
+    monkeypatch.setattr(evaluator, "fresh_seed", lambda: 0)
     regions = [region for region in net.capture.regions if "prepare_softmax" in region.kernels[0]]
     singles = [region for region in regions if len(region.kernels) == 1]
     assert len(singles) >= len(RESCHEDULED)

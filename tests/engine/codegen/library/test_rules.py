@@ -10,19 +10,16 @@ from pathlib import Path
 import pytest
 
 from kernelopt.engine import report
-from kernelopt.engine.backends.inductor import patch
-from kernelopt.engine.backends.inductor.summary import Summary
+from kernelopt.engine.backends.inductor.backend import describe
 from kernelopt.engine.codegen.ir import Unsupported
 from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core.measurements import Screening
 from kernelopt.engine.core.plan import Candidate, count_scratch_bytes
 from kernelopt.engine.core.protocol import ExamineModel, LoadPatched, Screen
-from kernelopt.engine.core.types import Profile, Result
+from kernelopt.engine.core.types import Profile, Result, TargetResult
 from kernelopt.engine.gates import correctness, static
 from kernelopt.engine.gates.verdicts import Refusal
-from kernelopt.engine.search import roofline
-from kernelopt.engine.search.study import Winner
-from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.search.site import Winner
 from tests.engine.codegen.support import has_recipe
 from tests.support.cli import SOURCE
 from tests.support.engine import captured_source, edited
@@ -64,7 +61,7 @@ def build():
 def net(tmp_path_factory):
     with captured_source(tmp_path_factory.mktemp("net"), MODEL) as net:
         net.kept = net.capture
-        net.evaluator.capture = net.capture.with_library_regions()
+        net.capture = net.capture.with_library_regions()
         yield net
 
 
@@ -154,7 +151,7 @@ def test_algebra_needs_a_plain_sum_and_can_be_turned_off(net):
 
 
 def test_keep_has_no_region_with_a_library_call_and_takes_no_plan_that_makes_one(net):
-    assert not any(region.library for region in roofline.worth_searching(net.kept))
+    assert not any(region.library for region in net.kept.regions)
     _, plan = choose(net, "native-layout")
     region = net.kept.regions[0]
     for changes in ({"library": plan.library}, {"scheme": "split-fp16"}):
@@ -166,11 +163,9 @@ def test_the_shipped_runtime_takes_over_these_calls_and_no_others(net):
     chosen = [{"call": "addmm", "use_tma": True, "epilogue": "pointwise"}, {"call": "attention"}]
     chosen += [{"rule": "native-layout"}, {"rule": "algebra"}]
     winners = [
-        Winner(region, Candidate(plan, "test", "taken over"), None)
-        for region, plan in (choose(net, **wanted) for wanted in chosen)
+        net.winner(region, plan) for region, plan in (choose(net, **wanted) for wanted in chosen)
     ]
-    checkout = Checkout(net.workspace.root)
-    request = patch.stage(net.workspace, checkout, net.target, net.capture, winners).request
+    request = net.stage(winners).request
     launches = net.pool.confirmer.ask(request)
     assert isinstance(request, LoadPatched) and not launches.misses
     assert launches.taken_over == len(launches.hits) == 4
@@ -182,20 +177,22 @@ def test_the_shipped_runtime_takes_over_these_calls_and_no_others(net):
 def test_the_report_names_what_was_replaced_and_when_competing_may_pay(net):
     region, plan = choose(net, "fp16x3", epilogue="pointwise")
     candidate = Candidate(plan, "test", "split")
-    winner = Winner(region, candidate, net.evaluator.examine(region, candidate))
-    summary = Summary(net.target)
-    summary.capture = net.capture
-    target = replace(summary.result("improved", ""), replacements=(summary._replacement(winner),))
+    winner = Winner(net.site(region), candidate, net.evaluator.examine(net.site(region), candidate))
+    target = replace(
+        TargetResult("net", "net.py", "model", "improved", ""), replacements=(describe(winner),)
+    )
     text = report.render(Result((target,))).replace("\\", "")
     assert "| addmm of float32 [45], [37, 70], [70, 45] | 1 |" in text
     assert "{:.2e} | {:.2e}".format(*target.replacements[0].errors) in text
     assert "**Scratch memory:** up to 42,641 bytes" in text
     reordered = replace(winner, candidate=Candidate(choose(net, "algebra")[1], "test", "reordered"))
-    target = replace(target, replacements=(summary._replacement(reordered),))
+    target = replace(target, replacements=(describe(reordered),))
     assert "by exact algebra" in report.render(Result((target,)))
 
     for competing, is_hinted in ((3.2, True), (1.2, False)):
-        kept = replace(summary.result("kept", ""), profile=Profile(1.0, 1.1, 1.0, competing))
+        kept = replace(
+            target, outcome="kept", replacements=(), profile=Profile(1.0, 1.1, 1.0, competing)
+        )
         assert ("compete` looks worth trying" in report.render(Result((kept,)))) == is_hinted
 
 

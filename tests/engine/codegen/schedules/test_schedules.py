@@ -1,14 +1,15 @@
 """Real Inductor kernels at ragged sizes, fused and rescheduled. With a GPU, they run on it."""
 
 import math
-from collections import Counter
 from dataclasses import replace
 
 import pytest
 
-from kernelopt.engine.backends.inductor.proposers import PROPOSERS, remembered
+from kernelopt.engine.backends.base import Stop
+from kernelopt.engine.backends.inductor.backend import require_headroom
+from kernelopt.engine.backends.inductor.proposers import PROPOSERS
 from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
-from kernelopt.engine.backends.inductor.selection import Selection
+from kernelopt.engine.backends.inductor.site import RegionSite
 from kernelopt.engine.codegen.emit import cooperative
 from kernelopt.engine.codegen.schedules import (
     cooperative_reduction,
@@ -17,14 +18,13 @@ from kernelopt.engine.codegen.schedules import (
     split_reduction,
 )
 from kernelopt.engine.core.protocol import Screen
-from kernelopt.engine.core.types import Settings, Verdict
+from kernelopt.engine.core.types import Settings
 from kernelopt.engine.gates import correctness, static
-from kernelopt.engine.search import roofline
-from kernelopt.engine.search.study import Study
-from kernelopt.engine.store.journal import Trial
-from kernelopt.engine.store.tuning_cache import TuningCache
+from kernelopt.engine.search import warm_start
+from kernelopt.engine.search.tuner import Tuner
 from tests.engine.codegen.support import has_recipe
 from tests.support.engine import captured_source
+from tests.support.stopwatch import Stopwatch
 
 pytestmark = pytest.mark.xdist_group("schedules")
 
@@ -160,75 +160,52 @@ def test_what_cannot_be_read_or_does_not_connect_has_no_schedule(net):
     assert any("any" in region.kernels[0] for region in net.capture.regions)
 
 
-def test_a_later_search_starts_from_the_remembered_winner(net, tmp_path):
-    region, memory = net.region("amin"), TuningCache(tmp_path)
+def test_a_later_search_starts_from_the_cached_winner(net, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELOPT_MEMORY", str(tmp_path))
 
-    def searched(proposers):
-        study = Study(region, net.evaluator, net.workspace.clock, memory, 60)
-        study.run(proposers)
-        return study
+    def tuned(proposers):
+        tuner = Tuner(net.site(net.region("amin")), net.evaluator, 60)
+        tuner.run(proposers)
+        return tuner
 
-    assert searched([remembered.same_region]).ranking() == []
-    winner = searched(PROPOSERS[:2]).winner()
+    assert tuned([warm_start.same_site]).ranking() == []
+    winner = tuned(PROPOSERS[:2]).find_winner()
     if winner is None:
         assert net.capture.environment.gpu, "only a timing can rule a correct kernel out"
         return
-    remembered.remember(memory, net.capture.environment, [winner])
-    assert [c for c, _ in searched([remembered.same_region]).ranking()] == [winner.candidate]
+    warm_start.save(net.workspace.tuning_cache, [winner])
+    assert [c for c, _ in tuned([warm_start.same_site]).ranking()] == [winner.candidate]
 
 
-class Stopwatch:
-    """An evaluator with made-up times: 1 ms a kernel, and less for a plan with four warps."""
+def timed(net, capture, refuses=()):
+    """The made-up times are 1 ms a kernel, and less for a plan with four warps."""
 
-    def __init__(self, capture, refuses=()):
-        regions = tuple(replace(r, time_ms=float(len(r.kernels))) for r in capture.regions)
-        card = replace(capture.environment, gpu="made up", bandwidth_gbs=4000.0)
-        self.capture = replace(
-            capture, regions=regions, environment=card, time_ms=20.0, launch_ms=0.3
-        )
-        self.searched, self.examined, self._refuses = Counter(), [], refuses
-        self.settings = Settings()
+    def time_ms(candidate):
+        warps = [step.options["num_warps"] for step in candidate.plan.steps]
+        return sum(0.4 + 0.1 * abs(math.log2(count / 4)) for count in warps)
 
-    def baseline_ms(self, region):
-        return region.time_ms
-
-    def screen(self, region, candidates, time_left_s, prunes):
-        for candidate in candidates:
-            self.searched[region] += 1
-            warps = [step.options["num_warps"] for step in candidate.plan.steps]
-            time_ms = sum(0.4 + 0.1 * abs(math.log2(count / 4)) for count in warps)
-            yield candidate, Trial("", region.id, candidate.id, "screen", "", "", None, time_ms)
-
-    def examine(self, region, candidate):
-        self.examined.append(region)
-        status = "failed" if region in self._refuses else "passed"
-        return Trial(
-            "", region.id, candidate.id, "gates", "", "", Verdict("correctness", status, "")
-        )
-
-    def has_regenerated(self, options):
-        return True
-
-    def regenerate(self, options):
-        return {}
-
-
-def selected(net, stopwatch):
-    regions = stopwatch.capture.regions
-    return Selection(regions, stopwatch, net.workspace.clock, TuningCache(None)).run()
+    regions = tuple(replace(r, time_ms=float(len(r.kernels))) for r in capture.regions)
+    gpu = replace(capture.environment, gpu="made up", bandwidth_gbs=4000.0)
+    capture = replace(capture, regions=regions, environment=gpu, time_ms=20.0, launch_ms=0.3)
+    return Stopwatch(net.evaluator.context, capture, time_ms, lambda region, _: region in refuses)
 
 
 def test_kernels_are_searched_alone_only_if_their_fusion_fails(net):
-    stopwatch = Stopwatch(net.capture)
-    winners = selected(net, stopwatch)
-    [fused] = [w.region for w in winners if any("cumsum" in name for name in w.region.kernels)]
+    stopwatch = timed(net, net.capture)
+    winners = stopwatch.search()
+    [fused] = [
+        w.site.region for w in winners if any("cumsum" in name for name in w.site.region.kernels)
+    ]
     assert len(fused.kernels) == 2
-    assert not any(region.calls < fused.calls for region in stopwatch.searched)
-    assert sorted(r.id for r in stopwatch.examined) == sorted(w.region.id for w in winners)
+    assert not any(region.calls < fused.calls for region, _ in stopwatch.tried)
+    assert sorted(r.id for r in stopwatch.examined) == sorted(w.site.region.id for w in winners)
     assert all(winner.time_ms == pytest.approx(0.4) for winner in winners)
 
-    winners = selected(net, Stopwatch(net.capture, refuses=[fused]))
-    assert [len(w.region.kernels) for w in winners if w.region.calls <= fused.calls] == [1, 1]
+    winners = timed(net, net.capture, refuses=[fused]).search()
+    assert [len(w.site.region.kernels) for w in winners if w.site.region.calls <= fused.calls] == [
+        1,
+        1,
+    ]
 
 
 def test_a_small_kernel_starts_from_the_result_of_its_family(net):
@@ -236,10 +213,12 @@ def test_a_small_kernel_starts_from_the_result_of_its_family(net):
     second = replace(first, guard="other sizes", starts=(1000,))
     trials = []
     for family in (first.family, "another"):
-        stopwatch = Stopwatch(replace(net.capture, regions=(first, replace(second, family=family))))
-        winners = selected(net, stopwatch)
+        stopwatch = timed(
+            net, replace(net.capture, regions=(first, replace(second, family=family)))
+        )
+        winners = stopwatch.search()
         assert [winner.time_ms for winner in winners] == pytest.approx([0.4, 0.4])
-        trials.append(stopwatch.searched[stopwatch.capture.regions[1]])
+        trials.append(sum(region == stopwatch.capture.regions[1] for region, _ in stopwatch.tried))
     assert trials[0] == 1 and trials[1] > 5
 
 
@@ -250,6 +229,12 @@ def test_a_small_kernel_starts_from_the_result_of_its_family(net):
 def test_a_search_starts_only_if_some_kernel_could_matter(net, kernels, call_ms, reason):
     region = net.region("amin")
     regions = tuple(replace(region, guard=str(n), starts=(n,)) for n in range(kernels))
-    capture = replace(Stopwatch(replace(net.capture, regions=regions)).capture, time_ms=call_ms)
-    found = roofline.why_not_search(capture, Settings().min_speedup)
-    assert (found and found.partition(":")[0]) == reason
+    capture = replace(timed(net, replace(net.capture, regions=regions)).capture, time_ms=call_ms)
+    sites, found = [RegionSite(each, capture) for each in capture.regions], None
+    try:
+        require_headroom(capture, sites, Settings().min_speedup)
+    except Stop as stop:
+        found = stop
+    assert (found and (found.cause, str(found).partition(":")[0])) == (
+        reason and ("roofline", reason)
+    )

@@ -2,15 +2,9 @@
 
 import pytest
 
-from kernelopt.engine.backends.inductor import patch
-from kernelopt.engine.backends.inductor.jury import ModelJury
 from kernelopt.engine.backends.inductor.proposers.horizontal_fusion import as_one_launch
 from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
 from kernelopt.engine.codegen.schedules import find_schedules, gather_table, split_reduction
-from kernelopt.engine.core.plan import Candidate
-from kernelopt.engine.core.types import Settings
-from kernelopt.engine.search.study import Winner
-from kernelopt.engine.store.checkout import Checkout
 from tests.engine.codegen.support import has_recipe
 from tests.support.engine import captured_source
 
@@ -89,14 +83,8 @@ def test_occurrences_that_overlap_count_once(net):
 
 @pytest.mark.slow
 def test_the_patched_model_counts_as_the_baseline_does(net):
-    region, checkout = net.region("add", "add"), Checkout(net.workspace.root)
-    winner = Winner(region, Candidate(as_one_launch(region), "test", "as one"), None)
-
-    def stage(winners):
-        return patch.stage(net.workspace, checkout, net.target, net.capture, winners)
-
-    jury = ModelJury(net.pool.confirmer, net.workspace.clock, net.capture, Settings(), stage)
-    verdict = jury.confirm([winner]).model
+    region = net.region("add", "add")
+    verdict = net.stage([net.winner(region, as_one_launch(region))]).check_model()
     assert verdict.passed and "exactly equal" in verdict.reason
 
 

@@ -6,13 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.engine.backends.inductor import patch
-from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import ExamineModel
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.gates import model
-from kernelopt.engine.search.study import Winner
-from kernelopt.engine.store.checkout import Checkout
 from tests.support.engine import captured
 
 TARGET = Target("unusual", "unusual.py", factory="build")
@@ -24,9 +20,7 @@ def test_a_kernel_beside_them_passes_gate_3_against_float64():
         region = net.region("sin")
         source = re.sub(r"tl_math\.sin\(\w+\)", r"\g<0> / 3.0 * 3.0", region.baseline.source)
         plan = replace(region.baseline, source=source)
-        winners = [Winner(region, Candidate(plan, "test", "rounded otherwise"), None)]
-        checkout = Checkout(net.workspace.root)
-        staged = patch.stage(net.workspace, checkout, TARGET, net.capture, winners)
+        staged = net.stage([net.winner(region, plan, "rounded otherwise")])
         launches = net.pool.confirmer.ask(staged.request)
         examination = net.pool.confirmer.ask(ExamineModel(0, "model"))
     verdict = model.judge_patched(launches, staged.files, examination)

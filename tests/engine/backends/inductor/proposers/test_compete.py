@@ -6,14 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelopt.engine.backends.inductor.selection import Selection
 from kernelopt.engine.codegen.library import convolution, shared_memory, tile_config
 from kernelopt.engine.core import library_calls
-from kernelopt.engine.core.types import Settings, Verdict
 from kernelopt.engine.search import roofline
-from kernelopt.engine.store.journal import Trial
-from kernelopt.engine.store.tuning_cache import TuningCache
 from tests.support.engine import captured_source
+from tests.support.stopwatch import Stopwatch
 
 pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("compete search")]
 
@@ -39,50 +36,34 @@ def net(tmp_path_factory):
         yield net
 
 
-class Stopwatch:
-    """An evaluator for the regions around one call, which times a candidate by its choice."""
-
-    def __init__(self, capture, function, time_ms, refuses):
-        regions = tuple(
-            replace(region, time_ms=LIBRARY_MS + len(region.kernels))
-            for region in capture.library_regions
-            if region.library.function == function
-        )
-        card = replace(capture.environment, gpu="made up", bandwidth_gbs=4000.0)
-        self.capture = replace(capture, regions=regions, environment=card, time_ms=20.0)
-        self.tried, self.settings = [], Settings()
-        self._time_ms, self._refuses = time_ms, refuses
-
-    def baseline_ms(self, region):
-        return region.time_ms
-
-    def screen(self, region, candidates, time_left_s, prunes):
-        for each in candidates:
-            self.tried.append((region, each.offer))
-            time_ms = self._time_ms(each.offer)
-            yield each, Trial("", region.id, each.id, "screen", "", "", None, time_ms)
-
-    def examine(self, region, candidate):
-        status = "failed" if self._refuses == candidate.offer.rule else "passed"
-        verdict = Verdict("correctness", status, "")
-        return Trial("", region.id, candidate.id, "gates", "", "", verdict)
+def around(net, function):
+    """Return a capture with made-up times, of the regions around one library call."""
+    regions = tuple(
+        replace(region, time_ms=LIBRARY_MS + len(region.kernels))
+        for region in net.capture.library_regions
+        if region.library.function == function
+    )
+    gpu = replace(net.capture.environment, gpu="made up", bandwidth_gbs=4000.0)
+    return replace(net.capture, regions=regions, environment=gpu, time_ms=20.0)
 
 
 def searched(net, function, time_ms, refuses="nothing"):
-    stopwatch = Stopwatch(net.capture, function, time_ms, refuses)
-    selection = Selection(
-        stopwatch.capture.regions, stopwatch, net.workspace.clock, TuningCache(None)
+    stopwatch = Stopwatch(
+        net.evaluator.context,
+        around(net, function),
+        lambda candidate: time_ms(candidate.offer),
+        lambda _, candidate: refuses == candidate.offer.rule,
     )
-    return selection.run(), stopwatch.tried
+    return stopwatch.search(), [(region, each.offer) for region, each in stopwatch.tried]
 
 
 def test_a_library_calls_limit_follows_the_gpus_measured_arithmetic(net):
-    capture = Stopwatch(net.capture, "convolution", None, None).capture
+    capture = around(net, "convolution")
     region = replace(capture.regions[0], bytes_moved=0)
 
     def limit_ms(rate):
         environment = replace(capture.environment, operations_per_byte=rate)
-        return roofline.limit_ms(replace(capture, environment=environment), region)
+        return roofline.roofline_ms(replace(capture, environment=environment), region)
 
     assert limit_ms(100.0) == pytest.approx(4 * limit_ms(400.0))
     assert limit_ms(400.0) < limit_ms(None) < limit_ms(100.0)
@@ -101,7 +82,10 @@ def test_a_climb_reaches_a_config_that_is_in_no_list(net):
     [winner], tried = searched(net, "convolution", time_ms)
     assert winner.time_ms == 4
     assert (
-        sum(region == winner.region and what.rule == "direct-convolution" for region, what in tried)
+        sum(
+            region == winner.site.region and what.rule == "direct-convolution"
+            for region, what in tried
+        )
         == 1
     )
 
@@ -117,7 +101,7 @@ def test_a_climb_stays_within_a_small_gpus_shared_memory(net, monkeypatch):
     def most_bytes(capability):
         environment = replace(net.capture.environment, capability=capability)
         there = SimpleNamespace(capture=replace(net.capture, environment=environment))
-        there.workspace = net.workspace
+        there.evaluator = net.evaluator
         [winner], _ = searched(there, "convolution", time_ms)
         return winner.candidate.offer.shared_bytes
 
@@ -182,7 +166,7 @@ def test_slow_algebra_does_not_keep_the_product_itself_from_being_searched(net):
 
 def test_algebra_works_where_the_sum_is_spread_over_another_row(net):
     [winner], _ = searched(net, "mm", lambda what: 1.0 if what.rule == "algebra" else 3.0)
-    [region] = [each for each in net.capture.library_regions if each.id == winner.region.id]
+    [region] = [each for each in net.capture.library_regions if each.id == winner.site.region.id]
     plan = winner.candidate.plan
     assert plan.steps[2:] == region.baseline.steps
     verdict = net.try_plan(region, plan)

@@ -7,24 +7,21 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from kernelopt.engine.backends.inductor import patch
-from kernelopt.engine.backends.inductor.jury import ModelJury
 from kernelopt.engine.core.clock import Clock
-from kernelopt.engine.core.measurements import Capture
-from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import CaptureModel
-from kernelopt.engine.core.types import Host, Settings, Target
-from kernelopt.engine.processes.client import Worker, WorkerFailed
-from kernelopt.engine.processes.workspace import Workspace, open_workspace
+from kernelopt.engine.core.types import Host, Target, Verdict
+from kernelopt.engine.processes.client import WorkerFailed
+from kernelopt.engine.processes.workspace import open_workspace
 from kernelopt.engine.search import bisect
-from kernelopt.engine.search.study import Winner
-from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.search.staged import Staged
+from kernelopt.engine.search.validator import Validator
 from tests.support.cli import SOURCE
+from tests.support.engine import captured
 
 pytestmark = [pytest.mark.xdist_group("models"), pytest.mark.usefixtures("no_gpu")]
 
@@ -35,29 +32,17 @@ DECODER = Target("decoder", "nets.py", factory="decoder", compile={"mode": "max-
 SINE, COSINE = r"tl_math\.sin\((\w+)\)", r"tl_math\.cos\((\w+)\)"
 
 
-@dataclass
 class Model:
-    workspace: Workspace
-    runner: Worker
-    target: Target
-    capture: Capture
-
-    def __post_init__(self):
-        self.confirmer = Worker(self.workspace, "confirm")
-        self.jury = ModelJury(
-            self.confirmer, self.workspace.clock, self.capture, Settings(), self.stage
-        )
-
-    def stage(self, winners):
-        checkout = Checkout(self.workspace.root)
-        return patch.stage(self.workspace, checkout, self.target, self.capture, winners)
+    def __init__(self, net):
+        self.workspace, self.capture, self.stage = net.workspace, net.capture, net.stage
+        self._net, self.validator = net, Validator(net.evaluator.context, net.stage)
 
     def winner(self, pattern, new=r"\g<0>"):
         """The first kernel that has the pattern, with that replaced."""
         kernels = (region for region in self.capture.regions if len(region.kernels) == 1)
         region = next(each for each in kernels if re.search(pattern, each.baseline.source))
         plan = replace(region.baseline, source=re.sub(pattern, new, region.baseline.source))
-        return Winner(region, Candidate(plan, "test", "edited"), None)
+        return self._net.winner(region, plan)
 
 
 @pytest.fixture(scope="module")
@@ -71,17 +56,13 @@ def workspace(tmp_path_factory, no_gpu):
 @pytest.fixture(autouse=True)
 def same_seeds(monkeypatch):
     """On so small a model, gate 3 refuses a correct candidate on a few seeds."""
-    for module in ("jury", "confirm"):
-        monkeypatch.setattr(f"kernelopt.engine.{module}.fresh_seed", lambda: 0)
+    monkeypatch.setattr("kernelopt.engine.backends.inductor.staged.fresh_seed", lambda: 0)
 
 
 @contextlib.contextmanager
 def model_of(workspace, target):
-    with contextlib.closing(Worker(workspace)) as runner:
-        capture = runner.ask(CaptureModel(str(workspace.root), target))
-        model = Model(workspace, runner, target, capture)
-        with contextlib.closing(model.confirmer):
-            yield model
+    with captured(workspace.root, target) as net:
+        yield Model(net)
 
 
 @pytest.fixture(scope="module")
@@ -102,12 +83,19 @@ def test_blocks_are_compiled_as_their_user_does_and_share_their_kernels(trained)
     assert not any("embedding" in region.kernels[0] for region in trained.capture.regions)
 
 
-def test_a_wrong_backward_kernel_is_dropped_and_an_inexact_one_passes_with_dropout(trained):
+def test_a_wrong_backward_kernel_is_dropped_and_an_inexact_one_passes_with_dropout(
+    trained, monkeypatch
+):
+    for check, gate in (("check_static", "static"), ("check_correctness", "correctness")):
+        # Gate 2 would stop both, and gate 3 must stand on its own.
+        monkeypatch.setattr(Staged, check, lambda _, gate=gate: Verdict(gate, "passed", ""))
     inexact = trained.winner(SINE, r"1.00002 * \g<0>")  # it tips a few roundings to bf16
     wrong = trained.winner(COSINE, r"1.1 * \g<0>")
-    settled = bisect.settle([inexact, wrong], trained.jury, trained.workspace.clock)
+    settled = bisect.confirm_and_bisect(
+        [inexact, wrong], trained.validator, bool, trained.workspace.clock
+    )
     [dropped] = settled.dropped
-    assert dropped.description == wrong.region.kernels[0]
+    assert dropped.description == wrong.site.kernels[0]
     assert "output.gradient." in dropped.verdict.reason
     assert settled.winners == [inexact]
     assert "with the same random draws" in settled.confirmation.model.reason
@@ -122,7 +110,7 @@ def test_a_wrong_backward_kernel_is_dropped_and_an_inexact_one_passes_with_dropo
     ],
 )
 def test_a_model_with_dropout_is_refused_for(trained, pattern, new, says):
-    verdict = trained.jury.examine([trained.winner(pattern, new)])
+    verdict = trained.validator.probe_correctness([trained.winner(pattern, new)])
     assert verdict.status == "failed" and re.search(says, verdict.reason), verdict.reason
 
 
@@ -144,9 +132,9 @@ def test_the_replacements_run_in_every_rank_under_ddp(trained, tmp_path):
 
 
 def test_every_call_starts_from_the_same_kv_cache_and_what_it_adds_is_checked(decoder):
-    verdict = decoder.jury.examine([decoder.winner(SINE, r"1.0000001 * \g<0>")])
+    verdict = decoder.validator.probe_correctness([decoder.winner(SINE, r"1.0000001 * \g<0>")])
     assert verdict.reason.startswith("as close to float64 as"), verdict.reason
-    verdict = decoder.jury.examine([decoder.winner(SINE, r"tl_math.cos(\1)")])
+    verdict = decoder.validator.probe_correctness([decoder.winner(SINE, r"tl_math.cos(\1)")])
     assert re.search(r"^rms: .*arguments.*keys\[0\]", verdict.reason), verdict.reason
 
 

@@ -15,9 +15,6 @@ from kernelopt.engine.core.protocol import ExamineModel
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.gates import model
 from kernelopt.engine.replacements import folders
-from kernelopt.engine.search.ranges import verified_below
-from kernelopt.engine.search.study import Winner
-from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.worker.inductor.between import between
 from kernelopt.engine.worker.model.cases import Case
 from tests.support.engine import captured, edited
@@ -64,6 +61,10 @@ def test_the_largest_case_stands_for_the_others_and_a_size_between_them(net):
     assert region.weight == 1.25
 
 
+def prove(net, region, plan):
+    return net.evaluator.prove(net.site(region), Candidate(plan, "test", ""))
+
+
 def test_a_kernel_that_is_right_only_at_the_largest_size_is_dropped(net):
     region, plan = fused(net)
     wrong = edited(
@@ -71,24 +72,23 @@ def test_a_kernel_that_is_right_only_at_the_largest_size_is_dropped(net):
         "    program = tl.program_id(0)\n",
         "    program = tl.program_id(0) * (samples // 16)\n",
     )
-    assert verified_below(net.evaluator, region, Candidate(wrong, "test", "")) is None
+    assert prove(net, region, wrong) is None
 
 
 def test_a_kernel_for_one_size_gets_no_range_and_a_varying_row_no_schedule(net):
     region, _ = fused(net)
     [for_one_size, *_] = find_schedules(replace(region, smaller=()))[0].plans
-    assert verified_below(net.evaluator, region, Candidate(for_one_size, "test", "")) == ()
+    assert prove(net, region, for_one_size).below == ()
     every_size_halved = replace(region, sizes=tuple(size // 2 for size in region.sizes))
     assert not find_schedules(replace(region, smaller=(every_size_halved,)))
 
 
 def test_the_runtime_keeps_to_the_range_and_the_model_is_right_outside_it(net):
     region, plan = fused(net)
-    candidate = Candidate(plan, "test", "fused")
-    below = verified_below(net.evaluator, region, candidate)
+    winner = prove(net, region, plan)
+    below = tuple(site.region for site in winner.below)
     assert below == region.smaller
-    winners = [Winner(region, candidate, None, below=below)]
-    staged = patch.stage(net.workspace, Checkout(net.workspace.root), TARGET, net.capture, winners)
+    staged = net.stage([winner])
     [entry] = folders.entries_in(staged.checkout, patch.folder_of(net.capture))
     assert entry.admits(below[-1].sizes) and entry.admits(region.sizes)
     pairs = zip(below[0].sizes, region.sizes, strict=True)

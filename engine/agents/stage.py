@@ -1,10 +1,10 @@
-"""The agents' work on one target: its share of time and tokens, its pauses, and its account."""
+"""The agents' stage of the pipeline: their share of time and tokens, and their pauses."""
 
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from kernelopt.engine.agents import beam
 from kernelopt.engine.agents.beam import Beam
@@ -13,50 +13,31 @@ from kernelopt.engine.agents.llm import chat
 from kernelopt.engine.agents.llm.chat import Reply, Request
 from kernelopt.engine.agents.llm.conversation import Conversation
 from kernelopt.engine.agents.llm.exchange import FOLDER, Exchange, Paused, Sender
-from kernelopt.engine.agents.subject import Brief, Subject, Task
+from kernelopt.engine.agents.subject import Brief, Found, Subject, Task
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import (
     AgentsAccount,
     Environment,
-    Rejection,
     Settings,
-    TargetResult,
 )
 from kernelopt.engine.processes import ncu
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.processes.workspace import Workspace
+from kernelopt.engine.search import budget
 from kernelopt.engine.store.journal import Journal, Memo
 from kernelopt.engine.store.rundir import RunDirectory
 from kernelopt.engine.store.tuning_cache import CacheKey
 
-T = TypeVar("T")
-
-# Of a target's time, what the search without an LLM may take. A resumed run has a new budget.
-SHARE_BEFORE = 0.5
-SHARE_BEFORE_A_PAUSE = 0.85
 TOKENS_PER_SUBJECT = 30_000
 NO_ENDPOINT = "neither OPENAI_API_KEY nor OPENAI_BASE_URL is set"
 
 
 @dataclass(frozen=True)
-class Found:
-    """Code that passed gates 1 and 2, and beat its task's time."""
-
-    code: str
-    description: str
-    time_ms: float | None
-
-
-@dataclass(frozen=True)
-class Winners(Generic[T]):
-    best: list[T]
-    without_agents: list[T]
-
-
-@dataclass(frozen=True)
 class Opening:
+    """An opening fixes the agents' briefs in the journal, so a resumed run asks the same."""
+
     environment: Environment
     briefs: tuple[Brief, ...]
     passed_over: str = ""  # why there are no briefs
@@ -82,18 +63,20 @@ class Progress:
     failure: str | None  # the endpoint's
 
 
-def talk_on(directory: RunDirectory, clock: Clock) -> Progress:
-    """With the replies that are there, and an endpoint's if one is set. It starts no worker."""
+def continue_conversations(directory: RunDirectory, clock: Clock) -> Progress:
+    """Go on with the stored replies, and an endpoint's if one is set. No worker is started."""
     settings, journal = directory.read_job().settings, Journal(directory.journal)
     send = _endpoint(clock, settings) if has_endpoint() else None
     exchange = Exchange(directory.path / FOLDER, send, pauses=True)
     waiting: list[Path] = []
     for target in dict.fromkeys(name for name, _ in journal.memos if name not in journal.finished):
-        waiting += Team(settings, journal, target).replay(exchange)[0]
+        waiting += AgentStage(settings, journal, target).replay(exchange)[0]
     return Progress(tuple(dict.fromkeys(waiting)), exchange.failure)
 
 
-class Team:
+class AgentStage:
+    """The stage runs one beam search for each of a target's subjects."""
+
     def __init__(self, settings: Settings, journal: Journal, target: str) -> None:
         self._settings, self._journal, self._target = settings, journal, target
         self._pauses = settings.agents.exchange
@@ -101,17 +84,18 @@ class Team:
 
     @property
     def opening(self) -> Opening | None:
-        return self._recall("opening", Opening)
+        memo = self._journal.memos.get((self._target, "opening"))
+        return codec.decode(Opening, memo.value) if memo else None
 
     def check_replies(self) -> None:
-        """Raises `Paused`, at no cost in workers, if there is nothing to measure yet."""
+        """Raise `Paused` before any worker starts, if there is nothing to measure yet."""
         if self._settings.llm and self._pauses:
             waiting, needs_workers = self.replay(self._exchange(None))
             if waiting and not needs_workers:
                 raise Paused(waiting)
 
     def replay(self, exchange: Exchange) -> tuple[list[Path], bool]:
-        """Talks as far as the journal's measurements reach."""
+        """Repeat the conversation as far as the journal's measurements reach."""
         if not (opening := self.opening):
             return [], False
         return self._run([self._beam(opening, b, exchange, None) for b in opening.briefs], Beam.run)
@@ -119,27 +103,25 @@ class Team:
     def _exchange(self, send: Sender | None) -> Exchange:
         return Exchange(self._journal.path.with_name(FOLDER), send, pauses=self._pauses)
 
-    def start(self, environment: Environment, kind: type[T], search: Callable[[float], T]) -> T:
-        """The result without an LLM, from `search(its share of the time)` or else the journal."""
-        if not self._settings.llm:
-            return search(1.0)
-        if (opening := self.opening) and _card(opening.environment) != _card(environment):
+    @property
+    def share_for_rules(self) -> float:
+        """Return the share of the search's time that the rules may take before this stage."""
+        if self._settings.llm and self._pauses:
+            return budget.RULES_SHARE_BEFORE_A_PAUSE
+        return budget.RULES_SHARE if self._settings.llm and has_endpoint() else 1.0
+
+    def check_machine(self, here: Environment) -> None:
+        began = _describe(self.opening.environment if self.opening else here)
+        if began != _describe(here):
             raise BadInput(
-                f"the agents began on {_card(opening.environment)}, and this machine has "
-                f"{_card(environment)}: resume there, or start a new run"
+                f"the agents began on {began}, and this machine has {_describe(here)}: "
+                "resume there, or start a new run"
             )
-        if (result := self._recall("start", kind)) is None:
-            share = SHARE_BEFORE if has_endpoint() else 1.0
-            result = search(SHARE_BEFORE_A_PAUSE if self._pauses else share)
-            self._journal.append(Memo(self._target, "start", codec.encode(result)))
-        return result
 
     def search(
         self, workspace: Workspace, environment: Environment, subjects: Sequence[Subject[Any]]
     ) -> dict[str, Found]:
-        """By subject. The most promising comes first. Raises `Paused`."""
-        if not self._settings.llm:
-            return {}
+        """Return what was found, by subject, or raise `Paused`. Give the best subject first."""
         clock = workspace.clock
         try:
             opening = self.opening or self._open(workspace, environment, subjects)
@@ -163,41 +145,30 @@ class Team:
             raise Paused(waiting)
         found = {}
         for brief, record in zip(briefs, (each.record for each in beams), strict=True):
-            workspace.tuning_cache.add_lessons(_topic(brief.task, environment), record.lessons)
+            workspace.tuning_cache.add_lessons(_cache_key(brief.task, environment), record.lessons)
             if (best := record.best).number:
-                found[brief.id] = Found(best.attempt.code, best.summary, best.attempt.time_ms)
+                found[brief.id] = Found(best.attempt.code, best.summary)
         return found
-
-    def confirmed(
-        self, winners: Winners[T], confirm: Callable[[list[T]], TargetResult]
-    ) -> TargetResult:
-        """If gate 3 or 4 refuses the agents' work, what came before it still gets its turn."""
-        result = confirm(winners.best)
-        refusal = next((gate for gate in result.gates if gate.status == "failed"), None)
-        if not refusal or not winners.without_agents or winners.without_agents == winners.best:
-            return result
-        result = confirm(winners.without_agents)
-        return replace(result, rejected=(Rejection("the agents' best", refusal), *result.rejected))
 
     def _open(
         self, workspace: Workspace, environment: Environment, subjects: Sequence[Subject[Any]]
     ) -> Opening:
         if not self._pauses and not has_endpoint():
             return Opening(environment, (), NO_ENDPOINT)
-        budget = self._settings.agents.tokens
+        tokens = self._settings.agents.tokens
         tasks = [(subject, _without_key(subject.task())) for subject in subjects]
         tasks = [(s, task) for s, task in tasks if not beam.is_at_roofline(task, task.time_ms)]
-        chosen = [(s, task) for s, task in tasks if beam.min_round_tokens(task) <= budget]
-        chosen = chosen[: max(1, budget // TOKENS_PER_SUBJECT)]
-        while any(beam.min_round_tokens(task) > budget // len(chosen) for _, task in chosen):
+        chosen = [(s, task) for s, task in tasks if beam.min_round_tokens(task) <= tokens]
+        chosen = chosen[: max(1, tokens // TOKENS_PER_SUBJECT)]
+        while any(beam.min_round_tokens(task) > tokens // len(chosen) for _, task in chosen):
             chosen.pop()
         briefs = tuple(
             Brief(
                 subject.id,
                 task,
                 tuple(subject.launches(None)),
-                workspace.tuning_cache.get(_topic(task, environment)).lessons,
-                tokens=budget // len(chosen),
+                workspace.tuning_cache.get(_cache_key(task, environment)).lessons,
+                tokens=tokens // len(chosen),
                 has_counters=bool(environment.gpu and ncu.find_tool(workspace)),
                 pauses=self._pauses,
             )
@@ -218,9 +189,9 @@ class Team:
     def _run(
         self, beams: Sequence[Beam], run: Callable[[Beam], None], passed_over: str = ""
     ) -> tuple[list[Path], bool]:
-        """Every beam goes as far as it can, so that one pause serves them all.
+        """Take every beam as far as it can go, so that one pause serves them all.
 
-        Gives the open requests, and whether any beam has something to measure.
+        Return the open requests, and whether any beam has something to measure.
         """
         waiting: list[Path] = []
         needs_workers = False
@@ -243,18 +214,14 @@ class Team:
         )
         return waiting, needs_workers
 
-    def _recall(self, key: str, kind: type[T]) -> T | None:
-        memo = self._journal.memos.get((self._target, key))
-        return None if memo is None else codec.decode(kind, memo.value)
-
 
 def _without_key(task: Task) -> Task:
     return replace(task, code=chat.mask_key(task.code), contract=chat.mask_key(task.contract))
 
 
-def _topic(task: Task, environment: Environment) -> CacheKey:
+def _cache_key(task: Task, environment: Environment) -> CacheKey:
     return CacheKey(task.kind, task.family, environment.gpu)
 
 
-def _card(environment: Environment) -> str:
+def _describe(environment: Environment) -> str:
     return f"{environment.gpu or 'no GPU'} with torch {environment.torch}"

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kernelopt.engine.core.plan import Scratch
-from kernelopt.engine.search import evaluate
+from kernelopt.engine.search import evaluator
 from tests.support.engine import captured_source, edited, with_step
 
 pytestmark = pytest.mark.xdist_group("candidates")
@@ -129,7 +129,7 @@ CASUALTIES = {
 def test_a_fatal_candidate_costs_one_trial(net, sine, name, monkeypatch):
     make, rules = CASUALTIES[name]
     with monkeypatch.context() as patch:
-        patch.setattr(evaluate, "SCREEN_TIMEOUT_S", 4)
+        patch.setattr(evaluator, "SCREEN_TIMEOUT_S", 4)
         verdict = net.try_plan(sine, make(sine.baseline), seconds=5)
     assert verdict.status == "failed" and verdict.rule in rules, verdict.reason
     assert net.try_plan(sine, before_store(sine.baseline, f"# after {name}")).passed

@@ -2,20 +2,21 @@
 
 from dataclasses import replace
 from pathlib import PurePosixPath
-from types import SimpleNamespace
 
 import pytest
 
 from kernelopt.engine.backends.inductor import patch, prune
-from kernelopt.engine.backends.inductor.existing import Incumbents
+from kernelopt.engine.backends.inductor.existing import ExistingReplacements
+from kernelopt.engine.backends.inductor.site import RegionSite
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, LaunchPlan, Library, Region, Step, View
-from kernelopt.engine.core.types import Environment, Job, Stale, Target, TargetResult, Verdict
+from kernelopt.engine.core.types import Environment, Job, Stale, Target, TargetResult
 from kernelopt.engine.replacements import folders
-from kernelopt.engine.search.study import Winner
+from kernelopt.engine.search.site import Winner
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
 from tests.support.local_repo import FACTORY
+from tests.support.stopwatch import Stopwatch
 
 FOLDER = PurePosixPath("kernelopt_replacements")
 NET = Target("net.py:build", "net.py", factory="build")
@@ -42,7 +43,9 @@ def capture(*regions, on=H200):
 
 def winner(kernels, time_ms=5.0, name="old"):
     candidate = Candidate(plan(name), "test", name)
-    return Winner(region(kernels), candidate, None, region(kernels).time_ms, time_ms)
+    return Winner(
+        RegionSite(region(kernels), capture()), candidate, None, region(kernels).time_ms, time_ms
+    )
 
 
 def commit(root, changes):
@@ -74,15 +77,15 @@ def sweep(root, *runs, on=H200, stale=()):
     job = Job(str(root), tuple(run[0] for run in runs), head_sha="0" * 40, stale=stale)
     path, checkout, results = root.with_name("journal"), Checkout(root), []
     path.unlink(missing_ok=True)
-    keeper = prune.Upkeep(job, checkout, Journal(path))
+    pruner = prune.FolderPruner(job, checkout, Journal(path))
     for target, regions, exit_code in runs:
-        checkout = keeper.start_of(target, checkout)
+        checkout = pruner.without_refused(target, checkout)
         if regions is not None:
-            keeper.incumbents(checkout, target, capture(*regions, on=on))
+            pruner.survey(target, capture(*regions, on=on), 0)
         results.append(
             TargetResult(target.name, target.path, "model", "kept", "", exit_code=exit_code)
         )
-    resumed = prune.Upkeep(job, checkout, Journal(path))
+    resumed = prune.FolderPruner(job, checkout, Journal(path))
     checkout, retired = resumed.sweep(checkout, results, lambda: on)
     checkout = checkout.trimmed()
     assert prune.is_removal(Checkout(root).read, checkout.patch)
@@ -145,18 +148,22 @@ def test_cards_live_side_by_side_and_each_removes_only_its_own(root):
     assert [each.reason for each in retired] == ["it no longer wins"] * 2
 
 
+def existing(root, captured):
+    sites = [RegionSite(each, captured) for each in captured.regions]
+    return ExistingReplacements(Checkout(root), NET, captured, sites)
+
+
+def open_regions(replacements):
+    return [site.region for site in replacements.open_sites()]
+
+
 def contest(root, found, on=H200):
     """The earlier plans take 5 ms."""
-    passed = SimpleNamespace(verdict=Verdict("correctness", "passed", ""))
-    evaluator = SimpleNamespace(
-        screen=lambda _, each, __: [(each[0], SimpleNamespace(verdict=None, time_ms=5.0))],
-        baseline_ms=lambda region: region.time_ms,
-        examine=lambda *_: passed,
-    )
     captured = capture("a", "b", "c", "bc", on=on)
-    incumbents = Incumbents(Checkout(root), NET, captured)
-    incumbents.measure(evaluator)
-    winners, saved_ms = incumbents.contest([winner(*each, "new") for each in found.items()])
+    before = existing(root, captured)
+    before.measure(Stopwatch(None, captured, lambda _: 5.0))
+    winners, displaced_ms = before.contest([winner(*each, "new") for each in found.items()])
+    saved_ms = sum(each.saving_ms for each in winners) - displaced_ms
     after = Checkout(root).patched(patch.build(Checkout(root), NET, captured, winners))
     entries = [e for e in folders.entries_in(after, FOLDER) if e.is_for_versions(on)]
     return {entry.guard: entry.description for entry in entries}, saved_ms
@@ -183,25 +190,26 @@ def test_under_a_new_torch_the_old_plans_compete_again(root):
 
 def test_a_run_that_keeps_library_calls_leaves_one_that_was_taken_over(root):
     job, journal = Job(str(root), (NET,)), Journal(root.with_name("journal"))
-    keeper, checkout = prune.Upkeep(job, Checkout(root), journal), Checkout(root)
+    pruner, checkout = prune.FolderPruner(job, Checkout(root), journal), Checkout(root)
     keeping = replace(capture("a", "bc"), library_regions=(region("b"),))
-    assert keeper.incumbents(checkout, NET, keeping).open_regions() == [region("a")]
+    pruner.survey(NET, keeping, 2)
+    assert open_regions(existing(root, keeping)) == [region("a")]
     kept = TargetResult(NET.name, NET.path, "model", "kept", "")
-    assert keeper.sweep(checkout, [kept], lambda: H200) == (checkout, ())
+    assert pruner.sweep(checkout, [kept], lambda: H200) == (checkout, ())
 
 
 def keeps(root, launched):
     """Whether a run removes nothing, if the model launches only that region now."""
     checkout, journal = Checkout(root), Journal(root / "journal")
-    keeper = prune.Upkeep(Job(str(root), (NET,)), checkout, journal)
-    keeper.incumbents(checkout, NET, replace(capture(), regions=(launched,)))
+    pruner = prune.FolderPruner(Job(str(root), (NET,)), checkout, journal)
+    pruner.survey(NET, replace(capture(), regions=(launched,)), 0)
     kept = TargetResult(NET.name, NET.path, "model", "kept", "")
-    return keeper.sweep(checkout, [kept], lambda: H200) == (checkout, ())
+    return pruner.sweep(checkout, [kept], lambda: H200) == (checkout, ())
 
 
 def holding_only(root, replaced):
     commit(root, {"net.py": FACTORY.encode()})
-    winners = [replace(winner("a"), region=replaced)]
+    winners = [replace(winner("a"), site=RegionSite(replaced, capture()))]
     commit(root, patch.build(Checkout(root), NET, capture(), winners))
     [entry] = folders.entries_in(Checkout(root), FOLDER)
     return entry
@@ -224,15 +232,15 @@ def test_a_larger_case_does_not_retire_what_serves_the_others(tmp_path):
     assert not keeps(tmp_path, replace(large, smaller=(replace(small, starts=()),)))
 
 
-def test_launches_that_another_card_has_replaced_are_not_searched(root):
-    incumbents = Incumbents(Checkout(root), NET, capture("a", "b", "bc", "c", on=H100))
-    assert incumbents.open_regions() == [region("c")]
+def test_launches_that_another_gpu_has_replaced_are_not_searched(root):
+    before = existing(root, capture("a", "b", "bc", "c", on=H100))
+    assert open_regions(before) == [region("c")]
 
 
 def test_a_smaller_gpu_of_the_same_capability_searches_for_itself(root):
     found = capture("a", "b", on=replace(H200, gpu="H200 MIG 1g.18gb", multiprocessors=16))
-    incumbents = Incumbents(Checkout(root), NET, found)
-    assert (incumbents.count, set(incumbents.open_regions())) == (0, set(found.regions))
+    before = existing(root, found)
+    assert (before.count, set(open_regions(before))) == (0, set(found.regions))
 
 
 def test_an_entry_without_an_sm_count_holds_for_its_own_gpu_alone(root):

@@ -1,23 +1,23 @@
-"""The choice of whom to drop, before a jury whose findings are made up."""
+"""The choice of whom to drop, before a validator whose findings are made up."""
 
 from types import SimpleNamespace
 
 import pytest
 
 from kernelopt.engine.core.clock import Clock, OutOfTime
-from kernelopt.engine.core.plan import LaunchPlan, Region
 from kernelopt.engine.core.types import CaseTiming, Verdict
 from kernelopt.engine.gates.verdicts import failed, inconclusive
 from kernelopt.engine.search import bisect
-from kernelopt.engine.search.confirm import Confirmation, not_reached
-from kernelopt.engine.search.study import Winner
+from kernelopt.engine.search.confirm import Confirmation
+from kernelopt.engine.search.site import Winner
+from kernelopt.engine.search.validator import Confirmed
 
 CALL_MS = 100.0
 
 
 def winner(name, saving_ms, is_exact=False):
-    region = Region(name, name, (), (name,), LaunchPlan("", ()), (), (), starts=(0,), bytes_moved=1)
-    return Winner(region, name, SimpleNamespace(accuracy=() if is_exact else ("x",)), saving_ms, 0)
+    site = SimpleNamespace(name=name, weight_with=lambda smaller: 1.0)
+    return Winner(site, name, SimpleNamespace(accuracy=() if is_exact else ("x",)), saving_ms, 0)
 
 
 WINNERS = [winner(name, 1 - at / 100) for at, name in enumerate("abcdefghijklmnop")]
@@ -27,7 +27,7 @@ def names(winners):
     return "".join(each.candidate for each in winners)
 
 
-class Jury:
+class FakeValidator:
     def __init__(self, wrong=(), losses=None, share_seen=1.0, probes=100):
         self.wrong, self.losses, self.share_seen = wrong, losses or {}, share_seen
         self.confirmed, self.probes, self.most_probes = [], 0, probes
@@ -51,16 +51,20 @@ class Jury:
     def confirm(self, winners):
         self.confirmed.append(names(winners))
         if not (model := self._gate_3(winners)).passed:
-            return Confirmation(model, not_reached("performance"))
+            return self._found(winners, model, Verdict("performance", "not-run", ""))
         cases, slow = self._timing(winners), failed("performance", "speedup", "")
         speed = Verdict("performance", "passed", "") if cases[0].speedup > 1.03 else slow
-        return Confirmation(model, speed, cases=cases)
+        return self._found(winners, model, speed, cases)
 
-    def examine(self, winners):
+    def _found(self, winners, model, speed, cases=()):
+        first = (Verdict(gate, "passed", "") for gate in ("static", "correctness"))
+        return Confirmed(winners, Confirmation((*first, model, speed), cases=cases), None)
+
+    def probe_correctness(self, winners):
         self._probe()
         return self._gate_3(winners)
 
-    def time(self, winners):
+    def probe_speed(self, winners):
         self._probe()
         return self._timing(winners)
 
@@ -68,63 +72,67 @@ class Jury:
         return sum(each.saving_ms for each in winners) > 1.5
 
 
-def settle(jury, winners=WINNERS):
-    settled = bisect.settle(winners[::-1], jury, Clock(600, lambda _: None))
-    assert names(settled.winners) == jury.confirmed[-1], "what ships is what was confirmed last"
+def settle(validator, winners=WINNERS):
+    settled = bisect.confirm_and_bisect(
+        winners[::-1], validator, validator.is_worth_confirming, Clock(600, lambda _: None)
+    )
+    assert names(settled.winners) == validator.confirmed[-1], (
+        "what ships is what was confirmed last"
+    )
     return settled, "".join(each.description for each in settled.dropped)
 
 
 def test_a_sound_set_is_confirmed_once():
-    jury = Jury()
-    assert settle(jury)[1] == ""
-    assert (len(jury.confirmed), jury.probes) == (1, 0)
+    validator = FakeValidator()
+    assert settle(validator)[1] == ""
+    assert (len(validator.confirmed), validator.probes) == (1, 0)
 
 
 @pytest.mark.parametrize("culprit", "agp")
 def test_one_wrong_winner_among_sixteen_is_found_in_four_probes(culprit):
-    jury = Jury(wrong=[culprit])
-    settled, dropped = settle(jury)
-    assert (dropped, jury.probes, len(jury.confirmed)) == (culprit, 4, 2)
+    validator = FakeValidator(wrong=[culprit])
+    settled, dropped = settle(validator)
+    assert (dropped, validator.probes, len(validator.confirmed)) == (culprit, 4, 2)
     assert settled.dropped[0].verdict.reason == f"rms: because of {culprit}"
     assert settled.confirmation.performance.passed
 
 
 def test_of_two_that_fail_only_together_the_lesser_goes():
-    assert settle(Jury(wrong=["ck"]))[1] == "k"
+    assert settle(FakeValidator(wrong=["ck"]))[1] == "k"
 
 
 def test_the_last_attempt_keeps_only_what_has_passed_a_probe():
-    jury = Jury(wrong="fhjln")
-    settled, _ = settle(jury)
+    validator = FakeValidator(wrong="fhjln")
+    settled, _ = settle(validator)
     assert names(settled.winners) == "abcdegi" and settled.confirmation.performance.passed
-    assert len(jury.confirmed) == bisect.MOST_CONFIRMATIONS
+    assert len(validator.confirmed) == bisect.MAX_CONFIRMATIONS
 
 
 def test_when_time_runs_out_the_part_known_to_pass_is_confirmed():
-    settled, dropped = settle(Jury(wrong="n", probes=1))
+    settled, dropped = settle(FakeValidator(wrong="n", probes=1))
     assert (names(settled.winners), dropped) == ("abcdefgh", "ijklmnop")
     assert "no time" in settled.dropped[0].verdict.reason
 
 
 def test_a_winner_that_slows_the_call_is_dropped():
-    settled, dropped = settle(Jury(losses={"e": 15}))
+    settled, dropped = settle(FakeValidator(losses={"e": 15}))
     assert dropped == "e" and settled.confirmation.performance.passed
     assert "makes the whole call 14 ms slower" in settled.dropped[0].verdict.reason
 
 
 def test_a_gain_that_does_not_show_gets_no_second_try_at_gate_4():
-    jury = Jury(share_seen=0.1)
-    assert settle(jury)[1] == "" and len(jury.confirmed) == 1
+    validator = FakeValidator(share_seen=0.1)
+    assert settle(validator)[1] == "" and len(validator.confirmed) == 1
 
 
 def test_gate_4_is_never_tried_a_third_time():
-    jury = Jury(losses=dict.fromkeys("bfk", 20))
-    settled, _ = settle(jury)
-    assert len(jury.confirmed) == 2 and not settled.confirmation.performance.passed
+    validator = FakeValidator(losses=dict.fromkeys("bfk", 20))
+    settled, _ = settle(validator)
+    assert len(validator.confirmed) == 2 and not settled.confirmation.performance.passed
 
 
 def test_a_model_that_only_equal_bits_can_pass_keeps_its_exact_winners():
-    class Powerless(Jury):
+    class Powerless(FakeValidator):
         def _gate_3(self, winners):
             if "b" in names(winners):
                 return inconclusive("model", "power", "")

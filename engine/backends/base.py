@@ -1,0 +1,104 @@
+"""What the pipeline needs from a backend."""
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Generic
+
+from kernelopt.engine.agents.subject import SiteSubject
+from kernelopt.engine.core.types import (
+    Environment,
+    Outcome,
+    Replacement,
+    Settings,
+    StopCause,
+    Target,
+    TargetResult,
+)
+from kernelopt.engine.processes.pool import WorkerPool
+from kernelopt.engine.processes.workspace import Workspace
+from kernelopt.engine.report.summary import pluralize
+from kernelopt.engine.search.context import SearchContext
+from kernelopt.engine.search.evaluator import Evaluator
+from kernelopt.engine.search.scheduler import Coverage
+from kernelopt.engine.search.site import C, S, Winner
+from kernelopt.engine.search.staged import Staged
+from kernelopt.engine.search.tuner import Proposer
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Journal, Trial
+
+
+class Stop(Exception):
+    """A stop ends a target's work before the gates, with a cause and a sentence for the user."""
+
+    def __init__(self, outcome: Outcome, cause: StopCause, reason: str) -> None:
+        super().__init__(reason)
+        self.outcome, self.cause = outcome, cause
+
+
+class Backend(contextlib.ExitStack, ABC, Generic[S, C]):
+    """A backend serves one target. Leaving its context ends the workers that it started."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        settings: Settings,
+        journal: Journal,
+        target: Target,
+        checkout: Checkout,
+    ) -> None:
+        super().__init__()
+        self.workspace, self.settings, self.journal = workspace, settings, journal
+        self.target, self.checkout = target, checkout
+        self.environment: Environment | None = None  # known once the target has run
+        self.sites: dict[str, S] = {}  # by id, including those that are not worth tuning
+        self.coverage = Coverage()
+        self.evaluator: Evaluator
+
+    def open_search(self, pool: WorkerPool, environment: Environment) -> None:
+        shared = (self.workspace, self.settings, self.journal, self.target)
+        self.environment = environment
+        self.evaluator = Evaluator(SearchContext(*shared, pool, environment))
+
+    @abstractmethod
+    def capture(self) -> Sequence[S]:
+        """Run the target, call `open_search`, and return the sites to tune or raise `Stop`."""
+
+    @abstractmethod
+    def proposers(self, site: S) -> Sequence[Proposer[S, C]]: ...
+
+    @abstractmethod
+    def choose_for_agents(self, winners: Sequence[Winner[S, C]]) -> Sequence[S]:
+        """Return the sites that are worth the agents' tokens, the most promising first."""
+
+    @abstractmethod
+    def subject(self, site: S, winners: Sequence[Winner[S, C]]) -> SiteSubject[S, C]: ...
+
+    @abstractmethod
+    def estimate_confirm_s(self) -> float:
+        """Return how much time to hold back for gates 3 and 4."""
+
+    @abstractmethod
+    def stage(self, winners: Sequence[Winner[S, C]]) -> Staged: ...
+
+    @abstractmethod
+    def add_details(self, result: TargetResult, screened: Sequence[Trial]) -> TargetResult:
+        """Return the result with what is known of the target's inputs and sites."""
+
+    @abstractmethod
+    def describe(self, winner: Winner[S, C]) -> Replacement: ...
+
+    def name_winners(self, winners: Sequence[Winner[S, C]]) -> str:
+        return pluralize(len(winners), "replacement")
+
+    def measure_existing(self) -> None:
+        """Measure what earlier follow-ups put in place, which the winners will have to beat."""
+        return
+
+    def select(self, winners: Sequence[Winner[S, C]]) -> Sequence[Winner[S, C]]:
+        """Return the winners that improve on what is in place, or raise `Stop`."""
+        return winners
+
+    def expected_speedup(self, winners: Sequence[Winner[S, C]]) -> float | None:
+        """Return what the search's timings promise for the whole call, if that can be told."""
+        return None

@@ -1,0 +1,107 @@
+"""One recorded launch of a hand-written kernel as a site, whose candidates are edits."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+
+from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamper
+from kernelopt.engine.backends.handwritten.edits.staleness import Finding
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.edit_protocol import (
+    ExamineEdit,
+    Replay,
+    Reproduce,
+    SanitizeEdit,
+    ScreenEdit,
+)
+from kernelopt.engine.core.recording import Case, Edit, Launch
+from kernelopt.engine.core.types import Environment
+from kernelopt.engine.processes.client import WorkerFailed
+from kernelopt.engine.search.context import SearchContext
+from kernelopt.engine.search.site import MIN_SPEEDUP, Site, Winner
+from kernelopt.engine.search.tuner import Tuner
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Stage
+
+
+class CaseSite(Site[Edit]):
+    """What is measured at this site is always the user's file, with the edit written into it."""
+
+    baseline = Edit("author", "the code as it stands")
+
+    def __init__(
+        self,
+        case: Case,
+        context: SearchContext,
+        checkout: Checkout,
+        retired: Sequence[Finding] = (),  # the stale edits that this run took out
+    ) -> None:
+        self.case, self.context, self.retired, self._checkout = case, context, retired, checkout
+        self.source = (checkout.read(case.call.path) or b"").decode()
+        self.id, self.kernels, self.calls = case.id, (case.launch.kernel,), {case.id}
+        self.min_speedup = max(MIN_SPEEDUP, context.settings.min_speedup)
+        self._rendered = {self.baseline.id: self.source}
+        self._stamped = dict(self._rendered)
+
+    @staticmethod
+    @abstractmethod
+    def render(source: str, edits: Mapping[Case, Edit], environment: Environment) -> str:
+        """Return the file with each edit applied to its own case alone, and its guards shut."""
+
+    @abstractmethod
+    def took_effect(self, edit: Edit, launches: Sequence[Launch]) -> bool:
+        """Tell whether a call that made these launches used the edit."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.case.launch.kernel} in {self.case}"
+
+    @property
+    def notes(self) -> list[str]:
+        """Return what the report should say about this site, whatever its result."""
+        return []
+
+    def find_obstacle(self) -> str | None:
+        try:
+            departure = self.context.pool.runner.ask(Reproduce(self.replay(self.baseline)))
+        except WorkerFailed as failure:
+            if failure.kind != "input":
+                raise
+            departure = str(failure)
+        return departure and f"{self.case.call.function} cannot be replayed: {departure}"
+
+    def screen_request(self, candidate: Edit, best_ms: float | None) -> ScreenEdit:
+        return ScreenEdit(self.replay(candidate))
+
+    def examine_request(self, candidate: Edit, seed: int) -> ExamineEdit:
+        return ExamineEdit(self.replay(candidate), seed, True)
+
+    def bare_request(self, candidate: Edit) -> SanitizeEdit:
+        return SanitizeEdit(self.replay(candidate))
+
+    def trial_key(self, candidate: Edit, stage: Stage) -> str:
+        # A trial holds only for its text, and a verdict only for the fingerprint in its guard.
+        text = self._stamped.get(candidate.id, self.source) if stage == "gates" else self.source
+        return codec.digest([text, self.context.environment.gpu, candidate.id])
+
+    def rendered(self, edit: Edit) -> str:
+        """Return the user's file with this edit alone, which is enough to compile it."""
+        if edit.id not in self._rendered:
+            text = self.render(self.source, {self.case: edit}, self.context.environment)
+            self._rendered[edit.id] = text
+        return self._rendered[edit.id]
+
+    def stamp(self, rendered: str, checkout: Checkout) -> str:
+        """Return a rendered file with the fingerprints that open its guards. It needs a worker."""
+        call = self.case.call
+        stamper = Stamper(self.context.pool.runner, checkout, call.path, call.home)
+        return stamper.stamp(self.source, rendered)
+
+    def replay(self, edit: Edit) -> Replay:
+        if edit.id not in self._stamped:
+            self._stamped[edit.id] = self.stamp(self.rendered(edit), self._checkout.original)
+        root, case = str(self.context.workspace.root), self.case
+        return Replay(root, case.call, case.launch.kind, self.source, self._stamped[edit.id])
+
+
+CaseTuner = Tuner[CaseSite, Edit]
+CaseWinner = Winner[CaseSite, Edit]

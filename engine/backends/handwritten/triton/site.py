@@ -1,0 +1,132 @@
+"""A launch of a `@triton.jit` kernel as a site."""
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from kernelopt.engine.backends.handwritten.site import CaseSite
+from kernelopt.engine.backends.handwritten.triton import blocks, render
+from kernelopt.engine.backends.handwritten.triton.dataflow import Body
+from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
+from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.measurements import Binary
+from kernelopt.engine.core.protocol import KernelJob
+from kernelopt.engine.core.recording import Case, Edit, Launch
+from kernelopt.engine.core.types import Environment
+from kernelopt.engine.gates import allowlist, static
+from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.store.tuning_cache import CachedWinner, CacheKey
+
+HINTS = ("multiple_of", "max_contiguous", "max_constancy", "assume")
+OPTIONS = ("num_warps", "num_stages", "maxnreg")
+
+
+class TritonSite(CaseSite):
+    @cached_property
+    def kernel(self) -> Kernel:
+        return Kernel.of(self.source, self.case)
+
+    @property
+    def cache_key(self) -> CacheKey:
+        # The family is the kernel's code, so no body is offered for one that has changed since.
+        tree, gpu = self.kernel.tree, self.context.environment.gpu
+        return CacheKey("triton", codec.digest(ast.dump(tree) if tree else self.kernel.name), gpu)
+
+    def check(self, candidate: Edit) -> None:
+        kernel, edit = self.kernel, candidate
+        switches = {REWRITES[edit.rewrite].switch} if edit.rewrite else set()
+        for name, value in edit.settings.items():
+            is_known = name in OPTIONS or name in switches or name in kernel.step.constants
+            if not is_known or name in kernel.site.derived or type(value) not in (int, bool, str):
+                raise Refusal("contract", f"it may not set {name} to {value!r}")
+        if edit.grid is not None:
+            if kernel.site.grid_reads is not None or not 1 <= len(edit.grid) <= 3:
+                raise Refusal("grid", "only a grid that is a plain tuple can be replaced by one")
+            static.check_grid(kernel.name, (*edit.grid, 1, 1)[:3])
+        if edit.body is not None:
+            _check_body(kernel, edit)
+        elif not edit.rewrite:
+            blocks.check(kernel, edit)
+        elif edit.rewrite not in (name for name, it in REWRITES.items() if it.applies(kernel)):
+            raise Refusal("contract", f"{edit.rewrite} is not safe for {kernel.name}")
+
+    @staticmethod
+    def render(source: str, edits: Mapping[Case, Edit], environment: Environment) -> str:
+        return render.render(source, edits, environment)
+
+    def compile_jobs(self, candidate: Edit) -> Sequence[KernelJob]:
+        case, step, edit = self.case, self.kernel.step, candidate
+        root = str(self.context.workspace.root)
+        original = KernelJob(
+            step,
+            path=case.launch.path,
+            root=root,
+            home=case.call.home,
+            composites=case.launch.composites,
+        )
+        if case.launch.path == case.call.path:
+            original = replace(original, source=self.rendered(edit))
+        if edit is self.baseline:
+            return [original]
+        options = {name: value for name, value in edit.settings.items() if name in OPTIONS}
+        only_options = options.keys() - step.constants.keys()
+        constants = {name: v for name, v in edit.settings.items() if name not in only_options}
+        x, y, z, *_ = map(str, (*(edit.grid or step.grid), 1, 1))
+        step = replace(
+            step,
+            kernel=render.name_sibling(step.kernel, edit) if edit.body else step.kernel,
+            constants=step.constants | constants,
+            options=step.options | options,
+            grid=(x, y, z),
+        )
+        return [replace(original, step=step), *([original] if edit.rewrite else [])]
+
+    def check_binaries(
+        self, candidate: Edit, built: Sequence[Binary], baseline: Sequence[Binary]
+    ) -> None:
+        static.check_edited(built[0], baseline[0])
+        if candidate.body and baseline[0].wide_offsets and not built[0].wide_offsets:
+            raise Refusal("overflow", "it has 32-bit offsets, and the original has 64-bit ones")
+        if candidate.rewrite and built[1].digest != baseline[0].digest:
+            detail = built[1].error or "other instructions than before"
+            raise Refusal("neutral", f"with the rewrite switched off, it compiles to {detail}")
+
+    def encode(self, candidate: Edit) -> Any:
+        return codec.encode(candidate)
+
+    def decode(self, cached: CachedWinner) -> Edit:
+        edit = codec.decode(Edit, cached.payload)
+        if edit.rewrite not in (None, *REWRITES):
+            raise codec.DecodeError(f"there is no rewrite called {edit.rewrite}")
+        return edit
+
+    def took_effect(self, edit: Edit, launches: Sequence[Launch]) -> bool:
+        name = self.case.launch.kernel
+        kernel = render.name_sibling(name, edit) if edit.body else name
+        steps = [launch.step for launch in launches if launch.step and launch.kernel == kernel]
+        return any(edit.settings.items() <= (s.constants | s.options).items() for s in steps)
+
+
+def _check_body(kernel: Kernel, edit: Edit) -> None:
+    if not kernel.is_rewritable or kernel.tree is None or edit.rewrite:
+        raise Refusal("contract", f"the body of {kernel.name} cannot be replaced")
+    match allowlist.parse(edit.body or "").body:
+        case [ast.FunctionDef() as function]:
+            allowlist.check_body(function, kernel.tree)
+        case _:
+            raise Refusal("allowlist", "the source must be one function, and nothing else")
+    for construct, rule in ((r"\brand\w*\(", "randomness"), (r"inline_asm\w*\(", "allowlist")):
+        found, had = (re.findall(construct, ast.unparse(f)) for f in (function, kernel.tree))
+        if Counter(found) != Counter(had):
+            raise Refusal(rule, f"it calls {sorted(found)}, and the original {sorted(had)}")
+    if _find_hints(function) - _find_hints(kernel.tree):
+        raise Refusal("contract", "it adds a hint about alignment or values, which no guard checks")
+
+
+def _find_hints(function: ast.FunctionDef) -> set[str]:
+    return set(map(ast.unparse, Body(function).calls(*HINTS)))

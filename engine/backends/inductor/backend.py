@@ -1,0 +1,209 @@
+"""The backend for a model: it compiles and profiles the model, and writes a replacement folder."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kernelopt.engine.backends.base import Backend, Stop
+from kernelopt.engine.backends.inductor import patch, staged, subject
+from kernelopt.engine.backends.inductor.existing import ExistingReplacements
+from kernelopt.engine.backends.inductor.proposers import LIBRARY_PROPOSERS, PROPOSERS
+from kernelopt.engine.backends.inductor.prune import FolderPruner
+from kernelopt.engine.backends.inductor.site import (
+    RegionProposer,
+    RegionSite,
+    RegionWinner,
+    speedup_at_roofline,
+    worth_tuning,
+)
+from kernelopt.engine.core import library_calls
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.plan import Candidate, count_scratch_bytes
+from kernelopt.engine.core.protocol import CaptureModel
+from kernelopt.engine.core.types import (
+    Profile,
+    RegionSummary,
+    Replacement,
+    Settings,
+    Target,
+    TargetResult,
+)
+from kernelopt.engine.gates.performance import LAUNCH_BOUND_SHARE
+from kernelopt.engine.processes.pool import open_pool
+from kernelopt.engine.processes.workspace import Workspace
+from kernelopt.engine.search import budget, roofline
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Journal, Trial
+
+# Confirming loads and compiles the model again, and calls it a few hundred times.
+CONFIRM_BASE_S = 8.0
+CONFIRM_COMPILES = 1.5
+INTERPRETED_CONFIRM_COMPILES = 4.0  # its few calls are slow, and not timed beforehand
+CONFIRM_CALLS = 400
+SECOND_PROCESS_SHARE = 0.75  # it repeats gate 4, but not gate 3
+MANY_KERNELS = 8  # among so many, one winner may well spoil the set, and bisection takes time
+
+
+class InductorBackend(Backend[RegionSite, Candidate]):
+    def __init__(
+        self,
+        workspace: Workspace,
+        settings: Settings,
+        journal: Journal,
+        target: Target,
+        checkout: Checkout,
+        pruner: FolderPruner,
+    ) -> None:
+        super().__init__(workspace, settings, journal, target, checkout)
+        self._pruner = pruner
+        self._displaced_ms = 0.0  # what the replacements that the winners displace have saved
+
+    def capture(self) -> Sequence[RegionSite]:
+        if self.checkout.read(self.target.path) is None:
+            raise BadInput(f"{self.target.path} does not exist")
+        pool = self.enter_context(open_pool(self.workspace))
+        self.workspace.clock.say(f"compiling and profiling {self.target.name}")
+        capture = pool.runner.set_up(CaptureModel(str(self.checkout.root), self.target))
+        if self.settings.library_calls == "compete":
+            capture = capture.with_library_regions()
+        self._capture, growth = capture, self.settings.max_memory_growth
+        self.sites = {each.id: RegionSite(each, capture, growth) for each in capture.regions}
+        self.open_search(pool, capture.environment)
+        if capture.too_large:
+            raise Stop("unmeasured", "no-gpu", f"there is no GPU, and {capture.too_large}")
+        sites = [*self.sites.values()]
+        places = self._pruner.places
+        self._existing = ExistingReplacements(self.checkout, self.target, capture, sites, places)
+        self._pruner.survey(self.target, capture, self._existing.count)
+        require_headroom(capture, sites, self.settings.min_speedup)
+        return self._existing.open_sites()
+
+    def measure_existing(self) -> None:
+        self._existing.measure(self.evaluator)
+
+    def proposers(self, site: RegionSite) -> Sequence[RegionProposer]:
+        return LIBRARY_PROPOSERS if site.region.library else PROPOSERS
+
+    def choose_for_agents(self, winners: Sequence[RegionWinner]) -> Sequence[RegionSite]:
+        return subject.choose(self._capture, self._existing.open_sites(), winners)
+
+    def subject(self, site: RegionSite, winners: Sequence[RegionWinner]) -> subject.RegionSubject:
+        return subject.RegionSubject(site, self.evaluator, winners)
+
+    def estimate_confirm_s(self) -> float:
+        capture = self._capture
+        compiles = CONFIRM_COMPILES if capture.environment.gpu else INTERPRETED_CONFIRM_COMPILES
+        needed_s = CONFIRM_BASE_S + compiles * capture.compile_s
+        needed_s += CONFIRM_CALLS * roofline.whole_ms(capture) / 1e3
+        # A faster call leaves the host a larger share, so half of gate 4's threshold is enough.
+        if capture.host_ms >= LAUNCH_BOUND_SHARE / 2 * (capture.call_ms or math.inf):
+            needed_s += SECOND_PROCESS_SHARE * needed_s
+        if sum(len(region.kernels) == 1 for region in capture.regions) >= MANY_KERNELS:
+            needed_s += budget.BISECTION_SHARE * self.workspace.clock.left_s
+        return needed_s
+
+    def select(self, winners: Sequence[RegionWinner]) -> Sequence[RegionWinner]:
+        winners, self._displaced_ms = self._existing.contest(winners)
+        if winners or not self._existing.count:
+            return winners
+        reason = "nothing was found to beat the replacements that it has"
+        raise Stop("kept" if self._capture.environment.gpu else "unmeasured", "no-gain", reason)
+
+    def expected_speedup(self, winners: Sequence[RegionWinner]) -> float | None:
+        saved_ms = sum(winner.saving_ms for winner in winners) - self._displaced_ms
+        capture = self._capture
+        return roofline.speedup_from(capture, saved_ms) if capture.environment.gpu else None
+
+    def stage(self, winners: Sequence[RegionWinner]) -> staged.StagedModel:
+        return staged.stage(self.evaluator, self.checkout, self._capture, winners)
+
+    def add_details(self, result: TargetResult, screened: Sequence[Trial]) -> TargetResult:
+        capture, tried = self._capture, Counter(trial.region for trial in screened)
+        shown = [site for site in self.sites.values() if len(site.kernels) == 1 or tried[site.id]]
+        shown.sort(key=lambda site: -site.max_saving_ms)
+        return replace(
+            result,
+            library_calls=capture.library_calls,
+            regions=tuple(_summarize(site, tried[site.id]) for site in shown),
+            inputs=capture.inputs,
+            profile=_profile(capture),
+        )
+
+    def describe(self, winner: RegionWinner) -> Replacement:
+        return describe(winner)
+
+
+def require_headroom(capture: Capture, sites: Sequence[RegionSite], min_speedup: float) -> None:
+    if capture.uses_cpp_wrapper:
+        reason = "it is compiled with cpp_wrapper, whose launches cannot be replaced"
+        raise Stop("kept", "no-sites", reason)
+    if not sites and capture.other_launches:
+        reason = "its Triton kernels are all templates, scans or hand-written, which are kept"
+        raise Stop("kept", "no-sites", reason)
+    if not sites:
+        calls = ", ".join(call.name for call in capture.library_calls)
+        does = f"only library calls ({calls})" if calls else "no kernel"
+        raise Stop(
+            "kept", "no-sites", f"nothing to optimize: torch.compile generates {does} for it"
+        )
+    if capture.time_ms is None:
+        return
+    speedup, bandwidth = speedup_at_roofline(capture), capture.environment.bandwidth_gbs
+    at_best = (
+        f"with its Triton kernels at the roofline ({bandwidth:,.0f} GB/s), "
+        f"the call would be at most {speedup:.3f}x faster"
+    )
+    if speedup < min_speedup:
+        raise Stop("kept", "roofline", f"nothing to gain: {at_best}")
+    if not worth_tuning(sites, capture):
+        too_thin = f"no kernel could save {roofline.MIN_SHARE:.1%} of it"
+        raise Stop("kept", "roofline", f"spread too thin: {at_best}, but {too_thin}")
+
+
+def describe(winner: RegionWinner) -> Replacement:
+    region, candidate = winner.site.region, winner.candidate
+    errors = [(each.baseline_error, each.optimized_error) for each in winner.examined.accuracy]
+    return Replacement(
+        region=region.id,
+        kernels=region.kernels,
+        file=str(patch.folder_of(winner.site.capture) / patch.file_name(winner)),
+        proposer=candidate.recipe.proposer,
+        description=candidate.description + _describe_range(winner),
+        occurrences=len(region.starts),
+        baseline_ms=winner.baseline_ms,
+        optimized_ms=winner.time_ms,
+        scratch_bytes=count_scratch_bytes(candidate.plan, region.size_names),
+        library_call=library_calls.describe(region.library) if region.library else None,
+        errors=max(errors, key=lambda pair: pair[1], default=None),
+        by_algebra=candidate.plan.scheme == "algebra",
+        recipe=candidate.recipe,
+    )
+
+
+def _describe_range(winner: RegionWinner) -> str:
+    if not winner.below:
+        return ""
+    low, high = winner.below[-1].region.pointers, winner.site.region.pointers
+    at = max(range(len(high)), key=lambda at: math.prod(high[at].shape) - math.prod(low[at].shape))
+    return f"; verified for {list(low[at].shape)} to {list(high[at].shape)}"
+
+
+def _summarize(site: RegionSite, trials: int) -> RegionSummary:
+    count = len(site.region.starts)
+    time_ms, roofline_ms = (ms and ms * count for ms in (site.time_ms, site.roofline_ms))
+    return RegionSummary(site.id, site.kernels, count, time_ms, roofline_ms, trials)
+
+
+def _profile(capture: Capture) -> Profile | None:
+    if not capture.time_ms:
+        return None
+    return Profile(
+        call_ms=roofline.whole_ms(capture),
+        limit=speedup_at_roofline(capture),
+        compile_s=capture.compile_s,
+        limit_competing=speedup_at_roofline(capture.with_library_regions()),
+        busy_ms=capture.busy_ms,
+        eager_ms=capture.eager_ms,
+    )

@@ -1,0 +1,62 @@
+"""A model with a replacement folder, as gates 3 and 4 load, examine and time it."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.backends.inductor.site import RegionSite, RegionWinner
+from kernelopt.engine.core.measurements import Capture, Timings
+from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.core.protocol import ExamineModel, LoadPatched, SwapPatch
+from kernelopt.engine.core.types import CaseTiming, Verdict
+from kernelopt.engine.gates import model
+from kernelopt.engine.processes.pool import fresh_seed
+from kernelopt.engine.replacements.folders import entries_in
+from kernelopt.engine.search.confirm import time_model
+from kernelopt.engine.search.evaluator import Evaluator
+from kernelopt.engine.search.staged import Staged
+from kernelopt.engine.store.checkout import Checkout
+
+
+class StagedModel(Staged):
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        files: Mapping[str, tuple[RegionSite, Candidate]],  # by their names in the folder
+        checkout: Checkout,
+        request: LoadPatched,
+    ) -> None:
+        super().__init__(evaluator, [*files.values()], checkout)
+        self.files, self.request = files, request
+
+    def load(self, *, swap: bool = False) -> None:
+        self._context.pool.end_search()
+        request = SwapPatch(self.request.folder) if swap else self.request
+        self._launches = self._worker.ask(request)
+
+    def judge_loaded(self) -> Verdict:
+        self.examinations.append(self._worker.ask(ExamineModel(fresh_seed(), "model")))
+        return model.judge_patched(self._launches, self.files, self.examinations[-1])
+
+    def time(self) -> Timings:
+        return time_model(self._worker)
+
+    def peak_bytes(self, cases: Sequence[CaseTiming]) -> int:
+        return max(site.capture.peak_bytes for site, _ in self.files.values())
+
+
+def stage(
+    evaluator: Evaluator, checkout: Checkout, capture: Capture, winners: Sequence[RegionWinner]
+) -> StagedModel:
+    """Lay the checkout out with the winners' patch on top."""
+    target, folder = evaluator.context.target, patch.folder_of(capture)
+    patched = checkout.patched(patch.build(checkout, target, capture, winners))
+    place = Path(tempfile.mkdtemp(dir=evaluator.context.workspace.staged))
+    root = patched.lay_out(place / "patched", [target.path, capture.module_path])
+    previous = None
+    if entries_in(checkout, folder):  # the baseline is what the user has today
+        previous = str(checkout.lay_out(place / "before", [capture.module_path]) / folder)
+    request = LoadPatched(str(root), target, str(root / folder), previous)
+    files = {patch.file_name(winner): (winner.site, winner.candidate) for winner in winners}
+    return StagedModel(evaluator, files, patched, request)

@@ -1,0 +1,143 @@
+"""The one pipeline, which takes a target of any kind from capture to verdict.
+
+capture -> tune sites by rules -> agents -> confirm and bisect -> result
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Generic
+
+from kernelopt.engine.agents.llm.exchange import Paused
+from kernelopt.engine.agents.stage import AgentStage
+from kernelopt.engine.backends.base import Backend, Stop
+from kernelopt.engine.backends.summary import Summary
+from kernelopt.engine.core.clock import OutOfTime
+from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import Environment, Rejection, TargetResult
+from kernelopt.engine.processes.client import WorkerFailed
+from kernelopt.engine.search import budget, checkpoint, warm_start
+from kernelopt.engine.search.bisect import confirm_and_bisect
+from kernelopt.engine.search.confirm import NO_GPU
+from kernelopt.engine.search.scheduler import Scheduler
+from kernelopt.engine.search.site import C, S, Winner
+from kernelopt.engine.search.validator import Validator
+from kernelopt.engine.store.checkout import Checkout
+
+
+@dataclass(frozen=True)
+class Optimized:
+    result: TargetResult
+    checkout: Checkout  # with this target's patch, if it improved
+    environment: Environment | None = None
+
+
+class Pipeline(Generic[S, C]):
+    """A pipeline optimizes one target. Its backend knows what the sites and candidates are."""
+
+    def __init__(self, backend: Backend[S, C]) -> None:
+        self._backend, self._summary = backend, Summary(backend)
+        self._checkout, self._clock = backend.checkout, backend.workspace.clock
+        self._agents = AgentStage(backend.settings, backend.journal, backend.target.name)
+
+    def run(self, *, was_unconfirmed: bool = False) -> Optimized:
+        """Return the target's result, whatever stops its work.
+
+        If an earlier try ran out of time after its search, more is held back for the gates.
+        """
+        summary, started_s = self._summary, self._clock.elapsed_s
+        try:
+            self._agents.check_replies()
+            with self._backend:
+                result = self._run(was_unconfirmed)
+        except Stop as stop:
+            result = summary.result(stop.outcome, stop.cause, str(stop))
+        except Paused as paused:
+            result = summary.result("paused", "agents", str(paused))
+        except BadInput as error:
+            result = summary.result("failed", "input", str(error), error.exit_code)
+        except WorkerFailed as failure:
+            if failure.kind == "input":
+                result = summary.result("failed", "input", str(failure), BadInput.exit_code)
+            else:
+                result = summary.result("failed", "worker", str(failure), 3)
+        except OutOfTime as error:
+            result = summary.out_of_time(error)
+        engine_s = self._clock.elapsed_s - started_s
+        result = replace(result, engine_s=engine_s, agents=self._agents.account)
+        return Optimized(result, self._checkout, self._backend.environment)
+
+    def _run(self, was_unconfirmed: bool) -> TargetResult:
+        backend, clock = self._backend, self._clock
+        sites = backend.capture()
+        context = backend.evaluator.context
+        context.pool.confirmer.start()  # these import torch while the search runs
+        if context.has_gpu:
+            context.pool.sanitizer.start()
+        backend.measure_existing()
+        confirm_s = math.inf if was_unconfirmed else backend.estimate_confirm_s()
+        deadline_s = clock.elapsed_s + budget.for_search(clock.left_s, confirm_s)
+        by_rules = self._tune(sites, deadline_s)
+        best = self._improve(by_rules, deadline_s)
+        result = self._confirm(best)
+        refusal = next((gate for gate in result.gates if gate.status == "failed"), None)
+        if refusal and by_rules and by_rules != best:  # the rules' winners still get their turn
+            result = self._confirm(by_rules)
+            rejected = (Rejection("the agents' best", refusal), *result.rejected)
+            return replace(result, rejected=rejected)
+        return result
+
+    def _tune(self, sites: Sequence[S], deadline_s: float) -> list[Winner[S, C]]:
+        """Return the winners of the rules, which need no LLM."""
+        backend, clock, evaluator = self._backend, self._clock, self._backend.evaluator
+        if backend.settings.llm:
+            self._agents.check_machine(evaluator.context.environment)
+            if (saved := checkpoint.load(evaluator, backend.sites, backend.coverage)) is not None:
+                return saved
+        with clock.limit(self._agents.share_for_rules * (deadline_s - clock.elapsed_s)):
+            winners = Scheduler(sites, backend.proposers, evaluator, backend.coverage).run()
+        if backend.settings.llm:
+            checkpoint.save(evaluator, winners, backend.coverage)
+        return winners
+
+    def _improve(self, winners: list[Winner[S, C]], deadline_s: float) -> list[Winner[S, C]]:
+        """Return the winners, with the agents' own in the place of those that they beat."""
+        backend, context = self._backend, self._backend.evaluator.context
+        if not backend.settings.llm:
+            return winners
+        if opening := self._agents.opening:
+            sites = [backend.sites[it.id] for it in opening.briefs if it.id in backend.sites]
+        else:
+            sites = [*backend.choose_for_agents(winners)]
+        subjects = [backend.subject(site, winners) for site in sites]
+        with self._clock.limit(deadline_s - self._clock.elapsed_s):
+            found = self._agents.search(backend.workspace, context.environment, subjects)
+        theirs = [
+            it for each in subjects if each.id in found and (it := each.prove(found[each.id]))
+        ]
+        taken = {call for winner in theirs for call in winner.site.calls}
+        return [*(winner for winner in winners if taken.isdisjoint(winner.site.calls)), *theirs]
+
+    def _confirm(self, found: Sequence[Winner[S, C]]) -> TargetResult:
+        backend, context = self._backend, self._backend.evaluator.context
+        winners = backend.select(found)
+        if not self._is_worthwhile(winners):
+            expected = backend.expected_speedup(winners) if winners else None
+            return self._summary.without_winners(expected)
+        validator = Validator(context, backend.stage)
+        try:
+            confirmed = confirm_and_bisect(winners, validator, self._is_worthwhile, self._clock)
+        finally:
+            context.pool.confirmer.close()  # other winners need a fresh one
+        stopped_at = confirmed.confirmation.stopped_at
+        if stopped_at in (None, NO_GPU):
+            warm_start.save(backend.workspace.tuning_cache, confirmed.winners)
+        if stopped_at is None:
+            self._checkout = confirmed.checkout
+        return self._summary.with_winners(confirmed)
+
+    def _is_worthwhile(self, winners: Sequence[Winner[S, C]]) -> bool:
+        if not winners or (speedup := self._backend.expected_speedup(winners)) is None:
+            return bool(winners)
+        # Search timings are only estimates, so a near miss still gets its confirmation.
+        return speedup - 1 >= (self._backend.settings.min_speedup - 1) / 2

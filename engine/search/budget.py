@@ -1,0 +1,32 @@
+"""How a run's time is divided: among its targets, their stages, and their sites."""
+
+from collections.abc import Sequence
+
+MIN_TARGET_S = 120.0  # with many targets, it is better to finish some than to start them all
+MAX_CONFIRM_SHARE = 0.6
+BISECTION_SHARE = 0.1
+GATE_2_SHARE = 0.3
+MIN_SITE_S = 10.0
+FIRST_CHOICES_SHARE = 0.75
+# With agents, the rules get this much. A paused run is resumed with a new budget.
+RULES_SHARE, RULES_SHARE_BEFORE_A_PAUSE = 0.5, 0.85
+AGENTS_SCREEN_SHARE = 0.6  # the rest is for gate 2
+
+
+def for_target(left_s: float, waiting: int) -> float:
+    return max(MIN_TARGET_S, left_s / max(1, waiting))
+
+
+def for_search(left_s: float, confirm_s: float) -> float:
+    """Return the time for the rules and the agents, if gates 3 and 4 need `confirm_s`."""
+    return left_s - min(confirm_s, MAX_CONFIRM_SHARE * left_s)
+
+
+def for_site(available_s: float, savings: Sequence[float], *, has_fallbacks: bool) -> float:
+    """Return the time for the first of the waiting sites, by the share that it may save.
+
+    Some is kept back if other sites may take the place of those that disappoint.
+    """
+    share = (savings[0] or 1.0) / sum(each or 1.0 for each in savings)
+    share *= FIRST_CHOICES_SHARE if has_fallbacks else 1.0
+    return min(available_s, max(MIN_SITE_S, share * available_s))

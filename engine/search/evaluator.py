@@ -1,0 +1,211 @@
+"""The evaluator takes candidates through gates 1 and 2, and journals each trial."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.logs import ignoring
+from kernelopt.engine.core.measurements import Binary, Screening
+from kernelopt.engine.core.protocol import KernelJob, Request
+from kernelopt.engine.core.types import GateName, Verdict
+from kernelopt.engine.gates import correctness, numeric
+from kernelopt.engine.gates.verdicts import Refusal, failed
+from kernelopt.engine.processes.client import WorkerFailed
+from kernelopt.engine.processes.pool import COMPILE_TIMEOUT_S, fresh_seed
+from kernelopt.engine.search.context import SearchContext
+from kernelopt.engine.search.site import C, S, Site, Winner
+from kernelopt.engine.store.journal import Stage, Trial
+
+log = logging.getLogger(__name__)
+
+SCREEN_TIMEOUT_S = 20.0
+EXAMINE_TIMEOUT_S = 120.0
+MAX_SPILLED_BYTES = 256
+MAX_SLOWDOWN = 1.02  # over the baseline, at one of a site's smaller sizes
+
+Reply = TypeVar("Reply")
+
+
+class Evaluator:
+    """An evaluator measures one target's candidates. What its journal holds is not run again.
+
+    All of the search's timings come from `screen`. They only rank: gate 4 decides what is faster.
+    """
+
+    def __init__(self, context: SearchContext) -> None:
+        self.context, self._pool = context, context.pool
+        self.trials = context.journal.trials_of(context.target.name)
+        self._baseline_binaries: dict[str, Sequence[Binary]] = {}
+        self._replies: dict[str, Any] = {}
+
+    def baseline_ms(self, site: Site[C]) -> float | None:
+        """Return the time of the code as it stands, measured as the candidates' times are."""
+        if not (trial := self.recall(site, site.baseline, "screen")):
+            time_ms = self._pool.runner.ask(site.screen_request(site.baseline, None)).time_ms
+            trial = self._record(site, site.baseline, "screen", time_ms=time_ms)
+        return trial.time_ms
+
+    def screen(
+        self,
+        site: Site[C],
+        candidates: Sequence[C],
+        time_left_s: Callable[[], float] = lambda: math.inf,
+        *,
+        refuses_spills: bool = False,
+    ) -> list[tuple[C, Trial]]:
+        """Run gate 1, compare the outputs cheaply, and time each candidate that is left.
+
+        Candidates for which there is no time are missing from the answer.
+        """
+        trials, admitted = [], []
+        for candidate in candidates:
+            if trial := self.recall(site, candidate, "screen"):
+                trials.append((candidate, trial))
+                continue
+            try:
+                site.check(candidate)
+                admitted.append((candidate, site.compile_jobs(candidate)))
+            except Refusal as refusal:
+                verdict = refusal.verdict("static")
+                trials.append((candidate, self._record(site, candidate, "screen", verdict=verdict)))
+        if not admitted or time_left_s() <= 0:
+            return trials
+        if site.id not in self._baseline_binaries:
+            jobs, environment = site.compile_jobs(site.baseline), self.context.environment
+            self._baseline_binaries[site.id] = self._pool.compile(jobs, environment)
+        baseline = self._baseline_binaries[site.id]
+        compiled = self.compile([jobs for _, jobs in admitted], time_left_s())
+        with self._pool.runner.keep_gpu_lock():
+            for (candidate, _), built in zip(admitted, compiled, strict=True):
+                if time_left_s() <= 0:
+                    break
+                if refuses_spills and self.context.has_gpu and (spill := check_spills(built)):
+                    trial = self._record(site, candidate, "screen", verdict=spill)
+                else:
+                    trial = self.screen_compiled(site, candidate, built, baseline)
+                trials.append((candidate, trial))
+        return trials
+
+    def compile(self, groups: Sequence[Sequence[KernelJob]], seconds: float) -> list[list[Binary]]:
+        """Compile each group of jobs. All compile side by side, and equal jobs only once."""
+        unique = {codec.digest(job): job for jobs in groups for job in jobs}
+        timeout_s, environment = min(COMPILE_TIMEOUT_S, max(seconds, 5.0)), self.context.environment
+        built = self._pool.compile([*unique.values()], environment, timeout_s, drop_stragglers=True)
+        binaries = dict(zip(unique, built, strict=True))
+        return [[binaries[codec.digest(job)] for job in jobs] for jobs in groups]
+
+    def screen_compiled(
+        self,
+        site: Site[C],
+        candidate: C,
+        built: Sequence[Binary],
+        baseline: Sequence[Binary],
+        run: Callable[[float], Screening] | None = None,
+    ) -> Trial:
+        """Finish screening a compiled candidate. `run(timeout_s)` stands in for its request."""
+        if trial := self.recall(site, candidate, "screen"):
+            return trial
+        try:
+            site.check_binaries(candidate, built, baseline)
+        except Refusal as refusal:
+            return self._record(site, candidate, "screen", verdict=refusal.verdict("static"))
+        earlier = [trial for trial in self.trials.values() if trial.region == site.id]
+        binary = site.binary_key(candidate, built)
+        if twin := next((trial for trial in earlier if binary and trial.binary == binary), None):
+            verdict, time_ms = twin.verdict, twin.time_ms
+        else:
+            times = [trial.time_ms for trial in earlier if trial.time_ms]
+            # Milliseconds count as seconds here, which allows a thousand times the site's time.
+            timeout_s = SCREEN_TIMEOUT_S + (site.time_ms or next(iter(times), 0.0))
+            try:
+                if run:
+                    screening = run(timeout_s)
+                else:
+                    request = site.screen_request(candidate, min(times, default=None))
+                    screening = self._pool.runner.ask(request, timeout_s)
+                verdict = correctness.screen(screening, in_tf32=site.allows_tf32)
+                time_ms = None if verdict else screening.time_ms
+            except WorkerFailed as failure:
+                verdict, time_ms = judge_failure("correctness", failure), None
+        found = {"verdict": verdict, "time_ms": time_ms, "binary": binary}
+        return self._record(site, candidate, "screen", **found)
+
+    def examine(self, site: Site[C], candidate: C) -> Trial:
+        """Run gate 2 on a candidate that came through the screen."""
+        try:
+            request = site.examine_request(candidate, fresh_seed())  # the trial's key may need it
+            if trial := self.recall(site, candidate, "gates"):
+                return trial
+            examination = self._pool.runner.ask(request, EXAMINE_TIMEOUT_S)
+        except WorkerFailed as failure:
+            verdict = judge_failure("correctness", failure)
+            return self._record(site, candidate, "gates", verdict=verdict)
+        verdict = correctness.judge(examination, generated=site.is_generated)
+        if verdict.passed and self.context.has_gpu:
+            verdict = self._pool.sanitizer.confirm(verdict, site.bare_request(candidate))
+        accuracy = numeric.summarize_accuracy([examination])
+        return self._record(site, candidate, "gates", verdict=verdict, accuracy=accuracy)
+
+    def prove(self, site: S, candidate: C) -> Winner[S, C] | None:
+        """Return the candidate as a winner, unless it fails gate 1 or 2 at any size.
+
+        It also serves the site's smaller sizes, down to the first at which it is slower.
+        """
+        [(_, screened)] = self.screen(site, [candidate])
+        if screened.verdict or not (examined := self.examine(site, candidate)).passed:
+            return None
+        below = []
+        for smaller in site.smaller(candidate):
+            [(_, trial)] = self.screen(smaller, [candidate])
+            if trial.verdict:
+                return None
+            if (trial.time_ms or 0.0) > MAX_SLOWDOWN * (self.baseline_ms(smaller) or 0.0):
+                break
+            if not self.examine(smaller, candidate).passed:
+                return None
+            below.append(smaller)
+        times = self.baseline_ms(site) or 0.0, screened.time_ms or 0.0
+        return Winner(site, candidate, examined, *times, tuple(below))
+
+    def ask_once(self, request: Request[Reply], timeout_s: float, may_ask: bool) -> Reply | None:
+        """Return the reply to a request that serves all sites, or None if there is none."""
+        key = codec.digest([type(request).__name__, request])
+        if may_ask and key not in self._replies:
+            self._replies[key] = None
+            with ignoring(log, type(request).__name__, WorkerFailed):
+                self._replies[key] = self._pool.runner.ask(request, timeout_s)
+        return self._replies.get(key)
+
+    def recall(self, site: Site[C], candidate: C, stage: Stage) -> Trial | None:
+        return self.trials.get((site.id, site.trial_key(candidate, stage), stage))
+
+    def _record(self, site: Site[C], candidate: C, stage: Stage, **found: Any) -> Trial:
+        key, origin = site.trial_key(candidate, stage), candidate.recipe.proposer
+        trial = Trial(
+            self.context.target.name, site.id, key, stage, origin, candidate.description, **found
+        )
+        self.trials[site.id, key, stage] = trial
+        self.context.journal.append(trial)
+        if verdict := trial.verdict:
+            outcome = f"{verdict.name} gate {verdict.status}: {verdict.reason}"
+        else:
+            outcome = f"screened in {trial.time_ms:.4g} ms" if trial.time_ms else "screened"
+        rule = "/".join(filter(None, (origin, candidate.recipe.rule)))
+        log.debug("%s on %s (%s): %s", rule, site.name, candidate.description, outcome)
+        return trial
+
+
+def check_spills(binaries: Sequence[Binary]) -> Verdict | None:
+    """Refuse a kernel that spills so many registers that timing it would waste the GPU."""
+    for binary in binaries:
+        if binary.resources and binary.resources.stack_bytes > MAX_SPILLED_BYTES:
+            detail = f"{binary.kernel} spills {binary.resources.stack_bytes} bytes for each thread"
+            return failed("static", "spills", detail)
+    return None
+
+
+def judge_failure(gate: GateName, failure: WorkerFailed) -> Verdict:
+    """Fail a gate in which a worker raised, timed out or crashed. None of those is a pass."""
+    return failed(gate, "error" if failure.kind == "input" else failure.kind, str(failure))

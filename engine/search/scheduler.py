@@ -1,0 +1,104 @@
+"""The scheduler tunes the sites that could save most, and picks winners that do not overlap.
+
+Each site starts with the saving that its roofline would give. The best disjoint set under those
+estimates is tuned, largest first, and each result replaces an estimate. So a kernel is not tuned
+alone once its fusion with a neighbour has beaten all that it could give.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic
+
+from kernelopt.engine.core.clock import OutOfTime
+from kernelopt.engine.core.logs import ignoring
+from kernelopt.engine.search import budget
+from kernelopt.engine.search.evaluator import Evaluator
+from kernelopt.engine.search.site import C, S, Winner, choose_disjoint
+from kernelopt.engine.search.tuner import Proposer, Tuner
+
+log = logging.getLogger(__name__)
+
+REACHABLE = 0.9  # of the saving at the roofline, which few kernels reach
+
+
+@dataclass
+class Coverage:
+    """What a search did not get to."""
+
+    left_out: list[str] = field(default_factory=list)  # a reason for each site that has no tuner
+    unfinished: int = 0  # sites whose search the budget cut short
+
+
+class Scheduler(Generic[S, C]):
+    def __init__(
+        self,
+        sites: Sequence[S],
+        proposers: Callable[[S], Sequence[Proposer[S, C]]],
+        evaluator: Evaluator,
+        coverage: Coverage,
+    ) -> None:
+        self._proposers, self._evaluator, self._coverage = proposers, evaluator, coverage
+        self._clock = evaluator.context.clock
+        self._savings = {site: REACHABLE * site.max_saving_ms for site in sites}
+        self._tuners: dict[S, Tuner[S, C]] = {}
+        self._winners: dict[S, Winner[S, C]] = {}
+        self._gate_2_s = budget.GATE_2_SHARE * self._clock.left_s
+
+    def run(self) -> list[Winner[S, C]]:
+        with ignoring(log, "the rest of the search", OutOfTime):
+            if not self._evaluator.context.has_gpu:  # nothing can be estimated, so all are tuned
+                while waiting := [site for site in self._savings if site not in self._tuners]:
+                    self._tune(waiting)
+            while self._step():
+                self._clock.check()
+        self._coverage.unfinished += sum(site not in self._tuners for site in self._chosen())
+        savings = {site: self._savings[site] for site in self._winners}
+        return [self._winners[site] for site in choose_disjoint(savings)]
+
+    def _chosen(self) -> list[S]:
+        return sorted(choose_disjoint(self._savings), key=lambda site: -self._savings[site])
+
+    def _step(self) -> bool:
+        chosen = self._chosen()
+        if waiting := [site for site in chosen if site not in self._tuners]:
+            self._tune(waiting)
+        elif unproven := [site for site in chosen if site not in self._winners]:
+            self._prove(unproven[0])
+        return bool(waiting or unproven)
+
+    def _tune(self, waiting: Sequence[S]) -> None:
+        site = waiting[0]
+        if self._clock.left_s > self._gate_2_s and (obstacle := site.find_obstacle()):
+            log.debug("left out %s: %s", site.name, obstacle)
+            self._coverage.left_out.append(obstacle)
+            self._expect(site, None)
+            return
+        untuned = [other for other in self._savings if other not in self._tuners]
+        seconds = budget.for_site(
+            self._clock.left_s - self._gate_2_s,
+            [self._savings[each] for each in waiting],
+            has_fallbacks=len(untuned) > len(waiting),
+        )
+        tuner = Tuner[S, C](site, self._evaluator, seconds, [*self._tuners.values()])
+        self._tuners[site] = tuner
+        tuner.run(self._proposers(site))
+        self._coverage.unfinished += not tuner.was_completed
+        finalists, ranking = tuner.finalists(), tuner.ranking()
+        self._expect(site, tuner.saving_ms(finalists[0][1]) if finalists else None)
+        for other in (each for each in untuned if each is not site):
+            if (at_most := other.estimate_saving_ms(site, ranking)) is not None:
+                self._expect(other, min(at_most, self._savings[other]) if at_most > 0 else None)
+
+    def _prove(self, site: S) -> None:
+        self._clock.say(f"checking the best for {site.name} (gate 2)")
+        if winner := self._tuners[site].find_winner():
+            self._winners[site] = winner
+        self._expect(site, winner.saving_ms if winner else None)
+
+    def _expect(self, site: S, saving_ms: float | None) -> None:
+        if saving_ms is None:
+            log.debug("nothing is left to gain on %s", site.name)
+            del self._savings[site]
+        else:  # without a GPU nothing saves time, and the longest regions make the better test
+            self._savings[site] = saving_ms or len(site.kernels) ** 2

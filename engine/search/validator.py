@@ -1,0 +1,64 @@
+"""The validator puts sets of one target's winners before the gates, for bisection to choose."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelopt.engine.core.types import CaseTiming, Rejection, Verdict
+from kernelopt.engine.gates import performance
+from kernelopt.engine.processes.client import WorkerFailed
+from kernelopt.engine.search.confirm import Confirmation, confirm
+from kernelopt.engine.search.context import SearchContext
+from kernelopt.engine.search.evaluator import judge_failure
+from kernelopt.engine.search.site import Winner
+from kernelopt.engine.search.staged import Staged
+from kernelopt.engine.store.checkout import Checkout
+
+Winners = Sequence[Winner[Any, Any]]
+
+
+@dataclass(frozen=True)
+class Confirmed:
+    """A set of winners, with the gates' verdicts on exactly that set and the patch they saw."""
+
+    winners: Winners
+    confirmation: Confirmation
+    checkout: Checkout
+    dropped: tuple[Rejection, ...] = ()  # by bisection, on the way to this set
+
+
+class Validator:
+    """Each confirmation gets a new process. Probes reuse it, since its baseline is compiled."""
+
+    def __init__(self, context: SearchContext, stage: Callable[[Winners], Staged]) -> None:
+        self._context, self._stage, self._worker = context, stage, context.pool.confirmer
+        self._is_used = self._is_loaded = False
+
+    def confirm(self, winners: Winners) -> Confirmed:
+        if self._is_used:
+            self._worker.close()
+        self._is_used, self._is_loaded = True, False
+        staged = self._stage(winners)
+        found = confirm(staged, self._context.settings, self._context.clock)
+        self._is_loaded = found.model.rule not in ("error", "crash", "timeout", "memory")
+        return Confirmed(winners, found, staged.checkout)
+
+    def probe_correctness(self, winners: Winners) -> Verdict:
+        self._context.clock.say(f"trying {len(winners)} of the winners, to find the one that fails")
+        try:
+            return self._load(winners).judge_loaded()
+        except WorkerFailed as failure:
+            self._is_loaded = False
+            return judge_failure("model", failure)
+
+    def probe_speed(self, winners: Winners) -> Sequence[CaseTiming]:
+        self._context.clock.say(f"timing {len(winners)} of the winners, to find one that is slow")
+        return [*map(performance.summarize, self._load(winners).time().cases)]
+
+    def _load(self, winners: Winners) -> Staged:
+        staged = self._stage(winners)
+        if not self._is_loaded:
+            self._worker.close()
+        staged.load(swap=self._is_loaded)
+        self._is_loaded = True
+        return staged
