@@ -1,4 +1,4 @@
-"""The requests that a worker answers about hand-written kernels."""
+"""Defines the requests that a worker answers about hand-written kernels."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,7 @@ class HasPackage(Request[bool]):
 
 @dataclass(frozen=True)
 class PackageVersion(Request[str]):
-    """Answers with "" if it is not installed."""
+    """Return a package's version, or "" if it is not installed."""
 
     name: str
 
@@ -40,7 +40,7 @@ class Fingerprint(Request[dict[str, str]]):
 
 @dataclass(frozen=True)
 class Replay:
-    """A recorded call, and two versions of its function's file. None is the one in `root`."""
+    """A replay is a recorded call and two versions of its file. None is the version in `root`."""
 
     root: str
     call: Call
@@ -51,7 +51,7 @@ class Replay:
 
 @dataclass(frozen=True)
 class Reproduce(Request[str | None]):
-    """Call the original. Answers with the way in which it departs from the recording, if any."""
+    """Call the original, and return how it differs from the recording, if it does."""
 
     replay: Replay
 
@@ -63,7 +63,7 @@ class ScreenEdit(Request[Screening]):
 
 @dataclass(frozen=True)
 class ListLaunches(Request[tuple[Launch, ...]]):
-    """Those of the candidate."""
+    """Call the candidate, and return its distinct launches."""
 
     replay: Replay
 
@@ -91,7 +91,7 @@ class TimeEdit(Request[Timings]):
 
 @dataclass(frozen=True)
 class AskAdapter(Request[dict[str, Any]]):
-    """A proposer's question to the worker's adapter for its kind."""
+    """Pass a proposer's question to the worker's adapter for that kind of kernel."""
 
     replay: Replay
     question: dict[str, Any]

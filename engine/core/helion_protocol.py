@@ -1,6 +1,5 @@
-"""What the Helion proposer and the worker's adapter tell each other."""
+"""Defines the messages between the Helion proposer and the worker's Helion adapter."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +9,9 @@ from kernelopt.engine.core.recording import Overlap
 Config = dict[str, Any]  # the keywords of a `helion.Config`
 
 
-def config_key(config: Config) -> str:
-    return json.dumps(config, sort_keys=True)
-
-
 @dataclass(frozen=True)
 class Details:
-    """A recorded launch's `details`."""
+    """These are the `details` of a recorded Helion launch."""
 
     config: Config  # the one that the code used
     arguments: str  # as a pin tells calls apart
@@ -35,7 +30,7 @@ class Ranked:
 
 @dataclass(frozen=True)
 class Suggest:
-    """Answered with `Suggestions`."""
+    """Ask for `Suggestions` of configs to try next."""
 
     count: int
     seeds: tuple[Config, ...]  # they may be another kernel's, or another size's
@@ -45,14 +40,14 @@ class Suggest:
 
 @dataclass(frozen=True)
 class Generate:
-    """Answered with `Generated`."""
+    """Ask for the `Generated` Triton code of one config."""
 
     config: Config
 
 
 @dataclass(frozen=True)
 class Try:
-    """Answered with a `Screening`. Timing beside the leader takes out the drift of the clocks."""
+    """Ask for a config's `Screening`. It is timed beside the leader, which cancels clock drift."""
 
     config: Config
     leader: Ranked

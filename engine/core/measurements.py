@@ -1,4 +1,4 @@
-"""What the worker measures. It draws no conclusions: the gates do."""
+"""Defines what the worker measures. It draws no conclusions: the gates do."""
 
 from dataclasses import dataclass, replace
 
@@ -8,7 +8,7 @@ from kernelopt.engine.core.types import Environment, LibraryCall
 
 @dataclass(frozen=True)
 class Capture:
-    """One call of each case of a compiled model."""
+    """A capture describes what a compiled model launches in one call of each case."""
 
     environment: Environment
     inputs: str
@@ -29,7 +29,7 @@ class Capture:
     eager_ms: float | None = None
 
     def with_library_regions(self) -> "Capture":
-        """As `library-calls: compete` sees it."""
+        """Return the capture as `library-calls: compete` sees it, with those regions searchable."""
         return replace(self, regions=self.regions + self.library_regions, library_regions=())
 
 
@@ -43,7 +43,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class Binary:
-    """What compiling one kernel showed."""
+    """A binary describes one compiled kernel, or holds the error of compiling it."""
 
     kernel: str
     error: str | None = None
@@ -58,7 +58,7 @@ class Binary:
 
 @dataclass(frozen=True)
 class Violation:
-    """Something that a candidate did besides computing its outputs."""
+    """A violation is something forbidden that a candidate did besides computing its outputs."""
 
     rule: str
     detail: str
@@ -66,7 +66,7 @@ class Violation:
 
 @dataclass(frozen=True)
 class Screening:
-    """The cheap look that every candidate gets, on the recorded inputs."""
+    """A screening is the cheap check and timing that every candidate gets on recorded inputs."""
 
     differences: dict[str, float]  # by dtype: relative rms distance from the baseline, sampled
     violation: Violation | None
@@ -90,7 +90,7 @@ class Bias:
 
 @dataclass(frozen=True)
 class Errors:
-    """With R the float64 result, B the baseline's and C the candidate's, over finite places."""
+    """These compare the baseline B and the candidate C with the float64 result R, where finite."""
 
     reference_rms: float
     reference_mean_abs: float
@@ -105,7 +105,7 @@ class Errors:
 
 @dataclass(frozen=True)
 class Comparison:
-    """One output on one case."""
+    """A comparison describes one output on one case."""
 
     output: str
     dtype: str
@@ -137,13 +137,13 @@ class Examination:
 
 @dataclass(frozen=True)
 class Blocks:
-    """Milliseconds per call, one entry for each block. The arms ran in random order."""
+    """These are milliseconds per call. In each block, every arm ran once, in random order."""
 
     case: str
     baseline: tuple[float, ...]
     second_baseline: tuple[float, ...]
     candidate: tuple[float, ...]
-    roofline_ms: float = 0.0  # the hardware's limit for the bytes that the candidate needs
+    roofline_ms: float = 0.0  # the time to move the bytes that the candidate needs
     host_share: float = 0.0  # how much of a call the host spends queueing it, at most over the arms
     # Only where the arms differ in host code: pairs of calls, without the host's share.
     gpu_baseline: tuple[float, ...] = ()

@@ -1,4 +1,4 @@
-"""The requests that a worker answers. Each travels as one line of JSON, and so does its reply."""
+"""Defines the requests that a worker answers. Each request and reply is one line of JSON."""
 
 import typing
 from dataclasses import dataclass, field
@@ -10,18 +10,22 @@ from kernelopt.engine.core.types import Environment, Target
 
 VERSION = 1
 
-# With a shared GPU, a worker sends these lines during a request. An empty line grants a wish.
+# With a shared GPU, a worker sends these lines during a request. An empty line grants the lock.
 ACQUIRE_GPU_LOCK = b'{"gpu": "wanted"}\n'
 ACQUIRE_SHARED_GPU_LOCK = b'{"gpu": "a share wanted"}\n'
 RELEASE_GPU_LOCK = b'{"gpu": "left"}\n'
 
-Reply = TypeVar("Reply")
+# Under `--verbose`, this names the file to which a worker appends `LOGGER MESSAGE` lines.
+DEBUG_LOG_VARIABLE = "KERNELOPT_DEBUG_LOG"
 
+Reply = TypeVar("Reply")
 
 REQUESTS: "dict[str, type[Request[Any]]]" = {}
 
 
 class Request(Generic[Reply]):
+    """A request is a frozen dataclass whose type argument is the type of its reply."""
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         REQUESTS[cls.__name__] = cls
@@ -40,7 +44,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Describe(Request[Environment]):
-    pass
+    """Describe the worker's GPU and its versions of Python, torch and Triton."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +55,14 @@ class CaptureModel(Request[Capture]):
 
 @dataclass(frozen=True)
 class Regenerate(Request[dict[str, LaunchPlan]]):
-    """Compile the model with other Inductor options. Answers with plans, by region."""
+    """Compile the model with other Inductor options, and return the new plans by region."""
 
     options: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class ImportContext:
-    """How a command imported the user's files. Both fields are relative to the checkout."""
+    """This says how a command imported the user's files, relative to the checkout."""
 
     import_path: tuple[str, ...] = ()
     script: str | None = None  # the file that ran as `__main__`
@@ -74,7 +78,7 @@ class KernelJob:
     root: str | None = None
     home: ImportContext = ImportContext()
     as_launched: bool = False  # `source` stands alone, and `kernel[grid](…)` will launch it
-    # The tuples and functions among its arguments, as `worker/composites.py` spells them.
+    # The tuples and functions among its arguments, as `worker/compile/composites.py` encodes them.
     composites: dict[str, Any] = field(default_factory=dict)
 
 
@@ -131,7 +135,7 @@ class LoadPatched(Request[Launches]):
 
 @dataclass(frozen=True)
 class SwapPatch(Request[Launches]):
-    """After `LoadPatched`: compile the candidate again, with this folder's replacements instead."""
+    """Compile the candidate of `LoadPatched` again, with this folder's replacements instead."""
 
     folder: str
 
@@ -144,7 +148,7 @@ class SubmissionLaunch:
 
 @dataclass(frozen=True)
 class ExecutionTrace:
-    """What a model did in one call."""
+    """An execution trace lists what a model did in one call."""
 
     float_types: tuple[str, ...] = ()  # of every tensor that torch operations saw or made
     library_calls: tuple[str, ...] = ()
@@ -186,7 +190,7 @@ class TimeModel(Request[Timings]):
 
 @dataclass(frozen=True)
 class TimeBesideOptions(Request[Timings]):
-    """Times only, and the second baseline is compiled with these Inductor options."""
+    """Time the model only, with the second baseline compiled under these Inductor options."""
 
     options: dict[str, Any]
     seed: int

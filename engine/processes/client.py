@@ -1,9 +1,11 @@
-"""The engine's end of a worker process."""
+"""Starts a worker process, sends it requests, and replaces it when it dies."""
 
 import contextlib
 import errno
 import json
+import logging
 import os
+import re
 import select
 import signal
 import socket
@@ -11,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import kernelopt
 from kernelopt.engine.core import codec, protocol
@@ -22,10 +24,14 @@ from kernelopt.engine.processes import compiler_cache, sandbox
 from kernelopt.engine.processes.gpu_lock import GpuLock
 from kernelopt.engine.processes.workspace import Workspace
 
+log = logging.getLogger(__name__)
+
 Reply = TypeVar("Reply")
 
 PACKAGE = Path(kernelopt.__file__).parent
 MAX_REPLY_BYTES = 256 << 20
+MAX_DEBUG_BYTES = 4 << 20  # of each process's debug log; the rest is not relayed
+MAX_DEBUG_LINE_LENGTH = 4000
 POLL_S = 0.1
 # The fields of a reply that hold prose. Code and names must reach the next request as they are.
 _PROSE = (
@@ -35,13 +41,15 @@ _PROSE = (
 
 
 class WorkerFailed(Exception):
+    """A request failed. `kind` says whether by the user's code, memory, a timeout or a crash."""
+
     def __init__(self, failure: Failure) -> None:
         super().__init__(redact(failure.message))
         self.kind = failure.kind
 
 
 def stop_on_full_disk(message: str) -> None:
-    """It is no fault of the candidate's, and must not be journaled as one."""
+    """End the run if `message` reports a full disk, which must not count against a candidate."""
     if os.strerror(errno.ENOSPC) in message:
         raise CouldNotRun("the disk is full: free some space, then go on with --resume")
 
@@ -55,8 +63,24 @@ def _redact_prose(fields: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def _relay(file: BinaryIO | None) -> None:
+    """Log the whole lines that a worker has added to its debug log. User code can write there."""
+    if file is None or file.tell() >= MAX_DEBUG_BYTES:
+        return
+    *lines, unfinished = file.read(MAX_DEBUG_BYTES - file.tell()).split(b"\n")
+    for line in lines:
+        text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", redact(line.decode(errors="replace")))
+        name, _, message = text[:MAX_DEBUG_LINE_LENGTH].partition(" ")
+        if re.fullmatch(r"kernelopt[\w.]*", name):
+            log.handle(log.makeRecord(name, logging.DEBUG, "", 0, message, (), None))
+    if file.tell() < MAX_DEBUG_BYTES:
+        file.seek(-len(unfinished), os.SEEK_CUR)
+    else:
+        log.debug("a worker has logged %d bytes, and the rest is dropped", MAX_DEBUG_BYTES)
+
+
 class Worker:
-    """Starts lazily. After a timeout or a crash, the next request starts a new process.
+    """A worker starts on its first request, and again after a timeout or a crash.
 
     `role` is "run", "confirm" (the same, with time to warm up) or "compile" (no GPU needed).
     """
@@ -72,10 +96,11 @@ class Worker:
         self._process: sandbox.Process | None = None
         self._sockets: list[socket.socket] = []  # the listener, the lifeline, the channel
         self._setup: list[Request[Any]] = []
-        self._restored = self._keeps_turn = False
+        self._restored = self._keeps_lock = False
         self._log = Path()
+        self._debug_log: BinaryIO | None = None
         lock_file = workspace.host.gpu_lock
-        self._turn = GpuLock(lock_file, workspace.clock) if lock_file else None
+        self._lock = GpuLock(lock_file, workspace.clock) if lock_file else None
 
     def start(self) -> None:
         """Begin the slow imports now, without waiting for them."""
@@ -88,10 +113,15 @@ class Worker:
         listener.bind(str(folder / "socket"))
         listener.listen()
         self._log = workspace.private / f"{folder.name}.log"
+        env = {**workspace.worker_env, **self._env}
+        if log.isEnabledFor(logging.DEBUG):
+            # It is opened first, so that user code cannot put a link to another file in its place.
+            self._debug_log = (folder / "debug").open("xb+")
+            env[protocol.DEBUG_LOG_VARIABLE] = self._debug_log.name
         boot = PACKAGE / "engine" / "worker" / "boot.py"
         command = sandbox.Command(
             arguments=(str(boot), str(PACKAGE), str(folder), str(workspace.cache), self._role),
-            env={**workspace.worker_env, **self._env},
+            env=env,
             cwd=workspace.root,
             readable=(*workspace.readable, PACKAGE, (PACKAGE / "engine").resolve()),
             writable=(workspace.scratch, workspace.cache),
@@ -101,16 +131,17 @@ class Worker:
         self._process = sandbox.start(workspace.host, command)
 
     def set_up(self, request: Request[Reply], timeout_s: float | None = None) -> Reply:
-        """Like `ask`, and asked again of every process that replaces this one."""
+        """Ask as `ask` does, and ask again of every process that replaces this one."""
         reply = self.ask(request, timeout_s)
         self._setup.append(request)
         return reply
 
     def ask(self, request: Request[Reply], timeout_s: float | None = None) -> Reply:
-        """`timeout_s` covers this request alone; the workspace's deadline covers everything."""
+        """Return the reply. `timeout_s` covers this request, and the workspace's clock all."""
         try:
             return self._ask(request, timeout_s)
         except WorkerFailed as failure:
+            log.debug("%s failed (%s): %s", type(request).__name__, failure.kind, failure)
             if not self.repair_cache(str(failure)):
                 raise
         return self._ask(request, timeout_s)
@@ -125,23 +156,23 @@ class Worker:
 
     @contextlib.contextmanager
     def keep_gpu_lock(self) -> Iterator[None]:
-        """On a shared GPU, many short requests are cheaper in one turn. Ask no other worker."""
-        self._keeps_turn = True
+        """Keep a shared GPU's lock between many short requests. Ask no other worker meanwhile."""
+        self._keeps_lock = True
         try:
             yield
         finally:
-            self._keeps_turn = False
-        if self._turn and self._turn.is_held:
+            self._keeps_lock = False
+        if self._lock and self._lock.is_held:
             self.ask(protocol.Describe())
 
     def output(self, size: int = 20_000) -> str:
-        """The end of what the process printed, redacted before it is cut to `size`."""
-        with self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - 2 * size))
-            return redact(log.read(2 * size).decode(errors="replace"))[-size:]
+        """Return the end of what the process printed, redacted before it is cut to `size`."""
+        with self._log.open("rb") as file:
+            file.seek(max(0, self._log.stat().st_size - 2 * size))
+            return redact(file.read(2 * size).decode(errors="replace"))[-size:]
 
     def finish(self, timeout_s: float) -> None:
-        """Lets the process end by itself, for a wrapper that reports only then."""
+        """Let the process end by itself, for a wrapper that reports only then."""
         self._sockets[2].close()
         deadline = time.monotonic() + min(timeout_s, self._workspace.clock.left_s)
         while self._process and self._process.poll() is None and time.monotonic() < deadline:
@@ -153,9 +184,12 @@ class Worker:
             self._process.kill()
         for connection in self._sockets:
             connection.close()
-        if self._turn:
-            self._turn.release()
-        self._process, self._sockets, self._restored = None, [], False
+        if self._lock:
+            self._lock.release()
+        if self._debug_log:
+            with self._debug_log:
+                _relay(self._debug_log)
+        self._process, self._sockets, self._restored, self._debug_log = None, [], False, None
 
     def _ask(self, request: Request[Reply], timeout_s: float | None) -> Reply:
         try:
@@ -168,21 +202,18 @@ class Worker:
 
     def _restore(self) -> None:
         self.start()
-        self._connect()
-        for earlier in self._setup:
-            self._exchange(earlier, None)
-        self._restored = True
-
-    def _connect(self) -> None:
         while len(self._sockets) < 3:
             self._wait(self._sockets[0], None)
             self._sockets.append(self._sockets[0].accept()[0])
+        for earlier in self._setup:
+            self._exchange(earlier, None)
+        self._restored = True
 
     def _exchange(self, request: Request[Reply], timeout_s: float | None) -> Reply:
         channel = self._sockets[2]
         deadline = None if timeout_s is None else self._workspace.clock.elapsed_s + timeout_s
         message = {"version": protocol.VERSION, "request": type(request).__name__}
-        message["keeps_turn"] = self._keeps_turn
+        message["keeps_lock"] = self._keeps_lock
         reply = bytearray()
         try:
             channel.settimeout(max(POLL_S, self._workspace.clock.left_s))
@@ -191,22 +222,23 @@ class Worker:
                 self._wait(channel, deadline)
                 received = channel.recv(1 << 20)
                 if not received or len(reply) > MAX_REPLY_BYTES:
-                    raise self._crashed()
+                    raise self._explain_crash()
                 reply += received
-                self._take_turns(reply)
+                self._serve_lock(reply)
         except (ConnectionError, TimeoutError):
-            raise self._crashed() from None
+            raise self._explain_crash() from None
+        _relay(self._debug_log)
         return self._decode(request, reply)
 
-    def _take_turns(self, received: bytearray) -> None:
-        """Acts on the lines about the GPU that come before a reply, and drops them."""
-        wishes = (protocol.ACQUIRE_GPU_LOCK, protocol.ACQUIRE_SHARED_GPU_LOCK)
-        while self._turn and received.startswith((*wishes, protocol.RELEASE_GPU_LOCK)):
-            if received.startswith(wishes):
-                self._turn.acquire(shared=received.startswith(protocol.ACQUIRE_SHARED_GPU_LOCK))
+    def _serve_lock(self, received: bytearray) -> None:
+        """Act on the lines about the GPU lock that come before a reply, and drop them."""
+        acquires = (protocol.ACQUIRE_GPU_LOCK, protocol.ACQUIRE_SHARED_GPU_LOCK)
+        while self._lock and received.startswith((*acquires, protocol.RELEASE_GPU_LOCK)):
+            if received.startswith(acquires):
+                self._lock.acquire(shared=received.startswith(protocol.ACQUIRE_SHARED_GPU_LOCK))
                 self._sockets[2].sendall(b"\n")
             else:
-                self._turn.release()
+                self._lock.release()
             del received[: received.index(b"\n") + 1]
 
     def _decode(self, request: Request[Reply], reply: bytearray) -> Reply:
@@ -228,8 +260,9 @@ class Worker:
         clock = self._workspace.clock
         while not select.select([connection], [], [], POLL_S)[0]:
             clock.tick()
+            _relay(self._debug_log)
             if self._process is None or self._process.poll() is not None:
-                raise self._crashed()
+                raise self._explain_crash()
             if clock.left_s <= 0:
                 self.close()
                 clock.check()
@@ -237,7 +270,7 @@ class Worker:
                 self.close()
                 raise WorkerFailed(Failure("timeout", "it did not finish in time"))
 
-    def _crashed(self) -> WorkerFailed:
+    def _explain_crash(self) -> WorkerFailed:
         time.sleep(POLL_S)  # the socket closes just before the exit status is known
         status = self._process.poll() if self._process else None
         had_connected = len(self._sockets) > 1

@@ -1,4 +1,4 @@
-"""The worker's entry: `python boot.py PACKAGE FOLDER CACHE ROLE`, under the user's interpreter.
+"""Starts a worker: the engine runs `python boot.py PACKAGE FOLDER CACHE ROLE`.
 
 kernelopt need not be installed there. It is loaded from its own folder without touching
 `sys.path`, so that nothing from its environment can shadow the user's packages.
@@ -25,7 +25,7 @@ def connect(folder: Path) -> socket.socket:
 
 
 def die_with_engine(folder: Path) -> None:
-    """A separate process watches, since a hung kernel or compiler may hold the GIL."""
+    """Fork a watchdog that kills the worker. A thread would not do: a hang may hold the GIL."""
     lifeline = connect(folder)
     if os.fork() == 0:
         try:
@@ -36,7 +36,7 @@ def die_with_engine(folder: Path) -> None:
 
 
 def keep_bytecode(cache: Path, *, fill: bool) -> None:
-    """Many images ship torch with no bytecode, which costs every process ten seconds."""
+    """Cache torch's bytecode if the image ships none, which costs every process ten seconds."""
     specs = [spec for name in LARGE_PACKAGES if (spec := importlib.util.find_spec(name))]
     if Path(specs[0].cached or "").exists():
         return
@@ -71,10 +71,11 @@ def main(package: Path, folder: Path, cache: Path, role: str) -> None:
     keep_bytecode(cache, fill=role == "run")
     gc.disable()  # until the imports are done: collecting takes a quarter of their time
     import_kernelopt(package)
-    from kernelopt.engine.worker.system import cores
+    from kernelopt.engine.worker.system import cores, logs
 
+    logs.configure()
     if "KERNELOPT_SHARES_GPU" in os.environ:
-        cores.use_shared()  # importing torch would disturb a timing, too
+        cores.move_threads(to_reserved=False)  # importing torch would disturb a timing, too
     from kernelopt.engine.worker.server import serve
 
     serve(channel, folder, role)

@@ -5,3 +5,74 @@ Inductor are imported on first use: they are slow to import, and they import Tri
 wait until `TRITON_INTERPRET` is set. Each lookup returns torch's own object, so that a patch to it
 takes effect.
 """
+
+import functools
+import operator
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.utils import _python_dispatch, _pytree
+
+
+def _lazy(path: str) -> Callable[[], Any]:
+    """Return a function that imports and returns the `module:name` at `path`."""
+    return functools.partial(pkgutil.resolve_name, path)
+
+
+def _lazy_function(path: str) -> Callable[..., Any]:
+    return lambda *args: pkgutil.resolve_name(path)(*args)
+
+
+# `import torch` has loaded these already.
+FakeTensor = fake_tensor.FakeTensor
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+disable_dispatch_modes = _python_dispatch._disable_current_modes
+disable_torch_function = torch._C.DisableTorchFunction
+tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+copy_each = torch._foreach_copy_
+NATIVE_NAMES = {torch: dir(torch._C._VariableFunctions), torch.Tensor: dir(torch._C.TensorBase)}
+call_after_cuda_init: Callable[[Callable[[], None]], None] = torch.cuda._lazy_call
+native_synchronize = getattr(torch._C, "_cuda_synchronize", None)  # a CPU build has none
+
+# These are attributes of modules, compiled functions and operators.
+COMPILED_CALL, ORIGINAL_MODULE = "_compiled_call_impl", "_orig_mod"
+ORIGINAL_FUNCTION = "_torchdynamo_orig_callable"
+FORWARD_METHODS = ("_call_impl", "forward", "__call__")
+WEIGHT_DICTS = {"_parameters", "_buffers"}
+get_uncompiled_call = operator.attrgetter("_call_impl")
+get_own_modules, get_own_buffers = operator.attrgetter("_modules"), operator.attrgetter("_buffers")
+get_operator_parameters = operator.attrgetter("_schema.arguments")
+
+get_dynamo_config = _lazy("torch._dynamo:config")
+get_stance = _lazy("torch._dynamo.eval_frame:_stance.stance")
+get_compile_callbacks = _lazy("torch._dynamo.callback:callback_handler")
+get_compile_triggers = _lazy("torch._dynamo.callback:CallbackTrigger")
+forget_seen_shapes = _lazy_function("torch._dynamo.pgo:reset_code_state")
+
+import_inductor = _lazy("torch._inductor.compile_fx:")
+import_triton_helpers = _lazy("torch._inductor.runtime.triton_helpers:")
+get_inductor_config = _lazy("torch._inductor.config:")
+get_max_blocks = _lazy("torch._inductor.runtime.hints:TRITON_MAX_BLOCK")
+get_benchmarker = _lazy("torch._inductor.runtime.benchmarking:benchmarker")
+get_autotuner_class = _lazy("torch._inductor.runtime.triton_heuristics:CachingAutotuner")
+get_triton_scheduling = _lazy("torch._inductor.codegen.triton:TritonScheduling")
+make_cpp_scheduling = _lazy_function("torch._inductor.codegen.cpp:CppScheduling")
+make_inductor_backend = _lazy_function("torch:_TorchCompileInductorWrapper")
+list_mode_options = _lazy_function("torch._inductor:list_mode_options")
+expand_options = _lazy_function("torch._inductor.compile_fx:get_patched_config_dict")
+hash_torch = _lazy_function("torch._inductor.codecache:torch_key")
+use_torchs_ptxas = _lazy_function("torch._inductor.runtime.compile_tasks:_set_triton_ptxas_path")
+
+
+def wrap_config_compiles(decorator: Callable[[Any], Any]) -> None:
+    """Decorate the method with which Inductor's autotuner compiles one config of a kernel."""
+    autotuner = get_autotuner_class()
+    autotuner._precompile_config = decorator(autotuner._precompile_config)
+
+
+def sleep_on_gpu(cycles: int) -> None:
+    """Queue a kernel that spins, which gives the host a head start on the launches after it."""
+    torch.cuda._sleep(cycles)

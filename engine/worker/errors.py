@@ -1,4 +1,4 @@
-"""GpuLock an exception into one line that names its cause."""
+"""Defines the worker's exceptions, and turns any exception into one line that names its cause."""
 
 import contextlib
 import sys
@@ -15,11 +15,11 @@ MAX_MESSAGE_LENGTH = 600
 
 
 class UserCodeError(Exception):
-    """The user's own code raised, or does not have the expected form."""
+    """The user's own code raised an exception, or does not have the expected form."""
 
 
 class TooLarge(Exception):
-    """Without a GPU there is no point in even making these inputs."""
+    """The inputs are too large to make on a machine without a GPU."""
 
 
 class ViolationError(Exception):
@@ -38,6 +38,10 @@ class NoFloat64Form(Exception):
     """The baseline cannot be computed in float64. The message says why."""
 
 
+def is_users_file(root: Path, file: Path) -> bool:
+    return file.is_relative_to(root) and "site-packages" not in file.parts
+
+
 def describe(error: BaseException) -> str:
     # Triton wraps an error once for each jit function that it passes through.
     while type(error).__module__.startswith("triton") and error.__cause__:
@@ -45,26 +49,20 @@ def describe(error: BaseException) -> str:
     text = getattr(error, "error_message", None) or str(error)
     first_paragraph = " ".join(text.strip().split("\n\n")[0].split())
     message = f"{type(error).__name__}: {first_paragraph}".removesuffix(": ")
-    return redact(message)[
-        :MAX_MESSAGE_LENGTH
-    ]  # a token that is cut in two would not be recognised
+    return redact(message)[:MAX_MESSAGE_LENGTH]  # a token cut in two would not be recognized
 
 
 @contextlib.contextmanager
 def blame_user(root: Path) -> Iterator[None]:
-    """Reports an exception at the last line that ran in the user's files."""
+    """Turn an exception into a `UserCodeError` at the last line that ran in the user's files."""
     try:
         yield
     except (UserCodeError, TooLarge, torch.OutOfMemoryError):
         raise
     except (Exception, SystemExit) as error:
-        frames = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if Path(frame.filename).is_relative_to(root) and "site-packages" not in frame.filename
-        ]
+        stack = traceback.extract_tb(error.__traceback__)
         message = describe(error)
-        if frames:
+        if frames := [frame for frame in stack if is_users_file(root, Path(frame.filename))]:
             last = frames[-1]
             message = f"{Path(last.filename).relative_to(root)}:{last.lineno}: {message}"
             if isinstance(error, AssertionError) and last.line:

@@ -2,9 +2,9 @@
 
 import gc
 import json
+import logging
 import os
 import socket
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,41 +14,40 @@ import torch
 from kernelopt.engine.core import codec, protocol
 from kernelopt.engine.core.measurements import Examination
 from kernelopt.engine.core.protocol import Failure, Request
-from kernelopt.engine.worker.errors import UserCodeError, describe
-from kernelopt.engine.worker.system import device, driver
-from kernelopt.engine.worker.system.gpu_lock import GpuLock
+from kernelopt.engine.worker import compat, errors
+from kernelopt.engine.worker.system import device, driver, gpu_lock
+
+log = logging.getLogger(__name__)
 
 Handler = Callable[[Request[Any]], Any]
 
 
 def serve(channel: socket.socket, folder: Path, role: str) -> None:
     stream: Any = channel.makefile("rwb")
-    turns = GpuLock(stream) if "KERNELOPT_SHARES_GPU" in os.environ else None
-    handle = _handler(folder, role)
-    if turns and role != "compile":
-        handle = turns.around(handle)
+    lock = gpu_lock.GpuLock(stream) if "KERNELOPT_SHARES_GPU" in os.environ else None
+    handle = _make_handler(folder, role)
+    if lock and role != "compile":
+        handle = lock.install(handle)
     gc.freeze()
     gc.enable()
     for line in stream:
         message = json.loads(line)
-        if turns:
-            turns.is_kept = message["keeps_turn"]
-        answer = _refuse(role) or _answer(handle, message)
-        answer = _refuse(role) or answer
-        if turns and not turns.is_kept:
-            turns.give_up()  # only now is what a failed request held free again
+        if lock:
+            lock.is_kept = message["keeps_lock"]
+        answer = _find_refusal(role) or _answer(handle, message)
+        answer = _find_refusal(role) or answer
+        if lock and not lock.is_kept:
+            lock.release()  # only now is what a failed request held free again
         stream.write(json.dumps(answer).encode() + b"\n")
         stream.flush()
 
 
-def _handler(folder: Path, role: str) -> Handler:
+def _make_handler(folder: Path, role: str) -> Handler:
     # Triton reads this when it is imported, so the imports below have to wait.
     interprets = role != "compile" and not device.has_gpu()
     os.environ["TRITON_INTERPRET"] = str(int(interprets))
-    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
-
     if "KERNELOPT_TRITONS_PTXAS" not in os.environ:
-        _set_triton_ptxas_path()  # workers must agree on the assembler to share Triton's cache
+        compat.use_torchs_ptxas()  # workers must agree on the assembler to share Triton's cache
     if role == "compile":
         from kernelopt.engine.worker.compile.compiler import Compiler
 
@@ -59,25 +58,11 @@ def _handler(folder: Path, role: str) -> Handler:
         interpreter.install()
     from kernelopt.engine.worker.session import Session
 
-    if role == "confirm":
-        _warm_up()
-    return Session(folder).handle
+    return Session(folder, warms_up=role == "confirm").handle
 
 
-def _warm_up() -> None:
-    """The first compile of a process spends seconds on hashes and imports. Do those early."""
-    from torch._inductor.codecache import torch_key
-    from triton.runtime.cache import triton_key
-
-    from kernelopt.engine.worker.recording import store
-
-    torch_key()
-    triton_key()
-    store.import_kinds()
-
-
-def _refuse(role: str) -> dict[str, Any] | None:
-    """Asked before and after each request, which may be the one that initialises CUDA."""
+def _find_refusal(role: str) -> dict[str, Any] | None:
+    """Return a refusal if the GPU is unusable, which may show only once CUDA is initialized."""
     problem = None if role == "compile" else driver.find_problem()
     return {"refusal": problem} if problem else None
 
@@ -92,17 +77,17 @@ def _answer(handle: Handler, message: dict[str, Any]) -> dict[str, Any]:
         if isinstance(reply, Examination):
             device.release_memory()
         return {"reply": codec.encode(reply)}
-    except (Exception, SystemExit) as error:  # noqa: BLE001 - the process boundary
-        traceback.print_exc()
-        return {"failure": codec.encode(_failure(error))}
+    except (Exception, SystemExit) as error:
+        log.debug("%s failed", message.get("request"), exc_info=True)
+        return {"failure": codec.encode(_classify(error))}
 
 
-def _failure(error: BaseException) -> Failure:
+def _classify(error: BaseException) -> Failure:
     on_cpu = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
     # Torch raises the same for a kernel's shared memory, however free the GPU is.
     on_gpu = isinstance(error, torch.OutOfMemoryError) and "out of resource" not in str(error)
     if on_cpu or on_gpu:
         return Failure("memory", "it ran out of memory", fatal=not device.is_usable())
-    kind = "input" if isinstance(error, UserCodeError) else "error"
-    message = str(error) if isinstance(error, UserCodeError) else describe(error)
-    return Failure(kind, message, fatal=not device.is_usable())  # type: ignore[arg-type]
+    if isinstance(error, errors.UserCodeError):
+        return Failure("input", str(error), fatal=not device.is_usable())
+    return Failure("error", errors.describe(error), fatal=not device.is_usable())

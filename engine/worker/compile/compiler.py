@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+import logging
 import multiprocessing
 import os
 import re
@@ -10,19 +11,26 @@ import subprocess
 import time
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import triton
-from torch._inductor.runtime import triton_helpers  # noqa: F401 - imported once, before forking
+from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import triton_key
 
 from kernelopt import runtime
 from kernelopt.engine.core import codec
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.measurements import Binary, Resources
+from kernelopt.engine.core.plan import Argument, Step
 from kernelopt.engine.core.protocol import Compile, KernelJob, Request
-from kernelopt.engine.worker.compile import composites, races, warmup
-from kernelopt.engine.worker.errors import describe
+from kernelopt.engine.worker import compat
+from kernelopt.engine.worker.compile import composites, races
+from kernelopt.engine.worker.errors import UserCodeError, blame_user, describe
+from kernelopt.engine.worker.system import variants
 from kernelopt.engine.worker.system.sources import import_file, write_kernel_file
+
+log = logging.getLogger(__name__)
 
 # A compile that takes many times as long as its peers is spilling, and would lose anyway.
 STRAGGLER_FACTOR = 4.0
@@ -33,12 +41,13 @@ ARITHMETIC = r"(?:arith\.(?:addf|subf|mulf|divf)|math\.(?!absf)\w+|tt\.extern_el
 
 
 class Compiler:
-    """Each kernel compiles in a fork of its own, so a hang or a crash costs only that kernel."""
+    """The compiler forks for each kernel, so that a hang or a crash costs only that kernel."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._slots = len(os.sched_getaffinity(0))
-        triton_key()  # hashes all of Triton: too slow to repeat in every fork
+        compat.import_triton_helpers()  # this and hashing Triton are too slow for every fork
+        triton_key()
 
     def handle(self, request: Request[Any]) -> tuple[Binary, ...]:
         assert isinstance(request, Compile)
@@ -64,15 +73,16 @@ class Compiler:
                     done[index] = Binary(jobs[index].step.kernel, error)
                 else:
                     continue
-                _end(child)
+                _kill(child)
                 pipe.close()
                 del running[pipe]
         return tuple(done[index] for index in range(len(jobs)))
 
     def _fork(self, job: KernelJob, capability: int) -> tuple[Any, Any]:
         path = write_kernel_file(self._folder, job.source) if job.source else Path(job.path or "")
-        if job.root:
-            warmup.prepare(job)
+        if job.root:  # import it once, before forking; the fork reports an error when it recurs
+            with ignoring(log, f"importing {job.path}", UserCodeError), blame_user(Path(job.root)):
+                variants.load(Path(job.root), job.path or "", job.home)
         context = multiprocessing.get_context("fork")
         receiver, sender = context.Pipe(duplex=False)
         child = context.Process(target=_compile_in_child, args=(job, path, capability, sender))
@@ -88,14 +98,11 @@ def _time_limit(request: Compile, durations: list[float]) -> float:
     return min(request.timeout_s, STRAGGLER_GRACE_S + STRAGGLER_FACTOR * typical)
 
 
-def _end(child: Any) -> None:
-    """Its ptxas too, which would otherwise go on taking a core."""
-    try:
-        assemblers = Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().split()
-        for pid in assemblers:
+def _kill(child: Any) -> None:
+    """Kill a fork and its ptxas, which would otherwise go on taking a core."""
+    with ignoring(log, "killing a ptxas that has ended", OSError):
+        for pid in Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().split():
             os.kill(int(pid), 9)
-    except OSError:
-        pass
     child.kill()
     child.join()
 
@@ -111,38 +118,61 @@ def _compile_in_child(job: KernelJob, path: Path, capability: int, pipe: Connect
     try:
         binary = _inspect(_compile(job, path, capability), job)
     except Exception as error:  # noqa: BLE001 - the process boundary
-        binary = Binary(job.step.kernel, describe(error) + _place(error))
+        binary = Binary(job.step.kernel, describe(error) + _quote_line(error))
     pipe.send_bytes(json.dumps(codec.encode(binary)).encode())
 
 
 def _compile(job: KernelJob, path: Path, capability: int) -> Any:
-    constants = {name: _constant(value) for name, value in job.step.constants.items()}
+    constants = {name: _decode_constant(value) for name, value in job.step.constants.items()}
+    module: object
     if job.root:
-        module = warmup.definitions(job, path)
+        own = variants.load(Path(job.root), job.path or "", job.home)
+        module = SimpleNamespace(**variants.build_namespace(own, path)) if job.source else own
     else:
         module = import_file(path) if job.path else runtime.import_kernels(path)
-    function = _jit_function(module, job.step.kernel)
+    function = _find_jit_function(module, job.step.kernel)
     if job.root or job.as_launched:
         constants |= {name: composites.decode(data) for name, data in job.composites.items()}
-        return warmup.compile_as_launched(function, job.step, constants, capability)
+        return _compile_as_launched(function, job.step, constants, capability)
     step = {**codec.encode(job.step), "constants": constants}
     return runtime.compile_step(function, step, capability)
 
 
-def _place(error: BaseException) -> str:
-    """The line of the kernel that Triton stopped at."""
+def _compile_as_launched(kernel: Any, step: Step, constants: Any, capability: int) -> Any:
+    """Compile as `kernel[grid](…)` would, so that the launch finds its binary in the cache."""
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    values = {argument.name: _make_example(argument) for argument in step.arguments}
+    settings = constants | step.options  # a kernel may have `num_warps` as a parameter
+    return kernel.run(grid=None, warmup=True, **values, **settings)
+
+
+def _make_example(argument: Argument) -> object:
+    if argument.is_pointer:
+        return composites.make_pointer(argument.value, is_aligned=argument.divisible)
+    if argument.value in ("True", "False"):
+        return argument.value == "True"
+    return int(argument.value) if argument.value else 0.5
+
+
+def _quote_line(error: BaseException) -> str:
+    """Quote the line of the kernel at which Triton stopped, if it names one."""
     number = getattr(getattr(error, "node", None), "lineno", 0)
     lines = (getattr(error, "src", None) or "").split("\n")
     return f" (at `{lines[number - 1].strip():.200}`)" if 0 < number <= len(lines) else ""
 
 
-def _constant(value: object) -> object:
-    """A dtype travels as text."""
+def _decode_constant(value: object) -> object:
+    """Restore a dtype, which travels as text."""
     is_type = isinstance(value, str) and value.startswith("tl.")
     return triton.language.dtype(str(value).removeprefix("tl.")) if is_type else value
 
 
-def _jit_function(module: Any, qualified_name: str) -> Any:
+def _find_jit_function(module: Any, qualified_name: str) -> Any:
     function = module
     for name in qualified_name.split("."):
         function = getattr(function, name)
@@ -161,17 +191,17 @@ def _inspect(compiled: Any, job: KernelJob) -> Binary:
     return Binary(
         kernel=job.step.kernel,
         digest=hashlib.sha256(instructions.encode()).hexdigest()[:16],
-        arithmetic=_found(rf"= {ARITHMETIC} .*[ x<]{FLOAT}>? loc", ir),
-        narrowings=_found(rf"= (?:arith\.truncf|tt\.fp_to_fp) .*[ x<]{FLOAT}>? loc", ir),
+        arithmetic=_find_all(rf"= {ARITHMETIC} .*[ x<]{FLOAT}>? loc", ir),
+        narrowings=_find_all(rf"= (?:arith\.truncf|tt\.fp_to_fp) .*[ x<]{FLOAT}>? loc", ir),
         dots=tuple(sorted({_dot_type(line) for line in re.findall(r"= tt\.dot .*", ir)})),
         wide_offsets=bool(re.search(r"tt\.addptr .*[ x<]i64>? loc|tt\.make_tensor_", ir)),
-        resources=_resources(compiled) if job.wants_resources else None,
+        resources=_read_resources(compiled) if job.wants_resources else None,
         colliding_axes=tuple(a for a in races.colliding_axes(ir) if job.step.grid[a] != "1"),
     )
 
 
-def _resources(compiled: Any) -> Resources | None:
-    """From the binary itself, with the cuobjdump that comes with Triton."""
+def _read_resources(compiled: Any) -> Resources | None:
+    """Read register and stack use from the binary, with the cuobjdump that comes with Triton."""
     cubin = next(path for path in compiled.metadata_group.values() if path.endswith(".cubin"))
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
     listing = subprocess.run(command, capture_output=True, text=True, check=False).stdout
@@ -181,13 +211,12 @@ def _resources(compiled: Any) -> Resources | None:
     return Resources(metadata.num_warps, int(usage[1]), int(usage[2]), metadata.shared)
 
 
-def _found(pattern: str, ir: str) -> tuple[str, ...]:
+def _find_all(pattern: str, ir: str) -> tuple[str, ...]:
     return tuple(sorted(set(re.findall(pattern, ir))))
 
 
 def _dot_type(line: str) -> str:
     operand = re.findall(r": tensor<[\dx]+(\w+)>", line)[0]
     precision = re.findall(r"inputPrecision = (\w+)", line)
-    return str(
-        precision[0] if operand == "f32" and precision and precision != ["ieee"] else operand
-    )
+    is_reduced = operand == "f32" and precision and precision != ["ieee"]
+    return str(precision[0] if is_reduced else operand)

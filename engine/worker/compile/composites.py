@@ -1,4 +1,4 @@
-"""Tuples and functions that a kernel is launched with, as JSON that the compiler can rebuild."""
+"""Encodes a launch's tuple and function arguments as JSON, for the compiler to rebuild."""
 
 import collections
 import importlib
@@ -25,7 +25,7 @@ def is_composite(value: object) -> bool:
 
 
 def encode(value: Any, *, is_constant: bool) -> Any:
-    """Keep only what Triton specialises on: outside a constant, one float is as any other."""
+    """Keep only what Triton specializes on. Outside a constant, one float is like any other."""
     if isinstance(value, tl.constexpr):
         return {"constexpr": encode(value.value, is_constant=True)}
     if isinstance(value, tuple):
@@ -53,7 +53,7 @@ def decode(data: Any) -> Any:
         case {"items": items, "fields": fields}:
             return collections.namedtuple("Fields", fields)(*map(decode, items))
         case {"tensor": dtype, "is_aligned": is_aligned}:
-            return pointer(dtype, is_aligned=is_aligned)
+            return make_pointer(dtype, is_aligned=is_aligned)
         case {"dtype": name}:
             return tl.dtype(name)
         case {"function": name, "module": module, "file": file, "is_jit": is_jit}:
@@ -61,20 +61,20 @@ def decode(data: Any) -> Any:
                 raise TypeError(
                     f"{name} is an argument, so it must be at the top level of its file"
                 )
-            found = operator.attrgetter(name)(_module(module, file))
+            found = operator.attrgetter(name)(_find_module(module, file))
             # `jit` may have been applied by assignment, under another name.
             return triton.jit(found) if is_jit and inspect.isfunction(found) else found
     return data
 
 
-def pointer(dtype: str, *, is_aligned: bool) -> torch.Tensor:
+def make_pointer(dtype: str, *, is_aligned: bool) -> torch.Tensor:
     """Return a tensor that compiles as any other of that type and alignment does."""
     tensor = torch.empty(2, dtype=getattr(torch, dtype), device="cpu")
     return tensor if is_aligned else tensor[1:]
 
 
-def _module(name: str, file: str) -> object:
-    """A user's file may go by another name here, as a script does."""
+def _find_module(name: str, file: str) -> object:
+    """Find a module by its file, since a user's script may go by another name in this process."""
     for module in list(sys.modules.values()):
         if getattr(module, "__dict__", {}).get("__file__") == file:
             return module

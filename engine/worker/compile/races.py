@@ -17,7 +17,7 @@ EVERY_AXIS = frozenset(range(3))
 
 
 def colliding_axes(ir: str) -> tuple[int, ...]:
-    """The grid's axes along which a store's value varies, but not its address, mask or path."""
+    """Return the grid axes along which a store's value varies, but not its address or condition."""
     lines = [line.strip() for line in ir.splitlines()]
     carried: dict[int, Axes] = defaultdict(frozenset)
     while True:
@@ -28,7 +28,7 @@ def colliding_axes(ir: str) -> tuple[int, ...]:
 
 
 def _follow(lines: list[str], carried: dict[int, Axes]) -> Axes:
-    """One pass. `carried` gathers what each region depends on, by the line that opens it."""
+    """Make one pass. `carried` gathers what each region depends on, by the line that opens it."""
     varies: dict[str, Axes] = defaultdict(frozenset)
     regions: list[int] = []
     found = branched = Axes()
@@ -37,7 +37,7 @@ def _follow(lines: list[str], carried: dict[int, Axes]) -> Axes:
             regions = regions if line.endswith("{") else regions[:-1]
             continue
         names = NAME.findall(line)
-        defined = _defined(line)
+        defined = _find_definitions(line)
         axes = Axes().union(*(varies[name] for name in names if name not in defined))
         axes |= {"xyz".index(axis) for axis in PROGRAM_ID.findall(line)}
         axes |= EVERY_AXIS if UNKNOWN.search(line) else Axes()
@@ -58,8 +58,8 @@ def _follow(lines: list[str], carried: dict[int, Axes]) -> Axes:
     return found
 
 
-def _defined(line: str) -> set[str]:
-    """Results, a loop's variables, and the arguments of a block or a function."""
+def _find_definitions(line: str) -> set[str]:
+    """Return the names that a line defines: results, loop variables and block arguments."""
     if line.startswith(("^", "tt.func")):
         return set(NAME.findall(line))
     results = line.partition(" = ")[0] if line.startswith("%") else ""

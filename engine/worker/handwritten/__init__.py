@@ -1,1 +1,1 @@
-"""Records the calls that launch hand-written kernels, and replays them with and without edits."""
+"""Describes the launches of hand-written kernels, and replays them with and without edits."""

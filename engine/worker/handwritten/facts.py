@@ -1,7 +1,7 @@
-"""What a guard must compare to let no launch through but the one that was verified."""
+"""Finds what a guard must compare to let through no launch but the one that was verified."""
 
 import ast
-import contextlib
+import logging
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,27 +10,30 @@ from typing import Any
 
 import torch
 import triton.language as tl
-from torch.utils._pytree import tree_leaves
 
 from kernelopt.engine.core import syntax
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.recording import Overlap
+from kernelopt.engine.worker.compat import tree_leaves
 from kernelopt.engine.worker.handwritten.guards import _kernelopt_fingerprint, _kernelopt_overlap
+
+log = logging.getLogger(__name__)
 
 
 class Uneditable(Exception):
-    pass
+    """A launch cannot be edited safely. The message tells the user why."""
 
 
-def given(
+def read_arguments(
     frame: FrameType, launch: ast.Call, flags: set[str], kernel: Any
 ) -> Iterator[tuple[str, object]]:
-    """The text and value of all that the kernel is given."""
+    """Yield the source text and the value of all that the kernel is given."""
     callee, grid = (syntax.strip_edits(part, flags) for part in syntax.split_launch(launch))
     scope = {**frame.f_globals, **frame.f_locals}
     for node in (*launch.args, *(keyword.value for keyword in launch.keywords), grid):
         is_starred = isinstance(node, ast.Starred)
         node = node.value if isinstance(node, ast.Starred) else node
-        node = _without_copy(syntax.strip_edits(node, flags))
+        node = _strip_contiguous(syntax.strip_edits(node, flags))
         text = ast.unparse(node)
         if isinstance(node, ast.Constant) or text == "{}":
             continue
@@ -47,10 +50,10 @@ def given(
         yield f"({ast.unparse(callee)}) is {names[0]}", True
 
 
-def enclosed(
+def read_grid_variables(
     frame: FrameType, launcher: ast.FunctionDef, launch: ast.Call, grid: Any
 ) -> dict[str, object] | None:
-    """The variables that a callable grid reads. None if no guard can pin it down."""
+    """Return the variables that a callable grid reads, or None if no guard can pin it down."""
     written = syntax.strip_edits(syntax.split_launch(launch)[1], syntax.find_guard_flags(launcher))
     if not isinstance(grid, FunctionType) or grid.__defaults__:
         return None
@@ -61,23 +64,23 @@ def enclosed(
     else:
         is_fixed = isinstance(written, ast.Lambda)
     if is_fixed and {*names} <= syntax.find_definitely_assigned(launcher, launch):
-        with contextlib.suppress(Uneditable):
+        with ignoring(log, "guarding a grid function", Uneditable):
             values = {name: frame.f_locals[name] for name in names}
             for name, value in values.items():
-                literal(name, value)
+                spell(name, value)
             return values
     return None
 
 
-def _without_copy(node: ast.expr) -> ast.expr:
+def _strip_contiguous(node: ast.expr) -> ast.expr:
     match node:
         case ast.Call(func=ast.Attribute(value=tensor, attr="contiguous"), args=[], keywords=[]):
             return tensor
     return node
 
 
-def literal(text: str, value: object) -> str:
-    """As the guard's helper will see the value."""
+def spell(text: str, value: object) -> str:
+    """Return a literal for the value, as the guard's helper will see it."""
     if isinstance(value, torch.Tensor):
         strides = () if value.is_contiguous() else (value.stride(),)
         return _tuple([*map(str, (value.dtype, *value.shape, *strides))])
@@ -86,16 +89,18 @@ def literal(text: str, value: object) -> str:
     if hasattr(value, "fn") and (code := _kernelopt_fingerprint(value)) != "unknown":
         return repr(code)
     if isinstance(value, tuple):
-        items = [literal(text, item) for item in value]
+        items = [spell(text, item) for item in value]
         # A kernel reads a named tuple by its fields, so their names count too.
         is_named = hasattr(value, "_fields") and not any(map(_has_an_address, value))
         return repr(str(value)) if is_named else _tuple(items)
-    with contextlib.suppress(ValueError):
-        return repr(_plain(value))
-    raise Uneditable(f"a guard cannot compare `{text}`, which is a {type(value).__name__}")
+    try:
+        return repr(_as_plain(value))
+    except TypeError:
+        kind = type(value).__name__
+        raise Uneditable(f"a guard cannot compare `{text}`, which is a {kind}") from None
 
 
-def overlap(values: Iterable[object]) -> Overlap:
+def find_overlap(values: Iterable[object]) -> Overlap:
     """Return how the tensors among these values share memory, in the guard's order."""
     tensors = [leaf for leaf in tree_leaves(list(values)) if isinstance(leaf, torch.Tensor)]
     found: Overlap = _kernelopt_overlap(tensors)
@@ -110,7 +115,7 @@ def _has_an_address(value: object) -> bool:
     return any(isinstance(leaf, torch.Tensor) or callable(leaf) for leaf in tree_leaves(value))
 
 
-def _plain(value: object) -> object:
+def _as_plain(value: object) -> object:
     if value is None or type(value) in (bool, str):
         return value
     if isinstance(value, numbers.Integral):
@@ -118,7 +123,7 @@ def _plain(value: object) -> object:
     if isinstance(value, float) and math.isfinite(value):
         return float(value)
     if isinstance(value, (tuple, list)):
-        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+        return (tuple if isinstance(value, tuple) else list)(map(_as_plain, value))
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    raise ValueError
+        return {key: _as_plain(item) for key, item in value.items()}
+    raise TypeError

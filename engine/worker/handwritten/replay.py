@@ -1,77 +1,67 @@
-"""A recorded call, replayed through two versions of its function on one set of fenced inputs."""
+"""Replays a recorded call through two versions of its function, on one set of fenced inputs."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from triton.errors import TritonError
 
+from kernelopt.engine.core.measurements import Screening, Violation
 from kernelopt.engine.core.recording import Call, Launch
 from kernelopt.engine.core.types import Kind
-from kernelopt.engine.worker.errors import (
-    NoFloat64Form,
-    OutOfDomain,
-    UserCodeError,
-    ViolationError,
-    blame_user,
-    describe,
-)
+from kernelopt.engine.worker import errors
 from kernelopt.engine.worker.handwritten import adapter
 from kernelopt.engine.worker.handwritten.adapter import Entry
-from kernelopt.engine.worker.measure import oracle
+from kernelopt.engine.worker.measure import compare, oracle, watch
 from kernelopt.engine.worker.measure.examine import Arm, Outputs
 from kernelopt.engine.worker.measure.inputs import draw, special_values
-from kernelopt.engine.worker.measure.inputs.draw import Distribution
-from kernelopt.engine.worker.measure.inputs.storage import DRAWN_TYPES, Input, Role, infer_role
-from kernelopt.engine.worker.measure.watch import PoisonAllocations
+from kernelopt.engine.worker.measure.inputs.storage import (
+    DRAWN_TYPES,
+    Input,
+    Role,
+    check_canaries,
+    infer_role,
+)
 from kernelopt.engine.worker.recording import store
 from kernelopt.engine.worker.recording.arguments import Arguments
-from kernelopt.engine.worker.system import device, frames, variants
-from kernelopt.engine.worker.system.memory import Allocator, flat
-from kernelopt.engine.worker.system.sources import write_kernel_file
-from kernelopt.engine.worker.system.tensors import named_leaves, named_tensors
+from kernelopt.engine.worker.system import device, frames, memory, variants
+from kernelopt.engine.worker.system.tensors import dtype_name, named_outputs, named_tensors
 
 NO_FLOAT64_FORM = (RuntimeError, TypeError, ValueError, KeyError, AssertionError, TritonError)
+Samples = dict[str, tuple[str, Tensor]]  # of each output, with its dtype
 
 
 class RecordedCall:
-    """Its saved arguments, and its function in any version."""
+    """A recorded call has its saved arguments, and loads its function in any version."""
 
     def __init__(self, root: Path, call: Call, kind: Kind, folder: Path) -> None:
         self.root, self.recorded, self._folder = root, call, folder
         self._kind = adapter.load(kind)
         self._functions: dict[Path, Callable[..., Any]] = {}
-        with blame_user(root):
+        with errors.blame_user(root):
             self.module = variants.load(root, call.path, call.home)
         self._saved = store.Saved(call.id)
 
     def load(self, source: str | None) -> Callable[..., Any]:
-        """The launching function in a version of its file, or in the checkout's own."""
-        file = Path(self.module.__file__ or "")
-        if source is not None and source.encode() != file.read_bytes():
-            file = write_kernel_file(self._folder, source)
+        """Return the launching function in a version of its file, or in the checkout's own."""
+        file = variants.write_version(self.module, source, self._folder)
         if file not in self._functions:
-            with blame_user(self.root):
-                self._functions[file] = self._kind.function(self.module, file, self.recorded)
+            with errors.blame_user(self.root):
+                self._functions[file] = self._kind.load_function(self.module, file, self.recorded)
         return self._functions[file]
 
     def unfenced_arguments(self) -> Arguments:
-        """On the recorded storages themselves."""
+        """Return the arguments on the recorded storages themselves, without canaries."""
         return self._build(self._saved.tensor)
 
     def _build(self, tensor: Callable[[store.View], Tensor]) -> Arguments:
-        def script() -> object:
-            home = self.recorded.home
-            return variants.load(self.root, home.script or "", home)
-
-        with blame_user(self.root):
-            built: Arguments = self._saved.build(tensor, script)
-        return built
+        with errors.blame_user(self.root):
+            return cast(Arguments, self._saved.build(tensor, self.root, self.recorded.home))
 
 
 class CallReplay(RecordedCall):
@@ -79,9 +69,8 @@ class CallReplay(RecordedCall):
         super().__init__(root, call, kind, folder)
         self.case = f"{call.function}({call.arguments})"
         self.arms: dict[str, Callable[..., Any]] = {}
-        self.warm: list[Callable[..., Any]] = []  # the functions that have been called
-        # A baseline, and samples of its outputs with their dtypes.
-        self.expected: tuple[object, dict[str, tuple[str, Tensor]]] = (None, {})
+        self._warm: list[Callable[..., Any]] = []  # the functions that have been called
+        self._expected: tuple[object, Samples] = (None, {})  # a baseline, and its outputs
         self._is_recorded_draw = True
         self._knows_special_values = False
         self._no_float64: str | None = None  # the cause, once widening has failed
@@ -92,11 +81,10 @@ class CallReplay(RecordedCall):
             tensor = self._saved.tensor(view).detach()
             if view.storage not in self._fenced and tensor.device == device.current():
                 name = named.get(tensor.untyped_storage().data_ptr(), f"input {view.storage}")
-                self._fenced[view.storage] = Input(name, tensor, _role(tensor))
+                self._fenced[view.storage] = Input(name, tensor, _infer_role(tensor))
         self.inputs: Sequence[Input] = list(self._fenced.values())
-        self.reduction_length = max(
-            (n for view in self._saved.views for n in view.layout[1]), default=1
-        )
+        sizes = (size for view in self._saved.views for size in view.layout[1])
+        self.reduction_length = max(sizes, default=1)
         self._timed = self._build(self._fenced_view)
         self._changing = list(self._timed.tensors().values())
 
@@ -105,9 +93,9 @@ class CallReplay(RecordedCall):
 
     def _fenced_view(self, view: store.View) -> Tensor:
         it = self._fenced.get(view.storage)
-        return view.of(it.fenced.storage if it else self._saved.storages[view.storage].clone())
+        return view.apply(it.fenced.storage if it else self._saved.storages[view.storage].clone())
 
-    def draw(self, distribution: Distribution, seed: int) -> None:
+    def draw(self, distribution: draw.Distribution, seed: int) -> None:
         self._is_recorded_draw = distribution is draw.RECORDED
         if distribution.has_special_values and not self._knows_special_values:
             self._knows_special_values = True
@@ -125,27 +113,62 @@ class CallReplay(RecordedCall):
         return self._timed.call(self.arms[arm])
 
     def run(self, arm: Arm) -> Outputs:
-        allocator, arguments = Allocator(), self._build(self._fenced_view)
+        allocator, arguments = memory.Allocator(), self._build(self._fenced_view)
         try:
-            with blame_user(self.root), PoisonAllocations(allocator):
-                outputs = _outputs(arguments, self.arms[arm])
-        except UserCodeError:
+            with errors.blame_user(self.root), watch.PoisonAllocations(allocator):
+                outputs = _collect_outputs(arguments, self.arms[arm])
+        except errors.UserCodeError:
             if arm == "baseline" and not self._is_recorded_draw and device.is_usable():
-                raise OutOfDomain from None
+                raise errors.OutOfDomain from None
             raise
         if not allocator.release():
-            raise ViolationError("bounds", f"the {arm} writes outside a tensor that it allocated")
+            raise errors.ViolationError(
+                "bounds", f"the {arm} writes outside a tensor that it allocated"
+            )
         return outputs
 
+    def warm_up(self) -> "CallReplay":
+        """Call each new arm once, since an autotuner's first call is not like its others."""
+        for arm in ("baseline", "candidate"):
+            if (function := self.arms[arm]) not in self._warm:
+                self.draw(draw.RECORDED, 0)
+                with errors.blame_user(self.root):
+                    self.call(arm)
+                self._warm.append(function)
+        return self
+
+    def screen(self) -> Screening:
+        """Compare samples of the two arms' outputs on the recorded inputs, without timing."""
+        try:
+            if self._expected[0] is not self.arms["baseline"]:
+                self._expected = (self.arms["baseline"], self._sample("baseline"))
+            found = self._sample("candidate")
+        except errors.ViolationError as raised:
+            return Screening({}, raised.violation, None)
+        differences: dict[str, float] = {}
+        for name, (dtype, expected) in self._expected[1].items():
+            if name not in found or found[name][1].shape != expected.shape:
+                return Screening({}, Violation("layout", f"{name} is not as the baseline's"), None)
+            distance = compare.relative_error(found[name][1], expected)
+            differences[dtype] = max(differences.get(dtype, 0.0), distance)
+        return Screening(differences, None, None)
+
+    def _sample(self, arm: Arm) -> Samples:
+        self.warm_up().draw(draw.RECORDED, 0)
+        tensors = self.run(arm) | {it.name: it.values for it in self.inputs}
+        check_canaries(self.inputs)
+        floats = {name: tensor for name, tensor in tensors.items() if tensor.dtype in DRAWN_TYPES}
+        return {name: (dtype_name(t.dtype), compare.sample(t)) for name, t in floats.items()}
+
     @contextlib.contextmanager
-    def watching(self) -> Iterator["Watcher"]:
+    def watch(self) -> Iterator["Watcher"]:
         watcher = Watcher(self.root, self._folder, self.recorded.path)
         with self._kind.watch(watcher):
             yield watcher
 
     def reference(self, mutated: Sequence[Input]) -> Outputs:
         if self._no_float64:
-            raise NoFloat64Form(self._no_float64)
+            raise errors.NoFloat64Form(self._no_float64)
         floats = [it.values for it in self.inputs if it.is_drawn]
         usual = max(floats, key=len).dtype if floats else torch.float64
         causes = []
@@ -155,9 +178,9 @@ class CallReplay(RecordedCall):
             except NO_FLOAT64_FORM as error:
                 if not device.is_usable():
                     raise
-                causes.append(describe(error))
+                causes.append(errors.describe(error))
         self._no_float64 = causes[0]
-        raise NoFloat64Form(self._no_float64)
+        raise errors.NoFloat64Form(self._no_float64)
 
     def _reference(self, mutated: Sequence[Input], claimed: torch.dtype) -> Outputs:
         wide = {
@@ -165,7 +188,7 @@ class CallReplay(RecordedCall):
             for it in self.inputs
         }
 
-        def widened(view: store.View) -> Tensor:
+        def widen(view: store.View) -> Tensor:
             if (it := self._fenced.get(view.storage)) is None:
                 return self._fenced_view(view)
             if view.dtype != it.values.dtype:
@@ -173,15 +196,15 @@ class CallReplay(RecordedCall):
             offset, shape, strides = view.layout
             return wide[it].as_strided(shape, strides, offset).requires_grad_(view.requires_grad)
 
-        arguments = self._build(widened)
-        kernels = self._kind.in_float64(self._folder, self.recorded)
-        with kernels, oracle.in_float64(), _Claiming(claimed):
-            outputs = _outputs(arguments, self.arms["baseline"])
+        arguments = self._build(widen)
+        kernels = self._kind.use_float64(self._folder, self.recorded)
+        with kernels, oracle.use_float64(), _DisguiseFloat64(claimed):
+            outputs = _collect_outputs(arguments, self.arms["baseline"])
         return outputs | {it.name: it.shaped(wide[it]) for it in mutated}
 
 
-class _Claiming(TorchFunctionMode):
-    """Host code often looks a dtype up in a table that has no float64, so it is told another."""
+class _DisguiseFloat64(TorchFunctionMode):
+    """This mode reports another dtype, since host code's tables often have no float64."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -193,20 +216,20 @@ class _Claiming(TorchFunctionMode):
 
 
 class Watcher:
-    """Notes the launches of a replay, and keeps the memory that they were given."""
+    """A watcher notes the launches of a replay, and keeps the memory that they were given."""
 
     def __init__(self, root: Path, folder: Path, path: str) -> None:
         self._root, self._folder, self._path = root, folder, path
         self.launches: list[Launch] = []
         self.memory: dict[int, Tensor] = {}
 
-    def place(self, file: str) -> str | None:
-        return self._path if Path(file).parent == self._folder else frames.place(self._root, file)
+    def locate(self, file: str) -> str | None:
+        return self._path if Path(file).parent == self._folder else frames.locate(self._root, file)
 
-    def given(self, arguments: object) -> None:
+    def note_arguments(self, arguments: object) -> None:
         for _, tensor in named_tensors("", arguments):
             storage = tensor.untyped_storage()
-            self.memory[storage.data_ptr()] = flat(storage, torch.uint8)
+            self.memory[storage.data_ptr()] = memory.flat(storage, torch.uint8)
 
     def launch(self, caller: FrameType | Entry, run: Callable[[], tuple[Launch, Any]]) -> Any:
         launch, result = run()
@@ -214,17 +237,16 @@ class Watcher:
         return result
 
 
-def _outputs(arguments: Arguments, function: Callable[..., Any]) -> Outputs:
-    """What it returns, and any new tensor that it leaves in an argument, such as `ctx`."""
+def _collect_outputs(arguments: Arguments, function: Callable[..., Any]) -> Outputs:
+    """Return the call's results, and any new tensor that it leaves in an argument such as `ctx`."""
     given = arguments.tensors()
     result = arguments.call(function)
     left = {name: t for name, t in arguments.tensors().items() if t is not given.get(name)}
-    leaves = dict(named_leaves("output", result, (Tensor, int, float))) | left
-    return {name: torch.as_tensor(value).detach() for name, value in leaves.items()}
+    return named_outputs(result) | {name: tensor.detach() for name, tensor in left.items()}
 
 
-def _role(tensor: Tensor) -> Role:
-    """Sorted integers are offsets or lengths, which would be invalid in any other order."""
+def _infer_role(tensor: Tensor) -> Role:
+    """Take sorted integers for offsets or lengths, which would be invalid in any other order."""
     if tensor.dtype in (*DRAWN_TYPES, torch.bool):
         return "input"
     if tensor.dtype not in (torch.int32, torch.int64):

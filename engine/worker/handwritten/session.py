@@ -1,4 +1,4 @@
-"""What a worker does for each request about a hand-written kernel."""
+"""Answers the requests about hand-written kernels."""
 
 import functools
 import importlib.metadata
@@ -21,14 +21,11 @@ from kernelopt.engine.gates.correctness import MAX_SCREEN_TOLERANCE
 from kernelopt.engine.worker.errors import ViolationError, blame_user
 from kernelopt.engine.worker.handwritten import adapter
 from kernelopt.engine.worker.handwritten.replay import CallReplay, RecordedCall
-from kernelopt.engine.worker.handwritten.screen import compare_arms, distance, warmed
-from kernelopt.engine.worker.measure import compare, timing
-from kernelopt.engine.worker.measure.examine import examine
+from kernelopt.engine.worker.measure import compare, examine, timing
 from kernelopt.engine.worker.measure.inputs import draw
 from kernelopt.engine.worker.recording import command, store
 from kernelopt.engine.worker.system import device, variants
 from kernelopt.engine.worker.system.memory import checksum
-from kernelopt.engine.worker.system.sources import write_kernel_file
 
 SCREEN_CALLS = 9
 
@@ -39,11 +36,8 @@ class KernelSession:
         self._held: CallReplay | None = None  # one at a time: its inputs may fill the GPU
         self._unedited: dict[Callable[..., Any], Callable[..., Any]] = {}
 
+    @torch.enable_grad()  # a replay changes the mode, and this restores it
     def handle(self, request: Request[Any]) -> Any:
-        with torch.enable_grad():  # a replay changes the mode, and this restores it
-            return self._handle(request)
-
-    def _handle(self, request: Request[Any]) -> Any:
         match request:
             case edit_protocol.Record(root, line):
                 return command.record(Path(root), line)
@@ -53,94 +47,85 @@ class KernelSession:
                 return next((it.version for it in importlib.metadata.distributions(name=name)), "")
             case edit_protocol.Fingerprint():
                 return self._fingerprints(request)
-            case edit_protocol.Reproduce(replay):
-                return _departure(self._against_unedited(replay))
-            case edit_protocol.ScreenEdit(replay):
-                return _screen(self._bench(replay))
-            case edit_protocol.ListLaunches(replay):
-                bench = self._bench(replay)
-                with bench.watching() as watcher, blame_user(bench.root):
-                    bench.call("candidate")
+            case edit_protocol.Reproduce(spec):
+                return _find_difference(self._load_against_unedited(spec))
+            case edit_protocol.ScreenEdit(spec):
+                return _screen(self._load_replay(spec))
+            case edit_protocol.ListLaunches(spec):
+                replay = self._load_replay(spec)
+                with replay.watch() as watcher, blame_user(replay.root):
+                    replay.call("candidate")
                 return tuple(watcher.launches)
-            case edit_protocol.ExamineEdit(replay, seed, hard):
-                bench = warmed(self._against_unedited(replay))
+            case edit_protocol.ExamineEdit(spec, seed, hard):
+                replay = self._load_against_unedited(spec).warm_up()
                 distributions = draw.HARD if hard else draw.WHOLE_MODEL
-                return Examination(tuple(examine(bench, distributions, seed)))
-            case edit_protocol.SanitizeEdit(replay):
-                call = RecordedCall(Path(replay.root), replay.call, replay.kind, self._folder)
-                call.unfenced_arguments().call(call.load(replay.candidate))
+                return Examination(tuple(examine.examine(replay, distributions, seed)))
+            case edit_protocol.SanitizeEdit(spec):
+                call = RecordedCall(Path(spec.root), spec.call, spec.kind, self._folder)
+                call.unfenced_arguments().call(call.load(spec.candidate))
                 return None
-            case edit_protocol.TimeEdit(replay, seed, attempt):
-                return _time(warmed(self._bench(replay)), seed, attempt)
-            case edit_protocol.AskAdapter(replay, question):
-                return adapter.load(replay.kind).answer(self._bench(replay), question)
+            case edit_protocol.TimeEdit(spec, seed, attempt):
+                return _time(self._load_replay(spec).warm_up(), seed, attempt)
+            case edit_protocol.AskAdapter(spec, question):
+                return adapter.load(spec.kind).answer(self._load_replay(spec), question)
         raise ValueError(f"this worker does not answer {type(request).__name__}")
 
     def _fingerprints(self, request: edit_protocol.Fingerprint) -> dict[str, str]:
         root = Path(request.root)
         with blame_user(root):
             module = variants.load(root, request.path, request.home)
-            file = Path(module.__file__ or "")
-            if request.source.encode() != file.read_bytes():
-                file = write_kernel_file(self._folder, request.source)
-            kinds = request.functions.items()
-            return {
-                name: adapter.load(kind).fingerprint(module, file, name) for name, kind in kinds
-            }
+            file = variants.write_version(module, request.source, self._folder)
+            adapters = {name: adapter.load(kind) for name, kind in request.functions.items()}
+            return {name: it.fingerprint(module, file, name) for name, it in adapters.items()}
 
-    def _against_unedited(self, replay: Replay) -> CallReplay:
-        """Errors count from the author's own code, so that successive edits cannot add up."""
-        bench = self._bench(replay)
-        if (edited := bench.arms["baseline"]) not in self._unedited:
-            kind = adapter.load(replay.kind)
-            self._unedited[edited] = kind.unedited(edited, bench.root, replay.call)
-        bench.arms["baseline"] = bench.arms["second baseline"] = self._unedited[edited]
-        return bench
+    def _load_against_unedited(self, spec: Replay) -> CallReplay:
+        """Make the author's own code the baseline, so that errors of edits cannot add up."""
+        replay = self._load_replay(spec)
+        if (edited := replay.arms["baseline"]) not in self._unedited:
+            kind = adapter.load(spec.kind)
+            self._unedited[edited] = kind.strip_edits(edited, replay.root, spec.call)
+        replay.arms["baseline"] = replay.arms["second baseline"] = self._unedited[edited]
+        return replay
 
-    def _bench(self, replay: Replay) -> CallReplay:
-        if self._held is None or self._held.recorded.id != replay.call.id:
+    def _load_replay(self, spec: Replay) -> CallReplay:
+        if self._held is None or self._held.recorded.id != spec.call.id:
             self._held, self._unedited = None, {}
             torch.cuda.empty_cache()
-            self._held = CallReplay(Path(replay.root), replay.call, replay.kind, self._folder)
-        bench = self._held
-        bench.arms["baseline"] = bench.arms["second baseline"] = bench.load(replay.baseline)
-        bench.arms["candidate"] = bench.load(replay.candidate)
-        for it in bench.inputs:  # one candidate's stray write must not be charged to the next
+            self._held = CallReplay(Path(spec.root), spec.call, spec.kind, self._folder)
+        replay = self._held
+        replay.arms["baseline"] = replay.arms["second baseline"] = replay.load(spec.baseline)
+        replay.arms["candidate"] = replay.load(spec.candidate)
+        for it in replay.inputs:  # one candidate's stray write must not be charged to the next
             it.fenced.reset_canaries()
-        bench.draw(draw.RECORDED, 0)
-        return bench
+        replay.draw(draw.RECORDED, 0)
+        return replay
 
 
-def _screen(bench: CallReplay) -> Screening:
-    screening = compare_arms(bench)
-    is_timed = device.has_gpu() and not screening.violation
-    return replace(screening, time_ms=_gpu_ms(bench) if is_timed else None)
-
-
-def _gpu_ms(bench: CallReplay) -> float:
-    times = []
+def _screen(replay: CallReplay) -> Screening:
+    screening = replay.screen()
+    if screening.violation or not device.has_gpu():
+        return screening
+    call, times = functools.partial(replay.call, "candidate"), []
     for _ in range(SCREEN_CALLS):
-        bench.draw(draw.RECORDED, 0)
-        device.flush_l2()
-        torch.cuda._sleep(timing.HOST_HEAD_START_CYCLES)
-        times.append(device.gpu_ms(functools.partial(bench.call, "candidate")))
-    return statistics.median(times)
+        replay.draw(draw.RECORDED, 0)
+        times.append(device.cold_gpu_ms(call, timing.HOST_HEAD_START_CYCLES))
+    return replace(screening, time_ms=statistics.median(times))
 
 
-def _time(bench: CallReplay, seed: int, attempt: int) -> Timings:
+def _time(replay: CallReplay, seed: int, attempt: int) -> Timings:
     busy = timing.busy_share(attempt)
-    blocks = timing.add_roofline(bench, timing.time_arms(bench, seed), seed)
-    bench.draw(draw.RECORDED, 0)
-    blocks = timing.add_gpu_times(bench, blocks, seed)
+    blocks = timing.add_roofline(replay, timing.time_arms(replay, seed), seed)
+    replay.draw(draw.RECORDED, 0)
+    blocks = timing.add_gpu_times(replay, blocks, seed)
     return Timings((blocks,), max(busy, timing.busy_share(attempt)))
 
 
-def _departure(bench: CallReplay) -> str | None:
-    call = bench.recorded
-    warmed(bench).draw(draw.RECORDED, 0)
-    with bench.watching() as first:
+def _find_difference(replay: CallReplay) -> str | None:
+    call = replay.recorded
+    replay.warm_up().draw(draw.RECORDED, 0)
+    with replay.watch() as first:
         try:
-            outputs = bench.run("baseline")
+            outputs = replay.run("baseline")
         except ViolationError as raised:
             return raised.violation.detail
     if not {*map(_identity, call.launches)} <= {*map(_identity, first.launches)}:
@@ -149,27 +134,25 @@ def _departure(bench: CallReplay) -> str | None:
         recorded = torch.load(store.folder() / f"{call.id}.outputs")
         for name, expected in recorded.items():
             found = compare.sample(outputs[name]).cpu() if name in outputs else expected[:0]
-            if found.shape != expected.shape or distance(expected, found) > MAX_SCREEN_TOLERANCE:
+            is_alike = found.shape == expected.shape
+            if not is_alike or compare.relative_error(expected, found) > MAX_SCREEN_TOLERANCE:
                 return f"its {name} is different, so it depends on more than its arguments"
     del outputs
-    return _hidden_state(bench, first.memory)
+    return _find_hidden_state(replay, first.memory)
 
 
 def _identity(launch: Launch) -> object:
-    return launch.kernel, launch.site and (
-        launch.site.index,
-        launch.site.facts,
-        launch.site.overlap,
-    )
+    site = launch.site
+    return launch.kernel, site and (site.index, site.facts, site.overlap)
 
 
-def _hidden_state(bench: CallReplay, earlier: dict[int, Tensor]) -> str | None:
-    """No gate would see what a kernel writes to a tensor that outlives the call."""
-    arguments = {it.values.data_ptr() for it in bench.inputs}
+def _find_hidden_state(replay: CallReplay, earlier: dict[int, Tensor]) -> str | None:
+    """Look for writes to a tensor that outlives the call, which no gate would see."""
+    arguments = {it.values.data_ptr() for it in replay.inputs}
     before = {place: checksum(data) for place, data in earlier.items() if place not in arguments}
-    bench.draw(draw.JITTERED, 0)
-    with blame_user(bench.root):
-        bench.call("baseline")
+    replay.draw(draw.JITTERED, 0)
+    with blame_user(replay.root):
+        replay.call("baseline")
     if all(torch.equal(sums, checksum(earlier[place])) for place, sums in before.items()):
         return None
     return "a kernel writes to a tensor that is neither an argument nor made in the call"

@@ -7,69 +7,66 @@ from dataclasses import replace
 from types import FrameType
 from typing import Any
 
-from triton.runtime import Autotuner, Heuristics, JITFunction
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime import Autotuner, Heuristics
 
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Site
 from kernelopt.engine.worker.handwritten import facts
 from kernelopt.engine.worker.handwritten.facts import Uneditable
-from kernelopt.engine.worker.system import frames
-
-JIT_TYPES = (JITFunction, InterpretedFunction)
+from kernelopt.engine.worker.system import frames, launches
 
 
-def layers(kernel: Any) -> list[Any]:
-    """From the outermost autotuner or heuristics to the jit function, if there is one."""
+def unwrap(kernel: Any) -> list[Any]:
+    """Return the layers from the outermost autotuner or heuristics down to the jit function."""
     found = [kernel]
-    while not isinstance(found[-1], JIT_TYPES) and hasattr(found[-1], "fn"):
+    while not isinstance(found[-1], launches.JIT_TYPES) and hasattr(found[-1], "fn"):
         found.append(found[-1].fn)
     return found
 
 
 def describe(frame: FrameType, kernel: Any, grid: Any, sent: dict[str, Any]) -> Site:
-    """`sent` is what the jit function got, by name, options included."""
-    launcher, index, launch = _expression(frame)
+    """Describe the launch. `sent` is what the jit function got, by name, options included."""
+    launcher, index, launch = _find_expression(frame)
     flags = syntax.find_guard_flags(launcher) & syntax.find_names(launch)
     if any(map(frame.f_locals.get, flags)):
         raise Uneditable("kernelopt has tuned this launch already")
-    values = dict(facts.given(frame, launch, flags, kernel))
+    values = dict(facts.read_arguments(frame, launch, flags, kernel))
     exact = _exact_floats(kernel, sent)
     floats = {
         text: repr(value) if math.isfinite(value) else f"float('{value}')"
         for text, value in values.items()
         if type(value) is float and value not in exact
     }
-    known = {t: "float" if t in floats else facts.literal(t, v) for t, v in values.items()}
+    known = {t: "float" if t in floats else facts.spell(t, v) for t, v in values.items()}
     grid_reads = None
     if callable(grid):
-        enclosed = facts.enclosed(frame, launcher, launch, grid)
-        known |= {name: facts.literal(name, value) for name, value in (enclosed or {}).items()}
+        enclosed = facts.read_grid_variables(frame, launcher, launch, grid)
+        known |= {name: facts.spell(name, value) for name, value in (enclosed or {}).items()}
         values |= enclosed or {}
-        grid_reads = () if enclosed is None else _reads(grid, sent)
-    parameters = tuple(layers(kernel)[-1].arg_names)
+        grid_reads = () if enclosed is None else _find_reads(grid, sent)
+    parameters = tuple(unwrap(kernel)[-1].arg_names)
     site = Site(index, tuple(known.items()), parameters, grid_reads, floats=floats)
-    return _with_wrappers(replace(site, overlap=facts.overlap(values.values())), kernel)
+    return _add_wrappers(replace(site, overlap=facts.find_overlap(values.values())), kernel)
 
 
-def _with_wrappers(site: Site, kernel: Any) -> Site:
-    match layers(kernel)[:-1]:
+def _add_wrappers(site: Site, kernel: Any) -> Site:
+    match unwrap(kernel)[:-1]:
         case []:
             return site
         case [Heuristics() as heuristics]:
             return replace(site, derived=(*heuristics.values,))
         case [Autotuner() as tuner]:
-            return _tuned(site, tuner, "{0}.fn", {})
+            return _add_autotuner(site, tuner, "{0}.fn", {})
         case [Autotuner() as tuner, Heuristics() as heuristics]:
-            return _tuned(site, tuner, "{0}.fn", heuristics.values)
+            return _add_autotuner(site, tuner, "{0}.fn", heuristics.values)
         case [Heuristics() as heuristics, Autotuner() as tuner]:
             bare = "triton.heuristics({0}.values)({0}.fn.fn)"
-            return _tuned(site, tuner, bare, heuristics.values)
+            return _add_autotuner(site, tuner, bare, heuristics.values)
     raise Uneditable("it is wrapped in more than one autotuner and one set of heuristics")
 
 
-def _expression(frame: FrameType) -> tuple[ast.FunctionDef, int, ast.Call]:
-    if named := frames.launcher(frame.f_code):
+def _find_expression(frame: FrameType) -> tuple[ast.FunctionDef, int, ast.Call]:
+    if named := frames.find_launcher(frame.f_code):
         _, function = named
         found = [
             (index, launch)
@@ -82,7 +79,7 @@ def _expression(frame: FrameType) -> tuple[ast.FunctionDef, int, ast.Call]:
 
 
 def _whole_lines(function: ast.FunctionDef, file: str) -> list[ast.expr | None]:
-    """The values of statements that begin a line, so that a guard can go above them."""
+    """Return the values of statements that begin a line, so that a guard can go above them."""
     return [
         node.value
         for node in ast.walk(function)
@@ -91,7 +88,7 @@ def _whole_lines(function: ast.FunctionDef, file: str) -> list[ast.expr | None]:
     ]
 
 
-def _tuned(site: Site, tuner: Any, without_tuner: str, derived: dict[str, Any]) -> Site:
+def _add_autotuner(site: Site, tuner: Any, without_tuner: str, derived: dict[str, Any]) -> Site:
     config = getattr(tuner, "best_config", None)
     if config is None or config.pre_hook:
         raise Uneditable("its autotuner runs code of its own before each launch")
@@ -105,8 +102,8 @@ def _tuned(site: Site, tuner: Any, without_tuner: str, derived: dict[str, Any]) 
     )
 
 
-def _reads(function: Any, sent: dict[str, Any]) -> tuple[str, ...]:
-    """The arguments that a grid or a heuristic looks up."""
+def _find_reads(function: Any, sent: dict[str, Any]) -> tuple[str, ...]:
+    """Return the arguments that a grid or a heuristic looks up."""
     read: list[str] = []
 
     class Spy(dict[str, Any]):
@@ -119,9 +116,9 @@ def _reads(function: Any, sent: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _exact_floats(kernel: Any, sent: dict[str, Any]) -> list[float]:
-    """Those that decide which code is compiled."""
-    *wrappers, jit = layers(kernel)
+    """Return the float arguments that decide which code is compiled."""
+    *wrappers, jit = unwrap(kernel)
     names = [name for name, kind in jit.fn.__annotations__.items() if "constexpr" in str(kind)]
     rules = (rule for it in wrappers if isinstance(it, Heuristics) for rule in it.values.values())
-    names += [name for rule in rules for name in _reads(rule, sent)]
+    names += [name for rule in rules for name in _find_reads(rule, sent)]
     return [sent[name] for name in names if isinstance(sent.get(name), float)]

@@ -26,7 +26,7 @@ def disable(scopes: Iterable[dict[str, Any]]) -> dict[FunctionType, CodeType]:
 
 
 @contextlib.contextmanager
-def off(scopes: Iterable[dict[str, Any]]) -> Iterator[None]:
+def suspend(scopes: Iterable[dict[str, Any]]) -> Iterator[None]:
     guards = disable(scopes)
     try:
         yield

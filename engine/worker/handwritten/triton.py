@@ -1,4 +1,4 @@
-"""The worker's adapter for `@triton.jit` kernels."""
+"""Adapts the worker to `@triton.jit` kernels."""
 
 import ast
 import contextlib
@@ -10,36 +10,35 @@ from dataclasses import replace
 from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
+from unittest import mock
 
-import torch
 import triton
 import triton.language as tl
 from triton.runtime.jit import KernelInterface
 
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Call, Launch
-from kernelopt.engine.worker.handwritten import sites, switch
-from kernelopt.engine.worker.handwritten.adapter import Listener
-from kernelopt.engine.worker.handwritten.facts import Uneditable
+from kernelopt.engine.worker import compat
+from kernelopt.engine.worker.handwritten import adapter, facts, sites, switch
 from kernelopt.engine.worker.measure import oracle
 from kernelopt.engine.worker.measure.watch import describe_launch
-from kernelopt.engine.worker.system import variants
-from kernelopt.engine.worker.system.sources import write_kernel_file
+from kernelopt.engine.worker.system import sources, variants
+from kernelopt.engine.worker.system.launches import JIT_TYPES
 
 MAX_WARPS = 32
 NARROW_TYPES = (tl.float32, tl.float16, tl.bfloat16)
 
 
-def function(module: ModuleType, file: Path, call: Call) -> Callable[..., Any]:
+def load_function(module: ModuleType, file: Path, call: Call) -> Callable[..., Any]:
     return variants.load_undecorated(module, file, call.function)
 
 
-def unedited(function: Callable[..., Any], root: Path, call: Call) -> Callable[..., Any]:
+def strip_edits(function: Callable[..., Any], root: Path, call: Call) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         # It may call launching functions of other files, which have edits of their own.
         modules = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
         users = [scope for scope in modules if str(scope.get("__file__")).startswith(str(root))]
-        with switch.off([function.__globals__, *users]):
+        with switch.suspend([function.__globals__, *users]):
             return function(*args, **kwargs)
 
     return run
@@ -51,29 +50,19 @@ def fingerprint(module: ModuleType, file: Path, name: str) -> str:
     return str(scope["_kernelopt_fingerprint"](launcher.__code__, scope))
 
 
-def answer(bench: object, question: dict[str, Any]) -> dict[str, Any]:
+def answer(replay: object, question: dict[str, Any]) -> dict[str, Any]:
     raise ValueError("Triton's proposers have no questions")
 
 
-@contextlib.contextmanager
-def _replacing(owner: Any, name: str, value: object) -> Iterator[None]:
-    stock = vars(owner).get(name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, stock) if stock else delattr(owner, name)
-
-
-def watch(listener: Listener) -> contextlib.AbstractContextManager[None]:
-    """At `kernel[grid]`, which comes before any autotuner, however that is subclassed."""
+def watch(listener: adapter.Listener) -> contextlib.AbstractContextManager[object]:
+    """Hook `kernel[grid]`, which comes before any autotuner, however that is subclassed."""
     stock = KernelInterface.__getitem__
 
     def subscript(kernel: Any, grid: Any) -> Any:
-        jit, launch = sites.layers(kernel)[-1], stock(kernel, grid)
-        if not isinstance(jit, sites.JIT_TYPES):
+        jit, launch = sites.unwrap(kernel)[-1], stock(kernel, grid)
+        if not isinstance(jit, JIT_TYPES):
             return launch
-        if (path := listener.place(jit.fn.__code__.co_filename)) is None:
+        if (path := listener.locate(jit.fn.__code__.co_filename)) is None:
             return launch
         frame = sys._getframe(1)
 
@@ -85,41 +74,39 @@ def watch(listener: Listener) -> contextlib.AbstractContextManager[None]:
                     found = replace(found, site=replace(found.site, jit_functions=passed))
                 return found, result
 
-            listener.given((args, kwargs))
+            listener.note_arguments((args, kwargs))
             return listener.launch(frame, run)
 
         return watched
 
-    return _replacing(KernelInterface, "__getitem__", subscript)
+    return mock.patch.object(KernelInterface, "__getitem__", subscript)
 
 
-def _jit_functions(value: Any, listener: Listener) -> Iterator[tuple[str, str]]:
+def _jit_functions(value: Any, listener: adapter.Listener) -> Iterator[tuple[str, str]]:
     """Yield the path and name of each of the checkout's jit functions in a value."""
     if isinstance(value, (tuple, list)):
         for item in value:
             yield from _jit_functions(item, listener)
-    elif isinstance(value, sites.JIT_TYPES) and (
-        path := listener.place(value.fn.__code__.co_filename)
-    ):
+    elif isinstance(value, JIT_TYPES) and (path := listener.locate(value.fn.__code__.co_filename)):
         yield path, value.fn.__name__
 
 
 def _observe(
     frame: FrameType, path: str, kernel: Any, grid: Any, launch: Callable[[], Any]
 ) -> tuple[Launch, Any]:
-    jit = sites.layers(kernel)[-1]
+    jit = sites.unwrap(kernel)[-1]
     run, sent = jit.run, []
 
     def spy(*args: Any, **kwargs: Any) -> Any:
         sent.append((args, kwargs))
         return run(*args, **kwargs)
 
-    with _replacing(jit, "run", spy):
+    with mock.patch.object(jit, "run", spy):
         result = launch()
     described = Launch("triton", path, jit.fn.__name__)
     try:
         if not sent or "." in jit.fn.__qualname__:
-            raise Uneditable("define it at the top level of its file")
+            raise facts.Uneditable("define it at the top level of its file")
         args, kwargs = sent[-1]
         named = {**dict(zip(jit.arg_names, args, strict=False)), **kwargs}
         job = describe_launch(jit.fn, args, kwargs).job
@@ -127,47 +114,46 @@ def _observe(
             described, step=job.step, composites=job.composites, was_tuning=len(sent) > 1
         )
         return replace(described, site=sites.describe(frame, kernel, grid, named)), result
-    except Uneditable as error:
+    except facts.Uneditable as error:
         return replace(described, obstacle=str(error)), result
     except (TypeError, KeyError, ValueError) as error:  # the user's command must go on
         return replace(described, obstacle=f"its launch cannot be described ({error})"), result
 
 
-@contextlib.contextmanager
-def in_float64(folder: Path, call: Call) -> Iterator[None]:
-    """Each launch runs a copy of its kernel in which every float type is float64."""
+def use_float64(folder: Path, call: Call) -> contextlib.AbstractContextManager[object]:
+    """Make each launch run a copy of its kernel in which every float type is float64."""
     stock = KernelInterface.__getitem__
 
     def subscript(kernel: Any, grid: Any) -> Any:
-        *wrappers, jit = sites.layers(kernel)
+        *wrappers, jit = sites.unwrap(kernel)
 
         def run_wide(*args: Any, **kwargs: Any) -> Any:
-            kwargs = {name: _wide(value, folder) for name, value in kwargs.items()}
+            kwargs = {name: _widen_value(value, folder) for name, value in kwargs.items()}
             if "dot(" not in inspect.getsource(jit.fn):  # or it spills, and compiles for minutes
                 roomy = {"num_warps": MAX_WARPS, "num_stages": 1}
                 kwargs |= {name: roomy[name] for name in roomy.keys() - jit.arg_names}
-            return _widened(jit, folder).run(*(_wide(arg, folder) for arg in args), **kwargs)
+            wide = _widen_kernel(jit, folder)
+            return wide.run(*(_widen_value(arg, folder) for arg in args), **kwargs)
 
         def launch(*args: Any, **kwargs: Any) -> Any:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(torch._C.DisableTorchFunction())
-                stack.enter_context(_replacing(jit, "run", run_wide))
+                stack.enter_context(compat.disable_torch_function())
+                stack.enter_context(mock.patch.object(jit, "run", run_wide))
                 for tuner in (each for each in wrappers if hasattr(each, "best_config")):
-                    stack.enter_context(_replacing(tuner, "configs", [tuner.best_config]))
+                    stack.enter_context(mock.patch.object(tuner, "configs", [tuner.best_config]))
                 return stock(kernel, grid)(*args, **kwargs)
 
         return launch
 
-    with _replacing(KernelInterface, "__getitem__", subscript):
-        yield
+    return mock.patch.object(KernelInterface, "__getitem__", subscript)
 
 
-def _wide(value: Any, folder: Path) -> Any:
+def _widen_value(value: Any, folder: Path) -> Any:
     plain = value.value if isinstance(value, tl.constexpr) else value
-    if isinstance(plain, sites.JIT_TYPES) and not plain.fn.__module__.startswith("triton."):
-        return _widened(plain, folder)
+    if isinstance(plain, JIT_TYPES) and not plain.fn.__module__.startswith("triton."):
+        return _widen_kernel(plain, folder)
     if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(_wide(item, folder) for item in value)
+        return getattr(value, "_make", tuple)(_widen_value(item, folder) for item in value)
     if isinstance(plain, tl.dtype) and plain in NARROW_TYPES:
         return tl.float64 if plain is value else tl.constexpr(tl.float64)
     return value
@@ -176,7 +162,7 @@ def _wide(value: Any, folder: Path) -> Any:
 _wide_copies: dict[object, Any] = {}
 
 
-def _widened(jit: Any, folder: Path) -> Any:
+def _widen_kernel(jit: Any, folder: Path) -> Any:
     if jit.fn in _wide_copies:
         return _wide_copies[jit.fn]
     source = textwrap.dedent(inspect.getsource(jit.fn))
@@ -188,7 +174,7 @@ def _widened(jit: Any, folder: Path) -> Any:
     oracle.widen_function(node)
     scope = {**jit.fn.__globals__, "tl": tl}
     for name in syntax.find_names(node) & scope.keys():
-        scope[name] = _wide(scope[name], folder)
-    file = write_kernel_file(folder, ast.unparse(node))
+        scope[name] = _widen_value(scope[name], folder)
+    file = sources.write_kernel_file(folder, ast.unparse(node))
     exec(compile(file.read_bytes(), str(file), "exec"), scope)
     return _wide_copies.setdefault(jit.fn, triton.jit(scope[node.name]))

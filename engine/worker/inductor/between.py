@@ -1,4 +1,4 @@
-"""Sizes between a target's cases, at which a replacement for a range of sizes is checked too."""
+"""Probes sizes between a target's cases, at which a replacement for a range is checked too."""
 
 import functools
 import itertools
@@ -29,50 +29,46 @@ def _ragged(low: int, high: int) -> int:
 
 
 def _round(low: int, high: int) -> int:
-    """For a model whose sizes must be multiples of something."""
+    """Choose a size for a model whose sizes must be multiples of something."""
     unit = math.gcd(low, high) or 1
     return low + (high - low + unit) // (2 * unit) * unit
 
 
-def probes(workload: Workload, compiled: Callable[..., Any], taps: Taps) -> Iterator[Trace]:
-    """Of the same compiled code, on inputs between each two neighbouring cases."""
-    cases = sorted(
-        workload.cases, key=lambda case: -sum(map(Tensor.numel, case.tensors().values()))
-    )
+def trace_probes(workload: Workload, compiled: Callable[..., Any], taps: Taps) -> Iterator[Trace]:
+    """Trace the same compiled code on inputs between each two neighbouring cases."""
+    cases = sorted(workload.cases, key=lambda c: -sum(map(Tensor.numel, c.tensors().values())))
     for high, low in itertools.islice(itertools.pairwise(cases), MAX_PROBES):
         for choose in (_ragged, _round):
-            try:
+            trace = None
+            with device.tolerate("a size between two cases", UserCodeError, torch.OutOfMemoryError):
                 if not (case := between(low, high, choose)):
                     break
                 with blame_user(workload.root), torch.compiler.set_stance("fail_on_recompile"):
                     trace = Trace(taps, functools.partial(workload.call, compiled, case))
-            except (UserCodeError, torch.OutOfMemoryError):  # the model refuses such a size
-                if not device.is_usable():
-                    raise
-                continue
-            yield trace
-            break
+            if trace:
+                yield trace
+                break
 
 
 def between(low: Case, high: Case, choose: Choice = _ragged) -> Case | None:
-    """None unless every tensor of the one fits inside the other's."""
+    """Return a case of sizes in between, or None unless each low tensor fits in its high one."""
     small, large = low.tensors(), high.tensors()
     if small.keys() != large.keys() or not all(_fits(small[n], t) for n, t in large.items()):
         return None
     partners = {id(tensor): small[name] for name, tensor in large.items()}
 
     @functools.cache
-    def resized(tensor: Tensor) -> Tensor:
+    def resize(tensor: Tensor) -> Tensor:
         partner = partners[id(tensor)]
         pairs = zip(partner.shape, tensor.shape, strict=True)
         shape = [choose(a, b) if a < b else b for a, b in pairs]
         part = tensor.detach()[tuple(map(slice, shape))].clone()
         if not (tensor.is_floating_point() or tensor.is_complex()):
             # The larger case's indices may point past the cut, which on a GPU ends the process.
-            part.copy_(_stretched(partner, shape))
+            part.copy_(_stretch(partner, shape))
         return part.requires_grad_(tensor.requires_grad)
 
-    return high.map(resized)
+    return high.map(resize)
 
 
 def _fits(small: Tensor, large: Tensor) -> bool:
@@ -80,16 +76,16 @@ def _fits(small: Tensor, large: Tensor) -> bool:
     return small.ndim == large.ndim and all(a == b or 0 < a < b for a, b in pairs)
 
 
-def _stretched(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Repeats neighbours, so that offsets stay in order."""
+def _stretch(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Grow a tensor by repeating neighbours, so that offsets stay in order."""
     for axis, size in enumerate(shape):
         places = torch.arange(size, device=tensor.device) * tensor.shape[axis] // max(1, size)
         tensor = tensor.index_select(axis, places)
     return tensor
 
 
-def gathered(found: Sequence[Found], probed: Sequence[Found]) -> list[Found]:
-    """Each region stands for those that the same lines of a wrapper launch at smaller sizes."""
+def group_by_range(found: Sequence[Found], probed: Sequence[Found]) -> list[Found]:
+    """Let each region stand for those that the same wrapper lines launch at smaller sizes."""
     seen = {each.region.id for each in found}
     extra = [
         replace(p, region=replace(p.region, starts=())) for p in probed if p.region.id not in seen

@@ -1,9 +1,8 @@
-"""A model compiled as its user would, with its regions ready to be replayed."""
+"""Compiles a model as its user would, and keeps its regions ready to be replayed."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,7 @@ import torch
 
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import LaunchPlan
-from kernelopt.engine.worker.inductor import between, regenerate
-from kernelopt.engine.worker.inductor.replay import RegionReplay
-from kernelopt.engine.worker.inductor.tap import Taps
+from kernelopt.engine.worker.inductor import between, regenerate, replay, tap
 from kernelopt.engine.worker.inductor.trace import Trace
 from kernelopt.engine.worker.measure.inputs.storage import DRAWN_TYPES
 from kernelopt.engine.worker.model.workload import Workload
@@ -21,11 +18,11 @@ from kernelopt.engine.worker.system import device
 
 
 class CapturedModel:
-    def __init__(self, workload: Workload, taps: Taps, folder: Path) -> None:
+    def __init__(self, workload: Workload, taps: tap.Taps, folder: Path) -> None:
         self._workload, self._taps, self._folder = workload, taps, folder
         started = time.monotonic()
         compiled = self._compile({})
-        self._trace = self._traced(compiled)
+        self._trace = Trace(taps, partial(workload.call_all, compiled))
         self._compile_s = time.monotonic() - started
         self._peak_bytes = 0
         if device.has_gpu():
@@ -34,24 +31,15 @@ class CapturedModel:
             self._peak_bytes = torch.cuda.max_memory_allocated()
         found = [] if taps.too_large else self._trace.regions()
         is_dynamic = any(each.region.sizes for each in found)
-        probes = between.probes(workload, compiled, taps) if is_dynamic else ()
+        probes = between.trace_probes(workload, compiled, taps) if is_dynamic else ()
         probed = [each for trace in probes for each in trace.regions()]
-        self._found = between.gathered(found, probed) if is_dynamic else found
+        self._found = between.group_by_range(found, probed) if is_dynamic else found
         self._by_id = {each.region.id: each for each in (*probed, *found)}
-        self._replay: RegionReplay | None = None
+        self._replay: replay.RegionReplay | None = None
 
     def _compile(self, options: Mapping[str, Any]) -> Callable[..., Any]:
         # A replayed CUDA graph passes no tap. It holds the same kernels.
         return self._workload.compile({**options, "triton.cudagraphs": False})
-
-    def _traced(self, compiled: Callable[..., Any]) -> Trace:
-        workload = self._workload
-
-        def run() -> None:
-            for case in workload.cases:
-                workload.call(compiled, case)
-
-        return Trace(self._taps, run)
 
     def capture(self) -> Capture:
         workload, trace = self._workload, self._trace
@@ -78,31 +66,25 @@ class CapturedModel:
             peak_bytes=self._peak_bytes,
         )
 
-    def replay(self, region: str) -> RegionReplay:
-        """Only one region's tensors are held at a time."""
+    def load_replay(self, region: str) -> replay.RegionReplay:
+        """Return a region's replay. Only one region's tensors are held at a time."""
         if not self._replay or self._replay.region.id != region:
             self._replay = None
             found = self._by_id[region]
-            self._replay = RegionReplay(found.region, found.first, found.trace, self._folder)
+            self._replay = replay.RegionReplay(found.region, found.first, found.trace, self._folder)
         return self._replay
 
     def regenerate_plans(self, options: Mapping[str, Any]) -> dict[str, LaunchPlan]:
-        other = self._traced(self._compile(options))
+        other = Trace(self._taps, partial(self._workload.call_all, self._compile(options)))
         regions = [(each.region, each.first) for each in self._found if not each.region.library]
-        return regenerate.counterparts(regions, self._samples, other, self._sample(other))
+        return regenerate.find_counterparts(regions, self._samples, other, self._sample(other))
 
     @cached_property
     def _samples(self) -> regenerate.Samples:
         return self._sample(self._trace)
 
     def _sample(self, trace: Trace) -> regenerate.Samples:
-        with self._distinct_weights():
-            torch.manual_seed(0)
-            return regenerate.sample(trace)
-
-    @contextlib.contextmanager
-    def _distinct_weights(self) -> Iterator[None]:
-        """Untrained layers are all ones and zeros, and could not be told apart by value."""
+        """Sample with perturbed weights: untrained layers are ones and zeros, and look alike."""
         module = self._workload.module
         state = [t.detach() for t in (*module.parameters(), *module.buffers())]
         saved = [tensor.clone() for tensor in state]
@@ -111,7 +93,8 @@ class CapturedModel:
             if tensor.dtype in DRAWN_TYPES and tensor.ndim == 1:
                 tensor.add_(torch.empty_like(tensor).uniform_(0, 0.5, generator=generator))
         try:
-            yield
+            torch.manual_seed(0)
+            return regenerate.sample(trace)
         finally:
             for tensor, values in zip(state, saved, strict=True):
                 if 0 not in tensor.stride():

@@ -1,7 +1,7 @@
-"""A region's library call: as the baseline, in float64, and the inputs that are hard for it."""
+"""Runs a region's library call as the baseline or in float64, and draws hard inputs for it."""
 
-import contextlib
 import itertools
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,12 +10,14 @@ from torch import Tensor
 
 from kernelopt import runtime
 from kernelopt.engine.core import library_calls
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.plan import Library, Region, View
 from kernelopt.engine.worker.measure.inputs import draw
-from kernelopt.engine.worker.measure.inputs.draw import Distribution
 from kernelopt.engine.worker.measure.inputs.storage import Input
 
-# Changes a matmul's factor, which it is given with the summed axis last. True: the left one.
+log = logging.getLogger(__name__)
+
+# It changes a GEMM's operand, given with K as the last axis. The flag says if it is the left one.
 Shaping = Callable[[Tensor, bool], None]
 
 
@@ -24,7 +26,7 @@ def _tensor(view: View, pointers: list[Tensor]) -> Tensor:
 
 
 def run(call: Library, pointers: list[Tensor], *, is_timed: bool) -> list[Tensor]:
-    """Gives the pointers to go on with. A timed call must not pay for a copy of its result."""
+    """Return the pointers to go on with. A timed call must not pay for a copy of its result."""
     operands = [_tensor(view, pointers) for view in call.operands]
     result = _tensor(call.result, pointers)
     if call.function.endswith("mm"):
@@ -41,7 +43,7 @@ def run_in_float64(call: Library, pointers: list[Tensor]) -> None:
     operands = [_tensor(view, pointers).double() for view in call.operands]
     result = _tensor(call.result, pointers)
     if not library_calls.is_attention(call):
-        result.copy_(_without_cudnn_if_it_fits(call, operands))
+        result.copy_(_call_avoiding_cudnn(call, operands))
         return
     options = library_calls.get_attention_options(call)
     scale, is_causal = options.get("scale"), options.get("is_causal", False)
@@ -53,19 +55,20 @@ def run_in_float64(call: Library, pointers: list[Tensor]) -> None:
         )
 
 
-def _without_cudnn_if_it_fits(call: Library, operands: list[Tensor]) -> Any:
-    """Its float64 convolutions are up to 8 times slower than torch's, but need less memory."""
+def _call_avoiding_cudnn(call: Library, operands: list[Tensor]) -> Any:
+    """Use cuDNN only to save memory: its float64 convolutions are up to 8 times slower."""
     was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
-        with contextlib.suppress(torch.OutOfMemoryError):
-            return runtime.call_library(vars(call), operands)
+        return runtime.call_library(vars(call), operands)
+    except torch.OutOfMemoryError:
+        log.debug("%s in float64 does not fit without cuDNN", call.function)
     finally:
         torch.backends.cudnn.enabled = was_enabled
     return runtime.call_library(vars(call), operands)
 
 
-def distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[Distribution, ...]:
-    """`drawn` has the region's inputs, by buffer."""
+def list_distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[draw.Distribution, ...]:
+    """Return the distributions for gate 2. `drawn` has the region's inputs, by buffer."""
     call = region.library
     if not call or not call.function.endswith("mm") or call.result.dtype != "float32":
         return draw.HARD
@@ -73,10 +76,10 @@ def distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[Distribut
     from kernelopt.engine.codegen.ir import Unsupported
     from kernelopt.engine.codegen.library.call_site import fold_prologue
 
-    with contextlib.suppress(Unsupported):  # a copy is no input, so its source is shaped
+    with ignoring(log, "looking through copies, whose sources are the inputs", Unsupported):
         call = fold_prologue(region)
 
-    def shaped(name: str, shaping: Shaping) -> Distribution:
+    def shaped(name: str, shaping: Shaping) -> draw.Distribution:
         def fill(it: Input, generator: torch.Generator) -> None:
             it.values.normal_(generator=generator)
             for view, is_left in zip(library_calls.get_factors(call), (True, False), strict=True):
@@ -87,13 +90,13 @@ def distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[Distribut
                     factor = it.values.as_strided(shape, view.stride, pointer.offset)
                     shaping(factor if is_left else factor.mT, is_left)
 
-        return Distribution(name, fill)
+        return draw.Distribution(name, fill)
 
     return (*draw.HARD, *(shaped(name, shaping) for name, shaping in SHAPINGS.items()))
 
 
 def _wide_range(factor: Tensor, is_left: bool) -> None:
-    """Each row's smallest elements meet the other's largest, so that every one of them counts."""
+    """Make each row's smallest elements meet the other's largest, so that all of them count."""
     exponents = torch.arange(factor.shape[-1], device=factor.device) * 37 % 81 - 40.0
     factor.mul_((exponents if is_left else -exponents).exp2())
 

@@ -1,4 +1,4 @@
-"""A patched checkout, imported as production would, beside the same model without the patch."""
+"""Imports a patched checkout as production would, beside the same model without the patch."""
 
 import ast
 from pathlib import Path
@@ -7,8 +7,7 @@ from typing import Any
 from kernelopt import runtime
 from kernelopt.engine.core.protocol import Launches, LoadPatched
 from kernelopt.engine.worker.inductor.tap import LIBRARY_PREFIXES, find_calls
-from kernelopt.engine.worker.model import workload
-from kernelopt.engine.worker.model.pair import PatchedPair
+from kernelopt.engine.worker.model import pair, workload
 
 
 class PatchedModel:
@@ -17,7 +16,7 @@ class PatchedModel:
         self._taken_over = 0
         # Installed before the checkout's own hook, so it sees the source as it finally runs.
         runtime.intercept(self._note_library_calls)
-        self.bench = PatchedPair(workload.load(Path(request.root), request.target))
+        self.pair = pair.PatchedPair(workload.load(Path(request.root), request.target))
         # Only the checkout's own activating line can have put it there.
         self._patch = runtime.active().get(Path(request.folder).resolve())
         previous = request.previous_folder
@@ -27,23 +26,23 @@ class PatchedModel:
             self.add_arm(arm)
 
     def add_arm(self, arm: str, options: dict[str, Any] | None = None) -> None:
-        self._choose(arm)
+        self._activate(arm)
         self._library_calls, self._taken_over = [], 0
-        compiled = self.bench.workload.compile(options)
+        compiled = self.pair.workload.compile(options)
         self._calls_by_arm[arm] = tuple(self._library_calls)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            self._choose(arm)  # any call may recompile
+            self._activate(arm)  # any call may recompile
             return compiled(*args, **kwargs)
 
-        self.bench.arms[arm] = call
+        self.pair.arms[arm] = call
 
     def swap(self, folder: Path) -> None:
-        self._choose("baseline")
+        self._activate("baseline")
         self._patch = runtime.activate(folder)
         self.add_arm("candidate")
 
-    def _choose(self, arm: str) -> None:
+    def _activate(self, arm: str) -> None:
         if self._patch:
             self._patch.enabled = arm == "candidate"
         if self._previous:
@@ -59,7 +58,7 @@ class PatchedModel:
             ast.unparse(c) for c, name in calls if name.startswith(LIBRARY_PREFIXES)
         ]
 
-    def launches(self) -> Launches:
+    def count_launches(self) -> Launches:
         return Launches(
             hits=dict(self._patch.hits) if self._patch else {},
             baseline_library_calls=self._calls_by_arm["baseline"],

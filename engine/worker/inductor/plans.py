@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
-
 from kernelopt import runtime
 from kernelopt.engine.core.plan import Argument, LaunchPlan, Step, make_module
+from kernelopt.engine.worker import compat
 
 PLAIN_GRIDS = ("Grid1D", "Grid2D", "Grid3D", "Grid2DWithYZOverflow")
 MAX_GRID_Y = 65535
@@ -19,7 +18,7 @@ def is_plannable(window: runtime.Window) -> bool:
 
 
 def build_plan(window: runtime.Window, called: Sequence[Any]) -> LaunchPlan:
-    """With the launch configs that Inductor's autotuners settled on."""
+    """Return the window's plan, with the launch configs that Inductor's autotuners chose."""
     functions, steps = [], []
     for index, (launch, run) in enumerate(zip(window.launches, called, strict=True)):
         if not isinstance(kernel := launch.kernel, runtime.Kernel):
@@ -30,11 +29,13 @@ def build_plan(window: runtime.Window, called: Sequence[Any]) -> LaunchPlan:
             renamed = text.replace(kernel.name, name).replace("_triton_helper_fn", f"_step{index}")
             functions.append(f"@triton.jit\n{renamed}\n")
         config = autotuner.launchers[0].config if autotuner.launchers else autotuner.configs[0]
-        steps.append(_step(name, kernel, window.arguments[index], config, autotuner.inductor_meta))
+        steps.append(
+            _to_step(name, kernel, window.arguments[index], config, autotuner.inductor_meta)
+        )
     return LaunchPlan(make_module(functions), tuple(steps))
 
 
-def _step(
+def _to_step(
     name: str, kernel: runtime.Kernel, values: list[str], config: Any, hints: dict[str, Any]
 ) -> Step:
     meta = kernel.meta
@@ -58,23 +59,23 @@ def _step(
             if kind != "constexpr"
         ),
         constants={**meta["constants"], **blocks},
-        grid=_grid(kernel.grid_type, passed, blocks),
+        grid=_build_grid(kernel.grid_type, passed, blocks),
         options=options,
         tunable={
-            block: _largest_block(block, passed)
+            block: _max_block(block, passed)
             for block in blocks
-            if block.removesuffix("BLOCK") in TRITON_MAX_BLOCK
+            if block.removesuffix("BLOCK") in compat.get_max_blocks()
         },
     )
 
 
-def _largest_block(block: str, passed: dict[str, str]) -> int:
-    """Inductor drops masks that no block up to its own maximum would need."""
+def _max_block(block: str, passed: dict[str, str]) -> int:
+    """Return the largest safe block. Inductor drops masks that no block up to it would need."""
     prefix = block.removesuffix("BLOCK")
-    return 1 if passed[f"{prefix.lower()}numel"] == "1" else int(TRITON_MAX_BLOCK[prefix])
+    return 1 if passed[f"{prefix.lower()}numel"] == "1" else int(compat.get_max_blocks()[prefix])
 
 
-def _grid(kind: str, passed: dict[str, str], blocks: dict[str, int]) -> tuple[str, str, str]:
+def _build_grid(kind: str, passed: dict[str, str], blocks: dict[str, int]) -> tuple[str, str, str]:
     def programs(axis: str) -> str:
         numel, block = passed.get(f"{axis}numel", "1"), f"{axis.upper()}BLOCK"
         return f"cdiv({numel}, {block})" if block in blocks else numel

@@ -43,7 +43,7 @@ def sample(trace: Trace) -> Samples:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """In memory order, so that any reshaping of the same memory gives the same sample."""
+    """Sample in memory order, so that any reshaping of the same memory gives the same sample."""
     if tensor.numel() == 0:
         return torch.zeros(SAMPLE_SIZE, dtype=torch.float64)
     ordered = in_memory_order(tensor.detach())
@@ -54,7 +54,7 @@ def _sample(tensor: Tensor) -> Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class _Port:
-    """What a pointer held before a window and after it."""
+    """A port is what a pointer held before a window and after it."""
 
     buffer: int
     kind: tuple[object, ...]
@@ -63,20 +63,17 @@ class _Port:
     is_output: bool
 
     def serves_as(self, wanted: "_Port") -> bool:
-        return (
-            self.kind == wanted.kind
-            and _same(self.before, wanted.before)
-            and _same(self.after, wanted.after)
-        )
+        values = ((self.before, wanted.before), (self.after, wanted.after))
+        return self.kind == wanted.kind and all(_is_close(*pair) for pair in values)
 
 
-def _same(left: Tensor | None, right: Tensor | None) -> bool:
+def _is_close(left: Tensor | None, right: Tensor | None) -> bool:
     if left is None or right is None:
         return left is right
     return bool((left - right).norm() <= SAME_WITHIN * right.norm())
 
 
-def _ports(occurrence: Occurrence, samples: Samples) -> list[_Port]:
+def _read_ports(occurrence: Occurrence, samples: Samples) -> list[_Port]:
     window, ports = occurrence.window, []
     for index, ((owner, _), (step, position)) in enumerate(window.pointers.items()):
         layout = occurrence.layouts[index]
@@ -98,16 +95,16 @@ def _ports(occurrence: Occurrence, samples: Samples) -> list[_Port]:
     return ports
 
 
-def counterparts(
+def find_counterparts(
     regions: Sequence[tuple[Region, Occurrence]],
     samples: Samples,
     other: Trace,
     other_samples: Samples,
 ) -> dict[str, LaunchPlan]:
-    """The shortest window of `other` that keeps each region's contract, where it differs."""
+    """Return for each region the shortest window of `other` that does its work differently."""
     writers: dict[object, list[tuple[Occurrence, list[_Port]]]] = defaultdict(list)
     for occurrence in sorted(other.occurrences(), key=lambda o: len(o.events)):
-        ports = _ports(occurrence, other_samples)
+        ports = _read_ports(occurrence, other_samples)
         for kind in {port.kind for port in ports if port.after is not None}:
             writers[kind].append((occurrence, ports))
     plans = {}
@@ -116,16 +113,16 @@ def counterparts(
         start, end = original.start, original.start + len(region.kernels)
         # A window whose parts have counterparts of their own has nothing new as a whole.
         if not any({(start, cut), (cut, end)} <= matched for cut in range(start + 1, end)):
-            found = _shortest(_ports(original, samples), writers)
+            found = _find_shortest(_read_ports(original, samples), writers)
             if found is None:
                 continue
             if _kernels(found[0]) != _kernels(original):
-                plans[region.id] = _rebound(found[0].region(), found[1])
+                plans[region.id] = _rebind(found[0].region(), found[1])
         matched |= {(at, at + len(region.kernels)) for at in region.starts}
     return plans
 
 
-def _shortest(
+def _find_shortest(
     wanted: list[_Port], writers: Mapping[object, list[tuple[Occurrence, list[_Port]]]]
 ) -> tuple[Occurrence, dict[int, int]] | None:
     output = next((port.kind for port in wanted if port.is_output), None)
@@ -140,7 +137,7 @@ def _kernels(occurrence: Occurrence) -> list[str]:
 
 
 def _match(ports: list[_Port], wanted: list[_Port]) -> dict[int, int] | None:
-    """Which of the region's pointers each port stands for. Those left over are scratch."""
+    """Return which of the region's pointers each port stands for. The others are scratch."""
     names: dict[int, int] = {}
     for index, port in enumerate(ports):
         for place, candidate in enumerate(wanted):
@@ -160,7 +157,7 @@ def _match(ports: list[_Port], wanted: list[_Port]) -> dict[int, int] | None:
     return names if one_to_one else None
 
 
-def _rebound(found: Region, names: dict[int, int]) -> LaunchPlan:
+def _rebind(found: Region, names: dict[int, int]) -> LaunchPlan:
     values = {name: str(size) for name, size in found.size_names.items()}
     scratch: list[Scratch] = []
     for index, pointer in enumerate(found.pointers):

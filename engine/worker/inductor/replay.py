@@ -15,21 +15,16 @@ from triton.errors import TritonError
 
 from kernelopt import runtime
 from kernelopt.engine.core import codec, library_calls
-from kernelopt.engine.core.measurements import Screening, Violation
+from kernelopt.engine.core.measurements import Screening
 from kernelopt.engine.core.plan import LaunchPlan, Region, Step, evaluate
 from kernelopt.engine.worker.errors import NoFloat64Form, ViolationError, describe
-from kernelopt.engine.worker.inductor import library
-from kernelopt.engine.worker.inductor.tap import Call
+from kernelopt.engine.worker.inductor import library, tap
 from kernelopt.engine.worker.inductor.trace import Occurrence, Trace
 from kernelopt.engine.worker.measure import compare, oracle
 from kernelopt.engine.worker.measure.examine import Arm, Outputs
 from kernelopt.engine.worker.measure.inputs import draw, special_values
-from kernelopt.engine.worker.measure.inputs.draw import Distribution
-from kernelopt.engine.worker.measure.inputs.storage import Input, infer_role
-from kernelopt.engine.worker.system import device
-from kernelopt.engine.worker.system.memory import Allocator, flat
-from kernelopt.engine.worker.system.sources import write_kernel_file
-from kernelopt.engine.worker.system.tensors import dtype_name
+from kernelopt.engine.worker.measure.inputs.storage import Input, check_canaries, infer_role
+from kernelopt.engine.worker.system import device, memory, sources, tensors
 
 TIMED_RUNS = 5
 # A kernel is behind if it is slower than the best by this factor and a late launch, in two runs.
@@ -39,33 +34,35 @@ LATE_LAUNCH_MS = 0.05
 Launcher = Callable[[int, list[Tensor], Sequence[int]], None]
 
 
-def load_plan(plan: LaunchPlan, folder: Path, allocate: Allocator | None = None) -> Launcher:
-    """Through the shipped runtime, so that what is checked is what ships."""
-    path = write_kernel_file(folder, plan.source)
+def load_plan(plan: LaunchPlan, folder: Path, allocate: memory.Allocator | None = None) -> Launcher:
+    """Load a plan through the shipped runtime, so that what is checked is what ships."""
+    path = sources.write_kernel_file(folder, plan.source)
     return runtime.load_plan(codec.encode(plan), path, device.current(), allocate)
 
 
 class RegionReplay:
+    """A replay runs a region's own launches or a candidate's, on fenced copies of its inputs."""
+
     def __init__(self, region: Region, occurrence: Occurrence, trace: Trace, folder: Path) -> None:
         self.region, self._occurrence, self._folder = region, occurrence, folder
-        self._allocator = Allocator()
+        self._allocator = memory.Allocator()
         self._inputs: dict[int, Input] = {}
         trace.replay(self._snapshot)
         self.inputs: Sequence[Input] = list(self._inputs.values())
         special_values.learn_from_region(region, self._inputs)
         k = library_calls.get_reduction_length(region.library) if region.library else 1
-        self.reduction_length = max([k, *(_terms(step, region) for step in region.baseline.steps)])
-        self.distributions = library.distributions(region, self._inputs)
+        lengths = (_reduction_length(step, region) for step in region.baseline.steps)
+        self.reduction_length = max([k, *lengths])
+        self.distributions = library.list_distributions(region, self._inputs)
         self._candidate: Launcher = self._launch_baseline
 
-    def _snapshot(self, index: int, call: Call) -> Any:
+    def _snapshot(self, index: int, call: tap.Call) -> Any:
         window, step = self._occurrence.window, index - self._occurrence.start
         for (buffer, _), (first_step, position) in window.pointers.items():
             if first_step == step and window.is_input(buffer) and buffer not in self._inputs:
-                tensor = (
-                    call.args[position] if position < len(call.args) else call.kwargs["out"]
-                ).detach()
-                copy = flat(tensor.untyped_storage(), tensor.dtype).clone()
+                passed = call.args[position] if position < len(call.args) else call.kwargs["out"]
+                tensor = passed.detach()
+                copy = memory.flat(tensor.untyped_storage(), tensor.dtype).clone()
                 kept = copy.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
                 self._inputs[buffer] = Input(self._name(buffer), kept, infer_role(kept))
         return call.run()
@@ -76,12 +73,11 @@ class RegionReplay:
         name = window.launches[step].kernel.parameters[position]
         return name if len(window.launches) == 1 else f"{name} of launch {step + 1}"
 
-    def choose(self, plan: LaunchPlan | None) -> None:
-        self._candidate = (
-            load_plan(plan, self._folder, self._allocator) if plan else self._launch_baseline
-        )
+    def set_candidate(self, plan: LaunchPlan | None) -> None:
+        loaded = plan and load_plan(plan, self._folder, self._allocator)
+        self._candidate = loaded or self._launch_baseline
 
-    def draw(self, distribution: Distribution, seed: int) -> None:
+    def draw(self, distribution: draw.Distribution, seed: int) -> None:
         draw.draw(self.inputs, distribution, seed)
 
     def run(self, arm: Arm) -> Outputs:
@@ -94,7 +90,7 @@ class RegionReplay:
 
     @cached_property
     def _wide(self) -> Launcher | str:
-        """The kernels in float64, or the reason why they have no such form."""
+        """This launches the kernels in float64, or is the reason why they have no such form."""
         region = self.region
         written = {
             f"p{index}"
@@ -125,7 +121,7 @@ class RegionReplay:
     def _launch_baseline(
         self, stream: int, pointers: list[Tensor], sizes: Sequence[int], *, is_timed: bool = False
     ) -> None:
-        """Inductor's own kernel objects, not our restatement of them."""
+        """Launch Inductor's own kernel objects, and not our restatement of them."""
         occurrence = self._occurrence
         for event, names in zip(occurrence.events, occurrence.window.arguments, strict=True):
             if event.site.is_library and self.region.library:
@@ -137,8 +133,8 @@ class RegionReplay:
             ]
             event.function(*arguments, stream=stream)
 
-    def _buffers(self, *, wide: bool = False) -> list[Tensor]:
-        """Written buffers are new for each run, so that the inputs last."""
+    def _make_buffers(self, *, wide: bool = False) -> list[Tensor]:
+        """Make the written buffers anew for each run, so that the inputs last."""
         buffers = []
         for index, buffer in enumerate(self.region.buffers):
             if not buffer.is_written and index in self._inputs:
@@ -161,7 +157,7 @@ class RegionReplay:
 
     def _run(self, launch: Launcher, *, wide: bool = False) -> Outputs:
         self._allocator.release()
-        buffers = self._buffers(wide=wide)
+        buffers = self._make_buffers(wide=wide)
         pointers = self._pointers(buffers)
         launch(device.stream(), pointers, self.region.sizes)
         if not self._allocator.release():
@@ -182,17 +178,15 @@ class RegionReplay:
     def screen(self, plan: LaunchPlan | None, best_ms: float | None) -> Screening:
         self.draw(draw.RECORDED, 0)
         expected = self._baseline_samples
-        self.choose(plan)
+        self.set_candidate(plan)
         try:
             outputs = self.run("candidate")
+            check_canaries(self.inputs)
         except ViolationError as raised:
             return Screening({}, raised.violation, None)
-        for it in self.inputs:
-            if not it.fenced.is_intact:
-                return Screening({}, Violation("bounds", f"it writes outside {it.name}"), None)
         differences: dict[str, float] = {}
         for name, tensor in outputs.items():
-            dtype, distance = dtype_name(tensor.dtype), _distance(tensor, expected[name])
+            dtype, distance = tensors.dtype_name(tensor.dtype), _distance(tensor, expected[name])
             differences[dtype] = max(differences.get(dtype, 0.0), distance)
         del outputs
         if not device.has_gpu():
@@ -203,21 +197,19 @@ class RegionReplay:
         return Screening(differences, None, self._time(launch, best_ms))
 
     def _time(self, launch: Launcher, best_ms: float | None) -> float:
-        buffers = self._buffers()
-        pointers, times = self._pointers(buffers), []
+        buffers = self._make_buffers()
+        pointers, sizes, times = self._pointers(buffers), self.region.sizes, []
         for _ in range(TIMED_RUNS):
             self._restore(buffers)
             device.flush_l2()
-            times.append(
-                device.gpu_ms(lambda: launch(device.stream(), pointers, self.region.sizes))
-            )
+            times.append(device.gpu_ms(lambda: launch(device.stream(), pointers, sizes)))
             if best_ms and len(times) > 1 and min(times) > BEHIND * best_ms + LATE_LAUNCH_MS:
                 break
         self._allocator.release()
         return min(times)  # a busy host only ever adds time
 
 
-def _terms(step: Step, region: Region) -> int:
+def _reduction_length(step: Step, region: Region) -> int:
     reduced = [a for a in step.arguments if re.fullmatch(r"r\d_numel", a.name)]
     return math.prod(evaluate(argument.value, region.size_names) for argument in reduced)
 

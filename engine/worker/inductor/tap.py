@@ -19,7 +19,7 @@ LIBRARY_PREFIXES = ("extern_kernels.", "torch.ops.", "aten.")
 
 @dataclass(eq=False)
 class Site:
-    """A call in a wrapper's source."""
+    """A site is one call in a wrapper's source."""
 
     name: str
     is_library: bool
@@ -41,7 +41,7 @@ Listener = Callable[[Call], Any]  # must run the call, and return its result
 
 
 def find_calls(tree: ast.AST) -> Iterator[tuple[ast.Call, str]]:
-    """Launches and library calls, with the name of what they call."""
+    """Yield the launches and library calls in a wrapper, with the name of what they call."""
     for node in ast.walk(tree):
         if isinstance(node, (ast.Expr, ast.Assign)) and isinstance(node.value, ast.Call):
             name = ast.unparse(node.value.func)
@@ -50,6 +50,8 @@ def find_calls(tree: ast.AST) -> Iterator[tuple[ast.Call, str]]:
 
 
 class Taps:
+    """This edits each wrapper as it is loaded, so that its calls pass through a listener."""
+
     def __init__(self) -> None:
         self._listener: Listener = Call.run
         self.uses_cpp_wrapper = False

@@ -15,8 +15,7 @@ from kernelopt.engine.core.plan import Buffer, Library, Pointer, Region, View
 from kernelopt.engine.core.types import LibraryCall
 from kernelopt.engine.worker.inductor.plans import build_plan, is_plannable
 from kernelopt.engine.worker.inductor.tap import Call, Site, Taps
-from kernelopt.engine.worker.system import device
-from kernelopt.engine.worker.system.tensors import dtype_name
+from kernelopt.engine.worker.system import device, tensors
 
 PROFILE_PASSES = 3
 MAX_LAUNCHES_AFTER_A_CALL = 2
@@ -24,7 +23,7 @@ MAX_LAUNCHES_AFTER_A_CALL = 2
 
 @dataclass(frozen=True)
 class Layout:
-    """A tensor without its memory, so that a trace keeps nothing alive."""
+    """A layout is a tensor without its memory, so that a trace keeps nothing alive."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -80,7 +79,7 @@ class Occurrence:
         owners = [owner for owner, _ in window.pointers]
         buffers = tuple(
             Buffer(
-                dtype=dtype_name(layouts[owners.index(index)].dtype),
+                dtype=tensors.dtype_name(layouts[owners.index(index)].dtype),
                 numel=layouts[owners.index(index)].storage_numel,
                 is_input=window.is_input(index),
                 is_written=index in window.written,
@@ -114,7 +113,7 @@ class Occurrence:
         for at in self.window.libraries:
             event, call = self.events[at], cast(runtime.Library, self.window.launches[at].kernel)
             *operands, result = (
-                View(name, dtype_name(it.dtype), it.shape, it.stride, it.is_aligned)
+                View(name, tensors.dtype_name(it.dtype), it.shape, it.stride, it.is_aligned)
                 for name, it in zip(self.window.arguments[at], event.args, strict=True)
             )
             function, arguments, keywords = call.call.values()
@@ -124,14 +123,14 @@ class Occurrence:
         return None
 
     def reads(self, pointer: int) -> bool:
-        """Whether what the pointer holds is read before the window writes to it."""
+        """Return whether what the pointer holds is read before the window writes to it."""
         (owner, _), (step, position) = list(self.window.pointers.items())[pointer]
         kernel = self.window.launches[step].kernel
         return self.window.is_input(owner) and kernel.parameters[position] in kernel.reads
 
     @property
     def is_as_guarded(self) -> bool:
-        """False if buffers share memory, or change type, in a way that the source hides."""
+        """This is False if buffers share memory, or change type, in a way that the source hides."""
         window = self.window
         seen = defaultdict(set)
         for (owner, _), layout in zip(window.pointers, self.layouts, strict=True):
@@ -143,8 +142,8 @@ class Occurrence:
         )
 
 
-def _serves_its_call(window: runtime.Window) -> bool:
-    """Earlier launches only make the call's operands, and the next one reads its result."""
+def _is_prologue_and_epilogue(window: runtime.Window) -> bool:
+    """Return whether the launches are only the library call's prologue and epilogue."""
     [at] = window.libraries
     *operands, result = (value.resolved() for value, _ in window.launches[at].pointers.values())
     before, after = window.launches[:at], window.launches[at + 1 :]
@@ -162,7 +161,7 @@ def _serves_its_call(window: runtime.Window) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Found:
-    """A region, with all that is needed to run it again."""
+    """This is a region with all that is needed to run it again."""
 
     region: Region
     first: Occurrence
@@ -171,7 +170,7 @@ class Found:
 
 
 class Trace:
-    """The calls of one run of every case, in order."""
+    """A trace holds the launches and library calls of one run of every case, in order."""
 
     def __init__(self, taps: Taps, run: Callable[[], object]) -> None:
         self._taps, self.run = taps, run
@@ -193,7 +192,7 @@ class Trace:
         return call.run()
 
     def replay(self, listener: Callable[[int, Call], Any]) -> None:
-        """Runs the model again, telling the listener each call's place in this trace."""
+        """Run the model again, telling the listener each call's place in this trace."""
         places = iter(range(len(self.events)))
 
         def numbered(call: Call) -> Any:
@@ -220,7 +219,7 @@ class Trace:
     def occurrences(self, *, with_library: bool = False) -> Iterator[Occurrence]:
         for start, event in enumerate(self.events):
             for window in event.site.windows:
-                if window.libraries and not (with_library and _serves_its_call(window)):
+                if window.libraries and not (with_library and _is_prologue_and_epilogue(window)):
                     continue
                 events = self.events[start : start + len(window.launches)]
                 occurrence = Occurrence(start, window, events)
@@ -228,7 +227,7 @@ class Trace:
                     yield occurrence
 
     def regions(self) -> list[Found]:
-        """A kernel that twelve layers share is one region."""
+        """Return the distinct regions. A kernel that twelve layers share is one region."""
         alike: dict[object, list[Occurrence]] = defaultdict(list)
         for occurrence in self.occurrences(with_library=True):
             call = occurrence.window.libraries and codec.digest(occurrence.library)
@@ -236,16 +235,14 @@ class Trace:
             # Of those that overlap, the runtime replaces the first.
             if not group or group[-1].start + len(occurrence.events) <= occurrence.start:
                 group.append(occurrence)
-        return list(map(self._found, alike.values()))
+        return list(map(self._summarize, alike.values()))
 
-    def _found(self, group: list[Occurrence]) -> Found:
-        region = group[0].region(tuple(o.start for o in group), self._mean_ms(group))
+    def _summarize(self, group: list[Occurrence]) -> Found:
+        time_ms = None
+        if (times := self.times_ms) is not None:
+            time_ms = statistics.mean(sum(times[o.start : o.start + len(o.events)]) for o in group)
+        region = group[0].region(tuple(o.start for o in group), time_ms)
         return Found(region, group[0], frozenset(o.window for o in group), self)
-
-    def _mean_ms(self, group: list[Occurrence]) -> float | None:
-        if (times := self.times_ms) is None:
-            return None
-        return statistics.mean(sum(times[o.start : o.start + len(o.events)]) for o in group)
 
     def library_calls(self) -> tuple[LibraryCall, ...]:
         places = defaultdict(list)

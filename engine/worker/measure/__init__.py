@@ -1,0 +1,1 @@
+"""Compares a candidate with its baseline and with float64, and times both."""

@@ -18,7 +18,7 @@ SAMPLE_SIZE = 1 << 16
 
 
 def sample(tensor: Tensor) -> Tensor:
-    """The same places for every tensor of a size, both ends included."""
+    """Return a sample of the elements, from the same places for every tensor of that size."""
     count = tensor.numel()
     if count <= SAMPLE_SIZE:
         return tensor.detach().reshape(-1).double()
@@ -29,9 +29,17 @@ def sample(tensor: Tensor) -> Tensor:
 
 
 def rms(values: Tensor) -> float:
-    """Over the finite places."""
+    """Return the root mean square of the finite values."""
     finite = values[values.isfinite()]
     return float(finite.square().mean().sqrt()) if len(finite) else 0.0
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """Return the relative rms error, over the places where `expected` is finite."""
+    places = expected.isfinite()
+    if not bool(found[places].isfinite().all()):
+        return math.inf
+    return rms(found[places] - expected[places]) / (rms(expected) or 1.0)
 
 
 def chunks(tensor: Tensor) -> tuple[Tensor, ...]:
@@ -51,16 +59,15 @@ def compare(
     slack: float,
     allowance: float = 0.0,
 ) -> Comparison:
-    """Without a reference, or for integers, only equality will do."""
+    """Compare one output. Without a reference, or for integers, only equality will do."""
     dtype = dtype_name(baseline.dtype)
     rows = _Rows(baseline, candidate, reference)
-    has_tolerance = reference is not None and dtype in tolerances.FLOORS
     totals = None
-    if has_tolerance:
+    if reference is not None and dtype in tolerances.FLOORS:
         totals = _Totals(tolerances.floor(dtype, slack), allowance, baseline.dtype)
     comparison = Comparison(name, dtype, baseline.numel())
     for start, b, c, r in rows:
-        wrong = _misplaced(b, c) if totals else _unequal(b, c, r)
+        wrong = _non_finite_mismatches(b, c) if totals else _exact_mismatches(b, c, r)
         if count := int(wrong.sum()):
             first = comparison.first_mismatch or rows.element(start + int(wrong.byte().argmax()))
             mismatches = comparison.mismatches + count
@@ -70,18 +77,18 @@ def compare(
     return replace(comparison, errors=totals.errors(rows) if totals else None)
 
 
-def _misplaced(b: Tensor, c: Tensor) -> Tensor:
+def _non_finite_mismatches(b: Tensor, c: Tensor) -> Tensor:
     return ~((b.isfinite() & c.isfinite()) | (b == c) | (b.isnan() & c.isnan()))
 
 
-def _unequal(b: Tensor, c: Tensor, r: Tensor | None) -> Tensor:
+def _exact_mismatches(b: Tensor, c: Tensor, r: Tensor | None) -> Tensor:
     wrong = (b != c) & ~(b.isnan() & c.isnan())
     # Where rounding made the baseline pick another argmax, float64's pick is right too.
     return wrong if r is None else wrong & (c != r)
 
 
 class _Rows:
-    """Three tensors as chunks of rows. A row is a run of the baseline's memory."""
+    """This iterates over three tensors in chunks of rows, in the baseline's memory order."""
 
     def __init__(self, baseline: Tensor, candidate: Tensor, reference: Tensor | None) -> None:
         self._order = memory_order(baseline)

@@ -1,5 +1,6 @@
 """Runs a baseline, a candidate and float64 on drawn inputs, and records how they differ."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,13 +14,14 @@ from torch import Tensor
 from kernelopt.engine.core.measurements import CaseEvidence, Comparison
 from kernelopt.engine.gates import tolerances
 from kernelopt.engine.worker.errors import NoFloat64Form, OutOfDomain, ViolationError
-from kernelopt.engine.worker.measure import compare
+from kernelopt.engine.worker.measure import compare, rng
 from kernelopt.engine.worker.measure.inputs.draw import ORDINARY, Distribution
-from kernelopt.engine.worker.measure.inputs.storage import Input
-from kernelopt.engine.worker.measure.rng import generator_state
+from kernelopt.engine.worker.measure.inputs.storage import Input, check_canaries
 from kernelopt.engine.worker.system import device
 from kernelopt.engine.worker.system.memory import checksum
-from kernelopt.engine.worker.system.tensors import dtype_name
+from kernelopt.engine.worker.system.tensors import describe_shapes, dtype_name
+
+log = logging.getLogger(__name__)
 
 POOLED_ELEMENTS = 512
 MAX_POOLED_SEEDS = 8
@@ -31,26 +33,26 @@ Outputs = dict[str, Tensor]
 
 
 class Subject(Protocol):
-    """A region or a whole model, with a candidate for it."""
+    """A subject is a region, a recorded call or a whole model, with a candidate for it."""
 
     inputs: Sequence[Input]
-    reduction_length: int  # in terms
+    reduction_length: int  # the number of terms in its longest sum
 
     def draw(self, distribution: Distribution, seed: int) -> None: ...
 
     def run(self, arm: Arm) -> Outputs:
-        """Later runs must leave the returned tensors alone. May raise `ViolationError`."""
+        """Run one arm. Later runs leave its outputs alone. It may raise `ViolationError`."""
 
     def reference(self, mutated: Sequence[Input]) -> Outputs:
-        """The outputs and the mutated inputs in float64. May raise `NoFloat64Form`."""
+        """Return the outputs and the mutated inputs in float64, or raise `NoFloat64Form`."""
 
 
 @runtime_checkable
 class SharesRandomNumbers(Protocol):
-    """A subject whose two arms must draw the same random numbers from the same seed."""
+    """This is a subject whose two arms draw the same random numbers from the same seed."""
 
     def rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
-        """How far a correct run is from float64, on these inputs but with other draws."""
+        """Return how far a correct run is from float64, on these inputs with other randomness."""
 
 
 @dataclass(frozen=True)
@@ -64,14 +66,15 @@ class _Run:
 def examine(
     subject: Subject, distributions: Sequence[Distribution], seed: int, label: str = ""
 ) -> Iterator[CaseEvidence]:
+    """Yield the evidence for each distribution, and stop at the first violation."""
     examiner = _Examiner(subject)
     for index, distribution in enumerate(distributions):
         slack = distribution.slack * tolerances.summation_slack(subject.reduction_length)
         evidence = CaseEvidence(f"{distribution.name} inputs{label}", slack)
         try:
-            yield examiner.case(evidence, distribution, seed + index * MAX_POOLED_SEEDS)
+            yield examiner.check(evidence, distribution, seed + index * MAX_POOLED_SEEDS)
         except OutOfDomain:
-            continue
+            log.debug("skipped %s, which the baseline refuses", evidence.case)
         except ViolationError as raised:
             yield replace(evidence, violation=raised.violation)
             return
@@ -87,7 +90,7 @@ class _Examiner:
         self._checksums: list[Tensor] = []
         self._is_dirty = True
 
-    def case(self, evidence: CaseEvidence, distribution: Distribution, seed: int) -> CaseEvidence:
+    def check(self, evidence: CaseEvidence, distribution: Distribution, seed: int) -> CaseEvidence:
         comparisons: list[Comparison] = []
         pools: dict[str, list[tuple[Tensor, Tensor, Tensor | None]]] = defaultdict(list)
         repeat, repeats = 0, 1
@@ -98,7 +101,7 @@ class _Examiner:
             reference = None
             try:
                 if not same and self._is_random:
-                    reference, baseline = baseline, self._rounded_again(baseline)
+                    reference, baseline = baseline, self._add_rounding_errors(baseline)
                     evidence = replace(evidence, against_baseline=True)
                 elif not same:
                     reference = self._reference()
@@ -121,7 +124,7 @@ class _Examiner:
         for name, pool in pools.items():
             alike = [each for each in pool if each[0].shape == pool[0][0].shape]
             baselines, candidates, references = zip(*alike, strict=True)
-            b, c, r = torch.stack(baselines), torch.stack(candidates), _stacked(references)
+            b, c, r = torch.stack(baselines), torch.stack(candidates), _stack(references)
             comparisons.append(self._compare(name, b, c, r, evidence.slack))
         return replace(evidence, comparisons=tuple(comparisons))
 
@@ -184,7 +187,7 @@ class _Examiner:
 
     @cached_property
     def _reused_by_baseline(self) -> set[str]:
-        """Such as a view of an input, or a constant."""
+        """These outputs, such as views of inputs, lie in the same memory in every call."""
         return _same_memory(self._run("baseline").outputs, self._run("baseline").outputs)
 
     def _is_deterministic(self, name: str) -> bool:
@@ -193,7 +196,7 @@ class _Examiner:
         return all(torch.equal(first, other) for other in runs)
 
     def _check_randomness(self, baseline: Outputs, candidate: Outputs) -> bool:
-        """Whether the baseline's draws matter. Missing or frozen ones show, whatever draws them."""
+        """Return whether the baseline depends on the seed. If so, the candidate must too."""
         name = _first_difference(baseline, self._run("baseline", random_seed=1).outputs)
         if name is None:
             return False
@@ -214,33 +217,30 @@ class _Examiner:
         inputs = self._subject.inputs
         self._draw()
         torch.manual_seed(self._drawn[1] + random_seed)
-        seeded = generator_state()
+        seeded = rng.generator_state()
         outputs = self._subject.run(arm)
         device.synchronize()
-        has_drawn = generator_state() != seeded
-        layouts = _layouts(outputs, inputs)
+        has_drawn = rng.generator_state() != seeded
+        layouts = _describe_layouts(outputs, inputs)
         mutated = [
             it
             for it, before in zip(inputs, self._checksums, strict=True)
             if not torch.equal(before, checksum(it.values))
         ]
         self._is_dirty = bool(mutated)
-        for it in inputs:
-            if not it.fenced.is_intact:
-                raise ViolationError("bounds", f"the {arm} writes outside {it.name}")
+        check_canaries(inputs, f"the {arm}")
         if mutated:  # the next draw would change outputs that are views of inputs
             outputs = {name: tensor.clone() for name, tensor in outputs.items()}
         outputs |= {it.name: it.shaped(it.values.clone()) for it in mutated}
-        outputs = {name: _real(tensor) for name, tensor in outputs.items()}
+        outputs = {name: _as_real(tensor) for name, tensor in outputs.items()}
         return _Run(outputs, layouts, mutated, has_drawn)
 
     def _reference(self) -> Outputs:
         self._draw()
-        outputs = self._subject.reference(self._mutated)
-        return {name: _real(tensor) for name, tensor in outputs.items()}
+        return {name: _as_real(t) for name, t in self._subject.reference(self._mutated).items()}
 
-    def _rounded_again(self, baseline: Outputs) -> Outputs:
-        """The baseline's outputs, each moved by a correct run's rounding error.
+    def _add_rounding_errors(self, baseline: Outputs) -> Outputs:
+        """Return the baseline's outputs, each moved by a correct run's rounding error.
 
         Float64 cannot be given a compiled model's draws. So the baseline takes its place in the
         numeric rule, and these take the baseline's.
@@ -249,24 +249,24 @@ class _Examiner:
             raise NoFloat64Form("the two arms need not draw the same ones")
         self._draw()
         errors = self._subject.rounding_errors(self._mutated)
-        return {name: _moved(tensor, errors.get(name)) for name, tensor in baseline.items()}
+        return {name: _add_error(tensor, errors.get(name)) for name, tensor in baseline.items()}
 
 
 def _largest_error(tensor: Tensor, reference: Tensor) -> float:
     return float((tensor - reference.double()).abs_().nan_to_num_(0, 0).max())
 
 
-def _moved(tensor: Tensor, error: Tensor | None) -> Tensor:
-    if error is None or (error := _real(error)).shape != tensor.shape:
+def _add_error(tensor: Tensor, error: Tensor | None) -> Tensor:
+    if error is None or (error := _as_real(error)).shape != tensor.shape:
         return tensor
     return torch.empty_like(tensor).copy_(tensor + error.nan_to_num(0, 0, 0))
 
 
-def _real(tensor: Tensor) -> Tensor:
+def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _stacked(tensors: Sequence[Tensor | None]) -> Tensor | None:
+def _stack(tensors: Sequence[Tensor | None]) -> Tensor | None:
     present = [tensor for tensor in tensors if tensor is not None]
     if len(present) < len(tensors):
         return None
@@ -288,21 +288,16 @@ def _first_difference(left: Outputs, right: Outputs) -> str | None:
     return None
 
 
-def _layouts(outputs: Outputs, inputs: Sequence[Input]) -> dict[str, str]:
+def _describe_layouts(outputs: Outputs, inputs: Sequence[Input]) -> dict[str, str]:
     owners = {it.values.data_ptr(): it.name for it in inputs}
     layouts = {}
     for name, tensor in outputs.items():
         if type(tensor) is not Tensor:  # a subclass could put its work off until it is read
             layouts[name] = f"a {type(tensor).__name__}"
             continue
-        strides = [
-            step for size, step in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
-        ]
+        strides = [step for n, step in zip(tensor.shape, tensor.stride(), strict=True) if n > 1]
         owner = owners.setdefault(tensor.untyped_storage().data_ptr(), name)
-        layouts[name] = (
-            f"{dtype_name(tensor.dtype)}{list(tensor.shape)} with strides {strides} "
-            f"on {tensor.device}"
-        )
+        layouts[name] = f"{describe_shapes([tensor])} with strides {strides} on {tensor.device}"
         if owner != name and tensor.numel():
             layouts[name] += f", sharing memory with {owner}"
     return layouts

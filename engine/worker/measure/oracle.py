@@ -1,17 +1,17 @@
-"""Float64 forms: of a region's own kernels, and of a whole model."""
+"""Builds the float64 reference, from a region's own kernels or from a whole model."""
 
 import ast
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
-from kernelopt.engine.core.plan import LaunchPlan
+from kernelopt.engine.core.plan import Argument, LaunchPlan
+from kernelopt.engine.worker.compat import tree_map_only
 
 FLOAT_POINTERS = ("*fp16", "*bf16", "*fp32", "*fp64")
 NARROW_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -19,7 +19,7 @@ NO_FLOAT64_CONSTRUCTS = ("bitcast=True", "inline_asm", "float8")
 
 
 def widen_plan(plan: LaunchPlan, written: Collection[str]) -> LaunchPlan | None:
-    """The same kernels, computing and storing in float64. What they only read stays as it is."""
+    """Return the same kernels computing and storing in float64. Inputs keep their types."""
     if any(construct in plan.source for construct in NO_FLOAT64_CONSTRUCTS):
         return None
     tree = ast.parse(plan.source)
@@ -30,25 +30,20 @@ def widen_plan(plan: LaunchPlan, written: Collection[str]) -> LaunchPlan | None:
     for function in tree.body:
         if isinstance(function, ast.FunctionDef):
             _Widen(floats.get(function.name, set())).visit(function)
-    steps = tuple(
-        replace(
-            step,
-            arguments=tuple(
-                replace(a, type="*fp64") if a.type in FLOAT_POINTERS and a.value in written else a
-                for a in step.arguments
-            ),
-        )
-        for step in plan.steps
-    )
-    return LaunchPlan(ast.unparse(tree), steps)
+
+    def widen(a: Argument) -> Argument:
+        return replace(a, type="*fp64") if a.type in FLOAT_POINTERS and a.value in written else a
+
+    steps = (replace(step, arguments=tuple(map(widen, step.arguments))) for step in plan.steps)
+    return LaunchPlan(ast.unparse(tree), tuple(steps))
 
 
 def widen_function(function: ast.FunctionDef) -> None:
-    """For a jit function that will be given float64 tensors."""
+    """Rewrite a jit function, which will be given float64 tensors, to compute in float64."""
     _Widen(set()).visit(function)
 
 
-def _expression(text: str) -> ast.expr:
+def _parse(text: str) -> ast.expr:
     return ast.parse(text, mode="eval").body
 
 
@@ -58,9 +53,9 @@ class _Widen(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
         if node.attr in ("float32", "float16", "bfloat16"):
-            return _expression("tl.float64")
+            return _parse("tl.float64")
         if node.attr == "sqrt_rn":  # this and div_rn take fp32 only
-            return _expression("tl.sqrt")
+            return _parse("tl.sqrt")
         return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -72,7 +67,7 @@ class _Widen(ast.NodeTransformer):
             isinstance(name, ast.Name) and name.id in self._float_pointers
             for name in ast.walk(node.args[0])
         ):
-            return _expression(f"{ast.unparse(node)}.to(tl.float64)")
+            return _parse(f"{ast.unparse(node)}.to(tl.float64)")
         return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
@@ -80,7 +75,7 @@ class _Widen(ast.NodeTransformer):
         value = node.value.operand if isinstance(node.value, ast.UnaryOp) else node.value
         is_literal = isinstance(value, ast.Constant) and isinstance(value.value, float)
         if is_literal or ast.unparse(value).startswith("float("):  # it would become fp32
-            node.value = _expression(f"tl.full([], {ast.unparse(node.value)}, tl.float64)")
+            node.value = _parse(f"tl.full([], {ast.unparse(node.value)}, tl.float64)")
         return node
 
 
@@ -90,16 +85,14 @@ class _Float64Mode(TorchFunctionMode):
         self._copies: dict[torch.Tensor, torch.Tensor] = {}
 
     def _wide_copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A model may hold a tensor anywhere: in an attribute, a list, a closure or a global."""
+        """Widen on use, since a model may hold a tensor in an attribute, closure or global."""
         if (dtype := wide_type(tensor.dtype)) == tensor.dtype:
             return tensor
         if tensor not in self._copies:  # one copy, so that an update in place lasts
             self._copies[tensor] = tensor.to(dtype)
         return self._copies[tensor]
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.autograd.grad:
             # A checkpointed block runs again in there. Given edges, it does not come back here.
             with self:
@@ -122,8 +115,8 @@ def wide_type(dtype: torch.dtype) -> torch.dtype:
 
 
 @contextlib.contextmanager
-def in_float64() -> Iterator[None]:
-    """A model's own casts, new tensors and held tensors are float64 too."""
+def use_float64() -> Iterator[None]:
+    """Make a model's own casts, new tensors and held tensors float64 too."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:

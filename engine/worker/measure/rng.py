@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from kernelopt.engine.worker.compat import TorchDispatchMode
 
 # Each gives one tensor, and leaves nothing else behind that depends on what it drew.
 PLAIN_RANDOM_OPERATIONS = (
@@ -25,18 +26,18 @@ class RandomTape(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._drawn: deque[Tensor] = deque()
-        self._repeats = False
+        self._is_replaying = False
 
     @contextlib.contextmanager
-    def recorded(self) -> Iterator[None]:
+    def record(self) -> Iterator[None]:
         # Fused attention would keep its mask to itself.
         with sdpa_kernel(SDPBackend.MATH), self:
             yield
 
     @contextlib.contextmanager
-    def repeated(self) -> Iterator[None]:
-        self._repeats = True
-        with self.recorded():
+    def replay(self) -> Iterator[None]:
+        self._is_replaying = True
+        with self.record():
             yield
         if self._drawn:
             raise Unrepeatable("it draws less in float64")
@@ -47,16 +48,16 @@ class RandomTape(TorchDispatchMode):
             return result
         name = func.overloadpacket.__name__.removesuffix("_")
         if name in PLAIN_RANDOM_OPERATIONS:
-            return self._shared(result)
+            return self._share(result)
         if name != "native_dropout":
             raise Unrepeatable(f"{name} does not show what it draws")
-        (values, chance, train), mask = args, self._shared(result[1])
-        if not self._repeats or train is False or chance == 1:
+        (values, chance, train), mask = args, self._share(result[1])
+        if not self._is_replaying or train is False or chance == 1:
             return result
         return values * mask / (1 - chance), mask
 
-    def _shared(self, drawn: Tensor) -> Tensor:
-        if not self._repeats:
+    def _share(self, drawn: Tensor) -> Tensor:
+        if not self._is_replaying:
             self._drawn.append(drawn.clone())
             return drawn
         if not self._drawn or self._drawn[0].shape != drawn.shape:
@@ -65,7 +66,7 @@ class RandomTape(TorchDispatchMode):
 
 
 def generator_state() -> bytes:
-    """It changes whenever anything is drawn."""
+    """Return the state of torch's generators, which changes whenever a number is drawn."""
     states = [torch.get_rng_state()]
     if torch.cuda.is_initialized():
         states.append(torch.cuda.get_rng_state())

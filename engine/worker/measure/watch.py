@@ -1,24 +1,21 @@
-"""Sees what hand-written host code does: its torch operations, allocations and launches."""
+"""Watches what hand-written host code does: its torch operations, allocations and launches."""
 
 import inspect
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from triton.runtime import Autotuner, JITFunction
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime import Autotuner
 from triton.runtime.jit import mangle_type
 
 from kernelopt.engine.core.plan import Argument, Step
 from kernelopt.engine.core.protocol import ExecutionTrace, KernelJob, SubmissionLaunch
 from kernelopt.engine.gates import static
+from kernelopt.engine.worker.compat import TorchDispatchMode, tree_leaves
 from kernelopt.engine.worker.compile import composites
-from kernelopt.engine.worker.system import device
-from kernelopt.engine.worker.system.memory import Allocator
+from kernelopt.engine.worker.system import device, launches, memory
 from kernelopt.engine.worker.system.tensors import dtype_name
 
 MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot")
@@ -29,7 +26,7 @@ COMPILER_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp
 class _Watch(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise a candidate's own `torch.compile` would fall back to eager for good."""
+        """Keep a candidate's own `torch.compile` from falling back to eager for good."""
         return True
 
 
@@ -59,9 +56,9 @@ class OperationWatch(_Watch):
 
 
 class PoisonAllocations(_Watch):
-    """Makes `torch.empty` and its kin return poisoned memory with canaries."""
+    """This mode makes `torch.empty` and its kin return poisoned memory with canaries."""
 
-    def __init__(self, allocator: Allocator) -> None:
+    def __init__(self, allocator: memory.Allocator) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._allocator = allocator
 
@@ -76,34 +73,26 @@ class PoisonAllocations(_Watch):
 
 
 class LaunchWatch:
-    """Records each distinct launch of a jit function, after any autotuner has had its say."""
+    """This notes each distinct launch of a jit function, with the config that was picked."""
 
     def __init__(self, *, cautious: bool) -> None:
         self.launches: dict[str, SubmissionLaunch] = {}
         self.autotuners: list[Any] = []
         self.streams: set[int] = set()
         self._is_cautious = cautious  # skips launches that gate 1 has yet to clear
-        self._originals = {kind: kind.run for kind in (JITFunction, InterpretedFunction, Autotuner)}
-        for kind, run in self._originals.items():
-            kind.run = self._watched(run)
 
-    def close(self) -> None:
-        for kind, run in self._originals.items():
-            kind.run = run
+    def install(self) -> AbstractContextManager[None]:
+        return launches.intercept(self._note, (*launches.JIT_TYPES, Autotuner))
 
-    def _watched(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(kernel, Autotuner):
-                self.autotuners += [] if kernel in self.autotuners else [kernel]
-            elif not kwargs.get("warmup") and "triton_heuristics" not in kernel.fn.__globals__:
-                self.streams.add(device.stream())
-                launch = describe_launch(kernel.fn, args, kwargs, with_values=False)
-                self.launches[repr(launch)] = launch
-                if self._is_cautious and _may_be_fatal(launch):
-                    return None
-            return run(kernel, *args, **kwargs)
-
-        return watched
+    def _note(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if isinstance(kernel, Autotuner):
+            self.autotuners += [] if kernel in self.autotuners else [kernel]
+        elif not kwargs.get("warmup") and "triton_heuristics" not in kernel.fn.__globals__:
+            self.streams.add(device.stream())
+            launch = describe_launch(kernel.fn, args, kwargs, with_values=False)
+            self.launches[repr(launch)] = launch
+            return not (self._is_cautious and _may_be_fatal(launch))
+        return True
 
 
 def _may_be_fatal(launch: SubmissionLaunch) -> bool:
@@ -111,8 +100,8 @@ def _may_be_fatal(launch: SubmissionLaunch) -> bool:
     return launch.largest_numel > static.INT32_LIMIT or any(size > most for size, most in grid)
 
 
-def _text(value: object) -> str:
-    """What Triton may specialise on. Floats are left out, so that they make no new launch."""
+def _spell(value: object) -> str:
+    """Spell what Triton may specialize on. Floats are left out, so that they make no new launch."""
     if isinstance(value, Tensor):
         return dtype_name(value.dtype)
     return str(value) if isinstance(value, int) else ""
@@ -121,7 +110,7 @@ def _text(value: object) -> str:
 def describe_launch(
     function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *, with_values: bool = True
 ) -> SubmissionLaunch:
-    """Without values, launches that compile alike are equal."""
+    """Describe a launch as a compile job. Without values, launches that compile alike are equal."""
     signature = inspect.signature(function)
     bound = signature.bind(*args, **{k: v for k, v in kwargs.items() if k in signature.parameters})
     bound.apply_defaults()
@@ -129,7 +118,7 @@ def describe_launch(
     x, y, z = (str(int(size)) for size in (*grid, 1, 1)[:3])
     # An enum or a tl.constexpr counts as the value that it holds.
     values = {name: getattr(value, "value", value) for name, value in bound.arguments.items()}
-    # Only `kernel[grid](…)` itself knows how to specialise those, and it needs all the values.
+    # Only `kernel[grid](…)` itself knows how to specialize those, and it needs all the values.
     as_launched = any(map(composites.is_composite, values.values()))
     arguments, constants, encoded = [], {}, {}
     for name, value in values.items():
@@ -143,14 +132,13 @@ def describe_launch(
         else:
             address = value.data_ptr() if isinstance(value, Tensor) else value
             divisible = type(address) is int and address % 16 == 0
-            text = _text(value) if with_values or as_launched else ""
+            text = _spell(value) if with_values or as_launched else ""
             arguments.append(Argument(name, str(mangle_type(value)), text, divisible))
     options = {name: kwargs[name] for name in COMPILER_OPTIONS if kwargs.get(name) is not None}
     step = Step(function.__qualname__, tuple(arguments), constants, (x, y, z), options)
     tensors = [value for value in tree_leaves([*values.values()]) if isinstance(value, Tensor)]
-    spans = [
-        sum((n - 1) * s for n, s in zip(t.shape, t.stride(), strict=True)) + 1 for t in tensors
-    ]
+    extents = (zip(tensor.shape, tensor.stride(), strict=True) for tensor in tensors)
+    spans = [1 + sum((size - 1) * stride for size, stride in axes) for axes in extents]
     path = inspect.getfile(function)
     job = KernelJob(step, path=path, as_launched=as_launched, composites=encoded)
     return SubmissionLaunch(job, max(spans, default=0))

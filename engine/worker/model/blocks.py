@@ -1,52 +1,51 @@
-"""A model that its user compiles block by block, so that no kernel spans two blocks."""
+"""Handles a model that its user compiles block by block, so that no kernel spans two blocks."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
-from kernelopt.engine.worker.errors import UserCodeError
+from kernelopt.engine.worker import compat, errors
 
 Function = Callable[..., Any]
 
 
 def uncompile_blocks(module: nn.Module, options: Mapping[str, Any]) -> list[nn.Module]:
-    """The outermost submodules that were compiled, each uncompiled and in its place."""
-    from torch._inductor.compile_fx import get_patched_config_dict
-
+    """Undo the compile of the outermost compiled submodules, and return them."""
     blocks = []
-    for name, block, compiled in list(_compiled_inside(module)):
-        if compiled.get_compiler_config() != get_patched_config_dict(dict(options)):
-            raise UserCodeError(
+    for name, block, compiled in list(_find_compiled(module)):
+        if compiled.get_compiler_config() != compat.expand_options(dict(options)):
+            raise errors.UserCodeError(
                 f"{name} is compiled with other settings than the target's: put what you pass to "
                 "its compile under `compile:` in .github/kernelopt.yml"
             )
-        block._compiled_call_impl = None
+        setattr(block, compat.COMPILED_CALL, None)
         module.set_submodule(name, block)
         blocks.append(block)
     return blocks
 
 
-def _compiled_inside(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, Any]]:
+def _find_compiled(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, Any]]:
     for name, child in module.named_children():
-        if isinstance(inner := child._modules.get("_orig_mod"), nn.Module):
+        inner = compat.get_own_modules(child).get(compat.ORIGINAL_MODULE)
+        if isinstance(inner, nn.Module):
             yield prefix + name, inner, child
-        elif child._compiled_call_impl:
-            yield prefix + name, child, child._compiled_call_impl
+        elif call := getattr(child, compat.COMPILED_CALL):
+            yield prefix + name, child, call
         else:
-            yield from _compiled_inside(child, f"{prefix}{name}.")
+            yield from _find_compiled(child, f"{prefix}{name}.")
 
 
 def compile_blocks(
     compile_one: Callable[[Function], Function], module: nn.Module, blocks: Sequence[nn.Module]
 ) -> Function:
-    """One of several compiled copies that share the module."""
-    calls = [(vars(block), compile_one(block._call_impl)) for block in blocks]
+    """Return one of several compiled copies that share the module."""
+    calls = [(vars(block), compile_one(compat.get_uncompiled_call(block))) for block in blocks]
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # They stay in place afterwards, since a checkpointed block runs again in the backward pass.
         for attributes, compiled in calls:
-            attributes["_compiled_call_impl"] = compiled
+            attributes[compat.COMPILED_CALL] = compiled
         return module(*args, **kwargs)
 
     return call

@@ -1,18 +1,21 @@
-"""The arguments of one call, and the tensors that lie inside them or inside its result."""
+"""Holds the arguments of a model's calls, and rewinds what each call changes."""
 
 import copy
+import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from kernelopt.engine.worker.system.tensors import (
-    describe_shapes,
-    map_leaves,
-    named_leaves,
-    named_tensors,
-)
+from kernelopt.engine.core.logs import ignoring
+from kernelopt.engine.worker import compat
+from kernelopt.engine.worker.system.tensors import describe_shapes, map_leaves, named_leaves
+
+log = logging.getLogger(__name__)
+
+MAX_COUNTER_ELEMENTS = 1 << 16  # a counter holds a position for each sequence, say
 
 
 @dataclass(frozen=True)
@@ -22,21 +25,72 @@ class Case:
     is_stateful: bool = False  # a call changes its objects, as it does a KV cache that grows
 
     def tensors(self) -> dict[str, Tensor]:
-        return dict(named_tensors("input", self.args)) | dict(named_tensors("input", self.kwargs))
+        parts = (self.args, self.kwargs)
+        return dict(pair for part in parts for pair in named_leaves("input", part, Tensor))
 
     def map(self, change: Callable[[Any], Any], kind: type = Tensor) -> "Case":
         args, kwargs = map_leaves((self.args, self.kwargs), kind, change)
         return Case(args, kwargs, self.is_stateful)
 
-    def copied(self) -> "Case":
-        """Other objects that hold the same tensors."""
+    def copy_objects(self) -> "Case":
+        """Return a case of new objects that hold the same tensors."""
         shared = {id(tensor): tensor for tensor in self.tensors().values()}
         return Case(*copy.deepcopy((self.args, self.kwargs), shared))
 
     def contents(self) -> dict[str, int]:
-        """Which tensors and whole numbers its objects hold."""
+        """Return which tensors and integers its objects hold, to see what a call changes."""
         leaves = named_leaves("", (*self.args, *self.kwargs.values()), (Tensor, int))
         return {name: id(leaf) if isinstance(leaf, Tensor) else leaf for name, leaf in leaves}
 
     def __str__(self) -> str:
         return describe_shapes(self.tensors().values()) or "no tensors"
+
+
+class State:
+    """This undoes what a call leaves behind, such as a longer KV cache, before the next call."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._counters: dict[Tensor, Tensor] = {}  # each with its first value
+        self._prepared: tuple[Case, Case] | None = None
+
+    def learn(self, case: Case, call: Callable[[Case], object]) -> Case:
+        """Make the call, note what it changes, and return the case as it was before."""
+        self._rewind()
+        held = (*self._module.buffers(), *case.tensors().values())
+        integers = {tensor: tensor.clone() for tensor in held if _may_count(tensor)}
+        contents, spare = case.contents(), None
+        with ignoring(log, "copying the inputs", TypeError, RuntimeError):  # a lock, say
+            spare = case.copy_objects()
+        call(case)
+        self._counters |= {t: first for t, first in integers.items() if not torch.equal(t, first)}
+        return replace(spare, is_stateful=True) if spare and case.contents() != contents else case
+
+    def prepare(self, case: Case) -> None:
+        """Do ahead of a timed call what `fresh` would otherwise do within it."""
+        self._rewind()
+        self._prepared = case, case.copy_objects() if case.is_stateful else case
+
+    def fresh(self, case: Case) -> Case:
+        if not self._prepared or self._prepared[0] is not case:
+            self.prepare(case)
+        assert self._prepared
+        (_, ready), self._prepared = self._prepared, None
+        return ready
+
+    def _rewind(self) -> None:
+        if self._counters:
+            compat.copy_each([*self._counters], [*self._counters.values()])
+
+    def shapes(self) -> dict[str, torch.Size]:
+        """Return the shapes of the tensors that the module keeps, other than its weights."""
+        return {
+            f"{prefix}.{name}".lstrip("."): value.shape
+            for prefix, module in self._module.named_modules()
+            for name, value in (vars(module) | compat.get_own_buffers(module)).items()
+            if isinstance(value, Tensor)
+        }
+
+
+def _may_count(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= MAX_COUNTER_ELEMENTS

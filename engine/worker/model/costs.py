@@ -1,4 +1,4 @@
-"""What a model's call costs besides its time: memory, the GPU's share, and the same in eager."""
+"""Measures what else a model's call costs: memory, time with a busy GPU, and the same in eager."""
 
 import functools
 import statistics
@@ -22,19 +22,19 @@ CYCLES_PER_MS = 3_000_000  # more than any GPU runs, so that the host's head sta
 T = TypeVar("T")
 
 
-def add_costs(bench: ModelPair, blocks: Blocks) -> Blocks:
-    bench.draw(draw.RECORDED, 0)
-    bench.arms["eager"] = bench.workload.eager
+def add_costs(pair: ModelPair, blocks: Blocks) -> Blocks:
+    pair.draw(draw.RECORDED, 0)
+    pair.arms["eager"] = pair.workload.eager
     baseline, candidate, eager = (
-        functools.partial(bench.call, arm) for arm in ("baseline", "candidate", "eager")
+        functools.partial(pair.call, arm) for arm in ("baseline", "candidate", "eager")
     )
     blocks = replace(
         blocks,
-        eager_ms=_unless_it_fails(bench.workload, lambda: _wall_ms(eager, bench.mark_changed)),
-        eager_peak_bytes=_unless_it_fails(bench.workload, lambda: _peak_bytes(eager)),
+        eager_ms=_try_measuring(pair.workload, lambda: _wall_ms(eager, pair.mark_changed)),
+        eager_peak_bytes=_try_measuring(pair.workload, lambda: _peak_bytes(eager)),
     )
     # A CUDA graph has one launch, and a pool of memory that the allocator does not count by call.
-    if bench.workload.options.get("triton.cudagraphs"):
+    if pair.workload.options.get("triton.cudagraphs"):
         return blocks
     head_start_ms = statistics.median(blocks.baseline)
     return replace(
@@ -47,33 +47,24 @@ def add_costs(bench: ModelPair, blocks: Blocks) -> Blocks:
 
 
 def add_capture_costs(workload: Workload, capture: Capture) -> Capture:
-    """For a model that may never get as far as gate 4."""
-
-    def run(model: Callable[..., object]) -> None:
-        for case in workload.cases:
-            workload.call(model, case)
-
+    """Add the times that show if a model is launch-bound, in case it never reaches gate 4."""
     if capture.call_ms and workload.compiled is not None:  # a compiled module's bool() raises
-        busy_ms = _busy_ms(functools.partial(run, workload.compiled), capture.call_ms)
+        busy_ms = _busy_ms(functools.partial(workload.call_all, workload.compiled), capture.call_ms)
         capture = replace(capture, busy_ms=busy_ms)
     if capture.library_regions:  # only a library call's roofline depends on arithmetic
-        rate = _unless_it_fails(workload, device.operations_per_byte)
-        capture = replace(
-            capture, environment=replace(capture.environment, operations_per_byte=rate)
-        )
-    eager = functools.partial(run, workload.eager)
-    return replace(capture, eager_ms=_unless_it_fails(workload, lambda: _wall_ms(eager)))
+        rate = _try_measuring(workload, device.operations_per_byte)
+        environment = replace(capture.environment, operations_per_byte=rate)
+        capture = replace(capture, environment=environment)
+    eager = functools.partial(workload.call_all, workload.eager)
+    return replace(capture, eager_ms=_try_measuring(workload, lambda: _wall_ms(eager)))
 
 
-def _unless_it_fails(workload: Workload, measure: Callable[[], T]) -> T | None:
-    """The eager model may not fit on the GPU, or may run only when it is compiled."""
-    try:
-        with blame_user(workload.root):
-            return measure()
-    except (UserCodeError, torch.OutOfMemoryError):
-        if not device.is_usable():
-            raise
-        return None
+def _try_measuring(workload: Workload, measure: Callable[[], T]) -> T | None:
+    """Return None on failure: the eager model may not fit, or may run only when compiled."""
+    failures = (UserCodeError, torch.OutOfMemoryError)
+    with device.tolerate("a measurement for the report", *failures), blame_user(workload.root):
+        return measure()
+    return None
 
 
 def _wall_ms(call: Callable[[], object], prepare: Callable[[], None] = lambda: None) -> float:
@@ -87,7 +78,7 @@ def _wall_ms(call: Callable[[], object], prepare: Callable[[], None] = lambda: N
 
 
 def _peak_bytes(call: Callable[[], object]) -> int:
-    """On top of what is held between calls, such as the weights and inputs."""
+    """Return the call's peak memory, on top of what is held between calls, such as weights."""
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_stats()["requested_bytes.all.current"]
     call()
@@ -95,10 +86,8 @@ def _peak_bytes(call: Callable[[], object]) -> int:
 
 
 def _busy_ms(call: Callable[[], object], head_start_ms: float) -> float:
-    """With the host so far ahead that the GPU never waits for a launch."""
+    """Time the call with the host so far ahead that the GPU never waits for a launch."""
     times: list[float] = []
     while len(times) < CALLS and sum(times) < MAX_TOTAL_MS:
-        device.flush_l2()
-        torch.cuda._sleep(int(head_start_ms * CYCLES_PER_MS))
-        times.append(device.gpu_ms(call))
+        times.append(device.cold_gpu_ms(call, int(head_start_ms * CYCLES_PER_MS)))
     return statistics.median(times)

@@ -1,8 +1,9 @@
-"""A whole model with a candidate for it, sharing one set of inputs and weights."""
+"""Pairs a whole model with a candidate for it, on one set of inputs and weights."""
 
 import contextlib
 import copy
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,23 +12,24 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 from triton.errors import TritonError
 
+from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.errors import NoFloat64Form, OutOfDomain, ViolationError, describe
-from kernelopt.engine.worker.measure import oracle
+from kernelopt.engine.worker.measure import oracle, rng
 from kernelopt.engine.worker.measure.examine import GRADIENTS, Arm, Outputs
 from kernelopt.engine.worker.measure.inputs import draw, gradients, special_values
-from kernelopt.engine.worker.measure.inputs.draw import Distribution
 from kernelopt.engine.worker.measure.inputs.storage import Input, Role, infer_role
-from kernelopt.engine.worker.measure.rng import RandomTape
 from kernelopt.engine.worker.model.cases import Case
 from kernelopt.engine.worker.model.workload import Workload
 from kernelopt.engine.worker.system import device
-from kernelopt.engine.worker.system.tensors import named_leaves
+from kernelopt.engine.worker.system.tensors import named_leaves, named_outputs
+
+log = logging.getLogger(__name__)
 
 CHUNK_COUNTS = (4, 16, 64)
 
 
 class ModelPair:
-    """Moves the workload's inputs and weights into fenced memory. Compile only after that."""
+    """This moves a workload's inputs and weights into fenced memory. Compile only after that."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
@@ -49,7 +51,7 @@ class ModelPair:
         self._copies_outputs = bool(workload.options.get("triton.cudagraphs"))
         self._distribution, self._seed = draw.RECORDED, 0
         self._baseline_writes_upstream = self._runs_eagerly = False
-        self._accepted: tuple[Distribution, int] | None = None
+        self._accepted: tuple[draw.Distribution, int] | None = None
 
     def _fence(self, name: str, tensor: Tensor, role: Role) -> Tensor:
         key = tensor.untyped_storage().data_ptr()
@@ -85,8 +87,8 @@ class ModelPair:
         with _scratch_attributes(self.workload.module):
             self.workload.forward(self.workload.eager, self.case)
 
-    def draw(self, distribution: Distribution, seed: int) -> None:
-        """Raises `OutOfDomain` if the model refuses the draw, as for a sequence of no length."""
+    def draw(self, distribution: draw.Distribution, seed: int) -> None:
+        """Draw the inputs. Raise `OutOfDomain` if the model refuses them, as an empty sequence."""
         self._distribution, self._seed = distribution, seed
         draw.draw(self.inputs, distribution, seed)
         is_new = self._accepted != (distribution, seed)
@@ -98,7 +100,7 @@ class ModelPair:
         self.mark_changed()
 
     def mark_changed(self) -> None:
-        """As an optimiser's step would, for code that caches by a tensor's version."""
+        """Bump tensor versions as an optimizer's step would, for code that caches by them."""
         torch.autograd.graph.increment_version(self.changing)
         self.workload.state.prepare(self.case)
 
@@ -110,7 +112,7 @@ class ModelPair:
 
     def run(self, arm: Arm) -> Outputs:
         upstream = self._upstream()
-        outputs = _outputs(self.call(arm, upstream))
+        outputs = named_outputs(self.call(arm, upstream))
         if arm == "baseline":
             self._baseline_writes_upstream = upstream.were_written
         elif upstream.were_written and not self._baseline_writes_upstream:
@@ -123,14 +125,14 @@ class ModelPair:
         return {n: t.clone() for n, t in outputs.items()} if self._copies_outputs else outputs
 
     def reference(self, mutated: Sequence[Input]) -> Outputs:
-        attempts = [functools.partial(self._on_copies, mutated, wide=True)]
+        attempts = [functools.partial(self._run_on_copies, mutated, wide=True)]
         if not mutated and not self.workload.target.train:
             attempts += [functools.partial(self._chunked_reference, n) for n in CHUNK_COUNTS]
-        return _first_to_fit(attempts)
+        return _run_first_that_fits(attempts)
 
-    def _on_copies(self, mutated: Sequence[Input], *, wide: bool) -> Outputs:
-        """The eager model, on copies of the inputs that share memory as those do."""
-        convert = _double if wide else _copy
+    def _run_on_copies(self, mutated: Sequence[Input], *, wide: bool) -> Outputs:
+        """Run the eager model on copies of the inputs, which share memory as the inputs do."""
+        convert = _double if wide else lambda tensor: tensor.detach().clone()
         copies = {it.values.data_ptr(): convert(it.values) for it in self.inputs}
 
         @functools.cache
@@ -141,44 +143,44 @@ class ModelPair:
             offset, shape, stride = _layout(tensor)
             return values.as_strided(shape, stride, offset).requires_grad_(tensor.requires_grad)
 
-        outputs = self._eager(view, self.case.map(view), wide=wide)
+        outputs = self._run_eager(view, self.case.map(view), wide=wide)
         return outputs | {it.name: it.shaped(copies[it.values.data_ptr()]) for it in mutated}
 
     def _chunked_reference(self, count: int) -> Outputs:
-        """By batch, into host memory. A model that mixes its batch then proves nothing."""
+        """Run the batch in chunks, into host memory. A model that mixes its batch then fails."""
         parts = [
-            {name: tensor.cpu() for name, tensor in self._eager(_double, chunk, wide=True).items()}
+            {name: t.cpu() for name, t in self._run_eager(_double, chunk, wide=True).items()}
             for chunk in _chunks(self.case, count)
         ]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
-    def _eager(self, convert: Callable[[Tensor], Tensor], case: Case, *, wide: bool) -> Outputs:
+    def _run_eager(self, convert: Callable[[Tensor], Tensor], case: Case, *, wide: bool) -> Outputs:
         workload, module = self.workload, self.workload.module
         weights = {name: convert(weight) for name, weight in module.named_parameters()}
         state = weights | {name: convert(buffer) for name, buffer in module.named_buffers()}
 
         def call() -> Any:
-            with oracle.in_float64() if wide else contextlib.nullcontext():
+            with oracle.use_float64() if wide else contextlib.nullcontext():
                 return workload.call(module, case, weights, self._upstream())
 
         # The backward pass of a checkpointed block reads the module's weights again.
         held = {f"module.{name}": tensor for name, tensor in state.items()}
         with torch.compiler.set_stance("force_eager"), _scratch_attributes(module):
-            return _outputs(torch.func.functional_call(_Holding(module, call), held))
+            return named_outputs(torch.func.functional_call(_Borrower(module, call), held))
 
 
 class PatchedPair(ModelPair):
-    """Both arms are the compiler's, so they draw the same random numbers."""
+    """In this pair both arms are Inductor's, so they draw the same random numbers."""
 
     def rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
-        return _first_to_fit([functools.partial(self._rounding_errors, mutated)])
+        return _run_first_that_fits([functools.partial(self._rounding_errors, mutated)])
 
     def _rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
-        draws = RandomTape()
-        with draws.recorded():
-            eager = self._on_copies(mutated, wide=False)
-        with draws.repeated():
-            exact = self._on_copies(mutated, wide=True)
+        tape = rng.RandomTape()
+        with tape.record():
+            eager = self._run_on_copies(mutated, wide=False)
+        with tape.replay():
+            exact = self._run_on_copies(mutated, wide=True)
         return {
             name: eager[name] - tensor
             for name, tensor in exact.items()
@@ -186,8 +188,8 @@ class PatchedPair(ModelPair):
         }
 
 
-class _Holding(nn.Module):
-    """Lets `functional_call` lend a module other weights for the whole of some work."""
+class _Borrower(nn.Module):
+    """This lets `functional_call` lend a module other weights for the whole of some work."""
 
     def __init__(self, module: nn.Module, work: Callable[[], Any]) -> None:
         super().__init__()
@@ -196,14 +198,15 @@ class _Holding(nn.Module):
 
 @contextlib.contextmanager
 def _scratch_attributes(module: nn.Module) -> Iterator[None]:
-    """Meanwhile, its modules hold copies of their dictionaries.
+    """Give the modules copies of their dictionaries for a while.
 
-    One that has changed, even back again, slows the guards of every arm compiled before, for good.
+    A dictionary that has changed, even back again, slows for good the Dynamo guards of every arm
+    that was compiled before.
     """
     originals = [(each, vars(each)) for each in module.modules()]
     try:
         for each, attributes in originals:
-            held = attributes.keys() & {"_parameters", "_buffers"}  # a traced module has neither
+            held = attributes.keys() & compat.WEIGHT_DICTS  # a traced module has neither
             weights = {name: copy.copy(attributes[name]) for name in held}
             object.__setattr__(each, "__dict__", attributes | weights)
         yield
@@ -212,12 +215,12 @@ def _scratch_attributes(module: nn.Module) -> Iterator[None]:
             object.__setattr__(each, "__dict__", attributes)
 
 
-def _first_to_fit(attempts: Sequence[Callable[[], Outputs]]) -> Outputs:
+def _run_first_that_fits(attempts: Sequence[Callable[[], Outputs]]) -> Outputs:
     for attempt in attempts:
         try:
             return attempt()
         except torch.OutOfMemoryError:
-            continue
+            log.debug("the float64 reference ran out of memory")
         except (RuntimeError, TypeError, ValueError, AssertionError, TritonError) as error:
             if not device.is_usable():
                 raise
@@ -225,23 +228,14 @@ def _first_to_fit(attempts: Sequence[Callable[[], Outputs]]) -> Outputs:
     raise NoFloat64Form("it does not fit in the GPU's memory")
 
 
-def _outputs(result: Any) -> Outputs:
-    leaves = named_leaves("output", result, (Tensor, int, float))
-    return {name: torch.as_tensor(value).detach() for name, value in leaves}
-
-
 def _layout(tensor: Tensor) -> tuple[int, torch.Size, tuple[int, ...]]:
     return int(tensor.storage_offset()), tensor.shape, tensor.stride()
 
 
 def buffer_role(name: str) -> Role:
-    """Other buffers are masks and tables, which a kernel may take to be constant."""
+    """Return a buffer's role. Most are masks and tables, which a kernel may take as constant."""
     roles: dict[str, Role] = {"running_mean": "weight", "running_var": "variance"}
     return roles.get(name.rpartition(".")[2], "fixed")
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
 
 
 def _double(tensor: Tensor) -> Tensor:

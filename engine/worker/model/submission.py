@@ -1,37 +1,37 @@
-"""A candidate from anywhere, with host code of its own, watched while it runs."""
+"""Runs a submission, which is a candidate with host code of its own, and watches what it does."""
 
 import contextlib
+import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._inductor import config as inductor_config
 from triton.runtime.errors import OutOfResources
 
 from kernelopt.engine.core.measurements import CaseEvidence
 from kernelopt.engine.core.protocol import ExecutionTrace
+from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.errors import OutOfDomain, UserCodeError, ViolationError, blame_user
 from kernelopt.engine.worker.measure.examine import Arm, Outputs, examine
 from kernelopt.engine.worker.measure.inputs import draw, gradients
-from kernelopt.engine.worker.measure.inputs.draw import Distribution
 from kernelopt.engine.worker.measure.watch import LaunchWatch, OperationWatch, PoisonAllocations
 from kernelopt.engine.worker.model.pair import ModelPair, buffer_role
-from kernelopt.engine.worker.model.workload import Workload, attribute, build_on_device
-from kernelopt.engine.worker.system import device
-from kernelopt.engine.worker.system.memory import Allocator
-from kernelopt.engine.worker.system.sources import import_file
+from kernelopt.engine.worker.model.workload import Workload, build_on_device, get_attribute
+from kernelopt.engine.worker.system import device, memory, sources, tensors
+
+log = logging.getLogger(__name__)
 
 MAX_CONFIGS = 32
 
 
 def build_candidate(path: Path, reference: Workload) -> nn.Module:
     with blame_user(path.parent):
-        model = attribute(import_file(path), "ModelNew")
+        model = get_attribute(sources.import_file(path), "ModelNew")
         module: nn.Module = build_on_device(lambda: model(*reference.file.get_init_inputs()))
         reference.initialize_lazy(module.to(device.current()).train(reference.target.train))
         return module
@@ -39,7 +39,8 @@ def build_candidate(path: Path, reference: Workload) -> nn.Module:
 
 class SubmissionPair(ModelPair):
     def __init__(self, workload: Workload) -> None:
-        self._initial = {name: t.detach().clone() for name, t in _state(workload.module).items()}
+        state = tensors.named_state(workload.module)
+        self._initial = {name: tensor.detach().clone() for name, tensor in state.items()}
         super().__init__(workload)
         self._recorded_case = self.case
         self._candidate_weights: dict[str, Tensor] = {}
@@ -48,16 +49,17 @@ class SubmissionPair(ModelPair):
         self._root = workload.root
         self._changed_options: list[str] = []
 
-    def load_candidate(self, path: Path) -> None:
-        self._root, self._settings = path.parent, _settings(self.workload.module)
+    def load_candidate(self, path: Path) -> ExecutionTrace:
+        self._root, self._settings = path.parent, _read_settings(self.workload.module)
         self._options = _inductor_options()
         module = build_candidate(path, self.workload)
         self._share_state(module)
         self.arms["candidate"] = module
+        return self._trace_candidate()
 
     def _share_state(self, module: nn.Module) -> None:
-        """Pairs weights by name, then by equal initial values, then by shape and order."""
-        theirs, ours = _state(module), _state(self.workload.module)
+        """Pair the weights by name, then by equal initial values, then by shape and order."""
+        theirs, ours = tensors.named_state(module), tensors.named_state(self.workload.module)
         tests = (
             lambda a, b: a == b,
             lambda a, b: torch.equal(theirs[a], self._initial[b]),
@@ -77,7 +79,7 @@ class SubmissionPair(ModelPair):
                     self.changing.append(tensor)
         self._initial = {}
 
-    def draw(self, distribution: Distribution, seed: int) -> None:
+    def draw(self, distribution: draw.Distribution, seed: int) -> None:
         super().draw(distribution, seed)
         vary = distribution is draw.SIGNED
         self.case = self._recorded_case.map(lambda x: 0.75 * x if vary else x, float)
@@ -102,7 +104,7 @@ class SubmissionPair(ModelPair):
     def _run(self, arm: Arm) -> Outputs:
         if arm != "candidate" or self._launches is None:
             return super().run(arm)
-        allocator = Allocator()
+        allocator = memory.Allocator()
         with PoisonAllocations(allocator):
             outputs = super().run(arm)
         self.check_settings()
@@ -115,7 +117,7 @@ class SubmissionPair(ModelPair):
     def check_settings(self) -> None:
         if self._changed_options:
             raise ViolationError("tampering", f"it changes Inductor's {self._changed_options[0]}")
-        for name, value in _settings(self.workload.module).items():
+        for name, value in _read_settings(self.workload.module).items():
             if value != self._settings[name]:
                 raise ViolationError("tampering", f"it changes {name}")
 
@@ -125,11 +127,11 @@ class SubmissionPair(ModelPair):
             self.workload.call(self.workload.module, self.case)
         return operations.to_trace()
 
-    def trace_candidate(self) -> ExecutionTrace:
+    def _trace_candidate(self) -> ExecutionTrace:
         error, operations = None, OperationWatch()
-        with self._watching(cautious=True) as launches, operations:
+        with self._watch_launches(cautious=True) as launches, operations:
             try:
-                with PoisonAllocations(Allocator()):
+                with PoisonAllocations(memory.Allocator()):
                     self.call("candidate")
             except UserCodeError as raised:
                 error = str(raised)
@@ -141,22 +143,22 @@ class SubmissionPair(ModelPair):
     def examine_hard(self, seed: int) -> list[CaseEvidence]:
         for tuner in self._tuners:  # so that the next call is judged for what tuning does to it
             tuner.cache.clear()
-        with self._watching(cautious=False):
+        with self._watch_launches(cautious=False):
             evidence = list(examine(self, draw.HARD, seed))
             for tuner in self._tuners:  # on another day it may pick any of its configs
                 for config in tuner.configs[:MAX_CONFIGS]:
-                    with _only(tuner, config):
+                    with _force_config(tuner, config):
                         evidence += examine(self, [draw.SIGNED], seed, f" with {config}")
         return evidence
 
     @contextlib.contextmanager
-    def _watching(self, *, cautious: bool) -> Iterator[LaunchWatch]:
-        """Outside this, the candidate runs exactly as it would for its user."""
+    def _watch_launches(self, *, cautious: bool) -> Iterator[LaunchWatch]:
+        """Watch launches for a while. At other times the candidate runs as for its user."""
         self._launches = launches = LaunchWatch(cautious=cautious)
         try:
-            yield launches
+            with launches.install():
+                yield launches
         finally:
-            launches.close()
             self._launches = None
         self._tuners = [tuner for tuner in launches.autotuners if len(tuner.configs) > 1]
 
@@ -166,36 +168,31 @@ class SubmissionPair(ModelPair):
 
 
 @contextlib.contextmanager
-def _only(tuner: Any, config: Any) -> Iterator[None]:
+def _force_config(tuner: Any, config: Any) -> Iterator[None]:
     configs, tuner.configs = tuner.configs, [config]
     try:
         yield
     except UserCodeError as error:
         if not isinstance(error.__cause__, OutOfResources):  # the tuner skips those too
             raise
+        log.debug("skipped %s: %s", config, error)
     finally:
         tuner.configs = configs
 
 
-def _state(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
-
-
 def _inductor_options() -> dict[str, Any]:
-    options: dict[str, Any] = inductor_config.get_config_copy()
+    options: dict[str, Any] = compat.get_inductor_config().get_config_copy()
     del options["compile_threads"]  # decided at first use
     return options
 
 
-def _functions(owner: object, names: Iterable[str]) -> list[object]:
-    return [getattr(owner, name, None) for name in names if not name.startswith("_")]
-
-
-def _settings(reference: nn.Module) -> dict[str, object]:
-    """What a candidate could change to slow the baseline, loosen the checks or fool a timer."""
+def _read_settings(reference: nn.Module) -> dict[str, object]:
+    """Read what a candidate could change to slow the baseline, loosen checks or fool a timer."""
     backends: Any = torch.backends
     matmul, cudnn = backends.cuda.matmul, backends.cudnn
-    dynamo = torch._dynamo
+    stance, dynamo = compat.get_stance(), compat.get_dynamo_config()
+    owners = {**compat.NATIVE_NAMES, nn.functional: dir(nn.functional)}
+    functions = [(owner, name) for owner in owners for name in owners[owner]]
     return {
         "the precision of fp32 matmuls": matmul.fp32_precision,
         "the precision of fp32 convolutions": cudnn.conv.fp32_precision,
@@ -206,16 +203,8 @@ def _settings(reference: nn.Module) -> dict[str, object]:
         "torch's default dtype": torch.get_default_dtype(),
         "the timer": (time.perf_counter, torch.cuda.synchronize, torch.cuda.Event.elapsed_time),
         "torch's comparisons": (torch.equal, torch.allclose, torch.manual_seed),
-        "whether torch.compile compiles": (
-            dynamo.eval_frame._stance.stance,
-            dynamo.config.disable,
-            dynamo.config.recompile_limit,
-        ),
-        "torch's functions": (
-            _functions(torch, dir(torch._C._VariableFunctions)),
-            _functions(nn.functional, dir(nn.functional)),
-            _functions(Tensor, dir(torch._C.TensorBase)),
-        ),
+        "whether torch.compile compiles": (stance, dynamo.disable, dynamo.recompile_limit),
+        "torch's functions": [getattr(it, name, None) for it, name in functions if name[0] != "_"],
         "the reference's code": [type(module).forward for module in reference.modules()],
         "the number of threads": sum(not thread.daemon for thread in threading.enumerate()),
     }

@@ -1,9 +1,10 @@
-"""A user's model with its inputs, built and called as they would."""
+"""Builds a user's model and its inputs, and compiles and calls it as they would."""
 
 import contextlib
 import difflib
 import functools
 import inspect
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,16 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.types import Target
+from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.errors import TooLarge, UserCodeError, blame_user
 from kernelopt.engine.worker.measure.inputs import gradients
 from kernelopt.engine.worker.model.blocks import compile_blocks, uncompile_blocks
-from kernelopt.engine.worker.model.cases import Case
-from kernelopt.engine.worker.model.state import State
+from kernelopt.engine.worker.model.cases import Case, State
 from kernelopt.engine.worker.recording import models
-from kernelopt.engine.worker.system import device
-from kernelopt.engine.worker.system.sources import import_file
-from kernelopt.engine.worker.system.tensors import named_tensors
+from kernelopt.engine.worker.system import device, frames, sources
+from kernelopt.engine.worker.system.tensors import named_state, named_tensors
+
+log = logging.getLogger(__name__)
 
 MAX_CPU_INPUT_BYTES = 1 << 30
 PARALLEL_WRAPPERS = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel")
@@ -30,6 +33,8 @@ PARALLEL_WRAPPERS = ("DataParallel", "DistributedDataParallel", "FullyShardedDat
 
 @dataclass
 class Workload:
+    """A workload is a target's model with its cases, loaded on this worker's device."""
+
     root: Path
     target: Target
     file: ModuleType
@@ -58,29 +63,25 @@ class Workload:
 
     @property
     def module_path(self) -> str:
-        """The repo's file that defines the model, or the factory's if a library does."""
-        file = Path(getattr(inspect.getmodule(type(self.module)), "__file__", None) or "/")
-        is_ours = file.is_relative_to(self.root) and "site-packages" not in file.parts
-        if is_ours and not self.target.commands:
-            return file.relative_to(self.root).as_posix()
-        return self.target.path
+        """This is the repo's file that defines the model, or the factory's if a library does."""
+        file = getattr(inspect.getmodule(type(self.module)), "__file__", None) or "/"
+        path = None if self.target.commands else frames.locate(self.root, file)
+        return path or self.target.path
 
     @property
     def options(self) -> dict[str, Any]:
-        """The Inductor options that the user's `torch.compile` call stands for."""
+        """These are the Inductor options that the user's `torch.compile` call stands for."""
         keywords = self.target.compile
-        mode = torch._inductor.list_mode_options(keywords.get("mode") or "default")
+        mode = compat.list_mode_options(keywords.get("mode") or "default")
         return {**mode, **(keywords.get("options") or {})}
 
     def compile(self, extra_options: Mapping[str, Any] | None = None) -> Callable[..., Any]:
-        """A compiled copy that shares no Dynamo cache entry with any other, warmed up."""
-        from torch._dynamo.pgo import reset_code_state
-
+        """Return a compiled, warmed-up copy that shares no Dynamo cache entry with any other."""
         options = {**self.options, **(extra_options or {})}
         dynamic = self.target.compile.get("dynamic")
         with blame_user(self.root):
-            inductor = torch._TorchCompileInductorWrapper(None, options, dynamic)
-        reset_code_state()  # or an earlier copy's shapes would make this one dynamic
+            inductor = compat.make_inductor_backend(None, options, dynamic)
+        compat.forget_seen_shapes()  # or an earlier copy's shapes would make this one dynamic
         compile_one = functools.partial(
             torch.compile,
             backend=lambda graph, inputs: inductor(graph, inputs),
@@ -97,7 +98,7 @@ class Workload:
         return compiled
 
     def _warm_up(self, call: Callable[[Case], None]) -> None:
-        """Twice: a later case, or a table that the first call filled, can cause a recompile."""
+        """Call twice: a later case, or a table that the first call filled, can recompile."""
         self.cases[:] = [self.state.learn(case, call) for case in self.cases]
         shapes = self.state.shapes()
         for case in self.cases:
@@ -110,7 +111,7 @@ class Workload:
                 )
 
     def eager(self, *args: Any, **kwargs: Any) -> Any:
-        """The model with nothing compiled, not even its blocks."""
+        """Call the model with nothing compiled, not even its blocks."""
         with torch.compiler.set_stance("force_eager"):
             return self.module(*args, **kwargs)
 
@@ -131,7 +132,7 @@ class Workload:
         weights: Mapping[str, Tensor] | None = None,
         upstream: gradients.Source = gradients.cached,
     ) -> Any:
-        """What the model returns; in training, that and the gradients by name."""
+        """Return the model's result or, in training, that and the gradients by name."""
         fresh = self.state.fresh(case)
         with torch.set_grad_enabled(self.target.train), self._autocast():
             result = model(*fresh.args, **fresh.kwargs)
@@ -144,10 +145,13 @@ class Workload:
         outputs = [tensor for _, tensor in named_tensors("", result) if tensor.requires_grad]
         if not outputs:
             raise UserCodeError("training was asked for, but no output has a gradient")
-        found = torch.autograd.grad(
-            outputs, [*leaves.values()], upstream(outputs), allow_unused=True
-        )
+        gradient = upstream(outputs)
+        found = torch.autograd.grad(outputs, [*leaves.values()], gradient, allow_unused=True)
         return {"forward": result, "gradient": dict(zip(leaves, found, strict=True))}
+
+    def call_all(self, model: Callable[..., Any]) -> None:
+        for case in self.cases:
+            self.call(model, case)
 
     def forward(self, model: Callable[..., Any], case: Case) -> None:
         """Run the forward pass alone, without gradients."""
@@ -156,7 +160,7 @@ class Workload:
             model(*fresh.args, **fresh.kwargs)
 
     def initialize_lazy(self, module: nn.Module) -> None:
-        """A lazy module makes its weights in its first call, and until then they cannot be read."""
+        """Call a lazy module once, since its weights cannot be read until then."""
         held = (*module.parameters(), *module.buffers())
         if not any(map(nn.parameter.is_lazy, held)):
             return
@@ -178,11 +182,11 @@ def load(root: Path, target: Target) -> Workload:
         if target.commands:
             file, module, calls = models.load(root, target, device.current().type)
             return Workload(root, target, file, module, [Case(*call) for call in calls])
-        file = import_file(root / target.path, root)
+        file = sources.import_file(root / target.path, root)
         if not device.has_gpu():
             _refuse_large(file, target)
         module, cases = build_on_device(lambda: _build(file, target))
-        if hasattr(module, "_orig_mod") or module._compiled_call_impl:
+        if hasattr(module, compat.ORIGINAL_MODULE) or getattr(module, compat.COMPILED_CALL):
             raise UserCodeError(
                 f"{target.name} gives a compiled module: return it uncompiled, and put "
                 "torch.compile's arguments under `compile:` in .github/kernelopt.yml"
@@ -204,8 +208,8 @@ def _refuse_unsupported(workload: Workload) -> None:
                 f"{name} gives a {wrapper}: return the module inside it. Replacements are made "
                 "on one GPU, and load in every rank"
             )
-    tensors = [*module.named_parameters(), *module.named_buffers()]
-    for label, tensor in (*tensors, *(t for c in workload.cases for t in c.tensors().items())):
+    inputs = (pair for case in workload.cases for pair in case.tensors().items())
+    for label, tensor in (*named_state(module).items(), *inputs):
         is_subclass = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
         if is_subclass or tensor.is_nested or tensor.layout != torch.strided:
             kind = type(tensor).__name__ if is_subclass else "sparse or nested tensor"
@@ -213,17 +217,16 @@ def _refuse_unsupported(workload: Workload) -> None:
 
 
 def build_on_device(build: Callable[[], Any]) -> Any:
-    """Large inputs are made far faster on the GPU, but not all code can be told to."""
-    try:
+    """Build on the GPU, which is far faster for large inputs, or on the CPU if the code must."""
+    with ignoring(log, "building on the default device", RuntimeError, TypeError):
         torch.manual_seed(0)
         with device.current():
             return build()
-    except (RuntimeError, TypeError):
-        torch.manual_seed(0)
-        return build()
+    torch.manual_seed(0)
+    return build()
 
 
-def attribute(file: ModuleType, name: str, advice: str = "") -> Any:
+def get_attribute(file: ModuleType, name: str, advice: str = "") -> Any:
     if not hasattr(file, name):
         if not advice and (nearest := difflib.get_close_matches(name, dir(file), n=1)):
             advice = f"; the nearest is {nearest[0]}"
@@ -243,15 +246,14 @@ def _build(file: ModuleType, target: Target) -> tuple[nn.Module, list[Case]]:
             ": give FILE:FACTORY, or define Model, get_inputs and get_init_inputs. "
             f"For a script, run kernelopt optimize -- python {target.path}"
         )
-        model, inputs, init = (
-            attribute(file, name, advice) for name in ("Model", "get_inputs", "get_init_inputs")
-        )
+        names = ("Model", "get_inputs", "get_init_inputs")
+        model, inputs, init = (get_attribute(file, name, advice) for name in names)
         return model(*init()), [Case(tuple(inputs()), {})]
-    match built := attribute(file, target.factory)():
+    match built := get_attribute(file, target.factory)():
         case (nn.Module() as module, list(cases)) if _are_cases(cases):
-            return module, [_case(inputs) for inputs in cases]
+            return module, [_make_case(inputs) for inputs in cases]
         case (nn.Module() as module, inputs):
-            return module, [_case(inputs)]
+            return module, [_make_case(inputs)]
     got = type(built).__name__
     if isinstance(built, tuple):
         got = f"({', '.join(type(part).__name__ for part in built)})"
@@ -264,20 +266,18 @@ def _are_cases(items: Sequence[Any]) -> bool:
     return bool(items) and all(isinstance(item, (tuple, list, dict)) for item in items)
 
 
-def _case(inputs: Any) -> Case:
+def _make_case(inputs: Any) -> Case:
     if isinstance(inputs, Mapping):
         return Case((), dict(inputs))
     return Case(tuple(inputs) if isinstance(inputs, (tuple, list)) else (inputs,), {})
 
 
 def _refuse_large(file: ModuleType, target: Target) -> None:
-    """Only `get_inputs` is tried without memory: a factory may cache what it builds."""
+    """Raise `TooLarge` for huge inputs. A factory is not tried: it may cache what it builds."""
     if target.factory or not hasattr(file, "get_inputs"):
         return
-    try:
-        with torch.device("meta"):
-            size = sum(tensor.nbytes for _, tensor in named_tensors("", file.get_inputs()))
-    except (RuntimeError, TypeError, NotImplementedError):
-        return
+    size = 0
+    with ignoring(log, "sizing the inputs", RuntimeError, TypeError), torch.device("meta"):
+        size = sum(tensor.nbytes for _, tensor in named_tensors("", file.get_inputs()))
     if size > MAX_CPU_INPUT_BYTES:
         raise TooLarge(f"its inputs take {size / 2**30:.1f} GiB, and the limit on a CPU is 1 GiB")

@@ -1,0 +1,1 @@
+"""Runs inside a user's command, and records its kernel launches and compiled models."""

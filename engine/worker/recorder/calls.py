@@ -1,8 +1,7 @@
-"""Runs inside a user's command, and keeps each distinct call of a function that launches."""
+"""Records each distinct call of a function that launches a hand-written kernel."""
 
 import atexit
 import contextlib
-import json
 import os
 import sys
 import threading
@@ -22,16 +21,16 @@ from kernelopt.engine.worker.handwritten import adapter, switch
 from kernelopt.engine.worker.handwritten.adapter import Entry
 from kernelopt.engine.worker.recorder.models import CompiledCalls
 from kernelopt.engine.worker.recording import store
-from kernelopt.engine.worker.recording.arguments import Arguments, samples
-from kernelopt.engine.worker.system import device, frames
+from kernelopt.engine.worker.recording.arguments import Arguments, sample_outputs
+from kernelopt.engine.worker.system import device, frames, logs
 
 MAX_CALLS = 16  # distinct ones of each function, at realistic sizes and at toy sizes
 MAX_LAUNCHES = 32  # distinct ones in a call
 
 
 @dataclass
-class _Open:
-    """A call that has not returned yet."""
+class _OpenCall:
+    """This is a call that has not returned yet."""
 
     path: str
     function: str
@@ -42,19 +41,22 @@ class _Open:
 
 
 class Recorder:
+    """The recorder sees calls through Python's profile hook, and launches through the adapters."""
+
     def __init__(self, root: Path, folder: Path) -> None:
+        logs.configure()
         self._root, self._folder = root, folder
         self._watches = contextlib.ExitStack()  # for as long as the process lives
         self._kinds: set[str] = set()
         self._is_launcher: dict[CodeType, bool] = {}
-        self._open: dict[FrameType, _Open] = {}
+        self._open: dict[FrameType, _OpenCall] = {}
         self._seen: set[str] = set()
         self._counts: Counter[object] = Counter()
         if os.environ.get("TRITON_INTERPRET") == "1":
             from kernelopt.engine.worker.system import interpreter
 
             interpreter.install()
-        self._compiled = CompiledCalls(folder, self.place, self._home)
+        self._compiled = CompiledCalls(folder, self.locate, self._home)
         # Autograd's own threads would have no profile function.
         torch.autograd.set_multithreading_enabled(False)
         threading.setprofile(self._profile)
@@ -68,37 +70,37 @@ class Recorder:
                 store.note_kind(kind)
                 self._watches.enter_context(adapter.load(kind).watch(self))
 
-    def place(self, file: str) -> str | None:
-        return frames.place(self._root, file)
+    def locate(self, file: str) -> str | None:
+        return frames.locate(self._root, file)
 
-    def given(self, arguments: object) -> None:
+    def note_arguments(self, arguments: object) -> None:
         pass
 
     def _profile(self, frame: FrameType, event: str, result: object) -> None:
-        """By the time of a launch, a function may have rebound its parameters."""
+        """Save a launcher's arguments on entry, since it may rebind them before it launches."""
         if event == "call":
             code = frame.f_code
             if (is_launcher := self._is_launcher.get(code)) is None:
-                is_users = self.place(code.co_filename)
-                is_launcher = self._is_launcher[code] = bool(is_users and frames.launcher(code))
+                found = self.locate(code.co_filename) and frames.find_launcher(code)
+                is_launcher = self._is_launcher[code] = bool(found)
                 if is_launcher:  # an edit may be stale, and is no baseline for errors anyway
                     switch.disable([frame.f_globals])
             if is_launcher:
-                self._open[frame] = self._entered(frame, Arguments.of_frame(frame))
+                self._open[frame] = self._enter(frame, Arguments.from_frame(frame))
         elif event == "return" and frame in self._open:
             self._close(self._open.pop(frame), result)
 
-    def _entered(self, frame: FrameType, arguments: Arguments | None) -> _Open:
+    def _enter(self, frame: FrameType, arguments: Arguments | None) -> _OpenCall:
         code = frame.f_code
-        name, _ = frames.launcher(code) or (code.co_name, None)
-        return _Open(self.place(code.co_filename) or "", name, arguments)
+        name, _ = frames.find_launcher(code) or (code.co_name, None)
+        return _OpenCall(self.locate(code.co_filename) or "", name, arguments)
 
     def launch(self, caller: FrameType | Entry, run: Callable[[], tuple[Launch, Any]]) -> Any:
         if isinstance(caller, Entry):
-            arguments = Arguments.here(caller.args, caller.kwargs)
-            entered = _Open(self.place(str(caller.file)) or "", caller.function, arguments)
+            arguments = Arguments.capture(caller.args, caller.kwargs)
+            entered = _OpenCall(self.locate(str(caller.file)) or "", caller.function, arguments)
         else:
-            entered = self._open.get(caller) or self._entered(caller, None)
+            entered = self._open.get(caller) or self._enter(caller, None)
         with frames.pause_profiling():
             if not entered.is_decided:
                 entered.is_decided, entered.call = True, self._begin(entered)
@@ -109,15 +111,16 @@ class Recorder:
                 self._close(entered, result)
         return result
 
-    def _begin(self, entered: _Open) -> Call | None:
-        """Just before the first launch, which may overwrite the arguments."""
+    def _begin(self, entered: _OpenCall) -> Call | None:
+        """Save the call just before its first launch, which may overwrite the arguments."""
         owner = (entered.path, entered.function)
         try:
             snapshot = self._snapshot(entered)
         except store.Unrecordable as error:
-            return self._if_new(Call(codec.digest([owner, str(error)]), *owner, "", 0, ()), error)
+            placeholder = Call(codec.digest([owner, str(error)]), *owner, "", 0, ())
+            return self._keep_if_new(placeholder, error)
         words = str(entered.arguments)
-        call = self._if_new(Call(snapshot.digest(*owner), *owner, words, snapshot.nbytes, ()))
+        call = self._keep_if_new(Call(snapshot.digest(*owner), *owner, words, snapshot.nbytes, ()))
         if call and not _is_toy(call):
             try:
                 snapshot.save(call.id)
@@ -125,7 +128,7 @@ class Recorder:
                 return replace(call, obstacle=f"{entered.function}: {error}")
         return call
 
-    def _snapshot(self, entered: _Open) -> store.Snapshot:
+    def _snapshot(self, entered: _OpenCall) -> store.Snapshot:
         if self._compiled.is_running:
             raise store.Unrecordable("it runs under torch.compile, where an edit would not apply")
         if device.has_gpu() and torch.cuda.is_current_stream_capturing():
@@ -140,7 +143,7 @@ class Recorder:
             raise store.Unrecordable("it takes no tensor, so its inputs cannot be varied")
         return snapshot
 
-    def _if_new(self, call: Call, obstacle: Exception | None = None) -> Call | None:
+    def _keep_if_new(self, call: Call, obstacle: Exception | None = None) -> Call | None:
         group = (call.path, call.function, _is_toy(call))
         if call.id in self._seen or (not obstacle and self._counts[group] >= MAX_CALLS):
             return None
@@ -149,24 +152,23 @@ class Recorder:
         why = f"{call.function}: {obstacle}" if obstacle else None
         return replace(call, home=self._home(), obstacle=why)
 
-    def _close(self, entered: _Open, result: object) -> None:
+    def _close(self, entered: _OpenCall, result: object) -> None:
         if (call := entered.call) is None or not entered.launches:
             return
         if not call.obstacle and not _is_toy(call):
-            torch.save(samples(result), store.folder() / f"{call.id}.outputs")
+            torch.save(sample_outputs(result), store.folder() / f"{call.id}.outputs")
         # Launches from outside any function all share one id.
         name = codec.digest([call.id, [launch.kernel for launch in entered.launches]])
-        text = json.dumps(codec.encode(replace(call, launches=tuple(entered.launches))))
-        store.write_atomically(self._folder / f"{name}.call", text.encode())
+        call = replace(call, launches=tuple(entered.launches))
+        store.write_json(self._folder / f"{name}.call", call)
         if entered.arguments is None:
             self._seen.discard(call.id)
 
     def _home(self) -> ImportContext:
-        folders = [self.place(entry) for entry in sys.path if isinstance(entry, str)]
+        folders = [self.locate(entry) for entry in sys.path if isinstance(entry, str)]
         script = getattr(sys.modules["__main__"], "__file__", None)
-        return ImportContext(
-            tuple(dict.fromkeys(filter(None, folders))), script and self.place(script)
-        )
+        import_path = tuple(dict.fromkeys(filter(None, folders)))
+        return ImportContext(import_path, script and self.locate(script))
 
 
 def _is_toy(call: Call) -> bool:

@@ -1,4 +1,4 @@
-"""Records what a command runs under `torch.compile`, and loads it again as a model."""
+"""Records the models that a command runs under `torch.compile`."""
 
 import functools
 import inspect
@@ -17,25 +17,24 @@ from torch import nn
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.types import Target
-from kernelopt.engine.worker.recording import store
+from kernelopt.engine.worker import compat
+from kernelopt.engine.worker.recording import models, store
 from kernelopt.engine.worker.recording.arguments import Arguments
-from kernelopt.engine.worker.recording.models import storage_key
 from kernelopt.engine.worker.system import frames
 
 MAX_MODELS = 16
 MAX_CASES = 8
 KEYWORDS = ("mode", "dynamic", "fullgraph", "options")
-FORWARDS = ("_call_impl", "forward", "__call__")
 ADVICE = "Name it in .github/kernelopt.yml instead, as model: FILE.py:FACTORY"
 
 
 class CompiledCalls:
-    """The command still gets the real `torch.compile`. This only looks at each call."""
+    """This wraps `torch.compile` to see each call. The command still gets the real compiler."""
 
     def __init__(
-        self, folder: Path, place: Callable[[str], str | None], home: Callable[[], ImportContext]
+        self, folder: Path, locate: Callable[[str], str | None], home: Callable[[], ImportContext]
     ) -> None:
-        self._folder, self._place, self._home = folder, place, home
+        self._folder, self._locate, self._home = folder, locate, home
         self._command = os.environ["KERNELOPT_RECORD_COMMAND"]
         self._modules: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
         self._cases: dict[str, set[str]] = defaultdict(set)
@@ -80,8 +79,8 @@ class CompiledCalls:
             return compiled(*args, **kwargs)
         with frames.pause_profiling():
             owner = getattr(model, "__self__", None)
-            is_forward = isinstance(owner, nn.Module) and model.__name__ in FORWARDS
-            self._record(owner if is_forward else model, keywords, Arguments.here(args, kwargs))
+            is_forward = isinstance(owner, nn.Module) and model.__name__ in compat.FORWARD_METHODS
+            self._record(owner if is_forward else model, keywords, Arguments.capture(args, kwargs))
             self.is_running = True
             try:
                 return compiled(*args, **kwargs)
@@ -89,7 +88,7 @@ class CompiledCalls:
                 self.is_running = False
 
     def _record(self, model: Any, keywords: dict[str, Any], arguments: Arguments) -> None:
-        target = self._target(model, keywords, arguments)
+        target = self._make_target(model, keywords, arguments)
         if target is None or (target.name not in self._cases and len(self._cases) >= MAX_MODELS):
             return
         is_new, cases = target.name not in self._cases, self._cases[target.name]
@@ -99,19 +98,20 @@ class CompiledCalls:
             if (is_new or cases) and len(cases) < MAX_CASES:
                 snapshot = store.Snapshot((arguments.args, arguments.kwargs))
                 if (shape := snapshot.digest()) not in cases:
-                    snapshot.save(f"{storage_key(target)}-{len(cases)}")
+                    snapshot.save(f"{models.storage_key(target)}-{len(cases)}")
                     cases.add(shape)
         except store.Unrecordable as error:
             target = replace(target, skip_reason=f"it is compiled, but {error}. {ADVICE}")
         if is_new:
-            text = json.dumps(codec.encode(target))
-            store.write_atomically(self._folder / f"{storage_key(target)}.model", text.encode())
+            store.write_json(self._folder / f"{models.storage_key(target)}.model", target)
 
-    def _target(self, model: Any, keywords: dict[str, Any], arguments: Arguments) -> Target | None:
-        """None for a function that a library compiles for its own use."""
+    def _make_target(
+        self, model: Any, keywords: dict[str, Any], arguments: Arguments
+    ) -> Target | None:
+        """Describe the model, or return None for a function that a library compiles for itself."""
         is_module = isinstance(model, nn.Module)
         definition = type(model) if is_module else model
-        path = self._place(getattr(inspect.getmodule(definition), "__file__", None) or "/")
+        path = self._locate(getattr(inspect.getmodule(definition), "__file__", None) or "/")
         if not (path := path or (self._home().script if is_module else None)):
             return None
         weights = list(model.parameters()) if is_module else []
@@ -135,6 +135,5 @@ class CompiledCalls:
             if not inspect.isfunction(model) or "<" in model.__qualname__:
                 raise store.Unrecordable("it is neither a module nor a top-level function")
             model = model.__qualname__
-        store.Snapshot((model, autocast)).save(storage_key(target))
-        home = json.dumps(codec.encode(self._home())).encode()
-        store.write_atomically(store.folder() / f"{storage_key(target)}.home", home)
+        store.Snapshot((model, autocast)).save(models.storage_key(target))
+        store.write_json(store.folder() / f"{models.storage_key(target)}.home", self._home())

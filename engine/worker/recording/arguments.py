@@ -1,4 +1,4 @@
-"""The arguments of one call, with the modes that torch was in."""
+"""Holds the arguments of one call, with the grad and autocast modes that torch was in."""
 
 import inspect
 from collections.abc import Callable
@@ -11,19 +11,19 @@ from torch import Tensor
 
 from kernelopt.engine.worker.measure import compare
 from kernelopt.engine.worker.system import device
-from kernelopt.engine.worker.system.tensors import named_tensors
+from kernelopt.engine.worker.system.tensors import describe_shapes, named_state, named_tensors
 
 
 @dataclass(frozen=True)
 class Arguments:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    names: tuple[str, ...]  # of the first positional ones
+    names: tuple[str, ...]  # the names of the first positional arguments
     has_grad: bool
     autocast: torch.dtype | None
 
     @staticmethod
-    def here(
+    def capture(
         args: tuple[Any, ...], kwargs: dict[str, Any], names: tuple[str, ...] = ()
     ) -> "Arguments":
         kind = device.current().type
@@ -31,30 +31,26 @@ class Arguments:
         return Arguments(args, kwargs, names, torch.is_grad_enabled(), autocast)
 
     @staticmethod
-    def of_frame(frame: FrameType) -> "Arguments":
-        """Only as the frame is entered."""
+    def from_frame(frame: FrameType) -> "Arguments":
+        """Read a function's arguments from its frame, which must have been entered just now."""
         names, rest, keywords, values = inspect.getargvalues(frame)
         count = frame.f_code.co_argcount
         args = (*(values[name] for name in names[:count]), *(values[rest] if rest else ()))
         kwargs = {name: values[name] for name in names[count:]}
         kwargs |= values[keywords] if keywords else {}
-        return Arguments.here(args, kwargs, tuple(names[:count]))
+        return Arguments.capture(args, kwargs, tuple(names[:count]))
 
     def tensors(self) -> dict[str, Tensor]:
         names = (*self.names, *(f"argument {i}" for i in range(len(self.names), len(self.args))))
         named = {**dict(zip(names, self.args, strict=True)), **self.kwargs}
-        found = (named_tensors(name, _state(value)) for name, value in named.items())
+        found = (named_tensors(name, _expose_tensors(value)) for name, value in named.items())
         return dict(pair for pairs in found for pair in pairs)
 
     def __str__(self) -> str:
-        shapes = [
-            f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-            for tensor in self.tensors().values()
-        ]
-        return ", ".join(shapes)
+        return describe_shapes(self.tensors().values())
 
     def call(self, function: Callable[..., Any]) -> Any:
-        """Modes are left as they are afterwards, so that a timed call does not pay for them."""
+        """Call `function`. Grad mode is not restored, so that no timed call pays for that."""
         if torch.is_grad_enabled() != self.has_grad:
             torch.set_grad_enabled(self.has_grad)
         if self.autocast is None:
@@ -63,16 +59,16 @@ class Arguments:
             return function(*self.args, **self.kwargs)
 
 
-def _state(value: Any) -> Any:
+def _expose_tensors(value: Any) -> Any:
     if isinstance(value, torch.nn.Module):
-        return {**dict(value.named_parameters()), **dict(value.named_buffers())}
+        return named_state(value)
     if isinstance(value, torch.autograd.function.FunctionCtx):
         return {**vars(value), "saved_tensors": value.saved_tensors}  # type: ignore[attr-defined]
     return value
 
 
-def samples(result: object) -> dict[str, Tensor]:
-    """Enough of a result to tell whether a replay gives it again."""
+def sample_outputs(result: object) -> dict[str, Tensor]:
+    """Sample enough of a result to tell whether a replay gives it again."""
     tensors = named_tensors("output", result)
     return {name: compare.sample(t).cpu() for name, t in tensors if t.dtype in _SAMPLED}
 

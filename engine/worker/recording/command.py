@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import kernelopt
 from kernelopt.engine.core import codec
@@ -22,23 +22,23 @@ SHOWN_CHARACTERS = 1500
 KEPT_BYTES = 64 << 10  # more than is shown, since a secret that is cut in two would not be redacted
 POLL_S = 0.05
 
+T = TypeVar("T")
+
 
 def record(root: Path, command: str) -> Recording:
-    """Each command runs once in a run, whichever worker is asked."""
+    """Return what `command` launched and compiled. It runs once, whichever worker is asked."""
     folder = store.folder() / codec.digest(command)
     if not (folder / "done").exists():
         folder.mkdir(parents=True, exist_ok=True)
         _run(root, command, folder)
         (folder / "done").touch()
-    calls = [codec.decode(Call, json.loads(f.read_bytes())) for f in _in_order(folder, "*.call")]
-    models = [
-        codec.decode(Target, json.loads(f.read_bytes())) for f in _in_order(folder, "*.model")
-    ]
-    return Recording(tuple(calls), tuple({model.name: model for model in models}.values()))
+    models = {model.name: model for model in _read_all(Target, folder, "*.model")}
+    return Recording(tuple(_read_all(Call, folder, "*.call")), tuple(models.values()))
 
 
-def _in_order(folder: Path, pattern: str) -> list[Path]:
-    return sorted(folder.glob(pattern), key=lambda file: (file.stat().st_mtime_ns, file.name))
+def _read_all(kind: type[T], folder: Path, pattern: str) -> list[T]:
+    files = sorted(folder.glob(pattern), key=lambda file: (file.stat().st_mtime_ns, file.name))
+    return [codec.decode(kind, json.loads(file.read_bytes())) for file in files]
 
 
 def _run(root: Path, command: str, folder: Path) -> None:
@@ -46,18 +46,18 @@ def _run(root: Path, command: str, folder: Path) -> None:
         command,
         shell=True,
         cwd=root,
-        env=_environment(root, command, folder),
+        env=_build_environment(root, command, folder),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         bufsize=0,
     )
     output = bytearray()
-    reader = threading.Thread(target=_keep_the_end, args=(process.stdout, output), daemon=True)
+    reader = threading.Thread(target=_keep_tail, args=(process.stdout, output), daemon=True)
     reader.start()
     while process.poll() is None and not store.has_kind("helion"):
         time.sleep(POLL_S)
-    store.import_kinds()  # it takes seconds, and this process has nothing else to do
+    store.preload_helion()  # it takes seconds, and this process has nothing else to do
     if status := process.wait():
         reader.join(1.0)  # a child that it left running keeps the pipe open
         tail = redact(output.decode(errors="replace"))[-SHOWN_CHARACTERS:].strip()
@@ -65,14 +65,14 @@ def _run(root: Path, command: str, folder: Path) -> None:
         raise UserCodeError(f"`{command}` ended with exit status {status}\n{tail}".strip())
 
 
-def _keep_the_end(pipe: IO[bytes], kept: bytearray) -> None:
-    """A command that prints without end must not fill the disk."""
+def _keep_tail(pipe: IO[bytes], kept: bytearray) -> None:
+    """Keep only the end of the output, since a command may print without end."""
     with pipe:
         while piece := pipe.read(1 << 16):
             kept[:] = (kept + piece)[-KEPT_BYTES:]
 
 
-def _environment(root: Path, command: str, folder: Path) -> dict[str, str]:
+def _build_environment(root: Path, command: str, folder: Path) -> dict[str, str]:
     env = dict(os.environ)
     # The checkout comes before an installed copy of the same package.
     paths = [str(path) for path in (STARTUP, root / "src", root) if path.is_dir()]

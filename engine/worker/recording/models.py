@@ -1,4 +1,4 @@
-"""Records what a command runs under `torch.compile`, and loads it again as a model."""
+"""Loads again, as a model, what a command ran under `torch.compile`."""
 
 import json
 import operator
@@ -13,13 +13,13 @@ from torch import nn
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.types import Target
-from kernelopt.engine.worker.errors import UserCodeError
+from kernelopt.engine.worker import compat, errors
 from kernelopt.engine.worker.recording import command, store
 from kernelopt.engine.worker.system import variants
 
 
-class Called(nn.Module):
-    """A function as a module, or either under autocast."""
+class CallWrapper(nn.Module):
+    """This module wraps a function, or runs a function or another module under autocast."""
 
     def __init__(self, model: Callable[..., Any], autocast: torch.dtype | None, kind: str) -> None:
         super().__init__()
@@ -33,26 +33,26 @@ class Called(nn.Module):
 
 
 def load(root: Path, target: Target, kind: str) -> tuple[ModuleType, nn.Module, list[Any]]:
-    """Its file, the model as the command first called it, and the arguments of each case."""
+    """Return the model's file, the model as the command first called it, and each case."""
     command.record(root, target.commands[0])
     key = storage_key(target)
     if not (store.folder() / f"{key}.home").exists():
-        raise UserCodeError(f"`{target.commands[0]}` no longer compiles {target.name}")
+        raise errors.UserCodeError(f"`{target.commands[0]}` no longer compiles {target.name}")
     home = codec.decode(ImportContext, json.loads((store.folder() / f"{key}.home").read_bytes()))
     file = variants.load(root, target.path, home)
 
-    def restored(name: str) -> Any:
+    def restore(name: str) -> Any:
         saved = store.Saved(name)
-        return saved.build(saved.tensor, lambda: variants.load(root, home.script or "", home))
+        return saved.build(saved.tensor, root, home)
 
-    model, autocast = restored(key)
+    model, autocast = restore(key)
     if isinstance(model, str):
         model = operator.attrgetter(model)(file)
-        model = getattr(model, "_torchdynamo_orig_callable", model)
+        model = getattr(model, compat.ORIGINAL_FUNCTION, model)
     if autocast or not isinstance(model, nn.Module):
-        model = Called(model, autocast, kind)
+        model = CallWrapper(model, autocast, kind)
     cases = sorted(store.folder().glob(f"{key}-*.arguments"))
-    return file, model, [restored(case.stem) for case in cases]
+    return file, model, [restore(case.stem) for case in cases]
 
 
 def storage_key(target: Target) -> str:

@@ -1,9 +1,10 @@
 """Keeps the arguments of recorded calls on disk. Only workers write or read these pickles."""
 
-import contextlib
 import hashlib
 import importlib
 import io
+import json
+import logging
 import operator
 import os
 import pickle
@@ -16,8 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelopt.engine.worker.system import device
-from kernelopt.engine.worker.system.memory import checksum, flat
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.logs import ignoring
+from kernelopt.engine.core.protocol import ImportContext
+from kernelopt.engine.worker.system import device, memory, variants
+
+log = logging.getLogger(__name__)
 
 PIECE_BYTES = 1 << 26
 MAX_BYTES = 32 << 30  # of all the tensors that one run records
@@ -27,7 +32,7 @@ JIT_TYPES = ("JITFunction", "InterpretedFunction")  # by name: it may be too ear
 
 
 class Unrecordable(Exception):
-    pass
+    """A call cannot be recorded. The message tells the user why."""
 
 
 def folder() -> Path:
@@ -39,19 +44,19 @@ def note_kind(kind: str) -> None:
 
 
 def has_kind(kind: str) -> bool:
-    """Whether a command of this run was recorded with that package imported."""
+    """Return whether a command of this run was recorded with that package imported."""
     return "KERNELOPT_RECORDINGS" in os.environ and (folder() / f"{kind}.kind").exists()
 
 
-def import_kinds() -> None:
-    """Ahead of need. The command may have had a Helion that this interpreter lacks."""
+def preload_helion() -> None:
+    """Import Helion early if a command used it. This interpreter may lack it."""
     if has_kind("helion"):
-        with contextlib.suppress(ImportError):
+        with ignoring(log, "importing Helion", ImportError):
             importlib.import_module("helion")
 
 
 class Context:
-    """Stands in for the `ctx` of a `torch.autograd.Function`."""
+    """This stands in for the `ctx` of a `torch.autograd.Function`."""
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.saved_tensors = tensors
@@ -70,15 +75,15 @@ class View:
     requires_grad: bool
     is_parameter: bool
 
-    def of(self, storage: torch.UntypedStorage) -> Tensor:
-        tensor = flat(storage, self.dtype).set_(storage, *self.layout)
+    def apply(self, storage: torch.UntypedStorage) -> Tensor:
+        tensor = memory.flat(storage, self.dtype).set_(storage, *self.layout)
         if self.is_parameter:
             return torch.nn.Parameter(tensor, self.requires_grad)
         return tensor.requires_grad_(self.requires_grad)
 
 
 class Snapshot(pickle.Pickler):
-    """A value's structure, apart from its tensors' contents and its floats."""
+    """A snapshot pickles a value's structure apart from its tensors' contents and its floats."""
 
     def __init__(self, value: object) -> None:
         self._structure = io.BytesIO()
@@ -95,7 +100,7 @@ class Snapshot(pickle.Pickler):
             raise Unrecordable("its arguments hold over 16 MiB of data that is in no tensor")
 
     def digest(self, *owner: str) -> str:
-        """Equal for calls that differ only in values."""
+        """Return a hash that is equal for calls that differ only in values."""
         described = repr((owner, self.views)).encode()
         return hashlib.sha256(described + self._structure.getvalue()).hexdigest()[:16]
 
@@ -136,23 +141,22 @@ class Snapshot(pickle.Pickler):
     def save(self, name: str) -> None:
         files = [(_write(storage), storage.device.type) for storage in self.storages]
         content = pickle.dumps((self._structure.getvalue(), self.views, self._floats, files))
-        write_atomically(folder() / f"{name}.arguments", content)
+        _write_atomically(folder() / f"{name}.arguments", content)
 
 
 class Saved:
-    """A snapshot, read back."""
+    """This is a snapshot that was read back from disk."""
 
     def __init__(self, name: str) -> None:
-        content = pickle.loads((folder() / f"{name}.arguments").read_bytes())
-        self._structure, self._floats = content[0], content[2]
-        self.views: list[View] = content[1]
-        self.storages = [_read(folder() / file, kind) for file, kind in content[3]]
+        content = (folder() / f"{name}.arguments").read_bytes()
+        self._structure, self.views, self._floats, files = pickle.loads(content)
+        self.storages = [_read(folder() / file, kind) for file, kind in files]
 
     def tensor(self, view: View) -> Tensor:
-        return view.of(self.storages[view.storage])
+        return view.apply(self.storages[view.storage])
 
-    def build(self, tensor: Callable[[View], Tensor], script: Callable[[], object]) -> Any:
-        """`script` loads what ran as `__main__`."""
+    def build(self, tensor: Callable[[View], Tensor], root: Path, home: ImportContext) -> Any:
+        """Rebuild the value, with `tensor` making each of its tensors."""
         leaves = {"tensor": [*map(tensor, self.views)], "float": self._floats}
 
         class Unpickler(pickle.Unpickler):
@@ -162,23 +166,27 @@ class Saved:
 
             def find_class(self, module: str, name: str) -> Any:
                 if module == "__main__":
-                    return operator.attrgetter(name)(script())
+                    return operator.attrgetter(name)(variants.load(root, home.script or "", home))
                 return super().find_class(module, name)
 
         return Unpickler(io.BytesIO(self._structure)).load()
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """A command's processes may all record the same call at once."""
+def write_json(path: Path, value: object) -> None:
+    _write_atomically(path, json.dumps(codec.encode(value)).encode())
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    """Write through a rename, since a command's processes may all record one call at once."""
     partial = path.with_suffix(f".{os.getpid()}")
     partial.write_bytes(content)
     partial.replace(path)
 
 
 def _write(storage: torch.UntypedStorage) -> str:
-    """Named by content: a backward pass gets many of the tensors that its forward pass got."""
-    data = flat(storage, torch.uint8)
-    sums = checksum(data if len(data) % 8 else data.view(torch.int64))
+    """Save a storage under its hash, since a backward pass shares tensors with its forward pass."""
+    data = memory.flat(storage, torch.uint8)
+    sums = memory.checksum(data if len(data) % 8 else data.view(torch.int64))
     path = folder() / f"{len(data)}-{hashlib.sha256(sums.cpu().numpy().data).hexdigest()[:24]}.data"
     if path.exists():
         return path.name
@@ -186,7 +194,7 @@ def _write(storage: torch.UntypedStorage) -> str:
         raise Unrecordable(f"the recordings have reached their limit of {MAX_BYTES >> 30} GiB")
     if len(data) + MIN_FREE_BYTES > shutil.disk_usage(folder()).free:
         raise Unrecordable("the temporary folder has no room for its arguments")
-    partial, buffer = path.with_suffix(f".{os.getpid()}"), _buffer(data)
+    partial, buffer = path.with_suffix(f".{os.getpid()}"), _make_staging_buffer(data)
     with partial.open("wb") as file:
         for piece in torch.split(data, PIECE_BYTES):
             file.write(buffer[: len(piece)].copy_(piece).numpy().data)
@@ -197,7 +205,7 @@ def _write(storage: torch.UntypedStorage) -> str:
 def _read(path: Path, kind: str) -> torch.UntypedStorage:
     place = "cpu" if kind == "cpu" else device.current()
     data = torch.empty(path.stat().st_size, dtype=torch.uint8, device=place)
-    buffer = _buffer(data)
+    buffer = _make_staging_buffer(data)
     with path.open("rb") as file:
         for piece in torch.split(data, PIECE_BYTES):
             file.readinto(buffer[: len(piece)].numpy().data)
@@ -205,6 +213,6 @@ def _read(path: Path, kind: str) -> torch.UntypedStorage:
     return data.untyped_storage()
 
 
-def _buffer(data: Tensor) -> Tensor:
+def _make_staging_buffer(data: Tensor) -> Tensor:
     size = min(len(data), PIECE_BYTES)
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=data.is_cuda)

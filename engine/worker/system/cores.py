@@ -1,26 +1,24 @@
-"""On a shared GPU, whoever has the turn gets cores of its own: launch overhead is timed too."""
+"""Reserves CPU cores for the holder of a shared GPU's lock, since launch overhead is timed too."""
 
-import contextlib
+import logging
 import os
 from pathlib import Path
+
+from kernelopt.engine.core.logs import ignoring
+
+log = logging.getLogger(__name__)
 
 RESERVED_CORES = 2
 MIN_CORES = 8
 
 _GIVEN = sorted(os.sched_getaffinity(0))
-_HAS_SPARE = len(_GIVEN) >= MIN_CORES
 
 
-def use_reserved() -> None:
-    _move_to(_GIVEN[-RESERVED_CORES:] if _HAS_SPARE else _GIVEN)
-
-
-def use_shared() -> None:
-    _move_to(_GIVEN[:-RESERVED_CORES] if _HAS_SPARE else _GIVEN)
-
-
-def _move_to(cores: list[int]) -> None:
-    """Every thread, since one of autograd's launches the backward pass."""
+def move_threads(*, to_reserved: bool) -> None:
+    """Move every thread, since one of autograd's threads launches the backward pass."""
+    cores = _GIVEN
+    if len(_GIVEN) >= MIN_CORES:
+        cores = _GIVEN[-RESERVED_CORES:] if to_reserved else _GIVEN[:-RESERVED_CORES]
     for thread in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(ProcessLookupError):
+        with ignoring(log, "moving a thread that has ended", ProcessLookupError):
             os.sched_setaffinity(int(thread.name), cores)

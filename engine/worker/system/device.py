@@ -1,13 +1,18 @@
-"""The GPU, or the lack of one."""
+"""Describes the GPU, or the lack of one, and times work on it."""
 
+import contextlib
 import functools
+import logging
 import platform
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
 from kernelopt.engine.core.types import Environment
+from kernelopt.engine.worker import compat
+
+log = logging.getLogger(__name__)
 
 # Long enough for the host to queue an event, a call and an event before the GPU gets to them.
 HEAD_START_CYCLES = 500_000
@@ -34,12 +39,25 @@ def synchronize() -> None:
 
 
 def is_usable() -> bool:
-    """False after an error such as an illegal address, which poisons the whole CUDA context."""
+    """Return False after an error, such as an illegal address, that ruins the CUDA context."""
     try:
         synchronize()
-    except RuntimeError:
+    except RuntimeError as error:
+        log.debug("the CUDA context is lost: %s", error)
         return False
     return True
+
+
+@contextlib.contextmanager
+def tolerate(what: str, *errors: type[BaseException]) -> Iterator[None]:
+    """Log and suppress `errors`, unless they have left the GPU unusable."""
+    try:
+        yield
+    except errors as error:
+        if not is_usable():
+            raise
+        log.debug("gave up %s: %s: %s", what, type(error).__name__, error)
+        error.__traceback__ = None  # its frames may hold tensors that the next step has no room for
 
 
 def refuse_large(tensors: Iterable[torch.Tensor]) -> str | None:
@@ -57,19 +75,19 @@ def environment() -> Environment:
     if not has_gpu():
         return Environment(*versions)
     major, minor = torch.cuda.get_device_capability()
-    gpu = (torch.cuda.get_device_name(), 10 * major + minor, _bandwidth())
+    gpu = (torch.cuda.get_device_name(), 10 * major + minor, _measure_bandwidth())
     return Environment(*versions, *gpu, torch.cuda.get_device_properties(0).multi_processor_count)
 
 
 class Stopwatch:
-    """GPU time of the work queued inside the `with`, without the host's share."""
+    """A stopwatch measures the GPU time of the work queued in its `with`, without launch delays."""
 
     def __init__(self) -> None:
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
 
     def __enter__(self) -> "Stopwatch":
-        torch.cuda._sleep(HEAD_START_CYCLES)
+        compat.sleep_on_gpu(HEAD_START_CYCLES)
         self._start.record()
         return self
 
@@ -88,8 +106,15 @@ def gpu_ms(work: Callable[[], object]) -> float:
     return stopwatch.ms
 
 
+def cold_gpu_ms(work: Callable[[], object], head_start_cycles: int) -> float:
+    """Return the GPU time of `work` with a cold L2, and the host so many cycles ahead."""
+    flush_l2()
+    compat.sleep_on_gpu(head_start_cycles)
+    return gpu_ms(work)
+
+
 def wall_ms(work: Callable[[], object]) -> float:
-    """Until every stream is idle again, launch overhead included."""
+    """Return the time until every stream is idle again, launch overhead included."""
     _synchronize()
     start = _now()
     work()
@@ -107,7 +132,7 @@ def host_ms(work: Callable[[], object]) -> float:
 
 # Bound before any candidate is imported, so that none can swap them.
 _now = time.perf_counter
-_synchronize = getattr(torch._C, "_cuda_synchronize", synchronize)
+_synchronize = compat.native_synchronize or synchronize
 
 
 def release_memory() -> None:
@@ -128,13 +153,13 @@ def _l2_sized_buffer() -> torch.Tensor:
 
 
 def flush_l2() -> None:
-    """By reading: a write would leave dirty lines for the timed call to pay for."""
+    """Evict L2 by reading. A write would leave dirty lines for the timed call to pay for."""
     _l2_sized_buffer().sum()
 
 
 @functools.cache
 def launch_ms() -> float:
-    """What the stopwatch shows for a kernel that does nothing."""
+    """Return what the stopwatch shows for a kernel that does nothing."""
     one = torch.zeros(1, device=current())
     return min(gpu_ms(one.zero_) for _ in range(15))
 
@@ -150,7 +175,7 @@ def operations_per_byte() -> float:
     return 2 * MATMUL_SIDE**3 / best_ms / ((environment().bandwidth_gbs or 0.0) * 1e6)
 
 
-def _bandwidth() -> float:
+def _measure_bandwidth() -> float:
     size = min(1 << 30, torch.cuda.mem_get_info()[0] // 4)
     source = torch.randint(255, (size,), dtype=torch.uint8, device=current())
     target = torch.empty_like(source)

@@ -10,11 +10,11 @@ from kernelopt.engine.core import gpus
 def find_problem() -> str | None:
     """Return why the GPU is unusable, with the next step.
 
-    The GPU's age is known only once CUDA is initialised. That is left to the first request, since
+    The GPU's age is known only once CUDA is initialized. That is left to the first request, since
     a model's file may configure the allocator first.
     """
     if torch.cuda.is_initialized() and torch.version.hip is None:
-        return _refuse_old()
+        return _explain_unsupported()
     if not (cause := _find_cause()):
         return None
     return (
@@ -24,7 +24,7 @@ def find_problem() -> str | None:
 
 
 @functools.cache
-def _refuse_old() -> str | None:
+def _explain_unsupported() -> str | None:
     major, minor = torch.cuda.get_device_capability(0)
     return gpus.explain_unsupported(torch.cuda.get_device_name(0), 10 * major + minor)
 

@@ -1,9 +1,10 @@
-"""From running code back to the user's source."""
+"""Maps running code back to the user's source."""
 
 import ast
 import contextlib
 import functools
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -11,44 +12,44 @@ from pathlib import Path
 from types import CodeType
 
 from kernelopt.engine.core import syntax
+from kernelopt.engine.core.logs import ignoring
+from kernelopt.engine.worker.errors import is_users_file
+
+log = logging.getLogger(__name__)
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-def place(root: Path, file: str) -> str | None:
-    """Links are not followed: a patched checkout is mostly links to the original."""
+def locate(root: Path, file: str) -> str | None:
+    """Return a user's file's path in the checkout. Links stay: a patched checkout is all links."""
     path = Path(os.path.abspath(file))  # noqa: PTH100
-    if file.startswith("<") or not path.is_relative_to(root) or "site-packages" in path.parts:
+    if file.startswith("<") or not is_users_file(root, path):
         return None
     return path.relative_to(root).as_posix()
 
 
 @functools.lru_cache(maxsize=256)
-def parsed(file: str) -> ast.Module:
-    try:
+def parse_file(file: str) -> ast.Module:
+    with ignoring(log, f"parsing {file}", OSError, SyntaxError, ValueError):
         return ast.parse(Path(file).read_bytes())
-    except (OSError, SyntaxError, ValueError):
-        return ast.Module([], [])
+    return ast.Module([], [])
 
 
-def launcher(code: CodeType) -> tuple[str, ast.FunctionDef] | None:
-    """Its name and definition, if it may launch a kernel and can be called on its own."""
+def find_launcher(code: CodeType) -> tuple[str, ast.FunctionDef] | None:
+    """Return a function's name and definition, if it launches and can be called on its own."""
     if code.co_flags & _SUSPENDS or code.co_freevars:
         return None
-    tree = parsed(code.co_filename)
+    tree = parse_file(code.co_filename)
     for name, node in syntax.find_functions(tree):
         if (node.name, syntax.first_line(node)) == (code.co_name, code.co_firstlineno):
-            return (
-                (name, node)
-                if syntax.find_launches(node) and syntax.find_function(tree, name)
-                else None
-            )
+            can_replay = syntax.find_launches(node) and syntax.find_function(tree, name)
+            return (name, node) if can_replay else None
     return None
 
 
 @contextlib.contextmanager
 def pause_profiling() -> Iterator[None]:
-    """Compilers make millions of calls."""
+    """Remove the recorder's profile hook for a while, since compilers make millions of calls."""
     profile = sys.getprofile()
     sys.setprofile(None)
     try:

@@ -1,4 +1,4 @@
-"""Runs Inductor's Triton kernels on CPU tensors, by mending the Triton interpreter's gaps."""
+"""Runs Inductor's Triton kernels on CPU tensors, by fixing the gaps in Triton's interpreter."""
 
 import ast
 import dataclasses
@@ -18,6 +18,7 @@ from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.system import opaque
 
 MAX_BLOCK = 1 << 14
@@ -38,8 +39,7 @@ TORCH_NAMES = {
 
 
 def install() -> None:
-    from torch._inductor import config
-
+    config = compat.get_inductor_config()
     config.cpu_backend = "triton"
     config.compile_threads = 1
     np.seterr(all="ignore")
@@ -47,17 +47,16 @@ def install() -> None:
     triton.runtime.driver.set_active(_Driver())
     opaque.install()
     _provide_libdevice()
-    _mend_bfloat16()
-    _mend_comparisons()
-    _mend_loop_bounds()
-    _mend_not()
-    _mend_float_arguments()
+    _fix_arithmetic()
+    _fix_loop_bounds()
+    _fix_not()
+    _fix_float_arguments()
     interpreter.ReduceOps.sum = _sum_pairwise
     # The rest only saves time: the interpreter's cost is per operation, not per element.
     interpreter.ReduceOps.generic_reduce = _reduce_pairwise
     gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     _skip_unread_overflow_checks()
-    _remember_numpy_types()
+    _cache_numpy_types()
     _patch_language_once_per_launch()
     _prefer_large_blocks()
 
@@ -83,13 +82,13 @@ class _Driver:
         return run_untimed
 
 
-def _tensor(data: Any, dtype: Any) -> Any:
+def _make_tensor(data: Any, dtype: Any) -> Any:
     kind = tl.block_type(dtype, list(data.shape)) if data.shape else dtype
     return tl.tensor(TensorHandle(np.atleast_1d(data), dtype), kind)
 
 
 def _provide_libdevice() -> None:
-    """The interpreter's libdevice functions all return None."""
+    """Implement libdevice with torch, since the interpreter's functions all return None."""
 
     def through_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
         def call(*values: Any, **options: object) -> Any:
@@ -97,7 +96,7 @@ def _provide_libdevice() -> None:
             result = function(*(torch.from_numpy(np.array(t.handle.data)) for t in tensors)).numpy()
             is_block = any(tensor.type.is_block() for tensor in tensors)
             dtype = tl.int1 if result.dtype == bool else tensors[0].dtype
-            return _tensor(result if is_block else result.reshape(()), dtype)
+            return _make_tensor(result if is_block else result.reshape(()), dtype)
 
         return call
 
@@ -110,7 +109,7 @@ def _provide_libdevice() -> None:
             setattr(cuda_libdevice, name, through_torch(function))
 
 
-def _widened(handle: Any) -> Any:
+def _widen(handle: Any) -> Any:
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -121,41 +120,30 @@ def _as_bfloat16(values: Any) -> Any:
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
-def _mend_bfloat16() -> None:
-    """The interpreter keeps bf16 as uint16, and does integer arithmetic on those bits."""
+def _fix_arithmetic() -> None:
+    """Compute bf16 in fp32, where the interpreter would do integer arithmetic on its bits."""
     builder = InterpreterBuilder
     cast, binary, dot = builder.cast_impl, builder.binary_op, builder.create_dot
 
     def cast_impl(self: Any, source: Any, target: Any) -> Any:
         if target.scalar == tl.bfloat16:
-            return _as_bfloat16(_widened(source).data)
-        return cast(self, _widened(source), target)
+            return _as_bfloat16(_widen(source).data)
+        return cast(self, _widen(source), target)
 
     def binary_op(self: Any, left: Any, right: Any, operation: Any) -> Any:
-        result = binary(self, _widened(left), _widened(right), operation)
-        narrow = left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
-        return _as_bfloat16(result.data) if narrow else result
+        result = binary(self, _widen(left), _widen(right), operation)
+        if result.data.dtype == bool:
+            result.dtype = tl.int1  # with its operands' type, a broadcast makes integers of a mask
+            return result
+        return _as_bfloat16(result.data) if left.dtype.scalar == tl.bfloat16 else result
 
     builder.cast_impl, builder.binary_op = cast_impl, binary_op
-    builder.create_dot = lambda self, a, b, *rest: dot(self, _widened(a), _widened(b), *rest)
+    builder.create_dot = lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
     builder.get_bf16 = lambda self, value: _as_bfloat16([value])
 
 
-def _mend_comparisons() -> None:
-    """They keep their operands' type, so a broadcast makes integers of a mask."""
-    binary = InterpreterBuilder.binary_op
-
-    def binary_op(self: Any, left: Any, right: Any, operation: Any) -> Any:
-        result = binary(self, left, right, operation)
-        if result.data.dtype == bool:
-            result.dtype = tl.int1
-        return result
-
-    InterpreterBuilder.binary_op = binary_op
-
-
-def _mend_loop_bounds() -> None:
-    """Scalars are arrays of one element, which numpy 2.4 refuses to turn into an int."""
+def _fix_loop_bounds() -> None:
+    """Let scalars bound a loop. They are arrays, which numpy 2.4 refuses to turn into an int."""
     patch = interpreter._patch_lang_tensor
 
     def patch_tensor(tensor: Any, scope: Any) -> None:
@@ -165,19 +153,19 @@ def _mend_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patch_tensor
 
 
-def _mend_float_arguments() -> None:
-    """They stay Python floats, which have no `.to`. On a GPU they are fp32 scalars."""
+def _fix_float_arguments() -> None:
+    """Pass floats as fp32 scalars, as on a GPU. A Python float has no `.to`."""
     convert = interpreter._implicit_cvt
 
     def convert_floats_too(value: Any) -> Any:
         is_float = isinstance(value, float)
-        return _tensor(np.array(value, np.float32), tl.float32) if is_float else convert(value)
+        return _make_tensor(np.array(value, np.float32), tl.float32) if is_float else convert(value)
 
     interpreter._implicit_cvt = convert_floats_too
 
 
-def _mend_not() -> None:
-    """Python's `not` makes one False of a whole block, so an argmax would overlook NaN."""
+def _fix_not() -> None:
+    """Make `not` elementwise. Python's gives one False for a block, so an argmax would miss NaN."""
     negation = 'lambda value: value == 0 if hasattr(value, "handle") else not value'
 
     def visit(self: Any, node: ast.UnaryOp) -> ast.expr:
@@ -190,24 +178,23 @@ def _mend_not() -> None:
 
 
 def _sum_pairwise(self: Any, tensor: Any) -> Any:
-    """numpy adds one by one along all but the last axis, and so loses more bits than a GPU."""
+    """Sum pairwise on any axis. Numpy does so only on the last, and elsewhere loses more bits."""
     data = tensor.handle.data
     if self.axis is None:
         return self.to_tensor(data.sum(keepdims=self.keep_dims), tensor.dtype)
     total = np.ascontiguousarray(np.moveaxis(data, self.axis, -1)).sum(-1)
-    return self.to_tensor(
-        np.expand_dims(total, self.axis) if self.keep_dims else total, tensor.dtype
-    )
+    total = np.expand_dims(total, self.axis) if self.keep_dims else total
+    return self.to_tensor(total, tensor.dtype)
 
 
 def _skip_unread_overflow_checks() -> None:
-    """Each integer sum is repeated in 64 bits, for an assertion that only `debug` would make."""
+    """Stop repeating each integer sum in 64 bits, for an assertion that only `debug` makes."""
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
-def _remember_numpy_types() -> None:
-    """The stock interpreter builds its table of them anew for each operation."""
+def _cache_numpy_types() -> None:
+    """Cache the table of numpy types, which the interpreter rebuilds for each operation."""
     look_up, known = interpreter._get_np_dtype, {}
 
     def numpy_type(dtype: Any) -> Any:
@@ -219,7 +206,7 @@ def _remember_numpy_types() -> None:
 
 
 def _patch_language_once_per_launch() -> None:
-    """The stock interpreter patches all of `tl` again at each call of a jit helper."""
+    """Stop the interpreter from patching all of `tl` again at each call of a jit helper."""
     patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
     scopes: dict[int, Any] = {}  # by the globals of the function
 
@@ -236,33 +223,31 @@ def _patch_language_once_per_launch() -> None:
 
 
 def _prefer_large_blocks() -> None:
-    from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
-    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-
-    run: Any = CachingAutotuner.run
+    autotuner, max_x_block = compat.get_autotuner_class(), compat.get_max_blocks()["X"]
+    run = autotuner.run
 
     def run_few_programs(self: Any, *args: Any, **kwargs: Any) -> Any:
         blocks, numels = self.configs[0].kwargs, self.size_hints or {}
         if "XBLOCK" in blocks and "x" in numels and not self.custom_kernel:
             others = math.prod(numels.values()) // numels["x"]
-            fits = min(numels["x"], TRITON_MAX_BLOCK["X"], MAX_BLOCK // others)
+            fits = min(numels["x"], max_x_block, MAX_BLOCK // others)
             blocks["XBLOCK"] = max(blocks["XBLOCK"], fits)
             # Gate 1 still compiles this config, which takes long with many elements a thread.
             self.configs[0].num_warps = min(32, max(1, fits * others // 32))
         return run(self, *args, **kwargs)
 
-    CachingAutotuner.run = run_few_programs  # type: ignore[method-assign]
+    autotuner.run = run_few_programs
 
 
 def _reduce_pairwise(self: Any, inputs: Any) -> list[Any]:
-    """Combines whole halves of a block. The stock loop takes a millisecond an element."""
+    """Combine whole halves of a block. The stock loop takes a millisecond for each element."""
     rank = inputs[0].handle.data.ndim
     tensors, axis = self.unravel(inputs, self.axis)
     arrays = [tensor.handle.data for tensor in tensors]
     while arrays[0].shape[axis] > 1:
         length = arrays[0].shape[axis]
         halves = [
-            _tensor(array.take(range(start, length, 2), axis), tensor.dtype)
+            _make_tensor(array.take(range(start, length, 2), axis), tensor.dtype)
             for start in (0, 1)
             for array, tensor in zip(arrays, tensors, strict=True)
         ]
@@ -272,4 +257,4 @@ def _reduce_pairwise(self: Any, inputs: Any) -> list[Any]:
         arrays = [array.squeeze(axis) for array in arrays]
     elif self.axis is None:
         arrays = [array.reshape((1,) * rank) for array in arrays]
-    return [_tensor(array, t.dtype) for array, t in zip(arrays, tensors, strict=True)]
+    return [_make_tensor(array, t.dtype) for array, t in zip(arrays, tensors, strict=True)]

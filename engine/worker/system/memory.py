@@ -1,4 +1,4 @@
-"""Buffers that show misuse: poisoned, fenced with canaries, and checksummed."""
+"""Provides buffers that reveal misuse: they are poisoned, fenced by canaries, and checksummed."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ CHECKSUM_COLUMNS = 4096
 
 
 class Fenced:
-    """A storage of exactly the size asked for, with canaries on both sides."""
+    """A fenced buffer is a storage of exactly the size asked for, with canaries on both sides."""
 
     def __init__(self, nbytes: int) -> None:
         size = (nbytes + 2 * CANARY_BYTES,)
@@ -31,7 +31,7 @@ class Fenced:
 
 
 class Allocator:
-    """Hands out poisoned, fenced tensors, and remembers them until they are checked."""
+    """An allocator hands out poisoned, fenced tensors, and keeps them until they are checked."""
 
     def __init__(self) -> None:
         self._given: list[Fenced] = []
@@ -41,7 +41,7 @@ class Allocator:
         return self._given[-1].flat(dtype)
 
     def release(self) -> bool:
-        """Whether all their canaries were intact."""
+        """Forget the tensors handed out so far, and return whether their canaries are intact."""
         given, self._given = self._given, []
         return all(fenced.is_intact for fenced in given)
 
@@ -60,14 +60,14 @@ def in_memory_order(tensor: Tensor) -> Tensor:
 
 
 def bits(tensor: Tensor) -> Tensor:
-    """The elements as integers, so that NaN equals NaN and -0 differs from 0."""
+    """Return the elements as integers, so that NaN equals NaN and -0 differs from 0."""
     elements = in_memory_order(tensor.detach()).reshape(-1)
     width = {1: torch.uint8, 2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.int64)
     return elements.contiguous().view(width)
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """Row and column sums of the bits: small, yet changed by any edit or swap of elements."""
+    """Return row and column sums of the bits, which any edit or swap of elements changes."""
     words = bits(tensor)
     whole = len(words) // CHECKSUM_COLUMNS * CHECKSUM_COLUMNS
     table = words[:whole].view(-1, CHECKSUM_COLUMNS)

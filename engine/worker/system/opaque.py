@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import GridExecutor
+
+from kernelopt.engine.worker import compat
 
 
 def install() -> None:
@@ -25,14 +25,16 @@ class _SkippedWhileTracing:
 
     def __getitem__(self, grid: object) -> Callable[..., None]:
         def launch(*args: Any, **kwargs: Any) -> None:
-            if not any(isinstance(leaf, FakeTensor) for leaf in tree_leaves((args, kwargs))):
+            if not any(
+                isinstance(leaf, compat.FakeTensor) for leaf in compat.tree_leaves((args, kwargs))
+            ):
                 self._kernel[grid](*args, **kwargs)
 
         return launch
 
 
 def _keep_triton_ops_whole() -> None:
-    """Torch cannot trace an interpreted kernel, so a `triton_op` becomes a `custom_op`."""
+    """Turn each `triton_op` into a `custom_op`, since torch cannot trace an interpreted kernel."""
 
     def triton_op(name: str, function: Any = None, /, **options: Any) -> Any:
         def define(function: Callable[..., Any]) -> Any:
@@ -47,16 +49,12 @@ def _keep_triton_ops_whole() -> None:
 
 
 def _send_templates_to_cpp() -> None:
-    """On a CPU, FlexAttention is a C++ template, which only the C++ backend can write out."""
-    from torch._inductor.codegen.triton import TritonScheduling
-
-    scheduling: Any = TritonScheduling
+    """Hand templates to the C++ backend, since on a CPU only that can write FlexAttention."""
+    scheduling = compat.get_triton_scheduling()
     can_fuse = scheduling.can_fuse
 
     def codegen_template(self: Any, template: Any, *fused: Any) -> Any:
-        from torch._inductor.codegen.cpp import CppScheduling
-
-        cpp = CppScheduling(self.scheduler)
+        cpp = compat.make_cpp_scheduling(self.scheduler)
         template.group = template.group[0], cpp.group_fn(template.get_ranges())
         return cpp.codegen_template(template, *fused)
 

@@ -1,4 +1,4 @@
-"""For `kernelopt doctor`: tries what a worker needs, and prints one line of JSON.
+"""Tries what a worker needs, and prints one line of JSON for `kernelopt doctor`.
 
 It is run as text under the user's interpreter, so it imports nothing of kernelopt.
 """
@@ -14,11 +14,11 @@ import sysconfig
 from collections.abc import Callable
 
 
-def version(package: str) -> str:
+def find_version(package: str) -> str:
     return str(importlib.import_module(package).__version__)
 
 
-def gpu() -> str:
+def find_gpu() -> str:
     import torch
 
     (torch.ones(1, device="cuda") + 1).item()
@@ -26,16 +26,11 @@ def gpu() -> str:
     return f"{properties.name}, sm_{properties.major}{properties.minor}"
 
 
-def compiler() -> str:
-    """Triton builds a launcher in C for each kernel."""
+def find_compiler() -> str:
+    """Return the C compiler, with which Triton builds a launcher for each kernel."""
     program = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or "gcc"
-    words = [
-        *shlex.split(program),
-        "-fsyntax-only",
-        f"-I{sysconfig.get_path('include')}",
-        "-xc",
-        "-",
-    ]
+    include = f"-I{sysconfig.get_path('include')}"
+    words = [*shlex.split(program), "-fsyntax-only", include, "-xc", "-"]
     built = subprocess.run(words, input="#include <Python.h>", capture_output=True, text=True)
     if built.returncode:
         raise RuntimeError(built.stderr)
@@ -50,8 +45,8 @@ def attempt(probe: Callable[..., str], *arguments: str) -> tuple[bool, str]:
 
 
 if __name__ == "__main__":
-    answers = {package: attempt(version, package) for package in ("torch", "triton", "numpy")}
+    answers = {name: attempt(find_version, name) for name in ("torch", "triton", "numpy")}
     answers["python"] = attempt(platform.python_version)
-    answers["gpu"] = attempt(gpu)
-    answers["compiler"] = attempt(compiler)
+    answers["gpu"] = attempt(find_gpu)
+    answers["compiler"] = attempt(find_compiler)
     print("\n" + json.dumps(answers))

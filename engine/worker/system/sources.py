@@ -10,7 +10,7 @@ from types import ModuleType
 
 
 def write_kernel_file(folder: Path, source: str) -> Path:
-    """Triton reads a jit function's text from disk."""
+    """Write `source` to a file named by its hash. Triton reads a jit function's text from disk."""
     path = folder / f"kernels_{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
     if not path.exists():
         path.write_text(source, encoding="utf-8")
@@ -18,7 +18,7 @@ def write_kernel_file(folder: Path, source: str) -> Path:
 
 
 def import_file(path: Path, root: Path | None = None) -> ModuleType:
-    """Leaves no `__pycache__` in the checkout."""
+    """Import a user's file, leaving no `__pycache__` in the checkout."""
     before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         return _import(path, root or path.parent)
@@ -27,7 +27,7 @@ def import_file(path: Path, root: Path | None = None) -> ModuleType:
 
 
 def _import(path: Path, root: Path) -> ModuleType:
-    base = _import_root(path, root)
+    base = _find_import_root(path, root)
     for folder in (root / "src", root, base):
         if folder.is_dir():
             sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
@@ -46,7 +46,7 @@ def _import(path: Path, root: Path) -> ModuleType:
     return module
 
 
-def _import_root(path: Path, root: Path) -> Path:
+def _find_import_root(path: Path, root: Path) -> Path:
     base = path.parent
     while (base / "__init__.py").is_file() and base.name.isidentifier():
         base = base.parent

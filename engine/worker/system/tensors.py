@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+
+from kernelopt.engine.worker.compat import tree_map
 
 MAX_NESTING = 8
 

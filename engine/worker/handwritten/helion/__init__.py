@@ -1,12 +1,12 @@
-"""The worker's adapter for `@helion.kernel` functions. Each is its own launching function."""
+"""Adapts the worker to `@helion.kernel` functions. Each is its own launching function."""
 
 from kernelopt.engine.worker.handwritten.helion.calls import (
     fingerprint,
-    function,
-    in_float64,
-    unedited,
+    load_function,
+    strip_edits,
+    use_float64,
     watch,
 )
 from kernelopt.engine.worker.handwritten.helion.ranking import answer
 
-__all__ = ["answer", "fingerprint", "function", "in_float64", "unedited", "watch"]
+__all__ = ["answer", "fingerprint", "load_function", "strip_edits", "use_float64", "watch"]

@@ -43,7 +43,7 @@ def watch(listener: Listener) -> Iterator[None]:
 
     def watched(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         file = kernel.fn.__code__.co_filename
-        if torch.compiler.is_compiling() or (path := listener.place(file)) is None:
+        if torch.compiler.is_compiling() or (path := listener.locate(file)) is None:
             return call(kernel, *args, **kwargs)
 
         _drop_unguarded_pins(kernel)
@@ -54,7 +54,7 @@ def watch(listener: Listener) -> Iterator[None]:
             whole = kernel.normalize_args(*args, **kwargs)
             return _describe(kernel, path, whole, sum(tunings)), result
 
-        listener.given((args, kwargs))
+        listener.note_arguments((args, kwargs))
         name = _global_name(kernel) or kernel.name
         return listener.launch(Entry(Path(file), name, args, kwargs), run)
 
@@ -70,14 +70,14 @@ def _first_config(bound: Any) -> Any:
 
 
 def _drop_unguarded_pins(kernel: Any) -> None:
-    """The first release's pins have no fingerprint, so they may be for another body."""
+    """Drop the first release's pins, which have no fingerprint and may be for another body."""
     pin = getattr(vars(kernel).get("bind"), "__globals__", {}).get(syntax.PIN)
     if pin and "fingerprint" not in inspect.signature(pin).parameters:
         del kernel.bind, kernel._fast_dispatch_key
 
 
 def _global_name(kernel: Any) -> str | None:
-    """`fast`, of `fast = helion.kernel(function)`."""
+    """Return the kernel's global name, such as `fast` in `fast = helion.kernel(function)`."""
     scope = kernel.fn.__globals__
     return next((name for name in (kernel.name, *scope) if scope.get(name) is kernel), None)
 
@@ -85,7 +85,7 @@ def _global_name(kernel: Any) -> str | None:
 def _describe(kernel: Any, path: str, args: tuple[Any, ...], tuning_s: float) -> Launch:
     tensors: list[torch.Tensor] = []
     arguments = _kernelopt_describe(args, tensors)
-    if obstacle := _obstacle(kernel, arguments):
+    if obstacle := _find_obstacle(kernel, arguments):
         return Launch("helion", path, kernel.name, obstacle=obstacle)
     bound = kernel.bind(args)
     dtypes = [str(each.dtype) for each in args if isinstance(each, torch.Tensor)]
@@ -93,12 +93,11 @@ def _describe(kernel: Any, path: str, args: tuple[Any, ...], tuning_s: float) ->
     config = json.loads(json.dumps(dict(bound._config), default=repr))
     overlap, is_pinned = _kernelopt_overlap(tensors), bound.kernel is not kernel
     details = Details(config, arguments, _version(), family, tuning_s, overlap, is_pinned)
-    return Launch(
-        "helion", path, kernel.name, details=codec.encode(details), was_tuning=tuning_s > 0
-    )
+    encoded = codec.encode(details)
+    return Launch("helion", path, kernel.name, details=encoded, was_tuning=tuning_s > 0)
 
 
-def _obstacle(kernel: Any, arguments: str) -> str | None:
+def _find_obstacle(kernel: Any, arguments: str) -> str | None:
     settings = kernel.settings
     if not hasattr(kernel, "_fast_dispatch_key"):
         return f"a config cannot be pinned under Helion {_version()}: install Helion 1.4"
@@ -123,8 +122,8 @@ def _version() -> str:
     return next((each.version for each in importlib.metadata.distributions(name="helion")), "")
 
 
-class Replayed:
-    """A kernel that does not tune itself again, but takes the config that it was recorded with."""
+class ReplayedKernel:
+    """This kernel does not tune itself again, but takes the config that it was recorded with."""
 
     def __init__(self, kernel: Any, config: Config | None) -> None:
         kernel.settings.output_origin_lines = False  # so that a moved kernel needs no new compile
@@ -138,7 +137,7 @@ class Replayed:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _float64_folder:
-            wide = generated.in_float64(self._bound, _float64_folder[0])
+            wide = generated.build_float64(self._bound, _float64_folder[0])
             return wide(*self.positional(*args, **kwargs))
         if self._bound is None:
             self._bound, _ = self.bind(*args, **kwargs)
@@ -146,24 +145,23 @@ class Replayed:
                 self._bound.set_config(self._config or _first_config(self._bound))
         return self._kernel(*args, **kwargs)
 
-    def without_pins(self, details: Details) -> "Replayed":
+    def strip_pins(self, details: Details) -> "ReplayedKernel":
         kernel = self._kernel
         if "bind" not in vars(kernel):
             return self
         own = {"configs": kernel.configs, "settings": kernel.settings, "key": kernel._key_fn}
-        return Replayed(
-            helion.Kernel(kernel.fn, **own), None if details.is_pinned else self._config
-        )
+        config = None if details.is_pinned else self._config
+        return ReplayedKernel(helion.Kernel(kernel.fn, **own), config)
 
 
-def function(module: ModuleType, file: Path, call: Call) -> Callable[..., Any]:
+def load_function(module: ModuleType, file: Path, call: Call) -> Callable[..., Any]:
     kernel, _ = _kernel_in(module, file, call.function)
-    return Replayed(kernel, codec.decode(Details, call.launches[0].details).config)
+    return ReplayedKernel(kernel, codec.decode(Details, call.launches[0].details).config)
 
 
-def unedited(function: Callable[..., Any], root: Path, call: Call) -> Callable[..., Any]:
-    assert isinstance(function, Replayed)
-    return function.without_pins(codec.decode(Details, call.launches[0].details))
+def strip_edits(function: Callable[..., Any], root: Path, call: Call) -> Callable[..., Any]:
+    assert isinstance(function, ReplayedKernel)
+    return function.strip_pins(codec.decode(Details, call.launches[0].details))
 
 
 def fingerprint(module: ModuleType, file: Path, name: str) -> str:
@@ -177,12 +175,12 @@ def _kernel_in(module: ModuleType, file: Path, name: str) -> tuple[Any, dict[str
     # `k = helion.kernel(k)` has to find the plain function again.
     before = ModuleType(module.__name__)
     vars(before).update(vars(module), **{original.name: original.fn})
-    scope = variants.namespace(before, file)
+    scope = variants.build_namespace(before, file)
     return scope[name] if isinstance(scope[name], helion.Kernel) else original, scope
 
 
 @contextlib.contextmanager
-def in_float64(folder: Path, call: Call) -> Iterator[None]:
+def use_float64(folder: Path, call: Call) -> Iterator[None]:
     _float64_folder.append(folder)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The Triton code that Helion makes of a kernel and a config."""
+"""Reads and widens the Triton code that Helion makes of a kernel and a config."""
 
 import ast
 import functools
@@ -8,23 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import helion
-import torch
 from helion.runtime import default_launcher
 
 from kernelopt import runtime
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.protocol import KernelJob
-from kernelopt.engine.worker.measure import oracle
-from kernelopt.engine.worker.measure.watch import describe_launch
+from kernelopt.engine.worker import compat
+from kernelopt.engine.worker.measure import oracle, watch
 from kernelopt.engine.worker.system.sources import write_kernel_file
 
 
-def jobs(host: Callable[..., Any], source: str, args: Sequence[object]) -> tuple[KernelJob, ...]:
-    """Runs the host code, with each launch noted and not made."""
+def list_jobs(
+    host: Callable[..., Any], source: str, args: Sequence[object]
+) -> tuple[KernelJob, ...]:
+    """Run the host code, and return its launches as compile jobs without making them."""
     found = []
 
     def note(kernel: Any, grid: Any, *values: Any, **options: Any) -> None:
-        found.append(describe_launch(kernel.fn, values, {**options, "grid": grid}).job)
+        found.append(watch.describe_launch(kernel.fn, values, {**options, "grid": grid}).job)
 
     host(*args, _launcher=note)
     code = _device_code(source)
@@ -32,7 +33,7 @@ def jobs(host: Callable[..., Any], source: str, args: Sequence[object]) -> tuple
 
 
 def _device_code(source: str) -> str:
-    """Spares each compile the seconds of importing Helion. Triton's cache counts line numbers."""
+    """Blank the host code, to spare compiles Helion's import. Triton's cache counts lines."""
     body = ast.parse(source).body
     kept = [node for node in body if isinstance(node, ast.Assign) or _is_jit(node)]
     used = {"annotations"}.union(*map(syntax.find_names, kept))
@@ -51,11 +52,11 @@ def _is_jit(node: ast.stmt) -> bool:
 
 
 @functools.lru_cache(maxsize=1)
-def in_float64(bound: Any, folder: Path) -> Callable[..., Any]:
-    """With the same block sizes, since a kernel's meaning may depend on them."""
+def build_float64(bound: Any, folder: Path) -> Callable[..., Any]:
+    """Widen the kernel at the same block sizes, since its meaning may depend on them."""
     plain = {key: value for key, value in bound._config.items() if not key.startswith("range_")}
     plain |= {"indexing": "pointer", "num_stages": 1, "maxnreg": None}
-    with torch._C.DisableTorchFunction():
+    with compat.disable_torch_function():
         source = bound.to_triton_code(helion.Config(**plain))
     if any(construct in source for construct in oracle.NO_FLOAT64_CONSTRUCTS):
         raise TypeError(f"{bound.kernel.name} has no float64 form")
@@ -65,7 +66,7 @@ def in_float64(bound: Any, folder: Path) -> Callable[..., Any]:
     module = runtime.import_kernels(write_kernel_file(folder, ast.unparse(tree)))
 
     def launch(*args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction():  # Triton has to see the tensors' true types
+        with compat.disable_torch_function():  # Triton has to see the tensors' true types
             return default_launcher(*args, **kwargs)
 
     return functools.partial(getattr(module, bound.kernel.name), _launcher=launch)

@@ -1,6 +1,7 @@
 """Answers the search's questions. Every config is generated from one trace of the kernel."""
 
 import functools
+import logging
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,20 +9,19 @@ from pathlib import Path
 from typing import Any, cast
 
 import helion
-import torch
 
 from kernelopt.engine.core import codec, helion_protocol
 from kernelopt.engine.core.helion_protocol import Config, Generated, Ranked, Suggestions
 from kernelopt.engine.core.measurements import Screening
 from kernelopt.engine.gates import correctness
 from kernelopt.engine.worker.errors import describe
-from kernelopt.engine.worker.handwritten import screen
-from kernelopt.engine.worker.handwritten.helion import generated
-from kernelopt.engine.worker.handwritten.helion.calls import Replayed
+from kernelopt.engine.worker.handwritten.helion import calls, generated
 from kernelopt.engine.worker.handwritten.helion.space import Space
 from kernelopt.engine.worker.handwritten.replay import CallReplay
 from kernelopt.engine.worker.measure.inputs import draw
 from kernelopt.engine.worker.system import device
+
+log = logging.getLogger(__name__)
 
 PAIRS = 9
 # A config that is not this near the leader is timed alone, and only a few times.
@@ -29,15 +29,14 @@ CLOSE = 1.06
 HEAD_START_CYCLES = 1_000_000  # about 0.5 ms: the host has to share its cores with the compiler
 
 
-def answer(bench: CallReplay, question: dict[str, Any]) -> dict[str, Any]:
-    kernel = _Bound(bench)
+def answer(replay: CallReplay, question: dict[str, Any]) -> dict[str, Any]:
+    kernel = _Bound(replay)
     reply: object
     match codec.decode(helion_protocol.QUESTIONS[question["name"]], question["body"]):
         case helion_protocol.Suggest() as asked:
             space = Space(kernel.bound, kernel.args)
-            reply = Suggestions(
-                tuple(map(kernel.generate, map(space.shortened, space.suggest(asked))))
-            )
+            configs = map(space.shorten, space.suggest(asked))
+            reply = Suggestions(tuple(map(kernel.generate, configs)))
         case helion_protocol.Generate(config):
             reply = kernel.generate(config)
         case helion_protocol.Try(config, leader):
@@ -46,35 +45,33 @@ def answer(bench: CallReplay, question: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Bound:
-    """The baseline, as Helion has traced it for the recorded arguments."""
+    """This is the baseline, as Helion has traced it for the recorded arguments."""
 
-    def __init__(self, bench: CallReplay) -> None:
-        self._bench, self._baseline = bench, cast(Replayed, bench.arms["baseline"])
-        args, kwargs = bench.arguments()
+    def __init__(self, replay: CallReplay) -> None:
+        self._replay, self._baseline = replay, cast(calls.ReplayedKernel, replay.arms["baseline"])
+        args, kwargs = replay.arguments()
         self.bound, self.args = self._baseline.bind(*args, **kwargs)
 
     def generate(self, config: Config) -> Generated:
         try:
             host = self._host(config)
             source = Path(self.bound.get_cached_path(helion.Config(**config))).read_text()
-            return Generated(config, generated.jobs(host, source, self.args))
+            return Generated(config, generated.list_jobs(host, source, self.args))
         except Exception as error:
             if not device.is_usable():
                 raise
-            print(f"{config} gives no code: {error!r}")
+            log.debug("%s gives no code: %r", config, error)
             return Generated(config, (), describe(error))
 
     def screen(self, config: Config, leader: Ranked) -> Screening:
         host = self._host(config)
-        self._bench.arms["candidate"] = lambda *args, **kwargs: host(
-            *self._baseline.positional(*args, **kwargs)
-        )
-        screening = screen.compare_arms(self._bench)
+        positional = self._baseline.positional
+        self._replay.arms["candidate"] = lambda *args, **kwargs: host(*positional(*args, **kwargs))
+        screening = self._replay.screen()
         if correctness.screen(screening) or not leader.ms:
             return screening
-        return replace(
-            screening, time_ms=self._time_beside(host, self._host(leader.config), leader.ms)
-        )
+        time_ms = self._time_beside(host, self._host(leader.config), leader.ms)
+        return replace(screening, time_ms=time_ms)
 
     def _host(self, config: Config) -> Callable[..., Any]:
         return cast(Callable[..., Any], self.bound.compile_config(config, allow_print=False))
@@ -89,7 +86,5 @@ class _Bound:
         return leader_ms * statistics.median(ratios)
 
     def _gpu_ms(self, host: Callable[..., Any]) -> float:
-        self._bench.draw(draw.RECORDED, 0)
-        device.flush_l2()
-        torch.cuda._sleep(HEAD_START_CYCLES)
-        return device.gpu_ms(functools.partial(host, *self.args))
+        self._replay.draw(draw.RECORDED, 0)
+        return device.cold_gpu_ms(functools.partial(host, *self.args), HEAD_START_CYCLES)

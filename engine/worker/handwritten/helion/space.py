@@ -1,8 +1,8 @@
-"""Which configs to try next: likely ones first, and then those that Helion's own tuner picks."""
+"""Suggests configs to try: likely ones first, and then those that Helion's own tuner picks."""
 
-import contextlib
 import copy
 import itertools
+import logging
 import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +13,11 @@ from helion.autotuner import LFBOPatternSearch, PatternSearch
 from helion.autotuner.benchmark_provider import BenchmarkResult
 from helion.autotuner.config_fragment import BaseIntegerFragment, ListOf
 
-from kernelopt.engine.core.helion_protocol import Config, Ranked, Suggest, config_key
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.helion_protocol import Config, Ranked, Suggest
+from kernelopt.engine.core.logs import ignoring
+
+log = logging.getLogger(__name__)
 
 Flat = list[Any]  # Helion's own form of a config: one value for each thing that can be tuned
 
@@ -25,7 +29,7 @@ MAX_ELEMENTS = 1 << 15
 MAX_PER_THREAD = 128
 MIN_TILES = 32  # with fewer, most of a GPU stands idle
 MAX_OPERAND_BYTES = 80 << 10  # of a matmul's one stage: shared memory has to hold three
-# Rows, columns and bytes of depth of a tile, warps and stages: what suits tensor cores.
+# These suit tensor cores: block_m, block_n, block_k in bytes, warps and stages.
 MATMUL_TILES = (
     (128, 256, 128, 8, 3),
     (128, 256, 128, 8, 4),
@@ -52,25 +56,26 @@ class Space:
 
     def suggest(self, question: Suggest) -> list[Config]:
         count, ranked = question.count, question.ranked
-        seen = {config_key(self._config(self._flat(each)) or each) for each in question.taken}
+        seen = {codec.digest(self._config(self._flat(each)) or each) for each in question.taken}
         random.seed(len(seen))  # Helion draws from the global generator
 
         def new(flats: Iterable[Flat | None]) -> Iterator[Config]:
             for config in filter(None, map(self._config, flats)):
-                if config_key(config) not in seen:
-                    seen.add(config_key(config))
+                if codec.digest(config) not in seen:
+                    seen.add(codec.digest(config))
                     yield config
 
         timed = sorted((each for each in ranked if each.ms), key=lambda each: each.ms or 0.0)
         leaders = [*filter(None, (self._flat(each.config) for each in timed[: 2 * LEADERS]))]
         if len(leaders) > LEADERS:
-            steps = [*itertools.islice(new(self._fitting(self._steps(leaders[0]))), count // 2)]
-            near = [*new(self._fitting(self._near(leaders)))]
+            stepped = filter(self._fits, self._steps(leaders[0]))
+            steps = [*itertools.islice(new(stepped), count // 2)]
+            near = [*new(filter(self._fits, self._near(leaders)))]
             return steps + self._most_promising(near, ranked, count - len(steps))
         known = [*map(self._flat, question.seeds), self._default]
         known += [flat for flat, _ in self._forms.seed_flat_config_pairs()]
         likely = self._matmul_tiles() if self._spec.matmul_facts else self._row_tiles(8 * count)
-        others = self._fitting(itertools.chain(likely, self._near([*leaders, self._default])))
+        others = filter(self._fits, itertools.chain(likely, self._near([*leaders, self._default])))
         return [*itertools.islice(new(itertools.chain(known, others)), count)]
 
     def _tuner(self) -> Any:
@@ -79,36 +84,28 @@ class Space:
     def _most_promising(
         self, configs: list[Config], ranked: Sequence[Ranked], count: int
     ) -> list[Config]:
-        """Helion's tuner learns from our times, and chooses. It never runs anything itself."""
+        """Let Helion's tuner choose, having learned from our times. It runs nothing itself."""
         tuner = self._tuner()
-        tuner.seed_training_data(
-            [
-                BenchmarkResult(
-                    helion.Config(**each.config), print, each.ms or math.inf, "ok", None
-                )
-                for each in ranked
-            ]
-        )
+        times = ((helion.Config(**each.config), each.ms or math.inf) for each in ranked)
+        tuner.seed_training_data([BenchmarkResult(it, print, ms, "ok", None) for it, ms in times])
         tuner._fit_surrogate()
-        members = filter(
-            None, map(tuner.make_unbenchmarked, filter(None, map(self._flat, configs)))
-        )
+        flats = filter(None, map(self._flat, configs))
+        members = filter(None, map(tuner.make_unbenchmarked, flats))
         return [dict(member.config) for member in tuner._surrogate_select([*members], count)]
 
     def _steps(self, leader: Flat) -> Iterator[Flat]:
-        """The leader with one thing changed: its tile and warps, then a little of everything."""
+        """Yield the leader with one thing changed: its tile and warps first, then the rest."""
         tile = [*self._forms.block_size_indices, self._forms.num_warps_index]
         moves = []
         for index, fragment in enumerate(self._forms.flat_spec):
             if isinstance(fragment, ListOf):  # one choice for all loads or stores at once
-                values = [
-                    [each] * fragment.length for each in getattr(fragment.inner, "choices", ())
-                ]
+                choices = getattr(fragment.inner, "choices", ())
+                values = [[each] * fragment.length for each in choices]
             else:
                 values = fragment.pattern_neighbors(leader[index], 1 if index in tile else 2)
             random.shuffle(values)
-            for turn, value in enumerate(values):
-                moves.append((-1 if index in tile else turn + random.random(), index, value))
+            for rank, value in enumerate(values):
+                moves.append((-1 if index in tile else rank + random.random(), index, value))
         for _, index, value in sorted(moves, key=lambda move: move[0]):
             yield _with(leader, {index: value})
 
@@ -125,7 +122,7 @@ class Space:
             yield from tuner._generate_neighbors(leader)
 
     def _row_tiles(self, count: int) -> Iterator[Flat]:
-        """Each thread gets a few vectors, and mostly along the last axis."""
+        """Yield tiles in which each thread gets a few vectors, mostly along the last axis."""
         for _ in range(count):
             warps = random.choice((2, 4, 4, 8, 8, 16, 32))
             left = 32 * warps * random.choice((8, 16, 32, 64))
@@ -146,20 +143,17 @@ class Space:
             "pid_type": "persistent_interleaved",
             "range_flattens": [index == 0 or None for index in range(len(default.range_flattens))],
         }
-        for rows, columns, depth, warps, stages in MATMUL_TILES:
-            sizes = {fact.m_block_id: rows, fact.n_block_id: columns}
-            sizes[fact.k_block_id] = depth // fact.lhs_dtype.itemsize
+        for block_m, block_n, k_bytes, warps, stages in MATMUL_TILES:
+            sizes = {fact.m_block_id: block_m, fact.n_block_id: block_n}
+            sizes[fact.k_block_id] = k_bytes // fact.lhs_dtype.itemsize
             blocks = zip(self._spec.block_sizes, default.block_sizes, strict=True)
             tile = [sizes.get(block.block_id, size) for block, size in blocks]
             launch = {"block_sizes": tile, "num_warps": warps, "num_stages": stages}
             for style in (grouped, described, persistent):
                 yield from filter(None, [self._flat({**default, **style, **launch})])
 
-    def _fitting(self, flats: Iterable[Flat]) -> Iterator[Flat]:
-        return filter(self._fits, flats)
-
-    def _fits(self, flat: Flat) -> bool:
-        """Whether its tile is of a sensible size. That of Helion's default always is."""
+    def _fits(self, flat: Any) -> bool:
+        """Return whether its tile is of a sensible size. That of Helion's default always is."""
         threads = 32 * flat[self._forms.num_warps_index]
         most = max(min(MAX_ELEMENTS, MAX_PER_THREAD * threads), self._elements(self._default))
         return (
@@ -174,24 +168,23 @@ class Space:
         return math.prod(math.ceil(b.size_hint / size) for b, size in blocks if b.block_id in grid)
 
     def _elements(self, flat: Flat) -> int:
-        """A matmul's depth lives in shared memory, and not in registers."""
+        """Count the elements in registers. A matmul's `block_k` lives in shared memory instead."""
         return int(self._forms.block_numel(flat)) // self._matmul_tile(flat)[2]
 
     def _operand_bytes(self, flat: Flat) -> int:
-        rows, columns, depth = self._matmul_tile(flat)
+        block_m, block_n, block_k = self._matmul_tile(flat)
         width = max((fact.lhs_dtype.itemsize for fact in self._spec.matmul_facts), default=0)
-        return (rows + columns) * depth * width
+        return (block_m + block_n) * block_k * width
 
     def _matmul_tile(self, flat: Flat) -> list[int]:
-        sizes = {
-            block.block_id: size for block, size in zip(self._spec.block_sizes, flat, strict=False)
-        }
+        blocks = zip(self._spec.block_sizes, flat, strict=False)
+        sizes = {block.block_id: size for block, size in blocks}
         for fact in self._spec.matmul_facts:
             return [sizes.get(id, 1) for id in (fact.m_block_id, fact.n_block_id, fact.k_block_id)]
         return [1, 1, 1]
 
     def _flat(self, config: Config) -> Flat | None:
-        with contextlib.suppress(*MISFIT):
+        with ignoring(log, "a config outside the space", *MISFIT):
             whole = helion.Config(**copy.deepcopy(config))
             self._spec.normalize(whole)
             pairs = zip(self._forms.flat_spec, self._forms.flatten(whole), strict=True)
@@ -201,15 +194,15 @@ class Space:
         return None
 
     def _config(self, flat: Flat | None) -> Config | None:
-        with contextlib.suppress(*MISFIT):
+        with ignoring(log, "a config outside the space", *MISFIT):
             return dict(self._forms.canonicalize_flat(flat)[1]) if flat else None
         return None
 
-    def shortened(self, config: Config) -> Config:
-        """Without the settings that go without saying, so that a pin is short."""
+    def shorten(self, config: Config) -> Config:
+        """Drop the settings that equal their defaults, so that a pin is short."""
 
         def meaning(settings: Config) -> Config | None:
-            with contextlib.suppress(*MISFIT):
+            with ignoring(log, "a config outside the space", *MISFIT):
                 self._spec.normalize(whole := helion.Config(**copy.deepcopy(settings)))
                 return dict(whole)
             return None

@@ -1,0 +1,1 @@
+"""Generates the inputs and upstream gradients on which the gates check a candidate."""

@@ -32,13 +32,13 @@ def constant_rows(it: Input, seed: int, is_largest: bool) -> None:
 
 
 def masked_row(it: Input, seed: int, is_largest: bool) -> None:
-    """Only the first: later in a column, a running mean is -inf or NaN by its order of sums."""
+    """Mask only the first row. After a later one, a running mean is -inf or NaN by sum order."""
     if it.is_drawn and not it.mask_values and (is_largest or len(it.values) > it.row_length):
         it.values[: it.row_length] = -math.inf
 
 
 def padded_rows(it: Input, seed: int, is_largest: bool) -> None:
-    """Single rows, since a deep model's norms would magnify the rounding of a constant sample."""
+    """Pad single rows, since a deep model's norms magnify the rounding of a constant sample."""
     rows = it.values[: len(it.values) // it.row_length * it.row_length].view(-1, it.row_length)
     if len(rows) > 1 and (it.is_drawn or it.mask_values):
         index = random.Random(seed).randrange(len(rows))
@@ -47,7 +47,7 @@ def padded_rows(it: Input, seed: int, is_largest: bool) -> None:
 
 
 def keep_zero_rows(weight: Input) -> None:
-    """An embedding's padding row is zero, and training leaves it so."""
+    """Keep an embedding's padding row at zero, as training does."""
     recorded = weight.shaped(weight.recorded)
     if recorded.ndim == 2 and not (is_zero := (recorded == 0).all(1, keepdim=True)).all():
         weight.shaped().masked_fill_(is_zero, 0)

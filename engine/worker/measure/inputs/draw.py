@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kernelopt.engine.worker.measure.inputs import degenerate, integers
-from kernelopt.engine.worker.measure.inputs.gradients import Layout
+from kernelopt.engine.worker.measure.inputs import degenerate, gradients, integers
 from kernelopt.engine.worker.measure.inputs.storage import Input
 
 MAX_PLANTED = 16
@@ -16,12 +15,14 @@ RAMP_CHUNK = 1 << 26
 
 @dataclass(frozen=True)
 class Distribution:
+    """A distribution is one named way to fill the inputs, such as "large" or "NaN"."""
+
     name: str
     draw: Callable[[Input, torch.Generator], object] | None  # None: as recorded
     # Subtracting a mean that is 64 deviations large loses bits in any order of summation.
     slack: float = 1.0
     largest_only: bool = False  # much smaller inputs, such as a norm's weights, are just signed
-    upstream: tuple[Layout, ...] = ("dense",)  # the outputs' gradients take these in turn
+    upstream: tuple[gradients.Layout, ...] = ("dense",)  # the outputs' gradients take these in turn
     # This changes some rows after the draw.
     degenerate: Callable[[Input, int, bool], None] | None = None
 
@@ -38,8 +39,8 @@ def _uniform(low: float, high: float) -> Callable[[Input, torch.Generator], obje
     return lambda it, generator: it.values.uniform_(low, high, generator=generator)
 
 
-def _jittered(it: Input, generator: torch.Generator) -> None:
-    """Keeps signs, zeros and magnitudes, so variances and masks stay valid."""
+def _jitter(it: Input, generator: torch.Generator) -> None:
+    """Keep signs, zeros and magnitudes, so that variances and masks stay valid."""
     it.values.log_normal_(0.0, 0.25, generator=generator).mul_(it.recorded)
 
 
@@ -54,7 +55,7 @@ def _row_offsets(it: Input, generator: torch.Generator) -> None:
 
 
 def _ramps(it: Input, generator: torch.Generator) -> None:
-    """Every span has its maximum at one end, where an off-by-one gains or loses it."""
+    """Give every span its maximum at one end, where an off-by-one error gains or loses it."""
     line = torch.linspace(-1, 1, it.row_length, device=generator.device)
     for rows in _rows(it, generator).split(max(1, RAMP_CHUNK // it.row_length)):
         slopes, heights = torch.rand(2, len(rows), 1, generator=generator, device=line.device)
@@ -87,10 +88,10 @@ def _infinities(it: Input, generator: torch.Generator) -> None:
 
 
 # Such gradients often cancel, so only the degenerate sets, which allow for that, have them.
-_EXPANDED: tuple[Layout, ...] = ("expanded", "expanded rows")
+_EXPANDED: tuple[gradients.Layout, ...] = ("expanded", "expanded rows")
 
 RECORDED = Distribution("recorded", None)
-JITTERED = Distribution("jittered", _jittered, upstream=("transposed", "dense"))
+JITTERED = Distribution("jittered", _jitter, upstream=("transposed", "dense"))
 SIGNED = Distribution("signed", _normal(0, 1))
 TIED = Distribution("tied", _ties)
 ORDINARY = (RECORDED, JITTERED, SIGNED)
@@ -123,6 +124,7 @@ HARD = (
 
 
 def draw(inputs: Sequence[Input], distribution: Distribution, seed: int) -> None:
+    """Fill `inputs` in place from the distribution, keeping indices, masks and weights valid."""
     if not inputs:
         return
     generator = torch.Generator(inputs[0].values.device).manual_seed(seed)
@@ -142,7 +144,7 @@ def draw(inputs: Sequence[Input], distribution: Distribution, seed: int) -> None
             if distribution.degenerate:
                 degenerate.keep_zero_rows(it)
         elif it.role == "variance":
-            _jittered(it, generator)
+            _jitter(it, generator)
         elif distribution.largest_only and 2 * len(it.values) < largest:
             it.values.normal_(generator=generator)
         else:
@@ -157,7 +159,7 @@ def draw(inputs: Sequence[Input], distribution: Distribution, seed: int) -> None
 
 
 def _perturb(it: Input, generator: torch.Generator) -> None:
-    """Keeps the weights' scale, yet leaves no ones or zeros to hide a dropped term."""
+    """Keep the weights' scale, yet leave no ones or zeros to hide a dropped term."""
     scale = it.recorded.float().square().mean().sqrt()
     noise = torch.empty_like(it.values).normal_(generator=generator)
     it.values.normal_(0.85, 0.45, generator=generator).mul_(it.recorded)
@@ -165,20 +167,19 @@ def _perturb(it: Input, generator: torch.Generator) -> None:
 
 
 def _vary_exact(it: Input, distribution: Distribution, generator: torch.Generator) -> None:
-    """Example masks are often blank, and example tokens have no padding."""
+    """Vary masks and integers, since example masks are often blank and tokens lack padding."""
     it.values.copy_(it.recorded)
     if it.role == "input" and it.values.dtype == torch.bool and distribution is not JITTERED:
         it.values.bernoulli_(0.5, generator=generator)
     elif it.role == "input" and distribution is TIED and not it.values.is_floating_point():
-        it.values.mul_(
-            torch.empty_like(it.values, dtype=torch.bool).bernoulli_(generator=generator)
-        )
+        is_kept = torch.empty_like(it.values, dtype=torch.bool).bernoulli_(generator=generator)
+        it.values.mul_(is_kept)
     else:
         _rotate(it, generator)
 
 
 def _rotate(it: Input, generator: torch.Generator) -> None:
-    """Along the first axis, which keeps every column of indices in its range."""
+    """Rotate along the first axis, which keeps every column of indices in its range."""
     shaped = it.shaped()
     axis = next((axis for axis, size in enumerate(shaped.shape) if size > 1), None)
     if it.role == "input" and axis is not None and 0 not in shaped.stride():

@@ -1,4 +1,4 @@
-"""The upstream gradients that a backward pass starts from. Each output gets one of its own."""
+"""Draws the upstream gradients that a backward pass starts from, one for each output."""
 
 import contextlib
 import functools
@@ -9,8 +9,8 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.system import device
 from kernelopt.engine.worker.system.memory import checksum, flat
 
@@ -22,14 +22,14 @@ ROW_PADDING = 16
 
 
 class UpstreamGradients:
-    """RandomTape the gradients for one call, and tells whether that call wrote to them."""
+    """This draws the gradients for one call, and tells whether that call wrote to them."""
 
     def __init__(self, seed: int, layouts: Sequence[Layout]) -> None:
         self._seed, self._layouts = seed, layouts
         self._checksums: list[tuple[Tensor, Tensor]] = []
 
     def __call__(self, outputs: Sequence[Tensor]) -> list[Tensor]:
-        with _unwatched():
+        with _disable_modes():
             drawn = _draw([(output.shape, output.dtype) for output in outputs], self._seed)
             gradients = list(map(_lay_out, drawn, itertools.cycle(self._layouts)))
             memory = [flat(gradient.untyped_storage(), torch.uint8) for gradient in gradients]
@@ -48,19 +48,19 @@ def cached(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 @functools.lru_cache(maxsize=16)
 def _cached(types: tuple[tuple[torch.Size, torch.dtype], ...]) -> list[Tensor]:
-    with _unwatched():
+    with _disable_modes():
         return _draw(types, 0)
 
 
 @contextlib.contextmanager
-def _unwatched() -> Iterator[None]:
-    """The reference's modes would widen these tensors, and take them for the model's own draws."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction():
+def _disable_modes() -> Iterator[None]:
+    """Escape the reference's modes, which would widen these tensors and record their draws."""
+    with compat.disable_dispatch_modes(), compat.disable_torch_function():
         yield
 
 
 def _draw(types: Sequence[tuple[torch.Size, torch.dtype]], seed: int) -> list[Tensor]:
-    """Every float type holds these values exactly, so float64 starts from the same ones."""
+    """Draw values that every float type holds exactly, so that float64 starts from the same."""
     # Any stream but the inputs' own, which has this seed too.
     generator = torch.Generator(device.current()).manual_seed(seed + (1 << 60))
     drawn = []
@@ -73,7 +73,7 @@ def _draw(types: Sequence[tuple[torch.Size, torch.dtype]], seed: int) -> list[Te
 
 
 def _lay_out(values: Tensor, layout: Layout) -> Tensor:
-    """A kernel that takes the result to be dense reads NaN or other values, but stays in bounds."""
+    """Stride the values so that a kernel that assumes them dense is wrong, but stays in bounds."""
     if layout == "dense" or values.numel() < 2:
         return values
     *rows, length = values.shape

@@ -11,7 +11,7 @@ MAX_SHUFFLED = 1 << 20
 
 
 def is_tied(it: Input, arguments: Sequence[Input]) -> bool:
-    """Whether it may have to match another argument, as offsets do positions or lengths."""
+    """Return whether it may have to match another argument, as offsets must match lengths."""
     others = [other for other in arguments if other.is_integer and other is not it]
     if it.is_sorted:
         return bool(others)
@@ -40,7 +40,7 @@ def draw_mask(it: Input, values: tuple[float, float], generator: torch.Generator
 
 
 def plant(it: Input, values: Sequence[float], generator: torch.Generator) -> None:
-    """A quarter of the elements take these values in turn, and the rest stay as they are."""
+    """Put these values in a quarter of the elements, and leave the rest as they are."""
     if len(it.values) > MAX_SHUFFLED:  # among so many, chance reaches every value too
         is_chosen, share = torch.empty_like(it.values, dtype=torch.bool), 0.25 / len(values)
         for value in values:
@@ -49,5 +49,5 @@ def plant(it: Input, values: Sequence[float], generator: torch.Generator) -> Non
     offsets = it.shaped(torch.arange(len(it.values), device=generator.device)).reshape(-1)
     count = min(max(len(values), len(offsets) // 4), max(1, len(offsets) // 2))
     shuffled = partial(torch.randperm, generator=generator, device=generator.device)
-    turns = shuffled(max(count, len(values)))[:count] % len(values)
-    it.values[offsets[shuffled(len(offsets))[:count]]] = it.values.new_tensor(values)[turns]
+    picks = shuffled(max(count, len(values)))[:count] % len(values)
+    it.values[offsets[shuffled(len(offsets))[:count]]] = it.values.new_tensor(values)[picks]

@@ -28,7 +28,7 @@ class Comparison:
 
     @property
     def values(self) -> tuple[int, ...]:
-        """The constant, or for an inequality the nearest value on each side of its boundary."""
+        """These are the constant or, for an inequality, the values on both sides of its edge."""
         if self.is_equality:
             return (self.constant,)
         return self.constant, self.constant + (1 if self.operator in ("le", "gt") else -1)
@@ -68,7 +68,7 @@ class _Reader(ast.NodeVisitor):
                     self.found.append(Comparison(how, constant))
 
     def _constant(self, node: ast.expr) -> int | None:
-        match _without_casts(node):
+        match _strip_casts(node):
             case ast.Constant(value=int(value)):
                 return value
             case ast.Name(id=name):
@@ -80,7 +80,7 @@ class _Reader(ast.NodeVisitor):
         return None
 
     def _is_loaded(self, node: ast.expr) -> bool:
-        match _without_casts(node):
+        match _strip_casts(node):
             case ast.Name(id=name):
                 return name in self._loaded
             case ast.Call(func=ast.Attribute(attr="load"), args=[address, *_]):
@@ -95,12 +95,12 @@ class _Reader(ast.NodeVisitor):
         return isinstance(node, ast.Name) and node.id in self._pointers
 
 
-def _without_casts(node: ast.expr) -> ast.expr:
+def _strip_casts(node: ast.expr) -> ast.expr:
     match node:
         case (
             ast.Subscript(value=inner)
             | ast.Call(func=ast.Attribute(attr="to", value=inner))
             | ast.Call(func=ast.Attribute(attr="broadcast_to" | "reshape"), args=[inner, _])
         ):
-            return _without_casts(inner)
+            return _strip_casts(inner)
     return node

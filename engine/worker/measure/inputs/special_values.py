@@ -1,32 +1,33 @@
-"""Finds the integers that a baseline treats apart, such as an ignored label or a padding id.
+"""Finds the integers that a baseline treats specially, such as an ignored label or a padding id.
 
 Example inputs seldom hold them. They are the constants that the baseline compares an integer
 input with, in torch operations or in Triton kernels.
 """
 
 import ast
-import contextlib
 import inspect
+import logging
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 from triton.errors import TritonError
 from triton.language import constexpr
-from triton.runtime import JITFunction
-from triton.runtime.interpreter import InterpretedFunction
 
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.plan import Region
+from kernelopt.engine.worker import compat
+from kernelopt.engine.worker.compat import TorchDispatchMode, tree_leaves, tree_map_only
 from kernelopt.engine.worker.measure.inputs import draw, integers, kernel_comparisons
 from kernelopt.engine.worker.measure.inputs.kernel_comparisons import Comparison
 from kernelopt.engine.worker.measure.inputs.storage import INTEGER_TYPES, Input
-from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system import device, launches
+
+log = logging.getLogger(__name__)
 
 MAX_VALUES = 16  # for each input
 FAR = 99  # from a boundary at 0, this reaches the usual ignored label
@@ -50,15 +51,14 @@ REFUSALS = (
 
 def learn_from_call(drawn: Sequence[Input], call: Callable[[], object]) -> bool:
     """Give each argument the special values that `call` shows and accepts. Say if it ran."""
-    watch = _ComparisonWatch(
-        [it for it in drawn if it.is_argument and (it.is_integer or it.is_drawn)]
-    )
+    watched = [it for it in drawn if it.is_argument and (it.is_integer or it.is_drawn)]
+    watch = _ComparisonWatch(watched)
     draw.draw(drawn, draw.RECORDED, 0)
-    with watch.launches():
+    with launches.intercept(watch.read_launch):
         has_run = _succeeds(call, watch)
     generator = torch.Generator(device.current()).manual_seed(0)
     for it, comparisons in watch.found.items():
-        for value in _values(it, comparisons, far=not watch.saw_a_kernel):
+        for value in _choose_values(it, comparisons, far=not watch.saw_a_kernel):
             draw.draw(drawn, draw.RECORDED, 0)
             integers.plant(it, [value], generator)
             if is_accepted(call):
@@ -68,12 +68,12 @@ def learn_from_call(drawn: Sequence[Input], call: Callable[[], object]) -> bool:
 
 
 def is_accepted(call: Callable[[], object]) -> bool:
-    """Whether an eager call runs on the inputs as they are, with every index in range."""
+    """Return whether an eager call runs on the inputs as they are, with every index in range."""
     return _succeeds(call, _BoundsCheck())  # type: ignore[no-untyped-call]
 
 
 def learn_from_region(region: Region, drawn: Mapping[int, Input]) -> None:
-    """Do the same from the source of a region's kernels. `drawn` has its inputs, by buffer."""
+    """Find special values in a region's kernels. `drawn` has the region's inputs, by buffer."""
     functions = ast.parse(region.baseline.source).body
     kernels = {each.name: each for each in functions if isinstance(each, ast.FunctionDef)}
     if "device_assert" in region.baseline.source:  # an index may come from a length or a mask
@@ -83,14 +83,14 @@ def learn_from_region(region: Region, drawn: Mapping[int, Input]) -> None:
         for argument in (each for each in step.arguments if each.is_pointer):
             it = drawn.get(region.pointers[int(argument.value[1:])].buffer)
             if it and it.is_integer:
-                found = _in_kernel(kernels[step.kernel], argument.name, it, {})
-                it.special_values.update(_values(it, found, far=False))
+                found = _find_in_kernel(kernels[step.kernel], argument.name, it, {})
+                it.special_values.update(_choose_values(it, found, far=False))
 
 
-def _in_kernel(
+def _find_in_kernel(
     kernel: ast.FunctionDef, pointer: str, it: Input, scalars: Mapping[str, int]
 ) -> list[Comparison]:
-    """A kernel's addresses cannot be checked beforehand, so leave out what may be out of range."""
+    """Leave out what may be out of range, since a kernel's addresses cannot be checked first."""
     found = kernel_comparisons.find(kernel, pointer, scalars)
     highest = int(it.recorded.max())
     if "device_assert" in ast.unparse(kernel):
@@ -98,7 +98,7 @@ def _in_kernel(
     return [c for c in found if c.is_equality or all(-1 <= v <= highest for v in c.values)]
 
 
-def _values(it: Input, comparisons: Sequence[Comparison], *, far: bool) -> list[float]:
+def _choose_values(it: Input, comparisons: Sequence[Comparison], *, far: bool) -> list[float]:
     if not comparisons:
         return []
     low, high = (bound.item() for bound in it.recorded.aminmax())
@@ -119,14 +119,11 @@ def _values(it: Input, comparisons: Sequence[Comparison], *, far: bool) -> list[
 
 
 def _succeeds(call: Callable[[], object], mode: TorchDispatchMode) -> bool:
-    try:
+    with device.tolerate("a trial call of the baseline", *REFUSALS):
         with mode:
             call()
-    except REFUSALS:
-        if not device.is_usable():
-            raise
-        return False
-    return True
+        return True
+    return False
 
 
 def _is_integer(value: object) -> bool:
@@ -134,7 +131,7 @@ def _is_integer(value: object) -> bool:
 
 
 class _ComparisonWatch(TorchDispatchMode):
-    """Follows the values of inputs through copies, and notes what they are compared to."""
+    """This mode follows inputs' values through copies, and notes what they are compared with."""
 
     def __init__(self, watched: Sequence[Input]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -161,7 +158,7 @@ class _ComparisonWatch(TorchDispatchMode):
         elif name in COPIES and isinstance(result, Tensor) and result.dtype != torch.bool:
             copied = args[:1] if name.startswith(("gather", "index")) else args
             self._sources[result.untyped_storage()] = self._sources_of(result, copied)
-        for at, parameter in enumerate(func._schema.arguments):
+        for at, parameter in enumerate(compat.get_operator_parameters(func)):
             if parameter.name in SPECIAL_ARGUMENTS:
                 default = (kwargs or {}).get(parameter.name, parameter.default_value)
                 value = args[at] if at < len(args) else default
@@ -176,28 +173,12 @@ class _ComparisonWatch(TorchDispatchMode):
         for it in self._sources_of(compared) - self._sources_of(other):
             self.found[it] += [Comparison(operator, constant) for constant in whole]
 
-    @contextlib.contextmanager
-    def launches(self) -> Iterator[None]:
-        """Meanwhile, the Triton kernels that are launched are read too."""
-        originals = {kind: kind.run for kind in (JITFunction, InterpretedFunction)}
-
-        def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-            self._read(kernel.fn, dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
-            original = next(run for kind, run in originals.items() if isinstance(kernel, kind))
-            return original(kernel, *args, **kwargs)
-
-        for kind in originals:
-            kind.run = run
-        try:
-            yield
-        finally:
-            for kind, original in originals.items():
-                kind.run = original
-
-    def _read(self, function: Any, arguments: Mapping[str, Any]) -> None:
+    def read_launch(self, jit: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Note the comparisons in a Triton kernel's source, and let the launch go ahead."""
+        function, arguments = jit.fn, dict(zip(jit.arg_names, args, strict=False)) | kwargs
         sources = ((name, it) for name, each in arguments.items() for it in self._sources_of(each))
         if not (pointers := [(name, it) for name, it in sources if it.is_integer]):
-            return
+            return True
         self.saw_a_kernel = True
         defaults = {n: p.default for n, p in inspect.signature(function).parameters.items()}
         named = {**function.__globals__, **defaults, **arguments}
@@ -205,11 +186,12 @@ class _ComparisonWatch(TorchDispatchMode):
         scalars = {name: value for name, value in unwrapped.items() if type(value) is int}
         kernel: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
         for name, it in pointers:
-            self.found[it] += _in_kernel(kernel, name, it, scalars)
+            self.found[it] += _find_in_kernel(kernel, name, it, scalars)
+        return True
 
 
 class _BoundsCheck(TorchDispatchMode):
-    """Tries each operation on indices on the CPU first, where a bad index raises.
+    """This mode tries each operation on indices on the CPU first, where a bad index raises.
 
     On a GPU it would trip a device-side assertion, which ends the process's use of CUDA.
     """
@@ -220,12 +202,12 @@ class _BoundsCheck(TorchDispatchMode):
         may_assert = any(map(_is_integer, tensors)) or "assert" in func.__name__
         is_torchs = func.namespace == "aten"  # another library's operation may be for CUDA alone
         if is_torchs and may_assert and not is_plain and any(t.is_cuda for t in tensors):
-            on_cpu, keywords = tree_map_only(Tensor, _stand_in, (args, kwargs or {}))
-            with contextlib.suppress(NotImplementedError):
+            on_cpu, keywords = tree_map_only(Tensor, _copy_to_cpu, (args, kwargs or {}))
+            with ignoring(log, f"checking {func} on the CPU", NotImplementedError):
                 func(*on_cpu, **keywords)
         return func(*args, **(kwargs or {}))
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
-    """Only the shapes of floats matter, and they may be too large to copy."""
+def _copy_to_cpu(tensor: Tensor) -> Tensor:
+    """Copy only the shape of a float tensor, whose values do not matter and may be many."""
     return torch.empty_like(tensor, device="cpu") if tensor.is_floating_point() else tensor.cpu()

@@ -1,11 +1,13 @@
-"""One input of a region, a model or a call: its fenced memory, and what its values stand for."""
+"""Holds one input of a region, a model or a call: its fenced memory, and what its values mean."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from kernelopt.engine.worker.errors import ViolationError
 from kernelopt.engine.worker.system.memory import Fenced, flat, in_memory_order
 
 DRAWN_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -18,7 +20,7 @@ Role = Literal["input", "offsets", "bounded offsets", "weight", "variance", "fix
 
 
 def infer_role(tensor: Tensor) -> Role:
-    """Ascending integers are offsets, which have to stay in order. Masks and positions need not."""
+    """Take ascending integers for offsets, which must stay in order, unlike masks or positions."""
     if tensor.dtype not in (torch.int32, torch.int64) or not tensor.numel():
         return "input"
     steps = torch.atleast_1d(tensor.squeeze()).diff()
@@ -27,7 +29,7 @@ def infer_role(tensor: Tensor) -> Role:
 
 
 class Input:
-    """A fenced copy of one storage. Tensors that shared the storage share the copy."""
+    """An input is a fenced copy of one storage. Tensors that shared the storage share the copy."""
 
     def __init__(self, name: str, original: Tensor, role: Role = "input") -> None:
         self.name, self.role = name, role
@@ -60,7 +62,7 @@ class Input:
 
     @cached_property
     def mask_values(self) -> tuple[float, float] | None:
-        """If it is a mask, its two values: 0 and 1, or a masked score and 0."""
+        """These are a mask's two values: 0 and 1, or a masked score and 0. Others have None."""
         if self.is_sorted:
             return None
         if self.values.dtype == torch.bool:
@@ -77,3 +79,9 @@ class Input:
     def row_length(self) -> int:
         lengths = [length for length in in_memory_order(self.shaped()).shape if length > 1]
         return lengths[-1] if lengths else 1
+
+
+def check_canaries(inputs: Iterable[Input], writer: str = "it") -> None:
+    for it in inputs:
+        if not it.fenced.is_intact:
+            raise ViolationError("bounds", f"{writer} writes outside {it.name}")

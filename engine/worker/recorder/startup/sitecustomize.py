@@ -36,7 +36,7 @@ def _record_after_imports(root: str, folder: str) -> None:
 
 
 def _is_users(scope: dict[str, Any], root: str) -> bool:
-    """During a library's own import, torch may be only half there."""
+    """Return whether the user's code is importing. Inside a library, torch may be half loaded."""
     file = str(scope.get("__file__"))
     is_library = "site-packages" in file or file.startswith(str(PACKAGE))
     return not is_library and (file.startswith(root) or scope.get("__name__") == "__main__")
@@ -50,7 +50,7 @@ def _start(root: str, folder: str) -> Any:
     return Recorder(Path(root), Path(folder))
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     sys.path[:] = [entry for entry in sys.path if Path(entry) != HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if spec and spec.loader:
@@ -58,5 +58,5 @@ def _run_the_one_that_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
-    _run_the_one_that_this_hides()
+    _run_shadowed_sitecustomize()
     _record_after_imports(os.environ["KERNELOPT_RECORD_ROOT"], os.environ["KERNELOPT_RECORD_INTO"])

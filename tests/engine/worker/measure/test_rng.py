@@ -20,13 +20,13 @@ def with_gradient(function, x):
 @pytest.mark.parametrize("name", DRAWING)
 def test_float64_gets_the_same_draws_forward_and_backward(name):
     x, draws = torch.randn(1, 2, 8, 8), RandomTape()
-    with draws.recorded():
+    with draws.record():
         first = with_gradient(DRAWING[name], x.clone())
-    with draws.repeated():
+    with draws.replay():
         second = with_gradient(DRAWING[name], x.double())
     assert 0 < (first - second).abs().max() < 1e-4
 
 
 def test_a_draw_that_cannot_be_repeated_is_an_error_and_never_a_looser_bound():
-    with pytest.raises(Unrepeatable), RandomTape().recorded():
+    with pytest.raises(Unrepeatable), RandomTape().record():
         functional.rrelu(torch.randn(8), training=True)

@@ -7,12 +7,12 @@ from kernelopt.engine.worker.system.gpu_lock import GpuLock
 
 
 def test_a_compile_gives_the_lock_up_only_in_the_thread_that_has_it(monkeypatch):
-    monkeypatch.setattr(cores, "_move_to", lambda some: None)
+    monkeypatch.setattr(cores, "move_threads", lambda to_reserved: None)
     monkeypatch.setattr("torch.set_num_threads", lambda count: None)
     said = []
     lock = GpuLock(SimpleNamespace(write=said.append, flush=tuple, readline=bytes))
-    compile_kernel = lock._away(lambda: said.append("compiled"))
-    lock.take()
+    compile_kernel = lock._released()(lambda: said.append("compiled"))
+    lock.acquire()
     with ThreadPoolExecutor() as pool:
         pool.submit(compile_kernel).result()
     assert said == [ACQUIRE_GPU_LOCK, "compiled"]
