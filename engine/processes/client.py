@@ -194,20 +194,17 @@ class Worker:
     def _ask(self, request: Request[Reply], timeout_s: float | None) -> Reply:
         try:
             if not self._restored:
-                self._restore()
+                self.start()
+                while len(self._sockets) < 3:
+                    self._wait(self._sockets[0], None)
+                    self._sockets.append(self._sockets[0].accept()[0])
+                for earlier in self._setup:
+                    self._exchange(earlier, None)
+                self._restored = True
             return self._exchange(request, timeout_s)
         except WorkerFailed as failure:
             stop_on_full_disk(str(failure))
             raise
-
-    def _restore(self) -> None:
-        self.start()
-        while len(self._sockets) < 3:
-            self._wait(self._sockets[0], None)
-            self._sockets.append(self._sockets[0].accept()[0])
-        for earlier in self._setup:
-            self._exchange(earlier, None)
-        self._restored = True
 
     def _exchange(self, request: Request[Reply], timeout_s: float | None) -> Reply:
         channel = self._sockets[2]

@@ -15,7 +15,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import triton
-from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import triton_key
 
 from kernelopt import runtime
@@ -27,7 +26,7 @@ from kernelopt.engine.core.protocol import Compile, KernelJob, Request
 from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.compile import composites, races
 from kernelopt.engine.worker.errors import UserCodeError, blame_user, describe
-from kernelopt.engine.worker.system import variants
+from kernelopt.engine.worker.system import launches, variants
 from kernelopt.engine.worker.system.sources import import_file, write_kernel_file
 
 log = logging.getLogger(__name__)
@@ -140,12 +139,7 @@ def _compile(job: KernelJob, path: Path, capability: int) -> Any:
 
 def _compile_as_launched(kernel: Any, step: Step, constants: Any, capability: int) -> Any:
     """Compile as `kernel[grid](…)` would, so that the launch finds its binary in the cache."""
-    driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-    )
-    triton.runtime.driver.set_active(driver)
+    triton.runtime.driver.set_active(launches.OfflineDriver(capability))
     values = {argument.name: _make_example(argument) for argument in step.arguments}
     settings = constants | step.options  # a kernel may have `num_warps` as a parameter
     return kernel.run(grid=None, warmup=True, **values, **settings)

@@ -52,7 +52,7 @@ class Adapter(Protocol):
     def fingerprint(self, module: ModuleType, file: Path, name: str) -> str:
         """Return what the guards of that function or kernel would compute in `file`."""
 
-    def use_float64(self, folder: Path, call: Call) -> AbstractContextManager[object]:
+    def use_float64(self, folder: Path) -> AbstractContextManager[object]:
         """Make kernels that are given float64 tensors compute in float64 throughout."""
 
     def answer(self, replay: Any, question: dict[str, Any]) -> dict[str, Any]:

@@ -197,7 +197,7 @@ class CallReplay(RecordedCall):
             return wide[it].as_strided(shape, strides, offset).requires_grad_(view.requires_grad)
 
         arguments = self._build(widen)
-        kernels = self._kind.use_float64(self._folder, self.recorded)
+        kernels = self._kind.use_float64(self._folder)
         with kernels, oracle.use_float64(), _DisguiseFloat64(claimed):
             outputs = _collect_outputs(arguments, self.arms["baseline"])
         return outputs | {it.name: it.shaped(wide[it]) for it in mutated}

@@ -120,7 +120,7 @@ def _observe(
         return replace(described, obstacle=f"its launch cannot be described ({error})"), result
 
 
-def use_float64(folder: Path, call: Call) -> contextlib.AbstractContextManager[object]:
+def use_float64(folder: Path) -> contextlib.AbstractContextManager[object]:
     """Make each launch run a copy of its kernel in which every float type is float64."""
     stock = KernelInterface.__getitem__
 

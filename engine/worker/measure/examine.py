@@ -157,9 +157,8 @@ class _Examiner:
         self._mutated = baseline.mutated
         for it in candidate.mutated:
             if it not in baseline.mutated:
-                raise ViolationError(
-                    "mutation", f"it changes {it.name}, which the baseline only reads"
-                )
+                detail = f"it changes {it.name}, which the baseline only reads"
+                raise ViolationError("mutation", detail)
         for it in baseline.mutated:
             if it not in candidate.mutated:
                 raise ViolationError("state", f"it does not update {it.name}, as the baseline does")
@@ -181,9 +180,8 @@ class _Examiner:
             return
         del second
         if self._is_deterministic(name):
-            raise ViolationError(
-                "determinism", f"{name} differs between two calls on the same inputs"
-            )
+            detail = f"{name} differs between two calls on the same inputs"
+            raise ViolationError("determinism", detail)
 
     @cached_property
     def _reused_by_baseline(self) -> set[str]:
@@ -202,9 +200,8 @@ class _Examiner:
             return False
         other = self._run("candidate", random_seed=1).outputs[name]
         if compare.identical(candidate[name], other) and self._is_deterministic(name):
-            raise ViolationError(
-                "randomness", f"{name} ignores the random seed, and the baseline's not"
-            )
+            detail = f"{name} ignores the random seed, and the baseline's does not"
+            raise ViolationError("randomness", detail)
         return True
 
     def _draw(self) -> None:

@@ -33,8 +33,7 @@ STALL_MS = 0.25  # another process's time slice is longer than this; a round tri
 class Timed(examine.Subject, Protocol):
     """This is a model, or a function that launches hand-written kernels, ready to be timed."""
 
-    @property
-    def case(self) -> object: ...
+    case: Any
 
     def call(self, arm: str) -> Any: ...
 

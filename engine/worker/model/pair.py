@@ -173,19 +173,16 @@ class PatchedPair(ModelPair):
     """In this pair both arms are Inductor's, so they draw the same random numbers."""
 
     def rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
-        return _run_first_that_fits([functools.partial(self._rounding_errors, mutated)])
+        def subtract() -> Outputs:
+            tape = rng.RandomTape()
+            with tape.record():
+                eager = self._run_on_copies(mutated, wide=False)
+            with tape.replay():
+                exact = self._run_on_copies(mutated, wide=True)
+            floats = (name for name, t in exact.items() if t.is_floating_point() or t.is_complex())
+            return {name: eager[name] - exact[name] for name in floats if name in eager}
 
-    def _rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
-        tape = rng.RandomTape()
-        with tape.record():
-            eager = self._run_on_copies(mutated, wide=False)
-        with tape.replay():
-            exact = self._run_on_copies(mutated, wide=True)
-        return {
-            name: eager[name] - tensor
-            for name, tensor in exact.items()
-            if name in eager and (tensor.is_floating_point() or tensor.is_complex())
-        }
+        return _run_first_that_fits([subtract])
 
 
 class _Borrower(nn.Module):

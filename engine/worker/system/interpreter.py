@@ -12,14 +12,13 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.backends.compiler import GPUTarget
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from kernelopt.engine.worker import compat
-from kernelopt.engine.worker.system import opaque
+from kernelopt.engine.worker.system import launches, opaque
 
 MAX_BLOCK = 1 << 14
 OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -44,7 +43,7 @@ def install() -> None:
     config.compile_threads = 1
     np.seterr(all="ignore")
     warnings.filterwarnings("ignore", "Could not find an active CPU backend")
-    triton.runtime.driver.set_active(_Driver())
+    triton.runtime.driver.set_active(launches.OfflineDriver(90))
     opaque.install()
     _provide_libdevice()
     _fix_arithmetic()
@@ -59,27 +58,6 @@ def install() -> None:
     _cache_numpy_types()
     _patch_language_once_per_launch()
     _prefer_large_blocks()
-
-
-class _Driver:
-    def get_current_target(self) -> Any:
-        return GPUTarget("cuda", 90, 32)
-
-    def get_current_device(self) -> int:
-        return 0
-
-    def get_current_stream(self, device: object = None) -> int:
-        return 0
-
-    def get_active_torch_device(self) -> torch.device:
-        return torch.device("cpu")
-
-    def get_benchmarker(self) -> Callable[..., list[float]]:
-        def run_untimed(kernel: Callable[[], None], **options: object) -> list[float]:
-            kernel()
-            return [1.0, 1.0, 1.0]
-
-        return run_untimed
 
 
 def _make_tensor(data: Any, dtype: Any) -> Any:

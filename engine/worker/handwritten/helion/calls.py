@@ -180,7 +180,7 @@ def _kernel_in(module: ModuleType, file: Path, name: str) -> tuple[Any, dict[str
 
 
 @contextlib.contextmanager
-def use_float64(folder: Path, call: Call) -> Iterator[None]:
+def use_float64(folder: Path) -> Iterator[None]:
     _float64_folder.append(folder)
     try:
         yield

@@ -185,13 +185,16 @@ class Space:
 
     def _flat(self, config: Config) -> Flat | None:
         with ignoring(log, "a config outside the space", *MISFIT):
-            whole = helion.Config(**copy.deepcopy(config))
-            self._spec.normalize(whole)
+            whole = self._normalize(config)
             pairs = zip(self._forms.flat_spec, self._forms.flatten(whole), strict=True)
             flat = [f.clamp(v) if isinstance(f, BaseIntegerFragment) else v for f, v in pairs]
             self._forms.encode_config(flat)  # refuses a choice that this GPU does not have
             return flat
         return None
+
+    def _normalize(self, config: Config) -> Any:
+        self._spec.normalize(whole := helion.Config(**copy.deepcopy(config)))
+        return whole
 
     def _config(self, flat: Flat | None) -> Config | None:
         with ignoring(log, "a config outside the space", *MISFIT):
@@ -200,17 +203,11 @@ class Space:
 
     def shorten(self, config: Config) -> Config:
         """Drop the settings that equal their defaults, so that a pin is short."""
-
-        def meaning(settings: Config) -> Config | None:
-            with ignoring(log, "a config outside the space", *MISFIT):
-                self._spec.normalize(whole := helion.Config(**copy.deepcopy(settings)))
-                return dict(whole)
-            return None
-
-        wanted = meaning(config)
         for key in sorted(config.keys() - {"block_sizes", "num_warps"}):
             shorter = {name: value for name, value in config.items() if name != key}
-            config = shorter if wanted and meaning(shorter) == wanted else config
+            with ignoring(log, f"dropping {key} from a config", *MISFIT):
+                if dict(self._normalize(shorter)) == dict(self._normalize(config)):
+                    config = shorter
         return config
 
 
