@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import resource
 import subprocess
 import time
@@ -49,8 +50,8 @@ def processes_in(folder):
     return found
 
 
-def test_the_demo_gives_each_proposer_a_turn_and_ships_nothing(tmp_path):
-    code, result = kernelopt("demo", "--out", tmp_path)
+def test_the_demo_gives_each_proposer_a_turn_and_ships_nothing(tmp_path, capfd):
+    code, result = kernelopt("demo", "--out", tmp_path, "--verbose")
     [target] = result["targets"]
     assert (code, target["outcome"], target["replacements"]) == (0, "unmeasured", [])
     assert [gate["status"] for gate in target["gates"]] == ["passed"] * 3 + ["not-run"]
@@ -58,21 +59,39 @@ def test_the_demo_gives_each_proposer_a_turn_and_ships_nothing(tmp_path):
     journal = (tmp_path / "journal.jsonl").read_text()
     assert '"proposer": "configs"' in journal and '"proposer": "regenerate"' in journal
     assert '"proposer": "reschedule"' in journal
+    kernel = target["regions"][0]["kernels"][0]
+    assert re.search(rf"^DEBUG kernelopt\S+ rule \S+ .*{kernel}", capfd.readouterr().err, re.M)
 
 
 @pytest.mark.parametrize(
-    "forward, shape, code, outcome, cause",
+    "forward, shape, ending, words",
     [
-        ("return x @ x.T", (8, 40), 0, "kept", "only library calls (extern_kernels.mm)"),
-        ("raise ValueError('no good')", (8, 40), 2, "failed", "net.py:4: ValueError: no good"),
-        ("return x.relu()", (4096, 393216), 0, "unmeasured", "the limit on a CPU is 1 GiB"),
+        (
+            "return x @ x.T",
+            (8, 40),
+            (0, "kept", "no-sites"),
+            "only library calls (extern_kernels.mm)",
+        ),
+        (
+            "raise ValueError('no good')",
+            (8, 40),
+            (2, "failed", "input"),
+            "net.py:4: ValueError: no good",
+        ),
+        (
+            "return x.relu()",
+            (4096, 393216),
+            (0, "unmeasured", "no-gpu"),
+            "the limit on a CPU is 1 GiB",
+        ),
     ],
     ids=["one library call", "raises", "too large"],
 )
-def test_a_model_that_is_not_searched_says_why(tmp_path, forward, shape, code, outcome, cause):
+def test_a_model_that_is_not_searched_says_why(tmp_path, forward, shape, ending, words):
     exit_code, result = kernelopt("optimize", model_file(tmp_path, forward, shape))
     [target] = result["targets"]
-    assert (exit_code, target["outcome"]) == (code, outcome) and cause in target["reason"]
+    assert (exit_code, target["outcome"], target["stop_cause"]) == ending
+    assert words in target["reason"]
     assert [path.name for path in tmp_path.iterdir()] == ["net.py"]
 
 
@@ -115,7 +134,7 @@ def test_a_model_that_hangs_ends_with_the_budget_and_leaves_no_process(tmp_path)
     file, started = model_file(tmp_path, "time.sleep(1000)"), time.monotonic()
     code, result = kernelopt("optimize", file, "--budget", "10s")
     assert 10 <= time.monotonic() - started < 15
-    assert code == 3 and "budget ran out" in result["targets"][0]["reason"]
+    assert code == 3 and result["targets"][0]["stop_cause"] == "budget"
     wait_for(lambda: not processes_in(tmp_path), "the workers to end", 5)
 
 
