@@ -24,8 +24,9 @@ class Recorded:
             checkout = checkout.patched({case.call.path: source.encode()})
         return LANGUAGES[launch.kind].site(case, context, checkout)
 
-    def optimize(self, target):
-        shared = (self.workspace, Settings(), self.journal, target, Checkout(self.workspace.root))
+    def optimize(self, target, settings=None):
+        checkout = Checkout(self.workspace.root)
+        shared = (self.workspace, settings or Settings(), self.journal, target, checkout)
         return Pipeline(HandwrittenBackend(*shared, self.commands)).run().result
 
 

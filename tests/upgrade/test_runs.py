@@ -139,3 +139,19 @@ def test_a_new_field_changes_a_key_only_where_it_is_set():
     key = codec.digest(Target("net", "net.py"))
     assert codec.digest(later("net", "net.py")) == key
     assert codec.digest(later("net", "net.py", added=1)) != key
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind, outcome", [("model", "improved"), ("kernel", "unmeasured")])
+def test_a_run_that_waited_for_its_agents_keeps_the_rules_winner(project, tmp_path, kind, outcome):
+    run = RunDirectory(shutil.copytree(RELEASED / f"paused-{kind}-run", tmp_path / "run"))
+    run.journal.write_text(run.journal.read_text().replace("2.13.0+cpu", torch.__version__))
+    screened, [gated] = trials(run.journal, "screen"), trials(run.journal, "gates")
+    [request] = run.path.glob("exchange/*.request.json")
+    request.with_name(request.name.replace("request", "reply")).write_text('{"error": "not today"}')
+    code, result = kernelopt("optimize", "--resume", run.path, "--root", project)
+    assert (code, result["targets"][0]["outcome"]) == (0, outcome)
+    assert trials(run.journal, "screen") == screened
+    assert [each["description"] for each in trials(run.journal, "gates")] == [
+        gated["description"]
+    ] * 2

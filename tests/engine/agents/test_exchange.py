@@ -98,16 +98,12 @@ def test_an_error_as_the_reply_ends_the_search(tmp_path):
     assert "not today" in search(tmp_path, Toy(), exchange=True)[1].ending
 
 
-def test_the_search_without_an_llm_is_not_repeated_nor_continued_on_another_card(tmp_path):
-    def start(card, result):
-        team = AgentStage(settings(exchange=True), Journal(tmp_path / "journal.jsonl"), "net")
-        return team.start(card, str, lambda _: result)
-
-    assert start(CARD, "first") == "first"
+def test_the_agents_do_not_go_on_with_another_gpu(tmp_path):
     pause(tmp_path, Toy())
-    assert start(CARD, "second") == "first"
+    stage = AgentStage(settings(exchange=True), Journal(tmp_path / "journal.jsonl"), "net")
+    stage.check_machine(CARD)
     with pytest.raises(BadInput, match="began on Toy GPU"):
-        start(replace(CARD, gpu=None), "third")
+        stage.check_machine(replace(CARD, gpu=None))
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_a_remembered_config_is_fitted_pinned_and_passes_gates_1_to_3(zoo, tmp_p
         topic, CachedWinner("larger", of_a_larger_kernel, "configs", "")
     )
 
-    result = zoo.optimize("rms_norm")
+    result = zoo.optimize(zoo.targets["rms_norm"])
 
     assert (result.kind, result.outcome, len(result.regions)) == ("helion", "unmeasured", 1)
     assert "block_sizes=[16], num_warps=2, reduction_loops=[32]" in result.reason
@@ -135,7 +135,7 @@ def test_the_time_that_a_kernel_spent_tuning_itself_is_told(zoo):
 
 
 def test_a_call_that_no_pin_can_tell_apart_is_skipped(zoo):
-    result = zoo.optimize("apply")
+    result = zoo.optimize(zoo.targets["apply"])
     assert result.outcome == "skipped" and "a pin takes only" in result.reason
 
 
