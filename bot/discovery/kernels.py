@@ -171,7 +171,8 @@ class Kernels:
 
     def _classify(self, path: str, decorators: Iterable[Dotted]) -> Kind | None:
         """Return the kind that `triton.jit`, `helion.kernel` or a wrapper of one gives."""
-        found = itertools.product(self._symbols.resolve(path, decorators), self._wrappers)
+        # Sorting puts the library's own name first: a vendored `helion.kernel` also wraps Triton.
+        found = itertools.product(sorted(self._symbols.resolve(path, decorators)), self._wrappers)
         return next((kind for each, kind in found if self._wrappers[kind].succeeds(each)), None)
 
     def _find_wrapped(self, symbol: Symbol) -> set[Symbol]:

@@ -240,3 +240,13 @@ def test_a_kernel_is_skipped_until_a_command_may_run_it(repo):
 def test_a_command_is_named_for_its_script_or_for_what_it_compiles(repo, script, path, expected):
     shas = repo.change({"bench.py": script, "net.py": ""}, {path: "f = 1"})
     assert changes.find_targets(repo.repository, *shas, Config(targets=(BENCH,))) == expected
+
+
+def test_a_copy_of_helion_in_the_repository_does_not_make_its_kernels_tritons(repo):
+    # With several modules, the order of a set cannot give the right answer by luck.
+    wraps = "import triton\ndef kernel(f):\n    triton.jit()\n"
+    helion = {f"helion/m{n}.py": wraps for n in range(30)}
+    helion["helion/__init__.py"] = "".join(f"from .m{n} import kernel\n" for n in range(30))
+    kernel = "import helion\n@helion.kernel\ndef add(x):\n    return x\n"
+
+    assert named(repo, helion, {"k.py": kernel}) == [("k.py:add", "helion")]
