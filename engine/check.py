@@ -188,7 +188,7 @@ def _require_files(checkout: Checkout, folder: PurePosixPath, entries: list[Entr
 
 def _require_activation(checkout: Checkout, folder: PurePosixPath) -> None:
     """Stand in for gate 3 where that cannot run. A line that is commented out does not count."""
-    for source in folders.activators(checkout, folder).values():
+    for source in folders.find_activators(checkout, folder).values():
         with ignoring(log, f"a module beside {folder}", SyntaxError, ValueError):
             if is_activated(ast.unparse(ast.parse(source)).encode()):
                 return

@@ -48,7 +48,7 @@ class Pipeline(Generic[S, C]):
         summary, started_s = self._summary, self._clock.elapsed_s
         try:
             self._agents.check_replies()
-            with self._backend:
+            with self._backend.workers:
                 result = self._run(was_unconfirmed)
         except Stop as stop:
             result = summary.result(stop.outcome, stop.cause, str(stop))

@@ -37,6 +37,6 @@ def _find_heirs(checkout: Checkout, config: Config, folder: PurePosixPath) -> It
     """Yield the targets that may be a lost one under another name."""
     yield from (target for target in config.targets if not target.commands)
     configured = {target.path for target in config.targets}
-    for path, source in folders.activators(checkout, folder).items():
+    for path, source in folders.find_activators(checkout, folder).items():
         if path not in configured and b"def get_init_inputs" in source:
             yield Target(path, path)

@@ -8,9 +8,9 @@ import ast
 import logging
 
 from kernelopt.engine.agents.code import parse
-from kernelopt.engine.agents.lab import NO_TIME, Counters, Lab
+from kernelopt.engine.agents.drafts import Counters, DraftEvaluator
 from kernelopt.engine.agents.llm import chat
-from kernelopt.engine.agents.llm.conversation import NO_TOKENS, Conversation, Stop
+from kernelopt.engine.agents.llm.conversation import Conversation, Stop
 from kernelopt.engine.agents.record import Record
 from kernelopt.engine.agents.roles import analyst, executor, planner, profiler, summarizer
 from kernelopt.engine.agents.roles.executor import Order
@@ -43,59 +43,59 @@ class Beam:
         brief: Brief,
         environment: Environment,
         settings: AgentSettings,
-        talk: Conversation,
-        lab: Lab,
+        conversation: Conversation,
+        evaluator: DraftEvaluator,
     ) -> None:
         self._brief, self._environment, self._settings = brief, environment, settings
-        self.talk, self._lab = talk, lab
+        self.conversation, self._evaluator = conversation, evaluator
         self.record = Record(brief)
         self.rounds = self._last_gain = 0
-        self.ending = ""
+        self.stop: Stop | None = None
         self._to_repair: list[Order] = []
         self._seen = {_normalize(brief.task.code)}
 
     def run(self) -> None:
-        """Search until `ending` is set. It may raise `Paused` or `NeedsWorkers` before that."""
+        """Search until `stop` is set. It may raise `Paused` or `NeedsWorkers` before that."""
         try:
-            self.ending = self._find_ending()
-            while not self.ending:
+            self.stop = self._find_stop()
+            while not self.stop:
                 self._run_round()
         except Stop as stop:
-            self.ending = self.ending or str(stop)
+            self.stop = self.stop or stop
         except OutOfTime:
-            self.ending = self.ending or NO_TIME
+            self.stop = self.stop or Stop("budget")
         except WorkerFailed as failure:
-            self.ending = f"a worker failed ({failure})"
+            self.stop = Stop("worker", f"a worker failed ({failure})")
 
-    def _find_ending(self) -> str:
+    def _find_stop(self) -> Stop | None:
         if self._is_unbeatable():
-            untimed = "a candidate passed, and only a GPU could rank more"
-            return "the kernel is at the GPU's roofline" if self._environment.gpu else untimed
+            return Stop("roofline" if self._environment.gpu else "no-gpu")
         if self.rounds >= self._settings.rounds:
-            return "they had used all their rounds"
+            return Stop("rounds")
         if self.rounds - self._last_gain >= PLATEAU_ROUNDS:
-            return f"{PLATEAU_ROUNDS} rounds in a row gained nothing"
+            return Stop("no-gain", f"{PLATEAU_ROUNDS} rounds in a row gained nothing")
         needed = min_round_tokens(self._brief.task, self.record.best.attempt.code)
-        return NO_TOKENS if self.talk.tokens_left < needed else ""
+        return Stop("tokens") if self.conversation.tokens_left < needed else None
 
     def _run_round(self) -> None:
         before = self.record.best
         self._prefetch_counters()
         orders = [*self._to_repair, *self._plan()]
         if not orders:
-            raise Stop("the Planner had nothing more to try")
+            raise Stop("no-gain", "the Planner had nothing more to try")
         if not self._execute(orders):
-            raise Stop(f"the Executor wrote nothing new ({self.talk.complaint or 'only repeats'})")
+            why = self.conversation.complaint or "only repeats"
+            raise Stop("no-gain", f"the Executor wrote nothing new ({why})")
         self.rounds += 1
         while self._to_repair and not self._brief.pauses and not self._is_unbeatable():
             self._execute(self._to_repair)
         if has_new_best := self.record.best is not before:
             self._last_gain = self.rounds
-        self.ending = self._find_ending()
-        if not self.ending:
+        self.stop = self._find_stop()
+        if not self.stop:
             self._prefetch_counters()
-        if not (self.ending and self._brief.pauses):  # a last summary is not worth a pause
-            summarizer.review(self.talk, self.record, has_new_best=has_new_best)
+        if not (self.stop and self._brief.pauses):  # a last summary is not worth a pause
+            summarizer.review(self.conversation, self.record, has_new_best=has_new_best)
 
     def _is_unbeatable(self) -> bool:
         best = self.record.best
@@ -104,15 +104,15 @@ class Beam:
         return is_at_roofline(self._brief.task, best.attempt.time_ms)
 
     def _plan(self) -> list[Order]:
-        talk, record = self.talk, self.record
-        evidence = profiler.profile(talk, record, self._environment, self._read_counters)
-        findings = f"{evidence}\n{analyst.diagnose(talk, record, evidence)}"
+        conversation, record = self.conversation, self.record
+        evidence = profiler.profile(conversation, record, self._environment, self._read_counters)
+        findings = f"{evidence}\n{analyst.diagnose(conversation, record, evidence)}"
         count = max(1, self._settings.plans - len(self._to_repair))
-        return [Order(*plan) for plan in planner.plan(talk, record, findings, count)]
+        return [Order(*plan) for plan in planner.plan(conversation, record, findings, count)]
 
     def _read_counters(self) -> Counters:
         best = self.record.best
-        return self._lab.counters(best.attempt.code if best.number else None)
+        return self._evaluator.counters(best.attempt.code if best.number else None)
 
     def _prefetch_counters(self) -> None:
         """Read all counters while the GPU is at hand, for the Profiler to choose from later."""
@@ -122,21 +122,21 @@ class Beam:
     def _execute(self, orders: list[Order]) -> bool:
         """Have the orders written and measured. Return whether any draft was new."""
         self._to_repair, fresh = [], []
-        for order, draft in executor.write(self.talk, self.record, orders):
+        for order, draft in executor.write(self.conversation, self.record, orders):
             if _normalize(draft.code) not in self._seen:
                 self._seen.add(_normalize(draft.code))
                 fresh.append((order, draft))
         if not fresh:
             return False
         best_ms = self.record.best.attempt.time_ms
-        attempts = self._lab.try_drafts([draft for _, draft in fresh], best_ms)
+        attempts = self._evaluator.try_drafts([draft for _, draft in fresh], best_ms)
         for (order, draft), attempt in zip(fresh, attempts, strict=True):
             entry = self.record.add(draft.summary, attempt)
             log.debug("the agents tried on %s: %s", self._brief.id, entry)
             if attempt.refusal and draft.repairs < executor.MAX_REPAIRS:
                 self._to_repair.append(Order(order.start, order.change, (draft, attempt.refusal)))
-        if any(attempt.refusal == NO_TIME for attempt in attempts):
-            raise Stop(NO_TIME)
+        if not all(attempt.had_time for attempt in attempts):
+            raise Stop("budget")
         return True
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from kernelopt.engine.agents import beam
 from kernelopt.engine.agents.beam import Beam
-from kernelopt.engine.agents.lab import Lab, NeedsWorkers
+from kernelopt.engine.agents.drafts import DraftEvaluator, NeedsWorkers
 from kernelopt.engine.agents.llm import chat
 from kernelopt.engine.agents.llm.chat import Reply, Request
-from kernelopt.engine.agents.llm.conversation import Conversation
+from kernelopt.engine.agents.llm.conversation import Conversation, Stop
 from kernelopt.engine.agents.llm.exchange import FOLDER, Exchange, Paused, Sender
 from kernelopt.engine.agents.subject import Brief, Found, Subject, Task
 from kernelopt.engine.core import codec
@@ -40,7 +40,6 @@ class Opening:
 
     environment: Environment
     briefs: tuple[Brief, ...]
-    passed_over: str = ""  # why there are no briefs
 
 
 def has_endpoint() -> bool:
@@ -123,12 +122,15 @@ class AgentStage:
     ) -> dict[str, Found]:
         """Return what was found, by subject, or raise `Paused`. Give the best subject first."""
         clock = workspace.clock
+        opening, passed_over = Opening(environment, ()), None
         try:
             opening = self.opening or self._open(workspace, environment, subjects)
+        except Stop as stop:
+            passed_over = stop
         except OutOfTime:
-            opening = Opening(environment, (), "no time was left for them")
+            passed_over = Stop("budget", "no time was left for them")
         except WorkerFailed as failure:
-            opening = Opening(environment, (), f"a worker failed ({failure})")
+            passed_over = Stop("worker", f"a worker failed ({failure})")
         send = None
         if opening.briefs and not self._pauses:
             send = _endpoint(clock, self._settings) if has_endpoint() else _no_endpoint
@@ -141,7 +143,7 @@ class AgentStage:
             with clock.limit(clock.left_s / (len(beams) - beams.index(each))):
                 each.run()
 
-        if waiting := self._run(beams, run, opening.passed_over)[0]:
+        if waiting := self._run(beams, run, passed_over)[0]:
             raise Paused(waiting)
         found = {}
         for brief, record in zip(briefs, (each.record for each in beams), strict=True):
@@ -154,7 +156,7 @@ class AgentStage:
         self, workspace: Workspace, environment: Environment, subjects: Sequence[Subject[Any]]
     ) -> Opening:
         if not self._pauses and not has_endpoint():
-            return Opening(environment, (), NO_ENDPOINT)
+            raise Stop("endpoint", NO_ENDPOINT)
         tokens = self._settings.agents.tokens
         tasks = [(subject, _without_key(subject.task())) for subject in subjects]
         tasks = [(s, task) for s, task in tasks if not beam.is_at_roofline(task, task.time_ms)]
@@ -174,20 +176,23 @@ class AgentStage:
             )
             for subject, task in chosen
         )
-        why = "one round would take more than `tokens`" if tasks else "nothing was left to gain"
-        opening = Opening(environment, briefs, "" if briefs else why)
+        if not briefs and tasks:
+            raise Stop("tokens", "one round would take more than `tokens`")
+        if not briefs:
+            raise Stop("roofline", "nothing was left to gain")
+        opening = Opening(environment, briefs)
         self._journal.append(Memo(self._target, "opening", codec.encode(opening)))
         return opening
 
     def _beam(
         self, opening: Opening, brief: Brief, exchange: Exchange, subject: Subject[Any] | None
     ) -> Beam:
-        talk = Conversation(exchange, self._settings, brief.tokens)
-        lab = Lab(self._journal, self._target, brief.id, subject)
-        return Beam(brief, opening.environment, self._settings.agents, talk, lab)
+        conversation = Conversation(exchange, self._settings, brief.tokens)
+        evaluator = DraftEvaluator(self._journal, self._target, brief.id, subject)
+        return Beam(brief, opening.environment, self._settings.agents, conversation, evaluator)
 
     def _run(
-        self, beams: Sequence[Beam], run: Callable[[Beam], None], passed_over: str = ""
+        self, beams: Sequence[Beam], run: Callable[[Beam], None], passed_over: Stop | None = None
     ) -> tuple[list[Path], bool]:
         """Take every beam as far as it can go, so that one pause serves them all.
 
@@ -202,15 +207,17 @@ class AgentStage:
                 waiting += paused.waiting
             except NeedsWorkers:
                 needs_workers = True
-        endings = dict.fromkeys(each.ending for each in beams)
+        stops = [each.stop for each in beams] or [passed_over]
+        ended = [stop for stop in stops if stop] if all(stops) else []
         self.account = AgentsAccount(
             model=self._settings.llm or "",
-            ending="" if "" in endings else "; ".join(endings) or passed_over,
+            ending="; ".join(dict.fromkeys(map(str, ended))),
+            stop_causes=tuple(dict.fromkeys(stop.cause for stop in ended)),
             rounds=sum(each.rounds for each in beams),
             drafts=sum(len(each.record.entries) - 1 for each in beams),
-            requests=sum(len(each.talk.requests) for each in beams),
-            tokens=sum(each.talk.tokens for each in beams),
-            is_estimated=any(each.talk.is_estimated for each in beams),
+            requests=sum(len(each.conversation.requests) for each in beams),
+            tokens=sum(each.conversation.tokens for each in beams),
+            is_estimated=any(each.conversation.is_estimated for each in beams),
         )
         return waiting, needs_workers
 

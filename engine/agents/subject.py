@@ -142,6 +142,7 @@ class Attempt:
     time_ms: float | None = None
     is_verified: bool = False  # it beat all before it, and passed gate 2
     launches: tuple[Launch, ...] = ()
+    had_time: bool = True
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Generic
 
 from kernelopt.engine.agents.subject import SiteSubject
@@ -36,24 +37,21 @@ class Stop(Exception):
         self.outcome, self.cause = outcome, cause
 
 
-class Backend(contextlib.ExitStack, ABC, Generic[S, C]):
-    """A backend serves one target. Leaving its context ends the workers that it started."""
+@dataclass
+class Backend(ABC, Generic[S, C]):
+    """A backend serves one target: it finds its sites, and stages winners for the gates."""
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        settings: Settings,
-        journal: Journal,
-        target: Target,
-        checkout: Checkout,
-    ) -> None:
-        super().__init__()
-        self.workspace, self.settings, self.journal = workspace, settings, journal
-        self.target, self.checkout = target, checkout
+    workspace: Workspace
+    settings: Settings
+    journal: Journal
+    target: Target
+    checkout: Checkout
+
+    def __post_init__(self) -> None:
+        self.workers = contextlib.ExitStack()  # those that end with this target
         self.environment: Environment | None = None  # known once the target has run
         self.sites: dict[str, S] = {}  # by id, including those that are not worth tuning
         self.coverage = Coverage()
-        self.evaluator: Evaluator
 
     def open_search(self, pool: WorkerPool, environment: Environment) -> None:
         shared = (self.workspace, self.settings, self.journal, self.target)

@@ -24,7 +24,7 @@ Overlap = tuple[tuple[int, int, int], ...]
 
 @dataclass(frozen=True)
 class Site:
-    """The expression `kernel[grid](…)` that made a Triton launch."""
+    """This is the expression `kernel[grid](…)` that made a Triton launch."""
 
     index: int  # among those of its function
     facts: tuple[tuple[str, str], ...]  # each argument's source, and the literal that it matched
@@ -56,7 +56,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Call:
-    """One call of a function that launches kernels. Its arguments are kept in a cache."""
+    """This is one call of a function that launches kernels. Its arguments are kept in a cache."""
 
     id: str  # equal for calls that differ only in values
     path: str  # of the function's file, which is the one that edits change
@@ -76,7 +76,7 @@ class Recording:
 
 @dataclass(frozen=True)
 class Case:
-    """One distinct launch, with a call that makes it."""
+    """A case is one distinct launch, with a call that makes it."""
 
     call: Call
     launch: Launch
@@ -99,7 +99,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Edit:
-    """A candidate for one case. The kind's adapter turns it into a change to the user's file."""
+    """An edit is a candidate for one case. Its site turns it into a change to the user's file."""
 
     proposer: str
     description: str

@@ -22,6 +22,9 @@ StopCause = Literal[
     "input",  # the user's code or config is at fault
     "worker",  # it crashed, timed out or ran out of memory
 ]
+AgentsStopCause = Literal[
+    "roofline", "no-gain", "no-gpu", "rounds", "tokens", "budget", "endpoint", "worker"
+]
 Agent = Literal["profiler", "analyst", "planner", "executor", "summarizer"]
 GateName = Literal["static", "correctness", "model", "performance"]
 GateStatus = Literal["passed", "failed", "inconclusive", "not-run"]
@@ -31,7 +34,7 @@ GATES: tuple[GateName, ...] = ("static", "correctness", "model", "performance")
 
 @dataclass(frozen=True)
 class Target:
-    """A model and how to call it, a hand-written kernel, or a command that runs some of each."""
+    """A target is a model, a hand-written kernel, or a command that runs some of each."""
 
     name: str
     path: str  # POSIX, relative to the checkout
@@ -48,7 +51,7 @@ class Target:
 
     @property
     def is_command(self) -> bool:
-        """Whether it stands for all that its command runs."""
+        """Tell whether it stands for all that its command runs."""
         return bool(self.commands) and self.symbol is None
 
 
@@ -68,7 +71,7 @@ class AgentSettings:
 
 @dataclass(frozen=True)
 class Settings:
-    """How to search. These come from the config file and from flags."""
+    """Settings say how to search. They come from the config file and from flags."""
 
     budget_s: float = 600.0
     min_speedup: float = 1.03
@@ -83,7 +86,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Host:
-    """Where the worker runs. The machine's owner sets this, never the repository."""
+    """The host says where workers run. The machine's owner sets this, never the repository."""
 
     python: str | None = None  # None: the interpreter that runs kernelopt
     cache: str | None = None  # compiler caches; None: the user's cache folder
@@ -91,14 +94,14 @@ class Host:
     image: str | None = None  # for Docker; `python` then names an interpreter inside it
     memory_gb: float | None = None  # a sandbox's limit; None: most of the machine's memory
     processes: int = 4096  # a sandbox's limit, threads included
-    memory: str | None = None  # this repository's search memory; None: chosen by the job's root
+    memory: str | None = None  # this repository's tuning cache; None: chosen by the job's root
     gpu_lock: str | None = None  # runs that name the same file take turns on the GPU
     recordings: str | None = None  # unsandboxed runs that name this folder record a command once
 
 
 @dataclass(frozen=True)
 class Stale:
-    """A target's replacements in one folder and for one card, which `check` found stale."""
+    """This names a target's replacements, in one folder and for one GPU, that are stale."""
 
     target: str
     folder: str
@@ -111,7 +114,7 @@ class Stale:
 
 @dataclass(frozen=True)
 class Job:
-    """One run of the engine over a checkout."""
+    """A job is one run of the engine over a checkout."""
 
     root: str
     targets: tuple[Target, ...]
@@ -137,7 +140,7 @@ class Environment:
 
 @dataclass(frozen=True)
 class Verdict:
-    """One gate's answer. A refusal names the rule, the input, the worst element and its size."""
+    """A verdict is one gate's answer. A refusal names the rule, the input and the worst element."""
 
     name: GateName
     status: GateStatus
@@ -162,16 +165,16 @@ class RegionSummary:
     kernels: tuple[str, ...]
     occurrences: int
     time_ms: float | None  # of all occurrences together
-    limit_ms: float | None  # the same, at the card's bandwidth
+    limit_ms: float | None  # the same, at the roofline
     trials: int = 0
 
 
 @dataclass(frozen=True)
 class Profile:
-    """Of a model as the compiler leaves it."""
+    """A profile says where the time goes in a model as the compiler leaves it."""
 
     call_ms: float
-    limit: float  # the speedup with its Triton kernels fused, and at the card's bandwidth
+    limit: float  # the speedup with its Triton kernels fused, and at the roofline
     compile_s: float
     limit_competing: float | None = None  # the same, if library calls may be replaced too
     busy_ms: float | None = None  # how long the GPU works within the call
@@ -180,7 +183,7 @@ class Profile:
 
 @dataclass(frozen=True)
 class Replacement:
-    """A candidate that passed all four gates."""
+    """A replacement is a candidate that passed all four gates."""
 
     region: str
     kernels: tuple[str, ...]  # the compiler's kernels that it stands in for
@@ -199,7 +202,7 @@ class Replacement:
 
 @dataclass(frozen=True)
 class Retired:
-    """An earlier replacement or edit that the patch takes from its target."""
+    """This is an earlier replacement or edit that the patch takes from its target."""
 
     target: str
     file: str
@@ -210,7 +213,7 @@ class Retired:
 
 @dataclass(frozen=True)
 class CaseTiming:
-    """The whole call, from the confirmation."""
+    """This is gate 4's timing of the whole call, on one case."""
 
     case: str
     baseline_ms: float
@@ -230,7 +233,7 @@ class CaseTiming:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Relative rms error against float64, on the first inputs where the two outputs differ."""
+    """These are relative rms errors against float64, on the first inputs where outputs differ."""
 
     output: str
     baseline_error: float
@@ -245,7 +248,7 @@ class Rejection:
 
 @dataclass(frozen=True)
 class AgentsAccount:
-    """What the agents did for one target, over all of a run's pauses."""
+    """The account says what the agents did for one target, over all of a run's pauses."""
 
     model: str
     ending: str  # why they stopped; empty while they wait
@@ -254,6 +257,7 @@ class AgentsAccount:
     requests: int = 0
     tokens: int = 0
     is_estimated: bool = False  # some tokens were counted by no endpoint
+    stop_causes: tuple[AgentsStopCause, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -281,17 +285,17 @@ class TargetResult:
 
     @property
     def is_command(self) -> bool:
-        """A model or kernel is named after its file."""
+        """Tell whether it is a command. A model or a kernel is named after its file."""
         return not f"{self.name}:".startswith(f"{self.path}:")
 
     @property
     def rules(self) -> set[str | None]:
-        """Those that its gates and its rejected candidates name."""
+        """Return the rules that its gates and its rejected candidates name."""
         return {gate.rule for gate in self.gates} | {each.verdict.rule for each in self.rejected}
 
     @property
     def is_final(self) -> bool:
-        """What is paused, or could not run, gets another try on resuming."""
+        """Tell whether it is decided. A resumed run retries what is paused or could not run."""
         return not self.exit_code and self.outcome != "paused"
 
 
@@ -310,7 +314,7 @@ class Result:
 
     @property
     def needs_regating(self) -> bool:
-        """Whether its patch holds something that only older gates have passed."""
+        """Tell whether its patch holds something that only older gates have passed."""
         return bool(self.improved) and self.gates_version < GATES_VERSION
 
     @property
@@ -319,5 +323,5 @@ class Result:
 
     @property
     def exit_code(self) -> int:
-        """The lowest code among the targets that failed, or 0."""
+        """Return the lowest code among the targets that failed, or 0."""
         return min((target.exit_code for target in self.targets if target.exit_code), default=0)

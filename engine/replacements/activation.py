@@ -1,8 +1,11 @@
 """The one line in a user's module that activates the replacement folder beside it."""
 
 import ast
+import logging
 
 from kernelopt.engine.replacements.manifest import FOLDER
+
+log = logging.getLogger(__name__)
 
 # It binds no name, works however the module is loaded (in a package, alone, or as a script), and
 # does nothing in a build that left the folder out.
@@ -16,8 +19,8 @@ def is_activated(source: bytes) -> bool:
     return f"{FOLDER}/runtime.py".encode() in source
 
 
-def activated(source: bytes) -> bytes:
-    """The line goes after imports and constants, so that settings made there come first."""
+def add_activation(source: bytes) -> bytes:
+    """Add the line after imports and constants, so that settings made there come first."""
     if is_activated(source):
         return source
     body = ast.parse(source).body
@@ -31,11 +34,12 @@ def activated(source: bytes) -> bytes:
     return b"".join([*lines[:at], ACTIVATION.encode() + newline, *lines[at:]])
 
 
-def deactivated(source: bytes) -> bytes:
-    """Without the line, even if a formatter has wrapped it. One that a person rewrote stays."""
+def remove_activation(source: bytes) -> bytes:
+    """Remove the line, even if a formatter has wrapped it. One that a person rewrote stays."""
     try:
         body = ast.parse(source).body
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError) as error:
+        log.debug("the activation stays in a file that does not parse: %s", error)
         return source
     ours, lines = ast.dump(ast.parse(ACTIVATION).body[0]), source.splitlines(keepends=True)
     for node in reversed(body):

@@ -1,26 +1,30 @@
 """Reads the replacement folders of a checkout, and takes entries out of them."""
 
+import logging
 import re
 import symtable
 from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 
 from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, Region
 from kernelopt.engine.core.types import Environment, Target
 from kernelopt.engine.replacements import manifest
-from kernelopt.engine.replacements.activation import deactivated, is_activated
+from kernelopt.engine.replacements.activation import is_activated, remove_activation
 from kernelopt.engine.replacements.manifest import FOLDER, Entry
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.rundir import Patch
 from kernelopt.engine.store.walk import walk_source_folders
 
+log = logging.getLogger(__name__)
+
 _KERNEL_HEADER = re.compile(r'\A# flake8: noqa\r?\n"""[^"]*"""\s*')
 
 
 def find(checkout: Checkout) -> list[PurePosixPath]:
-    """The replacement folders on disk."""
+    """Find the replacement folders on disk."""
     walked = walk_source_folders(checkout.root)
     return [folder for folder, files in walked if folder.name == FOLDER and manifest.FILE in files]
 
@@ -32,15 +36,14 @@ def entries_in(checkout: Checkout, folder: PurePosixPath) -> tuple[Entry, ...]:
 
 
 def readable_entries_in(checkout: Checkout, folder: PurePosixPath) -> tuple[Entry, ...]:
-    """A broken manifest fails the targets that use it, and no others."""
-    try:
+    """Return a folder's entries, or none. A broken manifest fails only the targets that use it."""
+    with ignoring(log, f"reading {folder}", BadInput):
         return entries_in(checkout, folder)
-    except BadInput:
-        return ()
+    return ()
 
 
 def candidate_of(checkout: Checkout, folder: PurePosixPath, entry: Entry) -> Candidate | None:
-    """None if its file is missing."""
+    """Return the entry as a candidate, or None if its file is missing."""
     content = checkout.read(str(folder / entry.file))
     if content is None:
         return None
@@ -50,7 +53,7 @@ def candidate_of(checkout: Checkout, folder: PurePosixPath, entry: Entry) -> Can
 
 
 def regions_served(entry: Entry, capture: Capture) -> list[Region]:
-    """Each at the largest of its cases that the entry holds for."""
+    """Return the regions that the entry replaces, each at the largest size that it holds for."""
     here = capture.environment
     # Without a GPU nothing is timed, and a kernel's guard alone says whether the entry serves it.
     runs_here = entry.is_for_versions(here) and (not here.gpu or entry.is_for_gpu(here))
@@ -63,12 +66,13 @@ def regions_served(entry: Entry, capture: Capture) -> list[Region]:
 
 
 def is_gone(target: Target, read: Callable[[str], bytes | None]) -> bool:
-    """Whether its file or its factory is certainly no more. Nothing is run to find that out."""
+    """Tell, without running anything, whether a target's file or factory is certainly gone."""
     try:
         if (source := read(target.path)) is None:
             return True
         names = symtable.symtable(source, target.path, "exec").get_symbols()  # type: ignore[arg-type]
-    except (BadInput, SyntaxError, ValueError):
+    except (BadInput, SyntaxError, ValueError) as error:
+        log.debug("cannot tell whether %s is gone: %s", target.name, error)
         return False
     bound = {name.get_name() for name in names if name.is_local() or name.is_declared_global()}
     may_bind_more = "__getattr__" in bound or re.search(rb"import\s*\*|globals\(\)", source)
@@ -76,13 +80,13 @@ def is_gone(target: Target, read: Callable[[str], bytes | None]) -> bool:
 
 
 def belongs_to(checkout: Checkout, entry: Entry, target: Target, here: Environment) -> bool:
-    """A target that was renamed still has what was verified under its old name."""
+    """Tell whether the entry is this target's, under its present name or one that is gone."""
     is_its_own = entry.target.name == target.name or is_gone(entry.target, checkout.read)
     return is_its_own and entry.gpu == here.gpu
 
 
-def holding(checkout: Checkout, folder: PurePosixPath, entries: Sequence[Entry]) -> Patch:
-    """Makes these the folder's entries, and deletes the files that only the others needed."""
+def set_entries(checkout: Checkout, folder: PurePosixPath, entries: Sequence[Entry]) -> Patch:
+    """Return a patch that leaves the folder with these entries, and only their files."""
     before = entries_in(checkout, folder)
     if before == tuple(entries):
         return {}
@@ -91,15 +95,18 @@ def holding(checkout: Checkout, folder: PurePosixPath, entries: Sequence[Entry])
     return patch | {str(folder / manifest.FILE): manifest.render(tuple(entries))}
 
 
-def removal(checkout: Checkout, folder: PurePosixPath) -> Patch:
-    """Takes away a folder that has no entries left, and the lines that activate it."""
+def remove_folder(checkout: Checkout, folder: PurePosixPath) -> Patch:
+    """Return a patch that removes an empty folder, and the lines that activate it."""
     names = (manifest.FILE, "runtime.py", "__init__.py")
-    lines = {path: deactivated(source) for path, source in activators(checkout, folder).items()}
+    lines = {
+        path: remove_activation(source)
+        for path, source in find_activators(checkout, folder).items()
+    }
     return {**dict.fromkeys(str(folder / name) for name in names), **lines}
 
 
-def activators(checkout: Checkout, folder: PurePosixPath) -> dict[str, bytes]:
-    """The modules that activate a folder, with their source."""
+def find_activators(checkout: Checkout, folder: PurePosixPath) -> dict[str, bytes]:
+    """Find the modules that activate a folder, with their source."""
     files = sorted((checkout.root / folder.parent).glob("*.py"))
     paths = [str(folder.parent / file.name) for file in files if not file.is_symlink()]
     sources = {path: checkout.read(path) or b"" for path in paths}

@@ -16,7 +16,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Launches:
-    """A launch plan without its source, which is in the entry's file."""
+    """This is a launch plan without its source, which is in the entry's file."""
 
     steps: tuple[Step, ...]
     scratch: tuple[Scratch, ...]
@@ -56,7 +56,7 @@ class Entry:
     multiprocessors: int | None = None  # without it, only a GPU of the same name is alike
 
     def is_for_gpu(self, here: Environment) -> bool:
-        """A speedup does not carry over to a GPU of another size, such as from an L40S to an L4."""
+        """Tell whether this GPU is alike. A speedup does not carry over from an L40S to an L4."""
         if self.multiprocessors is None:
             return (self.capability, self.gpu) == (here.capability, here.gpu)
         return (self.capability, self.multiprocessors) == (here.capability, here.multiprocessors)
@@ -73,7 +73,7 @@ class Entry:
         )
 
     def serves(self, guard: str, sizes: tuple[int, ...], library: Library | None) -> bool:
-        """A guard says nothing of a library call's types and flags, or of its dynamic shapes."""
+        """Tell whether it applies. A guard covers neither a library call nor dynamic sizes."""
         return (self.guard, self.library) == (guard, library) and self.admits(sizes)
 
 

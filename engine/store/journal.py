@@ -2,6 +2,7 @@
 
 import base64
 import json
+import logging
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from kernelopt.engine.core.types import GATES_VERSION, Accuracy, Environment, Ta
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.rundir import Patch, patch_sha256
 
+log = logging.getLogger(__name__)
+
 VERSION = 1
 
 Stage = Literal["screen", "gates"]
@@ -21,10 +24,10 @@ Stage = Literal["screen", "gates"]
 
 @dataclass(frozen=True)
 class Trial:
-    """What became of one candidate for one region: in the search, or as a finalist."""
+    """A trial says what became of one candidate at one site, in the screen or in gate 2."""
 
     target: str
-    region: str
+    region: str  # the site's id
     candidate: str
     stage: Stage
     proposer: str
@@ -41,7 +44,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Finished:
-    """A target that needs no more work, and what it added to the run's patch."""
+    """This records a target that needs no more work, and what it added to the run's patch."""
 
     result: TargetResult
     environment: Environment | None
@@ -60,7 +63,7 @@ class Finished:
         )
 
     def fits(self, checkout: Checkout) -> bool:
-        """Files made on top of another patch, or of other sources, would undo what differs."""
+        """Tell whether its files were made on this checkout. Elsewhere they would undo work."""
         bases = patch_sha256(checkout.patch), _hash(checkout, self.files)
         return not self.files or (self.on_top_of, self.originals) == bases
 
@@ -75,14 +78,14 @@ def _hash(checkout: Checkout, paths: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class Started:
-    """What the records after this one were measured on. Another such record voids them."""
+    """This says what the records after it were measured on. Another such record voids them."""
 
     sources: str
 
 
 @dataclass(frozen=True)
 class Memo:
-    """Something that the agents were told, and must be told again in a resumed run."""
+    """A memo is any other value that a resumed run needs, such as what the agents were told."""
 
     target: str
     key: str
@@ -107,15 +110,13 @@ class Journal:
         for number, line in enumerate(content[: self._size].splitlines(), 1):
             try:
                 self._load(line)
-            except (ValueError, KeyError, TypeError):
+            except (ValueError, KeyError, TypeError) as error:
+                log.debug("line %d of %s is damaged: %r", number, path, error)
                 self.damaged_lines.append(number)
 
     def begin(self, sources: str) -> None:
         if sources != self._sources:
             self.append(Started(sources))
-
-    def trial(self, target: str, region: str, candidate: str, stage: Stage) -> Trial | None:
-        return self._trials.get((target, region, candidate, stage))
 
     def trials_of(self, target: str) -> dict[tuple[str, str, Stage], Trial]:
         return {key[1:]: trial for key, trial in self._trials.items() if key[0] == target}
@@ -161,7 +162,7 @@ class Journal:
 
 
 def _rests_on_the_gates(record: Record) -> bool:
-    """A screening only ranks, so it holds under any gates."""
+    """Tell whether newer gates void a record. A screening only ranks, so it always holds."""
     if isinstance(record, Finished):
         return record.result.outcome == "improved"
     return isinstance(record, Trial) and record.stage == "gates"

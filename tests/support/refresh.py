@@ -30,7 +30,10 @@ def removes(extra=None):
     def engine(job, directory, _):
         checkout = Checkout(Path(job.root))
         [folder] = folders.find(checkout)
-        patch = {**folders.holding(checkout, folder, []), **folders.removal(checkout, folder)}
+        patch = {
+            **folders.set_entries(checkout, folder, []),
+            **folders.remove_folder(checkout, folder),
+        }
         patch |= extra or {}
         directory.write_patch(patch)
         result = standin.without_a_gain("kept")

@@ -9,18 +9,28 @@ from kernelopt.engine.agents.llm import chat, replies
 from kernelopt.engine.agents.llm.chat import Reply, Request
 from kernelopt.engine.agents.llm.exchange import Exchange
 from kernelopt.engine.agents.prompt import Question
-from kernelopt.engine.core.types import Settings
+from kernelopt.engine.core.types import AgentsStopCause, Settings
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 TRIES = 2
-NO_TOKENS = "their tokens were spent"
+_REASONS = {
+    "roofline": "the kernel is at the GPU's roofline",
+    "no-gpu": "a candidate passed, and only a GPU could rank more",
+    "rounds": "they had used all their rounds",
+    "tokens": "their tokens were spent",
+    "budget": "their time ran out",
+}
 
 
 class Stop(Exception):
-    """This ends the agents' search. Its text says why, for the report."""
+    """A stop ends the agents' search on one subject. Its text is for the report."""
+
+    def __init__(self, cause: AgentsStopCause, reason: str = "") -> None:
+        super().__init__(reason or _REASONS[cause])
+        self.cause = cause
 
 
 class Conversation:
@@ -45,13 +55,15 @@ class Conversation:
         for _ in range(TRIES):
             requests = self._fit_to_budget(pending)
             if len(requests) < len(pending):
-                stop = stop or NO_TOKENS
+                stop = stop or Stop("tokens")
             asked, pending = pending, {}
             got = self._exchange.replies([*requests.values()])
             for (index, request), reply in zip(requests.items(), got, strict=True):
                 self._count(request, reply)
                 if reply.error and (asked[index].is_short or not reply.overflowed):
-                    stop = f"the endpoint failed ({replies.shorten(reply.error, 300)})"
+                    stop = Stop(
+                        "endpoint", f"the endpoint failed ({replies.shorten(reply.error, 300)})"
+                    )
                     continue
                 try:
                     answers[index] = replies.parse(asked[index].reply, reply.text)
@@ -59,7 +71,7 @@ class Conversation:
                     log.debug("the reply to %s is unusable: %s", request.name, reply.error or error)
                     pending[index] = self._rephrase(asked[index], reply, error)
         if stop and not answers:
-            raise Stop(stop)
+            raise stop
         return [answers.get(index) for index in range(len(questions))]
 
     def _rephrase(self, question: Question[T], reply: Reply, error: ValueError) -> Question[T]:

@@ -17,7 +17,7 @@ class Diagnosis:
     stop: bool
 
 
-def diagnose(talk: Conversation, record: Record, evidence: str) -> str:
+def diagnose(conversation: Conversation, record: Record, evidence: str) -> str:
     """Return the diagnosis as text for the Planner, or raise `Stop` if nothing is left to gain."""
     sections = (
         record.contract(),
@@ -25,10 +25,12 @@ def diagnose(talk: Conversation, record: Record, evidence: str) -> str:
         Section("Evidence", evidence),
         record.history(),
     )
-    diagnosis = talk.ask(Question("analyst", Diagnosis, sections))
+    diagnosis = conversation.ask(Question("analyst", Diagnosis, sections))
     if diagnosis is None:
         return ""
     if diagnosis.stop:
-        raise Stop(f"the Analyst saw no more to gain (bottleneck: {diagnosis.bottleneck})")
+        raise Stop(
+            "no-gain", f"the Analyst saw no more to gain (bottleneck: {diagnosis.bottleneck})"
+        )
     verdict = f"Bottleneck: {diagnosis.bottleneck}. To gain: {diagnosis.possible_speedup:.3g}x."
     return f"{verdict} {replies.shorten(diagnosis.reasoning, 1200)}"

@@ -33,9 +33,11 @@ class Order:
         return self.refused[0].repairs + 1 if self.refused else 0
 
 
-def write(talk: Conversation, record: Record, orders: Sequence[Order]) -> list[tuple[Order, Draft]]:
+def write(
+    conversation: Conversation, record: Record, orders: Sequence[Order]
+) -> list[tuple[Order, Draft]]:
     """Ask for all drafts at once. An order that got no usable reply is left out."""
-    written = talk.ask_all([_question(record, order) for order in orders])
+    written = conversation.ask_all([_question(record, order) for order in orders])
     drafts = []
     for order, reply in zip(orders, written, strict=True):
         if reply and reply.code.strip():

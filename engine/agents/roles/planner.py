@@ -19,7 +19,9 @@ class Plans:
     plans: tuple[Plan, ...]
 
 
-def plan(talk: Conversation, record: Record, findings: str, count: int) -> list[tuple[Entry, str]]:
+def plan(
+    conversation: Conversation, record: Record, findings: str, count: int
+) -> list[tuple[Entry, str]]:
     """Return at most `count` changes, each with the candidate that it starts from."""
     beam = {entry.number: entry for entry in record.beam}
     sections = (
@@ -30,9 +32,11 @@ def plan(talk: Conversation, record: Record, findings: str, count: int) -> list[
         record.known_lessons(),
         Section("Plans wanted", f"At most {count}."),
     )
-    reply = talk.ask(Question("planner", Plans, sections, record.brief.task.kind, 300 * count))
+    reply = conversation.ask(
+        Question("planner", Plans, sections, record.brief.task.kind, 300 * count)
+    )
     if reply is None:
-        raise Stop(f"the Planner's replies were of no use ({talk.complaint})")
+        raise Stop("endpoint", f"the Planner's replies were of no use ({conversation.complaint})")
     changes = {replies.shorten(each.change, 1500): each.start_from for each in reply.plans}
     plans = [(beam.get(start, record.best), change) for change, start in changes.items() if change]
     return plans[:count]

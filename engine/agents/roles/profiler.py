@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kernelopt.engine.agents.lab import Counters
+from kernelopt.engine.agents.drafts import Counters
 from kernelopt.engine.agents.llm import replies
 from kernelopt.engine.agents.llm.conversation import Conversation
 from kernelopt.engine.agents.occupancy import occupancy
@@ -21,15 +21,18 @@ class Reading:
 
 
 def profile(
-    talk: Conversation, record: Record, environment: Environment, count: Callable[[], Counters]
+    conversation: Conversation,
+    record: Record,
+    environment: Environment,
+    count: Callable[[], Counters],
 ) -> str:
     """Return the best candidate's measurements, with the Profiler's reading if it gave one."""
     figures = _describe_measurements(record, environment)
     can_count = record.brief.has_counters
-    reading = talk.ask(_question(figures, can_count=can_count))
+    reading = conversation.ask(_question(figures, can_count=can_count))
     if reading and reading.counters and can_count:
         figures += "\n" + (ncu.describe(count(), reading.counters) or ncu.UNAVAILABLE)
-        reading = talk.ask(_question(figures, can_count=False)) or reading
+        reading = conversation.ask(_question(figures, can_count=False)) or reading
     findings = f"\nThe Profiler: {replies.shorten(reading.findings, 900)}" if reading else ""
     return figures + findings
 

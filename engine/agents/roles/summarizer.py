@@ -25,12 +25,12 @@ class Review:
     what_changed_and_why: str
 
 
-def review(talk: Conversation, record: Record, *, has_new_best: bool) -> None:
+def review(conversation: Conversation, record: Record, *, has_new_best: bool) -> None:
     """Add to the record's lessons, and reword the description of a new best candidate."""
     best = record.best
     sections = (record.contract(), record.history(), record.known_lessons())
     code = (record.code(best, is_needed=False),) if has_new_best else ()
-    if reply := talk.ask(Question("summarizer", Review, (*sections, *code))):
+    if reply := conversation.ask(Question("summarizer", Review, (*sections, *code))):
         lessons = [
             replies.shorten(lesson, MAX_LESSON_LENGTH) for lesson in reply.lessons[:MAX_LESSONS]
         ]

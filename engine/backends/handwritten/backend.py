@@ -23,17 +23,13 @@ from kernelopt.engine.core.types import (
     Kind,
     RegionSummary,
     Replacement,
-    Settings,
-    Target,
     TargetResult,
 )
 from kernelopt.engine.processes.client import WorkerFailed
-from kernelopt.engine.processes.workspace import Workspace
 from kernelopt.engine.report.summary import pluralize
 from kernelopt.engine.search import budget
 from kernelopt.engine.search.tuner import Proposer
-from kernelopt.engine.store.checkout import Checkout
-from kernelopt.engine.store.journal import Journal, Trial
+from kernelopt.engine.store.journal import Trial
 
 MAX_CASES = 8  # the largest are tuned
 MIN_OF_THE_LARGEST = 0.3  # a smaller case is not worth a share of the agents' tokens
@@ -53,29 +49,20 @@ LANGUAGES: dict[Kind, Language] = {
 }
 
 
+@dataclass
 class HandwrittenBackend(Backend[CaseSite, Edit]):
     """All of a run's kernels share the workers of `commands`, but for the confirmer."""
 
-    def __init__(
-        self,
-        workspace: Workspace,
-        settings: Settings,
-        journal: Journal,
-        target: Target,
-        checkout: Checkout,
-        commands: Commands,
-        findings: Sequence[Finding] = (),  # on the edits that the checkout had
-    ) -> None:
-        super().__init__(workspace, settings, journal, target, checkout)
-        self._commands, self._findings = commands, findings
+    commands: Commands
+    findings: Sequence[Finding] = ()  # on the edits that the checkout had
 
     def capture(self) -> Sequence[CaseSite]:
-        pool, left_out = self._commands.pool, self.coverage.left_out
+        pool, left_out = self.commands.pool, self.coverage.left_out
         if self.target.kind == "helion" and not pool.runner.ask(HasPackage("helion")):
             raise Stop("skipped", "input", INSTALL_HELION)
         self._recorded = self._find_cases()
-        self.open_search(pool, self._commands.environment)
-        retired = [each for each in self._findings if each.is_removable]
+        self.open_search(pool, self.commands.environment)
+        retired = [each for each in self.findings if each.is_removable]
         site = LANGUAGES[self.target.kind].site
         cases = {case.id: case for case in self._recorded}.values()
         for case in sorted(cases, key=lambda case: -case.call.nbytes):
@@ -163,7 +150,7 @@ class HandwrittenBackend(Backend[CaseSite, Edit]):
         wanted = (target.kind, target.path, target.symbol)
         for command in target.commands:
             try:
-                calls = self._commands.recording(command).calls
+                calls = self.commands.recording(command).calls
             except (WorkerFailed, OutOfTime) as error:
                 failures.append(error)
                 continue
@@ -192,7 +179,7 @@ class HandwrittenBackend(Backend[CaseSite, Edit]):
         return obstacle and f"{case.call.path} cannot be edited ({obstacle})"
 
     def _find_current_edit(self, case: Case) -> str | None:
-        for guard in (each.guard for each in self._findings if not each.is_removable):
+        for guard in (each.guard for each in self.findings if not each.is_removable):
             if guard.gpu == self.evaluator.context.environment.gpu and guard.is_for(case):
                 return (
                     "kernelopt has tuned this launch already, and the edit is current. To have it "

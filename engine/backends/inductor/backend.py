@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from kernelopt.engine.backends.base import Backend, Stop
 from kernelopt.engine.backends.inductor import patch, staged, subject
@@ -26,16 +26,12 @@ from kernelopt.engine.core.types import (
     Profile,
     RegionSummary,
     Replacement,
-    Settings,
-    Target,
     TargetResult,
 )
 from kernelopt.engine.gates.performance import LAUNCH_BOUND_SHARE
 from kernelopt.engine.processes.pool import open_pool
-from kernelopt.engine.processes.workspace import Workspace
 from kernelopt.engine.search import budget, roofline
-from kernelopt.engine.store.checkout import Checkout
-from kernelopt.engine.store.journal import Journal, Trial
+from kernelopt.engine.store.journal import Trial
 
 # Confirming loads and compiles the model again, and calls it a few hundred times.
 CONFIRM_BASE_S = 8.0
@@ -46,24 +42,14 @@ SECOND_PROCESS_SHARE = 0.75  # it repeats gate 4, but not gate 3
 MANY_KERNELS = 8  # among so many, one winner may well spoil the set, and bisection takes time
 
 
+@dataclass
 class InductorBackend(Backend[RegionSite, Candidate]):
-    def __init__(
-        self,
-        workspace: Workspace,
-        settings: Settings,
-        journal: Journal,
-        target: Target,
-        checkout: Checkout,
-        pruner: FolderPruner,
-    ) -> None:
-        super().__init__(workspace, settings, journal, target, checkout)
-        self._pruner = pruner
-        self._displaced_ms = 0.0  # what the replacements that the winners displace have saved
+    pruner: FolderPruner
 
     def capture(self) -> Sequence[RegionSite]:
         if self.checkout.read(self.target.path) is None:
             raise BadInput(f"{self.target.path} does not exist")
-        pool = self.enter_context(open_pool(self.workspace))
+        pool = self.workers.enter_context(open_pool(self.workspace))
         self.workspace.clock.say(f"compiling and profiling {self.target.name}")
         capture = pool.runner.set_up(CaptureModel(str(self.checkout.root), self.target))
         if self.settings.library_calls == "compete":
@@ -74,9 +60,9 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         if capture.too_large:
             raise Stop("unmeasured", "no-gpu", f"there is no GPU, and {capture.too_large}")
         sites = [*self.sites.values()]
-        places = self._pruner.places
+        places = self.pruner.places
         self._existing = ExistingReplacements(self.checkout, self.target, capture, sites, places)
-        self._pruner.survey(self.target, capture, self._existing.count)
+        self.pruner.survey(self.target, capture, self._existing.count)
         require_headroom(capture, sites, self.settings.min_speedup)
         return self._existing.open_sites()
 
@@ -105,14 +91,14 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         return needed_s
 
     def select(self, winners: Sequence[RegionWinner]) -> Sequence[RegionWinner]:
-        winners, self._displaced_ms = self._existing.contest(winners)
+        winners = self._existing.contest(winners)
         if winners or not self._existing.count:
             return winners
         reason = "nothing was found to beat the replacements that it has"
         raise Stop("kept" if self._capture.environment.gpu else "unmeasured", "no-gain", reason)
 
     def expected_speedup(self, winners: Sequence[RegionWinner]) -> float | None:
-        saved_ms = sum(winner.saving_ms for winner in winners) - self._displaced_ms
+        saved_ms = sum(winner.saving_ms for winner in winners) - self._existing.displaced_ms
         capture = self._capture
         return roofline.speedup_from(capture, saved_ms) if capture.environment.gpu else None
 

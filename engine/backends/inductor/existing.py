@@ -32,6 +32,7 @@ class ExistingReplacements:
         self._savings_ms: dict[RegionSite, float] = {}
         self._revived: list[RegionWinner] = []
         self.count = 0
+        self.displaced_ms = 0.0  # what those have saved that the last contest displaced
         folder, known = patch.folder_of(capture), {site.id: site for site in sites}
         for entry in folders.entries_in(checkout, folder):
             regions = folders.regions_served(entry, capture)
@@ -68,8 +69,8 @@ class ExistingReplacements:
             if is_no_slower and (winner := evaluator.prove(site, candidate)):
                 self._revived.append(winner)
 
-    def contest(self, found: Sequence[RegionWinner]) -> tuple[list[RegionWinner], float]:
-        """Return the winners that are worth a change, and what those they displace had saved."""
+    def contest(self, found: Sequence[RegionWinner]) -> list[RegionWinner]:
+        """Return the winners that are worth a change."""
         best: dict[RegionSite, RegionWinner | None] = dict.fromkeys(self._savings_ms)
         merits = dict(self._savings_ms)
         for winner in (*self._revived, *found):
@@ -80,7 +81,8 @@ class ExistingReplacements:
                 best[winner.site], merits[winner.site] = winner, merit
         winners = [new for site in choose_disjoint(merits) if (new := best[site])]
         taken = {call for winner in winners for call in winner.site.calls}
-        return winners, sum(ms for site, ms in self._savings_ms.items() if taken & site.calls)
+        self.displaced_ms = sum(ms for site, ms in self._savings_ms.items() if taken & site.calls)
+        return winners
 
     def _find_unused(self) -> list[tuple[RegionSite, Candidate]]:
         """Find the plans of another torch, another folder or a refresh, which a search may miss."""

@@ -11,8 +11,13 @@ from kernelopt.engine.backends.inductor.site import RegionWinner
 from kernelopt.engine.core import codec, library_calls
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.types import Target
-from kernelopt.engine.replacements.activation import activated
-from kernelopt.engine.replacements.folders import belongs_to, entries_in, holding, regions_served
+from kernelopt.engine.replacements.activation import add_activation
+from kernelopt.engine.replacements.folders import (
+    belongs_to,
+    entries_in,
+    regions_served,
+    set_entries,
+)
 from kernelopt.engine.replacements.manifest import FOLDER, Entry, Launches
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.rundir import Patch
@@ -58,9 +63,9 @@ def build(
     files = {file_name(winner): _kernel_file(winner) for winner in winners}
     files["runtime.py"] = RUNTIME.read_bytes()
     files["__init__.py"] = PACKAGE_DOCSTRING.encode()
-    patch = {**holding(checkout, folder, entries)}
+    patch = {**set_entries(checkout, folder, entries)}
     patch |= {str(folder / name): content for name, content in files.items()}
-    patch[capture.module_path] = activated(checkout.read(capture.module_path) or b"")
+    patch[capture.module_path] = add_activation(checkout.read(capture.module_path) or b"")
     return {path: content for path, content in patch.items() if content != checkout.read(path)}
 
 

@@ -14,7 +14,7 @@ from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Library
 from kernelopt.engine.core.types import Environment, Job, Retired, Stale, Target, TargetResult
 from kernelopt.engine.replacements import folders, manifest
-from kernelopt.engine.replacements.activation import deactivated
+from kernelopt.engine.replacements.activation import remove_activation
 from kernelopt.engine.replacements.manifest import Entry
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal, Memo
@@ -68,7 +68,7 @@ class FolderPruner:
             folder = PurePosixPath(stale.folder)
             entries = folders.entries_in(checkout, folder)
             others = [e for e in entries if (e.target.name, e.gpu) != (stale.target, stale.gpu)]
-            checkout = checkout.patched(folders.holding(checkout, folder, others))
+            checkout = checkout.patched(folders.set_entries(checkout, folder, others))
         return checkout
 
     def survey(self, target: Target, capture: Capture, existing: int) -> None:
@@ -103,9 +103,9 @@ class FolderPruner:
                 owner, why = judge.decide(checkout, folder, entry)
                 kept += [replace(entry, target=owner)] if owner else []
                 retired += [_retired(folder, entry, why)] if why else []
-            checkout = checkout.patched(folders.holding(checkout, folder, kept))
+            checkout = checkout.patched(folders.set_entries(checkout, folder, kept))
             if not kept:
-                checkout = checkout.patched(folders.removal(checkout, folder))
+                checkout = checkout.patched(folders.remove_folder(checkout, folder))
         return checkout, tuple(retired)
 
     def _without_orphans(
@@ -117,7 +117,7 @@ class FolderPruner:
         unused = set(stale.files) - {entry.file for entry in entries}
         checkout = checkout.patched(dict.fromkeys(str(folder / name) for name in unused))
         if not entries:
-            checkout = checkout.patched(folders.removal(checkout, folder))
+            checkout = checkout.patched(folders.remove_folder(checkout, folder))
         return checkout, [Retired(stale.target, str(folder), (), stale.reason)]
 
     @functools.cached_property
@@ -189,7 +189,7 @@ def is_removal(before: Callable[[str], bytes | None], changes: Mapping[str, byte
     def only_removes(path: str, old: bytes, new: bytes | None) -> bool:
         file = PurePosixPath(path)
         if file.parent.name != manifest.FOLDER:
-            return new is not None and (new == deactivated(old) or _loses_edits(old, new))
+            return new is not None and (new == remove_activation(old) or _loses_edits(old, new))
         if new is None or file.name != manifest.FILE:
             return new is None
         earlier = launches(old, path)
@@ -205,7 +205,7 @@ def _loses_edits(old: bytes, new: bytes) -> bool:
     from kernelopt.engine.backends.handwritten.edits import removal
 
     after = new.decode(errors="replace")
-    versions = dict.fromkeys((old, deactivated(old)))
+    versions = dict.fromkeys((old, remove_activation(old)))
     return any(removal.only_removes(each.decode(errors="replace"), after) for each in versions)
 
 

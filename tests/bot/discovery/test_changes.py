@@ -94,7 +94,7 @@ def test_what_does_not_use_a_file_is_not_reached(repo, statement):
         KERNELBENCH.replace("(4, 8)", "(\n4,\n8,\n)"),
         codecs.BOM_UTF8 + KERNELBENCH.replace("\n", "\r\n").encode(),
         ("# coding: latin-1\n# é\n" + KERNELBENCH).encode("latin-1"),
-        activation.activated(KERNELBENCH.encode()),
+        activation.add_activation(KERNELBENCH.encode()),
     ],
     ids=["comment", "docstrings", "layout", "bom and crlf", "latin-1", "activated"],
 )

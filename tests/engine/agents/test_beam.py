@@ -60,19 +60,19 @@ def test_a_later_round_may_start_from_the_runner_up_and_knows_what_was_tried(llm
 
 
 @pytest.mark.parametrize(
-    "times, fields, rounds, ending",
+    "times, fields, rounds, cause",
     [
-        ([8, 1.01, 0.5], {}, 2, "at the GPU's roofline"),
-        ([8, 7.9, 9, 2], {"rounds": 9}, 3, "2 rounds in a row gained nothing"),
-        ([8, 7, 6, 5], {}, 3, "all their rounds"),
-        ([8, 7, 6], {"tokens": 14_000}, 2, "tokens were spent"),
+        ([8, 1.01, 0.5], {}, 2, "roofline"),
+        ([8, 7.9, 9, 2], {"rounds": 9}, 3, "no-gain"),
+        ([8, 7, 6, 5], {}, 3, "rounds"),
+        ([8, 7, 6], {"tokens": 14_000}, 2, "tokens"),
     ],
 )
-def test_it_stops(llm, tmp_path, times, fields, rounds, ending):
+def test_it_stops(llm, tmp_path, times, fields, rounds, cause):
     llm.script["planner"] = [plans(f"make it {time}") for time in times]
     llm.script["executor"] = [draft(f"takes {time}") for time in times]
     _, account = search(tmp_path, Toy(), **fields)
-    assert account.rounds == rounds and ending in account.ending
+    assert (account.rounds, account.stop_causes) == (rounds, (cause,))
 
 
 def test_no_reply_is_allowed_more_tokens_than_are_left(llm, tmp_path):
@@ -86,13 +86,13 @@ def test_no_reply_is_allowed_more_tokens_than_are_left(llm, tmp_path):
 
 def test_code_too_long_for_the_budget_is_passed_over(llm, tmp_path):
     _, account = search(tmp_path, Toy(code="takes 10 " * 10_000))
-    assert not llm.bodies and "more than `tokens`" in account.ending
+    assert not llm.bodies and account.stop_causes == ("tokens",)
 
 
 def test_the_analyst_can_stop_it(llm, tmp_path):
     llm.script["analyst"] = [{**USUAL["analyst"], "stop": True}]
     _, account = search(tmp_path, Toy())
-    assert not llm.asked("planner") and "the Analyst" in account.ending
+    assert not llm.asked("planner") and account.stop_causes == ("no-gain",)
 
 
 def test_the_profiler_gets_the_counters_that_it_chose(llm, tmp_path, monkeypatch):

@@ -181,7 +181,7 @@ def test_a_server_may_refuse_the_newer_parameters(llm, tmp_path):
 def test_a_hang_ends_in_time(llm, tmp_path, limit):
     llm.usual["profiler"], started = llm.hang, time.monotonic()
     _, account = search(tmp_path, Toy(), **limit)
-    assert "did not answer within" in account.ending or "time ran out" in account.ending
+    assert account.stop_causes in (("endpoint",), ("budget",))
     assert time.monotonic() - started < 10
 
 

@@ -29,7 +29,7 @@ RESULT = TargetResult("net.py", "net.py", "model", "improved", "")
 
 
 def recalled(journal, trial):
-    return journal.trial(trial.target, trial.region, trial.candidate, trial.stage)
+    return journal.trials_of(trial.target).get((trial.region, trial.candidate, trial.stage))
 
 
 @seeded

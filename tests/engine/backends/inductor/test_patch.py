@@ -25,10 +25,10 @@ LINE = activation.ACTIVATION.encode()
 )
 def test_the_line_goes_before_the_definitions_and_nothing_else_changes(before, after):
     newline = b"\r\n" if b"\r\n" in before else b"\n"
-    activated = activation.activated(before + after)
+    activated = activation.add_activation(before + after)
     assert activated == before + LINE + newline + after
-    assert activation.activated(activated) == activated
-    assert activation.deactivated(activated) == before + after
+    assert activation.add_activation(activated) == activated
+    assert activation.remove_activation(activated) == before + after
     assert len(ast.parse(activated).body) > len(ast.parse(before + after).body)
 
 

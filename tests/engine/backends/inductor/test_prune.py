@@ -162,8 +162,8 @@ def contest(root, found, on=H200):
     captured = capture("a", "b", "c", "bc", on=on)
     before = existing(root, captured)
     before.measure(Stopwatch(None, captured, lambda _: 5.0))
-    winners, displaced_ms = before.contest([winner(*each, "new") for each in found.items()])
-    saved_ms = sum(each.saving_ms for each in winners) - displaced_ms
+    winners = before.contest([winner(*each, "new") for each in found.items()])
+    saved_ms = sum(each.saving_ms for each in winners) - before.displaced_ms
     after = Checkout(root).patched(patch.build(Checkout(root), NET, captured, winners))
     entries = [e for e in folders.entries_in(after, FOLDER) if e.is_for_versions(on)]
     return {entry.guard: entry.description for entry in entries}, saved_ms

@@ -19,7 +19,6 @@ T = TypeVar("T")
 SAMPLES = 16
 CLIMB_ROUNDS = 2
 MAX_MESSAGE_LENGTH = 700
-NO_TIME = "their time ran out"
 
 Counters = dict[str, dict[str, str]]
 
@@ -28,7 +27,9 @@ class NeedsWorkers(Exception):
     """The journal does not have this measurement, and there is no subject to make it on."""
 
 
-class Lab:
+class DraftEvaluator:
+    """It measures the Executor's drafts on a subject, or answers from the journal."""
+
     def __init__(
         self, journal: Journal, target: str, id: str, subject: Subject[Any] | None
     ) -> None:
@@ -104,7 +105,7 @@ def _tune(subject: Subject[Any], draft: Draft, *, is_timed: bool) -> Attempt:
         return Attempt(draft.code, _message(refusal.verdict("static")))
     screen([knobs.first])
     if not tried:
-        return Attempt(draft.code, NO_TIME)
+        return Attempt(draft.code, "their time ran out", had_time=False)
     if is_timed and not tried[knobs.first].refusal:
         screen(knobs.sample(SAMPLES))
         for choice in hill_climb(lambda: (best(), tried[best()].time_ms or 0.0), CLIMB_ROUNDS):
