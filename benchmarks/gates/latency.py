@@ -12,6 +12,7 @@ import time
 from benchmarks.gates import rig as rigs
 from kernelopt.engine.backends.inductor.proposers.configs import Space
 from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.search.site import Winner
 
 SEARCH_S = 12  # stands for the search, during which the other workers import torch
@@ -24,8 +25,8 @@ def main():
         rig.evaluator.baseline_ms(rig.site(region))
         time.sleep(SEARCH_S)
         space = Space(region.baseline, 0, region.size_names)
-        [point] = space.nearest(space.point_of(region.baseline))
-        candidate = Candidate(space.plan_at(point), "latency", "another order")
+        [plan] = space.find_nearest(region.baseline)
+        candidate = Candidate(plan, Recipe("latency"), "another order")
         marks = [time.monotonic()]
         rig.evaluator.screen(rig.site(region), [candidate])
         marks.append(time.monotonic())

@@ -18,6 +18,7 @@ from benchmarks.gates import rig as rigs
 from kernelopt.engine.backends.inductor.proposers.configs import Space
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import KernelJob
+from kernelopt.engine.core.recipe import Recipe
 
 
 def schedule(rig, dtype):
@@ -30,7 +31,7 @@ def schedule(rig, dtype):
     for lap in itertools.count():
         for region, mutant in in_turn:
             space = Space(region.baseline, 0, region.size_names) if lap else None
-            plan = space.plan_at(chance.choice(space.spread(32))) if lap else region.baseline
+            plan = chance.choice(space.sample(32)) if lap else region.baseline
             yield region, plan, mutant
 
 
@@ -39,7 +40,9 @@ def run_shard(dtype, shard, shards, count):
     with rigs.captured(dtype) as rig:
         chosen = list(itertools.islice(schedule(rig, dtype), shard, count, shards))
         for region, plan, mutant in sorted(chosen, key=lambda each: each[0].id):
-            candidate = Candidate(replace(plan, source=mutant.source), "mutants", mutant.after)
+            candidate = Candidate(
+                replace(plan, source=mutant.source), Recipe("mutants"), mutant.after
+            )
             verdict = rig.first_gates(region, candidate).verdict
             rows.append(
                 {

@@ -13,6 +13,7 @@ from benchmarks.gates import rig as rigs
 from kernelopt.engine.backends.inductor.proposers.configs import Space
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import Regenerate
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.search.site import Winner
 
 REGENERATIONS = (
@@ -24,8 +25,8 @@ REGENERATIONS = (
 def variant(region, plan, chance):
     for index in range(len(plan.steps)):
         space = Space(plan, index, region.size_names)
-        plan = space.plan_at(chance.choice(space.spread(32)))
-    return Candidate(plan, "variants", rigs.config_of(plan))
+        plan = chance.choice(space.sample(32))
+    return Candidate(plan, Recipe("variants"), rigs.config_of(plan))
 
 
 def run_round(dtype, number):

@@ -27,8 +27,7 @@ def is_scaled(call: Library) -> bool:
 
 def get_factors(call: Library) -> tuple[View, View]:
     """Return a GEMM's left and right operand. A bias, if there is one, comes before them."""
-    *_, left, right = call.operands
-    return left, right
+    return call.operands[-2], call.operands[-1]
 
 
 def get_broadcast_strides(term: View) -> list[int]:

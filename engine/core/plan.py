@@ -19,7 +19,7 @@ from kernelopt.engine.core.recipe import Recipe
 
 @dataclass(frozen=True)
 class Argument:
-    """A kernel parameter, and the value that a launch passes for it."""
+    """An argument is a kernel parameter, with the value that a launch passes for it."""
 
     name: str
     type: str  # as in a Triton signature: *fp32, i32
@@ -46,6 +46,15 @@ class Step:
     tunable: dict[str, int] = field(default_factory=dict)  # free block sizes, and their limits
 
     KEY_FIELDS = "kernel arguments constants grid options tunable"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        blocks = {block: self.constants[block] for block in self.tunable}
+        return {**blocks, "num_warps": self.options["num_warps"]}
+
+    def configure(self, blocks: Mapping[str, int], num_warps: int) -> "Step":
+        options = {**self.options, "num_warps": num_warps}
+        return replace(self, constants={**self.constants, **blocks}, options=options)
 
     def rename(self, values: Mapping[str, str]) -> "Step":
         """Return the step with the given pointers and sizes replaced by other text."""
@@ -189,22 +198,21 @@ class Region:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A candidate is a plan for a region, with the recipe that made it. Its id hashes the plan."""
+
     plan: LaunchPlan
-    proposer: str
-    description: str
+    recipe: Recipe
+    description: str  # only for people to read
 
     @cached_property
     def id(self) -> str:
         return codec.digest(self.plan)
 
     @property
-    def recipe(self) -> Recipe:
-        return Recipe(self.proposer, method_of(self.description))
-
-
-def method_of(description: str) -> str:
-    """What a candidate does, without its configs."""
-    return description.partition(", launched with ")[0]
+    def method(self) -> str:
+        """Return a key that is shared by the candidates whose recipes differ only in configs."""
+        rule, parameters = self.recipe.rule, {**self.recipe.parameters, "configs": None}
+        return codec.digest([rule, parameters]) if rule else self.id
 
 
 def count_scratch_bytes(plan: LaunchPlan, sizes: Mapping[str, int]) -> int:

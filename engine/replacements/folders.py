@@ -10,6 +10,7 @@ from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, Region
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.core.types import Environment, Target
 from kernelopt.engine.replacements import manifest
 from kernelopt.engine.replacements.activation import is_activated, remove_activation
@@ -49,7 +50,7 @@ def candidate_of(checkout: Checkout, folder: PurePosixPath, entry: Entry) -> Can
         return None
     source = _KERNEL_HEADER.sub("", content.decode(errors="replace"))
     plan = entry.plan.with_source(source)
-    return Candidate(plan, "manifest", entry.description)
+    return Candidate(plan, Recipe("manifest"), entry.description)
 
 
 def regions_served(entry: Entry, capture: Capture) -> list[Region]:

@@ -10,6 +10,7 @@ from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import CaptureModel
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.core.types import Host, Settings, Target
 from kernelopt.engine.processes.pool import WorkerPool, open_pool
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
@@ -33,7 +34,7 @@ class Captured:
 
     def winner(self, region, plan, description="a test's candidate", below=()):
         """A winner that no gate has seen."""
-        candidate = Candidate(plan, "test", description)
+        candidate = Candidate(plan, Recipe("test"), description)
         return Winner(self.site(region), candidate, None, below=tuple(map(self.site, below)))
 
     def stage(self, winners):
@@ -51,7 +52,7 @@ class Captured:
 
     def try_plan(self, region, plan, seconds=60):
         """The verdict that ends gates 1 and 2."""
-        candidate = Candidate(plan, "test", "a test's candidate")
+        candidate = Candidate(plan, Recipe("test"), "a test's candidate")
         [(_, trial)] = self.evaluator.screen(self.site(region), [candidate], lambda: seconds)
         return trial.verdict or self.evaluator.examine(self.site(region), candidate).verdict
 

@@ -10,6 +10,7 @@ import torch
 
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Candidate, LaunchPlan
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.store.checkout import Checkout
@@ -130,7 +131,7 @@ def test_a_tuning_memory_opens_whole_under_the_same_keys(tmp_path):
     recalled = TuningCache(folder).get(CacheKey("model", entry.family, entry.gpu))
     assert opens_whole(next(folder.glob("*.json")), recalled)
     plan = codec.decode(LaunchPlan, recalled.winners[0].payload)
-    assert Candidate(plan, "", "").id == trials(FINISHED.journal, "gates")[0]["candidate"]
+    assert Candidate(plan, Recipe(""), "").id == trials(FINISHED.journal, "gates")[0]["candidate"]
 
 
 def test_a_new_field_changes_a_key_only_where_it_is_set():

@@ -9,6 +9,7 @@ from kernelopt.engine.core import codec
 from kernelopt.engine.core.measurements import Binary, Capture
 from kernelopt.engine.core.plan import Candidate, LaunchPlan, Region
 from kernelopt.engine.core.protocol import ExamineRegion, KernelJob, SanitizePlan, Screen
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.core.types import Settings
 from kernelopt.engine.gates import static
 from kernelopt.engine.search import roofline
@@ -32,7 +33,7 @@ class RegionSite(Site[Candidate]):
     ) -> None:
         self.region, self.capture, self._max_memory_growth = region, capture, max_memory_growth
         self.id, self.kernels, self.calls = region.id, region.kernels, region.calls
-        self.baseline = Candidate(region.baseline, "compiler", "the compiler's own kernels")
+        self.baseline = Candidate(region.baseline, Recipe("compiler"), "the compiler's own kernels")
         self.time_ms, self.roofline_ms = region.time_ms, roofline.roofline_ms(capture, region)
         self.whole_ms, self.weight = roofline.whole_ms(capture), region.weight
         self.allows_tf32 = bool(region.library and region.library.allows_tf32)
@@ -71,7 +72,7 @@ class RegionSite(Site[Candidate]):
 
     def decode(self, cached: CachedWinner) -> Candidate:
         plan = codec.decode(LaunchPlan, cached.payload)
-        return Candidate(plan, cached.proposer, cached.description)
+        return Candidate(plan, cached.recipe or Recipe(cached.proposer), cached.description)
 
     def binary_key(self, candidate: Candidate, built: Sequence[Binary]) -> str:
         steps = [(step.arguments, step.grid, step.constants) for step in candidate.plan.steps]
@@ -79,7 +80,7 @@ class RegionSite(Site[Candidate]):
 
     def group_of(self, candidate: Candidate) -> object:
         # Gate 2 mostly refuses a source. Around a library call, each config has its own source.
-        return candidate.recipe.rule if self.region.library else candidate.plan.source
+        return candidate.method if self.region.library else candidate.plan.source
 
     def smaller(self, candidate: Candidate) -> list[Self]:
         plan = candidate.plan

@@ -9,6 +9,7 @@ from kernelopt.engine.backends.inductor.site import RegionSite, RegionWinner
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, Region, evaluate
 from kernelopt.engine.core.protocol import KernelJob
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.search import roofline
 from kernelopt.engine.search.evaluator import Evaluator
 
@@ -60,7 +61,7 @@ class RegionSubject(SiteSubject[RegionSite, Candidate]):
         return Task("model", region.family, contract, code, *times, region.bytes_moved)
 
     def build(self, code: str, description: str) -> Candidate:
-        return Candidate(plan_text.read(self._site.region, code), NAME, description)
+        return Candidate(plan_text.read(self._site.region, code), Recipe(NAME), description)
 
     def list_launches(self, candidate: Candidate) -> list[tuple[KernelJob, int | None]]:
         def count_programs(job: KernelJob) -> int:

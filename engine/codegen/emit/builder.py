@@ -101,10 +101,8 @@ def _configure(step: Step, tiling: Tiling, blocks: dict[Dim, str], config: Block
     sizes = tiling.choose_blocks(elements)
     tile = math.prod(sizes.get(dim, dim.max_block) for dim in tiling.tile)
     warps = max(1, min(MAX_WARPS, tile // (WARP_SIZE * per_thread)))
-    constants: dict[str, Any] = {block: sizes[dim] for dim, block in blocks.items()}
-    tunable = {block: dim.max_block for dim, block in blocks.items()}
-    options = {**step.options, "num_warps": warps}
-    return replace(step, constants=constants, options=options, tunable=tunable)
+    step = step.configure({block: sizes[dim] for dim, block in blocks.items()}, warps)
+    return replace(step, tunable={block: dim.max_block for dim, block in blocks.items()})
 
 
 def _check_in_place(stage: Stage, tiling: Tiling) -> None:

@@ -30,9 +30,6 @@ class Scope:
             self.parent.find_outermost(axes) if self.parent and axes <= self.parent.axes else self
         )
 
-    def open_inner(self) -> "Scope":
-        return Scope(self.axes, self)
-
     def close(self, header: str) -> None:
         assert self.parent
         self.parent.lines += [header, *(f"    {line}" for line in self.lines)]

@@ -34,7 +34,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class _Lanes:
-    """The place of an axis in the tile: its dimension, that dimension's size, and its mask."""
+    """Lanes place an axis in the tile: its dimension, that dimension's size, and its mask."""
 
     position: int
     size: str
@@ -140,7 +140,7 @@ class Emitter:
     @contextlib.contextmanager
     def _row_loop(self, scope: Scope) -> Iterator[Scope]:
         assert self._loop
-        loop, position = scope.open_inner(), self.tiling.tile.index(self._loop)
+        loop, position = Scope(scope.axes, scope), self.tiling.tile.index(self._loop)
         self.enter(loop, self._loop, "r", "start + ", "RBLOCK", position)
         yield loop
         begin, end = "0", self._loop.extent
@@ -154,7 +154,7 @@ class Emitter:
 
     @contextlib.contextmanager
     def serial_loop(self, scope: Scope, axes: Iterable[Axis]) -> Iterator[Scope]:
-        loop, name, ordered = scope.open_inner(), self.code.make_name("k"), sorted(axes)
+        loop, name, ordered = Scope(scope.axes, scope), self.code.make_name("k"), sorted(axes)
         self.bind(loop, ordered, name)
         yield loop
         loop.close(f"for {name} in range({extent(ordered)}):")

@@ -12,7 +12,7 @@ MAX_TRACED_AXIS = 4096
 
 @dataclass(frozen=True, order=True)
 class Axis:
-    """A loop variable that runs from 0 to `extent` - 1."""
+    """An axis is a loop variable that runs from 0 to `extent` - 1."""
 
     name: str
     extent: int

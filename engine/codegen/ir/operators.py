@@ -5,7 +5,7 @@ from typing import Literal
 
 
 class Operator(enum.Enum):
-    """An elementwise operator. Its value is its Triton code, with `{0}` for the first argument."""
+    """An operator's value is its Triton code, with `{0}` for the first argument."""
 
     LITERAL = "{literal}"
     FULL = "tl.full([], {literal}, {dtype})"

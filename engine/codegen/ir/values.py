@@ -11,7 +11,7 @@ from kernelopt.engine.codegen.ir.index import Axis, Index
 from kernelopt.engine.codegen.ir.operators import FP32, IDENTITY, ONE_ELEMENT, Operator, Reduction
 
 Reindex = Callable[[Index], Index]
-Change = Callable[["Value", "Value"], "Value"]
+Change = Callable[["Value", "Value"], "Value"]  # a dict's `get` is one that replaces its keys
 
 MAX_DEPTH = 200  # the emitter recurses, with three frames to a value
 
@@ -28,7 +28,7 @@ class _Interning(type):
 
 
 class Value(metaclass=_Interning):
-    """A node in the dataflow graph of a kernel. Its children are the values among its fields."""
+    """A value is a node in a kernel's dataflow graph. Its fields hold its children."""
 
     children: tuple["Value", ...]
     axes: frozenset[Axis]  # those that it varies along
@@ -47,12 +47,12 @@ class Value(metaclass=_Interning):
 
     def rebuild(self, children: Sequence["Value"], reindex: Reindex) -> "Value":
         """Return the same kind of value, over other children and with its indices changed."""
-        raise NotImplementedError
+        return self  # a leaf with no index
 
 
 @dataclass(frozen=True, eq=False)
 class Op(Value):
-    """An elementwise operation, which `op` makes. A string is Triton code that no pass inspects."""
+    """An op is elementwise, and made by `op`. A string is Triton code that no pass inspects."""
 
     operator: Operator | str
     arguments: tuple[Value, ...]
@@ -70,7 +70,7 @@ class Op(Value):
 
 @dataclass(frozen=True, eq=False)
 class IndexExpr(Value):
-    """An index that is used as a number."""
+    """An index expression is an index that is used as a number."""
 
     index: Index
     dtype: str
@@ -81,7 +81,7 @@ class IndexExpr(Value):
 
 @dataclass(frozen=True, eq=False)
 class NotNegative(Value):
-    """The condition `index >= 0`, which is how every comparison of indices is kept."""
+    """This is the condition `index >= 0`, the form of every comparison of indices."""
 
     index: Index
 
@@ -115,7 +115,7 @@ class Load(Value):
 
 @dataclass(frozen=True, eq=False)
 class Gather(Load):
-    """A load whose address depends on data, such as a row of an embedding."""
+    """A gather is a load whose address depends on data, such as a row of an embedding."""
 
     offset: Value
     in_bounds: Value  # asserted wherever the mask holds
@@ -130,7 +130,7 @@ class Gather(Load):
 
 @dataclass(frozen=True, eq=False)
 class BoundsCheck(Value):
-    """An asserted index that addresses no memory, such as a maximum's place in its window."""
+    """A bounds check asserts an index that addresses no memory, such as an argmax's."""
 
     index: Value
     in_bounds: Value  # asserted wherever the mask holds
@@ -145,7 +145,7 @@ class BoundsCheck(Value):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Value):
-    """A reduction in fp32 over the points where the mask holds. `Part` reads its result."""
+    """A reduction runs in fp32 over the points where the mask holds. `Part` reads its result."""
 
     kind: Reduction
     over: frozenset[Axis]
@@ -175,7 +175,7 @@ class Reduce(Value):
 
 @dataclass(frozen=True, eq=False)
 class Part(Value):
-    """One number of a reduction's state."""
+    """A part is one number of a reduction's state."""
 
     of: Reduce
     slot: int
@@ -186,7 +186,7 @@ class Part(Value):
 
 @dataclass(frozen=True, eq=False)
 class Scan(Value):
-    """The running sum or product along an axis, at one position."""
+    """A scan is the running sum or product along an axis, at one position."""
 
     operator: Literal["+", "*"]
     along: Axis
@@ -203,16 +203,13 @@ class Scan(Value):
 
 @dataclass(frozen=True, eq=False)
 class Variable(Value):
-    """Something that the kernel being written already holds, such as an accumulator."""
+    """A variable is something that the kernel already holds, such as an accumulator."""
 
     name: str
     varies: frozenset[Axis]
 
     def _adjust_axes(self, of_fields: frozenset[Axis]) -> frozenset[Axis]:
         return self.varies
-
-    def rebuild(self, children: Sequence[Value], reindex: Reindex) -> Value:
-        return self
 
 
 TRUE: Value = Op(Operator.FULL, (), "tl.int1", "True")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
-from kernelopt.engine.codegen.ir import Unsupported
+from kernelopt.engine.codegen.ir import require
 from kernelopt.engine.codegen.library import matmul
 from kernelopt.engine.codegen.library.call_site import CallSite, make_plain_epilogue, read_call_site
 from kernelopt.engine.codegen.library.choice import Choice
@@ -23,14 +23,13 @@ def apply(region: Region) -> Iterator[Choice]:
     site = read_call_site(region)
     library = site.call
     options = library_calls.get_attention_options(library)
-    if len(library.operands) > 3 or options.get("dropout_p") or library.result.dtype != "float32":
-        raise Unsupported("it has a mask or dropout, or is not in fp32")
+    require(len(library.operands) <= 3 and not options.get("dropout_p"), "it has a mask or dropout")
+    require(library.result.dtype == "float32", "it is not in fp32")
     query, key, value = library.operands
     (*batches, queries, width), keys = query.shape, key.shape[-2]
     is_long_enough = min(width, keys, queries, value.shape[-1]) >= matmul.MIN_FP16X3_K
-    shares_heads = [*key.shape[:-2]] != batches
-    if not (site.uses_whole_result and is_long_enough) or keys > MAX_KEYS or shares_heads:
-        raise Unsupported("its sizes do not suit two plain products")
+    require(is_long_enough and keys <= MAX_KEYS, "its sizes do not suit two GEMMs")
+    require(site.uses_whole_result and [*key.shape[:-2]] == batches, "it crops, or shares heads")
     for method in METHODS:
         for config in matmul.CONFIGS[method][:CONFIGS_TRIED]:
             yield _make_choice(site, method, config)

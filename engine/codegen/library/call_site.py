@@ -113,7 +113,7 @@ def _view_through_copy(region: Region, call: Library, copy: Stage) -> tuple[View
     if len(copy.stores) > 1 or not load or store.value not in (load, to_fp32(load)):
         raise Unsupported("a launch before the call is no copy")
     require(load.is_plain, "a launch before the call pads or gathers")
-    steps = region.baseline.steps
+    steps, dtype = region.baseline.steps, region.get_buffer(load.pointer).dtype
     is_aligned = any(a.value == load.pointer and a.divisible for s in steps for a in s.arguments)
 
     def view_source(view: View) -> View:
@@ -121,8 +121,7 @@ def _view_through_copy(region: Region, call: Library, copy: Stage) -> tuple[View
         index = load.index.substitute(_solve(store.index, axes, view.stride))
         strides = tuple(index.stride(axis) for axis in axes)
         is_view = index == apply_strides(axes, strides) and min(strides) >= 0
-        if not is_view or region.get_buffer(load.pointer).dtype != view.dtype:
-            raise Unsupported("a copy's source is no view of the same type")
+        require(is_view and dtype == view.dtype, "a copy's source is no view of the same type")
         return View(load.pointer, view.dtype, view.shape, strides, is_aligned)
 
     return tuple(view_source(v) if v.buffer == store.pointer else v for v in call.operands)
@@ -160,8 +159,8 @@ def _read_epilogue(region: Region, call: Library) -> Epilogue:
     reach = [max(column) for column in zip(*taps, strict=True)]
     dims = zip(result.shape, reach, pitch, strict=True)
     axes = make_axes([(size - 1 - farthest) // step + 1 for size, farthest, step in dims])
-    if len(taps) * extent(axes) > MAX_RECOMPUTED * math.prod(result.shape):
-        raise Unsupported("its windows overlap")
+    computed = len(taps) * extent(axes)
+    require(computed <= MAX_RECOMPUTED * math.prod(result.shape), "its windows overlap")
     if any(store.index.axes != walk.axes for store in stage.stores):
         raise Unsupported("it does not store one value for each that it loads")
     strides = [by * stride for by, stride in zip(pitch, result.stride, strict=True)]
@@ -184,9 +183,8 @@ def _find_window(region: Region, stage: Stage, result: View) -> list[Load]:
     is_window = all(is_tap) and len({load.index.terms for load in loads}) == 1
     require(is_window and len(loads) <= MAX_WINDOW, "the result is not read in one plain window")
     for store, load in itertools.product(stage.stores, set(stage.loads) - set(loads)):
-        is_elsewhere = load.index != store.index or isinstance(load, Gather)
-        if load.pointer == store.pointer and is_elsewhere:
-            raise Unsupported("it would overwrite what is still to be read")
+        is_in_step = load.index == store.index and not isinstance(load, Gather)
+        require(load.pointer != store.pointer or is_in_step, "it would overwrite an unread input")
     return loads
 
 

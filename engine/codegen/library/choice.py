@@ -7,6 +7,11 @@ from typing import Any
 from kernelopt.engine.codegen.library.call_site import CallSite
 from kernelopt.engine.core.plan import LaunchPlan
 
+# KiB of shared memory that one block may use, by compute capability. The default configs were
+# chosen for an H100's. None means as much as that, so all are tried.
+LIMITS_KIB = {80: 163, 87: 163, 90: None, 100: None, 103: None, 110: None}
+MIN_LIMIT_KIB = 99  # of sm_86, sm_89 and sm_120, and the safe guess for a newer GPU
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -24,6 +29,11 @@ class Choice:
     def method(self) -> str:
         return f"{self.rule} {self.parameters}"
 
-    @property
-    def description(self) -> str:
-        return f"{self.method}, launched with {self.config}"
+    def fits(self, capability: int) -> bool:
+        limit_kib = LIMITS_KIB.get(capability, MIN_LIMIT_KIB)
+        return limit_kib is None or self.shared_bytes <= limit_kib * 1024
+
+    def shrink_to_fit(self, capability: int) -> "Choice":
+        if self.shrink and not self.fits(capability):
+            return self.shrink().shrink_to_fit(capability)
+        return self

@@ -131,7 +131,7 @@ def _list_configs(site: CallSite, method: Method) -> Sequence[TileConfig]:
 
 
 class Convolution:
-    """The launches of one variant at one call site."""
+    """A convolution writes the launches of one variant at one call site."""
 
     def __init__(self, site: CallSite, variant: Variant) -> None:
         self._site, self._builder = site, PlanBuilder(site.region)

@@ -130,7 +130,7 @@ def _list_methods(site: CallSite) -> list[Method]:
 
 
 class Matmul:
-    """The launches of one GEMM, whose operands may have up to two batch axes."""
+    """A matmul writes the launches of one GEMM, whose operands have up to two batch axes."""
 
     def __init__(
         self,

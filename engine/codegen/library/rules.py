@@ -9,13 +9,12 @@ import logging
 
 from kernelopt.engine.codegen.ir import Unsupported, require
 from kernelopt.engine.codegen.library.choice import Choice
-from kernelopt.engine.codegen.library.shared_memory import shrink_to_fit
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.plan import Region
 
 log = logging.getLogger(__name__)
 
-# By the name of the call, likeliest first.
+# By the kind of call, likeliest first. Whatever has no entry of its own is a matmul.
 RULES = {
     "convolution": ("convolution", "native_layout"),
     "attention": ("attention",),
@@ -24,9 +23,7 @@ RULES = {
 DTYPES = ("float32", "float16", "bfloat16")
 
 
-def find_choices(
-    region: Region, capability: int = 90, *, with_algebra: bool = True
-) -> list[Choice]:
+def find_choices(region: Region, capability: int = 90, *, algebra: bool = True) -> list[Choice]:
     """Return the plans for the region's call, likeliest first, each within shared memory."""
     call, kernels = region.library, " + ".join(region.kernels)
     if not call or call.result.dtype not in DTYPES or region.sizes:
@@ -35,11 +32,11 @@ def find_choices(
     found: list[Choice] = []
     for rule in RULES.get(library_calls.get_name(call), RULES["matmul"]):
         try:
-            require(with_algebra or rule != "algebra", "the `algebra` setting is off")
+            require(algebra or rule != "algebra", "the `algebra` setting is off")
             choices = list(importlib.import_module(f"{__package__}.{rule}").apply(region))
         except Unsupported as reason:
             log.debug("rule %s skipped %s: %s", rule, kernels, reason)
         else:
             log.debug("rule %s gave %s %d choices", rule, kernels, len(choices))
             found += choices
-    return [shrink_to_fit(choice, capability) for choice in found]
+    return [choice.shrink_to_fit(capability) for choice in found]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelopt.engine.codegen.ir import Unsupported
+from kernelopt.engine.codegen.ir import Unsupported, require
 from kernelopt.engine.codegen.ir.index import Axis, cdiv
 from kernelopt.engine.codegen.library.call_site import CallSite
 from kernelopt.engine.core.plan import View
@@ -12,7 +12,7 @@ from kernelopt.engine.core.plan import View
 
 @dataclass(frozen=True)
 class SpatialAxis:
-    """One spatial axis of a convolution.
+    """A spatial axis says where a convolution's windows lie along one dimension.
 
     A transposed convolution is computed phase by phase: a phase is the outputs that lie a stride
     apart, which share their taps.
@@ -103,7 +103,6 @@ def find_spatial_axes(site: CallSite, source: View) -> list[SpatialAxis]:
         raise Unsupported("it pools or crops over channels, or a transposed convolution's phases")
     reach = sum((n - 1) * step for n, step in zip(source.shape[1:], source.stride[1:], strict=True))
     pixels = math.prod(library.result.shape[2:])
-    if max(reach, pixels, 16 * math.prod(weight.shape)) >= 2**30:
-        raise Unsupported("one image needs 64-bit offsets")
+    require(max(reach, pixels, 16 * math.prod(weight.shape)) < 2**30, "it needs 64-bit offsets")
     absent = [SpatialAxis(Axis(f"none{at}", 1)) for at in range(3 - rank)]
     return [*absent, *spatial]

@@ -3,7 +3,6 @@
 import contextlib
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
@@ -18,7 +17,6 @@ from kernelopt.engine.codegen.library.tile_config import MAX_BLOCK
 from kernelopt.engine.core.plan import Argument
 
 
-@dataclass(frozen=True)
 class _Side(Dim):
     @property
     def max_block(self) -> int:

@@ -40,7 +40,7 @@ class TileConfig:
     def estimate_shared_bytes(self, itemsize: int, *, converts_left: bool = False) -> int:
         """Estimate the shared memory of a tile whose dots use `mma.sync`, as on sm_80 and sm_120.
 
-        Triton buffers both factors for all stages but one. Afterwards it may pass the whole fp32
+        Triton buffers both operands for all stages but one. Afterwards it may pass the whole fp32
         result through the same memory, to change its layout.
         """
         buffered = max(1, self.num_stages - 1) * (self.block_m + self.block_n)

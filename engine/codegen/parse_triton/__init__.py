@@ -47,7 +47,7 @@ def can_parse(plan: LaunchPlan) -> bool:
 
 
 class _KernelReader(ReductionReader):
-    """Runs a kernel's statements, and collects its stores and assertions."""
+    """This reader runs a kernel's statements, and collects its stores and assertions."""
 
     def run(self, block: list[ast.stmt]) -> None:
         for statement in block:

@@ -25,7 +25,7 @@ CAST = re.compile(r"\{0\}\.to\((tl\.\w+)\)")
 
 
 class ExpressionReader:
-    """Evaluates an expression to an Index or a Value, or to None if it is not understood."""
+    """This reader evaluates an expression to an Index or a Value, or else to None."""
 
     def __init__(self, function: ast.FunctionDef, step: Step, label: str) -> None:
         text = ast.unparse(function)

@@ -43,7 +43,7 @@ MAX_INDEX = 2**24  # that a float holds exactly
 
 @dataclass(frozen=True)
 class _Running:
-    """An fp32 accumulator, with what the loop has added to it."""
+    """This stands for an fp32 accumulator, with what the loop has added to it."""
 
     kind: Reduction | None = None
     arguments: tuple[Value, ...] = ()
@@ -51,7 +51,7 @@ class _Running:
 
 @dataclass(frozen=True)
 class _Block:
-    """A reduction over the block of one loop iteration, and not over the whole row."""
+    """This stands for a reduction over one iteration's block, and not over the whole row."""
 
     kind: Reduction
     arguments: tuple[Value, ...]
@@ -59,7 +59,7 @@ class _Block:
 
 @dataclass(frozen=True)
 class _PerRow:
-    """One number of an accumulator that takes a reduced block each time, from torch 2.16 on.
+    """This is one number of an accumulator that adds a reduced block, from torch 2.16 on.
 
     It has no lanes left to combine, so it is the row's result once the loop ends.
     """
@@ -69,7 +69,7 @@ class _PerRow:
 
 
 class ReductionReader(ExpressionReader):
-    """Also follows accumulators through the kernel's loop, whose body is evaluated once."""
+    """This reader follows accumulators through the loop, whose body it evaluates once."""
 
     def __init__(self, functions: dict[str, ast.FunctionDef], step: Step, label: str) -> None:
         super().__init__(functions[step.kernel], step, label)

@@ -6,9 +6,10 @@ launched over fewer samples. The batch has no name there: it is the slowest part
 
 import ast
 import math
-import operator
 import re
 from dataclasses import dataclass, fields, replace
+from operator import ge, gt, le, lt
+from typing import Any
 
 from kernelopt.engine.codegen.ir import Unsupported, require
 from kernelopt.engine.codegen.ir.stage import Stage
@@ -19,7 +20,7 @@ FLOORED = {
     "triton_helpers.div_floor_integer": ast.FloorDiv,
     "triton_helpers.remainder_integer": ast.Mod,
 }
-ORDERS = {ast.Gt: operator.gt, ast.GtE: operator.ge, ast.Lt: operator.lt, ast.LtE: operator.le}
+ORDERS: dict[type, Any] = {ast.Gt: gt, ast.GtE: ge, ast.Lt: lt, ast.LtE: le}
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Pinned(Region):
-    """A region whose baseline has numbers for sizes. With no batch, it holds for those alone."""
+    """A pinned region has numbers for sizes. With no batch, it holds for those sizes alone."""
 
     batch: Batch | None = None
 
@@ -110,7 +111,7 @@ def _find_batch(region: Region) -> Batch:
 
 
 class _FoldSizes(ast.NodeTransformer):
-    """Puts numbers in the place of names, and works out the integer arithmetic on them."""
+    """This pass puts numbers in the place of names, and folds the arithmetic on them."""
 
     def __init__(self, sizes: dict[str, int]) -> None:
         self._sizes = sizes
@@ -137,23 +138,17 @@ class _FoldSizes(ast.NodeTransformer):
         return _fold(node) or node
 
 
-def _evaluate(node: ast.expr) -> int | None:
+def _fold(node: ast.expr) -> ast.Constant | None:
     try:
-        return evaluate(ast.unparse(node), {})
+        return ast.Constant(evaluate(ast.unparse(node), {}))
     except ValueError:  # it is no constant
         return None
-
-
-def _fold(node: ast.expr) -> ast.Constant | None:
-    number = _evaluate(node)
-    return None if number is None else ast.Constant(number)
 
 
 def _fold_comparison(node: ast.expr) -> ast.Constant | None:
     """Return a comparison of two numbers as 0 or 1."""
     match node:
         case ast.Compare(left=left, ops=[order], comparators=[right]) if type(order) in ORDERS:
-            first, second = _evaluate(left), _evaluate(right)
-            if first is not None and second is not None:
-                return ast.Constant(int(ORDERS[type(order)](first, second)))
+            if (first := _fold(left)) and (second := _fold(right)):
+                return ast.Constant(int(ORDERS[type(order)](first.value, second.value)))
     return None

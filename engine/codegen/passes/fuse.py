@@ -47,9 +47,8 @@ def fuse(region: Region) -> Stage:
 def _check_aliasing(region: Region, stage: Stage, written: dict[str, Store]) -> None:
     stored = [*written, *(store.pointer for store in stage.stores)]
     for load, pointer in itertools.product(stage.loads, stored):
-        one, other = region.get_pointer(load.pointer), region.get_pointer(pointer)
-        if load.pointer != pointer and one.buffer == other.buffer:
-            raise Unsupported("it reads a buffer that it writes through another view")
+        is_shared = region.get_pointer(load.pointer).buffer == region.get_pointer(pointer).buffer
+        require(load.pointer == pointer or not is_shared, "it writes an input through another view")
 
 
 def _fills(region: Region, store: Store) -> bool:

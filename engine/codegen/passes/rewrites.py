@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 from kernelopt.engine.codegen.ir import Unsupported, require, values
 from kernelopt.engine.codegen.ir.index import Axis, Index, cdiv, extent, flatten, unflatten
@@ -45,7 +44,7 @@ def remove_one_hot_sums(stage: Stage) -> Stage:
         axes, [term] = part.of.over, part.of.arguments
         for test in values.toposort([term]) if len(axes) == 1 else ():
             if label := _match_label(test, min(axes)):
-                hit, miss = (_assume(term, test, holds) for holds in (TRUE, values.FALSE))
+                hit, miss = (values.rewrite([term], {test: b}.get)[0] for b in (TRUE, values.FALSE))
                 if axes.isdisjoint(hit.axes | miss.axes):
                     length = extent(axes)
                     is_hit = op(f"({{0}} >= 0) & ({{0}} < {length})", label)
@@ -64,10 +63,6 @@ def _match_label(test: Value, axis: Axis) -> Value | None:
             is_whole = op("{0} == {0}.to(tl.int64)", label)
             return op(Operator.WHERE, is_whole, label, IndexExpr(Index((), -1), "tl.int32"))
     return None
-
-
-def _assume(value: Value, test: Value, holds: Value) -> Value:
-    return values.rewrite([value], lambda old, new: holds if old is test else new)[0]
 
 
 def peel(stage: Stage, axis: Axis, length: int) -> tuple[Stage, Stage]:
@@ -163,14 +158,13 @@ def split_reductions(
             states = tuple(_spill(part, layout, add_scratch, partials) for part in piece.parts)
             merged[reduce] = Reduce(reduce.kind, chunk.axes, TRUE, states)
         stages.append(Stage(tuple(partials)))
-        stage = _replace(stage, merged)
+        stage = stage.rewrite(merged.get)
         if axis in stage.axes or _find_innermost(stage, axis):
             totals: list[Store] = []
             used = [v for v in stage.nodes if isinstance(v, Part) and v.of in merged.values()]
-            layouts = {part: flatten(a for a in order if a in part.axes) for part in used}
-            kept = {part: _spill(part, at, add_scratch, totals) for part, at in layouts.items()}
+            kept = _spill_each(used, order, add_scratch, totals)
             stages.append(Stage(tuple(totals)))
-            stage = _replace(stage, kept)
+            stage = stage.rewrite(kept.get)
     return [*stages, stage]
 
 
@@ -179,9 +173,8 @@ def tabulate(
 ) -> list[Stage]:
     """Return a stage that fills a table for each of these loads, and then the rest."""
     tables: list[Store] = []
-    layouts = {each: flatten(a for a in order if a in each.axes) for each in gathers}
-    kept = {each: _spill(each, at, add_scratch, tables) for each, at in layouts.items()}
-    return [*(Stage((table,)) for table in tables), _replace(stage, kept)]
+    kept = _spill_each(gathers, order, add_scratch, tables)
+    return [*(Stage((table,)) for table in tables), stage.rewrite(kept.get)]
 
 
 def _find_innermost(stage: Stage, axis: Axis) -> list[Reduce]:
@@ -196,5 +189,8 @@ def _spill(value: Value, layout: Index, add_scratch: AddScratch, stores: list[St
     return Load(pointer, layout, TRUE, "0.0")
 
 
-def _replace(stage: Stage, others: Mapping[Any, Value]) -> Stage:
-    return stage.rewrite(lambda old, new: others.get(old, new))
+def _spill_each(
+    chosen: Sequence[Value], order: Sequence[Axis], add_scratch: AddScratch, stores: list[Store]
+) -> dict[Value, Value]:
+    layouts = {value: flatten(axis for axis in order if axis in value.axes) for value in chosen}
+    return {value: _spill(value, at, add_scratch, stores) for value, at in layouts.items()}

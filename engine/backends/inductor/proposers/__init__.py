@@ -1,13 +1,12 @@
-"""Sources of candidates. They only suggest: the gates decide."""
+"""Proposers generate candidates for a region of a compiled model. The gates then judge them."""
 
 from kernelopt.engine.backends.inductor.proposers import (
     compete,
     configs,
-    family,
     horizontal_fusion,
-    other_sizes,
     regenerate,
     reschedule,
+    transfer,
 )
 from kernelopt.engine.backends.inductor.site import RegionProposer
 from kernelopt.engine.search import warm_start
@@ -17,12 +16,12 @@ PROPOSERS: tuple[RegionProposer, ...] = (
     warm_start.same_site,
     reschedule.propose,
     horizontal_fusion.propose,
-    family.propose,
-    other_sizes.propose,
+    transfer.from_family,
+    transfer.from_other_sizes,
     configs.climb,
-    configs.spread,
+    configs.sample,
     regenerate.propose,
-    configs.spread,
+    configs.sample,
 )
 
 LIBRARY_PROPOSERS: tuple[RegionProposer, ...] = (warm_start.same_site, compete.propose)

@@ -1,113 +1,110 @@
-"""Takes a region's library call over, with the kernels in `engine/compete`."""
+"""Competes with a region's library call, with the kernels in `codegen.library`."""
 
-import contextlib
+import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from kernelopt.engine.backends.inductor.proposers.configs import LARGE_SHARE
+from kernelopt.engine.backends.inductor.proposers.recipes import describe
 from kernelopt.engine.backends.inductor.site import RegionTuner
 from kernelopt.engine.codegen.ir import Unsupported
 from kernelopt.engine.codegen.library.call_site import read_call_site
 from kernelopt.engine.codegen.library.choice import Choice
 from kernelopt.engine.codegen.library.rules import find_choices
-from kernelopt.engine.codegen.library.shared_memory import fits, shrink_to_fit
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.search.local_search import hill_climb
 from kernelopt.engine.search.tuner import MAX_FINALISTS
 
+log = logging.getLogger(__name__)
+
 NAME = "compete"
-# Times the fastest's, the compiler's included. Other configs, and a climb, make up for less.
-HOPELESS, MOST_CLIMBED = 2.0, 1.3
-CLOSE_TO_THE_LIMIT = 1.25
+# How much slower than the fastest, the library included, other configs and a climb can make up for.
+MAX_METHOD_SLOWDOWN, MAX_CLIMB_SLOWDOWN = 2.0, 1.3
+CLOSE_TO_ROOFLINE = 1.25
 CLIMB_ROUNDS = 3
-WORTH_ANOTHER_ROUND = 1.03
-UNLIKE_ITS_SIBLING = 1.15
+MIN_GAIN = 1.03  # of one round of the climb
+MAX_SIBLING_RATIO = 1.15  # within it, another region's best tiles are taken to be the best here
+
+Timed = list[tuple[Choice, float]]
 
 
 @dataclass(frozen=True)
-class Offered(Candidate):
-    offer: Choice = field(compare=False)
+class LibraryCandidate(Candidate):
+    choice: Choice = field(compare=False)
 
 
 def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
-    """The likeliest of each kind, the rest of those that could win, and a climb from the best."""
-    found = find_choices(
-        tuner.site.region, tuner.context.capability, with_algebra=tuner.context.settings.algebra
-    )
+    """Try each method's first config, then all of those that could win, and climb from the best."""
+    region, context = tuner.site.region, tuner.context
+    found = find_choices(region, context.capability, algebra=context.settings.algebra)
     if not tuner.has_gpu:
-        yield _candidates(found)
+        yield _make_candidates(found)
         return
-    found = [offer for offer in found if offer.min_ms < (tuner.site.region.time_ms or math.inf)]
-    if found and (inherited := _inherited(tuner)):
-        unmovable = [offer for offer in found if not offer.move_to]
-        yield _candidates([*unmovable, *(offer for offer, _ in inherited)])
-        ratios = [ms / inherited[0][1] for _, ms in _movable(tuner)]
-        if ratios and 1 / UNLIKE_ITS_SIBLING < ratios[0] < UNLIKE_ITS_SIBLING:
+    found = [choice for choice in found if choice.min_ms < (region.time_ms or math.inf)]
+    if found and (inherited := _inherit(tuner)):
+        untiled = [choice for choice in found if not choice.move_to]
+        yield _make_candidates([*untiled, *(choice for choice, _ in inherited)])
+        ratios = [ms / inherited[0][1] for choice, ms in _rank(tuner) if choice.move_to]
+        if ratios and 1 / MAX_SIBLING_RATIO < ratios[0] < MAX_SIBLING_RATIO:
             return
-    yield _candidates(offer for offer, _ in _first_of_each_kind((offer, 0.0) for offer in found))
-    hopeless = _hopeless_kinds(tuner)
-    yield _candidates(offer for offer in found if offer.method not in hopeless)
-    yield from _climb(tuner)
+    yield _make_candidates(choice for choice, _ in _take_firsts([(each, 0.0) for each in found]))
+    hopeless = _find_hopeless(tuner)
+    yield _make_candidates(choice for choice in found if choice.method not in hopeless)
+    is_promising = partial(_is_worth_climbing, tuner)
+    if is_promising():
+        for best in hill_climb(partial(_find_best, tuner), CLIMB_ROUNDS, MIN_GAIN, is_promising):
+            yield _make_candidates(c for c in best.neighbors() if c.fits(context.capability))
 
 
-def _candidates(some: Iterable[Choice]) -> list[Candidate]:
-    return [Offered(offer.plan, NAME, offer.description, offer) for offer in some]
+def _make_candidates(choices: Iterable[Choice]) -> list[Candidate]:
+    made = [(c, Recipe(NAME, c.rule, {**c.parameters, "configs": [c.config]})) for c in choices]
+    return [LibraryCandidate(c.plan, recipe, describe(recipe), c) for c, recipe in made]
 
 
-def _timed(tuner: RegionTuner) -> list[tuple[Choice, float]]:
-    return [(each.offer, ms) for each, ms in tuner.ranking() if isinstance(each, Offered)]
+def _rank(tuner: RegionTuner) -> Timed:
+    return [(each.choice, ms) for each, ms in tuner.ranking() if isinstance(each, LibraryCandidate)]
 
 
-def _movable(tuner: RegionTuner) -> list[tuple[Choice, float]]:
-    return [(offer, ms) for offer, ms in _timed(tuner) if offer.move_to]
+def _find_best(tuner: RegionTuner) -> tuple[Choice, float] | None:
+    return next(iter(_rank(tuner)), None)
 
 
-def _first_of_each_kind(timed: Iterable[tuple[Choice, float]]) -> list[tuple[Choice, float]]:
+def _take_firsts(timed: Timed) -> Timed:
+    """Return the first choice of each method."""
     firsts: dict[str, tuple[Choice, float]] = {}
-    for offer, ms in timed:
-        firsts.setdefault(offer.method, (offer, ms))
+    for choice, ms in timed:
+        firsts.setdefault(choice.method, (choice, ms))
     return list(firsts.values())
 
 
-def _hopeless_kinds(tuner: RegionTuner) -> set[str]:
-    """In a region with little to gain, all kinds but the fastest."""
-    timed = _first_of_each_kind(_timed(tuner))
+def _find_hopeless(tuner: RegionTuner) -> set[str]:
+    """Return the methods that get no more trials. With little to gain, that is all but the best."""
+    timed = _take_firsts(_rank(tuner))
     if tuner.share_left() < LARGE_SHARE:
-        is_close = tuner.speedup() * MOST_CLIMBED > 1
-        return {offer.method for offer, _ in (timed[1:] if is_close else timed)}
-    rivals = [ms for offer, ms in timed if offer.plan.scheme != "algebra"]
+        is_close = tuner.speedup() * MAX_CLIMB_SLOWDOWN > 1
+        return {choice.method for choice, _ in (timed[1:] if is_close else timed)}
+    rivals = [ms for choice, ms in timed if choice.plan.scheme != "algebra"]
     best_ms = min([tuner.site.region.time_ms or math.inf, *rivals])
-    return {offer.method for offer, ms in timed if ms > HOPELESS * best_ms}
+    return {choice.method for choice, ms in timed if ms > MAX_METHOD_SLOWDOWN * best_ms}
 
 
-def _inherited(tuner: RegionTuner) -> list[tuple[Choice, float]]:
-    """The best methods of a region that does the call's work alike, and their times there."""
-    with contextlib.suppress(Unsupported):
-        around = read_call_site(tuner.site.region)
+def _inherit(tuner: RegionTuner) -> Timed:
+    """Return the best choices of a similar region around the same call, with their times there."""
+    with ignoring(log, f"a warm start of {tuner.site.name} from another region", Unsupported):
+        site, capability = read_call_site(tuner.site.region), tuner.context.capability
         for sibling in (it for it in tuner.earlier if it.site.shares_library_call(tuner.site)):
-            movable = _movable(sibling) if sibling.was_completed else []
-            if movable and around.is_like(read_call_site(sibling.site.region)):
-                best = _first_of_each_kind(movable)[:MAX_FINALISTS]
-                moved = ((offer.move_to(around), ms) for offer, ms in best if offer.move_to)
-                return [(shrink_to_fit(offer, tuner.context.capability), ms) for offer, ms in moved]
+            tiled = [(c, ms) for c, ms in _rank(sibling) if c.move_to and sibling.was_completed]
+            if tiled and site.is_like(read_call_site(sibling.site.region)):
+                best = _take_firsts(tiled)[:MAX_FINALISTS]
+                moved = ((choice.move_to(site), ms) for choice, ms in best if choice.move_to)
+                return [(choice.shrink_to_fit(capability), ms) for choice, ms in moved]
     return []
 
 
-def _climb(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
-    def best() -> tuple[Choice, float] | None:
-        return next(iter(_timed(tuner)), None)
-
-    if _is_worth_climbing(tuner):
-        climb = hill_climb(
-            best, CLIMB_ROUNDS, WORTH_ANOTHER_ROUND, lambda: _is_worth_climbing(tuner)
-        )
-        for offer in climb:
-            yield _candidates(
-                near for near in offer.neighbors() if fits(near, tuner.context.capability)
-            )
-
-
 def _is_worth_climbing(tuner: RegionTuner) -> bool:
-    is_far = tuner.share_left() >= LARGE_SHARE and tuner.roofline_ratio() > CLOSE_TO_THE_LIMIT
-    return is_far and tuner.speedup() * MOST_CLIMBED > 1
+    is_far = tuner.share_left() >= LARGE_SHARE and tuner.roofline_ratio() > CLOSE_TO_ROOFLINE
+    return is_far and tuner.speedup() * MAX_CLIMB_SLOWDOWN > 1

@@ -1,149 +1,102 @@
-"""Searches block sizes and warps: a climb from the best, after a spread if nothing is known."""
+"""Tunes block sizes and warps by hill climbing, after sampling if no good config is known."""
 
 import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
+from kernelopt.engine.backends.inductor.proposers.recipes import make_candidate, retune
 from kernelopt.engine.backends.inductor.site import RegionTuner
-from kernelopt.engine.core.plan import Candidate, LaunchPlan, Step, evaluate, method_of
+from kernelopt.engine.core.plan import Candidate, LaunchPlan, evaluate
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.search.local_search import hill_climb
 
 NAME = "configs"
 INDUCTORS = (NAME, "regenerate")  # proposers whose kernels Inductor wrote
 WARPS = (1, 2, 4, 8, 16, 32)
-SPREAD = 32
-SMALL_SPREAD = 12
+SAMPLES, FEW_SAMPLES = 32, 12
 CLIMB_ROUNDS = 6
-TUNED_BODIES = 3
-CLIMBED_BODIES = 2
+SAMPLED_SOURCES, CLIMBED_SOURCES = 4, 2
 CLOSE_BEHIND = 1.2
-MOST_CLIMBED = 2.0  # no config makes up for being this much slower than the compiler's kernel
-WORTH_ANOTHER_ROUND = 1.005
+MAX_SLOWDOWN = 2.0  # no config makes up for being this much slower than the compiler's kernel
+MIN_ROUND_GAIN = 1.005
 CLEAR_WIN = 1.1
 LARGE_SHARE = 0.02  # of the call, that the region could still save
-# More elements than this for each thread spill registers, and take seconds to compile.
-MOST_PER_THREAD = 64
+MAX_PER_THREAD = 64  # more elements spill registers, and take seconds to compile
 
-# The powers of two of each tunable block, and then of the number of warps.
+# The log2 of each tunable block, and then of the number of warps.
 Point = tuple[int, ...]
 
 
-def leaders(tuner: RegionTuner) -> list[Candidate]:
-    """The fastest of each distinct source. Longer regions' own kernels are tuned one by one."""
-    region = tuner.site.region
-    own = [Candidate(region.baseline, NAME, "the same kernel")] if len(region.kernels) == 1 else []
-    starts: dict[str, Candidate] = {}
-    for candidate in (*(candidate for candidate, _ in tuner.ranking()), *own):
+def find_leaders(tuner: RegionTuner) -> list[Candidate]:
+    """Return the fastest candidate of each source, and the region's own kernel if it has one."""
+    region, starts = tuner.site.region, dict[str, Candidate]()
+    for candidate, _ in tuner.ranking():
         starts.setdefault(candidate.plan.source, candidate)
+    if len(region.kernels) == 1:  # a longer region's kernels are tuned as regions of their own
+        own = make_candidate(region.baseline, Recipe(NAME, "same-kernel"))
+        starts.setdefault(own.plan.source, own)
     return list(starts.values())
 
 
-def with_configs_from(earlier: LaunchPlan, tuner: RegionTuner) -> list[Candidate]:
-    """The tuner's leaders, launched as a plan for other sizes was."""
-    return [
-        Candidate(plan, start.proposer, described(start.description, plan))
-        for start in leaders(tuner)
-        if (plan := _with_configs_of(earlier, start.plan))
-    ]
-
-
-def _with_configs_of(earlier: LaunchPlan, plan: LaunchPlan) -> LaunchPlan | None:
-    if [set(step.tunable) for step in earlier.steps] != [set(s.tunable) for s in plan.steps]:
-        return None
-    steps = []
-    for old, step in zip(earlier.steps, plan.steps, strict=True):
-        blocks = {b: min(int(old.constants[b] or 1), most) for b, most in step.tunable.items()}
-        options = {**step.options, "num_warps": old.options["num_warps"]}
-        steps.append(replace(step, constants={**step.constants, **blocks}, options=options))
-    return replace(plan, steps=tuple(steps))
-
-
 def climb(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
-    """For kernels that came with likely configs."""
-    ranking = _times_by_source(tuner)
-    is_hopeful = tuner.has_gpu and tuner.speedup() * MOST_CLIMBED > 1
-    for start in leaders(tuner)[:CLIMBED_BODIES] if is_hopeful else ():
-        if ranking.get(start.plan.source, math.inf) <= CLOSE_BEHIND * min(
-            ranking.values(), default=0
-        ):
-            for index in _tuned_steps(start.plan):
-                yield from _climb(tuner, start, index)
+    """Climb from the fastest kernels so far, which came with default configs."""
+    if not tuner.has_gpu or tuner.speedup() * MAX_SLOWDOWN <= 1:
+        return
+    max_ms = CLOSE_BEHIND * (tuner.best_ms() or 0.0)
+    leaders = find_leaders(tuner)[:CLIMBED_SOURCES]
+    for start in [each for each in leaders if _find_fastest(tuner, each)[1] <= max_ms]:
+        for index in _list_tunable_steps(start.plan):
+            yield from _climb_step(tuner, start, index)
 
 
-def spread(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
-    """For Inductor's kernels, unless a rewritten one has won clearly or left little to gain."""
-    inductors = [c for c in leaders(tuner) if c.proposer in INDUCTORS]
-    for start in inductors[: 1 + TUNED_BODIES]:
-        for index in _tuned_steps(start.plan):
-            space = Space(_fastest(tuner, start), index, tuner.site.region.size_names)
-            if not tuner.has_gpu:  # nothing can be ranked, so one neighbour stands for them all
-                yield _at(start, space, space.nearest(space.point_of(start.plan)))
-            elif count := _spread_size(tuner):
-                yield _at(start, space, space.spread(count))
-                yield from _climb(tuner, start, index)
+def sample(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
+    """Sample the configs of Inductor's kernels, and climb from the best."""
+    inductors = [each for each in find_leaders(tuner) if each.recipe.proposer in INDUCTORS]
+    for start in inductors[:SAMPLED_SOURCES]:
+        for index in _list_tunable_steps(start.plan):
+            space = Space(_find_fastest(tuner, start)[0], index, tuner.site.region.size_names)
+            if not tuner.has_gpu:  # nothing can be ranked, so one neighbor stands for them all
+                yield [retune(start, plan) for plan in space.find_nearest(start.plan)]
+            elif count := _count_samples(tuner):
+                yield [retune(start, plan) for plan in space.sample(count)]
+                yield from _climb_step(tuner, start, index)
 
 
-def _spread_size(tuner: RegionTuner) -> int:
-    rivals = [c for c, _ in tuner.ranking() if c.proposer not in INDUCTORS]
+def _count_samples(tuner: RegionTuner) -> int:
+    """Return 0 if a rewritten kernel has won clearly, or has left little to gain."""
+    rivals = [each for each, _ in tuner.ranking() if each.recipe.proposer not in INDUCTORS]
     if rivals and (tuner.speedup() >= CLEAR_WIN or tuner.share_left() < LARGE_SHARE):
         return 0
-    return SPREAD if tuner.share_left() >= LARGE_SHARE and not rivals else SMALL_SPREAD
+    return SAMPLES if tuner.share_left() >= LARGE_SHARE and not rivals else FEW_SAMPLES
 
 
-def _tuned_steps(plan: LaunchPlan) -> list[int]:
-    """Not those that only clear or merge scratch buffers, which take no time."""
-    return [
-        index
-        for index, step in enumerate(plan.steps)
-        if any(
-            argument.is_pointer and argument.value.startswith("p") for argument in step.arguments
-        )
-    ]
+def _list_tunable_steps(plan: LaunchPlan) -> Iterator[int]:
+    """Skip the steps that only clear or merge scratch buffers, which take no time."""
+    for index, step in enumerate(plan.steps):
+        if any(each.is_pointer and each.value.startswith("p") for each in step.arguments):
+            yield index
 
 
-def _fastest(tuner: RegionTuner, start: Candidate) -> LaunchPlan:
-    alike = (c.plan for c, _ in tuner.ranking() if c.plan.source == start.plan.source)
-    return next(alike, start.plan)
+def _find_fastest(tuner: RegionTuner, start: Candidate) -> tuple[LaunchPlan, float]:
+    alike = ((c.plan, ms) for c, ms in tuner.ranking() if c.plan.source == start.plan.source)
+    return next(alike, (start.plan, math.inf))
 
 
-def _climb(tuner: RegionTuner, start: Candidate, index: int) -> Iterator[Sequence[Candidate]]:
-    def time_ms() -> float:
-        return _times_by_source(tuner).get(start.plan.source, math.inf)
-
-    def best() -> tuple[LaunchPlan, float]:
-        return _fastest(tuner, start), time_ms()
-
+def _climb_step(tuner: RegionTuner, start: Candidate, index: int) -> Iterator[Sequence[Candidate]]:
     def is_close_behind() -> bool:
-        return time_ms() <= CLOSE_BEHIND * (tuner.best_ms() or 0.0)
+        return best()[1] <= CLOSE_BEHIND * (tuner.best_ms() or 0.0)
 
-    for base in hill_climb(best, CLIMB_ROUNDS, WORTH_ANOTHER_ROUND, is_close_behind):
+    best = partial(_find_fastest, tuner, start)
+    for base in hill_climb(best, CLIMB_ROUNDS, MIN_ROUND_GAIN, is_close_behind):
         space = Space(base, index, tuner.site.region.size_names)
-        yield _at(start, space, space.neighbours(space.point_of(base)))
-
-
-def _times_by_source(tuner: RegionTuner) -> dict[str, float]:
-    return {candidate.plan.source: ms for candidate, ms in reversed(tuner.ranking())}
-
-
-def _at(start: Candidate, space: "Space", points: Sequence[Point]) -> list[Candidate]:
-    plans = map(space.plan_at, points)
-    return [Candidate(plan, start.proposer, described(start.description, plan)) for plan in plans]
-
-
-def described(description: str, plan: LaunchPlan) -> str:
-    """With the plan's configs in the place of any that it names."""
-
-    def settings(step: Step) -> str:
-        blocks = [f"{name}={step.constants[name]}" for name in step.tunable]
-        return ", ".join([*blocks, f"num_warps={step.options['num_warps']}"])
-
-    return f"{method_of(description)}, launched with {'; '.join(map(settings, plan.steps))}"
+        yield [retune(start, plan) for plan in space.list_neighbors()]
 
 
 class Space:
-    """The configs of one step of a plan."""
+    """A space holds the configs that one step of a plan could have."""
 
     def __init__(self, plan: LaunchPlan, index: int, sizes: dict[str, int]) -> None:
         self._plan, self._index = plan, index
@@ -152,56 +105,53 @@ class Space:
         axes = []
         for block, largest in step.tunable.items():
             numel = numels.get(f"{block.removesuffix('BLOCK').lower()}numel", largest)
-            axes.append(range(min(_power(largest), _power(numel)) + 1))
-        fixed = _fixed_elements(plan.source, step.kernel)
+            axes.append(range(min(_log2(largest), _log2(numel)) + 1))
+        fixed = _count_fixed_elements(plan.source, step.kernel)
         self._per_thread = {
             point: fixed * 2 ** sum(point[:-1]) / (32 * 2 ** point[-1])
-            for point in itertools.product(*axes, map(_power, WARPS))
+            for point in itertools.product(*axes, map(_log2, WARPS))
         }
         shows_its_blocks = bool(axes) or fixed > 1
-        least = min(1.0, max(self._per_thread.values()) / 4) if shows_its_blocks else 0
-        most = max(MOST_PER_THREAD, min(self._per_thread.values()))
-        self.points = [p for p, count in self._per_thread.items() if least <= count <= most]
+        lowest = min(1.0, max(self._per_thread.values()) / 4) if shows_its_blocks else 0
+        highest = max(MAX_PER_THREAD, min(self._per_thread.values()))
+        self._points = [p for p, count in self._per_thread.items() if lowest <= count <= highest]
 
-    def point_of(self, plan: LaunchPlan) -> Point:
-        step = plan.steps[self._index]
-        sizes = [*(step.constants[block] for block in step.tunable), step.options["num_warps"]]
-        return tuple(_power(int(size or 1)) for size in sizes)
+    def list_neighbors(self) -> list[LaunchPlan]:
+        """Return the plans with one or two settings halved or doubled."""
+        start = self._locate(self._plan)
+        return [self._make_plan(p) for p in self._points if 0 < math.dist(start, p) < 1.5]
 
-    def plan_at(self, point: Point) -> LaunchPlan:
-        step, (*blocks, warps) = self._step, (2**power for power in point)
-        constants = {**step.constants, **dict(zip(step.tunable, blocks, strict=True))}
-        steps = list(self._plan.steps)
-        options = {**step.options, "num_warps": warps}
-        steps[self._index] = replace(step, constants=constants, options=options)
-        return replace(self._plan, steps=tuple(steps))
+    def find_nearest(self, plan: LaunchPlan) -> list[LaunchPlan]:
+        """Return at most one plan, with half the first block if possible, to change the grid."""
+        start = self._locate(plan)
+        others = sorted((math.dist(start, p), p) for p in self._per_thread if p != start)
+        return [self._make_plan(point) for _, point in others[:1]]
 
-    def neighbours(self, point: Point) -> list[Point]:
-        """One or two settings halved or doubled."""
-        return [other for other in self.points if 0 < math.dist(point, other) < 1.5]
-
-    def nearest(self, point: Point) -> list[Point]:
-        """With half the first block, if there is such a point: enough to change the grid."""
-        others = [other for other in self._per_thread if other != point]
-        return sorted(others, key=lambda other: (math.dist(point, other), other))[:1]
-
-    def spread(self, count: int) -> list[Point]:
-        """Each next point is the one furthest from all before it."""
-        start = self.point_of(self._plan)
-        likely = [point for point in self.points if self._per_thread[point] <= MOST_PER_THREAD / 4]
+    def sample(self, count: int) -> list[LaunchPlan]:
+        """Return up to `count` plans, each as far as possible from all before it."""
+        start = self._locate(self._plan)
+        likely = [point for point in self._points if self._per_thread[point] <= MAX_PER_THREAD / 4]
         distances = {point: math.dist(point, start) for point in likely}
         chosen: list[Point] = []
         while len(chosen) < count and any(distances.values()):
             chosen.append(max(distances, key=distances.__getitem__))
             distances = {p: min(d, math.dist(p, chosen[-1])) for p, d in distances.items()}
-        return chosen
+        return [self._make_plan(point) for point in chosen]
+
+    def _locate(self, plan: LaunchPlan) -> Point:
+        return tuple(_log2(int(size or 1)) for size in plan.steps[self._index].config.values())
+
+    def _make_plan(self, point: Point) -> LaunchPlan:
+        step, steps, (*sizes, warps) = self._step, list(self._plan.steps), (2**n for n in point)
+        steps[self._index] = step.configure(dict(zip(step.tunable, sizes, strict=True)), warps)
+        return replace(self._plan, steps=tuple(steps))
 
 
-def _power(size: int) -> int:
+def _log2(size: int) -> int:
     return max(0, size - 1).bit_length()
 
 
-def _fixed_elements(source: str, kernel: str) -> int:
-    """A persistent reduction sets its own block, to cover the row."""
+def _count_fixed_elements(source: str, kernel: str) -> int:
+    """Return the size of the blocks that a kernel sets itself, as a persistent reduction does."""
     body = source.partition(f"def {kernel}(")[2].partition("\n@")[0]
     return math.prod(map(int, re.findall(r"BLOCK: tl\.constexpr = (\d+)", body)))

@@ -1,50 +1,53 @@
-"""Small launches that do not depend on each other become one, with a range of programs for each."""
+"""Fuses small, independent launches into one, which gives each a range of its programs."""
 
 import ast
+import logging
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from kernelopt.engine.backends.inductor.proposers.configs import described
+from kernelopt.engine.backends.inductor.proposers.recipes import make_candidate
 from kernelopt.engine.backends.inductor.site import RegionTuner
-from kernelopt.engine.core.plan import (
-    Argument,
-    Candidate,
-    LaunchPlan,
-    Region,
-    Step,
-    evaluate,
-    make_module,
-)
+from kernelopt.engine.codegen.ir import Unsupported, require
+from kernelopt.engine.core import plan
+from kernelopt.engine.core.logs import ignoring
+from kernelopt.engine.core.plan import Argument, Candidate, LaunchPlan, Region, Step
+from kernelopt.engine.core.recipe import Recipe
 
-NAME = "abreast"
-MOST_BYTES = 32 << 20  # beside more work than this, a launch costs little
-PLACE = ("program_x", "program_y", "program_z")
+log = logging.getLogger(__name__)
+
+NAME = "abreast"  # as stored results have it
+MAX_BYTES = 32 << 20  # beside more work than this, a launch costs little
+PROGRAM_IDS = ("program_x", "program_y", "program_z")
 
 
 def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
-    # Without a GPU the longest region wins, and this would crowd out every rewritten kernel.
-    if tuner.has_gpu and (plan := as_one_launch(tuner.site.region)):
-        about = f"{len(tuner.site.region.kernels)} independent launches as one"
-        yield [Candidate(plan, NAME, described(about, plan))]
+    with ignoring(log, f"horizontal fusion of {tuner.site.name}", Unsupported):
+        # Without a GPU the longest region wins, and this would crowd out every rewritten kernel.
+        require(tuner.has_gpu, "there is no GPU")
+        recipe = Recipe(NAME, "horizontal-fusion", {"launches": len(tuner.site.kernels)})
+        yield [make_candidate(fuse_horizontally(tuner.site.region), recipe)]
 
 
-def as_one_launch(region: Region) -> LaunchPlan | None:
-    """Each kernel keeps its code and its blocks, and is told its place in its own grid."""
+def fuse_horizontally(region: Region) -> LaunchPlan:
+    """Return one launch in which each kernel keeps its code, its blocks and its program ids."""
     steps = region.baseline.steps
-    is_small = not region.sizes and region.bytes_moved <= MOST_BYTES
-    if len(steps) < 2 or not is_small or not _are_independent(region):
-        return None
+    require(len(steps) > 1, "it is one launch already")
+    require(not region.sizes and region.bytes_moved <= MAX_BYTES, "its sizes are dynamic or large")
+    require(_are_independent(region), "its launches share a buffer that is written")
     arguments: dict[str, Argument] = {}
     lines, start = ["program = tl.program_id(0)"], 0
     tree = ast.parse(region.baseline.source)
     texts = {f.name: ast.unparse(f) for f in tree.body if isinstance(f, ast.FunctionDef)}
     for number, step in enumerate(steps):
-        grid = [evaluate(axis, step.constants) for axis in step.grid]
-        texts[step.kernel] = _told_its_place(texts[step.kernel], step.kernel, grid)
-        passed = [*_place(start, grid), *_passed(step, number, arguments)]
+        grid = [plan.evaluate(axis, step.constants) for axis in step.grid]
+        texts[step.kernel] = _take_program_ids(texts[step.kernel], step.kernel, grid)
+        own = {a.name: replace(a, name=f"{a.name}_{number}") for a in step.arguments}
+        arguments |= {argument.name: argument for argument in own.values()}
+        passed = [*_write_program_ids(start, grid), *(f"{to}={a.name}" for to, a in own.items())]
+        passed += [f"{name}={value!r}" for name, value in step.constants.items()]
         start += math.prod(grid)
         lines.append(f"{'elif' if number else 'if'} program < {start}:")
         lines.append(f"    {step.kernel}({', '.join(passed)})")
@@ -53,40 +56,27 @@ def as_one_launch(region: Region) -> LaunchPlan | None:
     main = f"@triton.jit\ndef {name}({', '.join(arguments)}):\n{body}"
     options = {**steps[-1].options, "num_warps": max(step.options["num_warps"] for step in steps)}
     launch = Step(name, tuple(arguments.values()), {}, (str(start), "1", "1"), options)
-    return LaunchPlan(make_module([*(f"{text}\n" for text in texts.values()), main]), (launch,))
+    functions = [*(f"{text}\n" for text in texts.values()), main]
+    return LaunchPlan(plan.make_module(functions), (launch,))
 
 
 def _are_independent(region: Region) -> bool:
-    """No buffer that is written is passed to two of them."""
     users = Counter(
         buffer
         for step in region.baseline.steps
-        for buffer in {region.pointers[int(a.value[1:])].buffer for a in _pointers(step)}
+        for buffer in {region.get_pointer(a.value).buffer for a in step.arguments if a.is_pointer}
     )
     return all(count == 1 for buffer, count in users.items() if region.buffers[buffer].is_written)
 
 
-def _pointers(step: Step) -> list[Argument]:
-    return [argument for argument in step.arguments if argument.is_pointer]
-
-
-def _told_its_place(text: str, name: str, grid: Sequence[int]) -> str:
-    text = re.sub(r"tl\.program_id\((\d)\)", lambda found: PLACE[int(found[1])], text)
+def _take_program_ids(text: str, name: str, grid: Sequence[int]) -> str:
+    text = re.sub(r"tl\.program_id\((\d)\)", lambda found: PROGRAM_IDS[int(found[1])], text)
     text = re.sub(r"tl\.num_programs\((\d)\)", lambda found: str(grid[int(found[1])]), text)
-    return text.replace(f"def {name}(", f"def {name}({', '.join(PLACE)}, ")
+    return text.replace(f"def {name}(", f"def {name}({', '.join(PROGRAM_IDS)}, ")
 
 
-def _place(start: int, grid: Sequence[int]) -> Iterator[str]:
+def _write_program_ids(start: int, grid: Sequence[int]) -> Iterator[str]:
     rest = f"(program - {start})" if start else "program"
     for size in grid:
         yield f"{rest} % {size}"
         rest += f" // {size}" if size > 1 else ""
-
-
-def _passed(step: Step, number: int, arguments: dict[str, Argument]) -> Iterator[str]:
-    """Its arguments by keyword. Those that are no constants join the launch's own."""
-    for argument in step.arguments:
-        name = f"{argument.name}_{number}"
-        arguments[name] = replace(argument, name=name)
-        yield f"{argument.name}={name}"
-    yield from (f"{name}={value!r}" for name, value in step.constants.items())

@@ -1,75 +1,59 @@
 """Asks Inductor to write a region again, under options that it does not use by default."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from kernelopt.engine.backends.inductor.proposers.recipes import make_candidate
 from kernelopt.engine.backends.inductor.site import RegionTuner
+from kernelopt.engine.codegen.ir import Unsupported, require
 from kernelopt.engine.codegen.parse_triton import can_parse
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.plan import Candidate, LaunchPlan
 from kernelopt.engine.core.protocol import Regenerate
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.processes.pool import COMPILE_TIMEOUT_S
 
-NAME = "regenerate"
-LEAST_SHARE = 0.01  # of the call, that the region could still save
+log = logging.getLogger(__name__)
 
+MIN_SHARE = 0.01  # of the call, that the region could still save
 
-@dataclass(frozen=True)
-class Variant:
-    description: str
-    options: dict[str, Any]
-    when: str  # a pattern in the region's source: each variant costs a compile of the model
-
-
-VARIANTS = (
-    Variant(
-        "regenerated with N-d tiling, which needs less index arithmetic",
+# Each variant costs a compile of the model, so it has a pattern that the source must match.
+VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "N-d tiling": (
+        r"index (%|//) ",
         {"triton.prefer_nd_tiling": True, "triton.max_tiles": 3, "triton.tile_reductions": True},
-        when=r"index (%|//) ",
     ),
-    Variant(
-        "regenerated with small windows unrolled",
-        {"unroll_reductions_threshold": 130},
-        when=r"r0_numel = (\d\d?|1[0-2]\d)\n",
-    ),
-    Variant(
-        "regenerated with a loop over the row in place of one block",
-        {"triton.persistent_reductions": False},
-        when=r"R0_BLOCK: tl\.constexpr = ",
-    ),
-    Variant(
-        "regenerated with the reduction in one launch",
+    "unrolled windows": (r"r0_numel = (\d\d?|1[0-2]\d)\n", {"unroll_reductions_threshold": 130}),
+    "a looped reduction": (r"R0_BLOCK: tl\.constexpr = ", {"triton.persistent_reductions": False}),
+    "an unsplit reduction": (
+        r"(?s)r0_numel = .*@triton\.jit.*r0_numel = ",
         {"split_reductions": False},
-        when=r"(?s)r0_numel = .*@triton\.jit.*r0_numel = ",
     ),
-    Variant(
-        "regenerated with intermediate results recomputed instead of stored",
+    "recomputed intermediates": (
+        r"(?s)tl\.store.*@triton\.jit.*tl\.store",
         {
             "realize_reads_threshold": 64,
             "realize_acc_reads_threshold": 64,
             "realize_opcount_threshold": 256,
         },
-        when=r"(?s)tl\.store.*@triton\.jit.*tl\.store",
     ),
-)
-
-
-def _may_add_something(tuner: RegionTuner) -> bool:
-    """Rescheduling does all this and more, for the kernels that it can read."""
-    region = tuner.site.region
-    has_temporary = any(buffer.is_written and not buffer.is_output for buffer in region.buffers)
-    is_one_job = len(region.kernels) == 1 or has_temporary
-    return is_one_job and tuner.share_left() >= LEAST_SHARE and not can_parse(region.baseline)
+}
 
 
 def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
-    if tuner.has_gpu and not _may_add_something(tuner):
-        return
-    for variant in VARIANTS:
-        applies = re.search(variant.when, tuner.site.region.baseline.source)
-        if applies and (plan := _regenerate(tuner, variant.options)):
-            yield [Candidate(plan, NAME, variant.description)]
+    region = tuner.site.region
+    with ignoring(log, f"regenerating {tuner.site.name}", Unsupported):
+        if tuner.has_gpu:
+            has_temporary = any(b.is_written and not b.is_output for b in region.buffers)
+            require(len(region.kernels) == 1 or has_temporary, "its launches are independent")
+            require(tuner.share_left() >= MIN_SHARE, "it could save too little")
+            require(not can_parse(region.baseline), "the schedule rules do all this and more")
+        for change, (pattern, options) in VARIANTS.items():
+            if re.search(pattern, region.baseline.source) and (plan := _regenerate(tuner, options)):
+                parameters = {"change": change, "options": options}
+                yield [make_candidate(plan, Recipe("regenerate", "inductor-options", parameters))]
 
 
 def _regenerate(tuner: RegionTuner, options: dict[str, Any]) -> LaunchPlan | None:

@@ -10,6 +10,7 @@ from kernelopt.engine.backends.inductor.existing import ExistingReplacements
 from kernelopt.engine.backends.inductor.site import RegionSite
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, LaunchPlan, Library, Region, Step, View
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.core.types import Environment, Job, Stale, Target, TargetResult
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.search.site import Winner
@@ -42,7 +43,7 @@ def capture(*regions, on=H200):
 
 
 def winner(kernels, time_ms=5.0, name="old"):
-    candidate = Candidate(plan(name), "test", name)
+    candidate = Candidate(plan(name), Recipe("test"), name)
     return Winner(
         RegionSite(region(kernels), capture()), candidate, None, region(kernels).time_ms, time_ms
     )

@@ -12,6 +12,7 @@ from kernelopt.engine.codegen.schedules import find_schedules
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import ExamineModel
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.gates import model
 from kernelopt.engine.replacements import folders
@@ -62,7 +63,7 @@ def test_the_largest_case_stands_for_the_others_and_a_size_between_them(net):
 
 
 def prove(net, region, plan):
-    return net.evaluator.prove(net.site(region), Candidate(plan, "test", ""))
+    return net.evaluator.prove(net.site(region), Candidate(plan, Recipe("test"), ""))
 
 
 def test_a_kernel_that_is_right_only_at_the_largest_size_is_dropped(net):

@@ -16,6 +16,7 @@ from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core.measurements import Screening
 from kernelopt.engine.core.plan import Candidate, count_scratch_bytes
 from kernelopt.engine.core.protocol import ExamineModel, LoadPatched, Screen
+from kernelopt.engine.core.recipe import Recipe
 from kernelopt.engine.core.types import Profile, Result, TargetResult
 from kernelopt.engine.gates import correctness, static
 from kernelopt.engine.gates.verdicts import Refusal
@@ -144,7 +145,7 @@ def test_algebra_needs_a_plain_sum_and_can_be_turned_off(net):
     summed, _ = choose(net, "algebra")
     for region in net.kept.library_regions:
         assert any(o.plan.scheme == "algebra" for o in find_choices(region)) == (region == summed)
-    assert all(o.plan.scheme != "algebra" for o in find_choices(summed, with_algebra=False))
+    assert all(o.plan.scheme != "algebra" for o in find_choices(summed, algebra=False))
     squared = summed.baseline.source.replace("tmp0 * tmp1", "tmp0 * tmp0")
     assert squared != summed.baseline.source
     assert not find_choices(replace(summed, baseline=replace(summed.baseline, source=squared)))
@@ -176,7 +177,7 @@ def test_the_shipped_runtime_takes_over_these_calls_and_no_others(net):
 
 def test_the_report_names_what_was_replaced_and_when_competing_may_pay(net):
     region, plan = choose(net, "fp16x3", epilogue="pointwise")
-    candidate = Candidate(plan, "test", "split")
+    candidate = Candidate(plan, Recipe("test"), "split")
     winner = Winner(net.site(region), candidate, net.evaluator.examine(net.site(region), candidate))
     target = replace(
         TargetResult("net", "net.py", "model", "improved", ""), replacements=(describe(winner),)
@@ -185,7 +186,9 @@ def test_the_report_names_what_was_replaced_and_when_competing_may_pay(net):
     assert "| addmm of float32 [45], [37, 70], [70, 45] | 1 |" in text
     assert "{:.2e} | {:.2e}".format(*target.replacements[0].errors) in text
     assert "**Scratch memory:** up to 42,641 bytes" in text
-    reordered = replace(winner, candidate=Candidate(choose(net, "algebra")[1], "test", "reordered"))
+    reordered = replace(
+        winner, candidate=Candidate(choose(net, "algebra")[1], Recipe("test"), "reordered")
+    )
     target = replace(target, replacements=(describe(reordered),))
     assert "by exact algebra" in report.render(Result((target,)))
 

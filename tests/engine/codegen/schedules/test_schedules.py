@@ -10,7 +10,6 @@ from kernelopt.engine.backends.inductor.backend import require_headroom
 from kernelopt.engine.backends.inductor.proposers import PROPOSERS
 from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
 from kernelopt.engine.backends.inductor.site import RegionSite
-from kernelopt.engine.codegen.emit import cooperative
 from kernelopt.engine.codegen.schedules import (
     cooperative_reduction,
     find_schedules,
@@ -78,7 +77,7 @@ def short_rows_count_as_long(monkeypatch):
     monkeypatch.setattr(cooperative_reduction, "MIN_ROW", 256)
     monkeypatch.setattr(cooperative_reduction, "CHUNKS", (512,))
     monkeypatch.setattr(pointwise_tiles, "WINDOW_COUNTS", (2,))
-    monkeypatch.setattr(cooperative, "MAX_POLLS", 2)
+    monkeypatch.setattr(cooperative_reduction, "MAX_POLLS", 2)
 
 
 def longest(net, operation, rule, **parameters):

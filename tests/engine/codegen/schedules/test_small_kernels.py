@@ -2,8 +2,9 @@
 
 import pytest
 
-from kernelopt.engine.backends.inductor.proposers.horizontal_fusion import as_one_launch
+from kernelopt.engine.backends.inductor.proposers.horizontal_fusion import fuse_horizontally
 from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
+from kernelopt.engine.codegen.ir import Unsupported
 from kernelopt.engine.codegen.schedules import find_schedules, gather_table, split_reduction
 from tests.engine.codegen.support import has_recipe
 from tests.support.engine import captured_source
@@ -66,7 +67,7 @@ def passing(net, region, rule, **parameters):
 
 def test_independent_launches_with_grids_of_their_own_become_one(net):
     region = longest_with(net, "tan")
-    plan = as_one_launch(region)
+    plan = fuse_horizontally(region)
     assert (len(region.kernels), len(plan.steps)) == (3, 1)
     verdict = net.try_plan(region, plan)
     assert verdict.passed, verdict.reason
@@ -74,7 +75,9 @@ def test_independent_launches_with_grids_of_their_own_become_one(net):
 
 def test_launches_that_feed_each_other_do_not(net):
     region = longest_with(net, "sin")
-    assert len(region.kernels) == 2 and as_one_launch(region) is None
+    assert len(region.kernels) == 2
+    with pytest.raises(Unsupported):
+        fuse_horizontally(region)
 
 
 def test_occurrences_that_overlap_count_once(net):
@@ -84,7 +87,7 @@ def test_occurrences_that_overlap_count_once(net):
 @pytest.mark.slow
 def test_the_patched_model_counts_as_the_baseline_does(net):
     region = net.region("add", "add")
-    verdict = net.stage([net.winner(region, as_one_launch(region))]).check_model()
+    verdict = net.stage([net.winner(region, fuse_horizontally(region))]).check_model()
     assert verdict.passed and "exactly equal" in verdict.reason
 
 

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelopt.engine.codegen.library import convolution, shared_memory, tile_config
+from kernelopt.engine.codegen.library import convolution, tile_config
+from kernelopt.engine.codegen.library.choice import Choice
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.search import roofline
 from tests.support.engine import captured_source
@@ -51,10 +52,10 @@ def searched(net, function, time_ms, refuses="nothing"):
     stopwatch = Stopwatch(
         net.evaluator.context,
         around(net, function),
-        lambda candidate: time_ms(candidate.offer),
-        lambda _, candidate: refuses == candidate.offer.rule,
+        lambda candidate: time_ms(candidate.choice),
+        lambda _, candidate: refuses == candidate.choice.rule,
     )
-    return stopwatch.search(), [(region, each.offer) for region, each in stopwatch.tried]
+    return stopwatch.search(), [(region, each.choice) for region, each in stopwatch.tried]
 
 
 def test_a_library_calls_limit_follows_the_gpus_measured_arithmetic(net):
@@ -91,7 +92,7 @@ def test_a_climb_reaches_a_config_that_is_in_no_list(net):
 
 
 def test_a_climb_stays_within_a_small_gpus_shared_memory(net, monkeypatch):
-    monkeypatch.setattr(shared_memory, "MIN_LIMIT_KIB", 48)  # since the tiles here are narrow
+    monkeypatch.setattr(f"{Choice.__module__}.MIN_LIMIT_KIB", 48)  # the tiles here are narrow
 
     def time_ms(choice):
         if choice.rule != "implicit-gemm":
@@ -103,7 +104,7 @@ def test_a_climb_stays_within_a_small_gpus_shared_memory(net, monkeypatch):
         there = SimpleNamespace(capture=replace(net.capture, environment=environment))
         there.evaluator = net.evaluator
         [winner], _ = searched(there, "convolution", time_ms)
-        return winner.candidate.offer.shared_bytes
+        return winner.candidate.choice.shared_bytes
 
     assert most_bytes(89) <= 48 * 1024 < most_bytes(90)
 
