@@ -23,7 +23,7 @@ Overlap = tuple[tuple[int, int, int], ...]
 
 
 @dataclass(frozen=True)
-class Site:
+class LaunchExpression:
     """This is the expression `kernel[grid](…)` that made a Triton launch."""
 
     index: int  # among those of its function
@@ -47,7 +47,7 @@ class Launch:
     path: str  # of the file that defines the kernel
     kernel: str
     step: Step | None = None  # as Triton got it, after any autotuner had its say
-    site: Site | None = None
+    site: LaunchExpression | None = None
     details: dict[str, Any] = field(default_factory=dict)  # for the kind's own use
     was_tuning: bool = False  # it ran many times, which may have compounded an in-place update
     obstacle: str | None = None  # why it cannot be edited, and what to change

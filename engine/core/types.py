@@ -222,7 +222,7 @@ class CaseTiming:
     speedup_low: float  # 99% bounds
     speedup_high: float
     noise: float  # how far two identical baselines may differ, as a fraction
-    # The rest is for models, and from a few calls. Under CUDA graphs only eager's is measured.
+    # The rest is from a few calls. Under CUDA graphs only eager's is measured.
     baseline_peak_bytes: int | None = None  # what a call allocates, beyond weights and inputs
     optimized_peak_bytes: int | None = None
     eager_peak_bytes: int | None = None

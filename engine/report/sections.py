@@ -86,12 +86,14 @@ xychart-beta horizontal
 
 
 def _render_peak_memory(target: TargetResult) -> str:
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for case in target.cases:
         if case.eager_ms or case.baseline_peak_bytes is not None:
             peaks = case.baseline_peak_bytes, case.optimized_peak_bytes, case.eager_peak_bytes
             rows.append((case.case, *map(format_bytes, peaks), format_ms(case.eager_ms)))
-    header = ("Case", "torch.compile", "Candidate", "Eager", "Eager's time")
+    header: tuple[str, ...] = ("Case", "torch.compile", "Candidate", "Eager", "Eager's time")
+    if target.kind != "model":
+        header, rows = ("Case", "Baseline", "Candidate"), [row[:3] for row in rows]
     return render_table(header, rows, "Peak memory of a call, beyond weights and inputs")
 
 

@@ -1,16 +1,19 @@
 """What the pipeline does around the gates, for a hand-written kernel as for a model."""
 
+import contextlib
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from kernelopt.engine import config
+from kernelopt.engine import config, report
 from kernelopt.engine.backends.handwritten import backend
 from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.backends.handwritten.staged import StagedEdits
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.recording import Case, Edit
-from kernelopt.engine.core.types import AgentSettings, CaseTiming, Host, Settings, Verdict
+from kernelopt.engine.core.types import AgentSettings, CaseTiming, Host, Result, Settings, Verdict
 from kernelopt.engine.gates.verdicts import failed, inconclusive
 from kernelopt.engine.pipeline import Pipeline
 from kernelopt.engine.processes.workspace import open_workspace
@@ -44,10 +47,8 @@ if __name__ == "__main__":
 PASSED = Verdict("model", "passed", "")
 
 
-@pytest.fixture(scope="module")
-def zoo(no_gpu, tmp_path_factory):
-    root = tmp_path_factory.mktemp("pipeline").resolve()
-    (root / "double.py").write_text(SOURCE)
+@contextlib.contextmanager
+def recorded(root):
     clock = Clock(900, lambda _: None)
     with open_workspace(root, Host(), clock) as workspace, Commands(workspace) as commands:
         zoo = Recorded(workspace, commands)
@@ -56,7 +57,15 @@ def zoo(no_gpu, tmp_path_factory):
         yield zoo
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(scope="module")
+def zoo(no_gpu, tmp_path_factory):
+    root = tmp_path_factory.mktemp("pipeline").resolve()
+    (root / "double.py").write_text(SOURCE)
+    with recorded(root) as zoo:
+        yield zoo
+
+
+@pytest.fixture
 def cached(zoo, tmp_path, monkeypatch):
     """Return a function that lists the sites whose winners are in the tuning cache."""
     monkeypatch.setenv("KERNELOPT_MEMORY", str(tmp_path))
@@ -135,3 +144,41 @@ def test_a_paused_run_does_not_ask_the_rules_again(zoo, monkeypatch):
     monkeypatch.setattr(backend.HandwrittenBackend, "proposers", None)
     judge_with(monkeypatch, lambda winners: PASSED if len(winners) == 2 else None)
     assert zoo.optimize(zoo.target, settings).gates[2] == PASSED
+
+
+FASTER_WITH_8_WARPS = """
+import sys
+
+import pretend_gpu
+import torch
+from triton.runtime.interpreter import GridExecutor
+
+
+def launch(self, *args, stock=GridExecutor.__call__, **kwargs):
+    pretend_gpu.COMPILERS_MS = 4.0 if kwargs.get("num_warps") == 8 else 8.0
+    return stock(self, *args, **kwargs)
+
+
+GridExecutor.__call__ = launch
+# Only an edit's guard is told of the GPU, since torch itself would try to use it.
+torch.cuda.is_initialized = lambda: sys._getframe(1).f_code.co_name.startswith("_kernelopt")
+torch.cuda.get_device_name = lambda: "a pretend GPU"
+"""
+
+
+@pytest.mark.slow
+def test_a_faster_edit_passes_all_four_gates_on_a_pretend_gpu(no_gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(backend, "TOY_BYTES", 0)
+    shutil.copy(Path(__file__).parents[1] / "support" / "pretend_gpu.py", tmp_path)
+    (tmp_path / "timed.py").touch()  # the command is recorded on the CPU
+    (tmp_path / "double.py").write_text(f"import timed\n{SOURCE}")
+    with recorded(tmp_path.resolve()) as zoo:
+        (tmp_path / "timed.py").write_text(FASTER_WITH_8_WARPS)
+        zoo.site(zoo.large).find_obstacle()  # the runner has its GPU once it imports the kernel
+        del zoo.commands.environment
+        result = zoo.optimize(zoo.target)
+    assert result.outcome == "improved", result.reason
+    assert [each.recipe.parameters["num_warps"] for each in result.replacements] == [8, 8]
+    assert [case.speedup for case in result.cases] == pytest.approx([2, 2], rel=0.01)
+    assert [case.optimized_peak_bytes for case in result.cases] == [8, 8]
+    assert "torch.compile" not in report.render(Result((result,)))

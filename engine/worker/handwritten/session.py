@@ -117,6 +117,10 @@ def _time(replay: CallReplay, seed: int, attempt: int) -> Timings:
     blocks = timing.add_roofline(replay, timing.time_arms(replay, seed), seed)
     replay.draw(draw.RECORDED, 0)
     blocks = timing.add_gpu_times(replay, blocks, seed)
+    replay.draw(draw.RECORDED, 0)
+    calls = (functools.partial(replay.call, arm) for arm in ("baseline", "candidate"))
+    before, after = map(device.peak_bytes, calls)
+    blocks = replace(blocks, baseline_peak_bytes=before, candidate_peak_bytes=after)
     return Timings((blocks,), max(busy, timing.busy_share(attempt)))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from triton.runtime import Autotuner, Heuristics
 
 from kernelopt.engine.core import syntax
-from kernelopt.engine.core.recording import Site
+from kernelopt.engine.core.recording import LaunchExpression
 from kernelopt.engine.worker.handwritten import facts
 from kernelopt.engine.worker.handwritten.facts import Uneditable
 from kernelopt.engine.worker.system import frames, launches
@@ -24,7 +24,7 @@ def unwrap(kernel: Any) -> list[Any]:
     return found
 
 
-def describe(frame: FrameType, kernel: Any, grid: Any, sent: dict[str, Any]) -> Site:
+def describe(frame: FrameType, kernel: Any, grid: Any, sent: dict[str, Any]) -> LaunchExpression:
     """Describe the launch. `sent` is what the jit function got, by name, options included."""
     launcher, index, launch = _find_expression(frame)
     flags = syntax.find_guard_flags(launcher) & syntax.find_names(launch)
@@ -45,11 +45,11 @@ def describe(frame: FrameType, kernel: Any, grid: Any, sent: dict[str, Any]) -> 
         values |= enclosed or {}
         grid_reads = () if enclosed is None else _find_reads(grid, sent)
     parameters = tuple(unwrap(kernel)[-1].arg_names)
-    site = Site(index, tuple(known.items()), parameters, grid_reads, floats=floats)
+    site = LaunchExpression(index, tuple(known.items()), parameters, grid_reads, floats=floats)
     return _add_wrappers(replace(site, overlap=facts.find_overlap(values.values())), kernel)
 
 
-def _add_wrappers(site: Site, kernel: Any) -> Site:
+def _add_wrappers(site: LaunchExpression, kernel: Any) -> LaunchExpression:
     match unwrap(kernel)[:-1]:
         case []:
             return site
@@ -88,7 +88,9 @@ def _whole_lines(function: ast.FunctionDef, file: str) -> list[ast.expr | None]:
     ]
 
 
-def _add_autotuner(site: Site, tuner: Any, without_tuner: str, derived: dict[str, Any]) -> Site:
+def _add_autotuner(
+    site: LaunchExpression, tuner: Any, without_tuner: str, derived: dict[str, Any]
+) -> LaunchExpression:
     config = getattr(tuner, "best_config", None)
     if config is None or config.pre_hook:
         raise Uneditable("its autotuner runs code of its own before each launch")

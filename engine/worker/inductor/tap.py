@@ -18,7 +18,7 @@ LIBRARY_PREFIXES = ("extern_kernels.", "torch.ops.", "aten.")
 
 
 @dataclass(eq=False)
-class Site:
+class WrapperLine:
     """A site is one call in a wrapper's source."""
 
     name: str
@@ -28,7 +28,7 @@ class Site:
 
 @dataclass(frozen=True)
 class Call:
-    site: Site
+    site: WrapperLine
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -75,12 +75,14 @@ class Taps:
         for window in wrapper.windows(MAX_WINDOW_LAUNCHES, library_calls=1):
             windows[window.first].append(window)
         for call, name in find_calls(wrapper.tree):
-            site = Site(name.removesuffix(".run"), not name.endswith(".run"), windows[call.lineno])
+            site = WrapperLine(
+                name.removesuffix(".run"), not name.endswith(".run"), windows[call.lineno]
+            )
             tap, line = f"_kernelopt_tap_{call.lineno}", lines[call.lineno - 1]
             scope[tap] = self._tap(site)
             lines[call.lineno - 1] = line.replace(f"{name}(", f"{tap}({name}, ", 1)
 
-    def _tap(self, site: Site) -> Callable[..., Any]:
+    def _tap(self, site: WrapperLine) -> Callable[..., Any]:
         def tap(function: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not site.is_library and not device.has_gpu() and self._skip_large(args):
                 return None

@@ -14,7 +14,7 @@ from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Buffer, Library, Pointer, Region, View
 from kernelopt.engine.core.types import LibraryCall
 from kernelopt.engine.worker.inductor.plans import build_plan, is_plannable
-from kernelopt.engine.worker.inductor.tap import Call, Site, Taps
+from kernelopt.engine.worker.inductor.tap import Call, Taps, WrapperLine
 from kernelopt.engine.worker.system import device, tensors
 
 PROFILE_PASSES = 3
@@ -54,7 +54,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Event:
-    site: Site
+    site: WrapperLine
     function: Any
     args: tuple[Any, ...]  # with layouts for tensors; a library call's last is its result
     allows_tf32: bool = False

@@ -31,7 +31,7 @@ def add_costs(pair: ModelPair, blocks: Blocks) -> Blocks:
     blocks = replace(
         blocks,
         eager_ms=_try_measuring(pair.workload, lambda: _wall_ms(eager, pair.mark_changed)),
-        eager_peak_bytes=_try_measuring(pair.workload, lambda: _peak_bytes(eager)),
+        eager_peak_bytes=_try_measuring(pair.workload, lambda: device.peak_bytes(eager)),
     )
     # A CUDA graph has one launch, and a pool of memory that the allocator does not count by call.
     if pair.workload.options.get("triton.cudagraphs"):
@@ -39,8 +39,8 @@ def add_costs(pair: ModelPair, blocks: Blocks) -> Blocks:
     head_start_ms = statistics.median(blocks.baseline)
     return replace(
         blocks,
-        baseline_peak_bytes=_peak_bytes(baseline),
-        candidate_peak_bytes=_peak_bytes(candidate),
+        baseline_peak_bytes=device.peak_bytes(baseline),
+        candidate_peak_bytes=device.peak_bytes(candidate),
         baseline_busy_ms=_busy_ms(baseline, head_start_ms),
         candidate_busy_ms=_busy_ms(candidate, head_start_ms),
     )
@@ -75,14 +75,6 @@ def _wall_ms(call: Callable[[], object], prepare: Callable[[], None] = lambda: N
         device.flush_l2()
         times.append(device.wall_ms(call))
     return statistics.median(times)
-
-
-def _peak_bytes(call: Callable[[], object]) -> int:
-    """Return the call's peak memory, on top of what is held between calls, such as weights."""
-    torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    call()
-    return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - held)
 
 
 def _busy_ms(call: Callable[[], object], head_start_ms: float) -> float:

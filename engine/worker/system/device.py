@@ -135,6 +135,14 @@ _now = time.perf_counter
 _synchronize = compat.native_synchronize or synchronize
 
 
+def peak_bytes(work: Callable[[], object]) -> int:
+    """Return the work's peak memory, on top of what is held between calls, such as weights."""
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    work()
+    return int(torch.cuda.memory_stats()["requested_bytes.all.peak"] - held)
+
+
 def release_memory() -> None:
     """Give cached memory back if the GPU is half full, since the sanitizer's worker needs it."""
     if torch.cuda.is_initialized():

@@ -7,7 +7,7 @@ from kernelopt import cli
 from kernelopt.cli import pr
 from kernelopt.engine.backends.handwritten.triton.render import render
 from kernelopt.engine.core.plan import Step
-from kernelopt.engine.core.recording import Call, Case, Edit, Launch, Site
+from kernelopt.engine.core.recording import Call, Case, Edit, Launch, LaunchExpression
 from kernelopt.engine.core.types import (
     GATES,
     CaseTiming,
@@ -26,7 +26,7 @@ SOURCE = (Path(__file__).parents[3] / "examples" / "triton-kernels" / PATH).read
 
 def engine(job, directory, progress):
     [target] = job.targets
-    site = Site(0, (("x", "(torch.bfloat16, 8192, 4096)"),))
+    site = LaunchExpression(0, (("x", "(torch.bfloat16, 8192, 4096)"),))
     launch = Launch(
         "triton", PATH, target.symbol, Step(target.symbol, (), {}, ("1",) * 3, {}), site
     )

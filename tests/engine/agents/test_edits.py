@@ -8,7 +8,7 @@ from kernelopt.engine.backends.handwritten.helion.text import HelionSubject
 from kernelopt.engine.backends.handwritten.triton.site import TritonSite
 from kernelopt.engine.backends.handwritten.triton.text import TritonSubject
 from kernelopt.engine.core.plan import Argument, Step
-from kernelopt.engine.core.recording import Call, Case, Edit, Launch, Site
+from kernelopt.engine.core.recording import Call, Case, Edit, Launch, LaunchExpression
 from kernelopt.engine.core.types import Settings
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.search import warm_start
@@ -31,7 +31,7 @@ def run(x):
     double[(8,)](x, BLOCK=128)
 """
 STEP = Step("double", (Argument("x", "*bf16", "bfloat16"),), {"BLOCK": 128}, ("8", "1", "1"), {})
-SITE = Site(0, (("x", "(torch.bfloat16, 4, 256)"),), ("x", "BLOCK"))
+SITE = LaunchExpression(0, (("x", "(torch.bfloat16, 4, 256)"),), ("x", "BLOCK"))
 LAUNCH = Launch("triton", "k.py", "double", STEP, SITE)
 CASE = Case(Call("", "k.py", "run", "", 2048, ()), LAUNCH)
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from kernelopt.engine.backends.handwritten.edits.splices import File, parse
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.plan import Step
-from kernelopt.engine.core.recording import Case, Site
+from kernelopt.engine.core.recording import Case, LaunchExpression
 
 
 @dataclass(frozen=True)
 class Kernel:
     step: Step
-    site: Site
+    site: LaunchExpression
     launch: ast.Call
     launcher: ast.FunctionDef
     module: ast.Module  # the launcher's file

@@ -10,7 +10,7 @@ from kernelopt.engine.backends.handwritten.triton import blocks
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
 from kernelopt.engine.core.plan import Argument, Step
-from kernelopt.engine.core.recording import Call, Case, Edit, Launch, Site
+from kernelopt.engine.core.recording import Call, Case, Edit, Launch, LaunchExpression
 from kernelopt.engine.gates.verdicts import Refusal
 
 ROW = "i = tl.arange(0, B)\nx += tl.program_id(0) * n\nv = tl.load(x + i, mask=i < n)\n"
@@ -27,7 +27,7 @@ def kernel(body, grid_reads=None, rest=""):
     )
     arguments = (*(Argument(p, "*fp32", "float32") for p in "xy"), Argument("n", "i32", "1000"))
     step = Step("k", arguments, {"B": 1024}, ("6", "1", "1"), {})
-    launch = Launch("triton", "m.py", "k", step, Site(0, (), grid_reads=grid_reads))
+    launch = Launch("triton", "m.py", "k", step, LaunchExpression(0, (), grid_reads=grid_reads))
     return Kernel.of(source, Case(Call("", "m.py", "f", "", 0, (launch,)), launch))
 
 

@@ -35,7 +35,8 @@ SINE, COSINE = r"tl_math\.sin\((\w+)\)", r"tl_math\.cos\((\w+)\)"
 class Model:
     def __init__(self, net):
         self.workspace, self.capture, self.stage = net.workspace, net.capture, net.stage
-        self._net, self.validator = net, Validator(net.evaluator.context, net.stage)
+        self._net, self.runner = net, net.pool.runner
+        self.validator = Validator(net.evaluator.context, net.stage)
 
     def winner(self, pattern, new=r"\g<0>"):
         """The first kernel that has the pattern, with that replaced."""
