@@ -226,14 +226,15 @@ def _regate(
     journal = Journal(workspace.private / "journal.jsonl")
     journal.begin(f"{folder}:{target.name}")
     context = SearchContext(workspace, settings, journal, target, pool, capture.environment)
-    files = {}
+    evaluator, files = Evaluator(context), {}
     for entry in entries:
         site = RegionSite(_find_region(capture, entry), capture, settings.max_memory_growth)
         candidate = folders.candidate_of(checkout, folder, entry)
         assert candidate
         files[entry.file] = (site, candidate)
+        evaluator.screen(site, [candidate])  # here, a compiler that dies is no verdict on it
     request = LoadPatched(str(root), target, str(root / folder))
-    staged = StagedModel(Evaluator(context), files, checkout, request)
+    staged = StagedModel(evaluator, files, checkout, request)
     confirmation = confirm(staged, settings, workspace.clock)
     if gate := confirmation.stopped_at:
         subject = "the model" if staged.refused is None else [*files][staged.refused]

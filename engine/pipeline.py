@@ -3,6 +3,7 @@
 capture -> tune sites by rules -> agents -> confirm and bisect -> result
 """
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from kernelopt.engine.backends.base import Backend, Stop
 from kernelopt.engine.backends.summary import Summary
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.types import Environment, Rejection, TargetResult
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.search import budget, checkpoint, warm_start
@@ -23,6 +25,8 @@ from kernelopt.engine.search.scheduler import Scheduler
 from kernelopt.engine.search.site import C, S, Winner
 from kernelopt.engine.search.validator import Validator
 from kernelopt.engine.store.checkout import Checkout
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -94,8 +98,8 @@ class Pipeline(Generic[S, C]):
             self._agents.check_machine(evaluator.context.environment)
             if (saved := checkpoint.load(evaluator, backend.sites, backend.coverage)) is not None:
                 return saved
-        with clock.limit(self._agents.share_for_rules * (deadline_s - clock.elapsed_s)):
-            winners = Scheduler(sites, backend.proposers, evaluator, backend.coverage).run()
+        seconds = self._agents.share_for_rules * (deadline_s - clock.elapsed_s)
+        winners = Scheduler(sites, backend.proposers, evaluator, backend.coverage).run(seconds)
         if backend.settings.llm:
             checkpoint.save(evaluator, winners, backend.coverage)
         return winners
@@ -112,15 +116,22 @@ class Pipeline(Generic[S, C]):
         subjects = [backend.subject(site, winners) for site in sites]
         with self._clock.limit(deadline_s - self._clock.elapsed_s):
             found = self._agents.search(backend.workspace, context.environment, subjects)
-        theirs = [
-            it for each in subjects if each.id in found and (it := each.prove(found[each.id]))
-        ]
+        theirs: list[Winner[S, C]] = []
+        with (
+            self._clock.limit(budget.AGENTS_PROOF_SHARE * self._clock.left_s),
+            ignoring(log, "the agents' other winners", OutOfTime, WorkerFailed),
+        ):
+            for subject in (each for each in subjects if each.id in found):
+                theirs += filter(None, [subject.prove(found[subject.id])])
         taken = {call for winner in theirs for call in winner.site.calls}
         return [*(winner for winner in winners if taken.isdisjoint(winner.site.calls)), *theirs]
 
     def _confirm(self, found: Sequence[Winner[S, C]]) -> TargetResult:
         backend, context = self._backend, self._backend.evaluator.context
-        winners = backend.select(found)
+        try:
+            winners = backend.select(found)
+        except Stop as stop:
+            return self._summary.result(stop.outcome, stop.cause, str(stop))
         if not self._is_worthwhile(winners):
             expected = backend.expected_speedup(winners) if winners else None
             return self._summary.without_winners(expected)

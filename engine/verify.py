@@ -79,18 +79,18 @@ def run(
         open_workspace(folders[0], host, clock, folders[1]) as workspace,
         open_pool(workspace) as pool,
     ):
-        return Verifier(submission, pool, clock, settings.min_speedup).run()
+        return Verifier(submission, pool, clock, settings).run()
 
 
 class Verifier(Change):
     """A submitted candidate brings its own host code, so one worker watches it in every gate."""
 
     def __init__(
-        self, submission: Submission, pool: WorkerPool, clock: Clock, min_speedup: float
+        self, submission: Submission, pool: WorkerPool, clock: Clock, settings: Settings
     ) -> None:
         super().__init__()
         self._submission, self._pool, self._clock = submission, pool, clock
-        self._settings = Settings(min_speedup=min_speedup)
+        self._settings = settings
         self._loaded: LoadedReference | None = None
         self._trace = ExecutionTrace()
         self._defines_kernels = False

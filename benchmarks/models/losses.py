@@ -52,9 +52,11 @@ def untimed_patch(job, workspace, directory):
     [target] = job.targets
     journal, checkout = Journal(directory.journal), Checkout(runs.ROOT)
     pruner = FolderPruner(job, checkout, journal)
-    with InductorBackend(workspace, job.settings, journal, target, checkout, pruner) as backend:
+    backend = InductorBackend(workspace, job.settings, journal, target, checkout, pruner)
+    with backend.workers:
         sites = backend.capture()
-        winners = Scheduler(sites, backend.proposers, backend.evaluator, backend.coverage).run()
+        scheduler = Scheduler(sites, backend.proposers, backend.evaluator, backend.coverage)
+        winners = scheduler.run(workspace.clock.left_s)
     return patch.build(checkout, target, sites[0].capture, winners)
 
 

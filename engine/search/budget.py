@@ -11,6 +11,7 @@ FIRST_CHOICES_SHARE = 0.75
 # With agents, the rules get this much. A paused run is resumed with a new budget.
 RULES_SHARE, RULES_SHARE_BEFORE_A_PAUSE = 0.5, 0.85
 AGENTS_SCREEN_SHARE = 0.6  # the rest is for gate 2
+AGENTS_PROOF_SHARE = 0.3  # of what is left after them, to try their winners at smaller sizes
 
 
 def for_target(left_s: float, waiting: int) -> float:

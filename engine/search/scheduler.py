@@ -43,16 +43,19 @@ class Scheduler(Generic[S, C]):
         self._savings = {site: REACHABLE * site.max_saving_ms for site in sites}
         self._tuners: dict[S, Tuner[S, C]] = {}
         self._winners: dict[S, Winner[S, C]] = {}
-        self._gate_2_s = budget.GATE_2_SHARE * self._clock.left_s
 
-    def run(self) -> list[Winner[S, C]]:
-        with ignoring(log, "the rest of the search", OutOfTime):
+    def run(self, seconds: float) -> list[Winner[S, C]]:
+        self._gate_2_s = budget.GATE_2_SHARE * seconds
+        with self._clock.limit(seconds), ignoring(log, "the rest of the search", OutOfTime):
             if not self._evaluator.context.has_gpu:  # nothing can be estimated, so all are tuned
                 while waiting := [site for site in self._savings if site not in self._tuners]:
                     self._tune(waiting)
             while self._step():
                 self._clock.check()
-        self._coverage.unfinished += sum(site not in self._tuners for site in self._chosen())
+        for site in self._chosen():  # with no winner, the time for gates 3 and 4 would go unused
+            if site in self._tuners and not self._winners:
+                self._prove(site)
+        self._coverage.unfinished += sum(site not in self._winners for site in self._chosen())
         savings = {site: self._savings[site] for site in self._winners}
         return [self._winners[site] for site in choose_disjoint(savings)]
 

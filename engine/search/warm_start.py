@@ -37,9 +37,10 @@ def load(tuner: Tuner[S, C]) -> list[tuple[CachedWinner, C]]:
 
 
 def same_site(tuner: Tuner[S, C]) -> Iterator[Sequence[C]]:
-    """Propose the site's own last winner, and end the search if it is as fast as it was."""
+    """Propose the site's own last winner, and end the search if it wins as it did then."""
     for cached, candidate in load(tuner):
         if cached.case == tuner.site.id:
             yield [candidate]
-            if cached.speedup and tuner.speedup() >= AS_FAST_AS_BEFORE * cached.speedup:
+            is_as_fast = cached.speedup and tuner.speedup() >= AS_FAST_AS_BEFORE * cached.speedup
+            if is_as_fast and tuner.find_winner():
                 tuner.stop("its cached winner is as fast as before")

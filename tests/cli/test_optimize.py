@@ -172,7 +172,7 @@ def test_only_a_run_that_had_no_time_to_confirm_holds_more_back_when_resumed(
     earlier = stopped(Target("net.py", "net.py"), "kept", cause, "", 3)
     run.write_result(Result((replace(earlier, trials=5),)))
     left_s = []
-    monkeypatch.setattr(Scheduler, "run", lambda self: left_s.append(self._clock.left_s) or [])
+    monkeypatch.setattr(Scheduler, "run", lambda _, seconds: left_s.append(seconds) or [])
     optimize.run(Job(str(tmp_path), (Target("net.py", "net.py"),), Settings(1000)), run, print)
     [search_s] = left_s
     assert search_s == pytest.approx(400, abs=30) if was_out_of_time else search_s > 500

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,14 +12,18 @@ from kernelopt.engine import config, report
 from kernelopt.engine.backends.handwritten import backend
 from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.backends.handwritten.staged import StagedEdits
-from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.recording import Case, Edit
 from kernelopt.engine.core.types import AgentSettings, CaseTiming, Host, Result, Settings, Verdict
 from kernelopt.engine.gates.verdicts import failed, inconclusive
 from kernelopt.engine.pipeline import Pipeline
 from kernelopt.engine.processes.workspace import open_workspace
-from kernelopt.engine.search import confirm
+from kernelopt.engine.search import confirm, warm_start
+from kernelopt.engine.search.scheduler import Scheduler
+from kernelopt.engine.search.site import Winner
+from kernelopt.engine.search.tuner import Tuner
 from tests.support.kernels import Recorded
+from tests.support.stopwatch import Stopwatch
 
 pytestmark = pytest.mark.xdist_group("pipeline")
 
@@ -144,6 +149,30 @@ def test_a_paused_run_does_not_ask_the_rules_again(zoo, monkeypatch):
     monkeypatch.setattr(backend.HandwrittenBackend, "proposers", None)
     judge_with(monkeypatch, lambda winners: PASSED if len(winners) == 2 else None)
     assert zoo.optimize(zoo.target, settings).gates[2] == PASSED
+
+
+def test_a_finalist_gets_gate_2_even_if_the_search_has_used_its_time(zoo, monkeypatch):
+    def out_of_time(self):
+        raise OutOfTime
+
+    judge_with(monkeypatch, lambda _: PASSED)
+    monkeypatch.setattr(Scheduler, "_step", out_of_time)
+    assert zoo.optimize(zoo.target).gates[2] == PASSED
+    monkeypatch.setattr(Tuner, "find_winner", out_of_time)
+    result = zoo.optimize(zoo.target)
+    assert (result.stop_cause, result.is_final) == ("budget", False)
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_a_cached_winner_ends_the_search_only_if_it_still_wins(zoo, cached, is_refused):
+    site, edit = zoo.site(zoo.large), Edit("settings", "", {"num_warps": 2})
+    warm_start.save(zoo.workspace.tuning_cache, [Winner(site, edit, None, 2.0, 1.0)])
+    site.time_ms, site.region, other = 2.0, None, Edit("settings", "", {"num_warps": 8})
+    gpu = SimpleNamespace(environment=replace(site.context.environment, gpu="made up"))
+    stopwatch = Stopwatch(site.context, gpu, lambda _: 1.0, lambda *_: is_refused)
+    tuner = Tuner(site, stopwatch, 60)
+    tuner.run([warm_start.same_site, lambda _: iter([[other]])])
+    assert (other.id in tuner.trials) == is_refused
 
 
 FASTER_WITH_8_WARPS = """

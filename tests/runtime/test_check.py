@@ -9,7 +9,10 @@ from kernelopt.engine import check
 from kernelopt.engine.backends.inductor import prune
 from kernelopt.engine.backends.inductor.staged import StagedModel
 from kernelopt.engine.config import Config
+from kernelopt.engine.core.protocol import Failure
 from kernelopt.engine.core.types import CaseTiming, Host, Settings, Verdict
+from kernelopt.engine.processes.client import WorkerFailed
+from kernelopt.engine.processes.pool import WorkerPool
 from kernelopt.engine.replacements.activation import ACTIVATION
 from kernelopt.engine.search import confirm
 from kernelopt.engine.store.checkout import Checkout
@@ -108,3 +111,13 @@ def test_it_holds_replacements_to_the_configs_memory_limit(patched, monkeypatch)
     config = Config(settings=Settings(max_memory_growth=0.1))
     [target] = check.run(patched["static"], config, Host(), lambda _: None).targets
     assert target.status == "stale" and "max-memory-growth is 10%" in target.reason
+
+
+@pytest.mark.slow
+def test_a_compiler_that_dies_decides_nothing(patched, monkeypatch):
+    def compile(*_, **__):
+        raise WorkerFailed(Failure("crash", "the worker died: Killed"))
+
+    monkeypatch.setattr(WorkerPool, "compile", compile)
+    [target] = check.run(patched["static"], Config(), Host(), lambda _: None).targets
+    assert (target.status, target.stale) == ("undecided", None)

@@ -43,4 +43,4 @@ class Stopwatch(Evaluator):
         def proposers(site):
             return LIBRARY_PROPOSERS if site.region.library else PROPOSERS
 
-        return Scheduler(sites, proposers, self, Coverage()).run()
+        return Scheduler(sites, proposers, self, Coverage()).run(600)

@@ -27,13 +27,13 @@ from kernelopt.engine.core.types import (
 )
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.report.summary import pluralize
-from kernelopt.engine.search import budget
 from kernelopt.engine.search.tuner import Proposer
 from kernelopt.engine.store.journal import Trial
 
 MAX_CASES = 8  # the largest are tuned
 MIN_OF_THE_LARGEST = 0.3  # a smaller case is not worth a share of the agents' tokens
-CONFIRM_BASE_S, CONFIRM_CASE_S = 20.0, 5.0
+CONFIRM_BASE_S, CONFIRM_CASE_S = 15.0, 3.0
+MIN_CONFIRM_SHARE = 0.2  # nothing tells beforehand how long a kernel takes to import and warm up
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ class HandwrittenBackend(Backend[CaseSite, Edit]):
         return LANGUAGES[self.target.kind].subject(site, self.evaluator, winners)
 
     def estimate_confirm_s(self) -> float:
-        bisection_s = budget.BISECTION_SHARE * self.workspace.clock.left_s * (len(self.sites) > 1)
-        return CONFIRM_BASE_S + CONFIRM_CASE_S * len(self.sites) + bisection_s
+        needed_s = CONFIRM_BASE_S + CONFIRM_CASE_S * len(self.sites)
+        return max(needed_s, MIN_CONFIRM_SHARE * self.workspace.clock.left_s)
 
     def stage(self, winners: Sequence[CaseWinner]) -> StagedEdits:
         tuned = [site.case for site in self._tuned]

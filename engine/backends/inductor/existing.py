@@ -40,10 +40,9 @@ class ExistingReplacements:
                 continue
             self.count += 1
             # A library call under `keep` is no site, nor is a case that a larger one stands for.
-            is_site = regions[0].id in known
-            if is_site and folders.belongs_to(checkout, entry, target, capture.environment):
-                for region in regions:
-                    self._ours[known.get(region.id) or RegionSite(region, capture)] = candidate
+            first = known.get(regions[0].id)
+            if first and folders.belongs_to(checkout, entry, target, capture.environment):
+                self._ours |= dict.fromkeys(map(first.with_region, regions), candidate)
             else:
                 self._others_calls.update(*(region.calls for region in regions))
 

@@ -86,8 +86,10 @@ class RegionSite(Site[Candidate]):
         plan = candidate.plan
         if not re.search(r"\bn\d+\b", str(codec.encode([plan.steps, plan.scratch]))):
             return []  # it was written for one size
-        growth = self._max_memory_growth
-        return [type(self)(each, self.capture, growth) for each in self.region.smaller]
+        return [*map(self.with_region, self.region.smaller)]
+
+    def with_region(self, region: Region) -> Self:
+        return type(self)(region, self.capture, self._max_memory_growth)
 
     def weight_with(self, smaller: Sequence[Self]) -> float:
         return replace(self.region, smaller=tuple(each.region for each in smaller)).weight

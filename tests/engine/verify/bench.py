@@ -55,7 +55,9 @@ class Bench:
 
     def run(self, submission, min_speedup=Settings.min_speedup):
         with self.clock.limit(LONGEST_VERIFICATION_S):
-            result = Verifier(submission, self.pool, self.clock, min_speedup).run()
+            result = Verifier(
+                submission, self.pool, self.clock, Settings(min_speedup=min_speedup)
+            ).run()
         tampered = any(gate.rule == "tampering" for gate in result.gates)
         if tampered and not self.keeps_tampered_worker:
             self.pool.runner.close()
