@@ -39,5 +39,5 @@ def resolve_for_fork(host: Host) -> Host | None:
 def list_notes(host: Host) -> tuple[str, ...]:
     """Return what a report must say about code that ran on this resolved host."""
     if host.sandbox == "landlock":
-        return (sandbox.remaining_network(),)
+        return (sandbox.REMAINING_NETWORK,)
     return (NOT_SANDBOXED,) if host.sandbox == "none" else ()

@@ -174,9 +174,8 @@ class Worker:
     def finish(self, timeout_s: float) -> None:
         """Let the process end by itself, for a wrapper that reports only then."""
         self._sockets[2].close()
-        deadline = time.monotonic() + min(timeout_s, self._workspace.clock.left_s)
-        while self._process and self._process.poll() is None and time.monotonic() < deadline:
-            time.sleep(POLL_S)
+        if self._process:
+            self._process.wait(min(timeout_s, self._workspace.clock.left_s))
         self.close()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The worker processes that one target needs."""
+"""Starts and stops the worker processes that one target needs."""
 
 import contextlib
 import os

@@ -69,10 +69,14 @@ def test_a_git_that_cannot_take_the_token_fails(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("answer", "status", "fix"),
     [
-        ((True, "NVIDIA A10, sm_86"), "ok", ""),
-        ((True, "Tesla T4, sm_75"), "failed", "sm_80"),
-        ((False, "The NVIDIA driver on your system is too old (found 12040)."), "failed", "580"),
-        ((False, "Torch not compiled with CUDA enabled"), "failed", "CUDA build"),
+        ((True, "NVIDIA A10", "86"), "ok", ""),
+        ((True, "Tesla T4", "75"), "failed", "sm_80"),
+        (
+            (False, "The NVIDIA driver on your system is too old (found 12040).", ""),
+            "failed",
+            "580",
+        ),
+        ((False, "Torch not compiled with CUDA enabled", ""), "failed", "CUDA build"),
     ],
 )
 def test_a_gpu_that_cannot_be_used_fails(monkeypatch, answer, status, fix):

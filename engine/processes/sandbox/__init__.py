@@ -7,10 +7,10 @@ from typing import Literal
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
 from kernelopt.engine.core.types import Host
 from kernelopt.engine.processes.sandbox import bubblewrap, environment, landlock
-from kernelopt.engine.processes.sandbox.landlock import remaining_network
+from kernelopt.engine.processes.sandbox.landlock import REMAINING_NETWORK
 from kernelopt.engine.processes.sandbox.process import Command, Process, Supervised
 
-__all__ = ["Command", "Kind", "Process", "remaining_network", "resolve", "start"]
+__all__ = ["REMAINING_NETWORK", "Command", "Kind", "Process", "resolve", "start"]
 
 Kind = Literal["docker", "bubblewrap", "landlock", "none"]
 

@@ -49,7 +49,7 @@ def start(host: Host, command: Command) -> Process:
     return _Container(container, watchdog)
 
 
-class _Container:
+class _Container(Process):
     def __init__(self, container: Any, watchdog: Watchdog) -> None:
         self._container, self._watchdog = container, watchdog
         self._status: int | None = None

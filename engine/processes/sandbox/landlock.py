@@ -5,7 +5,6 @@ import ctypes
 import errno
 import functools
 import sys
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -22,14 +21,10 @@ _SETTINGS = (
     *("*-release", "debian_version", "ssl/openssl.cnf", "ssl/certs"),
 )
 _PROBE_TIMEOUT_S = 30
-
-
-def remaining_network() -> str:
-    """Return the sentence that tells users what network a worker has under Landlock."""
-    return (
-        "Under Landlock the model can connect only to its own processes, but it shares this "
-        "machine's loopback, so local programs can connect to a port that it opens."
-    )
+REMAINING_NETWORK = (
+    "Under Landlock the model can connect only to its own processes, but it shares this "
+    "machine's loopback, so local programs can connect to a port that it opens."
+)
 
 
 def problem() -> str | None:
@@ -92,9 +87,7 @@ def _probe(abi: int) -> str | None:
     with temporary.folder() as folder:
         command = Command((), {}, folder, (), (), folder / "log")
         process = _start(Host(), words, {}, command, exposure.View(exposure.system(), ()))
-        deadline = time.monotonic() + _PROBE_TIMEOUT_S
-        while (status := process.poll()) is None and time.monotonic() < deadline:
-            time.sleep(0.01)
+        status = process.wait(_PROBE_TIMEOUT_S)
         process.kill()
         cause = "".join(command.log.read_text(errors="replace").splitlines()[-1:])
     if status == 0:

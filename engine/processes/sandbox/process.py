@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,7 @@ from kernelopt.engine.processes.supervisor.tree import PAGE_BYTES
 log = logging.getLogger(__name__)
 
 _DEFAULT_MEMORY_SHARE = 0.9
+_POLL_S = 0.05
 _SUPERVISE = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from kernelopt.engine.processes.supervisor.main import main; main()"
@@ -51,8 +53,15 @@ class Process(Protocol):
     def kill(self) -> None:
         """End the process and all that it started, and wait for that."""
 
+    def wait(self, timeout_s: float) -> int | None:
+        """Return the exit status, or None if it still runs after `timeout_s`."""
+        deadline = time.monotonic() + timeout_s
+        while (status := self.poll()) is None and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+        return status
 
-class LocalProcess(abc.ABC):
+
+class LocalProcess(Process):
     """A local process is a program that runs the worker and relays its exit status."""
 
     def __init__(

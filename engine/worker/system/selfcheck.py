@@ -22,8 +22,14 @@ def find_gpu() -> str:
     import torch
 
     (torch.ones(1, device="cuda") + 1).item()
-    properties = torch.cuda.get_device_properties(0)
-    return f"{properties.name}, sm_{properties.major}{properties.minor}"
+    return torch.cuda.get_device_name(0)
+
+
+def find_capability() -> str:
+    import torch
+
+    major, minor = torch.cuda.get_device_capability(0)
+    return f"{major}{minor}"
 
 
 def find_compiler() -> str:
@@ -48,5 +54,6 @@ if __name__ == "__main__":
     answers = {name: attempt(find_version, name) for name in ("torch", "triton", "numpy")}
     answers["python"] = attempt(platform.python_version)
     answers["gpu"] = attempt(find_gpu)
+    answers["capability"] = attempt(find_capability)
     answers["compiler"] = attempt(find_compiler)
     print("\n" + json.dumps(answers))

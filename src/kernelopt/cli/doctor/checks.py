@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import sys
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -72,7 +71,7 @@ def check_worker(host: Host) -> Iterator[Finding]:
         return
     yield from (_check_version(host, name, *answers[name]) for name in _MIN_VERSIONS)
     yield _check_compiler(*answers["compiler"])
-    yield _check_gpu(host, *answers["gpu"])
+    yield _check_gpu(host, *answers["gpu"], capability=answers["capability"][1])
 
 
 def _check_sandbox(host: Host) -> Finding:
@@ -81,7 +80,7 @@ def _check_sandbox(host: Host) -> Finding:
     except KerneloptError as error:
         return Finding("sandbox", "failed", "it cannot start", str(error))
     if kind == "landlock":
-        detail = f"landlock, so forks are refused. {sandbox.remaining_network()}"
+        detail = f"landlock, so forks are refused. {sandbox.REMAINING_NETWORK}"
         if host.sandbox == "auto":
             return Finding("sandbox", "warning", detail, bubblewrap.problem() or "")
         return Finding("sandbox", "ok", detail)
@@ -128,12 +127,12 @@ def _check_compiler(works: bool, detail: str) -> Finding:
     return Finding("compiler", "failed", detail, "install g++ and Python.h (python3-dev)")
 
 
-def _check_gpu(host: Host, works: bool, detail: str) -> Finding:
+def _check_gpu(host: Host, works: bool, detail: str, capability: str) -> Finding:
     driver = f", driver {version}" if (version := gpus.driver_version()) else ""
     if works:
-        name, _, capability = detail.rpartition(", sm_")
-        refusal = gpus.explain_unsupported(name, int(capability))
-        return Finding("gpu", "failed" if refusal else "ok", detail + driver, refusal or "")
+        refusal = gpus.explain_unsupported(detail, int(capability))
+        detail += f", sm_{capability}{driver}"
+        return Finding("gpu", "failed" if refusal else "ok", detail, refusal or "")
     if not gpus.is_expected():
         fix = "use a machine with an NVIDIA GPU and its driver, and check CUDA_VISIBLE_DEVICES"
         return Finding("gpu", "warning", "none, so runs end as `unmeasured`", fix)
@@ -148,10 +147,8 @@ def _run_selfcheck(host: Host) -> Answers:
     with temporary.folder() as folder:
         command = sandbox.Command(("-c", script), {}, folder, (), (folder,), folder / "log")
         process = sandbox.start(host, command)
-        deadline = time.monotonic() + _TIMEOUT_S
         try:
-            while (status := process.poll()) is None and time.monotonic() < deadline:
-                time.sleep(0.05)
+            status = process.wait(_TIMEOUT_S)
         finally:
             process.kill()
         lines = redact(command.log.read_text(errors="replace")).strip().splitlines()
