@@ -1,6 +1,5 @@
 """Answers the requests of a worker that launches kernels."""
 
-import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -150,13 +149,8 @@ class Session:
             timed = timing.time_arms(pair, seed)
             blocks.append(timed if times_only else _add_evidence(pair, timed, seed))
             busy.append(timing.busy_share(attempt))
-        timings = Timings(tuple(blocks), max(busy))
-        try:
-            if isinstance(pair, SubmissionPair):
-                pair.check_settings()
-        except errors.ViolationError as raised:
-            return dataclasses.replace(timings, violation=raised.violation)
-        return timings
+        violation = pair.find_tampering() if isinstance(pair, SubmissionPair) else None
+        return Timings(tuple(blocks), max(busy), violation=violation)
 
 
 def _add_evidence(pair: ModelPair, blocks: Blocks, seed: int) -> Blocks:

@@ -5,8 +5,10 @@ import inspect
 import json
 import logging
 import multiprocessing
+import operator
 import os
 import re
+import signal
 import subprocess
 import time
 from multiprocessing.connection import Connection, wait
@@ -101,7 +103,7 @@ def _kill(child: Any) -> None:
     """Kill a fork and its ptxas, which would otherwise go on taking a core."""
     with ignoring(log, "killing a ptxas that has ended", OSError):
         for pid in Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().split():
-            os.kill(int(pid), 9)
+            os.kill(int(pid), signal.SIGKILL)
     child.kill()
     child.join()
 
@@ -167,9 +169,7 @@ def _decode_constant(value: object) -> object:
 
 
 def _find_jit_function(module: Any, qualified_name: str) -> Any:
-    function = module
-    for name in qualified_name.split("."):
-        function = getattr(function, name)
+    function = operator.attrgetter(qualified_name)(module)
     while not isinstance(function, triton.JITFunction):
         if inspect.isfunction(function):  # `jit` was applied by assignment, under another name
             return triton.jit(function)

@@ -1,6 +1,7 @@
 """Replays a recorded call through two versions of its function, on one set of fenced inputs."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
@@ -31,6 +32,8 @@ from kernelopt.engine.worker.recording import store
 from kernelopt.engine.worker.recording.arguments import Arguments
 from kernelopt.engine.worker.system import device, frames, memory, variants
 from kernelopt.engine.worker.system.tensors import dtype_name, named_outputs, named_tensors
+
+log = logging.getLogger(__name__)
 
 NO_FLOAT64_FORM = (RuntimeError, TypeError, ValueError, KeyError, AssertionError, TritonError)
 Samples = dict[str, tuple[str, Tensor]]  # of each output, with its dtype
@@ -85,11 +88,8 @@ class CallReplay(RecordedCall):
         self.inputs: Sequence[Input] = list(self._fenced.values())
         sizes = (size for view in self._saved.views for size in view.layout[1])
         self.reduction_length = max(sizes, default=1)
-        self._timed = self._build(self._fenced_view)
-        self._changing = list(self._timed.tensors().values())
-
-    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self._timed.args, self._timed.kwargs
+        self.arguments = self._build(self._fenced_view)  # timed calls reuse these
+        self._changing = list(self.arguments.tensors().values())
 
     def _fenced_view(self, view: store.View) -> Tensor:
         it = self._fenced.get(view.storage)
@@ -110,7 +110,7 @@ class CallReplay(RecordedCall):
         torch.autograd.graph.increment_version(self._changing)
 
     def call(self, arm: str) -> Any:
-        return self._timed.call(self.arms[arm])
+        return self.arguments.call(self.arms[arm])
 
     def run(self, arm: Arm) -> Outputs:
         allocator, arguments = memory.Allocator(), self._build(self._fenced_view)
@@ -178,6 +178,7 @@ class CallReplay(RecordedCall):
             except NO_FLOAT64_FORM as error:
                 if not device.is_usable():
                     raise
+                log.debug("no float64 reference when it claims to be %s: %r", claimed, error)
                 causes.append(errors.describe(error))
         self._no_float64 = causes[0]
         raise errors.NoFloat64Form(self._no_float64)

@@ -24,11 +24,11 @@ MAX_PROBES = 3
 Choice = Callable[[int, int], int]
 
 
-def _ragged(low: int, high: int) -> int:
+def _choose_odd(low: int, high: int) -> int:
     return min(high, (low + high) // 2 | 1)
 
 
-def _round(low: int, high: int) -> int:
+def _choose_multiple(low: int, high: int) -> int:
     """Choose a size for a model whose sizes must be multiples of something."""
     unit = math.gcd(low, high) or 1
     return low + (high - low + unit) // (2 * unit) * unit
@@ -38,7 +38,7 @@ def trace_probes(workload: Workload, compiled: Callable[..., Any], taps: Taps) -
     """Trace the same compiled code on inputs between each two neighbouring cases."""
     cases = sorted(workload.cases, key=lambda c: -sum(map(Tensor.numel, c.tensors().values())))
     for high, low in itertools.islice(itertools.pairwise(cases), MAX_PROBES):
-        for choose in (_ragged, _round):
+        for choose in (_choose_odd, _choose_multiple):
             trace = None
             with device.tolerate("a size between two cases", UserCodeError, torch.OutOfMemoryError):
                 if not (case := between(low, high, choose)):
@@ -50,7 +50,7 @@ def trace_probes(workload: Workload, compiled: Callable[..., Any], taps: Taps) -
                 break
 
 
-def between(low: Case, high: Case, choose: Choice = _ragged) -> Case | None:
+def between(low: Case, high: Case, choose: Choice = _choose_odd) -> Case | None:
     """Return a case of sizes in between, or None unless each low tensor fits in its high one."""
     small, large = low.tensors(), high.tensors()
     if small.keys() != large.keys() or not all(_fits(small[n], t) for n, t in large.items()):

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -19,7 +20,7 @@ LIBRARY_PREFIXES = ("extern_kernels.", "torch.ops.", "aten.")
 
 @dataclass(eq=False)
 class WrapperLine:
-    """A site is one call in a wrapper's source."""
+    """A wrapper line holds one launch or library call in a wrapper's source."""
 
     name: str
     is_library: bool
@@ -58,13 +59,8 @@ class Taps:
         self.too_large: str | None = None
         runtime.intercept(self._edit)
 
-    @contextlib.contextmanager
-    def listen(self, listener: Listener) -> Iterator[None]:
-        self._listener = listener
-        try:
-            yield
-        finally:
-            self._listener = Call.run
+    def listen(self, listener: Listener) -> contextlib.AbstractContextManager[object]:
+        return mock.patch.object(self, "_listener", listener)
 
     def _edit(self, source: str, lines: list[str], scope: dict[str, Any]) -> None:
         if "CppWrapperCodeCache" in source:

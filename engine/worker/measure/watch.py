@@ -97,7 +97,7 @@ class LaunchWatch:
 
 def _may_be_fatal(launch: SubmissionLaunch) -> bool:
     grid = zip(map(int, launch.job.step.grid), static.MAX_GRID, strict=True)
-    return launch.largest_numel > static.INT32_LIMIT or any(size > most for size, most in grid)
+    return launch.largest_numel > static.INT32_LIMIT or any(size > limit for size, limit in grid)
 
 
 def _spell(value: object) -> str:

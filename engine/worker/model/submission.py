@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from triton.runtime.errors import OutOfResources
 
-from kernelopt.engine.core.measurements import CaseEvidence
+from kernelopt.engine.core.measurements import CaseEvidence, Violation
 from kernelopt.engine.core.protocol import ExecutionTrace
 from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.errors import OutOfDomain, UserCodeError, ViolationError, blame_user
@@ -107,19 +108,21 @@ class SubmissionPair(ModelPair):
         allocator = memory.Allocator()
         with PoisonAllocations(allocator):
             outputs = super().run(arm)
-        self.check_settings()
+        if tampering := self.find_tampering():
+            raise ViolationError(tampering.rule, tampering.detail)
         if self._launches.streams - {device.stream()}:
             raise ViolationError("streams", "it launches a kernel on another stream")
         if not allocator.release():
             raise ViolationError("bounds", "it writes outside a tensor that it allocated")
         return outputs
 
-    def check_settings(self) -> None:
+    def find_tampering(self) -> Violation | None:
         if self._changed_options:
-            raise ViolationError("tampering", f"it changes Inductor's {self._changed_options[0]}")
+            return Violation("tampering", f"it changes Inductor's {self._changed_options[0]}")
         for name, value in _read_settings(self.workload.module).items():
             if value != self._settings[name]:
-                raise ViolationError("tampering", f"it changes {name}")
+                return Violation("tampering", f"it changes {name}")
+        return None
 
     def trace_reference(self) -> ExecutionTrace:
         operations = OperationWatch()
@@ -169,15 +172,13 @@ class SubmissionPair(ModelPair):
 
 @contextlib.contextmanager
 def _force_config(tuner: Any, config: Any) -> Iterator[None]:
-    configs, tuner.configs = tuner.configs, [config]
     try:
-        yield
+        with mock.patch.object(tuner, "configs", [config]):
+            yield
     except UserCodeError as error:
         if not isinstance(error.__cause__, OutOfResources):  # the tuner skips those too
             raise
         log.debug("skipped %s: %s", config, error)
-    finally:
-        tuner.configs = configs
 
 
 def _inductor_options() -> dict[str, Any]:

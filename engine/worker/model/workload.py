@@ -180,7 +180,7 @@ class Workload:
 def load(root: Path, target: Target) -> Workload:
     with blame_user(root):
         if target.commands:
-            file, module, calls = models.load(root, target, device.current().type)
+            file, module, calls = models.load(root, target)
             return Workload(root, target, file, module, [Case(*call) for call in calls])
         file = sources.import_file(root / target.path, root)
         if not device.has_gpu():

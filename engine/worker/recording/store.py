@@ -88,7 +88,7 @@ class Snapshot(pickle.Pickler):
     def __init__(self, value: object) -> None:
         self._structure = io.BytesIO()
         super().__init__(self._structure)
-        self.storages: list[torch.UntypedStorage] = []
+        self._storages: dict[int, torch.UntypedStorage] = {}  # by address
         self.views: list[View] = []
         self._floats: list[float] = []
         self._seen: dict[int, tuple[Tensor, int]] = {}
@@ -106,7 +106,7 @@ class Snapshot(pickle.Pickler):
 
     @property
     def nbytes(self) -> int:
-        return sum(storage.nbytes() for storage in self.storages)
+        return sum(storage.nbytes() for storage in self._storages.values())
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) is float:
@@ -131,15 +131,13 @@ class Snapshot(pickle.Pickler):
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
             raise TypeError(f"one is a {type(tensor).__name__} of layout {tensor.layout}")
         storage = tensor.untyped_storage()
-        addresses = [known.data_ptr() for known in self.storages]
-        if storage.data_ptr() not in addresses:
-            self.storages.append(storage)
-        index = [*addresses, storage.data_ptr()].index(storage.data_ptr())
+        self._storages.setdefault(storage.data_ptr(), storage)
+        index = list(self._storages).index(storage.data_ptr())
         layout = (int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
         return View(index, tensor.dtype, layout, tensor.requires_grad, type(tensor) is not Tensor)
 
     def save(self, name: str) -> None:
-        files = [(_write(storage), storage.device.type) for storage in self.storages]
+        files = [(_write(storage), storage.device.type) for storage in self._storages.values()]
         content = pickle.dumps((self._structure.getvalue(), self.views, self._floats, files))
         _write_atomically(folder() / f"{name}.arguments", content)
 

@@ -7,6 +7,7 @@ import re
 import sys
 from pathlib import Path
 from types import ModuleType
+from unittest import mock
 
 
 def write_kernel_file(folder: Path, source: str) -> Path:
@@ -19,11 +20,8 @@ def write_kernel_file(folder: Path, source: str) -> Path:
 
 def import_file(path: Path, root: Path | None = None) -> ModuleType:
     """Import a user's file, leaving no `__pycache__` in the checkout."""
-    before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
+    with mock.patch.object(sys, "dont_write_bytecode", True):
         return _import(path, root or path.parent)
-    finally:
-        sys.dont_write_bytecode = before
 
 
 def _import(path: Path, root: Path) -> ModuleType:

@@ -23,7 +23,7 @@ def describe_shapes(tensors: Iterable[Tensor]) -> str:
 
 
 def named_state(module: nn.Module) -> dict[str, Tensor]:
-    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+    return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
 def named_leaves(name: str, value: Any, kind: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:

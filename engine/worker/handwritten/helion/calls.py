@@ -24,8 +24,6 @@ from kernelopt.engine.worker.handwritten.guards import _kernelopt_describe, _ker
 from kernelopt.engine.worker.handwritten.helion import generated
 from kernelopt.engine.worker.system import device, variants
 
-_float64_folder: list[Path] = []  # holds one while a reference is computed
-
 
 @contextlib.contextmanager
 def watch(listener: Listener) -> Iterator[None]:
@@ -125,6 +123,8 @@ def _version() -> str:
 class ReplayedKernel:
     """This kernel does not tune itself again, but takes the config that it was recorded with."""
 
+    float64_folder: Path | None = None  # set while a reference is computed
+
     def __init__(self, kernel: Any, config: Config | None) -> None:
         kernel.settings.output_origin_lines = False  # so that a moved kernel needs no new compile
         self._kernel, self._config = kernel, config
@@ -136,8 +136,8 @@ class ReplayedKernel:
         return self._kernel.bind(whole), whole
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _float64_folder:
-            wide = generated.build_float64(self._bound, _float64_folder[0])
+        if self.float64_folder:
+            wide = generated.build_float64(self._bound, self.float64_folder)
             return wide(*self.positional(*args, **kwargs))
         if self._bound is None:
             self._bound, _ = self.bind(*args, **kwargs)
@@ -179,10 +179,5 @@ def _kernel_in(module: ModuleType, file: Path, name: str) -> tuple[Any, dict[str
     return scope[name] if isinstance(scope[name], helion.Kernel) else original, scope
 
 
-@contextlib.contextmanager
-def use_float64(folder: Path) -> Iterator[None]:
-    _float64_folder.append(folder)
-    try:
-        yield
-    finally:
-        _float64_folder.clear()
+def use_float64(folder: Path) -> contextlib.AbstractContextManager[object]:
+    return mock.patch.object(ReplayedKernel, "float64_folder", folder)

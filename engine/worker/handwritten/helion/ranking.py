@@ -49,7 +49,7 @@ class _Bound:
 
     def __init__(self, replay: CallReplay) -> None:
         self._replay, self._baseline = replay, cast(calls.ReplayedKernel, replay.arms["baseline"])
-        args, kwargs = replay.arguments()
+        args, kwargs = replay.arguments.args, replay.arguments.kwargs
         self.bound, self.args = self._baseline.bind(*args, **kwargs)
 
     def generate(self, config: Config) -> Generated:

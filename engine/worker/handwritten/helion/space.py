@@ -155,9 +155,9 @@ class Space:
     def _fits(self, flat: Any) -> bool:
         """Return whether its tile is of a sensible size. That of Helion's default always is."""
         threads = 32 * flat[self._forms.num_warps_index]
-        most = max(min(MAX_ELEMENTS, MAX_PER_THREAD * threads), self._elements(self._default))
+        limit = max(min(MAX_ELEMENTS, MAX_PER_THREAD * threads), self._elements(self._default))
         return (
-            self._elements(flat) <= most
+            self._elements(flat) <= limit
             and self._operand_bytes(flat) <= MAX_OPERAND_BYTES
             and self._tiles(flat) >= min(MIN_TILES, self._tiles(self._default) / 16)
         )

@@ -1,4 +1,4 @@
-"""RandomTape the inputs that gates 2 and 3 run on. A draw depends on its seed alone."""
+"""Draws the inputs that gates 2 and 3 run on. A draw depends on its seed alone."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
