@@ -83,7 +83,7 @@ def run(
 
 
 class Verifier(Change):
-    """A submitted candidate brings its own host code, so one worker watches it in every gate."""
+    """A submitted candidate brings its own host code, so the runner also runs gates 3 and 4."""
 
     def __init__(
         self, submission: Submission, pool: WorkerPool, clock: Clock, settings: Settings

@@ -72,9 +72,12 @@ def _start_janitor(path: Path) -> subprocess.Popen[bytes]:
 
 def _remove_abandoned(parent: Path) -> None:
     for path in parent.glob(f"{_PREFIX}*"):
-        with ignoring(log, f"removing {path}", OSError):  # it is in use, or already gone
-            if _is_ours(path):
-                with _lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        with ignoring(log, f"removing {path}", OSError):
+            if _is_ours(path):  # and its lock is held for as long as it is in use
+                with (
+                    contextlib.suppress(BlockingIOError),
+                    _lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB),
+                ):
                     shutil.rmtree(path, ignore_errors=True)
 
 

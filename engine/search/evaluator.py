@@ -16,7 +16,7 @@ from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.processes.pool import COMPILE_TIMEOUT_S, fresh_seed
 from kernelopt.engine.search.context import SearchContext
 from kernelopt.engine.search.site import C, S, Site, Winner
-from kernelopt.engine.store.journal import Stage, Trial
+from kernelopt.engine.store.journal import Trial, TrialStage
 
 log = logging.getLogger(__name__)
 
@@ -174,14 +174,15 @@ class Evaluator:
         key = codec.digest([type(request).__name__, request])
         if may_ask and key not in self._replies:
             self._replies[key] = None
+            log.debug("asking for %s. The search goes on without it if that fails.", request)
             with ignoring(log, type(request).__name__, WorkerFailed):
                 self._replies[key] = self._pool.runner.ask(request, timeout_s)
         return self._replies.get(key)
 
-    def recall(self, site: Site[C], candidate: C, stage: Stage) -> Trial | None:
+    def recall(self, site: Site[C], candidate: C, stage: TrialStage) -> Trial | None:
         return self.trials.get((site.id, site.trial_key(candidate, stage), stage))
 
-    def _record(self, site: Site[C], candidate: C, stage: Stage, **found: Any) -> Trial:
+    def _record(self, site: Site[C], candidate: C, stage: TrialStage, **found: Any) -> Trial:
         key, origin = site.trial_key(candidate, stage), candidate.recipe.proposer
         trial = Trial(
             self.context.target.name, site.id, key, stage, origin, candidate.description, **found
@@ -191,7 +192,8 @@ class Evaluator:
         if verdict := trial.verdict:
             outcome = f"{verdict.name} gate {verdict.status}: {verdict.reason}"
         else:
-            outcome = f"screened in {trial.time_ms:.4g} ms" if trial.time_ms else "screened"
+            timed = f", and took {trial.time_ms:.4g} ms" if trial.time_ms else ""
+            outcome = f"passed gate 1 and the screen{timed}"
         rule = "/".join(filter(None, (origin, candidate.recipe.rule)))
         log.debug("%s on %s (%s): %s", rule, site.name, candidate.description, outcome)
         return trial

@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 from kernelopt.engine.core.measurements import Binary, Examination, Screening
 from kernelopt.engine.core.protocol import KernelJob, Request
 from kernelopt.engine.core.recipe import Recipe
-from kernelopt.engine.store.journal import Stage, Trial
+from kernelopt.engine.store.journal import Trial, TrialStage
 from kernelopt.engine.store.tuning_cache import CachedWinner, CacheKey
 
 MIN_SPEEDUP = 1.02  # a smaller gain in a search timing is as likely luck
@@ -106,7 +106,7 @@ class Site(ABC, Generic[C]):
         """Return why the site cannot be tuned, where it takes a worker to find that out."""
         return None
 
-    def trial_key(self, candidate: C, stage: Stage) -> str:
+    def trial_key(self, candidate: C, stage: TrialStage) -> str:
         """Return the key under which the journal keeps a candidate's trial."""
         return candidate.id
 

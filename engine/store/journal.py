@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 
-Stage = Literal["screen", "gates"]
+TrialStage = Literal["screen", "gates"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Trial:
     target: str
     region: str  # the site's id
     candidate: str
-    stage: Stage
+    stage: TrialStage
     proposer: str
     description: str
     verdict: Verdict | None = None  # None: it came through the screen
@@ -100,7 +100,7 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.memos: dict[tuple[str, str], Memo] = {}  # by target and key
-        self._trials: dict[tuple[str, str, str, Stage], Trial] = {}
+        self._trials: dict[tuple[str, str, str, TrialStage], Trial] = {}
         self.finished: dict[str, Finished] = {}
         self.damaged_lines: list[int] = []  # skipped, so that their work is done again
         self._sources: str | None = None
@@ -118,7 +118,7 @@ class Journal:
         if sources != self._sources:
             self.append(Started(sources))
 
-    def trials_of(self, target: str) -> dict[tuple[str, str, Stage], Trial]:
+    def trials_of(self, target: str) -> dict[tuple[str, str, TrialStage], Trial]:
         return {key[1:]: trial for key, trial in self._trials.items() if key[0] == target}
 
     def append(self, record: Record) -> None:

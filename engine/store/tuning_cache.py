@@ -67,9 +67,8 @@ class TuningCache:
 
     def get(self, key: CacheKey) -> CacheEntry:
         entry = CacheEntry()
-        if self._folder:
-            file = self._folder / _file_name(key)
-            with ignoring(log, "reading the tuning cache", OSError, ValueError):
+        with ignoring(log, "reading the tuning cache", OSError, ValueError):
+            if self._folder and (file := self._folder / _file_name(key)).exists():
                 entry = codec.decode(CacheEntry, json.loads(file.read_bytes()))
                 os.utime(file)  # the least recently used families are evicted first
         return entry if entry.version == VERSION else CacheEntry()

@@ -20,7 +20,7 @@ from kernelopt.engine.search.context import SearchContext
 from kernelopt.engine.search.site import MIN_SPEEDUP, Site, Winner
 from kernelopt.engine.search.tuner import Tuner
 from kernelopt.engine.store.checkout import Checkout
-from kernelopt.engine.store.journal import Stage
+from kernelopt.engine.store.journal import TrialStage
 
 
 class CaseSite(Site[Edit]):
@@ -78,7 +78,7 @@ class CaseSite(Site[Edit]):
     def bare_request(self, candidate: Edit) -> SanitizeEdit:
         return SanitizeEdit(self.replay(candidate))
 
-    def trial_key(self, candidate: Edit, stage: Stage) -> str:
+    def trial_key(self, candidate: Edit, stage: TrialStage) -> str:
         # A trial holds only for its text, and a verdict only for the fingerprint in its guard.
         text = self._stamped.get(candidate.id, self.source) if stage == "gates" else self.source
         return codec.digest([text, self.context.environment.gpu, candidate.id])

@@ -21,7 +21,8 @@ the recipe's parameters, and must be JSON data. The gates check whatever it yiel
         pairs, _ = rewrites.vectorize(stage, axis, 2)
         yield schedule_stage(region, pairs, Layout(pairs).list_tilings()[0], per_lane=2)
 
-`passes.rewrites` has the loop transformations. `split_reduction` is a rule with several launches.
+docs/architecture.md explains these terms, and how to test a rule. `split_reduction` is a rule with
+several launches.
 """
 
 import importlib

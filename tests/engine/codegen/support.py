@@ -1,5 +1,7 @@
 """Makes small regions by hand, and finds schedules and choices by their recipe."""
 
+from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
+from kernelopt.engine.codegen.schedules import find_schedules
 from kernelopt.engine.core.plan import (
     Argument,
     Buffer,
@@ -37,3 +39,13 @@ def region_of(*bodies, outputs=None):
 def has_recipe(found, rule, **parameters):
     """Return whether it came from that rule with those parameters. None stands for any rule."""
     return rule in (None, found.rule) and parameters.items() <= found.parameters.items()
+
+
+def passing(net, region, rule, **parameters):
+    """Return the rule's first plan for the region, which must pass gates 1 and 2."""
+    found = [each for each in find_schedules(region) if has_recipe(each, rule, **parameters)]
+    assert found, f"{rule} gave no new schedule. `--log-level=DEBUG` says why."
+    plan = resize_for_interpreter(found[0].plans[0])
+    verdict = net.try_plan(region, plan)
+    assert verdict.passed, f"{verdict.reason}\n{plan.source}"
+    return plan

@@ -14,15 +14,16 @@ def test_each_rule_logs_what_it_gave_or_why_it_was_skipped(caplog):
         found = find_schedules(region_of([]))
     results = {rule: result for rule, kernels, result in (r.args for r in caplog.records)}
     assert list(results) == [module.replace("_", "-") for module in schedules.RULES]
-    assert results.pop("pointwise-tiles") == len(found) > 0
-    assert all(isinstance(reason, Unsupported) for reason in results.values())
+    assert results["pointwise-tiles"] == sum(each.rule == "pointwise-tiles" for each in found) > 0
+    assert isinstance(results["row-reduction"], Unsupported)
 
 
 def test_the_example_in_the_packages_docstring_is_a_rule(tmp_path, monkeypatch):
     example = [line for line in schedules.__doc__.splitlines() if line.startswith("    ")]
     (tmp_path / "pairs.py").write_text(textwrap.dedent("\n".join(example)))
     monkeypatch.setattr(schedules, "__path__", [*schedules.__path__, str(tmp_path)])
-    monkeypatch.setattr(schedules, "RULES", (*schedules.RULES, "pairs"))
-    *_, last = find_schedules(region := region_of([]))
-    assert (last.rule, last.parameters["per_lane"]) == ("pairs", 2)
-    static.check_plan(region, last.plans[0])
+    monkeypatch.setattr(schedules, "RULES", ("pairs",))
+    region = region_of([])
+    [found] = (each for each in find_schedules(region) if each.rule == "pairs")
+    assert found.parameters["per_lane"] == 2
+    static.check_plan(region, found.plans[0])

@@ -3,10 +3,9 @@
 import pytest
 
 from kernelopt.engine.backends.inductor.proposers.horizontal_fusion import fuse_horizontally
-from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
 from kernelopt.engine.codegen.ir import Unsupported
-from kernelopt.engine.codegen.schedules import find_schedules, gather_table, split_reduction
-from tests.engine.codegen.support import has_recipe
+from kernelopt.engine.codegen.schedules import gather_table, split_reduction
+from tests.engine.codegen.support import passing
 from tests.support.engine import captured_source
 
 pytestmark = pytest.mark.xdist_group("small kernels")
@@ -55,14 +54,6 @@ def net(tmp_path_factory):
 def longest_with(net, operation):
     regions = (r for r in net.capture.regions if operation in " ".join(r.kernels))
     return max(regions, key=lambda region: len(region.kernels))
-
-
-def passing(net, region, rule, **parameters):
-    found = next(each for each in find_schedules(region) if has_recipe(each, rule, **parameters))
-    plan = resize_for_interpreter(found.plans[0])
-    verdict = net.try_plan(region, plan)
-    assert verdict.passed, f"{verdict.reason}\n{plan.source}"
-    return plan
 
 
 def test_independent_launches_with_grids_of_their_own_become_one(net):
