@@ -1,7 +1,6 @@
 """Defines the requests that a worker answers about hand-written kernels."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from kernelopt.engine.core.measurements import Examination, Screening, Timings
 from kernelopt.engine.core.protocol import ImportContext, Request
@@ -87,11 +86,3 @@ class TimeEdit(Request[Timings]):
     replay: Replay
     seed: int
     attempt: int = 0
-
-
-@dataclass(frozen=True)
-class AskAdapter(Request[dict[str, Any]]):
-    """Pass a proposer's question to the worker's adapter for that kind of kernel."""
-
-    replay: Replay
-    question: dict[str, Any]

@@ -1,9 +1,11 @@
-"""Defines the messages between the Helion proposer and the worker's Helion adapter."""
+"""Defines the requests that a worker answers about the configs of a Helion kernel."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from kernelopt.engine.core.protocol import KernelJob
+from kernelopt.engine.core.edit_protocol import Replay
+from kernelopt.engine.core.measurements import Screening
+from kernelopt.engine.core.protocol import KernelJob, Request
 from kernelopt.engine.core.recording import Overlap
 
 Config = dict[str, Any]  # the keywords of a `helion.Config`
@@ -29,31 +31,6 @@ class Ranked:
 
 
 @dataclass(frozen=True)
-class Suggest:
-    """Ask for `Suggestions` of configs to try next."""
-
-    count: int
-    seeds: tuple[Config, ...]  # they may be another kernel's, or another size's
-    ranked: tuple[Ranked, ...]
-    taken: tuple[Config, ...]  # suggested before, whether ranked or not
-
-
-@dataclass(frozen=True)
-class Generate:
-    """Ask for the `Generated` Triton code of one config."""
-
-    config: Config
-
-
-@dataclass(frozen=True)
-class Try:
-    """Ask for a config's `Screening`. It is timed beside the leader, which cancels clock drift."""
-
-    config: Config
-    leader: Ranked
-
-
-@dataclass(frozen=True)
 class Generated:
     config: Config
     jobs: tuple[KernelJob, ...]  # none if Helion refuses the config
@@ -61,9 +38,28 @@ class Generated:
 
 
 @dataclass(frozen=True)
-class Suggestions:
-    configs: tuple[Generated, ...]
+class Suggest(Request[tuple[Generated, ...]]):
+    """Suggest configs to try next, each with its code."""
+
+    replay: Replay
+    count: int
+    seeds: tuple[Config, ...]  # they may be another kernel's, or another size's
+    ranked: tuple[Ranked, ...]
+    taken: tuple[Config, ...]  # suggested before, whether ranked or not
 
 
-Question = Suggest | Generate | Try
-QUESTIONS: dict[str, type[Question]] = {kind.__name__: kind for kind in (Suggest, Generate, Try)}
+@dataclass(frozen=True)
+class Generate(Request[Generated]):
+    """Generate the Triton code of one config."""
+
+    replay: Replay
+    config: Config
+
+
+@dataclass(frozen=True)
+class Try(Request[Screening]):
+    """Screen a config. It is timed beside the leader, which cancels clock drift."""
+
+    replay: Replay
+    config: Config
+    leader: Ranked

@@ -55,9 +55,6 @@ class Adapter(Protocol):
     def use_float64(self, folder: Path) -> AbstractContextManager[object]:
         """Make kernels that are given float64 tensors compute in float64 throughout."""
 
-    def answer(self, replay: Any, question: dict[str, Any]) -> dict[str, Any]:
-        """Answer a proposer's `AskAdapter` request about a `CallReplay`."""
-
 
 def load(kind: str) -> Adapter:
     return cast(Adapter, importlib.import_module(f"{__package__}.{kind}"))

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kernelopt.engine.core import edit_protocol
 from kernelopt.engine.core.edit_protocol import Replay
+from kernelopt.engine.core.helion_protocol import Generate, Suggest, Try
 from kernelopt.engine.core.measurements import Examination, Screening, Timings
 from kernelopt.engine.core.protocol import Request
 from kernelopt.engine.core.recording import Launch
@@ -66,8 +67,11 @@ class KernelSession:
                 return None
             case edit_protocol.TimeEdit(spec, seed, attempt):
                 return _time(self._load_replay(spec).warm_up(), seed, attempt)
-            case edit_protocol.AskAdapter(spec, question):
-                return adapter.load(spec.kind).answer(self._load_replay(spec), question)
+            case Suggest(spec) | Generate(spec) | Try(spec):
+                # Helion is optional, so it is imported only when it is needed.
+                from kernelopt.engine.worker.handwritten.helion import ranking
+
+                return ranking.answer(self._load_replay(spec), request)
         raise ValueError(f"this worker does not answer {type(request).__name__}")
 
     def _fingerprints(self, request: edit_protocol.Fingerprint) -> dict[str, str]:

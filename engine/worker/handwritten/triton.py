@@ -50,10 +50,6 @@ def fingerprint(module: ModuleType, file: Path, name: str) -> str:
     return str(scope["_kernelopt_fingerprint"](launcher.__code__, scope))
 
 
-def answer(replay: object, question: dict[str, Any]) -> dict[str, Any]:
-    raise ValueError("Triton's proposers have no questions")
-
-
 def watch(listener: adapter.Listener) -> contextlib.AbstractContextManager[object]:
     """Hook `kernel[grid]`, which comes before any autotuner, however that is subclassed."""
     stock = KernelInterface.__getitem__

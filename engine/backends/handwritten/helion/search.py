@@ -3,27 +3,14 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
 
 from kernelopt.engine.backends.handwritten.helion import pins
-from kernelopt.engine.backends.handwritten.site import CaseSite, CaseTuner
+from kernelopt.engine.backends.handwritten.site import CaseTuner
 from kernelopt.engine.core import codec
-from kernelopt.engine.core.edit_protocol import AskAdapter
-from kernelopt.engine.core.helion_protocol import (
-    Config,
-    Details,
-    Generated,
-    Question,
-    Ranked,
-    Suggest,
-    Suggestions,
-    Try,
-)
-from kernelopt.engine.core.measurements import Binary, Screening
+from kernelopt.engine.core.helion_protocol import Config, Details, Generated, Ranked, Suggest, Try
+from kernelopt.engine.core.measurements import Binary
 from kernelopt.engine.core.recording import Case, Edit
 from kernelopt.engine.search import warm_start
-
-Answer = TypeVar("Answer")
 
 NAME = "configs"
 BATCH = 20
@@ -38,20 +25,12 @@ def details_of(case: Case) -> Details:
     return codec.decode(Details, case.launch.details)
 
 
-def ask(
-    site: CaseSite, question: Question, answer: type[Answer], timeout_s: float | None = None
-) -> Answer:
-    message = {"name": type(question).__name__, "body": codec.encode(question)}
-    request = AskAdapter(site.replay(site.baseline), message)
-    return codec.decode(answer, site.context.pool.runner.ask(request, timeout_s))
-
-
 def propose(tuner: CaseTuner) -> Iterator[Sequence[Edit]]:
     """Screen each config here, which spares Helion a new trace, and yield only an empty batch."""
     site, context = tuner.site, tuner.context
     context.clock.say(f"searching {site.name}")
     retired = (each.guard for each in site.retired if each.guard.is_at(site.case))
-    seeds = [guard.config for guard in retired if isinstance(guard.config, dict) and guard.config]
+    seeds = [guard.config for guard in retired if guard.config]
     seeds += [edit.settings for _, edit in warm_start.load(tuner)]
     search = _Search(tuner, details_of(site.case).config, seeds)
     if not pins.can_pin(site.source, site.case.call.function):
@@ -69,13 +48,10 @@ def propose(tuner: CaseTuner) -> Iterator[Sequence[Edit]]:
     yield ()
 
 
-def describe(config: Config) -> str:
-    return ", ".join(f"{key}={value!r}" for key, value in sorted(config.items()))
-
-
 class _Search:
     def __init__(self, tuner: CaseTuner, original: Config, seeds: Sequence[Config]) -> None:
         self._tuner, self._seeds = tuner, tuple(seeds)
+        self._replay = tuner.site.replay(tuner.site.baseline)
         self._ranked = [Ranked(original, tuner.evaluator.baseline_ms(tuner.site))]
         self._taken = [original]
         self._code: set[str] = set()
@@ -88,9 +64,9 @@ class _Search:
         self._batches += 1
         # Without a GPU nothing can be ranked, so one config stands for them all.
         count = BATCH if self._tuner.has_gpu else 1
-        question = Suggest(count, self._seeds, tuple(self._ranked), tuple(self._taken))
+        request = Suggest(self._replay, count, self._seeds, tuple(self._ranked), tuple(self._taken))
         batch = []
-        for each in ask(self._tuner.site, question, Suggestions).configs:
+        for each in self._tuner.context.pool.runner.ask(request):
             self._taken.append(each.config)
             # Many settings make no difference to a given kernel.
             if each.jobs and (code := codec.digest(each.jobs)) not in self._code:
@@ -103,17 +79,15 @@ class _Search:
         return self._tuner.evaluator.compile(groups, self._tuner.time_left_s())
 
     def screen(
-        self,
-        batch: Sequence[Generated],
-        built: Sequence[Sequence[Binary]],
-        before: Sequence[Binary],
+        self, batch: Sequence[Generated], built: list[list[Binary]], before: Sequence[Binary]
     ) -> None:
-        tuner = self._tuner
+        tuner, worker = self._tuner, self._tuner.context.pool.runner
         for each, binaries in zip(batch, built, strict=True):
             if tuner.time_left_s() <= 0:
                 break
-            edit = Edit(NAME, describe(each.config), each.config)
-            run = partial(ask, tuner.site, Try(each.config, self._leader), Screening)
+            words = (f"{key}={value!r}" for key, value in sorted(each.config.items()))
+            edit = Edit(NAME, ", ".join(words), each.config)
+            run = partial(worker.ask, Try(self._replay, each.config, self._leader))
             trial = tuner.evaluator.screen_compiled(tuner.site, edit, binaries, before, run)
             tuner.trials[edit.id] = (edit, trial)
             self._ranked.append(Ranked(each.config, None if trial.verdict else trial.time_ms))

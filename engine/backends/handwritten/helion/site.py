@@ -6,7 +6,7 @@ from typing import Any
 from kernelopt.engine.backends.handwritten.helion import pins, search
 from kernelopt.engine.backends.handwritten.site import CaseSite
 from kernelopt.engine.core import codec
-from kernelopt.engine.core.helion_protocol import Config, Generate, Generated
+from kernelopt.engine.core.helion_protocol import Config, Generate
 from kernelopt.engine.core.measurements import Binary
 from kernelopt.engine.core.protocol import KernelJob
 from kernelopt.engine.core.recording import Case, Edit, Launch
@@ -52,7 +52,7 @@ class HelionSite(CaseSite):
     def compile_jobs(self, candidate: Edit) -> Sequence[KernelJob]:
         is_baseline = candidate is self.baseline
         config = search.details_of(self.case).config if is_baseline else candidate.settings
-        generated = search.ask(self, Generate(config), Generated)
+        generated = self.context.pool.runner.ask(Generate(self.replay(self.baseline), config))
         if generated.error and not is_baseline:
             raise Refusal("compile", generated.error)
         return generated.jobs

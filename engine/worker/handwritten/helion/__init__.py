@@ -7,6 +7,5 @@ from kernelopt.engine.worker.handwritten.helion.calls import (
     use_float64,
     watch,
 )
-from kernelopt.engine.worker.handwritten.helion.ranking import answer
 
-__all__ = ["answer", "fingerprint", "load_function", "strip_edits", "use_float64", "watch"]
+__all__ = ["fingerprint", "load_function", "strip_edits", "use_float64", "watch"]

@@ -1,4 +1,4 @@
-"""Answers the search's questions. Every config is generated from one trace of the kernel."""
+"""Answers the search's requests. Every config is generated from one trace of the kernel."""
 
 import functools
 import logging
@@ -10,8 +10,7 @@ from typing import Any, cast
 
 import helion
 
-from kernelopt.engine.core import codec, helion_protocol
-from kernelopt.engine.core.helion_protocol import Config, Generated, Ranked, Suggestions
+from kernelopt.engine.core.helion_protocol import Config, Generate, Generated, Ranked, Suggest, Try
 from kernelopt.engine.core.measurements import Screening
 from kernelopt.engine.gates import correctness
 from kernelopt.engine.worker.errors import describe
@@ -29,19 +28,16 @@ CLOSE = 1.06
 HEAD_START_CYCLES = 1_000_000  # about 0.5 ms: the host has to share its cores with the compiler
 
 
-def answer(replay: CallReplay, question: dict[str, Any]) -> dict[str, Any]:
+def answer(replay: CallReplay, request: Suggest | Generate | Try) -> object:
     kernel = _Bound(replay)
-    reply: object
-    match codec.decode(helion_protocol.QUESTIONS[question["name"]], question["body"]):
-        case helion_protocol.Suggest() as asked:
+    match request:
+        case Suggest():
             space = Space(kernel.bound, kernel.args)
-            configs = map(space.shorten, space.suggest(asked))
-            reply = Suggestions(tuple(map(kernel.generate, configs)))
-        case helion_protocol.Generate(config):
-            reply = kernel.generate(config)
-        case helion_protocol.Try(config, leader):
-            reply = kernel.screen(config, leader)
-    return cast(dict[str, Any], codec.encode(reply))
+            return tuple(kernel.generate(space.shorten(each)) for each in space.suggest(request))
+        case Generate():
+            return kernel.generate(request.config)
+        case Try():
+            return kernel.screen(request.config, request.leader)
 
 
 class _Bound:

@@ -15,7 +15,7 @@ from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamper
 from kernelopt.engine.backends.handwritten.helion import pins, search
 from kernelopt.engine.core.clock import Clock
-from kernelopt.engine.core.helion_protocol import Ranked, Suggest, Suggestions
+from kernelopt.engine.core.helion_protocol import Ranked, Suggest
 from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.recording import Case, Edit
 from kernelopt.engine.core.types import Host
@@ -122,7 +122,8 @@ def test_helions_tuner_goes_on_from_the_fastest_configs(zoo):
     ranked = [Ranked({"block_sizes": [1, 16], "num_warps": 1}, 1.0)]
     ranked += [Ranked({"block_sizes": [8, 64], "num_warps": w}, 2.0 + w) for w in (2, 4, 8, 16)]
     taken = [each.config for each in ranked]
-    found = search.ask(site, Suggest(4, (), (*ranked,), (*taken,)), Suggestions).configs
+    request = Suggest(site.replay(site.baseline), 4, (), (*ranked,), (*taken,))
+    found = site.context.pool.runner.ask(request)
     assert len(found) == 4 and all(each.config not in taken for each in found)
     assert found[0].config == {"block_sizes": [2, 16], "num_warps": 1} and found[0].jobs
 
