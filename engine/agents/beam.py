@@ -6,15 +6,16 @@ keeps. So a resumed run starts it again from the top, and replays it at no cost.
 
 import ast
 import logging
+from dataclasses import replace
 
 from kernelopt.engine.agents.code import parse
-from kernelopt.engine.agents.drafts import Counters, DraftEvaluator
+from kernelopt.engine.agents.drafts import DraftEvaluator
 from kernelopt.engine.agents.llm import chat
 from kernelopt.engine.agents.llm.conversation import Conversation, Stop
 from kernelopt.engine.agents.record import Record
 from kernelopt.engine.agents.roles import analyst, executor, planner, profiler, summarizer
 from kernelopt.engine.agents.roles.executor import Order
-from kernelopt.engine.agents.subject import Brief, Task
+from kernelopt.engine.agents.subject import Brief, Counters, Task
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.types import AgentSettings, Environment
 from kernelopt.engine.gates.verdicts import Refusal
@@ -38,6 +39,8 @@ def is_at_roofline(task: Task, time_ms: float | None) -> bool:
 
 
 class Beam:
+    """A beam is the search on one subject. Each round profiles, plans, writes and reviews."""
+
     def __init__(
         self,
         brief: Brief,
@@ -108,7 +111,7 @@ class Beam:
         evidence = profiler.profile(conversation, record, self._environment, self._read_counters)
         findings = f"{evidence}\n{analyst.diagnose(conversation, record, evidence)}"
         count = max(1, self._settings.plans - len(self._to_repair))
-        return [Order(*plan) for plan in planner.plan(conversation, record, findings, count)]
+        return planner.plan(conversation, record, findings, count)
 
     def _read_counters(self) -> Counters:
         best = self.record.best
@@ -133,8 +136,9 @@ class Beam:
         for (order, draft), attempt in zip(fresh, attempts, strict=True):
             entry = self.record.add(draft.summary, attempt)
             log.debug("the agents tried on %s: %s", self._brief.id, entry)
-            if attempt.refusal and draft.repairs < executor.MAX_REPAIRS:
-                self._to_repair.append(Order(order.start, order.change, (draft, attempt.refusal)))
+            if attempt.refusal and order.repairs < executor.MAX_REPAIRS:
+                refused = draft, attempt.refusal
+                self._to_repair.append(replace(order, refused=refused, repairs=order.repairs + 1))
         if not all(attempt.had_time for attempt in attempts):
             raise Stop("budget")
         return True

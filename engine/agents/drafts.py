@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from kernelopt.engine.agents.llm import replies
-from kernelopt.engine.agents.subject import Attempt, Draft, Subject
+from kernelopt.engine.agents.subject import Attempt, Counters, Draft, Subject
 from kernelopt.engine.agents.tuning import Choice, Knobs
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.types import Verdict
@@ -20,19 +20,15 @@ SAMPLES = 16
 CLIMB_ROUNDS = 2
 MAX_MESSAGE_LENGTH = 700
 
-Counters = dict[str, dict[str, str]]
-
 
 class NeedsWorkers(Exception):
     """The journal does not have this measurement, and there is no subject to make it on."""
 
 
 class DraftEvaluator:
-    """It measures the Executor's drafts on a subject, or answers from the journal."""
+    """A draft evaluator measures the Executor's drafts, or answers from the journal."""
 
-    def __init__(
-        self, journal: Journal, target: str, id: str, subject: Subject[Any] | None
-    ) -> None:
+    def __init__(self, journal: Journal, target: str, id: str, subject: Subject | None) -> None:
         self._journal, self._target, self._id, self._subject = journal, target, id, subject
 
     def try_drafts(self, drafts: Sequence[Draft], best_ms: float | None) -> tuple[Attempt, ...]:
@@ -43,12 +39,12 @@ class DraftEvaluator:
     def counters(self, code: str | None) -> Counters:
         """Return the hardware counters of some code, or with None, of the task's own."""
 
-        def count(subject: Subject[Any]) -> Counters:
+        def count(subject: Subject) -> Counters:
             return subject.counters(None if code is None else subject.build(code, ""))
 
         return self._once(["counters", code], Counters, count)
 
-    def _once(self, key: object, kind: type[T], measure: Callable[[Subject[Any]], T]) -> T:
+    def _once(self, key: object, kind: type[T], measure: Callable[[Subject], T]) -> T:
         name = codec.digest([self._id, key])
         if (memo := self._journal.memos.get((self._target, name))) is None:
             if self._subject is None:
@@ -59,7 +55,7 @@ class DraftEvaluator:
 
 
 def _try_drafts(
-    subject: Subject[Any], drafts: Sequence[Draft], best_ms: float | None
+    subject: Subject, drafts: Sequence[Draft], best_ms: float | None
 ) -> tuple[Attempt, ...]:
     attempts = [_tune(subject, draft, is_timed=best_ms is not None) for draft in drafts]
     passed = [index for index, attempt in enumerate(attempts) if not attempt.refusal]
@@ -78,7 +74,7 @@ def _try_drafts(
     return tuple(attempts)
 
 
-def _tune(subject: Subject[Any], draft: Draft, *, is_timed: bool) -> Attempt:
+def _tune(subject: Subject, draft: Draft, *, is_timed: bool) -> Attempt:
     """Try the first settings alone, so that a broken draft costs one trial, then the others."""
     tried: dict[Choice, Attempt] = {}
 
@@ -109,7 +105,7 @@ def _tune(subject: Subject[Any], draft: Draft, *, is_timed: bool) -> Attempt:
     if is_timed and not tried[knobs.first].refusal:
         screen(knobs.sample(SAMPLES))
         for choice in hill_climb(lambda: (best(), tried[best()].time_ms or 0.0), CLIMB_ROUNDS):
-            screen(knobs.neighbours(choice))
+            screen(knobs.list_neighbors(choice))
     return tried[best()]
 
 

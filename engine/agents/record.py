@@ -1,6 +1,6 @@
 """Keeps what the agents have tried so far, and formats it for their prompts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from kernelopt.engine.agents.prompt import Section
 from kernelopt.engine.agents.subject import Attempt, Brief
@@ -24,16 +24,12 @@ class Entry:
         return f"#{self.number}: {self.summary}\n  -> {outcome}"
 
 
-@dataclass
 class Record:
-    brief: Brief
-    entries: list[Entry] = field(init=False)
-    lessons: list[str] = field(default_factory=list)  # of this search
-
-    def __post_init__(self) -> None:
-        task = self.brief.task
-        start = Attempt(task.code, None, task.time_ms, True, self.brief.launches)
+    def __init__(self, brief: Brief) -> None:
+        start = Attempt(brief.task.code, None, brief.task.time_ms, True, brief.launches)
+        self.brief = brief
         self.entries = [Entry(0, "the best without the agents", start)]
+        self.lessons: list[str] = []  # of this search
 
     def add(self, summary: str, attempt: Attempt) -> Entry:
         self.entries.append(Entry(len(self.entries), summary, attempt))

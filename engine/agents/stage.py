@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from kernelopt.engine.agents import beam
 from kernelopt.engine.agents.beam import Beam
@@ -17,11 +16,7 @@ from kernelopt.engine.agents.subject import Brief, Found, Subject, Task
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.errors import BadInput
-from kernelopt.engine.core.types import (
-    AgentsAccount,
-    Environment,
-    Settings,
-)
+from kernelopt.engine.core.types import AgentsAccount, Environment, Settings
 from kernelopt.engine.processes import ncu
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.processes.workspace import Workspace
@@ -118,7 +113,7 @@ class AgentStage:
             )
 
     def search(
-        self, workspace: Workspace, environment: Environment, subjects: Sequence[Subject[Any]]
+        self, workspace: Workspace, environment: Environment, subjects: Sequence[Subject]
     ) -> dict[str, Found]:
         """Return what was found, by subject, or raise `Paused`. Give the best subject first."""
         clock = workspace.clock
@@ -153,7 +148,7 @@ class AgentStage:
         return found
 
     def _open(
-        self, workspace: Workspace, environment: Environment, subjects: Sequence[Subject[Any]]
+        self, workspace: Workspace, environment: Environment, subjects: Sequence[Subject]
     ) -> Opening:
         if not self._pauses and not has_endpoint():
             raise Stop("endpoint", NO_ENDPOINT)
@@ -185,7 +180,7 @@ class AgentStage:
         return opening
 
     def _beam(
-        self, opening: Opening, brief: Brief, exchange: Exchange, subject: Subject[Any] | None
+        self, opening: Opening, brief: Brief, exchange: Exchange, subject: Subject | None
     ) -> Beam:
         conversation = Conversation(exchange, self._settings, brief.tokens)
         evaluator = DraftEvaluator(self._journal, self._target, brief.id, subject)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic
 
 from kernelopt.engine.core.measurements import Resources
 from kernelopt.engine.core.protocol import KernelJob
@@ -14,9 +14,8 @@ from kernelopt.engine.search.evaluator import Evaluator
 from kernelopt.engine.search.site import C, S, Winner
 from kernelopt.engine.store.journal import Trial
 
-T = TypeVar("T")
-
 NAME = "agents"
+Counters = dict[str, dict[str, str]]  # by launch, and then by metric
 
 
 @dataclass(frozen=True)
@@ -47,31 +46,11 @@ class Found:
     description: str
 
 
-class Subject(Protocol[T]):
-    """A subject turns text into candidates, and measures them. None is the task's own code."""
-
-    @property
-    def id(self) -> str: ...
-
-    def task(self) -> Task: ...
-
-    def build(self, code: str, description: str) -> T:
-        """Read the code without running it, or raise `Refusal`."""
-
-    def screen(self, candidates: Sequence[T]) -> Sequence[Trial | None]:
-        """Return each one's trial, in order, or None where there was no time for it."""
-
-    def examine(self, candidate: T) -> Verdict:
-        """Run gate 2."""
-
-    def launches(self, candidate: T | None) -> Sequence[Launch]: ...
-
-    def counters(self, candidate: T | None) -> dict[str, dict[str, str]]:
-        """Return Nsight Compute's counters by launch and metric, where they can be read."""
-
-
 class SiteSubject(ABC, Generic[S, C]):
-    """A site as a `Subject`. A backend adds how its candidates are written and read as text."""
+    """A subject turns text into a site's candidates, and measures them for the agents.
+
+    A backend adds how its candidates are written and read. None stands for the task's own code.
+    """
 
     def __init__(self, site: S, evaluator: Evaluator, winners: Sequence[Winner[S, C]]) -> None:
         self.id, self._site, self._evaluator = site.id, site, evaluator
@@ -82,13 +61,15 @@ class SiteSubject(ABC, Generic[S, C]):
     def task(self) -> Task: ...
 
     @abstractmethod
-    def build(self, code: str, description: str) -> C: ...
+    def build(self, code: str, description: str) -> C:
+        """Read the code without running it, or raise `Refusal`."""
 
     @abstractmethod
     def list_launches(self, candidate: C) -> list[tuple[KernelJob, int | None]]:
         """Return the candidate's kernels, each with its number of programs if that is known."""
 
     def screen(self, candidates: Sequence[C]) -> list[Trial | None]:
+        """Return each one's trial, in order, or None where there was no time for it."""
         clock = self._context.clock
         kept_s = (1 - AGENTS_SCREEN_SHARE) * clock.left_s
         screened = self._evaluator.screen(self._site, candidates, lambda: clock.left_s - kept_s)
@@ -96,6 +77,7 @@ class SiteSubject(ABC, Generic[S, C]):
         return [trials.get(candidate.id) for candidate in candidates]
 
     def examine(self, candidate: C) -> Verdict:
+        """Run gate 2."""
         verdict = self._evaluator.examine(self._site, candidate).verdict
         assert verdict
         return verdict
@@ -107,7 +89,8 @@ class SiteSubject(ABC, Generic[S, C]):
         pairs = zip(built, launches, strict=True)
         return [Launch(it.kernel, count, it.resources) for it, (_, count) in pairs if it.resources]
 
-    def counters(self, candidate: C | None) -> dict[str, dict[str, str]]:
+    def counters(self, candidate: C | None) -> Counters:
+        """Return Nsight Compute's counters, where they can be read."""
         candidate = candidate or self.start
         kernels = [job.step.kernel for job, _ in self.list_launches(candidate)]
         request = self._site.bare_request(candidate)
@@ -124,13 +107,15 @@ class SiteSubject(ABC, Generic[S, C]):
         return self._start.candidate if self._start else self._site.baseline
 
 
+Subject = SiteSubject[Any, Any]
+
+
 @dataclass(frozen=True)
 class Draft:
-    """A draft is code that the Executor wrote."""
+    """A draft is code that the Executor wrote. Its fields are those of the Executor's reply."""
 
     code: str
     summary: str
-    repairs: int = 0
 
 
 @dataclass(frozen=True)

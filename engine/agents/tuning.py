@@ -36,7 +36,7 @@ class Knobs:
             for number in random.Random(0).sample(range(total), min(count, total))
         ]
 
-    def neighbours(self, choice: Choice) -> list[Choice]:
+    def list_neighbors(self, choice: Choice) -> list[Choice]:
         """Return the choices that differ from this one in a single knob."""
         return [
             (*choice[:axis], index, *choice[axis + 1 :])

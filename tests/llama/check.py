@@ -9,7 +9,8 @@ import requests
 
 from kernelopt.engine.agents.llm import chat, replies
 from kernelopt.engine.agents.llm.client import Endpoint
-from kernelopt.engine.agents.roles import analyst, executor, planner, profiler, summarizer
+from kernelopt.engine.agents.roles import analyst, planner, profiler, summarizer
+from kernelopt.engine.agents.subject import Draft
 from kernelopt.engine.core.clock import Clock
 from tests.support.cli import kernelopt
 from tests.support.fake_llm import KEY
@@ -22,7 +23,7 @@ REPLIES = {
     "profiler": profiler.Reading,
     "analyst": analyst.Diagnosis,
     "planner": planner.Plans,
-    "executor": executor.Written,
+    "executor": Draft,
     "summarizer": summarizer.Review,
 }
 

@@ -71,7 +71,8 @@ class Endpoint:
                 max_retries=RETRIES,
                 timeout=None,  # that one is for each read, and a trickle would never reach it
             )
-        except Exception:  # noqa: BLE001 - the HTTP library's own errors, which quote the URL
+        except Exception as error:  # noqa: BLE001 - the HTTP library's own, which quote the URL
+            log.debug("cannot make a client: %s", type(error).__name__)
             return [Reply(error="OPENAI_BASE_URL or a proxy setting is not valid")] * len(requests)
         async with client:
             tasks = [asyncio.create_task(self._ask(client, each, timeout_s)) for each in requests]

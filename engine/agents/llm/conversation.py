@@ -61,9 +61,9 @@ class Conversation:
             for (index, request), reply in zip(requests.items(), got, strict=True):
                 self._count(request, reply)
                 if reply.error and (asked[index].is_short or not reply.overflowed):
-                    stop = Stop(
-                        "endpoint", f"the endpoint failed ({replies.shorten(reply.error, 300)})"
-                    )
+                    failure = replies.shorten(reply.error, 300)
+                    log.debug("the endpoint failed on %s: %s", request.name, failure)
+                    stop = Stop("endpoint", f"the endpoint failed ({failure})")
                     continue
                 try:
                     answers[index] = replies.parse(asked[index].reply, reply.text)

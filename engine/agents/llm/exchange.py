@@ -12,7 +12,7 @@ from kernelopt.engine.agents.llm.chat import Reply, Request
 from kernelopt.engine.store.rundir import write_atomically
 
 FOLDER = "exchange"
-MAX_REPLY_BYTES = 1 << 20
+MAX_FILE_LENGTH = 1 << 20
 
 Sender = Callable[[Sequence[Request]], Sequence[Reply]]
 
@@ -55,9 +55,8 @@ class Exchange:
     def _read(self, request: Request) -> Reply | None:
         if not (path := self._file(request, "reply")).exists():
             return None
-        with path.open("rb") as file:
-            content = file.read(MAX_REPLY_BYTES)
-        text = content.decode(json.detect_encoding(content), errors="replace")
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(MAX_FILE_LENGTH)
         return (chat.read(text) or Reply(chat.mask_key(text))) if text.strip() else None
 
     def _file(self, request: Request, part: str) -> Path:

@@ -17,20 +17,11 @@ _FENCED = re.compile(r"(?s)\A\s*```\w*\n(.*)```\s*\Z")
 
 
 @dataclass(frozen=True)
-class Written:
-    code: str
-    summary: str
-
-
-@dataclass(frozen=True)
 class Order:
     start: Entry
     change: str
     refused: tuple[Draft, str] | None = None  # the draft before, and the gate's message
-
-    @property
-    def repairs(self) -> int:
-        return self.refused[0].repairs + 1 if self.refused else 0
+    repairs: int = 0
 
 
 def write(
@@ -42,11 +33,11 @@ def write(
     for order, reply in zip(orders, written, strict=True):
         if reply and reply.code.strip():
             summary = summarizer.strip_claims(reply.summary) or "rewritten by the agents"
-            drafts.append((order, Draft(_FENCED.sub(r"\1", reply.code), summary, order.repairs)))
+            drafts.append((order, Draft(_FENCED.sub(r"\1", reply.code), summary)))
     return drafts
 
 
-def _question(record: Record, order: Order) -> Question[Written]:
+def _question(record: Record, order: Order) -> Question[Draft]:
     sections = [
         record.contract(),
         record.code(order.start, is_needed=not order.refused),
@@ -57,4 +48,4 @@ def _question(record: Record, order: Order) -> Question[Written]:
         draft, message = order.refused
         sections.append(Section("Your draft, to be repaired", draft.code, "python"))
         sections.append(Section("Why it was refused", f"Try {order.repairs}: {message}"))
-    return Question("executor", Written, tuple(sections), record.brief.task.kind, REPLY_TOKENS)
+    return Question("executor", Draft, tuple(sections), record.brief.task.kind, REPLY_TOKENS)

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from kernelopt.engine.agents.llm import replies
 from kernelopt.engine.agents.llm.conversation import Conversation, Stop
 from kernelopt.engine.agents.prompt import Question, Section
-from kernelopt.engine.agents.record import Entry, Record
+from kernelopt.engine.agents.record import Record
+from kernelopt.engine.agents.roles.executor import Order
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,7 @@ class Plans:
     plans: tuple[Plan, ...]
 
 
-def plan(
-    conversation: Conversation, record: Record, findings: str, count: int
-) -> list[tuple[Entry, str]]:
+def plan(conversation: Conversation, record: Record, findings: str, count: int) -> list[Order]:
     """Return at most `count` changes, each with the candidate that it starts from."""
     beam = {entry.number: entry for entry in record.beam}
     sections = (
@@ -32,11 +31,10 @@ def plan(
         record.known_lessons(),
         Section("Plans wanted", f"At most {count}."),
     )
-    reply = conversation.ask(
-        Question("planner", Plans, sections, record.brief.task.kind, 300 * count)
-    )
+    kind = record.brief.task.kind
+    reply = conversation.ask(Question("planner", Plans, sections, kind, 300 * count))
     if reply is None:
         raise Stop("endpoint", f"the Planner's replies were of no use ({conversation.complaint})")
     changes = {replies.shorten(each.change, 1500): each.start_from for each in reply.plans}
-    plans = [(beam.get(start, record.best), change) for change, start in changes.items() if change]
-    return plans[:count]
+    orders = [Order(beam.get(start, record.best), text) for text, start in changes.items() if text]
+    return orders[:count]

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kernelopt.engine.agents.drafts import Counters
 from kernelopt.engine.agents.llm import replies
 from kernelopt.engine.agents.llm.conversation import Conversation
 from kernelopt.engine.agents.occupancy import occupancy
 from kernelopt.engine.agents.prompt import Question, Section
 from kernelopt.engine.agents.record import Record
-from kernelopt.engine.agents.subject import Launch
+from kernelopt.engine.agents.subject import Counters, Launch
 from kernelopt.engine.core.types import Environment
 from kernelopt.engine.processes import ncu
 

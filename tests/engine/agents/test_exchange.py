@@ -68,7 +68,7 @@ def test_a_round_needs_the_gpu_once_and_repairs_join_the_next(tmp_path, monkeypa
 def test_resuming_a_moved_run_batches_all_targets_and_starts_no_worker(paused_run, capsys):
     moved = shutil.move(paused_run, paused_run.with_name("moved"))
     for request in (moved / "exchange").iterdir():
-        reply_file(request).write_text(json.dumps(USUAL["profiler"]), encoding="utf-16")
+        reply_file(request).write_text(json.dumps(USUAL["profiler"]), encoding="utf-8-sig")
     code, result = run(capsys, "optimize", "--resume", moved, "--python", "false")
     assert (code, [target["outcome"] for target in result["targets"]]) == (0, ["paused"] * 2)
     assert len([*moved.glob("exchange/analyst-*.request.json")]) == 3
