@@ -26,9 +26,9 @@ class Scope:
     states: dict[Reduce, list[Value]] = field(default_factory=dict)
 
     def find_outermost(self, axes: frozenset[Axis]) -> "Scope":
-        return (
-            self.parent.find_outermost(axes) if self.parent and axes <= self.parent.axes else self
-        )
+        if self.parent and axes <= self.parent.axes:
+            return self.parent.find_outermost(axes)
+        return self
 
     def close(self, header: str) -> None:
         assert self.parent
@@ -67,9 +67,8 @@ class Code:
             else:
                 narrow.append(_write_product(name, factor))
         if index.constant:
-            (narrow if abs(index.constant) <= MAX_INT32_OFFSET else wide).append(
-                str(index.constant)
-            )
+            terms = narrow if abs(index.constant) <= MAX_INT32_OFFSET else wide
+            terms.append(str(index.constant))
         return narrow, wide
 
     def _write_atom(self, atom: Atom, scope: Scope) -> str:

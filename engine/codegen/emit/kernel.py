@@ -85,7 +85,8 @@ class Emitter:
     def _run_reductions(self, looped_stores: Sequence[Store]) -> None:
         """Emit the reductions. A row that will be read again is kept in cache until then."""
         reduced = {v for r in self.stage.reductions for v in values.toposort(r.children)}
-        again = reduced & _find_unreduced(store.value for store in looped_stores)
+        stored = (store.value for store in looped_stores)
+        again = reduced.intersection(values.toposort(stored, into_reductions=False))
         self._eviction = {value: "evict_last" for value in again if self._row <= value.axes}
         for reduce in self.stage.reductions:
             if reduce.axes <= self.top.axes:
@@ -340,14 +341,3 @@ class Emitter:
         updates = [self.emit(op(Operator.WHERE, valid, *pair), loop) for pair in pairs]
         loop.lines += [f"{name} = {update}" for name, update in zip(names, updates, strict=True)]
         return list(zip(names, shapes, strict=True))
-
-
-def _find_unreduced(roots: Iterable[Value]) -> set[Value]:
-    """Return the values that the roots need other than through a reduction."""
-    found: set[Value] = set()
-    waiting = list(roots)
-    while waiting:
-        if (value := waiting.pop()) not in found and not isinstance(value, Reduce):
-            found.add(value)
-            waiting += value.children
-    return found

@@ -49,10 +49,8 @@ def expand_to_passes(reduce: Reduce) -> list[Value]:
     if reduce.kind in ("argmax", "argmin"):
         best = reduce_row("max" if reduce.kind == "argmax" else "min", first)
         is_best = op("({0} == {1}) | {2}", first, best, op(IS_NAN, first))
-        return [
-            best,
-            reduce_row("min", op(Operator.WHERE, is_best, rest[0], number('float("inf")'))),
-        ]
+        places = op(Operator.WHERE, is_best, rest[0], number('float("inf")'))
+        return [best, reduce_row("min", places)]
     if reduce.kind == "softmax":
         top = reduce_row("max", first)
         power = op(Operator.EXP, op(Operator.SUB, first, top))

@@ -161,10 +161,8 @@ class Layout:
 
     def split_row(self, *, whole: bool) -> tuple[Dim, ...] | None:
         """Return the row's dimensions, held whole or in a loop, or None if it cannot be."""
-        runs, leads = (
-            self.group_runs(self.order(self.row)),
-            {self._find_fastest_axis(i) for i in self._heavy},
-        )
+        runs = self.group_runs(self.order(self.row))
+        leads = {self._find_fastest_axis(index) for index in self._heavy}
         short = [run for run in runs if run[0] in leads and extent(run) <= SHORT_RUN]
         apart = short[:1] if len(runs) > 1 else []
         rest = tuple(axis for run in runs if run not in apart for axis in run)

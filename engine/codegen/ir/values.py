@@ -268,7 +268,7 @@ def not_negative(index: Index) -> Value:
     return NotNegative(index // unit if unit > 1 else index)
 
 
-def toposort(roots: Iterable[Value]) -> list[Value]:
+def toposort(roots: Iterable[Value], *, into_reductions: bool = True) -> list[Value]:
     """Return every value that the roots need, each after its children."""
     done: dict[Value, None] = {}
     stack = [(root, False) for root in reversed([*roots])]
@@ -276,7 +276,7 @@ def toposort(roots: Iterable[Value]) -> list[Value]:
         value, is_ready = stack.pop()
         if is_ready:
             done[value] = None
-        elif value not in done:
+        elif value not in done and (into_reductions or not isinstance(value, Reduce)):
             stack += [(value, True), *((child, False) for child in reversed(value.children))]
     return list(done)
 

@@ -187,21 +187,21 @@ class Convolution:
         library, flags = self._site.call, asdict(variant)
         del flags["method"], flags["config"]
         precision = {} if is_direct else {"precision": variant.method}
+
+        def retile(other: TileConfig) -> Choice:
+            return replace(variant, config=other).make_choice(self._site)
+
         return Choice(
             self._builder.build(),
             "direct-convolution" if is_direct else "implicit-gemm",
             self._site.parameters | precision | flags,
             asdict(config),
-            self._list_neighbors,
+            lambda: map(retile, config.list_neighbors()),
             variant.make_choice,
-            lambda: replace(variant, config=config.shrink()).make_choice(self._site),
+            lambda: retile(config.shrink()),
             config.estimate_shared_bytes(WORD_BYTES),
             0.0 if variant.method in ON_TENSOR_CORES else library_calls.estimate_fp32_ms(library),
         )
-
-    def _list_neighbors(self) -> Iterator[Choice]:
-        for near in self._variant.config.list_neighbors():
-            yield replace(self._variant, config=near).make_choice(self._site)
 
     def _make_stage(self, result: Callable[[tuple[int, ...]], Value]) -> Stage:
         epilogue, biases = self._site.epilogue, self._site.call.operands[2:]

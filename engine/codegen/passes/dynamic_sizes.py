@@ -96,9 +96,7 @@ def _find_batch(region: Region) -> Batch:
         return {evaluate(argument.value, names) for names in cases}
 
     def find_varying(step: Step) -> Argument:
-        match [
-            argument for argument in _list_size_arguments(step) if len(find_lengths(argument)) > 1
-        ]:
+        match [each for each in _list_size_arguments(step) if len(find_lengths(each)) > 1]:
             case [Argument(name="xnumel" | "ynumel") as only]:
                 return only
         raise Unsupported("more than its batch varies")

@@ -137,8 +137,9 @@ def test_scratch_beyond_the_allowed_share_is_refused(net):
     region, plan = choose(net, call="bmm")
     needed = count_scratch_bytes(plan, {})
     static.check_memory(region, plan, 4 * needed, 0.25)
-    with pytest.raises(Refusal, match="25% of the call's peak memory"):
+    with pytest.raises(Refusal, match="25%") as refused:
         static.check_memory(region, plan, 4 * needed, 0.2)
+    assert refused.value.rule == "scratch"
 
 
 def test_algebra_needs_a_plain_sum_and_can_be_turned_off(net):
@@ -156,8 +157,9 @@ def test_keep_has_no_region_with_a_library_call_and_takes_no_plan_that_makes_one
     _, plan = choose(net, "native-layout")
     region = net.kept.regions[0]
     for changes in ({"library": plan.library}, {"scheme": "split-fp16"}):
-        with pytest.raises(Refusal, match="no library call to take over"):
+        with pytest.raises(Refusal) as refused:
             static.check_plan(region, replace(region.baseline, **changes))
+        assert refused.value.rule == "library"
 
 
 def test_the_shipped_runtime_takes_over_these_calls_and_no_others(net):
