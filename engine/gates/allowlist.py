@@ -83,6 +83,15 @@ def check_body(function: ast.FunctionDef, original: ast.FunctionDef) -> None:
         _check_kernel_code(statement, known, used)
     if not any(_find_polls(original)):
         check_no_waiting(function)
+    check_special_calls(ast.unparse(function), ast.unparse(original))
+
+
+def check_special_calls(source: str, original: str) -> None:
+    """Require the same random draws and the same inline assembly as in the original."""
+    for construct, rule in ((r"\brand\w*\(", "randomness"), (r"inline_asm\w*\(", "allowlist")):
+        found, had = (sorted(re.findall(construct, text)) for text in (source, original))
+        if found != had:
+            raise Refusal(rule, f"it calls {found}, and the original {had}")
 
 
 def check_no_waiting(tree: ast.AST) -> None:

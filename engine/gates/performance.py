@@ -128,9 +128,8 @@ def judge(timings: Timings, min_speedup: float) -> Verdict:
             detail = f"the call is {speedup:.3f}x faster, but its kernels only {on_gpu:.3f}x"
             return failed("performance", "speedup", detail)
     best = max(cases, key=lambda case: case.speedup_low - case.noise)
-    bounded = f"{speedup:.3f}x, at least {best.speedup_low:.3f}x with 99% confidence"
-    if len(cases) > 1:
-        bounded = bounded.replace(", at", f" over {len(cases)} cases; on {best.case} at")
+    where = f" over {len(cases)} cases; on {best.case}" if len(cases) > 1 else ","
+    bounded = f"{speedup:.3f}x{where} at least {best.speedup_low:.3f}x with 99% confidence"
     if best.speedup_low <= 1 + best.noise:
         return failed("performance", "speedup", f"{bounded}, is within {best.noise:.1%} of noise")
     reason = f"{bounded}; identical baselines agree within {best.noise:.1%}"

@@ -65,10 +65,7 @@ def check_plan(region: Region, plan: LaunchPlan) -> None:
             _check_step(region, plan, step, functions[step.kernel])
     except ValueError as error:
         raise Refusal("contract", str(error)) from None
-    for construct, rule in ((r"\brand\w*\(", "randomness"), (r"inline_asm\w*\(", "allowlist")):
-        found, original = (re.findall(construct, p.source) for p in (plan, region.baseline))
-        if Counter(found) != Counter(original):
-            raise Refusal(rule, f"it calls {sorted(found)}, and the original {sorted(original)}")
+    allowlist.check_special_calls(plan.source, region.baseline.source)
 
 
 def check_memory(region: Region, plan: LaunchPlan, peak_bytes: int, growth: float) -> None:

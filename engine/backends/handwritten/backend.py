@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kernelopt.engine.backends.base import Backend, Stop
 from kernelopt.engine.backends.handwritten.commands import Commands
@@ -39,7 +40,7 @@ MIN_CONFIRM_SHARE = 0.2  # nothing tells beforehand how long a kernel takes to i
 @dataclass(frozen=True)
 class Language:
     site: type[CaseSite]
-    proposers: Sequence[Proposer[CaseSite, Edit]]
+    proposers: Sequence[Proposer[Any, Edit]]  # for that kind of site
     subject: type[CaseSubject]
 
 

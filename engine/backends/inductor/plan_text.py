@@ -19,8 +19,8 @@ from kernelopt.engine.gates import allowlist, static
 from kernelopt.engine.gates.verdicts import Refusal
 
 FREE_OPTIONS = ("num_warps", "num_stages", "maxnreg")
-MOST_LAUNCHES = 12
-LONGEST_EXPRESSION = 200
+MAX_LAUNCHES = 12
+MAX_EXPRESSION_LENGTH = 200
 
 
 def render(region: Region, plan: LaunchPlan) -> str:
@@ -41,11 +41,10 @@ def render(region: Region, plan: LaunchPlan) -> str:
 
 
 def read(region: Region, code: str) -> LaunchPlan:
-    """Raises `Refusal`. What is neither `launch` nor a usual import is left for gate 1 to judge."""
+    """Return the plan, or raise `Refusal`. Gate 1 judges all but `launch` and the usual imports."""
     code = python.normalize_newlines(code)
     allowlist.check_no_waiting(tree := python.parse(code))
-    body = tree.body
-    functions = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     if (launch := functions.pop("launch", None)) is None:
         raise Refusal("contract", "there is no `def launch(…)`")
     reader = _Reader(region, functions)
@@ -54,9 +53,9 @@ def read(region: Region, code: str) -> LaunchPlan:
             reader.read(statement)
         except ValueError as error:
             raise python.refuse(statement, error) from None
-    if not 1 <= len(reader.steps) <= MOST_LAUNCHES:
-        raise Refusal("contract", f"`launch` must make 1 to {MOST_LAUNCHES} launches")
-    kept = [node for node in body if node is not launch and not python.is_usual_preamble(node)]
+    if not 1 <= len(reader.steps) <= MAX_LAUNCHES:
+        raise Refusal("contract", f"`launch` must make 1 to {MAX_LAUNCHES} launches")
+    kept = [node for node in tree.body if node is not launch and not python.is_usual_preamble(node)]
     source = "\n\n\n".join(python.extract_source(code, node) for node in kept)
     if reader.names:
         calls = rf"(?<![\w.])({'|'.join(reader.names)})(?=\s*\()"
@@ -65,7 +64,7 @@ def read(region: Region, code: str) -> LaunchPlan:
 
 
 class _Reader:
-    """Types, alignment and the flags that bear on numerics come from the original's launches."""
+    """This reads `launch`. Types, alignment and numerical flags come from the original's steps."""
 
     def __init__(self, region: Region, functions: Mapping[str, ast.FunctionDef]) -> None:
         self._region, self._functions = region, functions
@@ -128,7 +127,7 @@ class _Reader:
     def _value(self, parameter: ast.arg, node: ast.expr) -> Argument | python.Literal:
         if isinstance(node, ast.Name) and (pointer := self._pointers.get(node.id)):
             return Argument(parameter.arg, pointer.type, pointer.value, pointer.divisible)
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError):  # it is no literal, so it must be a size
             if type(value := python.read_literal(node)) is not int or parameter.annotation:
                 return value
         if parameter.annotation:
@@ -153,15 +152,16 @@ class _Reader:
         return evaluate(self._size(node), {})
 
     def _size(self, node: ast.expr, constants: Mapping[str, str] | None = None) -> str:
-        """A number, or an expression in the region's dynamic sizes alone."""
+        """Return a number, or an expression in the region's dynamic sizes alone."""
         known = {**(constants or {}), **self._sizes}
         text = ast.unparse(node).replace("triton.cdiv", "cdiv")
         text = re.sub(
             r"\w+", lambda word: f"({known[word[0]]})" if word[0] in known else word[0], text
         )
-        if len(text) > LONGEST_EXPRESSION or abs(evaluate(text, self._region.size_names)) >= 2**63:
+        sizes = self._region.size_names
+        if len(text) > MAX_EXPRESSION_LENGTH or abs(evaluate(text, sizes)) >= 2**63:
             raise ValueError("a size is too long or too large")
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError):  # it depends on a dynamic size
             number = evaluate(text, {})
             return str(number) if number >= 0 else f"0 - {-number}"  # sizes have no unary minus
         return text

@@ -15,7 +15,7 @@ from dataclasses import astuple, dataclass
 
 from kernelopt.engine.backends.handwritten.edits import dependencies, guards, imports
 from kernelopt.engine.backends.handwritten.edits.guards import Guard
-from kernelopt.engine.backends.handwritten.edits.splices import File, Splice, parse
+from kernelopt.engine.backends.handwritten.edits.splices import File, parse
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.edit_protocol import Fingerprint
 from kernelopt.engine.core.protocol import ImportContext
@@ -34,7 +34,7 @@ class Stamp:
 
     @staticmethod
     def of(guard: Guard) -> "Stamp | None":
-        """Return None if the guard has no fingerprint that kernelopt could have written."""
+        """Return the guard's fingerprint, or None unless kernelopt could have written it."""
         text = str(guard.keyword("fingerprint"))
         is_whole = re.fullmatch(r"[0-9a-f]{16}(-[0-9a-f]{8}){2}", text)
         return Stamp(*(int(part, 16) for part in text.split("-"))) if is_whole else None
@@ -65,14 +65,13 @@ class Stamper:
         earlier = [guard for guard in found if Stamp.of(guard)]
         new, old = self._stamps(after, found), self._stamps(before, earlier)
         file, splices = File(after), []
-        for guard in new:
-            stamp = new[guard]
+        for guard, stamp in new.items():
             if (own := Stamp.of(guard)) and guard in old:
                 stamp ^= own ^ old[guard]
             elif guard.keyword("fingerprint") != UNSTAMPED:
                 continue
             [node] = (k.value for k in guard.call.keywords if k.arg == "fingerprint")
-            splices += [Splice(*file.span(node), f'"{stamp}"')] if stamp != own else []
+            splices += [file.replace(node, f'"{stamp}"')] if stamp != own else []
         return file.apply(splices)
 
     def live(self, source: str, found: Sequence[Guard]) -> dict[str, int]:

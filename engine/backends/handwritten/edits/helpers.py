@@ -62,7 +62,7 @@ def _closure(users: Iterable[ast.stmt], helpers: Mapping[str, ast.stmt]) -> set[
 
 
 def _text(file: File, node: ast.stmt) -> str:
-    return file.read_lines(node.lineno, node.end_lineno or 0).replace("\r\n", "\n").rstrip()
+    return file.read(node).replace("\r\n", "\n").rstrip()
 
 
 def _reindent(file: File, text: str) -> str:

@@ -10,7 +10,7 @@ import libcst.matchers as m
 from kernelopt.engine.backends.handwritten.edits import guards, helpers
 from kernelopt.engine.backends.handwritten.edits.cst_lists import DropArgument, remove_item
 from kernelopt.engine.backends.handwritten.edits.guards import Guard
-from kernelopt.engine.backends.handwritten.edits.splices import File, Splice
+from kernelopt.engine.backends.handwritten.edits.splices import File
 from kernelopt.engine.backends.handwritten.edits.switches import SWITCHES, Switch
 from kernelopt.engine.core import syntax
 
@@ -42,21 +42,20 @@ def _remove_pin(guard: Guard) -> str:
     file, call = File(guard.source), guard.call
     for node in ast.walk(file.tree):
         if isinstance(node, ast.Call) and node.func is call:
-            return file.apply([Splice(*file.span(node), file.text(*file.span(node.args[0])))])
-    return file.apply([file.replace_lines(call.lineno, call.end_lineno or 0, "")])
+            return file.apply([file.replace(node, file.read(node.args[0]))])
+    return file.apply([file.delete_lines(call.lineno, call.end_lineno or 0)])
 
 
 def _remove_guard(guard: Guard) -> str:
     file, launch = File(guard.source), guard.launch
     if launch is None or not (statement := _find_untouched_assignment(file, guard, launch)):
         # A person has built on its answer, so only that changes.
-        text = file.apply([Splice(*file.span(guard.call), "False")])
+        text = file.apply([file.replace(guard.call, "False")])
         return _remove_unused(text, ast.unparse(guard.call.func))
-    given = file.text(*file.span(launch))
+    given = file.read(launch)
     folded = _edit_call(given, _Fold(guard.flag or ""), file.newline)
     folded = _edit_call(folded, DropArgument(m.Arg(m.Dict([]), star="**")), file.newline)
-    deletion = file.replace_lines(statement.lineno, statement.end_lineno or 0, "")
-    text = file.apply([deletion, Splice(*file.span(launch), folded)])
+    text = file.apply([file.replace(statement, ""), file.replace(launch, folded)])
     for switch in (each for each in SWITCHES if each.name in given):
         text = _remove_rewrite(text, guard, switch)
     for name in filter(None, (guard.sibling, ast.unparse(guard.call.func))):
@@ -109,13 +108,12 @@ def _remove_rewrite(source: str, guard: Guard, switch: Switch) -> str:
     mentions = sum(getattr(node, "id", None) == guard.kernel for node in ast.walk(file.tree))
     if not kernel or not launcher or guard.index is None or mentions > 1:
         return source
-    span = file.span(syntax.find_launches(launcher)[guard.index])
+    call = syntax.find_launches(launcher)[guard.index]
     off = m.Arg(m.Name(str(switch.off)) | m.Integer(str(switch.off)), m.Name(switch.name))
-    launch = _edit_call(file.text(*span), DropArgument(off), file.newline)
-    lines = kernel.lineno, kernel.end_lineno or 0
+    launch = _edit_call(file.read(call), DropArgument(off), file.newline)
     if kernel.col_offset or switch.name in launch:
         return source
-    module = cst.parse_module(file.read_lines(*lines))
+    module = cst.parse_module(file.read(kernel))
     plain = module.visit(switch.undo)
     signature = cst.ensure_type(plain.body[0], cst.FunctionDef).params
     parameter = next((p for p in signature.params if p.name.value == switch.name), None)
@@ -124,7 +122,7 @@ def _remove_rewrite(source: str, guard: Guard, switch: Switch) -> str:
     plain = plain.with_deep_changes(signature, params=remove_item(signature.params, parameter))
     if m.findall(plain, m.Name(switch.name)):
         return source
-    return file.apply([Splice(*span, launch), file.replace_lines(*lines, plain.code)])
+    return file.apply([file.replace(call, launch), file.replace(kernel, plain.code)])
 
 
 def _remove_unused(source: str, name: str) -> str:
@@ -143,4 +141,4 @@ def _remove_unused_imports(before: str, after: str) -> str:
     added = {f"import {name}" for name in unused & {"torch", "triton"}}
     lines = (number for number, line in enumerate(file.lines, 1) if line.decode().rstrip() in added)
     starts = {node.lineno for node in file.tree.body}
-    return file.apply([file.replace_lines(line, line, "") for line in lines if line in starts])
+    return file.apply([file.delete_lines(line, line) for line in lines if line in starts])

@@ -29,16 +29,23 @@ class File:
         self.lines = self._bytes.splitlines(keepends=True)
         self.newline = "\r\n" if self.lines and self.lines[0].endswith(b"\r\n") else "\n"
 
-    def offset(self, line: int) -> int:
+    def _offset(self, line: int) -> int:
         mark = 3 if line == 1 and self.source.startswith("\ufeff") else 0
         return mark + sum(map(len, self.lines[: line - 1]))
 
-    def span(self, node: ast.expr) -> tuple[int, int]:
-        end = self.offset(node.end_lineno or 0) + (node.end_col_offset or 0)
-        return self.offset(node.lineno) + node.col_offset, end
+    def _span(self, node: ast.expr | ast.stmt) -> tuple[int, int]:
+        start, last = self._offset(node.lineno), node.end_lineno or 0
+        if isinstance(node, ast.stmt):
+            return start, self._offset(last + 1)
+        return start + node.col_offset, self._offset(last) + (node.end_col_offset or 0)
 
-    def text(self, start: int, end: int) -> str:
-        return self._bytes[start:end].decode()
+    def read(self, node: ast.expr | ast.stmt) -> str:
+        """Return an expression's text, or a statement's whole lines without its decorators."""
+        return self._bytes[slice(*self._span(node))].decode()
+
+    def replace(self, node: ast.expr | ast.stmt, text: str) -> Splice:
+        """Replace the text that `read` returns."""
+        return Splice(*self._span(node), text)
 
     def insert_above(self, node: ast.stmt, text: str) -> Splice:
         """Insert text above a statement, and above the comments that belong to it."""
@@ -57,18 +64,15 @@ class File:
             last += 1
         while last == len(self.lines) and first > 1 and not self.lines[first - 2].strip():
             first -= 1
-        return self.replace_lines(first, last, "")
+        return self.delete_lines(first, last)
 
-    def replace_lines(self, first: int, last: int, text: str) -> Splice:
-        return Splice(self.offset(first), self.offset(last + 1), text)
-
-    def read_lines(self, first: int, last: int) -> str:
-        return self.text(self.offset(first), self.offset(last + 1))
+    def delete_lines(self, first: int, last: int) -> Splice:
+        return Splice(self._offset(first), self._offset(last + 1), "")
 
     def insert_before(self, line: int, text: str) -> Splice:
         if line > len(self.lines) and not self.lines[-1].endswith(b"\n"):
             text = "\n" + text
-        return Splice(self.offset(line), self.offset(line), text.replace("\n", self.newline))
+        return Splice(self._offset(line), self._offset(line), text.replace("\n", self.newline))
 
     def apply(self, splices: Sequence[Splice]) -> str:
         content = self._bytes

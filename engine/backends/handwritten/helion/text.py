@@ -5,6 +5,7 @@ import re
 
 from kernelopt.engine.agents import code as python
 from kernelopt.engine.agents.subject import NAME, Task
+from kernelopt.engine.backends.handwritten.edits.splices import parse
 from kernelopt.engine.backends.handwritten.helion.search import details_of
 from kernelopt.engine.backends.handwritten.subject import CaseSubject
 from kernelopt.engine.core import syntax
@@ -27,25 +28,15 @@ class HelionSubject(CaseSubject):
     def task(self) -> Task:
         case, details = self._site.case, details_of(self._site.case)
         parts = [f"The call is {case}. Its author's config is {_render(details.config)}."]
-        is_here = case.launch.path == case.call.path
-        if is_here and (
-            kernel := syntax.find_function(
-                ast.parse(self._site.source.encode()), case.launch.kernel
-            )
-        ):
+        kernel = syntax.find_function(parse(self._site.source), case.launch.kernel)
+        if kernel and case.launch.path == case.call.path:
             parts += ["The kernel:", shorten(ast.unparse(kernel), MAX_SOURCE_LENGTH)]
         for job in self._site.compile_jobs(self.start)[:1]:
             generated = re.sub(r"(?m)^\s*(#.*|(from|import) .*)?\n", "", job.source or "")
             parts += ["What Helion makes of it under #0:", shorten(generated, MAX_SOURCE_LENGTH)]
         code = _render(self.start.settings if self._start else details.config)
-        return Task(
-            "helion",
-            details.family,
-            "\n".join(parts),
-            code,
-            self.start_ms,
-            bytes_moved=case.call.nbytes,
-        )
+        contract, nbytes = "\n".join(parts), case.call.nbytes
+        return Task("helion", details.family, contract, code, self.start_ms, bytes_moved=nbytes)
 
     def build(self, code: str, description: str) -> Edit:
         match python.parse(code).body:

@@ -7,17 +7,16 @@ from typing import Any
 from kernelopt.engine.backends.handwritten.edits.guards import Guard, read_literal
 from kernelopt.engine.backends.handwritten.edits.splices import File
 from kernelopt.engine.backends.handwritten.edits.staleness import Finding
-from kernelopt.engine.backends.handwritten.site import CaseTuner
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
+from kernelopt.engine.backends.handwritten.triton.site import TritonTuner
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Edit
 
 
-def propose(tuner: CaseTuner) -> Iterator[Sequence[Edit]]:
-    kernel = Kernel.of(tuner.site.source, tuner.site.case)
+def propose(tuner: TritonTuner) -> Iterator[Sequence[Edit]]:
     found = (each for each in tuner.site.retired if each.guard.is_for(tuner.site.case))
-    yield [edit for each in found if (edit := _restore_edit(kernel, each))]
+    yield [edit for each in found if (edit := _restore_edit(tuner.site.kernel, each))]
 
 
 def _restore_edit(kernel: Kernel, finding: Finding) -> Edit | None:
@@ -31,8 +30,8 @@ def _restore_edit(kernel: Kernel, finding: Finding) -> Edit | None:
     grid = read_literal(written) if written else None
     if grid is not None and not (isinstance(grid, tuple) and {*map(type, grid)} == {int}):
         return None
-    switches = {it.switch: name for name, it in REWRITES.items() if it.switch not in before}
-    rewrite = next((switches[name] for name in settings if name in switches), None)
+    switches = {it.switch.name: name for name, it in REWRITES.items()}
+    rewrite = next((switches[n] for n in settings if n in switches and n not in before), None)
     words = [f"{name} {value}" for name, value in sorted(settings.items())]
     body = _read_body(guard)
     what = ", ".join([*["a new body"] * bool(body), *words])
@@ -40,10 +39,8 @@ def _restore_edit(kernel: Kernel, finding: Finding) -> Edit | None:
 
 
 def _read_settings(guard: Guard, launch: ast.Call, parameters: Sequence[str]) -> dict[str, Any]:
-    named = [
-        *zip(parameters, launch.args, strict=False),
-        *((k.arg, k.value) for k in launch.keywords),
-    ]
+    named = [*zip(parameters, launch.args, strict=False)]
+    named += [(keyword.arg or "", keyword.value) for keyword in launch.keywords]
     settings: dict[str, Any] = {}
     for name, node in ((name, guard.chosen(node)) for name, node in named):
         if isinstance(node, ast.Dict):
@@ -57,6 +54,4 @@ def _read_settings(guard: Guard, launch: ast.Call, parameters: Sequence[str]) ->
 def _read_body(guard: Guard) -> str | None:
     file, name = File(guard.source), guard.sibling or ""
     sibling = syntax.find_function(file.tree, name)
-    if sibling is None:
-        return None
-    return file.read_lines(sibling.lineno, sibling.end_lineno or 0).replace(name, guard.kernel, 1)
+    return file.read(sibling).replace(name, guard.kernel, 1) if sibling else None

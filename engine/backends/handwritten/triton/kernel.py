@@ -3,7 +3,7 @@
 import ast
 from dataclasses import dataclass, replace
 
-from kernelopt.engine.backends.handwritten.edits.splices import File, parse
+from kernelopt.engine.backends.handwritten.edits.splices import parse
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.plan import Step
 from kernelopt.engine.core.recording import Case, LaunchExpression
@@ -11,6 +11,8 @@ from kernelopt.engine.core.recording import Case, LaunchExpression
 
 @dataclass(frozen=True)
 class Kernel:
+    """A kernel is a jit function's syntax, with the values and the syntax of one launch."""
+
     step: Step
     site: LaunchExpression
     launch: ast.Call
@@ -73,11 +75,3 @@ class Kernel:
         given = {a.name: int(a.value) for a in self.step.arguments if a.value.isdigit()}
         found = (given | self.step.constants).get(name)
         return found if type(found) is int else None
-
-
-def extract_kernel_source(source: str, case: Case) -> str | None:
-    """Return the kernel's `def` without decorators, if an edit may give it another body."""
-    kernel = Kernel.of(source, case)
-    if not kernel.is_rewritable or kernel.tree is None:
-        return None
-    return File(source).read_lines(kernel.tree.lineno, kernel.tree.end_lineno or 0)

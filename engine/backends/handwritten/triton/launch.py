@@ -92,8 +92,8 @@ def _plan_arguments(
         merged: dict[int | None, list[str]] = defaultdict(list)
         for name, value in (choice.kernel.site.chosen | choice.edit.settings).items():
             node = _find_argument(choice.kernel, name)
-            if rewrite and name == rewrite.switch and not has_sibling:
-                switches[name, repr(rewrite.off)].append((choice.flag, repr(value)))
+            if rewrite and name == rewrite.switch.name and not has_sibling:
+                switches[name, repr(rewrite.switch.off)].append((choice.flag, repr(value)))
             elif node is None or (isinstance(node, ast.keyword) and node.arg is None):
                 merged[nodes.index(node) if node else None].append(f'"{name}": {value!r}')
             else:

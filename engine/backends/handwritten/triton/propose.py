@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kernelopt.engine.backends.handwritten.site import CaseSite, CaseTuner
 from kernelopt.engine.backends.handwritten.triton import blocks, earlier
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
+from kernelopt.engine.backends.handwritten.triton.site import TritonSite, TritonTuner
 from kernelopt.engine.core.recording import Edit
 from kernelopt.engine.search import warm_start
 from kernelopt.engine.search.local_search import hill_climb
@@ -25,8 +25,8 @@ MAX_CONFIGS = 16
 CLIMB_ROUNDS = 3
 
 
-def launch_settings(tuner: CaseTuner) -> Iterator[Sequence[Edit]]:
-    kernel = Kernel.of(tuner.site.source, tuner.site.case)
+def launch_settings(tuner: TritonTuner) -> Iterator[Sequence[Edit]]:
+    kernel = tuner.site.kernel
     tried: list[dict[str, Any]] = []
     for block in blocks.find_free(kernel):
         sizes = (int(block.size * factor) for factor in BLOCK_FACTORS)
@@ -39,20 +39,20 @@ def launch_settings(tuner: CaseTuner) -> Iterator[Sequence[Edit]]:
     yield [edit for settings in tried if (edit := _make_edit(kernel, settings))]
 
 
-def rewrites(tuner: CaseTuner) -> Iterator[Sequence[Edit]]:
-    kernel = Kernel.of(tuner.site.source, tuner.site.case)
+def rewrites(tuner: TritonTuner) -> Iterator[Sequence[Edit]]:
+    kernel = tuner.site.kernel
     safe = [rewrite for rewrite in REWRITES.values() if rewrite.applies(kernel)]
-    yield [edit for rewrite in safe for edit in rewrite.edits(kernel)]
+    yield [edit for rewrite in safe for edit in rewrite.propose(kernel)]
 
 
-def other_sizes(tuner: CaseTuner) -> Iterator[Sequence[Edit]]:
+def other_sizes(tuner: TritonTuner) -> Iterator[Sequence[Edit]]:
     """Propose what won for the same kernel at other sizes. A body or a grid fits only its own."""
     yield [edit for _, edit in warm_start.load(tuner) if not (edit.body or edit.grid)]
 
 
-def climb(tuner: CaseTuner) -> Iterator[Sequence[Edit]]:
+def climb(tuner: TritonTuner) -> Iterator[Sequence[Edit]]:
     """Change one setting of the best edit at a time, for as long as that helps."""
-    kernel = Kernel.of(tuner.site.source, tuner.site.case)
+    kernel = tuner.site.kernel
 
     def find_best() -> tuple[Edit, float] | None:
         return next(((it, ms) for it, ms in tuner.ranking() if not (it.rewrite or it.body)), None)
@@ -66,7 +66,7 @@ def climb(tuner: CaseTuner) -> Iterator[Sequence[Edit]]:
         yield [edit for edit in edits if edit]
 
 
-PROPOSERS: Sequence[Proposer[CaseSite, Edit]] = (
+PROPOSERS: Sequence[Proposer[TritonSite, Edit]] = (
     earlier.propose,
     warm_start.same_site,
     other_sizes,

@@ -37,8 +37,7 @@ def render(source: str, edits: Mapping[Case, Edit], environment: Environment) ->
     splices = []
     for call, site in sites.items():
         splices.append(_render_guards(file, call, site, environment))
-        span = file.span(call)
-        splices.append(Splice(*span, launch.edit_call(file.text(*span), site, file.newline)))
+        splices.append(file.replace(call, launch.edit_call(file.read(call), site, file.newline)))
     splices += _render_rewrites(file, choices)
     splices += {_render_sibling(file, choice) for choice in choices if choice.sibling}
     needs_triton = any("triton.heuristics(" in splice.text for splice in splices)
@@ -86,17 +85,17 @@ def _render_rewrites(file: File, choices: Sequence[Choice]) -> Iterator[Splice]:
         if choice.edit.rewrite and choice.kernel.tree:
             names[choice.kernel.tree].add(choice.edit.rewrite)
     for tree, rewrites in names.items():
-        lines = tree.lineno, tree.end_lineno or 0
-        yield file.replace_lines(*lines, _rewrite(file.read_lines(*lines), tuple(sorted(rewrites))))
+        yield file.replace(tree, _rewrite(file.read(tree), tuple(sorted(rewrites))))
 
 
 @functools.lru_cache(maxsize=8)
 def _rewrite(text: str, names: tuple[str, ...]) -> str:
     module = cst.parse_module(text)
     for rewrite in (REWRITES[name] for name in names):
-        module = module.visit(rewrite.transformer())
+        module = module.visit(rewrite.transformer)
         signature = cst.ensure_type(module.body[0], cst.FunctionDef).params
-        stub = cst.parse_statement(f"def f({rewrite.switch}: tl.constexpr = {rewrite.off}): ...")
+        parameter = f"{rewrite.switch.name}: tl.constexpr = {rewrite.switch.off}"
+        stub = cst.parse_statement(f"def f({parameter}): ...")
         [switch] = cst.ensure_type(stub, cst.FunctionDef).params.params
         module = module.with_deep_changes(signature, params=append_item(signature.params, switch))
     return module.code

@@ -1,13 +1,12 @@
 """A launch of a `@triton.jit` kernel as a site."""
 
 import ast
-import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from kernelopt.engine.backends.handwritten.edits.splices import File
 from kernelopt.engine.backends.handwritten.site import CaseSite
 from kernelopt.engine.backends.handwritten.triton import blocks, render
 from kernelopt.engine.backends.handwritten.triton.dataflow import Body
@@ -20,6 +19,7 @@ from kernelopt.engine.core.recording import Case, Edit, Launch
 from kernelopt.engine.core.types import Environment
 from kernelopt.engine.gates import allowlist, static
 from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.search.tuner import Tuner
 from kernelopt.engine.store.tuning_cache import CachedWinner, CacheKey
 
 HINTS = ("multiple_of", "max_contiguous", "max_constancy", "assume")
@@ -32,6 +32,12 @@ class TritonSite(CaseSite):
         return Kernel.of(self.source, self.case)
 
     @property
+    def body(self) -> str | None:
+        """Return the kernel's `def` without decorators, if an edit may give it another body."""
+        tree = self.kernel.tree
+        return File(self.source).read(tree) if tree and self.kernel.is_rewritable else None
+
+    @property
     def cache_key(self) -> CacheKey:
         # The family is the kernel's code, so no body is offered for one that has changed since.
         tree, gpu = self.kernel.tree, self.context.environment.gpu
@@ -39,7 +45,7 @@ class TritonSite(CaseSite):
 
     def check(self, candidate: Edit) -> None:
         kernel, edit = self.kernel, candidate
-        switches = {REWRITES[edit.rewrite].switch} if edit.rewrite else set()
+        switches = {REWRITES[edit.rewrite].switch.name} if edit.rewrite else set()
         for name, value in edit.settings.items():
             is_known = name in OPTIONS or name in switches or name in kernel.step.constants
             if not is_known or name in kernel.site.derived or type(value) not in (int, bool, str):
@@ -52,7 +58,7 @@ class TritonSite(CaseSite):
             _check_body(kernel, edit)
         elif not edit.rewrite:
             blocks.check(kernel, edit)
-        elif edit.rewrite not in (name for name, it in REWRITES.items() if it.applies(kernel)):
+        elif not REWRITES[edit.rewrite].applies(kernel):
             raise Refusal("contract", f"{edit.rewrite} is not safe for {kernel.name}")
 
     @staticmethod
@@ -60,17 +66,12 @@ class TritonSite(CaseSite):
         return render.render(source, edits, environment)
 
     def compile_jobs(self, candidate: Edit) -> Sequence[KernelJob]:
-        case, step, edit = self.case, self.kernel.step, candidate
+        call, launch, step, edit = self.case.call, self.case.launch, self.kernel.step, candidate
         root = str(self.context.workspace.root)
+        source = self.rendered(edit) if launch.path == call.path else None
         original = KernelJob(
-            step,
-            path=case.launch.path,
-            root=root,
-            home=case.call.home,
-            composites=case.launch.composites,
+            step, source, launch.path, root=root, home=call.home, composites=launch.composites
         )
-        if case.launch.path == case.call.path:
-            original = replace(original, source=self.rendered(edit))
         if edit is self.baseline:
             return [original]
         options = {name: value for name, value in edit.settings.items() if name in OPTIONS}
@@ -112,6 +113,9 @@ class TritonSite(CaseSite):
         return any(edit.settings.items() <= (s.constants | s.options).items() for s in steps)
 
 
+TritonTuner = Tuner[TritonSite, Edit]
+
+
 def _check_body(kernel: Kernel, edit: Edit) -> None:
     if not kernel.is_rewritable or kernel.tree is None or edit.rewrite:
         raise Refusal("contract", f"the body of {kernel.name} cannot be replaced")
@@ -120,10 +124,6 @@ def _check_body(kernel: Kernel, edit: Edit) -> None:
             allowlist.check_body(function, kernel.tree)
         case _:
             raise Refusal("allowlist", "the source must be one function, and nothing else")
-    for construct, rule in ((r"\brand\w*\(", "randomness"), (r"inline_asm\w*\(", "allowlist")):
-        found, had = (re.findall(construct, ast.unparse(f)) for f in (function, kernel.tree))
-        if Counter(found) != Counter(had):
-            raise Refusal(rule, f"it calls {sorted(found)}, and the original {sorted(had)}")
     if _find_hints(function) - _find_hints(kernel.tree):
         raise Refusal("contract", "it adds a hint about alignment or values, which no guard checks")
 

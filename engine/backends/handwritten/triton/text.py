@@ -7,9 +7,8 @@ import re
 from kernelopt.engine.agents import code as python
 from kernelopt.engine.agents.subject import NAME, Task
 from kernelopt.engine.backends.handwritten.subject import CaseSubject
-from kernelopt.engine.backends.handwritten.triton.kernel import Kernel, extract_kernel_source
-from kernelopt.engine.backends.handwritten.triton.site import OPTIONS
-from kernelopt.engine.core import syntax
+from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
+from kernelopt.engine.backends.handwritten.triton.site import OPTIONS, TritonSite
 from kernelopt.engine.core.plan import evaluate
 from kernelopt.engine.core.recording import Case, Edit
 from kernelopt.engine.gates.verdicts import Refusal
@@ -22,34 +21,25 @@ _TENSOR = re.compile(r"\(torch\.[a-z]+(\d*)\w*((?:, \d+)*)")
 
 
 class TritonSubject(CaseSubject):
+    _site: TritonSite
+
     def task(self) -> Task:
-        kernel, case = Kernel.of(self._site.source, self._site.case), self._site.case
-        contract = _contract(kernel, case)
+        kernel = self._site.kernel
+        contract = _contract(kernel, self._site.case)
         if (start := self.start).rewrite:
             contract += f"\nThe time of #0 is with a change that is not shown: {start.description}."
         shown = self._site.baseline if start.rewrite else start
-        words = [
-            f"{name}={value!r}" for name, value in (_settings(kernel) | shown.settings).items()
-        ]
+        settings = _settings(kernel) | shown.settings
+        words = [f"{name}={value!r}" for name, value in settings.items()]
         if kernel.site.grid_reads is None:
             words.append(f"grid={shown.grid or kernel.grid}")
-        body = shown.body or extract_kernel_source(self._site.source, case) or FIXED_BODY
+        body = shown.body or self._site.body or FIXED_BODY
         code = f"{body.rstrip()}\n\nconfigure({', '.join(words)})"
-        family = self._site.cache_key.family
-        return Task(
-            "triton",
-            family,
-            contract,
-            code,
-            self.start_ms,
-            bytes_moved=_count_bytes(kernel) or None,
-        )
+        family, nbytes = self._site.cache_key.family, _count_bytes(kernel) or None
+        return Task("triton", family, contract, code, self.start_ms, bytes_moved=nbytes)
 
     def build(self, code: str, description: str) -> Edit:
-        kernel, code = (
-            Kernel.of(self._site.source, self._site.case),
-            python.normalize_newlines(code),
-        )
+        kernel, code = self._site.kernel, python.normalize_newlines(code)
         body, given, grid = None, dict[str, int](), None
         for node in python.parse(code).body:
             match node:
@@ -67,13 +57,8 @@ class TritonSubject(CaseSubject):
         is_same = body and kernel.tree and _statements(body) == _statements(kernel.tree)
         if is_same and not grid and settings.keys() <= {*OPTIONS}:  # it needs no second kernel
             body = None
-        return Edit(
-            NAME,
-            description,
-            settings,
-            grid,
-            body=python.extract_source(code, body) if body else None,
-        )
+        source = python.extract_source(code, body) if body else None
+        return Edit(NAME, description, settings, grid, body=source)
 
 
 def _contract(kernel: Kernel, case: Case) -> str:
@@ -83,12 +68,8 @@ def _contract(kernel: Kernel, case: Case) -> str:
     )
     lines = [f"{kernel.name} runs in {case}, on a grid of {kernel.grid}, with {given}."]
     lines += [f"{text} is {literal}" for text, literal in kernel.site.facts]
-    if launcher := syntax.find_function(kernel.module, case.call.function):
-        lines += [
-            "It is launched, and timed, by:",
-            shorten(ast.unparse(launcher), MAX_LAUNCHER_LENGTH),
-        ]
-    return "\n".join(lines)
+    launcher = shorten(ast.unparse(kernel.launcher), MAX_LAUNCHER_LENGTH)
+    return "\n".join([*lines, "It is launched, and timed, by:", launcher])
 
 
 def _settings(kernel: Kernel) -> dict[str, python.Literal]:

@@ -99,7 +99,7 @@ def test_a_kernel_with_a_second_launch_gets_no_new_parameter():
 
 @pytest.mark.parametrize("rewrite", REWRITES.values(), ids=REWRITES)
 def test_every_rewrite_has_a_switch_that_undoes_it(rewrite):
-    [switch] = (each for each in SWITCHES if (each.name, each.off) == (rewrite.switch, rewrite.off))
+    assert (switch := rewrite.switch) in SWITCHES
     original = cst.parse_module(ROW + LOOP.replace("in range", "in tl.range"))
-    rewritten = original.visit(rewrite.transformer())
+    rewritten = original.visit(rewrite.transformer)
     assert rewritten.code != original.code == rewritten.visit(switch.undo).code

@@ -17,7 +17,6 @@ from kernelopt.engine.backends.handwritten import resume
 from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.backends.handwritten.edits import fingerprints, guards, removal, staleness
 from kernelopt.engine.backends.handwritten.edits.fingerprints import is_outdated_by
-from kernelopt.engine.backends.handwritten.triton.kernel import extract_kernel_source
 from kernelopt.engine.backends.summary import stopped
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.recording import Case, Edit
@@ -82,9 +81,8 @@ class Zoo(Recorded):
         return [Case(c, it) for c in self.calls for it in c.launches if it.kernel == kernel]
 
     def new_body(self, kernel, old, new):
-        return Edit(
-            "test", "", body=extract_kernel_source(SOURCE, self.cases(kernel)[0]).replace(old, new)
-        )
+        body = self.site(self.cases(kernel)[0], SOURCE).body
+        return Edit("test", "", body=body.replace(old, new))
 
     def edited(self, source, kernel, edit, case=0, **environment):
         site = self.site(self.cases(kernel)[case], source)

@@ -10,7 +10,6 @@ import pytest
 from kernelopt.engine import config, report
 from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.backends.handwritten.triton import propose
-from kernelopt.engine.backends.handwritten.triton.kernel import extract_kernel_source
 from kernelopt.engine.backends.handwritten.triton.site import TritonSite
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.edit_protocol import ListLaunches, Reproduce
@@ -64,7 +63,7 @@ def verdict(site, edit):
 
 
 def with_body(site, old, new, **settings):
-    body = extract_kernel_source(SOURCE, site.case)
+    body = site.body
     assert old in body
     return Edit("test", new, settings, body=body.replace(old, new))
 

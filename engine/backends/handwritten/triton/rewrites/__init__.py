@@ -4,28 +4,25 @@ Switched off, the kernel must compile to the same instructions as before, which 
 There is then no second copy to go stale when the kernel's author changes it.
 """
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import libcst as cst
 
+from kernelopt.engine.backends.handwritten.edits.switches import LOOP_STAGES, TILES, Switch
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
-from kernelopt.engine.backends.handwritten.triton.rewrites.pipeline import Pipeline
-from kernelopt.engine.backends.handwritten.triton.rewrites.tile import Tile
+from kernelopt.engine.backends.handwritten.triton.rewrites import pipeline, tile
 from kernelopt.engine.core.recording import Edit
 
 
-class Rewrite(Protocol):
-    name: str
-    switch: str  # the `tl.constexpr` parameter that it adds
-    off: int | None
-
-    def applies(self, kernel: Kernel) -> bool: ...
-
-    def edits(self, kernel: Kernel) -> Iterator[Edit]: ...
-
-    def transformer(self) -> cst.CSTTransformer: ...
+class Rewrite(NamedTuple):
+    switch: Switch
+    applies: Callable[[Kernel], bool]
+    propose: Callable[[Kernel], Iterator[Edit]]
+    transformer: cst.CSTTransformer
 
 
-_ALL: tuple[Rewrite, ...] = (Tile(), Pipeline())
-REWRITES = {rewrite.name: rewrite for rewrite in _ALL}
+REWRITES = {
+    tile.NAME: Rewrite(TILES, tile.applies, tile.propose, tile.Transformer()),
+    pipeline.NAME: Rewrite(LOOP_STAGES, pipeline.applies, pipeline.propose, pipeline.Transformer()),
+}

@@ -16,40 +16,35 @@ from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Edit
 
+NAME = "pipeline"
 STAGES = (2, 3, 4)
 RANGES = ("range", "tl.range")
 ORDERED = ("atomic", "barrier", "dot", "inline_asm")
 
 
-class Pipeline:
-    name = "pipeline"
-    switch, off = LOOP_STAGES.name, LOOP_STAGES.off
+def applies(kernel: Kernel) -> bool:
+    if not kernel.can_gain_a_switch or kernel.tree is None:
+        return False
+    body = Body(kernel.tree)
+    loops = [node for node in body.nodes if isinstance(node, ast.For)]
+    callees = map(syntax.callee_name, body.calls())
+    return (
+        bool(loops)
+        and LOOP_STAGES.name not in syntax.find_names(kernel.tree)
+        and "tl" in syntax.find_names(kernel.tree)
+        and not any(word in name for name in callees for word in ORDERED)
+        and not any(_hides_an_access(body, kernel.pointers, call) for call in body.calls())
+        and all(_is_independent(body, kernel.pointers, loop) for loop in loops)
+    )
 
-    def applies(self, kernel: Kernel) -> bool:
-        if not kernel.can_gain_a_switch or kernel.tree is None:
-            return False
-        body = Body(kernel.tree)
-        loops = [node for node in body.nodes if isinstance(node, ast.For)]
-        callees = map(syntax.callee_name, body.calls())
-        return (
-            bool(loops)
-            and self.switch not in syntax.find_names(kernel.tree)
-            and "tl" in syntax.find_names(kernel.tree)
-            and not any(word in name for name in callees for word in ORDERED)
-            and not any(_hides_an_access(body, kernel.pointers, call) for call in body.calls())
-            and all(_is_independent(body, kernel.pointers, loop) for loop in loops)
-        )
 
-    def edits(self, kernel: Kernel) -> Iterator[Edit]:
-        nearby = (kernel.warps // 2, kernel.warps, kernel.warps * 2)
-        for warps in (count for count in nearby if 0 < count <= 32):
-            for stages in STAGES:
-                what = f"loops pipelined in {stages} stages, with {warps} warps"
-                settings = {"num_warps": warps, self.switch: stages}
-                yield Edit("rewrites", what, settings, rewrite=self.name)
-
-    def transformer(self) -> cst.CSTTransformer:
-        return _Transformer()
+def propose(kernel: Kernel) -> Iterator[Edit]:
+    nearby = (kernel.warps // 2, kernel.warps, kernel.warps * 2)
+    for warps in (count for count in nearby if 0 < count <= 32):
+        for stages in STAGES:
+            what = f"loops pipelined in {stages} stages, with {warps} warps"
+            settings = {"num_warps": warps, LOOP_STAGES.name: stages}
+            yield Edit("rewrites", what, settings, rewrite=NAME)
 
 
 def _hides_an_access(body: Body, pointers: set[str], call: ast.Call) -> bool:
@@ -92,10 +87,10 @@ def _is_in_place(body: Body, loop: ast.For, load: ast.expr, store: ast.expr) -> 
     return loaded == stored and loop.iter in sources and not moves_midway
 
 
-class _Transformer(cst.CSTTransformer):
+class Transformer(cst.CSTTransformer):
     def leave_For(self, original_node: cst.For, updated_node: cst.For) -> cst.For:
         call = cst.ensure_type(updated_node.iter, cst.Call)
         tight = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
-        stages = cst.Arg(cst.Name(Pipeline.switch), cst.Name("num_stages"), tight)
+        stages = cst.Arg(cst.Name(LOOP_STAGES.name), cst.Name("num_stages"), tight)
         function = cst.parse_expression("tl.range") if m.matches(call.func, m.Name()) else call.func
         return updated_node.with_deep_changes(call, func=function, args=[*call.args, stages])

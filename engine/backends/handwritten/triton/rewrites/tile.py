@@ -18,6 +18,7 @@ from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Edit
 
+NAME = "tile"
 TILES_AND_WARPS = ((512, 2), (1024, 4), (2048, 4), (2048, 8), (4096, 4), (4096, 8))
 ELEMENTWISE = {
     *("abs", "cast", "ceil", "clamp", "cos", "div_rn", "erf", "exp"),
@@ -27,26 +28,20 @@ ELEMENTWISE = {
 }
 
 
-class Tile:
-    name = "tile"
-    switch, off = TILES.name, TILES.off
+def applies(kernel: Kernel) -> bool:
+    return _find_row(kernel) is not None
 
-    def applies(self, kernel: Kernel) -> bool:
-        return _find_row(kernel) is not None
 
-    def edits(self, kernel: Kernel) -> Iterator[Edit]:
-        row = _find_row(kernel)
-        assert row
-        block, length = row
-        for size, warps in TILES_AND_WARPS:
-            if (tiles := -(length // -size)) > 1:
-                settings = {block: size, "num_warps": warps, self.switch: tiles}
-                grid = (kernel.grid[0] * tiles, *kernel.grid[1:])
-                what = f"each row split into {tiles} tiles of {size}, with {warps} warps"
-                yield Edit("rewrites", what, settings, grid, self.name)
-
-    def transformer(self) -> cst.CSTTransformer:
-        return _Transformer()
+def propose(kernel: Kernel) -> Iterator[Edit]:
+    row = _find_row(kernel)
+    assert row
+    block, length = row
+    for size, warps in TILES_AND_WARPS:
+        if (tiles := -(length // -size)) > 1:
+            settings = {block: size, "num_warps": warps, TILES.name: tiles}
+            grid = (kernel.grid[0] * tiles, *kernel.grid[1:])
+            what = f"each row split into {tiles} tiles of {size}, with {warps} warps"
+            yield Edit("rewrites", what, settings, grid, NAME)
 
 
 def _find_row(kernel: Kernel) -> tuple[str, int] | None:
@@ -64,7 +59,7 @@ def _find_row(kernel: Kernel) -> tuple[str, int] | None:
         not size
         or len(body.reads(block)) > 1
         or ast.unparse(arange.func) != "tl.arange"
-        or {Tile.switch, *kernel.site.derived} & {block, *syntax.find_names(kernel.tree)}
+        or {TILES.name, *kernel.site.derived} & {block, *syntax.find_names(kernel.tree)}
         or any(isinstance(node, (ast.For, ast.While, ast.Subscript)) for node in body.nodes)
         or any(program_axis(call) is None for call in body.calls("program_id"))
         or not all(_is_elementwise(kernel.module, call, allowed) for call in body.calls())
@@ -103,7 +98,7 @@ def _is_elementwise(module: ast.Module, call: ast.Call, allowed: set[str], depth
     return depth < 8 and all(_is_elementwise(module, c, set(), depth + 1) for c in calls)
 
 
-class _Transformer(cst.CSTTransformer):
+class Transformer(cst.CSTTransformer):
     def leave_Call(self, original_node: cst.Call, updated_node: cst.Call) -> cst.BaseExpression:
         text = cst.Module([]).code_for_node(updated_node)
         if m.matches(updated_node.func, m.Attribute(attr=m.Name("arange"))):
