@@ -16,7 +16,7 @@ from kernelopt.bot.publish import follow_up
 from kernelopt.bot.publish.branch import OfferBranch, OfferStatus
 from kernelopt.bot.publish.markers import Offer, digest_all
 from kernelopt.bot.publish.verified_run import MAX_SUMMARY_BYTES, STOPPED, VerifiedRun, format_intro
-from kernelopt.engine import refresh
+from kernelopt.engine import check, optimize, refresh
 from kernelopt.engine.check import Checked, Checkup, Status
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.errors import CouldNotRun
@@ -60,7 +60,7 @@ class _Refresh:
 
     def run(self) -> RefreshResult:
         with self._remote.local.export(self._tip) as root:
-            checkup = self._machine.checker(root, self._config, self._host, self._machine.progress)
+            checkup = check.run(root, self._config, self._host, self._machine.progress)
             if checkup.targets:  # with nothing to run, no sandbox is needed
                 self._host = confinement.resolve(self._host)
             self._on_result(self._describe(checkup, OfferStatus()))
@@ -104,7 +104,7 @@ class _Refresh:
         shutil.rmtree(path)
         path.mkdir()
         self._directory = directory = RunDirectory(path)
-        self._machine.engine(replace(job, head_sha=self._tip), directory, self._machine.progress)
+        optimize.run(replace(job, head_sha=self._tip), directory, self._machine.progress)
         result = finalize(directory, self._host)
         self._run = run = VerifiedRun(self._remote.local, self._tip, result, directory.read_patch())
         self._on_result(self._describe(checkup, STOPPED))

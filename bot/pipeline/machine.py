@@ -1,30 +1,20 @@
-"""Describes the machine that runs a job: its engine, its storage and its interpreter."""
+"""Describes the machine that runs a job: its storage, its sandbox and its interpreter."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from kernelopt.bot.pipeline import confinement
 from kernelopt.bot.pipeline.storage import Storage
-from kernelopt.engine import check
-from kernelopt.engine.config import Config
-from kernelopt.engine.core.types import Host, Job, Result
-from kernelopt.engine.store.rundir import RunDirectory
-
-Progress = Callable[[str], None]
-Engine = Callable[[Job, RunDirectory, Progress], Result]
-Checker = Callable[[Path, Config, Host, Progress], check.Checkup]
+from kernelopt.engine.core.types import Host
 
 
 @dataclass(frozen=True)
 class Machine:
-    """A machine is what a job is given to run on. Tests replace its engine and its checker."""
+    """A machine is what a job is given to run on."""
 
-    engine: Engine
     storage: Storage
     host: Host
-    progress: Progress  # it may raise, to end the job
-    checker: Checker = check.run
+    progress: Callable[[str], None]  # it may raise, to end the job
     job_url: str = ""  # of a page that shows the result too
     is_retry: bool = False  # an outage broke this job off, so what it measured still stands
 

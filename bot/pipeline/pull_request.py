@@ -27,6 +27,7 @@ from kernelopt.bot.publish.follow_up import FollowUp
 from kernelopt.bot.publish.markers import Sticky
 from kernelopt.bot.publish.status import Status
 from kernelopt.bot.publish.verified_run import STOPPED, Publication, VerifiedRun, is_decided
+from kernelopt.engine import optimize
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
 from kernelopt.engine.core.types import Host, Job, Result
@@ -197,7 +198,7 @@ class _Pipeline:
         with self._remote.local.export(self._pull.tip) as root:
             settings = plan.config.settings
             job = Job(str(root), plan.targets, settings, host, self._pull.tip, plan.reproduce)
-            self._machine.engine(job, directory, progress)
+            optimize.run(job, directory, progress)
         return finalize(directory, host)
 
     def _publish(self, run: VerifiedRun) -> OfferStatus:

@@ -14,7 +14,7 @@ from kernelopt.bot.github.api import RateLimited
 from kernelopt.bot.github.client import GitHub
 from kernelopt.bot.github.credentials import NO_CREDENTIALS, Credentials
 from kernelopt.bot.pipeline import pull_request
-from kernelopt.bot.pipeline.machine import Engine, Machine
+from kernelopt.bot.pipeline.machine import Machine
 from kernelopt.bot.pipeline.pull_request import OUTAGES, Ran
 from kernelopt.bot.pipeline.storage import Storage
 from kernelopt.bot.policy import DidNotRun
@@ -46,13 +46,11 @@ class Service:
         credentials: Credentials | None,
         repositories: Repositories,
         storage: Storage,
-        engine: Engine,
     ) -> None:
         self._credentials = credentials
         self.has_credentials = credentials is not None
         self._repositories = repositories
         self._storage = storage
-        self._engine = engine
         self._jobs = Jobs(database, self._work)
         self._stopping = threading.Event()
 
@@ -107,8 +105,7 @@ class Service:
             if (ending := policy.triage(github, task.event)) is None:
                 return Task(task.delivery, task.event, "run")
         elif host := self._repositories.host_for(task.event.repository):
-            is_retry = task.attempt > 0
-            machine = Machine(self._engine, self._storage, host, self._progress, is_retry=is_retry)
+            machine = Machine(self._storage, host, self._progress, is_retry=task.attempt > 0)
             ending = pull_request.run(github, task.event, machine)
             if isinstance(ending, Ran):
                 _conclude(ending)

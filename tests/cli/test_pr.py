@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -48,7 +49,8 @@ def run(repo, *flags, engine=None, base=("--base", "main")):
     parser = argparse.ArgumentParser()
     pr.configure(parser)
     arguments = parser.parse_args(["--repo", str(repo.path), *base, *flags])
-    return pr.run(arguments, engine or StandIn())
+    with mock.patch.object(pr.optimize, "run", engine or StandIn()):
+        return pr.run(arguments)
 
 
 def test_a_win_becomes_a_branch_and_the_users_work_is_untouched(repo, capsys):

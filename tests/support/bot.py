@@ -3,11 +3,12 @@
 import json
 import re
 from dataclasses import dataclass
+from unittest import mock
 
 from kernelopt.bot import action
 from kernelopt.bot.pipeline.machine import Machine
 from kernelopt.bot.pipeline.storage import Storage
-from kernelopt.engine import check
+from kernelopt.engine import check, optimize
 from kernelopt.engine.core.types import Host
 from tests.support import standin
 from tests.support.project import WRITER
@@ -50,8 +51,12 @@ class Bot:
         return {**self.environment, **paths, "GITHUB_EVENT_NAME": name}
 
     def handle(self, name, payload):
-        machine = Machine(self._engine, self.storage, self.host, lambda _: None, self.checker)
-        return self.step(action.run(self.runner_environment(name, payload), machine))
+        machine = Machine(self.storage, self.host, lambda _: None)
+        with (
+            mock.patch.object(optimize, "run", self._engine),
+            mock.patch.object(check, "run", self.checker),
+        ):
+            return self.step(action.run(self.runner_environment(name, payload), machine))
 
     def step(self, exit_code):
         written = (self.folder / "GITHUB_OUTPUT").read_text()

@@ -1,10 +1,9 @@
 """An engine that answers with a recorded run, for tests of all that comes before and after it.
 
 A file in the measured commit says how it behaves. As a program, this is kernelopt's command line
-with that engine handed in:  python -m tests.support.standin serve --port 8000
+with that engine swapped in:  python -m tests.support.standin serve --port 8000
 """
 
-import functools
 import gc
 import importlib
 import os
@@ -65,11 +64,12 @@ def main():
     gc.disable()  # until the imports are done
     from kernelopt.bot.pipeline import watch
     from kernelopt.bot.service import jobs, tasks
+    from kernelopt.engine import optimize
 
     if os.environ.get(HURRY):
         watch.POLL_S, jobs.POLL_S, tasks.RETRY_DELAYS_S = 0.3, 0.1, (0.1,)
-    command = importlib.import_module(f"kernelopt.cli.{sys.argv[1]}")
-    command.run = functools.partial(command.run, engine=engine)
+    importlib.import_module(f"kernelopt.cli.{sys.argv[1]}")
+    optimize.run = engine
     gc.freeze()
     gc.enable()
     return cli.main()

@@ -5,9 +5,8 @@ import os
 
 from kernelopt.bot import action
 from kernelopt.bot.pipeline import storage
-from kernelopt.bot.pipeline.machine import Engine, Machine
+from kernelopt.bot.pipeline.machine import Machine
 from kernelopt.cli import flags, output
-from kernelopt.engine import optimize
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +15,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(verbose=os.environ.get("RUNNER_DEBUG") == "1")
 
 
-def run(args: argparse.Namespace, engine: Engine = optimize.run) -> int:
+def run(args: argparse.Namespace) -> int:
     host, disk = flags.read_host(args), storage.Storage(storage.default_root())
-    return action.run(os.environ, Machine(engine, disk, host, output.progress))
+    return action.run(os.environ, Machine(disk, host, output.progress))

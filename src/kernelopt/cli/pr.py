@@ -3,7 +3,6 @@
 import argparse
 import logging
 import shlex
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,13 +14,11 @@ from kernelopt.engine import optimize, report
 from kernelopt.engine.config import Config
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
 from kernelopt.engine.core.logs import ignoring
-from kernelopt.engine.core.types import Job, Result, Target
+from kernelopt.engine.core.types import Job, Target
 from kernelopt.engine.processes.workspace import default_tuning_cache
 from kernelopt.engine.store.rundir import RunDirectory
 
 log = logging.getLogger(__name__)
-
-Engine = Callable[[Job, RunDirectory, Callable[[str], None]], Result]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_search_flags(parser)
 
 
-def run(args: argparse.Namespace, engine: Engine = optimize.run) -> int:
+def run(args: argparse.Namespace) -> int:
     repo = Repository.discover(args.repo)
     head = repo.resolve(args.head)
     resumed = paths.resume_run_directory(args) if args.resume else None
@@ -61,7 +58,7 @@ def run(args: argparse.Namespace, engine: Engine = optimize.run) -> int:
         output.announce(directory)
     with repo.export(head) as root:
         job = Job(str(root), targets, settings, host, head, command)
-        result = engine(job, directory, output.progress)
+        result = optimize.run(job, directory, output.progress)
     branch = refusal = None
     has_change = result.improved or result.retired
     if has_change and not any(target.outcome == "paused" for target in result.targets):

@@ -8,10 +8,8 @@ from flask import Flask
 from waitress.server import create_server
 
 from kernelopt.bot import events
-from kernelopt.bot.pipeline.machine import Engine
 from kernelopt.bot.service.app import create_app
 from kernelopt.cli import worker
-from kernelopt.engine import optimize
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
 
 log = logging.getLogger(__name__)
@@ -24,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     worker.configure(parser)
 
 
-def run(args: argparse.Namespace, engine: Engine = optimize.run) -> int:
+def run(args: argparse.Namespace) -> int:
     secret = os.environb.get(b"KERNELOPT_WEBHOOK_SECRET", b"")
     if not secret.strip():
         raise BadInput(
@@ -33,7 +31,7 @@ def run(args: argparse.Namespace, engine: Engine = optimize.run) -> int:
         )
     if not 0 < args.port < 2**16:
         raise BadInput("--port must be from 1 to 65535")
-    service = worker.build_service(args, engine)
+    service = worker.build_service(args)
     # With Postgres, the GPUs are on other hosts.
     has_workers = bool(os.environ.get(worker.DATABASE_URL))
     with service.work_on(["triage"] if has_workers else ["triage", "run"]):

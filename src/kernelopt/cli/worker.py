@@ -9,12 +9,10 @@ from pathlib import Path
 
 from kernelopt.bot.github import credentials
 from kernelopt.bot.pipeline import storage
-from kernelopt.bot.pipeline.machine import Engine
 from kernelopt.bot.service import database, logs
 from kernelopt.bot.service.repositories import Repositories
 from kernelopt.bot.service.tasks import Service
 from kernelopt.cli import flags
-from kernelopt.engine import optimize
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.logs import ignoring
 
@@ -49,9 +47,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(configure_logging=logs.configure)
 
 
-def run(args: argparse.Namespace, engine: Engine = optimize.run) -> int:
+def run(args: argparse.Namespace) -> int:
     credentials.require(os.environ)
-    with build_service(args, engine).work_on(["run"]):
+    with build_service(args).work_on(["run"]):
         log.info("waiting for jobs")
         with ignoring(log, "waiting for jobs", KeyboardInterrupt):
             while True:
@@ -59,7 +57,7 @@ def run(args: argparse.Namespace, engine: Engine = optimize.run) -> int:
     return 0
 
 
-def build_service(args: argparse.Namespace, engine: Engine) -> Service:
+def build_service(args: argparse.Namespace) -> Service:
     if not args.disk_gb > 0:
         raise BadInput("--disk-gb must be more than 0")
     repositories = Repositories.load(args.repositories, flags.read_host(args))
@@ -68,4 +66,4 @@ def build_service(args: argparse.Namespace, engine: Engine) -> Service:
     # Checkouts go there too, so that what a killed job leaves is cleared by the next.
     tempfile.tempdir = str(disk.scratch)
     jobs = database.connect(os.environ.get(DATABASE_URL), args.state_dir)
-    return Service(jobs, github, repositories, disk, engine)
+    return Service(jobs, github, repositories, disk)
