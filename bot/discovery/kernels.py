@@ -9,7 +9,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from kernelopt.bot.discovery import definitions
 from kernelopt.bot.discovery.source import Dotted
 from kernelopt.bot.discovery.symbols import Symbol, Symbols
-from kernelopt.bot.discovery.tree import SourceTree, find_dependents, find_reachable, is_test
+from kernelopt.bot.discovery.tree import (
+    SourceTree,
+    build_graph,
+    find_dependents,
+    find_leading_to,
+    is_test,
+)
 from kernelopt.engine.core.types import Kind, Target
 
 _DECORATORS: dict[Kind, re.Pattern[str]] = {
@@ -114,8 +120,7 @@ class Kernels:
         kernels = set(filter(self.is_kernel, self.jit_functions()))
         launchers = set(filter(self._is_launcher, self._defined))
 
-        @functools.cache
-        def dependencies(user: Symbol) -> set[Symbol]:
+        def find_dependencies(user: Symbol) -> set[Symbol]:
             decorators = self._symbols.resolve(user.path, self._symbols[user].decorators)
             used = self._uses(user) | decorators
             if self.kind(user):
@@ -123,12 +128,8 @@ class Kernels:
             # Two kernels that one function launches do not depend on each other.
             return {s for s in used if not self.is_kernel(s) and not self._is_launcher(s)}
 
-        users = defaultdict(list)
-        for user in find_reachable({*kernels, *launchers}, dependencies):
-            for used in dependencies(user):
-                users[used].append(user)
-        changed = filter(is_changed, {*kernels, *launchers, *users})
-        dirty = find_reachable(changed, lambda symbol: users.get(symbol, ()))
+        graph = build_graph(kernels | launchers, find_dependencies)
+        dirty = find_leading_to(graph, filter(is_changed, graph))
         by_file = defaultdict(list)  # a test counts only for the kernels that it defines itself
         for launcher in dirty & launchers:
             by_file[launcher.path if is_test(launcher.path) else None].append(launcher)
@@ -141,7 +142,7 @@ class Kernels:
 
     def _find_launched(self, launchers: Iterable[Symbol]) -> set[Symbol]:
         """Return the kernels that they name, also through a table, an alias or a selector."""
-        aliases = find_reachable(launchers, self._follow_aliases)
+        aliases = build_graph(launchers, self._follow_aliases)
         return {used for each in aliases for used in self._uses(each) if self.is_kernel(used)}
 
     def _is_launcher(self, symbol: Symbol) -> bool:
@@ -203,16 +204,8 @@ class _Search:
 
     def succeeds(self, start: Symbol) -> bool:
         if start not in self._known:
-            sources = defaultdict(list)
-
-            def explore(symbol: Symbol) -> list[Symbol]:
-                steps = [] if symbol in self._known else list(self._step(symbol))
-                for each in steps:
-                    sources[each].append(symbol)
-                return steps
-
-            seen = find_reachable([start], explore)
+            seen = build_graph([start], lambda s: () if s in self._known else self._step(s))
             goals = [s for s in seen if (self._known[s] if s in self._known else self._is_goal(s))]
-            leading = find_reachable(goals, lambda symbol: sources.get(symbol, ()))
+            leading = find_leading_to(seen, goals)
             self._known |= {symbol: symbol in leading for symbol in seen}
         return self._known[start]

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from kernelopt.bot.discovery.imports import ImportResolver, Imports
@@ -32,24 +32,31 @@ def is_source(path: str) -> bool:
     return path.endswith(".py") and manifest.FOLDER not in path.split("/")
 
 
-def find_reachable(start: Iterable[T], step: Callable[[T], Iterable[T]]) -> set[T]:
-    reached = set(start)
-    pending = list(reached)
+def build_graph(start: Iterable[T], step: Callable[[T], Iterable[T]]) -> dict[T, set[T]]:
+    """Return each node that steps reach from `start`, with the nodes that are one step from it."""
+    graph: dict[T, set[T]] = {}
+    pending = list(start)
     while pending:
-        new = set(step(pending.pop())) - reached
-        reached |= new
-        pending += new
-    return reached
+        if (node := pending.pop()) not in graph:
+            graph[node] = set(step(node))
+            pending += graph[node]
+    return graph
+
+
+def find_leading_to(graph: Mapping[T, Iterable[T]], goals: Iterable[T]) -> set[T]:
+    """Return the goals, and each node from which a path leads to one."""
+    sources = defaultdict(list)
+    for node, successors in graph.items():
+        for successor in successors:
+            sources[successor].append(node)
+    return set(build_graph(goals, lambda node: sources[node]))
 
 
 def find_dependents(graph: ImportGraph, changed: set[str]) -> set[str]:
     """Return the changed files, and those that import one of them, however indirectly."""
-    importers = defaultdict(list)
-    for path, imports in graph.items():
-        for used in imports.used:
-            importers[used].append(path)
+    used = {path: imports.used for path, imports in graph.items()}
     members = (path for path, imports in graph.items() if imports.packages & changed)
-    return find_reachable([*changed, *members], lambda path: importers.get(path, ()))
+    return find_leading_to(used, [*changed, *members])
 
 
 class SourceTree:
