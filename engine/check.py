@@ -30,9 +30,8 @@ from kernelopt.engine.replacements.manifest import Entry
 from kernelopt.engine.search.confirm import confirm
 from kernelopt.engine.search.context import SearchContext
 from kernelopt.engine.search.evaluator import Evaluator
-from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.checkout import Checkout, walk_source_folders
 from kernelopt.engine.store.journal import Journal
-from kernelopt.engine.store.walk import walk_source_folders
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kernelopt.bot.commands import Command
 from kernelopt.bot.discovery import changes
-from kernelopt.bot.discovery.targets import load_config, select_targets
+from kernelopt.bot.discovery.targets import deduplicate, load_config, select_targets
 from kernelopt.bot.github.remote import Remote
 from kernelopt.bot.github.resources import Pull
 from kernelopt.bot.publish.markers import Offer
@@ -66,11 +66,11 @@ class Planner:
         named = select_targets(self._repo, tip, config, command.paths)
         # A run's patch takes the place of the follow-up's, so those models are measured too.
         offered = [target for target in changed if pending and pending.may_cover(target.path)]
-        targets = {target.name: target for target in (*named, *offered)}
-        lines = dict.fromkeys(line for target in targets.values() for line in target.commands)
+        targets = deduplicate([*named, *offered])
+        lines = dict.fromkeys(line for target in targets for line in target.commands)
         steps = [
             ["git", "checkout", tip[:12]],
-            *(["kernelopt", "optimize", t.name] for t in targets.values() if not t.commands),
+            *(["kernelopt", "optimize", t.name] for t in targets if not t.commands),
             *(["kernelopt", "optimize", "--", line] for line in lines),
         ]
-        return Plan(config, tuple(targets.values()), " && ".join(map(shlex.join, steps)))
+        return Plan(config, targets, " && ".join(map(shlex.join, steps)))

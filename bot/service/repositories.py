@@ -1,7 +1,7 @@
 """Reads which repositories the service works for, and each one's interpreter or image."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -13,39 +13,37 @@ from kernelopt.engine.core.types import Host
 _KEYS = ("python", "image")
 _EXAMPLE = "OWNER/NAME: {python: /opt/venv/bin/python}"
 
+Repositories = Mapping[str, Host]  # by a pattern in lower case, such as owner/*
 
-@dataclass(frozen=True)
-class Repositories:
-    hosts: Mapping[str, Host]  # by a pattern in lower case, such as owner/*
 
-    @classmethod
-    def load(cls, file: Path | None, default: Host) -> "Repositories":
-        """Read the file. Without one, every repository gets the default host."""
-        if file is None:
-            return cls({"*": default})
-        try:
-            listed = yaml.safe_load(file.read_bytes())
-        except (OSError, yaml.YAMLError) as error:
-            raise BadInput(f"cannot read {file}: {error}") from None
-        if not isinstance(listed, dict) or not listed:
-            raise BadInput(f"{file} must list repositories, such as `{_EXAMPLE}`")
-        hosts = {}
-        for name, entry in listed.items():
-            settings = {} if entry is None else entry
-            if str(name).count("/") != 1 or not _is_valid(settings):
-                raise BadInput(
-                    f"{file}: the entry {name} must look like `{_EXAMPLE}`; "
-                    f"its keys are {' and '.join(_KEYS)}, both optional"
-                )
-            # The default interpreter is a path on this machine, and means nothing in an image.
-            base = replace(default, python=None) if "image" in settings else default
-            hosts[name.lower()] = replace(base, **settings)
-        return cls(hosts)
+def load_repositories(file: Path | None, default: Host) -> Repositories:
+    """Read the file. Without one, every repository gets the default host."""
+    if file is None:
+        return {"*": default}
+    try:
+        listed = yaml.safe_load(file.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise BadInput(f"cannot read {file}: {error}") from None
+    if not isinstance(listed, dict) or not listed:
+        raise BadInput(f"{file} must list repositories, such as `{_EXAMPLE}`")
+    hosts = {}
+    for name, entry in listed.items():
+        settings = {} if entry is None else entry
+        if str(name).count("/") != 1 or not _is_valid(settings):
+            raise BadInput(
+                f"{file}: the entry {name} must look like `{_EXAMPLE}`; "
+                f"its keys are {' and '.join(_KEYS)}, both optional"
+            )
+        # The default interpreter is a path on this machine, and means nothing in an image.
+        base = replace(default, python=None) if "image" in settings else default
+        hosts[name.lower()] = replace(base, **settings)
+    return hosts
 
-    def host_for(self, repository: str) -> Host | None:
-        """Return the host of the first entry that matches."""
-        name = repository.lower()
-        return next((host for key, host in self.hosts.items() if fnmatchcase(name, key)), None)
+
+def find_host(repositories: Repositories, name: str) -> Host | None:
+    """Return the host of the first entry that matches."""
+    name = name.lower()
+    return next((host for key, host in repositories.items() if fnmatchcase(name, key)), None)
 
 
 def _is_valid(settings: object) -> bool:

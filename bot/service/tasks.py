@@ -21,7 +21,7 @@ from kernelopt.bot.policy import DidNotRun
 from kernelopt.bot.publish.conversation import Conversation
 from kernelopt.bot.service.database import Database
 from kernelopt.bot.service.jobs import Jobs, Stage, Task
-from kernelopt.bot.service.repositories import Repositories
+from kernelopt.bot.service.repositories import Repositories, find_host
 from kernelopt.engine import report
 from kernelopt.engine.core.errors import CouldNotRun, KerneloptError
 from kernelopt.engine.core.redaction import redact
@@ -71,7 +71,7 @@ class Service:
         return self._jobs.database_is_up
 
     def serves(self, repository: str) -> bool:
-        return self._repositories.host_for(repository) is not None
+        return find_host(self._repositories, repository) is not None
 
     def store(self, delivery: str, event: Event) -> None:
         """Store a delivery durably. The same delivery again changes nothing."""
@@ -104,7 +104,7 @@ class Service:
         if task.stage == "triage":
             if (ending := policy.triage(github, task.event)) is None:
                 return Task(task.delivery, task.event, "run")
-        elif host := self._repositories.host_for(task.event.repository):
+        elif host := find_host(self._repositories, task.event.repository):
             machine = Machine(self._storage, host, self._progress, is_retry=task.attempt > 0)
             ending = pull_request.run(github, task.event, machine)
             if isinstance(ending, Ran):

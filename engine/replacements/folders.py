@@ -15,9 +15,8 @@ from kernelopt.engine.core.types import Environment, Target
 from kernelopt.engine.replacements import manifest
 from kernelopt.engine.replacements.activation import is_activated, remove_activation
 from kernelopt.engine.replacements.manifest import FOLDER, Entry
-from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.checkout import Checkout, walk_source_folders
 from kernelopt.engine.store.rundir import Patch
-from kernelopt.engine.store.walk import walk_source_folders
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,8 @@
 """Shows the user's files with a patch on top. The files themselves are never written to."""
 
 import difflib
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
@@ -90,6 +91,17 @@ class Checkout:
             ending = b"\n\\ No newline at end of file\n"
             chunks += [line if line.endswith(b"\n") else line + ending for line in lines]
         return b"".join(chunks)
+
+
+def walk_source_folders(root: Path) -> Iterator[tuple[PurePosixPath, list[str]]]:
+    """Yield each folder with its files' names, but no hidden one, and no copy of the code."""
+    for parent, children, files in os.walk(root):
+        here = Path(parent)
+        is_run = "patch.json" in files and "job.json" in files  # its patch was never applied
+        copies = {"site-packages", *(["lib"] if here.name == "build" else [])}
+        shown = (name for name in children if not name.startswith(".") and name not in copies)
+        children[:] = [] if is_run else sorted(shown)
+        yield PurePosixPath(here.relative_to(root).as_posix()), sorted(files)
 
 
 def _lines(content: bytes | None) -> list[bytes]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kernelopt.bot.discovery import changes
-from kernelopt.bot.discovery.targets import find_config, load_config
+from kernelopt.bot.discovery.targets import deduplicate, find_config, load_config
 from kernelopt.bot.git.repository import GitError, Repository
 from kernelopt.cli import flags, output, paths
 from kernelopt.engine import optimize, report
@@ -98,8 +98,7 @@ def _discover(repo: Repository, base: str, head: str) -> tuple[Config, tuple[Tar
         config = replace(config, targets=(*config.targets, *added))
     # A misspelled path would otherwise be silent for ever, since no change can reach it.
     missing = [target for target in proposed if _is_missing(repo, head, target)]
-    targets = (*changes.find_targets(repo, base, head, config), *added, *missing)
-    return config, tuple({target.name: target for target in targets}.values())
+    return config, deduplicate([*changes.find_targets(repo, base, head, config), *added, *missing])
 
 
 def _is_missing(repo: Repository, sha: str, target: Target) -> bool:

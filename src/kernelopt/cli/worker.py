@@ -10,7 +10,7 @@ from pathlib import Path
 from kernelopt.bot.github import credentials
 from kernelopt.bot.pipeline import storage
 from kernelopt.bot.service import database, logs
-from kernelopt.bot.service.repositories import Repositories
+from kernelopt.bot.service.repositories import load_repositories
 from kernelopt.bot.service.tasks import Service
 from kernelopt.cli import flags
 from kernelopt.engine.core.errors import BadInput
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
 def build_service(args: argparse.Namespace) -> Service:
     if not args.disk_gb > 0:
         raise BadInput("--disk-gb must be more than 0")
-    repositories = Repositories.load(args.repositories, flags.read_host(args))
+    repositories = load_repositories(args.repositories, flags.read_host(args))
     github = credentials.from_environment(os.environ)
     disk = storage.Storage(args.state_dir, args.disk_gb)
     # Checkouts go there too, so that what a killed job leaves is cleared by the next.

@@ -1,8 +1,10 @@
 """The file that `--repositories` names."""
 
+from functools import partial
+
 import pytest
 
-from kernelopt.bot.service.repositories import Repositories
+from kernelopt.bot.service.repositories import find_host, load_repositories
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import Host
 
@@ -12,7 +14,7 @@ def test_each_repository_gets_its_own_interpreter_or_image(tmp_path):
     file.write_text("Acme/Vision: {python: /vision}\nacme/speech: {image: speech}\nacme/*:\n")
     default = Host(python="/default", sandbox="auto")
 
-    host_for = Repositories.load(file, default).host_for
+    host_for = partial(find_host, load_repositories(file, default))
 
     assert host_for("acme/vision") == Host(python="/vision", sandbox="auto")
     assert host_for("acme/speech") == Host(image="speech", sandbox="auto")
@@ -24,4 +26,4 @@ def test_a_wrong_repositories_file_is_named(tmp_path, text):
     (tmp_path / "repositories.yml").write_text(text)
 
     with pytest.raises(BadInput, match=r"repositories\.yml"):
-        Repositories.load(tmp_path / "repositories.yml", Host())
+        load_repositories(tmp_path / "repositories.yml", Host())

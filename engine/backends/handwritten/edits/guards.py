@@ -14,8 +14,7 @@ from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.recording import Case
 from kernelopt.engine.core.types import Kind
-from kernelopt.engine.store.checkout import Checkout
-from kernelopt.engine.store.walk import walk_source_folders
+from kernelopt.engine.store.checkout import Checkout, walk_source_folders
 
 log = logging.getLogger(__name__)
 
