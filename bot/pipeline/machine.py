@@ -19,7 +19,7 @@ class Machine:
     is_retry: bool = False  # an outage broke this job off, so what it measured still stands
 
     def host_for(self, repository: str) -> Host:
-        cache, memory = self.storage.cache(repository), self.storage.memory(repository)
+        cache, memory = self.storage.cache(repository), self.storage.tuning_cache(repository)
         return replace(self.host, cache=str(cache), memory=str(memory))
 
     def host_for_fork(self) -> Host | None:

@@ -58,7 +58,7 @@ class Storage:
     def cache(self, repository: str) -> Path:
         return self._use("caches", repository.lower())
 
-    def memory(self, repository: str) -> Path:
+    def tuning_cache(self, repository: str) -> Path:
         return self._use("memories", repository.lower())
 
     def run(self, identity: object) -> Path:

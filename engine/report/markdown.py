@@ -11,10 +11,6 @@ from kernelopt.engine.report.text import escape, fence, sanitize, shorten
 
 _CUT = "Parts of this report were left out for length. The run directory has the whole result."
 _DIFF_CUT = "The patch is too long to show here. It is `patch.diff` in the run directory."
-_UNDO = (
-    "Other shapes, GPUs or versions fall back to the compiler's kernels, as does "
-    "`KERNELOPT_DISABLE=1`."
-)
 _SEPARATOR = "\n\n"
 
 
@@ -66,8 +62,8 @@ def _count_bytes(text: str) -> int:
 def _build_parts(result: Result, patch_diff: str | None) -> Iterator[_Part]:
     targets = sorted(result.targets, key=lambda target: list(OUTCOMES).index(target.outcome))
     yield _Part(_Rank.VERDICT, f"**{summary.render_headline(result)}**")
-    for text in summary.describe_scope(result):
-        yield _Part(_Rank.RUN, f"{text} {_UNDO}" if text == summary.ONLY_UNDER_COMPILE else text)
+    for text in summary.describe_scope(result, with_fallback=True):
+        yield _Part(_Rank.RUN, text)
     for note in result.notes[: sections.MAX_ROWS]:
         yield _Part(_Rank.RUN, sections.render_prose(note))
     if len(targets) > 1:

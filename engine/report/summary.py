@@ -10,6 +10,10 @@ from kernelopt.engine.report.text import sanitize
 
 MIN_COMPETE_GAIN = 1.5  # over the roofline with library calls kept, since few runs reach either
 ONLY_UNDER_COMPILE = "Replacements act only under torch.compile; eager calls run as before."
+_FALLBACK = (
+    "Other shapes, GPUs or versions fall back to the compiler's kernels, as does "
+    "`KERNELOPT_DISABLE=1`."
+)
 ONLY_AS_RECORDED = (
     "A kernel speedup is that of the function that launches it, and not of the whole command. "
     "Other shapes, dtypes and GPUs run as before, and so does a kernel that is changed later."
@@ -87,10 +91,11 @@ def render_terminal(result: Result) -> str:
     return sanitize("\n".join(lines))
 
 
-def describe_scope(result: Result) -> list[str]:
+def describe_scope(result: Result, *, with_fallback: bool = False) -> list[str]:
     """Return the sentences that say where the gains hold."""
     kinds = {target.kind for target in result.improved}
-    return [ONLY_UNDER_COMPILE] * ("model" in kinds) + [ONLY_AS_RECORDED] * bool(kinds - {"model"})
+    for_models = f"{ONLY_UNDER_COMPILE} {_FALLBACK}" if with_fallback else ONLY_UNDER_COMPILE
+    return [for_models] * ("model" in kinds) + [ONLY_AS_RECORDED] * bool(kinds - {"model"})
 
 
 def format_speedups(targets: Iterable[TargetResult]) -> str:
