@@ -7,15 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from kernelopt.bot.discovery import definitions
+from kernelopt.bot.discovery.graphs import build_graph, find_leading_to
 from kernelopt.bot.discovery.source import Dotted
 from kernelopt.bot.discovery.symbols import Symbol, Symbols
-from kernelopt.bot.discovery.tree import (
-    SourceTree,
-    build_graph,
-    find_dependents,
-    find_leading_to,
-    is_test,
-)
+from kernelopt.bot.discovery.tree import SourceTree, find_dependents, is_test
 from kernelopt.engine.core.types import Kind, Target
 
 _DECORATORS: dict[Kind, re.Pattern[str]] = {

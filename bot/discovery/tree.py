@@ -5,16 +5,14 @@ import importlib.util
 import logging
 import os
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Collection, Iterable, Iterator
 
+from kernelopt.bot.discovery.graphs import find_leading_to
 from kernelopt.bot.discovery.imports import ImportResolver, Imports
 from kernelopt.bot.git.repository import GitError, Repository
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.replacements import manifest
 
-T = TypeVar("T")
 ImportGraph = dict[str, Imports]  # by path
 
 MAX_SOURCE_BYTES = 2 * 1024 * 1024
@@ -30,26 +28,6 @@ def is_test(path: str) -> bool:
 
 def is_source(path: str) -> bool:
     return path.endswith(".py") and manifest.FOLDER not in path.split("/")
-
-
-def build_graph(start: Iterable[T], step: Callable[[T], Iterable[T]]) -> dict[T, set[T]]:
-    """Return each node that steps reach from `start`, with the nodes that are one step from it."""
-    graph: dict[T, set[T]] = {}
-    pending = list(start)
-    while pending:
-        if (node := pending.pop()) not in graph:
-            graph[node] = set(step(node))
-            pending += graph[node]
-    return graph
-
-
-def find_leading_to(graph: Mapping[T, Iterable[T]], goals: Iterable[T]) -> set[T]:
-    """Return the goals, and each node from which a path leads to one."""
-    sources = defaultdict(list)
-    for node, successors in graph.items():
-        for successor in successors:
-            sources[successor].append(node)
-    return set(build_graph(goals, lambda node: sources[node]))
 
 
 def find_dependents(graph: ImportGraph, changed: set[str]) -> set[str]:

@@ -40,9 +40,8 @@ def test_a_change_that_was_refused_is_still_known():
 def test_a_repository_keeps_its_clone_cache_and_memory(tmp_path):
     storage = Storage(tmp_path)
 
-    for folder in (
-        use("writer/models") for use in (storage.clone, storage.cache, storage.tuning_cache)
-    ):
+    for use in (storage.clone, storage.cache, storage.tuning_cache):
+        folder = use("writer/models")
         assert folder.name == STORED["folders"][folder.parent.name]
 
 
