@@ -68,7 +68,7 @@ def test_a_draft_that_imports_os_and_a_wrong_one_are_repaired(fake, tmp_path, mo
     run = Path(step.outputs["run-directory"])
     [target] = json.loads((run / "result.json").read_text())["targets"]
     assert [gate["status"] for gate in target["gates"]] == ["passed"] * 3 + ["not-run"]
-    assert "a candidate passed" in target["agents"]["ending"] and not project.follow_ups(number)
+    assert target["agents"]["stop_causes"] == ["no-gpu"] and not project.follow_ups(number)
     assert "small, 3 drafts in 1 round, 7 requests, 7,000 tokens" in step.summary
     assert "octocat" in step.summary and "@octocat" not in step.summary
     kept = [file.read_text() for file in run.rglob("*") if file.is_file()]

@@ -1,6 +1,7 @@
 """The doctor checks this machine, and the services that are configured, with one read each."""
 
 import json
+import logging
 import re
 import shutil
 import sys
@@ -32,6 +33,8 @@ _HTTP_TIMEOUT_S = 10
 
 Answers = dict[str, tuple[bool, str]]
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -53,7 +56,8 @@ def check_repository(folder: Path) -> Iterator[Finding]:
     yield Finding("git", "ok", version)
     try:
         root = Repository.discover(folder).path
-    except BadInput:
+    except BadInput as error:
+        log.debug("%s", error)
         yield Finding("config", "warning", "not in a repository", "run this in one, or give --repo")
     else:
         yield _check_config(root)
