@@ -57,8 +57,9 @@ def test_an_edit_becomes_a_branch_and_a_follow_up(on_gitea, tmp_path, monkeypatc
     flags = ["--repo", on_gitea.clone, "--base", "HEAD^", "--out", run.path]
     for name, value in on_gitea.bot_environment().items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(pr.optimize, "run", engine)
 
-    assert pr.run(parser.parse_args(map(str, flags)), engine) == 0
+    assert pr.run(parser.parse_args(map(str, flags))) == 0
     assert cli.main(["publish", str(run.path)]) == 0
 
     [follow_up] = on_gitea.follow_ups(number)
