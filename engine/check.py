@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -32,8 +31,6 @@ from kernelopt.engine.search.context import SearchContext
 from kernelopt.engine.search.evaluator import Evaluator
 from kernelopt.engine.store.checkout import Checkout, walk_source_folders
 from kernelopt.engine.store.journal import Journal
-
-log = logging.getLogger(__name__)
 
 Status = Literal["current", "stale", "undecided"]
 
@@ -129,7 +126,7 @@ class _Checker:
                 by_folder[PurePosixPath(path).parent].append(path)
         for paths in by_folder.values():  # in one process, their modules' names could clash
             with contextlib.closing(Worker(self._workspace)) as worker:
-                with ignoring(log, "describing the machine", WorkerFailed, OutOfTime):
+                with ignoring("describing the machine", WorkerFailed, OutOfTime):
                     self._describe(worker)
                 for path in paths:
                     self._workspace.clock.say(f"checking the edits in {path}")
@@ -188,7 +185,7 @@ def _require_files(checkout: Checkout, folder: PurePosixPath, entries: list[Entr
 def _require_activation(checkout: Checkout, folder: PurePosixPath) -> None:
     """Stand in for gate 3 where that cannot run. A line that is commented out does not count."""
     for source in folders.find_activators(checkout, folder).values():
-        with ignoring(log, f"a module beside {folder}", SyntaxError, ValueError):
+        with ignoring(f"a module beside {folder}", SyntaxError, ValueError):
             if is_activated(ast.unparse(ast.parse(source)).encode()):
                 return
     raise _Concluded("stale", "nothing activates the folder", by_a_gate=True)

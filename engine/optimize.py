@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -30,8 +29,6 @@ from kernelopt.engine.search import budget
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Finished, Journal
 from kernelopt.engine.store.rundir import RunDirectory, patch_sha256, write_atomically
-
-log = logging.getLogger(__name__)
 
 REGATING_NEEDS_GPU = "older gates passed this run's patch, and only a GPU can gate it again"
 SAVED_MEANWHILE = "{} was saved during the run. The patch is for the version that was searched."
@@ -130,7 +127,7 @@ def _run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> 
 def _describe_machine(workspace: Workspace) -> Environment | None:
     with (
         contextlib.closing(Worker(workspace)) as worker,
-        ignoring(log, "describing the machine", WorkerFailed, OutOfTime),
+        ignoring("describing the machine", WorkerFailed, OutOfTime),
     ):
         return worker.ask(Describe())
     return None
@@ -140,6 +137,6 @@ def _hash_sources(job: Job, checkout: Checkout, launchers: list[str]) -> str:
     """Hash what a journal holds for. Kernels need no place here: trials name their guards."""
     files = []
     for path in (*(target.path for target in job.targets), *launchers):
-        with ignoring(log, f"hashing {path}", BadInput):  # that target alone fails, later
+        with ignoring(f"hashing {path}", BadInput):  # that target alone fails, later
             files.append(hashlib.sha256(checkout.read(path) or b"").hexdigest())
     return codec.digest([job.head_sha, job.targets, job.settings.min_speedup, files])

@@ -3,7 +3,6 @@
 capture -> tune sites by rules -> agents -> confirm and bisect -> result
 """
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,8 +24,6 @@ from kernelopt.engine.search.scheduler import Scheduler
 from kernelopt.engine.search.site import C, S, Winner
 from kernelopt.engine.search.validator import Validator
 from kernelopt.engine.store.checkout import Checkout
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -119,7 +116,7 @@ class Pipeline(Generic[S, C]):
         theirs: list[Winner[S, C]] = []
         with (
             self._clock.limit(budget.AGENTS_PROOF_SHARE * self._clock.left_s),
-            ignoring(log, "the agents' other winners", OutOfTime, WorkerFailed),
+            ignoring("the agents' other winners", OutOfTime, WorkerFailed),
         ):
             for subject in (each for each in subjects if each.id in found):
                 theirs += filter(None, [subject.prove(found[subject.id])])

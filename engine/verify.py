@@ -8,17 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from kernelopt.engine.core import protocol
 from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
 from kernelopt.engine.core.measurements import Examination, Timings, Violation
-from kernelopt.engine.core.protocol import (
-    ExamineModel,
-    ExecutionTrace,
-    LoadCandidate,
-    LoadedReference,
-    LoadReference,
-    SanitizeSubmission,
-)
 from kernelopt.engine.core.types import (
     SCHEMA,
     Accuracy,
@@ -91,8 +84,8 @@ class Verifier(Change):
         super().__init__()
         self._submission, self._pool, self._clock = submission, pool, clock
         self._settings = settings
-        self._loaded: LoadedReference | None = None
-        self._trace = ExecutionTrace()
+        self._loaded: protocol.LoadedReference | None = None
+        self._trace = protocol.ExecutionTrace()
         self._defines_kernels = False
 
     def run(self) -> Verification:
@@ -121,7 +114,7 @@ class Verifier(Change):
             return inconclusive("static", "size", f"there is no GPU, and {loaded.too_large}")
         if loaded.environment.gpu:
             self._pool.sanitizer.start()
-        trace = self._trace = self._pool.runner.ask(LoadCandidate(str(candidate)))
+        trace = self._trace = self._pool.runner.ask(protocol.LoadCandidate(str(candidate)))
         jobs = [launch.job for launch in trace.launches]
         if nested := [job.step.kernel for job in jobs if "<locals>" in job.step.kernel]:
             detail = f"{nested[0]} must be at the top level of its file to be inspected"
@@ -131,9 +124,9 @@ class Verifier(Change):
         )
         return static.passed(target_capability(loaded.environment))
 
-    def _load_reference(self) -> LoadedReference:
+    def _load_reference(self) -> protocol.LoadedReference:
         """Load the reference. Whatever goes wrong here is no fault of the candidate's."""
-        request = LoadReference(str(self._submission.reference), self._submission.train)
+        request = protocol.LoadReference(str(self._submission.reference), self._submission.train)
         try:
             self._loaded = self._pool.runner.ask(request)
         except WorkerFailed as failure:
@@ -148,7 +141,7 @@ class Verifier(Change):
         return bool(self._loaded and self._loaded.environment.gpu)
 
     def _examine(self, depth: Literal["kernel", "model"]) -> Examination:
-        self.examinations.append(self._pool.runner.ask(ExamineModel(fresh_seed(), depth)))
+        self.examinations.append(self._pool.runner.ask(protocol.ExamineModel(fresh_seed(), depth)))
         return self.examinations[-1]
 
     def check_correctness(self) -> Verdict:
@@ -162,7 +155,9 @@ class Verifier(Change):
         if not self.has_gpu:
             return replace(verdict, reason=f"{verdict.reason}; {READS_UNCHECKED}")
         files = self._submission
-        request = SanitizeSubmission(str(files.reference), str(files.candidate), files.train)
+        request = protocol.SanitizeSubmission(
+            str(files.reference), str(files.candidate), files.train
+        )
         return self._pool.sanitizer.confirm(verdict, request)
 
     def check_model(self) -> Verdict:
@@ -181,7 +176,7 @@ class Verifier(Change):
     def restart(self) -> None:
         self._pool.runner.close()
         self._load_reference()
-        self._pool.runner.ask(LoadCandidate(str(self._submission.candidate)))
+        self._pool.runner.ask(protocol.LoadCandidate(str(self._submission.candidate)))
 
 
 def _parse_with_local_imports(file: Path, root: Path, seen: set[Path]) -> Iterator[ast.Module]:

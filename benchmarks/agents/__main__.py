@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.agents.pool import run_steps
-from benchmarks.agents.trial import LEAST_DISTANCE, Trial
+from benchmarks.agents.trial import MIN_ROOFLINE_RATIO, Trial
 from benchmarks.gates.rig import write_csv
 from kernelopt.engine.agents.llm import chat
 from kernelopt.engine.core import codec
@@ -54,7 +54,9 @@ def status(arguments):
     """Anywhere: lists the open requests, and what is left to measure."""
     for trial in load(arguments.state)[1]:
         if trial.is_left_out:
-            print(f"left out: {trial.name}, {trial.read('start')['distance']:.2f}x from the limit")
+            print(
+                f"left out: {trial.name}, {trial.read('start')['distance']:.2f}x from the roofline"
+            )
         elif trial.is_done:
             print(f"done: {trial.name}")
         else:
@@ -107,10 +109,10 @@ def report(arguments):
     tokenizer = Tokenizer.from_pretrained(TOKENIZER)
     rows = [row(trial, plan, arguments, tokenizer) for trial in trials]
     write_csv(arguments.out, rows)
-    far = sum(float(each["baseline_from_limit"] or 0) >= LEAST_DISTANCE for each in rows)
+    far = sum(float(each["baseline_from_limit"] or 0) >= MIN_ROOFLINE_RATIO for each in rows)
     gain = statistics.geometric_mean(float(each["speedup"]) for each in rows)
     mean_tokens = statistics.mean(each["tokens"] for each in rows)
-    print(f"{len(rows)} targets, {far} of them {LEAST_DISTANCE}x or more from the limit")
+    print(f"{len(rows)} targets, {far} of them {MIN_ROOFLINE_RATIO}x or more from the roofline")
     print(f"{gain:.3f}x, with {mean_tokens:,.0f} tokens a target")
 
 

@@ -1,4 +1,4 @@
-"""Steps side by side, as many as fit in the card's memory. They take turns to use it."""
+"""Steps side by side, as many as fit in the GPU's memory. They share it by its lock."""
 
 import contextlib
 import tempfile

@@ -18,7 +18,7 @@ from kernelopt.engine.core.types import Job, Target
 from kernelopt.engine.store.journal import Journal
 from kernelopt.engine.store.rundir import RunDirectory
 
-LEAST_DISTANCE = 1.2
+MIN_ROOFLINE_RATIO = 1.2
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Trial:
     @property
     def is_left_out(self):
         start = self.read("start")
-        return bool(start and start["distance"] < LEAST_DISTANCE and self.kind != "helion")
+        return bool(start and start["distance"] < MIN_ROOFLINE_RATIO and self.kind != "helion")
 
     @property
     def result(self):

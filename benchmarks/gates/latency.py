@@ -12,7 +12,7 @@ import time
 from benchmarks.gates import rig as rigs
 from kernelopt.engine.backends.inductor.proposers.configs import Space
 from kernelopt.engine.core.plan import Candidate
-from kernelopt.engine.core.recipe import Recipe
+from kernelopt.engine.core.types import Recipe
 from kernelopt.engine.search.site import Winner
 
 SEARCH_S = 12  # stands for the search, during which the other workers import torch

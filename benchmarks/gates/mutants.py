@@ -18,7 +18,7 @@ from benchmarks.gates import rig as rigs
 from kernelopt.engine.backends.inductor.proposers.configs import Space
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import KernelJob
-from kernelopt.engine.core.recipe import Recipe
+from kernelopt.engine.core.types import Recipe
 
 
 def schedule(rig, dtype):

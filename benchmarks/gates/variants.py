@@ -13,7 +13,7 @@ from benchmarks.gates import rig as rigs
 from kernelopt.engine.backends.inductor.proposers.configs import Space
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import Regenerate
-from kernelopt.engine.core.recipe import Recipe
+from kernelopt.engine.core.types import Recipe
 from kernelopt.engine.search.site import Winner
 
 REGENERATIONS = (

@@ -14,16 +14,16 @@ LEARNING_RATE = 3e-4
 
 
 def losses(model, inputs, steps, options):
-    """On one batch, which it learns by heart. The optimiser keeps the weights in fp32."""
+    """On one batch, which it learns by heart. The optimizer keeps the weights in fp32."""
     compiled, weights = torch.compile(model, options=options), list(model.parameters())
     masters = [weight.detach().float() for weight in weights]
-    optimiser = torch.optim.AdamW(masters, LEARNING_RATE)
+    optimizer = torch.optim.AdamW(masters, LEARNING_RATE)
     for step in range(steps):
         torch.manual_seed(step)
         loss = compiled(*inputs)
         for master, gradient in zip(masters, torch.autograd.grad(loss, weights), strict=True):
             master.grad = gradient.float()
-        optimiser.step()
+        optimizer.step()
         with torch.no_grad():
             torch._foreach_copy_(weights, masters)
         yield loss.item()

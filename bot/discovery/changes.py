@@ -72,7 +72,7 @@ def _find_owners(repo: Repository, sha: str, tree: SourceTree) -> list[Target]:
     owners: dict[str, Target] = {}
     for path in tree.entries:
         if f"/{path}".endswith(f"/{manifest.FOLDER}/{manifest.FILE}"):
-            with ignoring(log, f"reading {path}", BadInput):  # a run that needs it reports this
+            with ignoring(f"reading {path}", BadInput):  # a run that needs it reports this
                 entries = manifest.parse(repo.read(sha, path) or b"", path)
                 owners |= {entry.target.name: entry.target for entry in entries}
     read = functools.partial(repo.read, sha)
@@ -166,6 +166,6 @@ def _read_edited(
 
 def _read_proposed(repo: Repository, head_sha: str) -> tuple[Target, ...]:
     """Return the targets in the head's config. It may be invalid, since the base's governs."""
-    with ignoring(log, "reading the head's config", BadInput):
+    with ignoring("reading the head's config", BadInput):
         return load_config(repo, head_sha).targets
     return ()

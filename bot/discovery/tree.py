@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import logging
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -18,8 +17,6 @@ ImportGraph = dict[str, Imports]  # by path
 MAX_SOURCE_BYTES = 2 * 1024 * 1024
 
 _TEST_FILE = re.compile(r"(^|/)(tests?/|test_[^/]*$|[^/]*_test\.py$|conftest\.py$)")
-
-log = logging.getLogger(__name__)
 
 
 def is_test(path: str) -> bool:
@@ -57,7 +54,7 @@ class SourceTree:
         """Yield each file with its text, which is empty if it is too large or cannot be decoded."""
         for path, content in self.read(paths):
             text = ""
-            with ignoring(log, f"decoding {path}", SyntaxError, ValueError, LookupError):
+            with ignoring(f"decoding {path}", SyntaxError, ValueError, LookupError):
                 text = importlib.util.decode_source(content or b"")
             yield path, text
 

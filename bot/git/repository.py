@@ -1,7 +1,6 @@
 """Wraps git's plumbing commands. Nothing here touches a working tree or its index."""
 
 import contextlib
-import logging
 import os
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
@@ -34,8 +33,6 @@ _OVERRIDES = (
 )
 # Git sets these for its hooks, and they would point us at another repository.
 _LOCATION_VARIABLES = {"GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX"}
-
-log = logging.getLogger(__name__)
 
 
 class GitError(CouldNotRun):
@@ -101,7 +98,7 @@ class Repository:
 
     def find(self, ref: str) -> str | None:
         """Return the commit that `ref` names, if there is one."""
-        with ignoring(log, f"looking for the commit {ref}", GitError):
+        with ignoring(f"looking for the commit {ref}", GitError):
             return self.run_text("rev-parse", "--verify", "--end-of-options", f"{ref}^{{commit}}")
         return None
 

@@ -1,7 +1,6 @@
 """Prepares a run directory for upload."""
 
 import json
-import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,8 +10,6 @@ from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.redaction import redact, redact_values
 from kernelopt.engine.core.types import Host, Result
 from kernelopt.engine.store.rundir import RunDirectory, write_atomically
-
-log = logging.getLogger(__name__)
 
 
 def finalize(directory: RunDirectory, host: Host) -> Result:
@@ -50,6 +47,6 @@ def _redact_file(file: Path) -> None:
 def _redact_document(text: str) -> str:
     if redact(text) == text:
         return text
-    with ignoring(log, "parsing a torn line", ValueError):
+    with ignoring("parsing a torn line", ValueError):
         return json.dumps(redact_values(json.loads(text)))
     return redact(text)

@@ -99,7 +99,7 @@ def _remove(path: Path) -> None:
 def _disk_usage(folder: Path) -> int:
     """Count blocks, since a compiler's many small files take far more than their length."""
     total = 0
-    with ignoring(log, f"measuring {folder}", OSError), os.scandir(folder) as entries:
+    with ignoring(f"measuring {folder}", OSError), os.scandir(folder) as entries:
         for entry in entries:
             total += entry.stat(follow_symlinks=False).st_blocks * 512
             if entry.is_dir(follow_symlinks=False):

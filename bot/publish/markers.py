@@ -1,7 +1,6 @@
 """Keeps the bot's state in a hidden first line of each comment and pull request that it writes."""
 
 import json
-import logging
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,8 +17,6 @@ VERSION = 1
 MAX_DIGESTS = 150  # in one list, which then takes 3,000 characters
 
 _LINE = re.compile(r"<!-- kernelopt:(?P<kind>[a-z-]+) v(?P<version>\d{1,6}) (?P<data>\{.*\}) -->")
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,7 @@ def read(kind: type[M], body: str | None) -> M | None:
         return None
     if int(match["version"]) > VERSION:
         raise BadInput("a newer kernelopt wrote to this pull request: upgrade kernelopt")
-    with ignoring(log, f"reading a {kind.kind} marker", ValueError):
+    with ignoring(f"reading a {kind.kind} marker", ValueError):
         return codec.decode(kind, json.loads(match["data"]))
     return None
 

@@ -4,7 +4,6 @@ If the follow-up cannot be published for any reason, those texts hold the report
 """
 
 import functools
-import logging
 from dataclasses import dataclass
 
 from kernelopt.bot.git.repository import GitError, Repository
@@ -33,8 +32,6 @@ _MASKED = (
     "Text that looks like a secret is masked in this copy of the patch. "
     "`patch.diff` in the run directory is exact."
 )
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -70,7 +67,7 @@ class VerifiedRun:
         """Return the report, with the patch in it if no pull request has that."""
         diff = ""
         # Publishing fails for the same cause, and reports it.
-        with ignoring(log, "showing the patch", BadInput, GitError, OSError):
+        with ignoring("showing the patch", BadInput, GitError, OSError):
             diff = self.diff if status.undelivered and self.patch else ""
         text = report.render(self.result, patch_diff=diff, limit=limit)
         return text if redact(diff) == diff else f"{text}\n{_MASKED}\n"

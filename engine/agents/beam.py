@@ -11,7 +11,7 @@ from dataclasses import replace
 from kernelopt.engine.agents.code import parse
 from kernelopt.engine.agents.drafts import DraftEvaluator
 from kernelopt.engine.agents.llm import chat
-from kernelopt.engine.agents.llm.conversation import Conversation, Stop
+from kernelopt.engine.agents.llm.conversation import AgentsStop, Conversation
 from kernelopt.engine.agents.record import Record
 from kernelopt.engine.agents.roles import analyst, executor, planner, profiler, summarizer
 from kernelopt.engine.agents.roles.executor import Order
@@ -53,7 +53,7 @@ class Beam:
         self.conversation, self._evaluator = conversation, evaluator
         self.record = Record(brief)
         self.rounds = self._last_gain = 0
-        self.stop: Stop | None = None
+        self.stop: AgentsStop | None = None
         self._to_repair: list[Order] = []
         self._seen = {_normalize(brief.task.code)}
 
@@ -63,32 +63,32 @@ class Beam:
             self.stop = self._find_stop()
             while not self.stop:
                 self._run_round()
-        except Stop as stop:
+        except AgentsStop as stop:
             self.stop = self.stop or stop
         except OutOfTime:
-            self.stop = self.stop or Stop("budget")
+            self.stop = self.stop or AgentsStop("budget")
         except WorkerFailed as failure:
-            self.stop = Stop("worker", f"a worker failed ({failure})")
+            self.stop = AgentsStop("worker", f"a worker failed ({failure})")
 
-    def _find_stop(self) -> Stop | None:
+    def _find_stop(self) -> AgentsStop | None:
         if self._is_unbeatable():
-            return Stop("roofline" if self._environment.gpu else "no-gpu")
+            return AgentsStop("roofline" if self._environment.gpu else "no-gpu")
         if self.rounds >= self._settings.rounds:
-            return Stop("rounds")
+            return AgentsStop("rounds")
         if self.rounds - self._last_gain >= PLATEAU_ROUNDS:
-            return Stop("no-gain", f"{PLATEAU_ROUNDS} rounds in a row gained nothing")
+            return AgentsStop("no-gain", f"{PLATEAU_ROUNDS} rounds in a row gained nothing")
         needed = min_round_tokens(self._brief.task, self.record.best.attempt.code)
-        return Stop("tokens") if self.conversation.tokens_left < needed else None
+        return AgentsStop("tokens") if self.conversation.tokens_left < needed else None
 
     def _run_round(self) -> None:
         before = self.record.best
         self._prefetch_counters()
         orders = [*self._to_repair, *self._plan()]
         if not orders:
-            raise Stop("no-gain", "the Planner had nothing more to try")
+            raise AgentsStop("no-gain", "the Planner had nothing more to try")
         if not self._execute(orders):
             why = self.conversation.complaint or "only repeats"
-            raise Stop("no-gain", f"the Executor wrote nothing new ({why})")
+            raise AgentsStop("no-gain", f"the Executor wrote nothing new ({why})")
         self.rounds += 1
         while self._to_repair and not self._brief.pauses and not self._is_unbeatable():
             self._execute(self._to_repair)
@@ -140,7 +140,7 @@ class Beam:
                 refused = draft, attempt.refusal
                 self._to_repair.append(replace(order, refused=refused, repairs=order.repairs + 1))
         if not all(attempt.had_time for attempt in attempts):
-            raise Stop("budget")
+            raise AgentsStop("budget")
         return True
 
 

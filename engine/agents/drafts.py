@@ -12,7 +12,7 @@ from kernelopt.engine.core.types import Verdict
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.search.local_search import hill_climb
 from kernelopt.engine.search.site import MIN_SPEEDUP
-from kernelopt.engine.store.journal import Journal, Memo
+from kernelopt.engine.store.journal import Journal
 
 T = TypeVar("T")
 
@@ -46,12 +46,11 @@ class DraftEvaluator:
 
     def _once(self, key: object, kind: type[T], measure: Callable[[Subject], T]) -> T:
         name = codec.digest([self._id, key])
-        if (memo := self._journal.memos.get((self._target, name))) is None:
+        if (found := self._journal.recall(self._target, name, kind)) is None:
             if self._subject is None:
                 raise NeedsWorkers
-            memo = Memo(self._target, name, codec.encode(measure(self._subject)))
-            self._journal.append(memo)
-        return codec.decode(kind, memo.value)
+            self._journal.note(self._target, name, found := measure(self._subject))
+        return found
 
 
 def _try_drafts(

@@ -10,10 +10,9 @@ from kernelopt.engine.agents.beam import Beam
 from kernelopt.engine.agents.drafts import DraftEvaluator, NeedsWorkers
 from kernelopt.engine.agents.llm import chat
 from kernelopt.engine.agents.llm.chat import Reply, Request
-from kernelopt.engine.agents.llm.conversation import Conversation, Stop
+from kernelopt.engine.agents.llm.conversation import AgentsStop, Conversation
 from kernelopt.engine.agents.llm.exchange import FOLDER, Exchange, Paused, Sender
-from kernelopt.engine.agents.subject import Brief, Found, Subject, Task
-from kernelopt.engine.core import codec
+from kernelopt.engine.agents.subject import Brief, Draft, Subject, Task
 from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import AgentsAccount, Environment, Settings
@@ -21,7 +20,7 @@ from kernelopt.engine.processes import ncu
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.processes.workspace import Workspace
 from kernelopt.engine.search import budget
-from kernelopt.engine.store.journal import Journal, Memo
+from kernelopt.engine.store.journal import Journal
 from kernelopt.engine.store.rundir import RunDirectory
 from kernelopt.engine.store.tuning_cache import CacheKey
 
@@ -78,8 +77,7 @@ class AgentStage:
 
     @property
     def opening(self) -> Opening | None:
-        memo = self._journal.memos.get((self._target, "opening"))
-        return codec.decode(Opening, memo.value) if memo else None
+        return self._journal.recall(self._target, "opening", Opening)
 
     def check_replies(self) -> None:
         """Raise `Paused` before any worker starts, if there is nothing to measure yet."""
@@ -114,18 +112,18 @@ class AgentStage:
 
     def search(
         self, workspace: Workspace, environment: Environment, subjects: Sequence[Subject]
-    ) -> dict[str, Found]:
+    ) -> dict[str, Draft]:
         """Return what was found, by subject, or raise `Paused`. Give the best subject first."""
         clock = workspace.clock
         opening, passed_over = Opening(environment, ()), None
         try:
             opening = self.opening or self._open(workspace, environment, subjects)
-        except Stop as stop:
+        except AgentsStop as stop:
             passed_over = stop
         except OutOfTime:
-            passed_over = Stop("budget", "no time was left for them")
+            passed_over = AgentsStop("budget", "no time was left for them")
         except WorkerFailed as failure:
-            passed_over = Stop("worker", f"a worker failed ({failure})")
+            passed_over = AgentsStop("worker", f"a worker failed ({failure})")
         send = None
         if opening.briefs and not self._pauses:
             send = _endpoint(clock, self._settings) if has_endpoint() else _no_endpoint
@@ -144,14 +142,14 @@ class AgentStage:
         for brief, record in zip(briefs, (each.record for each in beams), strict=True):
             workspace.tuning_cache.add_lessons(_cache_key(brief.task, environment), record.lessons)
             if (best := record.best).number:
-                found[brief.id] = Found(best.attempt.code, best.summary)
+                found[brief.id] = Draft(best.attempt.code, best.summary)
         return found
 
     def _open(
         self, workspace: Workspace, environment: Environment, subjects: Sequence[Subject]
     ) -> Opening:
         if not self._pauses and not has_endpoint():
-            raise Stop("endpoint", NO_ENDPOINT)
+            raise AgentsStop("endpoint", NO_ENDPOINT)
         tokens = self._settings.agents.tokens
         tasks = [(subject, _without_key(subject.task())) for subject in subjects]
         tasks = [(s, task) for s, task in tasks if not beam.is_at_roofline(task, task.time_ms)]
@@ -172,11 +170,11 @@ class AgentStage:
             for subject, task in chosen
         )
         if not briefs and tasks:
-            raise Stop("tokens", "one round would take more than `tokens`")
+            raise AgentsStop("tokens", "one round would take more than `tokens`")
         if not briefs:
-            raise Stop("roofline", "nothing was left to gain")
+            raise AgentsStop("roofline", "nothing was left to gain")
         opening = Opening(environment, briefs)
-        self._journal.append(Memo(self._target, "opening", codec.encode(opening)))
+        self._journal.note(self._target, "opening", opening)
         return opening
 
     def _beam(
@@ -187,7 +185,10 @@ class AgentStage:
         return Beam(brief, opening.environment, self._settings.agents, conversation, evaluator)
 
     def _run(
-        self, beams: Sequence[Beam], run: Callable[[Beam], None], passed_over: Stop | None = None
+        self,
+        beams: Sequence[Beam],
+        run: Callable[[Beam], None],
+        passed_over: AgentsStop | None = None,
     ) -> tuple[list[Path], bool]:
         """Take every beam as far as it can go, so that one pause serves them all.
 

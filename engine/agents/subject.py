@@ -39,11 +39,11 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Found:
-    """The agents found this code, which passed gates 1 and 2 and beat its task's time."""
+class Draft:
+    """A draft is code that the Executor wrote. Its fields are those of the Executor's reply."""
 
     code: str
-    description: str
+    summary: str
 
 
 class SiteSubject(ABC, Generic[S, C]):
@@ -96,8 +96,8 @@ class SiteSubject(ABC, Generic[S, C]):
         request = self._site.bare_request(candidate)
         return ncu.read_counters(self._context.workspace, request, kernels)
 
-    def prove(self, found: Found) -> Winner[S, C] | None:
-        winner = self._evaluator.prove(self._site, self.build(found.code, found.description))
+    def prove(self, draft: Draft) -> Winner[S, C] | None:
+        winner = self._evaluator.prove(self._site, self.build(draft.code, draft.summary))
         gains = winner and winner.baseline_ms >= self._site.min_speedup * winner.time_ms
         return winner if gains else None
 
@@ -108,14 +108,6 @@ class SiteSubject(ABC, Generic[S, C]):
 
 
 Subject = SiteSubject[Any, Any]
-
-
-@dataclass(frozen=True)
-class Draft:
-    """A draft is code that the Executor wrote. Its fields are those of the Executor's reply."""
-
-    code: str
-    summary: str
 
 
 @dataclass(frozen=True)

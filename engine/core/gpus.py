@@ -1,12 +1,9 @@
 """Detects an NVIDIA GPU without torch, and says what to do if it is unusable."""
 
-import logging
 import os
 from pathlib import Path
 
 from kernelopt.engine.core.logs import ignoring
-
-log = logging.getLogger(__name__)
 
 MIN_CAPABILITY = 80
 _NVIDIA = "0x10de"
@@ -23,7 +20,7 @@ def is_expected() -> bool:
 
 
 def driver_version() -> str | None:
-    with ignoring(log, "reading the driver's version", OSError):
+    with ignoring("reading the driver's version", OSError):
         return Path("/sys/module/nvidia/version").read_text().strip()
     return None
 
@@ -61,7 +58,7 @@ def _has_devices() -> bool:
 
 
 def _is_gpu(device: Path) -> bool:
-    with ignoring(log, f"identifying {device}", OSError):
+    with ignoring(f"identifying {device}", OSError):
         vendor, kind = ((device / name).read_text().strip() for name in ("vendor", "class"))
         return vendor == _NVIDIA and kind.startswith(_DISPLAY_CONTROLLER)
     return False

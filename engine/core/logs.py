@@ -6,9 +6,11 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def ignoring(log: logging.Logger, what: str, *errors: type[BaseException]) -> Iterator[None]:
+def ignoring(what: str, *errors: type[BaseException]) -> Iterator[None]:
     """Suppress `errors` as `contextlib.suppress` does, and log that `what` was given up."""
     try:
         yield
     except errors as error:
-        log.debug("gave up %s: %s: %s", what, type(error).__name__, error)
+        logging.getLogger("kernelopt").debug(
+            "gave up %s: %s: %s", what, type(error).__name__, error
+        )

@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from kernelopt.engine.core import codec
-from kernelopt.engine.core.recipe import Recipe
+from kernelopt.engine.core.types import Recipe
 
 
 @dataclass(frozen=True)

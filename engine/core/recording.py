@@ -7,8 +7,7 @@ from typing import Any
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Step
 from kernelopt.engine.core.protocol import ImportContext
-from kernelopt.engine.core.recipe import Recipe
-from kernelopt.engine.core.types import Kind, Target
+from kernelopt.engine.core.types import Kind, Recipe, Target
 
 # On a GPU, a call with less data than this times the host, and not its kernel.
 TOY_BYTES = 1 << 20

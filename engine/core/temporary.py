@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import logging
 import os
 import shutil
 import stat
@@ -12,8 +11,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kernelopt.engine.core.logs import ignoring
-
-log = logging.getLogger(__name__)
 
 _PREFIX = "kernelopt-"
 # A Unix socket's path holds about 100 bytes, and workers' sockets live in these folders.
@@ -72,7 +69,7 @@ def _start_janitor(path: Path) -> subprocess.Popen[bytes]:
 
 def _remove_abandoned(parent: Path) -> None:
     for path in parent.glob(f"{_PREFIX}*"):
-        with ignoring(log, f"removing {path}", OSError):
+        with ignoring(f"removing {path}", OSError):
             if _is_ours(path):  # and its lock is held for as long as it is in use
                 with (
                     contextlib.suppress(BlockingIOError),

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from kernelopt.engine.core.recipe import Recipe
-
 SCHEMA = 1
 # This rises whenever the gates learn to refuse more. What older gates passed is gated again.
 GATES_VERSION = 2
@@ -179,6 +177,15 @@ class Profile:
     limit_competing: float | None = None  # the same, if library calls may be replaced too
     busy_ms: float | None = None  # how long the GPU works within the call
     eager_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A recipe names the rule that made a candidate. Code reads this, and never a description."""
+
+    proposer: str
+    rule: str = ""
+    parameters: dict[str, Any] = field(default_factory=dict)  # plain JSON
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import logging
 import re
 import shutil
 from collections.abc import Collection, Sequence
@@ -12,8 +11,6 @@ from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.protocol import Request
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.workspace import Workspace
-
-log = logging.getLogger(__name__)
 
 Group = Literal["memory", "compute", "stalls"]
 
@@ -56,7 +53,7 @@ def read_counters(
         *("--clock-control", "none", "--target-processes", "application-only"),
     )
     worker = Worker(workspace, wrapper=wrapper)
-    with contextlib.closing(worker), ignoring(log, "reading ncu's counters", WorkerFailed):
+    with contextlib.closing(worker), ignoring("reading ncu's counters", WorkerFailed):
         worker.ask(request, TIMEOUT_S)
         worker.finish(EXIT_TIMEOUT_S)  # ncu prints its table when the program ends
         return parse(worker.output(MAX_OUTPUT))

@@ -1,6 +1,5 @@
 """Runs finalists under compute-sanitizer, on machines where that works."""
 
-import logging
 import re
 import shutil
 from dataclasses import replace
@@ -13,8 +12,6 @@ from kernelopt.engine.core.types import Verdict
 from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.workspace import Workspace
-
-log = logging.getLogger(__name__)
 
 TIMEOUT_S = 90.0
 PROBE = SanitizePlan(LaunchPlan("", ()), buffers=(("float32", 1),), pointers=(), sizes=())
@@ -53,7 +50,7 @@ class Sanitizer:
 
     @cached_property
     def _works(self) -> bool:
-        with ignoring(log, "using compute-sanitizer", WorkerFailed):
+        with ignoring("using compute-sanitizer", WorkerFailed):
             self._worker.ask(PROBE, TIMEOUT_S)
             return True
         return False

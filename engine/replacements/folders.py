@@ -10,8 +10,7 @@ from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, Region
-from kernelopt.engine.core.recipe import Recipe
-from kernelopt.engine.core.types import Environment, Target
+from kernelopt.engine.core.types import Environment, Recipe, Target
 from kernelopt.engine.replacements import manifest
 from kernelopt.engine.replacements.activation import is_activated, remove_activation
 from kernelopt.engine.replacements.manifest import FOLDER, Entry
@@ -37,7 +36,7 @@ def entries_in(checkout: Checkout, folder: PurePosixPath) -> tuple[Entry, ...]:
 
 def readable_entries_in(checkout: Checkout, folder: PurePosixPath) -> tuple[Entry, ...]:
     """Return a folder's entries, or none. A broken manifest fails only the targets that use it."""
-    with ignoring(log, f"reading {folder}", BadInput):
+    with ignoring(f"reading {folder}", BadInput):
         return entries_in(checkout, folder)
     return ()
 

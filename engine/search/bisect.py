@@ -4,7 +4,6 @@ Probes only choose what to drop. What ships has passed a confirmation of its own
 and on new seeds, and there are so few of those that luck gets little chance.
 """
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -14,8 +13,6 @@ from kernelopt.engine.core.types import CaseTiming, Rejection, Verdict
 from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.search.validator import Confirmed, Validator, Winners
-
-log = logging.getLogger(__name__)
 
 MAX_CONFIRMATIONS = 4
 MAX_TIMED = 2  # of those, how many may reach gate 4
@@ -32,7 +29,7 @@ def confirm_and_bisect(
     started_s = clock.elapsed_s
     last = validator.confirm(winners)
     needed_s, timed = SPARE_TIME * (clock.elapsed_s - started_s), 0
-    with ignoring(log, "bisecting", OutOfTime, WorkerFailed):
+    with ignoring("bisecting", OutOfTime, WorkerFailed):
         for left in reversed(range(MAX_CONFIRMATIONS - 1)):
             timed += last.confirmation.model.passed
             if len(last.winners) < 2 or timed >= MAX_TIMED or clock.left_s < needed_s:
@@ -65,7 +62,7 @@ def _bisect(count: int, is_good: Callable[[int], bool]) -> tuple[int, int]:
     With prefixes, two winners that fail only together are found too, and the lesser one goes.
     """
     good, bad = 0, count
-    with ignoring(log, "narrowing the culprit down", OutOfTime):
+    with ignoring("narrowing the culprit down", OutOfTime):
         while bad - good > 1:
             middle = (good + bad) // 2
             good, bad = (middle, bad) if is_good(middle) else (good, middle)

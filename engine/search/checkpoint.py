@@ -11,10 +11,7 @@ from kernelopt.engine.search import warm_start
 from kernelopt.engine.search.evaluator import Evaluator
 from kernelopt.engine.search.scheduler import Coverage
 from kernelopt.engine.search.site import S, Winner
-from kernelopt.engine.store.journal import Memo
 from kernelopt.engine.store.tuning_cache import CachedWinner
-
-KEY = "checkpoint"
 
 
 @dataclass(frozen=True)
@@ -26,20 +23,19 @@ class Checkpoint:
 
 def save(evaluator: Evaluator, winners: Sequence[Winner[S, Any]], coverage: Coverage) -> None:
     encoded, saving_ms = map(warm_start.encode, winners), sum(it.saving_ms for it in winners)
-    value = codec.encode(Checkpoint(tuple(encoded), tuple(coverage.left_out), saving_ms))
-    evaluator.context.journal.append(Memo(evaluator.context.target.name, KEY, value))
+    saved = Checkpoint(tuple(encoded), tuple(coverage.left_out), saving_ms)
+    evaluator.context.journal.note(evaluator.context.target.name, "checkpoint", saved)
 
 
 def load(
     evaluator: Evaluator, sites: Mapping[str, S], coverage: Coverage
 ) -> list[Winner[S, Any]] | None:
     """Return the saved winners, if any were saved. Gates 1 and 2 are mostly in the journal."""
-    memos, target = evaluator.context.journal.memos, evaluator.context.target.name
-    if memo := memos.get((target, KEY)):
-        saved = codec.decode(Checkpoint, memo.value)
-    elif memo := memos.get((target, "start")):
-        saved = _migrate(memo.value)
-    else:
+    journal, target = evaluator.context.journal, evaluator.context.target.name
+    older = journal.recall(target, "start", dict[str, Any])
+    if not (
+        saved := _migrate(older) if older else journal.recall(target, "checkpoint", Checkpoint)
+    ):
         return None
     coverage.left_out[:] = saved.left_out
     known = ((sites[each.case], each) for each in saved.winners if each.case in sites)

@@ -175,7 +175,7 @@ class Evaluator:
         if may_ask and key not in self._replies:
             self._replies[key] = None
             log.debug("asking for %s. The search goes on without it if that fails.", request)
-            with ignoring(log, type(request).__name__, WorkerFailed):
+            with ignoring(type(request).__name__, WorkerFailed):
                 self._replies[key] = self._pool.runner.ask(request, timeout_s)
         return self._replies.get(key)
 

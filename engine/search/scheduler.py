@@ -46,7 +46,7 @@ class Scheduler(Generic[S, C]):
 
     def run(self, seconds: float) -> list[Winner[S, C]]:
         self._gate_2_s = budget.GATE_2_SHARE * seconds
-        with self._clock.limit(seconds), ignoring(log, "the rest of the search", OutOfTime):
+        with self._clock.limit(seconds), ignoring("the rest of the search", OutOfTime):
             if not self._evaluator.context.has_gpu:  # nothing can be estimated, so all are tuned
                 while waiting := [site for site in self._savings if site not in self._tuners]:
                     self._tune(waiting)

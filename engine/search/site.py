@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from kernelopt.engine.core.measurements import Binary, Examination, Screening
 from kernelopt.engine.core.protocol import KernelJob, Request
-from kernelopt.engine.core.recipe import Recipe
+from kernelopt.engine.core.types import Recipe
 from kernelopt.engine.store.journal import Trial, TrialStage
 from kernelopt.engine.store.tuning_cache import CachedWinner, CacheKey
 

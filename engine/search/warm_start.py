@@ -1,6 +1,5 @@
 """A warm start begins a site's search from what won in earlier runs."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,8 +8,6 @@ from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.search.site import C, S, Winner
 from kernelopt.engine.search.tuner import Tuner
 from kernelopt.engine.store.tuning_cache import CachedWinner, TuningCache
-
-log = logging.getLogger(__name__)
 
 AS_FAST_AS_BEFORE = 0.97
 
@@ -31,7 +28,7 @@ def load(tuner: Tuner[S, C]) -> list[tuple[CachedWinner, C]]:
     """Return the cached winners of the site's family, at any size, latest first."""
     found = []
     for cached in tuner.context.workspace.tuning_cache.get(tuner.site.cache_key).winners:
-        with ignoring(log, "a cached winner", DecodeError):
+        with ignoring("a cached winner", DecodeError):
             found.append((cached, tuner.site.decode(cached)))
     return found
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.errors import BadInput
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 
+T = TypeVar("T")
 TrialStage = Literal["screen", "gates"]
 
 
@@ -120,6 +121,13 @@ class Journal:
 
     def trials_of(self, target: str) -> dict[tuple[str, str, TrialStage], Trial]:
         return {key[1:]: trial for key, trial in self._trials.items() if key[0] == target}
+
+    def note(self, target: str, key: str, value: object) -> None:
+        self.append(Memo(target, key, codec.encode(value)))
+
+    def recall(self, target: str, key: str, kind: type[T]) -> T | None:
+        memo = self.memos.get((target, key))
+        return codec.decode(kind, memo.value) if memo else None
 
     def append(self, record: Record) -> None:
         # With its sources, a line still means the same if the `Started` before it is damaged.

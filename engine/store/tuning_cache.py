@@ -5,7 +5,6 @@ own, apart from the compiler cache, which workers can write.
 """
 
 import json
-import logging
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -16,11 +15,8 @@ from filelock import FileLock
 
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.logs import ignoring
-from kernelopt.engine.core.recipe import Recipe
-from kernelopt.engine.core.types import Kind
+from kernelopt.engine.core.types import Kind, Recipe
 from kernelopt.engine.store.rundir import write_atomically
-
-log = logging.getLogger(__name__)
 
 VERSION = 1
 
@@ -67,7 +63,7 @@ class TuningCache:
 
     def get(self, key: CacheKey) -> CacheEntry:
         entry = CacheEntry()
-        with ignoring(log, "reading the tuning cache", OSError, ValueError):
+        with ignoring("reading the tuning cache", OSError, ValueError):
             if self._folder and (file := self._folder / _file_name(key)).exists():
                 entry = codec.decode(CacheEntry, json.loads(file.read_bytes()))
                 os.utime(file)  # the least recently used families are evicted first
@@ -92,7 +88,7 @@ class TuningCache:
     def _update(self, key: CacheKey, change: Callable[[CacheEntry], CacheEntry]) -> None:
         if self._folder is None:
             return
-        with ignoring(log, "writing the tuning cache", OSError):  # a lock's timeout is one too
+        with ignoring("writing the tuning cache", OSError):  # a lock's timeout is one too
             self._folder.mkdir(parents=True, exist_ok=True)
             with FileLock(self._folder / "lock", timeout=LOCK_TIMEOUT_S):
                 content = json.dumps(codec.encode(change(self.get(key))))

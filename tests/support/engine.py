@@ -10,8 +10,7 @@ from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import CaptureModel
-from kernelopt.engine.core.recipe import Recipe
-from kernelopt.engine.core.types import Host, Settings, Target
+from kernelopt.engine.core.types import Host, Recipe, Settings, Target
 from kernelopt.engine.processes.pool import WorkerPool, open_pool
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
 from kernelopt.engine.search.context import SearchContext

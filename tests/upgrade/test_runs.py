@@ -10,8 +10,7 @@ import torch
 
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Candidate, LaunchPlan
-from kernelopt.engine.core.recipe import Recipe
-from kernelopt.engine.core.types import Target
+from kernelopt.engine.core.types import Recipe, Target
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal

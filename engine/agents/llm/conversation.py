@@ -25,7 +25,7 @@ _REASONS = {
 }
 
 
-class Stop(Exception):
+class AgentsStop(Exception):
     """A stop ends the agents' search on one subject. Its text is for the report."""
 
     def __init__(self, cause: AgentsStopCause, reason: str = "") -> None:
@@ -49,13 +49,13 @@ class Conversation:
         return self.ask_all([question])[0]
 
     def ask_all(self, questions: Sequence[Question[T]]) -> list[T | None]:
-        """Return each answer, or None for an unusable one. Raise `Stop` if none came at all."""
+        """Return each answer, or None for an unusable one. Stop the agents if none came."""
         answers: dict[int, T] = {}
         pending, stop = dict(enumerate(questions)), None
         for _ in range(TRIES):
             requests = self._fit_to_budget(pending)
             if len(requests) < len(pending):
-                stop = stop or Stop("tokens")
+                stop = stop or AgentsStop("tokens")
             asked, pending = pending, {}
             got = self._exchange.replies([*requests.values()])
             for (index, request), reply in zip(requests.items(), got, strict=True):
@@ -63,7 +63,7 @@ class Conversation:
                 if reply.error and (asked[index].is_short or not reply.overflowed):
                     failure = replies.shorten(reply.error, 300)
                     log.debug("the endpoint failed on %s: %s", request.name, failure)
-                    stop = Stop("endpoint", f"the endpoint failed ({failure})")
+                    stop = AgentsStop("endpoint", f"the endpoint failed ({failure})")
                     continue
                 try:
                     answers[index] = replies.parse(asked[index].reply, reply.text)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kernelopt.engine.agents.llm import replies
-from kernelopt.engine.agents.llm.conversation import Conversation, Stop
+from kernelopt.engine.agents.llm.conversation import AgentsStop, Conversation
 from kernelopt.engine.agents.prompt import Question, Section
 from kernelopt.engine.agents.record import Record
 
@@ -18,7 +18,7 @@ class Diagnosis:
 
 
 def diagnose(conversation: Conversation, record: Record, evidence: str) -> str:
-    """Return the diagnosis as text for the Planner, or raise `Stop` if nothing is left to gain."""
+    """Return the diagnosis as text for the Planner, or stop if nothing is left to gain."""
     sections = (
         record.contract(),
         record.code(record.best, is_needed=False),
@@ -29,7 +29,7 @@ def diagnose(conversation: Conversation, record: Record, evidence: str) -> str:
     if diagnosis is None:
         return ""
     if diagnosis.stop:
-        raise Stop(
+        raise AgentsStop(
             "no-gain", f"the Analyst saw no more to gain (bottleneck: {diagnosis.bottleneck})"
         )
     verdict = f"Bottleneck: {diagnosis.bottleneck}. To gain: {diagnosis.possible_speedup:.3g}x."

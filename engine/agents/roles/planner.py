@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kernelopt.engine.agents.llm import replies
-from kernelopt.engine.agents.llm.conversation import Conversation, Stop
+from kernelopt.engine.agents.llm.conversation import AgentsStop, Conversation
 from kernelopt.engine.agents.prompt import Question, Section
 from kernelopt.engine.agents.record import Record
 from kernelopt.engine.agents.roles.executor import Order
@@ -34,7 +34,9 @@ def plan(conversation: Conversation, record: Record, findings: str, count: int) 
     kind = record.brief.task.kind
     reply = conversation.ask(Question("planner", Plans, sections, kind, 300 * count))
     if reply is None:
-        raise Stop("endpoint", f"the Planner's replies were of no use ({conversation.complaint})")
+        raise AgentsStop(
+            "endpoint", f"the Planner's replies were of no use ({conversation.complaint})"
+        )
     changes = {replies.shorten(each.change, 1500): each.start_from for each in reply.plans}
     orders = [Order(beam.get(start, record.best), text) for text, start in changes.items() if text]
     return orders[:count]

@@ -11,21 +11,15 @@ from kernelopt.engine.backends.handwritten.edits.staleness import Finding
 from kernelopt.engine.backends.handwritten.helion import search
 from kernelopt.engine.backends.handwritten.helion.site import HelionSite
 from kernelopt.engine.backends.handwritten.helion.text import HelionSubject
-from kernelopt.engine.backends.handwritten.site import CaseSite, CaseWinner
+from kernelopt.engine.backends.handwritten.site import CaseSite, CaseSubject, CaseWinner
 from kernelopt.engine.backends.handwritten.staged import StagedEdits
-from kernelopt.engine.backends.handwritten.subject import CaseSubject
 from kernelopt.engine.backends.handwritten.triton import propose
 from kernelopt.engine.backends.handwritten.triton.site import TritonSite
 from kernelopt.engine.backends.handwritten.triton.text import TritonSubject
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.edit_protocol import HasPackage
 from kernelopt.engine.core.recording import INSTALL_HELION, TOY_BYTES, Case, Edit
-from kernelopt.engine.core.types import (
-    Kind,
-    RegionSummary,
-    Replacement,
-    TargetResult,
-)
+from kernelopt.engine.core.types import Kind, RegionSummary, Replacement, TargetResult
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.report.summary import pluralize
 from kernelopt.engine.search.tuner import Proposer

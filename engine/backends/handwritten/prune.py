@@ -1,7 +1,6 @@
 """Removes the stale edits from the files that a run concerns, before it searches."""
 
 import functools
-import logging
 from dataclasses import dataclass, replace
 
 from kernelopt.engine.backends.handwritten.commands import Commands, make_target
@@ -14,8 +13,6 @@ from kernelopt.engine.core.recording import Case
 from kernelopt.engine.core.types import Job, Retired, Target
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.store.checkout import Checkout
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ def prune(job: Job, checkout: Checkout, commands: Commands) -> Pruned:
         is_concerned = path in concerned or any(each.target.name in kernels for each in found)
         if not is_concerned or checkout.find_edit_obstacle(path):
             if any(each.status != "stale" for each in found):
-                with ignoring(log, f"checking the versions in {path}", WorkerFailed, OutOfTime):
+                with ignoring(f"checking the versions in {path}", WorkerFailed, OutOfTime):
                     found = staleness.judge_by_text(checkout, path, commands.environment)
             findings += [replace(each, is_removable=False) for each in found]
             continue

@@ -1,7 +1,6 @@
 """Starts a journal afresh once a file has changed that the recorded kernels depend on."""
 
 import hashlib
-import logging
 from collections.abc import Iterator, Sequence
 
 from kernelopt.engine.backends.handwritten.edits import dependencies
@@ -10,9 +9,7 @@ from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.recording import Call
 from kernelopt.engine.store.checkout import Checkout
-from kernelopt.engine.store.journal import Journal, Memo, Started
-
-log = logging.getLogger(__name__)
+from kernelopt.engine.store.journal import Journal, Started
 
 _KEY = "", "kernel dependencies"  # the memo belongs to no one target
 
@@ -24,13 +21,13 @@ def begin(journal: Journal, sources: str, checkout: Checkout, calls: Sequence[Ca
     keeps its screenings.
     """
     journal.begin(sources)
-    noted: dict[str, str] = memo.value if (memo := journal.memos.get(_KEY)) else {}
+    noted = journal.recall(*_KEY, dict[str, str]) or {}
     if any(_hash(checkout, path) != known for path, known in noted.items()):
         journal.append(Started(sources))
         noted = {}
     paths = dependencies.find_closure(checkout.read, _roots(calls))
     if added := {path: _hash(checkout, path) for path in sorted(paths.keys() - noted.keys())}:
-        journal.append(Memo(*_KEY, noted | added))
+        journal.note(*_KEY, noted | added)
 
 
 def _roots(calls: Sequence[Call]) -> Iterator[Reference]:
@@ -42,6 +39,6 @@ def _roots(calls: Sequence[Call]) -> Iterator[Reference]:
 
 
 def _hash(checkout: Checkout, path: str) -> str:
-    with ignoring(log, f"hashing {path}", BadInput):  # a link that leads out of the checkout
+    with ignoring(f"hashing {path}", BadInput):  # a link that leads out of the checkout
         return hashlib.sha256(checkout.read(path) or b"").hexdigest()
     return ""

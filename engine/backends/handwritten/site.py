@@ -3,16 +3,11 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
+from kernelopt.engine.agents.subject import SiteSubject
 from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamper
 from kernelopt.engine.backends.handwritten.edits.staleness import Finding
-from kernelopt.engine.core import codec
-from kernelopt.engine.core.edit_protocol import (
-    ExamineEdit,
-    Replay,
-    Reproduce,
-    SanitizeEdit,
-    ScreenEdit,
-)
+from kernelopt.engine.core import codec, edit_protocol
+from kernelopt.engine.core.protocol import KernelJob
 from kernelopt.engine.core.recording import Case, Edit, Launch
 from kernelopt.engine.core.types import Environment
 from kernelopt.engine.processes.client import WorkerFailed
@@ -62,21 +57,23 @@ class CaseSite(Site[Edit]):
 
     def find_obstacle(self) -> str | None:
         try:
-            departure = self.context.pool.runner.ask(Reproduce(self.replay(self.baseline)))
+            departure = self.context.pool.runner.ask(
+                edit_protocol.Reproduce(self.replay(self.baseline))
+            )
         except WorkerFailed as failure:
             if failure.kind != "input":
                 raise
             departure = str(failure)
         return departure and f"{self.case.call.function} cannot be replayed: {departure}"
 
-    def screen_request(self, candidate: Edit, best_ms: float | None) -> ScreenEdit:
-        return ScreenEdit(self.replay(candidate))
+    def screen_request(self, candidate: Edit, best_ms: float | None) -> edit_protocol.ScreenEdit:
+        return edit_protocol.ScreenEdit(self.replay(candidate))
 
-    def examine_request(self, candidate: Edit, seed: int) -> ExamineEdit:
-        return ExamineEdit(self.replay(candidate), seed, True)
+    def examine_request(self, candidate: Edit, seed: int) -> edit_protocol.ExamineEdit:
+        return edit_protocol.ExamineEdit(self.replay(candidate), seed, True)
 
-    def bare_request(self, candidate: Edit) -> SanitizeEdit:
-        return SanitizeEdit(self.replay(candidate))
+    def bare_request(self, candidate: Edit) -> edit_protocol.SanitizeEdit:
+        return edit_protocol.SanitizeEdit(self.replay(candidate))
 
     def trial_key(self, candidate: Edit, stage: TrialStage) -> str:
         # A trial holds only for its text, and a verdict only for the fingerprint in its guard.
@@ -96,11 +93,26 @@ class CaseSite(Site[Edit]):
         stamper = Stamper(self.context.pool.runner, checkout, call.path, call.home)
         return stamper.stamp(self.source, rendered)
 
-    def replay(self, edit: Edit) -> Replay:
+    def replay(self, edit: Edit) -> edit_protocol.Replay:
         if edit.id not in self._stamped:
             self._stamped[edit.id] = self.stamp(self.rendered(edit), self._checkout.original)
         root, case = str(self.context.workspace.root), self.case
-        return Replay(root, case.call, case.launch.kind, self.source, self._stamped[edit.id])
+        return edit_protocol.Replay(
+            root, case.call, case.launch.kind, self.source, self._stamped[edit.id]
+        )
+
+
+class CaseSubject(SiteSubject[CaseSite, Edit]):
+    """A case as the agents see it. Each language adds how its edits are written as text."""
+
+    def list_launches(self, candidate: Edit) -> list[tuple[KernelJob, int | None]]:
+        # A rewrite's second job is the same kernel with the rewrite switched off.
+        jobs = self._site.compile_jobs(candidate)[: 1 if candidate.rewrite else None]
+        return [(job, None) for job in jobs]
+
+    @property
+    def start_ms(self) -> float | None:
+        return (self._start and self._start.time_ms) or self._evaluator.baseline_ms(self._site)
 
 
 CaseTuner = Tuner[CaseSite, Edit]

@@ -22,12 +22,7 @@ from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, count_scratch_bytes
 from kernelopt.engine.core.protocol import CaptureModel
-from kernelopt.engine.core.types import (
-    Profile,
-    RegionSummary,
-    Replacement,
-    TargetResult,
-)
+from kernelopt.engine.core.types import Profile, RegionSummary, Replacement, TargetResult
 from kernelopt.engine.gates.performance import LAUNCH_BOUND_SHARE
 from kernelopt.engine.processes.pool import open_pool
 from kernelopt.engine.search import budget, roofline

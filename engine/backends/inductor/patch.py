@@ -11,13 +11,8 @@ from kernelopt.engine.backends.inductor.site import RegionWinner
 from kernelopt.engine.core import codec, library_calls
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.types import Target
+from kernelopt.engine.replacements import folders
 from kernelopt.engine.replacements.activation import add_activation
-from kernelopt.engine.replacements.folders import (
-    belongs_to,
-    entries_in,
-    regions_served,
-    set_entries,
-)
 from kernelopt.engine.replacements.manifest import FOLDER, Entry, Launches
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.rundir import Patch
@@ -55,15 +50,15 @@ def build(
     taken = {call for winner in winners for call in winner.site.region.calls}
     entries = [
         entry
-        for entry in entries_in(checkout, folder)
-        if not belongs_to(checkout, entry, target, capture.environment)
-        or not any(taken & region.calls for region in regions_served(entry, capture))
+        for entry in folders.entries_in(checkout, folder)
+        if not folders.belongs_to(checkout, entry, target, capture.environment)
+        or not any(taken & region.calls for region in folders.regions_served(entry, capture))
     ]
     entries += [_entry(winner, target, capture) for winner in winners]
     files = {file_name(winner): _kernel_file(winner) for winner in winners}
     files["runtime.py"] = RUNTIME.read_bytes()
     files["__init__.py"] = PACKAGE_DOCSTRING.encode()
-    patch = {**set_entries(checkout, folder, entries)}
+    patch = {**folders.set_entries(checkout, folder, entries)}
     patch |= {str(folder / name): content for name, content in files.items()}
     patch[capture.module_path] = add_activation(checkout.read(capture.module_path) or b"")
     return {path: content for path, content in patch.items() if content != checkout.read(path)}

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from kernelopt.engine.backends.inductor import patch
-from kernelopt.engine.core import codec
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Library
 from kernelopt.engine.core.types import Environment, Job, Retired, Stale, Target, TargetResult
@@ -17,11 +16,9 @@ from kernelopt.engine.replacements import folders, manifest
 from kernelopt.engine.replacements.activation import remove_activation
 from kernelopt.engine.replacements.manifest import Entry
 from kernelopt.engine.store.checkout import Checkout
-from kernelopt.engine.store.journal import Journal, Memo
+from kernelopt.engine.store.journal import Journal
 
 GONE = "it was deleted or renamed"
-
-_SURVEY = "survey"
 
 
 @dataclass(frozen=True)
@@ -33,19 +30,6 @@ class Survey:
     regions: tuple[tuple[str, tuple[int, ...]], ...]  # guards and sizes
     incumbents: int  # how many replacements it had already
     calls: tuple[Library, ...] = ()  # the library calls in those regions
-
-    @staticmethod
-    def of(capture: Capture, existing: int) -> "Survey":
-        launched = [
-            each for region in capture.with_library_regions().regions for each in region.cases
-        ]
-        return Survey(
-            folder=str(patch.folder_of(capture)),
-            environment=capture.environment,
-            regions=tuple((region.guard, region.sizes) for region in launched),
-            incumbents=existing,
-            calls=tuple(region.library for region in launched if region.library),
-        )
 
     def has_use_for(self, entry: Entry) -> bool:
         if not entry.is_for_versions(self.environment) or entry.library not in (None, *self.calls):
@@ -72,7 +56,13 @@ class FolderPruner:
         return checkout
 
     def survey(self, target: Target, capture: Capture, existing: int) -> None:
-        self._journal.append(Memo(target.name, _SURVEY, codec.encode(Survey.of(capture, existing))))
+        launched = [it for region in capture.with_library_regions().regions for it in region.cases]
+        regions = tuple((region.guard, region.sizes) for region in launched)
+        calls = tuple(region.library for region in launched if region.library)
+        survey = Survey(
+            str(patch.folder_of(capture)), capture.environment, regions, existing, calls
+        )
+        self._journal.note(target.name, "survey", survey)
 
     def notes(self) -> tuple[str, ...]:
         return tuple(
@@ -123,8 +113,8 @@ class FolderPruner:
     @functools.cached_property
     def _surveys(self) -> dict[str, Survey]:
         # This is first read when the last target is done.
-        memos = (self._journal.memos.get((name, _SURVEY)) for name in self._targets)
-        return {memo.target: codec.decode(Survey, memo.value) for memo in memos if memo}
+        found = {name: self._journal.recall(name, "survey", Survey) for name in self._targets}
+        return {name: survey for name, survey in found.items() if survey}
 
     def _refused(self, target: Target) -> list[Stale]:
         return [s for s in self._job.stale if s.target == target.name and s.failed_a_gate]

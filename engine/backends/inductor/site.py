@@ -9,8 +9,7 @@ from kernelopt.engine.core import codec
 from kernelopt.engine.core.measurements import Binary, Capture
 from kernelopt.engine.core.plan import Candidate, LaunchPlan, Region
 from kernelopt.engine.core.protocol import ExamineRegion, KernelJob, SanitizePlan, Screen
-from kernelopt.engine.core.recipe import Recipe
-from kernelopt.engine.core.types import Settings
+from kernelopt.engine.core.types import Recipe, Settings
 from kernelopt.engine.gates import static
 from kernelopt.engine.search import roofline
 from kernelopt.engine.search.site import Site, Winner, choose_disjoint

@@ -9,7 +9,7 @@ from kernelopt.engine.backends.inductor.site import RegionSite, RegionWinner
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, Region, evaluate
 from kernelopt.engine.core.protocol import KernelJob
-from kernelopt.engine.core.recipe import Recipe
+from kernelopt.engine.core.types import Recipe
 from kernelopt.engine.search import roofline
 from kernelopt.engine.search.evaluator import Evaluator
 

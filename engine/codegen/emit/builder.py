@@ -7,9 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from kernelopt.engine.codegen.emit.kernel import COMBINERS, Emitter
-from kernelopt.engine.codegen.ir import Unsupported
-from kernelopt.engine.codegen.ir.stage import Stage
-from kernelopt.engine.codegen.ir.tiling import Dim, Layout, Tiling
+from kernelopt.engine.codegen.ir import Dim, Layout, Stage, Tiling, Unsupported
 from kernelopt.engine.codegen.ir.values import Gather
 from kernelopt.engine.codegen.passes.dynamic_sizes import Pinned
 from kernelopt.engine.core.plan import Argument, LaunchPlan, Region, Scratch, Step, make_module

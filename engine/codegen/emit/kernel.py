@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kernelopt.engine.codegen.emit.code import MAX_INT32_OFFSET, Code, Scope, write_sum
-from kernelopt.engine.codegen.ir import reductions, require, values
+from kernelopt.engine.codegen.ir import Stage, Store, reductions, require, values
 from kernelopt.engine.codegen.ir.index import Axis, Index, cdiv, extent, unflatten
 from kernelopt.engine.codegen.ir.operators import COMBINE, IDENTITY, Operator
-from kernelopt.engine.codegen.ir.stage import Stage, Store
 from kernelopt.engine.codegen.ir.tiling import Dim, Tiling, is_ragged
 from kernelopt.engine.codegen.ir.values import TRUE, Gather, Load, Reduce, Value, Variable, op
 

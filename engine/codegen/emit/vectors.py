@@ -9,9 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from kernelopt.engine.codegen.emit.code import Scope
 from kernelopt.engine.codegen.emit.kernel import Emitter
+from kernelopt.engine.codegen.ir import Dim, Stage, Store, Tiling
 from kernelopt.engine.codegen.ir.index import Axis, Index, extent
-from kernelopt.engine.codegen.ir.stage import Stage, Store
-from kernelopt.engine.codegen.ir.tiling import Dim, Tiling
 from kernelopt.engine.codegen.ir.values import TRUE, Gather, Load, Value
 from kernelopt.engine.core.plan import Region, itemsize
 

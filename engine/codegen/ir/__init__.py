@@ -1,11 +1,8 @@
 """The intermediate representation: a stage stores values, which are indexed by loop axes."""
 
+from kernelopt.engine.codegen.ir.errors import Unsupported, require
+from kernelopt.engine.codegen.ir.index import Axis, Index
+from kernelopt.engine.codegen.ir.stage import Stage, Store
+from kernelopt.engine.codegen.ir.tiling import Dim, Layout, Tiling
 
-class Unsupported(Exception):
-    """The parser, a pass or a rule does not apply to these kernels. The message says why."""
-
-
-def require(condition: object, reason: str) -> None:
-    """Raise `Unsupported` with the reason unless the condition holds."""
-    if not condition:
-        raise Unsupported(reason)
+__all__ = ["Axis", "Dim", "Index", "Layout", "Stage", "Store", "Tiling", "Unsupported", "require"]

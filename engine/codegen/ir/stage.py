@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from kernelopt.engine.codegen.ir import require, values
+from kernelopt.engine.codegen.ir import values
+from kernelopt.engine.codegen.ir.errors import require
 from kernelopt.engine.codegen.ir.index import Axis, Index
 from kernelopt.engine.codegen.ir.values import TRUE, Load, Reduce, Scan, Value
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from kernelopt.engine.codegen.ir import require
+from kernelopt.engine.codegen.ir.errors import require
 from kernelopt.engine.codegen.ir.index import Axis, Index, cdiv, extent
 from kernelopt.engine.codegen.ir.stage import Stage
 from kernelopt.engine.codegen.ir.values import Gather

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from kernelopt.engine.codegen.ir import require
+from kernelopt.engine.codegen.ir.errors import require
 from kernelopt.engine.codegen.ir.index import Axis, Index
 from kernelopt.engine.codegen.ir.operators import FP32, IDENTITY, ONE_ELEMENT, Operator, Reduction
 

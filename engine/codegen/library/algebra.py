@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
-from kernelopt.engine.codegen.ir import Unsupported, require, values
+from kernelopt.engine.codegen.ir import Stage, Unsupported, require, values
 from kernelopt.engine.codegen.ir.index import Axis, Index, cdiv, extent
 from kernelopt.engine.codegen.ir.operators import FP32, Operator
-from kernelopt.engine.codegen.ir.stage import Stage
 from kernelopt.engine.codegen.ir.values import TRUE, Load, Op, Reduce, Value
 from kernelopt.engine.codegen.library.call_site import find_loads, fold_prologue, fuse_steps
 from kernelopt.engine.codegen.library.choice import Choice

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kernelopt.engine.codegen.ir import Unsupported, require
+from kernelopt.engine.codegen.ir import Stage, Store, Unsupported, require
 from kernelopt.engine.codegen.ir.index import Axis, Index, apply_strides, extent
-from kernelopt.engine.codegen.ir.stage import Stage, Store
 from kernelopt.engine.codegen.ir.values import TRUE, Gather, Load, Value, to_fp32
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.passes.activations import use_fast_math

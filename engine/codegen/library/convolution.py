@@ -1,17 +1,15 @@
 """Convolutions of up to three axes, transposed or not, as implicit GEMMs or direct convolutions."""
 
 import itertools
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
-from kernelopt.engine.codegen.ir import Unsupported, require
+from kernelopt.engine.codegen.ir import Stage, Unsupported, require
 from kernelopt.engine.codegen.ir.index import Axis, cdiv, extent, unflatten
 from kernelopt.engine.codegen.ir.operators import Operator
-from kernelopt.engine.codegen.ir.stage import Stage
 from kernelopt.engine.codegen.ir.values import TRUE, Load, Value, not_negative, op
 from kernelopt.engine.codegen.library import packing
 from kernelopt.engine.codegen.library.call_site import CallSite, read_call_site
@@ -23,8 +21,6 @@ from kernelopt.engine.codegen.library.tile_config import ENOUGH_PROGRAMS, TileCo
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.plan import Library, Region
-
-log = logging.getLogger(__name__)
 
 Method = Literal["direct", "tf32", "ieee", "native"]
 ON_TENSOR_CORES = ("tf32", "native")
@@ -95,7 +91,7 @@ def apply(region: Region) -> Iterator[Choice]:
             variants += [{**each, "pairs_phases": True} for each in variants]
         for variant, config in itertools.product(variants, _list_configs(site, method)):
             held = config.shrink_for_window(len(site.epilogue.taps))
-            with ignoring(log, f"the {method} convolution with {variant}", Unsupported):
+            with ignoring(f"the {method} convolution with {variant}", Unsupported):
                 yield Variant(method, held, **variant).make_choice(site)
 
 

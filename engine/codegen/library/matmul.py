@@ -9,10 +9,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
-from kernelopt.engine.codegen.ir import require, values
+from kernelopt.engine.codegen.ir import Stage, Store, require, values
 from kernelopt.engine.codegen.ir.index import Axis, apply_strides, cdiv, extent, flatten
 from kernelopt.engine.codegen.ir.operators import Operator
-from kernelopt.engine.codegen.ir.stage import Stage, Store
 from kernelopt.engine.codegen.ir.values import TRUE, Load
 from kernelopt.engine.codegen.library.call_site import CallSite, Epilogue, read_call_site
 from kernelopt.engine.codegen.library.choice import Choice

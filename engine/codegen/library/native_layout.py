@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
-from kernelopt.engine.codegen.ir import require
+from kernelopt.engine.codegen.ir import Layout, require
 from kernelopt.engine.codegen.ir.index import apply_strides
-from kernelopt.engine.codegen.ir.tiling import Layout
 from kernelopt.engine.codegen.ir.values import TRUE, Load, Value
 from kernelopt.engine.codegen.library.call_site import read_call_site
 from kernelopt.engine.codegen.library.choice import Choice

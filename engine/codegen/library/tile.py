@@ -7,9 +7,7 @@ from typing import Any
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
 from kernelopt.engine.codegen.emit.kernel import Emitter
-from kernelopt.engine.codegen.ir.index import Axis, Index
-from kernelopt.engine.codegen.ir.stage import Stage
-from kernelopt.engine.codegen.ir.tiling import Dim, Tiling
+from kernelopt.engine.codegen.ir import Axis, Dim, Index, Stage, Tiling
 from kernelopt.engine.codegen.ir.values import Value, Variable, op
 from kernelopt.engine.codegen.library.call_site import Epilogue
 from kernelopt.engine.codegen.library.template_calls import find_called

@@ -7,10 +7,8 @@ import ast
 import logging
 from typing import Any
 
-from kernelopt.engine.codegen.ir import Unsupported, require
-from kernelopt.engine.codegen.ir.index import Index
+from kernelopt.engine.codegen.ir import Index, Stage, Store, Unsupported, require
 from kernelopt.engine.codegen.ir.operators import Operator
-from kernelopt.engine.codegen.ir.stage import Stage, Store
 from kernelopt.engine.codegen.ir.values import TRUE, BoundsCheck, IndexExpr, op
 from kernelopt.engine.codegen.parse_triton.reductions import ReductionReader
 from kernelopt.engine.core.plan import LaunchPlan, Step

@@ -5,10 +5,8 @@ import copy
 import re
 from typing import Any
 
-from kernelopt.engine.codegen.ir import require, values
-from kernelopt.engine.codegen.ir.index import Axis, Index
+from kernelopt.engine.codegen.ir import Axis, Index, Store, require, values
 from kernelopt.engine.codegen.ir.operators import FP32, Operator
-from kernelopt.engine.codegen.ir.stage import Store
 from kernelopt.engine.codegen.ir.values import TRUE, Gather, IndexExpr, Load, Value, op
 from kernelopt.engine.core.plan import Step
 

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kernelopt.engine.codegen.ir import operators, values
-from kernelopt.engine.codegen.ir.index import Axis
+from kernelopt.engine.codegen.ir import Axis, operators, values
 from kernelopt.engine.codegen.ir.operators import COMBINE, FP32, IDENTITY, Operator, Reduction
 from kernelopt.engine.codegen.ir.values import TRUE, IndexExpr, Reduce, Value, op
 from kernelopt.engine.codegen.parse_triton.expressions import MIN_MAX, ExpressionReader

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from kernelopt.engine.codegen.ir import values
+from kernelopt.engine.codegen.ir import Stage, values
 from kernelopt.engine.codegen.ir.operators import FP32, Operator
 from kernelopt.engine.codegen.ir.reductions import FAST_EXP
-from kernelopt.engine.codegen.ir.stage import Stage
 from kernelopt.engine.codegen.ir.values import Value, number, op
 from kernelopt.engine.core.plan import Buffer
 

@@ -11,9 +11,7 @@ from dataclasses import dataclass, fields, replace
 from operator import ge, gt, le, lt
 from typing import Any
 
-from kernelopt.engine.codegen.ir import Unsupported, require
-from kernelopt.engine.codegen.ir.stage import Stage
-from kernelopt.engine.codegen.ir.tiling import Tiling
+from kernelopt.engine.codegen.ir import Stage, Tiling, Unsupported, require
 from kernelopt.engine.core.plan import Argument, LaunchPlan, Region, Step, evaluate
 
 FLOORED = {

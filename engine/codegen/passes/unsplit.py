@@ -2,10 +2,9 @@
 
 import re
 
-from kernelopt.engine.codegen.ir import values
+from kernelopt.engine.codegen.ir import Stage, values
 from kernelopt.engine.codegen.ir.index import Axis, Index, extent, flatten, unflatten
 from kernelopt.engine.codegen.ir.operators import COMBINE, IDENTITY, ONE_ELEMENT, Operator
-from kernelopt.engine.codegen.ir.stage import Stage
 from kernelopt.engine.codegen.ir.values import TRUE, Load, NotNegative, Op, Part, Reduce, Value
 
 NUMBER = re.compile(r"""(?:float\(['"])?(-?(?:inf|[\d.]+))(?:['"]\))?""")

@@ -3,36 +3,16 @@
 To add a rule, write one module in this package, and add its name to `RULES`. The module defines
 `apply(region: Region, stage: Stage) -> Iterator[Schedule]`. It yields the schedules that are worth
 timing, or raises `Unsupported` with the reason, which `--verbose` shows. Keyword arguments become
-the recipe's parameters, and must be JSON data. The gates check whatever it yields. For example:
-
-    from collections.abc import Iterator
-
-    from kernelopt.engine.codegen.ir import require
-    from kernelopt.engine.codegen.ir.stage import Stage
-    from kernelopt.engine.codegen.ir.tiling import Layout
-    from kernelopt.engine.codegen.passes import rewrites
-    from kernelopt.engine.codegen.schedules.schedule import Schedule, schedule_stage
-    from kernelopt.engine.core.plan import Region
-
-    def apply(region: Region, stage: Stage) -> Iterator[Schedule]:
-        require(stage.is_pointwise and stage.axes, "it has a reduction, a scan or no axis")
-        axis = Layout(stage).order(stage.axes)[-1]
-        require(axis.extent % 2 == 0, "its slowest axis is odd")
-        pairs, _ = rewrites.vectorize(stage, axis, 2)
-        yield schedule_stage(region, pairs, Layout(pairs).list_tilings()[0], per_lane=2)
-
-docs/architecture.md explains these terms, and how to test a rule. `split_reduction` is a rule with
-several launches.
+the recipe's parameters, and must be JSON data. The gates check whatever it yields.
+docs/architecture.md has an example, the terms of the IR, and how to test a rule.
 """
 
 import importlib
 import logging
 from dataclasses import replace
 
-from kernelopt.engine.codegen.ir import Unsupported, require
+from kernelopt.engine.codegen.ir import Layout, Stage, Unsupported, require
 from kernelopt.engine.codegen.ir.index import extent
-from kernelopt.engine.codegen.ir.stage import Stage
-from kernelopt.engine.codegen.ir.tiling import Layout
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.passes.activations import use_fast_math
 from kernelopt.engine.codegen.passes.dynamic_sizes import pin_sizes

@@ -12,11 +12,9 @@ from functools import partial
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
 from kernelopt.engine.codegen.emit.code import Scope
 from kernelopt.engine.codegen.emit.kernel import Emitter, Kernel
-from kernelopt.engine.codegen.ir import require, values
+from kernelopt.engine.codegen.ir import Dim, Layout, Stage, Store, Tiling, require, values
 from kernelopt.engine.codegen.ir.index import Axis, Index, extent, flatten, unflatten
 from kernelopt.engine.codegen.ir.operators import IDENTITY
-from kernelopt.engine.codegen.ir.stage import Stage, Store
-from kernelopt.engine.codegen.ir.tiling import Dim, Layout, Tiling
 from kernelopt.engine.codegen.ir.values import TRUE, IndexExpr, Load, Op, Reduce, Value
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.schedules.schedule import Schedule, make_schedule

@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
-from kernelopt.engine.codegen.ir import Unsupported, require
+from kernelopt.engine.codegen.ir import Layout, Stage, Unsupported, require
 from kernelopt.engine.codegen.ir.index import extent
-from kernelopt.engine.codegen.ir.stage import Stage
-from kernelopt.engine.codegen.ir.tiling import Layout
 from kernelopt.engine.codegen.ir.values import Gather
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.schedules.schedule import POINTWISE, Schedule, make_schedule

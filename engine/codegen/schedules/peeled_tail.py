@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
-from kernelopt.engine.codegen.ir import Unsupported, require
-from kernelopt.engine.codegen.ir.index import Axis
-from kernelopt.engine.codegen.ir.stage import Stage
+from kernelopt.engine.codegen.ir import Axis, Stage, Unsupported, require
 from kernelopt.engine.codegen.ir.tiling import VECTOR, Layout, is_ragged
 from kernelopt.engine.codegen.ir.values import NotNegative
 from kernelopt.engine.codegen.passes import rewrites

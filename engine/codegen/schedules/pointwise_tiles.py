@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator
 
-from kernelopt.engine.codegen.ir import require
-from kernelopt.engine.codegen.ir.index import Axis
-from kernelopt.engine.codegen.ir.stage import Stage
-from kernelopt.engine.codegen.ir.tiling import Dim, Layout
+from kernelopt.engine.codegen.ir import Axis, Dim, Layout, Stage, require
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.schedules.schedule import Schedule, schedule_stage
 from kernelopt.engine.core.plan import Region

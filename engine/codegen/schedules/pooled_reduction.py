@@ -6,8 +6,7 @@ from functools import partial
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
 from kernelopt.engine.codegen.emit.vectors import VectorEmitter, choose_vector_width
-from kernelopt.engine.codegen.ir import Unsupported, require
-from kernelopt.engine.codegen.ir.stage import Stage
+from kernelopt.engine.codegen.ir import Stage, Unsupported, require
 from kernelopt.engine.codegen.ir.tiling import VECTOR, Layout
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.schedules.schedule import Schedule, make_schedule

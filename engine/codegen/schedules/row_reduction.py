@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-from kernelopt.engine.codegen.ir import require
+from kernelopt.engine.codegen.ir import Layout, Stage, require
 from kernelopt.engine.codegen.ir.index import extent
-from kernelopt.engine.codegen.ir.stage import Stage
-from kernelopt.engine.codegen.ir.tiling import Layout
 from kernelopt.engine.codegen.schedules.schedule import Schedule, schedule_stage
 from kernelopt.engine.core.plan import Region
 

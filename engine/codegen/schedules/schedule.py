@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelopt.engine.codegen.emit.builder import BlockConfig, PlanBuilder
-from kernelopt.engine.codegen.ir.stage import Stage
-from kernelopt.engine.codegen.ir.tiling import Tiling
+from kernelopt.engine.codegen.ir import Stage, Tiling
 from kernelopt.engine.core.plan import LaunchPlan, Region
 
 # Each is the number of elements in a tile, and in a thread.

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
-from kernelopt.engine.codegen.ir import Unsupported, require
+from kernelopt.engine.codegen.ir import Stage, Unsupported, require
 from kernelopt.engine.codegen.ir.index import cdiv, extent
-from kernelopt.engine.codegen.ir.stage import Stage
 from kernelopt.engine.codegen.ir.tiling import SHORT_RUN, Dim, Layout
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.schedules.schedule import LOOPED_ROWS, Schedule, make_schedule

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from kernelopt.engine.codegen.ir import require
-from kernelopt.engine.codegen.ir.stage import Stage
+from kernelopt.engine.codegen.ir import Stage, require
 from kernelopt.engine.codegen.ir.tiling import COALESCED, Layout
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.schedules import pointwise_tiles

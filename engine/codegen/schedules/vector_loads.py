@@ -6,9 +6,7 @@ from functools import partial
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
 from kernelopt.engine.codegen.emit.vectors import VectorEmitter, choose_vector_width, count_accesses
-from kernelopt.engine.codegen.ir import require
-from kernelopt.engine.codegen.ir.stage import Stage
-from kernelopt.engine.codegen.ir.tiling import Dim, Layout
+from kernelopt.engine.codegen.ir import Dim, Layout, Stage, require
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.schedules import pointwise_tiles
 from kernelopt.engine.codegen.schedules.schedule import Schedule, make_schedule

@@ -1,7 +1,6 @@
 """Runs the worker under bubblewrap, with the host's interpreter and little else of the host."""
 
 import functools
-import logging
 import os
 import resource
 import shutil
@@ -17,8 +16,6 @@ from kernelopt.engine.core.types import Host
 from kernelopt.engine.processes.sandbox import environment, exposure
 from kernelopt.engine.processes.sandbox.process import Command, LocalProcess, Process, memory_limit
 from kernelopt.engine.processes.supervisor import linux, tree
-
-log = logging.getLogger(__name__)
 
 _ISOLATION = (
     *("--unshare-all", "--unshare-user", "--cap-drop", "ALL", "--new-session", "--die-with-parent"),
@@ -72,10 +69,10 @@ class _Sandbox(LocalProcess):
             # When the sandbox's first process ends, the kernel ends all the others, and only
             # then does bwrap exit. So the GPU is free again by the time this returns.
             for first in tree.descendants(self.pid)[:1]:
-                with ignoring(log, "a clean stop", ProcessLookupError, subprocess.TimeoutExpired):
+                with ignoring("a clean stop", ProcessLookupError, subprocess.TimeoutExpired):
                     os.kill(first.pid, signal.SIGKILL)
                     self._process.wait(timeout=30)
-            with ignoring(log, "killing bwrap, which has exited", ProcessLookupError):
+            with ignoring("killing bwrap, which has exited", ProcessLookupError):
                 os.killpg(self.pid, signal.SIGKILL)
             self._process.wait()
 
@@ -85,7 +82,7 @@ def _measure_tmpfs(pid: int) -> int:
     total = 0
     for mount in ("/", "/dev"):
         path = f"/proc/{pid}/root{mount}"
-        with ignoring(log, f"measuring {path}", OSError), linux.opened(path, os.O_PATH) as folder:
+        with ignoring(f"measuring {path}", OSError), linux.opened(path, os.O_PATH) as folder:
             # Until the sandbox is set up, this is still the host's own file system.
             if os.fstat(folder).st_dev != Path(mount).stat().st_dev:
                 space = os.fstatvfs(folder)

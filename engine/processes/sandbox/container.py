@@ -34,7 +34,7 @@ def start(host: Host, command: Command) -> Process:
     with _reporting(f"Docker cannot start {host.image}"):
         client = docker.from_env()
         # Stopped containers are left behind only by an engine that was itself killed.
-        with ignoring(log, "pruning old containers", APIError):  # another worker is at it
+        with ignoring("pruning old containers", APIError):  # another worker is at it
             client.containers.prune({"label": _LABEL, "until": "1h"})
         try:
             container = client.containers.create(host.image, **_options(host, command))
@@ -64,7 +64,7 @@ class _Container(Process):
 
     def kill(self) -> None:
         self._watchdog.stop()
-        with _reporting("Docker cannot remove the worker"), ignoring(log, "removing", NotFound):
+        with _reporting("Docker cannot remove the worker"), ignoring("removing", NotFound):
             self._container.remove(force=True, v=True)
         if self._status is None:
             self._status = -9

@@ -1,6 +1,5 @@
 """Finds what a sandbox hides inside the folders that it shows, such as `.env` and `.git`."""
 
-import logging
 import os
 import subprocess
 from collections.abc import Collection, Iterator, Set
@@ -9,8 +8,6 @@ from pathlib import Path
 from kernelopt.engine.core import temporary
 from kernelopt.engine.core.errors import CouldNotRun
 from kernelopt.engine.core.logs import ignoring
-
-log = logging.getLogger(__name__)
 
 MAX_HIDDEN = 1000  # each takes a mount, and bubblewrap's command line has a limit
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
@@ -50,7 +47,7 @@ def _search(
     folder: Path, kept: Set[Path], above_kept: Set[Path], *, is_dotted: bool = False
 ) -> Iterator[Path]:
     """Yield the paths to hide. Inside a dot-folder, that is all that is not kept."""
-    with ignoring(log, f"searching {folder}", PermissionError, FileNotFoundError):
+    with ignoring(f"searching {folder}", PermissionError, FileNotFoundError):
         for entry in list(os.scandir(folder)):
             hides = is_dotted or (entry.name[0] == "." and entry.name not in _PARTS_OF_PACKAGES)
             hides |= entry.name == "node_modules"  # as a whole, since it has thousands
@@ -73,7 +70,7 @@ def _list_tracked(folder: Path) -> list[str]:
     """Return the files that git tracks, or none where git is missing or finds no repository."""
     words = ["git", "-c", "core.fsmonitor=", "ls-files", "-z", "--recurse-submodules"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-    with ignoring(log, f"asking git about {folder}", OSError):
+    with ignoring(f"asking git about {folder}", OSError):
         listing = subprocess.run(words, cwd=folder, env=env, capture_output=True, check=False)
         return os.fsdecode(listing.stdout).split("\0")
     return []

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 import os
 import re
 import shutil
@@ -16,8 +15,6 @@ from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.processes.sandbox import dotfiles, environment
 from kernelopt.engine.processes.sandbox.process import Command
-
-log = logging.getLogger(__name__)
 
 # Not all of /etc, /opt or /run: runners, services and agents keep credentials there.
 _SYSTEM = (
@@ -148,7 +145,7 @@ def _installed(prefix: Path) -> list[Path]:
 
 @functools.cache
 def _library_folders() -> set[Path]:
-    with ignoring(log, "listing the system's libraries", OSError):
+    with ignoring("listing the system's libraries", OSError):
         listing = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, check=False).stdout
         return {Path(os.fsdecode(file)).parent for file in re.findall(rb" => (.*)", listing)}
     return set()

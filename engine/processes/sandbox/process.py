@@ -117,13 +117,13 @@ class Supervised(LocalProcess):
         super().__init__(supervisor, own_env, command, subprocess.PIPE)
         assert self._process.stdin
         self._lifeline = self._process.stdin
-        with ignoring(log, "starting a worker", BrokenPipeError):  # its log says why it ended
+        with ignoring("starting a worker", BrokenPipeError):  # its log says why it ended
             order = {"words": words, "env": env, "policy": policy}
             self._lifeline.write(json.dumps(order).encode() + b"\n")
             self._lifeline.flush()
 
     def _end(self) -> None:
-        with ignoring(log, "closing the supervisor's input", BrokenPipeError):
+        with ignoring("closing the supervisor's input", BrokenPipeError):
             self._lifeline.close()
         self._process.terminate()
         self._process.wait()

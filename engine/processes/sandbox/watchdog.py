@@ -28,7 +28,7 @@ class Watchdog:
         def sample() -> None:
             if excess := exceeded():
                 self._stopped.set()
-                with ignoring(log, f"noting that {excess}", OSError):  # the disk is full
+                with ignoring(f"noting that {excess}", OSError):  # the disk is full
                     self.log.write(f"\n{excess}\n".encode())
                 kill()
 
@@ -56,5 +56,5 @@ class Watchdog:
         if size > MAX_LOG_BYTES:
             end = os.pread(self.log.fileno(), _KEPT_LOG_BYTES, size - _KEPT_LOG_BYTES)
             self.log.truncate(0)
-            with ignoring(log, "keeping the end of a worker's log", OSError):  # the disk is full
+            with ignoring("keeping the end of a worker's log", OSError):  # the disk is full
                 self.log.write(end)

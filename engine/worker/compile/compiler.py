@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import json
-import logging
 import multiprocessing
 import operator
 import os
@@ -30,8 +29,6 @@ from kernelopt.engine.worker.compile import composites, races
 from kernelopt.engine.worker.errors import UserCodeError, blame_user, describe
 from kernelopt.engine.worker.system import launches, variants
 from kernelopt.engine.worker.system.sources import import_file, write_kernel_file
-
-log = logging.getLogger(__name__)
 
 # A compile that takes many times as long as its peers is spilling, and would lose anyway.
 STRAGGLER_FACTOR = 4.0
@@ -82,7 +79,7 @@ class Compiler:
     def _fork(self, job: KernelJob, capability: int) -> tuple[Any, Any]:
         path = write_kernel_file(self._folder, job.source) if job.source else Path(job.path or "")
         if job.root:  # import it once, before forking; the fork reports an error when it recurs
-            with ignoring(log, f"importing {job.path}", UserCodeError), blame_user(Path(job.root)):
+            with ignoring(f"importing {job.path}", UserCodeError), blame_user(Path(job.root)):
                 variants.load(Path(job.root), job.path or "", job.home)
         context = multiprocessing.get_context("fork")
         receiver, sender = context.Pipe(duplex=False)
@@ -101,7 +98,7 @@ def _time_limit(request: Compile, durations: list[float]) -> float:
 
 def _kill(child: Any) -> None:
     """Kill a fork and its ptxas, which would otherwise go on taking a core."""
-    with ignoring(log, "killing a ptxas that has ended", OSError):
+    with ignoring("killing a ptxas that has ended", OSError):
         for pid in Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().split():
             os.kill(int(pid), signal.SIGKILL)
     child.kill()

@@ -10,8 +10,8 @@ from typing import Any, Protocol, cast
 
 from kernelopt.engine.core.recording import Call, Launch
 
-# Each is the name of a package, and of its adapter's module in this folder.
-KINDS = ("triton", "helion")
+# The adapters' modules, by the name of the package that defines their kind of kernel.
+KINDS = {"triton": "triton", "helion": "helion.calls"}
 
 
 @dataclass(frozen=True)
@@ -57,4 +57,4 @@ class Adapter(Protocol):
 
 
 def load(kind: str) -> Adapter:
-    return cast(Adapter, importlib.import_module(f"{__package__}.{kind}"))
+    return cast(Adapter, importlib.import_module(f"{__package__}.{KINDS[kind]}"))

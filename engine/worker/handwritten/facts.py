@@ -1,7 +1,6 @@
 """Finds what a guard must compare to let through no launch but the one that was verified."""
 
 import ast
-import logging
 import math
 import numbers
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,8 +15,6 @@ from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.recording import Overlap
 from kernelopt.engine.worker.compat import tree_leaves
 from kernelopt.engine.worker.handwritten.guards import _kernelopt_fingerprint, _kernelopt_overlap
-
-log = logging.getLogger(__name__)
 
 
 class Uneditable(Exception):
@@ -64,7 +61,7 @@ def read_grid_variables(
     else:
         is_fixed = isinstance(written, ast.Lambda)
     if is_fixed and {*names} <= syntax.find_definitely_assigned(launcher, launch):
-        with ignoring(log, "guarding a grid function", Uneditable):
+        with ignoring("guarding a grid function", Uneditable):
             values = {name: frame.f_locals[name] for name in names}
             for name, value in values.items():
                 spell(name, value)

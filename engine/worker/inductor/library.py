@@ -76,7 +76,7 @@ def list_distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[draw
     from kernelopt.engine.codegen.ir import Unsupported
     from kernelopt.engine.codegen.library.call_site import fold_prologue
 
-    with ignoring(log, "looking through copies, whose sources are the inputs", Unsupported):
+    with ignoring("looking through copies, whose sources are the inputs", Unsupported):
         call = fold_prologue(region)
 
     def shaped(name: str, shaping: Shaping) -> draw.Distribution:

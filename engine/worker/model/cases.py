@@ -1,7 +1,6 @@
 """Holds the arguments of a model's calls, and rewinds what each call changes."""
 
 import copy
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,8 +11,6 @@ from torch import Tensor, nn
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.system.tensors import describe_shapes, map_leaves, named_leaves
-
-log = logging.getLogger(__name__)
 
 MAX_COUNTER_ELEMENTS = 1 << 16  # a counter holds a position for each sequence, say
 
@@ -60,7 +57,7 @@ class State:
         held = (*self._module.buffers(), *case.tensors().values())
         integers = {tensor: tensor.clone() for tensor in held if _may_count(tensor)}
         contents, spare = case.contents(), None
-        with ignoring(log, "copying the inputs", TypeError, RuntimeError):  # a lock, say
+        with ignoring("copying the inputs", TypeError, RuntimeError):  # a lock, say
             spare = case.copy_objects()
         call(case)
         self._counters |= {t: first for t, first in integers.items() if not torch.equal(t, first)}

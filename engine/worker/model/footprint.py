@@ -1,6 +1,5 @@
 """Finds how much memory a model's largest tensors take, without allocating them."""
 
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,6 @@ from kernelopt.engine.core.protocol import Footprints
 from kernelopt.engine.worker.compat import TorchDispatchMode
 from kernelopt.engine.worker.system import device, sources
 from kernelopt.engine.worker.system.tensors import named_tensors
-
-log = logging.getLogger(__name__)
 
 MAX_OPERATIONS = 1000  # a recurrent model's later steps are like its first
 
@@ -44,7 +41,7 @@ def _measure_one(path: Path) -> tuple[int, int]:
     """Return the bytes and the number of operations, as far as it runs on the meta device."""
     largest, given = _LargestTensor(), 0  # type: ignore[no-untyped-call]
     # The user's code may raise anything, and its own run will say what is wrong with it.
-    with ignoring(log, f"tracing {path.name}", Exception), torch.device("meta"), torch.no_grad():
+    with ignoring(f"tracing {path.name}", Exception), torch.device("meta"), torch.no_grad():
         file = sources.import_file(path)
         model, inputs = file.Model(*file.get_init_inputs()).eval(), file.get_inputs()
         given = sum(t.nbytes for _, t in named_tensors("", [inputs, [*model.parameters()]]))

@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,8 +23,6 @@ from kernelopt.engine.worker.model.cases import Case, State
 from kernelopt.engine.worker.recording import models
 from kernelopt.engine.worker.system import device, frames, sources
 from kernelopt.engine.worker.system.tensors import named_state, named_tensors
-
-log = logging.getLogger(__name__)
 
 MAX_CPU_INPUT_BYTES = 1 << 30
 PARALLEL_WRAPPERS = ("DataParallel", "DistributedDataParallel", "FullyShardedDataParallel")
@@ -218,7 +215,7 @@ def _refuse_unsupported(workload: Workload) -> None:
 
 def build_on_device(build: Callable[[], Any]) -> Any:
     """Build on the GPU, which is far faster for large inputs, or on the CPU if the code must."""
-    with ignoring(log, "building on the default device", RuntimeError, TypeError):
+    with ignoring("building on the default device", RuntimeError, TypeError):
         torch.manual_seed(0)
         with device.current():
             return build()
@@ -277,7 +274,7 @@ def _refuse_large(file: ModuleType, target: Target) -> None:
     if target.factory or not hasattr(file, "get_inputs"):
         return
     size = 0
-    with ignoring(log, "sizing the inputs", RuntimeError, TypeError), torch.device("meta"):
+    with ignoring("sizing the inputs", RuntimeError, TypeError), torch.device("meta"):
         size = sum(tensor.nbytes for _, tensor in named_tensors("", file.get_inputs()))
     if size > MAX_CPU_INPUT_BYTES:
         raise TooLarge(f"its inputs take {size / 2**30:.1f} GiB, and the limit on a CPU is 1 GiB")

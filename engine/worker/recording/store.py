@@ -4,7 +4,6 @@ import hashlib
 import importlib
 import io
 import json
-import logging
 import operator
 import os
 import pickle
@@ -21,8 +20,6 @@ from kernelopt.engine.core import codec
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.worker.system import device, memory, variants
-
-log = logging.getLogger(__name__)
 
 PIECE_BYTES = 1 << 26
 MAX_BYTES = 32 << 30  # of all the tensors that one run records
@@ -51,7 +48,7 @@ def has_kind(kind: str) -> bool:
 def preload_helion() -> None:
     """Import Helion early if a command used it. This interpreter may lack it."""
     if has_kind("helion"):
-        with ignoring(log, "importing Helion", ImportError):
+        with ignoring("importing Helion", ImportError):
             importlib.import_module("helion")
 
 

@@ -1,12 +1,9 @@
 """Reserves CPU cores for the holder of a shared GPU's lock, since launch overhead is timed too."""
 
-import logging
 import os
 from pathlib import Path
 
 from kernelopt.engine.core.logs import ignoring
-
-log = logging.getLogger(__name__)
 
 RESERVED_CORES = 2
 MIN_CORES = 8
@@ -20,5 +17,5 @@ def move_threads(*, to_reserved: bool) -> None:
     if len(_GIVEN) >= MIN_CORES:
         cores = _GIVEN[-RESERVED_CORES:] if to_reserved else _GIVEN[:-RESERVED_CORES]
     for thread in Path("/proc/self/task").iterdir():
-        with ignoring(log, "moving a thread that has ended", ProcessLookupError):
+        with ignoring("moving a thread that has ended", ProcessLookupError):
             os.sched_setaffinity(int(thread.name), cores)

@@ -4,7 +4,6 @@ import ast
 import contextlib
 import functools
 import inspect
-import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -14,8 +13,6 @@ from types import CodeType
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.worker.errors import is_users_file
-
-log = logging.getLogger(__name__)
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -30,7 +27,7 @@ def locate(root: Path, file: str) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def parse_file(file: str) -> ast.Module:
-    with ignoring(log, f"parsing {file}", OSError, SyntaxError, ValueError):
+    with ignoring(f"parsing {file}", OSError, SyntaxError, ValueError):
         return ast.parse(Path(file).read_bytes())
     return ast.Module([], [])
 

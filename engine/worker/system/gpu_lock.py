@@ -1,7 +1,6 @@
 """Holds the lock of a shared GPU during each request, except while the worker compiles."""
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
@@ -13,8 +12,6 @@ from kernelopt.engine.core.edit_protocol import Record
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.system import cores, device, variants
-
-log = logging.getLogger(__name__)
 
 MAX_IDLE_BYTES = 1 << 30
 MAX_BYTES_UNLOCKED = 8 << 30  # with more in use, the next run might not fit beside this one
@@ -69,7 +66,7 @@ class GpuLock:
 
     def _create_context(self) -> None:
         """Create the CUDA context before locking, since that is slow and hardly uses the GPU."""
-        with ignoring(log, "creating a context on a GPU that may still be full", RuntimeError):
+        with ignoring("creating a context on a GPU that may still be full", RuntimeError):
             torch.zeros(1, device=device.current())
         self.acquire()
 

@@ -1,7 +1,6 @@
 """`kernelopt pr` does the bot's job on a local repository."""
 
 import argparse
-import logging
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +16,6 @@ from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.types import Job, Target
 from kernelopt.engine.processes.workspace import default_tuning_cache
 from kernelopt.engine.store.rundir import RunDirectory
-
-log = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -129,7 +126,7 @@ def _list(repo: Repository, head: str, targets: tuple[Target, ...], as_json: boo
 def _name_head(repo: Repository, ref: str, sha: str) -> str:
     """Return the branch or tag that `ref` stands for, without its remote, or the short SHA."""
     full, options = "", ("--verify", "--symbolic-full-name", "--end-of-options")
-    with ignoring(log, f"naming a branch after {ref}", GitError):
+    with ignoring(f"naming a branch after {ref}", GitError):
         full = repo.run_text("rev-parse", *options, ref)
     name = full.split("/", 3 if full.startswith("refs/remotes/") else 2)[-1]
     return name if full.startswith("refs/") else sha[:12]

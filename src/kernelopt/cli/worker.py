@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     credentials.require(os.environ)
     with build_service(args).work_on(["run"]):
         log.info("waiting for jobs")
-        with ignoring(log, "waiting for jobs", KeyboardInterrupt):
+        with ignoring("waiting for jobs", KeyboardInterrupt):
             while True:
                 signal.pause()
     return 0

@@ -110,7 +110,7 @@ def test_the_description_is_the_summarizers_without_its_figures(llm, tmp_path):
     llm.script["executor"] = [draft("takes 5")]
     llm.script["summarizer"] = [{"lessons": [], "what_changed_and_why": text}]
     found, _ = search(tmp_path, Toy(), rounds=1)
-    assert found["toy"].description == "Keeps each 3x3 window in registers"
+    assert found["toy"].summary == "Keeps each 3x3 window in registers"
 
 
 def test_lessons_reach_the_next_run(llm, tmp_path, monkeypatch):

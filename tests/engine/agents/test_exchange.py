@@ -60,7 +60,7 @@ def test_a_round_needs_the_gpu_once_and_repairs_join_the_next(tmp_path, monkeypa
                 reply = llm.answer(json.loads(request.read_text()))
                 reply_file(request).write_text(json.dumps(reply))
     found, account = search(tmp_path, toy, exchange=True, rounds=2)
-    assert (found["toy"].code, found["toy"].description) == ("takes 5", "Mended")
+    assert (found["toy"].code, found["toy"].summary) == ("takes 5", "Mended")
     assert toy.screened == ["broken", "takes 5", "takes 7"] and toy.counted == [None]
     assert "12 Gbyte" in llm.asked("profiler")[1] and account.is_estimated
 

@@ -113,7 +113,7 @@ def find_edited_files(root: Path) -> list[str]:
     found = []
     for folder, names in walk_source_folders(root):
         for path in (folder / name for name in names if name.endswith(".py")):
-            with ignoring(log, f"reading {path}", OSError):
+            with ignoring(f"reading {path}", OSError):
                 is_plain = (file := root / path).is_file() and not file.is_symlink()
                 found += [str(path)] if is_plain and _has_marker(file.read_bytes()) else []
     return found
@@ -125,7 +125,7 @@ def _has_marker(content: bytes) -> bool:
 
 def read(checkout: Checkout, path: str) -> list[Guard]:
     """Return a file's guards. An unreadable file has none: running it reports the cause."""
-    with ignoring(log, f"reading {path}", BadInput, UnicodeDecodeError):
+    with ignoring(f"reading {path}", BadInput, UnicodeDecodeError):
         content = checkout.read(path) or b""
         return find(path, content.decode()) if _has_marker(content) else []
     return []

@@ -2,14 +2,11 @@
 
 import ast
 import functools
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePosixPath
 
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.logs import ignoring
-
-log = logging.getLogger(__name__)
 
 Read = Callable[[str], bytes | None]
 Dotted = tuple[str, ...]  # `a.b` is `("a", "b")`
@@ -21,7 +18,7 @@ _MAIN_TESTS = ("__name__ == '__main__'", "'__main__' == __name__")
 def read_statements(read: Read, path: str) -> tuple[ast.stmt, ...]:
     """Return what a file runs on import, also under `if` and `try`. A broken file has nothing."""
     unreadable = (BadInput, OSError, SyntaxError, ValueError, RecursionError)
-    with ignoring(log, f"parsing {path}", *unreadable):
+    with ignoring(f"parsing {path}", *unreadable):
         return _statements(read(path) or b"")
     return ()
 
@@ -68,7 +65,7 @@ def _files(read: Read, path: str, level: int, module: Dotted) -> list[str]:
     for folder in folders[level - 1 : level] if level else [*folders, PurePosixPath("src")]:
         stem = folder.joinpath(*module)
         paths = [f"{stem}.py"] * bool(module) + [str(stem / "__init__.py")]
-        with ignoring(log, f"reading {stem}", BadInput, OSError):
+        with ignoring(f"reading {stem}", BadInput, OSError):
             if found := [file for file in paths if read(file) is not None]:
                 return found
     return []

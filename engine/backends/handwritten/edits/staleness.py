@@ -129,6 +129,6 @@ def remove(stamper: Callable[[], Stamper], findings: Sequence[Finding]) -> bytes
     before = findings[0].guard.source
     after = removal.remove(before, [at for at, each in enumerate(findings) if each.is_removable])
     if not all(each.is_removable for each in findings):  # if this fails, the rest stop applying
-        with ignoring(log, "updating the other fingerprints", WorkerFailed, OutOfTime):
+        with ignoring("updating the other fingerprints", WorkerFailed, OutOfTime):
             after = stamper().stamp(before, after)
     return after.encode()

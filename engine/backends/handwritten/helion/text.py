@@ -7,7 +7,7 @@ from kernelopt.engine.agents import code as python
 from kernelopt.engine.agents.subject import NAME, Task
 from kernelopt.engine.backends.handwritten.edits.splices import parse
 from kernelopt.engine.backends.handwritten.helion.search import details_of
-from kernelopt.engine.backends.handwritten.subject import CaseSubject
+from kernelopt.engine.backends.handwritten.site import CaseSubject
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Edit
 from kernelopt.engine.gates.verdicts import Refusal

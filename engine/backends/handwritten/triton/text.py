@@ -6,7 +6,7 @@ import re
 
 from kernelopt.engine.agents import code as python
 from kernelopt.engine.agents.subject import NAME, Task
-from kernelopt.engine.backends.handwritten.subject import CaseSubject
+from kernelopt.engine.backends.handwritten.site import CaseSubject
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.site import OPTIONS, TritonSite
 from kernelopt.engine.core.plan import evaluate

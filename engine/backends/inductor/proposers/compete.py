@@ -1,6 +1,5 @@
 """Competes with a region's library call, with the kernels in `codegen.library`."""
 
-import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +14,9 @@ from kernelopt.engine.codegen.library.choice import Choice
 from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.plan import Candidate
-from kernelopt.engine.core.recipe import Recipe
+from kernelopt.engine.core.types import Recipe
 from kernelopt.engine.search.local_search import hill_climb
 from kernelopt.engine.search.tuner import MAX_FINALISTS
-
-log = logging.getLogger(__name__)
 
 NAME = "compete"
 # How much slower than the fastest, the library included, other configs and a climb can make up for.
@@ -94,7 +91,7 @@ def _find_hopeless(tuner: RegionTuner) -> set[str]:
 
 def _inherit(tuner: RegionTuner) -> Timed:
     """Return the best choices of a similar region around the same call, with their times there."""
-    with ignoring(log, f"a warm start of {tuner.site.name} from another region", Unsupported):
+    with ignoring(f"a warm start of {tuner.site.name} from another region", Unsupported):
         site, capability = read_call_site(tuner.site.region), tuner.context.capability
         for sibling in (it for it in tuner.earlier if it.site.shares_library_call(tuner.site)):
             tiled = [(c, ms) for c, ms in _rank(sibling) if c.move_to and sibling.was_completed]

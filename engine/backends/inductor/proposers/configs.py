@@ -10,7 +10,7 @@ from functools import partial
 from kernelopt.engine.backends.inductor.proposers.recipes import make_candidate, retune
 from kernelopt.engine.backends.inductor.site import RegionTuner
 from kernelopt.engine.core.plan import Candidate, LaunchPlan, evaluate
-from kernelopt.engine.core.recipe import Recipe
+from kernelopt.engine.core.types import Recipe
 from kernelopt.engine.search.local_search import hill_climb
 
 NAME = "configs"

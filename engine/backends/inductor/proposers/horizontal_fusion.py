@@ -1,7 +1,6 @@
 """Fuses small, independent launches into one, which gives each a range of its programs."""
 
 import ast
-import logging
 import math
 import re
 from collections import Counter
@@ -14,9 +13,7 @@ from kernelopt.engine.codegen.ir import Unsupported, require
 from kernelopt.engine.core import plan
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.plan import Argument, Candidate, LaunchPlan, Region, Step
-from kernelopt.engine.core.recipe import Recipe
-
-log = logging.getLogger(__name__)
+from kernelopt.engine.core.types import Recipe
 
 NAME = "abreast"  # as stored results have it
 MAX_BYTES = 32 << 20  # beside more work than this, a launch costs little
@@ -24,7 +21,7 @@ PROGRAM_IDS = ("program_x", "program_y", "program_z")
 
 
 def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
-    with ignoring(log, f"horizontal fusion of {tuner.site.name}", Unsupported):
+    with ignoring(f"horizontal fusion of {tuner.site.name}", Unsupported):
         # Without a GPU the longest region wins, and this would crowd out every rewritten kernel.
         require(tuner.has_gpu, "there is no GPU")
         recipe = Recipe(NAME, "horizontal-fusion", {"launches": len(tuner.site.kernels)})

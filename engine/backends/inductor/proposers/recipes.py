@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kernelopt.engine.core.plan import Candidate, LaunchPlan
-from kernelopt.engine.core.recipe import Recipe
+from kernelopt.engine.core.types import Recipe
 
 # A rule that is not listed goes by its name.
 PHRASES = {

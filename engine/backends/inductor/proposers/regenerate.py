@@ -1,6 +1,5 @@
 """Asks Inductor to write a region again, under options that it does not use by default."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,10 +11,8 @@ from kernelopt.engine.codegen.parse_triton import can_parse
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.plan import Candidate, LaunchPlan
 from kernelopt.engine.core.protocol import Regenerate
-from kernelopt.engine.core.recipe import Recipe
+from kernelopt.engine.core.types import Recipe
 from kernelopt.engine.processes.pool import COMPILE_TIMEOUT_S
-
-log = logging.getLogger(__name__)
 
 MIN_SHARE = 0.01  # of the call, that the region could still save
 
@@ -44,7 +41,7 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
     region = tuner.site.region
-    with ignoring(log, f"regenerating {tuner.site.name}", Unsupported):
+    with ignoring(f"regenerating {tuner.site.name}", Unsupported):
         if tuner.has_gpu:
             has_temporary = any(b.is_written and not b.is_output for b in region.buffers)
             require(len(region.kernels) == 1 or has_temporary, "its launches are independent")

@@ -8,7 +8,7 @@ from kernelopt.engine.backends.inductor.proposers.recipes import make_candidate
 from kernelopt.engine.backends.inductor.site import RegionTuner
 from kernelopt.engine.codegen.schedules import find_schedules
 from kernelopt.engine.core.plan import Candidate, LaunchPlan
-from kernelopt.engine.core.recipe import Recipe
+from kernelopt.engine.core.types import Recipe
 
 MAX_INTERPRETED_BLOCK = 4096
 

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import logging
 import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,8 +15,6 @@ from helion.autotuner.config_fragment import BaseIntegerFragment, ListOf
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.helion_protocol import Config, Ranked, Suggest
 from kernelopt.engine.core.logs import ignoring
-
-log = logging.getLogger(__name__)
 
 Flat = list[Any]  # Helion's own form of a config: one value for each thing that can be tuned
 
@@ -184,7 +181,7 @@ class Space:
         return [1, 1, 1]
 
     def _flat(self, config: Config) -> Flat | None:
-        with ignoring(log, "a config outside the space", *MISFIT):
+        with ignoring("a config outside the space", *MISFIT):
             whole = self._normalize(config)
             pairs = zip(self._forms.flat_spec, self._forms.flatten(whole), strict=True)
             flat = [f.clamp(v) if isinstance(f, BaseIntegerFragment) else v for f, v in pairs]
@@ -197,7 +194,7 @@ class Space:
         return whole
 
     def _config(self, flat: Flat | None) -> Config | None:
-        with ignoring(log, "a config outside the space", *MISFIT):
+        with ignoring("a config outside the space", *MISFIT):
             return dict(self._forms.canonicalize_flat(flat)[1]) if flat else None
         return None
 
@@ -205,7 +202,7 @@ class Space:
         """Drop the settings that equal their defaults, so that a pin is short."""
         for key in sorted(config.keys() - {"block_sizes", "num_warps"}):
             shorter = {name: value for name, value in config.items() if name != key}
-            with ignoring(log, f"dropping {key} from a config", *MISFIT):
+            with ignoring(f"dropping {key} from a config", *MISFIT):
                 if dict(self._normalize(shorter)) == dict(self._normalize(config)):
                     config = shorter
         return config

@@ -6,7 +6,6 @@ input with, in torch operations or in Triton kernels.
 
 import ast
 import inspect
-import logging
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -26,8 +25,6 @@ from kernelopt.engine.worker.measure.inputs import draw, integers, kernel_compar
 from kernelopt.engine.worker.measure.inputs.kernel_comparisons import Comparison
 from kernelopt.engine.worker.measure.inputs.storage import INTEGER_TYPES, Input
 from kernelopt.engine.worker.system import device, launches
-
-log = logging.getLogger(__name__)
 
 MAX_VALUES = 16  # for each input
 FAR = 99  # from a boundary at 0, this reaches the usual ignored label
@@ -203,7 +200,7 @@ class _BoundsCheck(TorchDispatchMode):
         is_torchs = func.namespace == "aten"  # another library's operation may be for CUDA alone
         if is_torchs and may_assert and not is_plain and any(t.is_cuda for t in tensors):
             on_cpu, keywords = tree_map_only(Tensor, _copy_to_cpu, (args, kwargs or {}))
-            with ignoring(log, f"checking {func} on the CPU", NotImplementedError):
+            with ignoring(f"checking {func} on the CPU", NotImplementedError):
                 func(*on_cpu, **keywords)
         return func(*args, **(kwargs or {}))
 

@@ -10,8 +10,7 @@ from kernelopt.engine.backends.inductor.existing import ExistingReplacements
 from kernelopt.engine.backends.inductor.site import RegionSite
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, LaunchPlan, Library, Region, Step, View
-from kernelopt.engine.core.recipe import Recipe
-from kernelopt.engine.core.types import Environment, Job, Stale, Target, TargetResult
+from kernelopt.engine.core.types import Environment, Job, Recipe, Stale, Target, TargetResult
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.search.site import Winner
 from kernelopt.engine.store.checkout import Checkout

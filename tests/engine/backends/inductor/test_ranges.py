@@ -12,8 +12,7 @@ from kernelopt.engine.codegen.schedules import find_schedules
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import ExamineModel
-from kernelopt.engine.core.recipe import Recipe
-from kernelopt.engine.core.types import Target
+from kernelopt.engine.core.types import Recipe, Target
 from kernelopt.engine.gates import model
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.worker.inductor.between import between

@@ -16,8 +16,7 @@ from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core.measurements import Screening
 from kernelopt.engine.core.plan import Candidate, count_scratch_bytes
 from kernelopt.engine.core.protocol import ExamineModel, LoadPatched, Screen
-from kernelopt.engine.core.recipe import Recipe
-from kernelopt.engine.core.types import Profile, Result, TargetResult
+from kernelopt.engine.core.types import Profile, Recipe, Result, TargetResult
 from kernelopt.engine.gates import correctness, static
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.search.site import Winner

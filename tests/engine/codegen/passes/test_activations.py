@@ -8,10 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernelopt.engine.codegen.ir import values
-from kernelopt.engine.codegen.ir.index import Axis
+from kernelopt.engine.codegen.ir import Axis, Stage, Store, values
 from kernelopt.engine.codegen.ir.operators import Operator
-from kernelopt.engine.codegen.ir.stage import Stage, Store
 from kernelopt.engine.codegen.ir.values import TRUE, Load, number, op
 from kernelopt.engine.codegen.passes.activations import use_fast_math
 from kernelopt.engine.core.plan import Buffer

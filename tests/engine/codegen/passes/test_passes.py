@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from kernelopt.engine.codegen.ir import Stage, Store
 from kernelopt.engine.codegen.ir.index import Axis, Index, extent
 from kernelopt.engine.codegen.ir.operators import Operator
-from kernelopt.engine.codegen.ir.stage import Stage, Store
 from kernelopt.engine.codegen.ir.values import TRUE, Load, Part, Reduce, not_negative, number, op
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.passes.fuse import fuse

@@ -1,6 +1,7 @@
 """How schedule rules are found, applied and logged."""
 
 import textwrap
+from pathlib import Path
 
 from kernelopt.engine.codegen import schedules
 from kernelopt.engine.codegen.ir import Unsupported
@@ -18,9 +19,10 @@ def test_each_rule_logs_what_it_gave_or_why_it_was_skipped(caplog):
     assert isinstance(results["row-reduction"], Unsupported)
 
 
-def test_the_example_in_the_packages_docstring_is_a_rule(tmp_path, monkeypatch):
-    example = [line for line in schedules.__doc__.splitlines() if line.startswith("    ")]
-    (tmp_path / "pairs.py").write_text(textwrap.dedent("\n".join(example)))
+def test_the_example_in_the_docs_is_a_rule(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[4] / "docs" / "architecture.md").read_text()
+    example = page.partition("```python\n")[2].partition("```")[0]
+    (tmp_path / "pairs.py").write_text(textwrap.dedent(example))
     monkeypatch.setattr(schedules, "__path__", [*schedules.__path__, str(tmp_path)])
     monkeypatch.setattr(schedules, "RULES", ("pairs",))
     region = region_of([])

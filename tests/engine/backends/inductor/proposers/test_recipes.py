@@ -6,7 +6,7 @@ from kernelopt.engine.backends.inductor.proposers.recipes import make_candidate,
 from kernelopt.engine.codegen.schedules import find_schedules
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Candidate
-from kernelopt.engine.core.recipe import Recipe
+from kernelopt.engine.core.types import Recipe
 from tests.engine.codegen.support import region_of
 
 [SCHEDULE] = find_schedules(region_of([]))
