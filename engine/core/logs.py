@@ -1,16 +1,21 @@
 """Logging for errors that the program can do without. `--verbose` shows these lines."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
 
 
-@contextlib.contextmanager
-def ignoring(what: str, *errors: type[BaseException]) -> Iterator[None]:
-    """Suppress `errors` as `contextlib.suppress` does, and log that `what` was given up."""
-    try:
-        yield
-    except errors as error:
-        logging.getLogger("kernelopt").debug(
-            "gave up %s: %s: %s", what, type(error).__name__, error
-        )
+class ignoring:
+    """This suppresses `errors` as `contextlib.suppress` does, and logs that `what` was given up.
+
+    As a generator it would keep the failed frames, and their tensors, alive on Python 3.12.
+    """
+
+    def __init__(self, what: str, *errors: type[BaseException]) -> None:
+        self._what, self._errors = what, errors
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if is_ignored := isinstance(error, self._errors):
+            logging.getLogger("kernelopt").debug("gave up %s: %s", self._what, repr(error))
+        return is_ignored

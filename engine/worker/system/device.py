@@ -57,7 +57,8 @@ def tolerate(what: str, *errors: type[BaseException]) -> Iterator[None]:
         if not is_usable():
             raise
         log.debug("gave up %s: %s: %s", what, type(error).__name__, error)
-        error.__traceback__ = None  # its frames may hold tensors that the next step has no room for
+        # The frames may hold tensors that the next step has no room for.
+        error.__traceback__ = (error.__cause__ or error).__traceback__ = None
 
 
 def refuse_large(tensors: Iterable[torch.Tensor]) -> str | None:
