@@ -49,9 +49,9 @@ class Captured:
         ]
         return found
 
-    def try_plan(self, region, plan, seconds=60):
+    def try_plan(self, region, plan, seconds=60, rule=""):
         """The verdict that ends gates 1 and 2."""
-        candidate = Candidate(plan, Recipe("test"), "a test's candidate")
+        candidate = Candidate(plan, Recipe("test", rule), "a test's candidate")
         [(_, trial)] = self.evaluator.screen(self.site(region), [candidate], lambda: seconds)
         return trial.verdict or self.evaluator.examine(self.site(region), candidate).verdict
 

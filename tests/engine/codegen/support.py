@@ -46,6 +46,6 @@ def passing(net, region, rule, **parameters):
     found = [each for each in find_schedules(region) if has_recipe(each, rule, **parameters)]
     assert found, f"{rule} gave no new schedule. `--log-level=DEBUG` says why."
     plan = resize_for_interpreter(found[0].plans[0])
-    verdict = net.try_plan(region, plan)
+    verdict = net.try_plan(region, plan, rule=rule)
     assert verdict.passed, f"{verdict.reason}\n{plan.source}"
     return plan
