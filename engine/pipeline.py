@@ -15,7 +15,7 @@ from kernelopt.engine.backends.summary import Summary
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.logs import ignoring
-from kernelopt.engine.core.types import Environment, Rejection, TargetResult
+from kernelopt.engine.core.types import Environment, Rejection, StopCause, TargetResult
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.search import budget, checkpoint, warm_start
 from kernelopt.engine.search.bisect import confirm_and_bisect
@@ -55,13 +55,10 @@ class Pipeline(Generic[S, C]):
             result = summary.result(stop.outcome, stop.cause, str(stop))
         except Paused as paused:
             result = summary.result("paused", "agents", str(paused))
-        except BadInput as error:
-            result = summary.result("failed", "input", str(error), error.exit_code)
-        except WorkerFailed as failure:
-            if failure.kind == "input":
-                result = summary.result("failed", "input", str(failure), BadInput.exit_code)
-            else:
-                result = summary.result("failed", "worker", str(failure), 3)
+        except (BadInput, WorkerFailed) as error:
+            is_input = isinstance(error, BadInput) or error.kind == "input"
+            cause: StopCause = "input" if is_input else "worker"
+            result = summary.result("failed", cause, str(error), 2 if is_input else 3)
         except OutOfTime as error:
             result = summary.out_of_time(error)
         engine_s = self._clock.elapsed_s - started_s
@@ -75,7 +72,6 @@ class Pipeline(Generic[S, C]):
         context.pool.confirmer.start()  # these import torch while the search runs
         if context.has_gpu:
             context.pool.sanitizer.start()
-        backend.measure_existing()
         confirm_s = math.inf if was_unconfirmed else backend.estimate_confirm_s()
         deadline_s = clock.elapsed_s + budget.for_search(clock.left_s, confirm_s)
         by_rules = self._tune(sites, deadline_s)

@@ -89,10 +89,6 @@ class Backend(ABC, Generic[S, C]):
     def name_winners(self, winners: Sequence[Winner[S, C]]) -> str:
         return pluralize(len(winners), "replacement")
 
-    def measure_existing(self) -> None:
-        """Measure what earlier follow-ups put in place, which the winners will have to beat."""
-        return
-
     def select(self, winners: Sequence[Winner[S, C]]) -> Sequence[Winner[S, C]]:
         """Return the winners that improve on what is in place, or raise `Stop`."""
         return winners

@@ -102,9 +102,9 @@ class Evaluator:
         candidate: C,
         built: Sequence[Binary],
         baseline: Sequence[Binary],
-        run: Callable[[float], Screening] | None = None,
+        request: Request[Screening] | None = None,
     ) -> Trial:
-        """Finish screening a compiled candidate. `run(timeout_s)` stands in for its request."""
+        """Finish screening a compiled candidate. A `request` stands in for the site's own."""
         if trial := self.recall(site, candidate, "screen"):
             return trial
         try:
@@ -120,11 +120,8 @@ class Evaluator:
             # Milliseconds count as seconds here, which allows a thousand times the site's time.
             timeout_s = SCREEN_TIMEOUT_S + (site.time_ms or next(iter(times), 0.0))
             try:
-                if run:
-                    screening = run(timeout_s)
-                else:
-                    request = site.screen_request(candidate, min(times, default=None))
-                    screening = self._pool.runner.ask(request, timeout_s)
+                request = request or site.screen_request(candidate, min(times, default=None))
+                screening = self._pool.runner.ask(request, timeout_s)
                 verdict = correctness.screen(screening, in_tf32=site.allows_tf32)
                 time_ms = None if verdict else screening.time_ms
             except WorkerFailed as failure:

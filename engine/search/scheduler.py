@@ -24,7 +24,7 @@ REACHABLE = 0.9  # of the saving at the roofline, which few kernels reach
 
 @dataclass
 class Coverage:
-    """What a search did not get to."""
+    """Coverage says what a search did not get to."""
 
     left_out: list[str] = field(default_factory=list)  # a reason for each site that has no tuner
     unfinished: int = 0  # sites whose search the budget cut short

@@ -19,7 +19,7 @@ Winners = Sequence[Winner[Any, Any]]
 
 @dataclass(frozen=True)
 class Confirmed:
-    """A set of winners, with the gates' verdicts on exactly that set and the patch they saw."""
+    """This is a set of winners, with the verdicts on exactly that set and the patch they saw."""
 
     winners: Winners
     confirmation: Confirmation

@@ -59,10 +59,8 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         self._existing = ExistingReplacements(self.checkout, self.target, capture, sites, places)
         self.pruner.survey(self.target, capture, self._existing.count)
         require_headroom(capture, sites, self.settings.min_speedup)
-        return self._existing.open_sites()
-
-    def measure_existing(self) -> None:
         self._existing.measure(self.evaluator)
+        return self._existing.open_sites()
 
     def proposers(self, site: RegionSite) -> Sequence[RegionProposer]:
         return LIBRARY_PROPOSERS if site.region.library else PROPOSERS
@@ -112,23 +110,38 @@ class InductorBackend(Backend[RegionSite, Candidate]):
             profile=_profile(capture),
         )
 
-    def describe(self, winner: RegionWinner) -> Replacement:
-        return describe(winner)
+    @staticmethod
+    def describe(winner: RegionWinner) -> Replacement:
+        region, candidate = winner.site.region, winner.candidate
+        errors = [(each.baseline_error, each.optimized_error) for each in winner.examined.accuracy]
+        return Replacement(
+            region=region.id,
+            kernels=region.kernels,
+            file=str(patch.folder_of(winner.site.capture) / patch.file_name(winner)),
+            proposer=candidate.recipe.proposer,
+            description=candidate.description + _describe_range(winner),
+            occurrences=len(region.starts),
+            baseline_ms=winner.baseline_ms,
+            optimized_ms=winner.time_ms,
+            scratch_bytes=count_scratch_bytes(candidate.plan, region.size_names),
+            library_call=library_calls.describe(region.library) if region.library else None,
+            errors=max(errors, key=lambda pair: pair[1], default=None),
+            by_algebra=candidate.plan.scheme == "algebra",
+            recipe=candidate.recipe,
+        )
 
 
 def require_headroom(capture: Capture, sites: Sequence[RegionSite], min_speedup: float) -> None:
     if capture.uses_cpp_wrapper:
         reason = "it is compiled with cpp_wrapper, whose launches cannot be replaced"
         raise Stop("kept", "no-sites", reason)
-    if not sites and capture.other_launches:
-        reason = "its Triton kernels are all templates, scans or hand-written, which are kept"
-        raise Stop("kept", "no-sites", reason)
     if not sites:
         calls = ", ".join(call.name for call in capture.library_calls)
         does = f"only library calls ({calls})" if calls else "no kernel"
-        raise Stop(
-            "kept", "no-sites", f"nothing to optimize: torch.compile generates {does} for it"
-        )
+        reason = f"nothing to optimize: torch.compile generates {does} for it"
+        if capture.other_launches:
+            reason = "its Triton kernels are all templates, scans or hand-written, which are kept"
+        raise Stop("kept", "no-sites", reason)
     if capture.time_ms is None:
         return
     speedup, bandwidth = speedup_at_roofline(capture), capture.environment.bandwidth_gbs
@@ -141,26 +154,6 @@ def require_headroom(capture: Capture, sites: Sequence[RegionSite], min_speedup:
     if not worth_tuning(sites, capture):
         too_thin = f"no kernel could save {roofline.MIN_SHARE:.1%} of it"
         raise Stop("kept", "roofline", f"spread too thin: {at_best}, but {too_thin}")
-
-
-def describe(winner: RegionWinner) -> Replacement:
-    region, candidate = winner.site.region, winner.candidate
-    errors = [(each.baseline_error, each.optimized_error) for each in winner.examined.accuracy]
-    return Replacement(
-        region=region.id,
-        kernels=region.kernels,
-        file=str(patch.folder_of(winner.site.capture) / patch.file_name(winner)),
-        proposer=candidate.recipe.proposer,
-        description=candidate.description + _describe_range(winner),
-        occurrences=len(region.starts),
-        baseline_ms=winner.baseline_ms,
-        optimized_ms=winner.time_ms,
-        scratch_bytes=count_scratch_bytes(candidate.plan, region.size_names),
-        library_call=library_calls.describe(region.library) if region.library else None,
-        errors=max(errors, key=lambda pair: pair[1], default=None),
-        by_algebra=candidate.plan.scheme == "algebra",
-        recipe=candidate.recipe,
-    )
 
 
 def _describe_range(winner: RegionWinner) -> str:

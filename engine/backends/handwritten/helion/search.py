@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 from kernelopt.engine.backends.handwritten.helion import pins
 from kernelopt.engine.backends.handwritten.site import CaseTuner
@@ -81,14 +80,14 @@ class _Search:
     def screen(
         self, batch: Sequence[Generated], built: list[list[Binary]], before: Sequence[Binary]
     ) -> None:
-        tuner, worker = self._tuner, self._tuner.context.pool.runner
+        tuner = self._tuner
         for each, binaries in zip(batch, built, strict=True):
             if tuner.time_left_s() <= 0:
                 break
             words = (f"{key}={value!r}" for key, value in sorted(each.config.items()))
             edit = Edit(NAME, ", ".join(words), each.config)
-            run = partial(worker.ask, Try(self._replay, each.config, self._leader))
-            trial = tuner.evaluator.screen_compiled(tuner.site, edit, binaries, before, run)
+            request = Try(self._replay, each.config, self._leader)
+            trial = tuner.evaluator.screen_compiled(tuner.site, edit, binaries, before, request)
             tuner.trials[edit.id] = (edit, trial)
             self._ranked.append(Ranked(each.config, None if trial.verdict else trial.time_ms))
         self._best_ms.append(self._leader.ms or 0.0)

@@ -1,22 +1,22 @@
 """A launch of a `@triton.jit` kernel as a site."""
 
 import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from kernelopt.engine.backends.handwritten.edits.splices import File
 from kernelopt.engine.backends.handwritten.site import CaseSite
-from kernelopt.engine.backends.handwritten.triton import blocks, render
+from kernelopt.engine.backends.handwritten.triton import blocks
 from kernelopt.engine.backends.handwritten.triton.dataflow import Body
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
+from kernelopt.engine.backends.handwritten.triton.render import name_sibling, render
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.measurements import Binary
 from kernelopt.engine.core.protocol import KernelJob
-from kernelopt.engine.core.recording import Case, Edit, Launch
-from kernelopt.engine.core.types import Environment
+from kernelopt.engine.core.recording import Edit, Launch
 from kernelopt.engine.gates import allowlist, static
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.search.tuner import Tuner
@@ -27,6 +27,8 @@ OPTIONS = ("num_warps", "num_stages", "maxnreg")
 
 
 class TritonSite(CaseSite):
+    render = staticmethod(render)
+
     @cached_property
     def kernel(self) -> Kernel:
         return Kernel.of(self.source, self.case)
@@ -61,10 +63,6 @@ class TritonSite(CaseSite):
         elif not REWRITES[edit.rewrite].applies(kernel):
             raise Refusal("contract", f"{edit.rewrite} is not safe for {kernel.name}")
 
-    @staticmethod
-    def render(source: str, edits: Mapping[Case, Edit], environment: Environment) -> str:
-        return render.render(source, edits, environment)
-
     def compile_jobs(self, candidate: Edit) -> Sequence[KernelJob]:
         call, launch, step, edit = self.case.call, self.case.launch, self.kernel.step, candidate
         root = str(self.context.workspace.root)
@@ -80,7 +78,7 @@ class TritonSite(CaseSite):
         x, y, z, *_ = map(str, (*(edit.grid or step.grid), 1, 1))
         step = replace(
             step,
-            kernel=render.name_sibling(step.kernel, edit) if edit.body else step.kernel,
+            kernel=name_sibling(step.kernel, edit) if edit.body else step.kernel,
             constants=step.constants | constants,
             options=step.options | options,
             grid=(x, y, z),
@@ -108,7 +106,7 @@ class TritonSite(CaseSite):
 
     def took_effect(self, edit: Edit, launches: Sequence[Launch]) -> bool:
         name = self.case.launch.kernel
-        kernel = render.name_sibling(name, edit) if edit.body else name
+        kernel = name_sibling(name, edit) if edit.body else name
         steps = [launch.step for launch in launches if launch.step and launch.kernel == kernel]
         return any(edit.settings.items() <= (s.constants | s.options).items() for s in steps)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from kernelopt.engine import report
-from kernelopt.engine.backends.inductor.backend import describe
+from kernelopt.engine.backends.inductor.backend import InductorBackend
 from kernelopt.engine.codegen.ir import Unsupported
 from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core.measurements import Screening
@@ -181,7 +181,8 @@ def test_the_report_names_what_was_replaced_and_when_competing_may_pay(net):
     candidate = Candidate(plan, Recipe("test"), "split")
     winner = Winner(net.site(region), candidate, net.evaluator.examine(net.site(region), candidate))
     target = replace(
-        TargetResult("net", "net.py", "model", "improved", ""), replacements=(describe(winner),)
+        TargetResult("net", "net.py", "model", "improved", ""),
+        replacements=(InductorBackend.describe(winner),),
     )
     text = report.render(Result((target,))).replace("\\", "")
     assert "| addmm of float32 [45], [37, 70], [70, 45] | 1 |" in text
@@ -190,7 +191,7 @@ def test_the_report_names_what_was_replaced_and_when_competing_may_pay(net):
     reordered = replace(
         winner, candidate=Candidate(choose(net, "algebra")[1], Recipe("test"), "reordered")
     )
-    target = replace(target, replacements=(describe(reordered),))
+    target = replace(target, replacements=(InductorBackend.describe(reordered),))
     assert "by exact algebra" in report.render(Result((target,)))
 
     for competing, is_hinted in ((3.2, True), (1.2, False)):
