@@ -36,10 +36,10 @@ def means_table(rows):
 
 def draw_level(axes, rows):
     numbers = [row.problem for row in rows]
-    speedups, limits = [row.speedup for row in rows], [row.limit or 1.0 for row in rows]
-    axes.bar(numbers, [limit - 1 for limit in limits], bottom=1, color="0.8", label="roofline")
+    speedups, rooflines = [row.speedup for row in rows], [row.limit or 1.0 for row in rows]
+    axes.bar(numbers, [each - 1 for each in rooflines], bottom=1, color="0.8", label="roofline")
     axes.plot(numbers, speedups, "o", color="C0", markersize=3, label="measured")
-    top = max(*speedups, *limits, TICKS[1])
+    top = max(*speedups, *rooflines, TICKS[1])
     ticks = TICKS if top <= TICKS[-1] else WIDE_TICKS
     axes.set_yscale("log")
     axes.set_yticks(ticks, [f"{tick:g}x" for tick in ticks])

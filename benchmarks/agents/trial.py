@@ -109,7 +109,7 @@ class Trial:
             distance = profile.limit * (1 - saved_ms / profile.call_ms)
         for task in (brief["task"] for brief in memos.get("opening", {}).get("briefs", [])[:1]):
             if not distance and task["time_ms"] and task["bytes_moved"]:
-                limit_ms = task["bytes_moved"] / result.environment.bandwidth_gbs / 1e6
-                distance = task["time_ms"] / limit_ms
+                roofline_ms = task["bytes_moved"] / result.environment.bandwidth_gbs / 1e6
+                distance = task["time_ms"] / roofline_ms
         shutil.copytree(self.run.path, self.folder / "before", dirs_exist_ok=True)
         self.write("start", {"distance": distance or 1.0, **asdict(result.environment)})

@@ -1,4 +1,4 @@
-"""Do identical compiles of a model differ lastingly in speed, where the host sets the pace?
+"""Do identical compiles of a launch-bound model differ lastingly in speed?
 
     python -m benchmarks.gates.offsets OUT.csv
 

@@ -33,9 +33,9 @@ while True:
 
 
 def trials(experiment, model, worker, count):
-    clock, least = Clock(rigs.DAY_S, lambda _: None), Settings().min_speedup
+    clock, min_speedup = Clock(rigs.DAY_S, lambda _: None), Settings().min_speedup
     for _ in range(count):
-        verdict, [case] = judge_speed(lambda: time_model(worker), worker.close, clock, least)
+        verdict, [case] = judge_speed(lambda: time_model(worker), worker.close, clock, min_speedup)
         yield {
             "experiment": experiment,
             "model": model,

@@ -27,4 +27,5 @@ def test_a_large_matmul_is_taken_over(tmp_path, sizes):
     [replacement] = target["replacements"]
     print(sizes, target["cases"], replacement)
     baseline_error, error = replacement["errors"]
-    assert "halves" in replacement["description"] and error <= baseline_error
+    assert replacement["recipe"]["rule"] in ("fp16x3", "fp16x3-on-load")
+    assert error <= baseline_error

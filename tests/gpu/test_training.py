@@ -1,4 +1,4 @@
-"""What only a GPU has: dropout inside fused attention, and a call's memory and pace."""
+"""What only a GPU has: dropout inside fused attention, and a call's memory and busy time."""
 
 import pytest
 
