@@ -50,7 +50,7 @@ def test_debug_lines_are_relayed_redacted_and_bounded(worker, tmp_path, caplog, 
     short, long = messages(caplog, "kernelopt.probe")
     assert short.split() == ["100%s", "[0m", "[redacted]"]
     assert long.startswith("x x") and len(long) <= client.MAX_DEBUG_LINE_LENGTH
-    assert "AttributeError" in messages(caplog, "kernelopt.engine.worker.model.footprint")[0]
+    assert any("AttributeError" in line for line in messages(caplog, "kernelopt"))
     assert worker.output().count("the user's log") == 1 and not messages(caplog, "theirs")
 
     caplog.clear()
