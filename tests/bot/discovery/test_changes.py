@@ -168,7 +168,7 @@ def test_a_target_that_only_the_head_lists_waits_for_the_merge(repo):
 
 
 def test_a_file_that_cannot_be_decoded_is_logged_and_hides_no_other_change(repo, caplog):
-    caplog.set_level(logging.DEBUG, "kernelopt.bot")
+    caplog.set_level(logging.DEBUG, "kernelopt")
     before = {
         "m.py": "import broken, ops\n" + KERNELBENCH,
         "broken.py": b"x = '\xff'",
