@@ -1,6 +1,5 @@
 """Checks the default branch, and offers one pull request that refreshes what is stale there."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -101,9 +100,8 @@ class _Refresh:
     def _search_and_offer(self, root: Path, checkup: Checkup, chosen: list[Checked]) -> OfferStatus:
         job = refresh.job(root, self._config, self._host, checkup, chosen)
         path = self._machine.storage.run((self._github.repository, "refresh"))
-        shutil.rmtree(path)
-        path.mkdir()
         self._directory = directory = RunDirectory(path)
+        directory.clear()
         optimize.run(replace(job, head_sha=self._tip), directory, self._machine.progress)
         result = finalize(directory, self._host)
         self._run = run = VerifiedRun(self._remote.local, self._tip, result, directory.read_patch())

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +17,7 @@ from kernelopt.engine.backends.inductor.prune import FolderPruner
 from kernelopt.engine.backends.summary import stopped
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.clock import Clock, OutOfTime
-from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.core.errors import CouldNotRun
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.protocol import Describe
 from kernelopt.engine.core.types import Environment, Job, Result, Target
@@ -135,8 +134,6 @@ def _describe_machine(workspace: Workspace) -> Environment | None:
 
 def _hash_sources(job: Job, checkout: Checkout, launchers: list[str]) -> str:
     """Hash what a journal holds for. Kernels need no place here: trials name their guards."""
-    files = []
-    for path in (*(target.path for target in job.targets), *launchers):
-        with ignoring(f"hashing {path}", BadInput):  # that target alone fails, later
-            files.append(hashlib.sha256(checkout.read(path) or b"").hexdigest())
+    hashes = map(checkout.hash_file, (*(target.path for target in job.targets), *launchers))
+    files = [*filter(None, hashes)]  # a target that cannot be read fails alone, later
     return codec.digest([job.head_sha, job.targets, job.settings.min_speedup, files])

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from kernelopt.bot.discovery.graphs import find_leading_to
 from kernelopt.bot.discovery.imports import ImportResolver, Imports
@@ -41,6 +41,7 @@ class SourceTree:
         self.entries = repo.list_entries(sha)
         self.paths = {path for path in self.entries if is_source(path)}
         self.read_file = functools.cache(lambda path: dict(self.read([path])).get(path))
+        self.grep = functools.cache(self._grep)
 
     def read(self, paths: Iterable[str]) -> Iterator[tuple[str, bytes | None]]:
         """Yield each Python file among `paths` with its bytes, or with None if it is too large."""
@@ -58,7 +59,7 @@ class SourceTree:
                 text = importlib.util.decode_source(content or b"")
             yield path, text
 
-    def grep(self, *words: str) -> list[str]:
+    def _grep(self, *words: str) -> Sequence[str]:
         """Return the Python files that contain any of the words."""
         flags = ("--files-with-matches", "--fixed-strings", "--null", "--no-color")
         patterns = [part for word in words for part in ("-e", word)]

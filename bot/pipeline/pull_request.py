@@ -4,7 +4,6 @@ Any step may be run twice: each looks at GitHub before it writes, and the engine
 """
 
 import functools
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -188,8 +187,7 @@ class _Pipeline:
 
         earlier = directory.read_result() if directory.finished else None
         if earlier and not is_decided(earlier) and not self._machine.is_retry:
-            shutil.rmtree(directory.path)  # a job that is run again deserves a new try
-            directory.path.mkdir()
+            directory.clear()  # a job that is run again deserves a new try
         elif earlier and not earlier.needs_regating:
             return finalize(directory, directory.read_job().host if directory.started else host)
         status.say_running(self._machine.job_url)

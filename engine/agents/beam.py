@@ -126,8 +126,8 @@ class Beam:
         """Have the orders written and measured. Return whether any draft was new."""
         self._to_repair, fresh = [], []
         for order, draft in executor.write(self.conversation, self.record, orders):
-            if _normalize(draft.code) not in self._seen:
-                self._seen.add(_normalize(draft.code))
+            if (key := _normalize(draft.code)) not in self._seen:
+                self._seen.add(key)
                 fresh.append((order, draft))
         if not fresh:
             return False

@@ -49,11 +49,11 @@ class Summary:
 
     def without_winners(self, expected_speedup: float | None) -> TargetResult:
         coverage, tried = self._backend.coverage, pluralize(len(self._screened), "candidate")
-        if coverage.unfinished and not self._screened:
+        if coverage.is_cut_short and not self._screened:
             return self.out_of_time("the budget ran out before any candidate was tried")
         if coverage.left_out and not self._trials:
             return self.result("skipped", "no-sites", coverage.left_out[0])
-        if coverage.unfinished:
+        if coverage.is_cut_short:
             tried = f"the {tried} that the budget had time for"
         if not self._has_gpu:
             return self.result("unmeasured", "no-gpu", explain_none_passed(tried, self._trials))

@@ -16,6 +16,9 @@ from typing import Any, Literal
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.types import Recipe
 
+# The compiler options that a proposer or an agent may choose for a launch.
+FREE_OPTIONS = ("num_warps", "num_stages", "maxnreg")
+
 
 @dataclass(frozen=True)
 class Argument:

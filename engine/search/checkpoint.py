@@ -32,10 +32,10 @@ def load(
 ) -> list[Winner[S, Any]] | None:
     """Return the saved winners, if any were saved. Gates 1 and 2 are mostly in the journal."""
     journal, target = evaluator.context.journal, evaluator.context.target.name
-    older = journal.recall(target, "start", dict[str, Any])
-    if not (
-        saved := _migrate(older) if older else journal.recall(target, "checkpoint", Checkpoint)
-    ):
+    saved = journal.recall(target, "checkpoint", Checkpoint)
+    if start := journal.recall(target, "start", dict[str, Any]):
+        saved = _migrate(start)
+    if saved is None:
         return None
     coverage.left_out[:] = saved.left_out
     known = ((sites[each.case], each) for each in saved.winners if each.case in sites)

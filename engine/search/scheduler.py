@@ -27,7 +27,7 @@ class Coverage:
     """Coverage says what a search did not get to."""
 
     left_out: list[str] = field(default_factory=list)  # a reason for each site that has no tuner
-    unfinished: int = 0  # sites whose search the budget cut short
+    is_cut_short: bool = False  # the budget ended some site's search
 
 
 class Scheduler(Generic[S, C]):
@@ -55,7 +55,7 @@ class Scheduler(Generic[S, C]):
         for site in self._chosen():  # with no winner, the time for gates 3 and 4 would go unused
             if site in self._tuners and not self._winners:
                 self._prove(site)
-        self._coverage.unfinished += sum(site not in self._winners for site in self._chosen())
+        self._coverage.is_cut_short |= any(site not in self._winners for site in self._chosen())
         savings = {site: self._savings[site] for site in self._winners}
         return [self._winners[site] for site in choose_disjoint(savings)]
 
@@ -86,7 +86,7 @@ class Scheduler(Generic[S, C]):
         tuner = Tuner[S, C](site, self._evaluator, seconds, [*self._tuners.values()])
         self._tuners[site] = tuner
         tuner.run(self._proposers(site))
-        self._coverage.unfinished += not tuner.was_completed
+        self._coverage.is_cut_short |= not tuner.was_completed
         finalists, ranking = tuner.finalists(), tuner.ranking()
         self._expect(site, tuner.saving_ms(finalists[0][1]) if finalists else None)
         for other in (each for each in untuned if each is not site):

@@ -1,12 +1,14 @@
 """Shows the user's files with a patch on top. The files themselves are never written to."""
 
 import difflib
+import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.store.rundir import Patch, check_patch_path
 
 
@@ -28,6 +30,12 @@ class Checkout:
         if path not in self._snapshot:
             self._snapshot[path] = self._read_from_disk(path)
         return self._snapshot[path]
+
+    def hash_file(self, path: str) -> str:
+        """Return the file's SHA-256, or "" if it cannot be read. A missing file counts as empty."""
+        with ignoring(f"hashing {path}", BadInput):  # such as a link that leads out of the checkout
+            return hashlib.sha256(self.read(path) or b"").hexdigest()
+        return ""
 
     def find_edit_obstacle(self, path: str) -> str | None:
         """Return why a patch cannot edit this source file, or None if it can."""

@@ -104,6 +104,10 @@ class RunDirectory:
         files = {path: "remove" if patch[path] is None else "write" for path in sorted(patch)}
         self._write("patch.json", _PatchIndex(files))
 
+    def clear(self) -> None:
+        shutil.rmtree(self.path)
+        self.path.mkdir()
+
     def remove_patch(self) -> None:
         """Take back what an earlier try of this run offered, so that nobody applies it."""
         shutil.rmtree(self.path / "patch", ignore_errors=True)

@@ -1,12 +1,9 @@
 """Starts a journal afresh once a file has changed that the recorded kernels depend on."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 
 from kernelopt.engine.backends.handwritten.edits import dependencies
 from kernelopt.engine.backends.handwritten.edits.imports import Reference
-from kernelopt.engine.core.errors import BadInput
-from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.recording import Call
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal, Started
@@ -22,11 +19,11 @@ def begin(journal: Journal, sources: str, checkout: Checkout, calls: Sequence[Ca
     """
     journal.begin(sources)
     noted = journal.recall(*_KEY, dict[str, str]) or {}
-    if any(_hash(checkout, path) != known for path, known in noted.items()):
+    if any(checkout.hash_file(path) != known for path, known in noted.items()):
         journal.append(Started(sources))
         noted = {}
     paths = dependencies.find_closure(checkout.read, _roots(calls))
-    if added := {path: _hash(checkout, path) for path in sorted(paths.keys() - noted.keys())}:
+    if added := {path: checkout.hash_file(path) for path in sorted(paths.keys() - noted.keys())}:
         journal.note(*_KEY, noted | added)
 
 
@@ -36,9 +33,3 @@ def _roots(calls: Sequence[Call]) -> Iterator[Reference]:
         for launch in call.launches:
             passed = launch.site.jit_functions if launch.site else ()
             yield from ((path, (name,)) for path, name in ((launch.path, launch.kernel), *passed))
-
-
-def _hash(checkout: Checkout, path: str) -> str:
-    with ignoring(f"hashing {path}", BadInput):  # a link that leads out of the checkout
-        return hashlib.sha256(checkout.read(path) or b"").hexdigest()
-    return ""

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from kernelopt.engine.agents import code as python
 from kernelopt.engine.core.plan import (
+    FREE_OPTIONS,
     Argument,
     LaunchPlan,
     Region,
@@ -18,7 +19,6 @@ from kernelopt.engine.core.plan import (
 from kernelopt.engine.gates import allowlist, static
 from kernelopt.engine.gates.verdicts import Refusal
 
-FREE_OPTIONS = ("num_warps", "num_stages", "maxnreg")
 MAX_LAUNCHES = 12
 MAX_EXPRESSION_LENGTH = 200
 

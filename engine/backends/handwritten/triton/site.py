@@ -15,6 +15,7 @@ from kernelopt.engine.backends.handwritten.triton.render import name_sibling, re
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.measurements import Binary
+from kernelopt.engine.core.plan import FREE_OPTIONS
 from kernelopt.engine.core.protocol import KernelJob
 from kernelopt.engine.core.recording import Edit, Launch
 from kernelopt.engine.gates import allowlist, static
@@ -23,7 +24,6 @@ from kernelopt.engine.search.tuner import Tuner
 from kernelopt.engine.store.tuning_cache import CachedWinner, CacheKey
 
 HINTS = ("multiple_of", "max_contiguous", "max_constancy", "assume")
-OPTIONS = ("num_warps", "num_stages", "maxnreg")
 
 
 class TritonSite(CaseSite):
@@ -49,7 +49,7 @@ class TritonSite(CaseSite):
         kernel, edit = self.kernel, candidate
         switches = {REWRITES[edit.rewrite].switch.name} if edit.rewrite else set()
         for name, value in edit.settings.items():
-            is_known = name in OPTIONS or name in switches or name in kernel.step.constants
+            is_known = name in FREE_OPTIONS or name in switches or name in kernel.step.constants
             if not is_known or name in kernel.site.derived or type(value) not in (int, bool, str):
                 raise Refusal("contract", f"it may not set {name} to {value!r}")
         if edit.grid is not None:
@@ -72,7 +72,7 @@ class TritonSite(CaseSite):
         )
         if edit is self.baseline:
             return [original]
-        options = {name: value for name, value in edit.settings.items() if name in OPTIONS}
+        options = {name: value for name, value in edit.settings.items() if name in FREE_OPTIONS}
         only_options = options.keys() - step.constants.keys()
         constants = {name: v for name, v in edit.settings.items() if name not in only_options}
         x, y, z, *_ = map(str, (*(edit.grid or step.grid), 1, 1))

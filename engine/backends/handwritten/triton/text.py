@@ -8,8 +8,8 @@ from kernelopt.engine.agents import code as python
 from kernelopt.engine.agents.subject import NAME, Task
 from kernelopt.engine.backends.handwritten.site import CaseSubject
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
-from kernelopt.engine.backends.handwritten.triton.site import OPTIONS, TritonSite
-from kernelopt.engine.core.plan import evaluate
+from kernelopt.engine.backends.handwritten.triton.site import TritonSite
+from kernelopt.engine.core.plan import FREE_OPTIONS, evaluate
 from kernelopt.engine.core.recording import Case, Edit
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.report.text import shorten
@@ -55,7 +55,7 @@ class TritonSubject(CaseSubject):
         settings = {name: value for name, value in given.items() if before.get(name) != value}
         grid = None if grid and (*grid, 1, 1)[:3] == (*kernel.grid, 1, 1)[:3] else grid
         is_same = body and kernel.tree and _statements(body) == _statements(kernel.tree)
-        if is_same and not grid and settings.keys() <= {*OPTIONS}:  # it needs no second kernel
+        if is_same and not grid and settings.keys() <= {*FREE_OPTIONS}:  # it needs no second kernel
             body = None
         source = python.extract_source(code, body) if body else None
         return Edit(NAME, description, settings, grid, body=source)
@@ -74,7 +74,7 @@ def _contract(kernel: Kernel, case: Case) -> str:
 
 def _settings(kernel: Kernel) -> dict[str, python.Literal]:
     """Return the settings that may be changed."""
-    options = {name: value for name, value in kernel.step.options.items() if name in OPTIONS}
+    options = {name: value for name, value in kernel.step.options.items() if name in FREE_OPTIONS}
     known = {**kernel.step.constants, "num_warps": kernel.warps, **options}
     return {k: v for k, v in known.items() if type(v) is int and k not in kernel.site.derived}
 
