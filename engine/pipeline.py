@@ -134,7 +134,8 @@ class Pipeline(Generic[S, C]):
         finally:
             context.pool.confirmer.close()  # other winners need a fresh one
         stopped_at = confirmed.confirmation.stopped_at
-        if stopped_at in (None, NO_GPU):
+        # One rule's winner would end later searches early, as if nothing could beat it.
+        if stopped_at in (None, NO_GPU) and not backend.settings.schedule:
             warm_start.save(backend.workspace.tuning_cache, confirmed.winners)
         if stopped_at is None:
             self._checkout = confirmed.checkout

@@ -78,6 +78,7 @@ class Settings:
     agents: AgentSettings = field(default_factory=AgentSettings)
     max_memory_growth: float = 1.0  # as a share of the baseline's peak
     algebra: bool = True  # when competing
+    schedule: str | None = None  # the only schedule rule to try, for its author
 
     KEY_FIELDS = "budget_s min_speedup library_calls llm agents max_memory_growth algebra"
 

@@ -63,6 +63,19 @@ def test_the_demo_gives_each_proposer_a_turn_and_ships_nothing(tmp_path, capfd):
     assert re.search(rf"^DEBUG kernelopt\S+ rule \S+ .*{kernel}", capfd.readouterr().err, re.M)
 
 
+@pytest.mark.slow
+def test_one_schedule_rule_is_tried_alone_and_not_cached(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELOPT_MEMORY", str(tmp_path / "cache"))
+    net, out = model_file(tmp_path, "return x.exp().sum(1)", (8, 12)), tmp_path / "run"
+    code, result = kernelopt("optimize", net, "--schedule", "row-reduction", "--out", out)
+    [target] = result["targets"]
+    assert code == 0
+    assert [gate["status"] for gate in target["gates"]] == ["passed"] * 3 + ["not-run"]
+    journal = (out / "journal.jsonl").read_text()
+    assert set(re.findall(r'"proposer": "([\w-]+)"', journal)) == {"compiler", "reschedule"}
+    assert not list(tmp_path.glob("cache/**/*.json"))
+
+
 @pytest.mark.parametrize(
     "forward, shape, ending, words",
     [

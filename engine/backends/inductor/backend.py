@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from kernelopt.engine.backends.base import Backend, Stop
 from kernelopt.engine.backends.inductor import patch, staged, subject
 from kernelopt.engine.backends.inductor.existing import ExistingReplacements
-from kernelopt.engine.backends.inductor.proposers import LIBRARY_PROPOSERS, PROPOSERS
+from kernelopt.engine.backends.inductor.proposers import LIBRARY_PROPOSERS, PROPOSERS, reschedule
 from kernelopt.engine.backends.inductor.prune import FolderPruner
 from kernelopt.engine.backends.inductor.site import (
     RegionProposer,
@@ -63,6 +63,8 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         return self._existing.open_sites()
 
     def proposers(self, site: RegionSite) -> Sequence[RegionProposer]:
+        if self.settings.schedule:
+            return () if site.region.library else (reschedule.propose,)
         return LIBRARY_PROPOSERS if site.region.library else PROPOSERS
 
     def choose_for_agents(self, winners: Sequence[RegionWinner]) -> Sequence[RegionSite]:

@@ -42,7 +42,11 @@ MAX_NESTED_LENGTH = 512
 MAX_REPEATS = 128  # of a reduction, by outputs that could lie in different programs
 
 
-def find_schedules(region: Region) -> list[Schedule]:
+def list_rule_names() -> list[str]:
+    return [module.replace("_", "-") for module in RULES]
+
+
+def find_schedules(region: Region, only: str | None = None) -> list[Schedule]:
     """Return the region's schedules, likeliest first. Of those with one source, the first stays."""
     kernels = " + ".join(region.kernels)
     try:
@@ -52,8 +56,8 @@ def find_schedules(region: Region) -> list[Schedule]:
         log.debug("no schedule rule was tried on %s: %s", kernels, reason)
         return []
     found: dict[str, Schedule] = {}
-    for module in RULES:
-        rule, before = module.replace("_", "-"), len(found)
+    for rule in [only] if only else list_rule_names():
+        module, before = rule.replace("-", "_"), len(found)
         try:
             for schedule in importlib.import_module(f"{__name__}.{module}").apply(region, stage):
                 found.setdefault(schedule.plans[0].source, replace(schedule, rule=rule))

@@ -55,6 +55,7 @@ def read_settings(args: argparse.Namespace, base: Settings) -> Settings:
         ("min_speedup", "min_speedup", parse_speedup),
         ("library_calls", "library_calls", str),
         ("llm", "llm", str),
+        ("schedule", "schedule", str),
     ):
         if (text := getattr(args, flag, None)) is not None:
             try:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kernelopt.cli import flags, output, paths
 from kernelopt.engine import config, optimize
+from kernelopt.engine.codegen.schedules import list_rule_names
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import Job, Target
 from kernelopt.engine.store.rundir import RunDirectory
@@ -24,6 +25,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("stray", nargs="*", help=argparse.SUPPRESS)
     what.add_argument("--resume", metavar="DIR", type=Path, help="go on with an unfinished run")
     add("--root", metavar="DIR", type=Path, help="a command's project, or a resumed run's if moved")
+    only = "try only this schedule rule on a model's kernels, to see what it does"
+    add("--schedule", metavar="RULE", choices=list_rule_names(), help=only)
     flags.add_search_flags(parser)
 
 

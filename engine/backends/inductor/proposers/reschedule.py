@@ -14,7 +14,8 @@ MAX_INTERPRETED_BLOCK = 4096
 
 
 def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
-    found, fused = find_schedules(tuner.site.region), {"fused": len(tuner.site.kernels) > 1}
+    found = find_schedules(tuner.site.region, only=tuner.context.settings.schedule)
+    fused = {"fused": len(tuner.site.kernels) > 1}
     yield [
         make_candidate(plan, Recipe("reschedule", each.rule, fused | each.parameters))
         for each in (found if tuner.has_gpu else found[:1])  # the likeliest stands for them all
