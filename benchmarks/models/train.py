@@ -36,14 +36,14 @@ def main(file, factory, steps, options):
         from kernelopt.engine.worker.system import interpreter
 
         interpreter.install()
-    from kernelopt import runtime
     from kernelopt.engine.worker.system.sources import import_file
+    from kernelopt.runtime.folder import active
 
     torch.manual_seed(0)
     with torch.device(device):
         model, inputs = getattr(import_file(Path(file)), factory)()
     curve = list(losses(model.train(), inputs, int(steps), json.loads(options)))
-    hits = sum(each.hits.total() for each in runtime.active().values())
+    hits = sum(each.hits.total() for each in active().values())
     print(json.dumps({"losses": curve, "hits": hits}))
 
 

@@ -96,7 +96,8 @@ def set_entries(checkout: Checkout, folder: PurePosixPath, entries: Sequence[Ent
 
 def remove_folder(checkout: Checkout, folder: PurePosixPath) -> Patch:
     """Return a patch that removes an empty folder, and the lines that activate it."""
-    names = (manifest.FILE, "runtime.py", "__init__.py")
+    parts = (f"runtime/{file.name}" for file in (checkout.root / folder).glob("runtime/*.py"))
+    names = (manifest.FILE, "runtime.py", "__init__.py", *parts)
     lines = {
         path: remove_activation(source)
         for path, source in find_activators(checkout, folder).items()

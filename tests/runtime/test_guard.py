@@ -7,7 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelopt.engine.replacements.manifest import FOLDER
-from kernelopt.runtime import Runtime, Wrapper, _redirect
+from kernelopt.runtime.folder import Runtime
+from kernelopt.runtime.sites import redirect
+from kernelopt.runtime.wrapper import Wrapper
 
 pytestmark = pytest.mark.xdist_group("runtime")
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -169,5 +171,5 @@ def test_memory_that_the_window_cannot_have_read_stays_recycled(stock, origin, n
     made = f"{indent}spare = " + f"\n{indent}".join(origin) + "\n"
     changed = splice(changed, first.start(), first.start(), made)
     lines = changed.split("\n")
-    _redirect(pair(changed), "site", lines, {})
+    redirect(pair(changed), "site", lines, {})
     assert ("_kernelopt_own_memory" in "".join(lines)) == needs_new_memory

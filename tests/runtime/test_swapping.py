@@ -7,7 +7,8 @@ pytestmark = pytest.mark.xdist_group("runtime")
 
 def test_the_folder_holds_the_runtime_byte_for_byte(patched):
     folder = patched["static"] / "kernelopt_replacements"
-    assert (folder / "runtime.py").read_bytes() == patch.RUNTIME.read_bytes()
+    for file in patch.RUNTIME.glob("*.py"):
+        assert (folder / "runtime" / file.name).read_bytes() == file.read_bytes()
 
 
 def test_it_swaps_in_a_cold_compile_and_after_a_cache_hit(facts):

@@ -17,13 +17,32 @@ from kernelopt.engine.replacements.manifest import FOLDER, Entry, Launches
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.rundir import Patch
 
-RUNTIME = Path(kernelopt.__file__).with_name("runtime.py")
+RUNTIME = Path(kernelopt.__file__).with_name("runtime")
 
 PACKAGE_DOCSTRING = '''"""Verified kernels that stand in for some of torch.compile's own.
 
 manifest.json says when each one applies and how it is launched. When you package your code,
 include that file. To undo, delete this folder and the line that names it.
 """
+'''
+
+LOADER = '''"""Activates this folder for a module that runs this file by its path."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+
+
+def activate():
+    folder = Path(__file__).parent.resolve()
+    name = f"kernelopt_{hashlib.sha256(bytes(folder)).hexdigest()[:16]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return importlib.import_module(f"{name}.runtime.folder").activate(folder)
 '''
 
 
@@ -56,7 +75,8 @@ def build(
     ]
     entries += [_entry(winner, target, capture) for winner in winners]
     files = {file_name(winner): _kernel_file(winner) for winner in winners}
-    files["runtime.py"] = RUNTIME.read_bytes()
+    files |= {f"runtime/{file.name}": file.read_bytes() for file in RUNTIME.glob("*.py")}
+    files["runtime.py"] = LOADER.encode()
     files["__init__.py"] = PACKAGE_DOCSTRING.encode()
     patch = {**folders.set_entries(checkout, folder, entries)}
     patch |= {str(folder / name): content for name, content in files.items()}

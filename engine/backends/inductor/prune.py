@@ -178,7 +178,7 @@ def is_removal(before: Callable[[str], bytes | None], changes: Mapping[str, byte
 
     def only_removes(path: str, old: bytes, new: bytes | None) -> bool:
         file = PurePosixPath(path)
-        if file.parent.name != manifest.FOLDER:
+        if manifest.FOLDER not in file.parent.parts:
             return new is not None and (new == remove_activation(old) or _loses_edits(old, new))
         if new is None or file.name != manifest.FILE:
             return new is None

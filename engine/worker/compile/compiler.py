@@ -18,7 +18,6 @@ from typing import Any
 import triton
 from triton.runtime.cache import triton_key
 
-from kernelopt import runtime
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.measurements import Binary, Resources
@@ -29,6 +28,7 @@ from kernelopt.engine.worker.compile import composites, races
 from kernelopt.engine.worker.errors import UserCodeError, blame_user, describe
 from kernelopt.engine.worker.system import launches, variants
 from kernelopt.engine.worker.system.sources import import_file, write_kernel_file
+from kernelopt.runtime.plans import compile_step, import_kernels
 
 # A compile that takes many times as long as its peers is spilling, and would lose anyway.
 STRAGGLER_FACTOR = 4.0
@@ -127,13 +127,13 @@ def _compile(job: KernelJob, path: Path, capability: int) -> Any:
         own = variants.load(Path(job.root), job.path or "", job.home)
         module = SimpleNamespace(**variants.build_namespace(own, path)) if job.source else own
     else:
-        module = import_file(path) if job.path else runtime.import_kernels(path)
+        module = import_file(path) if job.path else import_kernels(path)
     function = _find_jit_function(module, job.step.kernel)
     if job.root or job.as_launched:
         constants |= {name: composites.decode(data) for name, data in job.composites.items()}
         return _compile_as_launched(function, job.step, constants, capability)
     step = {**codec.encode(job.step), "constants": constants}
-    return runtime.compile_step(function, step, capability)
+    return compile_step(function, step, capability)
 
 
 def _compile_as_launched(kernel: Any, step: Step, constants: Any, capability: int) -> Any:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelopt import runtime
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.plan import Library, Region, View
 from kernelopt.engine.worker.measure.inputs import draw
 from kernelopt.engine.worker.measure.inputs.storage import Input
+from kernelopt.runtime.library import call_library
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +30,9 @@ def run(call: Library, pointers: list[Tensor], *, is_timed: bool) -> list[Tensor
     operands = [_tensor(view, pointers) for view in call.operands]
     result = _tensor(call.result, pointers)
     if call.function.endswith("mm"):
-        runtime.call_library(vars(call), operands, out=result)
+        call_library(vars(call), operands, out=result)
         return pointers
-    made = runtime.call_library(vars(call), operands)
+    made = call_library(vars(call), operands)
     if is_timed:
         return [made if f"p{at}" == call.result.buffer else p for at, p in enumerate(pointers)]
     result.copy_(made)
@@ -59,12 +59,12 @@ def _call_avoiding_cudnn(call: Library, operands: list[Tensor]) -> Any:
     """Use cuDNN only to save memory: its float64 convolutions are up to 8 times slower."""
     was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
-        return runtime.call_library(vars(call), operands)
+        return call_library(vars(call), operands)
     except torch.OutOfMemoryError:
         log.debug("%s in float64 does not fit without cuDNN", call.function)
     finally:
         torch.backends.cudnn.enabled = was_enabled
-    return runtime.call_library(vars(call), operands)
+    return call_library(vars(call), operands)
 
 
 def list_distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[draw.Distribution, ...]:

@@ -4,10 +4,11 @@ import ast
 from pathlib import Path
 from typing import Any
 
-from kernelopt import runtime
 from kernelopt.engine.core.protocol import Launches, LoadPatched
 from kernelopt.engine.worker.inductor.tap import LIBRARY_PREFIXES, find_calls
 from kernelopt.engine.worker.model import pair, workload
+from kernelopt.runtime.folder import activate, active
+from kernelopt.runtime.hook import intercept
 
 
 class PatchedModel:
@@ -15,12 +16,12 @@ class PatchedModel:
         self._library_calls: list[str] = []
         self._taken_over = 0
         # Installed before the checkout's own hook, so it sees the source as it finally runs.
-        runtime.intercept(self._note_library_calls)
+        intercept(self._note_library_calls)
         self.pair = pair.PatchedPair(workload.load(Path(request.root), request.target))
         # Only the checkout's own activating line can have put it there.
-        self._patch = runtime.active().get(Path(request.folder).resolve())
+        self._patch = active().get(Path(request.folder).resolve())
         previous = request.previous_folder
-        self._previous = runtime.activate(Path(previous)) if previous else None
+        self._previous = activate(Path(previous)) if previous else None
         self._calls_by_arm: dict[str, tuple[str, ...]] = {}
         for arm in ("baseline", "candidate"):
             self.add_arm(arm)
@@ -39,7 +40,7 @@ class PatchedModel:
 
     def swap(self, folder: Path) -> None:
         self._activate("baseline")
-        self._patch = runtime.activate(folder)
+        self._patch = activate(folder)
         self.add_arm("candidate")
 
     def _activate(self, arm: str) -> None:

@@ -3,25 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
-from kernelopt import runtime
 from kernelopt.engine.core.plan import Argument, LaunchPlan, Step, make_module
 from kernelopt.engine.worker import compat
+from kernelopt.runtime.windows import Kernel, Window
 
 PLAIN_GRIDS = ("Grid1D", "Grid2D", "Grid3D", "Grid2DWithYZOverflow")
 MAX_GRID_Y = 65535
 MAX_NAME_LENGTH = 60
 
 
-def is_plannable(window: runtime.Window) -> bool:
+def is_plannable(window: Window) -> bool:
     kernels = (launch.kernel for launch in window.launches)
-    return all(k.grid_type in PLAIN_GRIDS for k in kernels if isinstance(k, runtime.Kernel))
+    return all(k.grid_type in PLAIN_GRIDS for k in kernels if isinstance(k, Kernel))
 
 
-def build_plan(window: runtime.Window, called: Sequence[Any]) -> LaunchPlan:
+def build_plan(window: Window, called: Sequence[Any]) -> LaunchPlan:
     """Return the window's plan, with the launch configs that Inductor's autotuners chose."""
     functions, steps = [], []
     for index, (launch, run) in enumerate(zip(window.launches, called, strict=True)):
-        if not isinstance(kernel := launch.kernel, runtime.Kernel):
+        if not isinstance(kernel := launch.kernel, Kernel):
             continue
         autotuner = run.__self__
         name = f"kernelopt_{kernel.operations[:MAX_NAME_LENGTH]}_{index}"
@@ -36,7 +36,7 @@ def build_plan(window: runtime.Window, called: Sequence[Any]) -> LaunchPlan:
 
 
 def _to_step(
-    name: str, kernel: runtime.Kernel, values: list[str], config: Any, hints: dict[str, Any]
+    name: str, kernel: Kernel, values: list[str], config: Any, hints: dict[str, Any]
 ) -> Step:
     meta = kernel.meta
     passed = dict(zip(kernel.parameters, values, strict=True))

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from triton.errors import TritonError
 
-from kernelopt import runtime
 from kernelopt.engine.core import codec, library_calls
 from kernelopt.engine.core.measurements import Screening
 from kernelopt.engine.core.plan import LaunchPlan, Region, Step, evaluate
@@ -25,6 +24,7 @@ from kernelopt.engine.worker.measure.examine import Arm, Outputs
 from kernelopt.engine.worker.measure.inputs import draw, special_values
 from kernelopt.engine.worker.measure.inputs.storage import Input, check_canaries, infer_role
 from kernelopt.engine.worker.system import device, memory, sources, tensors
+from kernelopt.runtime import plans
 
 TIMED_RUNS = 5
 # A kernel is behind if it is slower than the best by this factor and a late launch, in two runs.
@@ -37,7 +37,7 @@ Launcher = Callable[[int, list[Tensor], Sequence[int]], None]
 def load_plan(plan: LaunchPlan, folder: Path, allocate: memory.Allocator | None = None) -> Launcher:
     """Load a plan through the shipped runtime, so that what is checked is what ships."""
     path = sources.write_kernel_file(folder, plan.source)
-    return runtime.load_plan(codec.encode(plan), path, device.current(), allocate)
+    return plans.load_plan(codec.encode(plan), path, device.current(), allocate)
 
 
 class RegionReplay:

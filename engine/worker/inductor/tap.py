@@ -11,8 +11,10 @@ from unittest import mock
 
 import torch
 
-from kernelopt import runtime
 from kernelopt.engine.worker.system import device
+from kernelopt.runtime.hook import intercept
+from kernelopt.runtime.windows import Window
+from kernelopt.runtime.wrapper import Wrapper
 
 MAX_WINDOW_LAUNCHES = 6
 LIBRARY_PREFIXES = ("extern_kernels.", "torch.ops.", "aten.")
@@ -24,7 +26,7 @@ class WrapperLine:
 
     name: str
     is_library: bool
-    windows: list[runtime.Window] = field(default_factory=list)  # those that start here
+    windows: list[Window] = field(default_factory=list)  # those that start here
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Taps:
         self._listener: Listener = Call.run
         self.uses_cpp_wrapper = False
         self.too_large: str | None = None
-        runtime.intercept(self._edit)
+        intercept(self._edit)
 
     def listen(self, listener: Listener) -> contextlib.AbstractContextManager[object]:
         return mock.patch.object(self, "_listener", listener)
@@ -66,7 +68,7 @@ class Taps:
         if "CppWrapperCodeCache" in source:
             self.uses_cpp_wrapper = True
             return
-        wrapper = runtime.Wrapper(source)
+        wrapper = Wrapper(source)
         windows = defaultdict(list)
         for window in wrapper.windows(MAX_WINDOW_LAUNCHES, library_calls=1):
             windows[window.first].append(window)

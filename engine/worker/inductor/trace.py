@@ -9,13 +9,16 @@ from typing import Any, cast
 
 import torch
 
-from kernelopt import runtime
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Buffer, Library, Pointer, Region, View
 from kernelopt.engine.core.types import LibraryCall
 from kernelopt.engine.worker.inductor.plans import build_plan, is_plannable
 from kernelopt.engine.worker.inductor.tap import Call, Taps, WrapperLine
 from kernelopt.engine.worker.system import device, tensors
+from kernelopt.runtime.library import allows_tf32
+from kernelopt.runtime.windows import Library as LibraryKernel
+from kernelopt.runtime.windows import Window
+from kernelopt.runtime.wrapper import LIBRARY
 
 PROFILE_PASSES = 3
 MAX_LAUNCHES_AFTER_A_CALL = 2
@@ -63,7 +66,7 @@ class Event:
 @dataclass(frozen=True)
 class Occurrence:
     start: int
-    window: runtime.Window
+    window: Window
     events: Sequence[Event]
 
     @property
@@ -111,7 +114,7 @@ class Occurrence:
     @property
     def library(self) -> Library | None:
         for at in self.window.libraries:
-            event, call = self.events[at], cast(runtime.Library, self.window.launches[at].kernel)
+            event, call = self.events[at], cast(LibraryKernel, self.window.launches[at].kernel)
             *operands, result = (
                 View(name, tensors.dtype_name(it.dtype), it.shape, it.stride, it.is_aligned)
                 for name, it in zip(self.window.arguments[at], event.args, strict=True)
@@ -142,7 +145,7 @@ class Occurrence:
         )
 
 
-def _is_prologue_and_epilogue(window: runtime.Window) -> bool:
+def _is_prologue_and_epilogue(window: Window) -> bool:
     """Return whether the launches are only the library call's prologue and epilogue."""
     [at] = window.libraries
     *operands, result = (value.resolved() for value, _ in window.launches[at].pointers.values())
@@ -165,7 +168,7 @@ class Found:
 
     region: Region
     first: Occurrence
-    windows: frozenset[runtime.Window]  # of all its occurrences
+    windows: frozenset[Window]  # of all its occurrences
     trace: "Trace"
 
 
@@ -180,11 +183,11 @@ class Trace:
             run()
 
     def _record(self, call: Call) -> Any:
-        if known := runtime.LIBRARY.fullmatch(call.site.name):
+        if known := LIBRARY.fullmatch(call.site.name):
             result = call.run()
             first = result[0] if isinstance(result, tuple) else result
             layouts = (Layout.of(a) for a in (*call.args, first) if isinstance(a, torch.Tensor))
-            tf32 = runtime.allows_tf32(known[1], first)
+            tf32 = allows_tf32(known[1], first)
             self.events.append(Event(call.site, call.function, (*layouts,), tf32))
             return result
         args = tuple(Layout.of(a) if isinstance(a, torch.Tensor) else a for a in call.args)

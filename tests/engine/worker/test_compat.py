@@ -15,8 +15,8 @@ import kernelopt
 from kernelopt.engine.worker import compat
 
 PACKAGE = Path(kernelopt.__file__).parent
-# The runtime and the guards are copied to users, and the self-check runs as a script.
-EXEMPT = ("compat.py", "runtime.py", "guards.py", "selfcheck.py")
+# The guards are copied to users, and the self-check runs as a script.
+EXEMPT = ("compat.py", "guards.py", "selfcheck.py")
 PRIVATE_PATH = re.compile(r"torch(\.\w+)*[.:]_(?!_)[\w.:]+")
 PRIVATE_ATTRIBUTES = {name for name in dir(torch.nn.Module()) if re.fullmatch("_[^_].*", name)}
 PRIVATE_ATTRIBUTES |= {"_orig_mod", "_schema", "_torchdynamo_orig_callable", "_precompile_config"}

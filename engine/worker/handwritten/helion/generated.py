@@ -10,12 +10,12 @@ from typing import Any
 import helion
 from helion.runtime import default_launcher
 
-from kernelopt import runtime
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.protocol import KernelJob
 from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.measure import oracle, watch
 from kernelopt.engine.worker.system.sources import write_kernel_file
+from kernelopt.runtime.plans import import_kernels
 
 
 def list_jobs(
@@ -63,7 +63,7 @@ def build_float64(bound: Any, folder: Path) -> Callable[..., Any]:
     tree = ast.parse(source)
     for node in filter(_is_jit, tree.body):
         oracle.widen_function(node)
-    module = runtime.import_kernels(write_kernel_file(folder, ast.unparse(tree)))
+    module = import_kernels(write_kernel_file(folder, ast.unparse(tree)))
 
     def launch(*args: Any, **kwargs: Any) -> Any:
         with compat.disable_torch_function():  # Triton has to see the tensors' true types

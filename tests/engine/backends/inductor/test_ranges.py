@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kernelopt import runtime
 from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
 from kernelopt.engine.codegen.schedules import find_schedules
@@ -17,6 +16,7 @@ from kernelopt.engine.gates import model
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.worker.inductor.between import between
 from kernelopt.engine.worker.model.cases import Case
+from kernelopt.runtime.sites import admits
 from tests.support.engine import captured, edited
 
 pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("ranges")]
@@ -96,7 +96,7 @@ def test_the_runtime_keeps_to_the_range_and_the_model_is_right_outside_it(net):
     # The fused kernel reads only the last launch's size, so the first's must keep in step.
     out_of_step = (region.sizes[0], *below[-1].sizes[1:])
     assert not entry.admits(out_of_step)
-    assert not runtime._admits(codec.encode(entry), out_of_step)
+    assert not admits(codec.encode(entry), out_of_step)
 
     request = replace(staged.request, target=replace(TARGET, factory="in_production"))
     launches = net.pool.confirmer.ask(request)

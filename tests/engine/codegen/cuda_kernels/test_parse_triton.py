@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelopt import runtime
 from kernelopt.engine.codegen.parse_triton import parse_kernel
 from kernelopt.engine.gates import allowlist
 from kernelopt.engine.worker.inductor.plans import build_plan
 from kernelopt.engine.worker.measure.oracle import widen_plan
+from kernelopt.runtime.wrapper import Wrapper
 from tests.engine.codegen.cuda_kernels.layers import CASES
 
 pytestmark = pytest.mark.xdist_group("CUDA kernels")
@@ -27,7 +27,7 @@ def plan_for(window):
 @pytest.mark.parametrize("case", CASES)
 def test_each_kernel_is_allowed_widened_and_read(wrappers, case):
     source = (wrappers / f"{case}.py").read_text()
-    plans = [plan_for(window) for window in runtime.Wrapper(source).windows(1)]
+    plans = [plan_for(window) for window in Wrapper(source).windows(1)]
     assert len(plans) == source.count(".run(") > 0
     for plan in plans:
         allowlist.check_generated(ast.parse(plan.source))

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from kernelopt import runtime
 from kernelopt.engine.codegen.library import convolution, matmul
 from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core import codec
@@ -18,6 +17,7 @@ from kernelopt.engine.gates import static
 from kernelopt.engine.worker.inductor.replay import load_plan
 from kernelopt.engine.worker.system import device, interpreter
 from kernelopt.engine.worker.system.memory import Allocator
+from kernelopt.runtime.library import call_library
 
 
 def strides(shape, chance):
@@ -70,7 +70,7 @@ def case(seed):
     if seed % 8 == 0:
         operands[0][..., 0, 1] = math.inf
     call = {"function": function, "arguments": (), "keywords": keywords}
-    expected = runtime.call_library(call, [operand.double() for operand in operands])
+    expected = call_library(call, [operand.double() for operand in operands])
     tensors = [*operands, laid_out(expected.shape, chance)]
     views = [View(f"p{i}", "float32", (*t.shape,), t.stride(), True) for i, t in enumerate(tensors)]
     region = Region(

@@ -1,0 +1,121 @@
+"""Compiles an entry's kernels, and generates the function that launches them."""
+
+import importlib.util
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .text import digest
+from .windows import capability_of
+
+
+def cdiv(numerator: int, denominator: int) -> int:
+    return -(numerator // -denominator)
+
+
+def import_kernels(path: Path) -> Any:
+    spec: Any = importlib.util.spec_from_file_location(
+        f"kernelopt_{digest(str(path))}", path
+    )
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def compile_step(function: Any, step: dict[str, Any], capability: int) -> Any:
+    import triton
+    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
+    from triton.backends.compiler import GPUTarget
+
+    # With Inductor's assembler, the binary is the one that was verified.
+    _set_triton_ptxas_path()
+    types = {argument["name"]: argument["type"] for argument in step["arguments"]}
+    hints = {
+        (function.arg_names.index(argument["name"]),): [["tt.divisibility", 16]]
+        for argument in step["arguments"]
+        if argument["divisible"]
+    }
+    signature = {name: types.get(name, "constexpr") for name in function.arg_names}
+    source = triton.compiler.ASTSource(function, signature, step["constants"], hints)
+    return triton.compile(source, GPUTarget("cuda", capability, 32), step["options"])
+
+
+def _load_step(
+    function: Any, step: dict[str, Any], device: torch.device
+) -> Callable[..., None]:
+    """Returns `launch(grid_x, grid_y, grid_z, stream, *arguments)`."""
+    if device.type == "cpu":
+        names = [argument["name"] for argument in step["arguments"]]
+        return lambda x, y, z, stream, *arguments: function[x, y, z](
+            **dict(zip(names, arguments, strict=True)), **step["constants"]
+        )
+    from torch._inductor.runtime import static_triton_launcher
+
+    compiled = compile_step(function, step, capability_of(device) or 0)
+    if any(argument.get("rows") for argument in step["arguments"]):
+        from . import descriptors
+
+        return descriptors.load(compiled, function, step, device)
+    compiled._cubin_path = next(
+        p for p in compiled.metadata_group.values() if p.endswith(".cubin")
+    )
+    kernel = static_triton_launcher.StaticallyLaunchedCudaKernel(compiled)
+    with torch.cuda.device(device):
+        kernel.load_kernel(device.index)
+    return kernel.run
+
+
+def _value(argument: dict[str, Any], device: torch.device) -> str:
+    if rows := argument.get("rows"):
+        block = argument["type"].partition("[")[2].removesuffix(">")
+        return f"descriptor({argument['value']}, {rows}, [{block})"
+    if argument["type"].startswith("*") and device.type == "cuda":
+        # Given a tensor, the launcher would ask the driver.
+        return f"{argument['value']}.data_ptr()"
+    return str(argument["value"])
+
+
+def load_plan(
+    plan: dict[str, Any], path: Path, device: torch.device, allocate: Any = None
+) -> Callable[..., None]:
+    """Compile a plan for the device, and return `launch(stream, pointers, sizes)`."""
+    kernels = import_kernels(path)
+    # Inductor's allocator is in the CPU's caches by then, where `torch.empty` is cold.
+    empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+    scope: dict[str, Any] = {"torch": torch, "cdiv": cdiv, "empty": empty}
+    scope |= {"allocate": allocate, "device": device}
+    if any(it.get("rows") for step in plan["steps"] for it in step["arguments"]):
+        from .descriptors import describe
+
+        scope["descriptor"] = describe
+    allocation = (
+        "{name} = allocate({numel}, dtype=torch.{dtype}, device=device)"
+        if allocate
+        else "{name} = empty(({numel},), (1,), torch.{dtype})"
+    )
+    body = [allocation.format_map(scratch) for scratch in plan["scratch"]]
+    if call := plan.get("library"):
+        from .library import call_library
+
+        # The call comes first, and its result is one more scratch buffer.
+        scope |= {"call_library": call_library, "call": call}
+        views = (
+            f"{v['buffer']}.as_strided({v['shape']}, {v['stride']})"
+            for v in call["operands"]
+        )
+        result = f"call_library(call, [{', '.join(views)}]).contiguous()"
+        body.append(f"{call['result']['buffer']} = {result}")
+    for index, step in enumerate(plan["steps"]):
+        scope[f"step{index}"] = _load_step(
+            getattr(kernels, step["kernel"]), step, device
+        )
+        body += [f"{name} = {value!r}" for name, value in step["constants"].items()]
+        values = [_value(argument, device) for argument in step["arguments"]]
+        body.append(f"step{index}({', '.join([*step['grid'], 'stream', *values])})")
+    code = re.sub(r"\b([pn])(\d+)\b", r"\1[\2]", "\n    ".join([*body, "return"]))
+    exec(f"def launch(stream, p, n):\n    {code}", scope)
+    launch: Callable[..., None] = scope["launch"]
+    return launch

@@ -1,0 +1,69 @@
+"""Redirects a window's launches to its replacement."""
+
+import ast
+import operator
+from typing import Any
+
+import torch
+
+from .windows import Kernel, Library, Window, callee
+
+
+def admits(entry: dict[str, Any], sizes: list[int]) -> bool:
+    ranges, ties = entry["sizes"], entry.get("in_proportion", ())
+    return (
+        all(low <= n <= high for n, (low, high) in zip(sizes, ranges))  # noqa: B905
+        and not any(map(operator.mod, sizes, entry.get("multiples", ())))
+        and all(sizes[a] * ranges[b][1] == sizes[b] * ranges[a][1] for a, b in ties)
+    )
+
+
+def _own_memory(tensor: torch.Tensor) -> torch.Tensor:
+    storage = tensor.new_empty(
+        tensor.untyped_storage().nbytes() // tensor.element_size()
+    )
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def redirect(
+    window: Window, site: str, lines: list[str], scope: dict[str, Any]
+) -> None:
+    """Make each launch set its arguments aside, and the last call `site` with all."""
+    held = [f"_kernelopt_call_{launch.call.lineno}" for launch in window.launches]
+    for name, launch in zip(held, window.launches, strict=True):
+        kernel, line = (
+            callee(launch.call).removesuffix(".run"),
+            " " * launch.statement.col_offset,
+        )
+        if isinstance(library := launch.kernel, Library):
+            from .library import Fallback
+
+            kernel = f"_kernelopt_library_{launch.call.lineno}"
+            scope[kernel] = Fallback(library)
+            line += library.allocation and f"{library.allocation}; "
+        arguments = ", ".join(map(ast.unparse, launch.args))
+        lines[launch.call.lineno - 1] = f"{line}{name} = ({kernel}, ({arguments},))"
+    device, calls = window.launches[0].kernel.device, ", ".join(held)
+    stream = (
+        f"torch._C._cuda_getCurrentRawStream({device.index})"
+        if device.type == "cuda"
+        else 0
+    )
+    for launch in window.launches:
+        if isinstance(launch.kernel, Kernel):
+            stream = ast.unparse(launch.call.keywords[0].value)
+    lines[window.last - 1] += f"; {site}({stream}, {calls}); del {calls}"
+    scope["_kernelopt_own_memory"] = _own_memory
+    # A replacement may still be reading a buffer that Inductor recycles in the window.
+    for value in window.values:
+        takeover = value.takeover
+        if (
+            takeover
+            and takeover.lineno > window.first
+            and value.may_succeed(window.values)
+        ):
+            view = ast.unparse(takeover.targets[0])
+            line = lines[takeover.lineno - 1].removesuffix("# reuse").rstrip()
+            lines[takeover.lineno - 1] = (
+                f"{line}; {view} = _kernelopt_own_memory({view})"
+            )
