@@ -63,6 +63,7 @@ def _make_choice(site: CallSite, method: matmul.Method, config: matmul.Config) -
         lambda other: _make_choice(other, method, config),
         lambda: _make_choice(site, method, config.shrink()),
         max(scoring.shared_bytes, weighting.shared_bytes),
+        configure=lambda stored: _make_choice(site, method, matmul.Config.read(stored)),
     )
 
 

@@ -24,6 +24,7 @@ class Choice:
     shrink: Callable[[], "Choice"] | None = None  # the nearest that takes less shared memory
     shared_bytes: int = 0  # an upper estimate, for GPUs other than those like the H100
     min_ms: float = 0.0  # for its arithmetic alone
+    configure: Callable[[dict[str, Any]], "Choice"] | None = None  # with another one's `config`
 
     @property
     def method(self) -> str:

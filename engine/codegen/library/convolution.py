@@ -197,6 +197,7 @@ class Convolution:
             lambda: retile(config.shrink()),
             config.estimate_shared_bytes(WORD_BYTES),
             0.0 if variant.method in ON_TENSOR_CORES else library_calls.estimate_fp32_ms(library),
+            configure=lambda stored: retile(TileConfig.read(stored)),
         )
 
     def _make_stage(self, result: Callable[[tuple[int, ...]], Value]) -> Stage:

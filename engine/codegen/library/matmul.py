@@ -107,6 +107,7 @@ def _make_choice(site: CallSite, method: Method, config: Config) -> Choice:
         lambda other: _make_choice(other, method, config),
         lambda: _make_choice(site, method, fitted.shrink()),
         matmul.shared_bytes,
+        configure=lambda stored: _make_choice(site, method, Config.read(stored)),
     )
 
 

@@ -1,7 +1,7 @@
 """The tile sizes, warps and pipeline stages of a GEMM or a convolution, and their neighbors."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
 Tiled = TypeVar("Tiled", bound="TileConfig")
@@ -24,6 +24,11 @@ class TileConfig:
     block_k: int
     num_warps: int
     num_stages: int
+
+    @classmethod
+    def read(cls: type[Tiled], stored: Mapping[str, Any]) -> Tiled:
+        """Return the config that a recipe holds, without what follows from it, such as split-K."""
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
 
     @property
     def accumulators(self) -> int:

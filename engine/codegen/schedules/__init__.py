@@ -9,6 +9,7 @@ docs/architecture.md has an example, the terms of the IR, and how to test a rule
 
 import importlib
 import logging
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from kernelopt.engine.codegen.ir import Layout, Stage, Unsupported, require
@@ -59,7 +60,8 @@ def find_schedules(region: Region, only: str | None = None) -> list[Schedule]:
     for rule in [only] if only else list_rule_names():
         module, before = rule.replace("-", "_"), len(found)
         try:
-            for schedule in importlib.import_module(f"{__name__}.{module}").apply(region, stage):
+            made = importlib.import_module(f"{__name__}.{module}").apply(region, stage)
+            for schedule in _number_variants(made):
                 found.setdefault(schedule.plans[0].source, replace(schedule, rule=rule))
         except Unsupported as reason:
             log.debug("rule %s skipped %s: %s", rule, kernels, reason)
@@ -67,6 +69,15 @@ def find_schedules(region: Region, only: str | None = None) -> list[Schedule]:
                 continue
         log.debug("rule %s gave %s %d new schedules", rule, kernels, len(found) - before)
     return list(found.values())
+
+
+def _number_variants(schedules: Iterable[Schedule]) -> Iterator[Schedule]:
+    """Tell apart a rule's schedules that have equal parameters, so that a recipe names one."""
+    seen: list[object] = []
+    for schedule in schedules:
+        variant = {"variant": count} if (count := seen.count(schedule.parameters)) else {}
+        seen.append(schedule.parameters)
+        yield replace(schedule, parameters=schedule.parameters | variant)
 
 
 def _prepare(region: Region) -> Stage:

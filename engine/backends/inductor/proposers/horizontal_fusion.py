@@ -16,6 +16,7 @@ from kernelopt.engine.core.plan import Argument, Candidate, LaunchPlan, Region, 
 from kernelopt.engine.core.types import Recipe
 
 NAME = "abreast"  # as stored results have it
+RULE = "horizontal-fusion"
 MAX_BYTES = 32 << 20  # beside more work than this, a launch costs little
 PROGRAM_IDS = ("program_x", "program_y", "program_z")
 
@@ -24,7 +25,9 @@ def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
     with ignoring(f"horizontal fusion of {tuner.site.name}", Unsupported):
         # Without a GPU the longest region wins, and this would crowd out every rewritten kernel.
         require(tuner.has_gpu, "there is no GPU")
-        recipe = Recipe(NAME, "horizontal-fusion", {"launches": len(tuner.site.kernels)})
+        # Inductor's autotuner chose these, and may choose others next time.
+        configs = [step.config for step in tuner.site.region.baseline.steps]
+        recipe = Recipe(NAME, RULE, {"launches": len(configs), "launch_configs": configs})
         yield [make_candidate(fuse_horizontally(tuner.site.region), recipe)]
 
 

@@ -1,9 +1,11 @@
 """Makes a candidate from a plan and its recipe, and writes its description from that recipe."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kernelopt.engine.codegen.ir import require
+from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Candidate, LaunchPlan
 from kernelopt.engine.core.types import Recipe
 
@@ -19,13 +21,13 @@ PHRASES = {
     "same-kernel": "the same kernel",
     "retuned": "an earlier winner ({origin}), tuned again",
 }
-UNLISTED = ("call", "change", "options", "origin", "configs")
+UNLISTED = ("call", "change", "options", "origin", "configs", "launch_configs")
 
 
 def make_candidate(plan: LaunchPlan, recipe: Recipe) -> Candidate:
     """Return the candidate, with each step's block sizes and warps as its recipe's `configs`."""
     configs = [step.config for step in plan.steps]
-    recipe = replace(recipe, parameters={**recipe.parameters, "configs": configs})
+    recipe = replace(recipe, parameters=codec.encode({**recipe.parameters, "configs": configs}))
     return Candidate(plan, recipe, describe(recipe))
 
 
@@ -36,6 +38,16 @@ def retune(start: Candidate, plan: LaunchPlan) -> Candidate:
     # An agent wrote it, or an older release cached it, so only its description is known.
     origin = {"origin": start.description}
     return make_candidate(plan, Recipe(start.recipe.proposer, "retuned", origin))
+
+
+def configure(plan: LaunchPlan, configs: Sequence[Mapping[str, int]]) -> LaunchPlan:
+    """Return the plan with a recipe's block sizes and warps, or raise `Unsupported`."""
+    require([{*c} for c in configs] == [{*s.config} for s in plan.steps], "it has other blocks now")
+    steps = (
+        step.configure({block: config[block] for block in step.tunable}, config["num_warps"])
+        for step, config in zip(plan.steps, configs, strict=True)
+    )
+    return replace(plan, steps=tuple(steps))
 
 
 def describe(recipe: Recipe) -> str:

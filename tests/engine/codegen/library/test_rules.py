@@ -23,6 +23,7 @@ from kernelopt.engine.search.site import Winner
 from tests.engine.codegen.support import has_recipe
 from tests.support.cli import SOURCE
 from tests.support.engine import captured_source, edited
+from tests.support.recipes import rebuild_all
 
 pytestmark = [pytest.mark.usefixtures("no_gpu"), pytest.mark.xdist_group("compete")]
 
@@ -214,3 +215,11 @@ def test_random_shapes_and_layouts_match_float64(on_gpu):
     assert {"direct-convolution", "fp16x3"} <= {each["rule"] for each in found["tried"]}
     for option in ("packs_input", "pairs_phases"):
         assert any(each.get(option) for each in found["tried"]), option
+
+
+def test_every_candidate_is_rebuilt_from_its_recipe(net):
+    regions = sorted(net.kept.library_regions, key=lambda region: len(region.kernels))
+    longest = {region.starts[0] + region.library.position: region for region in regions}
+    matmuls = {"fp16x3", "fp16x3-on-load", "algebra"}
+    convolutions = {"implicit-gemm", "direct-convolution", "native-layout"}
+    assert rebuild_all(net, longest.values()) == matmuls | convolutions

@@ -23,6 +23,7 @@ from kernelopt.engine.search import warm_start
 from kernelopt.engine.search.tuner import Tuner
 from tests.engine.codegen.support import has_recipe
 from tests.support.engine import captured_source
+from tests.support.recipes import rebuild_all
 from tests.support.stopwatch import Stopwatch
 
 pytestmark = pytest.mark.xdist_group("schedules")
@@ -237,3 +238,8 @@ def test_a_search_starts_only_if_some_kernel_could_matter(net, kernels, call_ms,
     assert (found and (found.cause, str(found).partition(":")[0])) == (
         reason and ("roofline", reason)
     )
+
+
+def test_every_candidate_is_rebuilt_from_its_recipe(net):
+    rules = rebuild_all(net, [each for each in net.capture.regions if len(each.kernels) <= 2])
+    assert rules >= {"same-kernel", "inductor-options", "pointwise-tiles", "split-reduction"}

@@ -7,6 +7,7 @@ from kernelopt.engine.codegen.ir import Unsupported
 from kernelopt.engine.codegen.schedules import gather_table, split_reduction
 from tests.engine.codegen.support import passing
 from tests.support.engine import captured_source
+from tests.support.recipes import rebuild_all
 
 pytestmark = pytest.mark.xdist_group("small kernels")
 
@@ -99,3 +100,7 @@ def test_a_row_is_stored_while_it_is_reduced(net, monkeypatch, rule, parameters)
     monkeypatch.setattr(split_reduction, "MIN_CHUNK_ELEMENTS", 256)
     plan = passing(net, longest_with(net, "mean"), rule, **parameters)
     assert plan.source.count("tl.load") == len(plan.steps)
+
+
+def test_every_candidate_is_rebuilt_from_its_recipe(net):
+    assert "horizontal-fusion" in rebuild_all(net, net.capture.regions)

@@ -2,7 +2,11 @@
 
 from dataclasses import replace
 
+import pytest
+
+from kernelopt.engine.backends.inductor.proposers.rebuild import rebuild
 from kernelopt.engine.backends.inductor.proposers.recipes import make_candidate, retune
+from kernelopt.engine.codegen.ir import Unsupported
 from kernelopt.engine.codegen.schedules import find_schedules
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Candidate
@@ -35,3 +39,20 @@ def test_a_stored_description_with_no_recipe_is_shown_once_however_often_it_is_r
     again = retune(retune(stored, SECOND), FIRST)
     assert again.recipe.proposer == "reschedule"
     assert again.description.count(stored.description) == 1
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rule": "os.path"},
+        {"rule": ""},
+        {"parameters": {}},
+        {"parameters": {**RECIPE.parameters, "configs": [{"YBLOCK": 8, "num_warps": 4}]}},
+        {"parameters": {**RECIPE.parameters, "configs": 3}},
+        {"rule": "horizontal-fusion"},
+    ],
+)
+def test_a_recipe_that_does_not_fit_is_refused(changes):
+    recipe = replace(make_candidate(FIRST, RECIPE).recipe, **changes)
+    with pytest.raises(Unsupported):
+        rebuild(recipe, region_of([]), lambda options: None)
