@@ -12,6 +12,11 @@ inputs:
       What confines the models' code: auto, bubblewrap, landlock or none. With auto, a run is
       refused if no sandbox works. With none, that code can read all that the runner can.
     default: auto
+  data:
+    description: >-
+      Folders on the runner that the models' code may read, one on each line. With PLACE=DIR, the
+      folder also appears at PLACE in the checkout. A fork never sees them.
+    default: ""
   gpu:
     description: >-
       A name for this job's kind of GPU. Each name gets its own comment, check, follow-up and
@@ -49,6 +54,7 @@ runs:
         GITHUB_TOKEN: ${{ inputs.token || github.token }}
         KERNELOPT_PYTHON: ${{ inputs.python }}
         KERNELOPT_SANDBOX: ${{ inputs.sandbox }}
+        KERNELOPT_DATA: ${{ inputs.data }}
         KERNELOPT_GPU: ${{ inputs.gpu }}
         KERNELOPT_JOB_INDEX: ${{ strategy.job-index }}
       # With exec, the signal that cancels a job reaches kernelopt.

@@ -72,6 +72,8 @@ def main() -> None:
     python = prepare(requirements(has_own_python=bool(own_python)))
     flags = [f"--python={own_python}"] if own_python else []
     flags.append(f"--sandbox={os.environ.get('KERNELOPT_SANDBOX', '').strip() or 'auto'}")
+    folders = map(str.strip, os.environ.get("KERNELOPT_DATA", "").splitlines())
+    flags += [f"--data={folder}" for folder in folders if folder]
     os.execv(python, [str(python), "-I", "-c", BOOT, str(ROOT / "src"), "action", *flags])
 
 

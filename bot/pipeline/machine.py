@@ -25,7 +25,8 @@ class Machine:
     def host_for_fork(self) -> Host | None:
         """Return None if a fork may not run on this machine."""
         # Compiled code in a cache is run by later jobs, so a fork's is thrown away. Nor may a
-        # fork leave lessons for later prompts, or see the kernels of other branches.
+        # fork leave lessons for later prompts, or see the kernels of other branches, or data.
         (cache := self.storage.scratch / "cache").mkdir(exist_ok=True)
-        host = replace(self.host, cache=str(cache), memory=str(self.storage.scratch / "own"))
+        memory = self.storage.scratch / "own"
+        host = replace(self.host, cache=str(cache), memory=str(memory), data=())
         return confinement.resolve_for_fork(host)

@@ -1,4 +1,4 @@
-"""Reads which repositories the service works for, and each one's interpreter or image."""
+"""Reads which repositories the service works for, and each one's interpreter and data."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,8 +9,9 @@ import yaml
 
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import Host
+from kernelopt.engine.processes.sandbox import data
 
-_KEYS = ("python", "image")
+_KEYS = ("python", "image", "data")
 _EXAMPLE = "OWNER/NAME: {python: /opt/venv/bin/python}"
 
 Repositories = Mapping[str, Host]  # by a pattern in lower case, such as owner/*
@@ -32,11 +33,15 @@ def load_repositories(file: Path | None, default: Host) -> Repositories:
         if str(name).count("/") != 1 or not _is_valid(settings):
             raise BadInput(
                 f"{file}: the entry {name} must look like `{_EXAMPLE}`; "
-                f"its keys are {' and '.join(_KEYS)}, both optional"
+                f"its keys are {', '.join(_KEYS)}, all optional, and data is a list of folders"
             )
         # The default interpreter is a path on this machine, and means nothing in an image.
         base = replace(default, python=None) if "image" in settings else default
-        hosts[name.lower()] = replace(base, **settings)
+        try:
+            shown = (*base.data, *map(data.parse, settings.get("data", ())))
+        except BadInput as error:
+            raise BadInput(f"{file}: in the entry {name}, {error}") from None
+        hosts[name.lower()] = replace(base, **(settings | {"data": shown}))
     return hosts
 
 
@@ -48,5 +53,10 @@ def find_host(repositories: Repositories, name: str) -> Host | None:
 
 def _is_valid(settings: object) -> bool:
     return isinstance(settings, dict) and all(
-        key in _KEYS and isinstance(value, str) for key, value in settings.items()
+        _is_text_list(value) if key == "data" else key in _KEYS and isinstance(value, str)
+        for key, value in settings.items()
     )
+
+
+def _is_text_list(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)

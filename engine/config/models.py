@@ -75,6 +75,7 @@ Percentage = Annotated[
 ModelPath = Annotated[
     str, _from_text(lambda text: values.parse_model(text).name), _spelled(r".*\.py(?::[^:]+)?")
 ]
+PythonFile = Annotated[str, _from_text(values.parse_python_file), _spelled(r".*\.py")]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -112,11 +113,16 @@ class TargetEntry(
         "The dtype, if you call the model under torch.autocast."
     )
     compile: Compile | None = _key("The keywords that you pass to torch.compile.")
+    activate_in: PythonFile | None = _key(
+        "A file that production imports, to get the activating line and the replacement folder."
+    )
 
     @model_validator(mode="after")
     def _check_model_or_command(self) -> "TargetEntry":
         if bool(self.model) == bool(self.command):
             raise ValueError("a target needs exactly one of `model` and `command`")
+        if self.command and self.activate_in:
+            raise ValueError("`activate-in` is for a `model`: a command's own imports decide it")
         if self.command and "\xa0" in self.command:
             raise ValueError("`command` has a no-break space, at which a shell splits no words")
         return self

@@ -76,6 +76,12 @@ def parse_model(text: str) -> Target:
     return Target(name=path + colon + factory, path=path, factory=factory or None)
 
 
+def parse_python_file(text: str) -> str:
+    if not text.endswith(".py"):
+        raise BadInput(f"{text!r:.200} is not FILE.py, such as src/serve.py")
+    return parse_model(text).path
+
+
 def command_target(command: str, default_path: str = ".") -> Target:
     """Return a command's target. Its path is its script, so only changes reaching that run it."""
     words = (word.partition("::")[0].strip("'\"") for word in command.split())

@@ -17,6 +17,10 @@ RELEASE_GPU_LOCK = b'{"gpu": "left"}\n'
 
 # Under `--verbose`, this names the file to which a worker appends `LOGGER MESSAGE` lines.
 DEBUG_LOG_VARIABLE = "KERNELOPT_DEBUG_LOG"
+# These tell a worker what its commands' scratch copies are made of, and where to make them.
+CHECKOUT_VARIABLE = "KERNELOPT_CHECKOUT"
+DATA_VARIABLE = "KERNELOPT_DATA_FOLDERS"
+COPIES_VARIABLE = "KERNELOPT_COPIES"
 
 Reply = TypeVar("Reply")
 

@@ -44,6 +44,8 @@ class Target:
     commands: tuple[str, ...] = ()  # shell lines that run it, from the root of the checkout
     symbol: str | None = None  # which kernel or compiled model of `path` those run
     autocast: Literal["bfloat16", "float16"] | None = None  # the model is called under it
+    activate_in: str | None = None  # the file that gets the activation; None: the model's own
+    paths: tuple[str, ...] = ()  # patterns of further files whose changes reach it
 
     KEY_FIELDS = "name path kind factory train compile skip_reason commands symbol autocast"
 
@@ -84,6 +86,14 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class DataFolder:
+    """A data folder is one of the machine's that workers can read, even in a sandbox."""
+
+    path: str  # absolute
+    place: str | None = None  # where it also appears in the checkout
+
+
+@dataclass(frozen=True)
 class Host:
     """The host says where workers run. The machine's owner sets this, never the repository."""
 
@@ -96,6 +106,7 @@ class Host:
     memory: str | None = None  # this repository's tuning cache; None: chosen by the job's root
     gpu_lock: str | None = None  # runs that name the same file take turns on the GPU
     recordings: str | None = None  # unsandboxed runs that name this folder record a command once
+    data: tuple[DataFolder, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import logging
 import os
 import re
 import select
+import shutil
 import signal
 import socket
 import tempfile
@@ -22,6 +23,7 @@ from kernelopt.engine.core.protocol import Failure, Request
 from kernelopt.engine.core.redaction import redact
 from kernelopt.engine.processes import compiler_cache, sandbox
 from kernelopt.engine.processes.gpu_lock import GpuLock
+from kernelopt.engine.processes.sandbox import data
 from kernelopt.engine.processes.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -44,7 +46,8 @@ class WorkerFailed(Exception):
     """A request failed. `kind` says whether by the user's code, memory, a timeout or a crash."""
 
     def __init__(self, failure: Failure) -> None:
-        super().__init__(redact(failure.message))
+        message = redact(failure.message)
+        super().__init__(data.add_advice(message) if failure.kind == "input" else message)
         self.kind = failure.kind
 
 
@@ -98,6 +101,7 @@ class Worker:
         self._setup: list[Request[Any]] = []
         self._restored = self._keeps_lock = False
         self._log = Path()
+        self._copies: Path | None = None  # holds the scratch copies that its commands run in
         self._debug_log: BinaryIO | None = None
         lock_file = workspace.host.gpu_lock
         self._lock = GpuLock(lock_file, workspace.clock) if lock_file else None
@@ -113,7 +117,8 @@ class Worker:
         listener.bind(str(folder / "socket"))
         listener.listen()
         self._log = workspace.private / f"{folder.name}.log"
-        env = {**workspace.worker_env, **self._env}
+        self._copies = Path(tempfile.mkdtemp(prefix="copies-", dir=workspace.scratch))
+        env = {**workspace.worker_env, protocol.COPIES_VARIABLE: str(self._copies), **self._env}
         if log.isEnabledFor(logging.DEBUG):
             # It is opened first, so that user code cannot put a link to another file in its place.
             self._debug_log = (folder / "debug").open("xb+")
@@ -127,6 +132,7 @@ class Worker:
             writable=(workspace.scratch, workspace.cache),
             log=self._log,
             wrapper=self._wrapper,
+            data=tuple(Path(folder.path) for folder in workspace.host.data),
         )
         self._process = sandbox.start(workspace.host, command)
 
@@ -181,6 +187,8 @@ class Worker:
     def close(self) -> None:
         if self._process:
             self._process.kill()
+        if self._copies:
+            shutil.rmtree(self._copies, ignore_errors=True)
         for connection in self._sockets:
             connection.close()
         if self._lock:

@@ -1,12 +1,13 @@
 """A workspace holds the folders and the clock that one run's workers share."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelopt.engine.core import codec, temporary
+from kernelopt.engine.core import codec, data_folders, protocol, temporary
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.types import Host
 from kernelopt.engine.store.tuning_cache import TuningCache
@@ -38,6 +39,8 @@ class Workspace:
             "TORCHINDUCTOR_CACHE_DIR": str(self.cache / "inductor"),
             "TRITON_CACHE_DIR": str(self.cache / "triton"),
             "KERNELOPT_RECORDINGS": self.host.recordings or str(self.scratch / "recordings"),
+            protocol.CHECKOUT_VARIABLE: str(self.root),
+            protocol.DATA_VARIABLE: json.dumps(codec.encode(self.host.data)),
             "PYTHONUNBUFFERED": "1",
         }
 
@@ -56,6 +59,8 @@ def default_tuning_cache(project: Path) -> Path:
 def open_workspace(root: Path, host: Host, clock: Clock, *readable: Path) -> Iterator[Workspace]:
     cache = Path(host.cache).absolute() if host.cache else default_cache()
     cache.mkdir(parents=True, exist_ok=True)
+    if temporary.contains(root):  # an exported commit; the user's own tree is never written to
+        data_folders.link_into(root, host.data)
     with temporary.folder(for_sockets=True) as top:
         scratch, private, staged = (top / name for name in ("w", "own", "staged"))
         for folder in (scratch, private, staged):

@@ -14,6 +14,7 @@ needs_landlock = pytest.mark.skipif(bool(landlock.problem()), reason=str(landloc
 class Script:
     def __init__(self, folder):
         self.checkout, self.scratch, self.log = (folder / n for n in ("repo", "scratch", "log"))
+        self.data = ()
         self.checkout.mkdir()
         self.scratch.mkdir()
 
@@ -27,6 +28,7 @@ class Script:
             writable=(self.scratch,),
             log=self.log,
             wrapper=wrapper,
+            data=self.data,
         )
         return sandbox.start(host, command)
 

@@ -71,7 +71,7 @@ class _Container(Process):
 
 
 def _options(host: Host, command: Command) -> dict[str, Any]:
-    read_only = dict.fromkeys((command.cwd, *command.readable), True)
+    read_only = dict.fromkeys((command.cwd, *command.readable, *command.data), True)
     read_only |= dict.fromkeys((*command.writable, command.log), False)
     mounts = [
         Mount(str(path), str(path.resolve()), type="bind", read_only=flag)
@@ -80,7 +80,7 @@ def _options(host: Host, command: Command) -> dict[str, Any]:
     shown = [path for path, flag in read_only.items() if flag]
     hidden = {
         path / real.relative_to(path.resolve())
-        for real in dotfiles.find(shown, command.writable)
+        for real in dotfiles.find((command.cwd, *command.readable), command.writable, command.data)
         for path in shown
         if real.is_relative_to(path.resolve())
     }

@@ -15,15 +15,19 @@ _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 _PARTS_OF_PACKAGES = (".libs", ".no_exist")
 
 
-def find(folders: Collection[Path], needed: Collection[Path]) -> list[Path]:
+def find(
+    folders: Collection[Path], needed: Collection[Path], data: Collection[Path] = ()
+) -> list[Path]:
     """Return the real paths of the untracked dotfiles and the sockets under `folders`.
 
     Python environments stay visible, and so does the way to each `needed` path. A temporary folder
-    of kernelopt's has nothing to hide: an exported commit holds only tracked files.
+    of kernelopt's has nothing to hide: an exported commit holds only tracked files. A `data` folder
+    may hold millions of files, so only its top is searched.
     """
     roots = {folder.resolve() for folder in folders if folder.is_dir()}
-    shown = {*roots, *needed, *(path.resolve() for path in needed)}
-    hidden: set[Path] = set()
+    data = {folder.resolve() for folder in data}
+    shown = {*roots, *needed, *(path.resolve() for path in needed), *data}
+    hidden = {path for folder in data - roots for path in _search_top(folder, shown)}
     for root in roots:
         if temporary.contains(root):
             continue
@@ -60,6 +64,12 @@ def _search(
                 yield from _search(path, kept, above_kept, is_dotted=hides)
             else:
                 yield path
+
+
+def _search_top(folder: Path, shown: Set[Path]) -> Iterator[Path]:
+    for path in folder.glob(".*"):
+        if not path.is_symlink() and not any(other.is_relative_to(path) for other in shown):
+            yield path
 
 
 def _is_environment(folder: Path) -> bool:

@@ -54,19 +54,20 @@ class View:
 
 def view(python: Interpreter, env: Mapping[str, str], command: Command) -> View:
     tools = _toolchain(env, command.wrapper[:1])
-    installed = (*system(), *filter(_is_safe_to_show, (*python.files, *tools)))
+    installed = (*system(), *filter(is_safe_to_show, (*python.files, *tools)))
     lists = (env.get(name, "").split(os.pathsep) for name in environment.HOST_PATHS)
     named = (Path(path) for paths in lists for path in paths)
-    added = tuple(filter(_is_safe_to_show, (*python.import_path, *named)))
+    added = tuple(filter(is_safe_to_show, (*python.import_path, *named)))
     # Searching installed packages would take long, and they need their dotfiles.
     searched = [path for path in added if not _is_installed(path, python)]
     checkouts = (command.cwd, *command.readable)
-    hidden = dotfiles.find((*checkouts, *searched), (*installed, *added, *command.writable))
-    return View((*installed, *added, *checkouts), tuple(hidden))
+    needed = (*installed, *added, *command.writable)
+    hidden = dotfiles.find((*checkouts, *searched), needed, command.data)
+    return View((*installed, *added, *checkouts, *command.data), tuple(hidden))
 
 
 def system() -> tuple[Path, ...]:
-    return tuple(filter(_is_safe_to_show, map(Path, _SYSTEM)))
+    return tuple(filter(is_safe_to_show, map(Path, _SYSTEM)))
 
 
 def interpreter(python: str) -> Interpreter:
@@ -110,7 +111,7 @@ def _toolchain(env: Mapping[str, str], programs: Iterable[str]) -> Iterator[Path
             yield from _installed(Path(found).resolve().parent.parent)
 
 
-def _is_safe_to_show(path: Path) -> bool:
+def is_safe_to_show(path: Path) -> bool:
     """Tell whether a path is readable and does not undo the sandbox, as PYTHONPATH=$HOME would."""
     private = (Path.home(), Path(tempfile.gettempdir()))
     return (

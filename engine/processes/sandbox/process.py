@@ -44,6 +44,7 @@ class Command:
     writable: tuple[Path, ...]
     log: Path  # receives stdout and stderr
     wrapper: tuple[str, ...] = ()  # before the interpreter, such as compute-sanitizer
+    data: tuple[Path, ...] = ()  # readable too, but too large to search for dotfiles
 
 
 class Process(Protocol):

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -60,10 +61,10 @@ class Workload:
 
     @property
     def module_path(self) -> str:
-        """This is the repo's file that defines the model, or the factory's if a library does."""
+        """This is the file that the config names, or else the model's own, or the factory's."""
         file = getattr(inspect.getmodule(type(self.module)), "__file__", None) or "/"
         path = None if self.target.commands else frames.locate(self.root, file)
-        return path or self.target.path
+        return self.target.activate_in or path or self.target.path
 
     @property
     def options(self) -> dict[str, Any]:
@@ -183,6 +184,8 @@ def load(root: Path, target: Target) -> Workload:
         if not device.has_gpu():
             _refuse_large(file, target)
         module, cases = build_on_device(lambda: _build(file, target))
+        if target.activate_in:
+            _import_activator(root, target.activate_in)
         if hasattr(module, compat.ORIGINAL_MODULE) or getattr(module, compat.COMPILED_CALL):
             raise UserCodeError(
                 f"{target.name} gives a compiled module: return it uncompiled, and put "
@@ -195,6 +198,15 @@ def load(root: Path, target: Target) -> Workload:
         _refuse_unsupported(loaded)
         loaded.blocks = uncompile_blocks(module, loaded.options)
         return loaded
+
+
+def _import_activator(root: Path, path: str) -> None:
+    """Import the file that activates the replacements, as production does, unless it is loaded."""
+    if not (root / path).is_file():
+        raise UserCodeError(f"`activate-in` names {path}, which does not exist")
+    modules = filter(inspect.ismodule, list(sys.modules.values()))
+    if all(vars(module).get("__file__") != str(root / path) for module in modules):
+        sources.import_file(root / path, root)
 
 
 def _refuse_unsupported(workload: Workload) -> None:

@@ -16,6 +16,7 @@ from kernelopt.engine.core.redaction import redact
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.worker.errors import UserCodeError
 from kernelopt.engine.worker.recording import store
+from kernelopt.engine.worker.system import scratch_copy
 
 STARTUP = Path(kernelopt.__file__).parent / "engine" / "worker" / "recorder" / "startup"
 SHOWN_CHARACTERS = 1500
@@ -30,7 +31,7 @@ def record(root: Path, command: str) -> Recording:
     folder = store.folder() / codec.digest(command)
     if not (folder / "done").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        _run(root, command, folder)
+        _run(scratch_copy.make(root), command, folder)
         (folder / "done").touch()
     models = {model.name: model for model in _read_all(Target, folder, "*.model")}
     return Recording(tuple(_read_all(Call, folder, "*.call")), tuple(models.values()))
@@ -60,7 +61,8 @@ def _run(root: Path, command: str, folder: Path) -> None:
     store.preload_helion()  # it takes seconds, and this process has nothing else to do
     if status := process.wait():
         reader.join(1.0)  # a child that it left running keeps the pipe open
-        tail = redact(output.decode(errors="replace"))[-SHOWN_CHARACTERS:].strip()
+        text = output.decode(errors="replace").replace(f"{root}/", "")
+        tail = redact(text)[-SHOWN_CHARACTERS:].strip()
         tail += f"\n{INSTALL_HELION}" if "No module named 'helion'" in tail else ""
         raise UserCodeError(f"`{command}` ended with exit status {status}\n{tail}".strip())
 
@@ -74,8 +76,7 @@ def _keep_tail(pipe: IO[bytes], kept: bytearray) -> None:
 
 def _build_environment(root: Path, command: str, folder: Path) -> dict[str, str]:
     env = dict(os.environ)
-    # The checkout comes before an installed copy of the same package.
-    paths = [str(path) for path in (STARTUP, root / "src", root) if path.is_dir()]
+    paths = map(str, (STARTUP, *scratch_copy.list_import_folders(root)))
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, env.get("PYTHONPATH")]))
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
     env["PYTEST_ADDOPTS"] = f"{env.get('PYTEST_ADDOPTS', '')} -o cache_dir={folder / 'pytest'}"

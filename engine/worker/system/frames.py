@@ -13,6 +13,7 @@ from types import CodeType
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.worker.errors import is_users_file
+from kernelopt.engine.worker.system import scratch_copy
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -20,9 +21,11 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 def locate(root: Path, file: str) -> str | None:
     """Return a user's file's path in the checkout. Links stay: a patched checkout is all links."""
     path = Path(os.path.abspath(file))  # noqa: PTH100
-    if file.startswith("<") or not is_users_file(root, path):
-        return None
-    return path.relative_to(root).as_posix()
+    # A command that runs in a scratch copy may still name the checkout by its absolute path.
+    for tree in (root, scratch_copy.find_checkout(root)):
+        if not file.startswith("<") and is_users_file(tree, path):
+            return path.relative_to(tree).as_posix()
+    return None
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from pathlib import Path
 
 from kernelopt.bot import action
 from kernelopt.bot.pipeline import storage
@@ -16,5 +17,5 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    host, disk = flags.read_host(args), storage.Storage(storage.default_root())
+    host, disk = flags.read_host(args, Path()), storage.Storage(storage.default_root())
     return action.run(os.environ, Machine(disk, host, output.progress))

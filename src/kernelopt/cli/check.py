@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
     if args.out and not args.refresh:
         raise BadInput("--out is for --refresh")
     root = _find_root(args.repo)
-    configured, host = config.load(root), flags.read_host(args)
+    configured, host = config.load(root), flags.read_host(args, root)
     configured = replace(configured, settings=flags.read_settings(args, configured.settings))
     checkup = check.run(root, configured, host, output.progress)
     fields: dict[str, Any] = codec.encode(checkup)

@@ -10,6 +10,7 @@ from typing import Any
 from kernelopt.engine.config.values import parse_duration, parse_speedup
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import Host, Settings
+from kernelopt.engine.processes.sandbox import data
 
 
 def add_search_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +40,13 @@ def add_host_flags(parser: argparse.ArgumentParser, sandbox: str = "none") -> No
         help=f"what confines the model's code (default: {sandbox}, or docker with --image)",
     )
     add("--image", help="a Docker image with your model's packages")
+    add(
+        "--data",
+        metavar="[PLACE=]DIR",
+        action="append",
+        default=[],
+        help="a folder that the model's code may read, also at PLACE in the checkout; repeatable",
+    )
     parser.set_defaults(default_sandbox=sandbox)
     add_verbose_flag(parser)
 
@@ -69,21 +77,24 @@ def read_settings(args: argparse.Namespace, base: Settings) -> Settings:
     return replace(base, **changes)
 
 
-def read_host(args: argparse.Namespace) -> Host:
+def read_host(args: argparse.Namespace, project: Path | None = None) -> Host:
+    """Return the host that the flags describe. A data folder in `project` keeps its place there."""
+    shown = tuple(data.parse(text, project) for text in args.data)
     if args.image:
-        return Host(args.python, sandbox=args.sandbox or "docker", image=args.image)
+        return Host(args.python, sandbox=args.sandbox or "docker", image=args.image, data=shown)
     python = _find_interpreter(args.python) if args.python else None
-    return Host(python, sandbox=args.sandbox or args.default_sandbox)
+    return Host(python, sandbox=args.sandbox or args.default_sandbox, data=shown)
 
 
-def read_resumed_host(args: argparse.Namespace, earlier: Host) -> Host:
-    """Return a resumed run's host. The run stays in its sandbox unless a flag names another."""
+def read_resumed_host(args: argparse.Namespace, earlier: Host, project: Path) -> Host:
+    """Return a resumed run's host. It keeps its sandbox and its data unless flags name others."""
+    shown = tuple(data.parse(text, project) for text in args.data) or earlier.data
     if args.sandbox or args.image:
-        return read_host(args)
+        return replace(read_host(args), data=shown)
     if not args.python:
-        return earlier
+        return replace(earlier, data=shown)
     python = args.python if earlier.image else _find_interpreter(args.python)
-    return replace(earlier, python=python)
+    return replace(earlier, python=python, data=shown)
 
 
 def _find_interpreter(name: str) -> str:

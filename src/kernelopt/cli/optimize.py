@@ -90,7 +90,7 @@ def _build_job(args: argparse.Namespace, root: Path, target: Target, words: list
     configured = config.load(root)
     if not target.is_command:
         target = next((known for known in configured.targets if known.name == target.name), target)
-    settings, host = flags.read_settings(args, configured.settings), flags.read_host(args)
+    settings, host = flags.read_settings(args, configured.settings), flags.read_host(args, root)
     command = shlex.join(["kernelopt", "optimize", *words])
     return Job(str(root), (target,), settings, host, reproduce=command)
 
@@ -115,7 +115,7 @@ def _build_resumed_job(directory: RunDirectory, args: argparse.Namespace) -> Job
     job = directory.read_job()
     if args.root:
         job = replace(job, root=str(args.root.absolute()))
-    host = flags.read_resumed_host(args, job.host)
+    host = flags.read_resumed_host(args, job.host, Path(job.root))
     return replace(job, settings=flags.read_settings(args, job.settings), host=host)
 
 

@@ -47,7 +47,10 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         return _list(repo, head, targets, args.json)
     settings = flags.read_settings(args, settings)
-    host = flags.read_resumed_host(args, earlier.host) if earlier else flags.read_host(args)
+    if earlier:
+        host = flags.read_resumed_host(args, earlier.host, repo.path)
+    else:
+        host = flags.read_host(args, repo.path)
     host = replace(host, memory=str(default_tuning_cache(repo.path)))
     name = _name_head(repo, args.head, head)
     directory = resumed or paths.create_run_directory(args)

@@ -7,7 +7,7 @@ import pytest
 
 from kernelopt.bot.pipeline import confinement
 from kernelopt.engine.core.errors import CouldNotRun
-from kernelopt.engine.core.types import Host
+from kernelopt.engine.core.types import DataFolder, Host
 from kernelopt.engine.processes import sandbox
 from kernelopt.engine.store.rundir import RunDirectory
 from tests.support import recorded, standin
@@ -58,6 +58,23 @@ def test_a_fork_needs_more_than_landlock(project, bot, machine_has, kind):
 
     assert confinement.FORK_NEEDS_SANDBOX in project.bot_comments(number)[0]
     assert not bot.jobs
+
+
+def test_a_fork_never_sees_the_data_folders(project, bot, machine_has):
+    machine_has("bubblewrap")
+    bot.host = Host(sandbox="auto", data=(DataFolder("/srv/data", "data"),))
+    number = project.propose(by=READER)
+
+    bot.is_told(number, f"/kernelopt {project.pull(number)['head']['sha']}")
+
+    assert [job.host.data for job in bot.jobs] == [()]
+
+
+def test_a_branch_of_the_repository_sees_the_data_folders(project, bot, machine_has):
+    machine_has("bubblewrap")
+    bot.host = Host(sandbox="auto", data=(DataFolder("/srv/data", "data"),))
+    bot.sees(project.propose())
+    assert [job.host.data for job in bot.jobs] == [bot.host.data]
 
 
 @pytest.mark.parametrize("kind", ["landlock", "none", "bubblewrap"])

@@ -39,7 +39,8 @@ def _is_users(scope: dict[str, Any], root: str) -> bool:
     """Return whether the user's code is importing. Inside a library, torch may be half loaded."""
     file = str(scope.get("__file__"))
     is_library = "site-packages" in file or file.startswith(str(PACKAGE))
-    return not is_library and (file.startswith(root) or scope.get("__name__") == "__main__")
+    roots = (root, os.environ.get("KERNELOPT_CHECKOUT", root))
+    return not is_library and (file.startswith(roots) or scope.get("__name__") == "__main__")
 
 
 def _start(root: str, folder: str) -> Any:

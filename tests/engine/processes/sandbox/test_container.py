@@ -56,6 +56,17 @@ def test_the_container_is_confined_and_removed(daemon, script, monkeypatch):
     assert container.removed
 
 
+def test_a_data_folder_is_mounted_read_only_without_its_dotfiles(daemon, script, tmp_path):
+    folder = tmp_path / "data"
+    script.data = (folder,)
+    folder.mkdir()
+    (folder / ".env").write_text("planted")
+    script.run(HOST, "")
+    mounts = {m["Target"]: m for m in daemon.containers[0].asked["HostConfig"]["Mounts"]}
+    assert (mounts[str(folder)]["Source"], mounts[str(folder)]["ReadOnly"]) == (str(folder), True)
+    assert mounts[str(folder / ".env")]["Source"] == os.devnull
+
+
 def test_kill_ends_a_running_container_and_may_be_repeated(daemon, script):
     process = script.start(HOST, "import time; time.sleep(30)")
     assert process.poll() is None
