@@ -19,6 +19,8 @@ from kernelopt.engine.core.types import Recipe
 # The compiler options that a proposer or an agent may choose for a launch.
 FREE_OPTIONS = ("num_warps", "num_stages", "maxnreg")
 
+Constant = int | float | bool | str | tuple[int | bool, ...] | None
+
 
 @dataclass(frozen=True)
 class Argument:
@@ -43,7 +45,7 @@ class Step:
 
     kernel: str
     arguments: tuple[Argument, ...]
-    constants: dict[str, int | float | bool | str | None]
+    constants: dict[str, Constant]
     grid: tuple[str, str, str]
     options: dict[str, int | bool]  # for the compiler: num_warps, num_stages, …
     tunable: dict[str, int] = field(default_factory=dict)  # free block sizes, and their limits

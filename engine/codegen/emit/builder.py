@@ -71,13 +71,28 @@ class PlanBuilder:
         **flags: bool,
     ) -> None:
         """Add a launch of a kernel that is already written. `flags` are for the compiler."""
-        name, baseline = f"{title}_{len(self._steps)}", self._region.baseline.steps
+        name = f"{title}_{len(self._steps)}"
         parameters = [*(a.name for a in arguments), *(f"{c}: tl.constexpr" for c in constants)]
         self._kernels.append(f"@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}")
-        own = {"num_warps": warps, "num_stages": stages, "debug": "tl.device_assert" in body}
+        asserts = "tl.device_assert" in body
+        self.add_launch(name, arguments, constants, grid, warps, stages, debug=asserts, **flags)
+
+    def add_launch(
+        self,
+        kernel: str,
+        arguments: Sequence[Argument],
+        constants: Mapping[str, Any],
+        grid: Sequence[int | str],
+        warps: int = 1,
+        stages: int = 1,
+        **flags: bool,
+    ) -> None:
+        """Add a launch of a kernel or a helper that the plan has."""
+        baseline = self._region.baseline.steps
+        own = {"num_warps": warps, "num_stages": stages, "debug": False}
         options = {**(baseline[-1].options if baseline else {}), **own, **flags}
         x, y, z = map(str, (*grid, 1, 1)[:3])
-        self._steps.append(Step(name, tuple(arguments), dict(constants), (x, y, z), options))
+        self._steps.append(Step(kernel, tuple(arguments), dict(constants), (x, y, z), options))
 
     def build(self, config: BlockConfig | None = None) -> LaunchPlan:
         """Return the plan. A builder that has stages needs a config, and may build several."""

@@ -234,22 +234,22 @@ class Matmul:
         rows, columns = self.config.block_m, self.config.block_n
         return {"ROW_BLOCK": rows, "COLUMN_BLOCK": columns, "DEPTH_BLOCK": block_k}
 
-    def _write_rows(self, tile: TileKernel, operand: Operand, name: str, lanes: str) -> str:
-        """Return the pointers to the tile's rows of an operand, as the model has it."""
+    def _write_factor(self, tile: TileKernel, operand: Operand, side: str, lanes: str) -> str:
+        """Write the pointers to the tile's rows of an operand, and their mask, as one variable."""
         batch = tile.write_index(apply_strides(self._batches, operand.batch_strides))
-        offsets = f"{lanes}.to(tl.int64) * {operand.row_stride}"
-        start = tile.name_pointer(operand.buffer, name)
-        return f"{start} + {offsets}" if batch == "0" else f"{start} + ({batch}) + {offsets}"
+        start = tile.name_pointer(operand.buffer, f"{side}_ptr")
+        start += "" if batch == "0" else f" + ({batch})"
+        tile.write(f"{side} = {start} + {lanes}s.to(tl.int64) * {operand.row_stride}, has_{lanes}")
+        return side
 
     @property
-    def _precision(self) -> str:
-        is_narrow = self._library.result.dtype != "float32"
-        return "native" if is_narrow else "tf32" if self._library.allows_tf32 else "ieee"
+    def _is_ieee(self) -> bool:
+        return self._library.result.dtype == "float32" and not self._library.allows_tf32
 
     def _launch_gemm(self, stage: Stage) -> None:
         tile, config = TileKernel(self._builder), self.config
         self._write_gemm_tile(tile, "tl.program_id(0)", stage)
-        if self._precision == "ieee":
+        if self._is_ieee:
             config = replace(config, block_k=16, num_stages=1)
         title, blocks = self._library.function, self._make_constants(config.block_k)
         tile.launch(title, blocks, self._tiles, config.num_warps, config.num_stages)
@@ -259,8 +259,11 @@ class Matmul:
         tile, count = TileKernel(self._builder), self._tiles
         share = choose_block(cdiv(count, FALLBACK_PROGRAMS), 1, 1024)
         is_done = tile.name_pointer(flags, "is_done")
-        tile.write(f"first_tile = tl.program_id(0) * {share}")
-        with tile.nest(f"if all_are_set({is_done}, first_tile, {count}, {share})"):
+        tile.write(
+            f"first_tile = tl.program_id(0) * {share}",
+            f"tiles = first_tile + tl.arange(0, {share})",
+        )
+        with tile.nest(f"if tl.min(tl.load({is_done} + tiles, tiles < {count}, 1).to(tl.int32))"):
             tile.write("return")
         with (
             tile.nest(f"for number in range(first_tile, min(first_tile + {share}, {count}))"),
@@ -273,13 +276,15 @@ class Matmul:
     def _write_gemm_tile(self, tile: TileKernel, number: str, stage: Stage) -> None:
         self._begin(tile, number)
         left, right = self._operands
-        arguments = [self._write_rows(tile, left, "left", "rows"), "has_row"]
-        arguments += [self._write_rows(tile, right, "right", "columns"), "has_column"]
-        arguments.append(tile.write_index(self.splits.index * self._k_per_split))
-        sizes = {"DEPTH": self._k, "PART": self._k_per_split, "DEPTH_BLOCK": "DEPTH_BLOCK"}
-        strides = {"LEFT_STRIDE": left.k_stride, "RIGHT_STRIDE": right.k_stride}
-        constants = sizes | strides | {"PRECISION": f'"{self._precision}"'}
-        tile.write(f"product = {write_call('plain_product', arguments, constants)}")
+        arguments = [
+            self._write_factor(tile, left, "left", "row"),
+            self._write_factor(tile, right, "right", "column"),
+            tile.write_index(self.splits.index * self._k_per_split),
+        ]
+        constants: dict[str, object] = {"DEPTH": self._k, "PART": self._k_per_split}
+        constants |= {"STRIDES": (left.k_stride, right.k_stride), "BLOCK": "DEPTH_BLOCK"}
+        template = "dot_in_fp32" if self._is_ieee else "dot_on_tensor_cores"
+        tile.write(f"product = {write_call(template, arguments, constants)}")
         self._finish(tile, stage)
 
     def _launch_fp16x3(self, stage: Stage) -> str:
@@ -292,30 +297,26 @@ class Matmul:
         tile.write(f"tl.store({is_done} + tl.program_id(0), is_good.to(tl.int8))")
         with tile.nest("if is_good"):
             self._finish(tile, stage)
-        own = {"BY_DESCRIPTOR": config.use_tma} if self._method == "fp16x3" else {}
         title, blocks = self._library.function, self._make_constants(config.block_k)
-        tile.launch(title, blocks | own, self._tiles, config.num_warps, config.num_stages)
+        tile.launch(title, blocks, self._tiles, config.num_warps, config.num_stages)
         return flags
 
     def _write_fp16x3_call(self, tile: TileKernel) -> str:
         (left, right), config = self._operands, self.config
-        constants: dict[str, object] = {"PART": self._k_per_split, "DEPTH_BLOCK": "DEPTH_BLOCK"}
+        constants = {"PART": self._k_per_split, "BLOCK": "DEPTH_BLOCK"}
         if self._method == "fp16x3":
-            template = "product_of_halves"
-            arguments, constants["LAST_ROW"] = self._pass_halves(tile, left, "row", config.block_m)
-            constants["BY_DESCRIPTOR"] = "BY_DESCRIPTOR"
+            tile.write(f"left = {self._pass_halves(tile, left, 'row', config.block_m)}")
+            template, third = "dot_halves", "by_tma" if config.use_tma else "by_pointer"
         else:
-            template = "product_splitting_left"
-            first = tile.write_index(self.splits.index * self._k_per_split)
-            arguments = [self._write_rows(tile, left, "left", "rows"), first, "has_row"]
-            constants |= {"DEPTH": self._k, "DEPTH_STRIDE": left.k_stride}
-        more, constants["LAST_COLUMN"] = self._pass_halves(tile, right, "column", config.block_n)
-        return write_call(template, [*arguments, *more], constants)
+            template = "dot_splitting_left"
+            third = tile.write_index(self.splits.index * self._k_per_split)
+            self._write_factor(tile, left, "left", "row")
+            constants = {"DEPTH": self._k, "STRIDE": left.k_stride, **constants}
+        tile.write(f"right = {self._pass_halves(tile, right, 'column', config.block_n)}")
+        return write_call(template, ["left", "right", third], constants)
 
-    def _pass_halves(
-        self, tile: TileKernel, operand: Operand, name: str, block: int
-    ) -> tuple[list[str], int]:
-        """Split the operand beforehand. Return the arguments for it, and its very last row."""
+    def _pass_halves(self, tile: TileKernel, operand: Operand, name: str, block: int) -> str:
+        """Split the operand beforehand, and return it as the templates take it."""
         batches = self._batches[::-1] if any(operand.batch_strides) else []  # or all share one
         planes, rows = flatten([self.splits, *batches]), operand.axis.extent
         count = (planes.highest + 1) * rows
@@ -326,9 +327,11 @@ class Matmul:
             kind = f"tensordesc<fp16[{block}, {self.config.block_k}]>"
             shape = count, 2 * self._k_per_split
             tile.descriptors[halves] = Argument(parameter, kind, halves, rows=shape)
+        else:
+            parameter = f"({parameter}, {count - 1})"
         first = f"{tile.write_index(planes * rows)} + {name}_tile * {name.upper()}_BLOCK"
         notes = tile.name_pointer(notes, f"{name}_notes")
-        return [parameter, notes, first.removeprefix("0 + "), f"has_{name}"], count - 1
+        return f"{parameter}, {notes}, {first.removeprefix('0 + ')}, has_{name}"
 
     def _launch_split(self, operand: Operand, planes: int) -> tuple[str, str]:
         """Launch `split_rows`, and return its halves and its per-row scales and losses."""
@@ -346,9 +349,7 @@ class Matmul:
             "PARTS": self.splits.extent,
             "PART": self._k_per_split,
             "HEADS": self._batches[-1].extent if self._batches else 1,
-            "BATCH_STRIDES": (0,) * (2 - len(operand.batch_strides)) + operand.batch_strides,
-            "ROW_STRIDE": operand.row_stride,
-            "DEPTH_STRIDE": operand.k_stride,
+            "STRIDES": (0, 0, *operand.batch_strides, operand.row_stride, operand.k_stride)[-4:],
         }
         buffers = {"source": operand.buffer, "halves": halves, "notes": notes}
         blocks = {"ROW_BLOCK": across, "DEPTH_BLOCK": choose_block(self._k_per_split, 16, block_k)}

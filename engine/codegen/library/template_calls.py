@@ -8,36 +8,35 @@ from pathlib import Path
 from typing import Any
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
+from kernelopt.engine.core import syntax
 
 
 @functools.cache
-def _read_templates() -> dict[str, str]:
+def _read_templates() -> dict[str, tuple[str, str]]:
+    """Return each function's source and the names in its code."""
     functions = {}
     for path in sorted(Path(__file__).with_name("templates").glob("*.py")):
         source = path.read_text(encoding="utf-8")
         for node in ast.parse(source).body:
             if isinstance(node, ast.FunctionDef):
-                functions[node.name] = f"@triton.jit\n{ast.get_source_segment(source, node)}\n"
+                text = f"@triton.jit\n{ast.get_source_segment(source, node)}\n"
+                functions[node.name] = text, " ".join(sorted(syntax.find_names(node)))
     return functions
 
 
-def find_called(text: str) -> Iterator[str]:
-    """Yield the source of every template that the text calls, each after those that it calls."""
-    for name in re.findall(r"(?<!def )(?<![\w.])(\w+)\(", text):
-        if name in _read_templates():
-            yield from find_called(_read_templates()[name])
-            yield _read_templates()[name]
+def find_called(code: str) -> Iterator[str]:
+    """Yield the source of every template that the code names, each after those that it names."""
+    for name in dict.fromkeys(re.findall(r"(?<![\w.])\w+", code)):
+        if template := _read_templates().get(name):
+            source, used = template
+            yield from find_called(used)
+            yield source
 
 
 def write_call(template: str, arguments: list[str], constants: Mapping[str, Any]) -> str:
-    """Return a call's text, broken into lines. A constant that is a string is written as code."""
+    """Return a call's text. A constant that is a string is written as code."""
     words = [*arguments, *(f"{name}={value}" for name, value in constants.items())]
-    lines = [""]
-    for word in words:
-        if len(lines[-1]) + len(word) > 86:
-            lines.append("")
-        lines[-1] += f" {word},"
-    return f"{template}(" + "".join(f"\n       {line}" for line in lines) + "\n    )"
+    return f"{template}({', '.join(words)})"
 
 
 def launch_template(
@@ -49,9 +48,8 @@ def launch_template(
     grid: Sequence[int],
     warps: int,
 ) -> None:
-    """Add a kernel that only calls the template. Sizes go into its text, and blocks do not."""
-    body = f"    {write_call(template, [*buffers], {**sizes, **{name: name for name in blocks}})}\n"
+    """Add a launch of the template itself, whose constants are the sizes and the blocks."""
     arguments = [builder.make_argument(name, buffer) for name, buffer in buffers.items()]
-    builder.helpers |= dict.fromkeys(find_called(body))
-    title = f"kernelopt_{template}"
-    builder.add_kernel(title, body, arguments, blocks, grid, warps, sanitize_overflow=False)
+    builder.helpers |= dict.fromkeys(find_called(template))
+    constants = {**sizes, **blocks}
+    builder.add_launch(template, arguments, constants, grid, warps, sanitize_overflow=False)

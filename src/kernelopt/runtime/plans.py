@@ -25,6 +25,12 @@ def import_kernels(path: Path) -> Any:
     return module
 
 
+def _constants(step: dict[str, Any]) -> dict[str, Any]:
+    """Return the step's constants, with the tuples that JSON has turned into lists."""
+    given = step["constants"].items()
+    return {name: tuple(it) if isinstance(it, list) else it for name, it in given}
+
+
 def compile_step(function: Any, step: dict[str, Any], capability: int) -> Any:
     import triton
     from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
@@ -39,7 +45,7 @@ def compile_step(function: Any, step: dict[str, Any], capability: int) -> Any:
         if argument["divisible"]
     }
     signature = {name: types.get(name, "constexpr") for name in function.arg_names}
-    source = triton.compiler.ASTSource(function, signature, step["constants"], hints)
+    source = triton.compiler.ASTSource(function, signature, _constants(step), hints)
     return triton.compile(source, GPUTarget("cuda", capability, 32), step["options"])
 
 
@@ -50,7 +56,7 @@ def _load_step(
     if device.type == "cpu":
         names = [argument["name"] for argument in step["arguments"]]
         return lambda x, y, z, stream, *arguments: function[x, y, z](
-            **dict(zip(names, arguments, strict=True)), **step["constants"]
+            **dict(zip(names, arguments, strict=True)), **_constants(step)
         )
     from torch._inductor.runtime import static_triton_launcher
 
@@ -112,7 +118,7 @@ def load_plan(
         scope[f"step{index}"] = _load_step(
             getattr(kernels, step["kernel"]), step, device
         )
-        body += [f"{name} = {value!r}" for name, value in step["constants"].items()]
+        body += [f"{name} = {value!r}" for name, value in _constants(step).items()]
         values = [_value(argument, device) for argument in step["arguments"]]
         body.append(f"step{index}({', '.join([*step['grid'], 'stream', *values])})")
     code = re.sub(r"\b([pn])(\d+)\b", r"\1[\2]", "\n    ".join([*body, "return"]))

@@ -35,6 +35,6 @@ def _copy_configs(earlier: LaunchPlan, tuner: RegionTuner) -> Iterator[Candidate
             continue
         steps = []
         for old, step in zip(earlier.steps, start.plan.steps, strict=True):
-            blocks = {b: min(int(old.constants[b] or 1), top) for b, top in step.tunable.items()}
+            blocks = {b: min(old.config[b], top) for b, top in step.tunable.items()}
             steps.append(step.configure(blocks, old.options["num_warps"]))
         yield retune(start, replace(start.plan, steps=tuple(steps)))

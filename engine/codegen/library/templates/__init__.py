@@ -1,4 +1,6 @@
 """Jit functions that are read as text, and copied into the plans that use them.
 
-A function's text, with its name and docstring, is hashed into the id of each such plan.
+A parameter in capitals is a constant. Only a function that is launched has to mark it
+as `tl.constexpr`. A function's docstring opens its file in a user's repository, so it
+says what the function computes. Its text is hashed into the id of each plan.
 """

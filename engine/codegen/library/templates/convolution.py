@@ -1,8 +1,6 @@
-"""Convolutions over three axes, of which a smaller one leaves the first at length 1.
+"""Convolutions over three axes. A smaller one leaves the first at length 1.
 
-A tile is a vector of pixels by a vector of channels. Each pixel comes as a pointer to its window's
-first tap, and that tap's place on each axis. In a transposed convolution only every SKIPS-th tap
-from `firsts` on meets the input. DELTAS is how far the input moves from one such tap to the next.
+A tile is a vector of pixels by a vector of channels.
 """
 
 import triton
@@ -13,7 +11,7 @@ from kernelopt.engine.codegen.library.templates.gemm import to_tf32
 
 @triton.jit
 def spread(vector, IS_LAST: tl.constexpr):
-    """Where it cannot prove what is contiguous, Triton lays its threads along the last axis."""
+    """Add an axis. Triton lays threads along the last if none is known contiguous."""
     return tl.expand_dims(vector, 0 if IS_LAST else 1)
 
 
@@ -26,7 +24,7 @@ def inside(mask, places, LENGTH: tl.constexpr, IS_PADDED: tl.constexpr):
 
 @triton.jit
 def digit(number, count, MOST: tl.constexpr):
-    """The next digit and the rest. One that can only be 0 is a constant, which keeps alignment."""
+    """Return the next digit and the rest. A constant 0 keeps addresses aligned."""
     if MOST == 1:
         low, rest = 0, number
     else:
@@ -47,10 +45,10 @@ def pack_weights(
     DEPTH_BLOCK: tl.constexpr,
     IN_TF32: tl.constexpr,
 ):
-    """As [group, tap, chunk of inputs, output, DEPTH_BLOCK], padded with zeros.
+    """Copy a convolution's weights to [group, tap, chunk, output, DEPTH_BLOCK].
 
-    The last axis holds FOLD neighbouring taps, each with a chunk's inputs. STRIDES are those of
-    the group, the output, the input and the three axes of taps.
+    The last axis holds FOLD neighboring taps, each with a CHUNK of inputs, and then
+    zeros. STRIDES are those of the group, the output, the input and the three taps.
     """
     outputs = tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]
     along = tl.arange(0, DEPTH_BLOCK)[None, :]
@@ -59,7 +57,8 @@ def pack_weights(
     rest //= tl.cdiv(INPUTS, CHUNK)
     offsets = (rest % (KERNEL[2] // FOLD) + along // CHUNK) * STRIDES[5]
     rest //= KERNEL[2] // FOLD
-    offsets += rest % KERNEL[1] * STRIDES[4] + rest // KERNEL[1] % KERNEL[0] * STRIDES[3]
+    row = rest % KERNEL[1] * STRIDES[4]
+    offsets += row + rest // KERNEL[1] % KERNEL[0] * STRIDES[3]
     offsets += rest // (KERNEL[1] * KERNEL[0]) * STRIDES[0] + inputs * STRIDES[2]
     is_real = (outputs < OUTPUTS) & (along < FOLD * CHUNK) & (inputs < INPUTS)
     values = tl.load(weights + offsets + outputs * STRIDES[1], is_real, 0.0)
@@ -81,11 +80,16 @@ def pack_input(
     PIXEL_BLOCK: tl.constexpr,
     CHANNEL_BLOCK: tl.constexpr,
 ):
-    """As [image, pixel, PADDED]. STRIDES are those of the image and the channel."""
+    """Copy images to channels-last, with zeros up to PADDED channels.
+
+    STRIDES are those of the image and the channel.
+    """
     tiles = tl.cdiv(PADDED, CHANNEL_BLOCK)
-    channels = tl.program_id(0) % tiles * CHANNEL_BLOCK + tl.arange(0, CHANNEL_BLOCK)[:, None]
+    first_channel = tl.program_id(0) % tiles * CHANNEL_BLOCK
+    channels = first_channel + tl.arange(0, CHANNEL_BLOCK)[:, None]
     rest = tl.program_id(0) // tiles
-    pixels = rest % tl.cdiv(PIXELS, PIXEL_BLOCK) * PIXEL_BLOCK + tl.arange(0, PIXEL_BLOCK)[None, :]
+    first_pixel = rest % tl.cdiv(PIXELS, PIXEL_BLOCK) * PIXEL_BLOCK
+    pixels = first_pixel + tl.arange(0, PIXEL_BLOCK)[None, :]
     image = (rest // tl.cdiv(PIXELS, PIXEL_BLOCK)).to(tl.int64)
     address = source + image * STRIDES[0] + (channels * STRIDES[1] + pixels)
     values = tl.load(address, (channels < CHANNELS) & (pixels < PIXELS), 0.0)
@@ -120,7 +124,12 @@ def convolve_by_dots(
     ROUNDS: tl.constexpr,
     PIXELS_LAST: tl.constexpr,
 ):
-    """[pixels, outputs] of one group, from what `pack_weights` made."""
+    """Return a [pixels, outputs] tile of a convolution, as an implicit GEMM.
+
+    `pixels` points to each window's first tap, and `origins` is that tap's place on
+    each of three axes. LENGTHS and STRIDES are the input's. Every SKIPS-th tap from
+    `firsts` on meets the input, which moves by DELTAS from one to the next.
+    """
     CHUNKS: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
     along = tl.arange(0, DEPTH_BLOCK)
     inputs = spread(along % CHUNK if FOLD > 1 else along, not PIXELS_LAST)
@@ -128,7 +137,8 @@ def convolve_by_dots(
     if FOLD > 1:
         folded = spread(along // CHUNK, not PIXELS_LAST) * DELTAS[2]
         block += folded * STRIDES[2]
-    weights = packed + (tl.minimum(outputs, OUTPUTS - 1)[:, None] * DEPTH_BLOCK + along[None, :])
+    clamped = tl.minimum(outputs, OUTPUTS - 1)
+    weights = packed + (clamped[:, None] * DEPTH_BLOCK + along[None, :])
     planes = tl.cdiv(KERNEL[0] - firsts[0], SKIPS[0])
     rows = tl.cdiv(KERNEL[1] - firsts[1], SKIPS[1])
     columns = tl.cdiv(KERNEL[2] // FOLD - firsts[2], SKIPS[2])
@@ -188,10 +198,12 @@ def convolve_directly(
     SKIPS_PADDING: tl.constexpr,
     PIXELS_LAST: tl.constexpr,
 ):
-    """[pixels, channels] in fp32, with one multiply-add for each tap and input.
+    """Return a [pixels, channels] tile of a convolution, by multiply-adds in fp32.
 
-    `groups` is each channel's offset in the input, or one offset for them all. `weights` points
-    to each channel's first, as `pack_weights` lays them out one input at a time.
+    `pixels` points to each window's first tap, and `origins` is that tap's place on
+    each of three axes. LENGTHS and STRIDES are the input's. Every SKIPS-th tap from
+    `firsts` on meets the input, which moves by DELTAS from one to the next. `groups` is
+    each channel's offset in the input, and `weights` points to each channel's first.
     """
     block = spread(pixels, PIXELS_LAST) + spread(groups, not PIXELS_LAST)
     planes = tl.cdiv(KERNEL[0] - firsts[0], SKIPS[0])
@@ -206,17 +218,23 @@ def convolve_directly(
         mask = inside(mask, origins[1] + row * DELTAS[1], LENGTHS[1], PADDED[1])
         shift = plane * (DELTAS[0] * STRIDES[0]) + row * (DELTAS[1] * STRIDES[1])
         shift += channel * INPUT_STRIDE
-        taps = ((firsts[0] + plane * SKIPS[0]) * KERNEL[1] + firsts[1] + row * SKIPS[1]) * KERNEL[2]
+        taps = (firsts[0] + plane * SKIPS[0]) * KERNEL[1]
+        taps = (taps + firsts[1] + row * SKIPS[1]) * KERNEL[2]
         for column in tl.static_range((KERNEL[2] + SKIPS[2] - 1) // SKIPS[2]):
             tap = firsts[2] + column * SKIPS[2]
             is_tap = tap < KERNEL[2]
-            is_real = inside(mask, origins[2] + column * DELTAS[2], LENGTHS[2], PADDED[2]) & is_tap
+            places = origins[2] + column * DELTAS[2]
+            is_real = inside(mask, places, LENGTHS[2], PADDED[2]) & is_tap
             is_read = spread(is_real, PIXELS_LAST) & spread(has_group, not PIXELS_LAST)
-            values = tl.load(block + (shift + column * DELTAS[2] * STRIDES[2]), is_read, 0.0)
+            address = block + (shift + column * DELTAS[2] * STRIDES[2])
+            values = tl.load(address, is_read, 0.0)
             place = ((taps + tap) * INPUTS + channel) * OUTPUTS
             factors = tl.load(weights + place, has_channel & is_tap, 0.0)
-            added = total + values.to(tl.float32) * spread(factors.to(tl.float32), not PIXELS_LAST)
-            total = tl.where(spread(is_real, PIXELS_LAST), added, total) if SKIPS_PADDING else added
+            values = values.to(tl.float32)
+            added = total + values * spread(factors.to(tl.float32), not PIXELS_LAST)
+            if SKIPS_PADDING:
+                added = tl.where(spread(is_real, PIXELS_LAST), added, total)
+            total = added
     if PIXELS_LAST:
         total = total.T
     return total

@@ -13,6 +13,7 @@ def softmax_in_place(
     IS_CAUSAL: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
 ):
+    """Replace each row of scores by softmax(SCALE * row), with any causal mask."""
     keys = tl.arange(0, KEY_BLOCK)
     row = scores + tl.program_id(0).to(tl.int64) * KEYS + keys
     is_seen = keys < KEYS
@@ -35,7 +36,7 @@ def mean_of_columns(
     DEPTH_BLOCK: tl.constexpr,
     COLUMN_BLOCK: tl.constexpr,
 ):
-    """In float64, as is the product with it, so that reordering the sums costs no accuracy."""
+    """Store the mean of a matrix's columns, in float64, so that no accuracy is lost."""
     along = tl.program_id(0).to(tl.int64) * DEPTH_BLOCK + tl.arange(0, DEPTH_BLOCK)
     total = tl.zeros([DEPTH_BLOCK, COLUMN_BLOCK], tl.float64)
     for start in range(0, COLUMNS, COLUMN_BLOCK):
@@ -61,11 +62,15 @@ def mean_of_product(
     DEPTH_BLOCK: tl.constexpr,
     COLUMN_BLOCK: tl.constexpr,
 ):
-    """One row's mean, from the right factor's means, in the place of each of its elements."""
+    """Fill each row of left @ right with its mean, plus the bias. Only its sum is used.
+
+    That mean is the row of `left` times the mean of the columns of `right`.
+    """
     number = tl.program_id(0).to(tl.int64)
     row = left + number * LEFT_STRIDES[0]
     mean = dot_in_float64(row, means, DEPTH, LEFT_STRIDES[1], 1, DEPTH_BLOCK)
-    if mean - mean != 0.0:  # whether infinities meet as NaN depends on the order, so keep it
+    # Whether infinities meet as NaN depends on the order, so keep it for them.
+    if mean - mean != 0.0:
         mean = tl.zeros([], tl.float64)
         for column in range(COLUMNS):
             other = right + tl.cast(column, tl.int64) * RIGHT_STRIDES[1]
@@ -83,17 +88,11 @@ def mean_of_product(
 
 
 @triton.jit
-def dot_in_float64(
-    left,
-    right,
-    DEPTH: tl.constexpr,
-    LEFT_STRIDE: tl.constexpr,
-    RIGHT_STRIDE: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
+def dot_in_float64(left, right, DEPTH, LEFT_STRIDE, RIGHT_STRIDE, BLOCK):
     total = tl.zeros([BLOCK], tl.float64)
     for start in range(0, DEPTH, BLOCK):
         along = start + tl.arange(0, BLOCK).to(tl.int64)
         factor = tl.load(left + along * LEFT_STRIDE, along < DEPTH, 0.0).to(tl.float64)
-        total += factor * tl.load(right + along * RIGHT_STRIDE, along < DEPTH, 0.0).to(tl.float64)
+        other = tl.load(right + along * RIGHT_STRIDE, along < DEPTH, 0.0).to(tl.float64)
+        total += factor * other
     return tl.sum(total)

@@ -116,7 +116,7 @@ def test_without_its_exact_path_the_split_is_refused_on_a_wide_range(net):
 def test_lower_precision_is_refused_against_an_fp32_baseline(net):
     region, plan = choose(net, call="bmm")
     assert net.try_plan(region, replace(plan, scheme=None)).rule == "precision"
-    in_tf32 = edited(plan, 'PRECISION="ieee"', 'PRECISION="tf32"')
+    in_tf32 = edited(plan, 'precision="ieee"', 'precision="tf32"')
     verdict = net.try_plan(region, replace(in_tf32, steps=plan.steps[-1:]))
     assert verdict.rule == "precision" and "tf32" in verdict.reason
 
