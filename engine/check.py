@@ -23,9 +23,9 @@ from kernelopt.engine.core.types import SCHEMA, Environment, Host, Settings, Sta
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.pool import WorkerPool, open_pool
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
-from kernelopt.engine.replacements import folders, manifest
+from kernelopt.engine.replacements import folders, scaffold
 from kernelopt.engine.replacements.activation import is_activated
-from kernelopt.engine.replacements.manifest import Entry
+from kernelopt.engine.replacements.manifest import FOLDER, Entry
 from kernelopt.engine.search.confirm import confirm
 from kernelopt.engine.search.context import SearchContext
 from kernelopt.engine.search.evaluator import Evaluator
@@ -84,20 +84,20 @@ def run(root: Path, config: Config, host: Host, progress: Callable[[str], None])
                 clock.say(f"checking {name}")
                 target = configured.get(name, entries[-1].target)
                 results.append(checker.check(target, folder, entries))
-        results += _find_orphans(root)
+        results += _find_orphans(checkout)
         commands = [line for target in config.targets for line in target.commands]
         results += checker.check_edits(checkout, commands)
     return Checkup(tuple(results), checker.here)
 
 
-def _find_orphans(root: Path) -> Iterator[Checked]:
-    """Find the folders that lost their manifest. They apply nowhere, so any machine may refresh."""
-    for folder, names in walk_source_folders(root):
+def _find_orphans(checkout: Checkout) -> Iterator[Checked]:
+    """Find the folders that lost their data. They apply nowhere, so any machine may refresh."""
+    for folder, names in walk_source_folders(checkout.root):
         files = tuple(name for name in names if name.endswith(".py"))
-        if folder.name == manifest.FOLDER and files and manifest.FILE not in names:
+        if folder.name == FOLDER and files and not folders.has_data(checkout, folder):
             name = str(folder)
-            reason = f"{manifest.FILE} is missing, so none of its replacements applies"
-            kernels = tuple(file for file in files if file not in ("runtime.py", "__init__.py"))
+            reason = "it has no targets/*.json or manifest.json, so none of its kernels applies"
+            kernels = tuple(file for file in files if file not in scaffold.TOP_LEVEL)
             stale = Stale(name, name, None, kernels, reason)
             yield Checked(name, name, "stale", reason, Target(name, name), stale)
 
@@ -114,7 +114,8 @@ class _Checker:
         checked = Checked(target.name, str(folder), status, reason, target, gpus=gpus)
         if self.here is None:
             return checked
-        if not (files := tuple(entry.file for entry in entries if entry.gpu == self.here.gpu)):
+        ours = (entry.file for entry in entries if entry.gpu == self.here.gpu)
+        if not (files := tuple(dict.fromkeys(ours))):
             return replace(checked, is_for_another_card=True)
         stale = Stale(target.name, str(folder), self.here.gpu, files, reason, conclusion.by_a_gate)
         return replace(checked, stale=stale) if status == "stale" else checked
@@ -174,12 +175,12 @@ class _Checker:
 
 
 def _require_files(checkout: Checkout, folder: PurePosixPath, entries: list[Entry]) -> None:
-    if checkout.read(str(folder / "runtime.py")) is None:
-        reason = "runtime.py is missing, so nothing activates the folder"
+    if missing := folders.find_missing_runtime(checkout, folder, entries):
+        reason = f"{missing[0]} is missing, so the folder cannot apply its replacements"
         raise _Concluded("stale", reason, by_a_gate=True)
     for entry in entries:
-        if checkout.read(str(folder / entry.file)) is None:
-            raise _Concluded("stale", f"{entry.file} is missing")
+        if missing := folders.find_missing_kernels(checkout, folder, entry):
+            raise _Concluded("stale", f"{missing[0]} is missing")
 
 
 def _require_activation(checkout: Checkout, folder: PurePosixPath) -> None:
@@ -197,7 +198,7 @@ def _select_for_machine(entries: list[Entry], here: Environment) -> list[Entry]:
     ours = [entry for entry in alike if entry.gpu == here.gpu] or alike
     for entry in ours or entries:
         if not entry.is_for_versions(here):
-            was = f"{entry.file} was verified for torch {entry.torch} with triton {entry.triton}"
+            was = f"{entry.name} was verified for torch {entry.torch} with triton {entry.triton}"
             raise _Concluded("stale", f"{was}, and this is {here.torch} with {here.triton}")
     if not ours:
         has = here.gpu or "no GPU"
@@ -223,11 +224,15 @@ def _regate(
     journal.begin(f"{folder}:{target.name}")
     context = SearchContext(workspace, settings, journal, target, pool, capture.environment)
     evaluator, files = Evaluator(context), {}
-    for entry in entries:
-        site = RegionSite(_find_region(capture, entry), capture, settings.max_memory_growth)
+    everyones = folders.entries_in(checkout, folder)
+    for region in [_find_region(capture, entry) for entry in entries]:
+        # Two follow-ups may each have brought an entry for one region. The first is what runs.
+        entry = next(it for it in everyones if region in folders.regions_served(it, capture))
+        _require_files(checkout, folder, [entry])
+        site = RegionSite(region, capture, settings.max_memory_growth)
         candidate = folders.candidate_of(checkout, folder, entry)
         assert candidate
-        files[entry.file] = (site, candidate)
+        files[entry.name] = (site, candidate)
         evaluator.screen(site, [candidate])  # here, a compiler that dies is no verdict on it
     request = LoadPatched(str(root), target, str(root / folder))
     staged = StagedModel(evaluator, files, checkout, request)
@@ -245,4 +250,4 @@ def _find_region(capture: Capture, entry: Entry) -> Region:
     kin = any(region.family == entry.family for region in capture.regions)
     change = "has other shapes or types now" if kin else "is no longer part of the model"
     what = f"{' + '.join(entry.replaces)} {change} ({capture.inputs})"
-    raise _Concluded("stale", f"{entry.file} no longer applies: {what}")
+    raise _Concluded("stale", f"{entry.name} no longer applies: {what}")

@@ -37,7 +37,7 @@ def main(file, factory, steps, options):
 
         interpreter.install()
     from kernelopt.engine.worker.system.sources import import_file
-    from kernelopt.runtime.folder import active
+    from kernelopt.runtime.hook import active
 
     torch.manual_seed(0)
     with torch.device(device):

@@ -18,7 +18,7 @@ from kernelopt.engine.config import Config
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.types import Target
-from kernelopt.engine.replacements import folders, manifest
+from kernelopt.engine.replacements import folders
 
 _DEPENDENCY_FILE = re.compile(
     r"(^|/)((requirements|constraints).*\.(txt|in)|pyproject\.toml|environment\.ya?ml|[^/]+\.lock)$"
@@ -71,9 +71,9 @@ def _find_owners(repo: Repository, sha: str, tree: SourceTree) -> list[Target]:
     """Return the targets that have replacements."""
     owners: dict[str, Target] = {}
     for path in tree.entries:
-        if f"/{path}".endswith(f"/{manifest.FOLDER}/{manifest.FILE}"):
+        if folders.is_data_file(path):
             with ignoring(f"reading {path}", BadInput):  # a run that needs it reports this
-                entries = manifest.parse(repo.read(sha, path) or b"", path)
+                entries = folders.parse(repo.read(sha, path) or b"", path)
                 owners |= {entry.target.name: entry.target for entry in entries}
     read = functools.partial(repo.read, sha)
     return [owner for owner in owners.values() if not folders.is_gone(owner, read)]

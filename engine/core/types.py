@@ -217,6 +217,7 @@ class Replacement:
     errors: tuple[float, float] | None = None  # the baseline's and its own, as in `Accuracy`
     by_algebra: bool = False
     recipe: Recipe | None = None
+    name: str = ""  # of its entry in a replacement folder, where several may share `file`
 
 
 @dataclass(frozen=True)
@@ -228,6 +229,7 @@ class Retired:
     kernels: tuple[str, ...]
     reason: str
     kind: Kind = "model"
+    name: str = ""  # of its entry in a replacement folder, where others may still use `file`
 
 
 @dataclass(frozen=True)

@@ -16,11 +16,11 @@ def judge(examination: Examination) -> Verdict:
     return numeric.judge("model", examination, INFORMATIVE_CASES)
 
 
-def judge_patched(launches: Launches, files: Collection[str], examination: Examination) -> Verdict:
-    for file in sorted(files):
-        if not launches.hits.get(file):
+def judge_patched(launches: Launches, names: Collection[str], examination: Examination) -> Verdict:
+    for name in sorted(names):
+        if not launches.hits.get(name):
             why = "".join(f" ({miss})" for miss in launches.misses[:1])
-            return failed("model", "launch", f"{file} never ran in the patched model{why}")
+            return failed("model", "launch", f"{name} never ran in the patched model{why}")
     if launches.candidate_library_calls != launches.baseline_library_calls:
         return failed("model", "library", "the patched model's library calls are not the same")
     verdict = judge(examination)

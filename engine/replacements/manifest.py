@@ -1,17 +1,14 @@
-"""The manifest of a replacement folder. The runtime reads the same JSON without these types."""
+"""What a replacement folder says of each replacement. The runtime reads it without these types."""
 
-import json
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelopt.engine.core import codec
-from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.plan import LaunchPlan, Library, Scheme, Scratch, Step
-from kernelopt.engine.core.types import Environment, Target
+from kernelopt.engine.core.types import Environment, Recipe, Target
 
 FOLDER = "kernelopt_replacements"
-FILE = "manifest.json"
-VERSION = 1
+KERNELS = "kernels"
 
 
 @dataclass(frozen=True)
@@ -31,16 +28,50 @@ class Launches:
         return LaunchPlan(source, self.steps, self.scratch, self.library, self.scheme)
 
 
-@dataclass(frozen=True)
-class Entry:
-    file: str
-    description: str
-    replaces: tuple[str, ...]  # for people; the guard is what counts
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """A record is anything in a target's file that passed the gates, with where it did so."""
+
+    name: str  # the runtime counts its launches under this; only the same code shares one
+    sources: tuple[str, ...] = ()  # the lines of the user's code that it stands for, as FILE:LINE
     target: Target  # what it was verified on
     gpu: str | None
     capability: int | None
+    multiprocessors: int | None = None  # without it, only a GPU of the same name is alike
     torch: str
     triton: str
+
+    @property
+    def runtime_parts(self) -> set[str]:
+        """Name the modules of the runtime that only some folders need, and this record does."""
+        return set()
+
+    @property
+    def sort_key(self) -> tuple[str, ...]:
+        """Return its place in its file, which should outlast a new torch."""
+        return (self.name,)
+
+    def without_owner(self) -> "Record":
+        return replace(self, target=Target("", ""))
+
+    def is_for_gpu(self, here: Environment) -> bool:
+        """Tell whether this GPU is alike. A speedup does not carry over from an L40S to an L4."""
+        if self.multiprocessors is None:
+            return (self.capability, self.gpu) == (here.capability, here.gpu)
+        return (self.capability, self.multiprocessors) == (here.capability, here.multiprocessors)
+
+    def is_for_versions(self, here: Environment) -> bool:
+        return (self.torch, self.triton) == (here.torch, here.triton)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry(Record):
+    """An entry replaces a window of a wrapper's launches with kernels from the folder."""
+
+    description: str
+    replaces: tuple[str, ...]  # for people; the guard is what counts
+    file: str  # within the folder; several entries may share one
+    recipe: Recipe | None = None  # format 1 had none
     guard: str
     launches: int
     sizes: tuple[tuple[int, int], ...]  # the verified range of each dynamic size
@@ -53,16 +84,24 @@ class Entry:
     in_proportion: tuple[tuple[int, int], ...] = ()
     # Its region's, and those of each one left alone. With none, its names alone lead to a parse.
     bodies: tuple[tuple[str, ...], ...] = ()
-    multiprocessors: int | None = None  # without it, only a GPU of the same name is alike
 
-    def is_for_gpu(self, here: Environment) -> bool:
-        """Tell whether this GPU is alike. A speedup does not carry over from an L40S to an L4."""
-        if self.multiprocessors is None:
-            return (self.capability, self.gpu) == (here.capability, here.gpu)
-        return (self.capability, self.multiprocessors) == (here.capability, here.multiprocessors)
+    def __post_init__(self) -> None:
+        if not self.file.removeprefix(f"{KERNELS}/").removesuffix(".py").isidentifier():
+            raise ValueError(f"it names a file outside its folder: {self.file}")
 
-    def is_for_versions(self, here: Environment) -> bool:
-        return (self.torch, self.triton) == (here.torch, here.triton)
+    @property
+    def runtime_parts(self) -> set[str]:
+        arguments = (argument for step in self.plan.steps for argument in step.arguments)
+        needs = {
+            "replace": True,
+            "library": self.library or self.plan.library,
+            "descriptors": any(argument.rows for argument in arguments),
+        }
+        return {part for part, is_needed in needs.items() if is_needed}
+
+    @property
+    def sort_key(self) -> tuple[str, ...]:
+        return (*self.replaces, codec.digest(self.library))
 
     def admits(self, sizes: tuple[int, ...]) -> bool:
         ranges, ties = self.sizes, self.in_proportion
@@ -75,27 +114,3 @@ class Entry:
     def serves(self, guard: str, sizes: tuple[int, ...], library: Library | None) -> bool:
         """Tell whether it applies. A guard covers neither a library call nor dynamic sizes."""
         return (self.guard, self.library) == (guard, library) and self.admits(sizes)
-
-
-@dataclass(frozen=True)
-class Manifest:
-    version: int
-    replacements: tuple[Entry, ...]
-
-
-def parse(content: bytes, path: str) -> tuple[Entry, ...]:
-    try:
-        data = json.loads(content)
-        if (version := data["version"]) != VERSION:
-            raise ValueError(f"it has format version {version}: upgrade kernelopt")
-        entries = codec.decode(Manifest, data).replacements
-    except (ValueError, KeyError, TypeError) as error:
-        raise BadInput(f"cannot read {path}: {error}") from None
-    for entry in entries:
-        if not entry.file.removesuffix(".py").isidentifier():
-            raise BadInput(f"{path} names a file outside its folder: {entry.file}")
-    return entries
-
-
-def render(entries: tuple[Entry, ...]) -> bytes:
-    return json.dumps(codec.encode(Manifest(VERSION, entries)), indent=1).encode() + b"\n"

@@ -68,7 +68,7 @@ def _build_parts(result: Result, patch_diff: str | None) -> Iterator[_Part]:
         yield _Part(_Rank.RUN, sections.render_prose(note))
     if len(targets) > 1:
         yield _Part(_Rank.WIN, _render_overview(targets))
-    retired = [(each.file, each.target, each.reason) for each in result.retired]
+    retired = [(each.name or each.file, each.target, each.reason) for each in result.retired]
     yield _Part(_Rank.WIN, sections.render_table(("Retired", "From", "Why"), retired))
     for target in targets:
         yield from _build_target_parts(target)

@@ -82,7 +82,7 @@ def render_terminal(result: Result) -> str:
     for target in result.targets:
         lines += ["", *_describe_target(target)]
     retired = [
-        f"Retired {'' if each.kind == 'model' else 'from '}{each.file}: {each.reason}"
+        f"Retired {'' if each.kind == 'model' else 'from '}{each.name or each.file}: {each.reason}"
         for each in result.retired
     ]
     notes = [*retired, *result.notes, *describe_scope(result)]

@@ -31,6 +31,14 @@ class Checkout:
             self._snapshot[path] = self._read_from_disk(path)
         return self._snapshot[path]
 
+    def list_files(self, folder: PurePosixPath) -> list[str]:
+        """Return the names of the files that lie directly in a folder."""
+        names = {file.name for file in (self.root / folder).glob("*") if file.is_file()}
+        for path, content in self.patch.items():
+            if (file := PurePosixPath(path)).parent == folder:
+                (names.discard if content is None else names.add)(file.name)
+        return sorted(names)
+
     def hash_file(self, path: str) -> str:
         """Return the file's SHA-256, or "" if it cannot be read. A missing file counts as empty."""
         with ignoring(f"hashing {path}", BadInput):  # such as a link that leads out of the checkout

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cli import kernelopt
+from tests.support.folders import claim_verified_on
 from tests.support.local_repo import LocalRepo
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("whole GPU")]
@@ -59,11 +60,7 @@ def test_another_batch_size_gets_the_compilers_kernel(follow_up, tmp_path):
 
 def test_a_gpu_of_another_size_gets_the_compilers_kernel(follow_up, tmp_path):
     checkout = shutil.copytree(follow_up, tmp_path / "checkout")
-    file = checkout / "kernelopt_replacements" / "manifest.json"
-    manifest = json.loads(file.read_text())
-    for entry in manifest["replacements"]:
-        entry["multiprocessors"] //= 2
-    file.write_text(json.dumps(manifest))
+    claim_verified_on(checkout, multiprocessors=1)
     other = use(checkout, tmp_path / "cache")
     assert other["ran"] == {"triton"}
     assert other["log"].count("was verified on another GPU") == 1

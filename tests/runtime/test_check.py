@@ -19,10 +19,11 @@ from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.rundir import RunDirectory
 from tests.runtime.conftest import MODEL
 from tests.support.cli import kernelopt
+from tests.support.folders import claim_verified_on
 
 pytestmark = [pytest.mark.xdist_group("runtime"), pytest.mark.usefixtures("no_gpu")]
 
-MANIFEST = "kernelopt_replacements/manifest.json"
+TARGET_FILE = "kernelopt_replacements/targets/*.json"
 
 
 @pytest.mark.parametrize(
@@ -31,8 +32,14 @@ MANIFEST = "kernelopt_replacements/manifest.json"
         ("net.py", "", "", 3, "there is no GPU to measure on"),
         ("net.py", "batch=20", "batch=21", 1, "has other shapes or types now"),
         ("net.py", "[__import__", "# [__import__", 1, "nothing activates"),
-        ("kernelopt_replacements/*mul*.py", "tl_math.cos", "tl_math.sin", 1, "correctness gate"),
-        (MANIFEST, torch.__version__, "2.0.0", 1, "was verified for torch 2.0.0"),
+        (
+            "kernelopt_replacements/kernels/*mul*.py",
+            "tl_math.cos",
+            "tl_math.sin",
+            1,
+            "correctness gate",
+        ),
+        (TARGET_FILE, torch.__version__, "2.0.0", 1, "was verified for torch 2.0.0"),
     ],
     ids=["unchanged", "new shapes", "not activated", "edited kernel", "other torch"],
 )
@@ -60,29 +67,29 @@ def damaged(patched, tmp_path, pattern):
     return repo
 
 
-def test_a_folder_without_its_manifest_is_stale_and_a_refresh_removes_it(patched, tmp_path):
-    repo, run = damaged(patched, tmp_path, MANIFEST), RunDirectory(tmp_path / "run")
+def test_a_folder_without_its_data_is_stale_and_a_refresh_removes_it(patched, tmp_path):
+    repo, run = damaged(patched, tmp_path, TARGET_FILE), RunDirectory(tmp_path / "run")
     exit_code, result = kernelopt("check", "--repo", repo, "--refresh", "--out", run.path)
     [target] = result["targets"]
-    assert exit_code == 1 and "manifest.json is missing" in target["reason"]
+    assert (exit_code, target["stale"]["folder"]) == (1, "kernelopt_replacements")
     after = Checkout(repo).patched(run.read_patch())
     assert prune.is_removal(Checkout(repo).read, after.patch)
     assert after.read("net.py").decode() == MODEL
-    left = (f"kernelopt_replacements/{file.name}" for file in repo.glob("kernelopt_*/*.py"))
-    assert not any(map(after.read, left))
+    files = (file for file in repo.glob("kernelopt_*/**/*") if file.is_file())
+    assert not any(after.read(str(f.relative_to(repo))) for f in files if f.suffix != ".pyc")
 
 
-def test_a_damaged_manifest_is_bad_input(patched, tmp_path):
-    repo = damaged(patched, tmp_path, MANIFEST)
-    (repo / MANIFEST).write_text('{"version": 1, "repl')
+def test_a_damaged_target_file_is_bad_input(patched, tmp_path):
+    repo = shutil.copytree(patched["static"], tmp_path / "repo")
+    next(repo.glob(TARGET_FILE)).write_text('{"version": 2, "repl')
     assert kernelopt("check", "--repo", repo) == (2, None)
 
 
 @pytest.mark.parametrize(
     "pattern, cause",
     [
-        ("kernelopt_*/runtime.py", "runtime.py is missing"),
-        ("kernelopt_*/*mul*.py", ".py is missing"),
+        ("kernelopt_*/runtime/wrapper.py", "wrapper.py is missing"),
+        ("kernelopt_*/kernels/*mul*.py", ".py is missing"),
         ("net.py", "nothing activates"),
     ],
 )
@@ -91,8 +98,7 @@ def test_a_missing_part_is_stale_even_for_another_gpu(patched, tmp_path, pattern
     repo = damaged(patched, tmp_path, pattern)
     if pattern == "net.py":
         (repo / pattern).write_text(f"{MODEL}# {ACTIVATION}\n")
-    text = (repo / MANIFEST).read_text().replace('"gpu": null', '"gpu": "NVIDIA H200"')
-    (repo / MANIFEST).write_text(text.replace('"capability": null', '"capability": 90'))
+    claim_verified_on(repo, gpu="NVIDIA H200", capability=90)
     exit_code, result = kernelopt("check", "--repo", repo)
     assert exit_code == 1 and cause in result["targets"][0]["reason"]
 

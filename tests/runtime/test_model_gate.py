@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import closing
+from pathlib import PurePosixPath
 
 import pytest
 
@@ -11,6 +12,9 @@ from kernelopt.engine.core.types import Host, Target
 from kernelopt.engine.gates import model
 from kernelopt.engine.processes.client import Worker
 from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.replacements import folders
+from kernelopt.engine.replacements.manifest import FOLDER
+from kernelopt.engine.store.checkout import Checkout
 from tests.support.cli import kernelopt
 
 pytestmark = [pytest.mark.xdist_group("runtime"), pytest.mark.usefixtures("no_gpu")]
@@ -28,14 +32,16 @@ class Net(Net):
 
 def test_a_wrong_replacement_fails_even_if_the_baseline_recompiles(patched, tmp_path):
     root = shutil.copytree(patched["static"], tmp_path / "repo")
-    [kernel] = root.glob("kernelopt_replacements/*mul*.py")
+    [kernel] = root.glob("kernelopt_replacements/kernels/*mul*.py")
     kernel.write_text(kernel.read_text().replace("tl_math.cos", "tl_math.sin"))
     (root / "net.py").write_text((root / "net.py").read_text() + RECOMPILING)
-    request = LoadPatched(str(root), Target("net", "net.py", factory="build"), str(kernel.parent))
+    request = LoadPatched(str(root), Target("net", "net.py", factory="build"), str(root / FOLDER))
     clock = Clock(300, lambda _: None)
     with open_workspace(root, Host(), clock) as space, closing(Worker(space, "confirm")) as worker:
         launches, examination = worker.ask(request), worker.ask(ExamineModel(0, "model"))
-    found = model.judge_patched(launches, [kernel.name], examination)
+    [entry] = folders.entries_in(Checkout(root), PurePosixPath(FOLDER))
+    found = model.judge_patched(launches, [entry.name], examination)
+    assert not [*root.rglob("__pycache__")]
     assert (found.status, found.rule) == ("failed", "rms"), found.reason
 
 
@@ -43,7 +49,7 @@ def test_a_wrong_replacement_fails_even_if_the_baseline_recompiles(patched, tmp_
 def test_a_later_run_takes_the_committed_replacements_as_its_baseline(patched, tmp_path):
     """They are made wrong here, so that it shows whether the baseline ran them."""
     root = shutil.copytree(patched["static"], tmp_path / "repo")
-    [kernel] = root.glob("kernelopt_replacements/*mul*.py")
+    [kernel] = root.glob("kernelopt_replacements/kernels/*mul*.py")
     kernel.write_text(kernel.read_text().replace("tl_math.cos", "tl_math.sin"))
     _, result = kernelopt("optimize", f"{root}/net.py:build")
     assert "the baseline's output is so far from float64" in result["targets"][0]["reason"]

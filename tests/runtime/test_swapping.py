@@ -1,14 +1,6 @@
 import pytest
 
-from kernelopt.engine.backends.inductor import patch
-
 pytestmark = pytest.mark.xdist_group("runtime")
-
-
-def test_the_folder_holds_the_runtime_byte_for_byte(patched):
-    folder = patched["static"] / "kernelopt_replacements"
-    for file in patch.RUNTIME.glob("*.py"):
-        assert (folder / "runtime" / file.name).read_bytes() == file.read_bytes()
 
 
 def test_it_swaps_in_a_cold_compile_and_after_a_cache_hit(facts):
@@ -36,7 +28,7 @@ def test_disabled_it_gets_the_stock_source_from_the_cache(facts):
         ("other batch", 0, "other shapes"),
         ("dynamic", 2, "other sizes"),
         ("other torch", 0, "nothing was verified for torch"),
-        ("broken manifest", 0, "JSONDecodeError"),
+        ("broken data", 0, "JSONDecodeError"),
         ("broken kernel", 0, "SyntaxError"),
         ("behind a copy that misses", 1, "other shapes"),
     ],
@@ -60,7 +52,7 @@ def test_two_copies_launch_the_replacement_once(facts):
     assert (facts["two copies"]["hits"], facts["two copies"]["log"]) == (1, [])
 
 
-def test_a_manifest_without_bodies_still_swaps(facts):
+def test_an_entry_without_bodies_still_swaps(facts):
     assert (facts["without bodies"]["hits"], facts["without bodies"]["log"]) == (1, [])
 
 

@@ -58,7 +58,7 @@ def use(*checkouts, batches=(20,), env=None, **options):
     }
 
 
-def copy(name, file="manifest.json", edit=lambda text: text):
+def copy(name, file="targets/*.json", edit=lambda text: text):
     checkout = shutil.copytree(STATIC, SCRATCH / name)
     [path] = (checkout / FOLDER).glob(file)
     path.write_text(edit(path.read_text()))
@@ -110,8 +110,8 @@ facts = {
     ),
     "without bodies": use(copy("older", edit=lambda text: text.replace('"bodies"', '"unread"'))),
     "other torch": use(copy("torch", edit=lambda text: text.replace(torch.__version__, "2.0.0"))),
-    "broken manifest": use(copy("manifest", edit=lambda text: text[:50])),
-    "broken kernel": use(copy("kernel", "*mul*.py", edit=lambda text: text + "(")),
+    "broken data": use(copy("data", edit=lambda text: text[:50])),
+    "broken kernel": use(copy("kernel", "kernels/*mul*.py", edit=lambda text: text + "(")),
 }
 facts["another model"] = use_unmatched(lambda x: (x @ x.T).softmax(0).sum(1), torch.randn(20, 24))
 namesake, inputs = runpy.run_path(str(STATIC / "net.py"))["build"](batch=23)

@@ -130,6 +130,7 @@ class InductorBackend(Backend[RegionSite, Candidate]):
             errors=max(errors, key=lambda pair: pair[1], default=None),
             by_algebra=candidate.plan.scheme == "algebra",
             recipe=candidate.recipe,
+            name=patch.entry_name(winner),
         )
 
 

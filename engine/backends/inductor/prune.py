@@ -12,9 +12,9 @@ from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Library
 from kernelopt.engine.core.types import Environment, Job, Retired, Stale, Target, TargetResult
-from kernelopt.engine.replacements import folders, manifest
+from kernelopt.engine.replacements import folders, target_files
 from kernelopt.engine.replacements.activation import remove_activation
-from kernelopt.engine.replacements.manifest import Entry
+from kernelopt.engine.replacements.manifest import FOLDER, Entry, Record
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
 
@@ -82,7 +82,7 @@ class FolderPruner:
         surveyed = (PurePosixPath(survey.folder) for survey in self._surveys.values())
         retired: list[Retired] = []
         for folder in dict.fromkeys((*surveyed, *self.places)):
-            if folder in self._stale and self._original.read(str(folder / manifest.FILE)) is None:
+            if folder in self._stale and not folders.has_data(self._original, folder):
                 checkout, orphans = self._without_orphans(checkout, folder)
                 retired += orphans
             if not (before := folders.readable_entries_in(self._original, folder)):
@@ -94,19 +94,19 @@ class FolderPruner:
                 kept += [replace(entry, target=owner)] if owner else []
                 retired += [_retired(folder, entry, why)] if why else []
             checkout = checkout.patched(folders.set_entries(checkout, folder, kept))
-            if not kept:
+            if not folders.records_in(checkout, folder):
                 checkout = checkout.patched(folders.remove_folder(checkout, folder))
         return checkout, tuple(retired)
 
     def _without_orphans(
         self, checkout: Checkout, folder: PurePosixPath
     ) -> tuple[Checkout, list[Retired]]:
-        """Remove what a folder that lost its manifest holds, but for what the run renewed."""
+        """Remove what a folder that lost its targets' files holds, but for what the run renewed."""
         [stale, *_] = (each for each in self._job.stale if each.folder == str(folder))
         entries = folders.entries_in(checkout, folder)
         unused = set(stale.files) - {entry.file for entry in entries}
         checkout = checkout.patched(dict.fromkeys(str(folder / name) for name in unused))
-        if not entries:
+        if not folders.records_in(checkout, folder):
             checkout = checkout.patched(folders.remove_folder(checkout, folder))
         return checkout, [Retired(stale.target, str(folder), (), stale.reason)]
 
@@ -136,7 +136,7 @@ class _Judge:
     ) -> tuple[Target | None, str]:
         """Return the entry's owner from now on, if any, and the reason if that is a change."""
         name, unchanged = entry.target.name, (entry.target, "")
-        has_file = checkout.read(str(folder / entry.file)) is not None
+        has_file = not folders.find_missing_kernels(checkout, folder, entry)
         users = [user for user in self.surveys if has_file and self._uses(user, folder, entry)]
         if name in users:
             return unchanged
@@ -173,20 +173,29 @@ class _Judge:
 def is_removal(before: Callable[[str], bytes | None], changes: Mapping[str, bytes | None]) -> bool:
     """Tell whether a patch adds no code and no launch, so that it needs no gates."""
 
-    def launches(content: bytes, path: str) -> list[Entry]:
-        return [replace(e, target=Target("", "")) for e in manifest.parse(content, path)]
+    def read_records(path: str, content: bytes | None) -> list[tuple[str, Record]]:
+        folder = path.rpartition(f"{FOLDER}/")[0]
+        records = () if content is None else folders.parse(content, path)
+        return [(folder, record.without_owner()) for record in records]
 
-    def only_removes(path: str, old: bytes, new: bytes | None) -> bool:
-        file = PurePosixPath(path)
-        if manifest.FOLDER not in file.parent.parts:
-            return new is not None and (new == remove_activation(old) or _loses_edits(old, new))
-        if new is None or file.name != manifest.FILE:
+    # A record may pass to another target, and so to another file.
+    data = filter(folders.is_data_file, changes)
+    earlier = [record for path in data for record in read_records(path, before(path))]
+
+    def only_removes(path: str, old: bytes | None, new: bytes | None) -> bool:
+        if folders.is_data_file(path):
+            superseded = target_files.migrated_path(path)
+            if new is None:  # that must not bring back what the file superseded
+                return changes.get(superseded, before(superseded)) is None
+            return all(record in earlier for record in read_records(path, new))
+        if FOLDER in PurePosixPath(path).parent.parts:
             return new is None
-        earlier = launches(old, path)
-        return all(entry in earlier for entry in launches(new, path))
+        if old is None or new is None:
+            return False
+        return new == remove_activation(old) or _loses_edits(old, new)
 
     return all(
-        (old := before(path)) == new or (old is not None and only_removes(path, old, new))
+        (old := before(path)) == new or only_removes(path, old, new)
         for path, new in changes.items()
     )
 
@@ -209,4 +218,5 @@ def _why_unused(entry: Entry, survey: Survey) -> str:
 
 
 def _retired(folder: PurePosixPath, entry: Entry, why: str) -> Retired:
-    return Retired(entry.target.name, str(folder / entry.file), entry.replaces, why)
+    file = str(folder / entry.file)
+    return Retired(entry.target.name, file, entry.replaces, why, name=entry.name)

@@ -12,7 +12,7 @@ from kernelopt.engine.core.protocol import ExamineModel, LoadPatched, SwapPatch
 from kernelopt.engine.core.types import CaseTiming, Verdict
 from kernelopt.engine.gates import model
 from kernelopt.engine.processes.pool import fresh_seed
-from kernelopt.engine.replacements.folders import entries_in
+from kernelopt.engine.replacements.folders import records_in
 from kernelopt.engine.search.confirm import time_model
 from kernelopt.engine.search.evaluator import Evaluator
 from kernelopt.engine.search.staged import Staged
@@ -23,7 +23,7 @@ class StagedModel(Staged):
     def __init__(
         self,
         evaluator: Evaluator,
-        files: Mapping[str, tuple[RegionSite, Candidate]],  # by their names in the folder
+        files: Mapping[str, tuple[RegionSite, Candidate]],  # by their entries' names
         checkout: Checkout,
         request: LoadPatched,
     ) -> None:
@@ -55,8 +55,8 @@ def stage(
     place = Path(tempfile.mkdtemp(dir=evaluator.context.workspace.staged))
     root = patched.lay_out(place / "patched", [target.path, capture.module_path])
     previous = None
-    if entries_in(checkout, folder):  # the baseline is what the user has today
+    if records_in(checkout, folder):  # the baseline is what the user has today
         previous = str(checkout.lay_out(place / "before", [capture.module_path]) / folder)
     request = LoadPatched(str(root), target, str(root / folder), previous)
-    files = {patch.file_name(winner): (winner.site, winner.candidate) for winner in winners}
+    files = {patch.entry_name(winner): (winner.site, winner.candidate) for winner in winners}
     return StagedModel(evaluator, files, patched, request)

@@ -1,27 +1,48 @@
 """Imports a patched checkout as production would, beside the same model without the patch."""
 
 import ast
+import importlib.util
+import runpy
+import sys
 from pathlib import Path
 from typing import Any
 
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.protocol import Launches, LoadPatched
 from kernelopt.engine.worker.inductor.tap import LIBRARY_PREFIXES, find_calls
 from kernelopt.engine.worker.model import pair, workload
-from kernelopt.runtime.folder import activate, active
-from kernelopt.runtime.hook import intercept
+from kernelopt.runtime.hook import active, intercept
+
+
+def _load_folder(folder: Path) -> Any:
+    """Activate a folder that no module imports, through its own runtime, and return that."""
+    folder = folder.resolve()
+    if (folder / "manifest.json").exists():  # format 1
+        if (folder / "runtime.py").exists():
+            runpy.run_path(str(folder / "runtime.py"))["activate"]()
+    elif (folder / "__init__.py").exists():
+        name = f"kernelopt_{codec.digest(str(folder))}"
+        spec: Any = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        with ignoring(f"importing {folder}", ImportError):  # then it is off for its user, too
+            spec.loader.exec_module(sys.modules[name])
+    return active().get(folder)
 
 
 class PatchedModel:
     def __init__(self, request: LoadPatched) -> None:
         self._library_calls: list[str] = []
         self._taken_over = 0
+        # A folder imports its parts as they are needed, and must leave the checkout as it was.
+        sys.dont_write_bytecode |= sys.pycache_prefix is None
         # Installed before the checkout's own hook, so it sees the source as it finally runs.
         intercept(self._note_library_calls)
         self.pair = pair.PatchedPair(workload.load(Path(request.root), request.target))
         # Only the checkout's own activating line can have put it there.
         self._patch = active().get(Path(request.folder).resolve())
         previous = request.previous_folder
-        self._previous = activate(Path(previous)) if previous else None
+        self._previous = _load_folder(Path(previous)) if previous else None
         self._calls_by_arm: dict[str, tuple[str, ...]] = {}
         for arm in ("baseline", "candidate"):
             self.add_arm(arm)
@@ -40,7 +61,7 @@ class PatchedModel:
 
     def swap(self, folder: Path) -> None:
         self._activate("baseline")
-        self._patch = activate(folder)
+        self._patch = _load_folder(folder)
         self.add_arm("candidate")
 
     def _activate(self, arm: str) -> None:

@@ -1,8 +1,58 @@
-"""Hooks into Inductor."""
+"""Hooks into Inductor, without being the one that imports it."""
 
+import importlib.util
+import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
+
+
+def when_imported(name: str, callback: Callable[[], None]) -> None:
+    """Call back as soon as the module has been imported, which may be now."""
+    if name in sys.modules:
+        callback()
+    else:
+        sys.meta_path.insert(0, _Watcher(name, callback))
+
+
+class _Watcher:
+    """This finder lets the others find one module, and stands in for its loader."""
+
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self._name, self._callback, self._is_watching = name, callback, True
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != self._name or not self._is_watching:
+            return None
+        self._is_watching = False
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._is_watching = True
+        if spec:
+            self._loader, spec.loader = spec.loader, self
+        return spec
+
+    def create_module(self, spec: Any) -> Any:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        spec: Any = module.__spec__
+        spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        # It stays in sys.meta_path, over which another thread may be iterating.
+        self._is_watching = False
+        self._callback()
+
+
+def active() -> dict[Path, Any]:
+    """Return the runtime of each folder that is hooked in, whatever its version."""
+    from torch._inductor.codecache import PyCodeCache
+
+    if not hasattr(PyCodeCache, "_kernelopt_runtimes"):
+        PyCodeCache._kernelopt_runtimes = {}  # type: ignore[attr-defined]
+    return PyCodeCache._kernelopt_runtimes  # type: ignore[attr-defined,no-any-return]
 
 
 def intercept(edit: Callable[[str, list[str], dict[str, Any]], None]) -> None:

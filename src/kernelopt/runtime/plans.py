@@ -2,8 +2,11 @@
 
 import importlib.util
 import re
+import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,17 +14,32 @@ import torch
 from .text import digest
 from .windows import capability_of
 
+_IMPORTING = threading.Lock()
+
 
 def cdiv(numerator: int, denominator: int) -> int:
     return -(numerator // -denominator)
 
 
 def import_kernels(path: Path) -> Any:
-    spec: Any = importlib.util.spec_from_file_location(
-        f"kernelopt_{digest(str(path))}", path
-    )
+    """Run a kernel file, and the files beside it that it imports, as they are now.
+
+    They get a package of their own, which is then forgotten, so that no other folder's
+    file, and no earlier text, can stand in for one of them.
+    """
+    package = ModuleType(f"kernelopt_{digest(str(path))}")
+    package.__path__ = [str(path.parent)]
+    name = package.__name__
+    spec: Any = importlib.util.spec_from_file_location(f"{name}.{path.stem}", path)
     module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    with _IMPORTING:
+        sys.path_importer_cache.pop(str(path.parent), None)
+        sys.modules[name] = package
+        try:
+            spec.loader.exec_module(module)
+        finally:
+            for loaded in [each for each in [*sys.modules] if each.startswith(name)]:
+                del sys.modules[loaded]
     return module
 
 
@@ -115,12 +133,13 @@ def load_plan(
         result = f"call_library(call, [{', '.join(views)}]).contiguous()"
         body.append(f"{call['result']['buffer']} = {result}")
     for index, step in enumerate(plan["steps"]):
-        scope[f"step{index}"] = _load_step(
-            getattr(kernels, step["kernel"]), step, device
-        )
-        body += [f"{name} = {value!r}" for name, value in _constants(step).items()]
+        function = getattr(kernels, step["kernel"])
+        scope[f"step{index}"] = _load_step(function, step, device)
         values = [_value(argument, device) for argument in step["arguments"]]
-        body.append(f"step{index}({', '.join([*step['grid'], 'stream', *values])})")
+        passed = ", ".join([*step["grid"], "stream", *values])
+        used = set(re.findall(r"\w+", passed))
+        body += [f"{k} = {v!r}" for k, v in _constants(step).items() if k in used]
+        body.append(f"step{index}({passed})")
     code = re.sub(r"\b([pn])(\d+)\b", r"\1[\2]", "\n    ".join([*body, "return"]))
     exec(f"def launch(stream, p, n):\n    {code}", scope)
     launch: Callable[..., None] = scope["launch"]

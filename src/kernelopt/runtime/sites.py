@@ -2,20 +2,64 @@
 
 import ast
 import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from .ledger import Ledger
+from .targets import Entry
 from .windows import Kernel, Library, Window, callee
 
+# An entry, with the function that launches its kernels.
+Plan = tuple[Entry, Callable[..., None]]
 
-def admits(entry: dict[str, Any], sizes: list[int]) -> bool:
+
+def admits(entry: Entry, sizes: list[int]) -> bool:
     ranges, ties = entry["sizes"], entry.get("in_proportion", ())
     return (
         all(low <= n <= high for n, (low, high) in zip(sizes, ranges))  # noqa: B905
         and not any(map(operator.mod, sizes, entry.get("multiples", ())))
         and all(sizes[a] * ranges[b][1] == sizes[b] * ranges[a][1] for a, b in ties)
     )
+
+
+def make_site(
+    ledger: Ledger, window: Window, plans: Sequence[Plan]
+) -> Callable[..., None]:
+    """Return the function that runs the first plan that fits, or the stock kernels."""
+    device, hits = window.launches[0].kernel.device, ledger.hits
+    pointers, sizes = list(window.pointers.values()), window.sizes
+    suspects, entries = window.suspects, [entry for entry, _ in plans]
+    written = [at for at, buffer in enumerate(suspects) if buffer in window.written]
+    if window.libraries:
+        from .library import is_as_verified
+
+    def overlaps(tensors: list[torch.Tensor]) -> bool:
+        memory = [tensors[at].untyped_storage().data_ptr() for at in suspects.values()]
+        return any(memory.count(memory[at]) > 1 for at in written)
+
+    def site(stream: int, *calls: tuple[Any, tuple[Any, ...]]) -> None:
+        p = [calls[step][1][position] for step, position in pointers]
+        n = [calls[step][1][position] for step, position in sizes]
+        for entry, launch in plans:
+            if n and not admits(entry, n):
+                continue
+            if window.libraries and not is_as_verified(
+                entry["library"], calls[window.libraries[0]][1], device
+            ):
+                continue
+            if len(suspects) < 2 or not overlaps(p):
+                hits[entry["name"]] += 1
+                return launch(stream, p, n)
+        for entry in entries:
+            ledger.fallbacks[entry["name"]] += 1
+        ledger.miss("verified for other sizes, flags or buffers", entries)
+        for kernel, arguments in calls:
+            kernel.run(*arguments, stream=stream)
+        return None
+
+    return site
 
 
 def _own_memory(tensor: torch.Tensor) -> torch.Tensor:

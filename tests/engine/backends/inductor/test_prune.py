@@ -8,55 +8,19 @@ import pytest
 from kernelopt.engine.backends.inductor import patch, prune
 from kernelopt.engine.backends.inductor.existing import ExistingReplacements
 from kernelopt.engine.backends.inductor.site import RegionSite
-from kernelopt.engine.core.measurements import Capture
-from kernelopt.engine.core.plan import Candidate, LaunchPlan, Library, Region, Step, View
-from kernelopt.engine.core.types import Environment, Job, Recipe, Stale, Target, TargetResult
+from kernelopt.engine.core.plan import Library, View
+from kernelopt.engine.core.types import Environment, Job, Stale, Target, TargetResult
 from kernelopt.engine.replacements import folders
-from kernelopt.engine.search.site import Winner
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
+from tests.support.folders import H200, NET, add, capture, commit, region, winner
 from tests.support.local_repo import FACTORY
 from tests.support.stopwatch import Stopwatch
 
 FOLDER = PurePosixPath("kernelopt_replacements")
-NET = Target("net.py:build", "net.py", factory="build")
 RENAMED = Target("net.py:make", "net.py", factory="make")
-H200 = Environment("2.13.0", "3.7.1", "3.11", "H200", 90, 4000.0, 132)
 H100, A100 = replace(H200, gpu="H100"), replace(H200, gpu="A100", capability=80)
 UPGRADED, NO_GPU = replace(H200, torch="2.14.1"), Environment("2.13.0", "3.7.1", "3.11")
-
-
-def plan(name):
-    step = Step("kernelopt_fused_add_0", (), {}, ("1", "1", "1"), {})
-    return LaunchPlan(f"import triton  # {name}\n", (step,))
-
-
-def region(kernels):
-    """Each letter is a kernel that takes 10 ms, launched at its place in the alphabet."""
-    start, time_ms = ord(kernels[0]) - ord("a"), 10.0 * len(kernels)
-    return Region(kernels, kernels, (), tuple(kernels), plan(""), (), (), (start,), 0, time_ms)
-
-
-def capture(*regions, on=H200):
-    return Capture(on, "", "net.py", tuple(map(region, regions)), time_ms=100.0)
-
-
-def winner(kernels, time_ms=5.0, name="old"):
-    candidate = Candidate(plan(name), Recipe("test"), name)
-    return Winner(
-        RegionSite(region(kernels), capture()), candidate, None, region(kernels).time_ms, time_ms
-    )
-
-
-def commit(root, changes):
-    for path, content in changes.items():
-        (root / path).parent.mkdir(exist_ok=True)
-        (root / path).write_bytes(content)
-
-
-def add(root, *regions, on=H200, name="old"):
-    winners = [winner(each, name=name) for each in regions]
-    commit(root, patch.build(Checkout(root), NET, capture(*regions, on=on), winners))
 
 
 def held(checkout):
@@ -96,7 +60,16 @@ def sweep(root, *runs, on=H200, stale=()):
 def test_a_run_or_a_refresh_removes_only_what_no_longer_applies(root, stale):
     checkout, [retired] = sweep(root, (NET, ["a", "c"], 0), stale=stale)
     assert held(checkout) == [("a", "old", "H200", "build")]
-    assert retired.kernels == ("b",) and checkout.patch[retired.file] is None
+    assert retired.kernels == ("b",) and checkout.read(retired.file)  # "a" has the same code
+
+
+def test_a_kernel_file_goes_with_the_last_entry_of_any_target_that_needs_it(root):
+    add(root, "c", "d", name="new")
+    add(root, "e", name="new", target=RENAMED)
+    checkout, [first, _] = sweep(root, (NET, ["a", "b"], 0))
+    assert checkout.read(first.file)
+    checkout, _ = sweep(root, (NET, ["a", "b"], 0), (RENAMED, [], 0))
+    assert checkout.patch[first.file] is None and len(held(checkout)) == 2
 
 
 @pytest.mark.parametrize("regions, on", [(["c"], H200), (["a", "b"], UPGRADED)])
@@ -269,8 +242,10 @@ def test_a_target_is_gone_only_for_certain(source, is_gone):
     [
         ("net.py", lambda old: old + b"import os\n"),
         ("net.py", lambda old: None),
-        ("*/runtime.py", lambda old: old + b"import os\n"),
-        ("*/manifest.json", lambda old: old.replace(b'"guard": "a"', b'"guard": "z"')),
+        ("*/runtime/folder.py", lambda old: old + b"import os\n"),
+        ("*/kernels/add*.py", lambda old: old + b"import os\n"),
+        ("*/.gitattributes", lambda old: old + b"* linguist-generated\n"),
+        ("*/targets/*.json", lambda old: old.replace(b'"guard": "a"', b'"guard": "z"')),
     ],
 )
 def test_a_patch_that_does_more_is_no_removal(root, pattern, edit):

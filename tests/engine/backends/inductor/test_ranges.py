@@ -100,7 +100,7 @@ def test_the_runtime_keeps_to_the_range_and_the_model_is_right_outside_it(net):
 
     request = replace(staged.request, target=replace(TARGET, factory="in_production"))
     launches = net.pool.confirmer.ask(request)
-    assert launches.hits == {entry.file: 2 * 3}  # batches 4, 7 and 16, each called twice
+    assert launches.hits == {entry.name: 2 * 3}  # batches 4, 7 and 16, each called twice
     assert any("other sizes" in miss for miss in launches.misses)
     assert model.judge(net.pool.confirmer.ask(ExamineModel(0, "model"))).passed
 
