@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from kernelopt.bot.discovery import kernels, source
+from kernelopt.bot.discovery.inputs import InputFinder, Inputs
 from kernelopt.bot.discovery.targets import deduplicate, list_known, list_skipped, load_config
 from kernelopt.bot.discovery.tree import SourceTree, find_dependents, is_source
 from kernelopt.bot.git.repository import Change, Repository
@@ -18,13 +19,16 @@ from kernelopt.engine.config import Config
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.types import Target
-from kernelopt.engine.replacements import folders
+from kernelopt.engine.replacements import folders, manifest
 
 _DEPENDENCY_FILE = re.compile(
     r"(^|/)((requirements|constraints).*\.(txt|in)|pyproject\.toml|environment\.ya?ml|[^/]+\.lock)$"
 )
 # A lock file gives the version on the line after the name.
 _DEPENDENCY = re.compile(rb"(?:torch|triton|helion)\b.*(?:\nversion.*)?")
+_KERNEL_IMPORT = re.compile(rb"^[ \t]*(?:from|import)\b.*\b(?:triton|helion)\b", re.MULTILINE)
+# A command that has kernels, and none of these, runs no model.
+_MODEL_HINTS = (".compile", "Module)", "transformers")
 
 log = logging.getLogger(__name__)
 
@@ -90,18 +94,24 @@ def _find_affected(
     edited = set(old_files)
     removed = {c.old for c in changes if c.old and is_source(c.old)} - tree.paths
     log.debug("edited files: %s; removed files: %s", sorted(edited), sorted(removed))
-    if not edited and not removed:
+    others = {path for c in changes for path in (c.old, c.new) if path and not is_source(path)}
+    changed = edited | removed | {p for p in others if manifest.FOLDER not in p.split("/")}
+    if not changed:
         return ()
     # A model that was removed together with its config entry is not reported.
     known = [t for t in list_known(tree, config) if t.path not in removed or t.path in proposed]
-    graph = tree.trace_imports((target.path for target in known), removed)
-    reached = find_dependents(graph, edited | removed)
+    finder = InputFinder(tree, changed)
+    inputs = [finder.find(target) for target in known]
+    graph = tree.trace_imports((path for each in inputs for path in each.all), removed)
+    reached = find_dependents(graph, changed)
     targets = [
         target
-        for target in known
-        if target.path in reached
-        and (not target.is_command or _affects_command(tree, target, edited | removed, removed))
+        for target, own in zip(known, inputs, strict=True)
+        if own.all & reached
+        and (not target.is_command or _affects_command(tree, own, changed, removed))
     ]
+    if not edited and not removed:
+        return tuple(targets)
     old_files.update((path, content or b"") for path, content in before.read(removed))
     affected = _add_stale_edits(tree, kernels.find_changed(tree, old_files), edited)
     targets += [attach_commands(kernel, config) for kernel in affected]
@@ -134,20 +144,22 @@ def _bumps_triton(repo: Repository, base_sha: str, head_sha: str, path: str) -> 
 
 
 def _affects_command(
-    tree: SourceTree, command: Target, changed: set[str], removed: set[str]
+    tree: SourceTree, inputs: Inputs, changed: set[str], removed: set[str]
 ) -> bool:
     """Return whether a command is affected as a whole. Changed kernels are targets of their own."""
-    if command.path in changed:
+    if any(path in inputs.named or not is_source(path) for path in inputs.all & changed):
         return True
-    graph = tree.trace_imports([command.path], removed)
-    if graph.keys().isdisjoint(tree.grep(".compile")):
+    graph = tree.trace_imports(inputs.all, removed)
+    mentions = tree.read(graph.keys() & tree.grep("triton", "helion"))
+    kernel_files = {path: code for path, code in mentions if code and _KERNEL_IMPORT.search(code)}
+    if kernel_files and graph.keys().isdisjoint(tree.grep(*_MODEL_HINTS)):
         return False
     kernels_only = {
         path
-        for path, content in tree.read(changed.intersection(tree.grep("triton", "helion")))
-        if not source.find_module_classes(content or b"")
+        for path in kernel_files.keys() & changed
+        if not source.find_module_classes(kernel_files[path])
     }
-    return command.path in find_dependents(graph, changed - kernels_only)
+    return not inputs.all.isdisjoint(find_dependents(graph, changed - kernels_only))
 
 
 def _read_edited(

@@ -14,6 +14,7 @@ from kernelopt.bot.discovery import source
 from kernelopt.bot.discovery.source import Dotted, Import, read_dotted
 
 SCRIPT = "<script>"  # the statements that define nothing
+_COMBINING = ("reduce", "associative_scan")  # Triton's functions that call an argument
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Definition:
     applications: set[tuple[Dotted, Dotted]] = field(default_factory=set)  # (f, x) for f(…)(x)
     has_launch: bool = False  # anything of the form a[b](c)
     returns_value: bool = False
+    calls_variable: bool = False  # it may call a function that it was given
 
 
 def read(content: bytes) -> dict[str, Definition]:
@@ -159,6 +161,9 @@ class _Reader:
             definition.applications.update(itertools.product(resolve_free({callee}), named))
         definition.has_launch |= found.has_launch
         definition.returns_value |= found.returns_value
+        definition.calls_variable |= any(
+            (len(name) == 1 and name[0] in own) or name[-1] in _COMBINING for name in found.called
+        )
         return own
 
 

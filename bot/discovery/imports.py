@@ -68,7 +68,7 @@ class ImportResolver:
         return next((file for file in files if file in self._paths), None)
 
     def _search_path(self, start: str, level: int, top: str) -> list[str]:
-        ancestors = [start, *_ancestors(start)]
+        ancestors = [start, *list_ancestors(start)]
         if level:
             return ancestors[level - 1 : level]
         if top in sys.stdlib_module_names:
@@ -81,11 +81,11 @@ class ImportResolver:
         return posixpath.join(folder, "__init__.py") in self._paths
 
     def _enclosing_packages(self, path: str) -> set[str]:
-        folders = filter(self._is_package, _ancestors(path))
+        folders = filter(self._is_package, list_ancestors(path))
         return {posixpath.join(folder, "__init__.py") for folder in folders}
 
 
-def _ancestors(path: str) -> Iterator[str]:
+def list_ancestors(path: str) -> Iterator[str]:
     """Yield the folders above a path, from the nearest to the root, which is ""."""
     while path:
         path = path.rpartition("/")[0]

@@ -51,7 +51,30 @@ def find_changed(tree: SourceTree, old_files: Mapping[str, bytes]) -> list[Targe
 
     kernels = Kernels(symbols, reached)
     unparsed = tree.read_text(path for path in reached & edited if not symbols.list_defined([path]))
-    return kernels.make_targets(kernels.find_affected(is_changed)) + [
+    affected, helpers = kernels.find_affected(is_changed)
+    affected |= _find_given(tree, symbols, kernels, helpers)
+    return kernels.make_targets(affected) + _list_unparsed(unparsed)
+
+
+def _find_given(
+    tree: SourceTree, symbols: Symbols, kernels: "Kernels", helpers: set[Symbol]
+) -> set[Symbol]:
+    """Return the kernels that may get one of these jit functions as an argument from a caller."""
+    if not helpers:
+        return set()
+    mentions = tree.grep(*sorted({helper.key.rpartition(".")[2] for helper in helpers}))
+    # A table or a selector may hand it on, so any file that imports one of those may pass it.
+    passing = {s.path for s in symbols.list_defined(mentions) if kernels.passes_on(s, helpers)}
+    if not passing:
+        return set()
+    graph = tree.trace_imports(tree.paths)
+    callers = find_dependents(graph, passing)
+    imported = build_graph(callers, lambda path: graph[path].used if path in graph else ())
+    return Kernels(symbols, imported.keys() & tree.grep(*_KERNEL_HINTS)).find_taking_functions()
+
+
+def _list_unparsed(unparsed: Iterable[tuple[str, str]]) -> list[Target]:
+    return [
         _make_target(path, name, kind)
         for path, text in unparsed
         for kind, name in _DECORATED.findall(text)
@@ -110,8 +133,14 @@ class Kernels:
         named = {(k.path, k.key.rpartition(".")[2], self.kind(k)) for k in kernels}
         return [_make_target(path, name, kind) for path, name, kind in sorted(named) if kind]
 
-    def find_affected(self, is_changed: Callable[[Symbol], bool]) -> set[Symbol]:
-        """Return the kernels whose code or launcher changed, or anything that those use."""
+    def find_affected(
+        self, is_changed: Callable[[Symbol], bool]
+    ) -> tuple[set[Symbol], set[Symbol]]:
+        """Return the kernels whose code or launcher changed, or anything that those use.
+
+        Return the helpers that changed in the same way, too.
+        """
+        helpers = {symbol for symbol in self.jit_functions() if not self.is_kernel(symbol)}
         kernels = set(filter(self.is_kernel, self.jit_functions()))
         launchers = set(filter(self._is_launcher, self._defined))
 
@@ -123,17 +152,31 @@ class Kernels:
             # Two kernels that one function launches do not depend on each other.
             return {s for s in used if not self.is_kernel(s) and not self._is_launcher(s)}
 
-        graph = build_graph(kernels | launchers, find_dependencies)
+        graph = build_graph(kernels | launchers | helpers, find_dependencies)
         dirty = find_leading_to(graph, filter(is_changed, graph))
         by_file = defaultdict(list)  # a test counts only for the kernels that it defines itself
         for launcher in dirty & launchers:
             by_file[launcher.path if is_test(launcher.path) else None].append(launcher)
-        return (dirty & kernels) | {
+        launched = {
             kernel
             for test, group in by_file.items()
             for kernel in self._find_launched(group)
             if test in (None, kernel.path)
         }
+        return (dirty & kernels) | launched, dirty & helpers
+
+    def passes_on(self, symbol: Symbol, helpers: set[Symbol]) -> bool:
+        """Return whether host code names one of the helpers, which it can only pass to a kernel."""
+        if self.kind(symbol) or self._symbols[symbol].form == "class":
+            return False
+        # A launcher's own kernels are affected already.
+        return bool(self._uses(symbol) & helpers) and not self._symbols[symbol].has_launch
+
+    def find_taking_functions(self) -> set[Symbol]:
+        """Return the kernels that may call an argument, themselves or in a helper."""
+        graph = build_graph(self.jit_functions(), lambda s: filter(self.kind, self._uses(s)))
+        calling = (symbol for symbol in graph if self._symbols[symbol].calls_variable)
+        return set(filter(self.is_kernel, find_leading_to(graph, calling)))
 
     def _find_launched(self, launchers: Iterable[Symbol]) -> set[Symbol]:
         """Return the kernels that they name, also through a table, an alias or a selector."""

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from kernelopt.bot.discovery import kernels, source
+from kernelopt.bot.discovery.inputs import InputFinder
 from kernelopt.bot.discovery.tree import SourceTree, find_dependents, is_test
 from kernelopt.bot.git.repository import Repository
 from kernelopt.engine import config as config_file
@@ -84,8 +85,10 @@ def _select(name: str, tree: SourceTree, known: Sequence[Target]) -> list[Target
         return [next((target for target in known if target.name == explicit.name), explicit)]
     if inside := [target for target in known if target.path in files]:
         return inside
-    reached = find_dependents(tree.trace_imports(target.path for target in known), files)
-    importers = [target for target in known if target.path in reached]
+    finder = InputFinder(tree)
+    inputs = [finder.find(target).all for target in known]
+    reached = find_dependents(tree.trace_imports(set().union(*inputs)), files)
+    importers = [target for target, own in zip(known, inputs, strict=True) if own & reached]
     if targets := importers or list_skipped(tree, files):
         return targets
     raise BadInput(f"{name} holds no model or kernel, and no target imports it")

@@ -59,6 +59,16 @@ class SourceTree:
                 text = importlib.util.decode_source(content or b"")
             yield path, text
 
+    def read_any(self, paths: Iterable[str]) -> Iterator[tuple[str, str]]:
+        """Yield each text file among `paths`, Python or not, unless it is too large."""
+        listed = ((path, self.entries.get(path)) for path in paths)
+        entries = {path: entry for path, entry in listed if entry and entry.is_file}
+        if not entries:
+            return
+        for path, content in zip(entries, self._repo.read_blobs(entries.values()), strict=True):
+            if len(content) <= MAX_SOURCE_BYTES and b"\0" not in content:
+                yield path, content.decode(errors="replace")
+
     def _grep(self, *words: str) -> Sequence[str]:
         """Return the Python files that contain any of the words."""
         flags = ("--files-with-matches", "--fixed-strings", "--null", "--no-color")

@@ -76,6 +76,7 @@ ModelPath = Annotated[
     str, _from_text(lambda text: values.parse_model(text).name), _spelled(r".*\.py(?::[^:]+)?")
 ]
 PythonFile = Annotated[str, _from_text(values.parse_python_file), _spelled(r".*\.py")]
+Pattern = Annotated[str, _from_text(values.parse_pattern)]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -113,6 +114,9 @@ class TargetEntry(
         "The dtype, if you call the model under torch.autocast."
     )
     compile: Compile | None = _key("The keywords that you pass to torch.compile.")
+    paths: list[Pattern] | None = _key(
+        "Further files whose changes reach it, as .gitignore patterns such as configs/**."
+    )
     activate_in: PythonFile | None = _key(
         "A file that production imports, to get the activating line and the replacement folder."
     )

@@ -43,7 +43,9 @@ def validate(content: bytes, filename: str) -> Config:
             raise index["targets", i].error(
                 f"{target.name} is listed twice: for other settings, give it a second factory"
             )
-        targets[target.name] = replace(target, **entry.given("model", "command"))
+        targets[target.name] = replace(
+            target, paths=tuple(entry.paths or ()), **entry.given("model", "command", "paths")
+        )
     llm = file.llm or Llm()
     search = file.given("targets", "llm", "skip_label", "blocking")
     settings = Settings(llm=llm.model, agents=AgentSettings(**llm.given("model")), **search)

@@ -82,6 +82,22 @@ def parse_python_file(text: str) -> str:
     return parse_model(text).path
 
 
+def parse_pattern(text: str) -> str:
+    """Return a pattern of `paths`, in the syntax of .gitignore."""
+    from pathspec import PathSpec  # only a config with `paths` waits for this import
+
+    pattern = re.sub(r"^(!?)\./", r"\1/", text)
+    if ".." in pattern.split("/"):
+        raise BadInput(f"{text!r:.200} is outside the repository: give the path from its root")
+    if re.search(r"\\[^*?\[\]!# ]|[{,\n]", pattern):
+        raise BadInput(f"{text!r:.200} is not one pattern with / between folders, such as a/*.yaml")
+    try:
+        PathSpec.from_lines("gitignore", [pattern])
+    except (ValueError, re.error) as error:
+        raise BadInput(f"{text!r:.200} is not a pattern such as configs/**") from error
+    return pattern
+
+
 def command_target(command: str, default_path: str = ".") -> Target:
     """Return a command's target. Its path is its script, so only changes reaching that run it."""
     words = (word.partition("::")[0].strip("'\"") for word in command.split())

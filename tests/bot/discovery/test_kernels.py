@@ -233,13 +233,56 @@ def test_a_kernel_is_skipped_until_a_command_may_run_it(repo):
     ("script", "path", "expected"),
     [
         ("import net", "bench.py", (BENCH,)),
-        ("import net", "net.py", ()),
-        ("import net, torch\ntorch.compile(net.f)", "net.py", (BENCH,)),
+        ("import net", "net.py", (BENCH,)),
+        ("import net, triton", "net.py", ()),
+        ("import net, triton\nclass Net(nn.Module): pass", "net.py", (BENCH,)),
+        ("import net, triton\ntorch.compile(net.f)", "net.py", (BENCH,)),
     ],
 )
-def test_a_command_is_named_for_its_script_or_for_what_it_compiles(repo, script, path, expected):
+def test_a_command_is_named_for_its_script_or_for_the_model_that_it_runs(
+    repo, script, path, expected
+):
     shas = repo.change({"bench.py": script, "net.py": ""}, {path: "f = 1"})
     assert changes.find_targets(repo.repository, *shas, Config(targets=(BENCH,))) == expected
+
+
+TAKES_A_FUNCTION = """\
+import triton
+
+@triton.jit
+def apply(x, F):
+    triton.language.store(x, F(1))
+
+@triton.jit
+def plain(x):
+    triton.language.store(x, 1)
+
+def run(x, function):
+    apply[(1,)](x, function)
+    plain[(1,)](x)
+"""
+GELU = "import triton\n@triton.jit\ndef gelu(x):\n    return x * 2\n"
+
+
+@pytest.mark.parametrize(
+    ("callers", "expected"),
+    [
+        ({"app.py": "import ops, acts\nops.run(0, acts.gelu)"}, ["ops.py:apply"]),
+        (
+            {
+                "table.py": "from acts import gelu as g\nACTS = {'gelu': g}",
+                "app.py": "import ops, table\ndef f(x, name): ops.run(x, table.ACTS[name])",
+            },
+            ["ops.py:apply"],
+        ),
+        ({"app.py": "import ops, acts\nops.run(0, None)"}, []),
+    ],
+    ids=["argument", "table", "not passed"],
+)
+def test_a_helper_reaches_the_kernels_that_a_caller_passes_it_to(repo, callers, expected):
+    before = {"ops.py": TAKES_A_FUNCTION, "far.py": TAKES_A_FUNCTION, "acts.py": GELU, **callers}
+    found = named(repo, before, {"acts.py": GELU.replace("2", "3")})
+    assert [name for name, _ in found] == expected
 
 
 def test_a_copy_of_helion_in_the_repository_does_not_make_its_kernels_tritons(repo):
