@@ -167,6 +167,7 @@ class Region:
     # The same launches at smaller sizes, largest first. Those between the cases have no starts.
     smaller: tuple["Region", ...] = ()
     bodies: tuple[str, ...] = ()  # digests of its kernels' text, which the runtime can find quickly
+    sources: tuple[str, ...] = ()  # the user's lines that it comes from, as FILE:LINE, where known
 
     @cached_property
     def id(self) -> str:

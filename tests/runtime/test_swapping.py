@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 pytestmark = pytest.mark.xdist_group("runtime")
@@ -61,3 +63,27 @@ def test_an_unmatched_model_runs_its_stock_code_and_compiles_as_fast(facts, use,
     wrapper = facts[use]["wrapper"]
     assert "triton_" in wrapper and "kernelopt" not in wrapper.split("def call")[1]
     assert len(facts[use]["misses"]) == misses and facts[use]["share"] < 0.01
+
+
+@pytest.mark.parametrize(
+    "use, launches, fallbacks, cause",
+    [
+        ("cold", 1, 0, None),
+        ("dynamic", 2, 2, "other sizes"),
+        ("other torch", 0, 0, "torch 2.0.0"),
+        ("broken kernel", 0, 0, "SyntaxError"),
+        ("behind a copy that misses", 0, 0, "other shapes"),
+    ],
+)
+def test_the_status_says_what_ran_and_why_the_rest_did_not(facts, use, launches, fallbacks, cause):
+    [entry] = facts[use]["status"]["replacements"]
+    assert (entry["launches"], entry["fallbacks"]) == (launches, fallbacks)
+    assert cause in entry["reason"] if cause else entry["reason"] is None
+
+
+def test_an_entry_names_the_line_that_it_comes_from(patched):
+    [file] = patched["static"].glob("*/targets/*.json")
+    [entry] = json.loads(file.read_text())["replacements"]
+    lines = (patched["static"] / "net.py").read_text().splitlines()
+    [at] = [at for at, line in enumerate(lines, 1) if ".cos().sum(0)" in line]
+    assert entry["sources"] == [f"net.py:{at}"]

@@ -53,6 +53,7 @@ def use(*checkouts, batches=(20,), env=None, **options):
     return {
         "hits": sum(runtime.hits.total() for runtime in PyCodeCache._kernelopt_runtimes.values()),
         "log": list(messages),
+        "status": PyCodeCache._kernelopt_runtimes[checkouts[-1] / FOLDER].status(),
         "from_cache": counters["inductor"]["fxgraph_cache_hit"] > 0,
         "wrapper": Path(last_wrapper().__file__).read_text(),
     }

@@ -68,6 +68,7 @@ def _entry(winner: RegionWinner, target: Target, capture: Capture) -> Entry:
     kin = [region, *(other for other in capture.regions if other.family == region.family)]
     return Entry(
         name=entry_name(winner),
+        sources=region.sources,
         file=stored.file,
         recipe=winner.candidate.recipe,
         description=winner.candidate.description,

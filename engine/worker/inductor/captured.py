@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,8 @@ from typing import Any
 import torch
 
 from kernelopt.engine.core.measurements import Capture
-from kernelopt.engine.core.plan import LaunchPlan
-from kernelopt.engine.worker.inductor import between, regenerate, replay, tap
+from kernelopt.engine.core.plan import LaunchPlan, Region
+from kernelopt.engine.worker.inductor import between, origins, regenerate, replay, tap
 from kernelopt.engine.worker.inductor.trace import Trace
 from kernelopt.engine.worker.measure.inputs.storage import DRAWN_TYPES
 from kernelopt.engine.worker.model.workload import Workload
@@ -43,7 +44,7 @@ class CapturedModel:
 
     def capture(self) -> Capture:
         workload, trace = self._workload, self._trace
-        found = [each.region for each in self._found]
+        found = [self._with_sources(each.region) for each in self._found]
         regions = tuple(region for region in found if not region.library)
         covered = {call for r in regions for each in (r, *r.smaller) for call in each.calls}
         launches = sum(not event.site.is_library for event in trace.events)
@@ -65,6 +66,10 @@ class CapturedModel:
             library_regions=tuple(region for region in found if region.library),
             peak_bytes=self._peak_bytes,
         )
+
+    def _with_sources(self, region: Region) -> Region:
+        traces = (self._trace.stack_traces[call] for call in sorted(region.calls))
+        return replace(region, sources=origins.find_sources(self._workload.root, traces))
 
     def load_replay(self, region: str) -> replay.RegionReplay:
         """Return a region's replay. Only one region's tensors are held at a time."""

@@ -12,6 +12,7 @@ import torch
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Buffer, Library, Pointer, Region, View
 from kernelopt.engine.core.types import LibraryCall
+from kernelopt.engine.worker.inductor import origins
 from kernelopt.engine.worker.inductor.plans import build_plan, is_plannable
 from kernelopt.engine.worker.inductor.tap import Call, Taps, WrapperLine
 from kernelopt.engine.worker.system import device, tensors
@@ -178,11 +179,13 @@ class Trace:
     def __init__(self, taps: Taps, run: Callable[[], object]) -> None:
         self._taps, self.run = taps, run
         self.events: list[Event] = []
+        self.stack_traces: list[str] = []  # one for each event
         self.times_ms: list[float] | None = None
         with taps.listen(self._record):
             run()
 
     def _record(self, call: Call) -> Any:
+        self.stack_traces.append(origins.get_stack_trace())
         if known := LIBRARY.fullmatch(call.site.name):
             result = call.run()
             first = result[0] if isinstance(result, tuple) else result
