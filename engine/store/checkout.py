@@ -39,6 +39,18 @@ class Checkout:
                 (names.discard if content is None else names.add)(file.name)
         return sorted(names)
 
+    def follow_line(self, source: str) -> str:
+        """Return where a FILE:LINE of the original files is, once the patch has moved it."""
+        path, _, line = source.rpartition(":")
+        if path in self.patch:
+            old, new = _lines(self.original.read(path)), _lines(self.patch[path])
+            for before, after, count in difflib.SequenceMatcher(
+                None, old, new
+            ).get_matching_blocks():
+                if before < int(line) <= before + count:
+                    return f"{path}:{int(line) + after - before}"
+        return source
+
     def hash_file(self, path: str) -> str:
         """Return the file's SHA-256, or "" if it cannot be read. A missing file counts as empty."""
         with ignoring(f"hashing {path}", BadInput):  # such as a link that leads out of the checkout

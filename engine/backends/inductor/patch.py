@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import PurePosixPath
 
@@ -49,14 +50,13 @@ def build(
         or not folders.belongs_to(checkout, record, target, capture.environment)
         or not any(taken & region.calls for region in folders.regions_served(record, capture))
     ]
-    files: dict[str, bytes] = {}
-    for winner in winners:
-        records.append(_entry(winner, target, capture))
-        files |= kernels.store(winner.candidate.plan).files
     activated = add_activation(checkout.read(capture.module_path) or b"")
-    after = folders.renew(
-        checkout.patched({capture.module_path: activated}), folder, records, files
-    )
+    after, files = checkout.patched({capture.module_path: activated}), dict[str, bytes]()
+    for winner in winners:
+        sources = tuple(map(after.follow_line, winner.site.region.sources))
+        records.append(replace(_entry(winner, target, capture), sources=sources))
+        files |= kernels.store(winner.candidate.plan).files
+    after = folders.renew(after, folder, records, files)
     return {path: new for path, new in after.patch.items() if new != checkout.read(path)}
 
 
@@ -68,7 +68,6 @@ def _entry(winner: RegionWinner, target: Target, capture: Capture) -> Entry:
     kin = [region, *(other for other in capture.regions if other.family == region.family)]
     return Entry(
         name=entry_name(winner),
-        sources=region.sources,
         file=stored.file,
         recipe=winner.candidate.recipe,
         description=winner.candidate.description,
