@@ -12,6 +12,7 @@ from typing import Any
 
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.types import Target
 from kernelopt.engine.replacements.manifest import Entry, Record
 
 TARGETS = "targets"
@@ -85,7 +86,7 @@ def render(records: Sequence[Record]) -> bytes:
     environments = sorted({_environment_of(record) for record in records}, key=str)
     data: dict[str, Any] = {
         "version": VERSION,
-        "target": _encode(target),
+        "target": _encode_target(target),
         "verified_on": [dict(zip(_ENVIRONMENT, each, strict=True)) for each in environments],
         **{section: [] for section in SECTIONS},
     }
@@ -100,6 +101,12 @@ def render(records: Sequence[Record]) -> bytes:
 
 def _environment_of(record: Record) -> tuple[Any, ...]:
     return tuple(getattr(record, name) for name in _ENVIRONMENT)
+
+
+def _encode_target(target: Target) -> dict[str, Any]:
+    """Leave out what is at its default, so that a setting in a later release changes no file."""
+    defaults = codec.encode(Target("", "")) | {"name": None, "path": None}
+    return {key: it for key, it in codec.encode(target).items() if it != defaults[key]}
 
 
 def _encode(value: Any) -> Any:

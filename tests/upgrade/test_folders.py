@@ -68,16 +68,23 @@ def test_it_activates_untouched_and_migrated_in_one_process(project, tmp_path):
 
 
 def test_check_puts_it_through_the_gates(project):
+    """Only a CPU's entry can be checked here, as far as gate 3, which needs it to launch."""
+    (project / "pretend_gpu.py").write_text("")
+    manifest = project / FOLDER / "manifest.json"
+    text = manifest.read_text().replace('"a pretend GPU"', "null")
+    manifest.write_text(text.replace('"capability": 90', '"capability": null'))
     before = sorted(project.rglob("*"))
     code, result = kernelopt("check", "--repo", project)
-    assert (code, [target["status"] for target in result["targets"]]) == (0, ["current"]), result
+    assert code == 3 and "the performance gate" in result["targets"][0]["reason"], result
     assert sorted(project.rglob("*")) == before
 
 
 def test_a_search_has_it_as_its_baseline_and_migrates_it(project, tmp_path):
     """A second kernel is added to the model, so that there is something left to win."""
     net = project / "net.py"
-    net.write_text(net.read_text().replace(").relu()", ").relu() @ weight.T + x.sin()"))
+    net.write_text(
+        net.read_text().replace("(x @ weight).relu()", "((x @ weight).relu() @ weight.T).sin()")
+    )
     code, result = kernelopt("optimize", f"{net}:build", "--out", tmp_path / "run")
     [target] = result["targets"]
     assert (code, target["outcome"], result["retired"]) == (0, "improved", []), target["reason"]
