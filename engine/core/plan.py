@@ -8,7 +8,7 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -30,7 +30,8 @@ class Argument:
     type: str  # as in a Triton signature: *fp32, i32
     value: str  # a pointer, a scratch buffer or an expression
     divisible: bool = False  # the compiler may assume a multiple of 16
-    rows: tuple[int, int] | None = None  # for a `tensordesc<…>`: how many, and their length
+    # For a `tensordesc<…>`: how many rows, which may be an expression, and their length.
+    rows: tuple[int | str, int] | None = None
 
     KEY_FIELDS = "name type value divisible rows"
 
@@ -111,6 +112,28 @@ class Library:
 
     KEY_FIELDS = "function operands result arguments keywords allows_tf32 position"
 
+    @property
+    def views(self) -> tuple[View, ...]:
+        return (*self.operands, self.result)
+
+    @property
+    def batch(self) -> int:
+        """Return the result's first dimension: a matmul's rows, or its matrices or images."""
+        return self.result.shape[0]
+
+    def find_batched(self, other: "Library") -> tuple[int, ...]:
+        """Return the positions of the views whose first dimension differs in the other call."""
+        pairs = enumerate(zip(self.views, other.views, strict=False))
+        return tuple(at for at, (ours, theirs) in pairs if ours.shape[:1] != theirs.shape[:1])
+
+    def with_batch(self, batch: int, batched: Collection[int]) -> "Library":
+        """Return the call with another first dimension for the views at those positions."""
+        *operands, result = (
+            replace(view, shape=(batch, *view.shape[1:])) if at in batched else view
+            for at, view in enumerate(self.views)
+        )
+        return replace(self, operands=tuple(operands), result=result)
+
 
 # Changes to the arithmetic that gate 1 allows only in our own templates. split-fp16 is fp16x3.
 Scheme = Literal["split-fp16", "algebra"]
@@ -155,7 +178,7 @@ class Region:
 
     guard: str  # exact: with `sizes`, this alone authorizes a swap
     family: str  # ignores sizes
-    sizes: tuple[int, ...]
+    sizes: tuple[int, ...]  # the last is the library call's batch, if that is dynamic
     kernels: tuple[str, ...]
     baseline: LaunchPlan  # its launches alone
     buffers: tuple[Buffer, ...]

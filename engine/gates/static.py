@@ -78,7 +78,7 @@ def check_memory(region: Region, plan: LaunchPlan, peak_bytes: int, growth: floa
 def _list_pointers(region: Region) -> list[Argument]:
     """Return the pointer arguments of the region's own launches and of its library call."""
     given = [a for step in region.baseline.steps for a in step.arguments if a.is_pointer]
-    for view in (*region.library.operands, region.library.result) if region.library else ():
+    for view in region.library.views if region.library else ():
         given.append(Argument("", f"*{TRITON_TYPES.get(view.dtype)}", view.buffer, view.is_aligned))
     return given
 
@@ -179,11 +179,12 @@ def _check_pointer(region: Region, plan: LaunchPlan, argument: Argument, stores:
 
 
 def _check_descriptor(
-    region: Region, plan: LaunchPlan, argument: Argument, rows: Sequence[int]
+    region: Region, plan: LaunchPlan, argument: Argument, rows: Sequence[int | str]
 ) -> None:
+    described = math.prod(evaluate(str(size), region.size_names) for size in rows)
     for scratch in plan.scratch:
         kind = rf"tensordesc<{TRITON_TYPES[scratch.dtype]}\[\d+, \d+\]>"
-        fits = math.prod(rows) <= evaluate(scratch.numel, region.size_names)
+        fits = described <= evaluate(scratch.numel, region.size_names)
         if scratch.name == argument.value and fits and re.fullmatch(kind, argument.type):
             return
     raise Refusal("contract", f"{argument.name} describes no scratch buffer")

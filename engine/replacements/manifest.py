@@ -84,6 +84,8 @@ class Entry(Record):
     in_proportion: tuple[tuple[int, int], ...] = ()
     # Its region's, and those of each one left alone. With none, its names alone lead to a parse.
     bodies: tuple[tuple[str, ...], ...] = ()
+    # Those of the library call's operands and result whose first dimension is the last size.
+    batched: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if not self.file.removeprefix(f"{KERNELS}/").removesuffix(".py").isidentifier():
@@ -104,13 +106,20 @@ class Entry(Record):
         return (*self.replaces, codec.digest(self.library))
 
     def admits(self, sizes: tuple[int, ...]) -> bool:
+        # An older entry has no range for a library call's batch, and `library` fixes it.
         ranges, ties = self.sizes, self.in_proportion
         return (
-            all(low <= n <= high for n, (low, high) in zip(sizes, ranges, strict=True))
+            all(low <= n <= high for n, (low, high) in zip(sizes, ranges, strict=False))
             and not any(map(operator.mod, sizes, self.multiples))
             and all(sizes[a] * ranges[b][1] == sizes[b] * ranges[a][1] for a, b in ties)
         )
 
+    def takes_over(self, call: Library | None) -> bool:
+        """Tell whether that is its library call, at whichever batch."""
+        if self.library and call:
+            return self.library.with_batch(call.batch, self.batched) == call
+        return self.library == call
+
     def serves(self, guard: str, sizes: tuple[int, ...], library: Library | None) -> bool:
         """Tell whether it applies. A guard covers neither a library call nor dynamic sizes."""
-        return (self.guard, self.library) == (guard, library) and self.admits(sizes)
+        return self.guard == guard and self.takes_over(library) and self.admits(sizes)

@@ -66,6 +66,7 @@ def _entry(winner: RegionWinner, target: Target, capture: Capture) -> Entry:
     # For each dynamic size, these are the values that it was verified at.
     sizes = list(zip(*(each.region.sizes for each in (winner.site, *winner.below)), strict=True))
     kin = [region, *(other for other in capture.regions if other.family == region.family)]
+    call, smallest = region.library, (winner.site, *winner.below)[-1].region.library
     return Entry(
         name=entry_name(winner),
         file=stored.file,
@@ -83,7 +84,8 @@ def _entry(winner: RegionWinner, target: Target, capture: Capture) -> Entry:
         family=region.family,
         left_alone=tuple(sorted({other.guard for other in kin} - {region.guard})),
         plan=stored.launches,
-        library=region.library,
+        library=call,
+        batched=call.find_batched(smallest) if call and smallest else (),
         multiples=tuple(math.gcd(*seen) or 1 for seen in sizes),
         in_proportion=tuple(_in_proportion(sizes)),
         bodies=tuple(sorted({other.bodies for other in kin})),

@@ -32,7 +32,8 @@ class Survey:
     calls: tuple[Library, ...] = ()  # the library calls in those regions
 
     def has_use_for(self, entry: Entry) -> bool:
-        if not entry.is_for_versions(self.environment) or entry.library not in (None, *self.calls):
+        has_its_call = any(map(entry.takes_over, (None, *self.calls)))
+        if not (entry.is_for_versions(self.environment) and has_its_call):
             return False
         return any(entry.guard == guard and entry.admits(sizes) for guard, sizes in self.regions)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from kernelopt.engine.codegen.emit.kernel import COMBINERS, Emitter
 from kernelopt.engine.codegen.ir import Dim, Layout, Stage, Tiling, Unsupported
 from kernelopt.engine.codegen.ir.values import Gather
-from kernelopt.engine.codegen.passes.dynamic_sizes import Pinned
+from kernelopt.engine.codegen.passes.dynamic_sizes import SAMPLES, find_batch
 from kernelopt.engine.core.plan import Argument, LaunchPlan, Region, Scratch, Step, make_module
 from kernelopt.engine.gates.static import pointer_argument
 
@@ -25,17 +26,22 @@ class PlanBuilder:
 
     def __init__(self, region: Region) -> None:
         self._region = region
-        self._batch = region.batch if isinstance(region, Pinned) else None
+        self._batch = find_batch(region)
         self._scratch: list[Scratch] = []
         self._steps: list[Step] = []
         self._kernels: list[str] = []
         self.helpers: dict[str, None] = {}  # the source of the jit functions that kernels call
         self._tilings: dict[int, tuple[Tiling, dict[Dim, str]]] = {}  # by step
 
-    def add_scratch(self, dtype: str, numel: int) -> str:
+    def add_scratch(self, dtype: str, numel: object) -> str:
         """Add a scratch buffer, and return its pointer."""
-        self._scratch.append(Scratch(f"scratch{len(self._scratch)}", dtype, str(numel)))
-        return self._scratch[-1].name
+        name = f"scratch{len(self._scratch)}"
+        self._scratch.append(Scratch(name, dtype, self.write_size(numel)))
+        return name
+
+    def write_size(self, count: object) -> str:
+        """Return a number, or a kernel's code for one, as a size expression."""
+        return self._batch.write_size(str(count)) if self._batch else str(count)
 
     def make_argument(self, name: str, buffer: str) -> Argument:
         return pointer_argument(self._region, self._scratch, buffer, name)
@@ -51,9 +57,6 @@ class PlanBuilder:
             self.add_stage(kernel.setup, Layout(kernel.setup).list_tilings()[0])
         pointers = sorted(kernel.pointers.items(), key=lambda p: (p[1][0], len(p[1]), p[1]))
         arguments, grid = [self.make_argument(name, to) for to, name in pointers], kernel.programs
-        if self._batch and tiling.per_sample:
-            arguments.append(samples := self._batch.argument)
-            grid = grid.replace(samples.name, f"({samples.value})")
         self._tilings[len(self._steps)] = tiling, kernel.blocks
         title = self._region.baseline.steps[-1].kernel.rpartition("_")[0]
         blocks = dict.fromkeys(kernel.blocks.values())
@@ -65,13 +68,15 @@ class PlanBuilder:
         body: str,
         arguments: Sequence[Argument],
         constants: Mapping[str, Any],
-        grid: Sequence[int | str],
+        grid: Sequence[object],
         warps: int = 1,
         stages: int = 1,
         **flags: bool,
     ) -> None:
         """Add a launch of a kernel that is already written. `flags` are for the compiler."""
         name = f"{title}_{len(self._steps)}"
+        if self._batch and re.search(rf"\b{SAMPLES}\b", body):
+            arguments = [*arguments, self._batch.argument]
         parameters = [*(a.name for a in arguments), *(f"{c}: tl.constexpr" for c in constants)]
         self._kernels.append(f"@triton.jit\ndef {name}({', '.join(parameters)}):\n{body}")
         asserts = "tl.device_assert" in body
@@ -82,7 +87,7 @@ class PlanBuilder:
         kernel: str,
         arguments: Sequence[Argument],
         constants: Mapping[str, Any],
-        grid: Sequence[int | str],
+        grid: Sequence[object],
         warps: int = 1,
         stages: int = 1,
         **flags: bool,
@@ -91,7 +96,7 @@ class PlanBuilder:
         baseline = self._region.baseline.steps
         own = {"num_warps": warps, "num_stages": stages, "debug": False}
         options = {**(baseline[-1].options if baseline else {}), **own, **flags}
-        x, y, z = map(str, (*grid, 1, 1)[:3])
+        x, y, z = map(self.write_size, (*grid, 1, 1)[:3])
         self._steps.append(Step(kernel, tuple(arguments), dict(constants), (x, y, z), options))
 
     def build(self, config: BlockConfig | None = None) -> LaunchPlan:

@@ -8,6 +8,7 @@ from kernelopt.engine.codegen.ir import Stage, Unsupported, require, values
 from kernelopt.engine.codegen.ir.index import Axis, Index, cdiv, extent
 from kernelopt.engine.codegen.ir.operators import FP32, Operator
 from kernelopt.engine.codegen.ir.values import TRUE, Load, Op, Reduce, Value
+from kernelopt.engine.codegen.library.batch import Varying
 from kernelopt.engine.codegen.library.call_site import find_loads, fold_prologue, fuse_steps
 from kernelopt.engine.codegen.library.choice import Choice
 from kernelopt.engine.codegen.library.template_calls import launch_template
@@ -94,7 +95,7 @@ def _plan_means(region: Region, library: Library) -> LaunchPlan:
     output = {"BIAS_STRIDES": bias_strides, "RESULT_STRIDE": library.result.stride[0]}
     blocks = {"DEPTH_BLOCK": choose_block(k, 32, 1024)}
     blocks["COLUMN_BLOCK"] = choose_block(columns, 32, 1024)
-    rows = left.shape[:1]
+    rows = [Varying() if region.smaller else left.shape[0]]
     launch_template(builder, "mean_of_product", buffers, sizes | strides | output, blocks, rows, 4)
     return replace(builder.build(), scheme="algebra")
 

@@ -1,12 +1,12 @@
 """Computes fp32 attention as two fp16x3 GEMMs, with the scores in scratch between them."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
 from kernelopt.engine.codegen.ir import require
 from kernelopt.engine.codegen.library import matmul
+from kernelopt.engine.codegen.library.batch import count_points, is_batch
 from kernelopt.engine.codegen.library.call_site import CallSite, make_plain_epilogue, read_call_site
 from kernelopt.engine.codegen.library.choice import Choice
 from kernelopt.engine.codegen.library.template_calls import launch_template
@@ -42,13 +42,15 @@ def _make_choice(site: CallSite, method: matmul.Method, config: matmul.Config) -
     options, shape = library_calls.get_attention_options(library), (*batches, queries, keys)
     scale, block = options.get("scale"), choose_block(keys, 32, MAX_KEYS)
     sizes = {"QUERIES": queries, "KEYS": keys, "SCALE": width**-0.5 if scale is None else scale}
-    scratch = builder.add_scratch("float32", math.prod(shape))
+    rows, has_batch = count_points(*site.epilogue.axes[:-1]), is_batch(site.epilogue.axes[0])
+    scratch = builder.add_scratch("float32", rows * keys)
     scores = View.make_contiguous(scratch, query.dtype, shape)
     first = Library("scores", (query, _transpose(key)), scores)
-    scoring = matmul.Matmul(builder, first, make_plain_epilogue(scores), method, config)
+    stored = make_plain_epilogue(scores, has_batch=has_batch)
+    scoring = matmul.Matmul(builder, first, stored, method, config)
     scoring.write()
     sizes["IS_CAUSAL"] = bool(options.get("is_causal"))
-    buffers, grid = {"scores": scores.buffer}, [math.prod(shape[:-1])]
+    buffers, grid = {"scores": scores.buffer}, [rows]
     warps = choose_block(block // 512, 1, 32)
     launch_template(builder, "softmax_in_place", buffers, sizes, {"KEY_BLOCK": block}, grid, warps)
     second = Library("weighted_sum", (scores, value), library.result)

@@ -11,6 +11,7 @@ from kernelopt.engine.codegen.ir.index import Axis, Index, apply_strides, extent
 from kernelopt.engine.codegen.ir.values import TRUE, Gather, Load, Value, to_fp32
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.passes.activations import use_fast_math
+from kernelopt.engine.codegen.passes.dynamic_sizes import BATCH_AXIS, find_batch, pin_sizes
 from kernelopt.engine.codegen.passes.fuse import fuse
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.plan import Library, Region, Step, View
@@ -80,11 +81,15 @@ def read_call_site(region: Region) -> CallSite:
 
 
 def fuse_steps(region: Region, steps: Sequence[Step]) -> Stage:
-    return fuse(replace(region, baseline=replace(region.baseline, steps=tuple(steps))))
+    """Return the steps as one stage, at the region's own sizes."""
+    baseline = replace(region.baseline, steps=tuple(steps))
+    return fuse(pin_sizes(replace(region, baseline=baseline, smaller=())))
 
 
-def make_axes(shape: Sequence[int]) -> tuple[Axis, ...]:
-    return tuple(Axis(f"dim{at}", size) for at, size in enumerate(shape))
+def make_axes(shape: Sequence[int], *, has_batch: bool = False) -> tuple[Axis, ...]:
+    """Return an axis for each dimension. With a batch, each launch says where the first ends."""
+    first, *others = (Axis(f"dim{at}", size) for at, size in enumerate(shape))
+    return (replace(first, name=BATCH_AXIS) if has_batch else first, *others)
 
 
 def fold_prologue(region: Region) -> Library:
@@ -136,8 +141,8 @@ def _solve(index: Index, axes: Sequence[Axis], strides: Sequence[int]) -> dict[A
     return solved
 
 
-def make_plain_epilogue(result: View) -> Epilogue:
-    axes = make_axes(result.shape)
+def make_plain_epilogue(result: View, *, has_batch: bool) -> Epilogue:
+    axes = make_axes(result.shape, has_batch=has_batch)
     load = Load(result.buffer, apply_strides(axes, result.stride), TRUE, "0.0")
     stage = Stage((Store(result.buffer, load.index, load),))
     return Epilogue(stage, axes, (1,) * len(axes), {load: (0,) * len(axes)})
@@ -145,8 +150,9 @@ def make_plain_epilogue(result: View) -> Epilogue:
 
 def _read_epilogue(region: Region, call: Library) -> Epilogue:
     result, steps = call.result, region.baseline.steps[call.position :]
+    has_batch = bool(find_batch(region))
     if not steps:
-        return make_plain_epilogue(result)
+        return make_plain_epilogue(result, has_batch=has_batch)
     stage = fuse_steps(region, steps)
     stage = rewrites.unroll(stage, rewrites.find_unrollable(stage.reductions, MAX_WINDOW))
     require(stage.is_pointwise, "a reduction follows the call")
@@ -157,7 +163,8 @@ def _read_epilogue(region: Region, call: Library) -> Epilogue:
     pitch = tuple(_find_pitch(walk, *dim) for dim in zip(result.shape, result.stride, strict=True))
     reach = [max(column) for column in zip(*taps, strict=True)]
     dims = zip(result.shape, reach, pitch, strict=True)
-    axes = make_axes([(size - 1 - farthest) // step + 1 for size, farthest, step in dims])
+    shape = [(size - 1 - farthest) // step + 1 for size, farthest, step in dims]
+    axes = make_axes(shape, has_batch=has_batch)
     computed = len(taps) * extent(axes)
     require(computed <= MAX_RECOMPUTED * math.prod(result.shape), "its windows overlap")
     if any(store.index.axes != walk.axes for store in stage.stores):

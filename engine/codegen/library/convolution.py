@@ -7,11 +7,13 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
+from kernelopt.engine.codegen.emit.code import MAX_INT32_OFFSET
 from kernelopt.engine.codegen.ir import Stage, Unsupported, require
 from kernelopt.engine.codegen.ir.index import Axis, cdiv, extent, unflatten
 from kernelopt.engine.codegen.ir.operators import Operator
 from kernelopt.engine.codegen.ir.values import TRUE, Load, Value, not_negative, op
 from kernelopt.engine.codegen.library import packing
+from kernelopt.engine.codegen.library.batch import Count, count_blocks, count_points
 from kernelopt.engine.codegen.library.call_site import CallSite, read_call_site
 from kernelopt.engine.codegen.library.choice import Choice
 from kernelopt.engine.codegen.library.spatial_axes import SpatialAxis, find_spatial_axes, pad_to_3d
@@ -132,13 +134,13 @@ class Convolution:
     def __init__(self, site: CallSite, variant: Variant) -> None:
         self._site, self._builder = site, PlanBuilder(site.region)
         library, method, config = site.call, variant.method, variant.config
-        self._source = library.operands[0]
+        self._source, (image, channel) = library.operands[0], site.epilogue.axes[:2]
         if variant.packs_input:
-            self._source = packing.pack_input(self._builder, library, in_tf32=method == "tf32")
+            images, in_tf32 = count_points(image), method == "tf32"
+            self._source = packing.pack_input(self._builder, library, images, in_tf32=in_tf32)
         self._spatial = find_spatial_axes(site, self._source)
         # Two phases in one tile fill whole lines, where each alone writes every other element.
         self._paired = [self._spatial[-1].phase] if variant.pairs_phases else []
-        image, channel = site.epilogue.axes[:2]
         groups = library.keywords["groups"]
         self._inputs, self._outputs = self._source.shape[1] // groups, channel.extent // groups
         # A direct tile of a depthwise convolution spans groups. All others stay within one.
@@ -149,6 +151,9 @@ class Convolution:
         self._images = [image] if extent(self._pixels) >= LARGE_IMAGE else []
         self._pixels += [] if self._images else [image]
         require(extent(self._pixels) >= 2, "it has one pixel")
+        require(
+            extent([*self._paired, *self._pixels]) <= MAX_INT32_OFFSET, "it has too many pixels"
+        )
         min_block = 1 if method == "direct" else 16
         phases = extent(self._paired)
         block_m = phases * choose_block(extent(self._pixels), min_block, config.block_m // phases)
@@ -217,9 +222,9 @@ class Convolution:
         stage = stage.rewrite(mask_tail, lambda index: index.substitute(places))
         return Stage(tuple(replace(store, mask=valid) for store in stage.stores))
 
-    def _enter(self) -> int:
+    def _enter(self) -> Count:
         """Write where this program's tile lies, and return the number of programs."""
-        tile, pixels, channels = self._tile, extent(self._pixels), self._channels.extent
+        tile, pixels, channels = self._tile, count_points(*self._pixels), self._channels.extent
         # Programs that read the same pixels, or write the same lines, run side by side.
         phases = [axis.phase for axis in reversed(self._spatial) if axis.phase not in self._paired]
         inner, config, paired = [*phases, self._group], self._variant.config, extent(self._paired)
@@ -243,8 +248,8 @@ class Convolution:
             f"has_pixel = pixels < {pixels}",
         )
         self._write_windows()
-        tiles = cdiv(channels, config.block_n) * cdiv(paired * pixels, config.block_m)
-        return tiles * extent([*inner, *self._images])
+        tiles = cdiv(channels, config.block_n) * count_blocks(paired * pixels, config.block_m)
+        return tiles * count_points(*inner, *self._images)
 
     def _write_windows(self) -> None:
         """Write each pixel's first tap: its place on every axis, and a pointer to it."""

@@ -4,7 +4,7 @@
 three products of fp16 halves. "fp16x3-on-load" splits the larger operand as it is loaded.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
@@ -13,6 +13,13 @@ from kernelopt.engine.codegen.ir import Stage, Store, require, values
 from kernelopt.engine.codegen.ir.index import Axis, apply_strides, cdiv, extent, flatten
 from kernelopt.engine.codegen.ir.operators import Operator
 from kernelopt.engine.codegen.ir.values import TRUE, Load
+from kernelopt.engine.codegen.library.batch import (
+    Count,
+    count_blocks,
+    count_points,
+    find_last,
+    put_batch_last,
+)
 from kernelopt.engine.codegen.library.call_site import CallSite, Epilogue, read_call_site
 from kernelopt.engine.codegen.library.choice import Choice
 from kernelopt.engine.codegen.library.template_calls import launch_template, write_call
@@ -152,17 +159,21 @@ class Matmul:
             self._operands = self._operands[::-1]  # only a dot's left side can come from registers
         self._k = library_calls.get_reduction_length(library)
         self.config = config = self._fit(config)
-        tiles = self._count_tiles(config.block_m, config.block_n)
+        left_rows, right_rows = (operand.axis.extent for operand in self._operands)
+        tiles = cdiv(left_rows, config.block_m) * cdiv(right_rows, config.block_n)
+        tiles *= extent(self._batches)  # at the largest batch, for which the plan is tuned
         self._k_per_split = self._choose_k_per_split(tiles)
         self.splits = Axis("part", cdiv(self._k, self._k_per_split))
-        self._tiles = tiles * self.splits.extent
+        self._max_tiles = tiles * self.splits.extent
+        self._tiles = self._count_tiles(config.block_m, config.block_n) * self.splits.extent
         size = itemsize(library.result.dtype)  # two fp16 halves take as much as one fp32
         converts_left = method == "fp16x3-on-load"
         self.shared_bytes = config.estimate_shared_bytes(size, converts_left=converts_left)
 
-    def _count_tiles(self, rows: int, columns: int) -> int:
-        left, right = (operand.axis.extent for operand in self._operands)
-        return extent(self._batches) * cdiv(left, rows) * cdiv(right, columns)
+    def _count_tiles(self, rows: int, columns: int) -> Count:
+        left, right = (count_points(operand.axis) for operand in self._operands)
+        planes = count_points(*self._batches)
+        return planes * count_blocks(left, rows) * count_blocks(right, columns)
 
     def _choose_k_per_split(self, tiles: int) -> int:
         """Return the length of each split-K slice. K is split if few tiles would idle SMs."""
@@ -204,15 +215,15 @@ class Matmul:
         if self.splits.extent == 1:
             return substitute_result(epilogue, lambda tap: product, term), None
         left, right = self._operands
-        layout = flatten([right.axis, left.axis, *self._batches[::-1], self.splits])
-        sums = self._builder.add_scratch("float32", layout.highest + 1)
+        axes = put_batch_last([right.axis, left.axis, *self._batches[::-1], self.splits])
+        layout, sums = flatten(axes), self._builder.add_scratch("float32", count_points(*axes))
         places = (layout.substitute(point) for point in rewrites.list_points([self.splits]))
         total = values.fold_pairwise(Operator.ADD, [Load(sums, at, TRUE, "0.0") for at in places])
         last = substitute_result(epilogue, lambda tap: total, term)
         return Stage((Store(sums, layout, product),)), last
 
     def _locate(self, tile: TileKernel, number: str, splits: Axis) -> None:
-        rows, columns = (operand.axis.extent for operand in self._operands)
+        rows, columns = (count_points(operand.axis) for operand in self._operands)
         counts = f"tl.cdiv({rows}, ROW_BLOCK), tl.cdiv({columns}, COLUMN_BLOCK)"
         tile.write(f"plane, row_tile, column_tile = tile_of({number}, {counts})")
         tile.bind("plane", [splits, *self._batches[::-1]])
@@ -223,7 +234,7 @@ class Matmul:
             size = f"{name.upper()}_BLOCK"
             tile.write(
                 f"{name}s = {name}_tile * {size} + tl.arange(0, {size})",
-                f"has_{name} = {name}s < {operand.axis.extent}",
+                f"has_{name} = {name}s < {count_points(operand.axis)}",
             )
 
     def _finish(self, tile: TileKernel, stage: Stage) -> None:
@@ -257,7 +268,7 @@ class Matmul:
     def _launch_fallback(self, stage: Stage, flags: str) -> None:
         """Compute again, in fp32, the tiles for which fp16x3 was not accurate enough."""
         tile, count = TileKernel(self._builder), self._tiles
-        share = choose_block(cdiv(count, FALLBACK_PROGRAMS), 1, 1024)
+        share = choose_block(cdiv(self._max_tiles, FALLBACK_PROGRAMS), 1, 1024)
         is_done = tile.name_pointer(flags, "is_done")
         tile.write(
             f"first_tile = tl.program_id(0) * {share}",
@@ -271,7 +282,7 @@ class Matmul:
         ):
             self._write_gemm_tile(tile, "number", stage)
         warps = max(4, self.config.block_m * self.config.block_n // FALLBACK_PER_WARP)
-        tile.launch("redo_in_fp32", self._make_constants(16), cdiv(count, share), warps)
+        tile.launch("redo_in_fp32", self._make_constants(16), count_blocks(count, share), warps)
 
     def _write_gemm_tile(self, tile: TileKernel, number: str, stage: Stage) -> None:
         self._begin(tile, number)
@@ -318,31 +329,37 @@ class Matmul:
     def _pass_halves(self, tile: TileKernel, operand: Operand, name: str, block: int) -> str:
         """Split the operand beforehand, and return it as the templates take it."""
         batches = self._batches[::-1] if any(operand.batch_strides) else []  # or all share one
-        planes, rows = flatten([self.splits, *batches]), operand.axis.extent
-        count = (planes.highest + 1) * rows
-        require(count < 2**31, "it has too many rows")
-        halves, notes = self._launch_split(operand, planes.highest + 1)
+        planes, rows = [self.splits, *batches], count_points(operand.axis)
+        require(extent([*planes, operand.axis]) < 2**31, "it has too many rows")
+        count = count_points(*planes) * rows
+        halves, notes = self._launch_split(operand, planes)
         parameter = tile.name_pointer(halves, f"{name}_halves")
         if self.config.use_tma:
             kind = f"tensordesc<fp16[{block}, {self.config.block_k}]>"
-            shape = count, 2 * self._k_per_split
+            height = count if isinstance(count, int) else self._builder.write_size(count)
+            shape = height, 2 * self._k_per_split
             tile.descriptors[halves] = Argument(parameter, kind, halves, rows=shape)
         else:
-            parameter = f"({parameter}, {count - 1})"
-        first = f"{tile.write_index(planes * rows)} + {name}_tile * {name.upper()}_BLOCK"
+            parameter = f"({parameter}, {find_last(count)})"
+        if isinstance(rows, int):
+            start = tile.write_index(flatten(planes) * rows)
+        else:
+            start = f"({tile.write_index(flatten(planes))}) * {rows}" if extent(planes) > 1 else "0"
+        first = f"{start} + {name}_tile * {name.upper()}_BLOCK"
         notes = tile.name_pointer(notes, f"{name}_notes")
         return f"{parameter}, {notes}, {first.removeprefix('0 + ')}, has_{name}"
 
-    def _launch_split(self, operand: Operand, planes: int) -> tuple[str, str]:
+    def _launch_split(self, operand: Operand, planes: Sequence[Axis]) -> tuple[str, str]:
         """Launch `split_rows`, and return its halves and its per-row scales and losses."""
-        rows = operand.axis.extent
-        halves = self._builder.add_scratch("float16", planes * rows * 2 * self._k_per_split)
-        notes = self._builder.add_scratch("float32", planes * rows * 2)
+        rows, all_rows = count_points(operand.axis), count_points(*planes, operand.axis)
+        halves = self._builder.add_scratch("float16", all_rows * 2 * self._k_per_split)
+        notes = self._builder.add_scratch("float32", all_rows * 2)
         if operand.k_stride == 1 or operand.row_stride != 1:
             block_k = choose_block(self._k_per_split, 16, 2048)
-            across = choose_block(rows, 1, 2048 // block_k)
+            across = choose_block(operand.axis.extent, 1, 2048 // block_k)
         else:  # it is transposed on the way
-            across, block_k = (32, 128) if planes * rows >= 32 * 2 * ENOUGH_PROGRAMS else (16, 256)
+            has_many = extent([*planes, operand.axis]) >= 32 * 2 * ENOUGH_PROGRAMS
+            across, block_k = (32, 128) if has_many else (16, 256)
         sizes = {
             "ROWS": rows,
             "DEPTH": self._k,
@@ -353,7 +370,8 @@ class Matmul:
         }
         buffers = {"source": operand.buffer, "halves": halves, "notes": notes}
         blocks = {"ROW_BLOCK": across, "DEPTH_BLOCK": choose_block(self._k_per_split, 16, block_k)}
-        grid, warps = [planes * cdiv(rows, across)], 8 if across * block_k > 2048 else 4
+        grid = [count_points(*planes) * count_blocks(rows, across)]
+        warps = 8 if across * block_k > 2048 else 4
         launch_template(self._builder, "split_rows", buffers, sizes, blocks, grid, warps)
         return halves, notes
 

@@ -21,6 +21,7 @@ def apply(region: Region) -> Iterator[Choice]:
     library, epilogue = site.call, site.epilogue
     is_between = 0 < library.position < len(region.baseline.steps)
     require(is_between, "there is no copy to skip, or no launch that reads the result")
+    require(not region.smaller, "a plan repeats a library call at one size only")
     builder, shape = PlanBuilder(region), library.result.shape
     scratch = builder.add_scratch(library.result.dtype, math.prod(shape))
     result = View.make_contiguous(scratch, library.result.dtype, shape)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
 from kernelopt.engine.codegen.emit.vectors import VECTOR_BYTES
 from kernelopt.engine.codegen.ir.index import cdiv
+from kernelopt.engine.codegen.library.batch import Count
 from kernelopt.engine.codegen.library.spatial_axes import SpatialAxis, pad_to_3d
 from kernelopt.engine.codegen.library.template_calls import launch_template
 from kernelopt.engine.codegen.library.tile_config import choose_block
@@ -68,10 +69,10 @@ def has_dense_planes(source: View) -> bool:
     return source.stride[2:] == View.make_contiguous("", source.dtype, source.shape).stride[2:]
 
 
-def pack_input(builder: PlanBuilder, call: Library, *, in_tf32: bool) -> View:
+def pack_input(builder: PlanBuilder, call: Library, images: Count, *, in_tf32: bool) -> View:
     """Add a launch that copies the input to channels-last, padded to a vector unless grouped."""
     source = call.operands[0]
-    images, channels, *lengths = source.shape
+    max_images, channels, *lengths = source.shape
     vector = VECTOR_BYTES // itemsize(source.dtype) if call.keywords["groups"] == 1 else 1
     padded, pixels = vector * cdiv(channels, vector), math.prod(lengths)
     packed = builder.add_scratch(source.dtype, images * pixels * padded)
@@ -83,6 +84,6 @@ def pack_input(builder: PlanBuilder, call: Library, *, in_tf32: bool) -> View:
     blocks = {"PIXEL_BLOCK": along, "CHANNEL_BLOCK": across}
     grid = [images * cdiv(pixels, along) * cdiv(padded, across)]
     launch_template(builder, "pack_input", buffers, sizes | options, blocks, grid, warps=8)
-    laid_out = View.make_contiguous(packed, source.dtype, (images, *lengths, padded))
+    laid_out = View.make_contiguous(packed, source.dtype, (max_images, *lengths, padded))
     image_stride, *steps, _ = laid_out.stride
-    return replace(laid_out, shape=(images, padded, *lengths), stride=(image_stride, 1, *steps))
+    return replace(laid_out, shape=(max_images, padded, *lengths), stride=(image_stride, 1, *steps))

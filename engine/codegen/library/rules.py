@@ -26,8 +26,8 @@ DTYPES = ("float32", "float16", "bfloat16")
 def find_choices(region: Region, capability: int = 90, *, algebra: bool = True) -> list[Choice]:
     """Return the plans for the region's call, likeliest first, each within shared memory."""
     call, kernels = region.library, " + ".join(region.kernels)
-    if not call or call.result.dtype not in DTYPES or region.sizes:
-        log.debug("no library rule was tried on %s: they need static sizes and %s", kernels, DTYPES)
+    if not call or call.result.dtype not in DTYPES:
+        log.debug("no library rule was tried on %s: they need one of %s", kernels, DTYPES)
         return []
     found: list[Choice] = []
     for rule in RULES.get(library_calls.get_name(call), RULES["matmul"]):

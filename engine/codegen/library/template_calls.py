@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
+from kernelopt.engine.codegen.library.batch import Count, Varying
 from kernelopt.engine.core import syntax
+from kernelopt.engine.core.plan import Argument
 
 
 @functools.cache
@@ -45,11 +47,13 @@ def launch_template(
     buffers: Mapping[str, str],
     sizes: Mapping[str, Any],
     blocks: Mapping[str, int],
-    grid: Sequence[int],
+    grid: Sequence[Count],
     warps: int,
 ) -> None:
-    """Add a launch of the template itself, whose constants are the sizes and the blocks."""
+    """Add a launch of the template itself, whose constants are the blocks and the fixed sizes."""
     arguments = [builder.make_argument(name, buffer) for name, buffer in buffers.items()]
+    varying = {name: size for name, size in sizes.items() if isinstance(size, Varying)}
+    arguments += [Argument(name, "i32", builder.write_size(size)) for name, size in varying.items()]
     builder.helpers |= dict.fromkeys(find_called(template))
-    constants = {**sizes, **blocks}
+    constants = {name: size for name, size in {**sizes, **blocks}.items() if name not in varying}
     builder.add_launch(template, arguments, constants, grid, warps, sanitize_overflow=False)

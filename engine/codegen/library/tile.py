@@ -9,6 +9,7 @@ from kernelopt.engine.codegen.emit.builder import PlanBuilder
 from kernelopt.engine.codegen.emit.kernel import Emitter
 from kernelopt.engine.codegen.ir import Axis, Dim, Index, Stage, Tiling
 from kernelopt.engine.codegen.ir.values import Value, Variable, op
+from kernelopt.engine.codegen.library.batch import Count, is_batch
 from kernelopt.engine.codegen.library.call_site import Epilogue
 from kernelopt.engine.codegen.library.template_calls import find_called
 from kernelopt.engine.codegen.library.tile_config import MAX_BLOCK
@@ -57,13 +58,15 @@ class TileKernel:
         emitter, top = self._emitter, self._emitter.top
         dims = tuple(_Side(tuple(axes), "block") for axes in sides.values())
         emitter.stage, emitter.tiling = stage, Tiling((), (), dims, ())
+        for dim in (dim for dim in dims if is_batch(dim.axes[-1])):
+            emitter.tiling = Tiling((dim,), (), dims, (), dim.extent // dim.axes[-1].extent)
         for position, (name, dim) in enumerate(zip(sides, dims, strict=True)):
             size = f"{name.upper()}_BLOCK"
             emitter.enter(top, dim, name, f"{name}_tile * {size} + ", size, position)
         emitter.emit_stores(stage.stores, top)
 
     def launch(
-        self, title: str, blocks: Mapping[str, Any], grid: int, warps: int, stages: int = 1
+        self, title: str, blocks: Mapping[str, Any], grid: Count, warps: int, stages: int = 1
     ) -> None:
         body = "".join(f"    {line}\n" for line in self._emitter.top.lines)
         arguments = [

@@ -2,12 +2,14 @@
 
 If only the batch differs between its cases, its kernels are laid out for the largest and then
 launched over fewer samples. The batch has no name there: it is the slowest part of one axis.
+Around a library call, it is the first dimension of the call's result.
 """
 
 import ast
 import math
 import re
 from dataclasses import dataclass, fields, replace
+from fractions import Fraction
 from operator import ge, gt, le, lt
 from typing import Any
 
@@ -19,6 +21,8 @@ FLOORED = {
     "triton_helpers.remainder_integer": ast.Mod,
 }
 ORDERS: dict[type, Any] = {ast.Gt: gt, ast.GtE: ge, ast.Lt: lt, ast.LtE: le}
+SAMPLES = "samples"  # the kernels' parameter for the batch
+BATCH_AXIS = "batch"  # the first axis of a library call's result, where that varies
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,12 @@ class Batch:
     @property
     def argument(self) -> Argument:
         units = self.size if self.unit == 1 else f"{self.size} // {self.unit}"
-        return Argument("samples", "i32", units)
+        return Argument(SAMPLES, "i32", units)
+
+    def write_size(self, code: str) -> str:
+        """Return a count in a kernel's terms as a size expression of the plan."""
+        units = self.size if self.unit == 1 else f"({self.argument.value})"
+        return code.replace("tl.cdiv", "cdiv").replace(SAMPLES, units)
 
     def bind(self, stage: Stage, tiling: Tiling) -> Tiling:
         """Make the batch the grid's slowest part, and leave the grid's end to the launch."""
@@ -67,7 +76,26 @@ def pin_sizes(region: Region) -> Region:
     steps = [_pin(step, functions[step.kernel], region) for step in region.baseline.steps]
     own = {field.name: getattr(region, field.name) for field in fields(Region)}
     own["baseline"] = LaunchPlan(ast.unparse(tree), tuple(steps))
-    return Pinned(**own, batch=_find_batch(region) if region.smaller else None)
+    return Pinned(**own, batch=_find_kernels_batch(region) if region.smaller else None)
+
+
+def _find_call_batch(region: Region) -> Batch:
+    """Return the batch of a library call that has smaller cases. It is the region's last size."""
+    size, cases = f"n{len(region.sizes) - 1}", [it.size_names for it in (region, *region.smaller)]
+    for argument in (a for step in region.baseline.steps for a in _list_size_arguments(step)):
+        lengths = [evaluate(argument.value, names) for names in cases]
+        per_sample = {Fraction(n, names[size]) for n, names in zip(lengths, cases, strict=True)}
+        follows_batch = argument.name in ("xnumel", "ynumel") and len(per_sample) == 1
+        require(len(set(lengths)) == 1 or follows_batch, "more than its batch varies")
+    require(region.sizes[-1] < 2**30, "its samples need 64-bit offsets")
+    return Batch(BATCH_AXIS, size, 1, region.sizes[-1])
+
+
+def find_batch(region: Region) -> Batch | None:
+    """Return the size that the region's plans take at launch, if there is one."""
+    if isinstance(region, Pinned):
+        return region.batch
+    return _find_call_batch(region) if region.library and region.smaller else None
 
 
 def _pin(step: Step, function: ast.FunctionDef, region: Region) -> Step:
@@ -87,7 +115,7 @@ def _list_size_arguments(step: Step) -> list[Argument]:
     return [argument for argument in step.arguments if not argument.is_pointer]
 
 
-def _find_batch(region: Region) -> Batch:
+def _find_kernels_batch(region: Region) -> Batch:
     cases = [each.size_names for each in (region, *region.smaller)]
 
     def find_lengths(argument: Argument) -> set[int]:

@@ -72,7 +72,10 @@ class Occurrence:
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        return tuple(int(self.events[step].args[at]) for step, at in self.window.sizes)
+        sizes = [int(self.events[step].args[at]) for step, at in self.window.sizes]
+        if self.window.has_batch:
+            sizes.append(self.events[self.window.libraries[0]].args[-1].shape[0])
+        return tuple(sizes)
 
     @property
     def layouts(self) -> list[Layout]:

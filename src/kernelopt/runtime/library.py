@@ -1,7 +1,7 @@
 """Guards and makes the cuBLAS, cuDNN and attention calls that entries take over."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,19 +27,47 @@ def allows_tf32(function: str, tensor: torch.Tensor) -> bool:
     )
 
 
-def is_as_verified(
-    call: dict[str, Any], tensors: Sequence[Any], device: torch.device
-) -> bool:
-    """What a wrapper's source does not say of a library call."""
-    for view, tensor in zip((*call["operands"], call["result"]), tensors, strict=True):
-        found = [list(tensor.shape), tensor.dtype, tensor.device.type]
-        if found != [view["shape"], getattr(torch, view["dtype"]), device.type]:
-            return False
-        strides = zip(view["shape"], view["stride"], tensor.stride(), strict=True)
-        is_misaligned = view["is_aligned"] and tensor.data_ptr() % 16
-        if is_misaligned or any(size > 1 and old != new for size, old, new in strides):
-            return False
-    return bool(call["allows_tf32"] == allows_tf32(call["function"], tensors[0]))
+def make_guard(
+    entry: dict[str, Any], device: torch.device
+) -> Callable[[Sequence[torch.Tensor]], bool]:
+    """Return a test of what a wrapper's source does not say of a call's tensors.
+
+    Those that the entry lists as `batched` must have the result's first dimension,
+    which the entry's sizes keep within range.
+    """
+    call, is_cuda = entry["library"], device.type == "cuda"
+    views = [
+        (
+            at in entry.get("batched", ()),
+            tuple(view["shape"]),
+            tuple(view["stride"]),
+            getattr(torch, view["dtype"]),
+            view["is_aligned"],
+        )
+        for at, view in enumerate((*call["operands"], call["result"]))
+    ]
+
+    def is_as_verified(tensors: Sequence[torch.Tensor]) -> bool:
+        batch = tensors[-1].shape[0]
+        for tensor, view in zip(tensors, views, strict=True):
+            is_batched, shape, stride, dtype, is_aligned = view
+            if (
+                tensor.shape != ((batch, *shape[1:]) if is_batched else shape)
+                or tensor.dtype != dtype
+                or tensor.is_cuda != is_cuda
+                or (is_aligned and tensor.data_ptr() % 16)
+                or (tensor.stride() != stride and not _walks_alike(tensor, stride))
+            ):
+                return False
+        return bool(call["allows_tf32"] == allows_tf32(call["function"], tensors[0]))
+
+    return is_as_verified
+
+
+def _walks_alike(tensor: torch.Tensor, stride: Sequence[int]) -> bool:
+    """Tell whether the strides differ only in dimensions of one element."""
+    strides = zip(tensor.shape, tensor.stride(), stride, strict=True)
+    return all(size <= 1 or new == old for size, new, old in strides)
 
 
 class Fallback:

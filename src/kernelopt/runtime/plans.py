@@ -95,7 +95,7 @@ def _load_step(
 def _value(argument: dict[str, Any], device: torch.device) -> str:
     if rows := argument.get("rows"):
         block = argument["type"].partition("[")[2].removesuffix(">")
-        return f"descriptor({argument['value']}, {rows}, [{block})"
+        return f"descriptor({argument['value']}, [{rows[0]}, {rows[1]}], [{block})"
     if argument["type"].startswith("*") and device.type == "cuda":
         # Given a tensor, the launcher would ask the driver.
         return f"{argument['value']}.data_ptr()"

@@ -32,8 +32,12 @@ def make_site(
     pointers, sizes = list(window.pointers.values()), window.sizes
     suspects, entries = window.suspects, [entry for entry, _ in plans]
     written = [at for at, buffer in enumerate(suspects) if buffer in window.written]
-    if window.libraries:
-        from .library import is_as_verified
+    guards: list[Any] = [None] * len(plans)
+    if libraries := window.libraries:
+        from .library import make_guard
+
+        guards = [make_guard(entry, device) for entry in entries]
+    guarded, has_batch = list(zip(plans, guards, strict=True)), window.has_batch
 
     def overlaps(tensors: list[torch.Tensor]) -> bool:
         memory = [tensors[at].untyped_storage().data_ptr() for at in suspects.values()]
@@ -42,12 +46,13 @@ def make_site(
     def site(stream: int, *calls: tuple[Any, tuple[Any, ...]]) -> None:
         p = [calls[step][1][position] for step, position in pointers]
         n = [calls[step][1][position] for step, position in sizes]
-        for entry, launch in plans:
+        tensors = calls[libraries[0]][1] if libraries else ()
+        if has_batch:
+            n.append(tensors[-1].shape[0])
+        for (entry, launch), is_as_verified in guarded:
             if n and not admits(entry, n):
                 continue
-            if window.libraries and not is_as_verified(
-                entry["library"], calls[window.libraries[0]][1], device
-            ):
+            if is_as_verified and not is_as_verified(tensors):
                 continue
             if len(suspects) < 2 or not overlaps(p):
                 hits[entry["name"]] += 1

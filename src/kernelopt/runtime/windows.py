@@ -1,6 +1,7 @@
 """A window of launches, and the guard that says which replacement fits it."""
 
 import ast
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -190,6 +191,15 @@ class Window:
         value = self.values[index]
         needed = not value.owned or bool(value.escapes) or max(value.uses) > self.last
         return index in self.written and needed
+
+    @property
+    def has_batch(self) -> bool:
+        """Tell whether the first dimension of a library call's result is dynamic.
+
+        That is then one more size, after those that the kernels take.
+        """
+        calls = (it.kernel for it in self.launches if isinstance(it.kernel, Library))
+        return any(re.match(r"\((?!\d+,)", call.layouts[-1]) for call in calls)
 
     @cached_property
     def guard(self) -> str:

@@ -44,7 +44,7 @@ def split_rows(
     source,
     halves,
     notes,
-    ROWS: tl.constexpr,
+    ROWS,  # a constant, unless the batch varies
     DEPTH: tl.constexpr,
     PARTS: tl.constexpr,
     PART: tl.constexpr,

@@ -114,3 +114,18 @@ def test_indices_and_offsets_stay_valid_between_two_cases():
     assert table[indices].shape == (11, 3)
     assert len(offsets) == 5 and offsets[-1] < 11 and (offsets.diff() >= 0).all()
     assert between(high, low) is None
+
+
+@pytest.mark.parametrize("low, high, size", [(6, 24, 17), (10, 20, 17), (4, 6, 5), (8, 9, 8)])
+def test_a_size_between_two_cases_has_none_of_their_common_factors(low, high, size):
+    [probe] = between(Case((torch.ones(low),), {}), Case((torch.ones(high),), {})).args
+    assert len(probe) == size
+
+
+def test_there_is_a_size_between_many_short_sequences_and_a_few_long_ones():
+    def make_case(batch, length):
+        rows, places = (torch.arange(n).flip(0) for n in (batch, length))
+        return Case((torch.randn(batch, length, 3), rows, places), {})
+
+    tokens, rows, places = between(make_case(8, 12), make_case(4, 40)).args
+    assert tokens[rows][:, places].shape == tokens.shape == (5, 27, 3)

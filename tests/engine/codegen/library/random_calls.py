@@ -1,10 +1,14 @@
-"""`random_calls.py COUNT`: competes with that many seeded convolutions and matmuls."""
+"""`random_calls.py COUNT [ranged]`: competes with that many seeded convolutions and matmuls.
+
+If ranged, each plan is laid out for a range of batches, and launched on a smaller one.
+"""
 
 import json
 import math
 import random
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -62,10 +66,13 @@ def long_kernel(chance):
     return "convolution", shapes, keywords | {"output_padding": [0], "bias": None}
 
 
-def case(seed):
+def case(seed, is_ranged):
     chance = random.Random(seed)
     draw = long_kernel if seed == 2 else some_convolution if seed % 4 else some_matmul
     function, shapes, keywords = draw(chance)
+    if is_ranged:
+        for at in range(2 if function == "bmm" else 1):
+            shapes[at] = (shapes[at][0] + 3, *shapes[at][1:])
     operands = [laid_out(shape, chance).normal_() for shape in shapes]
     if seed % 8 == 0:
         operands[0][..., 0, 1] = math.inf
@@ -90,20 +97,33 @@ def laid_out(shape, chance):
     return torch.empty_strided(shape, strides(shape, chance), device=device.current())
 
 
-def main(count, folder):
+def add_smaller(region, chance):
+    """Return the region with one smaller case, whose tensors are the start of its own."""
+    call, batch = region.library, chance.randrange(2, region.library.batch)
+    batched = (0, 1, 2) if call.function == "bmm" else (0, 2)
+    smaller = replace(region, sizes=(batch,), library=call.with_batch(batch, batched))
+    return replace(region, sizes=(call.batch,), smaller=(smaller,))
+
+
+def main(count, folder, is_ranged):
     tried, wrong = [], []
     for seed in range(count):
-        region, tensors, expected = case(seed)
+        region, tensors, expected = case(seed, is_ranged)
         chance = random.Random(seed)
+        region = add_smaller(region, chance) if is_ranged else region
+        launched = (region, *region.smaller)[-1]
+        expected[launched.library.batch :] = math.nan  # it must stay as it was
         found = chance.sample(every := find_choices(region), len(every))
         for first in {each.method: each for each in found}.values():
             choice = chance.choice([first, *first.neighbors()])
-            static.check_plan(region, choice.plan)
+            static.check_plan(launched, choice.plan)
             tensors[-1].fill_(math.nan)
-            load_plan(choice.plan, folder, Allocator())(device.stream(), tensors, ())
+            allocator = Allocator()
+            load_plan(choice.plan, folder, allocator)(device.stream(), tensors, launched.sizes)
             limit = 0.1 if region.library.allows_tf32 else 1e-4
-            tried.append({"rule": choice.rule, **choice.parameters})
-            if not torch.allclose(tensors[-1].double(), expected, 0, limit, equal_nan=True):
+            tried.append({"rule": choice.rule, **choice.parameters, **choice.config})
+            is_close = torch.allclose(tensors[-1].double(), expected, 0, limit, equal_nan=True)
+            if not (is_close and allocator.release()):
                 wrong.append(f"seed {seed}: {choice.method}")
     print(json.dumps({"tried": tried, "wrong": wrong}))
 
@@ -114,4 +134,4 @@ convolution.LARGE_IMAGE, matmul.MIN_K_PER_SPLIT = 40, 64  # so that small sizes 
 matmul.FALLBACK_PROGRAMS = 2
 torch.manual_seed(0)
 with tempfile.TemporaryDirectory() as temporary:
-    main(int(sys.argv[1]), Path(temporary))
+    main(int(sys.argv[1]), Path(temporary), "ranged" in sys.argv)

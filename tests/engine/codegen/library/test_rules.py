@@ -203,12 +203,14 @@ def test_the_report_names_what_was_replaced_and_when_competing_may_pay(net):
 
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_random_shapes_and_layouts_match_float64(on_gpu):
+@pytest.mark.parametrize("sizes", ["static", pytest.param("ranged", marks=pytest.mark.slow)])
+def test_random_shapes_and_layouts_match_float64(sizes, on_gpu):
     env = {**os.environ, "PYTHONPATH": str(SOURCE), "TRITON_INTERPRET": str(int(not on_gpu))}
     if on_gpu:
         del env["CUDA_VISIBLE_DEVICES"]
     script = Path(__file__).with_name("random_calls.py")
-    done = subprocess.run([sys.executable, script, "12"], env=env, capture_output=True, text=True)
+    command = [sys.executable, script, "12", sizes]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert found["wrong"] == []
