@@ -1,6 +1,5 @@
 """Checks that a checkout's replacements still apply and pass the gates, and its edits apply."""
 
-import ast
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +23,6 @@ from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.pool import WorkerPool, open_pool
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
 from kernelopt.engine.replacements import folders, scaffold
-from kernelopt.engine.replacements.activation import is_activated
 from kernelopt.engine.replacements.manifest import FOLDER, Entry
 from kernelopt.engine.search.confirm import confirm
 from kernelopt.engine.search.context import SearchContext
@@ -184,12 +182,9 @@ def _require_files(checkout: Checkout, folder: PurePosixPath, entries: list[Entr
 
 
 def _require_activation(checkout: Checkout, folder: PurePosixPath) -> None:
-    """Stand in for gate 3 where that cannot run. A line that is commented out does not count."""
-    for source in folders.find_activators(checkout, folder).values():
-        with ignoring(f"a module beside {folder}", SyntaxError, ValueError):
-            if is_activated(ast.unparse(ast.parse(source)).encode()):
-                return
-    raise _Concluded("stale", "nothing activates the folder", by_a_gate=True)
+    """Stand in for gate 3 where that cannot run."""
+    if not folders.find_activators(checkout, folder):
+        raise _Concluded("stale", "nothing activates the folder", by_a_gate=True)
 
 
 def _select_for_machine(entries: list[Entry], here: Environment) -> list[Entry]:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kernelopt.engine.replacements.manifest import FOLDER
+from kernelopt.engine.replacements.activation import is_activation
 
 Dotted = tuple[str, ...]  # `a.b.c` is `("a", "b", "c")`
 
@@ -128,9 +128,7 @@ def _normalize_file(source: bytes) -> list[object] | bytes:
     tree = parse(source)
     if tree is None:
         return source
-    # The whole line goes, since it also holds the imports that activation needs.
-    activating = {node.lineno for node in tree.body if _activates_replacements(node)}
-    tree.body = [node for node in tree.body if node.lineno not in activating]
+    tree.body = [node for node in tree.body if not is_activation(node)]
     return normalize(tree)
 
 
@@ -155,13 +153,6 @@ def normalize(code: object) -> list[object]:
 def is_no_op(node: object) -> bool:
     is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
     return is_docstring or isinstance(node, ast.Pass)
-
-
-def _activates_replacements(statement: ast.stmt) -> bool:
-    return isinstance(statement, ast.Expr) and any(
-        isinstance(node, ast.Constant) and node.value == f"{FOLDER}/runtime.py"
-        for node in ast.walk(statement)
-    )
 
 
 def _walk_statements(parent: ast.AST) -> Iterator[ast.AST]:

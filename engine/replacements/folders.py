@@ -12,8 +12,14 @@ from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, Region
 from kernelopt.engine.core.types import Environment, Recipe, Target
-from kernelopt.engine.replacements import format_1, kernels, scaffold, target_files
-from kernelopt.engine.replacements.activation import is_activated, remove_activation
+from kernelopt.engine.replacements import (
+    activation,
+    format_1,
+    kernels,
+    packaging,
+    scaffold,
+    target_files,
+)
 from kernelopt.engine.replacements.format_1 import MANIFEST
 from kernelopt.engine.replacements.imports import Reader
 from kernelopt.engine.replacements.manifest import FOLDER, KERNELS, Entry, Record
@@ -162,17 +168,26 @@ def renew(
     return checkout.patched(_within(folder, old | new))
 
 
+def activate(checkout: Checkout, module: str) -> Checkout:
+    """Return the checkout in which the module imports its folder, as those beside it now do too."""
+    folder = PurePosixPath(module).with_name(FOLDER)
+    for path in sorted({module, *find_activators(checkout, folder)}):
+        checkout = checkout.patched(activation.activate(checkout, path))
+    return checkout
+
+
 def remove_folder(checkout: Checkout, folder: PurePosixPath) -> Patch:
     """Return a patch that removes an empty folder, and the lines that activate it."""
     paths = [MANIFEST, *scaffold.TOP_LEVEL, *_list(checkout, folder, TARGETS, ".json")]
     paths += _list(checkout, folder, KERNELS, ".py")
     paths += _list(checkout, folder, scaffold.RUNTIME, ".py")
     lines = {
-        path: remove_activation(source)
+        path: activation.remove_activation(source)
         for path, source in find_activators(checkout, folder).items()
     }
     read = _reader(checkout, folder)
-    return {**_within(folder, {path: None for path in paths if read(path) is not None}), **lines}
+    files = _within(folder, {path: None for path in paths if read(path) is not None})
+    return {**files, **lines, **packaging.forget_folder(checkout, folder)}
 
 
 def find_activators(checkout: Checkout, folder: PurePosixPath) -> dict[str, bytes]:
@@ -180,7 +195,7 @@ def find_activators(checkout: Checkout, folder: PurePosixPath) -> dict[str, byte
     files = sorted((checkout.root / folder.parent).glob("*.py"))
     paths = [str(folder.parent / file.name) for file in files if not file.is_symlink()]
     sources = {path: checkout.read(path) or b"" for path in paths}
-    return {path: source for path, source in sources.items() if is_activated(source)}
+    return {path: source for path, source in sources.items() if activation.is_activated(source)}
 
 
 def _migrate(checkout: Checkout, folder: PurePosixPath) -> Patch:

@@ -13,7 +13,6 @@ from kernelopt.engine.core.protocol import Failure
 from kernelopt.engine.core.types import CaseTiming, Host, Settings, Verdict
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.processes.pool import WorkerPool
-from kernelopt.engine.replacements.activation import ACTIVATION
 from kernelopt.engine.search import confirm
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.rundir import RunDirectory
@@ -31,7 +30,7 @@ TARGET_FILE = "kernelopt_replacements/targets/*.json"
     [
         ("net.py", "", "", 3, "there is no GPU to measure on"),
         ("net.py", "batch=20", "batch=21", 1, "has other shapes or types now"),
-        ("net.py", "[__import__", "# [__import__", 1, "nothing activates"),
+        ("net.py", "import kernelopt", "# import kernelopt", 1, "nothing activates"),
         (
             "kernelopt_replacements/kernels/*mul*.py",
             "tl_math.cos",
@@ -97,7 +96,7 @@ def test_a_damaged_target_file_is_bad_input(patched, tmp_path):
 def test_a_missing_part_is_stale_even_for_another_gpu(patched, tmp_path, pattern, cause):
     repo = damaged(patched, tmp_path, pattern)
     if pattern == "net.py":
-        (repo / pattern).write_text(f"{MODEL}# {ACTIVATION}\n")
+        (repo / pattern).write_text(f"{MODEL}# import kernelopt_replacements\n")
     claim_verified_on(repo, gpu="NVIDIA H200", capability=90)
     exit_code, result = kernelopt("check", "--repo", repo)
     assert exit_code == 1 and cause in result["targets"][0]["reason"]

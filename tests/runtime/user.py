@@ -26,6 +26,14 @@ messages = []
 logging.getLogger("kernelopt").addFilter(lambda record: messages.append(record.getMessage()))
 
 
+def load(checkout):
+    """Runs the checkout's model as a fresh process would, with a folder of its own."""
+    for name in [name for name in sys.modules if name.startswith(FOLDER)]:
+        del sys.modules[name]
+    with mock.patch.object(sys, "path", [str(checkout), *sys.path]):
+        return runpy.run_path(str(checkout / "net.py"))
+
+
 def last_wrapper():
     return [m for m in PyCodeCache.modules if hasattr(m, "call")][-1]
 
@@ -41,7 +49,7 @@ def use(*checkouts, batches=(20,), env=None, **options):
     messages.clear()
     with mock.patch.dict(os.environ, env or {}), torch.no_grad():
         for checkout in checkouts:
-            build = runpy.run_path(str(checkout / "net.py"))["build"]
+            build = load(checkout)["build"]
         model = build()[0].eval()
         compiled = torch.compile(model, **options)
         try:
@@ -87,7 +95,7 @@ def use_unmatched(model, *inputs):
 
 def use_on_shared_memory():
     """Past Dynamo, whose guards would compile again for inputs that overlap."""
-    model, inputs = runpy.run_path(str(IN_PLACE / "net.py"))["in_place"]()
+    model, inputs = load(IN_PLACE)["in_place"]()
     runtime = PyCodeCache._kernelopt_runtimes[IN_PLACE / FOLDER]
     with torch.no_grad():
         torch.compile(model)(*inputs)
@@ -115,7 +123,7 @@ facts = {
     "broken kernel": use(copy("kernel", "kernels/*mul*.py", edit=lambda text: text + "(")),
 }
 facts["another model"] = use_unmatched(lambda x: (x @ x.T).softmax(0).sum(1), torch.randn(20, 24))
-namesake, inputs = runpy.run_path(str(STATIC / "net.py"))["build"](batch=23)
+namesake, inputs = load(STATIC)["build"](batch=23)
 facts["the same names"] = use_unmatched(namesake, *inputs)
 facts["shared memory"] = use_on_shared_memory()
 print(json.dumps(facts))

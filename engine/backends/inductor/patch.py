@@ -1,4 +1,4 @@
-"""Writes winners as a replacement folder, plus the one line that activates it."""
+"""Writes winners as a replacement folder, plus the import that activates it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,6 @@ from kernelopt.engine.core import codec, library_calls
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.replacements import folders, kernels
-from kernelopt.engine.replacements.activation import add_activation
 from kernelopt.engine.replacements.manifest import FOLDER, Entry
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.rundir import Patch
@@ -50,8 +49,7 @@ def build(
         or not folders.belongs_to(checkout, record, target, capture.environment)
         or not any(taken & region.calls for region in folders.regions_served(record, capture))
     ]
-    activated = add_activation(checkout.read(capture.module_path) or b"")
-    after, files = checkout.patched({capture.module_path: activated}), dict[str, bytes]()
+    after, files = folders.activate(checkout, capture.module_path), dict[str, bytes]()
     for winner in winners:
         sources = tuple(map(after.follow_line, winner.site.region.sources))
         records.append(replace(_entry(winner, target, capture), sources=sources))

@@ -12,7 +12,7 @@ from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Library
 from kernelopt.engine.core.types import Environment, Job, Retired, Stale, Target, TargetResult
-from kernelopt.engine.replacements import folders, target_files
+from kernelopt.engine.replacements import folders, packaging, target_files
 from kernelopt.engine.replacements.activation import remove_activation
 from kernelopt.engine.replacements.manifest import FOLDER, Entry, Record
 from kernelopt.engine.store.checkout import Checkout
@@ -193,6 +193,8 @@ def is_removal(before: Callable[[str], bytes | None], changes: Mapping[str, byte
             return new is None
         if old is None or new is None:
             return False
+        if PurePosixPath(path).name in packaging.BUILD_FILES:
+            return new == packaging.without_folder(old)
         return new == remove_activation(old) or _loses_edits(old, new)
 
     return all(

@@ -13,6 +13,7 @@ from kernelopt.engine.core.protocol import Launches, LoadPatched
 from kernelopt.engine.worker.inductor.tap import LIBRARY_PREFIXES, find_calls
 from kernelopt.engine.worker.model import pair, workload
 from kernelopt.runtime.hook import active, intercept
+from kernelopt.runtime.namesakes import activate_hidden
 
 
 def _load_folder(folder: Path) -> Any:
@@ -39,6 +40,7 @@ class PatchedModel:
         # Installed before the checkout's own hook, so it sees the source as it finally runs.
         intercept(self._note_library_calls)
         self.pair = pair.PatchedPair(workload.load(Path(request.root), request.target))
+        list(activate_hidden())  # as the first compile would
         # Only the checkout's own activating line can have put it there.
         self._patch = active().get(Path(request.folder).resolve())
         previous = request.previous_folder

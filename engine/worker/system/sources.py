@@ -9,6 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from unittest import mock
 
+# An indented import of the replacement folder has a fallback, and says nothing of the module.
+_RELATIVE_IMPORT = re.compile(rb"(?m)^(from\s+\.|\s*from\s+\.(?! import kernelopt_replacements))")
+
 
 def write_kernel_file(folder: Path, source: str) -> Path:
     """Write `source` to a file named by its hash. Triton reads a jit function's text from disk."""
@@ -48,6 +51,6 @@ def _find_import_root(path: Path, root: Path) -> Path:
     base = path.parent
     while (base / "__init__.py").is_file() and base.name.isidentifier():
         base = base.parent
-    if base == path.parent and re.search(rb"^\s*from\s+\.", path.read_bytes(), re.MULTILINE):
+    if base == path.parent and _RELATIVE_IMPORT.search(path.read_bytes()):
         return root if base != root else root.parent  # a namespace package
     return base

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from . import hook
+from . import hook, namesakes
 from .ledger import Ledger, is_set
 
 
@@ -39,6 +39,10 @@ class Runtime(Ledger):
                     from . import replace
 
                     replace.edit(self, entries, source, lines, scope)
+            with self.containing_errors():
+                # Their own hooks come too late for this wrapper.
+                for runtime in namesakes.activate_hidden():
+                    runtime.edit(source, lines, scope)
 
 
 def activate(folder: Path) -> Runtime:

@@ -6,7 +6,6 @@ import pytest
 from kernelopt.bot.discovery import changes
 from kernelopt.bot.discovery.targets import load_config
 from kernelopt.engine import config
-from kernelopt.engine.replacements import activation
 from tests.support.local_repo import CONFIG, FACTORY, KERNELBENCH, LocalRepo
 
 LISTS_NET = "targets:\n  - model: net.py:build\n"
@@ -94,7 +93,7 @@ def test_what_does_not_use_a_file_is_not_reached(repo, statement):
         KERNELBENCH.replace("(4, 8)", "(\n4,\n8,\n)"),
         codecs.BOM_UTF8 + KERNELBENCH.replace("\n", "\r\n").encode(),
         ("# coding: latin-1\n# é\n" + KERNELBENCH).encode("latin-1"),
-        activation.add_activation(KERNELBENCH.encode()),
+        b"import kernelopt_replacements  # noqa: F401\n" + KERNELBENCH.encode(),
     ],
     ids=["comment", "docstrings", "layout", "bom and crlf", "latin-1", "activated"],
 )

@@ -17,6 +17,7 @@ rank = int(child == 0)
 distributed.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
 
 torch.manual_seed(rank)
+sys.path.insert(0, checkout)
 model, inputs = runpy.run_path(f"{checkout}/nets.py")["trained"]()
 parallel = torch.nn.parallel.DistributedDataParallel(model)
 with torch.autocast("cpu", torch.bfloat16):

@@ -1,35 +1,9 @@
-import ast
 import subprocess
 
 import pytest
 
 from kernelopt.engine.core.errors import BadInput
-from kernelopt.engine.replacements import activation
 from kernelopt.engine.store.checkout import Checkout
-
-LINE = activation.ACTIVATION.encode()
-
-
-@pytest.mark.parametrize(
-    "before, after",
-    [
-        (
-            b'"""Doc."""\nimport os\nos.environ["A"] = "1"\n',
-            b"\n# why\n@decorated\nclass Net: ...\n",
-        ),
-        (b"from __future__ import annotations\nfrom a import (\n    b,\n)\n", b"def f(): ...\n"),
-        (b"\xef\xbb\xbfimport torch\r\n", b"class Net: ...\r\n"),
-        (b"# coding: latin-1\nname = '\xe9'\n", b"class Net: ...\n"),
-        (b"class Net: ...\n", b""),
-    ],
-)
-def test_the_line_goes_before_the_definitions_and_nothing_else_changes(before, after):
-    newline = b"\r\n" if b"\r\n" in before else b"\n"
-    activated = activation.add_activation(before + after)
-    assert activated == before + LINE + newline + after
-    assert activation.add_activation(activated) == activated
-    assert activation.remove_activation(activated) == before + after
-    assert len(ast.parse(activated).body) > len(ast.parse(before + after).body)
 
 
 def test_the_diff_and_the_laid_out_tree_hold_the_same_bytes(tmp_path):
