@@ -52,6 +52,11 @@ def test_the_branch_is_faster_cold_and_from_the_cache(follow_up, tmp_path):
     assert disabled["ms"] > 1.03 * max(cold["ms"], cached["ms"])
 
 
+def test_the_report_at_exit_counts_the_launches(follow_up, tmp_path):
+    facts = use(follow_up, tmp_path, KERNELOPT_REPORT="1")
+    assert "launches=32 fallbacks=0\n" in facts["log"]  # as many as plain_user.py makes calls
+
+
 def test_another_batch_size_gets_the_compilers_kernel(follow_up, tmp_path):
     other = use(follow_up, tmp_path, batch=12)
     assert other["ran"] == {"triton"}

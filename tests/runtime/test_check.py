@@ -1,5 +1,6 @@
 """`kernelopt check` on a patched checkout. Being current takes a GPU: see tests/gpu."""
 
+import json
 import shutil
 
 import pytest
@@ -52,6 +53,18 @@ def test_it_says_what_changed(patched, tmp_path, file, old, new, code, cause):
     assert exit_code == code and cause in target["reason"], target
     failed_a_gate = bool(target["stale"] and target["stale"]["failed_a_gate"])
     assert failed_a_gate == (cause in ("nothing activates", "correctness gate"))
+
+
+@pytest.mark.slow
+def test_of_two_targets_entries_for_one_region_it_gates_the_one_that_runs(patched, tmp_path):
+    """Two follow-ups that were merged may leave this."""
+    repo = shutil.copytree(patched["static"], tmp_path / "repo")
+    [file] = repo.glob(TARGET_FILE)
+    twin = json.loads(file.read_text())
+    twin["target"]["name"] = twin["replacements"][0]["name"] = "twin"
+    file.with_name("twin.json").write_text(json.dumps(twin))
+    _, result = kernelopt("check", "--repo", repo)
+    assert [target["status"] for target in result["targets"]] == ["undecided"] * 2, result
 
 
 def test_a_repo_without_replacements_has_nothing_stale(tmp_path):

@@ -55,6 +55,12 @@ def test_the_status_says_when_a_build_left_the_data_out(root):
     assert (status["replacements"], len(status["problems"])) == ([], 1)
 
 
+def test_a_damaged_file_leaves_the_other_targets_entries_in_force(root):
+    (root / FOLDER / "targets" / "a_first.json").write_text("<<<<<<< HEAD")
+    status, _ = run(root, f"import {FOLDER}; print(json.dumps({FOLDER}.status()))")
+    assert (len(status["replacements"]), len(status["problems"])) == (1, 1)
+
+
 def test_callbacks_follow_the_import_in_their_order_and_leave_no_trace(tmp_path, monkeypatch):
     (tmp_path / "watched.py").write_text("raise KeyError")
     monkeypatch.syspath_prepend(tmp_path)
