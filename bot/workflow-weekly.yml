@@ -28,5 +28,6 @@ jobs:
         with:
           gpu: ${{ matrix.gpu }}
           # python: /path/to/venv/bin/python  # has torch, triton and your model's packages
+          # data: data=/srv/datasets/mine  # read-only, at data/ in the checkout
         # env:
         #   OPENAI_API_KEY: ${{ secrets.OPENAI_API_KEY }}  # only if the config sets `llm`

@@ -40,17 +40,14 @@ def deduplicate(targets: Iterable[Target]) -> tuple[Target, ...]:
     return tuple({target.name: target for target in targets}.values())
 
 
-def suggest_targets(repo: Repository, sha: str) -> tuple[Target, ...]:
-    """Return a first config's targets: KernelBench files, factories and skipped modules."""
-    tree = SourceTree(repo, sha)
+def suggest_factories(tree: SourceTree) -> list[Target]:
+    """Return the models that have inputs: KernelBench files, and what look like factories."""
     targets = list_known(tree, Config())
     uses_torch = {path for path in tree.grep("torch") if not is_test(path)}
-    modules = {t.path for t in list_skipped(tree, uses_torch)}
     for path, content in tree.read(sorted(uses_torch - {target.path for target in targets})):
         found = source.find_factories(content or b"")
         targets += [Target(f"{path}:{name}", path, factory=name) for name in found]
-    imported = tree.trace_imports(target.path for target in targets).keys()
-    return (*targets, *list_skipped(tree, modules - imported))
+    return targets
 
 
 def format_config_entry(path: str, factory: str = "build") -> str:
@@ -123,7 +120,7 @@ def _explain_skip(
             f"targets:\n{entries}"
         )
     return (
-        f"no inputs are known for {names}. Add a function build() that returns "
-        f"(module, inputs), and these lines to {CONFIG_PATHS[0]}:\n"
-        f"targets:\n{format_config_entry(path)}"
+        f"no inputs are known for {names}. Run `kernelopt init -- COMMAND` with a script that "
+        f"calls it. Or add a function build() that returns (module, inputs), and these lines "
+        f"to {CONFIG_PATHS[0]}:\ntargets:\n{format_config_entry(path)}"
     )

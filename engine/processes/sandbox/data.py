@@ -28,11 +28,11 @@ def parse(text: str, project: Path | None = None) -> DataFolder:
     """Return the folder that `DIR` or `PLACE=DIR` names. One inside `project` keeps its place."""
     place: str | None
     place, separator, name = text.partition("=")
-    if not separator or Path(text).expanduser().is_dir():  # such as /data/split=train
+    if not separator or posixpath.exists(posixpath.expanduser(text)):  # such as /data/split=train
         place, name = None, text
-    path = Path(posixpath.abspath(Path(name).expanduser()))
-    if not name or not path.is_dir():
-        raise BadInput(f"the data folder {name!r} is not a folder on this machine")
+    path = Path(posixpath.abspath(posixpath.expanduser(name)))
+    if not name or not (posixpath.isdir(path) or posixpath.isfile(path)):
+        raise BadInput(f"the data folder {name!r} is no folder or file on this machine")
     if not exposure.is_safe_to_show(path):
         raise BadInput(
             f"the data folder {path} cannot be read, or holds your home or temporary folder: "
@@ -45,6 +45,11 @@ def parse(text: str, project: Path | None = None) -> DataFolder:
     elif project and project.resolve() in (real := path.parent.resolve() / path.name).parents:
         place = real.relative_to(project.resolve()).as_posix()
     return DataFolder(str(path), place)
+
+
+def spell(folder: DataFolder) -> str:
+    """Return the text from which `parse` makes this folder."""
+    return f"{folder.place}={folder.path}" if folder.place else folder.path
 
 
 def add_advice(error: str) -> str:

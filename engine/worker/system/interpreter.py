@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import gc
 import math
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +36,16 @@ TORCH_NAMES = {
     "rint": "round",
     "sqrt_rn": "sqrt",
 }
+_COMPILERS = ("torch", "triton", "helion", "kernelopt")
+
+
+class _Driver(launches.OfflineDriver):
+    """This tells other code than the compilers that it is on a CPU, or it would call torch.cuda."""
+
+    def get_current_target(self) -> Any:
+        target, caller = super().get_current_target(), sys._getframe(1).f_globals.get("__name__")
+        is_compiler = str(caller).partition(".")[0] in _COMPILERS
+        return target if is_compiler else dataclasses.replace(target, backend="cpu")
 
 
 def install() -> None:
@@ -43,7 +54,7 @@ def install() -> None:
     config.compile_threads = 1
     np.seterr(all="ignore")
     warnings.filterwarnings("ignore", "Could not find an active CPU backend")
-    triton.runtime.driver.set_active(launches.OfflineDriver(90))
+    triton.runtime.driver.set_active(_Driver(90))
     opaque.install()
     _provide_libdevice()
     _fix_arithmetic()

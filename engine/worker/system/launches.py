@@ -20,9 +20,12 @@ class OfflineDriver:
     """This driver lets Triton compile for a GPU, or interpret, on a machine that has none."""
 
     def __init__(self, capability: int) -> None:
-        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self._capability = capability
         self.get_current_device = self.get_current_stream = lambda device=None: 0
         self.get_active_torch_device = lambda: torch.device("cpu")
+
+    def get_current_target(self) -> Any:
+        return GPUTarget("cuda", self._capability, 32)
 
     def get_benchmarker(self) -> Callable[..., list[float]]:
         def run_untimed(kernel: Callable[[], None], **options: object) -> list[float]:

@@ -19,7 +19,7 @@ COMMANDS = {
     "check": "do the committed replacements still apply, pass and win? Refresh those that do not",
     "demo": "optimize a small example model",
     "bench": "run the search over a KernelBench checkout, and keep the results",
-    "init": "write the workflow and a config for this repository",
+    "init": "set this repository up: try a command, and write the config and the workflows",
     "schema": "print the JSON Schema of the config file, for your editor",
     "doctor": "check this machine, and give the fix for what it lacks",
     "publish": "open or update the follow-up pull request from a finished run",
@@ -47,8 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not words:
         parser.print_help(sys.stderr)
         return BadInput.exit_code
-    # What follows `optimize --` is a command of the user's, with flags of its own.
-    end = words.index("--") if words[:1] == ["optimize"] and "--" in words else len(words)
+    # What follows `optimize --` or `init --` is a command of the user's, with flags of its own.
+    end = words.index("--") if words[0] in ("optimize", "init") and "--" in words else len(words)
     args = parser.parse_args(words[:end], argparse.Namespace(command=words[end + 1 :]))
     args.configure_logging(verbose=args.verbose)
     # A cancelled job unwinds like Ctrl-C, so that workers and scratch folders are cleaned up.

@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelopt.engine.config.values import parse_duration, parse_speedup
 from kernelopt.engine.core.errors import BadInput
-from kernelopt.engine.core.types import Host, Settings
+from kernelopt.engine.core.types import DataFolder, Host, Settings
 from kernelopt.engine.processes.sandbox import data
 
 
@@ -79,16 +79,20 @@ def read_settings(args: argparse.Namespace, base: Settings) -> Settings:
 
 def read_host(args: argparse.Namespace, project: Path | None = None) -> Host:
     """Return the host that the flags describe. A data folder in `project` keeps its place there."""
-    shown = tuple(data.parse(text, project) for text in args.data)
+    shown = read_data(args, project)
     if args.image:
         return Host(args.python, sandbox=args.sandbox or "docker", image=args.image, data=shown)
     python = _find_interpreter(args.python) if args.python else None
     return Host(python, sandbox=args.sandbox or args.default_sandbox, data=shown)
 
 
+def read_data(args: argparse.Namespace, project: Path | None) -> tuple[DataFolder, ...]:
+    return tuple(data.parse(text, project) for text in args.data)
+
+
 def read_resumed_host(args: argparse.Namespace, earlier: Host, project: Path) -> Host:
     """Return a resumed run's host. It keeps its sandbox and its data unless flags name others."""
-    shown = tuple(data.parse(text, project) for text in args.data) or earlier.data
+    shown = read_data(args, project) or earlier.data
     if args.sandbox or args.image:
         return replace(read_host(args), data=shown)
     if not args.python:

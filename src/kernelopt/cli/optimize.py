@@ -1,10 +1,8 @@
 """`kernelopt optimize` searches for faster kernels for one model, or for what a command runs."""
 
 import argparse
-import os
 import re
 import shlex
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -76,13 +74,7 @@ def _build_command_job(args: argparse.Namespace) -> Job:
     root = args.root.resolve() if args.root else _find_command_root(here, words)
     if not root.is_dir():
         raise BadInput(f"--root: {root} is not a folder")
-    line = words[0] if len(words) == 1 else shlex.join(words)
-    if not line.strip():
-        raise BadInput("the command after -- is empty")
-    if words[0].endswith(".py") and Path(words[0]).is_file() and not shutil.which(words[0]):
-        raise BadInput(f"{words[0]} is not a program: give -- python {line}")
-    if here != root:
-        line = f"cd {shlex.quote(os.path.relpath(here, root))} && {line}"
+    line = paths.join_command(words, root, here)
     return _build_job(args, root, config.command_target(line), ["--", *words])
 
 

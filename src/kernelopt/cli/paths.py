@@ -1,8 +1,12 @@
 """These functions resolve the files and run directories that a command is given."""
 
 import argparse
+import os
+import shlex
+import shutil
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from kernelopt.engine.core.errors import BadInput
@@ -21,6 +25,18 @@ def resolve_python_file(name: str) -> Path:
     if file.suffix != ".py":
         raise BadInput(f"{name} is not a Python file")
     return file
+
+
+def join_command(words: Sequence[str], root: Path, here: Path) -> str:
+    """Return the shell line that does from `root` what these words do in the folder `here`."""
+    line = words[0] if len(words) == 1 else shlex.join(words)
+    if not line.strip():
+        raise BadInput("the command after -- is empty")
+    if words[0].endswith(".py") and Path(words[0]).is_file() and not shutil.which(words[0]):
+        raise BadInput(f"{words[0]} is not a program: give -- python {line}")
+    if here != root:
+        line = f"cd {shlex.quote(os.path.relpath(here, root))} && {line}"
+    return line
 
 
 def create_run_directory(args: argparse.Namespace) -> RunDirectory:

@@ -54,7 +54,20 @@ def test_a_folder_keeps_its_place_in_the_project_unless_one_is_given(folder, tmp
 
 
 @pytest.mark.parametrize(
-    "text", ["", "x=", "/", "~", "{}/a.bin", "{}/no", "={}", ".={}", "/x={}", "x/../..={}"]
+    "text",
+    [
+        "",
+        "x=",
+        "/",
+        "~",
+        "/dev/null",
+        "~nobody-at-all",
+        "{}/no",
+        "={}",
+        ".={}",
+        "/x={}",
+        "x/../..={}",
+    ],
 )
 def test_what_is_no_folder_or_undoes_the_sandbox_is_refused(folder, text):
     with pytest.raises(BadInput):

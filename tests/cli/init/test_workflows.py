@@ -5,7 +5,8 @@ import yaml
 
 from kernelopt.cli import main
 from kernelopt.engine import config
-from tests.support.local_repo import CONFIG, FACTORY, KERNELBENCH, LocalRepo
+from kernelopt.engine.core.types import Settings
+from tests.support.local_repo import FACTORY, KERNELBENCH, LocalRepo
 
 WORKFLOW = ".github/workflows/kernelopt.yml"
 WEEKLY = ".github/workflows/kernelopt-weekly.yml"
@@ -56,7 +57,7 @@ def test_a_workflow_with_a_schedule_gets_advice_and_no_second_schedule(repo, cap
     assert not (repo.path / WEEKLY).exists()
 
 
-def test_factories_are_listed_and_other_modules_only_suggested(repo, capsys):
+def test_factories_are_listed_and_commands_only_suggested(repo, capsys):
     functions = """
 def large(width=8):
     net = Net().half()
@@ -71,21 +72,21 @@ def with_optimizer():
     return net, torch.optim.SGD(net.parameters())
 """
     models = {"net.py": f"import layer\n{FACTORY}{functions}", "bench.py": KERNELBENCH}
-    repo.commit({**models, "layer.py": NO_INPUTS, "loose.py": NO_INPUTS})
+    repo.commit({**models, "layer.py": NO_INPUTS, "train.py": NO_INPUTS, "sets/a": ""})
+    flags = ("--python", "/opt/my env/python", "--data", f"sets={repo.path}/sets")
 
-    assert init(repo, "--action", "team/kernelopt@v1", "--python", "/opt/my env/python") == 0
+    assert init(repo, "--action", "team/kernelopt@v1", *flags) == 0
 
     assert [t.name for t in config.load(repo.path).targets] == ["net.py:build", "net.py:large"]
-    assert "3 with inputs, 1 without" in capsys.readouterr().out
-    uncommented = (repo.path / CONFIG).read_bytes().replace(b"# - ", b"- ")
-    assert config.parse(uncommented, CONFIG).targets[-1].name == "loose.py:build"
+    assert "kernelopt init -- python train.py\n" in capsys.readouterr().out
     inputs = {"gpu": "${{ matrix.gpu }}", "python": "/opt/my env/python"}
+    inputs["data"] = f"sets={repo.path}/sets"
     assert step(repo) == {"uses": "team/kernelopt@v1", "with": inputs}
 
 
 def test_an_empty_repository_gets_files_that_load(repo, capsys):
     assert init(repo) == 0
-    assert config.load(repo.path) == config.Config()
+    assert config.load(repo.path) == config.Config(settings=Settings(library_calls="compete"))
     assert f"replace {step(repo)['uses']}" in capsys.readouterr().out
 
 
@@ -112,5 +113,8 @@ def test_the_placeholder_is_a_step_for_as_long_as_the_workflow_has_it(repo, caps
 
 def test_bad_input_writes_nothing(repo, tmp_path):
     assert init(repo, "--action", "kernelopt") == 2
+    assert init(repo, "python", "train.py") == 2
+    assert init(repo, "--", " ") == 2
+    assert init(repo, "--", "HF_TOKEN=abc", "python", "train.py") == 2
     assert main(["init", "--repo", str(tmp_path / "missing")]) == 2
     assert not (repo.path / ".github").exists()
