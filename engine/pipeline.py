@@ -20,6 +20,7 @@ from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.search import budget, checkpoint, warm_start
 from kernelopt.engine.search.bisect import confirm_and_bisect
 from kernelopt.engine.search.confirm import NO_GPU
+from kernelopt.engine.search.rehearsal import rehearse
 from kernelopt.engine.search.scheduler import Scheduler
 from kernelopt.engine.search.site import C, S, Winner
 from kernelopt.engine.search.validator import Validator
@@ -133,11 +134,14 @@ class Pipeline(Generic[S, C]):
             confirmed = confirm_and_bisect(winners, validator, self._is_worthwhile, self._clock)
         finally:
             context.pool.confirmer.close()  # other winners need a fresh one
+        has_passed = not confirmed.confirmation.stopped_at
+        if has_passed and (names := backend.list_for_rehearsal(confirmed.winners)):
+            confirmed = rehearse(context, backend.checkout, confirmed, names)
         stopped_at = confirmed.confirmation.stopped_at
         # One rule's winner would end later searches early, as if nothing could beat it.
         if stopped_at in (None, NO_GPU) and not backend.settings.schedule:
             warm_start.save(backend.workspace.tuning_cache, confirmed.winners)
-        if stopped_at is None:
+        if stopped_at is None and not backend.target.compile_hint:
             self._checkout = confirmed.checkout
         return self._summary.with_winners(confirmed)
 

@@ -89,6 +89,10 @@ class Backend(ABC, Generic[S, C]):
     def name_winners(self, winners: Sequence[Winner[S, C]]) -> str:
         return pluralize(len(winners), "replacement")
 
+    def list_for_rehearsal(self, winners: Sequence[Winner[S, C]]) -> Sequence[str]:
+        """Return the entries that must launch when the target's command runs with the patch."""
+        return ()
+
     def select(self, winners: Sequence[Winner[S, C]]) -> Sequence[Winner[S, C]]:
         """Return the winners that improve on what is in place, or raise `Stop`."""
         return winners

@@ -18,7 +18,7 @@ def stopped(
     target: Target, outcome: Outcome, cause: StopCause | None, reason: str, exit_code: int = 0
 ) -> TargetResult:
     result = TargetResult(target.name, target.path, target.kind, outcome, reason)
-    return replace(result, stop_cause=cause, exit_code=exit_code)
+    return replace(result, stop_cause=cause, exit_code=exit_code, compile_hint=target.compile_hint)
 
 
 class Summary:
@@ -69,7 +69,7 @@ class Summary:
             for winner in winners
             for each in winner.examined.accuracy
         )
-        shipped = () if confirmation.stopped_at else winners
+        shipped = () if confirmation.stopped_at or self._backend.target.compile_hint else winners
         return replace(
             self._conclude(confirmed),
             gates=confirmation.gates,
@@ -77,12 +77,17 @@ class Summary:
             accuracy=confirmation.accuracy or tuple(kernel_accuracy),
             replacements=tuple(map(self._backend.describe, shipped)),
             dropped=confirmed.dropped,
+            step=confirmed.step,
         )
 
     def _conclude(self, confirmed: Confirmed) -> TargetResult:
         winners = self._backend.name_winners(confirmed.winners)
         if (gate := confirmed.confirmation.stopped_at) is None:
-            return self.result("improved", None, f"{winners} passed all four gates")
+            passed = f"{winners} passed all four gates"
+            if not self._backend.target.compile_hint:
+                return self.result("improved", None, passed)
+            reason = f"{passed}, but would do nothing until it is compiled, so there is no patch"
+            return self.result("kept", "not-compiled", reason)
         if gate.status == "not-run":
             passed = f"{winners} passed gates 1 to 3 in the Triton interpreter"
             reason = f"{passed}; only a GPU can show a speedup, so there is no patch"

@@ -1,17 +1,26 @@
-"""Defines the requests that a worker answers about hand-written kernels."""
+"""Defines the requests that a worker answers about commands and hand-written kernels."""
 
 from dataclasses import dataclass
 
 from kernelopt.engine.core.measurements import Examination, Screening, Timings
 from kernelopt.engine.core.protocol import ImportContext, Request
-from kernelopt.engine.core.recording import Call, Launch, Recording
-from kernelopt.engine.core.types import Kind
+from kernelopt.engine.core.recording import Call, Launch, Recording, Rehearsal
+from kernelopt.engine.core.types import Kind, Target
 
 
 @dataclass(frozen=True)
 class Record(Request[Recording]):
     root: str
     command: str
+    seconds: float  # after which it is stopped
+
+
+@dataclass(frozen=True)
+class Rehearse(Request[Rehearsal]):
+    """Run the target's command in this checkout, with its replacements on."""
+
+    root: str
+    target: Target
 
 
 @dataclass(frozen=True)

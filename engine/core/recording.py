@@ -70,7 +70,20 @@ class Call:
 @dataclass(frozen=True)
 class Recording:
     calls: tuple[Call, ...]
-    models: tuple[Target, ...] = ()  # what the command ran under torch.compile
+    models: tuple[Target, ...] = ()  # what it ran under torch.compile, or else its slowest module
+    files: tuple[str, ...] = ()  # of the checkout, those that imported anything after torch
+    was_stopped: bool = False  # it had become steady, or its time was up
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """A rehearsal is a run of a command as in production, up to some steady steps of one model."""
+
+    hits: dict[str, int] = field(default_factory=dict)  # launches, by replacement
+    misses: tuple[str, ...] = ()
+    step_ms: float | None = None  # the median; None if it made too few steps
+    steps: int = 0
 
 
 @dataclass(frozen=True)

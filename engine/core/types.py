@@ -14,6 +14,7 @@ StopCause = Literal[
     "roofline",  # its kernels are too close to the roofline
     "no-gain",  # no candidate was both correct and fast enough
     "gate",  # the winners were refused, or a gate could not decide
+    "not-compiled",  # its command runs it eagerly, where replacements would do nothing
     "no-gpu",
     "budget",
     "agents",  # they wait for replies
@@ -44,6 +45,7 @@ class Target:
     commands: tuple[str, ...] = ()  # shell lines that run it, from the root of the checkout
     symbol: str | None = None  # which kernel or compiled model of `path` those run
     autocast: Literal["bfloat16", "float16"] | None = None  # the model is called under it
+    compile_hint: str | None = None  # set if its command does not compile it; says what to add
     activate_in: str | None = None  # the file that gets the activation; None: the model's own
     paths: tuple[str, ...] = ()  # patterns of further files whose changes reach it
 
@@ -253,6 +255,15 @@ class CaseTiming:
 
 
 @dataclass(frozen=True)
+class StepTiming:
+    """These are median times of a command's whole step, in runs without and with the patch."""
+
+    baseline_ms: float
+    optimized_ms: float
+    steps: int  # how many were timed, in the run that had fewer
+
+
+@dataclass(frozen=True)
 class Accuracy:
     """These are relative rms errors against float64, on the first inputs where outputs differ."""
 
@@ -303,6 +314,8 @@ class TargetResult:
     profile: Profile | None = None
     dropped: tuple[Rejection, ...] = ()  # winners that spoiled the set at gate 3 or 4
     stop_cause: StopCause | None = None  # why it was not improved
+    compile_hint: str | None = None  # as in `Target`
+    step: StepTiming | None = None  # only for a model that a command runs
 
     @property
     def is_command(self) -> bool:

@@ -37,7 +37,18 @@ MAX_DEBUG_LINE_LENGTH = 4000
 POLL_S = 0.1
 # The fields of a reply that hold prose. Code and names must reach the next request as they are.
 _PROSE = (
-    *("arguments", "case", "detail", "error", "inputs", "misses", "obstacle", "reason", "refusal"),
+    *(
+        "arguments",
+        "case",
+        "detail",
+        "error",
+        "failure",
+        "inputs",
+        "misses",
+        "obstacle",
+        "reason",
+        "refusal",
+    ),
     *("no_float64", "reply", "too_large", "unjudged"),
 )
 

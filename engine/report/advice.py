@@ -16,7 +16,8 @@ def advise(target: TargetResult) -> list[str]:
         compiled, eager, busy = profile.call_ms, profile.eager_ms, profile.busy_ms
     else:
         return []
-    advice = _advise_eager(target, compiled, eager), _advise_cuda_graphs(target, compiled, busy)
+    about_eager = _advise_compiling if target.compile_hint else _advise_eager
+    advice = about_eager(target, compiled, eager), _advise_cuda_graphs(target, compiled, busy)
     return [*filter(None, advice)]
 
 
@@ -24,6 +25,21 @@ def _sum_cases(target: TargetResult, field: str) -> float | None:
     """Return the milliseconds for one call of each case, if every case was timed."""
     times = [getattr(case, field) for case in target.cases]
     return sum(times) if all(times) else None
+
+
+def _advise_compiling(target: TargetResult, compiled: float, eager: float | None) -> str:
+    """Compare the ways to run a model that is not compiled yet. Only the last gain is ours."""
+    if not eager:
+        return ""
+    text = (
+        f"A call takes {format_ms(eager)} in eager mode, as it runs now, and {format_ms(compiled)} "
+        f"under torch.compile ({eager / compiled:.2f}x)."
+    )
+    if target.stop_cause == "not-compiled" and (optimized := _sum_cases(target, "optimized_ms")):
+        text += f" Replacements make that {format_ms(optimized)}, which is kernelopt's share "
+        text += f"({compiled / optimized:.2f}x)."
+        compiled = optimized
+    return text + " So compiling it does not pay." * (compiled >= eager)
 
 
 def _advise_eager(target: TargetResult, compiled: float, eager: float | None) -> str:

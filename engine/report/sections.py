@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from kernelopt.engine.core.types import TargetResult
 from kernelopt.engine.report.advice import advise
 from kernelopt.engine.report.figures import format_bytes, format_interval, format_ms
-from kernelopt.engine.report.summary import OUTCOMES, describe_agents, pluralize, suggest_compete
+from kernelopt.engine.report.summary import (
+    OUTCOMES,
+    describe_agents,
+    describe_step,
+    pluralize,
+    suggest_compete,
+    suggest_compiling,
+)
 from kernelopt.engine.report.text import escape, fence, sanitize, shorten
 
 MAX_ROWS = 40
@@ -58,6 +65,10 @@ def _render_times(target: TargetResult) -> str:
         rows.append((case.case, *times, *gain))
     header = ("Case", _name_baseline(target), after, speedup, "99% interval", "Noise")
     return render_table(header, rows)
+
+
+def _render_command(target: TargetResult) -> str:
+    return render_prose(describe_step(target) or suggest_compiling(target))
 
 
 def _render_advice(target: TargetResult) -> str:
@@ -187,7 +198,7 @@ def _name_baseline(target: TargetResult) -> str:
 
 
 # The sections under a target's heading, in order. A long report loses the last group first.
-RESULTS = (_render_times, _render_advice)
+RESULTS = (_render_times, _render_command, _render_advice)
 EVIDENCE = (
     _render_chart,
     _render_peak_memory,

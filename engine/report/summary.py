@@ -128,6 +128,23 @@ def suggest_compete(target: TargetResult) -> str:
     return f"`library-calls: compete` looks worth trying: it raises the roofline speedup {gain}."
 
 
+def suggest_compiling(target: TargetResult) -> str:
+    return (target.compile_hint or "") and (
+        "The command does not compile this model, so it was searched as if it did. To get "
+        f"replacements, {target.compile_hint}. Then run kernelopt again."
+    )
+
+
+def describe_step(target: TargetResult) -> str:
+    if not (step := target.step):
+        return ""
+    return (
+        f"A whole step of the command took {format_ms(step.baseline_ms)} without the patch and "
+        f"{format_ms(step.optimized_ms)} with it, {step.baseline_ms / step.optimized_ms:.2f}x "
+        f"(medians of at least {step.steps} steps, in one run each)."
+    )
+
+
 def _choose_noun(target: TargetResult) -> str:
     return "kernel" if target.kind != "model" else "command" if target.is_command else "model"
 
@@ -140,6 +157,7 @@ def _describe_target(target: TargetResult) -> list[str]:
         f"{case.speedup:.2f}x (99%: {format_interval(case)})"
         for case in target.cases
     ]
+    details += filter(None, [describe_step(target), suggest_compiling(target)])
     details += [f"{each.file}: {each.description}" for each in target.replacements]
     details += [f"replaced {r.library_call}" for r in target.replacements if r.library_call]
     details += filter(None, [suggest_compete(target)])

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kernelopt.engine.core.types import CaseTiming, Rejection, Verdict
+from kernelopt.engine.core.types import CaseTiming, Rejection, StepTiming, Verdict
 from kernelopt.engine.gates import performance
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.search.confirm import Confirmation, confirm
@@ -25,6 +25,7 @@ class Confirmed:
     confirmation: Confirmation
     checkout: Checkout
     dropped: tuple[Rejection, ...] = ()  # by bisection, on the way to this set
+    step: StepTiming | None = None  # of the command that runs the model, if one does
 
 
 class Validator:

@@ -39,8 +39,7 @@ native_synchronize = getattr(torch._C, "_cuda_synchronize", None)  # a CPU build
 
 # These are attributes of modules, compiled functions and operators.
 COMPILED_CALL, ORIGINAL_MODULE = "_compiled_call_impl", "_orig_mod"
-ORIGINAL_FUNCTION = "_torchdynamo_orig_callable"
-FORWARD_METHODS = ("_call_impl", "forward", "__call__")
+FORWARD_METHODS = ("_call_impl", "_wrapped_call_impl", "forward", "__call__")
 WEIGHT_DICTS = {"_parameters", "_buffers"}
 get_uncompiled_call = operator.attrgetter("_call_impl")
 get_own_modules, get_own_buffers = operator.attrgetter("_modules"), operator.attrgetter("_buffers")
@@ -50,10 +49,13 @@ get_dynamo_config = _lazy("torch._dynamo:config")
 get_stance = _lazy("torch._dynamo.eval_frame:_stance.stance")
 get_compile_callbacks = _lazy("torch._dynamo.callback:callback_handler")
 get_compile_triggers = _lazy("torch._dynamo.callback:CallbackTrigger")
+skip_code = _lazy_function("torch._dynamo.eval_frame:skip_code")
+get_seen_shapes = _lazy_function("torch._dynamo.pgo:get_code_state")
 forget_seen_shapes = _lazy_function("torch._dynamo.pgo:reset_code_state")
 
 import_inductor = _lazy("torch._inductor.compile_fx:")
 import_triton_helpers = _lazy("torch._inductor.runtime.triton_helpers:")
+get_wrapper_cache = _lazy("torch._inductor.codecache:PyCodeCache")
 get_inductor_config = _lazy("torch._inductor.config:")
 get_line_maps = _lazy("torch._inductor.codecache:PyCodeCache.linemaps")
 get_max_blocks = _lazy("torch._inductor.runtime.hints:TRITON_MAX_BLOCK")
@@ -72,6 +74,25 @@ def wrap_config_compiles(decorator: Callable[[Any], Any]) -> None:
     """Decorate the method with which Inductor's autotuner compiles one config of a kernel."""
     autotuner = get_autotuner_class()
     autotuner._precompile_config = decorator(autotuner._precompile_config)
+
+
+def watch_wrapper_loads(on_load: Callable[[str, Any], None]) -> None:
+    """Call `on_load(path, module)` once Inductor and the hooks so far have loaded a wrapper."""
+    cache = get_wrapper_cache()
+    stock = cache.load_by_key_path
+
+    def load(key: str, path: str, linemap: Any = None, attrs: Any = None, **rest: Any) -> Any:
+        module = stock(key, path, linemap, attrs, **rest)
+        if attrs is not None:
+            on_load(path, module)
+        return module
+
+    cache.load_by_key_path = staticmethod(load)
+
+
+def enter_ddp_forward(wrapper: Any) -> None:
+    """Make Dynamo compile from now on as it does within this DDP wrapper's forward pass."""
+    torch.nn.parallel.DistributedDataParallel._active_ddp_module = wrapper
 
 
 def sleep_on_gpu(cycles: int) -> None:

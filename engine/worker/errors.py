@@ -10,12 +10,21 @@ import torch
 
 from kernelopt.engine.core.measurements import Violation
 from kernelopt.engine.core.redaction import redact
+from kernelopt.engine.core.types import Target
 
 MAX_MESSAGE_LENGTH = 600
 
 
 class UserCodeError(Exception):
     """The user's own code raised an exception, or does not have the expected form."""
+
+
+class NeedsCommand(Exception):
+    """The target's model lives in its command, so that process has to answer the request."""
+
+    def __init__(self, root: Path, target: Target) -> None:
+        super().__init__(target.name)
+        self.root, self.target = root, target
 
 
 class TooLarge(Exception):
@@ -57,7 +66,7 @@ def blame_user(root: Path) -> Iterator[None]:
     """Turn an exception into a `UserCodeError` at the last line that ran in the user's files."""
     try:
         yield
-    except (UserCodeError, TooLarge, torch.OutOfMemoryError):
+    except (UserCodeError, NeedsCommand, TooLarge, torch.OutOfMemoryError):
         raise
     except (Exception, SystemExit) as error:
         stack = traceback.extract_tb(error.__traceback__)

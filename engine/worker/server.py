@@ -1,5 +1,6 @@
 """Answers the engine's requests, one at a time."""
 
+import contextlib
 import gc
 import json
 import logging
@@ -15,6 +16,7 @@ from kernelopt.engine.core import codec, protocol
 from kernelopt.engine.core.measurements import Examination
 from kernelopt.engine.core.protocol import Failure, Request
 from kernelopt.engine.worker import compat, errors
+from kernelopt.engine.worker.recording.relay import Relay
 from kernelopt.engine.worker.system import device, driver, gpu_lock
 
 log = logging.getLogger(__name__)
@@ -23,18 +25,28 @@ Handler = Callable[[Request[Any]], Any]
 
 
 def serve(channel: socket.socket, folder: Path, role: str) -> None:
+    """Serve until the engine is gone. In a user's command that was stopped, `role` is "command"."""
     stream: Any = channel.makefile("rwb")
     lock = gpu_lock.GpuLock(stream) if "KERNELOPT_SHARES_GPU" in os.environ else None
     handle = _make_handler(folder, role)
     if lock and role != "compile":
         handle = lock.install(handle)
+
+    def handle_or_relay(request: Request[Any]) -> Any:
+        try:
+            return handle(request)
+        except errors.NeedsCommand as needed:
+            with lock.shared() if lock else contextlib.nullcontext():
+                relay = Relay(needed.root, needed.target, folder)
+        return relay.serve(channel, line)
+
     gc.freeze()
     gc.enable()
     for line in stream:
         message = json.loads(line)
         if lock:
             lock.is_kept = message["keeps_lock"]
-        answer = _find_refusal(role) or _answer(handle, message)
+        answer = _find_refusal(role) or _answer(handle_or_relay, message)
         answer = _find_refusal(role) or answer
         if lock and not lock.is_kept:
             lock.release()  # only now is what a failed request held free again
@@ -43,22 +55,26 @@ def serve(channel: socket.socket, folder: Path, role: str) -> None:
 
 
 def _make_handler(folder: Path, role: str) -> Handler:
-    # Triton reads this when it is imported, so the imports below have to wait.
-    interprets = role != "compile" and not device.has_gpu()
-    os.environ["TRITON_INTERPRET"] = str(int(interprets))
-    if "KERNELOPT_TRITONS_PTXAS" not in os.environ:
-        compat.use_torchs_ptxas()  # workers must agree on the assembler to share Triton's cache
+    if role != "command":  # which has inherited all this
+        _set_up_triton(interprets=role != "compile" and not device.has_gpu())
     if role == "compile":
         from kernelopt.engine.worker.compile.compiler import Compiler
 
         return Compiler(folder).handle
+    from kernelopt.engine.worker.session import Session
+
+    return Session(folder, warms_up=role == "confirm").handle
+
+
+def _set_up_triton(*, interprets: bool) -> None:
+    # Triton reads this when it is imported, so whatever imports it has to wait.
+    os.environ["TRITON_INTERPRET"] = str(int(interprets))
+    if "KERNELOPT_TRITONS_PTXAS" not in os.environ:
+        compat.use_torchs_ptxas()  # workers must agree on the assembler to share Triton's cache
     if interprets:
         from kernelopt.engine.worker.system import interpreter
 
         interpreter.install()
-    from kernelopt.engine.worker.session import Session
-
-    return Session(folder, warms_up=role == "confirm").handle
 
 
 def _find_refusal(role: str) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ import torch
 from triton.runtime.cache import triton_key
 
 from kernelopt.engine.core import protocol
+from kernelopt.engine.core.edit_protocol import Rehearse
 from kernelopt.engine.core.measurements import Blocks, Capture, CaseEvidence, Examination, Timings
 from kernelopt.engine.core.protocol import LoadedReference
 from kernelopt.engine.core.types import Target
@@ -22,7 +23,7 @@ from kernelopt.engine.worker.measure.inputs import draw
 from kernelopt.engine.worker.model import costs, footprint, workload
 from kernelopt.engine.worker.model.pair import ModelPair
 from kernelopt.engine.worker.model.submission import SubmissionPair, build_candidate
-from kernelopt.engine.worker.recording import store
+from kernelopt.engine.worker.recording import command, store
 from kernelopt.engine.worker.system import device
 
 # Each compiled copy of a model takes its own entries in Dynamo's cache.
@@ -88,6 +89,8 @@ class Session:
                 assert self._patched
                 self._patched.add_arm("second baseline", options)
                 return self._time_model(seed, times_only=True)
+            case Rehearse(root, target):
+                return command.rehearse(Path(root), target, self._folder)
             case protocol.MeasureFootprints(paths):
                 return footprint.measure(paths)
         return self._kernels.handle(request)
@@ -99,7 +102,8 @@ class Session:
             loaded = workload.load(root, target)
         except errors.TooLarge as error:
             return Capture(device.environment(), "", target.path, too_large=str(error))
-        self._captured = CapturedModel(loaded, taps, self._folder)
+        with loaded.proving():
+            self._captured = CapturedModel(loaded, taps, self._folder)
         capture = self._captured.capture()
         return costs.add_capture_costs(loaded, capture) if device.has_gpu() else capture
 

@@ -147,7 +147,7 @@ class HandwrittenBackend(Backend[CaseSite, Edit]):
             try:
                 calls = self.commands.recording(command).calls
             except (WorkerFailed, OutOfTime) as error:
-                failures.append(error)
+                failures += [error] * self.commands.may_have_run(command, target.path)
                 continue
             found = (Case(call, launch) for call in calls for launch in call.launches)
             cases += [c for c in found if (c.launch.kind, c.launch.path, c.launch.kernel) == wanted]

@@ -7,20 +7,21 @@ from functools import cached_property
 
 from kernelopt.engine.config import CONFIG_PATHS, Config
 from kernelopt.engine.core.clock import OutOfTime
-from kernelopt.engine.core.edit_protocol import Record
-from kernelopt.engine.core.protocol import Describe
+from kernelopt.engine.core.edit_protocol import HasPackage, Record
+from kernelopt.engine.core.protocol import Describe, Failure
 from kernelopt.engine.core.recording import Call, Launch, Recording
 from kernelopt.engine.core.types import Environment, Target
-from kernelopt.engine.processes.client import WorkerFailed
+from kernelopt.engine.processes.client import WorkerFailed, stop_on_full_disk
 from kernelopt.engine.processes.pool import WorkerPool, open_pool
 from kernelopt.engine.processes.workspace import Workspace
 
 MIN_RECORDING_S = 120.0
+STOPPING_S = 3.0
 # Inductor brings an assembler of its own, which a hand-written kernel does not get in production.
 AS_IN_EAGER_CODE = {"KERNELOPT_TRITONS_PTXAS": "1"}
 NOTHING_RAN = (
-    "it launches no Triton or Helion kernel that this repository defines, and runs nothing under "
-    "torch.compile"
+    "it launches no Triton or Helion kernel that this repository defines, and calls no module or "
+    "compiled function on this machine's GPU, or on its CPU if it has none"
 )
 
 
@@ -46,6 +47,7 @@ class Commands(contextlib.ExitStack):
         super().__init__()
         self._workspace = workspace
         self._recordings: dict[str, Recording | WorkerFailed | OutOfTime] = {}
+        self._imported: dict[str, tuple[str, ...]] = {}  # by each command that failed
 
     @cached_property
     def pool(self) -> WorkerPool:
@@ -68,14 +70,29 @@ class Commands(contextlib.ExitStack):
 
     def _record(self, command: str) -> Recording | WorkerFailed | OutOfTime:
         if command not in self._recordings:
-            clock, request = self._workspace.clock, Record(str(self._workspace.root), command)
-            clock.say(f"recording {command}")
             try:
-                with clock.limit(max(MIN_RECORDING_S, clock.left_s / 2)):
-                    self._recordings[command] = self.pool.runner.ask(request)
+                self._recordings[command] = self._run(command)
             except (WorkerFailed, OutOfTime) as error:
                 self._recordings[command] = error
         return self._recordings[command]
+
+    def _run(self, command: str) -> Recording:
+        clock, runner = self._workspace.clock, self.pool.runner
+        clock.say(f"recording {command}")
+        runner.ask(HasPackage("torch"))  # the worker's own start is not the command's time
+        seconds = min(max(MIN_RECORDING_S, clock.left_s / 2), clock.left_s - STOPPING_S)
+        recording = runner.ask(Record(str(self._workspace.root), command, max(0.0, seconds)))
+        if recording.failure:
+            self._imported[command] = recording.files
+            stop_on_full_disk(recording.failure)
+            raise WorkerFailed(Failure("input", recording.failure))
+        if recording.was_stopped:
+            clock.say(f"stopped {command}, and going on with what it ran")
+        return recording
+
+    def may_have_run(self, command: str, path: str) -> bool:
+        """Tell whether a failed command has to do with a file: it imported it, or never got far."""
+        return path in (self._imported.get(command) or (path,))
 
     def all_failed(self, target: Target) -> bool:
         """Tell whether every one of the target's commands was tried and failed."""
@@ -84,7 +101,7 @@ class Commands(contextlib.ExitStack):
 
     @property
     def recorded(self) -> tuple[str, ...]:
-        """Return the commands that ran to their end."""
+        """Return the commands that did not fail."""
         return tuple(line for line, it in self._recordings.items() if isinstance(it, Recording))
 
     @property

@@ -46,7 +46,9 @@ class InductorBackend(Backend[RegionSite, Candidate]):
             raise BadInput(f"{self.target.path} does not exist")
         pool = self.workers.enter_context(open_pool(self.workspace))
         self.workspace.clock.say(f"compiling and profiling {self.target.name}")
+        started_s = self.workspace.clock.elapsed_s
         capture = pool.runner.set_up(CaptureModel(str(self.checkout.root), self.target))
+        self._capture_s = self.workspace.clock.elapsed_s - started_s
         if self.settings.library_calls == "compete":
             capture = capture.with_library_regions()
         self._capture, growth = capture, self.settings.max_memory_growth
@@ -78,9 +80,13 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         compiles = CONFIRM_COMPILES if capture.environment.gpu else INTERPRETED_CONFIRM_COMPILES
         needed_s = CONFIRM_BASE_S + compiles * capture.compile_s
         needed_s += CONFIRM_CALLS * roofline.whole_ms(capture) / 1e3
+        if self.target.commands:  # it runs again, up to the model's call
+            needed_s += self._capture_s - capture.compile_s
         # A faster call leaves the host a larger share, so half of gate 4's threshold is enough.
         if capture.host_ms >= LAUNCH_BOUND_SHARE / 2 * (capture.call_ms or math.inf):
             needed_s += SECOND_PROCESS_SHARE * needed_s
+        if self._is_rehearsed and capture.environment.gpu:
+            needed_s += 2 * self._capture_s
         if sum(len(region.kernels) == 1 for region in capture.regions) >= MANY_KERNELS:
             needed_s += budget.BISECTION_SHARE * self.workspace.clock.left_s
         return needed_s
@@ -99,6 +105,13 @@ class InductorBackend(Backend[RegionSite, Candidate]):
 
     def stage(self, winners: Sequence[RegionWinner]) -> staged.StagedModel:
         return staged.stage(self.evaluator, self.checkout, self._capture, winners)
+
+    def list_for_rehearsal(self, winners: Sequence[RegionWinner]) -> Sequence[str]:
+        return [*map(patch.entry_name, winners)] if self._is_rehearsed else ()
+
+    @property
+    def _is_rehearsed(self) -> bool:
+        return bool(self.target.commands) and not self.target.compile_hint
 
     def add_details(self, result: TargetResult, screened: Sequence[Trial]) -> TargetResult:
         capture, tried = self._capture, Counter(trial.region for trial in screened)

@@ -40,8 +40,8 @@ class KernelSession:
     @torch.enable_grad()  # a replay changes the mode, and this restores it
     def handle(self, request: Request[Any]) -> Any:
         match request:
-            case edit_protocol.Record(root, line):
-                return command.record(Path(root), line)
+            case edit_protocol.Record(root, line, seconds):
+                return command.record(Path(root), line, seconds)
             case edit_protocol.HasPackage(name):
                 return bool(getattr(importlib.util.find_spec(name), "origin", None))
             case edit_protocol.PackageVersion(name):

@@ -5,14 +5,16 @@ import importlib.util
 import runpy
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.protocol import Launches, LoadPatched
+from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.inductor.tap import LIBRARY_PREFIXES, find_calls
 from kernelopt.engine.worker.model import pair, workload
-from kernelopt.runtime.hook import active, intercept
+from kernelopt.runtime.hook import active
 from kernelopt.runtime.namesakes import activate_hidden
 
 
@@ -37,12 +39,12 @@ class PatchedModel:
         self._taken_over = 0
         # A folder imports its parts as they are needed, and must leave the checkout as it was.
         sys.dont_write_bytecode |= sys.pycache_prefix is None
-        # Installed before the checkout's own hook, so it sees the source as it finally runs.
-        intercept(self._note_library_calls)
         self.pair = pair.PatchedPair(workload.load(Path(request.root), request.target))
         list(activate_hidden())  # as the first compile would
-        # Only the checkout's own activating line can have put it there.
-        self._patch = active().get(Path(request.folder).resolve())
+        compat.watch_wrapper_loads(self._note_library_calls)
+        # Only the checkout's own activating line can have put it there. A command runs in a copy.
+        folder = self.pair.workload.root / Path(request.folder).relative_to(request.root)
+        self._patch = active().get(folder.resolve())
         previous = request.previous_folder
         self._previous = _load_folder(Path(previous)) if previous else None
         self._calls_by_arm: dict[str, tuple[str, ...]] = {}
@@ -72,7 +74,10 @@ class PatchedModel:
         if self._previous:
             self._previous.enabled = arm != "candidate"
 
-    def _note_library_calls(self, stock: str, lines: list[str], scope: dict[str, Any]) -> None:
+    def _note_library_calls(self, path: str, wrapper: ModuleType) -> None:
+        """Read the wrapper as it finally runs, whichever hooks have edited it."""
+        scope, source = vars(wrapper), Path(wrapper.__file__ or path).read_text(encoding="utf-8")
+        stock, lines = scope.get("_kernelopt_stock", source), source.split("\n")
         taken = [f"_kernelopt_library_{at}" in scope for at in range(1, len(lines) + 1)]
         self._taken_over += sum(taken)
         versions = zip(taken, stock.split("\n"), lines, strict=True)

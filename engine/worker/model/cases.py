@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.worker import compat
+from kernelopt.engine.worker.system import memory
 from kernelopt.engine.worker.system.tensors import describe_shapes, map_leaves, named_leaves
 
 MAX_COUNTER_ELEMENTS = 1 << 16  # a counter holds a position for each sequence, say
@@ -30,9 +31,17 @@ class Case:
         return Case(args, kwargs, self.is_stateful)
 
     def copy_objects(self) -> "Case":
-        """Return a case of new objects that hold the same tensors."""
-        shared = {id(tensor): tensor for tensor in self.tensors().values()}
-        return Case(*copy.deepcopy((self.args, self.kwargs), shared))
+        """Return a case of new objects that hold the same tensors and modules."""
+        leaves = named_leaves("", (*self.args, self.kwargs), (Tensor, nn.Module))
+        return Case(*copy.deepcopy((self.args, self.kwargs), {id(it): it for _, it in leaves}))
+
+    def snapshot(self) -> "Case":
+        """Return a copy that no later call changes. It shares only modules and weights."""
+        case = self
+        with ignoring("copying the inputs", TypeError, RuntimeError):  # a lock, say
+            case = self.copy_objects()
+        copies = memory.clone_views(t for t in case.tensors().values() if memory.is_plain(t))
+        return case.map(lambda tensor: copies.get(tensor, tensor))
 
     def contents(self) -> dict[str, int]:
         """Return which tensors and integers its objects hold, to see what a call changes."""
@@ -55,7 +64,7 @@ class State:
         """Make the call, note what it changes, and return the case as it was before."""
         self._rewind()
         held = (*self._module.buffers(), *case.tensors().values())
-        integers = {tensor: tensor.clone() for tensor in held if _may_count(tensor)}
+        integers = {tensor: tensor.clone() for tensor in held if may_count(tensor)}
         contents, spare = case.contents(), None
         with ignoring("copying the inputs", TypeError, RuntimeError):  # a lock, say
             spare = case.copy_objects()
@@ -89,5 +98,5 @@ class State:
         }
 
 
-def _may_count(tensor: Tensor) -> bool:
+def may_count(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= MAX_COUNTER_ELEMENTS

@@ -54,11 +54,15 @@ class ModelPair:
         self._accepted: tuple[draw.Distribution, int] | None = None
 
     def _fence(self, name: str, tensor: Tensor, role: Role) -> Tensor:
+        if tensor.device != device.current():  # a command may keep a small tensor on the host
+            return tensor
         key = tensor.untyped_storage().data_ptr()
         if key not in self._by_storage:
             self._by_storage[key] = Input(name, tensor.detach(), role)
         values = self._by_storage[key].fenced.flat(tensor.dtype)
         moved = values.set_(values.untyped_storage(), *_layout(tensor))
+        if self.workload.target.commands:
+            vars(moved).update(vars(tensor))  # such as the marks of `mark_static_address`
         return moved.requires_grad_(tensor.requires_grad)
 
     def _fence_case(self, case: Case) -> Case:
@@ -156,17 +160,13 @@ class ModelPair:
 
     def _run_eager(self, convert: Callable[[Tensor], Tensor], case: Case, *, wide: bool) -> Outputs:
         workload, module = self.workload, self.workload.module
-        weights = {name: convert(weight) for name, weight in module.named_parameters()}
-        state = weights | {name: convert(buffer) for name, buffer in module.named_buffers()}
 
-        def call() -> Any:
+        def call(weights: dict[str, Tensor] | None) -> Any:
             with oracle.use_float64() if wide else contextlib.nullcontext():
                 return workload.call(module, case, weights, self._upstream())
 
-        # The backward pass of a checkpointed block reads the module's weights again.
-        held = {f"module.{name}": tensor for name, tensor in state.items()}
         with torch.compiler.set_stance("force_eager"), _scratch_attributes(module):
-            return named_outputs(torch.func.functional_call(_Borrower(module, call), held))
+            return named_outputs(workload.call_with(convert, call))
 
 
 class PatchedPair(ModelPair):
@@ -183,14 +183,6 @@ class PatchedPair(ModelPair):
             return {name: eager[name] - exact[name] for name in floats if name in eager}
 
         return _run_first_that_fits([subtract])
-
-
-class _Borrower(nn.Module):
-    """This lets `functional_call` lend a module other weights for the whole of some work."""
-
-    def __init__(self, module: nn.Module, work: Callable[[], Any]) -> None:
-        super().__init__()
-        self.module, self.forward = module, work
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import difflib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -17,11 +17,10 @@ from torch import Tensor, nn
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.worker import compat
-from kernelopt.engine.worker.errors import TooLarge, UserCodeError, blame_user
+from kernelopt.engine.worker.errors import NeedsCommand, TooLarge, UserCodeError, blame_user
 from kernelopt.engine.worker.measure.inputs import gradients
 from kernelopt.engine.worker.model.blocks import compile_blocks, uncompile_blocks
 from kernelopt.engine.worker.model.cases import Case, State
-from kernelopt.engine.worker.recording import models
 from kernelopt.engine.worker.system import device, frames, sources
 from kernelopt.engine.worker.system.tensors import named_state, named_tensors
 
@@ -86,14 +85,19 @@ class Workload:
             dynamic=dynamic,
             fullgraph=bool(self.target.compile.get("fullgraph")),
         )
-        compiled: Callable[..., Any]
-        if self.blocks:
-            compiled = compile_blocks(compile_one, self.module, self.blocks)
-        else:
-            compiled = compile_one(self.module)
+        compiled = self._compile_copy(compile_one)
         self._warm_up(functools.partial(self._first_call, compiled))
         self.compiled = compiled
         return compiled
+
+    def _compile_copy(self, compile_one: Callable[..., Any]) -> Callable[..., Any]:
+        if self.blocks:
+            return compile_blocks(compile_one, self.module, self.blocks)
+        return compile_one(self.module)  # type: ignore[no-any-return]
+
+    def proving(self) -> contextlib.AbstractContextManager[None]:
+        """Require that the graphs which run in the block are the user's own. A factory's are."""
+        return contextlib.nullcontext()
 
     def _warm_up(self, call: Callable[[Case], None]) -> None:
         """Call twice: a later case, or a table that the first call filled, can recompile."""
@@ -132,7 +136,7 @@ class Workload:
     ) -> Any:
         """Return the model's result or, in training, that and the gradients by name."""
         fresh = self.state.fresh(case)
-        with torch.set_grad_enabled(self.target.train), self._autocast():
+        with torch.set_grad_enabled(self.target.train), self._enter_modes():
             result = model(*fresh.args, **fresh.kwargs)
         if fresh is not case:
             result = {"returned": result, "arguments": (fresh.args, fresh.kwargs)}
@@ -140,12 +144,25 @@ class Workload:
             return result
         weights = dict(self.module.named_parameters()) if weights is None else weights
         leaves = {name: t for name, t in {**weights, **case.tensors()}.items() if t.requires_grad}
-        outputs = [tensor for _, tensor in named_tensors("", result) if tensor.requires_grad]
+        named = named_tensors("", result)
+        outputs = [tensor for name, tensor in named if tensor.requires_grad and self._is_loss(name)]
         if not outputs:
             raise UserCodeError("training was asked for, but no output has a gradient")
         gradient = upstream(outputs)
         found = torch.autograd.grad(outputs, [*leaves.values()], gradient, allow_unused=True)
         return {"forward": result, "gradient": dict(zip(leaves, found, strict=True))}
+
+    def _is_loss(self, name: str) -> bool:
+        """Tell whether the backward pass starts from this output, if it has a gradient."""
+        return True
+
+    def call_with(self, convert: Callable[[Tensor], Tensor], work: Callable[..., Any]) -> Any:
+        """Return `work(weights)`, during which the module has converted weights and buffers."""
+        weights = {name: convert(weight) for name, weight in self.module.named_parameters()}
+        state = weights | {name: convert(buffer) for name, buffer in self.module.named_buffers()}
+        # The backward pass of a checkpointed block reads the module's weights again.
+        held = {f"module.{name}": tensor for name, tensor in state.items()}
+        return torch.func.functional_call(_Borrower(self.module, lambda: work(weights)), held)
 
     def call_all(self, model: Callable[..., Any]) -> None:
         for case in self.cases:
@@ -154,7 +171,7 @@ class Workload:
     def forward(self, model: Callable[..., Any], case: Case) -> None:
         """Run the forward pass alone, without gradients."""
         fresh = self.state.fresh(case)
-        with torch.no_grad(), self._autocast():
+        with torch.no_grad(), self._enter_modes():
             model(*fresh.args, **fresh.kwargs)
 
     def initialize_lazy(self, module: nn.Module) -> None:
@@ -163,23 +180,36 @@ class Workload:
         if not any(map(nn.parameter.is_lazy, held)):
             return
         torch.manual_seed(0)
-        with torch.no_grad(), self._autocast():
+        with torch.no_grad(), self._enter_modes():
             case = self.cases[0].map(torch.clone)
             module(*case.args, **case.kwargs)
         for unused in filter(nn.parameter.is_lazy, held):
             unused.materialize((0,))
 
-    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+    def _enter_modes(self) -> contextlib.AbstractContextManager[Any]:
         if not self.target.autocast:
             return contextlib.nullcontext()
         return torch.autocast(device.current().type, getattr(torch, self.target.autocast))
 
 
+class _Borrower(nn.Module):
+    """This lets `functional_call` lend a module other weights for the whole of some work."""
+
+    def __init__(self, module: nn.Module, work: Callable[[], Any]) -> None:
+        super().__init__()
+        self.module, self.forward = module, work
+
+
+# In a command's own process, this loads the model at which it was stopped, by checkout and name.
+STOPPED_COMMANDS: dict[tuple[Path, str], Callable[[], Workload]] = {}
+
+
 def load(root: Path, target: Target) -> Workload:
+    if target.commands:
+        if (root, target.name) not in STOPPED_COMMANDS:
+            raise NeedsCommand(root, target)
+        return STOPPED_COMMANDS[root, target.name]()
     with blame_user(root):
-        if target.commands:
-            file, module, calls = models.load(root, target)
-            return Workload(root, target, file, module, [Case(*call) for call in calls])
         file = sources.import_file(root / target.path, root)
         if not device.has_gpu():
             _refuse_large(file, target)
@@ -191,11 +221,14 @@ def load(root: Path, target: Target) -> Workload:
                 f"{target.name} gives a compiled module: return it uncompiled, and put "
                 "torch.compile's arguments under `compile:` in .github/kernelopt.yml"
             )
+        frozen = [*_find_frozen(module)]
         module.to(device.current()).train(target.train)
+        for part in frozen:
+            part.eval()
         moved = functools.cache(_to_device)  # the same tensor passed twice stays the same
         loaded = Workload(root, target, file, module, [case.map(moved) for case in cases])
         loaded.initialize_lazy(module)
-        _refuse_unsupported(loaded)
+        refuse_unsupported(loaded)
         loaded.blocks = uncompile_blocks(module, loaded.options)
         return loaded
 
@@ -209,7 +242,20 @@ def _import_activator(root: Path, path: str) -> None:
         sources.import_file(root / path, root)
 
 
-def _refuse_unsupported(workload: Workload) -> None:
+def _find_frozen(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the parts that were put in eval mode on purpose, within a module in training.
+
+    A whole model that is in eval mode and has weights to train was only loaded that way.
+    """
+    for child in module.children() if module.training else ():
+        is_whole = any(True for _ in child.children())
+        if child.training:
+            yield from _find_frozen(child)
+        elif not is_whole or not any(weight.requires_grad for weight in child.parameters()):
+            yield child
+
+
+def refuse_unsupported(workload: Workload) -> None:
     name, module = workload.target.name, workload.module
     for each in module.modules():
         if (wrapper := type(each).__name__) in PARALLEL_WRAPPERS:

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import os
 import sys
 import threading
 from collections import Counter
@@ -19,10 +18,11 @@ from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.recording import TOY_BYTES, Call, Launch
 from kernelopt.engine.worker.handwritten import adapter, switch
 from kernelopt.engine.worker.handwritten.adapter import Entry
-from kernelopt.engine.worker.recorder.models import CompiledCalls
+from kernelopt.engine.worker.recorder.models import ModelWatcher
+from kernelopt.engine.worker.recorder.survey import Survey
 from kernelopt.engine.worker.recording import store
 from kernelopt.engine.worker.recording.arguments import Arguments, sample_outputs
-from kernelopt.engine.worker.system import device, frames, logs
+from kernelopt.engine.worker.system import device, frames
 
 MAX_CALLS = 16  # distinct ones of each function, at realistic sizes and at toy sizes
 MAX_LAUNCHES = 32  # distinct ones in a call
@@ -43,8 +43,7 @@ class _OpenCall:
 class Recorder:
     """The recorder sees calls through Python's profile hook, and launches through the adapters."""
 
-    def __init__(self, root: Path, folder: Path) -> None:
-        logs.configure()
+    def __init__(self, root: Path, folder: Path, command: str) -> None:
         self._root, self._folder = root, folder
         self._watches = contextlib.ExitStack()  # for as long as the process lives
         self._kinds: set[str] = set()
@@ -52,18 +51,19 @@ class Recorder:
         self._open: dict[FrameType, _OpenCall] = {}
         self._seen: set[str] = set()
         self._counts: Counter[object] = Counter()
-        if os.environ.get("TRITON_INTERPRET") == "1":
-            from kernelopt.engine.worker.system import interpreter
-
-            interpreter.install()
-        self._compiled = CompiledCalls(folder, self.locate, self._home)
+        self._files: set[str] = set()
+        self._survey = Survey(folder)
+        self._models = ModelWatcher(root, command, self._survey.handle, watches_eager=True)
         # Autograd's own threads would have no profile function.
         torch.autograd.set_multithreading_enabled(False)
         threading.setprofile(self._profile)
         sys.setprofile(self._profile)
         atexit.register(sys.setprofile, None)  # this module is torn down before the last call
 
-    def watch_imported_kinds(self) -> None:
+    def note_import(self, importer: str) -> None:
+        if importer not in self._files and (path := self.locate(importer)):
+            store.write_json(self._folder / f"{codec.digest(path)}.file", path)
+        self._files.add(importer)
         for kind in adapter.KINDS:
             if kind in sys.modules and kind not in self._kinds:
                 self._kinds.add(kind)
@@ -129,7 +129,7 @@ class Recorder:
         return call
 
     def _snapshot(self, entered: _OpenCall) -> store.Snapshot:
-        if self._compiled.is_running:
+        if self._models.is_in_compiled_call:
             raise store.Unrecordable("it runs under torch.compile, where an edit would not apply")
         if device.has_gpu() and torch.cuda.is_current_stream_capturing():
             raise store.Unrecordable("it ran while a CUDA graph was being captured")
@@ -148,6 +148,9 @@ class Recorder:
         if call.id in self._seen or (not obstacle and self._counts[group] >= MAX_CALLS):
             return None
         self._seen.add(call.id)
+        self._models.stop_watching_eager()
+        if not obstacle:
+            self._survey.steadiness.note_news()
         self._counts[group] += 1
         why = f"{call.function}: {obstacle}" if obstacle else None
         return replace(call, home=self._home(), obstacle=why)

@@ -1,90 +1,88 @@
-"""Runs a user's command with a recorder in each of its Python processes."""
+"""Records what a user's command launches and calls, and times its steps."""
 
-import json
-import os
-import subprocess
-import sys
-import threading
-import time
+import math
+import tempfile
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import TypeVar
 
-import kernelopt
 from kernelopt.engine.core import codec
-from kernelopt.engine.core.recording import INSTALL_HELION, Call, Recording
-from kernelopt.engine.core.redaction import redact
+from kernelopt.engine.core.recording import Call, Recording, Rehearsal
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.worker.errors import UserCodeError
 from kernelopt.engine.worker.recording import store
-from kernelopt.engine.worker.system import scratch_copy
-
-STARTUP = Path(kernelopt.__file__).parent / "engine" / "worker" / "recorder" / "startup"
-SHOWN_CHARACTERS = 1500
-KEPT_BYTES = 64 << 10  # more than is shown, since a secret that is cut in two would not be redacted
-POLL_S = 0.05
+from kernelopt.engine.worker.recording.models import GraphLaunch, Order, RecordedModel
+from kernelopt.engine.worker.recording.process import CommandProcess
 
 T = TypeVar("T")
 
 
-def record(root: Path, command: str) -> Recording:
-    """Return what `command` launched and compiled. It runs once, whichever worker is asked."""
-    folder = store.folder() / codec.digest(command)
-    if not (folder / "done").exists():
+def record(root: Path, command: str, seconds: float = math.inf) -> Recording:
+    """Return what `command` launched and called. It is recorded once, whichever worker is asked."""
+    folder = _find_folder(command)
+    if not (done := folder / "done").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        _run(scratch_copy.make(root), command, folder)
-        (folder / "done").touch()
-    models = {model.name: model for model in _read_all(Target, folder, "*.model")}
-    return Recording(tuple(_read_all(Call, folder, "*.call")), tuple(models.values()))
+        process = CommandProcess(root, Order("record", command), folder)
+        process.finish(seconds, store.preload_helion)  # it takes seconds, and this process is idle
+        failure = process.describe_failure()
+        calls = tuple(_read_all(Call, folder, "*.call"))
+        models = _choose_models(
+            _read_all(RecordedModel, folder, "*.model"), has_kernels=bool(calls)
+        )
+        if process.was_stopped and not (calls or models or process.has_shown_enough):
+            failure = (
+                f"`{command}` was stopped after {seconds:.0f} s, in which it called no model and "
+                f"launched no kernel. If it is only slow to start, give it a larger budget\n"
+                f"{process.read_tail()}"
+            ).strip()
+        files = tuple(_read_all(str, folder, "*.file"))
+        recording = Recording(calls, models, files, process.was_stopped, failure)
+        if failure:
+            return recording
+        store.write_json(done, recording)
+    return store.read_json(Recording, done)
+
+
+def find_model(root: Path, target: Target) -> RecordedModel:
+    command = target.commands[0]
+    recording = record(root, command)
+    if recording.failure:
+        raise UserCodeError(recording.failure)
+    for model in _read_all(RecordedModel, _find_folder(command), "*.model"):
+        is_alike = bool(model.target.compile_hint) == bool(target.compile_hint)
+        if model.target.name == target.name and model.cases and is_alike:
+            return model
+    verb = "calls" if target.compile_hint else "compiles"
+    raise UserCodeError(f"`{command}` no longer {verb} {target.name}")
+
+
+def read_launches(command: str) -> list[GraphLaunch]:
+    """Return the launches of every compiled graph that ran in a recorded command."""
+    graphs = _read_all(tuple[GraphLaunch, ...], _find_folder(command), "*.graph")
+    return [launch for graph in graphs for launch in graph]
+
+
+def rehearse(root: Path, target: Target, scratch: Path) -> Rehearsal:
+    """Run the command as production would, until the steps of its model have been timed."""
+    order = Order("time", target.commands[0], find_model(root, target))
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    process = CommandProcess(root, order, folder)
+    process.finish(math.inf)
+    if failure := process.describe_failure():
+        raise UserCodeError(failure)
+    return next(iter(_read_all(Rehearsal, folder, "*.rehearsal")), Rehearsal())
+
+
+def _choose_models(found: list[RecordedModel], *, has_kernels: bool) -> tuple[Target, ...]:
+    """Return the compiled models, those in training first, or else the slowest eager one."""
+    found = sorted(found, key=lambda model: (not model.target.train, -model.eager_s))
+    compiled = [model.target for model in found if not model.target.compile_hint]
+    return tuple(compiled if compiled or has_kernels else (model.target for model in found[:1]))
+
+
+def _find_folder(command: str) -> Path:
+    return store.folder() / codec.digest(command)
 
 
 def _read_all(kind: type[T], folder: Path, pattern: str) -> list[T]:
     files = sorted(folder.glob(pattern), key=lambda file: (file.stat().st_mtime_ns, file.name))
-    return [codec.decode(kind, json.loads(file.read_bytes())) for file in files]
-
-
-def _run(root: Path, command: str, folder: Path) -> None:
-    process = subprocess.Popen(
-        command,
-        shell=True,
-        cwd=root,
-        env=_build_environment(root, command, folder),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        bufsize=0,
-    )
-    output = bytearray()
-    reader = threading.Thread(target=_keep_tail, args=(process.stdout, output), daemon=True)
-    reader.start()
-    while process.poll() is None and not store.has_kind("helion"):
-        time.sleep(POLL_S)
-    store.preload_helion()  # it takes seconds, and this process has nothing else to do
-    if status := process.wait():
-        reader.join(1.0)  # a child that it left running keeps the pipe open
-        text = output.decode(errors="replace").replace(f"{root}/", "")
-        tail = redact(text)[-SHOWN_CHARACTERS:].strip()
-        tail += f"\n{INSTALL_HELION}" if "No module named 'helion'" in tail else ""
-        raise UserCodeError(f"`{command}` ended with exit status {status}\n{tail}".strip())
-
-
-def _keep_tail(pipe: IO[bytes], kept: bytearray) -> None:
-    """Keep only the end of the output, since a command may print without end."""
-    with pipe:
-        while piece := pipe.read(1 << 16):
-            kept[:] = (kept + piece)[-KEPT_BYTES:]
-
-
-def _build_environment(root: Path, command: str, folder: Path) -> dict[str, str]:
-    env = dict(os.environ)
-    paths = map(str, (STARTUP, *scratch_copy.list_import_folders(root)))
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [*paths, env.get("PYTHONPATH")]))
-    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
-    env["PYTEST_ADDOPTS"] = f"{env.get('PYTEST_ADDOPTS', '')} -o cache_dir={folder / 'pytest'}"
-    if "PYTHONPYCACHEPREFIX" not in env:
-        env["PYTHONDONTWRITEBYTECODE"] = "1"
-    return env | {
-        "KERNELOPT_DISABLE": "1",
-        "KERNELOPT_RECORD_ROOT": str(root),
-        "KERNELOPT_RECORD_INTO": str(folder),
-        "KERNELOPT_RECORD_COMMAND": command,
-    }
+    return [store.read_json(kind, file) for file in files]

@@ -1,59 +1,36 @@
-"""Loads again, as a model, what a command ran under `torch.compile`."""
+"""Keeps what a command's recording knows of its models. The models themselves are never saved."""
 
-import json
-import operator
-from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
-from typing import Any
+from dataclasses import dataclass
+from typing import Literal
 
-import torch
-from torch import nn
-
-from kernelopt.engine.core import codec
-from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.types import Target
-from kernelopt.engine.worker import compat, errors
-from kernelopt.engine.worker.recording import command, store
-from kernelopt.engine.worker.system import device, variants
 
 
-class CallWrapper(nn.Module):
-    """This module wraps a function, or runs a function or another module under autocast."""
+@dataclass(frozen=True)
+class GraphLaunch:
+    """This is one launch or library call in a compiled graph."""
 
-    def __init__(self, model: Callable[..., Any], autocast: torch.dtype | None) -> None:
-        super().__init__()
-        self.model, self._autocast, self._kind = model, autocast, device.current().type
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._autocast is None:
-            return self.model(*args, **kwargs)
-        with torch.autocast(self._kind, self._autocast):
-            return self.model(*args, **kwargs)
+    name: str
+    guard: str
+    code: str  # the kernel's share of the guard, which leaves out the buffers
 
 
-def load(root: Path, target: Target) -> tuple[ModuleType, nn.Module, list[Any]]:
-    """Return the model's file, the model as the command first called it, and each case."""
-    command.record(root, target.commands[0])
-    key = storage_key(target)
-    if not (home_file := store.folder() / f"{key}.home").exists():
-        raise errors.UserCodeError(f"`{target.commands[0]}` no longer compiles {target.name}")
-    home = codec.decode(ImportContext, json.loads(home_file.read_bytes()))
-    file = variants.load(root, target.path, home)
+@dataclass(frozen=True)
+class RecordedModel:
+    """This says at which calls a command is worth stopping, and what it launches there."""
 
-    def restore(name: str) -> Any:
-        saved = store.Saved(name)
-        return saved.build(saved.tensor, root, home)
-
-    model, autocast = restore(key)
-    if isinstance(model, str):
-        model = operator.attrgetter(model)(file)
-        model = getattr(model, compat.ORIGINAL_FUNCTION, model)
-    if autocast or not isinstance(model, nn.Module):
-        model = CallWrapper(model, autocast)
-    cases = sorted(store.folder().glob(f"{key}-*.arguments"))
-    return file, model, [restore(case.stem) for case in cases]
+    target: Target
+    cases: tuple[int, ...] = ()  # its distinct calls, numbered among all of its calls
+    launches: tuple[GraphLaunch, ...] = ()  # within the last of those
+    losses: tuple[str, ...] = ()  # the outputs from which the command backpropagates
+    eager_s: float = 0.0  # the time that it took, if the command does not compile it
 
 
-def storage_key(target: Target) -> str:
-    return codec.digest([target.name, target.commands])
+@dataclass(frozen=True)
+class Order:
+    """An order tells the Python processes of a command what this run of it is for."""
+
+    purpose: Literal["record", "serve", "time"]
+    command: str
+    model: RecordedModel | None = None  # the one to serve or time
+    tree: str = ""  # the checkout that the engine asked for, of which the command runs in a copy

@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ MAX_BYTES = 32 << 30  # of all the tensors that one run records
 MIN_FREE_BYTES = 1 << 30
 MAX_PICKLE_BYTES = 16 << 20
 JIT_TYPES = ("JITFunction", "InterpretedFunction")  # by name: it may be too early to import Triton
+
+T = TypeVar("T")
 
 
 class Unrecordable(Exception):
@@ -165,6 +167,10 @@ class Saved:
                 return super().find_class(module, name)
 
         return Unpickler(io.BytesIO(self._structure)).load()
+
+
+def read_json(kind: type[T], path: Path) -> T:
+    return codec.decode(kind, json.loads(path.read_bytes()))
 
 
 def write_json(path: Path, value: object) -> None:

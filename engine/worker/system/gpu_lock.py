@@ -43,6 +43,16 @@ class GpuLock:
             self._holder = None
             self._send(protocol.RELEASE_GPU_LOCK)
 
+    @contextlib.contextmanager
+    def shared(self) -> Iterator[None]:
+        """Share the GPU during the block, and hold nothing after it."""
+        self.release()
+        self.acquire(shared=True)
+        try:
+            yield
+        finally:
+            self.release()
+
     def _send(self, line: bytes) -> None:
         self._stream.write(line)
         self._stream.flush()

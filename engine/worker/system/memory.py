@@ -1,5 +1,8 @@
 """Provides buffers that reveal misuse: they are poisoned, fenced by canaries, and checksummed."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -7,6 +10,7 @@ from kernelopt.engine.worker.system import device
 
 POISON = 0xFF  # a NaN in every float type, and -1 in every signed integer
 CANARY_BYTES = 4096
+ALIGNMENT = 256
 CHECKSUM_COLUMNS = 4096
 
 
@@ -49,6 +53,37 @@ class Allocator:
 def flat(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
     numel = storage.nbytes() // dtype.itemsize
     return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, 0, (numel,), (1,))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def clone_views(tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    """Copy tensors with their strides, alignment and overlap, but not the rest of their storage.
+
+    A batch may be a small view of a whole data set.
+    """
+    by_storage, copies = defaultdict(list), {}
+    for tensor in tensors:
+        by_storage[tensor.untyped_storage().data_ptr()].append(tensor)
+    for views in by_storage.values():
+        starts, ends = zip(*map(_find_span, views), strict=True)
+        start = min(starts) // ALIGNMENT * ALIGNMENT
+        storage = flat(views[0].untyped_storage(), torch.uint8)[start : max(ends)].clone()
+        for view, at in zip(views, starts, strict=True):
+            layout = (at - start) // view.itemsize, view.shape, view.stride()
+            copies[view] = flat(storage.untyped_storage(), view.dtype)
+            copies[view].set_(storage.untyped_storage(), *layout).requires_grad_(view.requires_grad)
+            vars(copies[view]).update(vars(view))  # such as the marks of `mark_dynamic`
+    return copies
+
+
+def _find_span(tensor: Tensor) -> tuple[int, int]:
+    """Return where a tensor's bytes start and end in its storage."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    start = int(tensor.storage_offset())
+    return start * tensor.itemsize, (start + (last + 1 if tensor.numel() else 0)) * tensor.itemsize
 
 
 def memory_order(tensor: Tensor) -> list[int]:

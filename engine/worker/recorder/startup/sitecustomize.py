@@ -27,7 +27,7 @@ def _record_after_imports(root: str, folder: str) -> None:
             builtins.__import__ = stock
             try:
                 recorders[:] = recorders or [_start(root, folder)]
-                recorders[0].watch_imported_kinds()
+                recorders[0](str(globals.get("__file__", "/")))
             finally:
                 builtins.__import__ = importing
         return module
@@ -46,9 +46,9 @@ def _is_users(scope: dict[str, Any], root: str) -> bool:
 def _start(root: str, folder: str) -> Any:
     if "kernelopt" not in sys.modules:
         runpy.run_path(str(HERE.parents[1] / "boot.py"))["import_kernelopt"](PACKAGE)
-    from kernelopt.engine.worker.recorder.calls import Recorder
+    from kernelopt.engine.worker.recorder.start import start
 
-    return Recorder(Path(root), Path(folder))
+    return start(Path(root), Path(folder))
 
 
 def _run_shadowed_sitecustomize() -> None:

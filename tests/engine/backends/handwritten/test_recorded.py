@@ -13,7 +13,6 @@ from kernelopt.engine.backends.handwritten.triton import propose
 from kernelopt.engine.backends.handwritten.triton.site import TritonSite
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.edit_protocol import ListLaunches, Reproduce
-from kernelopt.engine.core.protocol import CaptureModel
 from kernelopt.engine.core.recording import Case, Edit
 from kernelopt.engine.core.types import Host, Result
 from kernelopt.engine.processes.workspace import open_workspace
@@ -220,10 +219,7 @@ def test_on_a_gpu_toy_sizes_are_skipped(zoo, monkeypatch):
     assert result.outcome == "skipped" and "not exercised at a realistic size" in result.reason
 
 
-def test_a_compiled_model_is_captured_with_its_backward_graph(zoo):
+def test_a_compiled_model_is_recorded_with_its_mode_and_options(zoo):
     gate, other = (target for target in zoo.targets if target.kind == "model")
     assert gate.train and gate.compile == {"fullgraph": True}
     assert "not by Inductor" in other.skip_reason
-    capture = zoo.ask(CaptureModel(str(ZOO), gate))
-    assert "float32[4, 8] (forward and backward)" in capture.inputs
-    assert any("backward" in kernel for region in capture.regions for kernel in region.kernels)

@@ -55,7 +55,7 @@ def test_debug_lines_are_relayed_redacted_and_bounded(worker, tmp_path, caplog, 
 
     caplog.clear()
     (tmp_path / "script.py").write_text(f"import torch\n{MODEL}log.debug('recorded')")
-    worker.ask(Record(str(tmp_path), "python script.py"))
+    worker.ask(Record(str(tmp_path), "python script.py", 600.0))
     assert messages(caplog, "kernelopt.probe") == ["recorded"]
 
     caplog.clear()

@@ -1,0 +1,76 @@
+"""Sees which compiled graphs run, to prove that a worker's are those of the user's command."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kernelopt.engine.worker import compat
+from kernelopt.engine.worker.recording.models import GraphLaunch
+from kernelopt.runtime.wrapper import Wrapper
+
+MAX_NAMED = 4
+
+
+class Graph:
+    """A graph is one wrapper that Inductor has loaded."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+
+    @functools.cached_property
+    def launches(self) -> tuple[GraphLaunch, ...]:
+        windows = Wrapper(self.source).windows(1, library_calls=1)
+        kernels = ((window.launches[0].kernel, window.guard) for window in windows)
+        return tuple(GraphLaunch(it.operations, guard, it.fingerprint) for it, guard in kernels)
+
+
+def watch(on_run: Callable[[Graph], None]) -> None:
+    """Call `on_run` whenever a graph runs that is loaded from now on."""
+
+    def wrap(path: str, module: ModuleType) -> None:
+        if not (stock := getattr(module, "call", None)):
+            return
+        graph = Graph(Path(path).read_text(encoding="utf-8"))
+
+        def call(*args: Any) -> Any:
+            on_run(graph)
+            return stock(*args)
+
+        vars(module)["call"] = call
+
+    compat.watch_wrapper_loads(wrap)
+
+
+def list_launches(graphs: Iterable[Graph]) -> tuple[GraphLaunch, ...]:
+    return tuple(dict.fromkeys(launch for graph in graphs for launch in graph.launches))
+
+
+def find_difference(
+    searched: Collection[GraphLaunch],
+    anywhere: Collection[GraphLaunch],
+    in_the_call: Collection[GraphLaunch],
+    *,
+    by_code: bool,
+) -> str | None:
+    """Say how the searched launches differ from the command's, if they do.
+
+    The command must make each of them somewhere, and they must include all of the call at which it
+    was stopped. `by_code` is for CUDA graphs, whose partitions change which buffers are live.
+    """
+
+    def name_missing(launches: Collection[GraphLaunch], others: Collection[GraphLaunch]) -> str:
+        known = {it.code if by_code else it.guard for it in others}
+        names = [
+            *{it.name: 0 for it in launches if (it.code if by_code else it.guard) not in known}
+        ]
+        return ", ".join(names[:MAX_NAMED]) + " and more" * (len(names) > MAX_NAMED)
+
+    missing = {
+        "the search": name_missing(searched, anywhere),
+        "the command": name_missing(in_the_call, searched),
+    }
+    return (
+        "; ".join(f"only {who} has this {names}" for who, names in missing.items() if names) or None
+    )

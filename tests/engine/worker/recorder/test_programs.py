@@ -1,0 +1,141 @@
+"""Each of these scripts is recorded as it is, stopped at its model's call, and searched there."""
+
+import contextlib
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+
+from kernelopt.engine import config, optimize
+from kernelopt.engine.backends.handwritten.commands import Commands
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.edit_protocol import Record
+from kernelopt.engine.core.protocol import CaptureModel, ExamineModel, LoadPatched
+from kernelopt.engine.core.types import Host, Job, Settings
+from kernelopt.engine.gates import model
+from kernelopt.engine.processes.client import Worker, WorkerFailed
+from kernelopt.engine.processes.supervisor import tree
+from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.store.rundir import RunDirectory
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("programs")]
+
+PROGRAMS = Path(__file__).resolve().with_name("programs")
+
+
+@pytest.fixture(scope="module")
+def workspace(no_gpu):
+    with open_workspace(PROGRAMS, Host(), Clock(3600, lambda _: None)) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def commands(workspace):
+    with Commands(workspace) as opened:
+        yield opened
+
+
+@pytest.fixture
+def worker(workspace):
+    with contextlib.closing(Worker(workspace)) as started:
+        yield started
+
+
+def capture(worker, target):
+    """Return the capture, which has proven that its guards are the command's own."""
+    return worker.ask(CaptureModel(str(PROGRAMS), target))
+
+
+def list_operations(captured):
+    return {word for region in captured.regions for word in "_".join(region.kernels).split("_")}
+
+
+def list_types(captured):
+    return {buffer.dtype for region in captured.regions for buffer in region.buffers}
+
+
+def examine(worker, target):
+    """Run gate 3 on two compiled copies of the model."""
+    worker.ask(LoadPatched(str(PROGRAMS), target, str(PROGRAMS / "no_folder")))
+    return worker.ask(ExamineModel(0, "model"))
+
+
+def test_settings_arguments_patches_hooks_and_routing_are_the_scripts_own(commands, worker):
+    [target] = commands.recording("python research.py --slope 0.25").models
+    assert (target.path, target.train, target.autocast) == ("research.py", False, "bfloat16")
+    captured = capture(worker, target)
+    assert {"sin", "cos", "abs", "silu"} <= list_operations(captured)
+    assert "tanh" not in list_operations(captured) and "bfloat16" in list_types(captured)
+    assert any("0.25" in region.baseline.source for region in captured.regions)
+
+
+def test_accelerates_mixed_precision_is_searched_in_bf16(commands, worker):
+    [target] = commands.recording("python mixed_precision.py").models
+    assert (target.path, target.train) == ("net.py", True)
+    assert "bfloat16" in list_types(capture(worker, target))
+
+
+def test_generate_with_a_static_cache_has_a_prefill_and_a_decode_case(commands, worker):
+    [target] = commands.recording("python generate.py").models
+    captured = capture(worker, target)
+    assert "int64[1, 4]" in captured.inputs and "int64[1, 1]" in captured.inputs
+    assert "silu" in list_operations(captured)
+
+
+def test_under_torchrun_ddp_and_the_optimizers_step_are_both_searched(commands, worker):
+    launcher = "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 1"
+    net, step = commands.recording(f"{launcher} distributed.py").models
+    assert "sum" in list_operations(capture(worker, net))
+    worker.close()
+    assert "add" in list_operations(capture(worker, step))
+    examination = examine(worker, step)
+    # Two weights, each with two moments and a count of steps.
+    assert {len(case.comparisons) for case in examination.cases} == {8}
+    assert model.judge(examination).passed
+
+
+def test_a_script_that_compiles_something_else_in_its_next_run_is_refused(commands, worker):
+    [target] = commands.recording("python fickle.py").models
+    with pytest.raises(WorkerFailed, match=r"fused_sin.*fused_tanh") as raised:
+        capture(worker, target)
+    assert raised.value.kind == "input"
+
+
+def test_an_endless_eager_script_is_stopped_and_its_model_is_searched_compiled(commands, worker):
+    recording = commands.recording("python endless.py")
+    [target] = recording.models
+    assert recording.was_stopped and (target.symbol[:3], target.train) == ("Net", True)
+    assert "`network.compile()`" in target.compile_hint
+    assert "sum" in list_operations(capture(worker, target))
+
+
+def test_a_command_that_hangs_is_stopped_with_all_that_it_started(commands):
+    line, started = "echo waiting; setsid sleep 987 & sleep 987", time.monotonic()
+    commands.recording("true")
+    recording = commands.pool.runner.ask(Record(str(PROGRAMS), line, 1.0))
+    assert recording.failure.endswith("waiting") and time.monotonic() < started + 60
+    for process in tree.processes():
+        with contextlib.suppress(OSError):
+            assert Path(f"/proc/{process.pid}/cmdline").read_bytes() != b"sleep\x00987\x00"
+
+
+def test_a_failed_command_is_blamed_only_for_the_files_that_it_imported(commands):
+    line = "python -c 'import net; raise SystemExit(3)'"
+    with pytest.raises(WorkerFailed, match="exit status 3"):
+        commands.recording(line)
+    assert commands.may_have_run(line, "net.py") and not commands.may_have_run(line, "kernels.py")
+
+
+def test_a_patch_launches_in_the_command_itself_and_a_whole_step_is_timed(no_gpu, tmp_path):
+    root = tmp_path / "project"
+    root.mkdir()
+    shutil.copy(PROGRAMS / "accumulate.py", root)
+    shutil.copy(PROGRAMS.parents[3] / "support" / "pretend_gpu.py", root)
+    job = Job(str(root), (config.command_target("python accumulate.py"),), Settings(1200))
+    directory = RunDirectory(tmp_path / "run")
+    [result] = optimize.run(job, directory, lambda _: None).targets
+    assert result.outcome == "improved", result.reason
+    assert "accumulate.py" in directory.read_patch()
+    # Two calls of two kernels, which take 8 ms each or 4 ms once replaced, and 16 ms besides.
+    assert (result.step.baseline_ms, result.step.optimized_ms) == pytest.approx((48, 32), abs=0.1)
