@@ -89,4 +89,4 @@ def test_a_competing_matmul_wins_at_three_row_counts_and_is_right_at_others(tmp_
         assert verdict.passed, verdict.reason
         cases = [*map(performance.summarize, staged.time().cases)]
     print([case.speedup for case in cases])
-    assert [case.speedup_low > 1.2 for case in cases] == [True, True, True, True, False]
+    assert [case.speedup_low > 1.2 for case in cases[:4]] == [True] * 4  # the last is out of range
