@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kernelopt.engine.core.measurements import Examination, Screening, Timings
 from kernelopt.engine.core.protocol import ImportContext, Request
-from kernelopt.engine.core.recording import Call, Launch, Recording, Rehearsal
+from kernelopt.engine.core.recording import Call, Launch, Recording, Rehearsal, Resizing
 from kernelopt.engine.core.types import Kind, Target
 
 
@@ -55,11 +55,30 @@ class Replay:
     kind: Kind
     baseline: str | None
     candidate: str | None
+    resizing: Resizing | None = None  # None: at the recorded sizes
 
 
 @dataclass(frozen=True)
 class Reproduce(Request[str | None]):
     """Call the original, and return how it differs from the recording, if it does."""
+
+    replay: Replay
+
+
+@dataclass(frozen=True)
+class GuessResizings(Request[tuple[Resizing, ...]]):
+    replay: Replay
+
+
+@dataclass(frozen=True)
+class Tried:
+    launches: tuple[Launch, ...] = ()  # none if the call does not work
+    elements: int = 0  # of the largest storage that a kernel was given
+
+
+@dataclass(frozen=True)
+class TryResizing(Request[Tried]):
+    """Call the original, to see whether it works at that size."""
 
     replay: Replay
 
@@ -95,3 +114,4 @@ class TimeEdit(Request[Timings]):
     replay: Replay
     seed: int
     attempt: int = 0
+    blocks: int | None = None  # given for a short timing, with no roofline and no peak memory

@@ -19,6 +19,8 @@ INSTALL_HELION = (
 
 # For each pair of a launch's tensors that share memory: their positions, and the bytes between.
 Overlap = tuple[tuple[int, int, int], ...]
+# A tensor's position among a call's, and the start and stop of the axes that count its rows.
+RowAxes = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,11 @@ class Launch:
     was_tuning: bool = False  # it ran many times, which may have compounded an in-place update
     obstacle: str | None = None  # why it cannot be edited, and what to change
     composites: dict[str, Any] = field(default_factory=dict)  # as in `KernelJob`
+
+    @property
+    def place(self) -> object:
+        """This is equal for the launches that one expression of a function makes of one kernel."""
+        return self.path, self.kernel, self.site and self.site.index, self.obstacle
 
 
 @dataclass(frozen=True)
@@ -102,11 +109,42 @@ class Case:
         shape = codec.digest([self.launch.kernel, guard, *(overlap or ())])
         return f"{call.path}:{call.function}:{shape[:8]}"
 
+    @property
+    def place(self) -> object:
+        return self.call.path, self.call.function, self.launch.place
+
     def __hash__(self) -> int:
         return hash(self.id)
 
     def __str__(self) -> str:
         return f"{self.call.function}({self.call.arguments})"
+
+
+@dataclass(frozen=True)
+class Resizing:
+    """A resizing turns a recorded call into one with another number of rows."""
+
+    recorded: int
+    rows: int
+    axes: tuple[RowAxes, ...]
+    integers: tuple[int, ...]  # the positions, among the call's integers, of those that follow
+
+    def scale(self, size: int) -> int:
+        return size * self.rows // self.recorded
+
+
+@dataclass(frozen=True)
+class RowRange:
+    """A row range widens a guard. Its facts and grid are source text, in terms of `rows`."""
+
+    low: int
+    high: int
+    facts: dict[str, str]  # all that the guard compares
+    count: str = ""  # how a Triton guard computes `rows`
+    grid: str | None = None  # in place of the edit's own
+
+    def __str__(self) -> str:
+        return f"range({self.low}, {self.high + 1})"
 
 
 @dataclass(frozen=True)
@@ -119,10 +157,12 @@ class Edit:
     grid: tuple[int, ...] | None = None  # None: as the function computes it
     rewrite: str | None = None  # one of `triton.REWRITES`, which `settings` switches on
     body: str | None = None  # a whole `def` with the kernel's signature, to go beside the kernel
+    rows: RowRange | None = None  # None: it is for the recorded sizes alone
 
     @cached_property
     def id(self) -> str:
-        return codec.digest([self.settings, self.grid, self.rewrite, self.body])
+        widened = [self.rows] if self.rows else []
+        return codec.digest([self.settings, self.grid, self.rewrite, self.body, *widened])
 
     @property
     def recipe(self) -> Recipe:

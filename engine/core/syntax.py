@@ -9,7 +9,7 @@ PURE_CALLS = {
     *("abs", "bool", "cdiv", "dim", "element_size", "float", "int", "is_contiguous"),
     *("len", "max", "min", "next_power_of_2", "numel", "size", "stride", "tuple"),
 }
-GUARD, PIN = "_kernelopt_is_tuned_for", "_kernelopt_pin"
+GUARD, PIN, SIZE = "_kernelopt_is_tuned_for", "_kernelopt_pin", "_kernelopt_size"
 # The first release's guard has no fingerprint. Its name got a number if it was taken.
 _GUARDS = re.compile(rf"{GUARD}|_is_tuned_for(_\d+)?")
 _SIDE_EFFECTS = (ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom, ast.GeneratorExp, ast.Lambda)

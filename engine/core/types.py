@@ -220,6 +220,7 @@ class Replacement:
     by_algebra: bool = False
     recipe: Recipe | None = None
     name: str = ""  # of its entry in a replacement folder, where several may share `file`
+    rows: tuple[int, int] | None = None  # the fewest and the most that an edit's guard admits
 
 
 @dataclass(frozen=True)

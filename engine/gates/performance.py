@@ -92,6 +92,16 @@ def overall_speedup(timings: Timings) -> float:
     return statistics.geometric_mean(summarize(blocks).speedup for blocks in timings.cases)
 
 
+def is_no_slower(timings: Timings) -> bool:
+    """Tell whether each call is as fast as before, both as a whole and on the GPU alone."""
+    return timings.busy_share <= MAX_BUSY_SHARE and all(
+        case.speedup >= 1
+        and case.speedup_low >= MIN_CASE_SPEEDUP
+        and _Ratio.of(blocks.gpu_baseline, blocks.gpu_candidate).median >= 1
+        for blocks, case in zip(timings.cases, map(summarize, timings.cases), strict=True)
+    )
+
+
 def check_memory(cases: Sequence[CaseTiming], peak_bytes: int, growth: float) -> Verdict | None:
     """Refuse growth beyond that share of the baseline's peak, its weights and inputs included."""
     added = max((c.optimized_peak_bytes or 0) - (c.baseline_peak_bytes or 0) for c in cases)

@@ -123,12 +123,13 @@ def _render_gates(target: TargetResult) -> str:
 
 
 def _render_replacements(target: TargetResult) -> str:
-    rows = [
-        (each.file, ", ".join(each.kernels), each.description, each.proposer, each.occurrences)
-        for each in target.replacements
-    ]
-    kernels = "Replaces" if target.kind == "model" else "Kernel"
-    header = ("File", kernels, "What and why", "Found by", "Calls")
+    is_model, rows = target.kind == "model", []
+    for each in target.replacements:
+        span = "{:,} to {:,}".format(*each.rows) if each.rows else "as recorded"
+        last = each.occurrences if is_model else span
+        rows.append((each.file, ", ".join(each.kernels), each.description, each.proposer, last))
+    kernels, last = ("Replaces", "Calls") if is_model else ("Kernel", "Rows")
+    header = ("File", kernels, "What and why", "Found by", last)
     return render_table(header, rows, "What changed")
 
 

@@ -16,7 +16,8 @@ _FALLBACK = (
 )
 ONLY_AS_RECORDED = (
     "A kernel speedup is that of the function that launches it, and not of the whole command. "
-    "Other shapes, dtypes and GPUs run as before, and so does a kernel that is changed later."
+    "Row counts outside an edit's range run as before. So do other shapes, dtypes and GPUs, and "
+    "a kernel that is changed later."
 )
 
 # In the order in which they matter to a reader.

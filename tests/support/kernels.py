@@ -18,7 +18,8 @@ class Recorded:
     def site(self, case, source=None):
         """`source` stands in for the text of the case's file."""
         launch, checkout = case.launch, Checkout(self.workspace.root)
-        shared = (self.workspace, Settings(), self.journal, Target(launch.kernel, launch.path))
+        target = Target(launch.kernel, launch.path, launch.kind)
+        shared = (self.workspace, Settings(), self.journal, target)
         context = SearchContext(*shared, self.commands.pool, self.commands.environment)
         if source is not None:
             checkout = checkout.patched({case.call.path: source.encode()})

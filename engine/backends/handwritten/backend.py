@@ -11,6 +11,8 @@ from kernelopt.engine.backends.handwritten.edits.staleness import Finding
 from kernelopt.engine.backends.handwritten.helion import search
 from kernelopt.engine.backends.handwritten.helion.site import HelionSite
 from kernelopt.engine.backends.handwritten.helion.text import HelionSubject
+from kernelopt.engine.backends.handwritten.rows import plan
+from kernelopt.engine.backends.handwritten.rows.search import Widened
 from kernelopt.engine.backends.handwritten.site import CaseSite, CaseSubject, CaseWinner
 from kernelopt.engine.backends.handwritten.staged import StagedEdits
 from kernelopt.engine.backends.handwritten.triton import propose
@@ -28,6 +30,7 @@ from kernelopt.engine.store.journal import Trial
 MAX_CASES = 8  # the largest are tuned
 MIN_OF_THE_LARGEST = 0.3  # a smaller case is not worth a share of the agents' tokens
 CONFIRM_BASE_S, CONFIRM_CASE_S = 15.0, 3.0
+RANGE_CASE_S = 8.0
 MIN_CONFIRM_SHARE = 0.2  # nothing tells beforehand how long a kernel takes to import and warm up
 
 
@@ -82,13 +85,21 @@ class HandwrittenBackend(Backend[CaseSite, Edit]):
         return LANGUAGES[self.target.kind].subject(site, self.evaluator, winners)
 
     def estimate_confirm_s(self) -> float:
-        needed_s = CONFIRM_BASE_S + CONFIRM_CASE_S * len(self.sites)
-        return max(needed_s, MIN_CONFIRM_SHARE * self.workspace.clock.left_s)
+        ranges_s = RANGE_CASE_S * len(self.sites) if self.evaluator.context.has_gpu else 0.0
+        return self._estimate_gates_s() + ranges_s
+
+    def select(self, winners: Sequence[CaseWinner]) -> Sequence[CaseWinner]:
+        """Find each winner's range of rows, which takes a GPU to time. One may take in others."""
+        self._widened = {winner.site: Widened(winner.candidate) for winner in winners}
+        if winners and self.evaluator.context.has_gpu:
+            spare_s = self.workspace.clock.left_s - self._estimate_gates_s()
+            self._widened = plan.widen_all(winners, self._tuned, spare_s)
+        return [winner for winner in winners if winner.site in self._widened]
 
     def stage(self, winners: Sequence[CaseWinner]) -> StagedEdits:
         tuned = [site.case for site in self._tuned]
         replayable = [case for case in self._recorded if not self._find_obstacle(case)]
-        return StagedEdits(self.evaluator, self.checkout, winners, tuned, replayable)
+        return StagedEdits(self.evaluator, self.checkout, winners, self._widened, tuned, replayable)
 
     def add_details(self, result: TargetResult, screened: Sequence[Trial]) -> TargetResult:
         if not (sites := self._tuned):
@@ -109,6 +120,7 @@ class HandwrittenBackend(Backend[CaseSite, Edit]):
         return replace(result, reason=reason, regions=regions, inputs=inputs)
 
     def describe(self, winner: CaseWinner) -> Replacement:
+        rows = self._widened[winner.site].edit.rows
         return Replacement(
             region=winner.site.id,
             kernels=winner.site.kernels,
@@ -119,6 +131,7 @@ class HandwrittenBackend(Backend[CaseSite, Edit]):
             baseline_ms=winner.baseline_ms,
             optimized_ms=winner.time_ms,
             recipe=winner.candidate.recipe,
+            rows=rows and (rows.low, rows.high),
         )
 
     def name_winners(self, winners: Sequence[CaseWinner]) -> str:
@@ -134,6 +147,10 @@ class HandwrittenBackend(Backend[CaseSite, Edit]):
     @property
     def _command_list(self) -> str:
         return " or ".join(f"`{command}`" for command in self.target.commands)
+
+    def _estimate_gates_s(self) -> float:
+        needed_s = CONFIRM_BASE_S + CONFIRM_CASE_S * len(self.sites)
+        return max(needed_s, MIN_CONFIRM_SHARE * self.workspace.clock.left_s)
 
     def _baseline_ms(self, site: CaseSite) -> float | None:
         trial = self.evaluator.recall(site, site.baseline, "screen")

@@ -4,11 +4,12 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 
 from kernelopt.engine.agents.subject import SiteSubject
+from kernelopt.engine.backends.handwritten.edits.domains import Domain
 from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamper
 from kernelopt.engine.backends.handwritten.edits.staleness import Finding
 from kernelopt.engine.core import codec, edit_protocol
 from kernelopt.engine.core.protocol import KernelJob
-from kernelopt.engine.core.recording import Case, Edit, Launch
+from kernelopt.engine.core.recording import Case, Edit, Launch, RowRange
 from kernelopt.engine.core.types import Environment
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.search.context import SearchContext
@@ -45,6 +46,30 @@ class CaseSite(Site[Edit]):
     @abstractmethod
     def took_effect(self, edit: Edit, launches: Sequence[Launch]) -> bool:
         """Tell whether a call that made these launches used the edit."""
+
+    @staticmethod
+    @abstractmethod
+    def read_domain(launch: Launch) -> Domain:
+        """Return what a guard for that launch alone admits."""
+
+    @abstractmethod
+    def widen(self, edit: Edit, rows: RowRange) -> Edit | None:
+        """Return the edit with that range, or None if no guard can be written for it."""
+
+    def describe_code(self, launches: Sequence[Launch]) -> object:
+        """Return what decides the code of this site's kernel in a call, sizes apart."""
+        return None
+
+    def read_facts(self, launches: Sequence[Launch]) -> Mapping[str, str] | None:
+        """Return the facts of this site's launch in another call, if that makes it just once."""
+        own = self.case.launch
+        found = [self.read_domain(it) for it in launches if it.place == own.place]
+        is_one = len(found) == 1 and found[0].overlap == self.domain.overlap
+        return found[0].facts if is_one else None
+
+    @property
+    def domain(self) -> Domain:
+        return self.read_domain(self.case.launch)
 
     @property
     def name(self) -> str:

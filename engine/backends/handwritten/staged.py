@@ -1,11 +1,14 @@
 """A checkout with edited kernels, as gates 3 and 4 import, examine and time it."""
 
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from kernelopt.engine.backends.handwritten.site import CaseWinner
+from kernelopt.engine.backends.handwritten.edits import style
+from kernelopt.engine.backends.handwritten.rows.plan import takes_in
+from kernelopt.engine.backends.handwritten.rows.search import Widened
+from kernelopt.engine.backends.handwritten.site import CaseSite, CaseWinner
 from kernelopt.engine.core.edit_protocol import ExamineEdit, ListLaunches, Replay, TimeEdit
 from kernelopt.engine.core.measurements import Timings
 from kernelopt.engine.core.recording import Call, Case
@@ -25,20 +28,23 @@ class StagedEdits(Staged):
         evaluator: Evaluator,
         checkout: Checkout,
         winners: Sequence[CaseWinner],
+        widened: Mapping[CaseSite, Widened],  # each winner's edit as it is written
         tuned: Sequence[Case],  # these pay for a guard in their file, even without an edit
         recorded: Sequence[Case],  # any of these that a guard lets through is examined too
     ) -> None:
-        patch = {}
+        patch, written = {}, {it.site: widened[it.site].edit for it in winners}
         for path, site in {each.site.case.call.path: each.site for each in winners}.items():
-            edits = {it.site.case: it.candidate for it in winners if it.site.case.call.path == path}
+            edits = {it.case: edit for it, edit in written.items() if it.case.call.path == path}
             rendered = site.render(site.source, edits, evaluator.context.environment)
-            patch[path] = site.stamp(rendered, checkout).encode()
+            patch[path] = style.keep(site.source, site.stamp(rendered, checkout)).encode()
         choices = [(winner.site, winner.candidate) for winner in winners]
         super().__init__(evaluator, choices, checkout.patched(patch))
         self._before, self._winners = checkout, winners
         folder = tempfile.mkdtemp(dir=self._context.workspace.staged)
         self._root = self.checkout.lay_out(Path(folder))
         guarded = {winner.site.id for winner in winners}
+        guarded |= {c.id for c in recorded for it, edit in written.items() if takes_in(it, edit, c)}
+        self._ragged = {it: widened[it].ragged for it in written if widened[it].ragged}
         self._edited = _calls_of(winner.site.case for winner in winners)
         self._guarded = self._edited | _calls_of(case for case in recorded if case.id in guarded)
         others = (case for case in tuned if case.call.id not in self._edited)
@@ -49,10 +55,16 @@ class StagedEdits(Staged):
             self._worker.close()
 
     def judge_loaded(self) -> Verdict:
+        # A resized call goes first, since Helion compiles for the first sizes that it sees.
+        checks = [(site.case.call, resizing, {site}) for site, resizing in self._ragged.items()]
         for call in self._guarded.values():
-            replay = self._replay(call)
+            checks.append(
+                (call, None, {w.site for w in self._winners if w.site.case.call.id == call.id})
+            )
+        for call, resizing, sites in checks:
+            replay = replace(self._replay(call), resizing=resizing)
             launches = self._worker.ask(ListLaunches(replay))
-            for winner in (each for each in self._winners if each.site.case.call.id == call.id):
+            for winner in (each for each in self._winners if each.site in sites):
                 if not winner.site.took_effect(winner.candidate, launches):
                     return failed("model", "launch", f"{winner.site.case} does not use the edit")
             self.examinations.append(self._worker.ask(ExamineEdit(replay, fresh_seed(), False)))

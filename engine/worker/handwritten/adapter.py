@@ -9,6 +9,7 @@ from types import FrameType, ModuleType
 from typing import Any, Protocol, cast
 
 from kernelopt.engine.core.recording import Call, Launch
+from kernelopt.engine.worker.recording.arguments import Arguments
 
 # The adapters' modules, by the name of the package that defines their kind of kernel.
 KINDS = {"triton": "triton", "helion": "helion.calls"}
@@ -48,6 +49,9 @@ class Adapter(Protocol):
         self, function: Callable[..., Any], root: Path, call: Call
     ) -> Callable[..., Any]:
         """Return what `load_function` gave, with every earlier edit switched off."""
+
+    def shares_code(self, function: Callable[..., Any], one: Arguments, other: Arguments) -> bool:
+        """Return False if the two calls get other kernels, and their launches would not show it."""
 
     def fingerprint(self, module: ModuleType, file: Path, name: str) -> str:
         """Return what the guards of that function or kernel would compute in `file`."""

@@ -1,11 +1,12 @@
 """Replays a recorded call through two versions of its function, on one set of fenced inputs."""
 
 import contextlib
+import copy
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 from triton.errors import TritonError
 
 from kernelopt.engine.core.measurements import Screening, Violation
-from kernelopt.engine.core.recording import Call, Launch
+from kernelopt.engine.core.recording import Call, Launch, Resizing
 from kernelopt.engine.core.types import Kind
 from kernelopt.engine.worker import errors
-from kernelopt.engine.worker.handwritten import adapter
+from kernelopt.engine.worker.handwritten import adapter, resize
 from kernelopt.engine.worker.handwritten.adapter import Entry
 from kernelopt.engine.worker.measure import compare, oracle, watch
 from kernelopt.engine.worker.measure.examine import Arm, Outputs
@@ -36,6 +37,7 @@ from kernelopt.engine.worker.system.tensors import dtype_name, named_outputs, na
 log = logging.getLogger(__name__)
 
 NO_FLOAT64_FORM = (RuntimeError, TypeError, ValueError, KeyError, AssertionError, TritonError)
+FINITE_CANARY = 0x3C  # a byte that makes an ordinary number in every float type
 Samples = dict[str, tuple[str, Tensor]]  # of each output, with its dtype
 
 
@@ -43,41 +45,54 @@ class RecordedCall:
     """A recorded call has its saved arguments, and loads its function in any version."""
 
     def __init__(self, root: Path, call: Call, kind: Kind, folder: Path) -> None:
-        self.root, self.recorded, self._folder = root, call, folder
-        self._kind = adapter.load(kind)
+        self.root, self.recorded, self.folder = root, call, folder
+        self.kind = adapter.load(kind)
         self._functions: dict[Path, Callable[..., Any]] = {}
         with errors.blame_user(root):
             self.module = variants.load(root, call.path, call.home)
-        self._saved = store.Saved(call.id)
+        self.saved = self._as_recorded = store.Saved(call.id)
+        self.resizing: Resizing | None = None
+
+    def resize(self, resizing: Resizing | None) -> "RecordedCall":
+        """Return the call at another size. The two share their functions and compiled kernels."""
+        other, saved = copy.copy(self), self._as_recorded
+        other.resizing = resizing
+        other.saved = resize.resize_tensors(saved, resizing) if resizing else saved
+        return other
 
     def load(self, source: str | None) -> Callable[..., Any]:
         """Return the launching function in a version of its file, or in the checkout's own."""
-        file = variants.write_version(self.module, source, self._folder)
+        file = variants.write_version(self.module, source, self.folder)
         if file not in self._functions:
             with errors.blame_user(self.root):
-                self._functions[file] = self._kind.load_function(self.module, file, self.recorded)
+                self._functions[file] = self.kind.load_function(self.module, file, self.recorded)
         return self._functions[file]
 
     def unfenced_arguments(self) -> Arguments:
         """Return the arguments on the recorded storages themselves, without canaries."""
-        return self._build(self._saved.tensor)
+        return self.build(self.saved.tensor)
 
-    def _build(self, tensor: Callable[[store.View], Tensor]) -> Arguments:
+    def build(self, tensor: Callable[[store.View], Tensor]) -> Arguments:
         with errors.blame_user(self.root):
-            return cast(Arguments, self._saved.build(tensor, self.root, self.recorded.home))
+            arguments: Arguments = self.saved.build(tensor, self.root, self.recorded.home)
+        if not self.resizing:
+            return arguments
+        return resize.resize_integers(arguments, self._as_recorded, self.saved, self.resizing)
 
 
-class CallReplay(RecordedCall):
-    def __init__(self, root: Path, call: Call, kind: Kind, folder: Path) -> None:
-        super().__init__(root, call, kind, folder)
-        self.case = f"{call.function}({call.arguments})"
+class CallReplay:
+    def __init__(self, source: RecordedCall) -> None:
+        self.source, self.root, self.recorded = source, source.root, source.recorded
+        self._saved, self._build = source.saved, source.build
+        original = source.unfenced_arguments()
+        shapes = original if source.resizing else self.recorded.arguments
+        self.case = f"{self.recorded.function}({shapes})"
         self.arms: dict[str, Callable[..., Any]] = {}
         self._warm: list[Callable[..., Any]] = []  # the functions that have been called
         self._expected: tuple[object, Samples] = (None, {})  # a baseline, and its outputs
         self._is_recorded_draw = True
         self._knows_special_values = False
         self._no_float64: str | None = None  # the cause, once widening has failed
-        original = self.unfenced_arguments()
         named = {t.untyped_storage().data_ptr(): n for n, t in reversed(original.tensors().items())}
         self._fenced: dict[int, Input] = {}
         for view in self._saved.views:
@@ -153,6 +168,23 @@ class CallReplay(RecordedCall):
             differences[dtype] = max(differences.get(dtype, 0.0), distance)
         return Screening(differences, None, None)
 
+    def find_overrun(self) -> Violation | None:
+        """Run the candidate between finite canaries.
+
+        A lane that is missing its mask loads a NaN from one canary, and may store it on another.
+        """
+        try:
+            for it in (each for each in self.inputs if each.is_drawn):
+                it.fenced.reset_canaries(FINITE_CANARY)
+            self.run("candidate")
+            check_canaries(self.inputs)
+        except errors.ViolationError as raised:
+            return raised.violation
+        finally:
+            for it in self.inputs:
+                it.fenced.reset_canaries()
+        return None
+
     def _sample(self, arm: Arm) -> Samples:
         self.warm_up().draw(draw.RECORDED, 0)
         tensors = self.run(arm) | {it.name: it.values for it in self.inputs}
@@ -162,8 +194,8 @@ class CallReplay(RecordedCall):
 
     @contextlib.contextmanager
     def watch(self) -> Iterator["Watcher"]:
-        watcher = Watcher(self.root, self._folder, self.recorded.path)
-        with self._kind.watch(watcher):
+        watcher = Watcher(self.root, self.source.folder, self.recorded.path)
+        with self.source.kind.watch(watcher):
             yield watcher
 
     def reference(self, mutated: Sequence[Input]) -> Outputs:
@@ -198,7 +230,7 @@ class CallReplay(RecordedCall):
             return wide[it].as_strided(shape, strides, offset).requires_grad_(view.requires_grad)
 
         arguments = self._build(widen)
-        kernels = self._kind.use_float64(self._folder)
+        kernels = self.source.kind.use_float64(self.source.folder)
         with kernels, oracle.use_float64(), _DisguiseFloat64(claimed):
             outputs = _collect_outputs(arguments, self.arms["baseline"])
         return outputs | {it.name: it.shaped(wide[it]) for it in mutated}
@@ -223,6 +255,7 @@ class Watcher:
         self._root, self._folder, self._path = root, folder, path
         self.launches: list[Launch] = []
         self.memory: dict[int, Tensor] = {}
+        self.elements = 0  # of the largest storage
 
     def locate(self, file: str) -> str | None:
         return self._path if Path(file).parent == self._folder else frames.locate(self._root, file)
@@ -231,6 +264,7 @@ class Watcher:
         for _, tensor in named_tensors("", arguments):
             storage = tensor.untyped_storage()
             self.memory[storage.data_ptr()] = memory.flat(storage, torch.uint8)
+            self.elements = max(self.elements, storage.nbytes() // tensor.itemsize)
 
     def launch(self, caller: FrameType | Entry, run: Callable[[], tuple[Launch, Any]]) -> Any:
         launch, result = run()

@@ -3,6 +3,7 @@
 import functools
 import importlib.metadata
 import importlib.util
+import logging
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,20 +14,23 @@ import torch
 from torch import Tensor
 
 from kernelopt.engine.core import edit_protocol
-from kernelopt.engine.core.edit_protocol import Replay
+from kernelopt.engine.core.edit_protocol import Replay, Tried
 from kernelopt.engine.core.helion_protocol import Generate, Suggest, Try
-from kernelopt.engine.core.measurements import Examination, Screening, Timings
+from kernelopt.engine.core.measurements import CaseEvidence, Examination, Screening, Timings
 from kernelopt.engine.core.protocol import Request
 from kernelopt.engine.core.recording import Launch
 from kernelopt.engine.gates.correctness import MAX_SCREEN_TOLERANCE
-from kernelopt.engine.worker.errors import ViolationError, blame_user
-from kernelopt.engine.worker.handwritten import adapter
+from kernelopt.engine.worker.errors import UserCodeError, ViolationError, blame_user
+from kernelopt.engine.worker.handwritten import adapter, resize
 from kernelopt.engine.worker.handwritten.replay import CallReplay, RecordedCall
 from kernelopt.engine.worker.measure import compare, examine, timing
 from kernelopt.engine.worker.measure.inputs import draw
+from kernelopt.engine.worker.measure.inputs.storage import DRAWN_TYPES, check_canaries
 from kernelopt.engine.worker.recording import command, store
 from kernelopt.engine.worker.system import device, variants
 from kernelopt.engine.worker.system.memory import checksum
+
+log = logging.getLogger(__name__)
 
 SCREEN_CALLS = 9
 
@@ -34,7 +38,8 @@ SCREEN_CALLS = 9
 class KernelSession:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._held: CallReplay | None = None  # one at a time: its inputs may fill the GPU
+        self._call: RecordedCall | None = None  # one at a time: its inputs may fill the GPU
+        self._held: CallReplay | None = None  # of that call, at one size
         self._unedited: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     @torch.enable_grad()  # a replay changes the mode, and this restores it
@@ -50,6 +55,11 @@ class KernelSession:
                 return self._fingerprints(request)
             case edit_protocol.Reproduce(spec):
                 return _find_difference(self._load_against_unedited(spec))
+            case edit_protocol.GuessResizings(spec):
+                call = self._load_call(spec)
+                return tuple(resize.guess(call.saved, call.unfenced_arguments()))
+            case edit_protocol.TryResizing(spec):
+                return _try_resizing(self._load_against_unedited(spec), self._load_call(spec))
             case edit_protocol.ScreenEdit(spec):
                 return _screen(self._load_replay(spec))
             case edit_protocol.ListLaunches(spec):
@@ -59,14 +69,16 @@ class KernelSession:
                 return tuple(watcher.launches)
             case edit_protocol.ExamineEdit(spec, seed, hard):
                 replay = self._load_against_unedited(spec).warm_up()
+                if spec.resizing and (overrun := replay.find_overrun()):
+                    return Examination((CaseEvidence("recorded inputs", 1.0, violation=overrun),))
                 distributions = draw.HARD if hard else draw.WHOLE_MODEL
                 return Examination(tuple(examine.examine(replay, distributions, seed)))
             case edit_protocol.SanitizeEdit(spec):
                 call = RecordedCall(Path(spec.root), spec.call, spec.kind, self._folder)
-                call.unfenced_arguments().call(call.load(spec.candidate))
+                call.resize(spec.resizing).unfenced_arguments().call(call.load(spec.candidate))
                 return None
-            case edit_protocol.TimeEdit(spec, seed, attempt):
-                return _time(self._load_replay(spec).warm_up(), seed, attempt)
+            case edit_protocol.TimeEdit(spec, seed, attempt, blocks):
+                return _time(self._load_replay(spec).warm_up(), seed, attempt, blocks)
             case Suggest(spec) | Generate(spec) | Try(spec):
                 # Helion is optional, so it is imported only when it is needed.
                 from kernelopt.engine.worker.handwritten.helion import ranking
@@ -91,14 +103,22 @@ class KernelSession:
         replay.arms["baseline"] = replay.arms["second baseline"] = self._unedited[edited]
         return replay
 
-    def _load_replay(self, spec: Replay) -> CallReplay:
-        if self._held is None or self._held.recorded.id != spec.call.id:
-            self._held, self._unedited = None, {}
+    def _load_call(self, spec: Replay) -> RecordedCall:
+        if self._call is None or self._call.recorded.id != spec.call.id:
+            self._call, self._held, self._unedited = None, None, {}
             torch.cuda.empty_cache()
-            self._held = CallReplay(Path(spec.root), spec.call, spec.kind, self._folder)
+            self._call = RecordedCall(Path(spec.root), spec.call, spec.kind, self._folder)
+        return self._call
+
+    def _load_replay(self, spec: Replay) -> CallReplay:
+        call = self._load_call(spec)
+        if self._held is None or self._held.source.resizing != spec.resizing:
+            self._held = None
+            torch.cuda.empty_cache()
+            self._held = CallReplay(call.resize(spec.resizing))
         replay = self._held
-        replay.arms["baseline"] = replay.arms["second baseline"] = replay.load(spec.baseline)
-        replay.arms["candidate"] = replay.load(spec.candidate)
+        replay.arms["baseline"] = replay.arms["second baseline"] = call.load(spec.baseline)
+        replay.arms["candidate"] = call.load(spec.candidate)
         for it in replay.inputs:  # one candidate's stray write must not be charged to the next
             it.fenced.reset_canaries()
         replay.draw(draw.RECORDED, 0)
@@ -116,16 +136,37 @@ def _screen(replay: CallReplay) -> Screening:
     return replace(screening, time_ms=statistics.median(times))
 
 
-def _time(replay: CallReplay, seed: int, attempt: int) -> Timings:
+def _time(replay: CallReplay, seed: int, attempt: int, count: int | None) -> Timings:
     busy = timing.busy_share(attempt)
-    blocks = timing.add_roofline(replay, timing.time_arms(replay, seed), seed)
+    blocks = timing.time_arms(replay, seed, count)
+    blocks = blocks if count else timing.add_roofline(replay, blocks, seed)
     replay.draw(draw.RECORDED, 0)
     blocks = timing.add_gpu_times(replay, blocks, seed)
-    replay.draw(draw.RECORDED, 0)
-    calls = (functools.partial(replay.call, arm) for arm in ("baseline", "candidate"))
-    before, after = map(device.peak_bytes, calls)
-    blocks = replace(blocks, baseline_peak_bytes=before, candidate_peak_bytes=after)
+    if not count:
+        replay.draw(draw.RECORDED, 0)
+        calls = (functools.partial(replay.call, arm) for arm in ("baseline", "candidate"))
+        before, after = map(device.peak_bytes, calls)
+        blocks = replace(blocks, baseline_peak_bytes=before, candidate_peak_bytes=after)
     return Timings((blocks,), max(busy, timing.busy_share(attempt)))
+
+
+def _try_resizing(replay: CallReplay, recorded: RecordedCall) -> Tried:
+    """A NaN means that the call read beyond a tensor, or left a part of one unwritten."""
+    arguments = recorded.unfenced_arguments(), replay.arguments
+    try:
+        with blame_user(replay.root):
+            if not recorded.kind.shares_code(replay.arms["baseline"], *arguments):
+                return Tried()
+        with replay.watch() as watcher:
+            tensors = [*replay.run("baseline").values(), *(it.values for it in replay.inputs)]
+        check_canaries(replay.inputs)
+    except (UserCodeError, ViolationError) as error:
+        if not device.is_usable():
+            raise
+        log.debug("%s does not work: %s", replay.case, error)
+        return Tried()
+    has_nan = any(tensor.isnan().any() for tensor in tensors if tensor.dtype in DRAWN_TYPES)
+    return Tried() if has_nan else Tried(tuple(watcher.launches), watcher.elements)
 
 
 def _find_difference(replay: CallReplay) -> str | None:

@@ -22,6 +22,7 @@ from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.handwritten import adapter, facts, sites, switch
 from kernelopt.engine.worker.measure import oracle
 from kernelopt.engine.worker.measure.watch import describe_launch
+from kernelopt.engine.worker.recording.arguments import Arguments
 from kernelopt.engine.worker.system import sources, variants
 from kernelopt.engine.worker.system.launches import JIT_TYPES
 
@@ -42,6 +43,10 @@ def strip_edits(function: Callable[..., Any], root: Path, call: Call) -> Callabl
             return function(*args, **kwargs)
 
     return run
+
+
+def shares_code(function: Callable[..., Any], one: Arguments, other: Arguments) -> bool:
+    return True
 
 
 def fingerprint(module: ModuleType, file: Path, name: str) -> str:

@@ -40,7 +40,7 @@ class Timed(examine.Subject, Protocol):
     def mark_changed(self) -> None: ...
 
 
-def time_arms(subject: Timed, seed: int) -> Blocks:
+def time_arms(subject: Timed, seed: int, block_count: int | None = None) -> Blocks:
     chance = random.Random(seed)
     subject.draw(draw.RECORDED, 0)
 
@@ -62,7 +62,8 @@ def time_arms(subject: Timed, seed: int) -> Blocks:
         baseline, second, candidate = (tuple(times[arm]) for arm in ARMS)
         return Blocks(str(subject.case), baseline, second, candidate)
 
-    timed = blocks(choose_block_count(blocks(PILOT_BLOCKS)))
+    pilot = blocks(PILOT_BLOCKS)
+    timed = blocks(block_count or choose_block_count(pilot))
     shares = host_share("baseline", timed.baseline), host_share("candidate", timed.candidate)
     return replace(timed, host_share=max(shares))
 

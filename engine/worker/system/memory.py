@@ -21,17 +21,18 @@ class Fenced:
         size = (nbytes + 2 * CANARY_BYTES,)
         self._arena = torch.full(size, POISON, dtype=torch.uint8, device=device.current())
         self.storage = self._arena.untyped_storage()[CANARY_BYTES : CANARY_BYTES + nbytes]
+        self._canary = POISON
 
     def flat(self, dtype: torch.dtype) -> Tensor:
         return flat(self.storage, dtype)
 
-    def reset_canaries(self) -> None:
-        self._arena[:CANARY_BYTES] = self._arena[-CANARY_BYTES:] = POISON
+    def reset_canaries(self, byte: int = POISON) -> None:
+        self._arena[:CANARY_BYTES] = self._arena[-CANARY_BYTES:] = self._canary = byte
 
     @property
     def is_intact(self) -> bool:
         canaries = torch.cat([self._arena[:CANARY_BYTES], self._arena[-CANARY_BYTES:]])
-        return bool((canaries == POISON).all())
+        return bool((canaries == self._canary).all())
 
 
 class Allocator:

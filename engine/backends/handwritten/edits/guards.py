@@ -3,10 +3,11 @@
 import ast
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kernelopt.engine.backends.handwritten.edits.domains import Domain, parse_fact
 from kernelopt.engine.backends.handwritten.edits.imports import Reference
 from kernelopt.engine.backends.handwritten.edits.splices import parse
 from kernelopt.engine.core import syntax
@@ -57,6 +58,26 @@ class Guard:
         return {ast.unparse(pair[0]): ast.unparse(pair[-1]) for pair in pairs if pair}
 
     @property
+    def domain(self) -> Domain:
+        """Return the launches that a Triton guard admits."""
+        exact = Domain(self.facts, self.keyword("overlap") or ())
+        match self.call.args[:1]:
+            case [ast.Tuple([ast.NamedExpr(ast.Name(variable)), ast.Call(args=bounds)])]:
+                match [*map(read_literal, bounds)]:
+                    case [int(start), int(stop)]:
+                        return replace(exact, low=start, high=stop - 1, variable=variable)
+        return exact
+
+    def find_rows(self, case: Case) -> int | None:
+        """Return the row count at which its range takes in this Triton launch, if it does."""
+        site = case.launch.site
+        if not site or not self.domain.high:
+            return None
+        given = dict(site.facts) | (site.floats if self.sibling else {})
+        facts = {ast.unparse(parse_fact(text)): value for text, value in given.items()}
+        return self.domain.find_rows(Domain(facts, site.overlap))
+
+    @property
     def jit_functions(self) -> list[Reference]:
         """Return where the jit functions among the launch's arguments are defined."""
         given = self.keyword("jit_functions")
@@ -94,6 +115,8 @@ class Guard:
         """Tell whether it was verified with this Triton launch's arguments."""
         if not (site := case.launch.site) or not self.is_at(case):
             return False
+        if self.domain.high:
+            return self.find_rows(case) is not None
         recorded = dict(site.facts) | (site.floats if self.sibling else {})
         facts = {text: ast.unparse(ast.parse(value)) for text, value in recorded.items()}
         if self.has_fingerprint:

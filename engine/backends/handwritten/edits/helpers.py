@@ -2,7 +2,9 @@
 
 import ast
 import functools
+import itertools
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from kernelopt.engine.backends.handwritten.edits.splices import File
 from kernelopt.engine.core import syntax
 
 RUNTIME = Path(__file__).parents[3] / "worker" / "handwritten" / "guards.py"
+_STANDARD = sys.stdlib_module_names
 
 
 def install(source: str) -> str:
@@ -34,7 +37,33 @@ def install(source: str) -> str:
     ]
     if texts:
         splices.append(file.insert_above(users[0], "".join(f"{text}\n\n\n" for text in texts)))
-    return file.apply(splices)
+    return add_import(file.apply(splices), "torch") if texts else file.apply(splices)
+
+
+def add_import(source: str, module: str) -> str:
+    """Import a third-party module unless the file does, where isort's defaults would put it."""
+    file = File(source)
+    plain = [a for node in file.tree.body if isinstance(node, ast.Import) for a in node.names]
+    if module in {alias.name.partition(".")[0] for alias in plain if not alias.asname}:
+        return source
+    start = bool(ast.get_docstring(file.tree))
+    body = [n for n in file.tree.body[start:] if getattr(n, "module", "") != "__future__"]
+    head = itertools.takewhile(
+        lambda node: not isinstance(node, ast.FunctionDef | ast.ClassDef), body
+    )
+    imports = (node for node in head if isinstance(node, (ast.Import, ast.ImportFrom)))
+    others = [node for node in imports if _sort_key(node)[1].partition(".")[0] not in _STANDARD]
+    if later := [node for node in others if _sort_key(node) >= (False, module)]:
+        line = later[0].lineno
+    else:
+        line = (others[-1].end_lineno or 0) + 1 if others else syntax.first_line(body[0])
+    return file.apply([file.insert_before(line, f"import {module}\n")])
+
+
+def _sort_key(node: ast.stmt) -> tuple[bool, str]:
+    if isinstance(node, ast.Import):
+        return False, node.names[0].name.lower()
+    return True, getattr(node, "module", None) or ""
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import libcst as cst
 import libcst.matchers as m
 
-from kernelopt.engine.backends.handwritten.edits import guards, helpers
+from kernelopt.engine.backends.handwritten.edits import guards, helpers, style
 from kernelopt.engine.backends.handwritten.edits.cst_lists import DropArgument, remove_item
 from kernelopt.engine.backends.handwritten.edits.guards import Guard
 from kernelopt.engine.backends.handwritten.edits.splices import File
@@ -21,7 +21,7 @@ def remove(source: str, positions: Collection[int]) -> str:
     for position in sorted(positions, reverse=True):
         guard = guards.find("", text)[position]
         text = _remove_pin(guard) if guard.kind == "helion" else _remove_guard(guard)
-    return _remove_unused_imports(source, helpers.install(text))
+    return style.keep(source, _remove_unused_imports(source, helpers.install(text)))
 
 
 def only_removes(before: str, after: str) -> bool:

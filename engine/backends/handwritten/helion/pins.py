@@ -11,7 +11,7 @@ import libcst.matchers as m
 from kernelopt.engine.backends.handwritten.edits import guards, helpers
 from kernelopt.engine.backends.handwritten.edits.fingerprints import UNSTAMPED
 from kernelopt.engine.core.helion_protocol import Config
-from kernelopt.engine.core.recording import Overlap
+from kernelopt.engine.core.recording import Overlap, RowRange
 from kernelopt.engine.core.syntax import PIN
 
 Binding = cst.FunctionDef | cst.Assign | cst.AnnAssign
@@ -26,6 +26,7 @@ class Pin:
     triton_version: str
     config: Config
     overlap: Overlap = ()
+    rows: RowRange | None = None
 
 
 def can_pin(source: str, name: str) -> bool:
@@ -83,7 +84,8 @@ def _is_outdated(node: cst.CSTNode, pin: Pin) -> bool:
         return False
     call = ast.parse(cst.Module([]).code_for_node(node), mode="eval").body
     given = {k.arg: guards.read_literal(k.value) for k in getattr(call, "keywords", ())}
-    return all(given.get(key, ()) == getattr(pin, key) for key in ("arguments", "gpu", "overlap"))
+    is_alike = all(given.get(key, ()) == getattr(pin, key) for key in ("gpu", "overlap"))
+    return is_alike and given.get("arguments") == pin.arguments
 
 
 def _call(pin: Pin, module: cst.Module) -> cst.BaseExpression:
@@ -91,9 +93,11 @@ def _call(pin: Pin, module: cst.Module) -> cst.BaseExpression:
     plain_import = m.SimpleStatementLine([m.Import([m.ImportAlias(m.Name("helion"), None)])])
     first_definitions = (s for s in module.body if m.matches(s, plain_import | m.FunctionDef()))
     has_helion = m.matches(next(first_definitions, module), plain_import)
-    keys = ("arguments", *["overlap"] * bool(pin.overlap), "gpu", "version", "triton_version")
+    keys = (*["overlap"] * bool(pin.overlap), "gpu", "version", "triton_version")
     lines = [
         f"{PIN}(",
+        f"{step}arguments={_literal(pin.rows.facts['arguments'] if pin.rows else pin.arguments)},",
+        *([f"{step}rows={pin.rows},"] if pin.rows else []),
         *(f"{step}{key}={_literal(getattr(pin, key))}," for key in keys),
         f'{step}fingerprint="{UNSTAMPED}",',
         f"{step}config={'helion.Config' if has_helion else 'dict'}(",

@@ -1,15 +1,17 @@
 """A call of a `@helion.kernel` function as a site. An edit's settings are a config to pin."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from kernelopt.engine.backends.handwritten.edits.domains import ROWS, Domain
 from kernelopt.engine.backends.handwritten.helion import pins, search
 from kernelopt.engine.backends.handwritten.site import CaseSite
 from kernelopt.engine.core import codec
-from kernelopt.engine.core.helion_protocol import Config, Generate
+from kernelopt.engine.core.helion_protocol import Config, Details, Generate
 from kernelopt.engine.core.measurements import Binary
 from kernelopt.engine.core.protocol import KernelJob
-from kernelopt.engine.core.recording import Case, Edit, Launch
+from kernelopt.engine.core.recording import Case, Edit, Launch, RowRange
 from kernelopt.engine.core.types import Environment
 from kernelopt.engine.gates import static
 from kernelopt.engine.gates.verdicts import Refusal
@@ -40,7 +42,7 @@ class HelionSite(CaseSite):
         def pin(case: Case, edit: Edit) -> pins.Pin:
             details = search.details_of(case)
             guard = (details.arguments, environment.gpu, details.version, environment.triton)
-            return pins.Pin(case.call.function, *guard, edit.settings, details.overlap)
+            return pins.Pin(case.call.function, *guard, edit.settings, details.overlap, edit.rows)
 
         return pins.apply(source, [pin(case, edit) for case, edit in edits.items()])
 
@@ -73,3 +75,15 @@ class HelionSite(CaseSite):
 
     def took_effect(self, edit: Edit, launches: Sequence[Launch]) -> bool:
         return any(launch.details.get("config") == edit.settings for launch in launches)
+
+    @staticmethod
+    def read_domain(launch: Launch) -> Domain:
+        details = codec.decode(Details, launch.details)
+        return Domain({"arguments": details.arguments}, details.overlap)
+
+    def widen(self, edit: Edit, rows: RowRange) -> Edit | None:
+        """A pin knows only multiples of `rows`, and would take the word in a string for it too."""
+        is_plain = (
+            "//" not in rows.facts["arguments"] and ROWS not in self.domain.facts["arguments"]
+        )
+        return replace(edit, rows=rows) if is_plain else None

@@ -4,31 +4,33 @@ import ast
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from kernelopt.engine.backends.handwritten.edits.domains import evaluate
 from kernelopt.engine.backends.handwritten.edits.guards import Guard, read_literal
 from kernelopt.engine.backends.handwritten.edits.splices import File
 from kernelopt.engine.backends.handwritten.edits.staleness import Finding
-from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
-from kernelopt.engine.backends.handwritten.triton.site import TritonTuner
+from kernelopt.engine.backends.handwritten.triton.site import TritonSite, TritonTuner
 from kernelopt.engine.core import syntax
 from kernelopt.engine.core.recording import Edit
 
 
 def propose(tuner: TritonTuner) -> Iterator[Sequence[Edit]]:
     found = (each for each in tuner.site.retired if each.guard.is_for(tuner.site.case))
-    yield [edit for each in found if (edit := _restore_edit(tuner.site.kernel, each))]
+    yield [edit for each in found if (edit := _restore_edit(tuner.site, each))]
 
 
-def _restore_edit(kernel: Kernel, finding: Finding) -> Edit | None:
-    guard, before = finding.guard, kernel.step.constants | kernel.step.options
+def _restore_edit(site: TritonSite, finding: Finding) -> Edit | None:
+    guard, kernel = finding.guard, site.kernel
+    before = kernel.step.constants | kernel.step.options
     # A sibling restates the kernel as it was, and no gate is sure to notice a small change.
     if guard.launch is None or (guard.sibling and not finding.has_same_text):
         return None
     given = _read_settings(guard, guard.launch, kernel.site.parameters)
     settings = {name: value for name, value in given.items() if before.get(name) != value}
     written = guard.chosen(syntax.split_launch(guard.launch)[1])
-    grid = read_literal(written) if written else None
-    if grid is not None and not (isinstance(grid, tuple) and {*map(type, grid)} == {int}):
+    rows, variable = guard.find_rows(site.case) or 0, guard.domain.variable
+    grid = tuple(evaluate(ast.unparse(written), rows, variable)) if written else None
+    if grid is not None and {*map(type, grid)} != {int}:
         return None
     switches = {it.switch.name: name for name, it in REWRITES.items()}
     rewrite = next((switches[n] for n in settings if n in switches and n not in before), None)

@@ -9,6 +9,7 @@ from typing import Any
 import libcst as cst
 
 from kernelopt.engine.backends.handwritten.edits.cst_lists import append_item
+from kernelopt.engine.backends.handwritten.rows import formulas
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
 from kernelopt.engine.core import syntax
@@ -24,6 +25,12 @@ class Choice:
     kernel: Kernel
     edit: Edit
     sibling: str | None = None  # launched in the kernel's place
+    variable: str = ""  # holds the row count, if the edit has a range
+
+    @property
+    def grid(self) -> str:
+        rows = self.edit.rows
+        return formulas.rename((rows and rows.grid) or repr(self.edit.grid), self.variable)
 
 
 def edit_call(text: str, choices: Sequence[Choice], newline: str) -> str:
@@ -39,7 +46,7 @@ def edit_call(text: str, choices: Sequence[Choice], newline: str) -> str:
     if options := [(c.flag, it) for c in choices if (it := _callee(c))]:
         callee = parsed(f"({_chain(options, code(subscript.value))})")
         subscript = subscript.with_changes(value=callee)
-    if options := [(c.flag, repr(c.edit.grid)) for c in choices if c.edit.grid]:
+    if options := [(c.flag, c.grid) for c in choices if c.edit.grid]:
         grid = "".join(map(code, subscript.slice))
         if subscript.slice[1:]:
             grid = f"({', '.join(code(element.slice) for element in subscript.slice)})"

@@ -12,6 +12,7 @@ from kernelopt.engine.backends.handwritten.edits import helpers
 from kernelopt.engine.backends.handwritten.edits.cst_lists import append_item
 from kernelopt.engine.backends.handwritten.edits.fingerprints import UNSTAMPED
 from kernelopt.engine.backends.handwritten.edits.splices import File, Splice
+from kernelopt.engine.backends.handwritten.rows import formulas
 from kernelopt.engine.backends.handwritten.triton import launch
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.launch import Choice
@@ -32,7 +33,9 @@ def render(source: str, edits: Mapping[Case, Edit], environment: Environment) ->
         sibling = name_sibling(kernel.name, edit) if edit.body else None
         flags = {choice.flag for site in sites.values() for choice in site}
         taken = syntax.find_names(kernel.launcher) | flags
-        sites[kernel.launch].append(Choice(_new_name("tuned", taken), kernel, edit, sibling))
+        flag = _new_name("tuned", taken)
+        variable = _new_name(f"{flag}_rows", taken)
+        sites[kernel.launch].append(Choice(flag, kernel, edit, sibling, variable))
     choices = [choice for site in sites.values() for choice in site]
     splices = []
     for call, site in sites.items():
@@ -41,8 +44,8 @@ def render(source: str, edits: Mapping[Case, Edit], environment: Environment) ->
     splices += _render_rewrites(file, choices)
     splices += {_render_sibling(file, choice) for choice in choices if choice.sibling}
     needs_triton = any("triton.heuristics(" in splice.text for splice in splices)
-    splices += _render_imports(file, ["torch", "triton"] if needs_triton else ["torch"])
-    return helpers.install(file.apply(splices))
+    text = helpers.install(file.apply(splices))
+    return helpers.add_import(text, "triton") if needs_triton else text
 
 
 def name_sibling(kernel: str, edit: Edit) -> str:
@@ -62,10 +65,13 @@ def _render_guards(
     indent = file.lines[statement.lineno - 1][: statement.col_offset].decode()
     step, lines = "\t" if "\t" in indent else "    ", []
     for choice in choices:
-        site = choice.kernel.site
+        site, rows, variable = choice.kernel.site, choice.edit.rows, choice.variable
         # No gate varies a float, so a new body may be right for the recorded one alone.
-        verified = dict(site.facts) | (site.floats if choice.sibling else {})
-        given = [f"({text}, {literal})" for text, literal in verified.items()]
+        verified = dict(rows.facts if rows else site.facts) | (
+            site.floats if choice.sibling else {}
+        )
+        given = [f"({variable} := {rows.count}, {rows})"] if rows else []
+        given += [f"({text}, {formulas.rename(it, variable)})" for text, it in verified.items()]
         given += [f"overlap={site.overlap}"] if site.overlap else []
         if places := tuple(f"{path}:{name}" for path, name in site.jit_functions):
             given.append(f"jit_functions={places!r}")
@@ -111,14 +117,3 @@ def _render_sibling(file: File, choice: Choice) -> Splice:
     note = SIBLING_NOTE.format(kernel.name)
     text = f"\n\n{note}\n@{ast.unparse(kernel.jit_decorator)}\n{body.rstrip()}\n"
     return file.insert_before((kernel.tree.end_lineno or 0) + 1, text)
-
-
-def _render_imports(file: File, modules: Sequence[str]) -> Iterator[Splice]:
-    imports = [node for node in file.tree.body if isinstance(node, (ast.Import, ast.ImportFrom))]
-    plain = [a for node in imports if isinstance(node, ast.Import) for a in node.names]
-    bound = {alias.name.partition(".")[0] for alias in plain if not alias.asname}
-    usual = [node for node in imports if getattr(node, "module", "") != "__future__"]
-    code = (node for node in file.tree.body if not isinstance(node, (ast.Expr, ast.ImportFrom)))
-    place = usual[0] if usual else next(code)
-    for module in (module for module in modules if module not in bound):
-        yield file.insert_before(syntax.first_line(place), f"import {module}\n")

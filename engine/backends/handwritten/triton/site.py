@@ -3,21 +3,24 @@
 import ast
 from collections.abc import Sequence
 from dataclasses import replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
+from kernelopt.engine.backends.handwritten.edits.domains import Domain, parse_fact
 from kernelopt.engine.backends.handwritten.edits.splices import File
+from kernelopt.engine.backends.handwritten.rows import formulas
 from kernelopt.engine.backends.handwritten.site import CaseSite
 from kernelopt.engine.backends.handwritten.triton import blocks
 from kernelopt.engine.backends.handwritten.triton.dataflow import Body
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.render import name_sibling, render
 from kernelopt.engine.backends.handwritten.triton.rewrites import REWRITES
-from kernelopt.engine.core import codec
+from kernelopt.engine.core import codec, syntax
 from kernelopt.engine.core.measurements import Binary
 from kernelopt.engine.core.plan import FREE_OPTIONS
 from kernelopt.engine.core.protocol import KernelJob
-from kernelopt.engine.core.recording import Edit, Launch
+from kernelopt.engine.core.recording import Edit, Launch, RowRange
 from kernelopt.engine.gates import allowlist, static
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.search.tuner import Tuner
@@ -109,6 +112,39 @@ class TritonSite(CaseSite):
         kernel = name_sibling(name, edit) if edit.body else name
         steps = [launch.step for launch in launches if launch.step and launch.kernel == kernel]
         return any(edit.settings.items() <= (s.constants | s.options).items() for s in steps)
+
+    @staticmethod
+    def read_domain(launch: Launch) -> Domain:
+        assert launch.site
+        return Domain(dict(launch.site.facts), launch.site.overlap)
+
+    def widen(self, edit: Edit, rows: RowRange) -> Edit | None:
+        if not (count := formulas.find_count(rows.facts)):
+            return None
+        grid = self._scale_grid(edit.grid, rows) if edit.grid else None
+        return replace(edit, rows=replace(rows, count=count, grid=grid))
+
+    def _scale_grid(self, grid: Sequence[int], rows: RowRange) -> str:
+        """Keep each axis in the ratio to the author's that it has for the recorded call."""
+        kernel = self.kernel
+        flags = syntax.find_guard_flags(kernel.launcher)
+        written = ast.unparse(syntax.strip_edits(syntax.split_launch(kernel.launch)[1], flags))
+        axes = [*map(ast.unparse, getattr(parse_fact(rows.facts[written]), "elts", ())), "1", "1"]
+        ratios = map(Fraction, grid, map(int, kernel.step.grid))
+        scaled = [*map(formulas.scale, axes, ratios)]
+        return f"({', '.join(scaled)}{',' * (len(scaled) == 1)})"
+
+    def describe_code(self, launches: Sequence[Launch]) -> object:
+        """An autotuner's choice does not count, since an edit fixes it."""
+        chosen, name = self.kernel.site.chosen, self.kernel.name
+        steps = [it.step for it in launches if it.step and it.kernel.startswith(name)]
+        return [
+            (
+                {k: v for k, v in (step.constants | step.options).items() if k not in chosen},
+                [argument.type for argument in step.arguments],
+            )
+            for step in steps
+        ]
 
 
 TritonTuner = Tuner[TritonSite, Edit]

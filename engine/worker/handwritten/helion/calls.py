@@ -22,6 +22,7 @@ from kernelopt.engine.core.recording import Call, Launch
 from kernelopt.engine.worker.handwritten.adapter import Entry, Listener
 from kernelopt.engine.worker.handwritten.guards import _kernelopt_describe, _kernelopt_overlap
 from kernelopt.engine.worker.handwritten.helion import generated
+from kernelopt.engine.worker.recording.arguments import Arguments
 from kernelopt.engine.worker.system import device, variants
 
 
@@ -162,6 +163,12 @@ def load_function(module: ModuleType, file: Path, call: Call) -> Callable[..., A
 def strip_edits(function: Callable[..., Any], root: Path, call: Call) -> Callable[..., Any]:
     assert isinstance(function, ReplayedKernel)
     return function.strip_pins(codec.decode(Details, call.launches[0].details))
+
+
+def shares_code(function: Callable[..., Any], one: Arguments, other: Arguments) -> bool:
+    """With `static_shapes` or `hl.specialize`, Helion writes another kernel for each size."""
+    assert isinstance(function, ReplayedKernel)
+    return one.call(function.bind)[0] is other.call(function.bind)[0]
 
 
 def fingerprint(module: ModuleType, file: Path, name: str) -> str:

@@ -14,7 +14,9 @@ from kernelopt.engine import config
 from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamper
 from kernelopt.engine.backends.handwritten.helion import pins, search
+from kernelopt.engine.backends.handwritten.rows import search as ranges
 from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.edit_protocol import ListLaunches
 from kernelopt.engine.core.helion_protocol import Ranked, Suggest
 from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.recording import Case, Edit
@@ -170,3 +172,20 @@ def test_of_two_definitions_neither_is_pinned():
     source = "if a:\n    def k(): ...\nelse:\n    def k(): ...\n"
     assert not pins.can_pin(source, "k")
     assert pins.can_pin(source + "k = helion.kernel(k)", "k")
+
+
+@pytest.mark.slow
+def test_a_pin_gets_a_range_of_rows_only_if_one_kernel_serves_them_all(zoo, monkeypatch):
+    monkeypatch.setattr(ranges, "time_resized", lambda _, replay: replay.resizing.rows >= 16)
+    static = zoo.site(zoo.case("rms_norm"))
+    assert not ranges.widen(static, Edit("test", "", {"block_sizes": [8]}), []).edit.rows
+    case = next(c for c in zoo.cases("block_size_into") if not search.details_of(c).overlap)
+    site = zoo.site(case, TELLING)
+    edit = Edit("test", "", {"block_sizes": [16], "num_warps": 2})
+
+    widened = ranges.widen(site, edit, [])
+
+    assert (widened.edit.rows.low, widened.edit.rows.high) == (16, 256)
+    for rows, applies in {15: False, 16: True, 77: True, 257: False}.items():
+        replay = replace(site.replay(widened.edit), resizing=replace(widened.ragged, rows=rows))
+        assert site.took_effect(edit, site.context.pool.runner.ask(ListLaunches(replay))) == applies

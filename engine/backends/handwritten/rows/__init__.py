@@ -1,0 +1,1 @@
+"""Widens a winner's guard from the recorded row count to a range that has been verified."""
