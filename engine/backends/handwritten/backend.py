@@ -30,7 +30,7 @@ from kernelopt.engine.store.journal import Trial
 MAX_CASES = 8  # the largest are tuned
 MIN_OF_THE_LARGEST = 0.3  # a smaller case is not worth a share of the agents' tokens
 CONFIRM_BASE_S, CONFIRM_CASE_S = 15.0, 3.0
-RANGE_CASE_S = 8.0
+RANGES_S = 15.0  # more is used if the search leaves it
 MIN_CONFIRM_SHARE = 0.2  # nothing tells beforehand how long a kernel takes to import and warm up
 
 
@@ -85,8 +85,7 @@ class HandwrittenBackend(Backend[CaseSite, Edit]):
         return LANGUAGES[self.target.kind].subject(site, self.evaluator, winners)
 
     def estimate_confirm_s(self) -> float:
-        ranges_s = RANGE_CASE_S * len(self.sites) if self.evaluator.context.has_gpu else 0.0
-        return self._estimate_gates_s() + ranges_s
+        return self._estimate_gates_s() + (RANGES_S if self.evaluator.context.has_gpu else 0.0)
 
     def select(self, winners: Sequence[CaseWinner]) -> Sequence[CaseWinner]:
         """Find each winner's range of rows, which takes a GPU to time. One may take in others."""

@@ -177,8 +177,10 @@ def _kernelopt_matches(value, verified, tensors):
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         strides = () if value.is_contiguous() else (value.stride(),)
-        forms = [(value.dtype, *s, *strides) for s in (value.shape, [[value.numel()]])]
-        return type(value) in (torch.Tensor, torch.nn.Parameter) and verified in forms
+        form = (value.dtype, *value.shape, *strides)
+        if type(verified) is list:  # any shape of that size
+            form = [value.dtype, value.numel(), *strides]
+        return type(value) in (torch.Tensor, torch.nn.Parameter) and form == verified
     if isinstance(verified, str):
         if not hasattr(value, "fn"):
             return str(value) == verified
@@ -186,8 +188,6 @@ def _kernelopt_matches(value, verified, tensors):
             _kernelopt_cache[value.fn] = _kernelopt_fingerprint(value)
         return _kernelopt_cache[value.fn] == verified
     if isinstance(value, (tuple, list)) and isinstance(verified, (tuple, list)):
-        if {*map(type, value)} == {int}:  # a grid, or strides
-            return tuple(value) == tuple(verified)
         each = map(_kernelopt_matches, value, verified, [tensors] * len(value))
         return len(value) == len(verified) and all(each)
     return value == verified
@@ -204,30 +204,31 @@ def _kernelopt_is_tuned_for(
         return False
     import sys
 
-    import triton
-
     caller, tensors, miss = sys._getframe(1), [], ""
     for at, (value, verified) in enumerate(pairs, 1):  # usual cases make no call
         if (kind := type(value)) is int:
-            if value == verified or (type(verified) is range and value in verified):
-                continue
+            same = value in verified if type(verified) is range else value == verified
         elif kind is torch.Tensor and value.is_contiguous():
             tensors.append(value)
-            if (value.dtype, *value.shape) == verified:
-                continue
-            if (value.dtype, [value.numel()]) == verified:  # any shape of that size
-                continue
-        elif kind is verified is float or _kernelopt_matches(value, verified, tensors):
-            continue
-        miss = f"pair {at} of its guard does not match"
-        break
+            if type(verified) is list:
+                same = [value.dtype, value.numel()] == verified
+            else:
+                same = (value.dtype, *value.shape) == verified
+        elif kind is tuple and {*map(type, value)} == {int}:
+            same = value == verified
+        elif not (same := kind is verified is float):
+            same = _kernelopt_matches(value, verified, tensors)
+        if not same:
+            miss = f"pair {at} of its guard does not match"
+            break
     else:
-        key = caller.f_code, tensors[0].get_device() if tensors else None
+        code = caller.f_code  # hashing it would be slow, so the cache holds on to it
+        key = id(code), tensors[0].get_device() if tensors else None
         if (known := _kernelopt_cache.get(key)) is None:
             here = torch.cuda.get_device_name() if torch.cuda.is_initialized() else None
-            code = _kernelopt_fingerprint(caller.f_code, caller.f_globals)
-            known = _kernelopt_cache[key] = here, code
-        if known[0] != gpu or triton.__version__ != triton_version:
+            known = here, _kernelopt_fingerprint(code, caller.f_globals), code
+            _kernelopt_cache[key] = known
+        if known[0] != gpu or sys.modules["triton"].__version__ != triton_version:
             miss = "it is for another GPU or Triton"
         elif not fingerprint.startswith(known[1]):
             miss = "its code has changed"

@@ -29,7 +29,7 @@ class Domain:
     def find_shared(self, other: "Domain") -> range:
         """Return the row counts at which `other` may admit the same launch, in range or not."""
         keys = sorted(self.facts.keys() & other.facts.keys())
-        flat = {key for key in keys if any(_is_flat(it.facts[key]) for it in (self, other))}
+        flat = {key for key in keys if any(is_flat(it.facts[key]) for it in (self, other))}
 
         def read(domain: Domain, key: str, rows: int) -> list[Any]:
             values = evaluate(domain.facts[key], rows, domain.variable)
@@ -93,11 +93,11 @@ def parse_fact(text: str) -> ast.expr:
 def read_tensor(text: str) -> list[ast.expr]:
     """Return what follows the dtype in a Triton guard's fact, or nothing if it is no tensor's."""
     match parse_fact(text):
-        case ast.Tuple([ast.Attribute(ast.Name("torch")), *sizes]):
+        case ast.Tuple([ast.Attribute(), *sizes]) | ast.List([ast.Attribute(), *sizes]):
             return sizes
     return []
 
 
-def _is_flat(text: str) -> bool:
-    """Tell whether the fact is `(dtype, [numel])`, which a contiguous tensor of any shape meets."""
-    return [*map(type, read_tensor(text))] == [ast.List]
+def is_flat(text: str) -> bool:
+    """Tell whether the fact is `[dtype, numel]`, which a contiguous tensor of any shape meets."""
+    return text.startswith("[") and bool(read_tensor(text))

@@ -12,6 +12,7 @@ from fractions import Fraction
 from kernelopt.engine.backends.handwritten.edits.domains import (
     ROWS,
     evaluate,
+    is_flat,
     parse_fact,
     read_tensor,
 )
@@ -41,7 +42,7 @@ def _flatten(text: str) -> str:
     if {*map(type, read_tensor(text))} != {ast.Constant}:
         return text
     dtype, *shape = evaluate(text, 0)
-    return f"({dtype}, [{math.prod(shape)}])"
+    return f"[{dtype}, {math.prod(shape)}]"
 
 
 def _fit_text(counts: Sequence[int], texts: Sequence[str]) -> str | None:
@@ -94,8 +95,7 @@ def find_count(facts: Facts) -> str | None:
     found = []
     for tensor, text in facts.items():
         for axis, size in enumerate(read_tensor(text)):
-            is_flat = isinstance(size, ast.List)
-            if linear := re.fullmatch(rf"\[?{ROWS}(?: \* (\d+))?\]?", ast.unparse(size)):
-                read = f"{syntax.SIZE}({tensor}{'' if is_flat else f', {axis}'})"
+            if linear := re.fullmatch(rf"{ROWS}(?: \* (\d+))?", ast.unparse(size)):
+                read = f"{syntax.SIZE}({tensor}{'' if is_flat(text) else f', {axis}'})"
                 found.append(f"{read} // {linear[1]}" if linear[1] else read)
     return min(found, key=lambda read: " // " in read, default=None)

@@ -164,7 +164,7 @@ def test_the_kernels_of_one_file_can_be_pinned_one_after_another(order):
     source = "def upper(): ...\n\n\ndef lower(): ...\n"
     for name in order:
         source = pins.apply(source, [pin(64, 32, name=name)])
-    defined = [node.name for node in ast.parse(source).body]
+    defined = [node.name for node in ast.parse(source).body if hasattr(node, "name")]
     assert defined[-3:] == ["_kernelopt_pin", "upper", "lower"] and len({*defined}) == len(defined)
 
 

@@ -47,7 +47,7 @@ def test_what_is_no_multiple_of_rows_or_blocks_gets_none(fact):
 
 def test_batch_and_sequence_become_one_size():
     fact = fit(lambda n: f"(torch.float16, {2 - n % 2}, {n // (2 - n % 2)}, 64)")
-    assert fact == "(torch.float16, [rows * 64])"
+    assert fact == "[torch.float16, rows * 64]"
     assert formulas.find_count({"x": fact}) == "_kernelopt_size(x) // 64"
     assert formulas.rename("(rows, 'rows')", "n") == "(n, 'rows')"
 
@@ -76,7 +76,7 @@ def test_the_ragged_counts_reach_every_variant_that_triton_compiles(low, high):
     ],
 )
 def test_two_domains_share_the_counts_at_which_both_could_say_yes(other, shared):
-    own = Domain({"x": "(torch.float16, [rows * 64])", "eps": "float", "mode": "'sum'"})
+    own = Domain({"x": "[torch.float16, rows * 64]", "eps": "float", "mode": "'sum'"})
     assert (own.find_shared(other) or None) == shared
 
 
