@@ -202,9 +202,11 @@ def _kernelopt_is_tuned_for(
     """
     if torch.compiler.is_compiling():
         return False
-    import sys
+    import inspect
 
-    caller, tensors, miss = sys._getframe(1), [], ""
+    import triton
+
+    caller, tensors, miss = inspect.currentframe().f_back, [], ""
     for at, (value, verified) in enumerate(pairs, 1):  # usual cases make no call
         if (kind := type(value)) is int:
             same = value in verified if type(verified) is range else value == verified
@@ -228,7 +230,7 @@ def _kernelopt_is_tuned_for(
             here = torch.cuda.get_device_name() if torch.cuda.is_initialized() else None
             known = here, _kernelopt_fingerprint(code, caller.f_globals), code
             _kernelopt_cache[key] = known
-        if known[0] != gpu or sys.modules["triton"].__version__ != triton_version:
+        if known[0] != gpu or triton.__version__ != triton_version:
             miss = "it is for another GPU or Triton"
         elif not fingerprint.startswith(known[1]):
             miss = "its code has changed"
