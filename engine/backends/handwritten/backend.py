@@ -130,7 +130,7 @@ class HandwrittenBackend(Backend[CaseSite, Edit]):
             baseline_ms=winner.baseline_ms,
             optimized_ms=winner.time_ms,
             recipe=winner.candidate.recipe,
-            rows=rows and (rows.low, rows.high),
+            rows=(rows.low, rows.high) if rows else None,
         )
 
     def name_winners(self, winners: Sequence[CaseWinner]) -> str:

@@ -7,6 +7,7 @@ function, and a wrong one shows as an exception or as a stray read of poisoned m
 import copy
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -34,8 +35,7 @@ def guess(saved: Saved, arguments: Arguments) -> Iterator[Resizing]:
     leading = len(shape) - (len(shape) > 1 and views[first].dtype not in INDEX_TYPES)
     # All of [batch, sequence] may count as rows, or else one of them alone.
     alone = sorted(range(leading if leading > 1 else 0), key=lambda axis: -shape[axis])
-    integers: list[int] = []
-    _map_sizes([arguments.args, arguments.kwargs], {}, lambda n: integers.append(n) or n)
+    integers, saved = _list_integers(arguments), _trim(saved)
     for start, stop in ((0, leading), *((axis, axis + 1) for axis in alone)):
         if (rows := math.prod(shape[start:stop])) < 2:
             continue
@@ -45,6 +45,34 @@ def guess(saved: Saved, arguments: Arguments) -> Iterator[Resizing]:
         for each in itertools.islice(_vary(saved.views, found, integers, rows), MAX_GUESSES):
             if _find_row_bytes(saved, each) is not None:
                 yield each
+
+
+def _trim(saved: Saved) -> Saved:
+    """Cut each storage down to its only tensor, which may be the first rows of a larger buffer."""
+    trimmed, users = copy.copy(saved), Counter(view.storage for view in saved.views)
+    trimmed.views, trimmed.storages = list(saved.views), list(saved.storages)
+    for at, view in enumerate(saved.views):
+        tensor, start = saved.tensor(view), view.layout[0] * view.dtype.itemsize
+        if (
+            users[view.storage] == 1
+            and tensor.is_contiguous()
+            and tensor.numel()
+            and not start % 16
+        ):
+            trimmed.storages[view.storage] = tensor.untyped_storage()[start : start + tensor.nbytes]
+            trimmed.views[at] = replace(view, layout=(0, *view.layout[1:]))
+    return trimmed
+
+
+def _list_integers(arguments: Arguments) -> list[int]:
+    found = []
+
+    def note(value: int) -> int:
+        found.append(value)
+        return value
+
+    _map_sizes([arguments.args, arguments.kwargs], {}, note)
+    return found
 
 
 def _find_axes(at: int, view: View, counts: set[int], may_be_inner: bool) -> RowAxes | None:
@@ -101,9 +129,9 @@ def _find_row_bytes(saved: Saved, resizing: Resizing) -> dict[int, int] | None:
 
 
 def resize_tensors(saved: Saved, resizing: Resizing) -> Saved:
-    row_bytes, resized = _find_row_bytes(saved, resizing), copy.copy(saved)
+    saved, resized = _trim(saved), _trim(saved)
+    row_bytes = _find_row_bytes(saved, resizing)
     assert row_bytes is not None
-    resized.views, resized.storages = list(saved.views), list(saved.storages)
     for at, start, stop in resizing.axes:
         view = saved.views[at]
         stride = row_bytes[view.storage] // view.dtype.itemsize
