@@ -133,3 +133,10 @@ def test_the_terminal_form_is_short():
     lines = report.render_terminal(result(target())).splitlines()
     assert "  pool case: 3.00 ms -> 1.20 ms, 2.50x (99%: 2.45x to 2.56x)" in lines
     assert len(lines) <= 10
+
+
+@pytest.mark.parametrize("rows, cell", [((1024, 16384), "1,024 to 16,384"), (None, "as recorded")])
+def test_an_edit_shows_its_range_of_rows(rows, cell):
+    edited = replace(target(), kind="triton")
+    edited = replace(edited, replacements=(replace(edited.replacements[0], rows=rows),))
+    assert f"| {cell} |" in report.render(result(edited))

@@ -79,12 +79,17 @@ def _add_pin(binding: Binding, pin: Pin, module: cst.Module) -> Binding:
 
 
 def _is_outdated(node: cst.CSTNode, pin: Pin) -> bool:
-    """Tell whether `node` is an earlier pin for the same calls."""
+    """Tell whether `node` is an earlier pin for the same calls, or for a part of their range."""
     if not isinstance(node, cst.Call) or not m.matches(node.func, m.Name(PIN)):
         return False
     call = ast.parse(cst.Module([]).code_for_node(node), mode="eval").body
     given = {k.arg: guards.read_literal(k.value) for k in getattr(call, "keywords", ())}
     is_alike = all(given.get(key, ()) == getattr(pin, key) for key in ("gpu", "overlap"))
+    bounds = (k.value for k in getattr(call, "keywords", ()) if k.arg == "rows")
+    match [guards.read_literal(it) for node in bounds for it in getattr(node, "args", ())]:
+        case [int(start), int(stop)] if rows := pin.rows:
+            is_within = rows.low <= start and stop - 1 <= rows.high
+            return is_alike and is_within and given.get("arguments") == rows.facts["arguments"]
     return is_alike and given.get("arguments") == pin.arguments
 
 

@@ -91,7 +91,10 @@ class _Search:
                 sides[slow > rows].pop()
             elif wrong := next(itertools.filterfalse(is_right, ends), None):
                 sides[wrong > rows].clear()
-            elif all(map(is_right, ragged)) and self._is_clean(wide, ragged[0]):
+            # The smallest goes last, since the worker keeps its tensors.
+            elif all(map(is_right, sorted(ragged, reverse=True))) and self._is_clean(
+                wide, ragged[0]
+            ):
                 return Widened(replace(wide, rows=found), replace(self._resizing, rows=ragged[0]))
             else:
                 break

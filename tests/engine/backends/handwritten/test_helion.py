@@ -19,7 +19,7 @@ from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.edit_protocol import ListLaunches
 from kernelopt.engine.core.helion_protocol import Ranked, Suggest
 from kernelopt.engine.core.protocol import ImportContext
-from kernelopt.engine.core.recording import Case, Edit
+from kernelopt.engine.core.recording import Case, Edit, RowRange
 from kernelopt.engine.core.types import Host
 from kernelopt.engine.processes.workspace import open_workspace
 from kernelopt.engine.store.checkout import Checkout
@@ -98,7 +98,7 @@ def test_a_config_that_changes_the_result_is_refused_against_float64(zoo):
 
 
 def test_a_pin_leaves_every_other_call_as_it_was(zoo):
-    seen = json.loads((zoo.root / "seen.json").read_text())
+    seen = json.loads(next(zoo.workspace.scratch.rglob("seen.json")).read_text())
     pinned = {name for name, block in seen.items() if block == 32}
     assert pinned == {"pinned", "pinned, again", "pinned, by keyword", "pinned, and moved down"}
     assert {seen[name] for name in seen.keys() - pinned} == {16}
@@ -113,7 +113,7 @@ def test_errors_are_measured_against_the_kernel_without_its_pins(zoo):
 
 
 def test_a_pin_tells_calls_in_place_from_others(zoo):
-    seen = json.loads((zoo.root / "overlap.json").read_text())
+    seen = json.loads(next(zoo.workspace.scratch.rglob("overlap.json")).read_text())
     assert seen == {"apart": 32, "in place": 16, "shifted": 16, "apart, again": 32}
     overlaps = {search.details_of(case).overlap for case in zoo.cases("block_size_into")}
     assert overlaps == {(), ((0, 1, 0),), ((0, 1, 16),)}
@@ -166,6 +166,17 @@ def test_the_kernels_of_one_file_can_be_pinned_one_after_another(order):
         source = pins.apply(source, [pin(64, 32, name=name)])
     defined = [node.name for node in ast.parse(source).body if hasattr(node, "name")]
     assert defined[-3:] == ["_kernelopt_pin", "upper", "lower"] and len({*defined}) == len(defined)
+
+
+def test_a_pin_with_a_range_replaces_those_that_it_takes_in():
+    def ranged(low, high):
+        return pin(64, 32, rows=RowRange(low, high, {"arguments": "(float32[rows][1], 1)"}))
+
+    earlier = pins.apply(TELLING, [pin(64, 8)])
+    narrow = pins.apply(earlier, [ranged(32, 64)])
+    assert narrow == pins.apply(TELLING, [ranged(32, 64)])
+    assert pins.apply(narrow, [ranged(16, 128)]) == pins.apply(TELLING, [ranged(16, 128)])
+    assert pins.apply(narrow, [ranged(65, 128)]).count("@_kernelopt_pin") == 2
 
 
 def test_of_two_definitions_neither_is_pinned():
