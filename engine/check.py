@@ -5,25 +5,28 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
-from typing import Literal
+from typing import Any, Literal
 
+from kernelopt.engine.backends.graph.site import MatchSite
 from kernelopt.engine.backends.handwritten.edits import guards, staleness
 from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamper
 from kernelopt.engine.backends.handwritten.edits.staleness import Finding
+from kernelopt.engine.backends.inductor.capturing import capture_model
 from kernelopt.engine.backends.inductor.site import RegionSite
 from kernelopt.engine.backends.inductor.staged import StagedModel
 from kernelopt.engine.config import Config
 from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.logs import ignoring
+from kernelopt.engine.core.matches import Match
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Region
-from kernelopt.engine.core.protocol import CaptureModel, Describe, LoadPatched
+from kernelopt.engine.core.protocol import Describe, LoadPatched
 from kernelopt.engine.core.types import SCHEMA, Environment, Host, Settings, Stale, Target
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.pool import WorkerPool, open_pool
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
 from kernelopt.engine.replacements import folders, scaffold
-from kernelopt.engine.replacements.manifest import FOLDER, Entry
+from kernelopt.engine.replacements.manifest import FOLDER, AnyEntry, Entry, RewriteEntry
 from kernelopt.engine.search.confirm import confirm
 from kernelopt.engine.search.context import SearchContext
 from kernelopt.engine.search.evaluator import Evaluator
@@ -76,7 +79,7 @@ def run(root: Path, config: Config, host: Host, progress: Callable[[str], None])
         checker = _Checker(workspace, config.settings)
         for folder in folders.find(checkout):
             by_target = defaultdict(list)
-            for entry in folders.entries_in(checkout, folder):
+            for entry in folders.all_entries_in(checkout, folder):
                 by_target[entry.target.name].append(entry)
             for name, entries in by_target.items():
                 clock.say(f"checking {name}")
@@ -105,7 +108,7 @@ class _Checker:
         self._workspace, self._settings = workspace, settings
         self.here: Environment | None = None
 
-    def check(self, target: Target, folder: PurePosixPath, entries: list[Entry]) -> Checked:
+    def check(self, target: Target, folder: PurePosixPath, entries: list[AnyEntry]) -> Checked:
         conclusion = self._conclude(target, folder, entries)
         status, reason = conclusion.status, str(conclusion)
         gpus = tuple(sorted({entry.gpu or "a CPU" for entry in entries}))
@@ -150,7 +153,9 @@ class _Checker:
             gpus=(guard.gpu or "a CPU",),
         )
 
-    def _conclude(self, target: Target, folder: PurePosixPath, entries: list[Entry]) -> _Concluded:
+    def _conclude(
+        self, target: Target, folder: PurePosixPath, entries: list[AnyEntry]
+    ) -> _Concluded:
         workspace = self._workspace
         try:
             with open_pool(workspace) as pool:
@@ -172,7 +177,7 @@ class _Checker:
             return _Concluded("undecided", str(error))
 
 
-def _require_files(checkout: Checkout, folder: PurePosixPath, entries: list[Entry]) -> None:
+def _require_files(checkout: Checkout, folder: PurePosixPath, entries: list[AnyEntry]) -> None:
     if missing := folders.find_missing_runtime(checkout, folder, entries):
         reason = f"{missing[0]} is missing, so the folder cannot apply its replacements"
         raise _Concluded("stale", reason, by_a_gate=True)
@@ -187,7 +192,7 @@ def _require_activation(checkout: Checkout, folder: PurePosixPath) -> None:
         raise _Concluded("stale", "nothing activates the folder", by_a_gate=True)
 
 
-def _select_for_machine(entries: list[Entry], here: Environment) -> list[Entry]:
+def _select_for_machine(entries: list[AnyEntry], here: Environment) -> list[AnyEntry]:
     """Return the entries for this kind of GPU. Only another kind can judge the others."""
     alike = [entry for entry in entries if entry.is_for_gpu(here)]
     ours = [entry for entry in alike if entry.gpu == here.gpu] or alike
@@ -207,20 +212,25 @@ def _regate(
     pool: WorkerPool,
     target: Target,
     folder: PurePosixPath,
-    entries: list[Entry],
+    entries: list[AnyEntry],
 ) -> str:
     """Put the entries through the four gates, and return what gate 4 measured."""
     root, checkout = workspace.root, Checkout(workspace.root)
     pool.confirmer.start()
-    capture = pool.runner.set_up(CaptureModel(str(root), target)).with_library_regions()
+    capture = capture_model(pool.runner, checkout, target).with_library_regions()
     if capture.too_large:
         raise _Concluded("undecided", f"there is no GPU, and {capture.too_large}")
     journal = Journal(workspace.private / "journal.jsonl")
     journal.begin(f"{folder}:{target.name}")
     context = SearchContext(workspace, settings, journal, target, pool, capture.environment)
-    evaluator, files = Evaluator(context), {}
+    evaluator, files = Evaluator(context), dict[str, tuple[Any, Any]]()
+    rewrites = {entry.name: entry for entry in folders.rewrites_in(checkout, folder)}
+    for match in [_find_match(capture, it) for it in entries if isinstance(it, RewriteEntry)]:
+        applied = rewrites[match.applied or ""]
+        [form] = (form for form in match.forms if form.name == applied.form)
+        files[applied.name] = (MatchSite(match, capture), form)
     everyones = folders.entries_in(checkout, folder)
-    for region in [_find_region(capture, entry) for entry in entries]:
+    for region in [_find_region(capture, it) for it in entries if isinstance(it, Entry)]:
         # Two follow-ups may each have brought an entry for one region. The first is what runs.
         entry = next(it for it in everyones if region in folders.regions_served(it, capture))
         _require_files(checkout, folder, [entry])
@@ -229,7 +239,7 @@ def _regate(
         assert candidate
         files[entry.name] = (site, candidate)
         evaluator.screen(site, [candidate])  # here, a compiler that dies is no verdict on it
-    request = LoadPatched(str(root), target, str(root / folder))
+    request = LoadPatched(str(root), target, str(root / folder), adds_rewrites=bool(rewrites))
     staged = StagedModel(evaluator, files, checkout, request)
     confirmation = confirm(staged, settings, workspace.clock)
     if gate := confirmation.stopped_at:
@@ -237,6 +247,17 @@ def _regate(
         status: Status = "stale" if gate.status == "failed" else "undecided"
         raise _Concluded(status, f"{subject}: the {gate.name} gate: {gate.reason}", by_a_gate=True)
     return confirmation.performance.reason
+
+
+def _find_match(capture: Capture, entry: RewriteEntry) -> Match:
+    kin = [it for match in capture.matches for it in match.cases if it.guard == entry.guard]
+    for match in kin:
+        is_shadowed = match.applied and entry.serves(match.guard, match.sizes)
+        if match.applied == entry.name or is_shadowed:
+            return match
+    change = "has other shapes now" if kin else "is no longer part of the model"
+    what = f"what {entry.rule} matched at {', '.join(entry.sources)} {change} ({capture.inputs})"
+    raise _Concluded("stale", f"{entry.name} no longer applies: {what}")
 
 
 def _find_region(capture: Capture, entry: Entry) -> Region:

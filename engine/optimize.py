@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from kernelopt.engine import report
-from kernelopt.engine.backends.base import Backend
 from kernelopt.engine.backends.handwritten import resume
 from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.backends.handwritten.prune import prune
@@ -21,6 +20,7 @@ from kernelopt.engine.core.errors import CouldNotRun
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.protocol import Describe
 from kernelopt.engine.core.types import Environment, Job, Result, Target
+from kernelopt.engine.model_pipeline import ModelPipeline
 from kernelopt.engine.pipeline import Optimized, Pipeline
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
@@ -59,16 +59,17 @@ def _run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> 
         if clock.left_s <= 0 and not commands.all_failed(target):
             reason = "the budget was spent on the targets before it"
             return Optimized(stopped(target, "skipped", "budget", reason, 3), checkout)
-        backend: Backend[Any, Any]
+        pipeline: Pipeline[Any, Any]
         shared = (workspace, job.settings, journal, target)
         if target.kind == "model" and not target.is_command:
             commands.stop_workers()
-            backend = InductorBackend(*shared, pruner.without_refused(target, checkout), pruner)
+            usable = pruner.without_refused(target, checkout)
+            pipeline = ModelPipeline(InductorBackend(*shared, usable, pruner))
         else:  # this import brings libcst, which is slow to load and of no use for a model
             from kernelopt.engine.backends.handwritten.backend import HandwrittenBackend
 
-            backend = HandwrittenBackend(*shared, checkout, commands, pruned.findings)
-        done = Pipeline[Any, Any](backend).run(was_unconfirmed=target.name in unconfirmed)
+            pipeline = Pipeline(HandwrittenBackend(*shared, checkout, commands, pruned.findings))
+        done = pipeline.run(was_unconfirmed=target.name in unconfirmed)
         return done if done.result.is_final else replace(done, checkout=checkout)
 
     with (

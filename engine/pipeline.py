@@ -41,6 +41,7 @@ class Pipeline(Generic[S, C]):
         self._backend, self._summary = backend, Summary(backend)
         self._checkout, self._clock = backend.checkout, backend.workspace.clock
         self._agents = AgentStage(backend.settings, backend.journal, backend.target.name)
+        self.passed: Sequence[Winner[S, C]] = ()  # the winners that no gate stopped
 
     def run(self, *, was_unconfirmed: bool = False) -> Optimized:
         """Return the target's result, whatever stops its work.
@@ -71,7 +72,7 @@ class Pipeline(Generic[S, C]):
         sites = backend.capture()
         context = backend.evaluator.context
         context.pool.confirmer.start()  # these import torch while the search runs
-        if context.has_gpu:
+        if context.has_gpu and any(site.has_own_kernels for site in sites):
             context.pool.sanitizer.start()
         confirm_s = math.inf if was_unconfirmed else backend.estimate_confirm_s()
         deadline_s = clock.elapsed_s + budget.for_search(clock.left_s, confirm_s)
@@ -136,11 +137,13 @@ class Pipeline(Generic[S, C]):
             context.pool.confirmer.close()  # other winners need a fresh one
         has_passed = not confirmed.confirmation.stopped_at
         if has_passed and (names := backend.list_for_rehearsal(confirmed.winners)):
-            confirmed = rehearse(context, backend.checkout, confirmed, names)
+            confirmed = rehearse(context, backend.baseline, confirmed, names)
         stopped_at = confirmed.confirmation.stopped_at
         # One rule's winner would end later searches early, as if nothing could beat it.
         if stopped_at in (None, NO_GPU) and not backend.settings.schedule:
             warm_start.save(backend.workspace.tuning_cache, confirmed.winners)
+        if stopped_at in (None, NO_GPU):
+            self.passed = confirmed.winners
         if stopped_at is None and not backend.target.compile_hint:
             self._checkout = confirmed.checkout
         return self._summary.with_winners(confirmed)

@@ -52,6 +52,12 @@ class Backend(ABC, Generic[S, C]):
         self.environment: Environment | None = None  # known once the target has run
         self.sites: dict[str, S] = {}  # by id, including those that are not worth tuning
         self.coverage = Coverage()
+        self.baseline = self.checkout  # what the gates compare with, whatever is built on it
+
+    @property
+    def is_rehearsed(self) -> bool:
+        """Tell whether a patch for a model is also proven by running the target's command."""
+        return bool(self.target.commands) and not self.target.compile_hint
 
     def open_search(self, pool: WorkerPool, environment: Environment) -> None:
         shared = (self.workspace, self.settings, self.journal, self.target)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from kernelopt.engine.core.matches import Match
 from kernelopt.engine.core.plan import Region
 from kernelopt.engine.core.types import Environment, LibraryCall
 
@@ -27,6 +28,7 @@ class Capture:
     peak_bytes: int = 0  # on the GPU, with the inputs and weights
     busy_ms: float | None = None  # like `time_ms`, but with what runs outside compiled graphs
     eager_ms: float | None = None
+    matches: tuple[Match, ...] = ()  # of the rules for graph rewrites, in the graphs as traced
 
     def with_library_regions(self) -> "Capture":
         """Return the capture as `library-calls: compete` sees it, with those regions searchable."""

@@ -55,6 +55,7 @@ class Describe(Request[Environment]):
 class CaptureModel(Request[Capture]):
     root: str
     target: Target
+    rewrites: tuple[dict[str, Any], ...] = ()  # to apply first, as a folder's runtime reads them
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,19 @@ class ExamineRegion(Request[Examination]):
 
 
 @dataclass(frozen=True)
+class ScreenMatch(Request[Screening]):
+    match: str
+    form: str | None  # None: the code as it is written
+
+
+@dataclass(frozen=True)
+class ExamineMatch(Request[Examination]):
+    match: str
+    form: str
+    seed: int
+
+
+@dataclass(frozen=True)
 class SanitizePlan(Request[None]):
     """Launch a plan on zeroed buffers of exact size, for compute-sanitizer to watch."""
 
@@ -125,6 +139,7 @@ class Launches:
     candidate_library_calls: tuple[str, ...]
     misses: tuple[str, ...] = ()
     taken_over: int = 0  # library calls that a replacement stands in for; they are listed too
+    is_rewritten: bool = False  # then the baseline's calls are those of the rewritten graph
 
 
 @dataclass(frozen=True)
@@ -135,6 +150,7 @@ class LoadPatched(Request[Launches]):
     target: Target
     folder: str
     previous_folder: str | None = None  # replacements that the baseline already has
+    adds_rewrites: bool = False  # so that the two arms compile different graphs
 
 
 @dataclass(frozen=True)

@@ -224,6 +224,26 @@ class Replacement:
 
 
 @dataclass(frozen=True)
+class Rewrite:
+    """This is a graph rewrite that passed every gate that could run."""
+
+    rule: str
+    source: str  # FILE:LINE
+
+
+@dataclass(frozen=True)
+class MatchSummary:
+    """This is something that a rule matched in the model's graph, and what became of it."""
+
+    rule: str
+    sources: tuple[str, ...]
+    description: str  # of the change, for an author who would make it by hand
+    occurrences: int
+    outcome: Literal["rewritten", "kept", "not-tried"]
+    saving_ms: float | None = None  # an estimate for all occurrences, from uncompiled calls
+
+
+@dataclass(frozen=True)
 class Retired:
     """This is an earlier replacement or edit that the patch takes from its target."""
 
@@ -317,6 +337,8 @@ class TargetResult:
     stop_cause: StopCause | None = None  # why it was not improved
     compile_hint: str | None = None  # as in `Target`
     step: StepTiming | None = None  # only for a model that a command runs
+    rewrites: tuple[Rewrite, ...] = ()
+    matches: tuple[MatchSummary, ...] = ()
 
     @property
     def is_command(self) -> bool:

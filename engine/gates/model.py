@@ -25,6 +25,8 @@ def judge_patched(launches: Launches, names: Collection[str], examination: Exami
     verdict = judge(examination)
     others = "other " if launches.taken_over else ""
     ran = f"every replacement launched, and the {others}library calls are unchanged"
+    if launches.is_rewritten:
+        ran = "every rewrite and replacement took effect"
     return replace(verdict, reason=f"{verdict.reason}; {ran}") if verdict.passed else verdict
 
 

@@ -153,6 +153,11 @@ class Worker:
         self._setup.append(request)
         return reply
 
+    def reset(self) -> None:
+        """End the process, and forget what `set_up` asked of it."""
+        self.close()
+        self._setup.clear()
+
     def ask(self, request: Request[Reply], timeout_s: float | None = None) -> Reply:
         """Return the reply. `timeout_s` covers this request, and the workspace's clock all."""
         try:

@@ -22,7 +22,14 @@ from kernelopt.engine.replacements import (
 )
 from kernelopt.engine.replacements.format_1 import MANIFEST
 from kernelopt.engine.replacements.imports import Reader
-from kernelopt.engine.replacements.manifest import FOLDER, KERNELS, Entry, Record
+from kernelopt.engine.replacements.manifest import (
+    FOLDER,
+    KERNELS,
+    AnyEntry,
+    Entry,
+    Record,
+    RewriteEntry,
+)
 from kernelopt.engine.replacements.target_files import TARGETS
 from kernelopt.engine.store.checkout import Checkout, walk_source_folders
 from kernelopt.engine.store.rundir import Patch
@@ -62,10 +69,18 @@ def entries_in(checkout: Checkout, folder: PurePosixPath) -> tuple[Entry, ...]:
     return tuple(record for record in records_in(checkout, folder) if isinstance(record, Entry))
 
 
-def readable_entries_in(checkout: Checkout, folder: PurePosixPath) -> tuple[Entry, ...]:
+def rewrites_in(checkout: Checkout, folder: PurePosixPath) -> tuple[RewriteEntry, ...]:
+    return tuple(it for it in records_in(checkout, folder) if isinstance(it, RewriteEntry))
+
+
+def all_entries_in(checkout: Checkout, folder: PurePosixPath) -> tuple[AnyEntry, ...]:
+    return (*rewrites_in(checkout, folder), *entries_in(checkout, folder))
+
+
+def readable_entries_in(checkout: Checkout, folder: PurePosixPath) -> tuple[AnyEntry, ...]:
     """Return a folder's entries, or none. A broken folder fails only the targets that use it."""
     with ignoring(f"reading {folder}", BadInput):
-        return entries_in(checkout, folder)
+        return all_entries_in(checkout, folder)
     return ()
 
 
@@ -76,9 +91,10 @@ def candidate_of(checkout: Checkout, folder: PurePosixPath, entry: Entry) -> Can
     return Candidate(plan, entry.recipe or Recipe("manifest"), entry.description)
 
 
-def find_missing_kernels(checkout: Checkout, folder: PurePosixPath, entry: Entry) -> list[str]:
+def find_missing_kernels(checkout: Checkout, folder: PurePosixPath, entry: AnyEntry) -> list[str]:
     read = _reader(checkout, folder)
-    return sorted(path for path in kernels.list_needed(entry, read) if read(path) is None)
+    needed = kernels.list_needed(entry, read) if isinstance(entry, Entry) else {entry.file}
+    return sorted(path for path in needed if read(path) is None)
 
 
 def find_missing_runtime(
@@ -122,12 +138,6 @@ def belongs_to(checkout: Checkout, entry: Record, target: Target, here: Environm
     return is_its_own and entry.gpu == here.gpu
 
 
-def set_entries(checkout: Checkout, folder: PurePosixPath, entries: Sequence[Entry]) -> Patch:
-    """Return a patch that leaves the folder with these entries, and its other sections as is."""
-    others = (record for record in records_in(checkout, folder) if not isinstance(record, Entry))
-    return set_records(checkout, folder, [*others, *entries])
-
-
 def set_records(checkout: Checkout, folder: PurePosixPath, records: Sequence[Record]) -> Patch:
     """Return a patch that leaves the folder with these records, and only the kernels they need.
 
@@ -163,7 +173,7 @@ def renew(
     )
     checkout = checkout.patched(_within(folder, {**_migrate(checkout, folder), **files}))
     checkout = checkout.patched(set_records(checkout, folder, records))
-    old = dict.fromkeys(_list(checkout, folder, scaffold.RUNTIME, ".py"))
+    old = dict.fromkeys(_list_runtime(checkout, folder))
     new = scaffold.render(records, with_loader=with_loader)
     return checkout.patched(_within(folder, old | new))
 
@@ -180,7 +190,7 @@ def remove_folder(checkout: Checkout, folder: PurePosixPath) -> Patch:
     """Return a patch that removes an empty folder, and the lines that activate it."""
     paths = [MANIFEST, *scaffold.TOP_LEVEL, *_list(checkout, folder, TARGETS, ".json")]
     paths += _list(checkout, folder, KERNELS, ".py")
-    paths += _list(checkout, folder, scaffold.RUNTIME, ".py")
+    paths += _list_runtime(checkout, folder)
     lines = {
         path: activation.remove_activation(source)
         for path, source in find_activators(checkout, folder).items()
@@ -252,6 +262,11 @@ def _list_data(checkout: Checkout, folder: PurePosixPath) -> list[str]:
 def _list(checkout: Checkout, folder: PurePosixPath, child: str, suffix: str) -> list[str]:
     names = checkout.list_files(folder / child)
     return [f"{child}/{name}" for name in names if name.endswith(suffix)]
+
+
+def _list_runtime(checkout: Checkout, folder: PurePosixPath) -> list[str]:
+    packages = scaffold.RUNTIME_PACKAGES
+    return [path for package in packages for path in _list(checkout, folder, package, ".py")]
 
 
 def _reader(checkout: Checkout, folder: PurePosixPath) -> Reader:

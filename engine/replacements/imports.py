@@ -28,6 +28,7 @@ def _imported_by(path: str, source: bytes) -> Iterator[str]:
         yield f"{parent}/__init__.py"
     with ignoring(f"reading the imports of {path}", SyntaxError, ValueError, RecursionError):
         for node in ast.parse(source).body:
-            if isinstance(node, ast.ImportFrom) and node.level == 1:
+            if isinstance(node, ast.ImportFrom) and node.level:
+                package = posixpath.normpath(posixpath.join(parent, *[".."] * (node.level - 1)))
                 for module in [node.module] if node.module else [it.name for it in node.names]:
-                    yield posixpath.join(parent, *module.split(".")) + ".py"
+                    yield posixpath.normpath(posixpath.join(package, *module.split("."))) + ".py"

@@ -123,3 +123,38 @@ class Entry(Record):
     def serves(self, guard: str, sizes: tuple[int, ...], library: Library | None) -> bool:
         """Tell whether it applies. A guard covers neither a library call nor dynamic sizes."""
         return self.guard == guard and self.takes_over(library) and self.admits(sizes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewriteEntry(Record):
+    """This entry puts one of a rule's forms in the place of its matches in Dynamo's graph."""
+
+    description: str
+    rule: str
+    form: str
+    guard: str
+    sizes: tuple[tuple[int, int], ...]  # the verified range of each size of each input
+    left_alone: tuple[tuple[int, ...], ...]  # the model's other sizes for this guard: not misses
+
+    def __post_init__(self) -> None:
+        if not self.rule.replace("-", "_").isidentifier():
+            raise ValueError(f"it names a rule outside its folder: {self.rule}")
+
+    @property
+    def replaces(self) -> tuple[str, ...]:
+        return (self.rule,)
+
+    @property
+    def file(self) -> str:
+        return f"runtime/graph/rules/{self.rule.replace('-', '_')}.py"
+
+    @property
+    def runtime_parts(self) -> set[str]:
+        return {"graph/rewrite", self.file.removeprefix("runtime/").removesuffix(".py")}
+
+    def serves(self, guard: str, sizes: tuple[int, ...]) -> bool:
+        ranges = zip(sizes, self.sizes, strict=False)
+        return guard == self.guard and all(low <= n <= high for n, (low, high) in ranges)
+
+
+AnyEntry = Entry | RewriteEntry

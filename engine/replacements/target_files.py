@@ -13,11 +13,11 @@ from typing import Any
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import Target
-from kernelopt.engine.replacements.manifest import Entry, Record
+from kernelopt.engine.replacements.manifest import Entry, Record, RewriteEntry
 
 TARGETS = "targets"
 VERSION = 2
-SECTIONS: dict[str, type[Record]] = {"replacements": Entry}
+SECTIONS: dict[str, type[Record]] = {"replacements": Entry, "rewrites": RewriteEntry}
 
 _MIGRATED = ".migrated.json"
 _HEADER = ("version", "target", "verified_on")
@@ -88,14 +88,14 @@ def render(records: Sequence[Record]) -> bytes:
         "version": VERSION,
         "target": _encode_target(target),
         "verified_on": [dict(zip(_ENVIRONMENT, each, strict=True)) for each in environments],
-        **{section: [] for section in SECTIONS},
+        "replacements": [],
     }
     sections = {kind: section for section, kind in SECTIONS.items()}
     for record in sorted(records, key=lambda it: (str(_environment_of(it)), it.sort_key)):
         shared = (*_ENVIRONMENT, *["target"] * (record.target == target))
         own = {key: value for key, value in _encode(record).items() if key not in shared}
         index = environments.index(_environment_of(record))
-        data[sections[type(record)]].append({**own, "verified_on": index})
+        data.setdefault(sections[type(record)], []).append({**own, "verified_on": index})
     return "\n".join([*_lay_out(data), ""]).encode()
 
 

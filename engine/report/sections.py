@@ -7,6 +7,7 @@ from kernelopt.engine.report.advice import advise
 from kernelopt.engine.report.figures import format_bytes, format_interval, format_ms
 from kernelopt.engine.report.summary import (
     OUTCOMES,
+    TRY_REWRITES,
     describe_agents,
     describe_step,
     pluralize,
@@ -133,6 +134,27 @@ def _render_replacements(target: TargetResult) -> str:
     return render_table(header, rows, "What changed")
 
 
+def _render_rewrites(target: TargetResult) -> str:
+    rows = [
+        (", ".join(each.sources), each.description, each.rule, each.occurrences)
+        for each in target.matches
+        if each.outcome == "rewritten"
+    ]
+    return render_table(("Source", "The change", "Rule", "Calls"), rows, "Graph rewrites")
+
+
+def _render_matches(target: TargetResult) -> str:
+    left = [each for each in target.matches if each.outcome != "rewritten"]
+    rows = [
+        (", ".join(each.sources), each.description, each.rule, format_ms(each.saving_ms))
+        for each in left
+    ]
+    header = ("Source", "What could change", "Rule", "Might save")
+    table = render_table(header, rows, "Rules that matched, and were not applied")
+    is_untried = any(each.outcome == "not-tried" for each in left)
+    return f"{table}\n\n{TRY_REWRITES}" if is_untried else table
+
+
 def _render_dropped(target: TargetResult) -> str:
     rows = [(each.description, each.verdict.name, each.verdict.reason) for each in target.dropped]
     return render_table(("Replacement for", "Gate", "Why"), rows, "Dropped from the set")
@@ -199,7 +221,7 @@ def _name_baseline(target: TargetResult) -> str:
 
 
 # The sections under a target's heading, in order. A long report loses the last group first.
-RESULTS = (_render_times, _render_command, _render_advice)
+RESULTS = (_render_times, _render_command, _render_rewrites, _render_advice, _render_matches)
 EVIDENCE = (
     _render_chart,
     _render_peak_memory,

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from kernelopt.engine.core.types import AgentsAccount, Outcome, Result, TargetResult
+from kernelopt.engine.core.types import AgentsAccount, MatchSummary, Outcome, Result, TargetResult
 from kernelopt.engine.report.advice import advise
 from kernelopt.engine.report.figures import format_interval, format_ms
 from kernelopt.engine.report.text import sanitize
@@ -13,6 +13,10 @@ ONLY_UNDER_COMPILE = "Replacements act only under torch.compile; eager calls run
 _FALLBACK = (
     "Other shapes, GPUs or versions fall back to the compiler's kernels, as does "
     "`KERNELOPT_DISABLE=1`."
+)
+TRY_REWRITES = (
+    "These rules change library calls, so they run only under `library-calls: compete`. "
+    "On a pull request, `/kernelopt compete` tries them once."
 )
 ONLY_AS_RECORDED = (
     "A kernel speedup is that of the function that launches it, and not of the whole command. "
@@ -150,6 +154,13 @@ def _choose_noun(target: TargetResult) -> str:
     return "kernel" if target.kind != "model" else "command" if target.is_command else "model"
 
 
+def _describe_match(match: MatchSummary) -> str:
+    state = "rewritten" if match.outcome == "rewritten" else "matched"
+    if state == "matched" and match.saving_ms:
+        state += f", and might save {format_ms(match.saving_ms)}"
+    return f"{', '.join(match.sources)}: {match.description} ({match.rule}: {state})"
+
+
 def _describe_target(target: TargetResult) -> list[str]:
     # A failure's cause goes to stderr, and is not said twice.
     details = [] if target.outcome == "failed" else target.reason.splitlines()
@@ -161,6 +172,8 @@ def _describe_target(target: TargetResult) -> list[str]:
     details += filter(None, [describe_step(target), suggest_compiling(target)])
     details += [f"{each.file}: {each.description}" for each in target.replacements]
     details += [f"replaced {r.library_call}" for r in target.replacements if r.library_call]
+    details += map(_describe_match, target.matches)
+    details += [TRY_REWRITES] * any(each.outcome == "not-tried" for each in target.matches)
     details += filter(None, [suggest_compete(target)])
     details += [f"dropped {each.description}: {each.verdict.reason}" for each in target.dropped]
     details += advise(target)

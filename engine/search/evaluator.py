@@ -119,6 +119,7 @@ class Evaluator:
             times = [trial.time_ms for trial in earlier if trial.time_ms]
             # Milliseconds count as seconds here, which allows a thousand times the site's time.
             timeout_s = SCREEN_TIMEOUT_S + (site.time_ms or next(iter(times), 0.0))
+            timeout_s += site.compile_timeout_s
             try:
                 request = request or site.screen_request(candidate, min(times, default=None))
                 screening = self._pool.runner.ask(request, timeout_s)
@@ -135,12 +136,12 @@ class Evaluator:
             request = site.examine_request(candidate, fresh_seed())  # the trial's key may need it
             if trial := self.recall(site, candidate, "gates"):
                 return trial
-            examination = self._pool.runner.ask(request, EXAMINE_TIMEOUT_S)
+            examination = self._pool.runner.ask(request, EXAMINE_TIMEOUT_S + site.compile_timeout_s)
         except WorkerFailed as failure:
             verdict = judge_failure("correctness", failure)
             return self._record(site, candidate, "gates", verdict=verdict)
         verdict = correctness.judge(examination, generated=site.is_generated)
-        if verdict.passed and self.context.has_gpu:
+        if verdict.passed and self.context.has_gpu and site.has_own_kernels:
             verdict = self._pool.sanitizer.confirm(verdict, site.bare_request(candidate))
         accuracy = numeric.summarize_accuracy([examination])
         return self._record(site, candidate, "gates", verdict=verdict, accuracy=accuracy)

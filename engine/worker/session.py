@@ -1,6 +1,9 @@
 """Answers the requests of a worker that launches kernels."""
 
+import contextlib
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,8 @@ from kernelopt.engine.core.measurements import Blocks, Capture, CaseEvidence, Ex
 from kernelopt.engine.core.protocol import LoadedReference
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.worker import compat, errors
+from kernelopt.engine.worker.graph.matches import ModelMatches
+from kernelopt.engine.worker.graph.tap import GraphTap
 from kernelopt.engine.worker.handwritten.session import KernelSession
 from kernelopt.engine.worker.inductor.captured import CapturedModel
 from kernelopt.engine.worker.inductor.patched import PatchedModel
@@ -36,6 +41,7 @@ class Session:
     def __init__(self, folder: Path, *, warms_up: bool) -> None:
         self._folder = folder
         self._captured: CapturedModel
+        self._matches: ModelMatches
         self._patched: PatchedModel | None = None
         self._model: ModelPair
         self._kernels = KernelSession(folder)
@@ -51,8 +57,12 @@ class Session:
         match request:
             case protocol.Describe():
                 return device.environment()
-            case protocol.CaptureModel(root, target):
-                return self._capture(Path(root), target)
+            case protocol.CaptureModel(root, target, rewrites):
+                return self._capture(Path(root), target, rewrites)
+            case protocol.ScreenMatch(match, form):
+                return self._matches.screen(match, form)
+            case protocol.ExamineMatch(match, form, seed):
+                return self._matches.examine(match, form, seed)
             case protocol.Regenerate(options):
                 return self._captured.regenerate_plans(options)
             case protocol.Screen(region, plan, best_ms):
@@ -95,17 +105,20 @@ class Session:
                 return footprint.measure(paths)
         return self._kernels.handle(request)
 
-    def _capture(self, root: Path, target: Target) -> Capture:
+    def _capture(self, root: Path, target: Target, rewrites: Sequence[dict[str, Any]]) -> Capture:
         os.environ["KERNELOPT_DISABLE"] = "1"  # errors must not compound over pull requests
-        taps = Taps()
+        taps, graph_tap = Taps(), GraphTap(rewrites)
         try:
             loaded = workload.load(root, target)
         except errors.TooLarge as error:
             return Capture(device.environment(), "", target.path, too_large=str(error))
-        with loaded.proving():
+        # Rewritten graphs are not the command's. The capture before this one was proven.
+        with contextlib.nullcontext() if rewrites else loaded.proving():
             self._captured = CapturedModel(loaded, taps, self._folder)
         capture = self._captured.capture()
-        return costs.add_capture_costs(loaded, capture) if device.has_gpu() else capture
+        capture = costs.add_capture_costs(loaded, capture) if device.has_gpu() else capture
+        self._matches = ModelMatches(loaded, graph_tap)
+        return capture if capture.too_large else replace(capture, matches=self._matches.describe())
 
     def _run_on_zeros(self, request: protocol.SanitizePlan) -> None:
         buffers = [

@@ -31,7 +31,7 @@ def removes(extra=None):
         checkout = Checkout(Path(job.root))
         [folder] = folders.find(checkout)
         patch = {
-            **folders.set_entries(checkout, folder, []),
+            **folders.set_records(checkout, folder, []),
             **folders.remove_folder(checkout, folder),
         }
         patch |= extra or {}

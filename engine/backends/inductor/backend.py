@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from kernelopt.engine.backends.base import Backend, Stop
 from kernelopt.engine.backends.inductor import patch, staged, subject
+from kernelopt.engine.backends.inductor.capturing import capture_model, capture_rewritten
 from kernelopt.engine.backends.inductor.existing import ExistingReplacements
 from kernelopt.engine.backends.inductor.proposers import LIBRARY_PROPOSERS, PROPOSERS, reschedule
 from kernelopt.engine.backends.inductor.prune import FolderPruner
@@ -21,11 +22,12 @@ from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, count_scratch_bytes
-from kernelopt.engine.core.protocol import CaptureModel
 from kernelopt.engine.core.types import Profile, RegionSummary, Replacement, TargetResult
 from kernelopt.engine.gates.performance import LAUNCH_BOUND_SHARE
 from kernelopt.engine.processes.pool import open_pool
+from kernelopt.engine.replacements import folders
 from kernelopt.engine.search import budget, roofline
+from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Trial
 
 # Confirming loads and compiles the model again, and calls it a few hundred times.
@@ -41,25 +43,43 @@ MANY_KERNELS = 8  # among so many, one winner may well spoil the set, and bisect
 class InductorBackend(Backend[RegionSite, Candidate]):
     pruner: FolderPruner
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._profiled: Capture | None = None
+
+    def profile(self) -> Capture:
+        """Compile and profile the model, the first time that this is called."""
+        if not self._profiled:
+            if self.checkout.read(self.target.path) is None:
+                raise BadInput(f"{self.target.path} does not exist")
+            self.pool = self.workers.enter_context(open_pool(self.workspace))
+            self.workspace.clock.say(f"compiling and profiling {self.target.name}")
+            started_s = self.workspace.clock.elapsed_s
+            self._profiled = capture_model(self.pool.runner, self.checkout, self.target)
+            self._capture_s = self.workspace.clock.elapsed_s - started_s
+        return self._profiled
+
+    def build_on(self, rewritten: Checkout) -> None:
+        """Search the kernels that are left under new graph rewrites. The baseline stays."""
+        self.checkout = rewritten
+        self.workspace.clock.say(f"compiling and profiling {self.target.name}, rewritten")
+        self._profiled = capture_rewritten(self.pool.runner, rewritten, self.target, self.profile())
+
     def capture(self) -> Sequence[RegionSite]:
-        if self.checkout.read(self.target.path) is None:
-            raise BadInput(f"{self.target.path} does not exist")
-        pool = self.workers.enter_context(open_pool(self.workspace))
-        self.workspace.clock.say(f"compiling and profiling {self.target.name}")
-        started_s = self.workspace.clock.elapsed_s
-        capture = pool.runner.set_up(CaptureModel(str(self.checkout.root), self.target))
-        self._capture_s = self.workspace.clock.elapsed_s - started_s
+        capture = self.profile()
         if self.settings.library_calls == "compete":
             capture = capture.with_library_regions()
         self._capture, growth = capture, self.settings.max_memory_growth
         self.sites = {each.id: RegionSite(each, capture, growth) for each in capture.regions}
-        self.open_search(pool, capture.environment)
+        self.open_search(self.pool, capture.environment)
         if capture.too_large:
             raise Stop("unmeasured", "no-gpu", f"there is no GPU, and {capture.too_large}")
         sites = [*self.sites.values()]
         places = self.pruner.places
         self._existing = ExistingReplacements(self.checkout, self.target, capture, sites, places)
-        self.pruner.survey(self.target, capture, self._existing.count)
+        had = {it.name for it in folders.rewrites_in(self.baseline, patch.folder_of(capture))}
+        rewritten = sum(match.applied in had for match in capture.matches)
+        self.pruner.survey(self.target, capture, self._existing.count + rewritten)
         require_headroom(capture, sites, self.settings.min_speedup)
         self._existing.measure(self.evaluator)
         return self._existing.open_sites()
@@ -76,7 +96,7 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         return subject.RegionSubject(site, self.evaluator, winners)
 
     def estimate_confirm_s(self) -> float:
-        capture = self._capture
+        capture = self.profile()
         compiles = CONFIRM_COMPILES if capture.environment.gpu else INTERPRETED_CONFIRM_COMPILES
         needed_s = CONFIRM_BASE_S + compiles * capture.compile_s
         needed_s += CONFIRM_CALLS * roofline.whole_ms(capture) / 1e3
@@ -85,7 +105,7 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         # A faster call leaves the host a larger share, so half of gate 4's threshold is enough.
         if capture.host_ms >= LAUNCH_BOUND_SHARE / 2 * (capture.call_ms or math.inf):
             needed_s += SECOND_PROCESS_SHARE * needed_s
-        if self._is_rehearsed and capture.environment.gpu:
+        if self.is_rehearsed and capture.environment.gpu:
             needed_s += 2 * self._capture_s
         if sum(len(region.kernels) == 1 for region in capture.regions) >= MANY_KERNELS:
             needed_s += budget.BISECTION_SHARE * self.workspace.clock.left_s
@@ -104,14 +124,10 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         return roofline.speedup_from(capture, saved_ms) if capture.environment.gpu else None
 
     def stage(self, winners: Sequence[RegionWinner]) -> staged.StagedModel:
-        return staged.stage(self.evaluator, self.checkout, self._capture, winners)
+        return staged.stage(self.evaluator, self.checkout, self._capture, winners, self.baseline)
 
     def list_for_rehearsal(self, winners: Sequence[RegionWinner]) -> Sequence[str]:
-        return [*map(patch.entry_name, winners)] if self._is_rehearsed else ()
-
-    @property
-    def _is_rehearsed(self) -> bool:
-        return bool(self.target.commands) and not self.target.compile_hint
+        return [*map(patch.entry_name, winners)] if self.is_rehearsed else ()
 
     def add_details(self, result: TargetResult, screened: Sequence[Trial]) -> TargetResult:
         capture, tried = self._capture, Counter(trial.region for trial in screened)

@@ -90,6 +90,7 @@ class ExistingReplacements:
             (site, candidate)
             for folder in dict.fromkeys((patch.folder_of(self._capture), *self._places))
             for entry in folders.readable_entries_in(self._original, folder)
+            if isinstance(entry, Entry)
             for site in sites
             if self._may_suit(entry, site.region)
             and (candidate := folders.candidate_of(self._original, folder, entry))

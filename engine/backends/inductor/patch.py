@@ -11,7 +11,7 @@ from kernelopt.engine.core import codec, library_calls
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.replacements import folders, kernels
-from kernelopt.engine.replacements.manifest import FOLDER, Entry
+from kernelopt.engine.replacements.manifest import FOLDER, Entry, RewriteEntry
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.rundir import Patch
 
@@ -37,7 +37,11 @@ def entry_name(winner: RegionWinner) -> str:
 
 
 def build(
-    checkout: Checkout, target: Target, capture: Capture, winners: Sequence[RegionWinner]
+    checkout: Checkout,
+    target: Target,
+    capture: Capture,
+    winners: Sequence[RegionWinner],
+    rewrites: Sequence[RewriteEntry] = (),
 ) -> Patch:
     """Return the patch. The winners displace the target's replacements that they overlap."""
     folder = folder_of(capture)
@@ -50,6 +54,7 @@ def build(
         or not any(taken & region.calls for region in folders.regions_served(record, capture))
     ]
     after, files = folders.activate(checkout, capture.module_path), dict[str, bytes]()
+    records += [replace(it, sources=(*map(after.follow_line, it.sources),)) for it in rewrites]
     for winner in winners:
         sources = tuple(map(after.follow_line, winner.site.region.sources))
         records.append(replace(_entry(winner, target, capture), sources=sources))

@@ -14,7 +14,7 @@ from kernelopt.engine.core.plan import Library
 from kernelopt.engine.core.types import Environment, Job, Retired, Stale, Target, TargetResult
 from kernelopt.engine.replacements import folders, packaging, target_files
 from kernelopt.engine.replacements.activation import remove_activation
-from kernelopt.engine.replacements.manifest import FOLDER, Entry, Record
+from kernelopt.engine.replacements.manifest import FOLDER, AnyEntry, Record, RewriteEntry
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
 
@@ -30,8 +30,13 @@ class Survey:
     regions: tuple[tuple[str, tuple[int, ...]], ...]  # guards and sizes
     incumbents: int  # how many replacements it had already
     calls: tuple[Library, ...] = ()  # the library calls in those regions
+    matches: tuple[tuple[str, tuple[int, ...]], ...] = ()  # in its graphs: guards and sizes
+    rewrites: tuple[str, ...] = ()  # the entries that its graphs were compiled with
 
-    def has_use_for(self, entry: Entry) -> bool:
+    def has_use_for(self, entry: AnyEntry) -> bool:
+        if isinstance(entry, RewriteEntry):
+            serves = entry.name in self.rewrites or any(entry.serves(*it) for it in self.matches)
+            return serves and entry.is_for_versions(self.environment)
         has_its_call = any(map(entry.takes_over, (None, *self.calls)))
         if not (entry.is_for_versions(self.environment) and has_its_call):
             return False
@@ -51,9 +56,9 @@ class FolderPruner:
         """Return the checkout without the target's replacements, if they failed a gate."""
         for stale in self._refused(target):
             folder = PurePosixPath(stale.folder)
-            entries = folders.entries_in(checkout, folder)
+            entries = folders.all_entries_in(checkout, folder)
             others = [e for e in entries if (e.target.name, e.gpu) != (stale.target, stale.gpu)]
-            checkout = checkout.patched(folders.set_entries(checkout, folder, others))
+            checkout = checkout.patched(folders.set_records(checkout, folder, others))
         return checkout
 
     def survey(self, target: Target, capture: Capture, existing: int) -> None:
@@ -63,7 +68,16 @@ class FolderPruner:
         survey = Survey(
             str(patch.folder_of(capture)), capture.environment, regions, existing, calls
         )
+        matched = [it for match in capture.matches for it in match.cases]
+        survey = replace(
+            survey,
+            matches=tuple((match.guard, match.sizes) for match in matched),
+            rewrites=tuple(match.applied for match in matched if match.applied),
+        )
         self._journal.note(target.name, "survey", survey)
+
+    def is_refreshing(self, target: Target) -> bool:
+        return any(stale.target == target.name for stale in self._job.stale)
 
     def notes(self) -> tuple[str, ...]:
         return tuple(
@@ -88,13 +102,13 @@ class FolderPruner:
                 retired += orphans
             if not (before := folders.readable_entries_in(self._original, folder)):
                 continue
-            kept, entries = [], folders.entries_in(checkout, folder)
+            kept, entries = [], folders.all_entries_in(checkout, folder)
             retired += [self._displaced(folder, e) for e in before if e not in entries]
             for entry in entries:
                 owner, why = judge.decide(checkout, folder, entry)
                 kept += [replace(entry, target=owner)] if owner else []
                 retired += [_retired(folder, entry, why)] if why else []
-            checkout = checkout.patched(folders.set_entries(checkout, folder, kept))
+            checkout = checkout.patched(folders.set_records(checkout, folder, kept))
             if not folders.records_in(checkout, folder):
                 checkout = checkout.patched(folders.remove_folder(checkout, folder))
         return checkout, tuple(retired)
@@ -104,7 +118,7 @@ class FolderPruner:
     ) -> tuple[Checkout, list[Retired]]:
         """Remove what a folder that lost its targets' files holds, but for what the run renewed."""
         [stale, *_] = (each for each in self._job.stale if each.folder == str(folder))
-        entries = folders.entries_in(checkout, folder)
+        entries = folders.all_entries_in(checkout, folder)
         unused = set(stale.files) - {entry.file for entry in entries}
         checkout = checkout.patched(dict.fromkeys(str(folder / name) for name in unused))
         if not folders.records_in(checkout, folder):
@@ -120,7 +134,7 @@ class FolderPruner:
     def _refused(self, target: Target) -> list[Stale]:
         return [s for s in self._job.stale if s.target == target.name and s.failed_a_gate]
 
-    def _displaced(self, folder: PurePosixPath, entry: Entry) -> Retired:
+    def _displaced(self, folder: PurePosixPath, entry: AnyEntry) -> Retired:
         reasons = (stale.reason for stale in self._refused(entry.target))
         return _retired(folder, entry, next(reasons, "a faster one takes its place"))
 
@@ -133,7 +147,7 @@ class _Judge:
     describe_machine: Callable[[], Environment | None]
 
     def decide(
-        self, checkout: Checkout, folder: PurePosixPath, entry: Entry
+        self, checkout: Checkout, folder: PurePosixPath, entry: AnyEntry
     ) -> tuple[Target | None, str]:
         """Return the entry's owner from now on, if any, and the reason if that is a change."""
         name, unchanged = entry.target.name, (entry.target, "")
@@ -157,7 +171,7 @@ class _Judge:
             return self.targets[users[0]], f"{why}, so it now belongs to {users[0]}"
         return None, why
 
-    def _uses(self, name: str, folder: PurePosixPath, entry: Entry) -> bool:
+    def _uses(self, name: str, folder: PurePosixPath, entry: AnyEntry) -> bool:
         survey = self.surveys[name]
         # A model that moved may still import its old folder, until it has a new one.
         has_left = survey.folder != str(folder) and self.results[name].outcome == "improved"
@@ -211,15 +225,17 @@ def _loses_edits(old: bytes, new: bytes) -> bool:
     return any(removal.only_removes(each.decode(errors="replace"), after) for each in versions)
 
 
-def _why_unused(entry: Entry, survey: Survey) -> str:
+def _why_unused(entry: AnyEntry, survey: Survey) -> str:
     here = survey.environment
     if not entry.is_for_versions(here):
         return f"it is for torch {entry.torch} with triton {entry.triton}"
     if survey.has_use_for(entry):
         return f"the model's replacements are now in {survey.folder}"
+    if isinstance(entry, RewriteEntry):
+        return "the model's graph no longer has what it rewrites, with these shapes"
     return "the model no longer launches these kernels with these shapes"
 
 
-def _retired(folder: PurePosixPath, entry: Entry, why: str) -> Retired:
+def _retired(folder: PurePosixPath, entry: AnyEntry, why: str) -> Retired:
     file = str(folder / entry.file)
     return Retired(entry.target.name, file, entry.replaces, why, name=entry.name)

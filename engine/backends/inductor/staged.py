@@ -3,27 +3,30 @@
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from kernelopt.engine.backends.inductor import patch
-from kernelopt.engine.backends.inductor.site import RegionSite, RegionWinner
+from kernelopt.engine.backends.inductor.site import RegionWinner
 from kernelopt.engine.core.measurements import Capture, Timings
-from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import ExamineModel, LoadPatched, SwapPatch
 from kernelopt.engine.core.types import CaseTiming, Verdict
 from kernelopt.engine.gates import model
 from kernelopt.engine.processes.pool import fresh_seed
-from kernelopt.engine.replacements.folders import records_in
+from kernelopt.engine.replacements.folders import records_in, rewrites_in
 from kernelopt.engine.search.confirm import time_model
 from kernelopt.engine.search.evaluator import Evaluator
 from kernelopt.engine.search.staged import Staged
 from kernelopt.engine.store.checkout import Checkout
+
+# A site of the model with its candidate, by the name of their entry in the folder.
+Choices = Mapping[str, tuple[Any, Any]]
 
 
 class StagedModel(Staged):
     def __init__(
         self,
         evaluator: Evaluator,
-        files: Mapping[str, tuple[RegionSite, Candidate]],  # by their entries' names
+        files: Choices,
         checkout: Checkout,
         request: LoadPatched,
     ) -> None:
@@ -43,20 +46,31 @@ class StagedModel(Staged):
         return time_model(self._worker)
 
     def peak_bytes(self, cases: Sequence[CaseTiming]) -> int:
-        return max(site.capture.peak_bytes for site, _ in self.files.values())
+        return int(max(site.capture.peak_bytes for site, _ in self.files.values()))
 
 
 def stage(
-    evaluator: Evaluator, checkout: Checkout, capture: Capture, winners: Sequence[RegionWinner]
+    evaluator: Evaluator,
+    checkout: Checkout,
+    capture: Capture,
+    winners: Sequence[RegionWinner],
+    baseline: Checkout | None = None,  # where that is not the checkout itself
 ) -> StagedModel:
     """Lay the checkout out with the winners' patch on top."""
+    patched = checkout.patched(patch.build(checkout, evaluator.context.target, capture, winners))
+    choices = {patch.entry_name(winner): (winner.site, winner.candidate) for winner in winners}
+    return lay_out(evaluator, baseline or checkout, patched, capture, choices)
+
+
+def lay_out(
+    evaluator: Evaluator, before: Checkout, patched: Checkout, capture: Capture, choices: Choices
+) -> StagedModel:
     target, folder = evaluator.context.target, patch.folder_of(capture)
-    patched = checkout.patched(patch.build(checkout, target, capture, winners))
     place = Path(tempfile.mkdtemp(dir=evaluator.context.workspace.staged))
     root = patched.lay_out(place / "patched", [target.path, capture.module_path])
     previous = None
-    if records_in(checkout, folder):  # the baseline is what the user has today
-        previous = str(checkout.lay_out(place / "before", [capture.module_path]) / folder)
-    request = LoadPatched(str(root), target, str(root / folder), previous)
-    files = {patch.entry_name(winner): (winner.site, winner.candidate) for winner in winners}
-    return StagedModel(evaluator, files, patched, request)
+    if records_in(before, folder):  # the baseline is what the user has today
+        previous = str(before.lay_out(place / "before", [capture.module_path]) / folder)
+    adds_rewrites = rewrites_in(patched, folder) != rewrites_in(before, folder)
+    request = LoadPatched(str(root), target, str(root / folder), previous, adds_rewrites)
+    return StagedModel(evaluator, choices, patched, request)

@@ -36,7 +36,8 @@ def _load_folder(folder: Path) -> Any:
 class PatchedModel:
     def __init__(self, request: LoadPatched) -> None:
         self._library_calls: list[str] = []
-        self._taken_over = 0
+        self._taken_over, self._adds_rewrites = 0, request.adds_rewrites
+        self._stock_calls: list[str] = []  # of the latest arm, before any kernel was swapped in
         # A folder imports its parts as they are needed, and must leave the checkout as it was.
         sys.dont_write_bytecode |= sys.pycache_prefix is None
         self.pair = pair.PatchedPair(workload.load(Path(request.root), request.target))
@@ -53,9 +54,11 @@ class PatchedModel:
 
     def add_arm(self, arm: str, options: dict[str, Any] | None = None) -> None:
         self._activate(arm)
-        self._library_calls, self._taken_over = [], 0
+        self._library_calls, self._stock_calls, self._taken_over = [], [], 0
         compiled = self.pair.workload.compile(options)
         self._calls_by_arm[arm] = tuple(self._library_calls)
+        if arm == "candidate" and self._adds_rewrites:  # a rewrite is meant to change them
+            self._calls_by_arm["baseline"] = tuple(self._stock_calls)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             self._activate(arm)  # any call may recompile
@@ -82,10 +85,8 @@ class PatchedModel:
         self._taken_over += sum(taken)
         versions = zip(taken, stock.split("\n"), lines, strict=True)
         lines = [original if is_taken else line for is_taken, original, line in versions]
-        calls = find_calls(ast.parse("\n".join(lines)))
-        self._library_calls += [
-            ast.unparse(c) for c, name in calls if name.startswith(LIBRARY_PREFIXES)
-        ]
+        self._library_calls += _list_library_calls("\n".join(lines))
+        self._stock_calls += _list_library_calls(stock) if self._adds_rewrites else []
 
     def count_launches(self) -> Launches:
         return Launches(
@@ -94,4 +95,10 @@ class PatchedModel:
             candidate_library_calls=self._calls_by_arm["candidate"],
             misses=tuple(self._patch.misses) if self._patch else ("nothing activates the folder",),
             taken_over=self._taken_over,
+            is_rewritten=self._adds_rewrites,
         )
+
+
+def _list_library_calls(wrapper: str) -> list[str]:
+    calls = find_calls(ast.parse(wrapper))
+    return [ast.unparse(call) for call, name in calls if name.startswith(LIBRARY_PREFIXES)]

@@ -86,6 +86,7 @@ class _Examiner:
         self._previous: Outputs = {}  # samples of the baseline's outputs on the case before
         self._ordinary_rms: dict[str, float] = {}  # of each, on the latest ordinary inputs
         self._is_random = False
+        self._unordered: set[str] = set()  # outputs that the baseline was seen not to repeat
         self._drawn: tuple[Distribution, int]
         self._checksums: list[Tensor] = []
         self._is_dirty = True
@@ -189,9 +190,13 @@ class _Examiner:
         return _same_memory(self._run("baseline").outputs, self._run("baseline").outputs)
 
     def _is_deterministic(self, name: str) -> bool:
-        runs = (checksum(self._run("baseline").outputs[name]) for _ in range(BASELINE_REPEATS))
-        first = next(runs)
-        return all(torch.equal(first, other) for other in runs)
+        """Atomic sums show their order on some inputs only, so one sighting holds for all."""
+        if name not in self._unordered:
+            runs = (checksum(self._run("baseline").outputs[name]) for _ in range(BASELINE_REPEATS))
+            first = next(runs)
+            if not all(torch.equal(first, other) for other in runs):
+                self._unordered.add(name)
+        return name not in self._unordered
 
     def _check_randomness(self, baseline: Outputs, candidate: Outputs) -> bool:
         """Return whether the baseline depends on the seed. If so, the candidate must too."""

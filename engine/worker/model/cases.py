@@ -63,7 +63,7 @@ class State:
     def learn(self, case: Case, call: Callable[[Case], object]) -> Case:
         """Make the call, note what it changes, and return the case as it was before."""
         self._rewind()
-        held = (*self._module.buffers(), *case.tensors().values())
+        held = (*self._module.buffers(), *self._find_attributes(), *case.tensors().values())
         integers = {tensor: tensor.clone() for tensor in held if may_count(tensor)}
         contents, spare = case.contents(), None
         with ignoring("copying the inputs", TypeError, RuntimeError):  # a lock, say
@@ -71,6 +71,12 @@ class State:
         call(case)
         self._counters |= {t: first for t, first in integers.items() if not torch.equal(t, first)}
         return replace(spare, is_stateful=True) if spare and case.contents() != contents else case
+
+    def _find_attributes(self) -> list[Tensor]:
+        """Find the tensors that modules hold in other ways, such as in a static cache."""
+        modules = self._module.modules()
+        values = [it for m in modules for name, it in vars(m).items() if not name.startswith("_")]
+        return [tensor for _, tensor in named_leaves("", values, Tensor)]
 
     def prepare(self, case: Case) -> None:
         """Do ahead of a timed call what `fresh` would otherwise do within it."""

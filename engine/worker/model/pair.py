@@ -132,7 +132,7 @@ class ModelPair:
         attempts = [functools.partial(self._run_on_copies, mutated, wide=True)]
         if not mutated and not self.workload.target.train:
             attempts += [functools.partial(self._chunked_reference, n) for n in CHUNK_COUNTS]
-        return _run_first_that_fits(attempts)
+        return run_first_that_fits(attempts)
 
     def _run_on_copies(self, mutated: Sequence[Input], *, wide: bool) -> Outputs:
         """Run the eager model on copies of the inputs, which share memory as the inputs do."""
@@ -182,7 +182,7 @@ class PatchedPair(ModelPair):
             floats = (name for name, t in exact.items() if t.is_floating_point() or t.is_complex())
             return {name: eager[name] - exact[name] for name in floats if name in eager}
 
-        return _run_first_that_fits([subtract])
+        return run_first_that_fits([subtract])
 
 
 @contextlib.contextmanager
@@ -204,7 +204,7 @@ def _scratch_attributes(module: nn.Module) -> Iterator[None]:
             object.__setattr__(each, "__dict__", attributes)
 
 
-def _run_first_that_fits(attempts: Sequence[Callable[[], Outputs]]) -> Outputs:
+def run_first_that_fits(attempts: Sequence[Callable[[], Outputs]]) -> Outputs:
     for attempt in attempts:
         try:
             return attempt()

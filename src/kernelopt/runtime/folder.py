@@ -5,6 +5,7 @@ Nothing here imports torch. The parts that do are imported when something compil
 
 import atexit
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,11 @@ class Runtime(Ledger):
     def start(self) -> None:
         self.is_started = True
         hook.when_imported("torch._inductor.codecache", self._hook_in)
+        hook.when_imported("torch._dynamo", self._hook_into_backend)
+
+    def _hook_into_backend(self) -> None:
+        with self.containing_errors():
+            hook.intercept_graphs(self.rewrite)
 
     def _hook_in(self) -> None:
         with self.containing_errors():
@@ -30,6 +36,16 @@ class Runtime(Ledger):
     @property
     def is_on(self) -> bool:
         return self.enabled and not is_set("DISABLE")
+
+    def rewrite(self, module: Any, compile_it: Callable[[], Any]) -> Any:
+        """Apply the folder's rewrites to a graph of Dynamo's, and compile it."""
+        if self.is_on:
+            with self.containing_errors():
+                if entries := self.select("rewrites"):
+                    from .graph.rewrite import rewrite
+
+                    rewrite(self, entries, module)
+        return compile_it()
 
     def edit(self, source: str, lines: list[str], scope: dict[str, Any]) -> None:
         """Swap the folder's kernels into the lines of a wrapper."""

@@ -76,3 +76,20 @@ def intercept(edit: Callable[[str, list[str], dict[str, Any]], None]) -> None:
         return load(key, path, linemap, attrs, **rest)
 
     PyCodeCache.load_by_key_path = staticmethod(hook)  # type: ignore[method-assign]
+
+
+def intercept_graphs(around: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """Call `around(graph_module, compile_it)` in the place of Inductor's backend.
+
+    This comes before any cache is consulted, so a changed graph has a key of its own.
+    It takes none of Inductor's slots for passes, which stay the user's.
+    """
+    import torch
+
+    backend: Any = torch._TorchCompileInductorWrapper
+    call = backend.__call__
+
+    def hook(self: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(module, lambda: call(self, module, *args, **kwargs))
+
+    backend.__call__ = hook

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from .gpus import capability_of
 from .text import digest
-from .windows import capability_of
 
 _IMPORTING = threading.Lock()
 

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
+from .gpus import is_for_gpu, other_gpu
 from .ledger import Ledger, is_set
 from .plans import load_plan
 from .sites import Plan, make_site, redirect
 from .targets import Entry
 from .text import CALL, bodies_in, in_order
-from .windows import Window, capability_of
+from .windows import Window
 from .wrapper import Wrapper
 
 OTHER_GUARD = "verified for other shapes, dtypes or another GPU"
@@ -67,31 +66,15 @@ def _match(
     """Return the entries of the window's family that were verified for it."""
     device = window.launches[0].kernel.device
     for entry in kin:
-        if not _is_for_gpu(entry, device):
-            ledger.note(_other_gpu(entry), [entry])
-    if not any(_is_for_gpu(entry, device) for entry in usable):
-        ledger.miss(_other_gpu(kin[0]), kin[:1])
-    kin = [entry for entry in kin if _is_for_gpu(entry, device)]
+        if not is_for_gpu(entry, device):
+            ledger.note(other_gpu(entry), [entry])
+    if not any(is_for_gpu(entry, device) for entry in usable):
+        ledger.miss(other_gpu(kin[0]), kin[:1])
+    kin = [entry for entry in kin if is_for_gpu(entry, device)]
     exact = [entry for entry in kin if entry["guard"] == window.guard]
     if kin and not exact and not any(window.guard in it["left_alone"] for it in kin):
         ledger.miss(OTHER_GUARD, kin)
     return exact
-
-
-def _other_gpu(entry: Entry) -> str:
-    return f"verified on another GPU, {entry['gpu']}"
-
-
-def _is_for_gpu(entry: Entry, device: torch.device) -> bool:
-    """Tell whether the GPU is alike. What is faster on an L40S may not be on an L4."""
-    if device.type != "cuda":
-        return True
-    if entry["capability"] != capability_of(device):
-        return False
-    gpu = torch.cuda.get_device_properties(device)
-    if entry["multiprocessors"] is None:
-        return bool(gpu.name == entry["gpu"])
-    return bool(gpu.multi_processor_count == entry["multiprocessors"])
 
 
 def _load(ledger: Ledger, entries: Sequence[Entry], window: Window) -> list[Plan]:

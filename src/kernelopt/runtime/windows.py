@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .gpus import capability_of
 from .text import digest, operations_of
 
 
@@ -22,13 +23,6 @@ def names_in(node: ast.AST) -> list[ast.Name]:
 
 def _entries(node: Any) -> dict[str, ast.expr]:
     return {key.value: value for key, value in zip(node.keys, node.values, strict=True)}
-
-
-def capability_of(device: torch.device) -> int | None:
-    if device.type != "cuda":
-        return None
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
 
 
 class Kernel:

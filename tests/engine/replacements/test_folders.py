@@ -127,7 +127,7 @@ def test_a_migration_loses_no_entry_of_any_target_gpu_or_torch(root):
 def test_a_removal_leaves_a_folder_in_format_1_with_its_own_runtime(root):
     make_format_1(root)
     *kept, removed = entries(root)
-    changes = folders.set_entries(Checkout(root), FOLDER, kept)
+    changes = folders.set_records(Checkout(root), FOLDER, kept)
     assert set(changes) == {f"{FOLDER}/manifest.json", f"{FOLDER}/{removed.file}"}
     assert prune.is_removal(Checkout(root).read, changes)
     stored = json.loads((root / FOLDER / "manifest.json").read_text())
@@ -143,7 +143,7 @@ def test_removing_a_targets_file_may_not_bring_back_its_migrated_entries(root):
     superseded = shutil.copy(file, file.with_suffix(".migrated.json"))
     alone = {str(file.relative_to(root)): None}
     assert not prune.is_removal(Checkout(root).read, alone)
-    changes = folders.set_entries(Checkout(root), FOLDER, [])
+    changes = folders.set_records(Checkout(root), FOLDER, [])
     assert prune.is_removal(Checkout(root).read, changes)
     assert changes[str(superseded.relative_to(root))] is None
 
@@ -187,7 +187,7 @@ def test_a_new_torch_changes_one_line_in_whatever_order_the_winners_come(root):
     old, upgraded = file.read_text().splitlines(), replace(H200, torch="2.14.1")
     add(root, "c", "a", "b", on=upgraded)
     current = [entry for entry in entries(root) if not entry.is_for_versions(H200)]
-    commit(root, folders.set_entries(Checkout(root), FOLDER, current))
+    commit(root, folders.set_records(Checkout(root), FOLDER, current))
     changed = [
         line for line in difflib.ndiff(old, file.read_text().splitlines()) if line[0] in "+-"
     ]

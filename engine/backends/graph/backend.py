@@ -1,0 +1,115 @@
+"""The graph backend: it tries the forms of a captured model's matches, and stages the winners."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelopt.engine.agents.subject import SiteSubject
+from kernelopt.engine.backends.base import Backend
+from kernelopt.engine.backends.graph.site import MatchSite, MatchWinner, propose_forms
+from kernelopt.engine.backends.inductor import patch, staged
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.matches import PROPOSER, Form, Match
+from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.types import Replacement, TargetResult
+from kernelopt.engine.processes.pool import WorkerPool
+from kernelopt.engine.replacements.manifest import RewriteEntry
+from kernelopt.engine.report.summary import pluralize
+from kernelopt.engine.search import roofline
+from kernelopt.engine.search.tuner import Proposer
+from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Trial
+
+
+@dataclass
+class GraphBackend(Backend[MatchSite, Form]):
+    """It works on the capture that the model's own backend has made, and with its workers."""
+
+    pool: WorkerPool
+    captured: Capture
+    matches: Sequence[Match]
+    confirm_s: float
+
+    def capture(self) -> Sequence[MatchSite]:
+        self.sites = {match.id: MatchSite(match, self.captured) for match in self.matches}
+        self.open_search(self.pool, self.captured.environment)
+        return [*self.sites.values()]
+
+    def proposers(self, site: MatchSite) -> Sequence[Proposer[MatchSite, Form]]:
+        return (propose_forms,)
+
+    def choose_for_agents(self, winners: Sequence[MatchWinner]) -> Sequence[MatchSite]:
+        return ()
+
+    def subject(
+        self, site: MatchSite, winners: Sequence[MatchWinner]
+    ) -> SiteSubject[MatchSite, Form]:
+        raise TypeError("the agents write kernels, and no forms")
+
+    def estimate_confirm_s(self) -> float:
+        return self.confirm_s
+
+    def name_winners(self, winners: Sequence[MatchWinner]) -> str:
+        return pluralize(len(winners), "graph rewrite")
+
+    def expected_speedup(self, winners: Sequence[MatchWinner]) -> float | None:
+        saved_ms = sum(winner.saving_ms for winner in winners)
+        capture = self.captured
+        return roofline.speedup_from(capture, saved_ms) if capture.environment.gpu else None
+
+    def stage(self, winners: Sequence[MatchWinner]) -> staged.StagedModel:
+        entries = [self.make_entry(winner) for winner in winners]
+        pairs = zip(entries, winners, strict=True)
+        choices = {entry.name: (winner.site, winner.candidate) for entry, winner in pairs}
+        patched = self.add_entries(entries)
+        return staged.lay_out(self.evaluator, self.checkout, patched, self.captured, choices)
+
+    def list_for_rehearsal(self, winners: Sequence[MatchWinner]) -> Sequence[str]:
+        return [self.make_entry(winner).name for winner in winners] if self.is_rehearsed else ()
+
+    def add_entries(self, entries: Sequence[RewriteEntry]) -> Checkout:
+        changes = patch.build(self.checkout, self.target, self.captured, (), entries)
+        return self.checkout.patched(changes)
+
+    def make_entry(self, winner: MatchWinner) -> RewriteEntry:
+        match, form, here = winner.site.match, winner.candidate, self.captured.environment
+        verified = [site.match.sizes for site in (winner.site, *winner.below)]
+        ranges = tuple((min(seen), max(seen)) for seen in zip(*verified, strict=True))
+        kin = (it for top in self.captured.matches for it in top.cases if it.guard == match.guard)
+        digest = codec.digest([match.guard, form.name, ranges])
+        return RewriteEntry(
+            name=f"{match.rule.replace('-', '_')}_{digest[:8]}",
+            sources=match.sources,
+            target=self.target,
+            gpu=here.gpu,
+            capability=here.capability,
+            multiprocessors=here.multiprocessors,
+            torch=here.torch,
+            triton=here.triton,
+            description=form.description,
+            rule=match.rule,
+            form=form.name,
+            guard=match.guard,
+            sizes=ranges,
+            left_alone=tuple(sorted({other.sizes for other in kin} - {*verified})),
+        )
+
+    def add_details(self, result: TargetResult, screened: Sequence[Trial]) -> TargetResult:
+        return result
+
+    def describe(self, winner: MatchWinner) -> Replacement:
+        match, entry = winner.site.match, self.make_entry(winner)
+        errors = [(each.baseline_error, each.optimized_error) for each in winner.examined.accuracy]
+        return Replacement(
+            region=match.id,
+            kernels=(match.rule,),
+            file=str(patch.folder_of(self.captured) / entry.file),
+            proposer=PROPOSER,
+            description=f"rewrites the graph at {', '.join(match.sources)}",
+            occurrences=match.count,
+            baseline_ms=winner.baseline_ms,
+            optimized_ms=winner.time_ms,
+            library_call=winner.site.name,
+            errors=max(errors, key=lambda pair: pair[1], default=None),
+            recipe=winner.candidate.recipe,
+            name=entry.name,
+        )

@@ -1,0 +1,92 @@
+"""A match in a model's graph as a site, whose candidates are its rule's forms."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.matches import Form, Match
+from kernelopt.engine.core.measurements import Binary, Capture
+from kernelopt.engine.core.protocol import ExamineMatch, KernelJob, Request, ScreenMatch
+from kernelopt.engine.core.types import Recipe
+from kernelopt.engine.gates.verdicts import Refusal
+from kernelopt.engine.search import roofline
+from kernelopt.engine.search.site import Site, Winner
+from kernelopt.engine.search.tuner import Tuner
+from kernelopt.engine.store.tuning_cache import CachedWinner, CacheKey
+
+COMPILE_TIMEOUT_S = 120.0
+
+
+class _AsWritten(Form):
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe("compiler")
+
+
+class MatchSite(Site[Form]):
+    """A form is made of torch's own operations, which Inductor compiles when they first run."""
+
+    has_own_kernels = False
+    allows_tf32 = True  # a matmul in it may; this widens only the screen, which is no gate
+    compile_timeout_s = COMPILE_TIMEOUT_S
+
+    def __init__(self, match: Match, capture: Capture) -> None:
+        self.match, self.capture = match, capture
+        self.id, self.kernels, self.calls = match.id, (match.rule,), frozenset(match.places)
+        self.baseline = _AsWritten(match.rule, "", "the code as it is written")
+        self.time_ms, self.whole_ms = match.time_ms, roofline.whole_ms(capture)
+        self.weight = self._weigh(match.smaller)
+
+    @property
+    def name(self) -> str:
+        return f"{self.match.rule} at {self.match.sources[0]}"
+
+    @property
+    def cache_key(self) -> CacheKey:
+        return CacheKey("model", self.match.guard, self.capture.environment.gpu)
+
+    def check(self, candidate: Form) -> None:
+        if candidate not in self.match.forms:
+            raise Refusal("contract", f"{self.match.rule} has no form {candidate.name} here")
+        for dtype in candidate.narrowings:
+            raise Refusal("precision", f"it rounds to {dtype} a value that the original does not")
+
+    def compile_jobs(self, candidate: Form) -> Sequence[KernelJob]:
+        return ()
+
+    def check_binaries(
+        self, candidate: Form, built: Sequence[Binary], baseline: Sequence[Binary]
+    ) -> None:
+        """Accept, since there are no jobs."""
+
+    def screen_request(self, candidate: Form, best_ms: float | None) -> ScreenMatch:
+        return ScreenMatch(self.id, candidate.name or None)
+
+    def examine_request(self, candidate: Form, seed: int) -> ExamineMatch:
+        return ExamineMatch(self.id, candidate.name, seed)
+
+    def bare_request(self, candidate: Form) -> Request[None]:
+        raise TypeError("a form has no kernel of its own to watch")
+
+    def encode(self, candidate: Form) -> Any:
+        return codec.encode(candidate)
+
+    def decode(self, cached: CachedWinner) -> Form:
+        return codec.decode(Form, cached.payload)
+
+    def smaller(self, candidate: Form) -> list[Self]:
+        return [type(self)(match, self.capture) for match in self.match.smaller]
+
+    def weight_with(self, smaller: Sequence[Self]) -> float:
+        return self._weigh([site.match for site in smaller])
+
+    def _weigh(self, smaller: Sequence[Match]) -> float:
+        others_ms = sum((match.time_ms or 0.0) * match.count for match in smaller)
+        return self.match.count + others_ms / (self.match.time_ms or 1.0)
+
+
+MatchWinner = Winner[MatchSite, Form]
+
+
+def propose_forms(tuner: Tuner[MatchSite, Form]) -> Iterator[Sequence[Form]]:
+    yield tuner.site.match.forms

@@ -1,0 +1,29 @@
+"""Captures a model as its checkout runs it: with the graph rewrites that its folder holds."""
+
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.protocol import CaptureModel
+from kernelopt.engine.core.types import Target
+from kernelopt.engine.processes.client import Worker
+from kernelopt.engine.replacements import folders
+from kernelopt.engine.store.checkout import Checkout
+
+
+def capture_model(runner: Worker, checkout: Checkout, target: Target) -> Capture:
+    """Return the capture. Only the first one shows which folder is the model's."""
+    capture = runner.set_up(CaptureModel(str(checkout.root), target))
+    return capture_rewritten(runner, checkout, target, capture)
+
+
+def capture_rewritten(
+    runner: Worker, checkout: Checkout, target: Target, earlier: Capture
+) -> Capture:
+    """Capture again, in a new process, if the folder has rewrites for the model's matches."""
+    here, guards = earlier.environment, {match.guard for match in earlier.matches}
+    entries = folders.rewrites_in(checkout, patch.folder_of(earlier)) if guards else ()
+    usable = [it for it in entries if it.guard in guards and it.is_for_versions(here)]
+    if not usable:
+        return earlier
+    runner.reset()
+    return runner.set_up(CaptureModel(str(checkout.root), target, (*codec.encode(usable),)))

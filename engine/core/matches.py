@@ -1,0 +1,52 @@
+"""Describes what the rules for graph rewrites match in a model."""
+
+from dataclasses import dataclass
+
+from kernelopt.engine.core import codec
+from kernelopt.engine.core.types import Recipe
+
+PROPOSER = "graph"
+
+
+@dataclass(frozen=True)
+class Form:
+    """A form is one way to compute a match. It is the candidate of the graph backend."""
+
+    rule: str
+    name: str
+    description: str
+    narrowings: tuple[str, ...] = ()  # float types that it rounds to, and the match does not
+
+    @property
+    def id(self) -> str:
+        return self.name
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(PROPOSER, self.rule, {"form": self.name})
+
+
+@dataclass(frozen=True)
+class Match:
+    """A match stands for all the places in a model's graphs that have one guard and one size."""
+
+    rule: str
+    guard: str
+    sizes: tuple[int, ...]  # of all its inputs
+    forms: tuple[Form, ...]  # the likeliest first
+    sources: tuple[str, ...]  # as FILE:LINE
+    places: tuple[str, ...]  # the nodes that it ends at
+    count: int  # how often it runs, in one call of each case
+    applied: str | None = None  # the name of the entry that rewrites it already
+    # These are of one occurrence, uncompiled, and so only estimates.
+    time_ms: float | None = None
+    best_form_ms: float | None = None
+    smaller: tuple["Match", ...] = ()  # the same places at the other cases' sizes, largest first
+
+    @property
+    def id(self) -> str:
+        return codec.digest([self.guard, self.sizes])
+
+    @property
+    def cases(self) -> tuple["Match", ...]:
+        return (self, *self.smaller)

@@ -1,0 +1,181 @@
+"""Takes a model through the pipeline twice: for its graph, and then for the kernels that are left.
+
+The rewrites pass all four gates before the kernel search starts. So if either stage fails, the
+other's gain is kept. The second stage is judged whole, against the model without either.
+"""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from kernelopt.engine.backends.graph.backend import GraphBackend
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.backends.inductor.backend import InductorBackend
+from kernelopt.engine.backends.inductor.site import RegionSite
+from kernelopt.engine.core.matches import Match
+from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.plan import Candidate
+from kernelopt.engine.core.types import (
+    GATES_VERSION,
+    MatchSummary,
+    Rejection,
+    Rewrite,
+    TargetResult,
+    Verdict,
+)
+from kernelopt.engine.pipeline import Optimized, Pipeline
+from kernelopt.engine.replacements import folders
+from kernelopt.engine.replacements.manifest import RewriteEntry
+from kernelopt.engine.search import budget
+from kernelopt.engine.search.confirm import NO_GPU
+
+MEMO = f"rewrites under gates {GATES_VERSION}"
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    """This is how the graph stage ended. A resumed run reads it from the journal."""
+
+    result: TargetResult
+    entries: tuple[RewriteEntry, ...]  # that passed every gate that could run
+
+
+class ModelPipeline(Pipeline[RegionSite, Candidate]):
+    def __init__(self, backend: InductorBackend) -> None:
+        super().__init__(backend)
+        self._model = backend
+        self._matches: Sequence[Match] = ()  # that the checkout does not rewrite yet
+        self._tried: Sequence[Match] = ()
+        self._rewritten: Rewritten | None = None
+
+    def run(self, *, was_unconfirmed: bool = False) -> Optimized:
+        done = super().run(was_unconfirmed=was_unconfirmed)
+        first, entries = self._rewritten, self._rewritten.entries if self._rewritten else ()
+        if first is None or done.result.outcome == "paused":
+            entries = ()
+        elif not entries:
+            done = replace(done, result=_without_rewrites(first.result, done.result))
+        elif _adds_to(done.result, first.result):
+            done = replace(done, result=_with_both(first.result, done.result))
+        else:
+            checkout = self._model.checkout if first.result.outcome == "improved" else done.checkout
+            result = _without_kernels(first.result, done.result)
+            done = Optimized(result, checkout, self._model.profile().environment)
+        rewrites = (Rewrite(entry.rule, source) for entry in entries for source in entry.sources)
+        matches = tuple(self._summarize_matches(entries))
+        result = replace(done.result, rewrites=tuple(dict.fromkeys(rewrites)), matches=matches)
+        return replace(done, result=result)
+
+    def _run(self, was_unconfirmed: bool) -> TargetResult:
+        model = self._model
+        capture = model.profile()
+        self._matches = [match for match in capture.matches if not match.applied]
+        self._tried = self._choose_matches(capture)
+        if self._tried:
+            graph = GraphBackend(
+                model.workspace,
+                replace(model.settings, llm=None),
+                model.journal,
+                model.target,
+                model.checkout,
+                pool=model.pool,
+                captured=capture,
+                matches=self._tried,
+                confirm_s=model.estimate_confirm_s(),
+            )
+            self._rewritten = self._rewrite(graph, was_unconfirmed)
+            if self._rewritten.entries:
+                model.build_on(graph.add_entries(self._rewritten.entries))
+        return super()._run(was_unconfirmed)
+
+    def _choose_matches(self, capture: Capture) -> Sequence[Match]:
+        """Every rule changes a library call. Under `keep`, only a refresh renews a rewrite."""
+        model = self._model
+        if capture.too_large or model.settings.schedule or not self._matches:
+            return ()
+        if model.settings.library_calls == "compete":
+            return self._matches
+        if not model.pruner.is_refreshing(model.target):
+            return ()
+        had = folders.rewrites_in(model.checkout.original, patch.folder_of(capture))
+        return [match for match in self._matches if any(it.rule == match.rule for it in had)]
+
+    def _rewrite(self, graph: GraphBackend, was_unconfirmed: bool) -> Rewritten:
+        journal, name = graph.journal, graph.target.name
+        key = " ".join([MEMO, graph.captured.environment.gpu or "", *(m.id for m in self._tried)])
+        if saved := journal.recall(name, key, Rewritten):
+            return saved
+        pipeline = Pipeline(graph)
+        with self._clock.limit(budget.REWRITES_SHARE * self._clock.left_s):
+            result = pipeline.run(was_unconfirmed=was_unconfirmed).result
+        rewritten = Rewritten(result, tuple(map(graph.make_entry, pipeline.passed)))
+        if result.is_final:
+            journal.note(name, key, rewritten)
+        return rewritten
+
+    def _summarize_matches(self, entries: Sequence[RewriteEntry]) -> Iterator[MatchSummary]:
+        for match in self._matches:
+            entry = next((it for it in entries if it.serves(match.guard, match.sizes)), None)
+            timed = [it for it in match.cases if it.time_ms and it.best_form_ms is not None]
+            time_ms = sum((it.time_ms or 0.0) * it.count for it in timed)
+            form_ms = sum((it.best_form_ms or 0.0) * it.count for it in timed)
+            yield MatchSummary(
+                rule=match.rule,
+                sources=match.sources,
+                description=(entry or match.forms[0]).description,
+                occurrences=match.count,
+                outcome="rewritten" if entry else "kept" if match in self._tried else "not-tried",
+                saving_ms=max(0.0, time_ms - form_ms) if timed else None,
+            )
+
+
+def _has_passed(result: TargetResult) -> bool:
+    return bool(result.gates) and all(gate.passed or gate == NO_GPU for gate in result.gates)
+
+
+def _adds_to(both: TargetResult, rewrites: TargetResult) -> bool:
+    """Tell whether the kernels pass, and make the call surely faster than the rewrites alone."""
+    if not _has_passed(both) or not both.cases:
+        return _has_passed(both)
+    at_least = statistics.geometric_mean(case.speedup_low for case in both.cases)
+    return at_least > statistics.geometric_mean(case.speedup for case in rewrites.cases)
+
+
+def _with_both(rewrites: TargetResult, both: TargetResult) -> TargetResult:
+    return replace(
+        both,
+        reason=f"{rewrites.reason.partition(' passed ')[0]} and {both.reason}",
+        replacements=rewrites.replacements + both.replacements,
+        dropped=rewrites.dropped + both.dropped,
+    )
+
+
+def _without_kernels(rewrites: TargetResult, kernels: TargetResult) -> TargetResult:
+    why = "its kernels made the call no faster" if _has_passed(kernels) else kernels.reason
+    return replace(
+        kernels,
+        outcome=rewrites.outcome,
+        reason=f"{rewrites.reason}\nThe kernel search added nothing: {why}",
+        stop_cause=rewrites.stop_cause,
+        exit_code=rewrites.exit_code,
+        gates=rewrites.gates,
+        cases=rewrites.cases,
+        step=rewrites.step,
+        accuracy=rewrites.accuracy,
+        replacements=rewrites.replacements,
+        dropped=rewrites.dropped,
+        trials=max(rewrites.trials, kernels.trials),
+    )
+
+
+def _without_rewrites(rewrites: TargetResult, kernels: TargetResult) -> TargetResult:
+    """Say why the rewrites were lost. If they were not decided, neither is a kept target."""
+    refusal = next((gate for gate in rewrites.gates if not gate.passed), None)
+    if not rewrites.is_final and not refusal:
+        refusal = Verdict("model", "not-run", rewrites.reason)
+    dropped = [Rejection("the graph rewrites", refusal)] if refusal else []
+    result = replace(kernels, dropped=(*rewrites.dropped, *dropped, *kernels.dropped))
+    if result.outcome == "kept" and result.is_final and rewrites.stop_cause in ("budget", "gate"):
+        kept = replace(result, reason=rewrites.reason, stop_cause=rewrites.stop_cause)
+        return replace(kept, exit_code=rewrites.exit_code, gates=result.gates or rewrites.gates)
+    return result

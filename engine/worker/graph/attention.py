@@ -1,0 +1,100 @@
+"""Holds what gate 2 does only for attention: it excuses masked NaNs, and sets dropout aside."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn.functional import scaled_dot_product_attention
+
+from kernelopt.engine.worker.measure.examine import Outputs
+from kernelopt.runtime.graph.attention import Attention
+from kernelopt.runtime.graph.masks import ABSORBING
+
+DROPOUT_POSITION = 4
+
+
+def remove_dropout(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
+        if len(node.args) > DROPOUT_POSITION:
+            node.update_arg(DROPOUT_POSITION, 0.0)
+        else:
+            node.update_kwarg("dropout_p", 0.0)
+
+
+def excuse_masked(
+    attention: Attention, values: Mapping[fx.Node, Tensor], baseline: Outputs, candidate: Outputs
+) -> Outputs:
+    """Return the candidate's outputs, with the baseline's where the two may differ in NaN or Inf.
+
+    One in a masked key or value need not spread. One that an output attends to must show in it.
+    """
+    sources = (attention.query, attention.key.source, attention.value.source)
+    if all(bool(values[node].isfinite().all()) for node in sources):
+        return candidate
+    is_touched, may_show, must_show, is_void = _trace_non_finite(attention, values)
+    excused = {}
+    for name, found in candidate.items():
+        is_spoiled, shows = ~baseline[name].isfinite(), ~found.isfinite()
+        if name == "output":
+            spread = is_spoiled & is_touched & (shows | ~must_show)
+            is_free = spread | (~is_spoiled & may_show & (shows | is_void))
+        else:  # kernels differ in which masked positions of a gradient it reaches
+            is_kept = shows.any() | ~must_show.any()
+            is_free = (is_spoiled | shows) & is_spoiled.any() & is_kept
+        excused[name] = found.copy_(torch.where(is_free, baseline[name], found))
+    return excused
+
+
+def _trace_non_finite(attention: Attention, values: Mapping[fx.Node, Tensor]) -> list[Tensor]:
+    """Return four masks over the output.
+
+    They say where the head has a NaN or Inf at all, where one is not masked, where one also has
+    weight (a key of -inf has none), and where no score is left that is finite.
+    """
+    query = values[attention.query]
+    key, value = (
+        heads.arrange(values[heads.source], repeats=False)
+        for heads in (attention.key, attention.value)
+    )
+    copies = query.shape[-3] // key.shape[-3]
+    key, value = (tensor.repeat_interleave(copies, -3) for tensor in (key, value))
+    visible = _find_visible(attention, values, query, key)
+    visible = visible.expand(*query.shape[:-1], key.shape[-2])
+    samples = map(_trace_sample, query, key, value, visible)
+    return [torch.stack(masks) for masks in zip(*samples, strict=True)]
+
+
+def _trace_sample(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> list[Tensor]:
+    scores = query.float() @ key.float().mT
+    is_bad = ~value.isfinite()
+
+    def reach(keys: Tensor) -> Tensor:
+        return keys.float() @ is_bad.float() > 0
+
+    def in_row(where: Tensor) -> Tensor:
+        return (where & visible).any(-1, keepdim=True)
+
+    heads = [~tensor.isfinite().flatten(-2).all(-1) for tensor in (query, key, value)]
+    return [
+        (heads[0] | heads[1] | heads[2])[..., None, None],
+        in_row(~scores.isfinite()) | reach(visible),
+        in_row(scores.isnan() | (scores == math.inf)) | reach(visible & scores.isfinite()),
+        ~in_row(scores.isfinite()),
+    ]
+
+
+def _find_visible(
+    attention: Attention, values: Mapping[Any, Tensor], query: Tensor, key: Tensor
+) -> Tensor:
+    """Read the masks' values, so that nothing here rests on what a rule has proven of them."""
+    visible = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device)
+    visible = visible.tril() if attention.is_causal else visible
+    for mask in attention.masks:
+        tensor = values[mask.tensor]
+        if mask.kind == "add":
+            visible = visible & ~(tensor <= max(ABSORBING, torch.finfo(tensor.dtype).min))
+        else:
+            visible = visible & (~tensor if mask.kind == "hide" else tensor)
+    return visible

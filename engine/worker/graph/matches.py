@@ -1,0 +1,122 @@
+"""Answers the engine's questions about the matches in one model."""
+
+import functools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from kernelopt.engine.core.matches import Form, Match
+from kernelopt.engine.core.measurements import Examination, Screening
+from kernelopt.engine.worker import compat
+from kernelopt.engine.worker.graph.replay import Function, MatchReplay
+from kernelopt.engine.worker.graph.tap import GraphTap, Key, Recorded
+from kernelopt.engine.worker.measure import examine
+from kernelopt.engine.worker.measure.inputs import draw
+from kernelopt.engine.worker.model.workload import Workload
+from kernelopt.engine.worker.system import device, frames
+from kernelopt.engine.worker.system.tensors import dtype_name
+
+FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+
+
+class ModelMatches:
+    """This records the matches of a compiled model, and replays one at a time."""
+
+    def __init__(self, workload: Workload, tap: GraphTap) -> None:
+        self._workload, self._tap = workload, tap
+        self._recorded: dict[str, Recorded] = {}
+        self._get_replay = functools.lru_cache(maxsize=2)(self._make_replay)
+
+    def describe(self) -> tuple[Match, ...]:
+        """Return the matches that the cases reach. Each stands for smaller ones at its places."""
+        found: dict[Key, Recorded] = {}
+        if (compiled := self._workload.compiled) is not None:
+            with device.tolerate("recording the matches", Exception):
+                found = self._tap.record(functools.partial(self._workload.call_all, compiled))
+        groups: dict[object, list[Match]] = {}
+        for key, recorded in found.items():
+            with device.tolerate(f"a match of {recorded.match.rule}", Exception):
+                match = self._describe(key, recorded)
+                self._recorded[match.id] = recorded
+                groups.setdefault((match.guard, match.places), []).append(match)
+        ranked = (sorted(it, key=lambda match: -math.prod(match.sizes)) for it in groups.values())
+        return tuple(replace(top, smaller=tuple(rest)) for top, *rest in ranked)
+
+    def screen(self, match: str, form: str | None) -> Screening:
+        replay = self._get_replay(match, True)
+        replay.form = form
+        return replay.screen()
+
+    def examine(self, match: str, form: str, seed: int) -> Examination:
+        """Float64 cannot share dropout's draws, so the hard inputs run without it."""
+        attention = self._recorded[match].match.attention
+        rounds: list[tuple[bool, Sequence[draw.Distribution], str]] = [(True, draw.HARD, "")]
+        if attention and attention.dropout:
+            rounds = [(False, draw.HARD, ""), (True, draw.ORDINARY, " with dropout")]
+        evidence = []
+        for has_dropout, distributions, label in rounds:
+            replay = self._get_replay(match, has_dropout)
+            replay.form = form
+            evidence += [*examine.examine(replay, distributions, seed, label)]
+        return Examination(tuple(evidence))
+
+    def _make_replay(self, match: str, has_dropout: bool) -> MatchReplay:
+        return MatchReplay(self._recorded[match], self._compile, has_dropout=has_dropout)
+
+    def _compile(self, graph: fx.GraphModule) -> Function:
+        options = {**self._workload.options, "triton.cudagraphs": False}
+        inductor = compat.make_inductor_backend(None, options, False)
+
+        def backend(module: fx.GraphModule, inputs: Any) -> Any:
+            with self._tap.pause():
+                return inductor(module, inputs)
+
+        return torch.compile(graph.forward, backend=backend, dynamic=False, fullgraph=True)
+
+    def _describe(self, key: Key, recorded: Recorded) -> Match:
+        found = recorded.match
+        sources = (locate(self._workload.root, node) for node in recorded.places.values())
+        match = Match(
+            found.rule,
+            *key,
+            forms=tuple(_describe_forms(recorded)),
+            sources=tuple(dict.fromkeys(sources)),
+            places=tuple(recorded.places),
+            count=recorded.count,
+            applied=recorded.applied,
+        )
+        if not device.has_gpu():
+            return match
+        replay, times = MatchReplay(recorded, self._compile), []
+        time_ms = replay.time(replay.build_graph(None))
+        for form in found.forms:
+            with device.tolerate(f"timing {found.rule}/{form.name}", RuntimeError):
+                times.append(replay.time(replay.build_graph(form.name)))
+        return replace(match, time_ms=time_ms, best_form_ms=min(times, default=None))
+
+
+def _describe_forms(recorded: Recorded) -> Iterator[Form]:
+    match = recorded.match
+    values = (node.meta["example_value"] for node in (*match.nodes, *match.inputs))
+    used = {it.dtype for it in values if isinstance(it, Tensor)} | {torch.float32, torch.float64}
+    for form in match.forms:
+        arguments = compat.tree_leaves([(it.args, it.kwargs) for it in match.trace(form).nodes])
+        casts = {it for it in arguments if isinstance(it, torch.dtype) and it.is_floating_point}
+        narrowings = tuple(sorted(map(dtype_name, casts - used)))
+        yield Form(match.rule, form.name, form.description, narrowings)
+
+
+def locate(root: Path, node: fx.Node) -> str:
+    """Return the innermost line of the user's that ran the node, or else that of a library's."""
+    stack = FRAME.findall(node.stack_trace or "")
+    for file, line in reversed(stack):
+        if path := frames.locate(root, file):
+            return f"{path}:{line}"
+    file, line = stack[-1] if stack else ("?", 0)
+    return f"{file.rpartition('-packages/')[2]}:{line}"

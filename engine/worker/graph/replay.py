@@ -1,0 +1,159 @@
+"""Runs one match alone: as the user wrote it, in one of its forms, and in float64."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from kernelopt.engine.core.measurements import Screening
+from kernelopt.engine.worker.graph import attention
+from kernelopt.engine.worker.graph.tap import Recorded
+from kernelopt.engine.worker.measure import compare, oracle, rng
+from kernelopt.engine.worker.measure.examine import GRADIENTS, Arm, Outputs
+from kernelopt.engine.worker.measure.inputs import draw, gradients
+from kernelopt.engine.worker.measure.inputs.storage import Input
+from kernelopt.engine.worker.measure.timing import HOST_HEAD_START_CYCLES
+from kernelopt.engine.worker.model.pair import run_first_that_fits
+from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system.tensors import dtype_name
+from kernelopt.runtime.graph.match import Form
+
+TIMED_RUNS = 7
+
+Function = Callable[..., Any]
+
+
+class MatchReplay:
+    """A replay is a subject for gate 2. Its baseline and its candidate take the same tensors."""
+
+    def __init__(
+        self,
+        recorded: Recorded,
+        compile_graph: Callable[[fx.GraphModule], Function],
+        *,
+        has_dropout: bool = True,
+    ) -> None:
+        self._recorded, self._match = recorded, recorded.match
+        self._compile, self._has_dropout = compile_graph, has_dropout
+        tensors = {node: it for node, it in recorded.values.items() if isinstance(it, Tensor)}
+        self._inputs = {
+            node: Input(node.name, it.detach(), "input" if node in self._match.inputs else "fixed")
+            for node, it in tensors.items()
+        }
+        self.inputs: Sequence[Input] = [*self._inputs.values()]
+        self.reduction_length = max(size for tensor in tensors.values() for size in tensor.shape)
+        self._has_gradient = self._match.output.meta["example_value"].requires_grad
+        self._arms: dict[str | None, Function] = {}  # by form; None is the baseline
+        self.form: str | None = None
+        self._distribution, self._seed = draw.RECORDED, 0
+        self._baseline: Outputs = {}
+
+    def build_graph(self, form: str | None) -> fx.GraphModule:
+        """Return the baseline or a form, as a function of all the tensors that the match reads."""
+        match, graph = self._match, fx.Graph()
+        known = self._recorded.values | {
+            node: graph.placeholder(f"input_{at}") for at, node in enumerate(self._inputs)
+        }
+        if form:
+            traced = match.trace(self._find_form(form))
+            given = dict(zip(traced.nodes, (known[node] for node in match.inputs), strict=False))
+            graph.output(graph.graph_copy(traced, given))
+        else:
+            for node in (node for node in match.output.graph.nodes if node in match.nodes):
+                args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
+                known[node] = graph.create_node(node.op, node.target, args, dict(kwargs))
+            graph.output(known[match.output])
+        if not self._has_dropout:
+            attention.remove_dropout(graph)
+        return fx.GraphModule(torch.nn.Module(), graph)
+
+    def _find_form(self, name: str) -> Form:
+        return next(form for form in self._match.forms if form.name == name)
+
+    def draw(self, distribution: draw.Distribution, seed: int) -> None:
+        self._distribution, self._seed = distribution, seed
+        draw.draw(self.inputs, distribution, seed)
+
+    def run(self, arm: Arm) -> Outputs:
+        outputs = self._call(self._get_arm(None if arm == "baseline" else self.form))
+        # Within a graph, the compiler chooses the strides. Gate 3 checks those of the model.
+        outputs = {name: tensor.contiguous() for name, tensor in outputs.items()}
+        if arm == "baseline":
+            self._baseline = outputs
+        elif self._match.attention:
+            values = {node: it.shaped() for node, it in self._inputs.items()}
+            return attention.excuse_masked(self._match.attention, values, self._baseline, outputs)
+        return outputs
+
+    def reference(self, mutated: Sequence[Input]) -> Outputs:
+        return run_first_that_fits([self._call_in_float64])
+
+    def rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
+        def subtract() -> Outputs:
+            tape = rng.RandomTape()
+            with tape.record():
+                eager = self._call(self.build_graph(None))
+            with tape.replay():
+                return {name: eager[name] - it for name, it in self._call_in_float64().items()}
+
+        return run_first_that_fits([subtract])
+
+    def screen(self) -> Screening:
+        """Compare the form with the baseline on the recorded inputs, and time it."""
+        self.draw(draw.RECORDED, 0)
+        samples = []
+        for arm in ("baseline", "candidate"):
+            torch.manual_seed(0)
+            outputs = self.run(arm)
+            samples.append({name: compare.sample(tensor) for name, tensor in outputs.items()})
+        differences: dict[str, float] = {}
+        for name, expected in samples[0].items():
+            dtype, found = dtype_name(outputs[name].dtype), samples[1][name]
+            distance = compare.relative_error(found, expected)
+            differences[dtype] = max(differences.get(dtype, 0.0), distance)
+        time_ms = self.time(self._get_arm(self.form)) if device.has_gpu() else None
+        return Screening(differences, None, time_ms)
+
+    def time(self, function: Function) -> float:
+        """Return the GPU's time for the call, and in training for its backward pass too."""
+        call = functools.partial(self._call, function, upstream=gradients.cached)
+        call()
+        times = (device.cold_gpu_ms(call, HOST_HEAD_START_CYCLES) for _ in range(TIMED_RUNS))
+        return min(times)
+
+    def _get_arm(self, form: str | None) -> Function:
+        if form not in self._arms:
+            self._arms[form] = self._compile(self.build_graph(form))
+        return self._arms[form]
+
+    def _call_in_float64(self) -> Outputs:
+        with oracle.use_float64():
+            return self._call(self.build_graph(None), wide=True)
+
+    def _call(
+        self, function: Function, *, wide: bool = False, upstream: gradients.Source | None = None
+    ) -> Outputs:
+        tensors = {}
+        for node, it in self._inputs.items():
+            tensor = it.shaped()
+            tensor = (tensor.double() if wide and it.is_drawn else tensor).detach()
+            tensors[it.name] = tensor.requires_grad_(self._recorded.values[node].requires_grad)
+        with self._as_recorded():
+            output = function(*tensors.values())
+        if not self._has_gradient:
+            return {"output": output.detach()}
+        leaves = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+        upstream = upstream or gradients.UpstreamGradients(self._seed, self._distribution.upstream)
+        found = torch.autograd.grad([output], [*leaves.values()], upstream([output]))
+        named = {GRADIENTS + name: it for name, it in zip(leaves, found, strict=True)}
+        return {"output": output.detach(), **named}
+
+    @contextlib.contextmanager
+    def _as_recorded(self) -> Iterator[None]:
+        dtype = self._recorded.autocast
+        autocast = torch.autocast(device.current().type, dtype, enabled=dtype is not None)
+        with torch.set_grad_enabled(self._has_gradient), autocast:
+            yield

@@ -1,0 +1,65 @@
+"""Defines what a rule returns: a match in a graph, and forms to replace it."""
+
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Graph, Node, Proxy
+from torch.fx.proxy import GraphAppendingTracer
+
+from .attention import Attention
+from .nodes import value_of
+from .shapes import read_number
+
+
+@dataclass(frozen=True)
+class Form:
+    """A form computes a match's output from its inputs in another way."""
+
+    name: str
+    description: str  # a sentence that tells an author how to make the change by hand
+    compute: Callable[..., Any]  # is traced, so it cannot branch on a tensor or a size
+
+
+@dataclass(frozen=True)
+class Match:
+    """A match is a part of a graph that has one output."""
+
+    output: Node
+    nodes: Sequence[Node]  # all that compute it from the inputs
+    inputs: Sequence[Node]  # the nodes' other tensors must be proven constant
+    forms: Sequence[Form]  # the likeliest first
+    parameters: Sequence[object]  # what tells it from other matches of the same types
+    shared: Sequence[Node] = ()  # inputs whose preparation serves many layers
+    attention: Attention | None = None
+    rule: str = ""
+
+    @property
+    def guard(self) -> str:
+        """Equal guards mean the same computation, but for its sizes."""
+        tensors = map(value_of, (*self.inputs, self.output))
+        types = [
+            (str(t.dtype), t.ndim, t.requires_grad, t.device.type) for t in tensors
+        ]
+        text = json.dumps([self.rule, self.parameters, types])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    @property
+    def sizes(self) -> list[Any]:
+        """These are the sizes of all inputs, of which some may be symbolic."""
+        return [size for node in self.inputs for size in value_of(node).shape]
+
+    def trace(self, form: Form) -> Graph:
+        """Return the form as a graph, whose output is laid out as the match's is."""
+        graph = Graph()
+        tracer = GraphAppendingTracer(graph)
+        names = (f"input_{at}" for at in range(len(self.inputs)))
+        result = form.compute(*(Proxy(graph.placeholder(n), tracer) for n in names))
+        # Later nodes were traced for these strides, and may take views that need them.
+        strides = [read_number(step) for step in value_of(self.output).stride()]
+        order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        back = [order.index(axis) for axis in range(len(order))]
+        graph.output(result.permute(order).contiguous().permute(back).node)
+        return graph

@@ -1,0 +1,28 @@
+"""Makes a strided bias contiguous. With it as it is, CUDA has only the math kernel."""
+
+import torch
+from torch.fx import Node
+
+from .. import fused
+from ..attention import read_call
+from ..conditions import require
+from ..match import Match
+from ..nodes import value_of
+from ..shapes import shape_of, to_expression
+from ..writes import Writes
+
+CHANGE = "The attention mask's strides rule out the fused kernels: make it contiguous"
+
+
+def match(writes: Writes, node: Node) -> Match | None:
+    """Match torch's attention under a mask whose last axis is not contiguous."""
+    attention = read_call(writes, node)
+    if not attention or attention.pattern:
+        return None
+    mask = attention.masks[0].tensor
+    if not shape_of(mask) or to_expression(value_of(mask).stride(-1)) == 1:
+        return None
+    fused.require_dense_form(attention)
+    require(value_of(mask).dtype in (torch.bool, attention.dtype), "its mask is cast")
+    forms = fused.list_forms(attention, CHANGE, fused.attend_densely)
+    return fused.build_match(attention, forms)

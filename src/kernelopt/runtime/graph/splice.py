@@ -1,0 +1,108 @@
+"""Puts forms in the place of their matches."""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from .match import Form, Match
+from .nodes import is_tensor, name_of, value_of
+from .shapes import shape_of
+from .writes import Writes
+
+# Each layer of a model may build the same mask again with one of these.
+REBUILDS = ("add", "masked_fill", "where")
+KEPT_META = ("custom", "nn_module_stack", "source_fn_stack", "stack_trace")
+
+
+class Splicer:
+    """A splicer rewrites the matches of one graph, from the first to the last."""
+
+    def __init__(self, graph: Graph, writes: Writes) -> None:
+        """Take the graph, and its writes as they were when the matches were found."""
+        self._graph, self._writes = graph, writes
+        self._replaced: dict[Node, Node] = {}
+        self._shared: dict[str, Node] = {}  # by the text of their calls
+        self._ours: set[Node] = set()  # those among them, and their inputs
+
+    def splice(self, match: Match, form: Form) -> bool:
+        """Replace the match, unless it overlaps one that is replaced already."""
+        if not self._replaced.keys().isdisjoint(match.nodes):
+            return False
+        inputs = [self._find_input(match, node) for node in match.inputs]
+        with self._graph.inserting_before(match.output):
+            result = self._insert(match.trace(form), inputs, match.output)
+        for node in match.nodes:
+            for number in map(value_of, node.all_input_nodes):
+                if isinstance(number, torch.SymFloat):
+                    float(number)  # this guards on it, since the form has it built in
+        match.output.replace_all_uses_with(result)
+        self._replaced[match.output] = result
+        for node in sorted(set(match.nodes), key=self._writes.order.__getitem__)[::-1]:
+            if not node.users:
+                self._graph.erase_node(node)
+        return True
+
+    def _find_input(self, match: Match, node: Node) -> Node:
+        if node in self._replaced or node not in match.shared:
+            return self._replaced.get(node, node)
+        tensors = filter(is_tensor, (node, *node.all_input_nodes))
+        if any(
+            self._writes.find_between(t, t, self._writes.nodes[-1]) for t in tensors
+        ):
+            return node
+        if name_of(node) in REBUILDS:
+            node = self._shared.setdefault(_describe(node), node)
+        self._ours.add(node)
+        return node
+
+    def _insert(self, form: Graph, inputs: list[Node], output: Node) -> Node:
+        """Copy the form in, once it has run on fake tensors without a fault."""
+        *nodes, last = form.nodes
+        values = dict(zip(nodes, map(value_of, inputs), strict=False))
+        expected = value_of(output)
+        with (
+            expected.fake_mode,
+            torch.autocast(expected.device.type, enabled=False),
+            torch.set_grad_enabled(expected.requires_grad),
+        ):
+            for node in nodes[len(inputs) :]:
+                values[node] = _call(node, values)
+        for node, value in values.items():
+            node.meta["example_value"] = value
+        result = last.args[0]
+        if (shape_of(result), values[result].dtype) != (
+            shape_of(output),
+            expected.dtype,
+        ):
+            raise TypeError(f"the form of {output} has another shape or type")
+        copies = dict(zip(nodes, inputs, strict=False))
+        for node in nodes[len(inputs) :]:
+            copy = self._graph.node_copy(node, copies.__getitem__)
+            copy.meta |= {
+                key: output.meta[key] for key in KEPT_META if key in output.meta
+            }
+            copies[node] = self._share(copy)
+        return copies[result]
+
+    def _share(self, node: Node) -> Node:
+        """Return the first node that prepares a shared input as this one does."""
+        if not self._ours.issuperset(node.all_input_nodes):
+            return node
+        earlier = self._shared.setdefault(_describe(node), node)
+        if earlier is not node:
+            self._graph.erase_node(node)
+        self._ours.add(earlier)
+        return earlier
+
+
+def _describe(node: Node) -> str:
+    value = value_of(node)
+    return repr((node.target, node.args, node.kwargs, value.dtype, value.requires_grad))
+
+
+def _call(node: Any, values: dict[Node, Any]) -> Any:
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    if node.op == "call_method":
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
