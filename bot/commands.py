@@ -16,6 +16,7 @@ HELP = """\
 | `/kernelopt` | Measures the models that this pull request changes. |
 | `/kernelopt PATH…` | Measures the models in these files or folders. |
 | `/kernelopt FULL_SHA [PATH…]` | The same, if the head is this commit. A fork needs this form. |
+| `/kernelopt compete [FULL_SHA] [PATH…]` | The same, with `library-calls: compete` for once. |
 | `/kernelopt status` | Says where this pull request stands. |
 | `/kernelopt cancel` | Stops the run in flight, and any that wait. |
 | `/kernelopt help` | Shows this table. |
@@ -30,6 +31,7 @@ class Command:
     verb: Literal["run", "help", "status", "cancel", "malformed"]
     sha: str | None = None
     paths: tuple[str, ...] = ()
+    competes: bool = False  # this run has `library-calls: compete`, whatever the config says
 
     KEY_FIELDS = "verb sha paths"
 
@@ -46,9 +48,13 @@ def parse(comment: str) -> Command | None:
     except ValueError as error:
         log.debug("the command is malformed: %s", error)
         return Command("malformed")
+    # The reply to a fork's pull request offers `/kernelopt FULL_SHA`, so the word may follow that.
+    place = int(bool(words and FULL_SHA.fullmatch(words[0].lower())))
+    if competes := words[place : place + 1] == ["compete"]:
+        del words[place]
     match words:
         case [("help" | "status" | "cancel") as verb, *extra]:
-            return Command("malformed" if extra else verb)
+            return Command("malformed" if extra or competes else verb)
         case [sha, *paths] if FULL_SHA.fullmatch(sha.lower()):
-            return Command("run", sha.lower(), tuple(paths))
-    return Command("run", paths=tuple(words))
+            return Command("run", sha.lower(), tuple(paths), competes)
+    return Command("run", paths=tuple(words), competes=competes)

@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelopt.bot.commands import Command
 from kernelopt.bot.discovery import changes
@@ -60,8 +60,12 @@ class Planner:
     def plan(self, config: Config, command: Command | None, pending: Offer | None) -> Plan:
         tip = self._pull.tip
         changed = changes.find_targets(self._repo, self._before, self._pull.head.sha, config)
+        flags = []
+        if command and command.competes:
+            config = replace(config, settings=replace(config.settings, library_calls="compete"))
+            flags = ["--library-calls", "compete"]
         if command is None or not command.paths:
-            words = ["--base", self._before[:12], "--head", tip[:12]]
+            words = ["--base", self._before[:12], "--head", tip[:12], *flags]
             return Plan(config, changed, shlex.join(["kernelopt", "pr", "--repo", ".", *words]))
         named = select_targets(self._repo, tip, config, command.paths)
         # A run's patch takes the place of the follow-up's, so those models are measured too.
@@ -70,7 +74,7 @@ class Planner:
         lines = dict.fromkeys(line for target in targets for line in target.commands)
         steps = [
             ["git", "checkout", tip[:12]],
-            *(["kernelopt", "optimize", t.name] for t in targets if not t.commands),
-            *(["kernelopt", "optimize", "--", line] for line in lines),
+            *(["kernelopt", "optimize", t.name, *flags] for t in targets if not t.commands),
+            *(["kernelopt", "optimize", *flags, "--", line] for line in lines),
         ]
         return Plan(config, targets, " && ".join(map(shlex.join, steps)))

@@ -24,6 +24,11 @@ OTHER_MODEL = "class Model: ...\ndef get_inputs(): ...\ndef get_init_inputs(): .
         ("/kernelopt `a.py` 'b c.py'", Command("run", paths=("a.py", "b c.py"))),
         (f"/kernelopt {SHA.upper()} a.py", Command("run", SHA, ("a.py",))),
         (f"/kernelopt {SHA[:12]}", Command("run", paths=(SHA[:12],))),
+        ("/kernelopt compete", Command("run", competes=True)),
+        (f"/kernelopt compete {SHA} a.py", Command("run", SHA, ("a.py",), competes=True)),
+        (f"/kernelopt {SHA} compete", Command("run", SHA, competes=True)),
+        ("/kernelopt compete/", Command("run", paths=("compete/",))),
+        ("/kernelopt compete cancel", Command("malformed")),
         ("/kernelopt cancel", Command("cancel")),
         ("/kernelopt cancel now", Command("malformed")),
         ("/kernelopt it's broken", Command("malformed")),
@@ -69,6 +74,16 @@ def test_status_before_during_and_after_a_run(project, bot):
     assert "No run has started" in before
     assert "Running" in during
     assert f"#{project.follow_ups(number)[0]['number']}" in after
+
+
+def test_compete_holds_for_one_run(project, bot):
+    number = project.propose()
+
+    bot.is_told(number, "/kernelopt compete")
+    bot.is_told(number, "/kernelopt")
+
+    assert [job.settings.library_calls for job in bot.jobs] == ["compete", "keep"]
+    assert bot.jobs[0].reproduce.endswith("--library-calls compete")
 
 
 def test_the_reaction_comes_before_the_run(project, bot):
