@@ -1,4 +1,4 @@
-"""Runs the ordinary search on nine real models, and writes a row for each.
+"""Runs the ordinary search on twenty real models, and writes a row for each model and mode.
 
 python -m benchmarks.models
 
@@ -25,7 +25,7 @@ from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.replacements.manifest import FOLDER
 from kernelopt.engine.search.confirm import time_model
 
-RESULTS = Path("benchmarks/results/models.csv")
+RESULTS = Path("benchmarks/results/real-models.csv")
 TIMES = ("baseline_ms", "optimized_ms", "eager_ms", "baseline_busy_ms")
 PEAKS = ("baseline_peak_bytes", "optimized_peak_bytes", "eager_peak_bytes")
 
@@ -64,6 +64,7 @@ def measure(name, arguments, *, shares_gpu=False):
             outcome, detail = "failed", f"timing it again: {error}"
     row = {
         "name": name,
+        "library_calls": arguments.library_calls,
         "outcome": outcome,
         **figures(timing, outcome == "improved"),
         "replacements": len(done.replacements),
@@ -100,7 +101,7 @@ def read(path):
     if not path.exists():
         return {}
     with path.open(newline="") as file:
-        return {row["name"]: row for row in csv.DictReader(file)}
+        return {(row["name"], row["library_calls"]): row for row in csv.DictReader(file)}
 
 
 def main():
@@ -110,15 +111,20 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="models at once")
     arguments = parser.parse_args()
     out = arguments.out or (arguments.runs / "small.csv" if arguments.small else RESULTS)
-    rows = read(out)
-    finished = {name for name, row in rows.items() if row["outcome"] != "failed"}
-    for row in measure_all([name for name in arguments.names if name not in finished], arguments):
-        rows[row["name"]] = row
-        write_csv(out, [rows[each] for each in runs.NAMES if each in rows])
+    table, mode = read(out), arguments.library_calls
+    finished = {key for key, row in table.items() if row["outcome"] != "failed"}
+    order = [(name, each) for each in runs.MODES for name in runs.NAMES]
+    for row in measure_all([n for n in arguments.names if (n, mode) not in finished], arguments):
+        table[row["name"], mode] = row
+        write_csv(out, [table[key] for key in order if key in table])
+    rows = {name: row for (name, each), row in table.items() if each == mode}
     for name in arguments.names:
         print("{name}: {outcome}, {speedup}x ({detail})".format_map(rows[name]), flush=True)
-    mean = statistics.geometric_mean(float(row["speedup"]) for row in rows.values())
-    print(f"{len(rows)} of {len(runs.NAMES)} models in {out}; geometric mean {mean:.3f}x")
+    for kind, names in (("language models", runs.LANGUAGE), ("models", runs.NAMES)):
+        if speedups := [float(rows[name]["speedup"]) for name in names if name in rows]:
+            mean, median = statistics.geometric_mean(speedups), statistics.median(speedups)
+            count = f"{len(speedups)} of {len(names)} {kind} in {out}"
+            print(f"{count}; geometric mean {mean:.3f}x, median {median:.3f}x")
     return 3 if any(row["outcome"] == "failed" for row in rows.values()) else 0
 
 

@@ -36,6 +36,7 @@ CORRECT_BUILDS = {
 def train(job, workspace, root, steps, options):
     script, [target] = Path(__file__).with_name("train.py"), job.targets
     arguments = [root / target.path, target.factory, str(steps), json.dumps(options)]
+    arguments += [target.autocast] if target.autocast else []
     paths = [Path(kernelopt.__file__).parents[1], os.environ.get("PYTHONPATH")]
     environment = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
     done = subprocess.run(

@@ -12,11 +12,22 @@ from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.rundir import RunDirectory
 
 ROOT, FILE = Path(__file__).resolve().parent, "workloads.py"
-TRAINING = ("gpt2_training", "resnet18_training")
-NAMES = (
-    *("efficientnet_b0", "swin_tiny", "resnet50", "convnext_tiny", "vit_base"),
-    *(*TRAINING, "llama", "bert_base"),
+LANGUAGE = (
+    *("llama_prefill", "llama_padded", "llama_train", "qwen3_train", "moe_prefill"),
+    *("llama_decode_1", "llama_decode_32", "gpt2_train", "bert", "minilm", "t5_encoder"),
 )
+NAMES = (
+    *(*LANGUAGE, "vit", "dit", "vae_decoder", "resnet50", "convnext", "swin", "efficientnet"),
+    *("vit_train", "resnet26_train"),
+)
+TRAINING = tuple(name for name in NAMES if name.endswith("_train"))
+AUTOCAST = ("gpt2_train", "vit_train", "resnet26_train")  # these keep their weights in fp32
+# These are launch-bound, so both arms use CUDA graphs. No gain may come from a change of mode.
+CUDA_GRAPHS = (
+    *("llama_decode_1", "llama_decode_32", "minilm"),
+    *("efficientnet", "vit_train", "resnet26_train"),
+)
+MODES = ("compete", "keep")
 
 
 def parser(description, names):
@@ -33,7 +44,8 @@ def parser(description, names):
         "--runs", type=Path, default=Path("kernelopt-runs/models"), help="run directories"
     )
     parser.add_argument("--budget", type=parse_duration, default="6m", help="for each workload")
-    parser.add_argument("--python", help="an interpreter with torch, timm and transformers")
+    parser.add_argument("--library-calls", choices=MODES, default=MODES[0])
+    parser.add_argument("--python", help="an interpreter with torch and the models' libraries")
     parser.add_argument("--small", action="store_true", help="sizes that run without a GPU")
     return parser
 
@@ -41,12 +53,20 @@ def parser(description, names):
 def run_of(name, arguments, *, shares_gpu=False):
     """The job, and the directory that it runs into."""
     factory = f"{name}_small" if arguments.small else name
-    target = Target(f"{FILE}:{factory}", FILE, factory=factory, train=name in TRAINING)
-    directory = RunDirectory(arguments.runs.resolve() / factory)
+    target = Target(
+        f"{FILE}:{factory}",
+        FILE,
+        factory=factory,
+        train=name in TRAINING,
+        compile={"mode": "reduce-overhead"} if name in CUDA_GRAPHS else {},
+        autocast="bfloat16" if name in AUTOCAST else None,
+    )
+    directory = RunDirectory(arguments.runs.resolve() / f"{factory}-{arguments.library_calls}")
     directory.path.mkdir(parents=True, exist_ok=True)
     lock = str(directory.path.with_name("gpu.lock")) if shares_gpu else None
     host = Host(arguments.python, memory=str(directory.path / "memory"), gpu_lock=lock)
-    return Job(str(ROOT), (target,), Settings(arguments.budget), host), directory
+    settings = Settings(arguments.budget, library_calls=arguments.library_calls)
+    return Job(str(ROOT), (target,), settings, host), directory
 
 
 @contextlib.contextmanager

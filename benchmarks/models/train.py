@@ -1,6 +1,6 @@
 """Trains a workload with plain torch.compile, as its user would, and prints the losses as JSON.
 
-python train.py FILE FACTORY STEPS INDUCTOR_OPTIONS
+python train.py FILE FACTORY STEPS INDUCTOR_OPTIONS [AUTOCAST_DTYPE]
 """
 
 import json
@@ -13,14 +13,15 @@ import torch
 LEARNING_RATE = 3e-4
 
 
-def losses(model, inputs, steps, options):
+def losses(model, inputs, steps, options, autocast):
     """On one batch, which it learns by heart. The optimizer keeps the weights in fp32."""
     compiled, weights = torch.compile(model, options=options), list(model.parameters())
     masters = [weight.detach().float() for weight in weights]
     optimizer = torch.optim.AdamW(masters, LEARNING_RATE)
     for step in range(steps):
         torch.manual_seed(step)
-        loss = compiled(*inputs)
+        with torch.autocast(weights[0].device.type, autocast, enabled=autocast is not None):
+            loss = compiled(*inputs)
         for master, gradient in zip(masters, torch.autograd.grad(loss, weights), strict=True):
             master.grad = gradient.float()
         optimizer.step()
@@ -29,7 +30,7 @@ def losses(model, inputs, steps, options):
         yield loss.item()
 
 
-def main(file, factory, steps, options):
+def main(file, factory, steps, options, autocast=None):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
@@ -42,7 +43,8 @@ def main(file, factory, steps, options):
     torch.manual_seed(0)
     with torch.device(device):
         model, inputs = getattr(import_file(Path(file)), factory)()
-    curve = list(losses(model.train(), inputs, int(steps), json.loads(options)))
+    dtype = autocast and getattr(torch, autocast)
+    curve = list(losses(model.train(), inputs, int(steps), json.loads(options), dtype))
     hits = sum(each.hits.total() for each in active().values())
     print(json.dumps({"losses": curve, "hits": hits}))
 

@@ -1,13 +1,26 @@
-"""Nine real models in bf16, with random weights. They need timm and transformers."""
+"""Twenty real models in 16 bits, with random weights. They need transformers, timm and diffusers.
+
+Each is a factory: `kernelopt optimize workloads.py:llama_prefill`. NAME_small is the same model at
+a size that runs without a GPU. runs.py says which ones train, and how each is compiled.
+"""
 
 import functools
 
 import torch
 from torch import nn
 
+DECODER_SIZES = (
+    *("num_hidden_layers", "hidden_size", "intermediate_size"),
+    *("num_attention_heads", "num_key_value_heads", "vocab_size"),
+)
+LLAMA_1B, LLAMA_8B = (2048, 8192, 32, 8, 128256), (4096, 14336, 32, 8, 128256)
+SMALL_DECODER = (1, 64, 128, 4, 2, 211)
+SMALL_ENCODER = {"num_hidden_layers": 1, "hidden_size": 64, "intermediate_size": 64}
+PREFILL = {"use_cache": False, "logits_to_keep": 1}
+
 
 class Classifying(nn.Module):
-    """A vision model with its loss."""
+    """This is a vision model with its loss."""
 
     def __init__(self, model):
         super().__init__()
@@ -18,91 +31,203 @@ class Classifying(nn.Module):
 
 
 class Predicting(nn.Module):
-    """A language model with its loss."""
+    """This is a language model with its loss."""
 
     def __init__(self, model):
         super().__init__()
         self.model = model
 
     def forward(self, tokens):
-        logits = self.model(input_ids=tokens, use_cache=False).logits
-        following = tokens.roll(-1, 1).flatten()
-        return nn.functional.cross_entropy(logits.float().flatten(0, 1), following)
+        return self.model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
-def _vision(name, small, side=32, **smaller):
-    import timm
+class Decoding(nn.Module):
+    """This is one step of decoding, over a static cache that is half full."""
 
-    model = timm.create_model(name, **({"num_classes": 10, **smaller} if small else {}))
-    images = torch.randn((4, 3, side, side) if small else (128, 3, 224, 224))
-    return model.bfloat16(), images.bfloat16()
+    def __init__(self, model, batch, length):
+        from transformers import StaticCache
+
+        super().__init__()
+        self.model, self.cache = model.eval(), StaticCache(model.config, max_cache_len=length)
+        prompt = torch.randint(200, (batch, length // 2))
+        with torch.no_grad():
+            model(input_ids=prompt, past_key_values=self.cache, logits_to_keep=1)
+
+    def forward(self, tokens):
+        return self.model(input_ids=tokens, past_key_values=self.cache, use_cache=True).logits
 
 
-def _language(kind, small, batch, length, **sizes):
+def _transformer(kind, **sizes):
     import transformers
 
     model_type = getattr(transformers, kind)
-    config = model_type.config_class(**sizes, bos_token_id=None, eos_token_id=None)
-    tokens = torch.randint(config.vocab_size, (2, 16) if small else (batch, length))
-    return model_type(config).bfloat16(), tokens
+    return model_type(model_type.config_class(**sizes))
 
 
-def efficientnet_b0(small=False):
-    return _vision("test_efficientnet" if small else "efficientnet_b0", small)
+def _decoder(kind, small, sizes, **more):
+    named = dict(zip(DECODER_SIZES, SMALL_DECODER if small else sizes, strict=True))
+    no_ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    return _transformer(kind, **named, **no_ids, **more).bfloat16()
 
 
-def swin_tiny(small=False):
-    smaller = {"img_size": 32, "window_size": 4, "embed_dim": 16}
-    stages = {"depths": (2, 1), "num_heads": (2, 2)}
-    return _vision("swin_tiny_patch4_window7_224", small, **smaller, **stages)
+def _tokens(small, batch, length, vocabulary):
+    return torch.randint(200, (2, 16)) if small else torch.randint(vocabulary, (batch, length))
 
 
-def resnet50(small=False):
-    return _vision("resnet50", small, layers=(1, 1, 1, 1), channels=(64, 64, 64, 64))
+def _padded(tokens):
+    """Return the inputs with a mask whose rows hold between half and all of the tokens."""
+    batch, length = tokens.shape
+    lengths = torch.linspace(length, length // 2, batch)[:, None]
+    return {"input_ids": tokens, "attention_mask": (torch.arange(length) < lengths).long()}
 
 
-def convnext_tiny(small=False):
-    return _vision("convnext_tiny", small, depths=(1, 1, 1, 1), dims=(16, 16, 32, 32))
+def llama_prefill(small=False):
+    model = _decoder("LlamaForCausalLM", small, (8, *LLAMA_1B))
+    return model, {"input_ids": _tokens(small, 4, 2048, 128256), **PREFILL}
 
 
-def vit_base(small=False):
-    return _vision("vit_base_patch16_224", small, img_size=32, embed_dim=32, depth=1, num_heads=2)
+def llama_padded(small=False):
+    model = _decoder("LlamaForCausalLM", small, (4, *LLAMA_8B))
+    return model, {**_padded(_tokens(small, 4, 2048, 128256)), **PREFILL}
 
 
-def resnet18_training(small=False):
-    model, images = _vision("resnet18", small, layers=(1, 1, 1, 1), channels=(16, 16, 16, 16))
+def llama_train(small=False):
+    model = _decoder("LlamaForCausalLM", small, (4, *LLAMA_1B))
+    return Predicting(model), (_tokens(small, 2, 2048, 128256),)
+
+
+def qwen3_train(small=False):
+    sizes = (4, 1024, 3072, 16, 8, 151936)
+    model = _decoder("Qwen3ForCausalLM", small, sizes, head_dim=16 if small else 128)
+    return Predicting(model), (_tokens(small, 2, 2048, 151936),)
+
+
+def moe_prefill(small=False):
+    names = ("num_experts", "num_experts_per_tok", "moe_intermediate_size")
+    experts = dict(zip(names, (4, 2, 32) if small else (64, 8, 768), strict=True))
+    model = _decoder("Qwen3MoeForCausalLM", small, (2, 2048, 6144, 32, 4, 32000), **experts)
+    return model, {"input_ids": _tokens(small, 2, 2048, 32000), **PREFILL}
+
+
+def _decoding(small, batch):
+    batch, length = (2, 32) if small else (batch, 2048)
+    model = _decoder("LlamaForCausalLM", small, (8, *LLAMA_1B))
+    return Decoding(model, batch, length), (torch.randint(200, (batch, 1)),)
+
+
+def llama_decode_1(small=False):
+    return _decoding(small, 1)
+
+
+def llama_decode_32(small=False):
+    return _decoding(small, 32)
+
+
+def gpt2_train(small=False):
+    fewer = {"n_layer": 1, "n_embd": 32, "n_head": 2, "vocab_size": 211, "n_positions": 16}
+    model = _transformer("GPT2LMHeadModel", **(fewer if small else {"n_layer": 4}))
+    return Predicting(model), (_tokens(small, 8, 1024, 50257),)
+
+
+def _encoder(small, **sizes):
+    fewer = {**SMALL_ENCODER, "num_attention_heads": 2, "vocab_size": 211}
+    return _transformer("BertModel", **(fewer if small else sizes))
+
+
+def bert(small=False):
+    return _encoder(small).bfloat16(), _padded(_tokens(small, 64, 512, 30000))
+
+
+def minilm(small=False):
+    model = _encoder(small, hidden_size=384, intermediate_size=1536, num_hidden_layers=6)
+    return model.half(), _padded(_tokens(small, 32, 128, 30000))
+
+
+def t5_encoder(small=False):
+    names = ("d_model", "d_ff", "num_layers", "num_heads", "d_kv", "vocab_size")
+    sizes = (32, 32, 1, 2, 16, 211) if small else (768, 2048, 6, 12, 64, 32128)
+    named = dict(zip(names, sizes, strict=True))
+    model = _transformer("T5EncoderModel", feed_forward_proj="gated-gelu", **named)
+    return model.bfloat16(), _padded(_tokens(small, 32, 512, 32000))
+
+
+def _vision(name, small, batch=128, **smaller):
+    import timm
+
+    model = timm.create_model(name, **({"num_classes": 10, **smaller} if small else {}))
+    return model, torch.randn((4, 3, 32, 32) if small else (batch, 3, 224, 224))
+
+
+def _inferring(model, images):
+    return model.bfloat16(), images.bfloat16()
+
+
+def _training(model, images):
     return Classifying(model), (images, torch.randint(model.num_classes, images.shape[:1]))
 
 
-def gpt2_training(small=False):
-    fewer = {"n_layer": 1, "n_embd": 32, "n_head": 2, "vocab_size": 211, "n_positions": 16}
-    sizes = fewer if small else {"n_layer": 4}
-    model, tokens = _language("GPT2LMHeadModel", small, 16, 1024, **sizes)
-    return Predicting(model), (tokens,)
+SMALL_VIT = {"img_size": 32, "embed_dim": 32, "depth": 1, "num_heads": 2}
+SMALL_RESNET = {"layers": (1, 1, 1, 1), "channels": (64, 64, 64, 64)}
 
 
-def llama(small=False):
-    """The shape of Llama 3.2 1B, with four layers."""
-    names = (
-        *("hidden_size", "intermediate_size", "num_hidden_layers"),
-        *("num_attention_heads", "num_key_value_heads", "vocab_size"),
+def vit(small=False):
+    return _inferring(*_vision("vit_base_patch16_224", small, **SMALL_VIT))
+
+
+def resnet50(small=False):
+    return _inferring(*_vision("resnet50", small, **SMALL_RESNET))
+
+
+def convnext(small=False):
+    return _inferring(*_vision("convnext_tiny", small, depths=(1, 1, 1, 1), dims=(16, 16, 32, 32)))
+
+
+def swin(small=False):
+    smaller = {"img_size": 32, "window_size": 4, "embed_dim": 16}
+    stages = {"depths": (2, 1), "num_heads": (2, 2)}
+    return _inferring(*_vision("swin_tiny_patch4_window7_224", small, **smaller, **stages))
+
+
+def efficientnet(small=False):
+    return _inferring(*_vision("test_efficientnet" if small else "efficientnet_b0", small))
+
+
+def vit_train(small=False):
+    return _training(*_vision("vit_small_patch16_224", small, **SMALL_VIT))
+
+
+def resnet26_train(small=False):
+    return _training(*_vision("resnet26d", small, batch=96, **SMALL_RESNET))
+
+
+def dit(small=False):
+    from diffusers import DiTTransformer2DModel
+
+    batch, side, layers = (2, 8, 1) if small else (8, 64, 6)
+    heads = {"num_attention_heads": 2, "attention_head_dim": 16} if small else {}
+    model = DiTTransformer2DModel(num_layers=layers, sample_size=side, **heads)
+    return model.bfloat16(), {
+        "hidden_states": torch.randn(batch, 4, side, side).bfloat16(),
+        "timestep": torch.randint(999, (batch,)),
+        "class_labels": torch.randint(999, (batch,)),
+    }
+
+
+def vae_decoder(small=False):
+    from diffusers import AutoencoderKL
+
+    widths = (32, 32) if small else (128, 256, 512, 512)
+    model = AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * len(widths),
+        up_block_types=("UpDecoderBlock2D",) * len(widths),
+        block_out_channels=widths,
+        layers_per_block=1 if small else 2,
     )
-    sizes = (32, 64, 1, 4, 2, 211) if small else (2048, 8192, 4, 32, 8, 128256)
-    model, tokens = _language(
-        "LlamaForCausalLM", small, 4, 2048, **dict(zip(names, sizes, strict=True))
-    )
-    return model, {"input_ids": tokens, "use_cache": False}
-
-
-def bert_base(small=False):
-    fewer = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1}
-    sizes = {**fewer, "num_attention_heads": 2, "vocab_size": 211} if small else {}
-    model, tokens = _language("BertModel", small, 64, 512, **sizes)
-    return model, {"input_ids": tokens}
+    latents = torch.randn((1, 4, 8, 8) if small else (2, 4, 64, 64))
+    return model.decoder.bfloat16(), (latents.bfloat16(),)
 
 
 def __getattr__(name):
-    """NAME_small is the factory NAME at a size that the Triton interpreter can run."""
     factory = globals().get(name.removesuffix("_small"))
     if factory is None:
         raise AttributeError(name)
