@@ -37,7 +37,6 @@ from kernelopt.engine.worker.system.tensors import dtype_name, named_outputs, na
 log = logging.getLogger(__name__)
 
 NO_FLOAT64_FORM = (RuntimeError, TypeError, ValueError, KeyError, AssertionError, TritonError)
-FINITE_CANARY = 0x3C  # a byte that makes an ordinary number in every float type
 Samples = dict[str, tuple[str, Tensor]]  # of each output, with its dtype
 
 
@@ -167,23 +166,6 @@ class CallReplay:
             distance = compare.relative_error(found[name][1], expected)
             differences[dtype] = max(differences.get(dtype, 0.0), distance)
         return Screening(differences, None, None)
-
-    def find_overrun(self) -> Violation | None:
-        """Run the candidate between finite canaries.
-
-        A lane that is missing its mask loads a NaN from one canary, and may store it on another.
-        """
-        try:
-            for it in (each for each in self.inputs if each.is_drawn):
-                it.fenced.reset_canaries(FINITE_CANARY)
-            self.run("candidate")
-            check_canaries(self.inputs)
-        except errors.ViolationError as raised:
-            return raised.violation
-        finally:
-            for it in self.inputs:
-                it.fenced.reset_canaries()
-        return None
 
     def _sample(self, arm: Arm) -> Samples:
         self.warm_up().draw(draw.RECORDED, 0)

@@ -16,7 +16,7 @@ from torch import Tensor
 from kernelopt.engine.core import edit_protocol
 from kernelopt.engine.core.edit_protocol import Replay, Tried
 from kernelopt.engine.core.helion_protocol import Generate, Suggest, Try
-from kernelopt.engine.core.measurements import CaseEvidence, Examination, Screening, Timings
+from kernelopt.engine.core.measurements import Examination, Screening, Timings
 from kernelopt.engine.core.protocol import Request
 from kernelopt.engine.core.recording import Launch
 from kernelopt.engine.gates.correctness import MAX_SCREEN_TOLERANCE
@@ -69,8 +69,6 @@ class KernelSession:
                 return tuple(watcher.launches)
             case edit_protocol.ExamineEdit(spec, seed, hard):
                 replay = self._load_against_unedited(spec).warm_up()
-                if spec.resizing and (overrun := replay.find_overrun()):
-                    return Examination((CaseEvidence("recorded inputs", 1.0, violation=overrun),))
                 distributions = draw.HARD if hard else draw.WHOLE_MODEL
                 return Examination(tuple(examine.examine(replay, distributions, seed)))
             case edit_protocol.SanitizeEdit(spec):

@@ -18,7 +18,7 @@ from kernelopt.engine.worker.measure import compare, rng
 from kernelopt.engine.worker.measure.inputs.draw import ORDINARY, Distribution
 from kernelopt.engine.worker.measure.inputs.storage import Input, check_canaries
 from kernelopt.engine.worker.system import device
-from kernelopt.engine.worker.system.memory import checksum
+from kernelopt.engine.worker.system.memory import checksum, finite_canaries
 from kernelopt.engine.worker.system.tensors import describe_shapes, dtype_name
 
 log = logging.getLogger(__name__)
@@ -67,17 +67,23 @@ def examine(
     subject: Subject, distributions: Sequence[Distribution], seed: int, label: str = ""
 ) -> Iterator[CaseEvidence]:
     """Yield the evidence for each distribution, and stop at the first violation."""
-    examiner = _Examiner(subject)
+    examiner, accepted = _Examiner(subject), []
     for index, distribution in enumerate(distributions):
         slack = distribution.slack * tolerances.summation_slack(subject.reduction_length)
         evidence = CaseEvidence(f"{distribution.name} inputs{label}", slack)
         try:
             yield examiner.check(evidence, distribution, seed + index * MAX_POOLED_SEEDS)
+            accepted.append((evidence, distribution))
         except OutOfDomain:
             log.debug("skipped %s, which the baseline refuses", evidence.case)
         except ViolationError as raised:
             yield replace(evidence, violation=raised.violation)
             return
+    for evidence, distribution in accepted[:1]:
+        try:
+            examiner.check_bounds(distribution, seed)
+        except ViolationError as raised:
+            yield replace(evidence, violation=raised.violation)
 
 
 class _Examiner:
@@ -128,6 +134,12 @@ class _Examiner:
             b, c, r = torch.stack(baselines), torch.stack(candidates), _stack(references)
             comparisons.append(self._compare(name, b, c, r, evidence.slack))
         return replace(evidence, comparisons=tuple(comparisons))
+
+    def check_bounds(self, distribution: Distribution, seed: int) -> None:
+        """Run the candidate once more, between canaries that show a stray copy too."""
+        self._drawn, self._is_dirty = (distribution, seed), True
+        with finite_canaries([it.fenced for it in self._subject.inputs if it.is_drawn]):
+            self._run("candidate")
 
     def _compare(
         self, name: str, b: Tensor, c: Tensor, r: Tensor | None, slack: float

@@ -1,7 +1,10 @@
 """Provides buffers that reveal misuse: they are poisoned, fenced by canaries, and checksummed."""
 
+import contextlib
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -12,6 +15,9 @@ POISON = 0xFF  # a NaN in every float type, and -1 in every signed integer
 CANARY_BYTES = 4096
 ALIGNMENT = 256
 CHECKSUM_COLUMNS = 4096
+FINITE_BYTES = range(0xB0, 0xC8)  # each makes an ordinary negative number in every float type
+
+_canary_bytes: ContextVar[Iterator[int]] = ContextVar("canary_bytes")
 
 
 class Fenced:
@@ -35,6 +41,23 @@ class Fenced:
         return bool((canaries == self._canary).all())
 
 
+@contextlib.contextmanager
+def finite_canaries(buffers: Sequence[Fenced]) -> Iterator[None]:
+    """Give these buffers, and new ones of floats, canaries that are finite and differ.
+
+    A lane without its mask loads from one canary and stores on another. NaN on NaN would not show.
+    """
+    token = _canary_bytes.set(values := itertools.cycle(FINITE_BYTES))
+    try:
+        for fenced in buffers:
+            fenced.reset_canaries(next(values))
+        yield
+    finally:
+        _canary_bytes.reset(token)
+        for fenced in buffers:
+            fenced.reset_canaries()
+
+
 class Allocator:
     """An allocator hands out poisoned, fenced tensors, and keeps them until they are checked."""
 
@@ -43,6 +66,8 @@ class Allocator:
 
     def __call__(self, numel: int, dtype: torch.dtype, device: object = None) -> Tensor:
         self._given.append(Fenced(numel * dtype.itemsize))
+        if dtype.is_floating_point and (values := _canary_bytes.get(None)):
+            self._given[-1].reset_canaries(next(values))
         return self._given[-1].flat(dtype)
 
     def release(self) -> bool:

@@ -79,6 +79,7 @@ def test_another_order_of_summation_is_judged_against_float64(net):
         (["tmp1 *= 1.00001"], "correctness", "rms"),
         (["tmp1 = tl.where(tmp0 == tmp0, tmp1, 0)"], "correctness", "non-finite"),
         (["tl.store(out_ptr0 + xnumel, 1.0)"], "correctness", "bounds"),
+        (["tl.store(out_ptr0 + xnumel, tl.load(in_ptr0 + xnumel))"], "correctness", "bounds"),
     ],
 )
 def test_a_faulty_body_is_refused(net, sine, lines, gate, rule):
