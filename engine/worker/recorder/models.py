@@ -126,7 +126,10 @@ class ModelWatcher:
         training = getattr(getattr(model, "__self__", model), "training", None)
         if (mode := (arguments.has_grad, arguments.autocast, training)) not in callee.targets:
             callee.targets[mode] = self._make_target(model, callee.keywords, arguments)
-        if not (target := callee.targets[mode]) or torch.utils.data.get_worker_info():
+        # No worker can serve from a data loader, or while the command captures a CUDA graph.
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        target = callee.targets[mode]
+        if not target or is_capturing or torch.utils.data.get_worker_info():
             return run()
         if callee.keywords is not None:
             self.stop_watching_eager()

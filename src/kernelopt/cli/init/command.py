@@ -81,6 +81,8 @@ def _describe(target: Target) -> str:
         facts += [f"autocast to {target.autocast}"] if target.autocast else []
         facts += [f"{key}={value}" for key, value in target.compile.items()]
     note = f"\n    It cannot be searched: {target.skip_reason}" if target.skip_reason else ""
+    if target.compile_hint:
+        note = f"\n    It is not compiled. To get replacements, {target.compile_hint}."
     return f"{target.name} ({', '.join(facts)}){note}"
 
 
