@@ -25,7 +25,7 @@ class Attention(torch.nn.Module):
 
 
 def build():
-    shapes = ((2, 2048, heads, 64) for heads in (32, 8, 8))
+    shapes = ((4, 2048, heads, 128) for heads in (32, 8, 8))
     return Attention(), tuple(torch.randn(it).bfloat16().transpose(1, 2) for it in shapes)
 """
 

@@ -1,7 +1,8 @@
-"""Holds what gate 2 does only for attention: it excuses masked NaNs, and sets dropout aside."""
+"""Holds what gate 2 does only for attention: with padding, with dropout, and with masked NaNs."""
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,10 +10,22 @@ from torch import Tensor, fx
 from torch.nn.functional import scaled_dot_product_attention
 
 from kernelopt.engine.worker.measure.examine import Outputs
+from kernelopt.engine.worker.measure.inputs import draw
 from kernelopt.runtime.graph.attention import Attention
 from kernelopt.runtime.graph.masks import ABSORBING
 
 DROPOUT_POSITION = 4
+LEFT_PADDED = replace(draw.SIGNED, name="left-padded")
+
+
+def pad_left(attention: Attention, values: Mapping[fx.Node, Tensor]) -> None:
+    """Hide most keys from every query, and all from the first. A kernel's first tiles are empty."""
+    for mask in attention.masks:
+        tensor = torch.atleast_2d(values[mask.tensor])
+        hidden = torch.finfo(tensor.dtype).min if mask.kind == "add" else mask.kind == "hide"
+        tensor[..., : 3 * tensor.shape[-1] // 4] = hidden
+        if tensor.shape[-2] > 1:
+            tensor[..., 0, :] = hidden
 
 
 def remove_dropout(graph: fx.Graph) -> None:

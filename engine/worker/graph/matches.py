@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from kernelopt.engine.core.matches import Form, Match
 from kernelopt.engine.core.measurements import Examination, Screening
 from kernelopt.engine.worker import compat
+from kernelopt.engine.worker.graph.attention import LEFT_PADDED
 from kernelopt.engine.worker.graph.replay import Function, MatchReplay
 from kernelopt.engine.worker.graph.tap import GraphTap, Key, Recorded
 from kernelopt.engine.worker.measure import examine
@@ -56,9 +57,12 @@ class ModelMatches:
     def examine(self, match: str, form: str, seed: int) -> Examination:
         """Float64 cannot share dropout's draws, so the hard inputs run without it."""
         attention = self._recorded[match].match.attention
-        rounds: list[tuple[bool, Sequence[draw.Distribution], str]] = [(True, draw.HARD, "")]
+        hard: Sequence[draw.Distribution] = draw.HARD
+        if attention and not attention.pattern:
+            hard = (*hard, LEFT_PADDED)
+        rounds = [(True, hard, "")]
         if attention and attention.dropout:
-            rounds = [(False, draw.HARD, ""), (True, draw.ORDINARY, " with dropout")]
+            rounds = [(False, hard, ""), (True, draw.ORDINARY, " with dropout")]
         evidence = []
         for has_dropout, distributions, label in rounds:
             replay = self._get_replay(match, has_dropout)
@@ -81,7 +85,7 @@ class ModelMatches:
 
     def _describe(self, key: Key, recorded: Recorded) -> Match:
         found = recorded.match
-        sources = (locate(self._workload.root, node) for node in recorded.places.values())
+        sources = (_locate(self._workload.root, stack) for stack in recorded.places.values())
         match = Match(
             found.rule,
             *key,
@@ -112,9 +116,9 @@ def _describe_forms(recorded: Recorded) -> Iterator[Form]:
         yield Form(match.rule, form.name, form.description, narrowings)
 
 
-def locate(root: Path, node: fx.Node) -> str:
-    """Return the innermost line of the user's that ran the node, or else that of a library's."""
-    stack = FRAME.findall(node.stack_trace or "")
+def _locate(root: Path, trace: str) -> str:
+    """Return the innermost line of the user's that is in a stack trace, or else a library's."""
+    stack = FRAME.findall(trace)
     for file, line in reversed(stack):
         if path := frames.locate(root, file):
             return f"{path}:{line}"

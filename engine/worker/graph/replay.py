@@ -44,6 +44,7 @@ class MatchReplay:
             for node, it in tensors.items()
         }
         self.inputs: Sequence[Input] = [*self._inputs.values()]
+        self._values = {node: it.shaped() for node, it in self._inputs.items()}
         self.reduction_length = max(size for tensor in tensors.values() for size in tensor.shape)
         self._has_gradient = self._match.output.meta["example_value"].requires_grad
         self._arms: dict[str | None, Function] = {}  # by form; None is the baseline
@@ -76,6 +77,8 @@ class MatchReplay:
     def draw(self, distribution: draw.Distribution, seed: int) -> None:
         self._distribution, self._seed = distribution, seed
         draw.draw(self.inputs, distribution, seed)
+        if distribution is attention.LEFT_PADDED and self._match.attention:
+            attention.pad_left(self._match.attention, self._values)
 
     def run(self, arm: Arm) -> Outputs:
         outputs = self._call(self._get_arm(None if arm == "baseline" else self.form))
@@ -84,8 +87,8 @@ class MatchReplay:
         if arm == "baseline":
             self._baseline = outputs
         elif self._match.attention:
-            values = {node: it.shaped() for node, it in self._inputs.items()}
-            return attention.excuse_masked(self._match.attention, values, self._baseline, outputs)
+            found = self._match.attention
+            return attention.excuse_masked(found, self._values, self._baseline, outputs)
         return outputs
 
     def reference(self, mutated: Sequence[Input]) -> Outputs:

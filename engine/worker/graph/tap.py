@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import functools
+import itertools
 import pkgutil
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,7 +37,7 @@ class Recorded:
     values: dict[fx.Node, Any]  # of each node that it reads and does not compute
     autocast: torch.dtype | None
     applied: str | None
-    places: dict[str, fx.Node] = field(default_factory=dict)
+    places: dict[str, str] = field(default_factory=dict)  # each node's stack trace
     count: int = 0
 
 
@@ -97,6 +99,10 @@ class _Recorder(fx.Interpreter):
     ) -> None:
         super().__init__(module)
         self._number, self._applied, self._recorded = number, applied, recorded
+        # After a graph break, a node's own trace starts at the frame that was compiled.
+        stack = [*traceback.walk_stack(None)]
+        below = itertools.takewhile(lambda it: it[0].f_code is not GraphTap.record.__code__, stack)
+        self._callers = "".join(traceback.StackSummary.extract(below).format()[::-1])
         self._open = [(match, dict[fx.Node, Any]()) for match in matches]
 
     def run_node(self, n: fx.Node) -> Any:
@@ -115,7 +121,8 @@ class _Recorder(fx.Interpreter):
             autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             applied = self._applied.get(match.output.name)
             self._recorded[key] = Recorded(match, dict(_copy(values)), autocast, applied)
-        self._recorded[key].places[f"{self._number}:{match.output.name}"] = match.output
+        trace = self._callers + (match.output.stack_trace or "")
+        self._recorded[key].places[f"{self._number}:{match.output.name}"] = trace
         self._recorded[key].count += 1
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
@@ -100,12 +101,36 @@ class _Float64Mode(TorchFunctionMode):
                 return func(outputs, inputs, **(kwargs or {}))
         if func in (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16):
             func = torch.Tensor.double
+        if getattr(func, "__name__", "") in ("_grouped_mm", "grouped_mm"):
+            func = _multiply_groups
         if func is not torch.Tensor.view:  # there a dtype names the bits, not a precision
             args, kwargs = tree_map_only(torch.dtype, wide_type, (args, kwargs))
         is_bit_cast = func is torch.Tensor.view and any(isinstance(a, torch.dtype) for a in args)
         if not is_bit_cast:
             args, kwargs = tree_map_only(torch.Tensor, self._wide_copy, (args, kwargs))
         return func(*args, **(kwargs or {}))
+
+
+def _multiply_groups(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    offs: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:
+    """Compute torch's grouped matmul, which has no float64 kernel, one group at a time."""
+    if bias is not None:
+        raise TypeError("a grouped matmul with a bias has no float64 form")
+    if offs is None:
+        return left @ right
+    spans = [slice(*span) for span in itertools.pairwise([0, *offs.tolist()])]
+    if left.ndim == right.ndim:
+        return torch.stack([left[:, span] @ right[span] for span in spans])
+    if left.ndim == 2:  # what lies past the last group is unspecified
+        rows = torch.cat([left[span] @ each for span, each in zip(spans, right, strict=True)])
+        return torch.nn.functional.pad(rows, (0, 0, 0, len(left) - len(rows)))
+    columns = torch.cat([each @ right[:, span] for each, span in zip(left, spans, strict=True)], 1)
+    return torch.nn.functional.pad(columns, (0, right.shape[1] - columns.shape[1]))
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:
