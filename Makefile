@@ -27,9 +27,11 @@ test: test-tools
 test-slow: test-tools
 	$(BIN)/pytest -m "slow and not gpu" -n 3 --dist loadgroup $(PYTEST_FLAGS)
 
-# The kernels that the newest torch writes for a GPU. It needs no GPU, but a CUDA build of 5.5 GB.
-test-newest: $(NEWEST)/.installed
-	$(NEWEST)/bin/pytest tests/engine/codegen/cuda_kernels $(PYTEST_FLAGS)
+# The kernels that the newest torch writes for a GPU, and an upgrade to it. It needs no GPU, but a
+# CUDA build of 5.5 GB.
+test-newest: $(NEWEST)/.installed .venv/.installed
+	KERNELOPT_TEST_OLDER_PYTHON=$(BIN)/python $(NEWEST)/bin/pytest \
+		tests/engine/codegen/cuda_kernels tests/upgrade/two_torches.py $(PYTEST_FLAGS)
 
 $(NEWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(NEWEST)

@@ -93,7 +93,7 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
         model = self._model
         if capture.too_large or model.settings.schedule or not self._matches:
             return ()
-        if model.settings.library_calls == "compete":
+        if model.settings.library_calls == "compete" and not model.find_outdated(capture):
             return self._matches
         if not model.pruner.is_refreshing(model.target):
             return ()

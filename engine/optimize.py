@@ -24,6 +24,7 @@ from kernelopt.engine.model_pipeline import ModelPipeline
 from kernelopt.engine.pipeline import Optimized, Pipeline
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
+from kernelopt.engine.replacements import changes
 from kernelopt.engine.search import budget
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Finished, Journal
@@ -108,11 +109,13 @@ def _run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> 
         notes=(
             *pruner.notes(),
             *pruned.notes,
+            *changes.list_notes(checkout),
             *map(SAVED_MEANWHILE.format, checkout.changed_on_disk()),
         ),
         retired=(*pruned.retired, *retired),
         reproduce=job.reproduce,
         engine_s=clock.elapsed_s,
+        files=changes.summarize(checkout),
     )
     if checkout.patch:
         directory.write_patch(checkout.patch)

@@ -70,12 +70,13 @@ class Summary:
             for each in winner.examined.accuracy
         )
         shipped = () if confirmation.stopped_at or self._backend.target.compile_hint else winners
+        described, follow = map(self._backend.describe, shipped), confirmed.checkout.follow_line
         return replace(
             self._conclude(confirmed),
             gates=confirmation.gates,
             cases=confirmation.cases,
             accuracy=confirmation.accuracy or tuple(kernel_accuracy),
-            replacements=tuple(map(self._backend.describe, shipped)),
+            replacements=tuple(replace(r, sources=(*map(follow, r.sources),)) for r in described),
             dropped=confirmed.dropped,
             step=confirmed.step,
         )

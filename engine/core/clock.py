@@ -1,6 +1,7 @@
 """Keeps a run's time budget, and reports progress while it is spent."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -20,6 +21,7 @@ class Clock:
         self._deadline = budget_s
         self._progress = progress
         self._doing = "starting"
+        self._owner = threading.current_thread()  # other threads' waits hold nothing up
 
     @property
     def elapsed_s(self) -> float:
@@ -50,7 +52,8 @@ class Clock:
         try:
             yield
         finally:
-            self._stopped_s += time.monotonic() - started
+            if threading.current_thread() is self._owner:
+                self._stopped_s += time.monotonic() - started
 
     def say(self, doing: str) -> None:
         self._doing = doing
@@ -59,6 +62,7 @@ class Clock:
 
     def tick(self) -> None:
         """Report progress during a long wait. The callback may raise to cancel the run."""
-        if time.monotonic() - self._spoke_at > HEARTBEAT_S:
+        is_due = time.monotonic() - self._spoke_at > HEARTBEAT_S
+        if is_due and threading.current_thread() is self._owner:
             self._spoke_at = time.monotonic()
             self._progress(f"  still {self._doing} ({self._spoke_at - self._said_at:.0f} s)")

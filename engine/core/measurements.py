@@ -29,6 +29,7 @@ class Capture:
     busy_ms: float | None = None  # like `time_ms`, but with what runs outside compiled graphs
     eager_ms: float | None = None
     matches: tuple[Match, ...] = ()  # of the rules for graph rewrites, in the graphs as traced
+    may_share_gpu: bool = False  # other processes can load the model while this one works
 
     def with_library_regions(self) -> "Capture":
         """Return the capture as `library-calls: compete` sees it, with those regions searchable."""

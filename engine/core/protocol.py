@@ -56,6 +56,7 @@ class CaptureModel(Request[Capture]):
     root: str
     target: Target
     rewrites: tuple[dict[str, Any], ...] = ()  # to apply first, as a folder's runtime reads them
+    is_brief: bool = False  # without the eager and busy times, which only a report shows
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,7 @@ class LoadPatched(Request[Launches]):
     folder: str
     previous_folder: str | None = None  # replacements that the baseline already has
     adds_rewrites: bool = False  # so that the two arms compile different graphs
+    with_second_baseline: bool = False  # or else gate 4 compiles that when it starts
 
 
 @dataclass(frozen=True)

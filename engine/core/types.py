@@ -25,6 +25,13 @@ AgentsStopCause = Literal[
     "roofline", "no-gain", "no-gpu", "rounds", "tokens", "budget", "endpoint", "worker"
 ]
 Agent = Literal["profiler", "analyst", "planner", "executor", "summarizer"]
+RenewalMethod = Literal[
+    "rebuilt",  # from its recipe
+    "stored",  # its plan was used as it is
+    "searched",  # neither would do, so its kernels were left to a search
+    "dropped",  # it has no use now
+]
+FileRole = Literal["edit", "activation", "build", "kernels", "data", "runtime"]
 GateName = Literal["static", "correctness", "model", "performance"]
 GateStatus = Literal["passed", "failed", "inconclusive", "not-run"]
 
@@ -221,6 +228,18 @@ class Replacement:
     recipe: Recipe | None = None
     name: str = ""  # of its entry in a replacement folder, where several may share `file`
     rows: tuple[int, int] | None = None  # the fewest and the most that an edit's guard admits
+    sources: tuple[str, ...] = ()  # the model's lines that it computes, as FILE:LINE once patched
+
+
+@dataclass(frozen=True)
+class Renewal:
+    """This says what a refresh did with an entry of another torch or Triton."""
+
+    name: str
+    kernels: tuple[str, ...]
+    method: RenewalMethod
+    reason: str  # why it was not rebuilt
+    region: str | None = None  # of its successor, if that passed gates 1 and 2
 
 
 @dataclass(frozen=True)
@@ -339,6 +358,13 @@ class TargetResult:
     step: StepTiming | None = None  # only for a model that a command runs
     rewrites: tuple[Rewrite, ...] = ()
     matches: tuple[MatchSummary, ...] = ()
+    renewals: tuple[Renewal, ...] = ()
+
+    @property
+    def renewed(self) -> set[str]:
+        """Return the names of the earlier entries whose successors are in the patch."""
+        regions = {each.region for each in self.replacements}
+        return {each.name for each in self.renewals if each.region in regions}
 
     @property
     def is_command(self) -> bool:
@@ -357,6 +383,16 @@ class TargetResult:
 
 
 @dataclass(frozen=True)
+class FileChange:
+    """This is a file that a patch writes or removes, or a folder of such files."""
+
+    path: str  # a folder's ends in a slash
+    role: FileRole
+    is_removed: bool = False
+    count: int = 1
+
+
+@dataclass(frozen=True)
 class Result:
     targets: tuple[TargetResult, ...]
     environment: Environment | None = None  # None when no worker was started
@@ -366,6 +402,7 @@ class Result:
     retired: tuple[Retired, ...] = ()
     reproduce: str = ""
     engine_s: float = 0.0
+    files: tuple[FileChange, ...] = ()
     gates_version: int = GATES_VERSION
     schema: int = SCHEMA
 

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelopt.engine.core.measurements import Blocks, Timings
+from kernelopt.engine.core.measurements import Blocks, Capture, Timings
 from kernelopt.engine.core.types import CaseTiming, Verdict
 from kernelopt.engine.gates.verdicts import failed, inconclusive
 
@@ -82,6 +82,11 @@ def summarize(blocks: Blocks) -> CaseTiming:
         baseline_busy_ms=blocks.baseline_busy_ms,
         optimized_busy_ms=blocks.candidate_busy_ms,
     )
+
+
+def may_be_launch_bound(capture: Capture) -> bool:
+    """A faster call leaves the host a larger share, so half of gate 4's threshold is enough."""
+    return capture.host_ms >= LAUNCH_BOUND_SHARE / 2 * (capture.call_ms or math.inf)
 
 
 def is_launch_bound(timings: Timings) -> bool:

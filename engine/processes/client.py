@@ -11,6 +11,7 @@ import shutil
 import signal
 import socket
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +23,7 @@ from kernelopt.engine.core.errors import CouldNotRun
 from kernelopt.engine.core.protocol import Failure, Request
 from kernelopt.engine.core.redaction import redact
 from kernelopt.engine.processes import compiler_cache, sandbox
+from kernelopt.engine.processes.ahead import Ahead
 from kernelopt.engine.processes.gpu_lock import GpuLock
 from kernelopt.engine.processes.sandbox import data
 from kernelopt.engine.processes.workspace import Workspace
@@ -112,6 +114,7 @@ class Worker:
         self._setup: list[Request[Any]] = []
         self._restored = self._keeps_lock = False
         self._log = Path()
+        self._ahead: Ahead | None = None
         self._copies: Path | None = None  # holds the scratch copies that its commands run in
         self._debug_log: BinaryIO | None = None
         lock_file = workspace.host.gpu_lock
@@ -160,6 +163,11 @@ class Worker:
 
     def ask(self, request: Request[Reply], timeout_s: float | None = None) -> Reply:
         """Return the reply. `timeout_s` covers this request, and the workspace's clock all."""
+        if self._ahead and self._ahead.request == request and self.wait_until_idle():
+            reply, self._ahead = self._ahead.reply, None
+            return reply  # type: ignore[no-any-return]
+        if self._ahead:  # it has done other work than this, or failed
+            self.close()
         try:
             return self._ask(request, timeout_s)
         except WorkerFailed as failure:
@@ -167,6 +175,25 @@ class Worker:
             if not self.repair_cache(str(failure)):
                 raise
         return self._ask(request, timeout_s)
+
+    def ask_ahead(self, request: Request[Any], timeout_s: float | None = None) -> None:
+        """Set the worker to a request now. If the next `ask` is for it, that takes the reply."""
+        if self._ahead:
+            self.close()
+        self.start()
+        self._ahead = Ahead(request, lambda: self._ask(request, timeout_s))
+        self._ahead.start()
+
+    def wait_until_idle(self) -> bool:
+        """Wait for what was asked ahead, and tell whether its reply is there."""
+        if self._ahead:
+            self._ahead.wait(self._workspace.clock)
+        return bool(self._ahead and self._ahead.is_answered)
+
+    def take_over(self, other: "Worker") -> None:
+        """End this worker's process, and go on with that of an idle worker of the same role."""
+        self.close()
+        self.__dict__, other.__dict__ = other.__dict__, self.__dict__
 
     def repair_cache(self, error: str) -> bool:
         """Tell whether a damaged compiler cache explains `error`, and asking again may succeed."""
@@ -201,6 +228,9 @@ class Worker:
         self.close()
 
     def close(self) -> None:
+        if self._ahead and self._ahead is not threading.current_thread():
+            self._ahead.cancel()
+            self._ahead = None
         if self._process:
             self._process.kill()
         if self._copies:
@@ -281,6 +311,8 @@ class Worker:
         while not select.select([connection], [], [], POLL_S)[0]:
             clock.tick()
             _relay(self._debug_log)
+            if self._ahead and self._ahead.is_cancelled:
+                raise WorkerFailed(Failure("timeout", "its reply is no longer wanted"))
             if self._process is None or self._process.poll() is not None:
                 raise self._explain_crash()
             if clock.left_s <= 0:

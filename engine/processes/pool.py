@@ -27,6 +27,13 @@ class WorkerPool:
     compiler: Worker
     confirmer: Worker  # runs gates 3 and 4, and sees nothing of the search
     sanitizer: Sanitizer
+    spare: Worker  # a confirmer in waiting, for gate 4's second process
+
+    def start_gates(self) -> None:
+        """Start the gates' workers before the capture, where no search will hide their imports."""
+        if gpu_devices():
+            for member in (self.confirmer, self.spare, self.sanitizer):
+                member.start()
 
     def compile(
         self,
@@ -52,18 +59,19 @@ class WorkerPool:
 
 @contextlib.contextmanager
 def open_pool(workspace: Workspace, env: dict[str, str] | None = None) -> Iterator[WorkerPool]:
-    runner, compiler, confirmer = (
-        Worker(workspace, role, env) for role in ("run", "compile", "confirm")
+    runner, compiler, confirmer, spare = (
+        Worker(workspace, role, env) for role in ("run", "compile", "confirm", "confirm")
     )
     sanitizer = Sanitizer(workspace, env)
     with contextlib.ExitStack() as stack:
-        for member in (runner, compiler, confirmer, sanitizer):
+        # The runner ends first, since another worker may be waiting for its GPU lock.
+        for member in (spare, confirmer, sanitizer, compiler, runner):
             stack.callback(member.close)
         runner.start()
         # Many runs compile nothing, so an early start must save a GPU's time or use a spare core.
         if gpu_devices() or len(os.sched_getaffinity(0)) > BUSY_CORES:
             compiler.start()
-        yield WorkerPool(runner, compiler, confirmer, sanitizer)
+        yield WorkerPool(runner, compiler, confirmer, sanitizer, spare)
 
 
 def target_capability(environment: Environment) -> int:

@@ -34,6 +34,11 @@ class Sanitizer:
     def close(self) -> None:
         self._worker.close()
 
+    def confirm_ahead(self, request: Request[None]) -> None:
+        """Run a kernel while the rest of gate 2 does, for `confirm` to take the outcome."""
+        if self._tool and self._works:
+            self._worker.ask_ahead(request, TIMEOUT_S)
+
     def confirm(self, verdict: Verdict, request: Request[None]) -> Verdict:
         """Run a kernel that passed gate 2. Return its verdict with the finding, or a refusal."""
         if not self._tool or not self._works:

@@ -86,6 +86,7 @@ class Entry(Record):
     bodies: tuple[tuple[str, ...], ...] = ()
     # Those of the library call's operands and result whose first dimension is the last size.
     batched: tuple[int, ...] = ()
+    buffers: str = ""  # a hash of what it takes and gives, which finds it under another torch
 
     def __post_init__(self) -> None:
         if not self.file.removeprefix(f"{KERNELS}/").removesuffix(".py").isidentifier():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from kernelopt.engine.core.types import Environment, Result, TargetResult
-from kernelopt.engine.report import sections, summary
+from kernelopt.engine.report import review, sections, summary
 from kernelopt.engine.report.summary import OUTCOMES
 from kernelopt.engine.report.text import escape, fence, sanitize, shorten
 
@@ -66,6 +66,8 @@ def _build_parts(result: Result, patch_diff: str | None) -> Iterator[_Part]:
         yield _Part(_Rank.RUN, text)
     for note in result.notes[: sections.MAX_ROWS]:
         yield _Part(_Rank.RUN, sections.render_prose(note))
+    for section in (review.render_files, review.render_safety, review.render_undo):
+        yield _Part(_Rank.WIN, section(result))
     if len(targets) > 1:
         yield _Part(_Rank.WIN, _render_overview(targets))
     retired = [(each.name or each.file, each.target, each.reason) for each in result.retired]

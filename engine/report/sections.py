@@ -1,5 +1,6 @@
 """Each section of the Markdown report describes one target, and is empty if it has no facts."""
 
+import itertools
 from collections.abc import Sequence
 
 from kernelopt.engine.core.types import TargetResult
@@ -7,8 +8,10 @@ from kernelopt.engine.report.advice import advise
 from kernelopt.engine.report.figures import format_bytes, format_interval, format_ms
 from kernelopt.engine.report.summary import (
     OUTCOMES,
+    RENEWALS,
     TRY_REWRITES,
     describe_agents,
+    describe_renewals,
     describe_step,
     pluralize,
     suggest_compete,
@@ -127,11 +130,24 @@ def _render_replacements(target: TargetResult) -> str:
     is_model, rows = target.kind == "model", []
     for each in target.replacements:
         span = "{:,} to {:,}".format(*each.rows) if each.rows else "as recorded"
-        last = each.occurrences if is_model else span
-        rows.append((each.file, ", ".join(each.kernels), each.description, each.proposer, last))
+        what = each.file, ", ".join(each.kernels), each.description, each.proposer
+        rows.append((_join_lines(each.sources), *what, each.occurrences if is_model else span))
     kernels, last = ("Replaces", "Calls") if is_model else ("Kernel", "Rows")
-    header = ("File", kernels, "What and why", "Found by", last)
-    return render_table(header, rows, "What changed")
+    header = ("Your code", "File", kernels, "What and why", "Found by", last)
+    first = 0 if any(each.sources for each in target.replacements) else 1
+    return render_table(header[first:], [row[first:] for row in rows], "What changed")
+
+
+def _join_lines(sources: Sequence[str]) -> str:
+    """Return text such as "net.py:12, 14; layers.py:3"."""
+    files = itertools.groupby((each.rpartition(":") for each in sources), lambda parts: parts[0])
+    return "; ".join(f"{file}:{', '.join(it[2] for it in parts)}" for file, parts in files)
+
+
+def _render_renewals(target: TargetResult) -> str:
+    rows = [(it.name, RENEWALS[it.method], it.reason) for it in target.renewals if it.reason]
+    table = render_table(("Earlier replacement", "Was", "Why it was not rebuilt"), rows)
+    return f"{describe_renewals(target)}\n\n{table}".strip()
 
 
 def _render_rewrites(target: TargetResult) -> str:
@@ -221,7 +237,14 @@ def _name_baseline(target: TargetResult) -> str:
 
 
 # The sections under a target's heading, in order. A long report loses the last group first.
-RESULTS = (_render_times, _render_command, _render_rewrites, _render_advice, _render_matches)
+RESULTS = (
+    _render_renewals,
+    _render_times,
+    _render_command,
+    _render_rewrites,
+    _render_advice,
+    _render_matches,
+)
 EVIDENCE = (
     _render_chart,
     _render_peak_memory,

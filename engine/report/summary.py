@@ -3,7 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from kernelopt.engine.core.types import AgentsAccount, MatchSummary, Outcome, Result, TargetResult
+from kernelopt.engine.core.types import (
+    AgentsAccount,
+    MatchSummary,
+    Outcome,
+    RenewalMethod,
+    Result,
+    TargetResult,
+)
 from kernelopt.engine.report.advice import advise
 from kernelopt.engine.report.figures import format_interval, format_ms
 from kernelopt.engine.report.text import sanitize
@@ -32,6 +39,12 @@ OUTCOMES: dict[Outcome, str] = {
     "unmeasured": "not measured",
     "kept": "kept as is",
     "skipped": "skipped",
+}
+RENEWALS: dict[RenewalMethod, str] = {
+    "rebuilt": "rebuilt from the recipe",
+    "stored": "tried as stored",
+    "searched": "left to a search",
+    "dropped": "dropped",
 }
 _VERDICTS: dict[Outcome, str] = {
     "failed": "Could not run",
@@ -125,6 +138,15 @@ def describe_agents(account: AgentsAccount) -> str:
     return f"{account.model}, {work}, {pluralize(account.requests, 'request')}, {tokens}.{ending}"
 
 
+def describe_renewals(target: TargetResult) -> str:
+    """Say what a refresh did with the entries of another torch, and whether it had to search."""
+    counts = Counter(each.method for each in target.renewals)
+    parts = [f"{counts[method]} {words}" for method, words in RENEWALS.items() if counts[method]]
+    ending = "" if counts["searched"] else " Nothing was searched."
+    earlier = pluralize(len(target.renewals), "replacement")
+    return f"Of {earlier} for other versions: {', '.join(parts)}.{ending}" if parts else ""
+
+
 def suggest_compete(target: TargetResult) -> str:
     profile = target.profile
     if not profile or (profile.limit_competing or 0.0) < MIN_COMPETE_GAIN * profile.limit:
@@ -170,6 +192,10 @@ def _describe_target(target: TargetResult) -> list[str]:
         for case in target.cases
     ]
     details += filter(None, [describe_step(target), suggest_compiling(target)])
+    details += filter(None, [describe_renewals(target)])
+    details += [
+        f"{it.name} was {RENEWALS[it.method]}: {it.reason}" for it in target.renewals if it.reason
+    ]
     details += [f"{each.file}: {each.description}" for each in target.replacements]
     details += [f"replaced {r.library_call}" for r in target.replacements if r.library_call]
     details += map(_describe_match, target.matches)

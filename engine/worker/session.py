@@ -57,8 +57,8 @@ class Session:
         match request:
             case protocol.Describe():
                 return device.environment()
-            case protocol.CaptureModel(root, target, rewrites):
-                return self._capture(Path(root), target, rewrites)
+            case protocol.CaptureModel(root, target, rewrites, is_brief):
+                return self._capture(Path(root), target, rewrites, is_brief)
             case protocol.ScreenMatch(match, form):
                 return self._matches.screen(match, form)
             case protocol.ExamineMatch(match, form, seed):
@@ -105,7 +105,9 @@ class Session:
                 return footprint.measure(paths)
         return self._kernels.handle(request)
 
-    def _capture(self, root: Path, target: Target, rewrites: Sequence[dict[str, Any]]) -> Capture:
+    def _capture(
+        self, root: Path, target: Target, rewrites: Sequence[dict[str, Any]], is_brief: bool
+    ) -> Capture:
         os.environ["KERNELOPT_DISABLE"] = "1"  # errors must not compound over pull requests
         taps, graph_tap = Taps(), GraphTap(rewrites)
         try:
@@ -116,7 +118,9 @@ class Session:
         with contextlib.nullcontext() if rewrites else loaded.proving():
             self._captured = CapturedModel(loaded, taps, self._folder)
         capture = self._captured.capture()
-        capture = costs.add_capture_costs(loaded, capture) if device.has_gpu() else capture
+        if device.has_gpu():
+            capture = capture if is_brief else costs.add_capture_costs(loaded, capture)
+            capture = costs.add_arithmetic_rate(loaded, capture)
         self._matches = ModelMatches(loaded, graph_tap)
         return capture if capture.too_large else replace(capture, matches=self._matches.describe())
 

@@ -20,6 +20,7 @@ def test_a_refresh_makes_it_current_and_a_later_run_keeps_it(tmp_path):
     code, found = kernelopt("check", "--repo", repo.path, "--refresh", "--out", tmp_path / "again")
 
     assert (code, found["refresh"]["targets"][0]["outcome"]) == (1, "improved"), found
+    assert {each["method"] for each in found["refresh"]["targets"][0]["renewals"]} == {"rebuilt"}
     repo.git("apply", tmp_path / "again" / "patch.diff")
     [file] = repo.path.glob("kernelopt_replacements/targets/*.json")
     assert '"2.0.0"' not in file.read_text()

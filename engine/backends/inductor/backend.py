@@ -11,6 +11,7 @@ from kernelopt.engine.backends.inductor.capturing import capture_model, capture_
 from kernelopt.engine.backends.inductor.existing import ExistingReplacements
 from kernelopt.engine.backends.inductor.proposers import LIBRARY_PROPOSERS, PROPOSERS, reschedule
 from kernelopt.engine.backends.inductor.prune import FolderPruner
+from kernelopt.engine.backends.inductor.renewal import Renewer
 from kernelopt.engine.backends.inductor.site import (
     RegionProposer,
     RegionSite,
@@ -23,9 +24,10 @@ from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, count_scratch_bytes
 from kernelopt.engine.core.types import Profile, RegionSummary, Replacement, TargetResult
-from kernelopt.engine.gates.performance import LAUNCH_BOUND_SHARE
+from kernelopt.engine.gates.performance import may_be_launch_bound
 from kernelopt.engine.processes.pool import open_pool
 from kernelopt.engine.replacements import folders
+from kernelopt.engine.replacements.manifest import Entry, Record
 from kernelopt.engine.search import budget, roofline
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Trial
@@ -53,9 +55,11 @@ class InductorBackend(Backend[RegionSite, Candidate]):
             if self.checkout.read(self.target.path) is None:
                 raise BadInput(f"{self.target.path} does not exist")
             self.pool = self.workers.enter_context(open_pool(self.workspace))
+            if is_refresh := self.pruner.is_refreshing(self.target):
+                self.pool.start_gates()
             self.workspace.clock.say(f"compiling and profiling {self.target.name}")
             started_s = self.workspace.clock.elapsed_s
-            self._profiled = capture_model(self.pool.runner, self.checkout, self.target)
+            self._profiled = capture_model(self.pool.runner, self.checkout, self.target, is_refresh)
             self._capture_s = self.workspace.clock.elapsed_s - started_s
         return self._profiled
 
@@ -67,22 +71,46 @@ class InductorBackend(Backend[RegionSite, Candidate]):
 
     def capture(self) -> Sequence[RegionSite]:
         capture = self.profile()
-        if self.settings.library_calls == "compete":
+        outdated, competes = self.find_outdated(capture), self.settings.library_calls == "compete"
+        entries = [record for record in outdated if isinstance(record, Entry)]
+        if competes or any(entry.library for entry in entries):
             capture = capture.with_library_regions()
         self._capture, growth = capture, self.settings.max_memory_growth
         self.sites = {each.id: RegionSite(each, capture, growth) for each in capture.regions}
         self.open_search(self.pool, capture.environment)
+        self._renewer = Renewer(self.evaluator, capture)
         if capture.too_large:
             raise Stop("unmeasured", "no-gpu", f"there is no GPU, and {capture.too_large}")
-        sites = [*self.sites.values()]
+        sites = [site for site in self.sites.values() if competes or not site.region.library]
         places = self.pruner.places
         self._existing = ExistingReplacements(self.checkout, self.target, capture, sites, places)
         had = {it.name for it in folders.rewrites_in(self.baseline, patch.folder_of(capture))}
         rewritten = sum(match.applied in had for match in capture.matches)
         self.pruner.survey(self.target, capture, self._existing.count + rewritten)
-        require_headroom(capture, sites, self.settings.min_speedup)
+        if outdated and self.sites:
+            self._renew(entries)
+        else:
+            require_headroom(capture, sites, self.settings.min_speedup)
         self._existing.measure(self.evaluator)
         return self._existing.open_sites()
+
+    def find_outdated(self, capture: Capture) -> list[Record]:
+        """Return the records of other versions that a refresh is to renew, with no search."""
+        if not self.pruner.is_refreshing(self.target):
+            return []
+        here, checkout = capture.environment, self.baseline
+        records = folders.records_in(checkout, patch.folder_of(capture))
+        ours = (it for it in records if folders.belongs_to(checkout, it, self.target, here))
+        return [record for record in ours if not record.is_for_versions(here)]
+
+    def _renew(self, outdated: Sequence[Entry]) -> None:
+        """Rebuild the entries, and leave to the rules and the agents only what that loses."""
+        renewer, folder = self._renewer, patch.folder_of(self._capture)
+        renewer.rebuild(self.checkout, folder, outdated, [*self.sites.values()])
+        renewer.prove(self.stage)
+        self._existing.add_renewed(renewer.winners, renewer.needs_search)
+        if not self._existing.open_sites():
+            self.settings = replace(self.settings, llm=None)
 
     def proposers(self, site: RegionSite) -> Sequence[RegionProposer]:
         if self.settings.schedule:
@@ -102,8 +130,7 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         needed_s += CONFIRM_CALLS * roofline.whole_ms(capture) / 1e3
         if self.target.commands:  # it runs again, up to the model's call
             needed_s += self._capture_s - capture.compile_s
-        # A faster call leaves the host a larger share, so half of gate 4's threshold is enough.
-        if capture.host_ms >= LAUNCH_BOUND_SHARE / 2 * (capture.call_ms or math.inf):
+        if may_be_launch_bound(capture):
             needed_s += SECOND_PROCESS_SHARE * needed_s
         if self.is_rehearsed and capture.environment.gpu:
             needed_s += 2 * self._capture_s
@@ -124,6 +151,8 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         return roofline.speedup_from(capture, saved_ms) if capture.environment.gpu else None
 
     def stage(self, winners: Sequence[RegionWinner]) -> staged.StagedModel:
+        if loading := self._renewer.get_staged(winners):
+            return loading
         return staged.stage(self.evaluator, self.checkout, self._capture, winners, self.baseline)
 
     def list_for_rehearsal(self, winners: Sequence[RegionWinner]) -> Sequence[str]:
@@ -139,6 +168,7 @@ class InductorBackend(Backend[RegionSite, Candidate]):
             regions=tuple(_summarize(site, tried[site.id]) for site in shown),
             inputs=capture.inputs,
             profile=_profile(capture),
+            renewals=tuple(self._renewer.summarize()),
         )
 
     @staticmethod
@@ -160,6 +190,7 @@ class InductorBackend(Backend[RegionSite, Candidate]):
             by_algebra=candidate.plan.scheme == "algebra",
             recipe=candidate.recipe,
             name=patch.entry_name(winner),
+            sources=region.sources,
         )
 
 

@@ -10,9 +10,11 @@ from kernelopt.engine.replacements import folders
 from kernelopt.engine.store.checkout import Checkout
 
 
-def capture_model(runner: Worker, checkout: Checkout, target: Target) -> Capture:
+def capture_model(
+    runner: Worker, checkout: Checkout, target: Target, is_brief: bool = False
+) -> Capture:
     """Return the capture. Only the first one shows which folder is the model's."""
-    capture = runner.set_up(CaptureModel(str(checkout.root), target))
+    capture = runner.set_up(CaptureModel(str(checkout.root), target, is_brief=is_brief))
     return capture_rewritten(runner, checkout, target, capture)
 
 

@@ -1,6 +1,6 @@
 """The replacements that a target has already, which its search must beat to displace them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import PurePosixPath
 
@@ -45,6 +45,13 @@ class ExistingReplacements:
                 self._ours |= dict.fromkeys(map(first.with_region, regions), candidate)
             else:
                 self._others_calls.update(*(region.calls for region in regions))
+
+    def add_renewed(
+        self, winners: Sequence[RegionWinner], needs_search: Callable[[RegionSite], bool]
+    ) -> None:
+        """Take in what a refresh has renewed, and leave open only the sites that it could not."""
+        self._revived += winners
+        self._sites = [*filter(needs_search, self._sites)]
 
     def open_sites(self) -> list[RegionSite]:
         """Return the sites to tune, without what another target, GPU or mode has replaced."""

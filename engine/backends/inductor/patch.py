@@ -6,6 +6,7 @@ from dataclasses import replace
 from fractions import Fraction
 from pathlib import PurePosixPath
 
+from kernelopt.engine.backends.inductor.counterparts import digest_buffers
 from kernelopt.engine.backends.inductor.site import RegionWinner
 from kernelopt.engine.core import codec, library_calls
 from kernelopt.engine.core.measurements import Capture
@@ -85,6 +86,7 @@ def _entry(winner: RegionWinner, target: Target, capture: Capture) -> Entry:
         launches=len(region.kernels),
         sizes=tuple((min(seen), max(seen)) for seen in sizes),
         family=region.family,
+        buffers=digest_buffers(region),
         left_alone=tuple(sorted({other.guard for other in kin} - {region.guard})),
         plan=stored.launches,
         library=call,

@@ -111,7 +111,8 @@ class FolderPruner:
             checkout = checkout.patched(folders.set_records(checkout, folder, kept))
             if not folders.records_in(checkout, folder):
                 checkout = checkout.patched(folders.remove_folder(checkout, folder))
-        return checkout, tuple(retired)
+        renewed = {(result.name, name) for result in results for name in result.renewed}
+        return checkout, tuple(it for it in retired if (it.target, it.name) not in renewed)
 
     def _without_orphans(
         self, checkout: Checkout, folder: PurePosixPath

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from kernelopt.engine.backends.inductor.site import RegionWinner
 from kernelopt.engine.core.measurements import Capture, Timings
 from kernelopt.engine.core.protocol import ExamineModel, LoadPatched, SwapPatch
 from kernelopt.engine.core.types import CaseTiming, Verdict
-from kernelopt.engine.gates import model
+from kernelopt.engine.gates import model, performance
 from kernelopt.engine.processes.pool import fresh_seed
 from kernelopt.engine.replacements.folders import records_in, rewrites_in
 from kernelopt.engine.search.confirm import time_model
@@ -33,6 +34,20 @@ class StagedModel(Staged):
         super().__init__(evaluator, [*files.values()], checkout)
         self.files, self.request = files, request
 
+    def load_ahead(self) -> None:
+        """Compile the model for gates 3 and 4 now, twice if gate 4 may want a second process."""
+        self.request, pool = replace(self.request, with_second_baseline=True), self._context.pool
+        self._worker.ask_ahead(self.request)
+        if any(performance.may_be_launch_bound(site.capture) for site, _ in self.files.values()):
+            pool.spare.ask_ahead(self.request)
+
+    def restart(self) -> None:
+        if self._context.pool.spare.wait_until_idle():
+            self._worker.take_over(self._context.pool.spare)
+        else:
+            self._worker.close()
+        self.load()
+
     def load(self, *, swap: bool = False) -> None:
         self._context.pool.end_search()
         request = SwapPatch(self.request.folder) if swap else self.request
@@ -43,6 +58,7 @@ class StagedModel(Staged):
         return model.judge_patched(self._launches, self.files, self.examinations[-1])
 
     def time(self) -> Timings:
+        self._context.pool.spare.wait_until_idle()  # nothing else may run while the call is timed
         return time_model(self._worker)
 
     def peak_bytes(self, cases: Sequence[CaseTiming]) -> int:

@@ -1,5 +1,6 @@
 """Compiles a model as its user would, and keeps its regions ready to be replayed."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,11 +12,14 @@ import torch
 
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import LaunchPlan, Region
+from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.inductor import between, origins, regenerate, replay, tap
 from kernelopt.engine.worker.inductor.trace import Trace
 from kernelopt.engine.worker.measure.inputs.storage import DRAWN_TYPES
 from kernelopt.engine.worker.model.workload import Workload
 from kernelopt.engine.worker.system import device
+
+ROOM_FOR_COPIES = 16  # in peaks of one call: for gate 2, the sanitizer and two confirmers
 
 
 class CapturedModel:
@@ -65,7 +69,17 @@ class CapturedModel:
             uses_cpp_wrapper=self._taps.uses_cpp_wrapper,
             library_regions=tuple(region for region in found if region.library),
             peak_bytes=self._peak_bytes,
+            may_share_gpu=device.has_gpu() and self._may_share_gpu(),
         )
+
+    def _may_share_gpu(self) -> bool:
+        """It must fit many times, and no process may time its baseline's choices on a busy GPU."""
+        config, options = compat.get_inductor_config(), self._workload.options
+        is_cached = options.get("autotune_local_cache", config.autotune_local_cache)
+        is_off = options.get("force_disable_caches", config.force_disable_caches)
+        free = torch.cuda.mem_get_info()[0] if torch.cuda.is_initialized() else math.inf
+        has_room = ROOM_FOR_COPIES * self._peak_bytes < free
+        return bool(has_room and is_cached and not (is_off or torch.backends.cudnn.benchmark))
 
     def _with_sources(self, region: Region) -> Region:
         traces = (self._trace.stack_traces[call] for call in sorted(region.calls))

@@ -49,7 +49,7 @@ class PatchedModel:
         previous = request.previous_folder
         self._previous = _load_folder(Path(previous)) if previous else None
         self._calls_by_arm: dict[str, tuple[str, ...]] = {}
-        for arm in ("baseline", "candidate"):
+        for arm in ("baseline", *["second baseline"] * request.with_second_baseline, "candidate"):
             self.add_arm(arm)
 
     def add_arm(self, arm: str, options: dict[str, Any] | None = None) -> None:

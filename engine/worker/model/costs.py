@@ -46,15 +46,18 @@ def add_costs(pair: ModelPair, blocks: Blocks) -> Blocks:
     )
 
 
+def add_arithmetic_rate(workload: Workload, capture: Capture) -> Capture:
+    if not capture.library_regions:  # only a library call's roofline depends on arithmetic
+        return capture
+    rate = _try_measuring(workload, device.operations_per_byte)
+    return replace(capture, environment=replace(capture.environment, operations_per_byte=rate))
+
+
 def add_capture_costs(workload: Workload, capture: Capture) -> Capture:
     """Add the times that show if a model is launch-bound, in case it never reaches gate 4."""
     if capture.call_ms and workload.compiled is not None:  # a compiled module's bool() raises
         busy_ms = _busy_ms(functools.partial(workload.call_all, workload.compiled), capture.call_ms)
         capture = replace(capture, busy_ms=busy_ms)
-    if capture.library_regions:  # only a library call's roofline depends on arithmetic
-        rate = _try_measuring(workload, device.operations_per_byte)
-        environment = replace(capture.environment, operations_per_byte=rate)
-        capture = replace(capture, environment=environment)
     eager = functools.partial(workload.call_all, workload.eager)
     return replace(capture, eager_ms=_try_measuring(workload, lambda: _wall_ms(eager)))
 
