@@ -24,7 +24,7 @@ from kernelopt.engine.model_pipeline import ModelPipeline
 from kernelopt.engine.pipeline import Optimized, Pipeline
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
-from kernelopt.engine.replacements import changes
+from kernelopt.engine.replacements import changes, reach
 from kernelopt.engine.search import budget
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Finished, Journal
@@ -110,6 +110,7 @@ def _run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> 
             *pruner.notes(),
             *pruned.notes,
             *changes.list_notes(checkout),
+            *reach.list_notes(job.targets, checkout),
             *map(SAVED_MEANWHILE.format, checkout.changed_on_disk()),
         ),
         retired=(*pruned.retired, *retired),

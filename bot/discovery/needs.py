@@ -38,7 +38,10 @@ def find_needs(
     data = {path for path in files if not ignored.isdisjoint([path, *list_ancestors(path)])}
     folders = {_choose_folder(path, ignored) for path in data}
     outermost = (folder for folder in folders if folders.isdisjoint(list_ancestors(folder)))
-    tracked, new = _list_files(repo, "--cached"), _list_files(repo, "--others")
+    tracked, new = (
+        _list_files(repo, "--cached"),
+        _list_files(repo, "--others", "--exclude-standard"),
+    )
     kept = (files - data) & (tracked | new)  # but not those of a submodule
     needs = Needs(data=tuple(sorted(outermost)), uncommitted=tuple(sorted(kept - tracked)))
     if not (head := repo.find("HEAD")):

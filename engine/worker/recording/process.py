@@ -77,6 +77,8 @@ class CommandProcess:
             return None
         tail = self.read_tail()
         tail += f"\n{INSTALL_HELION}" if "No module named 'helion'" in tail else ""
+        if "ModuleNotFoundError" in tail:
+            tail += f"\nIt ran under {sys.executable}; --python names another interpreter."
         return f"`{self._command}` ended with exit status {status}\n{tail}".strip()
 
     def read_tail(self) -> str:

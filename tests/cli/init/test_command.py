@@ -67,3 +67,10 @@ def test_nothing_is_written_for_a_command_that_cannot_be_searched(tmp_path, comm
     repo = LocalRepo(tmp_path / "repo")
     assert main(["init", "--repo", str(repo.path), "--", command]) == 2
     assert not (repo.path / ".github").exists()
+
+
+def test_a_program_of_an_environment_brings_its_interpreter(tmp_path, capsys):
+    repo = LocalRepo(tmp_path / "repo")
+    repo.write({".venv/pyvenv.cfg": ""})
+    assert main(["init", "--repo", str(repo.path), "--", f"{repo.path}/.venv/bin/torchrun"]) == 2
+    assert f"{repo.path}/.venv/bin/python" in capsys.readouterr().err

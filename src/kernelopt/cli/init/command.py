@@ -30,8 +30,8 @@ _KINDS = {"model": "model", "triton": "Triton kernel", "helion": "Helion kernel"
 def set_up(repo: Repository, args: argparse.Namespace) -> tuple[list[str], Runner]:
     """Return the user's next steps, and what a runner needs. If it cannot run, write nothing."""
     root, words = repo.path, list(args.command)
-    if re.fullmatch(r"\S*/python[\d.]*", words[0]):  # the config names no interpreter
-        args.python, words[0] = args.python or words[0], "python"
+    if found := _split_interpreter(words[0]):  # the config names no interpreter
+        args.python, words[0] = args.python or found[0], found[1]
     line = _make_portable(words, root)
     host, settings = flags.read_host(args, root), config.load(root).settings
     tried = try_command(
@@ -61,6 +61,16 @@ def set_up(repo: Repository, args: argparse.Namespace) -> tuple[list[str], Runne
     return steps, Runner(None if host.image else host.python, host.data, tuple(unshown))
 
 
+def _split_interpreter(program: str) -> tuple[str, str] | None:
+    """For a path such as `.venv/bin/torchrun`, return its interpreter and the program's name."""
+    if re.fullmatch(r"\S*/python[\d.]*", program):
+        return program, "python"
+    found = re.fullmatch(r"(\S*/)bin/([\w.-]+)", program)
+    if found and any(Path(found[1], marker).exists() for marker in ("pyvenv.cfg", "conda-meta")):
+        return f"{found[1]}bin/python", found[2]
+    return None
+
+
 def _make_portable(words: Sequence[str], root: Path) -> str:
     """Return the shell line that does the same from the root of any checkout."""
     here = Path.cwd() if Path.cwd().is_relative_to(root) else root
@@ -82,7 +92,7 @@ def _describe(target: Target) -> str:
         facts += [f"{key}={value}" for key, value in target.compile.items()]
     note = f"\n    It cannot be searched: {target.skip_reason}" if target.skip_reason else ""
     if target.compile_hint:
-        note = f"\n    It is not compiled. To get replacements, {target.compile_hint}."
+        note += f"\n    It is not compiled. To get replacements, {target.compile_hint}."
     return f"{target.name} ({', '.join(facts)}){note}"
 
 
