@@ -5,6 +5,7 @@ Each layer imports only those above it in this list:
 - `ir` holds stores of values over loop axes, with no blocks or masks.
 - `parse_triton` turns one of Inductor's kernels into the IR.
 - `passes` fuses kernels and changes what is computed where.
+- `tidy` makes kernels fit to be read: short, captioned, and with their sizes as constants.
 - `emit` writes Triton and builds launch plans.
 - `schedules` and `library` hold the rules, for Inductor's kernels and for library calls.
 

@@ -19,7 +19,11 @@ from kernelopt.engine.core.types import Recipe
 # The compiler options that a proposer or an agent may choose for a launch.
 FREE_OPTIONS = ("num_warps", "num_stages", "maxnreg")
 
-Constant = int | float | bool | str | tuple[int | bool, ...] | None
+# This starts the name of each kernel that was written for one plan, as no template's does.
+KERNEL_PREFIX = "kernelopt_"
+
+Numbers = tuple[int | bool, ...]
+Constant = int | float | bool | str | tuple[int | bool | Numbers, ...] | None
 
 
 @dataclass(frozen=True)
@@ -151,6 +155,15 @@ class LaunchPlan:
 
     KEY_FIELDS = "source steps scratch library scheme"
 
+    @cached_property
+    def code(self) -> str:
+        """Return a key that is shared by the plans that differ only in their blocks and warps."""
+        fixed = [
+            {name: value for name, value in step.constants.items() if name not in step.tunable}
+            for step in self.steps
+        ]
+        return codec.digest([self.source, fixed])
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -263,11 +276,13 @@ _IMPORTS = {
 }
 
 
-def make_module(functions: Iterable[str]) -> str:
-    """Return a plan's source: these jit functions, under the imports that they need."""
+def make_module(functions: Iterable[str], about: str = "") -> str:
+    """Return a plan's source: a docstring, and these jit functions under the imports they need."""
     body = "\n\n".join(functions)
     imports = [line for pattern, line in _IMPORTS.items() if re.search(pattern, body)]
-    return "\n".join(["import triton", "import triton.language as tl", *imports, "", "", body])
+    head = ["import triton", "import triton.language as tl", *imports, "", "", body]
+    docstring = about.replace("\\", "/").replace('"', "'")
+    return "\n".join([f'"""{docstring}"""', "", *head] if about else head)
 
 
 _OPERATORS: dict[type[ast.operator], Callable[[int, int], int]] = {

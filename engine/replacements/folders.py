@@ -5,6 +5,7 @@ import re
 import symtable
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from kernelopt.engine.core.errors import BadInput
@@ -12,6 +13,8 @@ from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, Region
 from kernelopt.engine.core.types import Environment, Recipe, Target
+from kernelopt.engine.gates import allowlist
+from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.replacements import (
     activation,
     format_1,
@@ -184,6 +187,23 @@ def activate(checkout: Checkout, module: str) -> Checkout:
     for path in sorted({module, *find_activators(checkout, folder)}):
         checkout = checkout.patched(activation.activate(checkout, path))
     return checkout
+
+
+def move_kernels(
+    checkout: Checkout, folder: PurePosixPath, entry: Entry
+) -> tuple[Entry, dict[str, bytes]]:
+    """Return an entry of format 1 with its code in `kernels/`, and those files. Others stay.
+
+    Only a target's own follow-up may do this. If two moved one file, git could see two renames.
+    """
+    if entry.file.startswith(f"{KERNELS}/"):
+        return entry, {}
+    with ignoring(f"moving the kernels of {entry.name}", Refusal):
+        if plan := kernels.read_plan(entry, _reader(checkout, folder)):
+            allowlist.check_generated(allowlist.parse(plan.source))  # or a person has added to it
+            stored = kernels.store(plan)
+            return replace(entry, file=stored.file), stored.files
+    return entry, {}
 
 
 def remove_folder(checkout: Checkout, folder: PurePosixPath) -> Patch:

@@ -17,7 +17,8 @@ def rebuild_all(net, regions):
     gpu = replace(net.capture.environment, gpu="made up", bandwidth_gbs=4000.0)
     capture, rules = replace(net.capture, environment=gpu, time_ms=20.0), set()
     for region in (replace(each, time_ms=10.0) for each in regions):
-        again = replace(region.baseline, source=f"{region.baseline.source}# regenerated\n")
+        helper = "@triton.jit\ndef regenerated():\n    pass\n"
+        again = replace(region.baseline, source=region.baseline.source + helper)
         stopwatch = Stopwatch(net.evaluator.context, capture, lambda _: 9.5)
         stopwatch.ask_once = lambda *_, reply={region.id: again}, **__: reply
         tuner = Tuner(RegionSite(region, capture), stopwatch, 600)

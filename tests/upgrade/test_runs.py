@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import shutil
 from pathlib import Path, PurePosixPath
 
@@ -44,6 +45,16 @@ def trials(journal, stage):
     return [line["trial"] for line in lines if line.get("trial", {}).get("stage") == stage]
 
 
+def repeats_none(journal, screened):
+    """Whether the earlier screenings are still there, and no candidate was screened twice."""
+    now = trials(journal, "screen")
+    return now[: len(screened)] == screened and len({it["candidate"] for it in now}) == len(now)
+
+
+def find_config(trial):
+    return re.findall(r"(?:BLOCK|num_warps)=\d+", trial["description"])
+
+
 @pytest.fixture
 def project(tmp_path):
     root = shutil.copytree(RELEASED / "project", tmp_path / "project")
@@ -66,13 +77,16 @@ def test_a_journal_keeps_its_screenings_and_none_of_the_older_gates_verdicts(jou
     assert (loaded.damaged_lines, loaded.finished) == ([], {})
 
 
-def test_a_half_finished_run_repeats_no_screening_and_is_gated_again(project, tmp_path):
+def test_a_half_finished_run_keeps_its_trials_and_gates_the_code_that_ships(project, tmp_path):
+    """Its rules write other text now, which no trial of the old text may answer for."""
     run = RunDirectory(shutil.copytree(RELEASED / "half-finished-run", tmp_path / "run"))
     screened, [gated] = trials(run.journal, "screen"), trials(run.journal, "gates")
     code, result = kernelopt("optimize", "--resume", run.path, "--root", project)
     assert (code, result["targets"][0]["outcome"]) == (0, "improved")
-    assert trials(run.journal, "screen") == screened
-    assert [each["candidate"] for each in trials(run.journal, "gates")] == [gated["candidate"]] * 2
+    assert repeats_none(run.journal, screened)
+    old, new = trials(run.journal, "gates")
+    assert old == gated and find_config(new) == find_config(old)
+    assert new["candidate"] in [each["candidate"] for each in trials(run.journal, "screen")]
     assert not run.read_result().needs_regating
 
 

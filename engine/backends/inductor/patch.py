@@ -32,8 +32,7 @@ def entry_name(winner: RegionWinner) -> str:
     if region.library:
         operations = library_calls.get_name(region.library)
     else:
-        kernel = winner.candidate.plan.steps[-1].kernel
-        operations = kernel.removeprefix("kernelopt_fused_").rpartition("_")[0].strip("_")
+        operations = PurePosixPath(stored.file).stem.rpartition("_")[0]
     return f"{operations[:40]}_{codec.digest([region.id, stored.file, stored.launches])[:8]}"
 
 
@@ -55,6 +54,10 @@ def build(
         or not any(taken & region.calls for region in folders.regions_served(record, capture))
     ]
     after, files = folders.activate(checkout, capture.module_path), dict[str, bytes]()
+    for at, record in enumerate(records):
+        if isinstance(record, Entry) and record.target.name == target.name:
+            records[at], moved = folders.move_kernels(checkout, folder, record)
+            files |= moved
     records += [replace(it, sources=(*map(after.follow_line, it.sources),)) for it in rewrites]
     for winner in winners:
         sources = tuple(map(after.follow_line, winner.site.region.sources))

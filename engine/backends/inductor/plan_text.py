@@ -6,9 +6,12 @@ import re
 from collections.abc import Mapping
 
 from kernelopt.engine.agents import code as python
+from kernelopt.engine.codegen.tidy import drafts, make_title, summarize
 from kernelopt.engine.core.plan import (
     FREE_OPTIONS,
+    KERNEL_PREFIX,
     Argument,
+    Constant,
     LaunchPlan,
     Region,
     Scratch,
@@ -43,7 +46,8 @@ def render(region: Region, plan: LaunchPlan) -> str:
 def read(region: Region, code: str) -> LaunchPlan:
     """Return the plan, or raise `Refusal`. Gate 1 judges all but `launch` and the usual imports."""
     code = python.normalize_newlines(code)
-    allowlist.check_no_waiting(tree := python.parse(code))
+    allowlist.check_no_waiting(python.parse(code))
+    tree = ast.parse(code := drafts.repair(code))
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     if (launch := functions.pop("launch", None)) is None:
         raise Refusal("contract", "there is no `def launch(…)`")
@@ -60,7 +64,8 @@ def read(region: Region, code: str) -> LaunchPlan:
     if reader.names:
         calls = rf"(?<![\w.])({'|'.join(reader.names)})(?=\s*\()"
         source = re.sub(calls, lambda name: reader.names[name[1]], source)
-    return LaunchPlan(make_module([f"{source}\n"]), tuple(reader.steps), tuple(reader.scratch))
+    source = make_module([f"{source}\n"], summarize(region.baseline))
+    return LaunchPlan(source, tuple(reader.steps), tuple(reader.scratch))
 
 
 class _Reader:
@@ -120,11 +125,13 @@ class _Reader:
         constants = {key: value for key, value in passed if not isinstance(value, Argument)}
         assert isinstance(call.func, ast.Subscript)
         grid = self._grid(call.func.slice, constants)
-        stem = self._region.baseline.steps[-1].kernel.rpartition("_")[0]
+        stem = KERNEL_PREFIX + make_title(self._region.baseline.steps[-1].kernel)
         kernel = self.names.setdefault(name, f"{stem}_{len(self.names)}")
         self.steps.append(Step(kernel, arguments, constants, grid, options))
 
-    def _value(self, parameter: ast.arg, node: ast.expr) -> Argument | python.Literal:
+    def _value(self, parameter: ast.arg, node: ast.expr) -> Argument | Constant:
+        if isinstance(node, ast.Tuple) and parameter.annotation:
+            return tuple(map(self._number, node.elts))
         if isinstance(node, ast.Name) and (pointer := self._pointers.get(node.id)):
             return Argument(parameter.arg, pointer.type, pointer.value, pointer.divisible)
         with contextlib.suppress(ValueError):  # it is no literal, so it must be a size

@@ -78,8 +78,8 @@ class RegionSite(Site[Candidate]):
         return codec.digest([[binary.digest for binary in built], steps, candidate.plan.scratch])
 
     def group_of(self, candidate: Candidate) -> object:
-        # Gate 2 mostly refuses a source. Around a library call, each config has its own source.
-        return candidate.method if self.region.library else candidate.plan.source
+        # Gate 2 mostly refuses some code. Around a library call, each config has its own code.
+        return candidate.method if self.region.library else candidate.plan.code
 
     def smaller(self, candidate: Candidate) -> list[Self]:
         plan = candidate.plan

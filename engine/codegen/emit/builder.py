@@ -1,5 +1,6 @@
 """Collects kernels, their launches and their scratch buffers into a launch plan."""
 
+import functools
 import itertools
 import math
 import re
@@ -11,7 +12,16 @@ from kernelopt.engine.codegen.emit.kernel import COMBINERS, Emitter
 from kernelopt.engine.codegen.ir import Dim, Layout, Stage, Tiling, Unsupported
 from kernelopt.engine.codegen.ir.values import Gather
 from kernelopt.engine.codegen.passes.dynamic_sizes import SAMPLES, find_batch
-from kernelopt.engine.core.plan import Argument, LaunchPlan, Region, Scratch, Step, make_module
+from kernelopt.engine.codegen.tidy import Caption, caption_stage, make_title, summarize, tidy
+from kernelopt.engine.core.plan import (
+    KERNEL_PREFIX,
+    Argument,
+    LaunchPlan,
+    Region,
+    Scratch,
+    Step,
+    make_module,
+)
 from kernelopt.engine.gates.static import pointer_argument
 
 WARP_SIZE = 32
@@ -30,6 +40,7 @@ class PlanBuilder:
         self._scratch: list[Scratch] = []
         self._steps: list[Step] = []
         self._kernels: list[str] = []
+        self._captions: dict[int, Caption] = {}  # by step
         self.helpers: dict[str, None] = {}  # the source of the jit functions that kernels call
         self._tilings: dict[int, tuple[Tiling, dict[Dim, str]]] = {}  # by step
 
@@ -58,13 +69,15 @@ class PlanBuilder:
         pointers = sorted(kernel.pointers.items(), key=lambda p: (p[1][0], len(p[1]), p[1]))
         arguments, grid = [self.make_argument(name, to) for to, name in pointers], kernel.programs
         self._tilings[len(self._steps)] = tiling, kernel.blocks
-        title = self._region.baseline.steps[-1].kernel.rpartition("_")[0]
-        blocks = dict.fromkeys(kernel.blocks.values())
-        self.add_kernel(title, kernel.body, arguments, blocks, [grid])
+        constants = {**dict.fromkeys(kernel.blocks.values()), **kernel.tables}
+        baseline = self._region.baseline
+        title = make_title(baseline.steps[-1].kernel)
+        caption = caption_stage(stage, kernel.pointers, title, summarize(baseline))
+        self.add_kernel(caption, kernel.body, arguments, constants, [grid])
 
     def add_kernel(
         self,
-        title: str,
+        caption: Caption,
         body: str,
         arguments: Sequence[Argument],
         constants: Mapping[str, Any],
@@ -74,7 +87,8 @@ class PlanBuilder:
         **flags: bool,
     ) -> None:
         """Add a launch of a kernel that is already written. `flags` are for the compiler."""
-        name = f"{title}_{len(self._steps)}"
+        name = f"{KERNEL_PREFIX}{len(self._steps)}"
+        self._captions[len(self._steps)] = caption
         if self._batch and re.search(rf"\b{SAMPLES}\b", body):
             arguments = [*arguments, self._batch.argument]
         parameters = [*(a.name for a in arguments), *(f"{c}: tl.constexpr" for c in constants)]
@@ -101,17 +115,22 @@ class PlanBuilder:
 
     def build(self, config: BlockConfig | None = None) -> LaunchPlan:
         """Return the plan. A builder that has stages needs a config, and may build several."""
-        steps = list(self._steps)
+        steps = list(self._plan.steps)
         for number, (tiling, blocks) in self._tilings.items():
             assert config
             steps[number] = _configure(steps[number], tiling, blocks, config)
+        return replace(self._plan, steps=tuple(steps))
+
+    @functools.cached_property
+    def _plan(self) -> LaunchPlan:
         combiners = [
             f"@triton.jit\ndef {name}(a, b):\n    return {combined}\n"
             for name, combined in COMBINERS.items()
             if any(name in kernel for kernel in self._kernels)
         ]
         source = make_module([*combiners, *self.helpers, *self._kernels])
-        return LaunchPlan(source, tuple(steps), tuple(self._scratch))
+        captions = [self._captions.get(at, Caption("")) for at in range(len(self._steps))]
+        return tidy(LaunchPlan(source, tuple(self._steps), tuple(self._scratch)), captions)
 
 
 def _configure(step: Step, tiling: Tiling, blocks: dict[Dim, str], config: BlockConfig) -> Step:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kernelopt.engine.codegen.emit.code import MAX_INT32_OFFSET, Code, Scope, write_sum
+from kernelopt.engine.codegen.emit.folds import Fold, find_fold
 from kernelopt.engine.codegen.ir import Stage, Store, reductions, require, values
 from kernelopt.engine.codegen.ir.index import Axis, Index, cdiv, extent, unflatten
 from kernelopt.engine.codegen.ir.operators import COMBINE, IDENTITY, Operator
@@ -28,6 +29,7 @@ class Kernel:
     pointers: dict[str, str]  # its parameters, by the plan's name for each buffer
     blocks: dict[Dim, str]  # its tunable constants
     programs: str  # the size of its grid
+    tables: dict[str, tuple[int, ...]]  # its other constants
     setup: Stage | None = None  # what must be launched before it
 
 
@@ -43,10 +45,13 @@ class _Lanes:
 class Emitter:
     """An emitter writes the body of one kernel. Subclasses change how it loads or reduces."""
 
+    rolls_folds = True
+
     def __init__(self, stage: Stage, tiling: Tiling) -> None:
         self.stage, self.tiling = stage, tiling
         self.code, self.top = Code(), Scope(frozenset())
         self.pointers: dict[str, str] = {}
+        self.tables: dict[str, tuple[int, ...]] = {}
         self.lanes: dict[Axis, _Lanes] = {}
         self._loop = next((dim for dim in tiling.row if dim.mode == "loop"), None)
         self._row = frozenset(axis for dim in tiling.row for axis in dim.axes)
@@ -57,6 +62,7 @@ class Emitter:
             if dim.mode != "whole"
         }
         self._eviction: dict[Value, str] = {}
+        self._moving: dict[Load, tuple[int, str]] = {}  # in a fold: its farthest offset, and code
         self._early: list[Store] = []  # for the first loop over the row to make
 
     def emit_kernel(self) -> Kernel:
@@ -79,7 +85,7 @@ class Emitter:
                 self.emit_stores(inside, loop)
         self.emit_stores(outside, self.top)
         body = "".join(f"    {line}\n" for line in self.top.lines)
-        return Kernel(body, self.pointers, self._blocks, programs)
+        return Kernel(body, self.pointers, self._blocks, programs, self.tables)
 
     def _run_reductions(self, looped_stores: Sequence[Store]) -> None:
         """Emit the reductions. A row that will be read again is kept in cache until then."""
@@ -174,8 +180,13 @@ class Emitter:
             self.pointers[buffer] = self.code.make_name("out_ptr" if is_written else "in_ptr")
         return self.pointers[buffer]
 
-    def write_address(self, buffer: str, index: Index, scope: Scope, *, as_block: bool) -> str:
+    def write_address(
+        self, buffer: str, index: Index, scope: Scope, *, as_block: bool, constant: str = ""
+    ) -> str:
+        """Return the address. `constant` is code that stands in for the index's constant."""
         narrow, wide = self.code.write_terms(index, scope)
+        if constant:
+            narrow[-1] = constant
         if as_block and index.axes.isdisjoint(self.lanes):
             narrow.append(f"tl.zeros({self.write_shape(())}, tl.int32)")
         offsets = [f"({write_sum(terms)})" for terms in (wide, narrow) if terms]
@@ -200,8 +211,42 @@ class Emitter:
         if isinstance(value, values.Part):
             return self.emit(self._emit_state(value.of, scope)[value.slot], scope)
         if value not in scope.names:
-            scope.names[value] = self.code.assign(scope, "v", self.write_value(value, scope))
+            fold = find_fold(value) if self.rolls_folds and scope is self.top else None
+            text = self._write_fold(fold) if fold else self.write_value(value, scope)
+            scope.names[value] = self.code.assign(scope, "v", text)
         return scope.names[value]
+
+    def _write_fold(self, fold: Fold) -> str:
+        """Write a loop that Triton unrolls into the same tree, with a stack for its subtrees."""
+        term, stack, merge = map(self.code.make_name, ("term", "subtrees", "_merge"))
+        for load, offsets in fold.offsets.items():
+            first, step = offsets[0], offsets[1] - offsets[0]
+            if offsets == tuple(first + at * step for at in range(len(offsets))):
+                code = f"({first} + {step} * {term})" if first else f"{step} * {term}"
+            else:
+                code = f"{self._add_table('OFFSETS', offsets)}[{term}]"
+            self._moving[load] = max(offsets, key=abs), code
+        known = {it: name for it, name in self.top.names.items() if it not in fold.varying}
+        loop = Scope(self.top.axes, names=known)
+        element, merges = self.emit(fold.terms[0], loop), self._add_table("MERGES", fold.merges)
+        self._moving = {}
+        merged = fold.operator.value.format(f"{stack}[-2]", f"{stack}[-1]")
+        self.top.lines += [
+            f"{stack} = ()",
+            f"for {term} in tl.static_range({len(fold.terms)}):",
+            *(f"    {line}" for line in loop.lines),
+            f"    {stack} += ({element},)",
+            f"    for {merge} in tl.static_range(tl.constexpr({merges}[{term}])):",
+            f"        {stack} = {stack}[:-2] + ({merged},)",
+        ]
+        return f"{stack}[0]"
+
+    def _add_table(self, kind: str, table: tuple[int, ...]) -> str:
+        names = [name for name in self.tables if name.startswith(kind)]
+        new = f"{kind}_{len(names) + 1}" if names else kind
+        name = next((name for name in names if self.tables[name] == table), new)
+        self.tables[name] = table
+        return name
 
     def write_value(self, value: Value, scope: Scope) -> str:
         match value:
@@ -227,7 +272,10 @@ class Emitter:
     def _write_load(self, load: Load, scope: Scope) -> str:
         mask = self.add_lane_masks(load.mask, load.address_axes)
         as_block = mask is not TRUE
-        arguments = [self.write_address(load.pointer, load.index, scope, as_block=as_block)]
+        farthest, code = self._moving.get(load, (load.index.constant, ""))
+        index = Index(load.index.terms, farthest)
+        address = self.write_address(load.pointer, index, scope, as_block=as_block, constant=code)
+        arguments = [address]
         if isinstance(load, Gather):
             self._assert_in_bounds(load, scope)
             arguments[0] += f" + {self.emit(load.offset, scope)}"

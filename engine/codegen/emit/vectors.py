@@ -40,6 +40,8 @@ def count_accesses(stage: Stage, max_width: int, along: Axis) -> int:
 
 
 class VectorEmitter(Emitter):
+    rolls_folds = False  # a vector's parts belong to different terms
+
     def __init__(self, stage: Stage, tiling: Tiling, max_width: int) -> None:
         super().__init__(stage, tiling)
         self._vectors = find_vectors(stage, max_width)

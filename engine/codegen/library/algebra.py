@@ -14,6 +14,7 @@ from kernelopt.engine.codegen.library.choice import Choice
 from kernelopt.engine.codegen.library.template_calls import launch_template
 from kernelopt.engine.codegen.library.tile_config import choose_block
 from kernelopt.engine.codegen.passes.fuse import align_reductions
+from kernelopt.engine.codegen.tidy import Caption, caption_compiled, tidy
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.plan import LaunchPlan, Library, Region, View, make_module
 
@@ -102,4 +103,6 @@ def _plan_means(region: Region, library: Library) -> LaunchPlan:
 
 def _concatenate(first: LaunchPlan, second: LaunchPlan) -> LaunchPlan:
     functions = (plan.source[plan.source.index("@triton.jit") :] for plan in (first, second))
-    return replace(first, source=make_module(functions), steps=first.steps + second.steps)
+    plan = replace(first, source=make_module(functions), steps=first.steps + second.steps)
+    means = Caption("", "Puts each row's mean in the place of a product that is only summed.")
+    return tidy(plan, [means] * len(first.steps) + caption_compiled(second))

@@ -20,12 +20,14 @@ from kernelopt.engine.codegen.library.spatial_axes import SpatialAxis, find_spat
 from kernelopt.engine.codegen.library.template_calls import write_call
 from kernelopt.engine.codegen.library.tile import TileKernel, make_tile_value, substitute_result
 from kernelopt.engine.codegen.library.tile_config import ENOUGH_PROGRAMS, TileConfig, choose_block
+from kernelopt.engine.codegen.tidy import Caption
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.plan import Library, Region
 
 Method = Literal["direct", "tf32", "ieee", "native"]
 ON_TENSOR_CORES = ("tf32", "native")
+CAPTION = Caption("convolution", "Computes a convolution, one tile of its result in each program.")
 
 MAX_DIRECT_K = 200
 MAX_UNROLLED_TAPS = 31
@@ -167,7 +169,6 @@ class Convolution:
         tile, variant, config = self._tile, self._variant, self._variant.config
         programs, is_direct = self._enter(), variant.method == "direct"
         template, operands, constants = self._write_direct() if is_direct else self._write_gemm()
-        constants = self._make_geometry() | constants
         pixels = (*self._paired, *self._pixels)
         stores_pixels_last = not self._site.epilogue.stores_channels_last
 
@@ -184,7 +185,7 @@ class Convolution:
         stage = self._make_stage(write_result)
         tile.finish(stage, dict(sides[::-1] if stores_pixels_last else sides))
         blocks = {"PIXEL_BLOCK": config.block_m, "CHANNEL_BLOCK": config.block_n}
-        tile.launch("convolution", blocks, programs, config.num_warps, config.num_stages)
+        tile.launch(CAPTION, blocks, programs, config.num_warps, config.num_stages)
         library, flags = self._site.call, asdict(variant)
         del flags["method"], flags["config"]
         precision = {} if is_direct else {"precision": variant.method}
@@ -274,6 +275,7 @@ class Convolution:
             if not self._knows_phase(axis):
                 text += f" + place{number}"
             tile.write(f"origin{number} = {text}")
+        tile.write("origins = origin0, origin1, origin2")
         offsets = tile.write_index(start.substitute(at))
         pointer = tile.name_pointer(source.buffer, "source")
         tile.write(f"windows = {pointer} + ({offsets}{''.join(shifts)})")
@@ -298,21 +300,19 @@ class Convolution:
             origins.append(_write_offset(f"origin{number}", step))
             firsts.append(str(first) if self._knows_phase(axis) else f"first{number}")
         tuples = [f"({', '.join(each)})" for each in (origins, firsts)]
+        tuples[0] = "origins" if "+" not in tuples[0] else tuples[0]
         return [_write_offset("windows", shift), "has_pixel", *tuples]
 
-    def _make_geometry(self) -> dict[str, object]:
-        spatial = self._spatial
-        return {
-            "INPUTS": self._inputs,
-            "INPUT_STRIDE": self._source.stride[1],
-            "LENGTHS": tuple(axis.length for axis in spatial),
-            "STRIDES": tuple(axis.memory_stride for axis in spatial),
-            "KERNEL": tuple(axis.kernel for axis in spatial),
-            "SKIPS": tuple(axis.skip for axis in spatial),
-            "DELTAS": tuple(axis.delta for axis in spatial),
-            "PADDED": tuple(axis.is_padded for axis in spatial),
-            "PIXELS_LAST": self._source.stride[1] != 1,
-        }
+    def _make_geometry(self, inputs: int) -> dict[str, object]:
+        """Return the constants that both templates unpack."""
+        lengths, strides, *taps = zip(
+            *(
+                (it.length, it.memory_stride, it.kernel, it.skip, it.delta, it.is_padded)
+                for it in self._spatial
+            ),
+            strict=True,
+        )
+        return {"SOURCE": (inputs, self._source.stride[1], lengths, strides), "TAPS": tuple(taps)}
 
     def _write_direct(self) -> tuple[str, list[str], dict[str, object]]:
         tile, lanes = self._tile, Axis("channels", self._channels.extent).index
@@ -331,7 +331,7 @@ class Convolution:
         as_vector = "" if lanes.terms else " + channels"  # a lone channel's offset is a scalar
         weights = f"{packed} + ({tile.write_index(offsets)}{as_vector})"
         skips = self._variant.skips_padding
-        constants: dict[str, object] = {"OUTPUTS": outputs, "SKIPS_PADDING": skips}
+        constants = self._make_geometry(self._inputs) | {"OUTPUTS": outputs, "SKIPS_PADDING": skips}
         return "convolve_directly", [*operands, weights, "has_channel"], constants
 
     def _write_gemm(self) -> tuple[str, list[str], dict[str, object]]:
@@ -344,11 +344,8 @@ class Convolution:
         # A chunk that holds only a copy's padding has no weights.
         unpadded, _ = library_calls.count_group_channels(library)
         chunks = cdiv(unpadded, chosen.chunk)
-        sizes = {"OUTPUTS": self._outputs, "FOLD": chosen.fold, "CHUNK": chosen.chunk}
-        constants: dict[str, object] = {**sizes, "DEPTH_BLOCK": chosen.block_k}
-        constants |= {"INPUTS": min(self._inputs, chunks * chosen.chunk)}
-        rounds = in_tf32 and not variant.packs_input
-        constants |= {"PRECISION": f'"{variant.method}"', "ROUNDS": rounds}
+        constants = self._make_geometry(min(self._inputs, chunks * chosen.chunk))
+        constants["DOT"] = (self._outputs, *chosen, in_tf32, in_tf32 and not variant.packs_input)
         operands = [tile.name_pointer(packed, "packed"), tile.write_index(self._group.index)]
         return "convolve_by_dots", [*operands, "channels"], constants
 

@@ -26,6 +26,7 @@ from kernelopt.engine.codegen.library.template_calls import launch_template, wri
 from kernelopt.engine.codegen.library.tile import TileKernel, make_tile_value, substitute_result
 from kernelopt.engine.codegen.library.tile_config import ENOUGH_PROGRAMS, TileConfig, choose_block
 from kernelopt.engine.codegen.passes import rewrites
+from kernelopt.engine.codegen.tidy import Caption
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.plan import Argument, Library, Region, itemsize
 
@@ -42,6 +43,11 @@ FALLBACK_PROGRAMS = 512  # one for each tile would take long just to find nothin
 MAX_FP16X3_ACCUMULATORS = 64  # for each thread, which holds three sets of them
 MAX_WARPS = 8  # more leave each thread too few registers
 FALLBACK_PER_WARP = 1024  # elements of a tile. With more, the loop over tiles spills
+
+GEMM = Caption("matmul", "Computes a matmul, one tile of its result in each program.")
+FP16X3 = Caption("matmul", "Computes an fp32 matmul from fp16 halves,")
+FALLBACK = Caption("redo_in_fp32", "and redoes any inaccurate tile in fp32.")
+SPLIT_K_SUM = Caption("add_parts", "K is split, so a last launch adds the parts.")
 
 
 @dataclass(frozen=True)
@@ -262,27 +268,25 @@ class Matmul:
         self._write_gemm_tile(tile, "tl.program_id(0)", stage)
         if self._is_ieee:
             config = replace(config, block_k=16, num_stages=1)
-        title, blocks = self._library.function, self._make_constants(config.block_k)
-        tile.launch(title, blocks, self._tiles, config.num_warps, config.num_stages)
+        blocks = self._make_constants(config.block_k)
+        tile.launch(GEMM, blocks, self._tiles, config.num_warps, config.num_stages)
 
     def _launch_fallback(self, stage: Stage, flags: str) -> None:
         """Compute again, in fp32, the tiles for which fp16x3 was not accurate enough."""
         tile, count = TileKernel(self._builder), self._tiles
         share = choose_block(cdiv(self._max_tiles, FALLBACK_PROGRAMS), 1, 1024)
         is_done = tile.name_pointer(flags, "is_done")
-        tile.write(
-            f"first_tile = tl.program_id(0) * {share}",
-            f"tiles = first_tile + tl.arange(0, {share})",
-        )
-        with tile.nest(f"if tl.min(tl.load({is_done} + tiles, tiles < {count}, 1).to(tl.int32))"):
+        block, end = tile.name_size("TILE_BLOCK", share), tile.name_size("TILES", count)
+        tile.write(f"first = tl.program_id(0) * {block}", f"tiles = first + tl.arange(0, {block})")
+        with tile.nest(f"if tl.min(tl.load({is_done} + tiles, tiles < {end}, 1).to(tl.int32))"):
             tile.write("return")
         with (
-            tile.nest(f"for number in range(first_tile, min(first_tile + {share}, {count}))"),
+            tile.nest(f"for number in range(first, min(first + {block}, {end}))"),
             tile.nest(f"if tl.load({is_done} + number) == 0"),
         ):
             self._write_gemm_tile(tile, "number", stage)
         warps = max(4, self.config.block_m * self.config.block_n // FALLBACK_PER_WARP)
-        tile.launch("redo_in_fp32", self._make_constants(16), count_blocks(count, share), warps)
+        tile.launch(FALLBACK, self._make_constants(16), count_blocks(count, share), warps)
 
     def _write_gemm_tile(self, tile: TileKernel, number: str, stage: Stage) -> None:
         self._begin(tile, number)
@@ -308,8 +312,8 @@ class Matmul:
         tile.write(f"tl.store({is_done} + tl.program_id(0), is_good.to(tl.int8))")
         with tile.nest("if is_good"):
             self._finish(tile, stage)
-        title, blocks = self._library.function, self._make_constants(config.block_k)
-        tile.launch(title, blocks, self._tiles, config.num_warps, config.num_stages)
+        blocks = self._make_constants(config.block_k)
+        tile.launch(FP16X3, blocks, self._tiles, config.num_warps, config.num_stages)
         return flags
 
     def _write_fp16x3_call(self, tile: TileKernel) -> str:
@@ -340,7 +344,8 @@ class Matmul:
             shape = height, 2 * self._k_per_split
             tile.descriptors[halves] = Argument(parameter, kind, halves, rows=shape)
         else:
-            parameter = f"({parameter}, {find_last(count)})"
+            last = tile.name_size(f"LAST_{name.upper()}", find_last(count))
+            parameter = f"({parameter}, {last})"
         if isinstance(rows, int):
             start = tile.write_index(flatten(planes) * rows)
         else:
@@ -381,4 +386,4 @@ class Matmul:
         self._finish(tile, stage)
         rows, columns = 16, choose_block(right.axis.extent, 16, 32)
         programs = self._count_tiles(rows, columns)
-        tile.launch("add_parts", {"ROW_BLOCK": rows, "COLUMN_BLOCK": columns}, programs, 4)
+        tile.launch(SPLIT_K_SUM, {"ROW_BLOCK": rows, "COLUMN_BLOCK": columns}, programs, 4)

@@ -3,6 +3,7 @@
 import contextlib
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
@@ -13,6 +14,8 @@ from kernelopt.engine.codegen.library.batch import Count, is_batch
 from kernelopt.engine.codegen.library.call_site import Epilogue
 from kernelopt.engine.codegen.library.template_calls import find_called
 from kernelopt.engine.codegen.library.tile_config import MAX_BLOCK
+from kernelopt.engine.codegen.tidy import Caption
+from kernelopt.engine.codegen.tidy.formula import write_formulas
 from kernelopt.engine.core.plan import Argument
 
 
@@ -29,6 +32,7 @@ class TileKernel:
     def __init__(self, builder: PlanBuilder) -> None:
         self._builder = builder
         self._emitter = Emitter(Stage(()), Tiling((), (), (), ()))
+        self._sizes: dict[str, int] = {}
         self.descriptors: dict[str, Argument] = {}  # by buffer
 
     def write(self, *lines: str) -> None:
@@ -45,6 +49,13 @@ class TileKernel:
     def name_pointer(self, buffer: str, name: str) -> str:
         """Return the parameter for a buffer, under this name unless it has one."""
         return self._emitter.pointers.setdefault(buffer, name)
+
+    def name_size(self, name: str, size: object) -> str:
+        """Return a constant of that name for a number. A size that is code stays as it is."""
+        if not isinstance(size, int):
+            return str(size)
+        self._sizes[name] = size
+        return name
 
     def bind(self, name: str, axes: Sequence[Axis]) -> None:
         """Declare that the scalar of that name walks the axes."""
@@ -66,7 +77,7 @@ class TileKernel:
         emitter.emit_stores(stage.stores, top)
 
     def launch(
-        self, title: str, blocks: Mapping[str, Any], grid: Count, warps: int, stages: int = 1
+        self, caption: Caption, blocks: Mapping[str, Any], grid: Count, warps: int, stages: int = 1
     ) -> None:
         body = "".join(f"    {line}\n" for line in self._emitter.top.lines)
         arguments = [
@@ -74,8 +85,12 @@ class TileKernel:
             for buffer, name in self._emitter.pointers.items()
         ]
         self._builder.helpers |= dict.fromkeys(find_called(body))
-        name, flags = f"kernelopt_{title}", {"sanitize_overflow": False}
-        self._builder.add_kernel(name, body, arguments, blocks, [grid], warps, stages, **flags)
+        emitter, flags = self._emitter, {"sanitize_overflow": False}
+        caption = replace(caption, formulas=write_formulas(emitter.stage, emitter.pointers))
+        constants = {**blocks, **self._sizes, **emitter.tables}
+        self._builder.add_kernel(
+            caption, body, arguments, constants, [grid], warps, stages, **flags
+        )
 
 
 def make_tile_value(text: str, axes: Sequence[Axis]) -> Value:

@@ -48,7 +48,7 @@ def list_rule_names() -> list[str]:
 
 
 def find_schedules(region: Region, only: str | None = None) -> list[Schedule]:
-    """Return the region's schedules, likeliest first. Of those with one source, the first stays."""
+    """Return the region's schedules, likeliest first. Of those with one code, the first stays."""
     kernels = " + ".join(region.kernels)
     try:
         region = pin_sizes(region)
@@ -62,7 +62,7 @@ def find_schedules(region: Region, only: str | None = None) -> list[Schedule]:
         try:
             made = importlib.import_module(f"{__name__}.{module}").apply(region, stage)
             for schedule in _number_variants(made):
-                found.setdefault(schedule.plans[0].source, replace(schedule, rule=rule))
+                found.setdefault(schedule.plans[0].code, replace(schedule, rule=rule))
         except Unsupported as reason:
             log.debug("rule %s skipped %s: %s", rule, kernels, reason)
             if len(found) == before:

@@ -1,5 +1,6 @@
 """What a folder holds, and how follow-ups merge. Captures and winners are made up."""
 
+import ast
 import difflib
 import json
 import shutil
@@ -14,6 +15,7 @@ from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.plan import Argument, Library, View
 from kernelopt.engine.core.types import Recipe, Target
 from kernelopt.engine.replacements import folders, format_1, target_files
+from kernelopt.engine.replacements.formatting import dump_code
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.runtime.ledger import Ledger
 from tests.support.engine import with_step
@@ -120,8 +122,13 @@ def test_a_migration_loses_no_entry_of_any_target_gpu_or_torch(root):
     add(root, "z")
     after = entries(root)
     assert not (root / FOLDER / "manifest.json").exists()
-    assert len(after) == len(before) + 1 and all(entry in after for entry in before)
-    assert [folders.candidate_of(Checkout(root), FOLDER, entry) for entry in before] == sources
+    assert len(after) == len(before) + 1
+    for old, candidate in zip(before, sources, strict=True):
+        [new] = [entry for entry in after if replace(entry, file=old.file) == old]
+        source = folders.candidate_of(Checkout(root), FOLDER, new).plan.source
+        assert dump_code(ast.parse(source)) == dump_code(ast.parse(candidate.plan.source))
+        is_moved = old.target.name == NET.name
+        assert new.file.startswith("kernels/") == is_moved != (root / FOLDER / old.file).exists()
 
 
 def test_a_removal_leaves_a_folder_in_format_1_with_its_own_runtime(root):

@@ -9,7 +9,8 @@ from functools import partial
 
 from kernelopt.engine.backends.inductor.proposers.recipes import make_candidate, retune
 from kernelopt.engine.backends.inductor.site import RegionTuner
-from kernelopt.engine.core.plan import Candidate, LaunchPlan, evaluate
+from kernelopt.engine.codegen.tidy import tidy_compiled
+from kernelopt.engine.core.plan import Candidate, LaunchPlan, Step, evaluate
 from kernelopt.engine.core.types import Recipe
 from kernelopt.engine.search.local_search import hill_climb
 
@@ -24,6 +25,7 @@ MAX_SLOWDOWN = 2.0  # no config makes up for being this much slower than the com
 MIN_ROUND_GAIN = 1.005
 CLEAR_WIN = 1.1
 LARGE_SHARE = 0.02  # of the call, that the region could still save
+ROW_BLOCK = re.compile(r"[RW]\d?_BLOCK")
 MAX_PER_THREAD = 64  # more elements spill registers, and take seconds to compile
 
 # The log2 of each tunable block, and then of the number of warps.
@@ -34,10 +36,10 @@ def find_leaders(tuner: RegionTuner) -> list[Candidate]:
     """Return the fastest candidate of each source, and the region's own kernel if it has one."""
     region, starts = tuner.site.region, dict[str, Candidate]()
     for candidate, _ in tuner.ranking():
-        starts.setdefault(candidate.plan.source, candidate)
+        starts.setdefault(candidate.plan.code, candidate)
     if len(region.kernels) == 1:  # a longer region's kernels are tuned as regions of their own
-        own = make_candidate(region.baseline, Recipe(NAME, "same-kernel"))
-        starts.setdefault(own.plan.source, own)
+        own = make_candidate(tidy_compiled(region.baseline), Recipe(NAME, "same-kernel"))
+        starts.setdefault(own.plan.code, own)
     return list(starts.values())
 
 
@@ -81,7 +83,7 @@ def _list_tunable_steps(plan: LaunchPlan) -> Iterator[int]:
 
 
 def _find_fastest(tuner: RegionTuner, start: Candidate) -> tuple[LaunchPlan, float]:
-    alike = ((c.plan, ms) for c, ms in tuner.ranking() if c.plan.source == start.plan.source)
+    alike = ((c.plan, ms) for c, ms in tuner.ranking() if c.plan.code == start.plan.code)
     return next(alike, (start.plan, math.inf))
 
 
@@ -106,7 +108,7 @@ class Space:
         for block, largest in step.tunable.items():
             numel = numels.get(f"{block.removesuffix('BLOCK').lower()}numel", largest)
             axes.append(range(min(_log2(largest), _log2(numel)) + 1))
-        fixed = _count_fixed_elements(plan.source, step.kernel)
+        fixed = _count_fixed_elements(plan.source, step)
         self._per_thread = {
             point: fixed * 2 ** sum(point[:-1]) / (32 * 2 ** point[-1])
             for point in itertools.product(*axes, map(_log2, WARPS))
@@ -151,7 +153,9 @@ def _log2(size: int) -> int:
     return max(0, size - 1).bit_length()
 
 
-def _count_fixed_elements(source: str, kernel: str) -> int:
-    """Return the size of the blocks that a kernel sets itself, as a persistent reduction does."""
-    body = source.partition(f"def {kernel}(")[2].partition("\n@")[0]
-    return math.prod(map(int, re.findall(r"BLOCK: tl\.constexpr = (\d+)", body)))
+def _count_fixed_elements(source: str, step: Step) -> int:
+    """Return the size of the blocks that hold a whole row, as a persistent reduction's do."""
+    body = source.partition(f"def {step.kernel}(")[2].partition("\n@")[0]
+    written = re.findall(r"BLOCK: tl\.constexpr = (\d+)", body)  # as in an agent's kernel
+    names = filter(ROW_BLOCK.fullmatch, step.constants.keys() - step.tunable.keys())
+    return math.prod([*map(int, written), *(evaluate(name, step.constants) for name in names)])

@@ -10,6 +10,7 @@ from dataclasses import replace
 from kernelopt.engine.backends.inductor.proposers.recipes import make_candidate
 from kernelopt.engine.backends.inductor.site import RegionTuner
 from kernelopt.engine.codegen.ir import Unsupported, require
+from kernelopt.engine.codegen.tidy import tidy_compiled
 from kernelopt.engine.core import plan
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.plan import Argument, Candidate, LaunchPlan, Region, Step
@@ -18,7 +19,6 @@ from kernelopt.engine.core.types import Recipe
 NAME = "abreast"  # as stored results have it
 RULE = "horizontal-fusion"
 MAX_BYTES = 32 << 20  # beside more work than this, a launch costs little
-PROGRAM_IDS = ("program_x", "program_y", "program_z")
 
 
 def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
@@ -39,25 +39,30 @@ def fuse_horizontally(region: Region) -> LaunchPlan:
     require(_are_independent(region), "its launches share a buffer that is written")
     arguments: dict[str, Argument] = {}
     lines, start = ["program = tl.program_id(0)"], 0
-    tree = ast.parse(region.baseline.source)
-    texts = {f.name: ast.unparse(f) for f in tree.body if isinstance(f, ast.FunctionDef)}
-    for number, step in enumerate(steps):
+    parts = tidy_compiled(region.baseline, lifts_sizes=False)
+    tree = ast.parse(parts.source)
+    functions = {f.name: f for f in tree.body if isinstance(f, ast.FunctionDef)}
+    texts = {name: ast.unparse(function) for name, function in functions.items()}
+    for number, step in enumerate(parts.steps):
         grid = [plan.evaluate(axis, step.constants) for axis in step.grid]
         texts[step.kernel] = _take_program_ids(texts[step.kernel], step.kernel, grid)
         own = {a.name: replace(a, name=f"{a.name}_{number}") for a in step.arguments}
         arguments |= {argument.name: argument for argument in own.values()}
-        passed = [*_write_program_ids(start, grid), *(f"{to}={a.name}" for to, a in own.items())]
-        passed += [f"{name}={value!r}" for name, value in step.constants.items()]
+        given = {to: a.name for to, a in own.items()}
+        given |= {name: repr(value) for name, value in step.constants.items()}
+        passed = [given[parameter.arg] for parameter in functions[step.kernel].args.args]
+        ids = ", ".join(_write_program_ids(start, grid))
         start += math.prod(grid)
         lines.append(f"{'elif' if number else 'if'} program < {start}:")
-        lines.append(f"    {step.kernel}({', '.join(passed)})")
-    name = f"{steps[-1].kernel.rpartition('_')[0]}_abreast"
+        lines += [f"    ids = {ids}", f"    {step.kernel}(ids, {', '.join(passed)})"]
+    name = f"{plan.KERNEL_PREFIX}side_by_side"
     body = "".join(f"    {line}\n" for line in lines)
     main = f"@triton.jit\ndef {name}({', '.join(arguments)}):\n{body}"
     options = {**steps[-1].options, "num_warps": max(step.options["num_warps"] for step in steps)}
     launch = Step(name, tuple(arguments.values()), {}, (str(start), "1", "1"), options)
-    functions = [*(f"{text}\n" for text in texts.values()), main]
-    return LaunchPlan(plan.make_module(functions), (launch,))
+    about = f"{ast.get_docstring(tree)}\n\nEach part is independent, and gets a range of programs."
+    source = plan.make_module([*(f"{text}\n" for text in texts.values()), main], about)
+    return LaunchPlan(source, (launch,))
 
 
 def _are_independent(region: Region) -> bool:
@@ -70,9 +75,9 @@ def _are_independent(region: Region) -> bool:
 
 
 def _take_program_ids(text: str, name: str, grid: Sequence[int]) -> str:
-    text = re.sub(r"tl\.program_id\((\d)\)", lambda found: PROGRAM_IDS[int(found[1])], text)
+    text = re.sub(r"tl\.program_id\((\d)\)", r"ids[\1]", text)
     text = re.sub(r"tl\.num_programs\((\d)\)", lambda found: str(grid[int(found[1])]), text)
-    return text.replace(f"def {name}(", f"def {name}({', '.join(PROGRAM_IDS)}, ")
+    return text.replace(f"def {name}(", f"def {name}(ids, ")
 
 
 def _write_program_ids(start: int, grid: Sequence[int]) -> Iterator[str]:

@@ -9,6 +9,7 @@ from kernelopt.engine.backends.inductor.proposers.recipes import configure, desc
 from kernelopt.engine.codegen.ir import Unsupported, require
 from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.codegen.schedules import find_schedules, list_rule_names
+from kernelopt.engine.codegen.tidy import tidy_compiled
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Candidate, LaunchPlan, Region
 from kernelopt.engine.core.types import Recipe
@@ -30,9 +31,10 @@ def rebuild(recipe: Recipe, region: Region, regenerate: Regenerate) -> Candidate
 def _rewrite(recipe: Recipe, region: Region, regenerate: Regenerate) -> LaunchPlan:
     parameters, plan = recipe.parameters, None
     if recipe.rule == "same-kernel":
-        plan = region.baseline
+        plan = tidy_compiled(region.baseline)
     elif recipe.rule == "inductor-options":
         plan = regenerate(parameters["options"])
+        plan = plan and tidy_compiled(plan)
     elif recipe.rule == horizontal_fusion.RULE:
         launches = configure(region.baseline, parameters["launch_configs"])
         plan = horizontal_fusion.fuse_horizontally(replace(region, baseline=launches))

@@ -8,6 +8,7 @@ from kernelopt.engine.backends.inductor.proposers.recipes import make_candidate
 from kernelopt.engine.backends.inductor.site import RegionTuner
 from kernelopt.engine.codegen.ir import Unsupported, require
 from kernelopt.engine.codegen.parse_triton import can_parse
+from kernelopt.engine.codegen.tidy import tidy_compiled
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.plan import Candidate, LaunchPlan
 from kernelopt.engine.core.protocol import Regenerate
@@ -50,7 +51,8 @@ def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
         for change, (pattern, options) in VARIANTS.items():
             if re.search(pattern, region.baseline.source) and (plan := _regenerate(tuner, options)):
                 parameters = {"change": change, "options": options}
-                yield [make_candidate(plan, Recipe("regenerate", "inductor-options", parameters))]
+                recipe = Recipe("regenerate", "inductor-options", parameters)
+                yield [make_candidate(tidy_compiled(plan), recipe)]
 
 
 def _regenerate(tuner: RegionTuner, options: dict[str, Any]) -> LaunchPlan | None:

@@ -101,28 +101,7 @@ def pack_input(
 
 @triton.jit
 def convolve_by_dots(
-    pixels,
-    has_pixel,
-    origins,
-    firsts,
-    packed,
-    group,
-    outputs,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    INPUT_STRIDE: tl.constexpr,
-    LENGTHS: tl.constexpr,
-    STRIDES: tl.constexpr,
-    KERNEL: tl.constexpr,
-    SKIPS: tl.constexpr,
-    DELTAS: tl.constexpr,
-    PADDED: tl.constexpr,
-    FOLD: tl.constexpr,
-    CHUNK: tl.constexpr,
-    DEPTH_BLOCK: tl.constexpr,
-    PRECISION: tl.constexpr,
-    ROUNDS: tl.constexpr,
-    PIXELS_LAST: tl.constexpr,
+    pixels, has_pixel, origins, firsts, packed, group, outputs, SOURCE, TAPS, DOT
 ):
     """Return a [pixels, outputs] tile of a convolution, as an implicit GEMM.
 
@@ -130,6 +109,21 @@ def convolve_by_dots(
     each of three axes. LENGTHS and STRIDES are the input's. Every SKIPS-th tap from
     `firsts` on meets the input, which moves by DELTAS from one to the next.
     """
+    INPUTS: tl.constexpr = SOURCE[0]  # channels in one group
+    INPUT_STRIDE: tl.constexpr = SOURCE[1]
+    LENGTHS: tl.constexpr = SOURCE[2]
+    STRIDES: tl.constexpr = SOURCE[3]
+    PIXELS_LAST: tl.constexpr = INPUT_STRIDE != 1
+    KERNEL: tl.constexpr = TAPS[0]
+    SKIPS: tl.constexpr = TAPS[1]
+    DELTAS: tl.constexpr = TAPS[2]
+    PADDED: tl.constexpr = TAPS[3]
+    OUTPUTS: tl.constexpr = DOT[0]  # this and the next three are as in `pack_weights`
+    FOLD: tl.constexpr = DOT[1]
+    CHUNK: tl.constexpr = DOT[2]
+    DEPTH_BLOCK: tl.constexpr = DOT[3]
+    IN_TF32: tl.constexpr = DOT[4]
+    ROUNDS: tl.constexpr = DOT[5]  # the input is not in TF32 yet
     CHUNKS: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
     along = tl.arange(0, DEPTH_BLOCK)
     inputs = spread(along % CHUNK if FOLD > 1 else along, not PIXELS_LAST)
@@ -169,7 +163,7 @@ def convolve_by_dots(
         factors = tl.load(weights + (tap * CHUNKS + chunk) * (OUTPUTS * DEPTH_BLOCK)).T
         if ROUNDS:
             values = to_tf32(values)
-        if PRECISION == "tf32":
+        if IN_TF32:
             total = tl.dot(values, factors, total, input_precision="tf32")
         else:
             total = tl.dot(values, factors, total, input_precision="ieee")
@@ -186,17 +180,10 @@ def convolve_directly(
     has_group,
     weights,
     has_channel,
-    INPUTS: tl.constexpr,
-    INPUT_STRIDE: tl.constexpr,
-    LENGTHS: tl.constexpr,
-    STRIDES: tl.constexpr,
-    KERNEL: tl.constexpr,
-    SKIPS: tl.constexpr,
-    DELTAS: tl.constexpr,
-    PADDED: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    SKIPS_PADDING: tl.constexpr,
-    PIXELS_LAST: tl.constexpr,
+    SOURCE,
+    TAPS,
+    OUTPUTS,
+    SKIPS_PADDING,
 ):
     """Return a [pixels, channels] tile of a convolution, by multiply-adds in fp32.
 
@@ -205,6 +192,15 @@ def convolve_directly(
     `firsts` on meets the input, which moves by DELTAS from one to the next. `groups` is
     each channel's offset in the input, and `weights` points to each channel's first.
     """
+    INPUTS: tl.constexpr = SOURCE[0]  # channels in one group
+    INPUT_STRIDE: tl.constexpr = SOURCE[1]
+    LENGTHS: tl.constexpr = SOURCE[2]
+    STRIDES: tl.constexpr = SOURCE[3]
+    PIXELS_LAST: tl.constexpr = INPUT_STRIDE != 1
+    KERNEL: tl.constexpr = TAPS[0]
+    SKIPS: tl.constexpr = TAPS[1]
+    DELTAS: tl.constexpr = TAPS[2]
+    PADDED: tl.constexpr = TAPS[3]
     block = spread(pixels, PIXELS_LAST) + spread(groups, not PIXELS_LAST)
     planes = tl.cdiv(KERNEL[0] - firsts[0], SKIPS[0])
     rows = tl.cdiv(KERNEL[1] - firsts[1], SKIPS[1])

@@ -43,7 +43,7 @@ def is_accurate(product, losses, is_inside):
 def split_rows(
     source,
     halves,
-    notes,
+    notes,  # each row's inverse scale, and how many of its elements lost bits
     ROWS,  # a constant, unless the batch varies
     DEPTH: tl.constexpr,
     PARTS: tl.constexpr,
@@ -53,10 +53,7 @@ def split_rows(
     ROW_BLOCK: tl.constexpr,
     DEPTH_BLOCK: tl.constexpr,
 ):
-    """Scale each fp32 row, and store it as high fp16 halves followed by low ones.
-
-    A row's two notes are its inverse scale and how many of its elements lost bits.
-    """
+    """Scale each fp32 row, and store it as high fp16 halves followed by low ones."""
     plane = (tl.program_id(0) // tl.cdiv(ROWS, ROW_BLOCK)).to(tl.int64)
     first_row = tl.program_id(0) % tl.cdiv(ROWS, ROW_BLOCK) * ROW_BLOCK
     rows = first_row + tl.arange(0, ROW_BLOCK)

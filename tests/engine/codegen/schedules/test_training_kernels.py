@@ -72,14 +72,15 @@ def assert_passes_gate_2(net, region, plan):
 
 def test_a_ragged_row_is_read_without_a_mask_up_to_its_last_block(net):
     _, plan = screened(net, "log_softmax", "row-reduction", persistent=False)
-    assert re.search(r"range\(0, 1029 // RBLOCK \* RBLOCK.*\n.*\n.*True", plan.source)
+    assert re.search(r"range\(0, R_SIZE // RBLOCK \* RBLOCK.*\n.*\n.*True", plan.source)
+    assert plan.steps[0].constants["R_SIZE"] == 1029
 
 
 def test_the_gradient_of_cross_entropy_needs_no_sum_and_no_odd_mask(net):
     region, plan = screened(net, "softmax_backward", "peeled-tail")
     assert "tl.sum" in region.baseline.source and "tl.sum" not in plan.source
     bulk, _ = plan.source.split("@triton.jit")[1:]
-    assert "x0 < 1029" not in bulk
+    assert "x < 1029" not in bulk and 1029 not in plan.steps[0].constants.values()
     assert_passes_gate_2(net, region, plan)
 
 

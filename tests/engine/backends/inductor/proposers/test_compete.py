@@ -169,6 +169,6 @@ def test_algebra_works_where_the_sum_is_spread_over_another_row(net):
     [winner], _ = searched(net, "mm", lambda what: 1.0 if what.rule == "algebra" else 3.0)
     [region] = [each for each in net.capture.library_regions if each.id == winner.site.region.id]
     plan = winner.candidate.plan
-    assert plan.steps[2:] == region.baseline.steps
+    assert [s.arguments for s in plan.steps[2:]] == [s.arguments for s in region.baseline.steps]
     verdict = net.try_plan(region, plan)
     assert verdict.passed, verdict.reason
