@@ -27,9 +27,10 @@ for _ in range(30):
 with profile(activities=[ProfilerActivity.CUDA]) as trace:
     compiled(clips)
     torch.cuda.synchronize()
+names = [event.name for event in trace.events()]
 facts = {
     "ms": statistics.median(times),
-    "kernels": [event.name for event in trace.events() if "fused" in event.name],
+    "kernels": [name for name in names if name.startswith(("kernelopt_", "triton_"))],
     "from_cache": counters["inductor"]["fxgraph_cache_hit"] > 0,
 }
 print(json.dumps(facts))
