@@ -1,7 +1,7 @@
 """Chooses the row counts that stand for a whole range."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from kernelopt.engine.backends.handwritten.edits.domains import ROWS, evaluate
 from kernelopt.engine.core.recording import RowRange
@@ -10,13 +10,15 @@ ALIGNMENT = 16  # Triton compiles other code for an integer that is a multiple o
 NEAR_COUNTS = 512
 
 
-def choose_ragged(rows: RowRange, examined: Iterable[int]) -> list[int]:
-    """Return counts that end just after and just before a block, whatever its power of two.
+def choose_ragged(rows: RowRange, examined: Collection[int]) -> list[int]:
+    """Return counts that end just after, just before and with a block, whatever its power of two.
 
     More follow until, with those `examined`, they reach each variant that Triton would compile.
     """
     low, high = rows.low, rows.high
-    chosen = [_find_roundest(low, min(2 * low, high) - 1) + 1, _find_roundest(low + 1, high) - 1]
+    roundest = _find_roundest(low + 1, high)
+    chosen = [_find_roundest(low, min(2 * low, high) - 1) + 1, roundest - 1]
+    chosen += [roundest] if roundest not in examined else []
     formulas = {text for text in rows.facts.values() if ROWS in text}
 
     def specialize(count: int) -> object:

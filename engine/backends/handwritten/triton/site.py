@@ -119,18 +119,26 @@ class TritonSite(CaseSite):
         return Domain(dict(launch.site.facts), launch.site.overlap)
 
     def widen(self, edit: Edit, rows: RowRange) -> Edit | None:
-        if not (count := formulas.find_count(rows.facts)):
+        # No guard sees what a heuristic sets, and at some count that may be code that no gate ran.
+        if self.kernel.site.derived and (edit.body or edit.settings.keys() - FREE_OPTIONS):
             return None
-        grid = self._scale_grid(edit.grid, rows) if edit.grid else None
+        count = formulas.find_count(rows.facts)
+        grid = self._scale_grid(edit.grid, rows, is_exact=not edit.body) if edit.grid else None
+        if not count or (edit.grid and not grid):
+            return None
         return replace(edit, rows=replace(rows, count=count, grid=grid))
 
-    def _scale_grid(self, grid: Sequence[int], rows: RowRange) -> str:
+    def _scale_grid(self, grid: Sequence[int], rows: RowRange, *, is_exact: bool) -> str | None:
         """Keep each axis in the ratio to the author's that it has for the recorded call."""
         kernel = self.kernel
         flags = syntax.find_guard_flags(kernel.launcher)
         written = ast.unparse(syntax.strip_edits(syntax.split_launch(kernel.launch)[1], flags))
         axes = [*map(ast.unparse, getattr(parse_fact(rows.facts[written]), "elts", ())), "1", "1"]
-        ratios = map(Fraction, grid, map(int, kernel.step.grid))
+        ratios = [*map(Fraction, grid, map(int, kernel.step.grid))]
+        # Blocks differ by powers of two. Another ratio is one of ragged ends, and may fall short.
+        rounded = (ratio for axis, ratio in zip(axes, ratios, strict=False) if "//" in axis)
+        if not is_exact and any((it.numerator * it.denominator).bit_count() != 1 for it in rounded):
+            return None
         scaled = [*map(formulas.scale, axes, ratios)]
         return f"({', '.join(scaled)}{',' * (len(scaled) == 1)})"
 

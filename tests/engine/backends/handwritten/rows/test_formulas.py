@@ -64,6 +64,10 @@ def test_the_ragged_counts_reach_every_variant_that_triton_compiles(low, high):
     assert all(variant(n) in reached for n in range(low, high + 1))
 
 
+def test_a_count_of_whole_blocks_is_examined_though_the_recorded_one_is_ragged():
+    assert 2048 in counts.choose_ragged(RowRange(250, 4000, {"n": "rows"}), [250, 1000, 4000])
+
+
 @pytest.mark.parametrize(
     ("other", "shared"),
     [

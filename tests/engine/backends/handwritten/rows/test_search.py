@@ -160,6 +160,20 @@ def test_a_body_that_knows_the_recorded_size_is_never_used_above_it(zoo):
     assert span(search.widen(site, edit, [])) == (2, 16)
 
 
+def test_a_body_s_grid_is_not_scaled_by_a_ratio_that_rounding_has_changed(zoo, slow_counts):
+    """6 blocks of 64 stand for 2 of 256. At 17 to 21 rows, 3 blocks would stand for 1."""
+    site = zoo.sites("shift")[0]
+    body = site.body.replace("* BLOCK", "* 64").replace("0, BLOCK", "0, 64")
+    slow_counts.add(64)
+    assert span(search.widen(site, Edit("test", "", grid=(6,), body=body), [])) is None
+
+
+def test_a_heuristic_may_turn_at_any_count_so_only_options_get_a_range(zoo, examined):
+    [site] = zoo.sites("fill_")
+    assert span(search.widen(site, Edit("test", "", {"BLOCK": 64}), [])) is None
+    assert span(search.widen(site, WARPS, [])) == (2, 80)
+
+
 def test_the_range_stops_where_the_edit_loses_or_memory_ends(
     zoo, examined, slow_counts, monkeypatch
 ):

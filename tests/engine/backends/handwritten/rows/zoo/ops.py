@@ -32,6 +32,19 @@ def shift_at_once(x):
     return out
 
 
+@triton.heuristics({"EVEN": lambda args: args["n"] % 96 == 0})
+@triton.jit
+def even_kernel(x_ptr, n, BLOCK: tl.constexpr, EVEN: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x_ptr + at, 1.0, mask=None if EVEN else at < n)
+
+
+def fill_(x):
+    """Its heuristic drops the mask at counts that a larger block does not divide."""
+    n = x.numel()
+    even_kernel[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, n, BLOCK=32)
+
+
 @triton.jit
 def double_kernel(x_ptr, BLOCK: tl.constexpr):
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
