@@ -45,6 +45,10 @@ class Runtime(Ledger):
                     from .graph.rewrite import rewrite
 
                     rewrite(self, entries, module)
+            with self.containing_errors():
+                # Their own hooks come too late for this graph.
+                for runtime in namesakes.activate_hidden():
+                    runtime.rewrite(module, lambda: None)
         return compile_it()
 
     def edit(self, source: str, lines: list[str], scope: dict[str, Any]) -> None:

@@ -170,7 +170,8 @@ def test_without_its_folder_a_module_that_is_loaded_by_path_still_loads(tmp_path
     exec(activation.activate(Checkout(tmp_path), "1.py")["1.py"], {})
 
 
-def test_a_folder_that_a_namesake_hides_is_activated_by_the_first_compile(tmp_path):
+@pytest.mark.parametrize("step", ["rewrite(None, object)", "edit('', [], {})"])
+def test_a_folder_that_a_namesake_hides_is_activated_by_the_first_compile(tmp_path, step):
     for name in ("one", "two"):
         write(tmp_path / name, {f"{name}.py": CLASS})
         add(tmp_path / name, "a", target=replace(NET, path=f"{name}.py"))
@@ -178,7 +179,7 @@ def test_a_folder_that_a_namesake_hides_is_activated_by_the_first_compile(tmp_pa
 import one, two
 assert one.kernelopt_replacements is two.kernelopt_replacements
 sys.modules["torch"] = sys.modules["triton"] = type("Other", (), {{"__version__": "0"}})
-one.kernelopt_replacements.status.__self__.edit("", [], {{}})
+one.kernelopt_replacements.status.__self__.{step}
 assert two.kernelopt_replacements.status()["folder"].endswith("two/kernelopt_replacements")
 """
     env = {"PYTHONPATH": "one:two"}
