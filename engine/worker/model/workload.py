@@ -47,9 +47,10 @@ class Workload:
     @property
     def description(self) -> str:
         origin = f"{self.target.factory or 'get_inputs'}() in {self.target.path}"
+        mode = "forward and backward" if self.target.train else "eval mode, no gradients"
         if self.target.commands:
             origin = f"recorded from `{self.target.commands[0]}`"
-        mode = "forward and backward" if self.target.train else "eval mode, no gradients"
+            mode = mode if self.target.train else "no backward pass follows"
         if self.target.autocast:
             mode += f"; under autocast to {self.target.autocast}"
         if self.blocks:

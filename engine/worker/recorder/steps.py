@@ -2,8 +2,10 @@
 
 import atexit
 import itertools
+import math
 import os
 import statistics
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -23,6 +25,7 @@ from kernelopt.runtime.hook import active
 WARM_UP_STEPS = 2  # the first compiles, and the second records CUDA graphs
 MIN_STEPS, ENOUGH_STEPS = 3, 30
 ENOUGH_S, MAX_S = 2.0, 15.0
+MAX_IDLE_S, MAX_IDLE_IN_TRAINING_S = 5.0, 90.0  # a backward pass compiles outside the call
 
 
 class StepTimer:
@@ -37,19 +40,37 @@ class StepTimer:
         self._model: object = None  # of several with one name, such as blocks, this one is timed
         self._calls: list[Any] = []
         self._updates: list[Any] = []  # those calls that follow an optimizer's step
-        self._has_stepped = self._is_done = False
-        self._started = 0.0
+        self._has_stepped = False
+        self._started, self._idle_since = 0.0, math.inf
         register_optimizer_step_post_hook(self._note_step)
 
     def handle(self, call: ModelCall) -> Any:
-        is_due = call.target.name == self._recorded.target.name and is_first_rank()
-        if is_due and self._model is None:
-            atexit.register(self._finish)
-        if is_due and (self._model is None or call.number <= self._recorded.cases[-1]):
-            self._model, self._calls, self._updates = call.model, [], []
-        if is_due and call.model is self._model and not self._is_done:
+        last_case = self._recorded.cases[-1]
+        is_due = call.target.name == self._recorded.target.name and call.number >= last_case
+        if not is_due or not is_first_rank():
+            return call.run()
+        if self._model is None:
+            self._model = call.model
+            atexit.register(self._report)
+            threading.Thread(target=self._stop_when_idle, daemon=True).start()
+        if call.model is self._model:
             self._mark()
-        return call.run()
+        self._idle_since = math.inf
+        result = call.run()
+        self._idle_since = time.monotonic()
+        return result
+
+    def _stop_when_idle(self) -> None:
+        """Stop a command that has gone on to other work, as one does after an evaluation."""
+        limit_s = MAX_IDLE_IN_TRAINING_S if self._recorded.target.train else MAX_IDLE_S
+        while time.monotonic() < self._idle_since + limit_s:
+            time.sleep(1.0)
+        self._stop()
+
+    def _stop(self) -> None:
+        if not (enough := self._folder / ENOUGH).exists():
+            self._report()
+            enough.touch()
 
     def _note_step(self, *_: object) -> None:
         if not torch.compiler.is_compiling():
@@ -64,24 +85,20 @@ class StepTimer:
         self._has_stepped = False
         if len(self._calls) <= WARM_UP_STEPS + 1:
             self._started = time.monotonic()
-        steps, elapsed_s = len(self._marks) - 1, time.monotonic() - self._started
+        steps, elapsed_s = (
+            len(self._updates or self._calls) - WARM_UP_STEPS - 1,
+            time.monotonic() - self._started,
+        )
         # Until an optimizer has stepped, these calls may all belong to one step.
         is_clear = bool(self._updates) or not self._recorded.target.train
         is_enough = is_clear and steps >= ENOUGH_STEPS and elapsed_s > ENOUGH_S
         if is_enough or (steps >= MIN_STEPS and elapsed_s > MAX_S):
-            self._finish()
-            (self._folder / ENOUGH).touch()
+            self._stop()
 
-    @property
-    def _marks(self) -> list[Any]:
-        return (self._updates or self._calls)[WARM_UP_STEPS:]
-
-    def _finish(self) -> None:
-        if self._is_done:
-            return
-        self._is_done = True
+    def _report(self) -> None:
+        marks = (self._updates or self._calls)[WARM_UP_STEPS:]
         self._calls[-1].synchronize()
-        times = [start.elapsed_time(end) for start, end in itertools.pairwise(self._marks)]
+        times = [start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
         folders = active().values()
         rehearsal = Rehearsal(
             hits=dict(sum((Counter(folder.hits) for folder in folders), Counter())),

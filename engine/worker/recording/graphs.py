@@ -1,6 +1,7 @@
 """Sees which compiled graphs run, to prove that a worker's are those of the user's command."""
 
 import functools
+import operator
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from types import ModuleType
@@ -8,6 +9,7 @@ from typing import Any
 
 from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.recording.models import GraphLaunch
+from kernelopt.runtime.windows import Window
 from kernelopt.runtime.wrapper import Wrapper
 
 MAX_NAMED = 4
@@ -21,9 +23,13 @@ class Graph:
 
     @functools.cached_property
     def launches(self) -> tuple[GraphLaunch, ...]:
-        windows = Wrapper(self.source).windows(1, library_calls=1)
-        kernels = ((window.launches[0].kernel, window.guard) for window in windows)
-        return tuple(GraphLaunch(it.operations, guard, it.fingerprint) for it, guard in kernels)
+        return tuple(map(_describe, Wrapper(self.source).windows(1, library_calls=1)))
+
+
+def _describe(window: Window) -> GraphLaunch:
+    kernel = window.launches[0].kernel
+    code = "" if window.libraries else kernel.fingerprint
+    return GraphLaunch(kernel.operations, window.guard, code)
 
 
 def watch(on_run: Callable[[Graph], None]) -> None:
@@ -57,14 +63,14 @@ def find_difference(
     """Say how the searched launches differ from the command's, if they do.
 
     The command must make each of them somewhere, and they must include all of the call at which it
-    was stopped. `by_code` is for CUDA graphs, whose partitions change which buffers are live.
+    was stopped. `by_code` is for CUDA graphs, which the search turns off. They change which buffers
+    are live and which layouts a wrapper declares, so there only the kernels' code can be compared.
     """
+    key = operator.attrgetter("code" if by_code else "guard")
 
     def name_missing(launches: Collection[GraphLaunch], others: Collection[GraphLaunch]) -> str:
-        known = {it.code if by_code else it.guard for it in others}
-        names = [
-            *{it.name: 0 for it in launches if (it.code if by_code else it.guard) not in known}
-        ]
+        known = {"", *map(key, others)}
+        names = [*dict.fromkeys(it.name for it in launches if key(it) not in known)]
         return ", ".join(names[:MAX_NAMED]) + " and more" * (len(names) > MAX_NAMED)
 
     missing = {

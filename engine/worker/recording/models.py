@@ -12,7 +12,7 @@ class GraphLaunch:
 
     name: str
     guard: str
-    code: str  # the kernel's share of the guard, which leaves out the buffers
+    code: str  # the kernel's own share of the guard; empty for a library call
 
 
 @dataclass(frozen=True)

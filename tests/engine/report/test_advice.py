@@ -75,3 +75,11 @@ def test_the_report_has_each_arms_memory_and_what_was_dropped():
     assert "| x | 3.00 GiB | 5.0 MiB | not measured | 20.0 ms |" in markdown
     assert "| softmax_3 | model | rms: too far |" in markdown
     assert "dropped softmax_3: rms: too far" in terminal
+
+
+def test_an_eager_script_gets_three_times_and_its_line_and_no_credit_for_compiling():
+    eager = replace(timed(10, 8, eager_ms=30), stop_cause="not-compiled", compile_hint="add LINE")
+    for text in both_forms(eager):
+        for fact in ("30.0 ms", "10.0 ms", "8.00 ms", "3.00x", "1.25x", "add LINE"):
+            assert fact in text
+        assert "3.75x" not in text

@@ -10,7 +10,7 @@ import pytest
 from kernelopt.engine import config, optimize
 from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.core.clock import Clock
-from kernelopt.engine.core.edit_protocol import Record
+from kernelopt.engine.core.edit_protocol import Record, Rehearse
 from kernelopt.engine.core.protocol import CaptureModel, ExamineModel, LoadPatched
 from kernelopt.engine.core.types import Host, Job, Settings
 from kernelopt.engine.gates import model
@@ -22,6 +22,7 @@ from kernelopt.engine.store.rundir import RunDirectory
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("programs")]
 
 PROGRAMS = Path(__file__).resolve().with_name("programs")
+PRETEND_GPU = PROGRAMS.parents[3] / "support" / "pretend_gpu.py"
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +132,7 @@ def test_a_patch_launches_in_the_command_itself_and_a_whole_step_is_timed(no_gpu
     root = tmp_path / "project"
     root.mkdir()
     shutil.copy(PROGRAMS / "accumulate.py", root)
-    shutil.copy(PROGRAMS.parents[3] / "support" / "pretend_gpu.py", root)
+    shutil.copy(PRETEND_GPU, root)
     job = Job(str(root), (config.command_target("python accumulate.py"),), Settings(1200))
     directory = RunDirectory(tmp_path / "run")
     [result] = optimize.run(job, directory, lambda _: None).targets
@@ -139,3 +140,14 @@ def test_a_patch_launches_in_the_command_itself_and_a_whole_step_is_timed(no_gpu
     assert "accumulate.py" in directory.read_patch()
     # Two calls of two kernels, which take 8 ms each or 4 ms once replaced, and 16 ms besides.
     assert (result.step.baseline_ms, result.step.optimized_ms) == pytest.approx((48, 32), abs=0.1)
+
+
+def test_a_command_that_moves_on_from_its_model_is_not_waited_for(no_gpu, tmp_path):
+    shutil.copy(PRETEND_GPU, tmp_path)
+    script = "import time, pretend_gpu, torch\ntorch.compile(torch.nn.Identity())(torch.ones(1))\n"
+    (tmp_path / "serve.py").write_text(script)
+    clock = Clock(300, lambda _: None)
+    with open_workspace(tmp_path, Host(), clock) as workspace, Commands(workspace) as commands:
+        [target] = commands.recording("python serve.py").models
+        (tmp_path / "serve.py").write_text(f"{script}time.sleep(987)")
+        assert commands.pool.runner.ask(Rehearse(str(tmp_path), target)).step_ms is None
