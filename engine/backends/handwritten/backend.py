@@ -157,25 +157,27 @@ class HandwrittenBackend(Backend[CaseSite, Edit]):
 
     def _find_cases(self) -> list[Case]:
         """Return the kernel's recorded launches, those with obstacles first."""
-        target, cases, failures = self.target, [], []
+        target, cases, failures = self.target, [], {}
         wanted = (target.kind, target.path, target.symbol)
         for command in target.commands:
             try:
                 calls = self.commands.recording(command).calls
             except (WorkerFailed, OutOfTime) as error:
-                failures += [error] * self.commands.may_have_run(command, target.path)
+                failures[command] = error
                 continue
             found = (Case(call, launch) for call in calls for launch in call.launches)
             cases += [c for c in found if (c.launch.kind, c.launch.path, c.launch.kernel) == wanted]
         if cases:  # a failed command matters only if no other one runs the kernel
             return sorted(cases, key=lambda case: not (case.call.obstacle or case.launch.obstacle))
-        if failures:
-            raise failures[0]
+        for command, failure in failures.items():
+            if self.commands.is_to_blame(command, target):
+                raise failure
         reason = (
             f"nothing launched it in {self._command_list}. Have a command call it at realistic "
             "sizes, or add one that does to .github/kernelopt.yml:\n"
             "targets:\n  - command: python benchmarks/bench.py"
         )
+        reason += "".join(f"\n# `{command}` failed before it imported it" for command in failures)
         raise Stop("skipped", "no-sites", reason)
 
     def _find_obstacle(self, case: Case) -> str | None:

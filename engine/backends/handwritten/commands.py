@@ -90,9 +90,13 @@ class Commands(contextlib.ExitStack):
             clock.say(f"stopped {command}, and going on with what it ran")
         return recording
 
-    def may_have_run(self, command: str, path: str) -> bool:
-        """Tell whether a failed command has to do with a file: it imported it, or never got far."""
-        return path in (self._imported.get(command) or (path,))
+    def is_to_blame(self, command: str, kernel: Target) -> bool:
+        """Tell whether a failed command had imported the kernel's file.
+
+        One that failed before it imported torch counts only if no other command ran either.
+        """
+        imported = self._imported.get(command)
+        return kernel.path in imported if imported else self.all_failed(kernel)
 
     def all_failed(self, target: Target) -> bool:
         """Tell whether every one of the target's commands was tried and failed."""

@@ -12,7 +12,7 @@ from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.edit_protocol import Record, Rehearse
 from kernelopt.engine.core.protocol import CaptureModel, ExamineModel, LoadPatched
-from kernelopt.engine.core.types import Host, Job, Settings
+from kernelopt.engine.core.types import Host, Job, Settings, Target
 from kernelopt.engine.gates import model
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.supervisor import tree
@@ -125,7 +125,15 @@ def test_a_failed_command_is_blamed_only_for_the_files_that_it_imported(commands
     line = "python -c 'import net; raise SystemExit(3)'"
     with pytest.raises(WorkerFailed, match="exit status 3"):
         commands.recording(line)
-    assert commands.may_have_run(line, "net.py") and not commands.may_have_run(line, "kernels.py")
+    with pytest.raises(WorkerFailed):
+        commands.recording("exit 1")
+    commands.recording("true")
+
+    def is_to_blame(path, *lines):
+        return commands.is_to_blame(lines[0], Target("kernel", path, "triton", commands=lines))
+
+    assert is_to_blame("net.py", line, "true") and not is_to_blame("kernels.py", line)
+    assert is_to_blame("net.py", "exit 1") and not is_to_blame("net.py", "exit 1", "true")
 
 
 def test_a_patch_launches_in_the_command_itself_and_a_whole_step_is_timed(no_gpu, tmp_path):
