@@ -90,13 +90,14 @@ class Commands(contextlib.ExitStack):
             clock.say(f"stopped {command}, and going on with what it ran")
         return recording
 
-    def is_to_blame(self, command: str, kernel: Target) -> bool:
-        """Tell whether a failed command had imported the kernel's file.
+    def is_to_blame(self, command: str, target: Target) -> bool:
+        """Tell whether a failed command fails a target: itself, or a kernel in a file it imported.
 
         One that failed before it imported torch counts only if no other command ran either.
         """
-        imported = self._imported.get(command)
-        return kernel.path in imported if imported else self.all_failed(kernel)
+        if (imported := self._imported.get(command)) and not target.is_command:
+            return target.path in imported
+        return self.all_failed(target)
 
     def all_failed(self, target: Target) -> bool:
         """Tell whether every one of the target's commands was tried and failed."""

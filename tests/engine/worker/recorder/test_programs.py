@@ -130,8 +130,10 @@ def test_a_failed_command_is_blamed_only_for_the_files_that_it_imported(commands
     commands.recording("true")
 
     def is_to_blame(path, *lines):
-        return commands.is_to_blame(lines[0], Target("kernel", path, "triton", commands=lines))
+        kernel = Target("kernel", path, "triton", commands=lines, symbol="kernel")
+        return commands.is_to_blame(lines[0], kernel)
 
+    assert commands.is_to_blame(line, config.command_target(line))
     assert is_to_blame("net.py", line, "true") and not is_to_blame("kernels.py", line)
     assert is_to_blame("net.py", "exit 1") and not is_to_blame("net.py", "exit 1", "true")
 
