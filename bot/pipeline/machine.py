@@ -28,5 +28,6 @@ class Machine:
         # fork leave lessons for later prompts, or see the kernels of other branches, or data.
         (cache := self.storage.scratch / "cache").mkdir(exist_ok=True)
         memory = self.storage.scratch / "own"
-        host = replace(self.host, cache=str(cache), memory=str(memory), data=())
+        withheld = tuple(folder.path for folder in self.host.data)
+        host = replace(self.host, cache=str(cache), memory=str(memory), data=(), withheld=withheld)
         return confinement.resolve_for_fork(host)

@@ -116,6 +116,7 @@ class Host:
     gpu_lock: str | None = None  # runs that name the same file take turns on the GPU
     recordings: str | None = None  # unsandboxed runs that name this folder record a command once
     data: tuple[DataFolder, ...] = ()
+    withheld: tuple[str, ...] = ()  # data that stays hidden, even inside a folder that is shown
 
 
 @dataclass(frozen=True)

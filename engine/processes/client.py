@@ -147,6 +147,7 @@ class Worker:
             log=self._log,
             wrapper=self._wrapper,
             data=tuple(Path(folder.path) for folder in workspace.host.data),
+            withheld=tuple(map(Path, workspace.host.withheld)),
         )
         self._process = sandbox.start(workspace.host, command)
 

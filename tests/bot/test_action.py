@@ -27,7 +27,7 @@ class Model(torch.nn.Module):
 
 
 def get_inputs():
-    return [torch.randn(8)]
+    return [torch.randn(int(open("sets/size").read()))]
 
 
 def get_init_inputs():
@@ -45,6 +45,10 @@ jobs:
         with:
           python: {python}
           sandbox: none
+          data: |
+            {data}
+
+            sets={data}
       - run: echo "outcome is ${{{{ steps.kernelopt.outputs.outcome }}}}"
 """
 
@@ -130,7 +134,9 @@ def test_the_runner_has_nothing_to_fetch_before_the_job_starts():
 @pytest.fixture
 def act(on_gitea, tmp_path):
     program = installed("linters/bin/act")
-    (tmp_path / "workflow.yml").write_text(WORKFLOW.format(python=sys.executable))
+    (data := tmp_path / "my $(data); set").mkdir()
+    (data / "size").write_text("8")
+    (tmp_path / "workflow.yml").write_text(WORKFLOW.format(python=sys.executable, data=data))
     (tmp_path / "upload").mkdir()
     (tmp_path / "upload" / "action.yml").write_text(UPLOAD_ARTIFACT)
     upload = yaml.safe_load((ROOT / UPLOADER).read_text())["runs"]["steps"][-1]["uses"]

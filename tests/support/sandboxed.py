@@ -14,7 +14,7 @@ needs_landlock = pytest.mark.skipif(bool(landlock.problem()), reason=str(landloc
 class Script:
     def __init__(self, folder):
         self.checkout, self.scratch, self.log = (folder / n for n in ("repo", "scratch", "log"))
-        self.data = ()
+        self.data = self.withheld = ()
         self.checkout.mkdir()
         self.scratch.mkdir()
 
@@ -29,6 +29,7 @@ class Script:
             log=self.log,
             wrapper=wrapper,
             data=self.data,
+            withheld=self.withheld,
         )
         return sandbox.start(host, command)
 

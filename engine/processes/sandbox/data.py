@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import DataFolder
-from kernelopt.engine.processes.sandbox import exposure
+from kernelopt.engine.processes.sandbox import dotfiles, exposure
 
 # Landlock denies a file that other sandboxes hide, and scripts often assert that theirs exists.
 _MISSING_FILE = re.compile(
@@ -26,10 +26,7 @@ _MISSING_WEIGHTS_ADVICE = (
 
 def parse(text: str, project: Path | None = None) -> DataFolder:
     """Return the folder that `DIR` or `PLACE=DIR` names. One inside `project` keeps its place."""
-    place: str | None
-    place, separator, name = text.partition("=")
-    if not separator or posixpath.exists(posixpath.expanduser(text)):  # such as /data/split=train
-        place, name = None, text
+    place, name = _split(text)
     path = Path(posixpath.abspath(posixpath.expanduser(name)))
     if not name or not (posixpath.isdir(path) or posixpath.isfile(path)):
         raise BadInput(f"the data folder {name!r} is no folder or file on this machine")
@@ -38,6 +35,12 @@ def parse(text: str, project: Path | None = None) -> DataFolder:
             f"the data folder {path} cannot be read, or holds your home or temporary folder: "
             "name a folder inside it"
         )
+    for link in exposure.links_to(path):
+        if link.name in dotfiles.list_tracked(link.parent):
+            raise BadInput(
+                f"{link} is a link that git tracks, so any branch can point it elsewhere: name the "
+                f"folder itself as data, if you mean {path.resolve()}"
+            )
     if place is not None:
         place = posixpath.normpath(place)
         if place.partition("/")[0] in ("", ".", ".."):
@@ -45,6 +48,14 @@ def parse(text: str, project: Path | None = None) -> DataFolder:
     elif project and project.resolve() in (real := path.parent.resolve() / path.name).parents:
         place = real.relative_to(project.resolve()).as_posix()
     return DataFolder(str(path), place)
+
+
+def _split(text: str) -> tuple[str | None, str]:
+    """Return the place and the folder. Either may hold a `=`, as `split=train` does."""
+    splits = [(text[: sign.start()], text[sign.end() :]) for sign in re.finditer("=", text)]
+    whole = (None, text)
+    existing = (it for it in (whole, *splits) if posixpath.exists(posixpath.expanduser(it[1])))
+    return next(existing, splits[0] if splits else whole)
 
 
 def spell(folder: DataFolder) -> str:

@@ -31,13 +31,13 @@ def find(
     for root in roots:
         if temporary.contains(root):
             continue
-        kept = shown | {root / name for name in _list_tracked(root) if "/." in f"/{name}"}
+        kept = shown | {root / name for name in list_tracked(root) if "/." in f"/{name}"}
         above_kept = {parent for path in kept for parent in path.parents}
         for path in _search(root, kept, above_kept):
             # Through a link, it is the target that would be read.
             real = Path(os.path.realpath(path))
             is_ours = real.is_file() and real.is_relative_to(root) and real not in kept
-            if real == path or (is_ours and real.name not in _list_tracked(real.parent)):
+            if real == path or (is_ours and real.name not in list_tracked(real.parent)):
                 hidden.add(real)
         if len(hidden) > MAX_HIDDEN:
             raise CouldNotRun(
@@ -58,7 +58,7 @@ def _search(
             if not hides and (entry.is_file(follow_symlinks=False) or entry.is_symlink()):
                 continue
             path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
-            if path in kept or (is_folder and _is_environment(path)):
+            if path in kept or (is_folder and is_environment(path)):
                 continue
             if is_folder and (not hides or path in above_kept):
                 yield from _search(path, kept, above_kept, is_dotted=hides)
@@ -72,11 +72,11 @@ def _search_top(folder: Path, shown: Set[Path]) -> Iterator[Path]:
             yield path
 
 
-def _is_environment(folder: Path) -> bool:
+def is_environment(folder: Path) -> bool:
     return any(os.access(folder / marker, os.F_OK) for marker in _ENVIRONMENT_MARKERS)
 
 
-def _list_tracked(folder: Path) -> list[str]:
+def list_tracked(folder: Path) -> list[str]:
     """Return the files that git tracks, or none where git is missing or finds no repository."""
     words = ["git", "-c", "core.fsmonitor=", "ls-files", "-z", "--recurse-submodules"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}

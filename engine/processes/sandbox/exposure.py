@@ -57,13 +57,22 @@ def view(python: Interpreter, env: Mapping[str, str], command: Command) -> View:
     installed = (*system(), *filter(is_safe_to_show, (*python.files, *tools)))
     lists = (env.get(name, "").split(os.pathsep) for name in environment.HOST_PATHS)
     named = (Path(path) for paths in lists for path in paths)
-    added = tuple(filter(is_safe_to_show, (*python.import_path, *named)))
+    withheld = [path.resolve() for path in command.withheld]
+    wanted = filter(is_safe_to_show, (*python.import_path, *named))
+    added = tuple(path for path in wanted if not _is_inside(path, withheld))
     # Searching installed packages would take long, and they need their dotfiles.
     searched = [path for path in added if not _is_installed(path, python)]
     checkouts = (command.cwd, *command.readable)
     needed = (*installed, *added, *command.writable)
-    hidden = dotfiles.find((*checkouts, *searched), needed, command.data)
-    return View((*installed, *added, *checkouts, *command.data), tuple(hidden))
+    hidden = set(dotfiles.find((*checkouts, *searched), needed, command.data))
+    readable = (*installed, *added, *checkouts, *command.data)
+    # Data may lie in a folder that is shown for another reason, such as an editable install.
+    shown = [path.resolve() for path in (*readable, *command.writable)] if withheld else []
+    for path in withheld:
+        if _is_inside(path, shown) and not any(other.is_relative_to(path) for other in shown):
+            hidden.add(path)
+    outermost = (path for path in hidden if hidden.isdisjoint(path.parents))
+    return View(readable, tuple(sorted(outermost)))
 
 
 def system() -> tuple[Path, ...]:
@@ -95,6 +104,10 @@ def _interpreter(python: str, env: tuple[tuple[str, str], ...]) -> Interpreter:
         raise BadInput(f"{python} does not answer as a Python interpreter does") from error
     files = (Path(executable), *_installed(Path(prefix)), *_installed(Path(base_prefix)))
     return Interpreter(executable, user_base, files, tuple(map(Path, path)))
+
+
+def _is_inside(path: Path, real_folders: Iterable[Path]) -> bool:
+    return any(map(path.resolve().is_relative_to, real_folders))
 
 
 def _is_installed(path: Path, python: Interpreter) -> bool:

@@ -45,6 +45,7 @@ class Command:
     log: Path  # receives stdout and stderr
     wrapper: tuple[str, ...] = ()  # before the interpreter, such as compute-sanitizer
     data: tuple[Path, ...] = ()  # readable too, but too large to search for dotfiles
+    withheld: tuple[Path, ...] = ()  # hidden, even inside a folder that the interpreter needs
 
 
 class Process(Protocol):

@@ -67,7 +67,7 @@ def test_a_fork_never_sees_the_data_folders(project, bot, machine_has):
 
     bot.is_told(number, f"/kernelopt {project.pull(number)['head']['sha']}")
 
-    assert [job.host.data for job in bot.jobs] == [()]
+    assert [(job.host.data, job.host.withheld) for job in bot.jobs] == [((), ("/srv/data",))]
 
 
 def test_a_branch_of_the_repository_sees_the_data_folders(project, bot, machine_has):

@@ -7,6 +7,7 @@ from kernelopt.engine.core import data_folders
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import DataFolder, Host
 from kernelopt.engine.processes.sandbox import data
+from tests.support.local_repo import LocalRepo
 from tests.support.sandboxed import Script, needs_bubblewrap, needs_landlock
 
 TRIES = """
@@ -44,6 +45,37 @@ def test_a_sandbox_reads_the_folder_and_no_more(tmp_path, folder, sandbox):
     script, code = Script(tmp_path), TRIES.format(folder=str(folder))
     script.data = (folder,)
     assert json.loads(script.run(Host(sandbox=sandbox), code)[1]) == ["a.bin", "", "", "", ""]
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize("imported", ["..", "."], ids=["around it", "itself"])
+def test_withheld_data_is_hidden_even_on_the_import_path(tmp_path, folder, monkeypatch, imported):
+    monkeypatch.setenv("PYTHONPATH", str((folder / imported).resolve()))
+    script, code = Script(tmp_path), TRIES.format(folder=str(folder))
+    host = Host(sandbox="bubblewrap")
+    assert json.loads(script.run(host, code)[1])[0] == "a.bin"
+
+    script.withheld = (folder,)
+    script.log.unlink()
+
+    assert json.loads(script.run(host, code)[1])[0] == ""
+
+
+def test_a_link_that_a_branch_controls_is_refused(tmp_path, folder):
+    repo = LocalRepo(tmp_path / "repo")
+    (repo.path / "data").symlink_to(folder.parent)
+    assert data.parse(str(repo.path / "data"), repo.path).place == "data"
+
+    repo.repository.run("add", "data")
+
+    for name in ("data", f"data/{folder.name}"):
+        with pytest.raises(BadInput):
+            data.parse(str(repo.path / name), repo.path)
+
+
+def test_a_place_may_hold_an_equals_sign(folder):
+    shown = DataFolder(str(folder), "sets/split=train")
+    assert data.parse(data.spell(shown)) == shown
 
 
 def test_a_folder_keeps_its_place_in_the_project_unless_one_is_given(folder, tmp_path, monkeypatch):
