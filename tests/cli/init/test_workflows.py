@@ -41,6 +41,13 @@ def with_config():
     assert [target.name for target in config.load(repo.path).targets] == ["zoo.py:build"]
 
 
+def test_a_path_stays_text_in_the_workflow(repo):
+    assert init(repo, "--python", '/a "b"/${{ github.token }}/# data: \x85') == 0
+    inputs = step(repo)["with"]
+    assert inputs["python"] == "/a \"b\"/${{ '${{' }} github.token }}/# data: \x85"
+    assert "data" not in inputs
+
+
 def test_the_schedule_has_its_own_workflow_so_that_idle_days_disable_nothing_else(repo):
     assert init(repo, "--action", "team/kernelopt@v1", "--python", "/opt/python") == 0
 

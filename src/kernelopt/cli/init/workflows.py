@@ -1,11 +1,14 @@
 """Writes the two workflows, unless the repository has its own."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import metadata, resources
 from pathlib import Path
+
+import yaml
 
 from kernelopt.cli import output
 from kernelopt.engine.core.types import DataFolder
@@ -70,10 +73,18 @@ def _contains(root: Path, names: Sequence[str], text: str) -> bool:
 def _render(template: str, action: str, runner: Runner) -> str:
     text = resources.files("kernelopt.bot").joinpath(f"{template}.yml").read_text()
     inputs = {"python": runner.python, "data": "\n".join(map(data.spell, runner.data))}
-    for name, value in inputs.items():
-        if value and (example := re.search(f"# {name}: .*", text)):
-            text = text.replace(example[0], f"{name}: {json.dumps(value, ensure_ascii=False)}")
-    return text.replace(_PLACEHOLDER, action)
+
+    def fill(example: re.Match[str]) -> str:
+        value = inputs[example[1]]
+        return f"{example[1]}: {_quote(value)}" if value else example[0]
+
+    return re.sub("# (python|data): .*", fill, text.replace(_PLACEHOLDER, action))
+
+
+def _quote(value: str) -> str:
+    """Return a YAML string in which GitHub evaluates nothing."""
+    literal = value.replace("${{", "${{ '${{' }}")
+    return yaml.safe_dump(literal, default_style='"', allow_unicode=True, width=math.inf).strip()
 
 
 def _find_origin() -> str | None:
