@@ -1,8 +1,7 @@
 """Runs a command once, to learn what it would give a search and which files it reads."""
 
 import os
-import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,10 +9,12 @@ from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.config import command_target
 from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.core.protocol import READS_VARIABLE
 from kernelopt.engine.core.recording import TOY_BYTES, Recording
 from kernelopt.engine.core.types import Host, Target
 from kernelopt.engine.processes.client import WorkerFailed
-from kernelopt.engine.processes.workspace import Workspace, open_workspace
+from kernelopt.engine.processes.sandbox.dotfiles import is_environment
+from kernelopt.engine.processes.workspace import open_workspace
 
 TOO_SMALL = "its tensors take less than 1 MiB, which is too little to time on a GPU"
 
@@ -30,7 +31,9 @@ def try_command(
     """Record the command as a search would. It is bad input if it fails."""
     with (
         open_workspace(root, host, Clock(budget_s, progress)) as workspace,
-        Commands(workspace) as commands,
+        # It is opened first, so that user code cannot put a link to another file in its place.
+        (workspace.scratch / "reads").open("xb+") as reads,
+        Commands(workspace, {READS_VARIABLE: reads.name}) as commands,
     ):
         try:
             recording, has_gpu = commands.recording(command), bool(commands.environment.gpu)
@@ -42,7 +45,14 @@ def try_command(
             replace(target, skip_reason=_find_obstacle(target, recording, has_gpu=has_gpu))
             for target in commands.expand([command_target(command)])
         )
-        return Tryout(targets, frozenset(_list_read(workspace)))
+        read = os.fsdecode(reads.read()).split("\0")
+        return Tryout(targets, frozenset(path for path in read if _is_projects(root, path)))
+
+
+def _is_projects(root: Path, path: str) -> bool:
+    """Tell whether the checkout has this file, outside its Python environments."""
+    folders = (root / folder for folder in Path(path).parents[:-1])
+    return os.path.isfile(root / path) and not any(map(is_environment, folders))  # noqa: PTH113
 
 
 def _find_obstacle(target: Target, recording: Recording, *, has_gpu: bool) -> str | None:
@@ -55,17 +65,3 @@ def _find_obstacle(target: Target, recording: Recording, *, has_gpu: bool) -> st
         if (launch.path, launch.kernel) == (target.path, target.symbol)
     ]
     return obstacles[0] if obstacles and all(obstacles) else target.skip_reason
-
-
-def _list_read(workspace: Workspace) -> Iterator[str]:
-    """Yield the files of the scratch copy whose access time, which started at zero, has moved."""
-    for top in workspace.scratch.glob("copies-*/*"):
-        copy = top / workspace.root.relative_to("/")
-        for folder, _, names in os.walk(copy):
-            for file in (Path(folder, name) for name in names):
-                path, status = file.relative_to(copy), file.lstat()
-                original = workspace.root / path
-                # What the command wrote has another modification time, or no original.
-                is_copy = original.is_file() and original.stat().st_mtime_ns == status.st_mtime_ns
-                if stat.S_ISREG(status.st_mode) and is_copy and status.st_atime_ns:
-                    yield path.as_posix()

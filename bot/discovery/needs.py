@@ -18,7 +18,8 @@ MAX_LISTED = 3  # files of one kind in one top folder; more become a wildcard
 
 # Tools read these on their own account, and they say nothing about a model.
 _INCIDENTAL = re.compile(
-    rf"(^|/)(\.|{FOLDER}/|[^/]*\.(egg|dist)-info/|(pyproject\.toml|setup\.cfg|(tox|pytest)\.ini)$)"
+    rf"(^|/)(\.|({FOLDER}|__pycache__|site-packages|[^/]*\.(egg|dist)-info)/"
+    r"|(pyproject\.toml|setup\.cfg|(tox|pytest)\.ini)$)"
 )
 
 
@@ -46,8 +47,9 @@ def find_needs(
     needs = Needs(data=tuple(sorted(outermost)), uncommitted=tuple(sorted(kept - tracked)))
     if not (head := repo.find("HEAD")):
         return needs
-    # Discovery reads commits, so it gets one that has these files as they are on disk.
-    patch = {path: _read_start(repo, path) for path in kept}
+    # Discovery reads commits, so it gets one that has the text files as they are on disk.
+    starts = ((path, _read_start(repo, path)) for path in kept)
+    patch = {path: start for path, start in starts if b"\0" not in start}
     tree = SourceTree(repo, repo.commit_patch(head, patch, "What a command read"))
     # Settings come first, since they may name the code.
     for group in (kept - tree.paths, kept & tree.paths if runs_model else set()):

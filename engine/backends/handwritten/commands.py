@@ -43,15 +43,15 @@ def make_target(launch: Launch, commands: tuple[str, ...] = ()) -> Target:
 class Commands(contextlib.ExitStack):
     """This holds a run's recordings, and the lazily started workers that its kernels share."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, env: dict[str, str] | None = None) -> None:
         super().__init__()
-        self._workspace = workspace
+        self._workspace, self._env = workspace, AS_IN_EAGER_CODE | (env or {})
         self._recordings: dict[str, Recording | WorkerFailed | OutOfTime] = {}
         self._imported: dict[str, tuple[str, ...]] = {}  # by each command that failed
 
     @cached_property
     def pool(self) -> WorkerPool:
-        return self.enter_context(open_pool(self._workspace, AS_IN_EAGER_CODE))
+        return self.enter_context(open_pool(self._workspace, self._env))
 
     @cached_property
     def environment(self) -> Environment:

@@ -13,12 +13,13 @@ from kernelopt.engine.worker.recorder.models import ModelWatcher
 from kernelopt.engine.worker.recording import store
 from kernelopt.engine.worker.recording.models import Order
 from kernelopt.engine.worker.recording.process import ORDER
-from kernelopt.engine.worker.system import logs
+from kernelopt.engine.worker.system import copy_on_write, logs
 
 
 def start(root: Path, folder: Path) -> Callable[[str], None]:
     """Return a function to call with each of the user's files that imports something."""
     logs.configure()
+    copy_on_write.watch_native_writers(root)
     order = store.read_json(Order, folder / ORDER)
     if os.environ.get("TRITON_INTERPRET") == "1":
         from kernelopt.engine.worker.system import interpreter

@@ -1,7 +1,7 @@
 """Copies the checkout for a command to write in, so that its outputs never touch the user's files.
 
 A working tree also holds ignored files, some of which the command needs, such as a built extension
-or a small data set. So everything is copied, and what is too large is left out.
+or a data set. So everything is there: what is too large to copy is linked, with copy-on-write.
 """
 
 import json
@@ -17,7 +17,7 @@ from pathlib import Path
 from kernelopt.engine.core import codec, data_folders, protocol
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.types import DataFolder
-from kernelopt.engine.worker.errors import UserCodeError
+from kernelopt.engine.worker.system import copy_on_write
 
 MAX_BYTES = 1 << 30
 MAX_FILES = 100_000
@@ -34,7 +34,7 @@ def make(tree: Path) -> Path:
     The engine removes the copy when it stops this worker.
     """
     checkout = find_checkout(tree)
-    listing = _list(tree, checkout, Path())
+    listing = _list(tree, checkout, Path(), MAX_FILES)
     top = Path(tempfile.mkdtemp(dir=os.environ.get(protocol.COPIES_VARIABLE)))
     copy = _link_surroundings(checkout, top)
     for folder in listing.folders:
@@ -42,15 +42,21 @@ def make(tree: Path) -> Path:
     for path, target in listing.links.items():
         is_inside = target.is_relative_to(checkout) and target != checkout / path
         (copy / path).symlink_to(copy / target.relative_to(checkout) if is_inside else target)
-    room = MAX_BYTES
+    room, large = MAX_BYTES, listing.large
     for path, status in sorted(listing.files.items(), key=lambda file: file[1].st_size):
         room -= status.st_size
-        if room < 0:
-            log.debug("the scratch copy has no room for %s", path)
+        if room < 0 and path.suffix != ".py":
+            large.append(path)
         else:
             _copy_file(tree / path, copy / path, status)
-    shown = json.loads(os.environ.get(protocol.DATA_VARIABLE, "[]"))
-    data_folders.link_into(copy, (codec.decode(DataFolder, each) for each in shown))
+    for path in large:
+        (copy / path).symlink_to((tree / path).resolve())
+    log.debug("the scratch copy links to %d files and folders that are too large", len(large))
+    encoded = json.loads(os.environ.get(protocol.DATA_VARIABLE, "[]"))
+    shown = [codec.decode(DataFolder, each) for each in encoded]
+    data_folders.link_into(copy, shown)
+    if large or any(folder.place for folder in shown):
+        copy_on_write.protect(copy, [checkout, *(Path(folder.path) for folder in shown)])
     return copy
 
 
@@ -77,27 +83,31 @@ class _Listing:
     folders: list[Path] = field(default_factory=list)
     files: dict[Path, os.stat_result] = field(default_factory=dict)
     links: dict[Path, Path] = field(default_factory=dict)
+    large: list[Path] = field(default_factory=list)
     has_python: bool = False
 
     def __len__(self) -> int:
-        return len(self.folders) + len(self.files) + len(self.links)
+        return len(self.folders) + len(self.files) + len(self.links) + len(self.large)
 
     def extend(self, other: "_Listing") -> None:
         self.folders += other.folders
         self.files |= other.files
         self.links |= other.links
+        self.large += other.large
         self.has_python |= other.has_python
 
 
-def _list(tree: Path, checkout: Path, folder: Path) -> _Listing:
+def _list(tree: Path, checkout: Path, folder: Path, room: int) -> _Listing:
+    """List a folder. After `room` entries, the folders that are left count as too large."""
     names = _list_names(tree / folder)
-    is_root = folder == Path()
-    listing = _Listing([folder], has_python=is_root or any(n.endswith(".py") for n in names))
+    is_patched = (tree / folder).resolve() != (checkout / folder).resolve()
+    is_code = is_patched or folder == Path() or any(name.endswith(".py") for name in names)
+    listing = _Listing([folder], has_python=is_code)
     for path in (folder / name for name in names if name != "__pycache__"):
         source = tree / path
         with ignoring(f"copying {source}", FileNotFoundError, PermissionError):
             # A patched layout links to each part of the checkout that it leaves unchanged.
-            if source.is_symlink() and source.readlink() == checkout / path:
+            if not is_patched or (source.is_symlink() and source.readlink() == checkout / path):
                 source = checkout / path
             status = source.lstat()
             if stat.S_ISLNK(status.st_mode):
@@ -106,16 +116,12 @@ def _list(tree: Path, checkout: Path, folder: Path) -> _Listing:
                 listing.files[path] = status
             elif stat.S_ISDIR(status.st_mode) and _is_linked(source):
                 listing.links[path] = source
+            elif stat.S_ISDIR(status.st_mode) and len(listing) > room and source == checkout / path:
+                listing.large.append(path)
             elif stat.S_ISDIR(status.st_mode):
-                listing.extend(_list(tree, checkout, path))
+                listing.extend(_list(tree, checkout, path, room - len(listing)))
         if not listing.has_python and len(listing) > MAX_DATA_FILES:
-            log.debug("the scratch copy leaves out %s, which has too many files", folder)
-            return _Listing()
-        if len(listing) > MAX_FILES:
-            raise UserCodeError(
-                f"{checkout / folder} has over {MAX_FILES:,} files, which is too many to copy for "
-                "a command: run it in a clean checkout, or name a smaller project with --root"
-            )
+            return _Listing(large=[folder])
     return listing
 
 
@@ -149,5 +155,4 @@ def _copy_file(source: Path, destination: Path, status: os.stat_result) -> None:
         shutil.copyfile(source, destination)
         if status.st_mode & stat.S_IXUSR:
             destination.chmod(status.st_mode | stat.S_IWUSR)
-        # An access time of zero lets `init` see which files the command went on to read.
-        os.utime(destination, ns=(0, status.st_mtime_ns))
+        os.utime(destination, ns=(status.st_atime_ns, status.st_mtime_ns))

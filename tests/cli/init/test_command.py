@@ -1,6 +1,6 @@
 """`init -- COMMAND`, on a script that finds its settings, its code and its data by itself."""
 
-import shlex
+import os
 import sys
 
 import pytest
@@ -18,6 +18,10 @@ settings = json.loads(pathlib.Path("configs", sys.argv[1] + ".json").read_text()
 size = int(pathlib.Path("../data/size.bin").read_text())
 importlib.import_module(settings["module"]).double(torch.ones(size))
 pathlib.Path("out.txt").write_text("new")
+pathlib.Path("out.txt").read_text()
+pathlib.Path("../env/pyvenv.cfg").read_text()
+assert open("../large/ckpt.bin", "rb").read(3) == b"old"
+torch.save({}, "../large/ckpt.bin")
 """
 KERNEL = """\
 import torch, triton
@@ -34,7 +38,9 @@ def double(x):
     return x
 """
 FILES = {
-    ".gitignore": "*.bin",
+    ".gitignore": "*.bin\nenv/",
+    "env/pyvenv.cfg": "",
+    "large/ckpt.bin": "old",
     "data/size.bin": "262144",
     "data/prepare.py": "",
     "app/train.py": TRAIN,
@@ -48,6 +54,7 @@ FILES = {
 def test_the_command_is_tried_and_listed_with_what_it_reads(tmp_path, monkeypatch, capsys):
     repo, mine = LocalRepo(tmp_path / "repo"), "budget: 5m  # mine\n"
     repo.commit({**FILES, CONFIG: mine})
+    os.truncate(checkpoint := repo.path / "large/ckpt.bin", 2 << 30)
     monkeypatch.chdir(repo.path / "app")
 
     assert main(["init", "--", sys.executable, str(repo.path / "app/train.py"), "small"]) == 0
@@ -57,9 +64,10 @@ def test_the_command_is_tried_and_listed_with_what_it_reads(tmp_path, monkeypatc
     assert target.paths == ("app/configs/small.json",)
     assert (repo.path / CONFIG).read_text().startswith(mine)
     assert (repo.path / "app/out.txt").read_text() == "old"
+    assert checkpoint.stat().st_size == 2 << 30
     said = capsys.readouterr().out
     assert "app/ops.py:kernel" in said
-    assert shlex.join(["--python", sys.executable, "--data", "../data"]) in said
+    assert f"--python {sys.executable} --data ../data --data ../large -- " in said
 
 
 @pytest.mark.parametrize("command", ["exit 3", "true"], ids=["fails", "runs nothing"])

@@ -51,6 +51,14 @@ def _start(root: str, folder: str) -> Any:
     return start(Path(root), Path(folder))
 
 
+def _watch_files(root: Path) -> None:
+    system = HERE.parents[1] / "system"
+    runpy.run_path(str(system / "copy_on_write.py"))["install"](root)
+    if listing := os.environ.get("KERNELOPT_READS"):
+        roots = [root, Path(os.environ["KERNELOPT_CHECKOUT"])]
+        runpy.run_path(str(system / "reads.py"))["install"](listing, roots)
+
+
 def _run_shadowed_sitecustomize() -> None:
     sys.path[:] = [entry for entry in sys.path if Path(entry) != HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
@@ -60,4 +68,5 @@ def _run_shadowed_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     _run_shadowed_sitecustomize()
+    _watch_files(Path(os.environ["KERNELOPT_RECORD_ROOT"]))
     _record_after_imports(os.environ["KERNELOPT_RECORD_ROOT"], os.environ["KERNELOPT_RECORD_INTO"])
