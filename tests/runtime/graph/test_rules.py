@@ -226,3 +226,13 @@ def test_by_hand_a_mask_is_read_at_every_call_and_hides_a_keys_nan(fill):
     spoiled[1][0, 0, 0, 0] = spoiled[1][0, 1, 4, 0] = math.nan
     calls = [*draw(heads=2), padding() | ones(6, 6).tril()], [*spoiled, padding() & ones(6, 6)]
     check(attend, [("manual", None, 2)], *calls)
+
+
+def test_a_scale_that_changes_between_calls_is_not_kept():
+    def attend(q, k, v, scale):
+        return (q @ k.mT * scale).softmax(-1) @ v
+
+    rewritten = Rewritten(attend, dynamic=True)
+    for scale in (0.3, 0.7):
+        torch.testing.assert_close(rewritten(*draw(), scale), attend(*draw(), scale))
+    assert rewritten.found
