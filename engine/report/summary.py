@@ -21,6 +21,9 @@ _FALLBACK = (
     "Other shapes, GPUs or versions fall back to the compiler's kernels, as does "
     "`KERNELOPT_DISABLE=1`."
 )
+_DYNAMIC_REWRITES = (
+    "In a graph with dynamic sizes, a rewrite also serves sizes that were not timed."
+)
 TRY_REWRITES = (
     "These rules change library calls, so they run only under `library-calls: compete`. "
     "On a pull request, `/kernelopt compete` tries them once."
@@ -113,6 +116,8 @@ def describe_scope(result: Result, *, with_fallback: bool = False) -> list[str]:
     """Return the sentences that say where the gains hold."""
     kinds = {target.kind for target in result.improved}
     for_models = f"{ONLY_UNDER_COMPILE} {_FALLBACK}" if with_fallback else ONLY_UNDER_COMPILE
+    if with_fallback and any(target.rewrites for target in result.improved):
+        for_models += f" {_DYNAMIC_REWRITES}"
     return [for_models] * ("model" in kinds) + [ONLY_AS_RECORDED] * bool(kinds - {"model"})
 
 

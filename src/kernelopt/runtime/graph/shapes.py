@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch.fx import Node
 
 from .conditions import require
 from .nodes import get_argument, is_tensor, name_of, value_of
@@ -36,7 +35,8 @@ def read_number(argument: object) -> Any:
 def find_swapped_axes(node: Any) -> set[int]:
     """Return the two axes that a node transposes, or none if it does something else."""
     name = name_of(node)
-    if isinstance(node, Node) and node.target is getattr and node.args[1] == "mT":
+    target = getattr(node, "target", None)
+    if target is torch.ops.aten.mT or (target is getattr and node.args[1] == "mT"):
         axes = [-2, -1]
     elif name in ("transpose", "swapaxes"):
         axes = [get_argument(node, 1, "dim0"), get_argument(node, 2, "dim1")]

@@ -4,6 +4,7 @@ import inspect
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node, map_arg
 
 from .conditions import require
@@ -67,7 +68,7 @@ class Writes:
 
 def _find_written(node: Node) -> Any:
     target: Any = node.target
-    if not node.op.startswith("call") or target is getattr:
+    if not node.op.startswith("call") or target in (getattr, torch.ops.aten.mT):
         return ()
     if is_in_place(node):
         return node.args[:1] or node.kwargs
