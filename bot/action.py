@@ -32,7 +32,7 @@ _DEFAULT_GPU, _DEFAULT_JOB = "gpu", "kernelopt"
 
 
 def run(env: Mapping[str, str], machine: Machine) -> int:
-    """Return the job's exit code. No model can fail the job unless the config says `blocking`."""
+    """Return the job's exit code. No model can fail the job unless the config asks for that."""
     step = _Step(env)
     try:
         ending = _handle(env, replace(machine, job_url=_read_job_url(env)), step)
@@ -49,7 +49,7 @@ def run(env: Mapping[str, str], machine: Machine) -> int:
     machine.progress(report.render_terminal(ending.result))
     for failure in filter(None, (ending.publication.failure, ending.status_failure)):
         machine.progress(f"kernelopt: could not publish: {failure}")
-    if ending.blocking and not is_decided(ending.result):
+    if ending.result.is_too_slow or (ending.blocking and not is_decided(ending.result)):
         return ending.result.exit_code or CouldNotRun.exit_code
     # What a repository's rules refuse is no fault of the pull request, if the comment says so.
     return CouldNotRun.exit_code if ending.status_failure or ending.outage else 0

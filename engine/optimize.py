@@ -14,8 +14,10 @@ from kernelopt.engine.backends.handwritten.prune import prune
 from kernelopt.engine.backends.inductor.backend import InductorBackend
 from kernelopt.engine.backends.inductor.prune import FolderPruner
 from kernelopt.engine.backends.summary import stopped
+from kernelopt.engine.comparison.stage import compare_all, conclude
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.clock import Clock, OutOfTime
+from kernelopt.engine.core.comparison import BaseComparison
 from kernelopt.engine.core.errors import CouldNotRun
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.protocol import Describe
@@ -33,17 +35,27 @@ from kernelopt.engine.store.rundir import RunDirectory, patch_sha256, write_atom
 REGATING_NEEDS_GPU = "older gates passed this run's patch, and only a GPU can gate it again"
 SAVED_MEANWHILE = "{} was saved during the run. The patch is for the version that was searched."
 
+OnCompared = Callable[[dict[str, BaseComparison]], None]
 
-def run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> Result:
+
+def run(
+    job: Job,
+    directory: RunDirectory,
+    progress: Callable[[str], None],
+    on_compared: OnCompared = lambda _: None,
+) -> Result:
     """Run or resume the job that the directory is for. The checkout is only read.
 
     `progress` is called every few seconds. If it raises, the run unwinds and can be resumed.
+    `on_compared` gets the comparisons with the job's base, before the search begins.
     """
     with directory.lock():
-        return _run(job, directory, progress)
+        return _run(job, directory, progress, on_compared)
 
 
-def _run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> Result:
+def _run(
+    job: Job, directory: RunDirectory, progress: Callable[[str], None], on_compared: OnCompared
+) -> Result:
     clock = Clock(job.settings.budget_s, progress)
     checkout = Checkout(Path(job.root).resolve())
     earlier = directory.read_result() if directory.finished else Result(())
@@ -78,6 +90,10 @@ def _run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> 
         Commands(workspace) as commands,
     ):
         job = replace(job, targets=commands.expand(job.targets))
+        comparisons = compare_all(job, workspace, commands, directory)
+        if not job.searches:
+            return _finish(conclude(job, comparisons, clock), checkout, directory)
+        on_compared(comparisons)
         sources = _hash_sources(job, checkout, commands.files)
         resume.begin(journal, sources, checkout, commands.calls)
         pruned = prune(job, checkout, commands)
@@ -96,7 +112,7 @@ def _run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> 
                 if done.result.is_final:
                     checkouts = checkout, done.checkout
                     journal.append(Finished.of(done.result, done.environment, *checkouts))
-            results.append(done.result)
+            results.append(replace(done.result, comparison=comparisons.get(target.name)))
             checkout, environment = done.checkout, done.environment or environment
         describe_machine = functools.cache(lambda: environment or _describe_machine(workspace))
         checkout, retired = pruner.sweep(checkout, results, describe_machine)
@@ -118,6 +134,10 @@ def _run(job: Job, directory: RunDirectory, progress: Callable[[str], None]) -> 
         engine_s=clock.elapsed_s,
         files=changes.summarize(checkout),
     )
+    return _finish(result, checkout, directory)
+
+
+def _finish(result: Result, checkout: Checkout, directory: RunDirectory) -> Result:
     if checkout.patch:
         directory.write_patch(checkout.patch)
         write_atomically(directory.diff, checkout.diff())

@@ -2,16 +2,16 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypeVar
 from urllib.parse import quote
 
 from kernelopt.bot.github.api import Api, Refused
 from kernelopt.bot.github.credentials import Credentials
-from kernelopt.bot.github.resources import CheckRun, Comment, GitObject, Pull, User
+from kernelopt.bot.github.resources import Annotation, CheckRun, Comment, GitObject, Pull, User
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
-from kernelopt.engine.core.redaction import redact
+from kernelopt.engine.core.redaction import redact, redact_values
 
 T = TypeVar("T")
 
@@ -20,6 +20,7 @@ Conclusion = Literal["success", "neutral", "failure", "cancelled"]
 
 CHECK_NAME = "kernelopt report"
 _RECENTLY_CLOSED = 100
+_MAX_ANNOTATIONS = 50  # in one request
 
 log = logging.getLogger(__name__)
 
@@ -148,6 +149,14 @@ class GitHub:
         output = {"title": redact(title), "summary": redact(summary)}
         fields = {"status": "completed", "conclusion": conclusion, "output": output}
         self._try_call("PATCH", f"/check-runs/{check.id}", fields)
+
+    def annotate_check(
+        self, check: CheckRun, title: str, summary: str, annotations: Iterable[Annotation]
+    ) -> None:
+        """Show an early result. GitHub adds these annotations to those that the check has."""
+        listed = codec.encode([*itertools.islice(annotations, _MAX_ANNOTATIONS)])
+        output = {"title": title, "summary": summary, "annotations": listed}
+        self._try_call("PATCH", f"/check-runs/{check.id}", {"output": redact_values(output)})
 
     def create_blob(self, base64: str) -> str:
         blob = self.api.call("POST", "/git/blobs", {"content": base64, "encoding": "base64"})

@@ -117,10 +117,26 @@ class Comment:
 
 
 @dataclass(frozen=True)
+class Annotation:
+    path: str
+    start_line: int
+    end_line: int
+    annotation_level: str
+    title: str
+    message: str
+
+
+@dataclass(frozen=True)
+class CheckOutput:
+    annotations_count: int = 0
+
+
+@dataclass(frozen=True)
 class CheckRun:
     id: int
     status: str
     external_id: str | None = None
+    output: CheckOutput = CheckOutput()
 
 
 @dataclass(frozen=True)

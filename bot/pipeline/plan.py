@@ -51,11 +51,14 @@ class Planner:
             if required:
                 raise
             head = self._pull.head.sha
-            changed = self._repo.diff(self._repo.merge_base(self._before, head), head)
+            changed = self._repo.diff(self.find_merge_base(), head)
             if any(change.path.endswith(".py") for change in changed):
                 raise
             log.debug("the config is wrong, but no Python file changed: %s", error)
             return None
+
+    def find_merge_base(self) -> str:
+        return self._repo.merge_base(self._before, self._pull.head.sha)
 
     def plan(self, config: Config, command: Command | None, pending: Offer | None) -> Plan:
         tip = self._pull.tip

@@ -14,6 +14,7 @@ from kernelopt.bot.github.api import Unavailable
 from kernelopt.bot.github.client import GitHub
 from kernelopt.bot.github.remote import BranchMoved, Remote
 from kernelopt.bot.pipeline import confinement
+from kernelopt.bot.pipeline.base import export_base
 from kernelopt.bot.pipeline.finalize import finalize
 from kernelopt.bot.pipeline.machine import Machine
 from kernelopt.bot.pipeline.plan import Plan, Planner
@@ -95,6 +96,7 @@ class _Pipeline:
         self._follow_up = FollowUp(github, self._remote, self._pull)
         self._watcher = Watcher(github, event, self._pull.tip)
         self._decline = functools.partial(policy.decline, github, event)
+        self._base: str | None = None  # the commit to compare with
 
     def run(self, on_result: OnResult) -> Ran | DidNotRun:
         # Asked again, since the head may have moved while the job waited.
@@ -142,6 +144,10 @@ class _Pipeline:
             return DidNotRun("This pull request changes no Python file.")
         if not command and self._pull.has_label(config.skip_label):
             return DidNotRun("This pull request has the skip label.")
+        if self._pull.is_merged and not config.search:
+            return self._decline("This pull request is merged, and the search is turned off.")
+        if config.compare and not self._pull.is_merged:
+            self._base = planner.find_merge_base()
         try:
             plan = planner.plan(config, command, self._follow_up.pending)
         except BadInput as error:
@@ -193,10 +199,14 @@ class _Pipeline:
         status.say_running(self._machine.job_url)
         if plan.runs_code:
             host = confinement.resolve(host)
-        with self._remote.local.export(self._pull.tip) as root:
-            settings = plan.config.settings
-            job = Job(str(root), plan.targets, settings, host, self._pull.tip, plan.reproduce)
-            optimize.run(job, directory, progress)
+        repo, config, tip = self._remote.local, plan.config, self._pull.tip
+        with (
+            repo.export(tip) as root,
+            export_base(repo, self._base if plan.runs_code else None, config.max_slowdown) as base,
+        ):
+            job = Job(str(root), plan.targets, config.settings, host, tip, plan.reproduce)
+            post = functools.partial(status.say_compared, job_url=self._machine.job_url)
+            optimize.run(replace(job, base=base, searches=config.search), directory, progress, post)
         return finalize(directory, host)
 
     def _publish(self, run: VerifiedRun) -> OfferStatus:

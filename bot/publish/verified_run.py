@@ -17,12 +17,15 @@ from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.redaction import redact
 from kernelopt.engine.core.types import GATES, Result, TargetResult
+from kernelopt.engine.report.comparison import are_equal
+from kernelopt.engine.report.sections import fold
 from kernelopt.engine.store.rundir import Patch
 
 # GitHub takes 65,536 characters in a body, and 1 MiB in a job's summary. The rest is for a marker
 # and our own sentences.
 MAX_REPORT_BYTES = 55_000
 MAX_SUMMARY_BYTES = 900_000
+MAX_COMPARISON_BYTES = 20_000
 
 STOPPED = OfferStatus(
     "kernelopt was stopped before it had published this.", undelivered=True, interrupted=True
@@ -64,26 +67,49 @@ class VerifiedRun:
         return self._repo.run("diff-tree", "-p", self.sha, self.commit).decode(errors="replace")
 
     def render(self, status: OfferStatus, limit: int) -> str:
-        """Return the report, with the patch in it if no pull request has that."""
+        """Return the search's report, with the patch in it if no pull request has that."""
         diff = ""
         # Publishing fails for the same cause, and reports it.
         with ignoring("showing the patch", BadInput, GitError, OSError):
             diff = self.diff if status.undelivered and self.patch else ""
-        text = report.render(self.result, patch_diff=diff, limit=limit)
+        text = report.render(self.result.without_comparisons(), patch_diff=diff, limit=limit)
         return text if redact(diff) == diff else f"{text}\n{_MASKED}\n"
 
     def render_follow_up(self, footer: str) -> str:
-        return f"{report.render(self.result, limit=MAX_REPORT_BYTES)}\n{footer}"
+        return (
+            f"{report.render(self.result.without_comparisons(), limit=MAX_REPORT_BYTES)}\n{footer}"
+        )
 
     def describe(self, status: OfferStatus) -> Publication:
         lead = format_intro(self.sha, report.render_headline(self.result), status)
-        short = long = f"{lead}\n\n{self.render(status, MAX_SUMMARY_BYTES)}"
-        if len(long.encode(errors="replace")) > MAX_REPORT_BYTES:
-            short = f"{lead}\n\n{self.render(status, MAX_REPORT_BYTES)}"
-        is_settled = is_decided(self.result) and not (status.failure or status.interrupted)
-        state = Sticky(self.sha, "settled" if is_settled else "unsettled")
-        comment = lead if status.pull else short
-        return Publication(state, comment, short, long, status.pull, status.failure)
+        compared = report.render_comparisons(self.result.comparisons, MAX_COMPARISON_BYTES)
+        short = long = ""
+        if any(target.stop_cause != "search-off" for target in self.result.targets):
+            short = long = self.render(status, MAX_SUMMARY_BYTES)
+        if _count_bytes(lead, compared, long) > MAX_REPORT_BYTES:
+            short = self.render(status, MAX_REPORT_BYTES - _count_bytes(compared))
+        # A job that is run again passes on a settled commit, so one that is too slow never is.
+        is_open = status.failure or status.interrupted or self.result.is_too_slow
+        is_settled = is_decided(self.result) and not is_open
+        return Publication(
+            Sticky(self.sha, "settled" if is_settled else "unsettled"),
+            _join(lead, compared, self._abridge(status, short)),
+            _join(lead, compared, short),
+            _join(lead, compared, long),
+            status.pull,
+            status.failure,
+        )
+
+    def _abridge(self, status: OfferStatus, text: str) -> str:
+        """Return what the comment shows of the search's report, below the comparisons."""
+        if status.pull:
+            return ""
+        has_gap = any(not target.comparison for target in self.result.targets)
+        if self.patch or has_gap or not is_decided(self.result):
+            return text
+        if are_equal(self.result.comparisons):
+            return ""
+        return fold("The search for faster kernels", text)
 
     def _require_gates(self) -> None:
         # A run directory may come from anywhere, so its own claims are checked against each other.
@@ -99,6 +125,14 @@ class VerifiedRun:
             verified = prune.is_removal(functools.partial(self._repo.read, self.sha), self.patch)
         if not verified:
             raise BadInput("this run holds a patch that did not pass all four gates")
+
+
+def _join(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _count_bytes(*texts: str) -> int:
+    return len(_join(*texts).encode(errors="replace"))
 
 
 def is_decided(result: Result) -> bool:

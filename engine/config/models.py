@@ -192,6 +192,15 @@ class ConfigFile(Section, title="kernelopt.yml"):
     blocking: Boolean | None = _key(
         "Whether the bot's check fails when a model could not be run.", values.Config.blocking
     )
+    compare: Boolean | None = _key(
+        "Whether a pull request is timed against its merge base.", values.Config.compare
+    )
+    search: Boolean | None = _key(
+        "Whether a pull request is searched for faster kernels.", values.Config.search
+    )
+    max_slowdown: Percentage | None = _key(
+        "How much slower than its base a pull request may be before the check fails, such as 5%."
+    )
 
 
 def build_json_schema() -> dict[str, Any]:

@@ -47,7 +47,11 @@ def validate(content: bytes, filename: str) -> Config:
             target, paths=tuple(entry.paths or ()), **entry.given("model", "command", "paths")
         )
     llm = file.llm or Llm()
-    search = file.given("targets", "llm", "skip_label", "blocking")
+    if file.compare is False and (file.search is False or file.max_slowdown is not None):
+        other = "`search: false`" if file.search is False else "`max-slowdown`"
+        raise index["compare",].error(f"{other} needs the comparison: take `compare` out")
+    bots_own = ("skip_label", "blocking", "compare", "search", "max_slowdown")
+    search = file.given("targets", "llm", *bots_own)
     settings = Settings(llm=llm.model, agents=AgentSettings(**llm.given("model")), **search)
     return Config(tuple(targets.values()), settings, **file.given("targets", "llm", *search))
 

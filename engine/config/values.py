@@ -27,6 +27,9 @@ class Config:
     settings: Settings = field(default_factory=Settings)
     skip_label: str = "kernelopt-skip"
     blocking: bool = False
+    compare: bool = True
+    search: bool = True
+    max_slowdown: float | None = None  # as a share of the base's time
 
     KEY_FIELDS = "targets settings skip_label blocking"
 

@@ -1,7 +1,9 @@
 """What a run is asked to do, and what it answers. All of it is stored in run directories."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+from kernelopt.engine.core.comparison import Base, BaseComparison
 
 SCHEMA = 1
 # This rises whenever the gates learn to refuse more. What older gates passed is gated again.
@@ -17,6 +19,7 @@ StopCause = Literal[
     "not-compiled",  # its command runs it eagerly, where replacements would do nothing
     "no-gpu",
     "budget",
+    "search-off",  # the run only compares
     "agents",  # they wait for replies
     "input",  # the user's code or config is at fault
     "worker",  # it crashed, timed out or ran out of memory
@@ -143,6 +146,8 @@ class Job:
     head_sha: str | None = None  # the commit that `root` holds exactly, if it is one
     reproduce: str = ""  # a command that repeats the run
     stale: tuple[Stale, ...] = ()  # what a refresh is for
+    base: Base | None = None  # if the targets are compared with one first
+    searches: bool = True
     schema: int = SCHEMA
 
 
@@ -187,6 +192,7 @@ class RegionSummary:
     time_ms: float | None  # of all occurrences together
     limit_ms: float | None  # the same, at the roofline
     trials: int = 0
+    sources: tuple[str, ...] = ()  # the user's lines that it comes from, as FILE:LINE
 
 
 @dataclass(frozen=True)
@@ -360,6 +366,7 @@ class TargetResult:
     rewrites: tuple[Rewrite, ...] = ()
     matches: tuple[MatchSummary, ...] = ()
     renewals: tuple[Renewal, ...] = ()
+    comparison: BaseComparison | None = None
 
     @property
     def renewed(self) -> set[str]:
@@ -417,6 +424,20 @@ class Result:
         return tuple(target for target in self.targets if target.outcome == "improved")
 
     @property
+    def comparisons(self) -> dict[str, BaseComparison]:
+        return {target.name: target.comparison for target in self.targets if target.comparison}
+
+    @property
+    def is_too_slow(self) -> bool:
+        """Tell whether a target is slower than `max-slowdown` allows."""
+        return any(comparison.exceeds_limit for comparison in self.comparisons.values())
+
+    def without_comparisons(self) -> "Result":
+        return replace(self, targets=tuple(replace(it, comparison=None) for it in self.targets))
+
+    @property
     def exit_code(self) -> int:
-        """Return the lowest code among the targets that failed, or 0."""
+        """Return 1 if it is too slow, or else the lowest code among the targets that failed."""
+        if self.is_too_slow:
+            return 1
         return min((target.exit_code for target in self.targets if target.exit_code), default=0)

@@ -30,17 +30,17 @@ BOUND_IN_DEVIATIONS = 4.3
 
 
 @dataclass(frozen=True)
-class _Ratio:
+class Ratio:
     low: float
     median: float
     high: float
 
     @staticmethod
-    def of(slow: Sequence[float], fast: Sequence[float]) -> "_Ratio":
+    def of(slow: Sequence[float], fast: Sequence[float]) -> "Ratio":
         """Return the median ratio of paired blocks, which cancels drift, with rank-based bounds."""
         ratios = sorted(a / b for a, b in zip(slow, fast, strict=True))
         rank = _bounding_rank(len(ratios))
-        return _Ratio(ratios[rank], statistics.median(ratios), ratios[-1 - rank])
+        return Ratio(ratios[rank], statistics.median(ratios), ratios[-1 - rank])
 
 
 @functools.cache
@@ -65,8 +65,8 @@ def choose_block_count(pilot: Blocks) -> int:
 def summarize(blocks: Blocks) -> CaseTiming:
     """Compare the candidate with whichever of the two baseline arms gives the lower speedup."""
     baselines = (blocks.baseline, blocks.second_baseline)
-    baseline = min(baselines, key=lambda times: _Ratio.of(times, blocks.candidate).median)
-    speedup, same = _Ratio.of(baseline, blocks.candidate), _Ratio.of(*baselines)
+    baseline = min(baselines, key=lambda times: Ratio.of(times, blocks.candidate).median)
+    speedup, same = Ratio.of(baseline, blocks.candidate), Ratio.of(*baselines)
     return CaseTiming(
         case=blocks.case,
         baseline_ms=statistics.median(baseline),
@@ -102,7 +102,7 @@ def is_no_slower(timings: Timings) -> bool:
     return timings.busy_share <= MAX_BUSY_SHARE and all(
         case.speedup >= 1
         and case.speedup_low >= MIN_CASE_SPEEDUP
-        and _Ratio.of(blocks.gpu_baseline, blocks.gpu_candidate).median >= 1
+        and Ratio.of(blocks.gpu_baseline, blocks.gpu_candidate).median >= 1
         for blocks, case in zip(timings.cases, map(summarize, timings.cases), strict=True)
     )
 
@@ -138,7 +138,7 @@ def judge(timings: Timings, min_speedup: float) -> Verdict:
         return failed("performance", "speedup", f"{speedup:.3f}x is under {min_speedup:g}x")
     # Plain host code skips torch.compile's own overhead, which would flatter the same kernel.
     for blocks in (blocks for blocks in timings.cases if blocks.gpu_candidate):
-        on_gpu = _Ratio.of(blocks.gpu_baseline, blocks.gpu_candidate).median
+        on_gpu = Ratio.of(blocks.gpu_baseline, blocks.gpu_candidate).median
         if on_gpu - 1 < (min_speedup - 1) / 2:
             detail = f"the call is {speedup:.3f}x faster, but its kernels only {on_gpu:.3f}x"
             return failed("performance", "speedup", detail)

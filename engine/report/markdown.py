@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from kernelopt.engine.core.types import Environment, Result, TargetResult
-from kernelopt.engine.report import review, sections, summary
+from kernelopt.engine.report import comparison, review, sections, summary
 from kernelopt.engine.report.summary import OUTCOMES
 from kernelopt.engine.report.text import escape, fence, sanitize, shorten
 
@@ -43,6 +43,16 @@ def render(result: Result, *, patch_diff: str | None = None, limit: int = 60_000
     return _SEPARATOR.join(texts) + "\n" if texts else ""
 
 
+def render_comparisons(comparisons: comparison.Comparisons, limit: int) -> str:
+    """Return the comparisons alone, in at most `limit` bytes. Equal kernels need no text."""
+    if comparison.are_equal(comparisons):
+        return ""
+    texts = [*comparison.render_sections(comparisons)]
+    if sum(map(_count_bytes, texts)) > limit:
+        texts = _fit([_Part(_Rank.WIN, text) for text in texts], limit)
+    return _SEPARATOR.join(texts)
+
+
 def _fit(parts: list[_Part], room: int) -> list[str]:
     kept: dict[_Part, str] = {}
     verdict, *others = parts
@@ -62,6 +72,9 @@ def _count_bytes(text: str) -> int:
 def _build_parts(result: Result, patch_diff: str | None) -> Iterator[_Part]:
     targets = sorted(result.targets, key=lambda target: list(OUTCOMES).index(target.outcome))
     yield _Part(_Rank.VERDICT, f"**{summary.render_headline(result)}**")
+    for text in comparison.render_sections(result.comparisons):
+        yield _Part(_Rank.WIN, text)
+    targets = [target for target in targets if target.stop_cause != "search-off"]
     for text in summary.describe_scope(result, with_fallback=True):
         yield _Part(_Rank.RUN, text)
     for note in result.notes[: sections.MAX_ROWS]:

@@ -1,9 +1,10 @@
 """Each section of the Markdown report describes one target, and is empty if it has no facts."""
 
 import itertools
+import re
 from collections.abc import Sequence
 
-from kernelopt.engine.core.types import TargetResult
+from kernelopt.engine.core.types import RegionSummary, TargetResult
 from kernelopt.engine.report.advice import advise
 from kernelopt.engine.report.figures import format_bytes, format_interval, format_ms
 from kernelopt.engine.report.summary import (
@@ -23,6 +24,7 @@ MAX_ROWS = 40
 _MAX_CELL = 400
 _MAX_REASON = 3000
 _MAX_CHARTED_CASES = 6
+_COMPILERS_NAME = re.compile(r"^triton_\w{3}_fused_+(\w+)_\d+$")
 _STATUS = {
     "passed": "✅ passed",
     "failed": "❌ failed",
@@ -130,7 +132,7 @@ def _render_replacements(target: TargetResult) -> str:
     is_model, rows = target.kind == "model", []
     for each in target.replacements:
         span = "{:,} to {:,}".format(*each.rows) if each.rows else "as recorded"
-        what = each.file, ", ".join(each.kernels), each.description, each.proposer
+        what = each.file, _name_operations(each.kernels), each.description, each.proposer
         rows.append((_join_lines(each.sources), *what, each.occurrences if is_model else span))
     kernels, last = ("Replaces", "Calls") if is_model else ("Kernel", "Rows")
     header = ("Your code", "File", kernels, "What and why", "Found by", last)
@@ -214,10 +216,10 @@ def _render_inputs(target: TargetResult) -> str:
 
 def _render_regions(target: TargetResult) -> str:
     rows = [
-        (", ".join(r.kernels), r.occurrences, format_ms(r.time_ms), format_ms(r.limit_ms), r.trials)
+        (_name_region(r), r.occurrences, format_ms(r.time_ms), format_ms(r.limit_ms), r.trials)
         for r in target.regions
     ]
-    table = render_table(("Kernels", "Calls", "Time", "Roofline", "Trials"), rows)
+    table = render_table(("Where", "Calls", "Time", "Roofline", "Trials"), rows)
     if target.kind != "model":
         return fold(pluralize(len(rows), "recorded shape"), table)
     return fold(f"{pluralize(len(rows), 'region')} of the compiler's kernels", table)
@@ -230,6 +232,16 @@ def _render_rejected(target: TargetResult) -> str:
     ]
     table = render_table(("Candidate", "Gate", "Rule", "Why"), rows)
     return fold(pluralize(len(rows), "rejected candidate"), table)
+
+
+def _name_region(region: RegionSummary) -> str:
+    operations = _name_operations(region.kernels)
+    return f"{_join_lines(region.sources)} ({operations})" if region.sources else operations
+
+
+def _name_operations(kernels: Sequence[str]) -> str:
+    """Return what the compiler's kernels compute, such as "add_relu". Other names stay."""
+    return ", ".join(_COMPILERS_NAME.sub(r"\1", kernel) for kernel in kernels)
 
 
 def _name_baseline(target: TargetResult) -> str:

@@ -11,6 +11,7 @@ from kernelopt.engine.core.types import (
     Result,
     TargetResult,
 )
+from kernelopt.engine.report import comparison
 from kernelopt.engine.report.advice import advise
 from kernelopt.engine.report.figures import format_interval, format_ms
 from kernelopt.engine.report.text import sanitize
@@ -59,7 +60,14 @@ _VERDICTS: dict[Outcome, str] = {
 
 
 def render_headline(result: Result) -> str:
-    """Return the verdict in one line. It quotes no repository text, so it is safe anywhere."""
+    """Return the verdicts in one line. It quotes no repository text, so it is safe anywhere."""
+    compared = comparison.render_headline(result.comparisons)
+    if result.targets and all(target.stop_cause == "search-off" for target in result.targets):
+        return compared or "No speed was compared"
+    return ". ".join(filter(None, [compared, _state_search(result)]))
+
+
+def _state_search(result: Result) -> str:
     edits = sum(each.kind != "model" for each in result.retired)
     counts = {"earlier replacement": len(result.retired) - edits, "stale edit": edits}
     retired = " and ".join(pluralize(count, noun) for noun, count in counts.items() if count)
@@ -95,7 +103,7 @@ def render_commit_message(result: Result) -> str:
     if result.retired and not result.improved:
         are_edits = all(each.kind != "model" for each in result.retired)
         subject = f"Retire stale kernel {'edits' if are_edits else 'replacements'}"
-    return f"{subject}\n\n{render_headline(result)}."
+    return f"{subject}\n\n{_state_search(result)}."
 
 
 def render_terminal(result: Result) -> str:
@@ -191,6 +199,8 @@ def _describe_match(match: MatchSummary) -> str:
 def _describe_target(target: TargetResult) -> list[str]:
     # A failure's cause goes to stderr, and is not said twice.
     details = [] if target.outcome == "failed" else target.reason.splitlines()
+    if target.comparison and target.comparison.doubt != "head":
+        details[:0] = comparison.describe_for_terminal(target.comparison)
     details += [
         f"{case.case}: {format_ms(case.baseline_ms)} -> {format_ms(case.optimized_ms)}, "
         f"{case.speedup:.2f}x (99%: {format_interval(case)})"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 MIN_TARGET_S = 120.0  # with many targets, it is better to finish some than to start them all
 REWRITES_SHARE = 0.75  # the most that a model's graph may take; its kernels get what is left
+COMPARISON_SHARE = 0.4  # at most; its compiles fill the cache that the search then reads
 MAX_CONFIRM_SHARE = 0.6
 BISECTION_SHARE = 0.1
 GATE_2_SHARE = 0.3

@@ -12,10 +12,14 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 from kernelopt.engine.core import codec
+from kernelopt.engine.core.comparison import BaseComparison
 from kernelopt.engine.core.errors import BadInput, CouldNotRun
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.types import SCHEMA, Job, Result
 
 T = TypeVar("T")
+
+_COMPARISONS = "comparisons.json"
 
 # The new content of each file by its path in the checkout. None removes the file.
 Patch = Mapping[str, bytes | None]
@@ -95,6 +99,17 @@ class RunDirectory:
     def read_result(self) -> Result:
         return self._read("result.json", Result, gates_version=1)
 
+    def write_comparisons(self, job: Job, by_target: dict[str, BaseComparison]) -> None:
+        self._write(_COMPARISONS, _Comparisons(_identify_comparison(job), by_target))
+
+    def read_comparisons(self, job: Job) -> dict[str, BaseComparison]:
+        """Return what an earlier try of this job compared."""
+        if (self.path / _COMPARISONS).exists():
+            with ignoring("reading earlier comparisons", BadInput):
+                stored = self._read(_COMPARISONS, _Comparisons)
+                return stored.targets if stored.commits == _identify_comparison(job) else {}
+        return {}
+
     def write_patch(self, patch: Patch) -> None:
         shutil.rmtree(self.path / "patch", ignore_errors=True)
         for path, content in patch.items():
@@ -105,8 +120,12 @@ class RunDirectory:
         self._write("patch.json", _PatchIndex(files))
 
     def clear(self) -> None:
-        shutil.rmtree(self.path)
-        self.path.mkdir()
+        """Remove all but the comparisons, so that running a job again draws no other verdict."""
+        for entry in self.path.iterdir():
+            if entry.is_dir() and not entry.is_symlink():
+                shutil.rmtree(entry)
+            elif entry.name != _COMPARISONS:
+                entry.unlink()
 
     def remove_patch(self) -> None:
         """Take back what an earlier try of this run offered, so that nobody applies it."""
@@ -154,6 +173,17 @@ class RunDirectory:
             raise BadInput(f"{self.path} is not a finished run: it has no {name}") from None
         except (OSError, ValueError) as error:
             raise BadInput(f"cannot read {file}: {error}") from error
+
+
+def _identify_comparison(job: Job) -> str:
+    return codec.digest([job.head_sha, job.base and (job.base.sha, job.base.max_slowdown)])
+
+
+@dataclass(frozen=True)
+class _Comparisons:
+    commits: str
+    targets: dict[str, BaseComparison]
+    schema: int = SCHEMA
 
 
 @dataclass(frozen=True)

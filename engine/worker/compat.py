@@ -7,6 +7,7 @@ takes effect.
 """
 
 import functools
+import logging
 import operator
 import pkgutil
 from collections.abc import Callable
@@ -88,6 +89,13 @@ def watch_wrapper_loads(on_load: Callable[[str, Any], None]) -> None:
         return module
 
     cache.load_by_key_path = staticmethod(load)
+
+
+def enable_compile_logs() -> list[logging.Logger]:
+    """Make Dynamo log each graph break and recompile, and return the loggers."""
+    _lazy("torch._logging:set_logs")()(graph_breaks=True, recompiles=True)
+    names = ("symbolic_convert.__graph_breaks", "guards.__recompiles")
+    return [logging.getLogger(f"torch._dynamo.{name}") for name in names]
 
 
 def enter_ddp_forward(wrapper: Any) -> None:

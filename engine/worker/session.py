@@ -11,11 +11,13 @@ import torch
 from triton.runtime.cache import triton_key
 
 from kernelopt.engine.core import protocol
+from kernelopt.engine.core.comparison_protocol import SIDE_REQUESTS
 from kernelopt.engine.core.edit_protocol import Rehearse
 from kernelopt.engine.core.measurements import Blocks, Capture, CaseEvidence, Examination, Timings
 from kernelopt.engine.core.protocol import LoadedReference
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.worker import compat, errors
+from kernelopt.engine.worker.comparison.session import SideSession
 from kernelopt.engine.worker.graph.matches import ModelMatches
 from kernelopt.engine.worker.graph.tap import GraphTap
 from kernelopt.engine.worker.handwritten.session import KernelSession
@@ -45,6 +47,7 @@ class Session:
         self._patched: PatchedModel | None = None
         self._model: ModelPair
         self._kernels = KernelSession(folder)
+        self._side = SideSession(folder, compat.get_dynamo_config().recompile_limit)
         compat.get_dynamo_config().recompile_limit *= COMPILED_COPIES
         compat.get_dynamo_config().accumulated_recompile_limit *= COMPILED_COPIES
         compat.import_inductor()  # now, while the engine is not yet waiting
@@ -103,7 +106,7 @@ class Session:
                 return command.rehearse(Path(root), target, self._folder)
             case protocol.MeasureFootprints(paths):
                 return footprint.measure(paths)
-        return self._kernels.handle(request)
+        return (self._side if isinstance(request, SIDE_REQUESTS) else self._kernels).handle(request)
 
     def _capture(
         self, root: Path, target: Target, rewrites: Sequence[dict[str, Any]], is_brief: bool

@@ -37,7 +37,7 @@ def test_a_broken_target_does_not_stop_one_in_a_repo_with_its_own_engine_and_bot
     broken = "raise ValueError('no weights')\n" + KERNELBENCH
     repo.change(before, {"engine.py": "OURS = True", "broken.py": broken, "loose.py": FACTORY})
 
-    done, output, targets = pr(repo)
+    done, output, targets = pr(repo, "--no-compare")
 
     assert {name: target["outcome"] for name, target in targets.items()} == {
         "src/net.py:build": "unmeasured",
@@ -65,4 +65,4 @@ def test_a_package_that_only_the_users_interpreter_has_works_in_the_sandbox(tmp_
     done, _, targets = pr(repo, "--python", "../env/bin/python", "--sandbox", "bubblewrap")
 
     assert (done.returncode, targets["m.py"]["outcome"]) == (0, "unmeasured"), done.stderr
-    assert targets["m.py"]["regions"]
+    assert targets["m.py"]["regions"] and targets["m.py"]["comparison"]["verdict"] == "new"

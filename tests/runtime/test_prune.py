@@ -22,7 +22,7 @@ def test_a_change_that_leaves_nothing_to_replace_gets_a_branch_without_the_folde
     edit = ("y * self.linear(x).cos().sum(0).flip(0)", "self.linear(x)")
     repo.change({}, {"net.py": (repo.path / "net.py").read_text().replace(*edit)})
 
-    code, result = kernelopt("pr", "--repo", repo.path, "--base", "main")
+    code, result = kernelopt("pr", "--repo", repo.path, "--base", "main", "--no-compare")
 
     assert (code, [target["outcome"] for target in result["targets"]]) == (0, ["kept"])
     repo.git("switch", result["branch"])

@@ -31,6 +31,7 @@ class Bot:
         self.engine = standin.engine
         self.checker = check.run
         self.meanwhile = None  # called once, while the next run is in flight
+        self.on_compared = None  # the last run's, for an engine that compares
         self.jobs = []
 
     def sees(self, number, action="opened"):
@@ -63,9 +64,10 @@ class Bot:
         outputs = {m[1]: m[3] for m in re.finditer(r"(?ms)^([\w-]+)<<(\w+)\n(.*?)\n\2$", written)}
         return Step(exit_code, outputs, (self.folder / "GITHUB_STEP_SUMMARY").read_text())
 
-    def _engine(self, job, directory, progress):
+    def _engine(self, job, directory, progress, on_compared=None):
         self.jobs.append(job)
         meanwhile, self.meanwhile = self.meanwhile, None
         if meanwhile:
             meanwhile()
+        self.on_compared = on_compared
         return self.engine(job, directory, progress)

@@ -278,7 +278,11 @@ def create_check(repo):
 
 @_route("PATCH", "/check-runs/<int:check_id>")
 def edit_check(repo, check_id):
+    earlier = repo.checks[check_id].get("output", {}).get("annotations", [])
     repo.checks[check_id].update(g.body)
+    output = repo.checks[check_id]["output"]
+    output["annotations"] = earlier + output.get("annotations", [])  # GitHub only ever adds
+    output["annotations_count"] = len(output["annotations"])
     return repo.checks[check_id]
 
 

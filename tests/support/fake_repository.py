@@ -110,7 +110,7 @@ class FakeRepository:
         return self.comments[comment_id][1]
 
     def create_check(self, **fields):
-        check = {"id": next(_ids), **fields}
+        check = {"id": next(_ids), "output": {"annotations_count": 0}, **fields}
         self.checks[check["id"]] = check
         return check
 

@@ -40,7 +40,7 @@ def without_a_gain(outcome, reason="nothing was faster"):
     return replace(result, targets=tuple(targets), patch_sha256=None)
 
 
-def engine(job, directory, progress):
+def engine(job, directory, progress, on_compared=None):
     script = Path(job.root, SCRIPT)
     word, _, rest = (script.read_text() if script.exists() else "win").partition(" ")
     resumed = directory.started

@@ -75,7 +75,7 @@ def test_a_pull_request_removes_the_edit_that_it_makes_wrong_and_names_the_other
     repo = LocalRepo(tmp_path / "repo")
     _, head = repo.change(EDITED, {"setting.py": change(EDITED["setting.py"])})
 
-    code, result = kernelopt("pr", "--repo", repo.path, "--base", "main")
+    code, result = kernelopt("pr", "--repo", repo.path, "--base", "main", "--no-compare")
 
     [retired] = result["retired"]
     assert (code, retired["file"]) == (0, "setting.py") and "stale" in retired["reason"]

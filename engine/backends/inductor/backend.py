@@ -230,7 +230,8 @@ def _describe_range(winner: RegionWinner) -> str:
 def _summarize(site: RegionSite, trials: int) -> RegionSummary:
     count = len(site.region.starts)
     time_ms, roofline_ms = (ms and ms * count for ms in (site.time_ms, site.roofline_ms))
-    return RegionSummary(site.id, site.kernels, count, time_ms, roofline_ms, trials)
+    sources = site.region.sources
+    return RegionSummary(site.id, site.kernels, count, time_ms, roofline_ms, trials, sources)
 
 
 def _profile(capture: Capture) -> Profile | None:

@@ -5,7 +5,7 @@ import inspect
 import linecache
 import re
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kernelopt.engine.worker import compat
@@ -29,11 +29,12 @@ def get_stack_trace() -> str:
 
 def find_sources(root: Path, traces: Iterable[str]) -> tuple[str, ...]:
     """Return each stack's innermost line in the checkout, as FILE:LINE."""
-    found = (_find_source(root, trace) for trace in dict.fromkeys(traces))
+    found = (next(find_stack(root, trace), None) for trace in dict.fromkeys(traces))
     return tuple(dict.fromkeys(filter(None, found)))[:MAX_SOURCES]
 
 
-def _find_source(root: Path, trace: str) -> str | None:
+def find_stack(root: Path, trace: str) -> Iterator[str]:
+    """Yield a stack's lines in the checkout as FILE:LINE, innermost first."""
     # A cached graph has the stack of whichever checkout compiled it first, so the text decides.
     for file, line, text in reversed(_FRAME.findall(trace)):
         parts = Path(file).parts
@@ -42,5 +43,5 @@ def _find_source(root: Path, trace: str) -> str | None:
             if here.is_file() and (path := frames.locate(root, str(here))):
                 lines = enumerate(linecache.getlines(str(here)), 1)
                 if same := [at for at, it in lines if it.strip() == text.strip()]:
-                    return f"{path}:{min(same, key=lambda at: abs(at - int(line)))}"
-    return None
+                    yield f"{path}:{min(same, key=lambda at: abs(at - int(line)))}"
+                    break

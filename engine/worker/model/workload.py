@@ -118,6 +118,11 @@ class Workload:
         with torch.compiler.set_stance("force_eager"):
             return self.module(*args, **kwargs)
 
+    def warm_up_eager(self) -> Callable[..., Any]:
+        """Return the module itself, warmed up as a compiled copy is."""
+        self._warm_up(functools.partial(self._first_call, self.module))
+        return self.module
+
     def _first_call(self, compiled: Callable[..., Any], case: Case) -> None:
         try:
             self.call(compiled, case)

@@ -131,7 +131,7 @@ class Recorder:
     def _snapshot(self, entered: _OpenCall) -> store.Snapshot:
         if self._models.is_in_compiled_call:
             raise store.Unrecordable("it runs under torch.compile, where an edit would not apply")
-        if device.has_gpu() and torch.cuda.is_current_stream_capturing():
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise store.Unrecordable("it ran while a CUDA graph was being captured")
         if entered.arguments is None or not entered.path:
             raise store.Unrecordable(

@@ -8,6 +8,7 @@ from pathlib import Path
 from kernelopt.bot.discovery import changes
 from kernelopt.bot.discovery.targets import deduplicate, find_config, load_config
 from kernelopt.bot.git.repository import GitError, Repository
+from kernelopt.bot.pipeline.base import export_base
 from kernelopt.cli import flags, output, paths
 from kernelopt.engine import optimize, report
 from kernelopt.engine.config import Config
@@ -25,6 +26,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--head", metavar="REF", default="HEAD", help="the change (default: HEAD)")
     add("--list", action="store_true", help="only name the targets; none of their code is run")
     add("--resume", metavar="DIR", type=Path, help="go on with an unfinished run of this change")
+    switch = argparse.BooleanOptionalAction
+    add("--compare", action=switch, help="whether to time the change against its merge base")
+    add("--search", action=switch, help="whether to search for faster kernels")
     flags.add_search_flags(parser)
 
 
@@ -37,9 +41,10 @@ def run(args: argparse.Namespace) -> int:
         base = repo.resolve(args.base)
         config, targets = _discover(repo, base, head)
         settings = (earlier or config).settings
-        command = _format_command(args, base, head)
+        command, merge_base = _format_command(args, base, head), repo.merge_base(base, head)
     elif earlier:
         targets, settings, command = earlier.targets, earlier.settings, earlier.reproduce
+        config, merge_base = Config(), earlier.base.sha if earlier.base else ""
     else:
         raise BadInput("give --base REF, the branch that the change is meant for")
     if not targets and head == repo.find("HEAD") and (repo.path / ".git").exists():
@@ -47,6 +52,7 @@ def run(args: argparse.Namespace) -> int:
     if args.list:
         return _list(repo, head, targets, args.json)
     settings = flags.read_settings(args, settings)
+    config = _read_switches(args, config, earlier)
     if earlier:
         host = flags.read_resumed_host(args, earlier.host, repo.path)
     else:
@@ -56,8 +62,10 @@ def run(args: argparse.Namespace) -> int:
     directory = resumed or paths.create_run_directory(args)
     if targets:
         output.announce(directory)
-    with repo.export(head) as root:
+    compared_with = merge_base if config.compare and targets else None
+    with repo.export(head) as root, export_base(repo, compared_with, config.max_slowdown) as old:
         job = Job(str(root), targets, settings, host, head, command)
+        job = replace(job, base=old, searches=config.search)
         result = optimize.run(job, directory, output.progress)
     branch = refusal = None
     has_change = result.improved or result.retired
@@ -72,6 +80,22 @@ def run(args: argparse.Namespace) -> int:
     if branch and not args.json:
         output.say(f"Branch: {branch}")
     return exit_code
+
+
+def _read_switches(args: argparse.Namespace, config: Config, earlier: Job | None) -> Config:
+    """Return the config, with what a resumed run or the flags say about comparing and searching."""
+    if earlier:
+        limit = earlier.base.max_slowdown if earlier.base else config.max_slowdown
+        config = replace(
+            config, compare=bool(earlier.base), search=earlier.searches, max_slowdown=limit
+        )
+    given = {name: getattr(args, name) for name in ("compare", "search")}
+    config = replace(config, **{name: on for name, on in given.items() if on is not None})
+    if config.compare and not args.base and not (earlier and earlier.base):
+        raise BadInput("--compare needs --base REF, since that run had no comparison")
+    if not (config.compare or config.search):
+        raise BadInput("with neither the comparison nor the search, there is nothing to do")
+    return config
 
 
 def _read_earlier_job(directory: RunDirectory, head: str) -> Job:

@@ -32,7 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     directory = RunDirectory(args.directory)
     result, patch = directory.read_result(), directory.read_patch()
-    if not patch and not any(target.outcome in ("improved", "kept") for target in result.targets):
+    is_searched = any(target.outcome in ("improved", "kept") for target in result.targets)
+    if not (patch or is_searched or any(each.ratio for each in result.comparisons.values())):
         print(f"Nothing was measured, so nothing is published. {report.render_headline(result)}.")
         return 0
     if result.head_sha is None:

@@ -281,7 +281,7 @@ def test_asking_for_another_triton_names_every_edited_kernel(zoo, tmp_path, aske
 def test_a_pull_request_retires_the_stale_edit_and_searches_again(zoo, tmp_path):
     repo = repository(zoo, tmp_path / "repo", "an imported helper")
 
-    code, result = kernelopt("pr", "--repo", repo.path, "--base", "main")
+    code, result = kernelopt("pr", "--repo", repo.path, "--base", "main", "--no-compare")
 
     [target], [retired] = result["targets"], result["retired"]
     assert (code, target["name"], retired["target"]) == (0, "ops.py:kernel", "ops.py:kernel")

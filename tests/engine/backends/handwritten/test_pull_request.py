@@ -24,7 +24,8 @@ def run(tmp_path_factory, no_gpu):
     added = "import helion\n@helion.kernel\ndef copy(x):\n    return x\n"
     repo.change(files, {"ops/swiglu.py": changed, "ops/added.py": added})
     python = interpreters.without("helion", folder / "python")
-    return repo, *kernelopt("pr", "--repo", repo.path, "--base", "main", "--python", python)
+    words = ("--base", "main", "--python", python, "--no-compare")
+    return repo, *kernelopt("pr", "--repo", repo.path, *words)
 
 
 def test_without_helion_its_target_says_what_to_install(run):

@@ -1,0 +1,1 @@
+"""This package compares each target of a change with the same target at the merge base."""

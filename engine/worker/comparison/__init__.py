@@ -1,0 +1,1 @@
+"""This package runs one side of a comparison. Each side has a process of its own."""

@@ -1,0 +1,85 @@
+"""The verdict, from workers whose times are drawn."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from kernelopt.engine.comparison import timing
+from kernelopt.engine.comparison.timing import Evidence
+from kernelopt.engine.core.comparison_protocol import ProbeGpu
+
+GPU_BOUND, LAUNCH_BOUND = Evidence(False), Evidence(True)
+
+
+class DrawnWorker:
+    """Each of its processes has the next of these times for a call."""
+
+    def __init__(self, *times_ms, jitter=0.005, busy=0.0):
+        self.times_ms, self.jitter, self.busy = [*times_ms], jitter, busy
+
+    def ask(self, request):
+        if isinstance(request, ProbeGpu):
+            return self.busy
+        return self.times_ms[0] * random.lognormvariate(0, self.jitter)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    state = random.getstate()
+    random.seed(0)
+    yield
+    random.setstate(state)
+
+
+def decide(base, head, evidence):
+    def restart():
+        del base.times_ms[0], head.times_ms[0]
+
+    return timing.decide(lambda: timing.time_in_turns(base, head), restart, evidence)
+
+
+@pytest.mark.parametrize(
+    ("head_ms", "evidence", "verdict"),
+    [
+        ((12.0,), GPU_BOUND, "slower"),
+        ((8.0,), GPU_BOUND, "faster"),
+        ((10.05,), GPU_BOUND, "unchanged"),
+        ((10.3,), Evidence(False, added_ms=0.3), "slower"),
+        ((10.3, 10.4), GPU_BOUND, "slower"),
+        ((10.3, 10.0), GPU_BOUND, "undecided"),
+        ((10.3, 9.7), Evidence(False, added_ms=-0.3), "undecided"),
+        ((10.4,), LAUNCH_BOUND, "undecided"),
+        ((12.0, 10.0), LAUNCH_BOUND, "undecided"),
+        ((12.0, 13.0), LAUNCH_BOUND, "slower"),
+        ((10.3, 10.3), Evidence(True, added_ms=0.3), "slower"),
+        ((20.0,), LAUNCH_BOUND, "slower"),
+    ],
+)
+def test_a_difference_that_bias_could_make_must_show_in_two_pairs(head_ms, evidence, verdict):
+    head = DrawnWorker(*head_ms)
+
+    found = decide(DrawnWorker(10.0, 10.0), head, evidence)
+
+    assert (found.verdict, len(head.times_ms)) == (verdict, 1)
+    if verdict != "undecided":
+        assert found.ratio_low < found.ratio < found.ratio_high
+        assert found.ratio == pytest.approx(head_ms[0] / 10, rel=0.005)
+
+
+def test_noise_and_other_work_leave_it_undecided():
+    noisy = decide(DrawnWorker(10.0, jitter=0.5), DrawnWorker(10.5, jitter=0.5), GPU_BOUND)
+    shared = decide(DrawnWorker(10.0), DrawnWorker(20.0, busy=0.5), GPU_BOUND)
+
+    assert (noisy.verdict, noisy.doubt) == ("undecided", "noise")
+    assert (shared.verdict, shared.doubt, shared.ratio) == ("undecided", "shared", None)
+
+
+@pytest.mark.parametrize(("evidence", "bias"), [(GPU_BOUND, 0.005), (LAUNCH_BOUND, 0.02)])
+def test_equal_work_in_biased_processes_is_hardly_ever_called_different(evidence, bias):
+    def worker():
+        return DrawnWorker(*(10 * random.lognormvariate(0, bias) for _ in range(2)), jitter=0.01)
+
+    verdicts = Counter(decide(worker(), worker(), evidence).verdict for _ in range(100))
+
+    assert verdicts["slower"] + verdicts["faster"] <= 1
