@@ -14,6 +14,7 @@ from kernelopt.engine.backends.handwritten.prune import prune
 from kernelopt.engine.backends.inductor.backend import InductorBackend
 from kernelopt.engine.backends.inductor.prune import FolderPruner
 from kernelopt.engine.backends.summary import stopped
+from kernelopt.engine.comparison.settings import add_trials
 from kernelopt.engine.comparison.stage import compare_all, conclude
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.clock import Clock, OutOfTime
@@ -116,6 +117,10 @@ def _run(
             checkout, environment = done.checkout, done.environment or environment
         describe_machine = functools.cache(lambda: environment or _describe_machine(workspace))
         checkout, retired = pruner.sweep(checkout, results, describe_machine)
+        if job.base:  # last, so that advice takes only the time that every search has left
+            commands.stop_workers()
+            pairs = zip(job.targets, results, strict=True)
+            results = [add_trials(*pair, workspace, journal) for pair in pairs]
     checkout = checkout.trimmed()
     result = Result(
         targets=tuple(results),

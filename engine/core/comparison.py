@@ -27,6 +27,7 @@ CauseKind = Literal[
     "more-work",
     "less-work",
 ]
+Setting = Literal["cuda-graphs", "freezing"]
 
 
 @dataclass(frozen=True)
@@ -77,3 +78,14 @@ class BaseComparison:
     doubt: Doubt | None = None  # why it is undecided
     exceeds_limit: bool = False  # of `max-slowdown`
     engine_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class SettingTrial:
+    """This is the head timed under another compile setting. No gate checks its results."""
+
+    setting: Setting
+    baseline_ms: float
+    tried_ms: float
+    speedup: float
+    is_gain: bool  # beyond the noise, and enough to matter

@@ -1,8 +1,9 @@
 """Defines the requests of a worker that holds one side of a comparison: the base or the head."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from kernelopt.engine.core.measurements import Timings
 from kernelopt.engine.core.protocol import Request
 from kernelopt.engine.core.recording import Call
 from kernelopt.engine.core.types import Environment, Target
@@ -84,4 +85,12 @@ class ProbeGpu(Request[float]):
     attempt: int
 
 
-SIDE_REQUESTS = (LoadSide, ProfileSide, TimeTurn, ProbeGpu)
+@dataclass(frozen=True)
+class TimeOptions(Request[Timings]):
+    """Time a model beside a copy that is compiled with these further Inductor options."""
+
+    options: dict[str, Any]
+    seed: int
+
+
+SIDE_REQUESTS = (LoadSide, ProfileSide, TimeTurn, ProbeGpu, TimeOptions)

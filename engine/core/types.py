@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from kernelopt.engine.core.comparison import Base, BaseComparison
+from kernelopt.engine.core.comparison import Base, BaseComparison, SettingTrial
 
 SCHEMA = 1
 # This rises whenever the gates learn to refuse more. What older gates passed is gated again.
@@ -367,6 +367,7 @@ class TargetResult:
     matches: tuple[MatchSummary, ...] = ()
     renewals: tuple[Renewal, ...] = ()
     comparison: BaseComparison | None = None
+    settings_tried: tuple[SettingTrial, ...] = ()
 
     @property
     def renewed(self) -> set[str]:

@@ -1,11 +1,24 @@
 """Advice says what would help a model more than faster kernels. It quotes no repository text."""
 
+from kernelopt.engine.core.comparison import Setting, SettingTrial
 from kernelopt.engine.core.types import TargetResult
 from kernelopt.engine.report.figures import format_ms
 
 MIN_EAGER_LEAD = 1.05  # eager is timed over few calls, so a smaller lead may be noise
 MIN_IDLE_SHARE = 0.2  # of the call
 MIN_HIDDEN_GAIN = 0.02  # of the call
+# How each setting is turned on, and its catch.
+_SETTINGS: dict[Setting, tuple[str, str]] = {
+    "cuda-graphs": (
+        "`mode: reduce-overhead`",
+        "each call overwrites the last one's outputs, and each new shape is recorded anew and "
+        "holds memory",
+    ),
+    "freezing": (
+        "`TORCHINDUCTOR_FREEZING=1`",
+        "the weights become constants, so later changes to them have no effect",
+    ),
+}
 
 
 def advise(target: TargetResult) -> list[str]:
@@ -18,7 +31,17 @@ def advise(target: TargetResult) -> list[str]:
         return []
     about_eager = _advise_compiling if target.compile_hint else _advise_eager
     advice = about_eager(target, compiled, eager), _advise_cuda_graphs(target, compiled, busy)
-    return [*filter(None, advice)]
+    gains = (_advise_setting(trial) for trial in target.settings_tried if trial.is_gain)
+    return [*filter(None, advice), *gains]
+
+
+def _advise_setting(trial: SettingTrial) -> str:
+    switch, catch = _SETTINGS[trial.setting]
+    return (
+        f"With {switch}, a call took {format_ms(trial.tried_ms)} in place of "
+        f"{format_ms(trial.baseline_ms)} ({trial.speedup:.2f}x). The catch: {catch}. Its results "
+        "were not checked, and no patch or speedup here includes it."
+    )
 
 
 def _sum_cases(target: TargetResult, field: str) -> float | None:
@@ -70,8 +93,10 @@ def _advise_cuda_graphs(target: TargetResult, compiled: float, busy: float | Non
             hidden = f" The new kernels are {gain:.2f}x faster, but launch overhead hides that."
     if idle <= 0 or (idle < MIN_IDLE_SHARE * compiled and not hidden):
         return ""
+    remedy = "Try `mode: reduce-overhead`, both in torch.compile and under the target's `compile:`."
+    if any(it.setting == "cuda-graphs" and not it.is_gain for it in target.settings_tried):
+        remedy = "CUDA graphs were tried, and did not help."
     return (
         f"This model is launch-bound: the GPU is busy for {format_ms(busy)} of the call's "
-        f"{format_ms(compiled)}.{hidden} Try `mode: reduce-overhead`, both in "
-        "torch.compile and under the target's `compile:`."
+        f"{format_ms(compiled)}.{hidden} {remedy}"
     )

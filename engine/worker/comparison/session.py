@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.comparison_protocol import (
@@ -14,8 +14,10 @@ from kernelopt.engine.core.comparison_protocol import (
     ProbeGpu,
     ProfileSide,
     Side,
+    TimeOptions,
     TimeTurn,
 )
+from kernelopt.engine.core.measurements import Timings
 from kernelopt.engine.core.protocol import Request
 from kernelopt.engine.worker.comparison import identity, subjects
 from kernelopt.engine.worker.comparison.profile import Profiler
@@ -49,6 +51,11 @@ class SideSession:
                     return self._time(device.wall_ms)
             case ProbeGpu(attempt):
                 return timing.busy_share(attempt)
+            case TimeOptions(options, seed):
+                assert isinstance(self._subject, subjects.Model)
+                arms = cast(timing.Timed, subjects.Arms(self._subject, options))
+                busy, blocks = timing.busy_share(0), timing.time_arms(arms, seed)
+                return Timings((blocks,), max(busy, timing.busy_share(0)))
         raise ValueError(f"a side does not answer {type(request).__name__}")
 
     def _load(self, request: LoadSide) -> Side:

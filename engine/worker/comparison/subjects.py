@@ -70,8 +70,28 @@ class Model(Subject):
     def make_visible_call(self) -> Callable[[], None]:
         if not self.options.get("triton.cudagraphs") or self._loaded.target.compile_hint:
             return self.call
-        plain = self._loaded.compile({"triton.cudagraphs": False})
-        return functools.partial(self._loaded.call_all, plain)
+        return self.compile_with({"triton.cudagraphs": False})
+
+    def compile_with(self, options: dict[str, Any]) -> Callable[[], None]:
+        """Return a call of a copy that has these Inductor options too."""
+        with compat.get_inductor_config().patch(options):  # Dynamo reads `freezing` there
+            return functools.partial(self._loaded.call_all, self._loaded.compile(options))
+
+
+class Arms:
+    """These are a model and another compile of it, in the form that gate 4 times."""
+
+    case, inputs = "all cases", ()
+
+    def __init__(self, model: Model, options: dict[str, Any]) -> None:
+        self._baseline, self._candidate = model.call, model.compile_with(options)
+        self.mark_changed = model.prepare
+
+    def draw(self, *_: object) -> None:
+        """Keep the model's own inputs."""
+
+    def call(self, arm: str) -> None:
+        (self._candidate if arm == "candidate" else self._baseline)()
 
 
 class Kernel(Subject):
