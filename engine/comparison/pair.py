@@ -74,7 +74,7 @@ def compare(base: Commit, head: Commit) -> BaseComparison:
             result = BaseComparison("undecided", reason, doubt="no-gpu")
         else:
             # All of a hand-written kernel's time is in what differs, so that proves nothing.
-            added_ms = difference.added_ms if head.request.target.kind == "model" else 0.0
+            added_ms = difference.added_ms if head.request.target.kind == "model" else None
             result = _time(base, head, timing.Evidence(_is_launch_bound(old, new), added_ms))
     if result.verdict != "unchanged":
         result = replace(result, causes=difference.explain(result, old.events, new.events))

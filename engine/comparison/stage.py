@@ -162,14 +162,15 @@ def _is_defined(target: Target, tree: _Tree) -> bool:
 def _find_calls(target: Target, tree: _Tree) -> list[Call]:
     """Return the calls that launch a kernel. A failed command matters only if there are none."""
     calls: list[Call] = []
-    failures = []
+    failures = {}
     for command in target.commands:
         try:
             calls += _filter_calls(target, tree.commands.recording(command).calls)
         except WorkerFailed as failure:
-            failures += [failure] * tree.commands.may_have_run(command, target.path)
-    if failures and not calls:
-        raise failures[0]
+            failures[command] = failure
+    for command, error in failures.items():
+        if not calls and tree.commands.is_to_blame(command, target):
+            raise error
     return calls
 
 

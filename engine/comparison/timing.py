@@ -17,7 +17,8 @@ from kernelopt.engine.processes.client import Worker
 from kernelopt.engine.search.confirm import time_undisturbed
 
 MIN_CHANGE = 1.015
-MIN_HOST_CHANGE = 1.05  # of a launch-bound call, where the kernels do not account for it
+# Launch overhead differs between processes, and an autotuner's choices between compiles.
+MIN_UNEXPLAINED_CHANGE = 1.05
 MAX_UNCHANGED = 1.03
 # No two processes that do the same work are this far apart.
 MAX_BIAS, MAX_HOST_BIAS = 1.1, 1.5
@@ -34,7 +35,7 @@ class Evidence:
     """This is what the profiles say of the two sides."""
 
     is_launch_bound: bool
-    added_ms: float = 0.0  # by the launches that differ; negative if they save time
+    added_ms: float | None = None  # by the launches that differ, if the profiles can tell
 
 
 def time_in_turns(base: Worker, head: Worker) -> Timings:
@@ -102,8 +103,9 @@ def judge(timings: Timings, evidence: Evidence) -> BaseComparison:
         *(ratio.median, ratio.low, ratio.high),
         *(statistics.median(base), statistics.median(head)),
     )
-    is_hosts = evidence.is_launch_bound and not _is_explained(measured, evidence)
-    least = MIN_HOST_CHANGE if is_hosts else MIN_CHANGE
+    needs_explaining = evidence.is_launch_bound or evidence.added_ms is not None
+    is_unexplained = needs_explaining and not _is_explained(measured, evidence)
+    least = MIN_UNEXPLAINED_CHANGE if is_unexplained else MIN_CHANGE
     gain, loss = (performance.judge(Timings((blocks,)), least) for blocks in timings.cases)
     if loss.passed and ratio.low > 1:
         return replace(measured, verdict="slower")
@@ -112,8 +114,8 @@ def judge(timings: Timings, evidence: Evidence) -> BaseComparison:
     if noise <= performance.MAX_NOISE and max(ratio.high, 1 / ratio.low) <= MAX_UNCHANGED:
         return measured
     reason = f"two timings of the same code differ by up to {noise:.1%}"
-    if is_hosts and noise <= performance.MAX_NOISE:
-        reason = "it is launch-bound, and two processes can differ by this much in launch overhead"
+    if is_unexplained and noise <= performance.MAX_NOISE:
+        reason = "its kernels do not account for the difference, which may be the processes' own"
     return replace(measured, verdict="undecided", doubt="noise", reason=reason)
 
 
@@ -125,7 +127,7 @@ def _measure_change(comparison: BaseComparison) -> float:
 def _is_explained(comparison: BaseComparison, evidence: Evidence) -> bool:
     """Tell whether the launches that differ account for the difference, as no bias would."""
     difference = ((comparison.ratio or 1.0) - 1) * (comparison.base_ms or 0.0)
-    return bool(difference) and evidence.added_ms / difference >= MIN_EXPLAINED_SHARE
+    return bool(difference) and (evidence.added_ms or 0.0) / difference >= MIN_EXPLAINED_SHARE
 
 
 def _is_beyond_bias(comparison: BaseComparison, evidence: Evidence) -> bool:

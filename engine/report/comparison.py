@@ -13,6 +13,7 @@ MAX_LABEL_LENGTH = 48
 MAX_TEXT_LENGTH = 400
 MIN_MARKED_CHANGE = 0.02  # of the call, for a line of the chart to be colored
 MIN_MEMORY_CHANGE = 0.01
+MIN_FACTOR = 1.995  # from here on, a change reads better as a factor than as a percentage
 
 _VERDICTS: tuple[ComparisonVerdict, ...] = get_args(ComparisonVerdict)
 
@@ -46,7 +47,7 @@ def are_equal(comparisons: Comparisons) -> bool:
 def format_change(ratio: float) -> str:
     """Return a ratio of times as `12% slower`, or from twice on as `2.3x faster`."""
     factor, word = (ratio, "slower") if ratio > 1 else (1 / ratio, "faster")
-    if factor >= 1.995:
+    if factor >= MIN_FACTOR:
         return f"{factor:.1f}x {word}"
     change = abs(ratio - 1)
     return f"{change:.{0 if change >= 0.0995 else 1}%} {word}"
@@ -88,9 +89,12 @@ def _describe(comparison: BaseComparison, reason: str) -> str:
         return f"is {verdict}: {reason.removesuffix('.')}.{_describe_memory(comparison)}"
     state = format_change(ratio) if verdict in ("slower", "faster") else verdict
     times = f"{format_ms(comparison.base_ms)} → {format_ms(comparison.head_ms)}"
-    interval = f"99% interval: {low - 1:+.1%} to {high - 1:+.1%}"
+    interval = f"{low - 1:+.1%} to {high - 1:+.1%}"
+    if max(ratio, 1 / ratio) >= MIN_FACTOR:
+        interval = "{:.2f}x to {:.2f}x".format(*((low, high) if ratio > 1 else (1 / high, 1 / low)))
     why = f" {reason[:1].upper()}{reason[1:]}." if verdict == "undecided" else ""
-    return f"is {state}: a call takes {times} ({interval}).{why}{_describe_memory(comparison)}"
+    memory = _describe_memory(comparison)
+    return f"is {state}: a call takes {times} (99% interval: {interval}).{why}{memory}"
 
 
 def _describe_memory(comparison: BaseComparison) -> str:
@@ -124,7 +128,9 @@ def _render_chart(comparison: BaseComparison) -> str:
 
     def draw(mark: str, label: str, when: str, cell: str, ms: float) -> str:
         bar = cell * round(BAR_WIDTH * ms / longest)
-        return f"{mark} {label:<{width}}  {when} {format_ms(ms) if ms else '':>9} {bar}".rstrip()
+        return (
+            f"{mark} {label:<{width}}  {when} {format_ms(ms) if ms else 'none':>9} {bar}".rstrip()
+        )
 
     drawn = ["  Where the time goes"]
     for label, old, new in rows:

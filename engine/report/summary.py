@@ -64,7 +64,9 @@ def render_headline(result: Result) -> str:
     compared = comparison.render_headline(result.comparisons)
     if result.targets and all(target.stop_cause == "search-off" for target in result.targets):
         return compared or "No speed was compared"
-    return ". ".join(filter(None, [compared, _state_search(result)]))
+    if not compared:
+        return _state_search(result)
+    return f"{compared}. {'With the patch, ' * bool(result.improved)}{_state_search(result)}"
 
 
 def _state_search(result: Result) -> str:
