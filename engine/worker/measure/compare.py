@@ -67,7 +67,7 @@ def compare(
         totals = _Totals(tolerances.floor(dtype, slack), allowance, baseline.dtype)
     comparison = Comparison(name, dtype, baseline.numel())
     for start, b, c, r in rows:
-        wrong = _non_finite_mismatches(b, c) if totals else _exact_mismatches(b, c, r)
+        wrong = (_non_finite_mismatches if totals else _exact_mismatches)(b, c, r)
         if count := int(wrong.sum()):
             first = comparison.first_mismatch or rows.element(start + int(wrong.byte().argmax()))
             mismatches = comparison.mismatches + count
@@ -77,8 +77,10 @@ def compare(
     return replace(comparison, errors=totals.errors(rows) if totals else None)
 
 
-def _non_finite_mismatches(b: Tensor, c: Tensor) -> Tensor:
-    return ~((b.isfinite() & c.isfinite()) | (b == c) | (b.isnan() & c.isnan()))
+def _non_finite_mismatches(b: Tensor, c: Tensor, r: Tensor | None) -> Tensor:
+    wrong = ~((b.isfinite() & c.isfinite()) | (b == c) | (b.isnan() & c.isnan()))
+    # A NaN that float64 lacks comes from the baseline's own rounding, so float64's value is right.
+    return wrong if r is None else wrong & ~(b.isnan() & (c == r))
 
 
 def _exact_mismatches(b: Tensor, c: Tensor, r: Tensor | None) -> Tensor:

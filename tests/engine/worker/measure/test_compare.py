@@ -1,0 +1,39 @@
+"""Where a candidate's NaN and infinities may differ from the baseline's."""
+
+from math import inf, nan
+
+import pytest
+import torch
+
+from kernelopt.engine.worker.measure.compare import compare
+
+
+def count_mismatches(baseline, candidate, reference):
+    return compare("output", baseline, candidate, reference, slack=1.0).mismatches
+
+
+def test_a_kernel_that_rounds_less_need_not_repeat_the_baselines_nan():
+    x, mean = torch.tensor([1.001, 0.999, 2.0]), 1.0
+
+    def normalize(values):
+        return ((values - mean) * inf).relu()
+
+    baseline, candidate = normalize(x.bfloat16()), normalize(x).bfloat16()
+    assert baseline.isnan().sum() == 2
+    assert count_mismatches(baseline, candidate, normalize(x.double())) == 0
+
+
+@pytest.mark.parametrize(
+    "baseline, candidate, reference",
+    [
+        (nan, 0.0, nan),  # it swallows a real NaN
+        (nan, -inf, inf),
+        (nan, inf, 0.0),
+        (nan, 2.0**-100, 0.0),  # only float64's very value will do
+        (inf, 2.0, 2.0),  # a loss scaler waits for this overflow
+        (0.0, nan, nan),
+    ],
+)
+def test_any_other_difference_is_a_mismatch(baseline, candidate, reference):
+    b, c, r = (torch.tensor([1.0, value]) for value in (baseline, candidate, reference))
+    assert count_mismatches(b, c, r.double()) == 1
