@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 def clone(tmp_path):
     """A copy, since a build leaves files behind."""
     clone = tmp_path / "clone"
-    litter = shutil.ignore_patterns("__pycache__", "*.egg-info")
+    litter = shutil.ignore_patterns("__pycache__", "*.egg-info", ".ruff_cache", "ruff.toml")
     links = filter(Path.is_symlink, (ROOT / "src/kernelopt").iterdir())
     for folder in ("src", *(link.name for link in links)):
         shutil.copytree(ROOT / folder, clone / folder, symlinks=True, ignore=litter)

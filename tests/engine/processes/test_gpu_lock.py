@@ -9,14 +9,15 @@ def test_shared_holders_overlap_and_an_exclusive_one_waits_for_the_last(tmp_path
     first, second, exclusive = (GpuLock(str(tmp_path / "lock"), clock) for _ in range(3))
     first.acquire(shared=True)
     second.acquire(shared=True)
-    waiting = threading.Thread(target=exclusive.acquire)
-    waiting.start()
     first.release()
-    waiting.join(0.3)
-    assert not exclusive.is_held
-    second.release()
+    was_held = []
+    waiting = threading.Timer(0.3, lambda: (was_held.append(exclusive.is_held), second.release()))
+    waiting.start()
+    started_s = clock.elapsed_s
+    exclusive.acquire()
+    waited_s = clock.elapsed_s - started_s
     waiting.join()
-    assert exclusive.is_held and clock.elapsed_s < 0.3
+    assert was_held == [False] and exclusive.is_held and waited_s < 0.2
     exclusive.release()
 
 
