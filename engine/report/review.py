@@ -18,16 +18,22 @@ _SAFE = """\
 **Why it is safe**
 
 - Your model's code and weights stay as they are, and its results do to within rounding. Only what \
-`torch.compile` runs for the lines listed below changes.
+`torch.compile` runs for the lines listed below changes, and any identical kernels in that process.
 - Four gates passed, whose evidence is below. Each kernel is plain Triton that lowers no precision \
 (static), and is as close to float64 as the compiler's on hard inputs (correctness). So is the \
 whole model, imported with this patch (model), and its whole call is faster (performance).
 - A replacement runs only in place of the very code that it was verified against, with verified \
-shapes, dtypes, GPU and versions of torch and Triton. Anywhere else the compiler's own kernel \
-runs. So a later change to the model can lose the speedup, but cannot run a stale kernel.
-- Importing the folder loads no compiler. It hooks into Inductor's private code loader when your \
-program first compiles, and an error there falls back to the compiler's kernels.
+shapes, dtypes, TF32 setting and versions of torch and Triton, on a GPU of the same architecture \
+and number of SMs. Anywhere else the compiler's own kernel runs. So a later change to the model \
+can lose the speedup, but cannot run a stale kernel.
+- Importing the folder loads no compiler. An import hook waits until your program loads it, and \
+then wraps two private functions of `torch.compile`, to edit the code that it generates. An error \
+in matching or compiling a replacement falls back to the compiler's kernels. An error at a \
+launch, such as running out of memory, is raised as usual.
 - `KERNELOPT_REPORT=1` prints which replacements ran, and why the others did not."""
+_FP16X3 = """
+- fp16x3 is not half precision. It splits each fp32 number into two fp16 halves, sums three exact \
+products in fp32, and redoes in plain fp32 what the halves cannot hold. Its error is below."""
 
 
 def render_files(result: Result) -> str:
@@ -37,7 +43,10 @@ def render_files(result: Result) -> str:
 
 
 def render_safety(result: Result) -> str:
-    return _SAFE if any(target.kind == "model" for target in result.improved) else ""
+    models = [target for target in result.improved if target.kind == "model"]
+    recipes = (each.recipe for target in models for each in target.replacements)
+    splits = any(recipe and recipe.rule.startswith("fp16x3") for recipe in recipes)
+    return _SAFE + _FP16X3 * splits if models else ""
 
 
 def render_undo(result: Result) -> str:
@@ -48,7 +57,8 @@ def render_undo(result: Result) -> str:
         outside = (it.path for it in result.files if it.role in ("activation", "build"))
         places = escape(shorten(", ".join(outside), 400)) or "your code and your build"
         text += (
-            " To turn the replacements off with no change to the code, set `KERNELOPT_DISABLE=1`."
+            " To turn the replacements off with no change to the code, start with"
+            " `KERNELOPT_DISABLE=1`."
             " To remove them later, delete `kernelopt_replacements/` and the lines that name it in"
             f" {places}."
         )

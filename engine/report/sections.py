@@ -222,7 +222,8 @@ def _render_regions(target: TargetResult) -> str:
     table = render_table(("Where", "Calls", "Time", "Roofline", "Trials"), rows)
     if target.kind != "model":
         return fold(pluralize(len(rows), "recorded shape"), table)
-    return fold(f"{pluralize(len(rows), 'region')} of the compiler's kernels", table)
+    when = ", with lines as before the patch" * bool(target.replacements)
+    return fold(f"{pluralize(len(rows), 'region')} of the compiler's kernels{when}", table)
 
 
 def _render_rejected(target: TargetResult) -> str:

@@ -73,6 +73,7 @@ def test_one_schedule_rule_is_tried_alone_and_not_cached(tmp_path, monkeypatch):
     assert [gate["status"] for gate in target["gates"]] == ["passed"] * 3 + ["not-run"]
     journal = (out / "journal.jsonl").read_text()
     assert set(re.findall(r'"proposer": "([\w-]+)"', journal)) == {"compiler", "reschedule"}
+    assert result["reproduce"] == "kernelopt optimize --schedule row-reduction net.py"
     assert not list(tmp_path.glob("cache/**/*.json"))
 
 

@@ -77,6 +77,13 @@ def read_settings(args: argparse.Namespace, base: Settings) -> Settings:
     return replace(base, **changes)
 
 
+def list_search_flags(args: argparse.Namespace) -> list[str]:
+    """Return the flags that were given and that a command needs to repeat the search."""
+    names = ("budget", "min-speedup", "library-calls", "llm", "schedule")
+    given = ((name, getattr(args, name.replace("-", "_"), None)) for name in names)
+    return [word for name, value in given if value for word in (f"--{name}", value)]
+
+
 def read_host(args: argparse.Namespace, project: Path | None = None) -> Host:
     """Return the host that the flags describe. A data folder in `project` keeps its place there."""
     shown = read_data(args, project)

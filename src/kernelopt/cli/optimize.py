@@ -65,8 +65,7 @@ def _build_model_job(args: argparse.Namespace) -> Job:
     root = _find_project_root(file)
     path = file.relative_to(root).as_posix()
     target = Target(f"{path}:{factory}" if factory else path, path, factory=factory)
-    llm = ["--llm", args.llm] if args.llm else []
-    return _build_job(args, root, target, [target.name, *llm])
+    return _build_job(args, root, target, [target.name])
 
 
 def _build_command_job(args: argparse.Namespace) -> Job:
@@ -83,7 +82,7 @@ def _build_job(args: argparse.Namespace, root: Path, target: Target, words: list
     if not target.is_command:
         target = next((known for known in configured.targets if known.name == target.name), target)
     settings, host = flags.read_settings(args, configured.settings), flags.read_host(args, root)
-    command = shlex.join(["kernelopt", "optimize", *words])
+    command = shlex.join(["kernelopt", "optimize", *flags.list_search_flags(args), *words])
     return Job(str(root), (target,), settings, host, reproduce=command)
 
 

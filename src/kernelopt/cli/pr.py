@@ -161,10 +161,7 @@ def _name_head(repo: Repository, ref: str, sha: str) -> str:
 
 def _format_command(args: argparse.Namespace, base: str, head: str) -> str:
     words = ["kernelopt", "pr", "--repo", ".", "--base", base[:12], "--head", head[:12]]
-    for flag in ("budget", "min-speedup", "library-calls", "llm"):
-        if value := getattr(args, flag.replace("-", "_")):
-            words += [f"--{flag}", value]
-    return shlex.join(words)
+    return shlex.join([*words, *flags.list_search_flags(args)])
 
 
 def _make_branch(repo: Repository, branch: str, head: str, directory: RunDirectory) -> str:
