@@ -99,11 +99,11 @@ def resume_finished(project, tmp_path, change):
 
 
 @pytest.mark.slow
-def test_a_patch_that_fails_todays_gates_is_taken_back(project, tmp_path):
+def test_a_patch_that_gains_nothing_today_is_taken_back(project, tmp_path):
     no_gain = "REPLACEMENT_MS = COMPILERS_MS"
     run, code, result = resume_finished(project, tmp_path, lambda text: text + no_gain)
     [target] = result["targets"]
-    assert (code, target["outcome"], target["gates"][3]["rule"]) == (0, "kept", "speedup")
+    assert (code, target["outcome"], target["stop_cause"]) == (0, "kept", "no-gain")
     assert list(run.path.glob("patch*")) == []
 
 
