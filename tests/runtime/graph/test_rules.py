@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import dropout
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -62,6 +63,8 @@ MASKS = {
     "comparison": (lambda n, m: torch.where(distance(n, m) < 0, -math.inf, 0.0), CAUSAL),
     "in place": (filled_in_place, CAUSAL),
     "a wide window": (lambda n, m: (distance(n, m) >= 0) & (distance(n, m) < 6), CAUSAL),
+    "equal to a number": (lambda n, m: torch.full((n, m), LOWEST).triu(1) != LOWEST, CAUSAL),
+    "equal once rounded": (lambda n, m: torch.full((n, m), -1e20).triu(1) != -1e20, []),
     "nothing hidden": (ones, [("causal", "unmasked", 1)]),
     "a narrow window": (lambda n, m: (distance(n, m) >= 0) & (distance(n, m) < 5), []),
     "one more diagonal": (lambda n, m: ones(n, m).tril(1), []),
@@ -236,3 +239,68 @@ def test_a_scale_that_changes_between_calls_is_not_kept():
     for scale in (0.3, 0.7):
         torch.testing.assert_close(rewritten(*draw(), scale), attend(*draw(), scale))
     assert rewritten.found
+
+
+@pytest.mark.parametrize("wrap", [lambda fill: fill, lambda fill: torch.full((), fill)])
+@pytest.mark.parametrize("kind", [int, float])
+def test_a_fill_that_changes_between_calls_is_not_kept(wrap, kind):
+    def attend(q, k, v, fill):
+        return torch.where(ones(6, 6).tril(), scores(q, k), wrap(fill)).softmax(-1) @ v
+
+    rewritten = Rewritten(attend, dynamic=True)
+    for fill in map(kind, (-1e9, -3)):
+        torch.testing.assert_close(rewritten(*draw(), fill), attend(*draw(), fill))
+
+
+def test_weights_and_buffers_that_change_between_calls_are_read_again():
+    project, table = torch.nn.Linear(8, 8), torch.nn.Embedding(36, 4)
+    project.keep = torch.nn.Buffer(ones(6, 6).tril())
+
+    def attend(q, k, v):
+        k, v = project(k).repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+        q = sdpa(q, k, v, table.weight.view(6, 6, 4).permute(2, 0, 1))
+        return scores(q, k).masked_fill(~project.keep, -math.inf).softmax(-1) @ v
+
+    rewritten, inputs = Rewritten(attend), draw(heads=2)
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(rewritten(*inputs), attend(*inputs))
+            project.weight.normal_()
+            table.weight.normal_()
+            project.keep.copy_(ones(6, 6).triu())
+    assert rewritten.found == [("bias", None, 2), ("manual", None, 2)]
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "is_found"),
+    [([torch.bfloat16], True), ([torch.float32], False), ([torch.bfloat16] * 2, False)],
+)
+def test_a_bias_is_never_rounded_to_the_kernels_type(dtypes, is_found):
+    def attend(q, k, v, *biases):
+        weights = scores(q, k).float()
+        for bias in biases:
+            weights = weights + bias
+        return weights.softmax(-1).to(v.dtype) @ v
+
+    far = (1400 + 0.7 * torch.arange(6)).to  # as ALiBi's is, late in a long sequence
+    inputs, rewritten = [*draw(dtype=torch.bfloat16), *map(far, dtypes)], Rewritten(attend)
+    torch.testing.assert_close(rewritten(*inputs), attend(*inputs), atol=0.05, rtol=0)
+    assert bool(rewritten.found) == is_found
+
+
+def test_in_fp16_a_padded_row_still_sees_the_keys_that_a_fill_hides():
+    lowest = torch.finfo(torch.float16).min
+
+    def attend(q, k, v, padding):
+        return (scores(q, k).masked_fill(~ones(6, 6).tril(), lowest) + padding).softmax(-1) @ v
+
+    check(attend, [], [*draw(dtype=torch.float16), (torch.arange(6) < 2).half() * lowest])
+
+
+def test_attention_under_forward_mode_differentiation_stays():
+    def attend(q, k, v):
+        with forward_ad.dual_level():
+            output = scores(forward_ad.make_dual(q, k), k).softmax(-1) @ v
+            return forward_ad.unpack_dual(output).tangent
+
+    check(attend, [])

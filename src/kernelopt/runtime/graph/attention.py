@@ -100,6 +100,8 @@ def require_free_choice(attention: Attention) -> None:
     require(attention.dtype in DTYPES, "no fused kernel takes its type")
     writes, flags = attention.writes, torch.backends.cuda
     earlier = writes.nodes[: writes.order[attention.output]]
+    has_tangents = any("_dual" in name_of(node) for node in earlier)
+    require(not has_tangents, "no fused kernel has a forward derivative")
     settings: list[Any] = [node for node in earlier if "_sdp" in name_of(node)]
     is_free = all(
         getattr(flags, f"{backend}_sdp_enabled")()

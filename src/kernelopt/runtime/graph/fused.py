@@ -101,6 +101,13 @@ def require_dense_form(attention: Attention) -> None:
     require(not attention.has_gradient, "a fully masked row would get another gradient")
     lengths = {shape_of(mask.tensor)[-1:] for mask in attention.masks}
     require(lengths == {attention.scores_shape[-1:]}, "a mask is the same for all keys")
+    # The kernel takes one bias of its own type, and a bias may grow with the length.
+    dtype, added = attention.dtype, [it for it in attention.masks if it.kind == "add"]
+    terms = [it.tensor for it in added] + [it.reader for it in added[1:]]
+    dtypes = {value_of(term).dtype for term in terms}
+    require(dtype == torch.float32 or dtypes <= {dtype}, "its bias would be rounded")
+    is_absorbing = all(mask.fill <= ABSORBING for mask in attention.masks)
+    require(is_absorbing or not added, "its bias may sink a score below a hidden one")
 
 
 def attend_densely(

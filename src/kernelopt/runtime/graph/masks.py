@@ -132,7 +132,10 @@ class _Prover:
 
         if name in (*ARITHMETIC, *COMPARISONS, *LOGIC):
             require(not node.kwargs, "it has options")
-            return self._combine(name, [read(at) for at in range(len(node.args))])
+            operands = [read(at) for at in range(len(node.args))]
+            if name in COMPARISONS:
+                self._require_exact(node, operands)
+            return self._combine(name, operands)
         if name == "masked_fill":
             return read(2, "value") if read(1, "mask") else read(0)
         if name in ("tril", "triu"):
@@ -158,6 +161,13 @@ class _Prover:
         if name in ("cumsum", "diff"):
             return self._scan(node, index)
         return self._read(node.args and node.args[0], self._locate(node, index), node)
+
+    def _require_exact(self, node: Node, operands: Sequence[Any]) -> None:
+        """Torch compares in a tensor's type, to which it may round the other side."""
+        dtypes = {value_of(it).dtype for it in node.args if is_tensor(it)}
+        for dtype in dtypes - {torch.bool}:
+            is_exact = all(self._convert(it, dtype) == it for it in operands)
+            require(is_exact, "it compares a rounded number")
 
     def _combine(self, name: str, operands: Sequence[Any]) -> Any:
         if name in COMPARISONS:

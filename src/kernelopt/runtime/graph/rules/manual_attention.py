@@ -162,6 +162,9 @@ class _Chain:
             require(name_of(fill) in ("full", "tensor"), "it fills in a tensor")
             require(value_of(fill).dtype == value_of(reader).dtype, "its fill is cast")
             fill, reader = get_argument(fill, int(name_of(fill) == "full"), ""), fill
+        # The splice guards only on floats that the match's own nodes read.
+        is_guarded = reader in self.nodes and isinstance(value_of(fill), torch.SymFloat)
+        require(is_guarded or not isinstance(fill, Node), "its fill may change")
         number = float(read_number(fill))
         require(
             is_hiding(number, value_of(reader).dtype), "its fill may not hide a score"
