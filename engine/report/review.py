@@ -1,5 +1,6 @@
 """Tells a reviewer what a patch changes, why that is safe, and how to undo it."""
 
+from kernelopt.engine.core.matches import PROPOSER
 from kernelopt.engine.core.types import FileChange, FileRole, Result
 from kernelopt.engine.report.sections import render_table
 from kernelopt.engine.report.summary import pluralize
@@ -18,19 +19,29 @@ _SAFE = """\
 **Why it is safe**
 
 - Your model's code and weights stay as they are, and its results do to within rounding. Only what \
-`torch.compile` runs for the lines listed below changes, and any identical kernels in that process.
-- Four gates passed, whose evidence is below. Each kernel is plain Triton that lowers no precision \
-(static), and is as close to float64 as the compiler's on hard inputs (correctness). So is the \
-whole model, imported with this patch (model), and its whole call is faster (performance).
-- A replacement runs only in place of the very code that it was verified against, with verified \
-shapes, dtypes, TF32 setting and versions of torch and Triton, on a GPU of the same architecture \
-and number of SMs. Anywhere else the compiler's own kernel runs. So a later change to the model \
-can lose the speedup, but cannot run a stale kernel.
+`torch.compile` runs for the lines listed below changes, and any identical code in that process.
+- Four gates passed, whose evidence is below. Each replacement keeps your dtypes (static), and is \
+within its bound of float64 on hard inputs (correctness). So is the whole model, imported with \
+this patch (model), and its whole call is faster (performance).
+{kinds}
 - Importing the folder loads no compiler. An import hook waits until your program loads it, and \
-then wraps two private functions of `torch.compile`, to edit the code that it generates. An error \
-in matching or compiling a replacement falls back to the compiler's kernels. An error at a \
-launch, such as running out of memory, is raised as usual.
+then wraps two private functions of `torch.compile`, to edit what it traces and generates. An \
+error in matching a replacement, or in compiling one of its kernels, falls back to the compiler's \
+kernels. Any other, such as running out of memory at a launch, is raised as usual.
 - `KERNELOPT_REPORT=1` prints which replacements ran, and why the others did not."""
+SAFE_KERNELS = """\
+- Each kernel is plain Triton that lowers no precision. It runs only in place of the very code \
+that it was verified against, with verified shapes, dtypes, TF32 setting and versions of torch \
+and Triton, on a GPU of the same architecture and number of SMs. Anywhere else the compiler's own \
+kernel runs. So a later change to the model can lose the speedup, but cannot run a stale kernel."""
+SAFE_REWRITES = """\
+- Each graph rewrite hands attention to another of torch's own kernels, within twice the \
+baseline's error. That kernel may round its softmax to the inputs' 16 bits and draw other dropout, \
+and a NaN or Inf at a masked position need not spread.
+- A rewrite is matched and proven again in every graph that your process compiles, from its \
+operations and never from a tensor's values. It needs the verified dtypes, GPU and versions, and \
+sizes in the verified range. The exception is a graph with dynamic sizes, which stays rewritten \
+outside that range: the proof holds there, but no gate ran there."""
 _FP16X3 = """
 - fp16x3 is not half precision. It splits each fp32 number into two fp16 halves, sums three exact \
 products in fp32, and redoes in plain fp32 what the halves cannot hold. Its error is below."""
@@ -44,9 +55,12 @@ def render_files(result: Result) -> str:
 
 def render_safety(result: Result) -> str:
     models = [target for target in result.improved if target.kind == "model"]
-    recipes = (each.recipe for target in models for each in target.replacements)
-    splits = any(recipe and recipe.rule.startswith("fp16x3") for recipe in recipes)
-    return _SAFE + _FP16X3 * splits if models else ""
+    replacements = [each for target in models for each in target.replacements]
+    splits = any(it.recipe and it.recipe.rule.startswith("fp16x3") for it in replacements)
+    has_kernels = any(it.proposer != PROPOSER for it in replacements)
+    has_rewrites = any(target.rewrites for target in models)
+    kinds = [SAFE_KERNELS] * has_kernels + [SAFE_REWRITES] * has_rewrites
+    return _SAFE.format(kinds="\n".join(kinds)) + _FP16X3 * splits if models else ""
 
 
 def render_undo(result: Result) -> str:

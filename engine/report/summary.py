@@ -23,7 +23,7 @@ _FALLBACK = (
     "`KERNELOPT_DISABLE=1`."
 )
 _DYNAMIC_REWRITES = (
-    "In a graph with dynamic sizes, a rewrite also serves sizes that were not timed."
+    "In a graph with dynamic sizes, a rewrite also serves sizes that no gate checked or timed."
 )
 TRY_REWRITES = (
     "These rules change library calls, so they run only under `library-calls: compete`. "

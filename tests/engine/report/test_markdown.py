@@ -4,6 +4,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from kernelopt.engine import report
+from kernelopt.engine.core.matches import PROPOSER
 from kernelopt.engine.core.types import (
     GATES,
     Accuracy,
@@ -14,9 +15,11 @@ from kernelopt.engine.core.types import (
     Rejection,
     Replacement,
     Result,
+    Rewrite,
     TargetResult,
     Verdict,
 )
+from kernelopt.engine.report import review
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 HOSTILE = "@team <img src=x> [a](http://x) #1 | ``` </details>\n::error::x\r```\n##[error]\x1b[2J"
@@ -50,6 +53,16 @@ def tokens(markdown):
     return [
         inner for token in MARKDOWN.parse(markdown) for inner in (token, *(token.children or ()))
     ]
+
+
+@pytest.mark.parametrize("proposers", [["schedule"], [PROPOSER], [PROPOSER, "schedule"]])
+def test_a_reviewer_is_told_of_the_kinds_of_replacement_that_the_patch_has(proposers):
+    [kernel] = target().replacements
+    replacements = tuple(replace(kernel, proposer=name) for name in proposers)
+    rewrites = (Rewrite("causal-attention", "net.py:10"),) * (PROPOSER in proposers)
+    text = report.render(result(replace(target(), replacements=replacements, rewrites=rewrites)))
+    assert (review.SAFE_KERNELS in text) == ("schedule" in proposers)
+    assert (review.SAFE_REWRITES in text) == (PROPOSER in proposers)
 
 
 def test_a_win_shows_all_its_evidence_in_order():
