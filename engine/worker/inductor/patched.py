@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import runpy
 import sys
+from collections import Counter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,8 @@ from kernelopt.engine.worker.inductor.tap import LIBRARY_PREFIXES, find_calls
 from kernelopt.engine.worker.model import pair, workload
 from kernelopt.runtime.hook import active
 from kernelopt.runtime.namesakes import activate_hidden
+
+SHARED_CODE = "a part that is compiled on its own would be the same code in both of gate 3's models"
 
 
 def _load_folder(folder: Path) -> Any:
@@ -49,13 +52,16 @@ class PatchedModel:
         previous = request.previous_folder
         self._previous = _load_folder(Path(previous)) if previous else None
         self._calls_by_arm: dict[str, tuple[str, ...]] = {}
+        self._hits_by_arm: dict[str, Counter[str]] = {}
         for arm in ("baseline", *["second baseline"] * request.with_second_baseline, "candidate"):
             self.add_arm(arm)
 
     def add_arm(self, arm: str, options: dict[str, Any] | None = None) -> None:
         self._activate(arm)
         self._library_calls, self._stock_calls, self._taken_over = [], [], 0
+        earlier = self._count_hits()  # a command has run with the patch until it was stopped
         compiled = self.pair.workload.compile(options)
+        self._hits_by_arm[arm] = self._count_hits() - earlier
         self._calls_by_arm[arm] = tuple(self._library_calls)
         if arm == "candidate" and self._adds_rewrites:  # a rewrite is meant to change them
             self._calls_by_arm["baseline"] = tuple(self._stock_calls)
@@ -77,6 +83,9 @@ class PatchedModel:
         if self._previous:
             self._previous.enabled = arm != "candidate"
 
+    def _count_hits(self) -> Counter[str]:
+        return Counter(self._patch.hits if self._patch else ())
+
     def _note_library_calls(self, path: str, wrapper: ModuleType) -> None:
         """Read the wrapper as it finally runs, whichever hooks have edited it."""
         scope, source = vars(wrapper), Path(wrapper.__file__ or path).read_text(encoding="utf-8")
@@ -89,11 +98,14 @@ class PatchedModel:
         self._stock_calls += _list_library_calls(stock) if self._adds_rewrites else []
 
     def count_launches(self) -> Launches:
+        """Count what the candidate alone launches, since only that is compared with anything."""
+        hits, shared = (self._hits_by_arm[arm] for arm in ("candidate", "baseline"))
+        misses = tuple(self._patch.misses) if self._patch else ("nothing activates the folder",)
         return Launches(
-            hits=dict(self._patch.hits) if self._patch else {},
+            hits={name: count for name, count in hits.items() if name not in shared},
             baseline_library_calls=self._calls_by_arm["baseline"],
             candidate_library_calls=self._calls_by_arm["candidate"],
-            misses=tuple(self._patch.misses) if self._patch else ("nothing activates the folder",),
+            misses=(SHARED_CODE, *misses) if shared else misses,
             taken_over=self._taken_over,
             is_rewritten=self._adds_rewrites,
         )
