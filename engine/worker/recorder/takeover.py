@@ -8,9 +8,10 @@ import functools
 import os
 import socket
 import threading
+import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -48,9 +49,15 @@ class Takeover:
             return call.run()
         if not is_first_rank():
             threading.Event().wait()  # going on would wait in a collective, until that times out
-        return self._serve(call)
+        try:
+            self._serve(call)
+        except BaseException:  # noqa: BLE001
+            # The script's own handlers might save a checkpoint of the weights that were drawn.
+            traceback.print_exc()
+        finally:
+            os._exit(1)  # with 0, the shell would go on to what follows `&&`
 
-    def _serve(self, call: ModelCall) -> NoReturn:
+    def _serve(self, call: ModelCall) -> None:
         self._stop_watching()
         stopped = live.StoppedCall(
             recorded=self._model,
@@ -66,7 +73,6 @@ class Takeover:
         with socket.socket(socket.AF_UNIX) as channel:
             channel.connect(str(self._folder / relay.SOCKET))
             server.serve(channel, self._folder, "command")
-        os._exit(0)
 
 
 def _leave_autocast() -> None:
