@@ -17,6 +17,7 @@ from torch import Tensor
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.comparison_protocol import Work, WorkKind
 from kernelopt.engine.worker import compat
+from kernelopt.engine.worker.system import device
 from kernelopt.engine.worker.system.launches import JIT_TYPES
 from kernelopt.engine.worker.system.tensors import dtype_name
 from kernelopt.runtime.hook import active
@@ -45,9 +46,11 @@ def list_flags() -> list[object]:
 def describe_operator(operator: Any, arguments: object, result: object) -> Work:
     namespace, _, name = str(operator.name()).partition(".")[0].rpartition("::")
     given, made = _list_tensors(arguments), _list_tensors(result)
-    is_download = any(t.is_cuda for t in given) and any(not t.is_cuda for t in made)
+    reads_gpu, writes_gpu = (any(map(_is_on_gpu, tensors)) for tensors in (given, made))
+    # Attention returns its random seed on the host, beside its output, and does not wait.
+    waits = reads_gpu and (name in SYNCS or (bool(made) and not writes_gpu))
     kind: WorkKind = "kernel"
-    if name in SYNCS or is_download or "synchronize" in name:
+    if waits or "synchronize" in name:
         kind = "sync"
     elif namespace not in KNOWN_NAMESPACES:
         kind = "opaque"
@@ -99,6 +102,10 @@ def _count_bytes(tensor: Tensor) -> int:
 
 def _list_tensors(value: object) -> list[Tensor]:
     return [leaf for leaf in compat.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _is_on_gpu(tensor: Tensor) -> bool:
+    return tensor.device.type == device.current().type
 
 
 def _is_unaligned(tensor: Tensor) -> bool:

@@ -41,13 +41,15 @@ class Subject(ABC):
 
 class Model(Subject):
     def __init__(self, root: Path, target: Target, recompile_limit: int) -> None:
-        self._loaded = loaded = workload.load(root, target)
+        config = compat.get_dynamo_config()
+        # Past the user's limit a function runs eagerly. A command has used up one share itself.
+        with config.patch(recompile_limit=recompile_limit * (2 if target.commands else 1)):
+            self._loaded = loaded = workload.load(root, target)
+            limit = config.recompile_limit  # a factory's files may have set another
+        config.recompile_limit = max(config.recompile_limit, 2 * limit)  # room for another copy
         list(activate_hidden())  # as the first compile would
         self.root, self.options = loaded.root, loaded.options
         log = CompileLog(self.root)
-        # Past the user's limit a function runs eagerly. A command has used up one share itself.
-        config = compat.get_dynamo_config()
-        limit = recompile_limit * (2 if target.commands else 1)
         with config.patch(recompile_limit=limit):
             # A command that does not compile its model is compared as it runs.
             self._model = loaded.warm_up_eager() if target.compile_hint else loaded.compile()
