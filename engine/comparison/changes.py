@@ -136,6 +136,11 @@ def _is_function(node: ast.AST) -> TypeGuard[Function]:
     return isinstance(node, Function)
 
 
+def _is_variable(node: ast.AST) -> TypeGuard[ast.Name | ast.Attribute]:
+    """Pass over an attribute of any other expression, which may be too deep to unparse."""
+    return isinstance(node.value if isinstance(node, ast.Attribute) else node, ast.Name)
+
+
 def _span(node: ast.stmt) -> range:
     first = min(it.lineno for it in (node, *getattr(node, "decorator_list", ())))
     return range(first, (node.end_lineno or node.lineno) + 1)
@@ -152,6 +157,6 @@ def _list_names(node: ast.stmt, lines: range, context: type[ast.expr_context]) -
     if context is ast.Store and _is_function(node):
         parameters = {it.arg for it in ast.walk(node.args) if isinstance(it, ast.arg)}
         return {node.name} if lines == _span(node) else parameters - {"self"}
-    names = (it for it in ast.walk(node) if isinstance(it, (ast.Name, ast.Attribute)))
+    names = filter(_is_variable, ast.walk(node))
     used = (it for it in names if it.lineno in lines and isinstance(it.ctx, context))
     return {ast.unparse(it) for it in used} - {"self"}

@@ -23,6 +23,8 @@ from kernelopt.engine.store.rundir import RunDirectory
 
 MAX_CALLS = 4  # of a hand-written kernel; the largest are timed together
 SEARCH_OFF = "the search is turned off"
+# Another try may get past these. To time noise again would be to draw until a verdict comes.
+PASSING_DOUBTS = ("base", "head", "no-gpu", "shared", "budget", "worker")
 NEW = BaseComparison("new", "the base does not have it")
 
 
@@ -40,10 +42,12 @@ class _Tree:
 def compare_all(
     job: Job, workspace: Workspace, commands: Commands, directory: RunDirectory
 ) -> dict[str, BaseComparison]:
-    """Return the comparisons by target. What the run directory has is not measured again."""
+    """Return the comparisons by target. No verdict in the run directory is measured again."""
     if not job.base:
         return {}
     done = directory.read_comparisons(job)
+    if not directory.has_searched:  # or else the new budget is for the rest of the search
+        done = {name: it for name, it in done.items() if it.doubt not in PASSING_DOUBTS}
     waiting = [it for it in job.targets if not it.skip_reason and it.name not in done]
     clock, host = workspace.clock, replace(job.host, recordings=None)
     with (

@@ -74,6 +74,10 @@ class RunDirectory:
     def finished(self) -> bool:
         return (self.path / "result.json").is_file()
 
+    @property
+    def has_searched(self) -> bool:
+        return self.journal.is_file() and self.journal.stat().st_size > 0
+
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
         """Make this process the run's only writer. The lock ends with it, however it ends."""

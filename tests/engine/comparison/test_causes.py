@@ -74,6 +74,15 @@ def test_the_blame_goes_to_the_changed_line_that_the_work_depends_on(
     assert change(old, new).blame((f"m.py:{line}",)) == f"m.py:{blamed}"
 
 
+def test_a_long_generated_expression_is_traced_back(tmp_path):
+    source = SOURCE.replace("attend(x, mask)", f"({' + '.join('x' * 400)}).abs()")
+    (tmp_path / "m.py").write_text(source)
+    base = Checkout(tmp_path.resolve())
+    changes = Changes(base, base.patched({"m.py": source.replace("x * 2", "x * 3").encode()}))
+
+    assert changes.blame(("m.py:12",)) == "m.py:11"
+
+
 def test_places_that_a_worker_made_up_do_no_harm(change):
     stack = ("../../etc/passwd:1", "m.py:x", "m.py:999", "\0:1", "")
     changes = change("x * 2", "x * (")

@@ -5,9 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.comparison import stage
 from kernelopt.engine.comparison.pair import Undecided
-from kernelopt.engine.core.types import Target
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.comparison import Base, BaseComparison
+from kernelopt.engine.core.types import Host, Job, Target
+from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.store.journal import Journal
+from kernelopt.engine.store.rundir import RunDirectory
 from tests.support.cli import kernelopt
 from tests.support.local_repo import CONFIG, LocalRepo
 
@@ -89,6 +95,23 @@ def test_a_base_that_fails_does_not_stop_the_search(tmp_path):
     assert (code, target["outcome"], target["stop_cause"]) == (0, "kept", "no-sites")
     assert (target["comparison"]["verdict"], target["comparison"]["doubt"]) == ("undecided", "base")
     assert json.loads((tmp_path / "run" / "comparisons.json").read_text())["targets"]
+
+
+@pytest.mark.parametrize(("has_searched", "again"), [(False, {"budget", "shared"}), (True, set())])
+def test_a_new_try_compares_again_what_may_now_be_decided(tmp_path, has_searched, again):
+    stored = {
+        it: BaseComparison("undecided", doubt=it) for it in ("budget", "shared", "noise", "inputs")
+    } | {"slower": BaseComparison("slower")}
+    targets = tuple(Target(name, "absent.py") for name in stored)
+    job = Job(str(tmp_path), targets, base=Base(str(tmp_path), "b"))
+    directory = RunDirectory(tmp_path / "run")
+    with directory.lock(), open_workspace(tmp_path, Host(), Clock(60, lambda _: None)) as space:
+        directory.write_comparisons(job, stored)
+        if has_searched:
+            Journal(directory.journal).begin("sources")
+        found = stage.compare_all(job, space, Commands(space), directory)
+
+    assert {name for name in stored if found[name] != stored[name]} == again
 
 
 def test_a_commands_model_is_found_at_the_base_though_its_weights_changed():
