@@ -15,13 +15,13 @@ from kernelopt.cli import flags, output, paths
 from kernelopt.cli.init import config_file
 from kernelopt.cli.init.workflows import Runner
 from kernelopt.engine import config
+from kernelopt.engine.backends.handwritten.tryout import try_command
 from kernelopt.engine.config import editing
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.redaction import is_secret_name, redact
 from kernelopt.engine.core.types import DataFolder, Host, Target
 from kernelopt.engine.processes.sandbox import data
-from kernelopt.engine.tryout import try_command
 
 MAX_SHOWN = 20
 _KINDS = {"model": "model", "triton": "Triton kernel", "helion": "Helion kernel"}
