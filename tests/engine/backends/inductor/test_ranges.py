@@ -83,6 +83,7 @@ def test_a_kernel_for_one_size_gets_no_range_and_a_varying_row_no_schedule(net):
     assert not find_schedules(replace(region, smaller=(every_size_halved,)))
 
 
+@pytest.mark.slow
 def test_the_runtime_keeps_to_the_range_and_the_model_is_right_outside_it(net):
     region, plan = fused(net)
     winner = prove(net, region, plan)

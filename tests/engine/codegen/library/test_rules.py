@@ -162,6 +162,7 @@ def test_keep_has_no_region_with_a_library_call_and_takes_no_plan_that_makes_one
         assert refused.value.rule == "library"
 
 
+@pytest.mark.slow
 def test_the_shipped_runtime_takes_over_these_calls_and_no_others(net):
     chosen = [{"call": "addmm", "use_tma": True, "epilogue": "pointwise"}, {"call": "attention"}]
     chosen += [{"rule": "native-layout"}, {"rule": "algebra"}]
