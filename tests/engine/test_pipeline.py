@@ -207,7 +207,9 @@ def test_a_faster_edit_passes_all_four_gates_on_a_pretend_gpu(no_gpu, tmp_path, 
         del zoo.commands.environment
         result = zoo.optimize(zoo.target)
     assert result.outcome == "improved", result.reason
-    assert [each.recipe.parameters["num_warps"] for each in result.replacements] == [8, 8]
-    assert [case.speedup for case in result.cases] == pytest.approx([2, 2], rel=0.01)
-    assert [case.optimized_peak_bytes for case in result.cases] == [8, 8]
+    [edit] = result.replacements
+    assert edit.rows[0] <= 300 and edit.rows[1] >= 500  # both recorded counts
+    assert edit.recipe.parameters["num_warps"] == 8
+    assert [case.speedup for case in result.cases] == pytest.approx([2], rel=0.01)
+    assert [case.optimized_peak_bytes for case in result.cases] == [8]
     assert "torch.compile" not in report.render(Result((result,)))

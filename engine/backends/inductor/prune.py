@@ -103,7 +103,8 @@ class FolderPruner:
             if not (before := folders.readable_entries_in(self._original, folder)):
                 continue
             kept, entries = [], folders.all_entries_in(checkout, folder)
-            retired += [self._displaced(folder, e) for e in before if e not in entries]
+            staying = {*map(_identify, entries)}
+            retired += [self._displaced(folder, e) for e in before if _identify(e) not in staying]
             for entry in entries:
                 owner, why = judge.decide(checkout, folder, entry)
                 kept += [replace(entry, target=owner)] if owner else []
@@ -216,6 +217,11 @@ def is_removal(before: Callable[[str], bytes | None], changes: Mapping[str, byte
         (old := before(path)) == new or only_removes(path, old, new)
         for path, new in changes.items()
     )
+
+
+def _identify(record: Record) -> tuple[object, ...]:
+    """Return what stays the same when a migration moves an entry's kernels to other files."""
+    return record.name, record.target.name, record.gpu, record.torch, record.triton
 
 
 def _loses_edits(old: bytes, new: bytes) -> bool:
