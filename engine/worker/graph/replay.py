@@ -20,6 +20,7 @@ from kernelopt.engine.worker.model.pair import run_first_that_fits
 from kernelopt.engine.worker.system import device
 from kernelopt.engine.worker.system.tensors import dtype_name
 from kernelopt.runtime.graph.match import Form
+from kernelopt.runtime.graph.nodes import value_of
 
 TIMED_RUNS = 7
 
@@ -46,7 +47,7 @@ class MatchReplay:
         self.inputs: Sequence[Input] = [*self._inputs.values()]
         self._values = {node: it.shaped() for node, it in self._inputs.items()}
         self.reduction_length = max(size for tensor in tensors.values() for size in tensor.shape)
-        self._has_gradient = self._match.output.meta["example_value"].requires_grad
+        self._has_gradient = any(value_of(node).requires_grad for node in self._match.outputs)
         self._arms: dict[str | None, Function] = {}  # by form; None is the baseline
         self.form: str | None = None
         self._distribution, self._seed = draw.RECORDED, 0
@@ -66,7 +67,7 @@ class MatchReplay:
             for node in (node for node in match.output.graph.nodes if node in match.nodes):
                 args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
                 known[node] = graph.create_node(node.op, node.target, args, dict(kwargs))
-            graph.output(known[match.output])
+            graph.output(tuple(known[node] for node in match.outputs))
         if not self._has_dropout:
             attention.remove_dropout(graph)
         return fx.GraphModule(torch.nn.Module(), graph)
@@ -145,14 +146,16 @@ class MatchReplay:
             tensor = (tensor.double() if wide and it.is_drawn else tensor).detach()
             tensors[it.name] = tensor.requires_grad_(self._recorded.values[node].requires_grad)
         with self._as_recorded():
-            output = function(*tensors.values())
+            results = function(*tensors.values())
+        outputs = {f"output{at or ''}": it.detach() for at, it in enumerate(results)}
         if not self._has_gradient:
-            return {"output": output.detach()}
+            return outputs
+        roots = [it for it in results if it.requires_grad]
         leaves = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
         upstream = upstream or gradients.UpstreamGradients(self._seed, self._distribution.upstream)
-        found = torch.autograd.grad([output], [*leaves.values()], upstream([output]))
+        found = torch.autograd.grad(roots, [*leaves.values()], upstream(roots))
         named = {GRADIENTS + name: it for name, it in zip(leaves, found, strict=True)}
-        return {"output": output.detach(), **named}
+        return outputs | named
 
     @contextlib.contextmanager
     def _as_recorded(self) -> Iterator[None]:

@@ -109,7 +109,7 @@ class _Recorder(fx.Interpreter):
         for match, values in self._open:
             if n in match.nodes:
                 values |= {it: self.env[it] for it in n.all_input_nodes if it not in match.nodes}
-            if n is match.output:
+            if n is match.outputs[-1]:
                 self._note(match, values)
                 values.clear()
         return super().run_node(n)

@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from torch.fx import Node
-
 from .conditions import NoMatch, require
 from .match import Match
 from .nodes import is_tensor, name_of
@@ -35,15 +33,18 @@ def find_matches(writes: Writes, rules: Iterable[str]) -> Iterator[Match]:
 
 
 def _require_movable(writes: Writes, match: Match) -> None:
-    """A form runs where the output was, so all that it reads must last until then."""
+    """A form runs where the first output was, so it must find the same values there."""
     for size in match.sizes:
         require(read_number(size), "an input is empty")
-    first: Node = min(match.nodes, key=writes.order.__getitem__)
-    span = writes.nodes[writes.order[first] : writes.order[match.output]]
+    position = writes.order.__getitem__
+    is_ready = all(position(node) < position(match.output) for node in match.inputs)
+    require(is_ready, "an input is computed after its first output")
+    span = writes.nodes[min(map(position, match.nodes)) : position(match.outputs[-1])]
     changes = any(CHANGES_MODE.search(name_of(node)) for node in span)
     require(not changes, "autocast or autograd is switched within it")
     for node in match.nodes:
+        earlier, later = sorted((node, match.output), key=position)
         for tensor in filter(is_tensor, node.all_input_nodes):
-            since = tensor if tensor in match.nodes else node
-            writers = writes.find_between(tensor, since, match.output)
+            since = tensor if tensor in match.nodes else earlier
+            writers = writes.find_between(tensor, since, later)
             require(set(writers) <= set(match.nodes), "a tensor changes within it")

@@ -25,7 +25,7 @@ class Form:
 
 @dataclass(frozen=True)
 class Match:
-    """A match is a part of a graph that has one output."""
+    """A match is a part of a graph. Its forms run where its first output was."""
 
     output: Node
     nodes: Sequence[Node]  # all that compute it from the inputs
@@ -35,11 +35,17 @@ class Match:
     shared: Sequence[Node] = ()  # inputs whose preparation serves many layers
     attention: Attention | None = None
     rule: str = ""
+    later_outputs: Sequence[Node] = ()  # in order; a form then returns all its outputs
+
+    @property
+    def outputs(self) -> tuple[Node, ...]:
+        """These are the nodes that a form's results replace."""
+        return (self.output, *self.later_outputs)
 
     @property
     def guard(self) -> str:
         """Equal guards mean the same computation, but for its sizes."""
-        tensors = map(value_of, (*self.inputs, self.output))
+        tensors = map(value_of, (*self.inputs, *self.outputs))
         types = [
             (str(t.dtype), t.ndim, t.requires_grad, t.device.type) for t in tensors
         ]
@@ -52,14 +58,21 @@ class Match:
         return [size for node in self.inputs for size in value_of(node).shape]
 
     def trace(self, form: Form) -> Graph:
-        """Return the form as a graph, whose output is laid out as the match's is."""
+        """Return the form as a graph, whose outputs are laid out as the match's are."""
         graph = Graph()
         tracer = GraphAppendingTracer(graph)
         names = (f"input_{at}" for at in range(len(self.inputs)))
         result = form.compute(*(Proxy(graph.placeholder(n), tracer) for n in names))
-        # Later nodes were traced for these strides, and may take views that need them.
-        strides = [read_number(step) for step in value_of(self.output).stride()]
-        order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-        back = [order.index(axis) for axis in range(len(order))]
-        graph.output(result.permute(order).contiguous().permute(back).node)
+        results = zip(
+            result if self.later_outputs else [result], self.outputs, strict=True
+        )
+        graph.output(tuple(_lay_out(*pair).node for pair in results))
         return graph
+
+
+def _lay_out(result: Any, output: Node) -> Any:
+    """Later nodes were traced for the output's strides, and may take views of it."""
+    strides = [read_number(step) for step in value_of(output).stride()]
+    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    back = [order.index(axis) for axis in range(len(order))]
+    return result.permute(order).contiguous().permute(back)

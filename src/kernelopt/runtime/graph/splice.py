@@ -31,13 +31,14 @@ class Splicer:
             return False
         inputs = [self._find_input(match, node) for node in match.inputs]
         with self._graph.inserting_before(match.output):
-            result = self._insert(match.trace(form), inputs, match.output)
+            results = self._insert(match.trace(form), inputs, match)
         for node in match.nodes:
             for number in map(value_of, node.all_input_nodes):
                 if isinstance(number, torch.SymFloat):
                     float(number)  # this guards on it, since the form has it built in
-        match.output.replace_all_uses_with(result)
-        self._replaced[match.output] = result
+        for output, result in zip(match.outputs, results, strict=True):
+            output.replace_all_uses_with(result)
+            self._replaced[output] = result
         for node in sorted(set(match.nodes), key=self._writes.order.__getitem__)[::-1]:
             if not node.users:
                 self._graph.erase_node(node)
@@ -56,25 +57,22 @@ class Splicer:
         self._ours.add(node)
         return node
 
-    def _insert(self, form: Graph, inputs: list[Node], output: Node) -> Node:
+    def _insert(self, form: Graph, inputs: list[Node], match: Match) -> list[Node]:
         """Copy the form in, once it has run on fake tensors without a fault."""
         *nodes, last = form.nodes
         values = dict(zip(nodes, map(value_of, inputs), strict=False))
-        expected = value_of(output)
+        output, expected = match.output, [*map(value_of, match.outputs)]
         with (
-            expected.fake_mode,
-            torch.autocast(expected.device.type, enabled=False),
-            torch.set_grad_enabled(expected.requires_grad),
+            expected[0].fake_mode,
+            torch.autocast(expected[0].device.type, enabled=False),
+            torch.set_grad_enabled(any(it.requires_grad for it in expected)),
         ):
             for node in nodes[len(inputs) :]:
                 values[node] = _call(node, values)
         for node, value in values.items():
             node.meta["example_value"] = value
-        result = last.args[0]
-        if (shape_of(result), values[result].dtype) != (
-            shape_of(output),
-            expected.dtype,
-        ):
+        results = last.args[0]
+        if [*map(_type_of, results)] != [*map(_type_of, match.outputs)]:
             raise TypeError(f"the form of {output} has another shape or type")
         copies = dict(zip(nodes, inputs, strict=False))
         for node in nodes[len(inputs) :]:
@@ -83,7 +81,7 @@ class Splicer:
                 key: output.meta[key] for key in KEPT_META if key in output.meta
             }
             copies[node] = self._share(copy)
-        return copies[result]
+        return [copies[result] for result in results]
 
     def _share(self, node: Node) -> Node:
         """Return the first node that prepares a shared input as this one does."""
@@ -94,6 +92,10 @@ class Splicer:
             self._graph.erase_node(node)
         self._ours.add(earlier)
         return earlier
+
+
+def _type_of(node: Node) -> object:
+    return shape_of(node), value_of(node).dtype
 
 
 def _describe(node: Node) -> str:
