@@ -26,10 +26,11 @@ from kernelopt.engine.core.types import (
 from kernelopt.engine.pipeline import Optimized, Pipeline
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.replacements.manifest import RewriteEntry
+from kernelopt.engine.report.summary import pluralize
 from kernelopt.engine.search import budget
-from kernelopt.engine.search.confirm import NO_GPU
 
 MEMO = f"rewrites under gates {GATES_VERSION}"
+MIN_ADDED_SPEEDUP = 1.005  # of the kernels, over the rewrites alone
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,12 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
             entries = ()
         elif not entries:
             done = replace(done, result=_without_rewrites(first.result, done.result))
-        elif _adds_to(done.result, first.result):
-            done = replace(done, result=_with_both(first.result, done.result))
+        elif self.passed and _adds_to(done.result, first.result):
+            done = replace(done, result=_with_both(first, done.result))
         else:
             checkout = self._model.checkout if first.result.outcome == "improved" else done.checkout
-            result = _without_kernels(first.result, done.result)
+            why = "its kernels made the call no faster" if self.passed else done.result.reason
+            result = _without_kernels(first.result, done.result, why)
             done = Optimized(result, checkout, self._model.profile().environment)
         rewrites = (Rewrite(entry.rule, source) for entry in entries for source in entry.sources)
         matches = tuple(self._summarize_matches(entries))
@@ -129,29 +131,29 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
             )
 
 
-def _has_passed(result: TargetResult) -> bool:
-    return bool(result.gates) and all(gate.passed or gate == NO_GPU for gate in result.gates)
-
-
 def _adds_to(both: TargetResult, rewrites: TargetResult) -> bool:
-    """Tell whether the kernels pass, and make the call surely faster than the rewrites alone."""
-    if not _has_passed(both) or not both.cases:
-        return _has_passed(both)
-    at_least = statistics.geometric_mean(case.speedup_low for case in both.cases)
-    return at_least > statistics.geometric_mean(case.speedup for case in rewrites.cases)
+    """Tell whether the whole call bears out the gain that the kernels showed when timed alone.
+
+    This only chooses between two patches that have each passed the gates, so medians decide.
+    """
+    if not both.cases:
+        return True
+    after, before = (
+        statistics.geometric_mean(c.speedup for c in r.cases) for r in (both, rewrites)
+    )
+    return after >= MIN_ADDED_SPEEDUP * before
 
 
-def _with_both(rewrites: TargetResult, both: TargetResult) -> TargetResult:
+def _with_both(rewrites: Rewritten, both: TargetResult) -> TargetResult:
     return replace(
         both,
-        reason=f"{rewrites.reason.partition(' passed ')[0]} and {both.reason}",
-        replacements=rewrites.replacements + both.replacements,
-        dropped=rewrites.dropped + both.dropped,
+        reason=f"{pluralize(len(rewrites.entries), 'graph rewrite')} and {both.reason}",
+        replacements=rewrites.result.replacements + both.replacements,
+        dropped=rewrites.result.dropped + both.dropped,
     )
 
 
-def _without_kernels(rewrites: TargetResult, kernels: TargetResult) -> TargetResult:
-    why = "its kernels made the call no faster" if _has_passed(kernels) else kernels.reason
+def _without_kernels(rewrites: TargetResult, kernels: TargetResult, why: str) -> TargetResult:
     return replace(
         kernels,
         outcome=rewrites.outcome,

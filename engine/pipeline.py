@@ -139,11 +139,10 @@ class Pipeline(Generic[S, C]):
         if has_passed and (names := backend.list_for_rehearsal(confirmed.winners)):
             confirmed = rehearse(context, backend.baseline, confirmed, names)
         stopped_at = confirmed.confirmation.stopped_at
+        self.passed = confirmed.winners if stopped_at in (None, NO_GPU) else ()
         # One rule's winner would end later searches early, as if nothing could beat it.
-        if stopped_at in (None, NO_GPU) and not backend.settings.schedule:
-            warm_start.save(backend.workspace.tuning_cache, confirmed.winners)
-        if stopped_at in (None, NO_GPU):
-            self.passed = confirmed.winners
+        if not backend.settings.schedule:
+            warm_start.save(backend.workspace.tuning_cache, self.passed)
         if stopped_at is None and not backend.target.compile_hint:
             self._checkout = confirmed.checkout
         return self._summary.with_winners(confirmed)
@@ -152,4 +151,4 @@ class Pipeline(Generic[S, C]):
         if not winners or (speedup := self._backend.expected_speedup(winners)) is None:
             return bool(winners)
         # Search timings are only estimates, so a near miss still gets its confirmation.
-        return speedup - 1 >= (self._backend.settings.min_speedup - 1) / 2
+        return speedup - 1 >= (self._backend.wanted_speedup - 1) / 2

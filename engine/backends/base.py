@@ -53,6 +53,7 @@ class Backend(ABC, Generic[S, C]):
         self.sites: dict[str, S] = {}  # by id, including those that are not worth tuning
         self.coverage = Coverage()
         self.baseline = self.checkout  # what the gates compare with, whatever is built on it
+        self.wanted_speedup = self.settings.min_speedup  # from the winners of this search alone
 
     @property
     def is_rehearsed(self) -> bool:

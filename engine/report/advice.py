@@ -7,6 +7,9 @@ from kernelopt.engine.report.figures import format_ms
 MIN_EAGER_LEAD = 1.05  # eager is timed over few calls, so a smaller lead may be noise
 MIN_IDLE_SHARE = 0.2  # of the call
 MIN_HIDDEN_GAIN = 0.02  # of the call
+_TRY_CUDA_GRAPHS = (
+    "Try `mode: reduce-overhead`, both in torch.compile and under the target's `compile:`."
+)
 # How each setting is turned on, and its catch.
 _SETTINGS: dict[Setting, tuple[str, str]] = {
     "cuda-graphs": (
@@ -33,6 +36,13 @@ def advise(target: TargetResult) -> list[str]:
     advice = about_eager(target, compiled, eager), _advise_cuda_graphs(target, compiled, busy)
     gains = (_advise_setting(trial) for trial in target.settings_tried if trial.is_gain)
     return [*filter(None, advice), *gains]
+
+
+def warn_of_idle_gpu(call_ms: float | None, busy_ms: float | None) -> str:
+    """Return what to tell a launch-bound model's author before the search begins, or ""."""
+    if not call_ms or not busy_ms or call_ms - busy_ms < MIN_IDLE_SHARE * call_ms:
+        return ""
+    return f"{_describe_idle_gpu(call_ms, busy_ms)} Faster kernels may not show. {_TRY_CUDA_GRAPHS}"
 
 
 def _advise_setting(trial: SettingTrial) -> str:
@@ -93,10 +103,12 @@ def _advise_cuda_graphs(target: TargetResult, compiled: float, busy: float | Non
             hidden = f" The new kernels are {gain:.2f}x faster, but launch overhead hides that."
     if idle <= 0 or (idle < MIN_IDLE_SHARE * compiled and not hidden):
         return ""
-    remedy = "Try `mode: reduce-overhead`, both in torch.compile and under the target's `compile:`."
+    remedy = _TRY_CUDA_GRAPHS
     if any(it.setting == "cuda-graphs" and not it.is_gain for it in target.settings_tried):
         remedy = "CUDA graphs were tried, and did not help."
-    return (
-        f"This model is launch-bound: the GPU is busy for {format_ms(busy)} of the call's "
-        f"{format_ms(compiled)}.{hidden} {remedy}"
-    )
+    return f"{_describe_idle_gpu(compiled, busy)}{hidden} {remedy}"
+
+
+def _describe_idle_gpu(call_ms: float, busy_ms: float) -> str:
+    shares = f"{format_ms(busy_ms)} of the call's {format_ms(call_ms)}"
+    return f"This model is launch-bound: the GPU is busy for {shares}."

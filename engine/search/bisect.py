@@ -17,6 +17,7 @@ from kernelopt.engine.search.validator import Confirmed, Validator, Winners
 MAX_CONFIRMATIONS = 4
 MAX_TIMED = 2  # of those, how many may reach gate 4
 SPARE_TIME = 1.3  # held back for the next confirmation, as a multiple of the first
+MIN_HIDDEN_LOSS = 0.01  # of the call and beyond its noise, to look for a loser in a set that passed
 
 Culprits = dict[int, Verdict]  # by their index among the winners
 
@@ -41,7 +42,10 @@ def confirm_and_bisect(
                 break
             dropped = [Rejection(last.winners[at].site.name, why) for at, why in culprits.items()]
             clock.say(f"confirming again without {len(dropped)} of the winners")
-            last = replace(validator.confirm(rest), dropped=(*last.dropped, *dropped))
+            again = replace(validator.confirm(rest), dropped=(*last.dropped, *dropped))
+            if again.confirmation.stopped_at and not last.confirmation.stopped_at:
+                break
+            last = again
     return last
 
 
@@ -53,6 +57,8 @@ def _find_culprits(last: Confirmed, validator: Validator, *, is_last: bool) -> C
         return _find_wrong(winners, model, validator, is_last=is_last)
     if last.confirmation.performance.rule in ("speedup", "regression"):
         return _find_slow(winners, last.confirmation.cases, validator)
+    if not last.confirmation.stopped_at and any(it.site.fuses_with_neighbors for it in winners):
+        return _find_slow(winners, last.confirmation.cases, validator, MIN_HIDDEN_LOSS)
     return {}
 
 
@@ -86,28 +92,28 @@ def _find_wrong(
     return dict.fromkeys(range(good, len(winners)), replace(refusal, reason=reason)) | found
 
 
-def _find_slow(winners: Winners, cases: Sequence[CaseTiming], validator: Validator) -> Culprits:
-    """Find the winner at which half of the set's shortfall appears, if it slows the call down."""
+def _find_slow(
+    winners: Winners, cases: Sequence[CaseTiming], validator: Validator, min_share: float = 0.0
+) -> Culprits:
+    """Find a winner that slows the call down, by halving the span that falls furthest short."""
+    saved_ms = {0: 0.0, len(winners): _sum_saved_ms(cases)}  # by the length of a prefix
 
-    def promised_ms(length: int) -> float:
-        return sum(winner.saving_ms for winner in winners[:length])
+    def max_harm_ms(span: tuple[int, int]) -> float:
+        """Return what its least winner costs, if all the others save what they promised."""
+        start, end = span
+        others_ms = sum(winner.saving_ms for winner in winners[start : end - 1])
+        return others_ms - (saved_ms[end] - saved_ms[start])
 
-    saved_ms = {0: 0.0, len(winners): _sum_saved_ms(cases)}
-    shortfall_ms = promised_ms(len(winners)) - saved_ms[len(winners)]
-    noise_ms = sum(case.noise * case.baseline_ms for case in cases)
-    if shortfall_ms <= 2 * noise_ms:
-        return {}
-
-    def is_good(length: int) -> bool:
-        saved_ms[length] = _sum_saved_ms(validator.probe_speed(winners[:length]))
-        return promised_ms(length) - saved_ms[length] < shortfall_ms / 2
-
-    good, bad = _bisect(len(winners), is_good)
-    harm_ms = saved_ms[good] - saved_ms[bad]
-    if bad - good > 1 or harm_ms <= noise_ms:
-        return {}
-    detail = f"it is faster alone, but makes the whole call {harm_ms:.3g} ms slower"
-    return {good: failed("performance", "regression", detail)}
+    span = 0, len(winners)
+    while max_harm_ms(span) > sum((case.noise + min_share) * case.baseline_ms for case in cases):
+        start, end = span
+        if end - start == 1:
+            harm = f"makes the whole call {max_harm_ms(span):.3g} ms slower"
+            return {start: failed("performance", "regression", f"it is faster alone, but {harm}")}
+        middle = (start + end) // 2
+        saved_ms[middle] = _sum_saved_ms(validator.probe_speed(winners[:middle]))
+        span = max((start, middle), (middle, end), key=max_harm_ms)
+    return {}
 
 
 def _sum_saved_ms(cases: Sequence[CaseTiming]) -> float:

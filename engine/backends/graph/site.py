@@ -28,6 +28,7 @@ class MatchSite(Site[Form]):
 
     has_own_kernels = False
     allows_tf32 = True  # a matmul in it may; this widens only the screen, which is no gate
+    fuses_with_neighbors = True
     compile_timeout_s = COMPILE_TIMEOUT_S
 
     def __init__(self, match: Match, capture: Capture) -> None:

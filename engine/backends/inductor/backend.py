@@ -28,6 +28,7 @@ from kernelopt.engine.gates.performance import may_be_launch_bound
 from kernelopt.engine.processes.pool import open_pool
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.replacements.manifest import Entry, Record
+from kernelopt.engine.report.advice import warn_of_idle_gpu
 from kernelopt.engine.search import budget, roofline
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Trial
@@ -39,6 +40,8 @@ INTERPRETED_CONFIRM_COMPILES = 4.0  # its few calls are slow, and not timed befo
 CONFIRM_CALLS = 400
 SECOND_PROCESS_SHARE = 0.75  # it repeats gate 4, but not gate 3
 MANY_KERNELS = 8  # among so many, one winner may well spoil the set, and bisection takes time
+# Rewrites have met `min-speedup` already. Kernels that promise half of this gain are confirmed.
+SPEEDUP_OVER_REWRITES = 1.02
 
 
 @dataclass
@@ -61,11 +64,14 @@ class InductorBackend(Backend[RegionSite, Candidate]):
             started_s = self.workspace.clock.elapsed_s
             self._profiled = capture_model(self.pool.runner, self.checkout, self.target, is_refresh)
             self._capture_s = self.workspace.clock.elapsed_s - started_s
+            if warning := warn_of_idle_gpu(self._profiled.call_ms, self._profiled.busy_ms):
+                self.workspace.clock.say(warning)
         return self._profiled
 
     def build_on(self, rewritten: Checkout) -> None:
         """Search the kernels that are left under new graph rewrites. The baseline stays."""
         self.checkout = rewritten
+        self.wanted_speedup = min(self.wanted_speedup, SPEEDUP_OVER_REWRITES)
         self.workspace.clock.say(f"compiling and profiling {self.target.name}, rewritten")
         self._profiled = capture_rewritten(self.pool.runner, rewritten, self.target, self.profile())
 
@@ -90,7 +96,7 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         if outdated and self.sites:
             self._renew(entries)
         else:
-            require_headroom(capture, sites, self.settings.min_speedup)
+            require_headroom(capture, sites, self.wanted_speedup)
         self._existing.measure(self.evaluator)
         return self._existing.open_sites()
 

@@ -67,19 +67,20 @@ def examine(
     subject: Subject, distributions: Sequence[Distribution], seed: int, label: str = ""
 ) -> Iterator[CaseEvidence]:
     """Yield the evidence for each distribution, and stop at the first violation."""
-    examiner, accepted = _Examiner(subject), []
+    examiner, first_accepted = _Examiner(subject), None
     for index, distribution in enumerate(distributions):
         slack = distribution.slack * tolerances.summation_slack(subject.reduction_length)
         evidence = CaseEvidence(f"{distribution.name} inputs{label}", slack)
         try:
             yield examiner.check(evidence, distribution, seed + index * MAX_POOLED_SEEDS)
-            accepted.append((evidence, distribution))
+            first_accepted = first_accepted or (evidence, distribution)
         except OutOfDomain:
             log.debug("skipped %s, which the baseline refuses", evidence.case)
         except ViolationError as raised:
             yield replace(evidence, violation=raised.violation)
             return
-    for evidence, distribution in accepted[:1]:
+    if first_accepted:
+        evidence, distribution = first_accepted
         try:
             examiner.check_bounds(distribution, seed)
         except ViolationError as raised:

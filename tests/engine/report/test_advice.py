@@ -11,6 +11,7 @@ from kernelopt.engine.core.types import (
     TargetResult,
     Verdict,
 )
+from kernelopt.engine.report.advice import warn_of_idle_gpu
 
 KEPT = TargetResult("net.py", "net.py", "model", "kept", "nothing to gain")
 
@@ -66,6 +67,13 @@ def test_a_gain_that_only_some_calls_show_comes_with_advice():
 )
 def test_there_is_none_when_the_gpu_is_busy_and_compiling_pays(target):
     assert not any("Eager PyTorch" in text or "launch-bound" in text for text in both_forms(target))
+
+
+@pytest.mark.parametrize(
+    "call_ms, busy_ms, is_warned", [(3.1, 0.8, True), (3.1, 2.9, False), (None, None, False)]
+)
+def test_a_profile_is_enough_to_warn_of_an_idle_gpu(call_ms, busy_ms, is_warned):
+    assert ("reduce-overhead" in warn_of_idle_gpu(call_ms, busy_ms)) == is_warned
 
 
 def test_the_report_has_each_arms_memory_and_what_was_dropped():

@@ -15,8 +15,8 @@ from kernelopt.engine.search.validator import Confirmed
 CALL_MS = 100.0
 
 
-def winner(name, saving_ms, is_exact=False):
-    site = SimpleNamespace(name=name, weight_with=lambda smaller: 1.0)
+def winner(name, saving_ms, is_exact=False, fuses=False):
+    site = SimpleNamespace(name=name, weight_with=lambda smaller: 1.0, fuses_with_neighbors=fuses)
     return Winner(site, name, SimpleNamespace(accuracy=() if is_exact else ("x",)), saving_ms, 0)
 
 
@@ -118,6 +118,35 @@ def test_a_winner_that_slows_the_call_is_dropped():
     settled, dropped = settle(FakeValidator(losses={"e": 15}))
     assert dropped == "e" and settled.confirmation.performance.passed
     assert "makes the whole call 14 ms slower" in settled.dropped[0].verdict.reason
+
+
+REWRITES = [winner(name, ms, fuses=True) for name, ms in zip("abcd", (20, 5, 2, 1), strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("losses", "dropped", "probes"),
+    [
+        ({}, "", 0),
+        ({"a": 2}, "", 0),
+        ({"a": 5}, "", 1),
+        ({"c": 4}, "c", 2),
+        ({"a": 5, "d": 3}, "d", 2),
+    ],
+)
+def test_a_rewrite_that_loses_does_not_hide_in_a_set_that_passes(losses, dropped, probes):
+    validator = FakeValidator(losses=losses)
+    settled, found = settle(validator, REWRITES)
+    assert (found, validator.probes) == (dropped, probes) and not settled.confirmation.stopped_at
+
+
+def test_a_set_that_passed_stays_if_it_fails_without_its_loser():
+    class NeedsAll(FakeValidator):
+        def _gate_3(self, winners):
+            return super()._gate_3(winners) if len(winners) == 4 else failed("model", "rms", "")
+
+    validator = NeedsAll(losses={"c": 4})
+    settled = bisect.confirm_and_bisect(REWRITES, validator, bool, Clock(600, lambda _: None))
+    assert validator.confirmed == ["abcd", "abd"] and names(settled.winners) == "abcd"
 
 
 def test_a_gain_that_does_not_show_gets_no_second_try_at_gate_4():
