@@ -1,8 +1,9 @@
 """Describes what the rules for graph rewrites match in a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kernelopt.engine.core import codec
+from kernelopt.engine.core.plan import Step
 from kernelopt.engine.core.types import Recipe
 
 PROPOSER = "graph"
@@ -27,6 +28,15 @@ class Form:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """This is a form's launch of one of its own Triton kernels, at one match's sizes."""
+
+    source: str  # of the kernel's file
+    step: Step
+    spans: dict[str, int]  # how many elements each pointer may reach
+
+
+@dataclass(frozen=True)
 class Match:
     """A match stands for all the places in a model's graphs that have one guard and one size."""
 
@@ -42,6 +52,8 @@ class Match:
     time_ms: float | None = None
     best_form_ms: float | None = None
     smaller: tuple["Match", ...] = ()  # the same places at the other cases' sizes, largest first
+    launches: dict[str, tuple[Launch, ...]] = field(default_factory=dict)  # by their form's name
+    float_types: tuple[str, ...] = ()  # of its tensors, as the code is written
 
     @property
     def id(self) -> str:

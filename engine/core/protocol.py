@@ -4,6 +4,7 @@ import typing
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
+from kernelopt.engine.core.matches import Launch
 from kernelopt.engine.core.measurements import Binary, Capture, Examination, Screening, Timings
 from kernelopt.engine.core.plan import LaunchPlan, Step
 from kernelopt.engine.core.types import Environment, Target
@@ -122,6 +123,13 @@ class ExamineMatch(Request[Examination]):
     match: str
     form: str
     seed: int
+
+
+@dataclass(frozen=True)
+class SanitizeForm(Request[None]):
+    """Repeat a form's launches on buffers of exact size, for compute-sanitizer to watch."""
+
+    launches: tuple[Launch, ...]
 
 
 @dataclass(frozen=True)

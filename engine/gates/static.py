@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from kernelopt.engine.core import codec
+from kernelopt.engine.core.matches import Launch
 from kernelopt.engine.core.measurements import Binary
 from kernelopt.engine.core.plan import (
     Argument,
@@ -220,6 +221,27 @@ def check_edited(binary: Binary, original: Binary) -> None:
     _check_compiled(original)
     arithmetic, dots = {*original.arithmetic, *_WIDE}, {*original.dots, *_WIDE}
     _check_binary(binary, [original], {*original.narrowings, "f64"}, arithmetic, dots)
+
+
+def check_form(launches: Sequence[Launch]) -> None:
+    """Check the source and the grids of the kernels that a graph rule's form launches."""
+    for launch in launches:
+        tree = allowlist.parse(launch.source)
+        allowlist.check_generated(tree)
+        allowlist.check_no_waiting(tree)
+        allowlist.check_special_calls(launch.source, "")
+        check_grid(launch.step.kernel, [*map(int, launch.step.grid)])
+
+
+def check_form_binaries(
+    launches: Sequence[Launch], binaries: Sequence[Binary], float_types: Collection[str]
+) -> None:
+    """Check a form's kernels, which may round to and multiply in the match's own types."""
+    allowed = {IR_TYPES.get(dtype, dtype) for dtype in float_types} | _WIDE
+    for launch, binary in zip(launches, binaries, strict=True):
+        _check_binary(binary, [], allowed, allowed, allowed)
+        if (largest := max(launch.spans.values())) > INT32_LIMIT and not binary.wide_offsets:
+            raise _overflow(binary, largest)
 
 
 def check_submission(

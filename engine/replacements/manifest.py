@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import LaunchPlan, Library, Scheme, Scratch, Step
@@ -40,6 +41,12 @@ class Record:
     multiprocessors: int | None = None  # without it, only a GPU of the same name is alike
     torch: str
     triton: str
+
+    @staticmethod
+    def verified_on(here: Environment) -> dict[str, Any]:
+        """Return the fields that say on which GPU and versions a record passed."""
+        names = ("gpu", "capability", "multiprocessors", "torch", "triton")
+        return {name: getattr(here, name) for name in names}
 
     @property
     def runtime_parts(self) -> set[str]:

@@ -9,7 +9,7 @@ from kernelopt.engine.replacements.imports import Reader
 from kernelopt.engine.replacements.manifest import Record
 
 RUNTIME = "runtime"
-RUNTIME_PACKAGES = (RUNTIME, f"{RUNTIME}/graph", f"{RUNTIME}/graph/rules")
+RUNTIME_PACKAGES = (RUNTIME, *(f"{RUNTIME}/graph{part}" for part in ("", "/kernels", "/rules")))
 # Format 1's whole runtime had this name, and its activating line runs the file by its path.
 LOADER = "runtime.py"
 

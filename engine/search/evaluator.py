@@ -141,7 +141,7 @@ class Evaluator:
             verdict = judge_failure("correctness", failure)
             return self._record(site, candidate, "gates", verdict=verdict)
         verdict = correctness.judge(examination, generated=site.is_generated)
-        if verdict.passed and self.context.has_gpu and site.has_own_kernels:
+        if verdict.passed and self.context.has_gpu and site.needs_sanitizer(candidate):
             verdict = self._pool.sanitizer.confirm(verdict, site.bare_request(candidate))
         accuracy = numeric.summarize_accuracy([examination])
         return self._record(site, candidate, "gates", verdict=verdict, accuracy=accuracy)

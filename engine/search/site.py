@@ -105,6 +105,10 @@ class Site(ABC, Generic[C]):
     def decode(self, cached: CachedWinner) -> C:
         """Return the candidate that was cached, or raise `DecodeError`."""
 
+    def needs_sanitizer(self, candidate: C) -> bool:
+        """Tell whether the candidate launches any kernel that compute-sanitizer should watch."""
+        return self.has_own_kernels
+
     def find_obstacle(self) -> str | None:
         """Return why the site cannot be tuned, where it takes a worker to find that out."""
         return None

@@ -18,6 +18,7 @@ from kernelopt.engine.core.protocol import LoadedReference
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.worker import compat, errors
 from kernelopt.engine.worker.comparison.session import SideSession
+from kernelopt.engine.worker.graph.kernels import launch_bare
 from kernelopt.engine.worker.graph.matches import ModelMatches
 from kernelopt.engine.worker.graph.tap import GraphTap
 from kernelopt.engine.worker.handwritten.session import KernelSession
@@ -66,6 +67,8 @@ class Session:
                 return self._matches.screen(match, form)
             case protocol.ExamineMatch(match, form, seed):
                 return self._matches.examine(match, form, seed)
+            case protocol.SanitizeForm(launches):
+                return launch_bare(launches, self._folder)
             case protocol.Regenerate(options):
                 return self._captured.regenerate_plans(options)
             case protocol.Screen(region, plan, best_ms):

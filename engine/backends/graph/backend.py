@@ -71,7 +71,7 @@ class GraphBackend(Backend[MatchSite, Form]):
         return self.checkout.patched(changes)
 
     def make_entry(self, winner: MatchWinner) -> RewriteEntry:
-        match, form, here = winner.site.match, winner.candidate, self.captured.environment
+        match, form = winner.site.match, winner.candidate
         verified = [site.match.sizes for site in (winner.site, *winner.below)]
         ranges = tuple((min(seen), max(seen)) for seen in zip(*verified, strict=True))
         kin = (it for top in self.captured.matches for it in top.cases if it.guard == match.guard)
@@ -80,11 +80,7 @@ class GraphBackend(Backend[MatchSite, Form]):
             name=f"{match.rule.replace('-', '_')}_{digest[:8]}",
             sources=match.sources,
             target=self.target,
-            gpu=here.gpu,
-            capability=here.capability,
-            multiprocessors=here.multiprocessors,
-            torch=here.torch,
-            triton=here.triton,
+            **RewriteEntry.verified_on(self.captured.environment),
             description=form.description,
             rule=match.rule,
             form=form.name,

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from kernelopt.engine.core import codec
-from kernelopt.engine.core.matches import Form, Match
+from kernelopt.engine.core.matches import Form, Launch, Match
 from kernelopt.engine.core.measurements import Binary, Capture
-from kernelopt.engine.core.protocol import ExamineMatch, KernelJob, Request, ScreenMatch
+from kernelopt.engine.core.protocol import ExamineMatch, KernelJob, SanitizeForm, ScreenMatch
 from kernelopt.engine.core.types import Recipe
+from kernelopt.engine.gates import static
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.search import roofline
 from kernelopt.engine.search.site import Site, Winner
@@ -24,9 +25,8 @@ class _AsWritten(Form):
 
 
 class MatchSite(Site[Form]):
-    """A form is made of torch's own operations, which Inductor compiles when they first run."""
+    """Inductor compiles a form when it first runs. Only its own Triton kernels are built before."""
 
-    has_own_kernels = False
     allows_tf32 = True  # a matmul in it may; this widens only the screen, which is no gate
     fuses_with_neighbors = True
     compile_timeout_s = COMPILE_TIMEOUT_S
@@ -37,6 +37,7 @@ class MatchSite(Site[Form]):
         self.baseline = _AsWritten(match.rule, "", "the code as it is written")
         self.time_ms, self.whole_ms = match.time_ms, roofline.whole_ms(capture)
         self.weight = self._weigh(match.smaller)
+        self.has_own_kernels = bool(match.launches)
 
     @property
     def name(self) -> str:
@@ -51,14 +52,22 @@ class MatchSite(Site[Form]):
             raise Refusal("contract", f"{self.match.rule} has no form {candidate.name} here")
         for dtype in candidate.narrowings:
             raise Refusal("precision", f"it rounds to {dtype} a value that the original does not")
+        static.check_form(self._launches_of(candidate))
+
+    def _launches_of(self, candidate: Form) -> tuple[Launch, ...]:
+        return self.match.launches.get(candidate.name, ())
+
+    def needs_sanitizer(self, candidate: Form) -> bool:
+        return bool(self._launches_of(candidate))
 
     def compile_jobs(self, candidate: Form) -> Sequence[KernelJob]:
-        return ()
+        launches = self._launches_of(candidate)
+        return [KernelJob(it.step, it.source, as_launched=True) for it in launches]
 
     def check_binaries(
         self, candidate: Form, built: Sequence[Binary], baseline: Sequence[Binary]
     ) -> None:
-        """Accept, since there are no jobs."""
+        static.check_form_binaries(self._launches_of(candidate), built, self.match.float_types)
 
     def screen_request(self, candidate: Form, best_ms: float | None) -> ScreenMatch:
         return ScreenMatch(self.id, candidate.name or None)
@@ -66,8 +75,8 @@ class MatchSite(Site[Form]):
     def examine_request(self, candidate: Form, seed: int) -> ExamineMatch:
         return ExamineMatch(self.id, candidate.name, seed)
 
-    def bare_request(self, candidate: Form) -> Request[None]:
-        raise TypeError("a form has no kernel of its own to watch")
+    def bare_request(self, candidate: Form) -> SanitizeForm:
+        return SanitizeForm(self._launches_of(candidate))
 
     def encode(self, candidate: Form) -> Any:
         return codec.encode(candidate)

@@ -68,8 +68,7 @@ def build(
 
 
 def _entry(winner: RegionWinner, target: Target, capture: Capture) -> Entry:
-    region, environment = winner.site.region, capture.environment
-    stored = kernels.store(winner.candidate.plan)
+    region, stored = winner.site.region, kernels.store(winner.candidate.plan)
     # For each dynamic size, these are the values that it was verified at.
     sizes = list(zip(*(each.region.sizes for each in (winner.site, *winner.below)), strict=True))
     kin = [region, *(other for other in capture.regions if other.family == region.family)]
@@ -81,10 +80,7 @@ def _entry(winner: RegionWinner, target: Target, capture: Capture) -> Entry:
         description=winner.candidate.description,
         replaces=region.kernels,
         target=target,
-        gpu=environment.gpu,
-        capability=environment.capability,
-        torch=environment.torch,
-        triton=environment.triton,
+        **Entry.verified_on(capture.environment),
         guard=region.guard,
         launches=len(region.kernels),
         sizes=tuple((min(seen), max(seen)) for seen in sizes),
@@ -97,7 +93,6 @@ def _entry(winner: RegionWinner, target: Target, capture: Capture) -> Entry:
         multiples=tuple(math.gcd(*seen) or 1 for seen in sizes),
         in_proportion=tuple(_in_proportion(sizes)),
         bodies=tuple(sorted({other.bodies for other in kin})),
-        multiprocessors=environment.multiprocessors,
     )
 
 

@@ -121,7 +121,7 @@ def _compile_in_child(job: KernelJob, path: Path, capability: int, pipe: Connect
 
 
 def _compile(job: KernelJob, path: Path, capability: int) -> Any:
-    constants = {name: _decode_constant(value) for name, value in job.step.constants.items()}
+    constants = {name: decode_constant(value) for name, value in job.step.constants.items()}
     module: object
     if job.root:
         own = variants.load(Path(job.root), job.path or "", job.home)
@@ -139,12 +139,12 @@ def _compile(job: KernelJob, path: Path, capability: int) -> Any:
 def _compile_as_launched(kernel: Any, step: Step, constants: Any, capability: int) -> Any:
     """Compile as `kernel[grid](…)` would, so that the launch finds its binary in the cache."""
     triton.runtime.driver.set_active(launches.OfflineDriver(capability))
-    values = {argument.name: _make_example(argument) for argument in step.arguments}
+    values = {argument.name: make_example(argument) for argument in step.arguments}
     settings = constants | step.options  # a kernel may have `num_warps` as a parameter
     return kernel.run(grid=None, warmup=True, **values, **settings)
 
 
-def _make_example(argument: Argument) -> object:
+def make_example(argument: Argument) -> object:
     if argument.is_pointer:
         return composites.make_pointer(argument.value, is_aligned=argument.divisible)
     if argument.value in ("True", "False"):
@@ -159,7 +159,7 @@ def _quote_line(error: BaseException) -> str:
     return f" (at `{lines[number - 1].strip():.200}`)" if 0 < number <= len(lines) else ""
 
 
-def _decode_constant(value: object) -> object:
+def decode_constant(value: object) -> object:
     """Restore a dtype, which travels as text."""
     is_type = isinstance(value, str) and value.startswith("tl.")
     return triton.language.dtype(str(value).removeprefix("tl.")) if is_type else value

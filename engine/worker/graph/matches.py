@@ -15,6 +15,7 @@ from kernelopt.engine.core.matches import Form, Match
 from kernelopt.engine.core.measurements import Examination, Screening
 from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.graph.attention import LEFT_PADDED
+from kernelopt.engine.worker.graph.kernels import has_operators
 from kernelopt.engine.worker.graph.replay import Function, MatchReplay
 from kernelopt.engine.worker.graph.tap import GraphTap, Key, Recorded
 from kernelopt.engine.worker.measure import examine
@@ -86,6 +87,8 @@ class ModelMatches:
     def _describe(self, key: Key, recorded: Recorded) -> Match:
         found = recorded.match
         sources = (_locate(self._workload.root, stack) for stack in recorded.places.values())
+        replay, times = MatchReplay(recorded, self._compile), []
+        with_kernels = (form.name for form in found.forms if has_operators(found.trace(form)))
         match = Match(
             found.rule,
             *key,
@@ -94,21 +97,26 @@ class ModelMatches:
             places=tuple(recorded.places),
             count=recorded.count,
             applied=recorded.applied,
+            launches={name: replay.list_launches(name) for name in with_kernels},
+            float_types=tuple(sorted(map(dtype_name, _find_float_types(recorded)))),
         )
         if not device.has_gpu():
             return match
-        replay, times = MatchReplay(recorded, self._compile), []
         time_ms = replay.time(replay.build_graph(None))
         for form in found.forms:
-            with device.tolerate(f"timing {found.rule}/{form.name}", RuntimeError):
+            with device.tolerate(f"timing {found.rule}/{form.name}", Exception):
                 times.append(replay.time(replay.build_graph(form.name)))
         return replace(match, time_ms=time_ms, best_form_ms=min(times, default=None))
 
 
+def _find_float_types(recorded: Recorded) -> set[torch.dtype]:
+    nodes = (*recorded.match.nodes, *recorded.match.inputs)
+    values = (node.meta["example_value"] for node in nodes)
+    return {it.dtype for it in values if isinstance(it, Tensor) and it.is_floating_point()}
+
+
 def _describe_forms(recorded: Recorded) -> Iterator[Form]:
-    match = recorded.match
-    values = (node.meta["example_value"] for node in (*match.nodes, *match.inputs))
-    used = {it.dtype for it in values if isinstance(it, Tensor)} | {torch.float32, torch.float64}
+    match, used = recorded.match, _find_float_types(recorded) | {torch.float32, torch.float64}
     for form in match.forms:
         arguments = compat.tree_leaves([(it.args, it.kwargs) for it in match.trace(form).nodes])
         casts = {it for it in arguments if isinstance(it, torch.dtype) and it.is_floating_point}

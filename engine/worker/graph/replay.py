@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from kernelopt.engine.core.matches import Launch
 from kernelopt.engine.core.measurements import Screening
-from kernelopt.engine.worker.graph import attention
+from kernelopt.engine.worker.errors import ViolationError
+from kernelopt.engine.worker.graph import attention, kernels
 from kernelopt.engine.worker.graph.tap import Recorded
 from kernelopt.engine.worker.measure import compare, oracle, rng
 from kernelopt.engine.worker.measure.examine import GRADIENTS, Arm, Outputs
@@ -75,6 +77,10 @@ class MatchReplay:
     def _find_form(self, name: str) -> Form:
         return next(form for form in self._match.forms if form.name == name)
 
+    def list_launches(self, form: str) -> tuple[Launch, ...]:
+        """Return the launches of the form's own kernels, with those of its backward pass."""
+        return kernels.list_launches(functools.partial(self._call, self.build_graph(form)))
+
     def draw(self, distribution: draw.Distribution, seed: int) -> None:
         self._distribution, self._seed = distribution, seed
         draw.draw(self.inputs, distribution, seed)
@@ -82,7 +88,8 @@ class MatchReplay:
             attention.pad_left(self._match.attention, self._values)
 
     def run(self, arm: Arm) -> Outputs:
-        outputs = self._call(self._get_arm(None if arm == "baseline" else self.form))
+        with kernels.fence_allocations():
+            outputs = self._call(self._get_arm(None if arm == "baseline" else self.form))
         # Within a graph, the compiler chooses the strides. Gate 3 checks those of the model.
         outputs = {name: tensor.contiguous() for name, tensor in outputs.items()}
         if arm == "baseline":
@@ -111,7 +118,10 @@ class MatchReplay:
         samples = []
         for arm in ("baseline", "candidate"):
             torch.manual_seed(0)
-            outputs = self.run(arm)
+            try:
+                outputs = self.run(arm)
+            except ViolationError as raised:
+                return Screening({}, raised.violation, None)
             samples.append({name: compare.sample(tensor) for name, tensor in outputs.items()})
         differences: dict[str, float] = {}
         for name, expected in samples[0].items():

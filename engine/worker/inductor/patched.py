@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 import runpy
 import sys
 from collections import Counter
@@ -19,6 +20,8 @@ from kernelopt.runtime.hook import active
 from kernelopt.runtime.namesakes import activate_hidden
 
 SHARED_CODE = "a part that is compiled on its own would be the same code in both of gate 3's models"
+# Each version of the runtime has a namespace of its own for the operators of its forms.
+OWN_OPERATORS = re.compile(r"(?<=torch\.ops\.)kernelopt_\w+")
 
 
 def _load_folder(folder: Path) -> Any:
@@ -113,4 +116,5 @@ class PatchedModel:
 
 def _list_library_calls(wrapper: str) -> list[str]:
     calls = find_calls(ast.parse(wrapper))
-    return [ast.unparse(call) for call, name in calls if name.startswith(LIBRARY_PREFIXES)]
+    texts = (ast.unparse(call) for call, name in calls if name.startswith(LIBRARY_PREFIXES))
+    return [OWN_OPERATORS.sub("kernelopt", text) for text in texts]

@@ -1,6 +1,7 @@
 """Watches what hand-written host code does: its torch operations, allocations and launches."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -21,6 +22,8 @@ from kernelopt.engine.worker.system.tensors import dtype_name
 MATMULS = ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot")
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 COMPILER_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion")
+
+Allocate = Callable[[int, torch.dtype], Tensor]
 
 
 class _Watch(TorchDispatchMode):
@@ -58,7 +61,7 @@ class OperationWatch(_Watch):
 class PoisonAllocations(_Watch):
     """This mode makes `torch.empty` and its kin return poisoned memory with canaries."""
 
-    def __init__(self, allocator: memory.Allocator) -> None:
+    def __init__(self, allocator: Allocate) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._allocator = allocator
 
@@ -137,8 +140,6 @@ def describe_launch(
     options = {name: kwargs[name] for name in COMPILER_OPTIONS if kwargs.get(name) is not None}
     step = Step(function.__qualname__, tuple(arguments), constants, (x, y, z), options)
     tensors = [value for value in tree_leaves([*values.values()]) if isinstance(value, Tensor)]
-    extents = (zip(tensor.shape, tensor.stride(), strict=True) for tensor in tensors)
-    spans = [1 + sum((size - 1) * stride for size, stride in axes) for axes in extents]
     path = inspect.getfile(function)
     job = KernelJob(step, path=path, as_launched=as_launched, composites=encoded)
-    return SubmissionLaunch(job, max(spans, default=0))
+    return SubmissionLaunch(job, max(map(memory.span_of, tensors), default=0))

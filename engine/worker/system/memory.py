@@ -107,9 +107,14 @@ def clone_views(tensors: Iterable[Tensor]) -> dict[Tensor, Tensor]:
 
 def _find_span(tensor: Tensor) -> tuple[int, int]:
     """Return where a tensor's bytes start and end in its storage."""
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     start = int(tensor.storage_offset())
-    return start * tensor.itemsize, (start + (last + 1 if tensor.numel() else 0)) * tensor.itemsize
+    return start * tensor.itemsize, (start + span_of(tensor)) * tensor.itemsize
+
+
+def span_of(tensor: Tensor) -> int:
+    """Return the length of the stretch of storage from a tensor's first element to its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return last + 1 if tensor.numel() else 0
 
 
 def memory_order(tensor: Tensor) -> list[int]:

@@ -1,0 +1,71 @@
+"""Lets a form launch Triton kernels, from an operator that Inductor does not look into.
+
+The function of such an operator runs at every call, on real tensors. So it may branch
+on sizes and strides without a guard, and no cache of torch's ever holds its kernels.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from torch.fx import Node
+
+from .nodes import value_of
+
+Function = Callable[..., Any]
+
+
+def _hash_sources() -> str:
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"\0".join(map(Path.read_bytes, files))).hexdigest()[:12]
+
+
+# Copies of the runtime share their operators only if they are the same code. An edit
+# also renames them in the graph, on which torch keys the layouts and backward graphs.
+NAMESPACE = f"kernelopt_{_hash_sources()}"
+
+
+def can_launch(tensor: Node) -> bool:
+    """Tell whether Triton runs on the tensor's device. On a CPU, it must interpret."""
+    return bool(value_of(tensor).is_cuda or triton.knobs.runtime.interpret)
+
+
+def operator(
+    fake: Function,
+    backward: Function | None = None,
+    setup_context: Function | None = None,
+) -> Callable[[Function], Function]:
+    """Make an operator of an annotated function that changes none of its arguments.
+
+    `fake` takes the same arguments, and only allocates the outputs. The other two are
+    as in `torch.library.register_autograd`.
+    """
+
+    def define(function: Function) -> Function:
+        name, library = function.__name__, torch.library
+        if not hasattr(getattr(torch.ops, NAMESPACE), name):
+            # These cost less at each call than `custom_op`, which wraps it in Python.
+            path = f"{NAMESPACE}::{name}"
+            schema = library.infer_schema(function, mutates_args=())
+            library.define(path, schema, tags=[torch.Tag.needs_exact_strides])
+            library.impl(path, "default", functools.partial(_dispatch, function))
+            library.register_fake(path, fake)
+            if backward:
+                library.register_autograd(path, backward, setup_context=setup_context)
+        overload: Function = getattr(getattr(torch.ops, NAMESPACE), name).default
+        return overload
+
+    return define
+
+
+def _dispatch(function: Function, *args: Any, **kwargs: Any) -> Any:
+    return run(function, *args, **kwargs)
+
+
+def run(function: Function, *args: Any, **kwargs: Any) -> Any:
+    """Call an operator's function. The gates wrap this, to watch what it allocates."""
+    return function(*args, **kwargs)
