@@ -11,6 +11,8 @@ from kernelopt.engine.comparison.changes import Changes
 from kernelopt.engine.core.comparison import BaseComparison, Doubt
 from kernelopt.engine.core.comparison_protocol import LoadSide, ProfileSide, Side, Work
 from kernelopt.engine.core.logs import ignoring
+from kernelopt.engine.core.measurements import Timings
+from kernelopt.engine.core.protocol import Describe
 from kernelopt.engine.gates.performance import LAUNCH_BOUND_SHARE
 from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.workspace import Workspace
@@ -124,5 +126,11 @@ def _time(base: Commit, head: Commit, evidence: timing.Evidence) -> BaseComparis
             commit.worker.close()
             commit.worker.start()
 
+    def time() -> Timings:
+        for commit in (head, base):
+            commit.worker.ask(Describe())  # a new process loads its side now, and not in its turn
+        with head.worker.keep_gpu_lock(), base.worker.keep_gpu_lock(beside=head.worker):
+            return timing.time_in_turns(base.worker, head.worker)
+
     clock.say(f"timing the base of {name} against its head")
-    return timing.decide(lambda: timing.time_in_turns(base.worker, head.worker), restart, evidence)
+    return timing.decide(time, restart, evidence)

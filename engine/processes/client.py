@@ -205,8 +205,13 @@ class Worker:
         return True
 
     @contextlib.contextmanager
-    def keep_gpu_lock(self) -> Iterator[None]:
-        """Keep a shared GPU's lock between many short requests. Ask no other worker meanwhile."""
+    def keep_gpu_lock(self, beside: "Worker | None" = None) -> Iterator[None]:
+        """Keep a shared GPU's lock between many short requests.
+
+        Ask no other worker meanwhile, except the one `beside` it, which must be keeping it too.
+        """
+        if self._lock and beside and beside._lock:
+            self._lock.join(beside._lock)
         self._keeps_lock = True
         try:
             yield

@@ -1,6 +1,7 @@
 """Lets several runs share a GPU: they compile side by side, and take turns to use it."""
 
 import fcntl
+import os
 import time
 from pathlib import Path
 from typing import BinaryIO
@@ -33,6 +34,12 @@ class GpuLock:
                     file.close()
                     time.sleep(POLL_S)
                     self._clock.tick()
+
+    def join(self, other: "GpuLock") -> None:
+        """Hold the lock together with `other`, until either releases it."""
+        other.acquire()
+        assert other._held
+        self._held = os.fdopen(os.dup(other._held.fileno()), "ab")
 
     def release(self) -> None:
         if self._held:

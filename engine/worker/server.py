@@ -1,6 +1,5 @@
 """Answers the engine's requests, one at a time."""
 
-import contextlib
 import gc
 import json
 import logging
@@ -36,8 +35,7 @@ def serve(channel: socket.socket, folder: Path, role: str) -> None:
         try:
             return handle(request)
         except errors.NeedsCommand as needed:
-            with lock.shared() if lock else contextlib.nullcontext():
-                relay = Relay(needed.root, needed.target, folder)
+            relay = Relay(needed.root, needed.target, folder)
         return relay.serve(channel, line)
 
     gc.freeze()

@@ -18,6 +18,7 @@ from kernelopt.engine.core.protocol import ImportContext
 from kernelopt.engine.core.recording import TOY_BYTES, Call, Launch
 from kernelopt.engine.worker.handwritten import adapter, switch
 from kernelopt.engine.worker.handwritten.adapter import Entry
+from kernelopt.engine.worker.recorder import lock
 from kernelopt.engine.worker.recorder.models import ModelWatcher
 from kernelopt.engine.worker.recorder.survey import Survey
 from kernelopt.engine.worker.recording import store
@@ -103,6 +104,7 @@ class Recorder:
             entered = self._open.get(caller) or self._enter(caller, None)
         with frames.pause_profiling():
             if not entered.is_decided:
+                lock.acquire()
                 entered.is_decided, entered.call = True, self._begin(entered)
             launch, result = run()
             if launch not in entered.launches and len(entered.launches) < MAX_LAUNCHES:

@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.types import Target
 from kernelopt.engine.worker import compat
+from kernelopt.engine.worker.recorder import lock
 from kernelopt.engine.worker.recording.arguments import Arguments
 from kernelopt.engine.worker.system import device, frames
 from kernelopt.engine.worker.system.tensors import dtype_name
@@ -135,6 +136,7 @@ class ModelWatcher:
             self.stop_watching_eager()
         number = self._counts[key := (target.name, callee.keywords is None)]
         self._counts[key] += 1
+        lock.acquire()
         return self._handle(ModelCall(target, number, model, callee.keywords or {}, arguments, run))
 
     def _make_target(

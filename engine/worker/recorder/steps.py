@@ -15,8 +15,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from kernelopt.engine.core.recording import Rehearsal
+from kernelopt.engine.worker.recorder.lock import is_first_rank
 from kernelopt.engine.worker.recorder.models import ModelCall
-from kernelopt.engine.worker.recorder.survey import is_first_rank
 from kernelopt.engine.worker.recording import store
 from kernelopt.engine.worker.recording.models import RecordedModel
 from kernelopt.engine.worker.recording.process import ENOUGH

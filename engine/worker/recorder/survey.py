@@ -1,7 +1,6 @@
 """Notes a command's models and their distinct calls, and when it has stopped doing anything new."""
 
 import functools
-import os
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from kernelopt.engine.core import codec
+from kernelopt.engine.worker.recorder.lock import is_first_rank
 from kernelopt.engine.worker.recorder.models import ModelCall
 from kernelopt.engine.worker.recording import graphs, store
 from kernelopt.engine.worker.recording.graphs import Graph
@@ -24,10 +24,6 @@ MAX_MODELS = 16  # compiled ones, and as many eager ones again
 MAX_CASES = 8
 STEADY_S = 20.0
 STEADY_REPEATS = 3
-
-
-def is_first_rank() -> bool:
-    return os.environ.get("RANK", "0") in ("0", "-1")
 
 
 class Steadiness:

@@ -18,8 +18,8 @@ import torch
 from kernelopt.engine.worker import compat, server
 from kernelopt.engine.worker.model import live, workload
 from kernelopt.engine.worker.model.cases import Case
+from kernelopt.engine.worker.recorder import lock
 from kernelopt.engine.worker.recorder.models import ModelCall
-from kernelopt.engine.worker.recorder.survey import is_first_rank
 from kernelopt.engine.worker.recording import relay
 from kernelopt.engine.worker.recording.models import Order
 from kernelopt.engine.worker.system import device
@@ -47,7 +47,7 @@ class Takeover:
         self._cases.append(Case(call.arguments.args, call.arguments.kwargs).snapshot())
         if call.number < cases[-1]:
             return call.run()
-        if not is_first_rank():
+        if not lock.is_first_rank():
             threading.Event().wait()  # going on would wait in a collective, until that times out
         try:
             self._serve(call)
@@ -59,6 +59,7 @@ class Takeover:
 
     def _serve(self, call: ModelCall) -> None:
         self._stop_watching()
+        lock.close()  # from now on, each request acquires it
         stopped = live.StoppedCall(
             recorded=self._model,
             model=call.model,

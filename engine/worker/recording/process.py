@@ -16,6 +16,7 @@ from kernelopt.engine.core.recording import INSTALL_HELION
 from kernelopt.engine.core.redaction import redact
 from kernelopt.engine.processes.supervisor import tree
 from kernelopt.engine.worker.recording import store
+from kernelopt.engine.worker.recording.lock_relay import LockRelay
 from kernelopt.engine.worker.recording.models import Order
 from kernelopt.engine.worker.system import scratch_copy
 
@@ -33,11 +34,12 @@ class CommandProcess:
     def __init__(self, root: Path, order: Order, folder: Path) -> None:
         self._command, self._folder, self._root = order.command, folder, scratch_copy.make(root)
         store.write_json(folder / ORDER, order)
+        self._lock = LockRelay()
         self._shell = subprocess.Popen(
             order.command,
             shell=True,
             cwd=self._root,
-            env=_build_environment(self._root, order, folder),
+            env=_build_environment(self._root, order, folder) | self._lock.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -57,19 +59,31 @@ class CommandProcess:
     def has_shown_enough(self) -> bool:
         return (self._folder / ENOUGH).exists()
 
+    def wait_until(self, is_done: Callable[[], object]) -> None:
+        """Wait until then, or for its end. It can have a shared GPU's lock only meanwhile."""
+        with self._lock:
+            while not (self.has_ended or is_done()):
+                self._lock.serve(POLL_S)
+
     def finish(self, seconds: float, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Wait for its end. Stop it when a recorder has seen enough, or after `seconds`."""
         deadline = time.monotonic() + seconds
-        while not (self.has_ended or self.has_shown_enough or time.monotonic() > deadline):
-            meanwhile()
-            time.sleep(POLL_S)
-        if not self.has_ended:
-            self.was_stopped = True
-            # By parentage, since torchrun gives each rank a process group of its own.
-            for pid in (self._shell.pid, *(it.pid for it in tree.descendants(self._shell.pid))):
-                with ignoring("stopping a command", ProcessLookupError, PermissionError):
-                    os.kill(pid, signal.SIGKILL)
-            self._shell.wait()
+
+        def stop_if_due() -> None:
+            if self.has_shown_enough or time.monotonic() > deadline + self._lock.waited_s:
+                self._stop()
+            else:
+                meanwhile()
+
+        self.wait_until(stop_if_due)
+
+    def _stop(self) -> None:
+        self.was_stopped = True
+        # By parentage, since torchrun gives each rank a process group of its own.
+        for pid in (self._shell.pid, *(it.pid for it in tree.descendants(self._shell.pid))):
+            with ignoring("stopping a command", ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        self._shell.wait()
 
     def describe_failure(self) -> str | None:
         """Say how it failed, if it has ended by itself with an error."""

@@ -11,7 +11,7 @@ from kernelopt.engine.core.types import Target
 from kernelopt.engine.worker.errors import UserCodeError
 from kernelopt.engine.worker.recording import command
 from kernelopt.engine.worker.recording.models import Order
-from kernelopt.engine.worker.recording.process import POLL_S, CommandProcess
+from kernelopt.engine.worker.recording.process import CommandProcess
 
 SOCKET = "s"  # short, since a socket's path has a limit
 
@@ -26,12 +26,12 @@ class Relay:
             listener.bind(str(folder / SOCKET))
             listener.listen()
             self._process = CommandProcess(root, order, folder)
-            while not select.select([listener], [], [], POLL_S)[0]:
-                if self._process.has_ended:
-                    raise UserCodeError(
-                        self._process.describe_failure()
-                        or f"`{line}` did not call {target.name} again as it did in its first run"
-                    )
+            self._process.wait_until(lambda: select.select([listener], [], [], 0)[0])
+            if self._process.has_ended:
+                raise UserCodeError(
+                    self._process.describe_failure()
+                    or f"`{line}` did not call {target.name} again as it did in its first run"
+                )
             self._connection = listener.accept()[0]
 
     def serve(self, engine: socket.socket, request: bytes) -> NoReturn:

@@ -1,5 +1,6 @@
 """Reserves CPU cores for the holder of a shared GPU's lock, since launch overhead is timed too."""
 
+import json
 import os
 from pathlib import Path
 
@@ -8,7 +9,9 @@ from kernelopt.engine.core.logs import ignoring
 RESERVED_CORES = 2
 MIN_CORES = 8
 
-_GIVEN = sorted(os.sched_getaffinity(0))
+# A command inherits only the cores that are not reserved, so it learns the others from its worker.
+_LISTED = os.environ.setdefault("KERNELOPT_CORES", json.dumps(sorted(os.sched_getaffinity(0))))
+_GIVEN = json.loads(_LISTED)
 
 
 def move_threads(*, to_reserved: bool) -> None:

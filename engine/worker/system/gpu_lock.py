@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import torch
 
 from kernelopt.engine.core import protocol
-from kernelopt.engine.core.edit_protocol import Record
+from kernelopt.engine.core.edit_protocol import Record, Rehearse
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.system import cores, device, variants
@@ -19,6 +19,8 @@ MAX_BYTES_UNLOCKED = 8 << 30  # with more in use, the next run might not fit bes
 
 class GpuLock:
     """The engine owns the lock file, and this asks it for the lock over the request channel."""
+
+    installed: "GpuLock | None" = None  # in this process
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
@@ -43,16 +45,6 @@ class GpuLock:
             self._holder = None
             self._send(protocol.RELEASE_GPU_LOCK)
 
-    @contextlib.contextmanager
-    def shared(self) -> Iterator[None]:
-        """Share the GPU during the block, and hold nothing after it."""
-        self.release()
-        self.acquire(shared=True)
-        try:
-            yield
-        finally:
-            self.release()
-
     def _send(self, line: bytes) -> None:
         self._stream.write(line)
         self._stream.flush()
@@ -61,18 +53,21 @@ class GpuLock:
         """Make the compilers release the lock, and return a `handle` that acquires it."""
 
         def handle_locked(request: Any) -> Any:
-            if isinstance(request, Record):  # most of a command's time goes to its imports
-                self.acquire(shared=True)
-            elif torch.cuda.is_initialized() or not device.has_gpu():
+            runs_command = isinstance(request, (Record, Rehearse))  # which asks for itself
+            if not runs_command and (torch.cuda.is_initialized() or not device.has_gpu()):
                 self.acquire()
             return handle(request)
 
-        self._release_while_inductor_compiles()
-        self._release_while_triton_compiles()
+        GpuLock.installed = self
+        self.release_while_compiling()
         variants.load = self._released()(variants.load)
         if not torch.cuda.is_initialized():
             compat.call_after_cuda_init(self._create_context)  # the user's imports come first
         return handle_locked
+
+    def release_while_compiling(self) -> None:
+        self._release_while_inductor_compiles()
+        self._release_while_triton_compiles()
 
     def _create_context(self) -> None:
         """Create the CUDA context before locking, since that is slow and hardly uses the GPU."""

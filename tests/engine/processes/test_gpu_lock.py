@@ -1,4 +1,7 @@
+import fcntl
 import threading
+
+import pytest
 
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.processes.gpu_lock import GpuLock
@@ -29,3 +32,15 @@ def test_acquiring_again_does_not_wait_for_ones_own_lock(tmp_path):
     again.join(5)
     assert lock.is_held and not again.is_alive()
     lock.release()
+
+
+def test_two_that_have_joined_hold_it_together_against_all_others(tmp_path):
+    first, second = (GpuLock(str(tmp_path / "lock"), Clock(10, print)) for _ in range(2))
+    second.join(first)
+    assert first.is_held and second.is_held
+    with (tmp_path / "lock").open("ab") as other:
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        second.release()
+        first.release()
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,0 +1,53 @@
+"""Holds a shared GPU's lock in a command's process, from its first model call or kernel launch.
+
+So its imports and the loading of its data hold nothing, and neither do its compiles.
+"""
+
+import atexit
+import functools
+import os
+import socket
+from typing import Any
+
+from kernelopt.engine.worker.recording.lock_relay import SOCKET_VARIABLE
+from kernelopt.engine.worker.system import frames
+from kernelopt.engine.worker.system.gpu_lock import GpuLock
+
+
+class _CommandLock(GpuLock):
+    is_closed = False
+
+    def acquire(self, *, shared: bool = False) -> None:
+        if not self.is_closed:
+            super().acquire()
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") in ("0", "-1")
+
+
+def acquire() -> None:
+    if lock := _connect():
+        lock.acquire()
+
+
+def close() -> None:
+    """Release the lock for good. The compilers' hooks stay, and do nothing."""
+    if lock := _connect():
+        lock.release()
+        lock.is_closed = True
+
+
+@functools.cache
+def _connect() -> _CommandLock | None:
+    # The other ranks have other GPUs, and may wait for the first one without end.
+    if SOCKET_VARIABLE not in os.environ or not is_first_rank():
+        return None
+    with socket.socket(socket.AF_UNIX) as channel:  # its stream keeps it open
+        channel.connect(os.environ[SOCKET_VARIABLE])
+        stream: Any = channel.makefile("rwb")
+    lock = _CommandLock(stream)
+    with frames.pause_profiling():
+        lock.release_while_compiling()
+    atexit.register(close)  # a process takes about a second to end
+    return lock

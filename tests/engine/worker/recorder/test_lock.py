@@ -1,0 +1,66 @@
+"""Every run of a command holds a shared GPU's lock while its model runs, and at no other time."""
+
+import contextlib
+import fcntl
+import shutil
+from pathlib import Path
+
+import pytest
+
+from kernelopt.engine.backends.handwritten.commands import Commands
+from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.edit_protocol import Rehearse
+from kernelopt.engine.core.protocol import CaptureModel
+from kernelopt.engine.core.types import Host
+from kernelopt.engine.processes.client import Worker
+from kernelopt.engine.processes.workspace import open_workspace
+
+PRETEND_GPU = Path(__file__).parents[3] / "support" / "pretend_gpu.py"
+SCRIPT = """
+import fcntl, sys, pretend_gpu, torch
+
+def note(when):
+    with open(sys.argv[1], "ab") as lock, open(sys.argv[2], "a") as notes:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            notes.write(f"{when} ")
+
+def backend(graph, inputs):
+    __import__("time").sleep(0.5)  # a release is not waited for
+    note("compiling")
+    return graph
+
+note("starting")
+torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+note("between")
+model = torch.compile(torch.nn.Identity())
+for _ in range(2):
+    model(torch.ones(1))
+    note("stepping")
+"""
+
+
+@pytest.mark.slow
+def test_recording_takeover_and_rehearsal_hold_it_only_once_they_run_a_model(no_gpu, tmp_path):
+    root, lock, notes = tmp_path / "project", tmp_path / "lock", tmp_path / "notes"
+    root.mkdir()
+    shutil.copy(PRETEND_GPU, root)
+    (root / "run.py").write_text(SCRIPT)
+
+    def take_notes():
+        with lock.open("ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # it is free between requests
+        held = notes.read_text().split()
+        notes.unlink()
+        return held
+
+    host, clock = Host(gpu_lock=str(lock)), Clock(600, lambda _: None)
+    with open_workspace(root, host, clock) as workspace, Commands(workspace) as commands:
+        _, target = commands.recording(f"python run.py {lock} {notes}").models
+        assert take_notes() == ["between", "stepping", "stepping"]
+        commands.pool.runner.ask(Rehearse(str(root), target))
+        assert take_notes() == ["between", "stepping", "stepping"]
+        with contextlib.closing(Worker(workspace)) as worker:
+            worker.ask(CaptureModel(str(root), target))
+            assert take_notes() == ["between"]
