@@ -6,11 +6,13 @@ wait until `TRITON_INTERPRET` is set. Each lookup returns torch's own object, so
 takes effect.
 """
 
+import contextlib
 import functools
 import logging
 import operator
 import pkgutil
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -89,6 +91,16 @@ def watch_wrapper_loads(on_load: Callable[[str, Any], None]) -> None:
         return module
 
     cache.load_by_key_path = staticmethod(load)
+
+
+@contextlib.contextmanager
+def override_operator(name: str, kernel: Callable[..., Any], dispatch_key: str) -> Iterator[None]:
+    """Replace an ATen kernel for a while, in eager code and in Inductor's wrappers alike."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            library.impl(name, kernel, dispatch_key)
+        yield
 
 
 def enable_compile_logs() -> list[logging.Logger]:

@@ -5,6 +5,7 @@ import copy
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from kernelopt.engine.worker.measure.examine import GRADIENTS, Arm, Outputs
 from kernelopt.engine.worker.measure.inputs import draw, gradients, special_values
 from kernelopt.engine.worker.measure.inputs.storage import Input, Role, infer_role
 from kernelopt.engine.worker.model.cases import Case
+from kernelopt.engine.worker.model.routing import WHOLE_BATCH, Part, Routing
 from kernelopt.engine.worker.model.workload import Workload
 from kernelopt.engine.worker.system import device
 from kernelopt.engine.worker.system.tensors import named_leaves, named_outputs
@@ -116,7 +118,8 @@ class ModelPair:
 
     def run(self, arm: Arm) -> Outputs:
         upstream = self._upstream()
-        outputs = named_outputs(self.call(arm, upstream))
+        with self._pin_routing(WHOLE_BATCH) as scores:
+            outputs = named_outputs(self.call(arm, upstream)) | scores
         if arm == "baseline":
             self._baseline_writes_upstream = upstream.were_written
         elif upstream.were_written and not self._baseline_writes_upstream:
@@ -147,30 +150,55 @@ class ModelPair:
             offset, shape, stride = _layout(tensor)
             return values.as_strided(shape, stride, offset).requires_grad_(tensor.requires_grad)
 
-        outputs = self._run_eager(view, self.case.map(view), wide=wide)
+        outputs = self._run_eager(view, self.case.map(view), WHOLE_BATCH, wide=wide)
         return outputs | {it.name: it.shaped(copies[it.values.data_ptr()]) for it in mutated}
 
     def _chunked_reference(self, count: int) -> Outputs:
         """Run the batch in chunks, into host memory. A model that mixes its batch then fails."""
-        parts = [
-            {name: t.cpu() for name, t in self._run_eager(_double, chunk, wide=True).items()}
-            for chunk in _chunks(self.case, count)
-        ]
+        chunks = _chunks(self.case, count)
+        runs = (self._run_eager(_double, chunk, part, wide=True) for chunk, part in chunks)
+        parts = [{name: t.cpu() for name, t in outputs.items()} for outputs in runs]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
-    def _run_eager(self, convert: Callable[[Tensor], Tensor], case: Case, *, wide: bool) -> Outputs:
+    def _run_eager(
+        self, convert: Callable[[Tensor], Tensor], case: Case, part: Part, *, wide: bool
+    ) -> Outputs:
         workload, module = self.workload, self.workload.module
 
         def call(weights: dict[str, Tensor] | None) -> Any:
             with oracle.use_float64() if wide else contextlib.nullcontext():
                 return workload.call(module, case, weights, self._upstream())
 
-        with torch.compiler.set_stance("force_eager"), _scratch_attributes(module):
-            return named_outputs(workload.call_with(convert, call))
+        with (
+            torch.compiler.set_stance("force_eager"),
+            _scratch_attributes(module),
+            self._pin_routing(part) as scores,
+        ):
+            return named_outputs(workload.call_with(convert, call)) | scores
+
+    def _pin_routing(self, part: Part) -> contextlib.AbstractContextManager[Outputs]:
+        return contextlib.nullcontext({})
 
 
 class PatchedPair(ModelPair):
-    """In this pair both arms are Inductor's, so they draw the same random numbers."""
+    """In this pair both arms are Inductor's, so they can share random draws and top-k choices."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        dtypes = [it.values.dtype for it in self.inputs if it.is_drawn]
+        dtypes.append(getattr(torch, workload.target.autocast or "float32"))
+        self._routing = Routing(min(dtypes, key=lambda dtype: dtype.itemsize))
+        self._routed: tuple[draw.Distribution, int, int] | None = None
+
+    def draw(self, distribution: draw.Distribution, seed: int) -> None:
+        super().draw(distribution, seed)
+        if self._routed != (drawn := (distribution, seed, id(self.case))):
+            self._routing.forget()
+            self._routed = drawn
+
+    def _pin_routing(self, part: Part) -> contextlib.AbstractContextManager[Outputs]:
+        # A CUDA graph is replayed without Python, so its choices can be neither read nor set.
+        return super()._pin_routing(part) if self._copies_outputs else self._routing.pin(part)
 
     def rounding_errors(self, mutated: Sequence[Input]) -> Outputs:
         def subtract() -> Outputs:
@@ -232,9 +260,10 @@ def _double(tensor: Tensor) -> Tensor:
     return tensor.detach().to(dtype, copy=True)
 
 
-def _chunks(case: Case, count: int) -> Iterator[Case]:
+def _chunks(case: Case, count: int) -> Iterator[tuple[Case, Part]]:
     batch = len(max(case.tensors().values(), key=Tensor.numel))
     step = -(batch // -count)
     for start in range(0, batch, step):
-        rows = slice(start, start + step)
-        yield case.map(lambda t, rows=rows: _double(t[rows] if t.shape[:1] == (batch,) else t))  # type: ignore[misc]
+        rows = slice(start, min(start + step, batch))
+        chunk = case.map(lambda t, rows=rows: _double(t[rows] if t.shape[:1] == (batch,) else t))  # type: ignore[misc]
+        yield chunk, (Fraction(rows.start, batch), Fraction(rows.stop, batch))
