@@ -10,8 +10,9 @@ from pathlib import Path
 from kernelopt.engine import optimize
 from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.protocol import LoadPatched, TimeBesideOptions
-from kernelopt.engine.core.types import Host, Job, Result, Settings, Target
+from kernelopt.engine.core.types import Host, Job, Result, Settings
 from kernelopt.engine.gates import performance
+from kernelopt.engine.kernelbench.precision import restate
 from kernelopt.engine.kernelbench.problems import Problem
 from kernelopt.engine.kernelbench.table import Row
 from kernelopt.engine.processes.client import Worker, WorkerFailed
@@ -37,6 +38,7 @@ class Setup:
     runs: Path
     commit: str
     times_tuner: bool
+    precision: str
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,12 @@ def measure(problem: Problem, setup: Setup) -> Measured:
 
 
 def _measure(problem: Problem, setup: Setup, directory: RunDirectory) -> Measured:
-    target = Target(problem.file.name, problem.file.name)
+    root, target = restate(problem, setup.precision, setup.runs / "problems")
     host = replace(setup.host, memory=str(directory.path / "memory"))  # each starts from nothing
-    job = Job(str(problem.file.parent), (target,), setup.settings, host)
+    job = Job(str(root), (target,), setup.settings, host)
     directory.path.mkdir(parents=True, exist_ok=True)
     result = optimize.run(job, directory, log.debug)
-    row, [done] = _build_row(problem, result, setup.commit), result.targets
+    row, [done] = _build_row(problem, result, setup), result.targets
     needs_rerun = "memory" in done.rules or (row.outcome == "failed" and done.exit_code == 3)
     if row.outcome == "kept" and done.rules & {"noise", "shared"}:
         row = replace(row, outcome="undecided")
@@ -87,7 +89,7 @@ def locate_run(problem: Problem, setup: Setup) -> Path:
     return setup.runs / f"{problem.level}-{problem.number}"
 
 
-def _build_row(problem: Problem, result: Result, commit: str) -> Row:
+def _build_row(problem: Problem, result: Result, setup: Setup) -> Row:
     [done], environment = result.targets, result.environment
     profile = done.profile
     return Row(
@@ -102,7 +104,8 @@ def _build_row(problem: Problem, result: Result, commit: str) -> Row:
         engine_s=done.engine_s,
         gpu=(environment and environment.gpu) or "",
         torch=environment.torch if environment else "",
-        commit=commit,
+        commit=setup.commit,
+        precision=setup.precision,
         detail="; ".join(each.description for each in done.replacements) or done.reason,
     )
 

@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -125,8 +126,8 @@ def _receive(pipe: Any, problem: Problem, process: BaseProcess, setup: Setup) ->
     try:
         answer: Measured | KerneloptError = pipe.recv()
     except EOFError:
-        detail = "the engine's process died"
-        row = Row(problem.level, problem.number, "", "failed", commit=setup.commit, detail=detail)
+        row = Row(problem.level, problem.number, "", "failed", detail="the engine's process died")
+        row = replace(row, commit=setup.commit, precision=setup.precision)
         return Measured(row, needs_rerun=True)
     finally:
         pipe.close()

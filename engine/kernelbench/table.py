@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.kernelbench.precision import AS_WRITTEN
 from kernelopt.engine.store.rundir import write_atomically
 
 
@@ -31,6 +32,7 @@ class Row:
     commit: str = ""
     detail: str = ""
     speedup_without_algebra: float | None = None  # only when competing
+    precision: str = AS_WRITTEN  # of both arms
 
 
 COLUMNS = [field.name for field in fields(Row)]

@@ -20,6 +20,27 @@ def get_inputs():
 def get_init_inputs():
     return []
 """
+PICKY = """
+import torch
+
+class Model(torch.nn.Linear):
+    def __init__(self, width):
+        super(Model, self).__init__(width, width, bias=False)
+
+    @torch.compiler.disable
+    def check(self, x, rows):
+        assert {}
+
+    def forward(self, x, rows):
+        self.check(x, rows)
+        return x @ self.weight
+
+def get_inputs():
+    return [torch.randn(8, 40), torch.arange(8)]
+
+def get_init_inputs():
+    return [40]
+"""
 
 
 @pytest.fixture
@@ -52,6 +73,25 @@ def test_problems_take_turns_and_a_second_call_repeats_no_finished_one(checkout,
     assert len(table.read(out)) == 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "precision, holds",
+    [
+        ("tf32", "torch.get_float32_matmul_precision() == 'high' and x.dtype == torch.float32"),
+        ("bf16", "x.dtype == self.weight.dtype == torch.bfloat16 and rows.dtype == torch.int64"),
+    ],
+)
+def test_a_problem_runs_in_the_precision_asked_for(checkout, precision, holds):
+    problem = checkout / "KernelBench/level1/3_Picky.py"
+    problem.write_text(text := PICKY.format(holds))
+    out = checkout / "rows.csv"
+    flags = ("--out", out, "--runs", checkout / "runs", "--precision", precision)
+
+    assert kernelopt("bench", checkout, "1/3", *flags)[0] == 0
+    assert [(row.outcome, row.precision) for row in table.read(out)] == [("kept", precision)]
+    assert problem.read_text() == text
+
+
 @pytest.mark.gpu
 @pytest.mark.xdist_group("whole GPU")
 def test_max_autotune_is_timed_beside_a_competing_search(checkout):
@@ -79,6 +119,7 @@ def test_an_undecided_problem_is_unfinished(checkout, capsys):
         (["--jobs", "0"], None, "at least 1"),
         ([], "a,b\n1,2\n", "other columns"),
         ([], f"{','.join(table.COLUMNS)}\n1,1,x,kept,1,,,,,,,1,,,old,\n", "from commit old"),
+        ([], f"{','.join(table.COLUMNS)}\n1,1,x,kept,1,,,,,,,1,,,new,,,bf16\n", "new in bf16"),
     ],
 )
 def test_bad_input_is_refused_and_the_file_is_left(checkout, capsys, words, content, cause):

@@ -14,6 +14,7 @@ from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import Settings
 from kernelopt.engine.kernelbench import problems, table
 from kernelopt.engine.kernelbench.measure import Setup
+from kernelopt.engine.kernelbench.precision import AS_WRITTEN, PRECISIONS
 from kernelopt.engine.kernelbench.sweep import sweep
 from kernelopt.engine.processes.workspace import default_cache
 
@@ -31,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--stop-after", metavar="TIME", help="leave what is unfinished then for the next call")
     add("--commit", help="kernelopt's own, where git cannot tell")
     add("--library-calls", choices=("keep", "compete"), help="whether cuBLAS and cuDNN calls stay")
+    add("--precision", choices=PRECISIONS, default=AS_WRITTEN, help="of both arms (default: fp32)")
     flags.add_gate_flags(parser)
 
 
@@ -44,8 +46,10 @@ def run(args: argparse.Namespace) -> int:
     seconds = parse_duration(args.stop_after) if args.stop_after else None
     setup, out = _build_setup(args), args.out
     rows = {(row.level, row.problem): row for row in table.read(out)}
-    if other := next((row.commit for row in rows.values() if row.commit != setup.commit), None):
-        raise BadInput(f"{out} is from commit {other}, not {setup.commit}: give --out a new file")
+    for row in rows.values():
+        if (row.commit, row.precision) != (setup.commit, setup.precision):
+            theirs, ours = (f"{it.commit} in {it.precision}" for it in (row, setup))
+            raise BadInput(f"{out} is from commit {theirs}, not {ours}: give --out a new file")
     table.write(out, rows.values())
     waiting = [p for p in chosen if not _is_done(rows.get((p.level, p.number)), args.tuner)]
     output.progress(f"{len(waiting)} of {len(chosen)} problems to run, in {setup.runs}")
@@ -72,7 +76,7 @@ def _build_setup(args: argparse.Namespace) -> Setup:
     folder.mkdir(parents=True, exist_ok=True)
     runs = args.runs or folder / codec.digest([str(args.out.resolve()), commit, settings])
     host = replace(flags.read_host(args), gpu_lock=str(folder / "gpu.lock"))
-    return Setup(settings, host, runs.absolute(), commit, args.tuner)
+    return Setup(settings, host, runs.absolute(), commit, args.tuner, args.precision)
 
 
 def _find_commit() -> str:
