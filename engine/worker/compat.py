@@ -103,6 +103,31 @@ def override_operator(name: str, kernel: Callable[..., Any], dispatch_key: str) 
         yield
 
 
+def stop_recording_cuda_graphs() -> None:
+    """Make Inductor run its wrappers directly, while it still writes them as for CUDA graphs."""
+    graph = pkgutil.resolve_name("torch._inductor.output_code:CompiledFxGraph")
+    finish, make_flag = graph.post_compile, _lazy_function("torch._inductor.utils:BoxedBool")
+
+    def finish_directly(self: Any, inputs: Any, constants: Any, options: dict[str, Any]) -> None:
+        finish(self, inputs, constants, {**options, "cudagraphs": make_flag(False)})
+
+    graph.post_compile = finish_directly
+
+
+def keep_line_maps_of_partitions() -> None:
+    """Keep the source of each launch in a CUDA graph's partition, which Inductor would drop."""
+    mark = pkgutil.resolve_name("torch._inductor.utils:LineContext")
+    wrapper = pkgutil.resolve_name("torch._inductor.codegen.wrapper:PythonWrapperCodegen")
+
+    def define(self: Any, name: str, code: Any) -> None:
+        sources = dict(code.line_map)
+        for number, line in enumerate(code.value.rstrip().split("\n"), 1):
+            marks = [mark(sources[number])] if number in sources else []
+            self.subgraph_definitions.writelines([*marks, line])
+
+    wrapper.define_subgraph_launcher_fn = define
+
+
 def enable_compile_logs() -> list[logging.Logger]:
     """Make Dynamo log each graph break and recompile, and return the loggers."""
     _lazy("torch._logging:set_logs")()(graph_breaks=True, recompiles=True)

@@ -52,6 +52,7 @@ class Session:
         compat.get_dynamo_config().recompile_limit *= COMPILED_COPIES
         compat.get_dynamo_config().accumulated_recompile_limit *= COMPILED_COPIES
         compat.import_inductor()  # now, while the engine is not yet waiting
+        compat.keep_line_maps_of_partitions()  # in every worker, since they share Inductor's cache
         if warms_up:  # the first compile of a process spends seconds on hashes and imports
             compat.hash_torch()
             triton_key()

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -26,7 +26,7 @@ class CapturedModel:
     def __init__(self, workload: Workload, taps: tap.Taps, folder: Path) -> None:
         self._workload, self._taps, self._folder = workload, taps, folder
         started = time.monotonic()
-        compiled = self._compile({})
+        compiled = workload.compile()
         self._trace = Trace(taps, partial(workload.call_all, compiled))
         self._compile_s = time.monotonic() - started
         self._peak_bytes = 0
@@ -41,10 +41,6 @@ class CapturedModel:
         self._found = between.group_by_range(found, probed) if is_dynamic else found
         self._by_id = {each.region.id: each for each in (*probed, *found)}
         self._replay: replay.RegionReplay | None = None
-
-    def _compile(self, options: Mapping[str, Any]) -> Callable[..., Any]:
-        # A replayed CUDA graph passes no tap. It holds the same kernels.
-        return self._workload.compile({**options, "triton.cudagraphs": False})
 
     def capture(self) -> Capture:
         workload, trace = self._workload, self._trace
@@ -94,7 +90,8 @@ class CapturedModel:
         return self._replay
 
     def regenerate_plans(self, options: Mapping[str, Any]) -> dict[str, LaunchPlan]:
-        other = Trace(self._taps, partial(self._workload.call_all, self._compile(options)))
+        compiled = self._workload.compile(options)
+        other = Trace(self._taps, partial(self._workload.call_all, compiled))
         regions = [(each.region, each.first) for each in self._found if not each.region.library]
         return regenerate.find_counterparts(regions, self._samples, other, self._sample(other))
 

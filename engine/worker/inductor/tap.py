@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 
+from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.system import device
 from kernelopt.runtime.hook import intercept
 from kernelopt.runtime.windows import Window
@@ -60,6 +61,9 @@ class Taps:
         self.uses_cpp_wrapper = False
         self.too_large: str | None = None
         intercept(self._edit)
+        # A replayed CUDA graph passes no tap. Turning the option off would not do, since Inductor
+        # then orders its launches and checks its inputs otherwise, which changes the guards.
+        compat.stop_recording_cuda_graphs()
 
     def listen(self, listener: Listener) -> contextlib.AbstractContextManager[object]:
         return mock.patch.object(self, "_listener", listener)

@@ -108,7 +108,6 @@ class LiveWorkload(Workload):
             searched=graphs.list_launches(ran),
             anywhere=command.read_launches(line),
             in_the_call=self.stopped.recorded.launches,
-            by_code=bool(self.options.get("triton.cudagraphs")),
         )
         if difference:
             raise UserCodeError(

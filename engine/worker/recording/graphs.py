@@ -1,7 +1,6 @@
 """Sees which compiled graphs run, to prove that a worker's are those of the user's command."""
 
 import functools
-import operator
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from types import ModuleType
@@ -27,9 +26,7 @@ class Graph:
 
 
 def _describe(window: Window) -> GraphLaunch:
-    kernel = window.launches[0].kernel
-    code = "" if window.libraries else kernel.fingerprint
-    return GraphLaunch(kernel.operations, window.guard, code)
+    return GraphLaunch(window.launches[0].kernel.operations, window.guard)
 
 
 def watch(on_run: Callable[[Graph], None]) -> None:
@@ -47,6 +44,7 @@ def watch(on_run: Callable[[Graph], None]) -> None:
         vars(module)["call"] = call
 
     compat.watch_wrapper_loads(wrap)
+    compat.keep_line_maps_of_partitions()  # the search finds these graphs in the cache
 
 
 def list_launches(graphs: Iterable[Graph]) -> tuple[GraphLaunch, ...]:
@@ -57,20 +55,16 @@ def find_difference(
     searched: Collection[GraphLaunch],
     anywhere: Collection[GraphLaunch],
     in_the_call: Collection[GraphLaunch],
-    *,
-    by_code: bool,
 ) -> str | None:
     """Say how the searched launches differ from the command's, if they do.
 
     The command must make each of them somewhere, and they must include all of the call at which it
-    was stopped. `by_code` is for CUDA graphs, which the search turns off. They change which buffers
-    are live and which layouts a wrapper declares, so there only the kernels' code can be compared.
+    was stopped.
     """
-    key = operator.attrgetter("code" if by_code else "guard")
 
     def name_missing(launches: Collection[GraphLaunch], others: Collection[GraphLaunch]) -> str:
-        known = {"", *map(key, others)}
-        names = [*dict.fromkeys(it.name for it in launches if key(it) not in known)]
+        known = {it.guard for it in others}
+        names = [*dict.fromkeys(it.name for it in launches if it.guard not in known)]
         return ", ".join(names[:MAX_NAMED]) + " and more" * (len(names) > MAX_NAMED)
 
     missing = {

@@ -12,7 +12,6 @@ class GraphLaunch:
 
     name: str
     guard: str
-    code: str  # the kernel's own share of the guard; empty for a library call
 
 
 @dataclass(frozen=True)
