@@ -1,8 +1,9 @@
 """Does the comparison with a base find slowdowns at their lines, and invent none?
 
-python -m benchmarks.comparison [seeded] [three-percent] [equal] [loaded]
+python -m benchmarks.comparison [seeded] [three-percent] [equal] [loaded] [--jobs N]
 
-Each comparison runs in new processes, and adds a row. It goes on where it stopped.
+Each comparison runs in new processes, and adds a row. It goes on where it stopped. Several jobs
+share the compiler's cache, as the pull requests on one runner do, and take turns on the GPU.
 """
 
 import argparse
@@ -13,13 +14,15 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
+from unittest import mock
 
 from benchmarks.comparison import changes
 from benchmarks.gates.rig import write_csv
 from kernelopt.engine import optimize
 from kernelopt.engine.config import parse_duration
+from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.comparison import Base
 from kernelopt.engine.core.types import Host, Job, Settings, Target
 from kernelopt.engine.store.rundir import RunDirectory
@@ -29,8 +32,8 @@ PRETEND_GPU = Path(__file__).parents[2] / "tests/support/pretend_gpu.py"
 SUITES = {
     "seeded": changes.SEEDED,
     "three-percent": 20 * (changes.THREE_PERCENT,),
-    "equal": 50 * changes.EQUAL_WORK,
-    "loaded": 5 * changes.EQUAL_WORK,
+    "equal": tuple(map(changes.make_equal_work, range(100))),
+    "loaded": tuple(map(changes.make_equal_work, range(100, 110))),
 }
 LOAD = """
 import torch
@@ -52,16 +55,17 @@ def other_load(python):
             load.kill()
 
 
-def measure(suite, change, arguments):
+def measure(suite, index, arguments):
+    change = SUITES[suite][index]
     *texts, expected = change.apply()
     factory = "build_small" if arguments.small else change.factory
     name, is_training = f"{change.file}:{factory}", change.file == "gpt2.py"
     target = Target(name, change.file, factory=factory, train=is_training)
     stages = []
 
-    def note(text):
-        if not text.startswith(" "):
-            stages.append((text, time.monotonic()))
+    class NotingClock(Clock):  # a run's own clock leaves out its waits for the GPU
+        def say(self, doing):
+            stages.append((doing, self.elapsed_s))
 
     with tempfile.TemporaryDirectory() as folder:
         base, head, run = (Path(folder, name) for name in ("base", "head", "run"))
@@ -70,16 +74,21 @@ def measure(suite, change, arguments):
             if arguments.small and suite != "seeded":  # its clock counts launches
                 text += PRETEND_GPU.read_text()
             (root / change.file).write_text(text)
+        host = Host(arguments.python, gpu_lock=arguments.lock)
         job = Job(
-            *(str(head), (target,), Settings(arguments.budget), Host(arguments.python)),
+            *(str(head), (target,), Settings(arguments.budget), host),
             base=Base(str(base), "base"),
             searches=False,
         )
-        [result] = optimize.run(job, RunDirectory(run), note).targets
-    note("done")
+        with mock.patch.object(optimize, "Clock", NotingClock):
+            done = optimize.run(job, RunDirectory(run), lambda _: None)
+    stages.append(("done", done.engine_s))
+    [result] = done.targets
     found, first = result.comparison, next(iter(result.comparison.causes), None)
     spans = [(text, end - start) for (text, start), (_, end) in itertools.pairwise(stages)]
     return {
+        "suite": suite,
+        "index": index,
         "workload": name,
         "kind": change.kind,
         "verdict": found.verdict,
@@ -109,6 +118,18 @@ def summarize(suite, rows):
     return f"{suite}: {done}: {text}; a median of {rest_s:.0f} s beyond the two compiles"
 
 
+def run_suites(suites, rows, pool, arguments):
+    """Add the rows that these suites lack, and save them as they come."""
+    done = {(row["suite"], int(row["index"])) for row in rows}
+    wanted = ((it, index) for it in suites for index in range(len(SUITES[it]))[: arguments.first])
+    futures = [pool.submit(measure, *key, arguments) for key in wanted if key not in done]
+    for future in as_completed(futures):
+        rows.append(future.result())
+        print(*rows[-1].values(), sep=", ", flush=True)
+        rows.sort(key=lambda row: ([*SUITES].index(row["suite"]), int(row["index"])))
+        write_csv(arguments.out, rows)
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -116,6 +137,8 @@ def main():
     add = parser.add_argument
     add("suites", nargs="*", default=list(SUITES), metavar="SUITE")
     add("--first", type=int, metavar="N", help="run only so many comparisons of each suite")
+    add("--jobs", type=int, default=1, metavar="N", help="how many comparisons to run at once")
+    add("--lock", metavar="FILE", help="the GPU's lock, if other runs share it too")
     add("--out", type=Path, help=f"default: {RESULTS}, or under kernelopt-runs/ if --small")
     add("--budget", type=parse_duration, default="8m", help="for each comparison")
     add("--python", help="an interpreter with torch")
@@ -123,16 +146,17 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - SUITES.keys():
         parser.error(f"{min(unknown)} is not one of {', '.join(SUITES)}")
-    out = arguments.out or (Path("kernelopt-runs/comparison.csv") if arguments.small else RESULTS)
+    default = Path("kernelopt-runs/comparison.csv") if arguments.small else RESULTS
+    out = arguments.out = arguments.out or default
     out.parent.mkdir(parents=True, exist_ok=True)
     rows = [*csv.DictReader(out.read_text().splitlines(keepends=True))] if out.exists() else []
+    with tempfile.NamedTemporaryFile() as lock, ProcessPoolExecutor(arguments.jobs) as pool:
+        arguments.lock = arguments.lock or (lock.name if arguments.jobs > 1 else None)
+        run_suites([it for it in arguments.suites if it != "loaded"], rows, pool, arguments)
+        if "loaded" in arguments.suites:  # last, since its load heeds no lock
+            with other_load(arguments.python):
+                run_suites(["loaded"], rows, pool, arguments)
     for suite in arguments.suites:
-        start = sum(row["suite"] == suite for row in rows)
-        with other_load(arguments.python) if suite == "loaded" else contextlib.nullcontext():
-            for change in SUITES[suite][start : arguments.first]:
-                rows.append({"suite": suite, **measure(suite, change, arguments)})
-                write_csv(out, rows)
-                print(*rows[-1].values(), sep=", ", flush=True)
         if ours := [row for row in rows if row["suite"] == suite]:
             print(summarize(suite, ours), flush=True)
 

@@ -64,8 +64,9 @@ SEEDED = (
     Change("unaligned-matmul", "vit.py", "hidden = 4 * width", "hidden = int(4.001 * width) | 1"),
 )
 THREE_PERCENT = Change("more-work", "stack.py", "33", "34")
-# Another constant makes other kernels, so these are really timed.
-EQUAL_WORK = (
-    Change("none", "stack.py", "1e-5", "2e-5"),
-    Change("none", "stack.py", "1e-5", "2e-5", "build_launch_bound"),
-)
+
+
+def make_equal_work(number):
+    """Change a constant. Each number makes other kernels, which are compiled and tuned anew."""
+    factory = "build_launch_bound" if number % 2 else "build_shallow"
+    return Change("none", "stack.py", "1e-5", f"{101 + number}e-7", factory)

@@ -95,6 +95,7 @@ def _require_same_inputs(old: Side, new: Side) -> None:
 
 def _find_difference(base: Commit, head: Commit) -> tuple[Difference, bool]:
     """Return how the profiles differ, and whether they prove that the GPU's work is the same."""
+    head.workspace.clock.say(f"profiling both sides of {head.request.target.name}")
     old, new = base.profile(), head.profile()
     changes = Changes(Checkout(base.workspace.root), Checkout(head.workspace.root))
     fallback = changes.find_first(head.request.target.path)

@@ -7,9 +7,9 @@ DEPTH = 33
 
 
 class Stack(nn.Module):
-    def __init__(self, width):
+    def __init__(self, width, depth=DEPTH):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(DEPTH))
+        self.layers = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in range(depth))
 
     def forward(self, x):
         for layer in self.layers:
@@ -21,8 +21,12 @@ def build():
     return Stack(2048).bfloat16(), (torch.randn(8192, 2048).bfloat16(),)
 
 
+def build_shallow():
+    return Stack(2048, 4).bfloat16(), (torch.randn(32768, 2048).bfloat16(),)
+
+
 def build_launch_bound():
-    return Stack(256).bfloat16(), (torch.randn(16, 256).bfloat16(),)
+    return Stack(256, 4).bfloat16(), (torch.randn(16, 256).bfloat16(),)
 
 
 def build_small():
