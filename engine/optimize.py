@@ -16,7 +16,7 @@ from kernelopt.engine.backends.inductor.prune import FolderPruner
 from kernelopt.engine.backends.summary import stopped
 from kernelopt.engine.comparison.settings import add_trials
 from kernelopt.engine.comparison.stage import compare_all, conclude
-from kernelopt.engine.core import codec
+from kernelopt.engine.core import codec, gpus
 from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.comparison import BaseComparison
 from kernelopt.engine.core.errors import CouldNotRun
@@ -90,7 +90,9 @@ def _run(
         open_workspace(checkout.root, job.host, clock) as workspace,
         Commands(workspace) as commands,
     ):
-        job = replace(job, targets=commands.expand(job.targets))
+        # Tests that need a GPU skip themselves without one, which is no fault of a pull request.
+        may_idle = bool(job.head_sha) and not gpus.is_expected()
+        job = replace(job, targets=commands.expand(job.targets, may_idle=may_idle))
         comparisons = compare_all(job, workspace, commands, directory)
         if not job.searches:
             return _finish(conclude(job, comparisons, clock), checkout, directory)

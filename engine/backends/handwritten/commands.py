@@ -20,8 +20,8 @@ STOPPING_S = 3.0
 # Inductor brings an assembler of its own, which a hand-written kernel does not get in production.
 AS_IN_EAGER_CODE = {"KERNELOPT_TRITONS_PTXAS": "1"}
 NOTHING_RAN = (
-    "it launches no Triton or Helion kernel that this repository defines, and calls no module or "
-    "compiled function on this machine's GPU, or on its CPU if it has none"
+    "`{}` ran, but it called no module or compiled function on this machine's GPU (or its CPU, if "
+    "it has none), and launched no Triton or Helion kernel that this repository defines"
 )
 
 
@@ -118,22 +118,28 @@ class Commands(contextlib.ExitStack):
         """Return the files that an edit could change."""
         return sorted({call.path for call in self.calls})
 
-    def expand(self, targets: Sequence[Target]) -> tuple[Target, ...]:
-        """Replace each command by what it runs. One that fails stays, to report its failure."""
+    def expand(self, targets: Sequence[Target], *, may_idle: bool = False) -> tuple[Target, ...]:
+        """Replace each command by what it runs. One that fails stays, to report its failure.
+
+        To run no model and no kernel is a failure too. With `may_idle`, such a command is skipped.
+        """
         runnable = [target for target in targets if not target.skip_reason]
         for command in dict.fromkeys(line for target in runnable for line in target.commands):
             self._record(command)
         chosen = {line for t in targets if t.kind != "model" for line in t.commands}
         expanded: dict[str, Target] = {}
         for target in targets:
-            for each in self._expand_command(target, chosen) if target.is_command else (target,):
+            found = (
+                self._expand_command(target, chosen, may_idle) if target.is_command else [target]
+            )
+            for each in found:
                 earlier = expanded.get(each.name, each)
                 commands = tuple(dict.fromkeys((*earlier.commands, *each.commands)))
                 is_kernel = earlier.kind != "model"
                 expanded[each.name] = replace(earlier, commands=commands) if is_kernel else earlier
         return tuple(expanded.values())
 
-    def _expand_command(self, target: Target, chosen: set[str]) -> Iterator[Target]:
+    def _expand_command(self, target: Target, chosen: set[str], may_idle: bool) -> Iterator[Target]:
         [command] = target.commands
         recording = self._recordings.get(command)
         if not isinstance(recording, Recording):
@@ -143,5 +149,8 @@ class Commands(contextlib.ExitStack):
             for call in recording.calls:
                 yield from (make_target(launch, (command,)) for launch in call.launches)
             if not recording.calls and not recording.models:
-                yield replace(target, skip_reason=NOTHING_RAN)
+                reason = NOTHING_RAN.format(command)
+                if not may_idle:
+                    self._recordings[command] = WorkerFailed(Failure("input", reason))
+                yield replace(target, skip_reason=reason) if may_idle else target
         yield from recording.models

@@ -36,6 +36,7 @@ def try_command(
         Commands(workspace, {READS_VARIABLE: reads.name}) as commands,
     ):
         try:
+            found = commands.expand([command_target(command)])
             recording, has_gpu = commands.recording(command), bool(commands.environment.gpu)
         except OutOfTime:
             raise CouldNotRun(f"`{command}` took too long: give a larger --budget") from None
@@ -43,7 +44,7 @@ def try_command(
             raise (BadInput if error.kind == "input" else CouldNotRun)(str(error)) from None
         targets = tuple(
             replace(target, skip_reason=_find_obstacle(target, recording, has_gpu=has_gpu))
-            for target in commands.expand([command_target(command)])
+            for target in found
         )
         read = os.fsdecode(reads.read()).split("\0")
         return Tryout(targets, frozenset(path for path in read if _is_projects(root, path)))

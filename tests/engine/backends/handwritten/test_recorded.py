@@ -209,6 +209,8 @@ def test_what_cannot_be_judged_is_skipped_or_fails_with_the_reason(zoo):
     assert (broken.outcome, broken.exit_code) == ("failed", 2)
     assert "exit status 7\nno data" in broken.reason
     assert report.render_headline(Result((broken,))) == "Could not run 1 command"
+    [idle] = zoo.commands.expand([config.command_target("echo nothing")])
+    assert (zoo.optimize(idle).outcome, zoo.optimize(idle).exit_code) == ("failed", 2)
     loud = zoo.optimize(config.command_target("seq 1000000; exit 1"))
     assert loud.reason.endswith("999999\n1000000") and len(loud.reason) < 2000
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelopt.engine import config, optimize
+from kernelopt.engine import check, config, optimize
 from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.edit_protocol import Record, Rehearse
@@ -18,6 +18,7 @@ from kernelopt.engine.processes.client import Worker, WorkerFailed
 from kernelopt.engine.processes.supervisor import tree
 from kernelopt.engine.processes.workspace import open_workspace
 from kernelopt.engine.store.rundir import RunDirectory
+from tests.support.pretend_machine import make_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("programs")]
 
@@ -103,12 +104,22 @@ def test_a_script_that_compiles_something_else_in_its_next_run_is_refused(comman
     assert raised.value.kind == "input"
 
 
-def test_an_endless_eager_script_is_stopped_and_its_model_is_searched_compiled(commands, worker):
-    recording = commands.recording("python endless.py")
+def test_an_endless_eager_script_is_stopped_and_its_model_is_searched_compiled(
+    commands, worker, tmp_path
+):
+    recording = commands.recording(f"python endless.py {tmp_path / 'started'}")
+    assert time.time() < (tmp_path / "started").stat().st_mtime + 30
     [target] = recording.models
     assert recording.was_stopped and (target.symbol[:3], target.train) == ("Net", True)
     assert "`network.compile()`" in target.compile_hint
     assert "sum" in list_operations(capture(worker, target))
+
+
+def list_sleepers():
+    for process in tree.processes():
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/{process.pid}/cmdline").read_bytes() == b"sleep\x00987\x00":
+                yield process
 
 
 def test_a_command_that_hangs_is_stopped_with_all_that_it_started(commands):
@@ -116,9 +127,21 @@ def test_a_command_that_hangs_is_stopped_with_all_that_it_started(commands):
     commands.recording("true")
     recording = commands.pool.runner.ask(Record(str(PROGRAMS), line, 1.0))
     assert recording.failure.endswith("waiting") and time.monotonic() < started + 60
-    for process in tree.processes():
-        with contextlib.suppress(OSError):
-            assert Path(f"/proc/{process.pid}/cmdline").read_bytes() != b"sleep\x00987\x00"
+    assert not any(list_sleepers())
+
+
+def test_what_a_crashed_command_leaves_running_ends_with_its_worker(commands):
+    with pytest.raises(WorkerFailed, match="exit status -11"):
+        commands.recording("setsid sleep 987 & kill -SEGV $$")
+    commands.stop_workers()
+    assert not any(list_sleepers())
+
+
+def test_a_command_that_runs_no_model_fails_unless_it_may_idle(commands):
+    target = config.command_target("echo done")
+    [skipped] = commands.expand([target], may_idle=True)
+    assert skipped.skip_reason and not commands.all_failed(target)
+    assert commands.expand([target]) == (target,) and commands.all_failed(target)
 
 
 def test_a_failed_command_is_blamed_only_for_the_files_that_it_imported(commands):
@@ -150,6 +173,23 @@ def test_a_patch_launches_in_the_command_itself_and_a_whole_step_is_timed(no_gpu
     assert "accumulate.py" in directory.read_patch()
     # Two calls of two kernels, which take 8 ms each or 4 ms once replaced, and 16 ms besides.
     assert (result.step.baseline_ms, result.step.optimized_ms) == pytest.approx((48, 32), abs=0.1)
+
+
+def test_a_rewrite_is_proven_in_the_command_and_checked_again_later(no_gpu, tmp_path):
+    root, run = tmp_path / "project", tmp_path / "run"
+    root.mkdir()
+    shutil.copy(PROGRAMS / "attend.py", root)
+    shutil.copy(PRETEND_GPU, root)
+    host = Host(str(make_python(tmp_path / "machine")))
+    settings = Settings(1200, library_calls="compete")
+    job = Job(str(root), (config.command_target("python attend.py"),), settings, host)
+    [result] = optimize.run(job, RunDirectory(run), lambda _: None).targets
+    assert result.outcome == "improved", result.reason
+    assert [rewrite.rule for rewrite in result.rewrites] == ["causal-attention"]
+    assert (result.step.baseline_ms, result.step.optimized_ms) == pytest.approx((24, 16), abs=0.1)
+    shutil.copytree(run / "patch", root, dirs_exist_ok=True)
+    [checked] = check.run(root, config.Config(), host, lambda _: None).targets
+    assert checked.status == "current", checked.reason
 
 
 def test_a_command_that_moves_on_from_its_model_is_not_waited_for(no_gpu, tmp_path):
