@@ -44,6 +44,11 @@ class MatchSite(Site[Form]):
         return f"{self.match.rule} at {self.match.sources[0]}"
 
     @property
+    def max_saving_ms(self) -> float:
+        """Overestimate, so that a match is tried even after a rival has saved most of its time."""
+        return 2 * super().max_saving_ms
+
+    @property
     def cache_key(self) -> CacheKey:
         return CacheKey("model", self.match.guard, self.capture.environment.gpu)
 

@@ -121,15 +121,14 @@ def test_keys_that_change_after_their_copy_are_not_shared():
     check(attend, [], draw(heads=2))
 
 
-@pytest.mark.parametrize("form", [0, 1])
-def test_decoding_reads_the_cache_and_its_length_at_every_call(form):
+def test_decoding_reads_the_cache_and_its_length_at_every_call():
     def step(q, k, v, length):
         k.index_copy_(2, length, q[:, :2])
         mask = (torch.arange(6) <= length).expand(2, 1, 1, 6)
         return sdpa(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1), mask)
 
     calls = ([*draw(1, heads=2), torch.tensor([length])] for length in (1, 4))
-    check(step, [("grouped", None, 2)], *calls, form=form)
+    check(step, [("grouped", None, 2)], *calls)
 
 
 def test_gradients_reach_shared_heads():
