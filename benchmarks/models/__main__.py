@@ -2,15 +2,15 @@
 
 python -m benchmarks.models
 
-It goes on where it stopped: a model with a row is left alone, unless that row is a failure.
-With --jobs, models compile side by side and take turns on the GPU.
+It goes on where it stopped: a model with a settled row is left alone, and any other resumes from
+its journal. With --jobs, models compile side by side and take turns on the GPU.
 """
 
+import argparse
 import csv
-import shutil
 import statistics
-import subprocess
 import sys
+import traceback
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
 from pathlib import Path
@@ -19,10 +19,8 @@ from benchmarks.gates.rig import write_csv
 from benchmarks.models import runs
 from kernelopt.engine import optimize
 from kernelopt.engine.core.clock import OutOfTime
-from kernelopt.engine.core.protocol import LoadPatched
 from kernelopt.engine.gates import performance
-from kernelopt.engine.processes.client import Worker, WorkerFailed
-from kernelopt.engine.replacements.manifest import FOLDER
+from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.search.confirm import time_model
 
 RESULTS = Path("benchmarks/results/real-models.csv")
@@ -32,13 +30,8 @@ PEAKS = ("baseline_peak_bytes", "optimized_peak_bytes", "eager_peak_bytes")
 
 def timed_again(job, patch):
     """In a new process, after the verdict. With no patch, the candidate is one more baseline."""
-    with runs.workspace_for(job) as workspace:
-        root, worker = runs.patched_copy(workspace, patch), Worker(workspace, "confirm")
-        try:
-            worker.ask(LoadPatched(str(root), job.targets[0], str(root / FOLDER)))
-            [blocks] = time_model(worker).cases
-        finally:
-            worker.close()
+    with runs.load_patched(job, job.targets[0], patch) as (worker, _):
+        [blocks] = time_model(worker).cases
     return performance.summarize(blocks)
 
 
@@ -51,9 +44,18 @@ def figures(timing, is_improved):
     return {key: f"{x:.5g}" if isinstance(x, float) else x for key, x in found.items()}
 
 
-def measure(name, arguments, *, shares_gpu=False):
-    """Its row, and whether a run beside it may have spoiled that."""
-    job, directory = runs.run_of(name, arguments, shares_gpu=shares_gpu)
+def unsettled(name, arguments):
+    """This file marks a row that a run beside it may have spoiled. Its text is the cause."""
+    return runs.run_of(name, arguments)[1].path.with_suffix(".unsettled")
+
+
+def measure(name, arguments):
+    job, directory = runs.run_of(name, arguments)
+    mark = unsettled(name, arguments)
+    if mark.exists() and mark.read_text() == "memory":  # the journal has refusals for lack of it
+        directory.clear()
+        mark.write_text("cleared")
+    is_resumed = directory.has_searched
     result = optimize.run(job, directory, lambda text: print(f"{name}: {text}", file=sys.stderr))
     [done], environment = result.targets, result.environment
     outcome, detail, timing = done.outcome, done.reason, None
@@ -62,39 +64,36 @@ def measure(name, arguments, *, shares_gpu=False):
             timing = timed_again(job, directory.read_patch() if outcome == "improved" else {})
         except (WorkerFailed, OutOfTime) as error:
             outcome, detail = "failed", f"timing it again: {error}"
-    row = {
+    mark.unlink(missing_ok=True)
+    if arguments.jobs > 1 and ("memory" in done.rules or outcome == "failed" or not done.is_final):
+        mark.write_text("memory" if "memory" in done.rules else "unfinished")
+    return {
         "name": name,
         "library_calls": arguments.library_calls,
         "outcome": outcome,
         **figures(timing, outcome == "improved"),
         "replacements": len(done.replacements),
         "dropped": len(done.dropped),
-        "engine_s": f"{result.engine_s:.1f}",
-        "gpu": environment and environment.gpu,
-        "torch": environment and environment.torch,
-        "commit": arguments.commit or subprocess.getoutput("git rev-parse --short HEAD"),
-        "detail": detail,
+        "engine_s": f"{done.engine_s:.1f}",
+        **runs.describe_setup(environment, arguments),
+        "detail": f"resumed; {detail}" if is_resumed else detail,
     }
-    is_unfinished = outcome == "failed" or not done.is_final
-    return row, is_unfinished or bool(done.rules & {"memory", "noise", "shared"})
 
 
 def measure_all(names, arguments):
-    """A model that others may have starved of memory or time, or disturbed, runs again alone."""
-    alone = names
+    """Yield rows as they come. A model that others may have starved or disturbed goes on alone."""
     if arguments.jobs > 1:
-        alone = []
         with ProcessPoolExecutor(arguments.jobs, get_context("fork")) as pool:
-            started = [pool.submit(measure, name, arguments, shares_gpu=True) for name in names]
+            started = {pool.submit(measure, name, arguments): name for name in names}
             for done in as_completed(started):
-                row, is_spoiled = done.result()
-                if is_spoiled:
-                    shutil.rmtree(runs.run_of(row["name"], arguments)[1].path)
-                    alone.append(row["name"])
+                if error := done.exception():  # the others' rows must not be lost
+                    traceback.print_exception(error)
+                    unsettled(started[done], arguments).write_text("unfinished")
                 else:
-                    yield row
-    for name in alone:
-        yield measure(name, arguments)[0]
+                    yield done.result()
+        names = [name for name in names if unsettled(name, arguments).exists()]
+    for name in names:
+        yield measure(name, argparse.Namespace(**vars(arguments) | {"jobs": 1}))
 
 
 def read(path):
@@ -107,19 +106,20 @@ def read(path):
 def main():
     parser = runs.parser(__doc__, runs.NAMES)
     parser.add_argument("--out", type=Path, help=f"default: {RESULTS}, or in --runs if --small")
-    parser.add_argument("--commit", help="kernelopt's, where git cannot tell")
-    parser.add_argument("--jobs", type=int, default=1, help="models at once")
     arguments = parser.parse_args()
     out = arguments.out or (arguments.runs / "small.csv" if arguments.small else RESULTS)
     table, mode = read(out), arguments.library_calls
-    finished = {key for key, row in table.items() if row["outcome"] != "failed"}
+    settled = {
+        name
+        for (name, each), row in table.items()
+        if each == mode and row["outcome"] != "failed" and not unsettled(name, arguments).exists()
+    }
     order = [(name, each) for each in runs.MODES for name in runs.NAMES]
-    for row in measure_all([n for n in arguments.names if (n, mode) not in finished], arguments):
+    for row in measure_all([name for name in arguments.names if name not in settled], arguments):
         table[row["name"], mode] = row
         write_csv(out, [table[key] for key in order if key in table])
+        print("{name}: {outcome}, {speedup}x ({detail})".format_map(row), flush=True)
     rows = {name: row for (name, each), row in table.items() if each == mode}
-    for name in arguments.names:
-        print("{name}: {outcome}, {speedup}x ({detail})".format_map(rows[name]), flush=True)
     for kind, names in (("language models", runs.LANGUAGE), ("models", runs.NAMES)):
         if speedups := [float(rows[name]["speedup"]) for name in names if name in rows]:
             mean, median = statistics.geometric_mean(speedups), statistics.median(speedups)

@@ -18,12 +18,6 @@ from pathlib import Path
 import kernelopt
 from benchmarks.gates.rig import write_csv
 from benchmarks.models import runs
-from kernelopt.engine.backends.inductor import patch
-from kernelopt.engine.backends.inductor.backend import InductorBackend
-from kernelopt.engine.backends.inductor.prune import FolderPruner
-from kernelopt.engine.search.scheduler import Scheduler
-from kernelopt.engine.store.checkout import Checkout
-from kernelopt.engine.store.journal import Journal
 
 # Inductor's options. Neither of the last two changes a precision, or the random numbers.
 CORRECT_BUILDS = {
@@ -48,19 +42,6 @@ def train(job, workspace, root, steps, options):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def untimed_patch(job, workspace, directory):
-    """A run without a GPU makes no patch, so its winners are written out here."""
-    [target] = job.targets
-    journal, checkout = Journal(directory.journal), Checkout(runs.ROOT)
-    pruner = FolderPruner(job, checkout, journal)
-    backend = InductorBackend(workspace, job.settings, journal, target, checkout, pruner)
-    with backend.workers:
-        sites = backend.capture()
-        scheduler = Scheduler(sites, backend.proposers, backend.evaluator, backend.coverage)
-        winners = scheduler.run(workspace.clock.left_s)
-    return patch.build(checkout, target, sites[0].capture, winners)
-
-
 def distance(one, other):
     return math.dist(one, other) / math.sqrt(len(one))
 
@@ -68,13 +49,13 @@ def distance(one, other):
 def compare(name, arguments):
     """Whether there were replacements, and they ran."""
     job, directory = runs.run_of(name, arguments)
+    changes = directory.read_patch() if directory.finished else {}
+    if not changes and arguments.small:
+        changes = runs.untimed_patch(job, directory)
+    if not changes:
+        print(f"{name}: {directory.path} has no patch; run python -m benchmarks.models first")
+        return False
     with runs.workspace_for(job) as workspace:
-        changes = directory.read_patch() if (directory.path / "result.json").exists() else {}
-        if not changes and arguments.small:
-            changes = untimed_patch(job, workspace, directory)
-        if not changes:
-            print(f"{name}: {directory.path} has no patch; run python -m benchmarks.models first")
-            return False
         builds = {build: (runs.ROOT, options) for build, options in CORRECT_BUILDS.items()}
         builds["patched"] = runs.patched_copy(workspace, changes), {}
         with ThreadPoolExecutor() as pool:  # nothing is timed

@@ -1,14 +1,23 @@
-"""What the two commands share: the workloads as targets, and each one's run directory."""
+"""What the commands share: the workloads as targets, and each one's run directory."""
 
 import argparse
 import contextlib
+import subprocess
 from pathlib import Path
 
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.backends.inductor.backend import InductorBackend
+from kernelopt.engine.backends.inductor.prune import FolderPruner
 from kernelopt.engine.config import parse_duration
 from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.protocol import LoadPatched
 from kernelopt.engine.core.types import Host, Job, Settings, Target
+from kernelopt.engine.model_pipeline import ModelPipeline
+from kernelopt.engine.processes.client import Worker
 from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.replacements.manifest import FOLDER
 from kernelopt.engine.store.checkout import Checkout
+from kernelopt.engine.store.journal import Journal
 from kernelopt.engine.store.rundir import RunDirectory
 
 ROOT, FILE = Path(__file__).resolve().parent, "workloads.py"
@@ -27,10 +36,11 @@ CUDA_GRAPHS = (
     *("llama_decode_1", "llama_decode_32", "minilm"),
     *("efficientnet", "vit_train", "resnet26_train"),
 )
+DYNAMIC = ("llama_prefill_lengths", "llama_prefill_outside")  # for lengths.py alone
 MODES = ("compete", "keep")
 
 
-def parser(description, names):
+def parser(description, names=()):
     def known(name):
         if name not in names:
             raise argparse.ArgumentTypeError(f"{name} is not one of {', '.join(names)}")
@@ -39,7 +49,8 @@ def parser(description, names):
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("names", nargs="*", type=known, default=names, metavar="NAME")
+    if names:
+        parser.add_argument("names", nargs="*", type=known, default=names, metavar="NAME")
     parser.add_argument(
         "--runs", type=Path, default=Path("kernelopt-runs/models"), help="run directories"
     )
@@ -47,23 +58,40 @@ def parser(description, names):
     parser.add_argument("--library-calls", choices=MODES, default=MODES[0])
     parser.add_argument("--python", help="an interpreter with torch and the models' libraries")
     parser.add_argument("--small", action="store_true", help="sizes that run without a GPU")
+    parser.add_argument("--commit", help="kernelopt's, where git cannot tell")
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="above 1, all that use --runs take turns on the GPU"
+    )
     return parser
 
 
-def run_of(name, arguments, *, shares_gpu=False):
-    """The job, and the directory that it runs into."""
+def describe_setup(environment, arguments):
+    return {
+        "gpu": environment and environment.gpu,
+        "torch": environment and environment.torch,
+        "commit": arguments.commit or subprocess.getoutput("git rev-parse --short HEAD"),
+    }
+
+
+def target_of(name, arguments):
     factory = f"{name}_small" if arguments.small else name
-    target = Target(
+    options = {"mode": "reduce-overhead"} if name in CUDA_GRAPHS else {}
+    return Target(
         f"{FILE}:{factory}",
         FILE,
         factory=factory,
         train=name in TRAINING,
-        compile={"mode": "reduce-overhead"} if name in CUDA_GRAPHS else {},
+        compile={"dynamic": True} if name in DYNAMIC else options,
         autocast="bfloat16" if name in AUTOCAST else None,
     )
-    directory = RunDirectory(arguments.runs.resolve() / f"{factory}-{arguments.library_calls}")
+
+
+def run_of(name, arguments):
+    """The job, and the directory that it runs into."""
+    target, mode = target_of(name, arguments), arguments.library_calls
+    directory = RunDirectory(arguments.runs.resolve() / f"{target.factory}-{mode}")
     directory.path.mkdir(parents=True, exist_ok=True)
-    lock = str(directory.path.with_name("gpu.lock")) if shares_gpu else None
+    lock = str(directory.path.with_name("gpu.lock")) if arguments.jobs > 1 else None
     host = Host(arguments.python, memory=str(directory.path / "memory"), gpu_lock=lock)
     settings = Settings(arguments.budget, library_calls=arguments.library_calls)
     return Job(str(ROOT), (target,), settings, host), directory
@@ -75,5 +103,30 @@ def workspace_for(job):
         yield workspace
 
 
-def patched_copy(workspace, patch):
-    return Checkout(ROOT).patched(patch).lay_out(workspace.staged, [FILE])
+def patched_copy(workspace, changes):
+    return Checkout(ROOT).patched(changes).lay_out(workspace.staged, [FILE])
+
+
+@contextlib.contextmanager
+def load_patched(job, target, changes):
+    """Yield a new process that has compiled the target both ways, and what the patch launched."""
+    with workspace_for(job) as workspace:
+        root = patched_copy(workspace, changes)
+        request = LoadPatched(str(root), target, str(root / FOLDER), adds_rewrites=True)
+        with contextlib.closing(Worker(workspace, "confirm")) as worker:
+            yield worker, worker.ask(request)
+
+
+def untimed_patch(job, directory):
+    """A run without a GPU makes no patch, so what passes gates 1 to 3 is written out here."""
+    [target] = job.targets
+    journal, checkout = Journal(directory.journal), Checkout(ROOT)
+    pruner = FolderPruner(job, checkout, journal)
+    with workspace_for(job) as workspace:
+        backend = InductorBackend(workspace, job.settings, journal, target, checkout, pruner)
+        pipeline = ModelPipeline(backend)
+        pipeline.run()
+    rewritten = backend.checkout
+    return rewritten.patched(
+        patch.build(rewritten, target, backend.profile(), pipeline.passed)
+    ).patch

@@ -86,6 +86,20 @@ def llama_prefill(small=False):
     return model, {"input_ids": _tokens(small, 4, 2048, 128256), **PREFILL}
 
 
+def _prefilling(small, lengths):
+    model, inputs = llama_prefill(small)
+    batch, vocabulary = len(inputs["input_ids"]), model.config.vocab_size
+    return model, [inputs | {"input_ids": torch.randint(vocabulary, (batch, n))} for n in lengths]
+
+
+def llama_prefill_lengths(small=False):
+    return _prefilling(small, (12, 20, 24) if small else (512, 1024, 2048))
+
+
+def llama_prefill_outside(small=False):
+    return _prefilling(small, (7, 29) if small else (201, 2200))
+
+
 def llama_padded(small=False):
     model = _decoder("LlamaForCausalLM", small, (4, *LLAMA_8B))
     return model, {**_padded(_tokens(small, 4, 2048, 128256)), **PREFILL}
