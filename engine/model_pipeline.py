@@ -27,7 +27,6 @@ from kernelopt.engine.pipeline import Optimized, Pipeline
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.replacements.manifest import RewriteEntry
 from kernelopt.engine.report.summary import pluralize
-from kernelopt.engine.search import budget
 
 MEMO = f"rewrites under gates {GATES_VERSION}"
 MIN_ADDED_SPEEDUP = 1.005  # of the kernels, over the rewrites alone
@@ -39,6 +38,7 @@ class Rewritten:
 
     result: TargetResult
     entries: tuple[RewriteEntry, ...]  # that passed every gate that could run
+    confirm_s: float = 0.0
 
 
 class ModelPipeline(Pipeline[RegionSite, Candidate]):
@@ -87,7 +87,9 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
             )
             self._rewritten = self._rewrite(graph, was_unconfirmed)
             if self._rewritten.entries:
-                model.build_on(graph.add_entries(self._rewritten.entries))
+                model.build_on(
+                    graph.add_entries(self._rewritten.entries), self._rewritten.confirm_s
+                )
         return super()._run(was_unconfirmed)
 
     def _choose_matches(self, capture: Capture) -> Sequence[Match]:
@@ -108,9 +110,9 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
         if saved := journal.recall(name, key, Rewritten):
             return saved
         pipeline = Pipeline(graph)
-        with self._clock.limit(budget.REWRITES_SHARE * self._clock.left_s):
-            result = pipeline.run(was_unconfirmed=was_unconfirmed).result
-        rewritten = Rewritten(result, tuple(map(graph.make_entry, pipeline.passed)))
+        result = pipeline.run(was_unconfirmed=was_unconfirmed).result
+        entries = tuple(map(graph.make_entry, pipeline.passed))
+        rewritten = Rewritten(result, entries, pipeline.confirm_s)
         if result.is_final:
             journal.note(name, key, rewritten)
         return rewritten

@@ -42,6 +42,7 @@ class Pipeline(Generic[S, C]):
         self._checkout, self._clock = backend.checkout, backend.workspace.clock
         self._agents = AgentStage(backend.settings, backend.journal, backend.target.name)
         self.passed: Sequence[Winner[S, C]] = ()  # the winners that no gate stopped
+        self.confirm_s = 0.0  # how long their gates took
 
     def run(self, *, was_unconfirmed: bool = False) -> Optimized:
         """Return the target's result, whatever stops its work.
@@ -135,6 +136,8 @@ class Pipeline(Generic[S, C]):
             confirmed = confirm_and_bisect(winners, validator, self._is_worthwhile, self._clock)
         finally:
             context.pool.confirmer.close()  # other winners need a fresh one
+            context.pool.spare.close()
+        self.confirm_s = confirmed.took_s
         has_passed = not confirmed.confirmation.stopped_at
         if has_passed and (names := backend.list_for_rehearsal(confirmed.winners)):
             confirmed = rehearse(context, backend.baseline, confirmed, names)

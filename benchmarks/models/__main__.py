@@ -65,8 +65,9 @@ def measure(name, arguments):
         except (WorkerFailed, OutOfTime) as error:
             outcome, detail = "failed", f"timing it again: {error}"
     mark.unlink(missing_ok=True)
-    if arguments.jobs > 1 and ("memory" in done.rules or outcome == "failed" or not done.is_final):
-        mark.write_text("memory" if "memory" in done.rules else "unfinished")
+    lacked_memory = "memory" in done.rules | {each.verdict.rule for each in done.dropped}
+    if arguments.jobs > 1 and (lacked_memory or outcome == "failed" or not done.is_final):
+        mark.write_text("memory" if lacked_memory else "unfinished")
     return {
         "name": name,
         "library_calls": arguments.library_calls,

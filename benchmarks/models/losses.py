@@ -33,6 +33,7 @@ def train(job, workspace, root, steps, options):
     arguments += [target.autocast] if target.autocast else []
     paths = [Path(kernelopt.__file__).parents[1], os.environ.get("PYTHONPATH")]
     environment = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
+    environment |= {"GPU_LOCK": job.host.gpu_lock} if job.host.gpu_lock else {}
     done = subprocess.run(
         [job.host.python or sys.executable, script, *arguments],
         env=os.environ | workspace.worker_env | environment,

@@ -131,6 +131,7 @@ class CaseEvidence:
     no_float64: str | None = None  # why there is no R, so that only equality will do
     # With random draws, R is the baseline, and B is that plus the eager model's rounding error.
     against_baseline: bool = False
+    is_saturated: bool = False  # fused attention, on scores so far apart that most rows are one-hot
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,7 @@ class Blocks:
     baseline: tuple[float, ...]
     second_baseline: tuple[float, ...]
     candidate: tuple[float, ...]
-    roofline_ms: float = 0.0  # the time to move the bytes that the candidate needs
+    roofline_ms: float = 0.0  # the time to move the bytes that the candidate may need
     host_share: float = 0.0  # how much of a call the host spends queueing it, at most over the arms
     # Only where the arms differ in host code: pairs of calls, without the host's share.
     gpu_baseline: tuple[float, ...] = ()

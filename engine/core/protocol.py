@@ -13,8 +13,10 @@ VERSION = 1
 
 # With a shared GPU, a worker sends these lines during a request. An empty line grants the lock.
 ACQUIRE_GPU_LOCK = b'{"gpu": "wanted"}\n'
+ACQUIRE_GPU_TURN = b'{"gpu": "a turn wanted"}\n'
 ACQUIRE_SHARED_GPU_LOCK = b'{"gpu": "a share wanted"}\n'
 RELEASE_GPU_LOCK = b'{"gpu": "left"}\n'
+GPU_LOCK_LINES = (ACQUIRE_GPU_LOCK, ACQUIRE_GPU_TURN, ACQUIRE_SHARED_GPU_LOCK, RELEASE_GPU_LOCK)
 
 # Under `--verbose`, this names the file to which a worker appends `LOGGER MESSAGE` lines.
 DEBUG_LOG_VARIABLE = "KERNELOPT_DEBUG_LOG"
@@ -59,6 +61,7 @@ class CaptureModel(Request[Capture]):
     target: Target
     rewrites: tuple[dict[str, Any], ...] = ()  # to apply first, as a folder's runtime reads them
     is_brief: bool = False  # without the eager and busy times, which only a report shows
+    measures_matches: bool = True  # or else they are only listed, and cannot be tried
 
 
 @dataclass(frozen=True)
@@ -216,7 +219,7 @@ class ExamineModel(Request[Examination]):
 class TimeModel(Request[Timings]):
     seed: int
     times_only: bool = False  # with none of the other evidence that gate 4 and the report need
-    attempt: int = 0
+    attempt: int | None = None  # given if a timing on a busy GPU would be asked for again
 
 
 @dataclass(frozen=True)

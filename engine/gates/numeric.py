@@ -77,15 +77,19 @@ def _check_case(case: CaseEvidence, rounds_once: bool, is_model: bool) -> None:
             bound = _rms_bound(each, each.errors, floor)
             if rounds_once and each.dtype in ("float16", "bfloat16"):
                 bound = min(bound, _rounded_once_bound(each.errors, case.slack))
-            errors = _allow_for_kinks(each, each.errors) if is_model else each.errors
+            errors = each.errors
+            if is_model:  # where rounding flips a ReLU, each arm's gradient jumps elsewhere
+                errors = _judge_by_largest(each, errors, tolerances.ELEMENT_FACTOR)
+            elif case.is_saturated:  # a row's error is one rounding, and may be small by luck
+                errors = _judge_by_largest(each, errors, tolerances.RMS_FACTOR)
             _check_errors(where, errors, floor, bound, case)
 
 
-def _allow_for_kinks(each: Comparison, errors: Errors) -> Errors:
-    """Widen the element bound. Where rounding flips a ReLU, each arm's gradient jumps elsewhere."""
+def _judge_by_largest(each: Comparison, errors: Errors, factor: float) -> Errors:
+    """Widen a gradient's element bound to a multiple of the baseline's largest error anywhere."""
     if each.largest_errors:
         baseline, candidate = each.largest_errors
-        if candidate <= (bound := tolerances.ELEMENT_FACTOR * baseline):
+        if candidate <= (bound := factor * baseline):
             return replace(errors, worst_bound=max(errors.worst_bound, bound))
     return errors
 

@@ -288,14 +288,11 @@ class Worker:
 
     def _serve_lock(self, received: bytearray) -> None:
         """Act on the lines about the GPU lock that come before a reply, and drop them."""
-        acquires = (protocol.ACQUIRE_GPU_LOCK, protocol.ACQUIRE_SHARED_GPU_LOCK)
-        while self._lock and received.startswith((*acquires, protocol.RELEASE_GPU_LOCK)):
-            if received.startswith(acquires):
-                self._lock.acquire(shared=received.startswith(protocol.ACQUIRE_SHARED_GPU_LOCK))
+        while self._lock and received.startswith(protocol.GPU_LOCK_LINES):
+            line = bytes(received[: received.index(b"\n") + 1])
+            del received[: len(line)]
+            if self._lock.serve(line):
                 self._sockets[2].sendall(b"\n")
-            else:
-                self._lock.release()
-            del received[: received.index(b"\n") + 1]
 
     def _decode(self, request: Request[Reply], reply: bytearray) -> Reply:
         try:

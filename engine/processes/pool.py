@@ -35,6 +35,11 @@ class WorkerPool:
             for member in (self.confirmer, self.spare, self.sanitizer):
                 member.start()
 
+    def start_compiler(self) -> None:
+        """Start it early only where that saves a GPU's time or uses a spare core."""
+        if gpu_devices() or len(os.sched_getaffinity(0)) > BUSY_CORES:
+            self.compiler.start()
+
     def compile(
         self,
         jobs: Sequence[KernelJob],
@@ -67,11 +72,10 @@ def open_pool(workspace: Workspace, env: dict[str, str] | None = None) -> Iterat
         # The runner ends first, since another worker may be waiting for its GPU lock.
         for member in (spare, confirmer, sanitizer, compiler, runner):
             stack.callback(member.close)
+        pool = WorkerPool(runner, compiler, confirmer, sanitizer, spare)
         runner.start()
-        # Many runs compile nothing, so an early start must save a GPU's time or use a spare core.
-        if gpu_devices() or len(os.sched_getaffinity(0)) > BUSY_CORES:
-            compiler.start()
-        yield WorkerPool(runner, compiler, confirmer, sanitizer, spare)
+        pool.start_compiler()
+        yield pool
 
 
 def target_capability(environment: Environment) -> int:

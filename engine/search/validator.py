@@ -26,6 +26,7 @@ class Confirmed:
     checkout: Checkout
     dropped: tuple[Rejection, ...] = ()  # by bisection, on the way to this set
     step: StepTiming | None = None  # of the command that runs the model, if one does
+    took_s: float = 0.0  # this confirmation alone
 
 
 class Validator:
@@ -40,9 +41,10 @@ class Validator:
             self._worker.close()
         self._is_used, self._is_loaded = True, False
         staged = self._stage(winners)
-        found = confirm(staged, self._context.settings, self._context.clock)
+        clock, started_s = self._context.clock, self._context.clock.elapsed_s
+        found = confirm(staged, self._context.settings, clock)
         self._is_loaded = found.model.rule not in ("error", "crash", "timeout", "memory")
-        return Confirmed(winners, found, staged.checkout)
+        return Confirmed(winners, found, staged.checkout, took_s=clock.elapsed_s - started_s)
 
     def probe_correctness(self, winners: Winners) -> Verdict:
         self._context.clock.say(f"trying {len(winners)} of the winners, to find the one that fails")

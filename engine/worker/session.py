@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from kernelopt.engine.core.edit_protocol import Rehearse
 from kernelopt.engine.core.measurements import Blocks, Capture, CaseEvidence, Examination, Timings
 from kernelopt.engine.core.protocol import LoadedReference
 from kernelopt.engine.core.types import Target
+from kernelopt.engine.gates.performance import MAX_BUSY_SHARE, PROBES_S
 from kernelopt.engine.worker import compat, errors
 from kernelopt.engine.worker.comparison.session import SideSession
 from kernelopt.engine.worker.graph.kernels import launch_bare
@@ -62,8 +62,8 @@ class Session:
         match request:
             case protocol.Describe():
                 return device.environment()
-            case protocol.CaptureModel(root, target, rewrites, is_brief):
-                return self._capture(Path(root), target, rewrites, is_brief)
+            case protocol.CaptureModel():
+                return self._capture(request)
             case protocol.ScreenMatch(match, form):
                 return self._matches.screen(match, form)
             case protocol.ExamineMatch(match, form, seed):
@@ -112,13 +112,12 @@ class Session:
                 return footprint.measure(paths)
         return (self._side if isinstance(request, SIDE_REQUESTS) else self._kernels).handle(request)
 
-    def _capture(
-        self, root: Path, target: Target, rewrites: Sequence[dict[str, Any]], is_brief: bool
-    ) -> Capture:
+    def _capture(self, request: protocol.CaptureModel) -> Capture:
+        target, rewrites = request.target, request.rewrites
         os.environ["KERNELOPT_DISABLE"] = "1"  # errors must not compound over pull requests
         taps, graph_tap = Taps(), GraphTap(rewrites)
         try:
-            loaded = workload.load(root, target)
+            loaded = workload.load(Path(request.root), target)
         except errors.TooLarge as error:
             return Capture(device.environment(), "", target.path, too_large=str(error))
         # Rewritten graphs are not the command's. The capture before this one was proven.
@@ -126,10 +125,12 @@ class Session:
             self._captured = CapturedModel(loaded, taps, self._folder)
         capture = self._captured.capture()
         if device.has_gpu():
-            capture = capture if is_brief else costs.add_capture_costs(loaded, capture)
+            capture = capture if request.is_brief else costs.add_capture_costs(loaded, capture)
             capture = costs.add_arithmetic_rate(loaded, capture)
         self._matches = ModelMatches(loaded, graph_tap)
-        return capture if capture.too_large else replace(capture, matches=self._matches.describe())
+        if capture.too_large:
+            return capture
+        return replace(capture, matches=self._matches.describe(request.measures_matches))
 
     def _run_on_zeros(self, request: protocol.SanitizePlan) -> None:
         buffers = [
@@ -167,16 +168,18 @@ class Session:
             evidence += examine.examine(pair, draw.WHOLE_MODEL, seed, label)
         return evidence
 
-    def _time_model(self, seed: int, attempt: int = 0, *, times_only: bool) -> Timings:
+    def _time_model(self, seed: int, attempt: int | None = None, *, times_only: bool) -> Timings:
         pair = self._model
         self._add_baseline("baseline")
         self._add_baseline("second baseline")
-        busy, blocks = [timing.busy_share(attempt)], []
+        busy, blocks = [timing.busy_share(attempt or 0)], []
+        if attempt in range(len(PROBES_S) - 1) and busy[0] > MAX_BUSY_SHARE:
+            return Timings((), busy[0])  # the engine would drop the timing, and ask again
         for case in pair.workload.cases:
             pair.case = case
             timed = timing.time_arms(pair, seed)
             blocks.append(timed if times_only else _add_evidence(pair, timed, seed))
-            busy.append(timing.busy_share(attempt))
+            busy.append(timing.busy_share(attempt or 0))
         violation = pair.find_tampering() if isinstance(pair, SubmissionPair) else None
         return Timings(tuple(blocks), max(busy), violation=violation)
 

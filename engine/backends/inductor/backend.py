@@ -20,6 +20,7 @@ from kernelopt.engine.backends.inductor.site import (
     worth_tuning,
 )
 from kernelopt.engine.core import library_calls
+from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, count_scratch_bytes
@@ -51,6 +52,7 @@ class InductorBackend(Backend[RegionSite, Candidate]):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._profiled: Capture | None = None
+        self._min_confirm_s = 0.0
 
     def profile(self) -> Capture:
         """Compile and profile the model, the first time that this is called."""
@@ -68,9 +70,13 @@ class InductorBackend(Backend[RegionSite, Candidate]):
                 self.workspace.clock.say(warning)
         return self._profiled
 
-    def build_on(self, rewritten: Checkout) -> None:
-        """Search the kernels that are left under new graph rewrites. The baseline stays."""
-        self.checkout = rewritten
+    def build_on(self, rewritten: Checkout, confirm_s: float) -> None:
+        """Search the kernels that are left under rewrites, whose gates took `confirm_s`."""
+        self.checkout = rewritten  # the baseline stays
+        if self.workspace.clock.left_s < budget.MIN_KERNEL_STAGE * confirm_s:
+            raise OutOfTime("the rewrites left too little time to search and confirm kernels")
+        self._min_confirm_s = budget.KERNELS_CONFIRM * confirm_s
+        self.pool.start_compiler()
         self.wanted_speedup = min(self.wanted_speedup, SPEEDUP_OVER_REWRITES)
         self.workspace.clock.say(f"compiling and profiling {self.target.name}, rewritten")
         self._profiled = capture_rewritten(self.pool.runner, rewritten, self.target, self.profile())
@@ -140,6 +146,7 @@ class InductorBackend(Backend[RegionSite, Candidate]):
             needed_s += SECOND_PROCESS_SHARE * needed_s
         if self.is_rehearsed and capture.environment.gpu:
             needed_s += 2 * self._capture_s
+        needed_s = max(needed_s, self._min_confirm_s)
         if sum(len(region.kernels) == 1 for region in capture.regions) >= MANY_KERNELS:
             needed_s += budget.BISECTION_SHARE * self.workspace.clock.left_s
         return needed_s

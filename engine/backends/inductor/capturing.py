@@ -1,5 +1,7 @@
 """Captures a model as its checkout runs it: with the graph rewrites that its folder holds."""
 
+from dataclasses import replace
+
 from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.measurements import Capture
@@ -15,11 +17,16 @@ def capture_model(
 ) -> Capture:
     """Return the capture. Only the first one shows which folder is the model's."""
     capture = runner.set_up(CaptureModel(str(checkout.root), target, is_brief=is_brief))
-    return capture_rewritten(runner, checkout, target, capture)
+    return capture_rewritten(runner, checkout, target, capture, measures_matches=True)
 
 
 def capture_rewritten(
-    runner: Worker, checkout: Checkout, target: Target, earlier: Capture
+    runner: Worker,
+    checkout: Checkout,
+    target: Target,
+    earlier: Capture,
+    *,
+    measures_matches: bool = False,
 ) -> Capture:
     """Capture again, in a new process, if the folder has rewrites for the model's matches."""
     here, guards = earlier.environment, {match.guard for match in earlier.matches}
@@ -28,4 +35,5 @@ def capture_rewritten(
     if not usable:
         return earlier
     runner.reset()
-    return runner.set_up(CaptureModel(str(checkout.root), target, (*codec.encode(usable),)))
+    request = CaptureModel(str(checkout.root), target, (*codec.encode(usable),))
+    return runner.set_up(replace(request, measures_matches=measures_matches))

@@ -34,12 +34,32 @@ class StagedModel(Staged):
         super().__init__(evaluator, [*files.values()], checkout)
         self.files, self.request = files, request
 
+    @property
+    def _capture(self) -> Capture:
+        capture: Capture = next(site.capture for site, _ in self.files.values())
+        return capture
+
     def load_ahead(self) -> None:
         """Compile the model for gates 3 and 4 now, twice if gate 4 may want a second process."""
-        self.request, pool = replace(self.request, with_second_baseline=True), self._context.pool
+        self.request = replace(self.request, with_second_baseline=True)
         self._worker.ask_ahead(self.request)
-        if any(performance.may_be_launch_bound(site.capture) for site, _ in self.files.values()):
-            pool.spare.ask_ahead(self.request)
+        if performance.may_be_launch_bound(self._capture):
+            self._context.pool.spare.ask_ahead(self.request)
+
+    def check_model(self) -> Verdict:
+        """Run gate 3, while the second process that gate 4 may want compiles beside this one."""
+        context, capture = self._context, self._capture
+        if context.has_gpu and not self.request.with_second_baseline:  # or it was loaded ahead
+            self.request = replace(self.request, with_second_baseline=True)
+            may_overlap = capture.may_share_gpu or context.workspace.host.gpu_lock
+            if (
+                may_overlap
+                and performance.may_be_launch_bound(capture)
+                and not context.target.commands
+            ):
+                context.pool.end_search()
+                context.pool.spare.ask_ahead(self.request)
+        return super().check_model()
 
     def restart(self) -> None:
         if self._context.pool.spare.wait_until_idle():

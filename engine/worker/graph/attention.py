@@ -16,6 +16,7 @@ from kernelopt.runtime.graph.masks import ABSORBING
 
 DROPOUT_POSITION = 4
 LEFT_PADDED = replace(draw.SIGNED, name="left-padded")
+SATURATING = ("large", "far-negative", "large-mean", "row-offset")  # of gate 2's input sets
 
 
 def pad_left(attention: Attention, values: Mapping[fx.Node, Tensor]) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from kernelopt.engine.core.matches import Form, Match
 from kernelopt.engine.core.measurements import Examination, Screening
 from kernelopt.engine.worker import compat
-from kernelopt.engine.worker.graph.attention import LEFT_PADDED
+from kernelopt.engine.worker.graph.attention import LEFT_PADDED, SATURATING
 from kernelopt.engine.worker.graph.kernels import has_operators
 from kernelopt.engine.worker.graph.replay import Function, MatchReplay
 from kernelopt.engine.worker.graph.tap import GraphTap, Key, Recorded
@@ -35,7 +35,7 @@ class ModelMatches:
         self._recorded: dict[str, Recorded] = {}
         self._get_replay = functools.lru_cache(maxsize=2)(self._make_replay)
 
-    def describe(self) -> tuple[Match, ...]:
+    def describe(self, measures: bool = True) -> tuple[Match, ...]:
         """Return the matches that the cases reach. Each stands for smaller ones at its places."""
         found: dict[Key, Recorded] = {}
         if (compiled := self._workload.compiled) is not None:
@@ -45,7 +45,8 @@ class ModelMatches:
         for key, recorded in found.items():
             with device.tolerate(f"a match of {recorded.match.rule}", Exception):
                 match = self._describe(key, recorded)
-                self._recorded[match.id] = recorded
+                if measures:
+                    match, self._recorded[match.id] = self._measure(match, recorded), recorded
                 groups.setdefault((match.guard, match.places), []).append(match)
         ranked = (sorted(it, key=lambda match: -math.prod(match.sizes)) for it in groups.values())
         return tuple(replace(top, smaller=tuple(rest)) for top, *rest in ranked)
@@ -61,6 +62,8 @@ class ModelMatches:
         hard: Sequence[draw.Distribution] = draw.HARD
         if attention and not attention.pattern:
             hard = (*hard, LEFT_PADDED)
+        if attention and not attention.is_manual:
+            hard = [replace(it, saturates=True) if it.name in SATURATING else it for it in hard]
         rounds = [(True, hard, "")]
         if attention and attention.dropout:
             rounds = [(False, hard, ""), (True, draw.ORDINARY, " with dropout")]
@@ -87,9 +90,7 @@ class ModelMatches:
     def _describe(self, key: Key, recorded: Recorded) -> Match:
         found = recorded.match
         sources = (_locate(self._workload.root, stack) for stack in recorded.places.values())
-        replay, times = MatchReplay(recorded, self._compile), []
-        with_kernels = (form.name for form in found.forms if has_operators(found.trace(form)))
-        match = Match(
+        return Match(
             found.rule,
             *key,
             forms=tuple(_describe_forms(recorded)),
@@ -97,9 +98,13 @@ class ModelMatches:
             places=tuple(recorded.places),
             count=recorded.count,
             applied=recorded.applied,
-            launches={name: replay.list_launches(name) for name in with_kernels},
             float_types=tuple(sorted(map(dtype_name, _find_float_types(recorded)))),
         )
+
+    def _measure(self, match: Match, recorded: Recorded) -> Match:
+        found, replay, times = recorded.match, MatchReplay(recorded, self._compile), []
+        with_kernels = (form.name for form in found.forms if has_operators(found.trace(form)))
+        match = replace(match, launches={name: replay.list_launches(name) for name in with_kernels})
         if not device.has_gpu():
             return match
         time_ms = replay.time(replay.build_graph(None))

@@ -1,6 +1,7 @@
 """Finds the line of the user's code that a launch comes from, through Inductor's line map."""
 
 import bisect
+import functools
 import inspect
 import linecache
 import re
@@ -29,8 +30,13 @@ def get_stack_trace() -> str:
 
 def find_sources(root: Path, traces: Iterable[str]) -> tuple[str, ...]:
     """Return each stack's innermost line in the checkout, as FILE:LINE."""
-    found = (next(find_stack(root, trace), None) for trace in dict.fromkeys(traces))
+    found = (_find_innermost(root, trace) for trace in traces)
     return tuple(dict.fromkeys(filter(None, found)))[:MAX_SOURCES]
+
+
+@functools.cache  # regions overlap, and each look reads the disk
+def _find_innermost(root: Path, trace: str) -> str | None:
+    return next(find_stack(root, trace), None)
 
 
 def find_stack(root: Path, trace: str) -> Iterator[str]:

@@ -55,6 +55,13 @@ class SharesRandomNumbers(Protocol):
         """Return how far a correct run is from float64, on these inputs with other randomness."""
 
 
+@runtime_checkable
+class SkipsBackward(Protocol):
+    """This is a subject whose reference is much cheaper without its gradients."""
+
+    def forward_reference(self, mutated: Sequence[Input]) -> Outputs: ...
+
+
 @dataclass(frozen=True)
 class _Run:
     outputs: Outputs
@@ -71,6 +78,7 @@ def examine(
     for index, distribution in enumerate(distributions):
         slack = distribution.slack * tolerances.summation_slack(subject.reduction_length)
         evidence = CaseEvidence(f"{distribution.name} inputs{label}", slack)
+        evidence = replace(evidence, is_saturated=distribution.saturates)
         try:
             yield examiner.check(evidence, distribution, seed + index * MAX_POOLED_SEEDS)
             first_accepted = first_accepted or (evidence, distribution)
@@ -111,8 +119,9 @@ class _Examiner:
                 if not same and self._is_random:
                     reference, baseline = baseline, self._add_rounding_errors(baseline)
                     evidence = replace(evidence, against_baseline=True)
-                elif not same:
-                    reference = self._reference()
+                elif not same:  # later seeds only add to the pools, which may be just a loss
+                    with_gradients = not repeat or any(name.startswith(GRADIENTS) for name in pools)
+                    reference = self._reference(with_gradients=with_gradients)
             except NoFloat64Form as cause:
                 if self._is_random:
                     return replace(evidence, unjudged=f"the model draws random numbers ({cause})")
@@ -250,9 +259,12 @@ class _Examiner:
         outputs = {name: _as_real(tensor) for name, tensor in outputs.items()}
         return _Run(outputs, layouts, mutated, has_drawn)
 
-    def _reference(self) -> Outputs:
+    def _reference(self, *, with_gradients: bool) -> Outputs:
         self._draw()
-        return {name: _as_real(t) for name, t in self._subject.reference(self._mutated).items()}
+        subject, compute = self._subject, self._subject.reference
+        if not with_gradients and isinstance(subject, SkipsBackward):
+            compute = subject.forward_reference
+        return {name: _as_real(t) for name, t in compute(self._mutated).items()}
 
     def _add_rounding_errors(self, baseline: Outputs) -> Outputs:
         """Return the baseline's outputs, each moved by a correct run's rounding error.

@@ -96,14 +96,17 @@ def add_roofline(subject: Timed, blocks: Blocks, seed: int) -> Blocks:
     storages = [tensor.untyped_storage() for tensor in outputs.values()]
     written = {s.data_ptr(): s.nbytes() for s in storages if s.data_ptr() not in shared}
     del storages
-    read = sum(
-        it.values.nbytes
-        for it in subject.inputs
-        if it.is_drawn and it.values.nbytes > device.l2_bytes() and _is_read(subject, it, chance)
-    )
-    moved = read + sum(written.values())
     bandwidth = (device.environment().bandwidth_gbs or 0.0) * 1e6 * BANDWIDTH_MARGIN
-    return replace(blocks, roofline_ms=max(0.0, moved - device.l2_bytes()) / bandwidth)
+
+    def moving_ms(inputs: Sequence[storage.Input]) -> float:
+        moved = sum(it.values.nbytes for it in inputs) + sum(written.values())
+        return max(0.0, moved - device.l2_bytes()) / bandwidth
+
+    read = [it for it in subject.inputs if it.is_drawn and it.values.nbytes > device.l2_bytes()]
+    # Probing takes many calls, and cannot matter to a candidate that has the time to read them all.
+    if moving_ms(read) > statistics.median(blocks.candidate):
+        read = [it for it in read if _is_read(subject, it, chance)]
+    return replace(blocks, roofline_ms=moving_ms(read))
 
 
 def _is_read(subject: Timed, it: storage.Input, chance: random.Random) -> bool:

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ from kernelopt.engine.worker.model.cases import Case
 from kernelopt.engine.worker.model.routing import WHOLE_BATCH, Part, Routing
 from kernelopt.engine.worker.model.workload import Workload
 from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system.gpu_lock import GpuLock
 from kernelopt.engine.worker.system.tensors import named_leaves, named_outputs
 
 log = logging.getLogger(__name__)
@@ -137,6 +139,10 @@ class ModelPair:
             attempts += [functools.partial(self._chunked_reference, n) for n in CHUNK_COUNTS]
         return run_first_that_fits(attempts)
 
+    def forward_reference(self, mutated: Sequence[Input]) -> Outputs:
+        with mock.patch.object(self, "_upstream", lambda: None):
+            return self.reference(mutated)
+
     def _run_on_copies(self, mutated: Sequence[Input], *, wide: bool) -> Outputs:
         """Run the eager model on copies of the inputs, which share memory as the inputs do."""
         convert = _double if wide else lambda tensor: tensor.detach().clone()
@@ -242,6 +248,8 @@ def run_first_that_fits(attempts: Sequence[Callable[[], Outputs]]) -> Outputs:
             if not device.is_usable():
                 raise
             raise NoFloat64Form(describe(error)) from error
+    if GpuLock.installed:  # the other runs' memory is no reason to hold this one to equal bits
+        raise torch.OutOfMemoryError("the float64 reference does not fit beside the other runs")
     raise NoFloat64Form("it does not fit in the GPU's memory")
 
 

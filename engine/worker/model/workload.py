@@ -138,7 +138,7 @@ class Workload:
         model: Callable[..., Any],
         case: Case,
         weights: Mapping[str, Tensor] | None = None,
-        upstream: gradients.Source = gradients.cached,
+        upstream: gradients.Source | None = gradients.cached,  # None: no backward pass
     ) -> Any:
         """Return the model's result or, in training, that and the gradients by name."""
         fresh = self.state.fresh(case)
@@ -148,6 +148,8 @@ class Workload:
             result = {"returned": result, "arguments": (fresh.args, fresh.kwargs)}
         if not self.target.train:
             return result
+        if upstream is None:
+            return {"forward": result}
         weights = dict(self.module.named_parameters()) if weights is None else weights
         leaves = {name: t for name, t in {**weights, **case.tensors()}.items() if t.requires_grad}
         named = named_tensors("", result)

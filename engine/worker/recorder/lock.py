@@ -11,15 +11,15 @@ from typing import Any
 
 from kernelopt.engine.worker.recording.lock_relay import SOCKET_VARIABLE
 from kernelopt.engine.worker.system import frames
-from kernelopt.engine.worker.system.gpu_lock import GpuLock
+from kernelopt.engine.worker.system.gpu_lock import Access, GpuLock
 
 
 class _CommandLock(GpuLock):
     is_closed = False
 
-    def acquire(self, *, shared: bool = False) -> None:
+    def acquire(self, access: Access | None = None) -> None:
         if not self.is_closed:
-            super().acquire()
+            super().acquire(access)
 
 
 def is_first_rank() -> bool:

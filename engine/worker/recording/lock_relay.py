@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kernelopt.engine.core import protocol
 from kernelopt.engine.core.logs import ignoring
-from kernelopt.engine.worker.system.gpu_lock import GpuLock
+from kernelopt.engine.worker.system.gpu_lock import Access, GpuLock
 
 SOCKET_VARIABLE = "KERNELOPT_LOCK_SOCKET"
 
@@ -55,7 +55,7 @@ class LockRelay(contextlib.ExitStack):
                     lock.release()
                 continue
             started = time.monotonic()
-            lock.acquire()
+            lock.acquire(Access.ALONE)
             self.waited_s += time.monotonic() - started
             self._holders.add(process)
             with ignoring("answering a process that has ended", ConnectionError):

@@ -80,6 +80,10 @@ def environment() -> Environment:
     return Environment(*versions, *gpu, torch.cuda.get_device_properties(0).multi_processor_count)
 
 
+def wait_for_quiet() -> None:
+    """Every timing starts here. On a shared GPU, the lock replaces this with its own wait."""
+
+
 class Stopwatch:
     """A stopwatch measures the GPU time of the work queued in its `with`, without launch delays."""
 
@@ -88,6 +92,7 @@ class Stopwatch:
         self._end = torch.cuda.Event(enable_timing=True)
 
     def __enter__(self) -> "Stopwatch":
+        wait_for_quiet()
         compat.sleep_on_gpu(HEAD_START_CYCLES)
         self._start.record()
         return self
@@ -116,6 +121,7 @@ def cold_gpu_ms(work: Callable[[], object], head_start_cycles: int) -> float:
 
 def wall_ms(work: Callable[[], object]) -> float:
     """Return the time until every stream is idle again, launch overhead included."""
+    wait_for_quiet()
     _synchronize()
     start = _now()
     work()
@@ -125,6 +131,7 @@ def wall_ms(work: Callable[[], object]) -> float:
 
 def host_ms(work: Callable[[], object]) -> float:
     """Return the time that the host takes to queue the work, starting from an idle GPU."""
+    wait_for_quiet()
     _synchronize()
     start = _now()
     work()
@@ -163,6 +170,7 @@ def _l2_sized_buffer() -> torch.Tensor:
 
 def flush_l2() -> None:
     """Evict L2 by reading. A write would leave dirty lines for the timed call to pay for."""
+    wait_for_quiet()
     _l2_sized_buffer().sum()
 
 

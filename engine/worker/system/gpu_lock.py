@@ -1,6 +1,11 @@
-"""Holds the lock of a shared GPU during each request, except while the worker compiles."""
+"""Holds the lock of a shared GPU during each request, except while the worker compiles.
+
+Only a timing needs the GPU to itself. Other work shares it, and takes the lock for itself as soon
+as it starts to time something.
+"""
 
 import contextlib
+import enum
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
@@ -15,6 +20,35 @@ from kernelopt.engine.worker.system import cores, device, variants
 
 MAX_IDLE_BYTES = 1 << 30
 MAX_BYTES_UNLOCKED = 8 << 30  # with more in use, the next run might not fit beside this one
+MIN_FREE_SHARE = 0.25  # of the GPU's memory, for a worker to go ahead beside another's turn
+CALL_GROWTH = 4  # a first call may take this many times the memory that the model holds
+
+
+class Access(enum.IntEnum):
+    """Each kind of access includes those before it."""
+
+    SHARE = enum.auto()  # mostly the host's work, such as a build or a first call
+    TURN = enum.auto()  # much memory, but no quiet: it runs beside shares only
+    ALONE = enum.auto()
+
+
+_LINES = {
+    Access.SHARE: protocol.ACQUIRE_SHARED_GPU_LOCK,
+    Access.TURN: protocol.ACQUIRE_GPU_TURN,
+    Access.ALONE: protocol.ACQUIRE_GPU_LOCK,
+}
+# Any other request has the GPU alone.
+_NEEDS: dict[type, Access] = {
+    protocol.CaptureModel: Access.SHARE,
+    protocol.LoadPatched: Access.SHARE,
+    protocol.SwapPatch: Access.SHARE,
+    protocol.ScreenMatch: Access.SHARE,
+    protocol.SanitizePlan: Access.SHARE,
+    protocol.SanitizeForm: Access.SHARE,
+    protocol.ExamineMatch: Access.TURN,
+    protocol.ExamineRegion: Access.TURN,
+    protocol.ExamineModel: Access.TURN,
+}
 
 
 class GpuLock:
@@ -22,19 +56,36 @@ class GpuLock:
 
     installed: "GpuLock | None" = None  # in this process
 
-    def __init__(self, stream: BinaryIO) -> None:
+    def __init__(self, stream: BinaryIO, needed: Access = Access.ALONE) -> None:
         self._stream = stream
         self._holder: threading.Thread | None = None  # the last to acquire it, while it is held
+        self._needed = needed  # by the request
+        self._access = Access.ALONE  # of the holder
         self.is_kept = False  # whether it stays held until the next request
         torch.set_num_threads(1)  # more would spin for each other on those few cores
 
-    def acquire(self, *, shared: bool = False) -> None:
+    def acquire(self, access: Access | None = None) -> None:
+        """Hold the lock with at least this access, or by default with what the request needs."""
+        if access and access > self._access:
+            self.release()
         if not self._holder:
-            self._send(protocol.ACQUIRE_SHARED_GPU_LOCK if shared else protocol.ACQUIRE_GPU_LOCK)
+            self._access = access or self._choose_access()
+            self._send(_LINES[self._access])
             self._stream.readline()
-            if not shared:
+            if self._access > Access.SHARE:
                 cores.move_threads(to_reserved=True)
         self._holder = threading.current_thread()
+
+    def _choose_access(self) -> Access:
+        if torch.backends.cudnn.benchmark:  # then any first call times cuDNN's algorithms
+            return Access.ALONE
+        if self._needed > Access.SHARE or device.current().type != "cuda":
+            return self._needed
+        with ignoring("asking a GPU that may be full for its free memory", RuntimeError):
+            free, total = torch.cuda.mem_get_info()
+            if free > MIN_FREE_SHARE * total + CALL_GROWTH * torch.cuda.memory_allocated():
+                return Access.SHARE
+        return Access.TURN
 
     def release(self) -> None:
         if self._holder:
@@ -54,11 +105,13 @@ class GpuLock:
 
         def handle_locked(request: Any) -> Any:
             runs_command = isinstance(request, (Record, Rehearse))  # which asks for itself
+            self._needed = _NEEDS.get(type(request), Access.ALONE)
             if not runs_command and (torch.cuda.is_initialized() or not device.has_gpu()):
-                self.acquire()
+                self.acquire(self._choose_access())
             return handle(request)
 
         GpuLock.installed = self
+        device.wait_for_quiet = lambda: self.acquire(Access.ALONE)
         self.release_while_compiling()
         variants.load = self._released()(variants.load)
         if not torch.cuda.is_initialized():
@@ -91,7 +144,9 @@ class GpuLock:
 
     def _release_while_triton_compiles(self) -> None:
         import triton
+        import triton.testing
 
+        triton.testing.do_bench = self._held()(triton.testing.do_bench)  # as its autotuner times
         stock, unlocked = triton.compile, self._released()(triton.compile)
 
         def compile_kernel(*args: Any, **kwargs: Any) -> Any:
@@ -102,8 +157,9 @@ class GpuLock:
 
     @contextlib.contextmanager
     def _held(self) -> Iterator[None]:
+        """Have the GPU alone. A holder keeps it so afterwards, since more timings will follow."""
         restore = self.acquire if self._holder else self.release
-        self.acquire()
+        self.acquire(Access.ALONE)
         try:
             yield
         finally:
@@ -115,8 +171,9 @@ class GpuLock:
         if self._holder is not threading.current_thread():
             yield
             return
+        access = self._access
         self.release()
         try:
             yield
         finally:
-            self.acquire()
+            self.acquire(access)

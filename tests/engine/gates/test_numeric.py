@@ -139,3 +139,23 @@ def test_an_integer_may_differ_only_towards_float64():
     baseline, reference = torch.tensor([3, 5, 7]), torch.tensor([3, 6, 7])
     assert verdict(baseline, reference, reference).passed
     assert verdict(baseline, torch.tensor([3, 5, 8]), reference).rule == "exact"
+
+
+@pytest.mark.parametrize(
+    "is_saturated, error, rule",
+    [(False, 1.0, "element"), (True, 1.0, None), (True, 3.0, "element")],
+)
+def test_a_saturated_gradient_may_err_in_a_row_where_the_baseline_is_lucky(
+    is_saturated, error, rule
+):
+    reference = torch.randn(
+        64, 128, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
+    )
+    reference[:8] *= 1e3
+    baseline, candidate = reference.float(), reference.float()
+    baseline[8:16, 0] += torch.tensor([1.0, -1.0] * 4)
+    candidate[20, 0] += error
+    comparison = compare.compare("output.gradient.q", baseline, candidate, reference, slack=1)
+    comparison = replace(comparison, largest_errors=(1.0, error))
+    case = CaseEvidence("drawn inputs", 1, (comparison,), is_saturated=is_saturated)
+    assert numeric.judge("correctness", Examination((case,)), informative_cases=1).rule == rule

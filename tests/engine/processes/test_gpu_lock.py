@@ -4,6 +4,11 @@ import threading
 import pytest
 
 from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.protocol import (
+    ACQUIRE_GPU_TURN,
+    ACQUIRE_SHARED_GPU_LOCK,
+    RELEASE_GPU_LOCK,
+)
 from kernelopt.engine.processes.gpu_lock import GpuLock
 
 
@@ -44,3 +49,18 @@ def test_two_that_have_joined_hold_it_together_against_all_others(tmp_path):
         second.release()
         first.release()
         fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_turns_overlap_with_shares_but_not_with_each_other(tmp_path):
+    first, second, sharer = (GpuLock(str(tmp_path / "lock"), Clock(10, print)) for _ in range(3))
+    first.serve(ACQUIRE_GPU_TURN)
+    waiting = threading.Thread(target=second.serve, args=(ACQUIRE_GPU_TURN,), daemon=True)
+    waiting.start()
+    sharer.serve(ACQUIRE_SHARED_GPU_LOCK)
+    waiting.join(0.1)
+    assert (first.is_held, sharer.is_held, second.is_held) == (True, True, False)
+    first.serve(RELEASE_GPU_LOCK)
+    waiting.join(5)
+    assert second.is_held
+    for lock in (second, sharer):
+        lock.release()

@@ -25,6 +25,7 @@ class Distribution:
     upstream: tuple[gradients.Layout, ...] = ("dense",)  # the outputs' gradients take these in turn
     # This changes some rows after the draw.
     degenerate: Callable[[Input, int, bool], None] | None = None
+    saturates: bool = False  # a softmax of the subject's, whose gradient is then mostly rounding
 
     @property
     def has_special_values(self) -> bool:
