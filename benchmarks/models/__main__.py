@@ -30,7 +30,7 @@ PEAKS = ("baseline_peak_bytes", "optimized_peak_bytes", "eager_peak_bytes")
 
 def timed_again(job, patch):
     """In a new process, after the verdict. With no patch, the candidate is one more baseline."""
-    with runs.load_patched(job, job.targets[0], patch) as (worker, _):
+    with runs.load_patched(job, job.targets[0], patch, with_second_baseline=True) as (worker, _):
         [blocks] = time_model(worker).cases
     return performance.summarize(blocks)
 

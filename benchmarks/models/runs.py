@@ -108,11 +108,11 @@ def patched_copy(workspace, changes):
 
 
 @contextlib.contextmanager
-def load_patched(job, target, changes):
+def load_patched(job, target, changes, **options):
     """Yield a new process that has compiled the target both ways, and what the patch launched."""
     with workspace_for(job) as workspace:
         root = patched_copy(workspace, changes)
-        request = LoadPatched(str(root), target, str(root / FOLDER), adds_rewrites=True)
+        request = LoadPatched(str(root), target, str(root / FOLDER), adds_rewrites=True, **options)
         with contextlib.closing(Worker(workspace, "confirm")) as worker:
             yield worker, worker.ask(request)
 
