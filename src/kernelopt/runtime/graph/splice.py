@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node, map_arg
 
 from .match import Form, Match
@@ -64,6 +65,7 @@ class Splicer:
         output, expected = match.output, [*map(value_of, match.outputs)]
         with (
             expected[0].fake_mode,
+            enable_python_dispatcher(),  # without it, some operations guard on sizes
             torch.autocast(expected[0].device.type, enabled=False),
             torch.set_grad_enabled(any(it.requires_grad for it in expected)),
         ):
