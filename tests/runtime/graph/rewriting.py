@@ -23,7 +23,7 @@ class Rewritten:
         writes = Writes(module.graph)
         splicer = Splicer(module.graph, writes)
         for match in sorted(find_matches(writes, RULES), key=lambda it: writes.order[it.output]):
-            if splicer.splice(match, match.forms[self._form]):
+            if splicer.splice(match, match.forms[self._form]) and match.attention:
                 rule = match.rule.replace("attention", "").strip("-")
                 self.found.append((rule, match.attention.pattern, match.attention.key.copies))
         module.graph.lint()
