@@ -1,7 +1,7 @@
 """This module states a run's verdict in one line, and in a short form for a terminal."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kernelopt.engine.core.types import (
     AgentsAccount,
@@ -91,12 +91,20 @@ def _state_verdict(result: Result) -> str:
     if result.improved:
         has_edits = any(target.kind != "model" for target in result.improved)
         baseline = "before" if has_edits else "torch.compile"
-        return f"{format_speedups(result.targets)} faster than {baseline}: {tally}".lstrip()
+        gain = f"{format_speedups(result.targets)} faster than {baseline}"
+        return f"{gain}{_state_step(result.improved)}: {tally}".lstrip()
     # "Could not run" is the verdict only when nothing else did.
     ran = [outcome for outcome in present if outcome not in ("failed", "skipped")]
     if present == ["failed"]:
         return f"Could not run {pluralize(counts['failed'], noun)}"
     return f"{_VERDICTS[(ran or present)[0]]}: {tally}"
+
+
+def _state_step(improved: Sequence[TargetResult]) -> str:
+    """Return the gain that a command's user will see, with all its work around the model."""
+    if len(improved) > 1 or not (step := improved[0].step):
+        return ""
+    return f" ({step.baseline_ms / step.optimized_ms:.2f}x for a whole step)"
 
 
 def render_commit_message(result: Result) -> str:

@@ -16,6 +16,7 @@ from kernelopt.engine.core.types import (
     Replacement,
     Result,
     Rewrite,
+    StepTiming,
     TargetResult,
     Verdict,
 )
@@ -105,6 +106,11 @@ def test_a_candidate_that_lost_is_not_shown_as_a_gain():
 )
 def test_the_verdict(outcomes, expected):
     assert report.render_headline(result(*map(target, outcomes))) == expected
+
+
+def test_the_verdict_on_a_commands_model_has_the_gain_of_a_whole_step_too():
+    headline = report.render_headline(result(replace(target(), step=StepTiming(6.0, 5.0, 30))))
+    assert "2.50x" in headline and "1.20x" in headline
 
 
 def test_untrusted_text_adds_nothing_to_the_page():
