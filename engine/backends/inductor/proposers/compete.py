@@ -7,6 +7,7 @@ from functools import partial
 
 from kernelopt.engine.backends.inductor.proposers.configs import LARGE_SHARE
 from kernelopt.engine.backends.inductor.proposers.recipes import describe
+from kernelopt.engine.backends.inductor.proposers.transfer import does_as_well, find_first_of_family
 from kernelopt.engine.backends.inductor.site import RegionTuner
 from kernelopt.engine.codegen.ir import Unsupported
 from kernelopt.engine.codegen.library.call_site import read_call_site
@@ -47,6 +48,10 @@ def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
         yield _make_candidates([*untiled, *(choice for choice, _ in inherited)])
         ratios = [ms / inherited[0][1] for choice, ms in _rank(tuner) if choice.move_to]
         if ratios and 1 / MAX_SIBLING_RATIO < ratios[0] < MAX_SIBLING_RATIO:
+            return
+    elif first := find_first_of_family(tuner):
+        yield _make_candidates(_copy_config(first, found, context.capability))
+        if tuner.speedup() > MIN_GAIN and does_as_well(tuner, first):
             return
     yield _make_candidates(choice for choice, _ in _take_firsts([(each, 0.0) for each in found]))
     hopeless = _find_hopeless(tuner)
@@ -100,6 +105,15 @@ def _inherit(tuner: RegionTuner) -> Timed:
                 moved = ((choice.move_to(site), ms) for choice, ms in best if choice.move_to)
                 return [(choice.shrink_to_fit(capability), ms) for choice, ms in moved]
     return []
+
+
+def _copy_config(other: RegionTuner, found: Sequence[Choice], capability: int) -> Iterator[Choice]:
+    """Yield this region's choice of the method and config that were best at another size."""
+    with ignoring(f"a warm start from {other.site.name}", Unsupported):
+        for best, _ in _rank(other)[:1]:
+            own = next((choice for choice in found if choice.method == best.method), None)
+            if own and own.configure:
+                yield own.configure(best.config).shrink_to_fit(capability)
 
 
 def _is_worth_climbing(tuner: RegionTuner) -> bool:

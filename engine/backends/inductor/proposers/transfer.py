@@ -12,15 +12,24 @@ from kernelopt.engine.search import warm_start
 AS_CLOSE = 1.05  # to its roofline, as the first of its family came
 
 
+def find_first_of_family(tuner: RegionTuner) -> RegionTuner | None:
+    """Return this run's first whole search of a region with the same operations."""
+    alike = (it for it in tuner.earlier if it.site.region.family == tuner.site.region.family)
+    return next((t for t in alike if t.was_completed and t.site.time_ms and t.ranking()), None)
+
+
+def does_as_well(tuner: RegionTuner, first: RegionTuner) -> bool:
+    """Tell whether a region with little left to gain is as close to its roofline as the first."""
+    is_as_close = tuner.roofline_ratio() <= AS_CLOSE * first.roofline_ratio()
+    return is_as_close and tuner.share_left() < LARGE_SHARE
+
+
 def from_family(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
     """Start from this run's first region of the family. A small kernel may end its search there."""
-    alike = (it for it in tuner.earlier if it.site.region.family == tuner.site.region.family)
-    first = next((t for t in alike if t.was_completed and t.site.time_ms and t.ranking()), None)
-    if first is None:
+    if (first := find_first_of_family(tuner)) is None:
         return
     yield list(_copy_configs(first.ranking()[0][0].plan, tuner))
-    is_as_close = tuner.roofline_ratio() <= AS_CLOSE * first.roofline_ratio()
-    if tuner.share_left() < LARGE_SHARE and is_as_close:
+    if does_as_well(tuner, first):
         tuner.stop("it is as close to the roofline as the first of its family")
 
 

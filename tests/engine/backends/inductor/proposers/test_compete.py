@@ -145,6 +145,23 @@ def test_tiles_that_do_much_worse_in_another_region_do_not_end_its_search(net):
     assert not there[0].parameters["epilogue"] and len(there) > 3
 
 
+@pytest.mark.parametrize("small_ms, stops", [(0.1, True), (0.21, False)])
+def test_a_small_layer_starts_from_the_config_of_a_larger_one(net, small_ms, stops):
+    capture = around(net, "convolution")
+    large = capture.regions[0]
+    small = replace(large, guard="another size", starts=(100,), time_ms=0.2)
+
+    def time_ms(candidate):
+        is_best = candidate.choice.config.get("block_m") == 128
+        return small_ms if stopwatch.tried[-1][0] is small else 5.0 if is_best else 8.0
+
+    stopwatch = Stopwatch(net.evaluator.context, replace(capture, regions=(large, small)), time_ms)
+    best = max(stopwatch.search(), key=lambda winner: winner.saving_ms).candidate.choice
+    there = [each.choice for region, each in stopwatch.tried if region is small]
+    assert (there[0].method, there[0].config) == (best.method, best.config)
+    assert (len(there) == 1) == stops
+
+
 def test_a_method_whose_arithmetic_alone_is_too_slow_gets_no_trial(net, monkeypatch):
     monkeypatch.setattr(library_calls, "FP32_FLOPS_PER_MS", 1.0)
     _, tried = searched(net, "convolution", lambda choice: 1.0)
