@@ -19,6 +19,7 @@ ERFC_FP16 = (  # 2e-6 (erfc + 0.01)
     *(-0.15105207, -0.91768926, -1.6279777),
 )
 ERFC_BF16 = (-0.0022771603, 0.026315575, -0.14319891, -0.9220609, -1.6271801)  # 4e-5 (erfc + 0.001)
+SQRT_HALF = 0.7071067811865476
 SOFTPLUS_THRESHOLD = 20.0  # torch's default; past it tanh is 1, and before it nothing overflows
 
 FAST_DIVIDE = "libdevice.fast_dividef({0}, {1})"  # gives 0 for a divisor over 2 ** 126
@@ -31,6 +32,8 @@ def use_fast_math(stage: Stage, buffers: Sequence[Buffer]) -> Stage:
     stored = {buffer.dtype for buffer in buffers if buffer.is_output}
     is_narrow = stored <= {"float16", "bfloat16"}
     fit = ERFC_FP32 if not is_narrow else ERFC_FP16 if "float16" in stored else ERFC_BF16
+    if is_narrow:
+        stage = stage.rewrite(lambda old, new: _rewrite_gelu(new, fit) or new)
     stage = stage.rewrite(lambda old, new: _rewrite_erf(new, fit) or _rewrite_mish(new) or new)
     if is_narrow:
         stage = stage.rewrite(lambda old, new: _rewrite_tanh(new) or _rewrite_sigmoid(new) or new)
@@ -62,11 +65,31 @@ def _rewrite_erf(value: Value, fit: Sequence[float]) -> Value | None:
     """Rewrite GELU's `1 + erf(x)` as one polynomial, which is enough for its absolute error."""
     if not (x := _match_one_plus(value, Operator.ERF)):
         return None
-    size, polynomial = op("tl.abs({0})", x), number(fit[0])
-    for coefficient in fit[1:]:
-        polynomial = op(f"{{0}} * {{1}} + {coefficient}", polynomial, size)
-    erfc = op("tl.exp2({0})", op(Operator.MUL, polynomial, size))
+    size = op("tl.abs({0})", x)
+    erfc = op("tl.exp2({0})", op(Operator.MUL, _compute_polynomial(fit, size), size))
     return op("tl.where({0} > 0.0, 2.0 - {1}, {1})", x, erfc)
+
+
+def _rewrite_gelu(value: Value, fit: Sequence[float]) -> Value | None:
+    """Rewrite a whole GELU, with its two factors in the polynomial: 9 instructions for 12."""
+    halved, total = _match(value, Operator.MUL) or (value, value)
+    scaled = _match(_match_one_plus(total, Operator.ERF), Operator.MUL)
+    match (*_match(halved, Operator.MUL), *scaled):
+        case (x, half, same, scale) if x is same and _is_number(half, 0.5):
+            if _is_number(scale, SQRT_HALF):
+                terms = [
+                    float(f"{c * SQRT_HALF ** (len(fit) - at):.9g}") for at, c in enumerate(fit)
+                ]
+                tail = op("tl.exp2({0})", _compute_polynomial([*terms, -1.0], op("tl.abs({0})", x)))
+                return op("{0} * tl.where({0} > 0.0, 1.0 - {1}, {1})", x, tail)
+    return None
+
+
+def _compute_polynomial(coefficients: Sequence[float], x: Value) -> Value:
+    polynomial = number(coefficients[0])
+    for coefficient in coefficients[1:]:
+        polynomial = op(f"{{0}} * {{1}} + {coefficient}", polynomial, x)
+    return polynomial
 
 
 def _rewrite_tanh(value: Value) -> Value | None:

@@ -31,6 +31,7 @@ CUBIC = times(plus(X, times(X, X, X, number(0.044715))), number(0.79788456080286
 TANH = op("libdevice.tanh({0})", CUBIC)
 FORMULAS = {
     "gelu": times(times(X, number(0.5)), plus(ERF, ONE)),
+    "gelu in another order": times(times(plus(ERF, ONE), number(0.5)), X),
     "gelu by tanh": times(times(X, number(0.5)), plus(TANH, ONE)),
     "slope of tanh": op("{0} - {1}", ONE, times(TANH, TANH)),
     "silu": op("{0} / {1}", X, plus(op("libdevice.exp({0})", op("-{0}", X)), ONE)),
