@@ -16,12 +16,12 @@ def judge(examination: Examination, *, generated: bool) -> Verdict:
     return numeric.judge("correctness", examination, INFORMATIVE_CASES, rounds_once=generated)
 
 
-def screen(screening: Screening, *, in_tf32: bool = False) -> Verdict | None:
+def screen(screening: Screening, *, is_coarse: bool = False) -> Verdict | None:
     """Return a refusal if the output on recorded inputs is plainly wrong. This is never a pass.
 
-    A baseline's fp32 results may be as coarse as its 16-bit ones, or as TF32.
+    A baseline's fp32 results may be as coarse as its 16-bit ones, or as a library call's.
     """
-    is_coarse = in_tf32 or not screening.differences.keys().isdisjoint(("float16", "bfloat16"))
+    is_coarse |= not screening.differences.keys().isdisjoint(("float16", "bfloat16"))
     tolerances = {} if is_coarse else SCREEN_TOLERANCES
     if violation := screening.violation:
         return failed("correctness", violation.rule, f"on recorded inputs, {violation.detail}")

@@ -123,7 +123,7 @@ class Evaluator:
             try:
                 request = request or site.screen_request(candidate, min(times, default=None))
                 screening = self._pool.runner.ask(request, timeout_s)
-                verdict = correctness.screen(screening, in_tf32=site.allows_tf32)
+                verdict = correctness.screen(screening, is_coarse=site.is_coarse)
                 time_ms = None if verdict else screening.time_ms
             except WorkerFailed as failure:
                 verdict, time_ms = judge_failure("correctness", failure), None

@@ -50,7 +50,7 @@ class Site(ABC, Generic[C]):
 
     min_speedup: float = MIN_SPEEDUP
     is_generated: bool = False  # the compiler wrote it, so gate 2 expects one rounding
-    allows_tf32: bool = False
+    is_coarse: bool = False  # even its fp32 results come from TF32 or 16-bit values
     fuses_with_neighbors: bool = False  # in the model, so what wins alone may lose there
     has_own_kernels: bool = True  # or else compute-sanitizer has nothing to watch
     compile_timeout_s: float = 0.0  # added to a request's, where that compiles the candidate

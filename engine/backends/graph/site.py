@@ -27,7 +27,7 @@ class _AsWritten(Form):
 class MatchSite(Site[Form]):
     """Inductor compiles a form when it first runs. Only its own Triton kernels are built before."""
 
-    allows_tf32 = True  # a matmul in it may; this widens only the screen, which is no gate
+    is_coarse = True  # a matmul in it may be; this widens only the screen, which is no gate
     fuses_with_neighbors = True
     compile_timeout_s = COMPILE_TIMEOUT_S
 

@@ -35,7 +35,8 @@ class RegionSite(Site[Candidate]):
         self.baseline = Candidate(region.baseline, Recipe("compiler"), "the compiler's own kernels")
         self.time_ms, self.roofline_ms = region.time_ms, roofline.roofline_ms(capture, region)
         self.whole_ms, self.weight = roofline.whole_ms(capture), region.weight
-        self.allows_tf32 = bool(region.library and region.library.allows_tf32)
+        if call := region.library:
+            self.is_coarse = call.allows_tf32 or call.result.dtype in ("float16", "bfloat16")
 
     @property
     def cache_key(self) -> CacheKey:

@@ -123,8 +123,8 @@ def test_lower_precision_is_refused_against_an_fp32_baseline(net):
 
 def test_the_screen_allows_for_a_baseline_in_tf32():
     rounded, wrong = (Screening({"float32": by}, None, None) for by in (2e-3, 0.1))
-    assert correctness.screen(rounded) and correctness.screen(wrong, in_tf32=True)
-    assert correctness.screen(rounded, in_tf32=True) is None
+    assert correctness.screen(rounded) and correctness.screen(wrong, is_coarse=True)
+    assert correctness.screen(rounded, is_coarse=True) is None
 
 
 def test_a_crop_across_the_phases_of_a_transposed_convolution_is_not_fused(tmp_path):
