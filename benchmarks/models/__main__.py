@@ -6,7 +6,6 @@ It goes on where it stopped: a model with a settled row is left alone, and any o
 its journal. With --jobs, models compile side by side and take turns on the GPU.
 """
 
-import argparse
 import csv
 import statistics
 import sys
@@ -49,8 +48,8 @@ def unsettled(name, arguments):
     return runs.run_of(name, arguments)[1].path.with_suffix(".unsettled")
 
 
-def measure(name, arguments):
-    job, directory = runs.run_of(name, arguments)
+def measure(name, arguments, *, shares_gpu=False):
+    job, directory = runs.run_of(name, arguments, shares_gpu=shares_gpu)
     mark = unsettled(name, arguments)
     if mark.exists() and mark.read_text() == "memory":  # the journal has refusals for lack of it
         directory.clear()
@@ -66,7 +65,7 @@ def measure(name, arguments):
             outcome, detail = "failed", f"timing it again: {error}"
     mark.unlink(missing_ok=True)
     lacked_memory = "memory" in done.rules | {each.verdict.rule for each in done.dropped}
-    if arguments.jobs > 1 and (lacked_memory or outcome == "failed" or not done.is_final):
+    if shares_gpu and (lacked_memory or outcome == "failed" or not done.is_final):
         mark.write_text("memory" if lacked_memory else "unfinished")
     return {
         "name": name,
@@ -85,7 +84,9 @@ def measure_all(names, arguments):
     """Yield rows as they come. A model that others may have starved or disturbed goes on alone."""
     if arguments.jobs > 1:
         with ProcessPoolExecutor(arguments.jobs, get_context("fork")) as pool:
-            started = {pool.submit(measure, name, arguments): name for name in names}
+            started = {
+                pool.submit(measure, name, arguments, shares_gpu=True): name for name in names
+            }
             for done in as_completed(started):
                 if error := done.exception():  # the others' rows must not be lost
                     traceback.print_exception(error)
@@ -94,7 +95,7 @@ def measure_all(names, arguments):
                     yield done.result()
         names = [name for name in names if unsettled(name, arguments).exists()]
     for name in names:
-        yield measure(name, argparse.Namespace(**vars(arguments) | {"jobs": 1}))
+        yield measure(name, arguments)
 
 
 def read(path):

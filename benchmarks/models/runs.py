@@ -86,12 +86,12 @@ def target_of(name, arguments):
     )
 
 
-def run_of(name, arguments):
+def run_of(name, arguments, *, shares_gpu=False):
     """The job, and the directory that it runs into."""
     target, mode = target_of(name, arguments), arguments.library_calls
     directory = RunDirectory(arguments.runs.resolve() / f"{target.factory}-{mode}")
     directory.path.mkdir(parents=True, exist_ok=True)
-    lock = str(directory.path.with_name("gpu.lock")) if arguments.jobs > 1 else None
+    lock = str(directory.path.with_name("gpu.lock")) if shares_gpu or arguments.jobs > 1 else None
     host = Host(arguments.python, memory=str(directory.path / "memory"), gpu_lock=lock)
     settings = Settings(arguments.budget, library_calls=arguments.library_calls)
     return Job(str(ROOT), (target,), settings, host), directory
