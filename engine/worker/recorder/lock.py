@@ -1,6 +1,7 @@
 """Holds a shared GPU's lock in a command's process, from its first model call or kernel launch.
 
-So its imports and the loading of its data hold nothing, and neither do its compiles.
+So its imports and the loading of its data hold nothing, and neither do its compiles. It has the GPU
+alone only to time something.
 """
 
 import atexit
@@ -26,9 +27,9 @@ def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") in ("0", "-1")
 
 
-def acquire() -> None:
+def acquire(access: Access | None = None) -> None:
     if lock := _connect():
-        lock.acquire()
+        lock.acquire(access)
 
 
 def close() -> None:
@@ -46,7 +47,7 @@ def _connect() -> _CommandLock | None:
     with socket.socket(socket.AF_UNIX) as channel:  # its stream keeps it open
         channel.connect(os.environ[SOCKET_VARIABLE])
         stream: Any = channel.makefile("rwb")
-    lock = _CommandLock(stream)
+    lock = _CommandLock(stream, Access.SHARE)
     with frames.pause_profiling():
         lock.release_while_compiling()
     atexit.register(close)  # a process takes about a second to end

@@ -15,11 +15,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from kernelopt.engine.core.recording import Rehearsal
-from kernelopt.engine.worker.recorder.lock import is_first_rank
+from kernelopt.engine.worker.recorder import lock
 from kernelopt.engine.worker.recorder.models import ModelCall
 from kernelopt.engine.worker.recording import store
 from kernelopt.engine.worker.recording.models import RecordedModel
 from kernelopt.engine.worker.recording.process import ENOUGH
+from kernelopt.engine.worker.system.gpu_lock import Access
 from kernelopt.runtime.hook import active
 
 WARM_UP_STEPS = 2  # the first compiles, and the second records CUDA graphs
@@ -47,15 +48,15 @@ class StepTimer:
     def handle(self, call: ModelCall) -> Any:
         last_case = self._recorded.cases[-1]
         is_due = call.target.name == self._recorded.target.name and call.number >= last_case
-        if not is_due or not is_first_rank():
+        if not is_due or not lock.is_first_rank():
             return call.run()
         if self._model is None:
             self._model = call.model
             atexit.register(self._report)
             threading.Thread(target=self._stop_when_idle, daemon=True).start()
+        self._idle_since = math.inf
         if call.model is self._model:
             self._mark()
-        self._idle_since = math.inf
         result = call.run()
         self._idle_since = time.monotonic()
         return result
@@ -77,6 +78,8 @@ class StepTimer:
             self._has_stepped = self._recorded.target.train
 
     def _mark(self) -> None:
+        if self._calls:  # the first call compiles
+            lock.acquire(Access.ALONE)
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         self._calls.append(event)

@@ -10,9 +10,11 @@ from pathlib import Path
 
 from kernelopt.engine.core import protocol
 from kernelopt.engine.core.logs import ignoring
-from kernelopt.engine.worker.system.gpu_lock import Access, GpuLock
+from kernelopt.engine.worker.system.gpu_lock import LINES, GpuLock
 
 SOCKET_VARIABLE = "KERNELOPT_LOCK_SOCKET"
+
+_ACCESS = {line: access for access, line in LINES.items()}
 
 
 class LockRelay(contextlib.ExitStack):
@@ -55,7 +57,7 @@ class LockRelay(contextlib.ExitStack):
                     lock.release()
                 continue
             started = time.monotonic()
-            lock.acquire(Access.ALONE)
+            lock.acquire(_ACCESS[line])
             self.waited_s += time.monotonic() - started
             self._holders.add(process)
             with ignoring("answering a process that has ended", ConnectionError):

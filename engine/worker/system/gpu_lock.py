@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 import torch
 
 from kernelopt.engine.core import protocol
+from kernelopt.engine.core.comparison_protocol import LoadSide, ProfileSide
 from kernelopt.engine.core.edit_protocol import Record, Rehearse
 from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.worker import compat
@@ -32,13 +33,16 @@ class Access(enum.IntEnum):
     ALONE = enum.auto()
 
 
-_LINES = {
+LINES = {
     Access.SHARE: protocol.ACQUIRE_SHARED_GPU_LOCK,
     Access.TURN: protocol.ACQUIRE_GPU_TURN,
     Access.ALONE: protocol.ACQUIRE_GPU_LOCK,
 }
 # Any other request has the GPU alone.
 _NEEDS: dict[type, Access] = {
+    protocol.Describe: Access.SHARE,
+    LoadSide: Access.SHARE,
+    ProfileSide: Access.SHARE,
     protocol.CaptureModel: Access.SHARE,
     protocol.LoadPatched: Access.SHARE,
     protocol.SwapPatch: Access.SHARE,
@@ -70,7 +74,7 @@ class GpuLock:
             self.release()
         if not self._holder:
             self._access = access or self._choose_access()
-            self._send(_LINES[self._access])
+            self._send(LINES[self._access])
             self._stream.readline()
             if self._access > Access.SHARE:
                 cores.move_threads(to_reserved=True)

@@ -21,10 +21,11 @@ import fcntl, sys, pretend_gpu, torch
 
 def note(when):
     with open(sys.argv[1], "ab") as lock, open(sys.argv[2], "a") as notes:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            notes.write(f"{when} ")
+        for access, operation in (("alone", fcntl.LOCK_SH), ("shared", fcntl.LOCK_EX)):
+            try:
+                fcntl.flock(lock, operation | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return notes.write(f"{when}:{access} ")
 
 def backend(graph, inputs):
     __import__("time").sleep(0.5)  # a release is not waited for
@@ -58,9 +59,9 @@ def test_recording_takeover_and_rehearsal_hold_it_only_once_they_run_a_model(no_
     host, clock = Host(gpu_lock=str(lock)), Clock(600, lambda _: None)
     with open_workspace(root, host, clock) as workspace, Commands(workspace) as commands:
         _, target = commands.recording(f"python run.py {lock} {notes}").models
-        assert take_notes() == ["between", "stepping", "stepping"]
+        assert take_notes() == ["between:shared", "stepping:shared", "stepping:shared"]
         commands.pool.runner.ask(Rehearse(str(root), target))
-        assert take_notes() == ["between", "stepping", "stepping"]
+        assert take_notes() == ["between:shared", "stepping:shared", "stepping:alone"]
         with contextlib.closing(Worker(workspace)) as worker:
             worker.ask(CaptureModel(str(root), target))
-            assert take_notes() == ["between"]
+            assert take_notes() == ["between:shared"]
