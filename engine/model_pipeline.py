@@ -93,16 +93,20 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
         return super()._run(was_unconfirmed)
 
     def _choose_matches(self, capture: Capture) -> Sequence[Match]:
-        """Every rule changes a library call. Under `keep`, only a refresh renews a rewrite."""
+        """Under `keep`, a rewrite that changes a library call is only renewed, by a refresh."""
         model = self._model
         if capture.too_large or model.settings.schedule or not self._matches:
             return ()
-        if model.settings.library_calls == "compete" and not model.find_outdated(capture):
-            return self._matches
-        if not model.pruner.is_refreshing(model.target):
-            return ()
-        had = folders.rewrites_in(model.checkout.original, patch.folder_of(capture))
-        return [match for match in self._matches if any(it.rule == match.rule for it in had)]
+        renewed, competes = set(), model.settings.library_calls == "compete"
+        if model.pruner.is_refreshing(model.target):
+            had = folders.rewrites_in(model.checkout.original, patch.folder_of(capture))
+            renewed = {entry.rule for entry in had}
+        searches = not model.find_outdated(capture)
+        return [
+            match
+            for match in self._matches
+            if match.rule in renewed or (searches and (competes or not match.changes_library_calls))
+        ]
 
     def _rewrite(self, graph: GraphBackend, was_unconfirmed: bool) -> Rewritten:
         journal, name = graph.journal, graph.target.name

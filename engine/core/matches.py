@@ -54,6 +54,7 @@ class Match:
     smaller: tuple["Match", ...] = ()  # the same places at the other cases' sizes, largest first
     launches: dict[str, tuple[Launch, ...]] = field(default_factory=dict)  # by their form's name
     float_types: tuple[str, ...] = ()  # of its tensors, as the code is written
+    changes_library_calls: bool = True  # or else it is tried under `keep` too
 
     @property
     def id(self) -> str:

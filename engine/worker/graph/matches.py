@@ -71,6 +71,7 @@ class ModelMatches:
         for has_dropout, distributions, label in rounds:
             replay = self._get_replay(match, has_dropout)
             replay.form = form
+            replay.learn_special_values()
             evidence += [*examine.examine(replay, distributions, seed, label)]
         return Examination(tuple(evidence))
 
@@ -98,6 +99,7 @@ class ModelMatches:
             places=tuple(recorded.places),
             count=recorded.count,
             applied=recorded.applied,
+            changes_library_calls=found.changes_library_calls,
             float_types=tuple(sorted(map(dtype_name, _find_float_types(recorded)))),
         )
 

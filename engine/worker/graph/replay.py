@@ -15,7 +15,7 @@ from kernelopt.engine.worker.graph import attention, kernels
 from kernelopt.engine.worker.graph.tap import Recorded
 from kernelopt.engine.worker.measure import compare, oracle, rng
 from kernelopt.engine.worker.measure.examine import GRADIENTS, Arm, Outputs
-from kernelopt.engine.worker.measure.inputs import draw, gradients
+from kernelopt.engine.worker.measure.inputs import draw, gradients, special_values
 from kernelopt.engine.worker.measure.inputs.storage import Input
 from kernelopt.engine.worker.measure.timing import HOST_HEAD_START_CYCLES
 from kernelopt.engine.worker.model.pair import run_first_that_fits
@@ -62,7 +62,7 @@ class MatchReplay:
             node: graph.placeholder(f"input_{at}") for at, node in enumerate(self._inputs)
         }
         if form:
-            traced = match.trace(self._find_form(form))
+            traced = match.trace(self._find_form(form), lays_out=match.is_stored)
             given = dict(zip(traced.nodes, (known[node] for node in match.inputs), strict=False))
             graph.output(graph.graph_copy(traced, given))
         else:
@@ -80,6 +80,16 @@ class MatchReplay:
     def list_launches(self, form: str) -> tuple[Launch, ...]:
         """Return the launches of the form's own kernels, with those of its backward pass."""
         return kernels.list_launches(functools.partial(self._call, self.build_graph(form)))
+
+    def learn_special_values(self) -> None:
+        """Find the labels and tokens that the match treats apart, such as its `ignore_index`."""
+
+        def call() -> None:
+            with self._as_recorded(), torch.no_grad():
+                self.build_graph(None)(*self._values.values())
+
+        if any(it.is_integer for it in self.inputs) and not self._match.attention:
+            special_values.learn_from_call(self.inputs, call)
 
     def draw(self, distribution: draw.Distribution, seed: int) -> None:
         self._distribution, self._seed = distribution, seed

@@ -36,6 +36,9 @@ class Match:
     attention: Attention | None = None
     rule: str = ""
     later_outputs: Sequence[Node] = ()  # in order; a form then returns all its outputs
+    may_be_padded: Sequence[Node] = ()  # inputs of which forms ignore further columns
+    is_stored: bool = True  # or else a copy of its output fuses with what reads that
+    changes_library_calls: bool = True  # or else it is tried under `keep` too
 
     @property
     def outputs(self) -> tuple[Node, ...]:
@@ -57,7 +60,7 @@ class Match:
         """These are the sizes of all inputs, of which some may be symbolic."""
         return [size for node in self.inputs for size in value_of(node).shape]
 
-    def trace(self, form: Form) -> Graph:
+    def trace(self, form: Form, *, lays_out: bool = True) -> Graph:
         """Return the form as a graph, whose outputs are laid out as the match's are."""
         graph = Graph()
         tracer = GraphAppendingTracer(graph)
@@ -66,7 +69,8 @@ class Match:
         results = zip(
             result if self.later_outputs else [result], self.outputs, strict=True
         )
-        graph.output(tuple(_lay_out(*pair).node for pair in results))
+        outputs = (_lay_out(*pair) if lays_out else pair[0] for pair in results)
+        graph.output(tuple(output.node for output in outputs))
         return graph
 
 

@@ -14,7 +14,9 @@ import torch
 import triton
 from torch.fx import Node
 
-from .nodes import value_of
+from .conditions import require
+from .nodes import name_of, value_of
+from .writes import Writes
 
 Function = Callable[..., Any]
 
@@ -34,10 +36,19 @@ def can_launch(tensor: Node) -> bool:
     return bool(value_of(tensor).is_cuda or triton.knobs.runtime.interpret)
 
 
+def require_reverse_mode(writes: Writes, node: Node) -> None:
+    """Raise `NoMatch` if tangents may reach the node, since an operator drops them."""
+    earlier = writes.nodes[: writes.order[node]]
+    has_tangents = any("_dual" in name_of(it) for it in earlier)
+    require(not has_tangents, "it may need a forward derivative")
+
+
 def operator(
     fake: Function,
     backward: Function | None = None,
     setup_context: Function | None = None,
+    *,
+    layout: torch.Tag = torch.Tag.needs_exact_strides,
 ) -> Callable[[Function], Function]:
     """Make an operator of an annotated function that changes none of its arguments.
 
@@ -51,7 +62,7 @@ def operator(
             # These cost less at each call than `custom_op`, which wraps it in Python.
             path = f"{NAMESPACE}::{name}"
             schema = library.infer_schema(function, mutates_args=())
-            library.define(path, schema, tags=[torch.Tag.needs_exact_strides])
+            library.define(path, schema, tags=[layout])
             library.impl(path, "default", functools.partial(_dispatch, function))
             library.register_fake(path, fake)
             if backward:
@@ -60,6 +71,26 @@ def operator(
         return overload
 
     return define
+
+
+def traced_operator(function: Function) -> Function:
+    """Make an operator that Inductor does look into, to apply an `autograd.Function`.
+
+    A form can so change its backward pass alone. No size in there may decide a branch.
+    """
+    name, library = function.__name__, torch.library
+    if not hasattr(getattr(torch.ops, NAMESPACE), name):
+        path = f"{NAMESPACE}::{name}"
+        library.define(path, library.infer_schema(function, mutates_args=()))
+        library.impl(path, "CompositeImplicitAutograd", function)
+    overload: Function = getattr(getattr(torch.ops, NAMESPACE), name).default
+    return overload
+
+
+def apply(function: Any, *args: Any) -> torch.Tensor:
+    """Apply an `autograd.Function` of one output, for which torch declares no types."""
+    output: torch.Tensor = function.apply(*args)
+    return output
 
 
 def _dispatch(function: Function, *args: Any, **kwargs: Any) -> Any:

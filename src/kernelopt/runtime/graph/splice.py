@@ -46,6 +46,8 @@ class Splicer:
         return True
 
     def _find_input(self, match: Match, node: Node) -> Node:
+        if node in self._replaced and node in match.may_be_padded:
+            return _find_padded(self._replaced[node])
         if node in self._replaced or node not in match.shared:
             return self._replaced.get(node, node)
         tensors = filter(is_tensor, (node, *node.all_input_nodes))
@@ -94,6 +96,14 @@ class Splicer:
             self._graph.erase_node(node)
         self._ours.add(earlier)
         return earlier
+
+
+def _find_padded(result: Any) -> Node:
+    """If a form's result is a copy of some tensor's first columns, return that."""
+    cut = result.args[0].args[0].args[0]  # as it was before it was laid out
+    is_cut = name_of(cut) == "narrow" and cut.args[1:3] == (-1, 0)
+    padded: Node = cut.args[0] if is_cut else result
+    return padded
 
 
 def _type_of(node: Node) -> object:

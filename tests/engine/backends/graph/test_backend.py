@@ -106,3 +106,21 @@ def test_a_run_removes_a_stale_rewrite_and_keep_only_names_what_matches(shipped,
     assert [(it["rule"], it["outcome"]) for it in target["matches"]] == [
         ("grouped-attention", "not-tried")
     ]
+
+
+LOSS = """import torch
+
+class Loss(torch.nn.Module):
+    def forward(self, logits, labels):
+        return torch.nn.functional.cross_entropy(logits, labels, ignore_index=-1, reduction="none")
+
+def build():
+    return Loss(), (torch.randn(3, 2051).bfloat16(), torch.tensor([2050, 7, 90]))
+"""
+
+
+def test_keep_applies_a_rule_that_changes_no_library_call(tmp_path):
+    (tmp_path / "net.py").write_text(LOSS)
+    _, result = kernelopt("optimize", f"{tmp_path}/net.py:build", "--out", tmp_path / "run")
+    [target] = result["targets"]
+    assert target["rewrites"] == [{"rule": "cross-entropy", "source": "net.py:5"}], target
