@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from kernelopt.engine.backends.graph.site import MatchSite
+from kernelopt.engine.core.types import Target
 from tests.support.cli import SOURCE
+from tests.support.engine import captured
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cross-entropy")]
 
@@ -40,3 +43,27 @@ def results(request):
 @pytest.mark.parametrize("case", APPLIED)
 def test_it_is_as_close_to_float64_as_torch(results, case):
     assert results[case] == APPLIED[case]
+
+
+MODEL = """import torch
+
+class Loss(torch.nn.Module):
+    def forward(self, logits, labels):
+        return torch.nn.functional.cross_entropy(logits.float(), labels, ignore_index=-1)
+
+def build():
+    logits = torch.randn(2, 2056).bfloat16()[:, :2051].requires_grad_()
+    return Loss(), (logits, torch.tensor([2050, 7]))
+"""
+
+
+@pytest.mark.usefixtures("no_gpu")
+def test_both_kernels_pass_gates_1_and_2(tmp_path):
+    (tmp_path / "net.py").write_text(MODEL)
+    with captured(tmp_path, Target("net", "net.py", factory="build", train=True)) as net:
+        [match] = net.capture.matches
+        site, [form] = MatchSite(match, net.capture), match.forms
+        [(_, trial)] = net.evaluator.screen(site, [form])
+        verdict = trial.verdict or net.evaluator.examine(site, form).verdict
+    assert len(match.launches[form.name]) == 2
+    assert verdict.passed, verdict
