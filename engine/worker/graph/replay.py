@@ -12,6 +12,7 @@ from kernelopt.engine.core.matches import Launch
 from kernelopt.engine.core.measurements import Screening
 from kernelopt.engine.worker.errors import ViolationError
 from kernelopt.engine.worker.graph import attention, kernels
+from kernelopt.engine.worker.graph.preparation import prepare_once
 from kernelopt.engine.worker.graph.tap import Recorded
 from kernelopt.engine.worker.measure import compare, oracle, rng
 from kernelopt.engine.worker.measure.examine import GRADIENTS, Arm, Outputs
@@ -138,8 +139,19 @@ class MatchReplay:
             dtype, found = dtype_name(outputs[name].dtype), samples[1][name]
             distance = compare.relative_error(found, expected)
             differences[dtype] = max(differences.get(dtype, 0.0), distance)
-        time_ms = self.time(self._get_arm(self.form)) if device.has_gpu() else None
-        return Screening(differences, None, time_ms)
+        return Screening(differences, None, self._time_one_place() if device.has_gpu() else None)
+
+    def _time_one_place(self) -> float:
+        """Count only one place's part of what a form prepares for several."""
+        whole_ms = self.time(self._get_arm(self.form))
+        share = len(self._recorded.preparations) / len(self._recorded.places)
+        if not self.form or share == 1:
+            return whole_ms
+        shared = [node in self._match.shared for node in self._inputs]
+        if not (rest := prepare_once(self.build_graph(self.form), shared, self._compile)):
+            return whole_ms
+        rest_ms = min(whole_ms, self.time(rest))
+        return rest_ms + share * (whole_ms - rest_ms)
 
     def time(self, function: Function) -> float:
         """Return the GPU's time for the call, and in training for its backward pass too."""

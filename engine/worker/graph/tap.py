@@ -21,6 +21,7 @@ from kernelopt.runtime.graph import rules
 from kernelopt.runtime.graph.find import find_matches
 from kernelopt.runtime.graph.match import Match
 from kernelopt.runtime.graph.rewrite import rewrite
+from kernelopt.runtime.graph.splice import identify_shared
 from kernelopt.runtime.graph.writes import Writes
 from kernelopt.runtime.ledger import Ledger
 
@@ -39,6 +40,7 @@ class Recorded:
     applied: str | None
     places: dict[str, str] = field(default_factory=dict)  # each node's stack trace
     count: int = 0
+    preparations: set[object] = field(default_factory=set)  # the places' distinct shared inputs
 
 
 class GraphTap:
@@ -124,6 +126,7 @@ class _Recorder(fx.Interpreter):
         trace = self._callers + (match.output.stack_trace or "")
         self._recorded[key].places[f"{self._number}:{match.output.name}"] = trace
         self._recorded[key].count += 1
+        self._recorded[key].preparations.add((self._number, *map(identify_shared, match.shared)))
 
 
 def _copy(values: dict[fx.Node, Any]) -> Iterator[tuple[fx.Node, Any]]:

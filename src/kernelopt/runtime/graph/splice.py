@@ -55,8 +55,7 @@ class Splicer:
             self._writes.find_between(t, t, self._writes.nodes[-1]) for t in tensors
         ):
             return node
-        if name_of(node) in REBUILDS:
-            node = self._shared.setdefault(_describe(node), node)
+        node = self._shared.setdefault(identify_shared(node), node)
         self._ours.add(node)
         return node
 
@@ -104,6 +103,11 @@ def _find_padded(result: Any) -> Node:
     is_cut = name_of(cut) == "narrow" and cut.args[1:3] == (-1, 0)
     padded: Node = cut.args[0] if is_cut else result
     return padded
+
+
+def identify_shared(node: Node) -> str:
+    """Return a text that is the same for shared inputs which are prepared only once."""
+    return _describe(node) if name_of(node) in REBUILDS else node.name
 
 
 def _type_of(node: Node) -> object:
