@@ -15,6 +15,7 @@ from kernelopt.runtime.graph.attention import Attention
 from kernelopt.runtime.graph.masks import ABSORBING
 
 DROPOUT_POSITION = 4
+MAX_TRACED_SCORES = 1 << 26
 LEFT_PADDED = replace(draw.SIGNED, name="left-padded")
 SATURATING = ("large", "far-negative", "large-mean", "row-offset")  # of gate 2's input sets
 
@@ -76,11 +77,12 @@ def _trace_non_finite(attention: Attention, values: Mapping[fx.Node, Tensor]) ->
     key, value = (tensor.repeat_interleave(copies, -3) for tensor in (key, value))
     visible = _find_visible(attention, values, query, key)
     visible = visible.expand(*query.shape[:-1], key.shape[-2])
-    samples = map(_trace_sample, query, key, value, visible)
-    return [torch.stack(masks) for masks in zip(*samples, strict=True)]
+    samples = max(1, MAX_TRACED_SCORES // visible[0].numel())
+    parts = map(_trace_part, *(it.split(samples) for it in (query, key, value, visible)))
+    return [torch.cat(masks) for masks in zip(*parts, strict=True)]
 
 
-def _trace_sample(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> list[Tensor]:
+def _trace_part(query: Tensor, key: Tensor, value: Tensor, visible: Tensor) -> list[Tensor]:
     scores = query.float() @ key.float().mT
     is_bad = ~value.isfinite()
 
@@ -107,6 +109,9 @@ def _find_visible(
     visible = visible.tril() if attention.is_causal else visible
     for mask in attention.masks:
         tensor = values[mask.tensor]
+        if mask.is_windowed:
+            windows = mask.arrange(tensor)
+            tensor = windows.repeat(len(query) // len(windows), 1, 1, 1)
         if mask.kind == "add":
             visible = visible & ~(tensor <= max(ABSORBING, torch.finfo(tensor.dtype).min))
         else:

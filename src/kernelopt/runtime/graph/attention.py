@@ -55,6 +55,11 @@ class Attention:
         return (*shape_of(self.output)[:-1], keys)
 
     @property
+    def score_scale(self) -> float:
+        """This is its scale, or else torch's default for a head of static size."""
+        return shape_of(self.query)[-1] ** -0.5 if self.scale is None else self.scale
+
+    @property
     def empty_row(self) -> float:
         """This is its output for a query whose scores are all -inf."""
         return math.nan if self.is_manual else 0.0

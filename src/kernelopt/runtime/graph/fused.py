@@ -22,14 +22,14 @@ WITHOUT_COPIES = "pass enable_gqa=True instead of copying keys and values for ea
 Attend = Callable[..., Any]
 
 
-def build_match(attention: Attention, forms: Sequence[Form]) -> Match:
-    """Return the match. Masks whose pattern is proven are not among its inputs."""
+def build_match(attention: Attention, forms: Sequence[Form], *more: object) -> Match:
+    """Return the match, with more parameters. A proven mask is none of its inputs."""
     key, value = attention.key, attention.value
     masks = [] if attention.pattern else [mask.tensor for mask in attention.masks]
     parameters = [
         *(attention.pattern, [(mask.kind, mask.fill) for mask in attention.masks]),
         *(key.copies, key.is_transposed, value.is_transposed, attention.is_grouped),
-        *(attention.scale, attention.dropout, attention.is_causal),
+        *(attention.scale, attention.dropout, attention.is_causal, *more),
     ]
     return Match(
         output=attention.output,
@@ -82,8 +82,7 @@ def bind(attention: Attention, attend: Attend, *, repeats: bool) -> Callable[...
         value = attention.value.arrange(value.to(attention.dtype), repeats=repeats)
         tensors = [query.to(attention.dtype), key, value]
         for tensor, mask in zip(masks, attention.masks if masks else (), strict=True):
-            missing = len(attention.scores_shape) - len(shape_of(mask.tensor))
-            tensors.append(tensor[(None,) * missing] if missing else tensor)
+            tensors.append(mask.arrange(tensor, len(attention.scores_shape)))
         if has_heads:
             return attend(attention, call, *tensors)
         return attend(attention, call, *(t.unsqueeze(1) for t in tensors)).squeeze(1)
@@ -99,6 +98,8 @@ def attend_plainly(_: Attention, call: Attend, *tensors: Any) -> Any:
 def require_dense_form(attention: Attention) -> None:
     """Raise `NoMatch` unless `attend_densely` computes the same as the attention."""
     require(not attention.has_gradient, "a fully masked row would get another gradient")
+    is_windowed = any(mask.is_windowed for mask in attention.masks)
+    require(not is_windowed, "its mask would be copied for each image")
     lengths = {shape_of(mask.tensor)[-1:] for mask in attention.masks}
     require(lengths == {attention.scores_shape[-1:]}, "a mask is the same for all keys")
     # The kernel takes one bias of its own type, and a bias may grow with the length.

@@ -5,10 +5,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from .nodes import get_argument, is_tensor, name_of, value_of
-from .shapes import find_swapped_axes, shape_of
-
-RESHAPES = ("flatten", "reshape", "unsqueeze", "view")
+from .nodes import get_argument, is_tensor, name_of
+from .shapes import find_swapped_axes, is_reshape, shape_of
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ def _follow_expansion(node: Any, axis: int) -> tuple[Any, list[Node]]:
     if len(steps) < 3 or steps[0] is not node or steps[2] is chain[-1]:
         return 1, []
     merged, expanded, widened = steps[:3]
-    if not (_is_reshape(merged) and _is_reshape(widened)):
+    if not (is_reshape(merged) and is_reshape(widened)):
         return 1, []
     shape = shape_of(widened.args[0])
     if name_of(expanded) not in ("expand", "repeat") or len(shape_of(expanded)) != 5:
@@ -80,11 +78,3 @@ def _follow_expansion(node: Any, axis: int) -> tuple[Any, list[Node]]:
         (*before, 1, *after),
     ]
     return copies, chain[: chain.index(widened) + 1] if is_interleaved else []
-
-
-def _is_reshape(node: Any) -> bool:
-    """Tell whether the node keeps its elements in their order."""
-    if name_of(node) == "getitem" and isinstance(node.args[1], tuple):
-        return all(item in (None, ..., slice(None)) for item in node.args[1])
-    is_reshape = name_of(node) in RESHAPES
-    return is_reshape and value_of(node).dtype == value_of(node.args[0]).dtype

@@ -51,6 +51,14 @@ class Mask:
     reader: Node
     kind: Literal["add", "keep", "hide"]
     fill: float = -math.inf  # what a hidden score becomes
+    is_windowed: bool = False  # its windows recur along the batch, once for each image
+
+    def arrange(self, tensor: Any, rank: int = 4) -> Any:
+        """Return the tensor with the scores' axes. Windows take the batch's place."""
+        missing = rank - len(shape_of(self.tensor))
+        if missing < 0:
+            return tensor.squeeze(0)
+        return tensor[(None,) * missing] if missing else tensor
 
 
 def is_hiding(value: float, dtype: torch.dtype) -> bool:
@@ -62,6 +70,8 @@ def prove_pattern(
     writes: Writes, masks: Sequence[Mask], shape: Index, dtype: torch.dtype
 ) -> Pattern | None:
     """Return what the masks do to scores of that shape, if it can be proven."""
+    if any(mask.is_windowed for mask in masks):
+        return None
     prover = _Prover(writes)
     *leading, query = map(prover.make_index, shape[:-1])
     key, ahead = prover.make_index(shape[-1]), prover.make_index(shape[-1] - 1)

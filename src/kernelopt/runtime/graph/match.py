@@ -10,8 +10,8 @@ from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from .attention import Attention
-from .nodes import value_of
-from .shapes import read_number
+from .nodes import name_of, value_of
+from .shapes import find_swapped_axes, read_number
 
 
 @dataclass(frozen=True)
@@ -78,5 +78,20 @@ def _lay_out(result: Any, output: Node) -> Any:
     """Later nodes were traced for the output's strides, and may take views of it."""
     strides = [read_number(step) for step in value_of(output).stride()]
     order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    order = _find_copied_order(output) or order
     back = [order.index(axis) for axis in range(len(order))]
     return result.permute(order).contiguous().permute(back)
+
+
+def _find_copied_order(output: Node) -> list[int] | None:
+    """If the output is only transposed and copied, return the order of that copy."""
+    turned = next(iter(output.users)) if len(output.users) == 1 else output
+    if not (axes := find_swapped_axes(turned)) or len(turned.users) != 1:
+        return None
+    [copy] = turned.users
+    if turned is output or name_of(copy) not in ("contiguous", "flatten", "reshape"):
+        return None
+    if value_of(copy).untyped_storage() is value_of(output).untyped_storage():
+        return None
+    rank = value_of(output).ndim
+    return [sum(axes) - axis if axis in axes else axis for axis in range(rank)]

@@ -7,6 +7,7 @@ import torch
 from .conditions import require
 from .nodes import get_argument, is_tensor, name_of, value_of
 
+RESHAPES = ("flatten", "reshape", "unsqueeze", "view")
 SYMBOLIC = (torch.SymInt, torch.SymFloat)
 
 
@@ -48,3 +49,11 @@ def find_swapped_axes(node: Any) -> set[int]:
     if len(axes) != 2 or not all(isinstance(axis, int) for axis in axes):
         return set()
     return {axis % len(shape_of(node)) for axis in axes}
+
+
+def is_reshape(node: Any) -> bool:
+    """Tell whether the node keeps its elements in their order."""
+    if name_of(node) == "getitem" and isinstance(node.args[1], tuple):
+        return all(item in (None, ..., slice(None)) for item in node.args[1])
+    is_named = name_of(node) in RESHAPES
+    return is_named and value_of(node).dtype == value_of(node.args[0]).dtype

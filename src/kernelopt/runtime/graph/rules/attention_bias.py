@@ -1,11 +1,14 @@
 """Makes a strided bias contiguous. With it as it is, CUDA has only the math kernel."""
 
+import contextlib
+
 import torch
 from torch.fx import Node
 
 from .. import fused
 from ..attention import read_call
-from ..conditions import require
+from ..conditions import NoMatch, require
+from ..mask_terms import split_mask
 from ..match import Match
 from ..nodes import value_of
 from ..shapes import shape_of, to_expression
@@ -24,5 +27,8 @@ def match(writes: Writes, node: Node) -> Match | None:
         return None
     fused.require_dense_form(attention)
     require(value_of(mask).dtype in (torch.bool, attention.dtype), "its mask is cast")
+    with contextlib.suppress(NoMatch):  # or else the mask is read as it was built
+        fused.require_dense_form(split := split_mask(attention))
+        attention = split
     forms = fused.list_forms(attention, CHANGE, fused.attend_densely)
     return fused.build_match(attention, forms)

@@ -1,0 +1,83 @@
+"""The kernels for masked and windowed attention are right under any mask, and spare near misses."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernelopt.engine.backends.graph.site import MatchSite
+from tests.support.cli import SOURCE
+from tests.support.engine import captured_source
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("masked attention")]
+
+MASKED = (
+    *("padded", "one element", "sliding", "per head", "copied heads", "more keys", "dynamic"),
+    *("a bias alone", "large windows", "other order"),
+)
+IN_BF16 = ("empty rows", "a bias and padding", "filled with -3e+38", "filled with -inf")
+WINDOWED = ("unshifted", "shifted", "by the call", "in fp32")
+NEAR_MISSES = (
+    *("one query", "fp32", "narrow values", "one batch of keys", "a negative scale", "dropout"),
+    *("a mask for each image", "trained"),
+)
+
+MODEL = """import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+class Net(torch.nn.Module):
+    def forward(self, q, k, v, keep, bias, x, near, shift):
+        biased = sdpa(q, k, v, torch.where(keep, bias, torch.finfo(q.dtype).min))
+        scores = ((x[0] * 0.25) @ x[1].mT + near).view(-1, 2, 1, 25, 25) + shift[None, :, None]
+        return biased, scores.view(-1, 1, 25, 25).softmax(-1) @ x[2]
+
+def build():
+    def draw(*shape):
+        return torch.randn(shape).bfloat16()
+
+    keep = (torch.arange(140) < torch.tensor([140, 60]).view(2, 1, 1, 1)).repeat(1, 1, 40, 1)
+    masked = draw(2, 1, 40, 16), draw(2, 1, 140, 16), draw(2, 1, 140, 16), keep, draw(1, 1, 40, 140)
+    shift = torch.where(draw(2, 25, 25) > 0, 0.0, -100.0).bfloat16()
+    return Net(), (*masked, draw(3, 4, 1, 25, 16), draw(1, 1, 25, 25), shift)
+"""
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def results(request):
+    env = os.environ | {"PYTHONPATH": f"{SOURCE}:{Path(__file__).parents[3]}"}
+    if request.param == "cpu":
+        env |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "tests.runtime.graph.masked"]
+    return json.loads(subprocess.check_output(command, env=env))
+
+
+@pytest.mark.parametrize("case", [*MASKED, *IN_BF16, *WINDOWED])
+def test_it_computes_the_same(results, case):
+    rules, error = results[case]
+    assert {*rules} == {"windowed" if case in WINDOWED else "masked"}
+    assert error < (1e-2 if case in IN_BF16 else 2e-3)
+
+
+@pytest.mark.parametrize("case", NEAR_MISSES)
+def test_a_near_miss_is_left_alone(results, case):
+    assert results[case][0] == []
+
+
+def test_only_a_visible_nan_shows(results):
+    assert results["spoiled rows"] == [*range(190, 200)]
+
+
+def test_layers_share_one_scan_of_their_mask(results):
+    assert results["scans"] == 1
+
+
+def test_both_kernels_pass_gates_1_and_2(tmp_path):
+    rules = ("masked-attention", "windowed-attention")
+    with captured_source(tmp_path, MODEL) as net:
+        matches = [it for it in net.capture.matches if it.rule in rules]
+        winners = [net.evaluator.prove(MatchSite(it, net.capture), it.forms[0]) for it in matches]
+        verdicts = [trial.verdict for trial in net.evaluator.trials.values()]
+    assert len(winners) == 2 and all(winners), verdicts
