@@ -13,7 +13,7 @@ endif
 NEWEST_TORCH := 2.16.0
 NEWEST := .tools/torch-$(NEWEST_TORCH)
 
-.PHONY: llama-server demo schema test test-newest test-slow test-tools lint
+.PHONY: llama-server demo schema test test-newest test-pretrained test-slow test-tools lint
 
 demo: .venv/.installed
 	$(BIN)/kernelopt demo
@@ -26,6 +26,10 @@ test: test-tools
 
 test-slow: test-tools
 	$(BIN)/pytest -m "slow and not gpu" -n 3 --dist loadgroup $(PYTEST_FLAGS)
+
+# The graph rewrites on three pretrained models. It downloads 900 MB, and needs a C++ compiler.
+test-pretrained: .venv/.installed-dev
+	$(BIN)/pytest tests/runtime/graph/pretrained.py $(PYTEST_FLAGS)
 
 # The kernels that the newest torch writes for a GPU, and an upgrade to it. It needs no GPU, but a
 # CUDA build of 5.5 GB.
