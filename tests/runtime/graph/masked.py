@@ -115,6 +115,7 @@ def list_masked_cases():
 
     yield "one query", compare(sdpa, [*draw(queries=1), padding])
     yield "fp32", compare(sdpa, [*draw(dtype=torch.float32), padding])
+    yield "an fp32 mask", compare(sdpa, [*draw(), torch.where(padding, 0.0, LOWEST)])
     yield "narrow values", compare(sdpa, [*draw()[:2], draw(size=32)[2], padding])
     yield "one batch of keys", compare(sdpa, [draw()[0], *draw(batch=1)[1:], padding])
     yield "a negative scale", compare(lambda *it: sdpa(*it, scale=-0.2), [*draw(), padding])

@@ -26,10 +26,10 @@ def attend(fill: float, attention: Attention, _: object, *tensors: Any) -> Any:
     keep = store_mask(keep, fill > -math.inf)
     kinds = _record(_classify_blocks, keep)
     lists = [
-        _record(function, blocks[at])
+        function(blocks[at])
         for blocks in (kinds, kinds.transpose(-1, -2))
         for at in range(2)
-        for function in (_count_blocks, _list_blocks)
+        for function in (count_blocks, list_blocks)
     ]
     return _record(_call, query, key, value, keep, attention.score_scale, *lists)
 
@@ -58,11 +58,17 @@ def _classify_blocks(keep: Tensor) -> Tensor:
     return torch.stack([(kept > 0) & (kept < BLOCK * BLOCK), kept == BLOCK * BLOCK])
 
 
-def _count_blocks(blocks: Tensor) -> Tensor:
+# These are operators to fix their strides. The template reads that of the heads' axis,
+# which Inductor would choose freely where a mask has one head.
+@operator(lambda blocks: blocks.new_empty(blocks.shape[:-1], dtype=torch.int32))
+def count_blocks(blocks: Tensor) -> Tensor:
+    """Return how many blocks each row has."""
     return blocks.sum(-1, dtype=torch.int32).contiguous()
 
 
-def _list_blocks(blocks: Tensor) -> Tensor:
+@operator(lambda blocks: blocks.new_empty(blocks.shape, dtype=torch.int32))
+def list_blocks(blocks: Tensor) -> Tensor:
+    """Return the columns of each row, with those of its blocks first."""
     return blocks.int().argsort(dim=-1, descending=True, stable=True).int().contiguous()
 
 

@@ -26,6 +26,8 @@ def read_masked(writes: Writes, node: Node) -> Attention | None:
     if not attention or attention.pattern:
         return None
     if not attention.is_manual:
+        dtype = value_of(attention.masks[0].tensor).dtype
+        require(dtype in (torch.bool, attention.dtype), "its mask may be cast")
         attention = split_mask(attention)
     shape = attention.scores_shape
     require(len(shape) == 4 and shape[2] != 1, "it has no heads, or one query")
@@ -108,11 +110,10 @@ def find_fill(attention: Attention) -> float:
     call: Any = attention.output
     args, kwargs = torch.fx.map_arg((call.args, call.kwargs), value_of)
     output, spy = value_of(call), _LowestScalar()
-    is_cast = value_of(attention.query).dtype != attention.dtype
     with (
         torch.inference_mode(False),  # in which the call would not be taken apart
         torch.set_grad_enabled(attention.has_gradient),
-        torch.autocast(output.device.type, attention.dtype, enabled=is_cast),
+        torch.autocast(output.device.type, attention.dtype),
         output.fake_mode,
         spy,
     ):
