@@ -1,14 +1,12 @@
 """Runs the cases of test_cross_entropy.py in their own process, where Triton can interpret."""
 
 import functools
-import json
 import math
-import traceback
 
 import torch
 from torch.nn.functional import cross_entropy, linear, pad
 
-from tests.runtime.graph.differentiating import check
+from tests.runtime.graph.differentiating import print_results, try_check
 
 RULES, CLASSES = ["cross-entropy", "padded-matmul"], 2051
 
@@ -88,21 +86,10 @@ def list_cases():
     }
 
 
-def run(function, *calls, **options):
-    try:
-        return check(RULES, function, *calls, **options)
-    except AssertionError:
-        return traceback.format_exc()
+def run_cases():
+    results = {name: try_check(RULES, *case) for name, case in list_cases().items()}
+    return results | {"dynamic": try_check(RULES, upcast, draw(), draw((4, 5)), dynamic=None)}
 
 
 if __name__ == "__main__":
-    if torch.cuda.is_available():
-        torch.set_default_device("cuda")
-    else:
-        from kernelopt.engine.worker.system import interpreter
-
-        interpreter.install()
-    torch.manual_seed(0)
-    results = {name: run(*case) for name, case in list_cases().items()}
-    results["dynamic"] = run(upcast, draw(), draw((4, 5)), dynamic=None)
-    print(json.dumps(results))
+    print_results(run_cases)

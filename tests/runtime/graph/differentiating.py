@@ -1,5 +1,13 @@
 """Applies some rules, traces the backward pass as Inductor would, and compares with float64."""
 
+import json
+import os
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
 import torch
 from torch._dynamo.backends.debugging import aot_eager
 
@@ -7,6 +15,9 @@ from kernelopt.engine.worker.measure.oracle import use_float64
 from kernelopt.runtime.graph.find import find_matches
 from kernelopt.runtime.graph.splice import Splicer
 from kernelopt.runtime.graph.writes import Writes
+from tests.support.cli import SOURCE
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def differentiate(function, inputs, passes):
@@ -56,3 +67,29 @@ def _compare(found, eager, reference):
     torch.testing.assert_close(found[~finite], eager[~finite], equal_nan=True)
     error, allowed = ((it - reference)[finite].norm() for it in (found, eager))
     assert error <= 2 * allowed + 4 * torch.finfo(found.dtype).eps * reference[finite].norm()
+
+
+def try_check(rules, function, *calls, **options):
+    try:
+        return check(rules, function, *calls, **options)
+    except AssertionError:
+        return traceback.format_exc()
+
+
+def print_results(run_cases):
+    """Run a module's cases as a script, on the GPU or in Triton's interpreter."""
+    if torch.cuda.is_available():
+        torch.set_default_device("cuda")
+    else:
+        from kernelopt.engine.worker.system import interpreter
+
+        interpreter.install()
+    torch.manual_seed(0)
+    print(json.dumps(run_cases()))
+
+
+def read_results(module, device):
+    env = os.environ | {"PYTHONPATH": f"{SOURCE}:{Path(__file__).parents[3]}"}
+    if device == "cpu":
+        env |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    return json.loads(subprocess.check_output([sys.executable, "-m", module], env=env))

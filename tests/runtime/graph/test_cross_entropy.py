@@ -1,16 +1,10 @@
 """Cross-entropy in one pass gives torch's loss and gradient, and leaves near misses alone."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from kernelopt.engine.backends.graph.site import MatchSite
 from kernelopt.engine.core.types import Target
-from tests.support.cli import SOURCE
+from tests.runtime.graph.differentiating import DEVICES, read_results
 from tests.support.engine import captured
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cross-entropy")]
@@ -31,13 +25,9 @@ APPLIED = {
 }
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=DEVICES)
 def results(request):
-    env = os.environ | {"PYTHONPATH": f"{SOURCE}:{Path(__file__).parents[3]}"}
-    if request.param == "cpu":
-        env |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "tests.runtime.graph.cross_entropy"]
-    return json.loads(subprocess.check_output(command, env=env))
+    return read_results("tests.runtime.graph.cross_entropy", request.param)
 
 
 @pytest.mark.parametrize("case", APPLIED)

@@ -27,7 +27,7 @@ CHANGE = (
     "as the matmul wrote them, and its gradient in one more."
 )
 MIN_CLASSES = 2048  # a shorter row would leave most of a program idle
-REDUCING = {"LANES": 1024, "num_warps": 8}
+REDUCING = {"LANES": 256, "num_warps": 4}
 DIFFERENTIATING = {"BLOCK": 2048, "num_warps": 4}
 LOG2_E = math.log2(math.e)  # exp2 is one instruction, and exp about ten
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
