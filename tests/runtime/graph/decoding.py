@@ -6,10 +6,11 @@ import math
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from kernelopt.engine.worker.graph import tap
+from kernelopt.runtime.graph.rules.decoding_attention import attend_visible
 from tests.runtime.graph.rewriting import Rewritten
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+RULES = ["decoding-attention"]
 KEYS = 300
 LOWEST = torch.finfo(torch.float32).min
 
@@ -35,7 +36,7 @@ def added(keep, hidden, dtype=torch.float32):
 
 def differs(attend, *calls, **options):
     """Return the largest difference from float64, or None if the rule left the calls alone."""
-    rewritten, worst = Rewritten(attend, **options), 0.0
+    rewritten, worst = Rewritten(attend, rules=RULES, **options), 0.0
     for inputs in calls:
         exact = attend(*(it.double() if it.is_floating_point() else it.clone() for it in inputs))
         worst = max(worst, (rewritten(*inputs) - exact).abs().nan_to_num(math.inf).max().item())
@@ -45,7 +46,7 @@ def differs(attend, *calls, **options):
 
 def step(q, k, v, length):
     k.index_copy_(2, length, q[:, :2])
-    return copied(q, k, v, torch.arange(KEYS)[None] <= length)
+    return copied(q, k, v, torch.arange(KEYS, device=DEVICE)[None] <= length)
 
 
 def find_spoiled_heads():
@@ -53,7 +54,20 @@ def find_spoiled_heads():
     (q, k, v), keep = draw(), spans((40, 100), (40, 100)) & (torch.arange(KEYS) != 70)
     k[:, 0], v[:, 0] = (it[:, 0].where(keep[:, 0].mT, math.nan) for it in (k, v))
     k[:, 1, 99, 0] = math.nan
-    return Rewritten(copied)(q, k, v, keep).isnan().any((0, 2, 3))
+    return Rewritten(copied, rules=RULES)(q, k, v, keep).isnan().any((0, 2, 3))
+
+
+def differs_with_cudnns_fill(keep):
+    """Where False adds only -65504, a fully masked row sees every key."""
+    inputs = draw()
+    found = attend_visible(*inputs, keep, None, -65504.0)
+    return (found - copied(*inputs, added(keep, -65504.0))).abs().max().item()
+
+
+def differs_from_baseline(keep):
+    """What a fully masked row gives depends on the kernel that torch picks."""
+    inputs = *draw(width=64, keys=256, dtype=torch.bfloat16), keep[..., :256].contiguous()
+    return (Rewritten(copied, rules=RULES)(*inputs) - copied(*inputs)).abs().max().item()
 
 
 def run_cases():
@@ -83,6 +97,8 @@ def run_cases():
         "dropout": differs(lambda *it: copied(*it, dropout_p=0.5), [*draw(), empty]),
         "narrow values": differs(lambda q, k, v, m: copied(q, k, v[..., :8], m), [*draw(), empty]),
         "shared batch": differs(lambda q, k, v, m: copied(q, k[:1], v[:1], m), [*draw(), empty]),
+        "a finite fill": differs_with_cudnns_fill(empty),
+        "bf16": differs_from_baseline(empty),
         "spoiled heads": find_spoiled_heads().tolist(),
     }
 
@@ -92,7 +108,6 @@ if __name__ == "__main__":
         from kernelopt.engine.worker.system import interpreter
 
         interpreter.install()
-    tap.RULES[:] = ["decoding-attention"]
     torch.manual_seed(0)
     torch.set_default_device(DEVICE)
     print(json.dumps(run_cases()))

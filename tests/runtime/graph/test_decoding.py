@@ -55,6 +55,11 @@ def test_it_agrees_with_float64(results, case):
     assert results[case] < (2e-3 if case == "fp16" else 1e-5)
 
 
+@pytest.mark.parametrize(("case", "bound"), [("a finite fill", 2e-3), ("bf16", 2e-2)])
+def test_a_fully_masked_row_gives_what_the_baseline_gives(results, case, bound):
+    assert results[case] < bound
+
+
 @pytest.mark.parametrize("case", NEAR_MISSES)
 def test_a_near_miss_is_left_alone(results, case):
     assert results[case] is None

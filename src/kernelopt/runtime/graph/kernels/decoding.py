@@ -9,34 +9,31 @@ import triton.language as tl
 
 
 @triton.jit
-def _load_bias(mask, step, at, end):
-    """Return the mask as what it adds to the scores."""
+def _load_bias(mask, step, fill, at, end):
+    """Return the mask as what it adds to the scores, which is `fill` for False."""
+    bias = tl.load(mask + at * step, at < end, 0)
     if mask.dtype.element_ty == tl.int1:
-        bias = tl.where(tl.load(mask + at * step, at < end, 0), 0.0, float("-inf"))
-    else:
-        bias = tl.load(mask + at * step, at < end, float("-inf")).to(tl.float32)
-    return bias
+        bias = tl.where(bias, 0.0, fill)
+    return tl.where(at < end, bias.to(tl.float32), float("-inf"))
 
 
 @triton.jit
-def _find_visible(mask, step, keys, HIDING: tl.constexpr, SCAN: tl.constexpr):
+def _find_visible(mask, step, fill, keys, HIDING: tl.constexpr, SCAN: tl.constexpr):
     """Return the span of the keys to read, and the highest bias that hides a key."""
     first = tl.full((SCAN,), keys, tl.int32)
     end = tl.zeros((SCAN,), tl.int32)
     top = tl.full((SCAN,), float("-inf"), tl.float32)
     for start in range(0, keys, SCAN):
         at = start + tl.arange(0, SCAN)
-        bias = _load_bias(mask, step, at, keys)
+        bias = _load_bias(mask, step, fill, at, keys)
         first = tl.where(bias <= HIDING, first, tl.minimum(first, at))
         end = tl.where(bias <= HIDING, end, at + 1)
         top = tl.maximum(top, bias)
-    first, end, cutoff = tl.min(first), tl.max(end), HIDING
-    if mask.dtype.element_ty != tl.int1:
-        # A finite bias hides a key only beside a far higher one.
-        is_low = tl.max(top) < HIDING / 2
-        first, end = tl.where(is_low, 0, first), tl.where(is_low, keys, end)
-        cutoff = tl.where(is_low, float("-inf"), HIDING)
-    return first, end, cutoff
+    first, end = tl.min(first), tl.max(end)
+    # A finite bias hides a key only beside a far higher one.
+    is_low = tl.max(top) < HIDING / 2
+    first, end = tl.where(is_low, 0, first), tl.where(is_low, keys, end)
+    return first, end, tl.where(is_low, float("-inf"), HIDING)
 
 
 @triton.jit
@@ -58,7 +55,7 @@ def attend_split(
     key_batch, key_head, key_row, key_column,
     value_batch, value_head, value_row, value_column,
     mask_batch, mask_head, mask_column,
-    heads, keys, scale,
+    heads, keys, scale, fill,
     COPIES: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr,
     HIDING: tl.constexpr, SCAN: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -76,7 +73,7 @@ def attend_split(
     mask += batch * mask_batch + head * mask_head
     step = tl.cast(mask_column, tl.int64)
 
-    first, end, cutoff = _find_visible(mask, step, keys, HIDING, SCAN)
+    first, end, cutoff = _find_visible(mask, step, fill, keys, HIDING, SCAN)
     first = first // 16 * 16
     share = tl.cdiv(tl.maximum(end - first, 0), 16 * splits) * 16
     first += split * share
@@ -87,7 +84,7 @@ def attend_split(
     weighted = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for start in range(first, end, BLOCK_N):
         at = (start + tl.arange(0, BLOCK_N)).to(tl.int64)
-        bias = _load_bias(mask, step, at, end)
+        bias = _load_bias(mask, step, fill, at, end)
         is_hidden = bias <= cutoff
         is_read = ~is_hidden[:, None] & (columns < WIDTH)
         block = tl.load(key + at[:, None] * key_row, is_read, 0.0)

@@ -1,5 +1,6 @@
 """Reads only the filled part of a static cache, which the mask tells at every call."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from .. import fused
 from ..attention import Attention, read_call
 from ..conditions import require
 from ..kernels.decoding import attend_split, combine_splits
+from ..mask_terms import find_fill
 from ..masks import ABSORBING
 from ..match import Form, Match
 from ..nodes import get_argument, value_of
@@ -48,25 +50,30 @@ def match(writes: Writes, node: Node) -> Match | None:
     require(not isinstance(key[3], int) or key[3] <= MAX_WIDTH, "its heads are wide")
     mask = value_of(attention.masks[0].tensor)
     require(mask.dtype in (torch.bool, attention.dtype), "its mask has another type")
-    form = Form("split", CHANGE, fused.bind(attention, _attend, repeats=False))
-    return fused.build_match(attention, [form])
+    fill = find_fill(attention)
+    compute = fused.bind(attention, functools.partial(_attend, fill), repeats=False)
+    return fused.build_match(attention, [Form("split", CHANGE, compute)], fill)
 
 
-def _attend(attention: Attention, _: fused.Attend, *tensors: Any) -> Any:
-    *operands, mask = tensors
-    # All layers share this copy. Inductor would build an expanded mask anew for each.
-    return attend_visible(*operands, mask.contiguous(), attention.scale)
+def _attend(fill: float, attention: Attention, _: fused.Attend, *tensors: Any) -> Any:
+    return attend_visible(*tensors, attention.scale, fill)
 
 
 def _allocate(query: Tensor, *_: object) -> Tensor:
     return query.new_empty(query.shape)
 
 
-@operator(_allocate)
+# For exact strides, Inductor would build the mask anew in each layer.
+@operator(_allocate, layout=torch.Tag.flexible_layout)
 def attend_visible(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scale: float | None,
+    fill: float,
 ) -> Tensor:
-    """Compute attention on four axes, with one query, and with grouped heads or not."""
+    """Compute attention of one query. False in the mask adds `fill` to a score."""
     (batch, heads, _, width), keys = query.shape, key.shape[2]
     copies = heads // key.shape[1]
     rows = copies if mask.shape[1] == 1 and copies <= MAX_ROWS else 1
@@ -83,10 +90,10 @@ def attend_visible(
     attend_split[groups, splits](
         *(query, key, value, mask, *parts),
         *(*_row_strides(query), *key.stride(), *value.stride(), *_row_strides(mask)),
-        *(heads, keys, width**-0.5 if scale is None else scale),
+        *(heads, keys, width**-0.5 if scale is None else scale, fill),
         COPIES=copies,
         ROWS=rows,
-        HIDING=max(ABSORBING, torch.finfo(query.dtype).min),
+        HIDING=max(ABSORBING, torch.finfo(query.dtype).min, fill),
         SCAN=SCAN,
         BLOCK_M=_pad(rows),
         BLOCK_N=block,
