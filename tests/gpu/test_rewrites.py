@@ -64,3 +64,25 @@ def test_a_causal_mask_and_copied_heads_are_rewritten(tmp_path):
     )
     print(stock_ms, rewritten_ms)
     assert stock_ms > 1.3 * rewritten_ms
+
+
+TRAINING = """
+
+class Loss(Attention):
+    def forward(self, *inputs):
+        heads = (t.unflatten(-1, (-1, 128)).transpose(1, 2) for t in inputs)
+        return super().forward(*heads).transpose(1, 2).flatten(2).float().square().mean()
+
+
+def train():
+    inputs = (torch.randn(2, 2048, heads * 128).bfloat16() for heads in (16, 4, 4))
+    return Loss(), tuple(tensor.requires_grad_() for tensor in inputs)
+"""
+
+
+def test_no_form_is_refused_where_the_models_gradient_has_other_strides(tmp_path):
+    (tmp_path / "net.py").write_text(MODEL + TRAINING)
+    flags = ("--train", "--library-calls", "compete", "--out", tmp_path / "run")
+    _, result = kernelopt("optimize", f"{tmp_path}/net.py:train", *flags)
+    [target] = result["targets"]
+    assert "screen" not in {each["verdict"]["rule"] for each in target["rejected"]}

@@ -185,7 +185,10 @@ class MatchReplay:
         roots = [it for it in results if it.requires_grad]
         leaves = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
         upstream = upstream or gradients.UpstreamGradients(self._seed, self._distribution.upstream)
-        found = torch.autograd.grad(roots, [*leaves.values()], upstream(roots))
+        # In torch 2.11, cuDNN's attention assumes the strides of the first gradient that its thread
+        # saw. Compiled arms agree on those, so they keep off the thread of the model and of eager.
+        with torch.autograd.set_multithreading_enabled(isinstance(function, fx.GraphModule)):
+            found = torch.autograd.grad(roots, [*leaves.values()], upstream(roots))
         named = {GRADIENTS + name: it for name, it in zip(leaves, found, strict=True)}
         return outputs | named
 

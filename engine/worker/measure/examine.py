@@ -240,7 +240,7 @@ class _Examiner:
     def _run(self, arm: Arm, random_seed: int = 0) -> _Run:
         inputs = self._subject.inputs
         self._draw()
-        torch.manual_seed(self._drawn[1] + random_seed)
+        rng.seed(self._drawn[1] + random_seed)
         seeded = rng.generator_state()
         outputs = self._subject.run(arm)
         device.synchronize()

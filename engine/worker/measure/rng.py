@@ -65,6 +65,13 @@ class RandomTape(TorchDispatchMode):
         return drawn.copy_(self._drawn.popleft())
 
 
+def seed(value: int) -> None:
+    """Seed the generators in use. `torch.manual_seed` formats a stack for each absent device."""
+    torch.default_generator.manual_seed(value)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(value)
+
+
 def generator_state() -> bytes:
     """Return the state of torch's generators, which changes whenever a number is drawn."""
     states = [torch.get_rng_state()]
