@@ -1,5 +1,6 @@
 """Builds the Triton form of masked attention, which visits only the keys in sight."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,18 +9,32 @@ from torch import Tensor
 
 from .attention import Attention
 from .kernels.masked_attention import attend_spans, scan_mask
-from .masks import ABSORBING
+from .masks import ABSORBING, Mask
 from .nodes import value_of
 from .operators import operator
 from .shapes import shape_of, to_expression
 from .strides import allocate_output, list_strides, with_dense_rows
 
 MAX_HEAD_SIZE = 128
+MIN_SHARED_BYTES = 128 << 10  # for blocks of 128 queries
+
+Config = tuple[int, int, int, int, int | None]
 
 
-def choose_config(head_size: int) -> tuple[int, int, int, int, int | None]:
+def choose_config(head_size: int, device: torch.device) -> Config:
     """Return `BLOCK_M`, `BLOCK_N`, the warps, the stages and the most registers."""
-    return (128, 64, 8, 3, 128) if head_size <= 64 else (128, 64, 8, 2, None)
+    if head_size <= 32:
+        return 128, 64, 4, 2, None
+    if device.type == "cuda" and _has_little_shared_memory(device):
+        return 64, 64, 4, 2, None
+    # With 128 registers, two programs share an SM, and one's dots hide the other's exp.
+    return 128, 64, 8, 3 if head_size <= 64 else 2, 128
+
+
+@functools.cache
+def _has_little_shared_memory(device: torch.device) -> bool:
+    gpu = torch.cuda.get_device_properties(device)
+    return bool(gpu.shared_memory_per_block_optin < MIN_SHARED_BYTES)
 
 
 def attend(fill: float, attention: Attention, _: object, *tensors: Any) -> Any:
@@ -35,16 +50,14 @@ def attend(fill: float, attention: Attention, _: object, *tensors: Any) -> Any:
     return masked_attention(query, key, value, mask, bias, spans, *options)
 
 
-def _lay_out(tensor: Any, mask: Any) -> Any:
-    return (
-        tensor
-        if to_expression(value_of(mask.tensor).stride(-1)) == 1
-        else tensor.contiguous()
-    )
+def _lay_out(tensor: Any, mask: Mask) -> Any:
+    """Copy a strided term here, where all layers share the copy."""
+    is_dense = to_expression(value_of(mask.tensor).stride(-1)) == 1
+    return tensor if is_dense else tensor.contiguous()
 
 
 def _allocate_spans(mask: Tensor, kind: str, hidden: float, head_size: int) -> Tensor:
-    block_m = choose_config(head_size)[0]
+    block_m = choose_config(head_size, mask.device)[0]
     blocks = (mask.shape[2] + block_m - 1) // block_m
     return mask.new_empty(*mask.shape[:2], blocks, 4, dtype=torch.int32)
 
@@ -53,7 +66,7 @@ def _allocate_spans(mask: Tensor, kind: str, hidden: float, head_size: int) -> T
 def find_spans(mask: Tensor, kind: str, hidden: float, head_size: int) -> Tensor:
     """Return which keys each block of queries sees, and for which it needs no mask."""
     mask, spans = with_dense_rows(mask), _allocate_spans(mask, kind, hidden, head_size)
-    block_m, block_n, *_ = choose_config(head_size)
+    block_m, block_n, *_ = choose_config(head_size, mask.device)
     scan_mask[(spans.numel() // 4,)](
         *(mask, spans, *list_strides(mask), *mask.shape[1:]),
         KIND=kind,
@@ -82,7 +95,7 @@ def masked_attention(
     terms = mask, mask if bias is None else bias
     tensors = [*map(with_dense_rows, (query, key, value, *terms)), spans]
     (batch, heads, queries, size), out = query.shape, allocate_output(query)
-    block_m, block_n, warps, stages, registers = choose_config(size)
+    block_m, block_n, warps, stages, registers = choose_config(size, query.device)
     attend_spans[(batch * heads * triton.cdiv(queries, block_m),)](
         *(*tensors, out, *list_strides(*tensors), *map(len, terms)),
         *(queries, key.shape[2]),

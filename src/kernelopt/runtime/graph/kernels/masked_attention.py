@@ -80,8 +80,11 @@ def _sweep(
     key_row, value_row = steps
     start, gap_start, gap_stop, stop = ranges
     gap = gap_stop - gap_start
-    for step in tl.range(start, stop - gap, num_stages=STAGES):
-        at = tl.where(step < gap_start, step, step + gap) * BLOCK_N
+    # With a step of 1, ptxas 12.8 waits for each matrix instruction (C7515).
+    for step in tl.range(
+        start * BLOCK_N, (stop - gap) * BLOCK_N, BLOCK_N, num_stages=STAGES
+    ):
+        at = tl.where(step < gap_start * BLOCK_N, step, step + gap * BLOCK_N)
         is_key = (at + tl.arange(0, BLOCK_N) < keys) | IS_WHOLE
         k = tl.load(
             key + tl.cast(at, tl.int64) * key_row, is_key[:, None] & in_head, 0.0
@@ -92,18 +95,19 @@ def _sweep(
             base = tl.where(new_top == -float("inf"), 0.0, new_top)
             weights = tl.exp2(scores * (SCALE * LOG2_E) - (base * LOG2_E)[:, None])
         else:
-            scores *= SCALE
-            biased = scores
+            added = 0.0
             if HAS_BIAS:
-                biased += tl.load(bias + at, is_key[None, :], 0.0).to(tl.float32)
+                added = tl.load(bias + at, is_key[None, :], 0.0).to(tl.float32)
             if KIND != "clear":
                 tile = tl.load(mask + at, is_key[None, :], 0)
-                if KIND == "add":
-                    biased += tile.to(tl.float32)
-                else:
-                    hidden = scores + FILL if ADDS_FILL else FILL
-                    biased = tl.where(tile == (KIND == "keep"), biased, hidden)
-                biased = tl.where(is_key[None, :], biased, -float("inf"))
+            if KIND == "add":
+                added += tile.to(tl.float32)
+            elif KIND != "clear" and ADDS_FILL:
+                added = tl.where(tile == (KIND == "keep"), added, FILL)
+            biased = scores * SCALE + added
+            if KIND != "clear" and KIND != "add" and not ADDS_FILL:
+                biased = tl.where(tile == (KIND == "keep"), biased, FILL)
+            biased = tl.where(is_key[None, :], biased, -float("inf"))
             new_top = tl.maximum(top, tl.max(biased, 1))
             base = tl.where(new_top == -float("inf"), 0.0, new_top)
             # Scaled before the subtraction, the lowest float would overflow.
@@ -207,23 +211,24 @@ def attend_spans(
         else:
             is_blind = tl.min(state[1], 0) <= HIDDEN / 2
             ranges = (0, start, stop, tl.where(is_blind, tl.cdiv(keys, BLOCK_N), 0))
-        state = _sweep(
-            state,
-            q,
-            tiles,
-            steps,
-            ranges,
-            keys,
-            in_head,
-            SCALE,
-            "clear" if phase == 0 else KIND,
-            HIDDEN,
-            ADDS_FILL,
-            HAS_BIAS,
-            IS_EVEN or phase == 0,
-            BLOCK_N,
-            STAGES if phase == 0 else 2,
-        )
+        if ranges[0] < ranges[3] - (ranges[2] - ranges[1]):  # or spare the prefetch
+            state = _sweep(
+                state,
+                q,
+                tiles,
+                steps,
+                ranges,
+                keys,
+                in_head,
+                SCALE,
+                "clear" if phase == 0 else KIND,
+                HIDDEN,
+                ADDS_FILL,
+                HAS_BIAS,
+                IS_EVEN or phase == 0,
+                BLOCK_N,
+                STAGES if phase == 0 else 2,
+            )
     acc, _, total = state
     if not EMPTY_IS_NAN:
         total = tl.where(total == 0, 1.0, total)

@@ -21,9 +21,7 @@ CHANGE = (
     "This attention is within small windows: compute it in one kernel, which reads "
     "the bias and the mask once for many images."
 )
-PROGRAMS = 1024  # enough to fill any GPU, and few enough for each to reuse its bias
-WARPS = 4
-STAGES = 3
+PROGRAMS_PER_SM = 4  # that can run at once. A second wave would read the biases again.
 
 
 def match(writes: Writes, node: Node) -> Match | None:
@@ -59,7 +57,8 @@ def windowed_attention(
     batch, heads, tokens, size = query.shape
     windows, out = max(map(len, terms)), allocate_output(query)
     images = batch // windows
-    images_each = triton.cdiv(images, triton.cdiv(PROGRAMS, windows * heads))
+    at_once = PROGRAMS_PER_SM * _count_multiprocessors(query.device)
+    images_each = triton.cdiv(images, max(1, at_once // (windows * heads)))
     attend_windows[(triton.cdiv(images, images_each) * windows * heads,)](
         *(*tensors, out, *list_strides(*tensors), windows, images),
         HEADS=heads,
@@ -70,7 +69,13 @@ def windowed_attention(
         EMPTY_IS_NAN=empty_is_nan,
         BLOCK=max(16, triton.next_power_of_2(tokens)),
         BLOCK_D=max(16, triton.next_power_of_2(size)),
-        STAGES=1 if query.dtype == torch.float32 else STAGES,
-        num_warps=WARPS,
+        STAGES=1 if query.dtype == torch.float32 else 3,
+        num_warps=4,
     )
     return out
+
+
+def _count_multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
