@@ -76,7 +76,8 @@ class Evaluator:
             jobs, environment = site.compile_jobs(site.baseline), self.context.environment
             self._baseline_binaries[site.id] = self._pool.compile(jobs, environment)
         baseline = self._baseline_binaries[site.id]
-        compiled = self.compile([jobs for _, jobs in admitted], time_left_s())
+        groups = [jobs for _, jobs in admitted]
+        compiled = self.compile(groups, time_left_s(), drop_stragglers=site.drops_stragglers)
         with self._pool.runner.keep_gpu_lock():
             for (candidate, _), built in zip(admitted, compiled, strict=True):
                 if time_left_s() <= 0:
@@ -88,11 +89,15 @@ class Evaluator:
                 trials.append((candidate, trial))
         return trials
 
-    def compile(self, groups: Sequence[Sequence[KernelJob]], seconds: float) -> list[list[Binary]]:
+    def compile(
+        self, groups: Sequence[Sequence[KernelJob]], seconds: float, *, drop_stragglers: bool = True
+    ) -> list[list[Binary]]:
         """Compile each group of jobs. All compile side by side, and equal jobs only once."""
         unique = {codec.digest(job): job for jobs in groups for job in jobs}
         timeout_s, environment = min(COMPILE_TIMEOUT_S, max(seconds, 5.0)), self.context.environment
-        built = self._pool.compile([*unique.values()], environment, timeout_s, drop_stragglers=True)
+        built = self._pool.compile(
+            [*unique.values()], environment, timeout_s, drop_stragglers=drop_stragglers
+        )
         binaries = dict(zip(unique, built, strict=True))
         return [[binaries[codec.digest(job)] for job in jobs] for jobs in groups]
 

@@ -53,6 +53,7 @@ class Site(ABC, Generic[C]):
     is_coarse: bool = False  # even its fp32 results come from TF32 or 16-bit values
     fuses_with_neighbors: bool = False  # in the model, so what wins alone may lose there
     has_own_kernels: bool = True  # or else compute-sanitizer has nothing to watch
+    drops_stragglers: bool = True  # its kernels are alike, so one that compiles slowly is spilling
     compile_timeout_s: float = 0.0  # added to a request's, where that compiles the candidate
 
     @property

@@ -29,6 +29,7 @@ class MatchSite(Site[Form]):
 
     is_coarse = True  # a matmul in it may be; this widens only the screen, which is no gate
     fuses_with_neighbors = True
+    drops_stragglers = False  # a form may launch a tiny kernel and a large one
     compile_timeout_s = COMPILE_TIMEOUT_S
 
     def __init__(self, match: Match, capture: Capture) -> None:
