@@ -33,7 +33,7 @@ def choose_config(head_size: int, device: torch.device) -> Config:
 
 @functools.cache
 def _has_little_shared_memory(device: torch.device) -> bool:
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return bool(gpu.shared_memory_per_block_optin < MIN_SHARED_BYTES)
 
 
