@@ -42,7 +42,7 @@ class PlanBuilder:
         self._kernels: list[str] = []
         self._captions: dict[int, Caption] = {}  # by step
         self.helpers: dict[str, None] = {}  # the source of the jit functions that kernels call
-        self._tilings: dict[int, tuple[Tiling, dict[Dim, str]]] = {}  # by step
+        self._tilings: dict[int, tuple[Tiling, dict[Dim, str], BlockConfig | None]] = {}  # by step
 
     def add_scratch(self, dtype: str, numel: object) -> str:
         """Add a scratch buffer, and return its pointer."""
@@ -58,9 +58,13 @@ class PlanBuilder:
         return pointer_argument(self._region, self._scratch, buffer, name)
 
     def add_stage(
-        self, stage: Stage, tiling: Tiling, emitter: Callable[[Stage, Tiling], Emitter] = Emitter
+        self,
+        stage: Stage,
+        tiling: Tiling,
+        emitter: Callable[[Stage, Tiling], Emitter] = Emitter,
+        config: BlockConfig | None = None,
     ) -> None:
-        """Add a launch of the stage. `build` chooses its block sizes and warps."""
+        """Add a launch of the stage. Without a config of its own, it gets that of `build`."""
         _check_in_place(stage, tiling)
         tiling = self._batch.bind(stage, tiling) if self._batch else tiling
         kernel = emitter(stage, tiling).emit_kernel()
@@ -68,7 +72,7 @@ class PlanBuilder:
             self.add_stage(kernel.setup, Layout(kernel.setup).list_tilings()[0])
         pointers = sorted(kernel.pointers.items(), key=lambda p: (p[1][0], len(p[1]), p[1]))
         arguments, grid = [self.make_argument(name, to) for to, name in pointers], kernel.programs
-        self._tilings[len(self._steps)] = tiling, kernel.blocks
+        self._tilings[len(self._steps)] = tiling, kernel.blocks, config
         constants = {**dict.fromkeys(kernel.blocks.values()), **kernel.tables}
         baseline = self._region.baseline
         title = make_title(baseline.steps[-1].kernel)
@@ -114,11 +118,12 @@ class PlanBuilder:
         self._steps.append(Step(kernel, tuple(arguments), dict(constants), (x, y, z), options))
 
     def build(self, config: BlockConfig | None = None) -> LaunchPlan:
-        """Return the plan. A builder that has stages needs a config, and may build several."""
+        """Return the plan. Stages that have no config need one, and it may build several."""
         steps = list(self._plan.steps)
-        for number, (tiling, blocks) in self._tilings.items():
-            assert config
-            steps[number] = _configure(steps[number], tiling, blocks, config)
+        for number, (tiling, blocks, own) in self._tilings.items():
+            chosen = own or config
+            assert chosen
+            steps[number] = _configure(steps[number], tiling, blocks, chosen)
         return replace(self._plan, steps=tuple(steps))
 
     @functools.cached_property

@@ -149,14 +149,15 @@ class Emitter:
         loop, position = Scope(scope.axes, scope), self.tiling.tile.index(self._loop)
         self.enter(loop, self._loop, "r", "start + ", "RBLOCK", position)
         yield loop
-        begin, end = "0", self._loop.extent
+        begin, end, unroll = "0", self._loop.extent, self._loop.unroll
+        step = f"RBLOCK, loop_unroll_factor={unroll}" if unroll > 1 else "RBLOCK"
         if is_ragged(end):  # whole blocks first, with no mask
             begin, (lanes, _, *body) = f"{end} // RBLOCK * RBLOCK", loop.lines
             name = lanes.partition(" ")[0]
             everywhere = f"{name}_ok = tl.full({name}.shape, True, tl.int1)"
             whole = Scope(loop.axes, scope, [lanes, everywhere, *body])
-            whole.close(f"for start in tl.range(0, {begin}, RBLOCK):")
-        loop.close(f"for start in tl.range({begin}, {end}, RBLOCK):")
+            whole.close(f"for start in tl.range(0, {begin}, {step}):")
+        loop.close(f"for start in tl.range({begin}, {end}, {step}):")
 
     @contextlib.contextmanager
     def serial_loop(self, scope: Scope, axes: Iterable[Axis]) -> Iterator[Scope]:

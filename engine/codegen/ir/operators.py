@@ -23,6 +23,7 @@ class Operator(enum.Enum):
     MAX = "tl.maximum({0}, {1}, tl.PropagateNan.ALL)"
     MIN = "tl.minimum({0}, {1}, tl.PropagateNan.ALL)"
     FMAX = "tl.maximum({0}, {1})"  # skips NaN
+    RSQRT = "libdevice.rsqrt({0})"
     EXP = "libdevice.exp({0})"
     LOG1P = "libdevice.log1p({0})"
     ERF = "libdevice.erf({0})"

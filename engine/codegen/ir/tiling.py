@@ -43,6 +43,8 @@ class Dim:
     axes: tuple[Axis, ...]
     mode: Literal["program", "block", "whole", "loop"]
     step: int = 1  # between programs; the last one steps back to stay in range
+    limit: int = MAX_BLOCK  # of a block's size
+    unroll: int = 1  # iterations of a loop whose loads are in flight together
 
     @property
     def extent(self) -> int:
@@ -51,7 +53,7 @@ class Dim:
     @property
     def max_block(self) -> int:
         whole = 1 << (self.extent - 1).bit_length()
-        return whole if self.mode == "whole" else min(whole, MAX_BLOCK)
+        return whole if self.mode == "whole" else min(whole, self.limit)
 
 
 @dataclass(frozen=True)

@@ -30,10 +30,10 @@ def fuse(region: Region) -> Stage:
         stage = parse_kernel(plan.source, step, f"s{number}")
         _check_aliasing(region, stage, written)
         unused = unused - {writers.get(load.pointer) for load in stage.loads} | {number}
-        stage = _remove_divisions(stage)
+        stage = remove_divisions(stage)
         if step is plan.steps[-1]:
             stage = _add_earlier_outputs(region, stage, written)
-        stage = _remove_divisions(_inline(region, stage, written))
+        stage = remove_divisions(_inline(region, stage, written))
         for store in stage.stores:
             is_whole = store.pointer not in written or _fills(region, store)
             require(is_whole, "two launches each write a part of one buffer")
@@ -41,7 +41,7 @@ def fuse(region: Region) -> Stage:
     require(len(unused) <= 1, "its launches do not feed each other")
     outputs = [store for store in written.values() if region.get_buffer(store.pointer).is_output]
     require(outputs and set(outputs) <= set(stage.stores), "an earlier launch has its own output")
-    return _remove_divisions(Stage(tuple(outputs)))
+    return remove_divisions(Stage(tuple(outputs)))
 
 
 def _check_aliasing(region: Region, stage: Stage, written: dict[str, Store]) -> None:
@@ -65,14 +65,20 @@ def _covers(region: Region, store: Store, load: Load) -> bool:
 
 
 def _add_earlier_outputs(region: Region, stage: Stage, written: dict[str, Store]) -> Stage:
-    """Store an earlier launch's output where this launch loads the whole of it."""
+    """Store an earlier launch's output where this launch loads the whole of it.
+
+    With it go the outputs that were stored at the same index, such as a norm's running mean.
+    """
     stores = {store.pointer: store for store in stage.stores}
+    outputs = [store for store in written.values() if region.get_buffer(store.pointer).is_output]
     for load in stage.loads:
         earlier, axes = written.get(load.pointer), load.index.axes
-        if earlier and region.get_buffer(load.pointer).is_output and load.mask is TRUE:
+        if earlier and load.is_plain:
             is_whole = load.index.is_one_to_one and extent(axes) == extent(earlier.index.axes)
             if is_whole and (axes <= stage.axes or stage.axes <= axes):
-                stores.setdefault(load.pointer, Store(load.pointer, load.index, load))
+                for pointer in (it.pointer for it in outputs if it.index == earlier.index):
+                    value = Load(pointer, load.index, TRUE, "0.0")
+                    stores.setdefault(pointer, Store(pointer, load.index, value))
     return Stage(tuple(stores.values()))
 
 
@@ -110,7 +116,7 @@ def _forward_store(store: Store, load: Load) -> Value:
     return value
 
 
-def _remove_divisions(stage: Stage) -> Stage:
+def remove_divisions(stage: Stage) -> Stage:
     """Cut axes in two where indices divide them, until the divisions are gone."""
     while cut := next(_list_cuts(stage), None):
         stage = _cut(stage, *cut)

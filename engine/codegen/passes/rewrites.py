@@ -74,10 +74,16 @@ def peel(stage: Stage, axis: Axis, length: int) -> tuple[Stage, Stage]:
 def collapse(stage: Stage, runs: Sequence[tuple[Axis, ...]]) -> Stage:
     """Turn each run of axes into one axis."""
     for run in runs:
-        if len(run) > 1:
-            whole = Axis(f"{run[0].name}j", extent(run))
-            stage = stage.substitute(unflatten(whole.index, run))
+        stage, _ = join(stage, run)
     return stage
+
+
+def join(stage: Stage, axes: Sequence[Axis]) -> tuple[Stage, Axis]:
+    """Turn the axes into one, in which the first varies fastest. Also return that axis."""
+    if len(axes) == 1:
+        return stage, axes[0]
+    whole = Axis(f"{axes[0].name}j", extent(axes))
+    return stage.substitute(unflatten(whole.index, axes)), whole
 
 
 def vectorize(stage: Stage, axis: Axis, count: int) -> tuple[Stage, Axis]:
@@ -115,15 +121,23 @@ def list_points(axes: Sequence[Axis]) -> Iterator[dict[Axis, Index]]:
 
 def cut_into_chunks(stage: Stage, axis: Axis, length: int) -> tuple[Stage, Axis, Axis]:
     """Cut the axis into chunks, masking the last. Also return the axes across and within them."""
-    chunk = Axis(f"{axis.name}c", cdiv(axis.extent, length))
-    within = Axis(f"{axis.name}i", length)
-    position = chunk.index * length + within.index
+    chunk, within = make_chunks(axis, length)
+    return cover(stage, axis, chunk.index * length + within.index), chunk, within
+
+
+def make_chunks(axis: Axis, length: int) -> tuple[Axis, Axis]:
+    """Return the axes across and within chunks of that length."""
+    return Axis(f"{axis.name}c", cdiv(axis.extent, length)), Axis(f"{axis.name}i", length)
+
+
+def cover(stage: Stage, axis: Axis, position: Index) -> Stage:
+    """Walk the axis by other axes, which reach each position once. Mask those past its end."""
     valid = values.not_negative(Index((), axis.highest) - position)
 
     def mask_tail(old: Value, new: Value) -> Value:
         if isinstance(new, (Load, values.BoundsCheck)) and axis in old.axes:
             return new.add_mask(valid)
-        if isinstance(new, Reduce) and chunk in new.over:
+        if isinstance(old, Reduce) and isinstance(new, Reduce) and axis in old.over:
             return Reduce(new.kind, new.over, op(Operator.AND, new.mask, valid), new.arguments)
         return new
 
@@ -132,40 +146,7 @@ def cut_into_chunks(stage: Stage, axis: Axis, length: int) -> tuple[Stage, Axis,
         Store(new.pointer, new.index, new.value, valid if axis in old.index.axes else TRUE)
         for old, new in zip(stage.stores, changed.stores, strict=True)
     )
-    return Stage(tuple(stores)), chunk, within
-
-
-def split_reductions(
-    stage: Stage, axis: Axis, length: int, order: Sequence[Axis], add_scratch: AddScratch
-) -> list[Stage]:
-    """Split each reduction over the axis into two stages: its chunks, and then their states.
-
-    `order` is the layout for the states, fastest axis first.
-    """
-    stages = []
-    while first := _find_innermost(stage, axis):
-        roots = tuple(Store("", Index(), reduce) for reduce in first)
-        early = [store for store in stage.unreduced_stores if axis in store.index.axes]
-        pieces, chunk, _ = cut_into_chunks(Stage((*roots, *early)), axis, length)
-        stage = Stage(tuple(store for store in stage.stores if store not in early))
-        partials = list(pieces.stores[len(roots) :])
-        merged: dict[Value, Value] = {}
-        for reduce, root in zip(first, pieces.stores, strict=False):
-            whole = root.value
-            assert isinstance(whole, Reduce)
-            piece = Reduce(whole.kind, whole.over - {chunk}, whole.mask, whole.arguments)
-            layout = flatten([*(a for a in order if a in reduce.axes), chunk])
-            states = tuple(_spill(part, layout, add_scratch, partials) for part in piece.parts)
-            merged[reduce] = Reduce(reduce.kind, chunk.axes, TRUE, states)
-        stages.append(Stage(tuple(partials)))
-        stage = stage.rewrite(merged.get)
-        if axis in stage.axes or _find_innermost(stage, axis):
-            totals: list[Store] = []
-            used = [v for v in stage.nodes if isinstance(v, Part) and v.of in merged.values()]
-            kept = _spill_each(used, order, add_scratch, totals)
-            stages.append(Stage(tuple(totals)))
-            stage = stage.rewrite(kept.get)
-    return [*stages, stage]
+    return Stage(tuple(stores))
 
 
 def tabulate(
@@ -173,24 +154,20 @@ def tabulate(
 ) -> list[Stage]:
     """Return a stage that fills a table for each of these loads, and then the rest."""
     tables: list[Store] = []
-    kept = _spill_each(gathers, order, add_scratch, tables)
+    kept = spill_each(gathers, order, add_scratch, tables)
     return [*(Stage((table,)) for table in tables), stage.rewrite(kept.get)]
 
 
-def _find_innermost(stage: Stage, axis: Axis) -> list[Reduce]:
-    along = [reduce for reduce in stage.reductions if axis in reduce.over]
-    return [r for r in along if set(along).isdisjoint(values.toposort(r.children))]
-
-
-def _spill(value: Value, layout: Index, add_scratch: AddScratch, stores: list[Store]) -> Value:
+def spill(value: Value, layout: Index, add_scratch: AddScratch, stores: list[Store]) -> Value:
     """Add a store of the value to a new scratch buffer, and return the load from it."""
     pointer = add_scratch("float32", extent(layout.axes))
     stores.append(Store(pointer, layout, value))
     return Load(pointer, layout, TRUE, "0.0")
 
 
-def _spill_each(
+def spill_each(
     chosen: Sequence[Value], order: Sequence[Axis], add_scratch: AddScratch, stores: list[Store]
 ) -> dict[Value, Value]:
+    """Spill each value over its own axes. `order` lays them out, fastest first."""
     layouts = {value: flatten(axis for axis in order if axis in value.axes) for value in chosen}
-    return {value: _spill(value, at, add_scratch, stores) for value, at in layouts.items()}
+    return {value: spill(value, at, add_scratch, stores) for value, at in layouts.items()}

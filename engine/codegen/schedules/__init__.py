@@ -17,7 +17,7 @@ from kernelopt.engine.codegen.ir.index import extent
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.passes.activations import use_fast_math
 from kernelopt.engine.codegen.passes.dynamic_sizes import pin_sizes
-from kernelopt.engine.codegen.passes.fuse import align_reductions, fuse
+from kernelopt.engine.codegen.passes.fuse import align_reductions, fuse, remove_divisions
 from kernelopt.engine.codegen.passes.unsplit import unsplit
 from kernelopt.engine.codegen.schedules import split_reduction
 from kernelopt.engine.codegen.schedules.schedule import Schedule
@@ -34,6 +34,7 @@ RULES = (
     "unrolled_reduction",
     "vector_loads",
     "pooled_reduction",
+    "column_reduction",
     "row_reduction",
     "split_reduction",
     "cooperative_reduction",
@@ -82,8 +83,8 @@ def _number_variants(schedules: Iterable[Schedule]) -> Iterator[Schedule]:
 
 def _prepare(region: Region) -> Stage:
     """Fuse the region into one stage, and apply the passes that every rule wants."""
-    stage = rewrites.remove_one_hot_sums(unsplit(fuse(region), split_reduction.MIN_ROW))
-    stage = use_fast_math(stage, region.buffers)
+    stage = remove_divisions(unsplit(fuse(region), split_reduction.MIN_ROW))
+    stage = use_fast_math(rewrites.remove_one_hot_sums(stage), region.buffers)
     nested = [reduce for reduce in stage.reductions if not reduce.axes <= stage.axes]
     stage = rewrites.unroll(stage, rewrites.find_unrollable(nested, rewrites.SMALL_WINDOW))
     stage = align_reductions(stage)

@@ -7,6 +7,7 @@ from kernelopt.engine.codegen.ir import Stage, Unsupported, require
 from kernelopt.engine.codegen.ir.index import cdiv, extent
 from kernelopt.engine.codegen.ir.tiling import SHORT_RUN, Dim, Layout
 from kernelopt.engine.codegen.passes import rewrites
+from kernelopt.engine.codegen.passes.split import split_reductions
 from kernelopt.engine.codegen.schedules.schedule import LOOPED_ROWS, Schedule, make_schedule
 from kernelopt.engine.core.plan import Region
 
@@ -28,8 +29,10 @@ def apply(region: Region, stage: Stage) -> Iterator[Schedule]:
     require(chunks >= 2, "its chunks would be too small")
     length = 1 << (axis.extent // chunks).bit_length()
     require(length < axis.extent, "one chunk would cover its longest axis")
-    builder, order = PlanBuilder(region), layout.order(layout.outer)
-    for each in rewrites.split_reductions(stage, axis, length, order, builder.add_scratch):
+    across, within = rewrites.make_chunks(axis, length)
+    builder, order = PlanBuilder(region), [*layout.order(layout.outer), across]
+    position = across.index * length + within.index
+    for each in split_reductions(stage, axis, position, order, builder.add_scratch):
         own = Layout(each)
         chunk = tuple(own.outer - stage.axes)  # only the launches that reduce chunks have one
         row = (own.split_row(whole=not chunk) or own.split_row(whole=True)) if own.row else ()

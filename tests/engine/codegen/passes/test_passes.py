@@ -88,7 +88,8 @@ def test_chunks_and_their_states_become_one_reduction():
         result = Part(Reduce(outer, chunk.axes, TRUE, (partial,)), 0)
         return unsplit(Stage((Store("p1", Index(), result),)), 2048).reductions
 
-    assert after("sum") == [Reduce("sum", within.axes | chunk.axes, TRUE, (element,))]
+    [whole] = after("sum")
+    assert extent(whole.over) == extent(whole.arguments[0].axes) == 8000
     assert len(after("max")) == 2
 
 
@@ -125,6 +126,39 @@ def test_the_padding_of_a_last_chunk_goes_only_if_it_counts_for_nothing(kind, st
     assert (load.mask is TRUE and load.index.is_one_to_one) == (length == 7995)
 
 
+def test_chunks_that_are_padded_at_two_levels_become_one_row_of_the_true_length():
+    within, middle, outer = Axis("k", 55), Axis("m", 22), Axis("c", 9)
+    inner = within.index + middle.index * 55
+    place = inner + outer.index * 1166
+    is_inside, is_early = (
+        not_negative(it * -1 + last) for it, last in ((inner, 1165), (place, 10485))
+    )
+    is_real = op(Operator.AND, is_early, is_inside)
+    state = Load("p0", place % 10486, is_real, "0.0"), number(0.0), number(1.0)
+    for condition in (is_real, is_inside):
+        state = tuple(op(Operator.WHERE, condition, part, number(0.0)) for part in state)
+    for axis in (within, middle, outer):
+        state = Reduce("moments", axis.axes, TRUE, state).parts
+    [reduce] = unsplit(Stage((Store("p1", Index(), state[0]),)), 2048).reductions
+    [row] = reduce.over
+    assert row.extent == 10486
+    assert reduce is Reduce("moments", row.axes, TRUE, (Load("p0", row.index, TRUE, "0.0"),))
+
+
+@pytest.mark.parametrize("count, kinds", [(1000, ["moments"]), (999, ["sum", "sum", "moments"])])
+def test_a_chunks_two_sums_are_its_moments_only_if_they_count_every_element(count, kinds):
+    def add_up(value):
+        return Part(Reduce("sum", WITHIN.axes, TRUE, (value,)), 0)
+
+    element = Load("p0", PLACE, TRUE, "0.0")
+    mean = op(Operator.DIV, add_up(element), number(count))
+    deviation = op(Operator.SUB, element, mean)
+    state = mean, add_up(op(Operator.MUL, deviation, deviation)), number(count)
+    merged = Part(Reduce("moments", CHUNK.axes, TRUE, state), 1)
+    stage = unsplit(Stage((Store("p1", Index(), merged),)), 2048)
+    assert [reduce.kind for reduce in stage.reductions] == kinds
+
+
 def test_a_masked_load_is_its_own_padding():
     stage = unsplit_chunks("moments", ELEMENT, padded(number(0.0)), padded(number(1.0)))
     assert [extent(reduce.over) for reduce in stage.reductions] == [7995]
@@ -133,7 +167,7 @@ def test_a_masked_load_is_its_own_padding():
 def test_a_statistic_of_each_chunk_is_not_taken_over_the_whole_row():
     top = Reduce("max", WITHIN.axes, TRUE, (ELEMENT,))
     stage = unsplit_chunks("sum", padded(op(Operator.SUB, ELEMENT, Part(top, 0))))
-    assert top in stage.reductions
+    assert [reduce.over for reduce in stage.reductions if reduce.kind == "max"] == [WITHIN.axes]
 
 
 def test_code_that_spells_an_operator_is_that_operator():
