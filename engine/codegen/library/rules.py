@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 # By the kind of call, likeliest first. Whatever has no entry of its own is a matmul.
 RULES = {
-    "convolution": ("convolution", "native_layout"),
+    "convolution": ("depthwise", "convolution", "native_layout"),
     "attention": ("attention",),
     "matmul": ("algebra", "matmul"),
 }

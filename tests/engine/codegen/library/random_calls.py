@@ -23,6 +23,8 @@ from kernelopt.engine.worker.system import device, interpreter
 from kernelopt.engine.worker.system.memory import Allocator
 from kernelopt.runtime.library import call_library
 
+FIRST_DEPTHWISE = 12  # of the seeds
+
 
 def strides(shape, chance):
     order = list(range(len(shape)))
@@ -66,9 +68,23 @@ def long_kernel(chance):
     return "convolution", shapes, keywords | {"output_padding": [0], "bias": None}
 
 
+def depthwise(chance):
+    """Its strips are ragged, and its padding may be wider than its window."""
+    channels = chance.choice([3, 4, 6])
+    kernel, stride, padding = ([chance.randint(*r) for _ in "yx"] for r in ((1, 4), (1, 2), (0, 2)))
+    keywords = {"stride": stride, "padding": padding, "dilation": [1, 1], "groups": channels}
+    shapes = [(2, channels, chance.randint(4, 7), chance.randint(9, 19)), (channels, 1, *kernel)]
+    return (
+        "convolution",
+        shapes,
+        keywords | {"transposed": False, "output_padding": [0, 0], "bias": None},
+    )
+
+
 def case(seed, is_ranged):
     chance = random.Random(seed)
     draw = long_kernel if seed == 2 else some_convolution if seed % 4 else some_matmul
+    draw = depthwise if seed >= FIRST_DEPTHWISE else draw
     function, shapes, keywords = draw(chance)
     if is_ranged:
         for at in range(2 if function == "bmm" else 1):
@@ -79,6 +95,8 @@ def case(seed, is_ranged):
     call = {"function": function, "arguments": (), "keywords": keywords}
     expected = call_library(call, [operand.double() for operand in operands])
     tensors = [*operands, laid_out(expected.shape, chance)]
+    if draw is depthwise:
+        tensors = [tensor.contiguous(memory_format=torch.channels_last) for tensor in tensors]
     views = [View(f"p{i}", "float32", (*t.shape,), t.stride(), True) for i, t in enumerate(tensors)]
     region = Region(
         *("guard", "family", (), (function,), LaunchPlan("", ())),

@@ -210,12 +210,14 @@ def test_random_shapes_and_layouts_match_float64(sizes, on_gpu):
     if on_gpu:
         del env["CUDA_VISIBLE_DEVICES"]
     script = Path(__file__).with_name("random_calls.py")
-    command = [sys.executable, script, "12", sizes]
+    command = [sys.executable, script, "15", sizes]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert found["wrong"] == []
-    assert {"direct-convolution", "fp16x3"} <= {each["rule"] for each in found["tried"]}
+    assert {"direct-convolution", "sliding-depthwise", "fp16x3"} <= {
+        it["rule"] for it in found["tried"]
+    }
     for option in ("packs_input", "pairs_phases"):
         assert any(each.get(option) for each in found["tried"]), option
 
