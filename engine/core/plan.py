@@ -1,7 +1,8 @@
 """Regions of a compiled model, and the launch plans that could replace them.
 
 Sizes, grids and scratch shapes are restricted expressions: integers, the region's dynamic sizes
-`n0, n1, …`, a step's constants, `+ - * // %` and `cdiv`. Pointers are `p0, p1, …`.
+`n0, n1, …`, a step's constants, `+ - * // %` and `cdiv`. Pointers are `p0, p1, …`. A persistent
+kernel's grid may also name `multiprocessors`.
 """
 
 import ast
@@ -21,6 +22,9 @@ FREE_OPTIONS = ("num_warps", "num_stages", "maxnreg")
 
 # This starts the name of each kernel that was written for one plan, as no template's does.
 KERNEL_PREFIX = "kernelopt_"
+
+# In a grid, this is the number of SMs of the GPU that launches it.
+MULTIPROCESSORS = "multiprocessors"
 
 Numbers = tuple[int | bool, ...]
 Constant = int | float | bool | str | tuple[int | bool | Numbers, ...] | None

@@ -11,6 +11,7 @@ from kernelopt.engine.core import codec
 from kernelopt.engine.core.matches import Launch
 from kernelopt.engine.core.measurements import Binary
 from kernelopt.engine.core.plan import (
+    MULTIPROCESSORS,
     Argument,
     LaunchPlan,
     Region,
@@ -33,6 +34,7 @@ OPTIONS = {
 # The runtime's launcher is generated code, in which these names are taken.
 RESERVED = re.compile(
     r"[pn]\d*|step\d+|scratch\d+|stream|device|torch|cdiv|allocate|descriptor|call(_library)?"
+    r"|empty|arena|multiprocessors"
 )
 
 TRITON_TYPES = {
@@ -135,11 +137,11 @@ def _check_step(region: Region, plan: LaunchPlan, step: Step, function: ast.Func
     if odd := set(step.options) - OPTIONS or set(filter(RESERVED.fullmatch, step.constants)):
         raise Refusal("contract", f"{step.kernel} may not set {min(odd)}")
     names = {**region.size_names, **step.constants}
-    check_grid(step.kernel, [evaluate(axis, names) for axis in step.grid])
+    check_grid(step.kernel, [evaluate(axis, {**names, MULTIPROCESSORS: 1}) for axis in step.grid])
     stored = _find_stored_pointers(function)
     for argument in step.arguments:
         if argument.rows:
-            _check_descriptor(region, plan, argument, argument.rows)
+            _check_descriptor(region, plan, argument, argument.name in stored)
         elif argument.is_pointer:
             _check_pointer(region, plan, argument, argument.name in stored)
         elif evaluate(argument.value, names) % 16 and argument.divisible:
@@ -153,13 +155,16 @@ def check_grid(kernel: str, grid: Sequence[int]) -> None:
 
 
 def _find_stored_pointers(function: ast.FunctionDef) -> set[str]:
+    """Return the names in each store's address, and the descriptors that are stored through."""
+    calls = [node for node in ast.walk(function) if isinstance(node, ast.Call)]
+    stores = (call for call in calls if re.match(r"\w+\.(store|atomic_)", ast.unparse(call.func)))
+    targets = (
+        target
+        for call in stores
+        for target in (call.args[:1] if ast.unparse(call.func).startswith("tl.") else [call.func])
+    )
     return {
-        name.id
-        for node in ast.walk(function)
-        if isinstance(node, ast.Call) and re.match(r"tl\.(store|atomic_)", ast.unparse(node.func))
-        for address in node.args[:1]
-        for name in ast.walk(address)
-        if isinstance(name, ast.Name)
+        name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)
     }
 
 
@@ -179,16 +184,17 @@ def _check_pointer(region: Region, plan: LaunchPlan, argument: Argument, stores:
         raise Refusal("mutation", f"it stores to {argument.name}, which the original only reads")
 
 
-def _check_descriptor(
-    region: Region, plan: LaunchPlan, argument: Argument, rows: Sequence[int | str]
-) -> None:
-    described = math.prod(evaluate(str(size), region.size_names) for size in rows)
-    for scratch in plan.scratch:
-        kind = rf"tensordesc<{TRITON_TYPES[scratch.dtype]}\[\d+, \d+\]>"
-        fits = described <= evaluate(scratch.numel, region.size_names)
-        if scratch.name == argument.value and fits and re.fullmatch(kind, argument.type):
-            return
-    raise Refusal("contract", f"{argument.name} describes no scratch buffer")
+def _check_descriptor(region: Region, plan: LaunchPlan, argument: Argument, stores: bool) -> None:
+    """Check it as an aligned pointer, and require a matrix that ends within its buffer."""
+    if not (kind := re.fullmatch(r"tensordesc<(\w+)\[\d+, \d+\]>", argument.type)):
+        raise Refusal("contract", f"{argument.name} has rows, and is no descriptor")
+    _check_pointer(region, plan, replace(argument, type=f"*{kind[1]}", divisible=True), stores)
+    room = {scratch.name: evaluate(scratch.numel, region.size_names) for scratch in plan.scratch}
+    for at, pointer in enumerate(region.pointers):
+        room[f"p{at}"] = region.buffers[pointer.buffer].numel - pointer.offset
+    described = math.prod(evaluate(str(size), region.size_names) for size in argument.rows or ())
+    if described > room.get(argument.value, 0):
+        raise Refusal("contract", f"{argument.name} describes more than {argument.value} holds")
 
 
 def check_binaries(

@@ -138,7 +138,8 @@ class Session:
             for dtype, numel in request.buffers
         ]
         pointers = [buffers[buffer][offset:] for buffer, offset in request.pointers]
-        load_plan(request.plan, self._folder)(device.stream(), pointers, request.sizes)
+        # With scratch buffers of their own, the sanitizer sees a step from one into the next.
+        load_plan(request.plan, self._folder, torch.empty)(device.stream(), pointers, request.sizes)
 
     def _load_reference(self, path: Path, train: bool) -> LoadedReference:
         try:

@@ -25,6 +25,11 @@ class Choice:
     shared_bytes: int = 0  # an upper estimate, for GPUs other than those like the H100
     min_ms: float = 0.0  # for its arithmetic alone
     configure: Callable[[dict[str, Any]], "Choice"] | None = None  # with another one's `config`
+    only_on: int | None = None  # a compute capability; on any other it shrinks
+    supersedes: str = ""  # a rule that is not worth timing beside it
+    max_slowdown: float = (
+        2.0  # against the fastest, that its method's other configs can make up for
+    )
 
     @property
     def method(self) -> str:
@@ -32,7 +37,8 @@ class Choice:
 
     def fits(self, capability: int) -> bool:
         limit_kib = LIMITS_KIB.get(capability, MIN_LIMIT_KIB)
-        return limit_kib is None or self.shared_bytes <= limit_kib * 1024
+        has_room = limit_kib is None or self.shared_bytes <= limit_kib * 1024
+        return has_room and self.only_on in (None, capability)
 
     def shrink_to_fit(self, capability: int) -> "Choice":
         if self.shrink and not self.fits(capability):

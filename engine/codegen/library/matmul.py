@@ -28,7 +28,7 @@ from kernelopt.engine.codegen.library.tile_config import ENOUGH_PROGRAMS, TileCo
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.tidy import Caption
 from kernelopt.engine.core import library_calls
-from kernelopt.engine.core.plan import Argument, Library, Region, itemsize
+from kernelopt.engine.core.plan import Library, Region, itemsize
 
 Method = Literal["fp16x3", "fp16x3-on-load", "gemm"]
 
@@ -83,6 +83,15 @@ CONFIGS: dict[Method, tuple[Config, ...]] = {
         Config(64, 64, 16, 4, 3),
     ),
 }
+CONFIGS_IN_16_BITS = (
+    Config(128, 128, 64, 8, 3),
+    Config(128, 128, 64, 4, 3),
+    Config(128, 256, 64, 8, 3),
+    Config(64, 128, 64, 4, 3),
+)
+MAX_SLOWDOWN_IN_16_BITS = (
+    1.3  # the first of those is near the best, and the library is hard to beat
+)
 
 
 @dataclass(frozen=True)
@@ -103,7 +112,11 @@ def apply(region: Region) -> Iterator[Choice]:
     require(not library_calls.is_scaled(site.call), "it is scaled")
     require(min(rows.extent, columns.extent) >= 2, "one of its operands is a vector")
     for method in _list_methods(site):
-        yield from (_make_choice(site, method, config) for config in CONFIGS[method])
+        if site.call.result.dtype == "float32":
+            yield from (_make_choice(site, method, config) for config in CONFIGS[method])
+        else:
+            choices = (_make_choice(site, method, config) for config in CONFIGS_IN_16_BITS)
+            yield from (replace(each, max_slowdown=MAX_SLOWDOWN_IN_16_BITS) for each in choices)
 
 
 def _make_choice(site: CallSite, method: Method, config: Config) -> Choice:
@@ -337,15 +350,12 @@ class Matmul:
         require(extent([*planes, operand.axis]) < 2**31, "it has too many rows")
         count = count_points(*planes) * rows
         halves, notes = self._launch_split(operand, planes)
-        parameter = tile.name_pointer(halves, f"{name}_halves")
         if self.config.use_tma:
-            kind = f"tensordesc<fp16[{block}, {self.config.block_k}]>"
-            height = count if isinstance(count, int) else self._builder.write_size(count)
-            shape = height, 2 * self._k_per_split
-            tile.descriptors[halves] = Argument(parameter, kind, halves, rows=shape)
+            shape, tiles = (count, 2 * self._k_per_split), (block, self.config.block_k)
+            parameter = tile.name_descriptor(f"{name}_halves", halves, shape, tiles)
         else:
             last = tile.name_size(f"LAST_{name.upper()}", find_last(count))
-            parameter = f"({parameter}, {last})"
+            parameter = f"({tile.name_pointer(halves, f'{name}_halves')}, {last})"
         if isinstance(rows, int):
             start = tile.write_index(flatten(planes) * rows)
         else:

@@ -16,11 +16,12 @@ log = logging.getLogger(__name__)
 
 # By the kind of call, likeliest first. Whatever has no entry of its own is a matmul.
 RULES = {
-    "convolution": ("depthwise", "convolution", "native_layout"),
+    "convolution": ("depthwise", "tma_matmul", "convolution", "native_layout"),
     "attention": ("attention",),
-    "matmul": ("algebra", "matmul"),
+    "matmul": ("algebra", "tma_matmul", "matmul"),
 }
 DTYPES = ("float32", "float16", "bfloat16")
+FIRST_WITH_TMA = 90
 
 
 def find_choices(region: Region, capability: int = 90, *, algebra: bool = True) -> list[Choice]:
@@ -33,6 +34,7 @@ def find_choices(region: Region, capability: int = 90, *, algebra: bool = True) 
     for rule in RULES.get(library_calls.get_name(call), RULES["matmul"]):
         try:
             require(algebra or rule != "algebra", "the `algebra` setting is off")
+            require(capability >= FIRST_WITH_TMA or rule != "tma_matmul", "the GPU has no TMA")
             choices = list(importlib.import_module(f"{__package__}.{rule}").apply(region))
         except Unsupported as reason:
             log.debug("rule %s skipped %s: %s", rule, kernels, reason)

@@ -33,22 +33,37 @@ class TileKernel:
         self._builder = builder
         self._emitter = Emitter(Stage(()), Tiling((), (), (), ()))
         self._sizes: dict[str, int] = {}
-        self.descriptors: dict[str, Argument] = {}  # by buffer
+        self._descriptors: list[Argument] = []
 
     def write(self, *lines: str) -> None:
         self._emitter.top.lines += lines
 
+    def assign(self, text: str) -> str:
+        """Write a value, and return its variable."""
+        return self._emitter.code.assign(self._emitter.top, "v", text)
+
     @contextlib.contextmanager
     def nest(self, header: str) -> Iterator[None]:
         """Make what is written meanwhile the body of that `if` or `for`."""
-        lines = self._emitter.top.lines
-        before = len(lines)
+        top = self._emitter.top
+        lines, before, known = top.lines, len(top.lines), dict(top.names)
         yield
+        top.names = known
         lines[before:] = [f"{header}:", *(textwrap.indent(x, "    ") for x in lines[before:])]
 
     def name_pointer(self, buffer: str, name: str) -> str:
         """Return the parameter for a buffer, under this name unless it has one."""
         return self._emitter.pointers.setdefault(buffer, name)
+
+    def name_descriptor(
+        self, name: str, buffer: str, shape: tuple[Count, int], block: tuple[int, int]
+    ) -> str:
+        """Add a parameter through which TMA moves blocks of a dense matrix, and return it."""
+        element, (rows, length) = self._builder.make_argument(name, buffer).type[1:], shape
+        height = rows if isinstance(rows, int) else self._builder.write_size(rows)
+        kind = f"tensordesc<{element}{list(block)}>"
+        self._descriptors.append(Argument(name, kind, buffer, rows=(height, length)))
+        return name
 
     def name_size(self, name: str, size: object) -> str:
         """Return a constant of that name for a number. A size that is code stays as it is."""
@@ -64,9 +79,20 @@ class TileKernel:
     def write_index(self, index: Index) -> str:
         return self._emitter.code.write_index(index, self._emitter.top)
 
-    def finish(self, stage: Stage, sides: Mapping[str, Sequence[Axis]]) -> None:
-        """Write the epilogue. A side called `row` starts at `row_tile * ROW_BLOCK`, and so on."""
-        emitter, top = self._emitter, self._emitter.top
+    def finish(
+        self,
+        stage: Stage,
+        sides: Mapping[str, Sequence[Axis]],
+        loaded: Mapping[Value, str] | None = None,
+        descriptors: Mapping[str, str] | None = None,
+    ) -> None:
+        """Write the epilogue. A side called `row` starts at `row_tile * ROW_BLOCK`, and so on.
+
+        `loaded` has the variables of loads that are made already, and `descriptors` the parameters
+        of the buffers that TMA stores.
+        """
+        emitter, top, descriptors = self._emitter, self._emitter.top, descriptors or {}
+        top.names.update((loaded or {}).items())
         dims = tuple(_Side(tuple(axes), "block") for axes in sides.values())
         emitter.stage, emitter.tiling = stage, Tiling((), (), dims, ())
         for dim in (dim for dim in dims if is_batch(dim.axes[-1])):
@@ -74,19 +100,25 @@ class TileKernel:
         for position, (name, dim) in enumerate(zip(sides, dims, strict=True)):
             size = f"{name.upper()}_BLOCK"
             emitter.enter(top, dim, name, f"{name}_tile * {size} + ", size, position)
-        emitter.emit_stores(stage.stores, top)
+        by_tma = [store for store in stage.stores if store.pointer in descriptors]
+        names = {descriptors[store.pointer]: emitter.emit(store.value, top) for store in by_tma}
+        emitter.emit_stores([store for store in stage.stores if store not in by_tma], top)
+        corner = ", ".join(f"{side}_tile * {side.upper()}_BLOCK" for side in sides)
+        self.write(
+            *(f"{to}.store([{corner}], {name}.to({to}.dtype))" for to, name in names.items())
+        )
 
     def launch(
-        self, caption: Caption, blocks: Mapping[str, Any], grid: Count, warps: int, stages: int = 1
+        self, caption: Caption, blocks: Mapping[str, Any], grid: object, warps: int, stages: int = 1
     ) -> None:
         body = "".join(f"    {line}\n" for line in self._emitter.top.lines)
-        arguments = [
-            self.descriptors.get(buffer) or self._builder.make_argument(name, buffer)
-            for buffer, name in self._emitter.pointers.items()
-        ]
+        pointers = self._emitter.pointers
+        arguments = [*self._descriptors]
+        arguments += [self._builder.make_argument(name, to) for to, name in pointers.items()]
         self._builder.helpers |= dict.fromkeys(find_called(body))
         emitter, flags = self._emitter, {"sanitize_overflow": False}
-        caption = replace(caption, formulas=write_formulas(emitter.stage, emitter.pointers))
+        names = {argument.value: argument.name for argument in arguments}
+        caption = replace(caption, formulas=write_formulas(emitter.stage, names))
         constants = {**blocks, **self._sizes, **emitter.tables}
         self._builder.add_kernel(
             caption, body, arguments, constants, [grid], warps, stages, **flags

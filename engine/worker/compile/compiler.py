@@ -185,7 +185,9 @@ def _inspect(compiled: Any, job: KernelJob) -> Binary:
         arithmetic=_find_all(rf"= {ARITHMETIC} .*[ x<]{FLOAT}>? loc", ir),
         narrowings=_find_all(rf"= (?:arith\.truncf|tt\.fp_to_fp) .*[ x<]{FLOAT}>? loc", ir),
         dots=tuple(sorted({_dot_type(line) for line in re.findall(r"= tt\.dot .*", ir)})),
-        wide_offsets=bool(re.search(r"tt\.addptr .*[ x<]i64>? loc|tt\.make_tensor_", ir)),
+        wide_offsets=bool(
+            re.search(r"tt\.addptr .*[ x<]i64>? loc|tt\.(make_tensor|descriptor)_", ir)
+        ),
         resources=_read_resources(compiled) if job.wants_resources else None,
         colliding_axes=tuple(a for a in races.colliding_axes(ir) if job.step.grid[a] != "1"),
     )

@@ -34,7 +34,9 @@ LATE_LAUNCH_MS = 0.05
 Launcher = Callable[[int, list[Tensor], Sequence[int]], None]
 
 
-def load_plan(plan: LaunchPlan, folder: Path, allocate: memory.Allocator | None = None) -> Launcher:
+def load_plan(
+    plan: LaunchPlan, folder: Path, allocate: Callable[..., Tensor] | None = None
+) -> Launcher:
     """Load a plan through the shipped runtime, so that what is checked is what ships."""
     path = sources.write_kernel_file(folder, plan.source)
     return plans.load_plan(codec.encode(plan), path, device.current(), allocate)

@@ -12,6 +12,13 @@ def capability_of(device: torch.device) -> int | None:
     return 10 * major + minor
 
 
+def count_multiprocessors(device: torch.device) -> int:
+    """Count the SMs. On a CPU, a few make each program of a persistent kernel loop."""
+    if device.type != "cuda":
+        return 2
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
 def other_gpu(entry: Entry) -> str:
     return f"verified on another GPU, {entry['gpu']}"
 

@@ -4,14 +4,14 @@ import importlib.util
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from .gpus import capability_of
+from .gpus import capability_of, count_multiprocessors
 from .text import digest
 
 _IMPORTING = threading.Lock()
@@ -92,35 +92,55 @@ def _load_step(
     return kernel.run
 
 
-def _value(argument: dict[str, Any], device: torch.device) -> str:
+def _write_scratch(plan: dict[str, Any], *, is_pooled: bool) -> list[str]:
+    """Return the lines that allocate the scratch. In a pool, each is an address."""
+    if not is_pooled:
+        line = "{name} = allocate({numel}, dtype=torch.{dtype}, device=device)"
+        return [line.format_map(scratch) for scratch in plan["scratch"]]
+    # Each allocation would cost the host about half as much as a launch.
+    sizes = [
+        f"cdiv(({it['numel']}) * {getattr(torch, it['dtype']).itemsize}, 512) * 512"
+        for it in plan["scratch"]
+    ]
+    lines = (
+        [f"arena = empty(({' + '.join(sizes)},), (1,), torch.uint8)"] if sizes else []
+    )
+    start = "arena.data_ptr()"
+    for scratch, size in zip(plan["scratch"], sizes, strict=True):
+        lines.append(f"{scratch['name']} = {start}")
+        start = f"{scratch['name']} + {size}"
+    return lines
+
+
+def _write_value(argument: dict[str, Any], addresses: Collection[str] | None) -> str:
+    """Return an argument's code. On a GPU, `addresses` names the pooled buffers."""
+    value = str(argument["value"])
+    if not argument["type"].startswith(("*", "tensordesc<")):
+        return value
+    if addresses is not None and value not in addresses:
+        value += ".data_ptr()"  # given a tensor, the launcher would ask the driver
     if rows := argument.get("rows"):
-        block = argument["type"].partition("[")[2].removesuffix(">")
-        return f"descriptor({argument['value']}, [{rows[0]}, {rows[1]}], [{block})"
-    if argument["type"].startswith("*") and device.type == "cuda":
-        # Given a tensor, the launcher would ask the driver.
-        return f"{argument['value']}.data_ptr()"
-    return str(argument["value"])
+        return f"descriptor({value}, {argument['type']!r}, {rows[0]}, {rows[1]})"
+    return value
 
 
 def load_plan(
     plan: dict[str, Any], path: Path, device: torch.device, allocate: Any = None
 ) -> Callable[..., None]:
     """Compile a plan for the device, and return `launch(stream, pointers, sizes)`."""
-    kernels = import_kernels(path)
+    kernels, on_gpu = import_kernels(path), device.type == "cuda"
     # Inductor's allocator is in the CPU's caches by then, where `torch.empty` is cold.
     empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
     scope: dict[str, Any] = {"torch": torch, "cdiv": cdiv, "empty": empty}
-    scope |= {"allocate": allocate, "device": device}
+    scope |= {"allocate": allocate or torch.empty, "device": device}
+    scope["multiprocessors"] = count_multiprocessors(device)
     if any(it.get("rows") for step in plan["steps"] for it in step["arguments"]):
-        from .descriptors import describe
+        from .descriptors import describe_address, describe_tensor
 
-        scope["descriptor"] = describe
-    allocation = (
-        "{name} = allocate({numel}, dtype=torch.{dtype}, device=device)"
-        if allocate
-        else "{name} = empty(({numel},), (1,), torch.{dtype})"
-    )
-    body = [allocation.format_map(scratch) for scratch in plan["scratch"]]
+        scope["descriptor"] = describe_address if on_gpu else describe_tensor
+    is_pooled = on_gpu and not allocate and not plan.get("library")
+    body = _write_scratch(plan, is_pooled=is_pooled)
+    pooled = [scratch["name"] for scratch in plan["scratch"] if is_pooled]
     if call := plan.get("library"):
         from .library import call_library
 
@@ -135,7 +155,8 @@ def load_plan(
     for index, step in enumerate(plan["steps"]):
         function = getattr(kernels, step["kernel"])
         scope[f"step{index}"] = _load_step(function, step, device)
-        values = [_value(argument, device) for argument in step["arguments"]]
+        addresses = pooled if on_gpu else None
+        values = [_write_value(argument, addresses) for argument in step["arguments"]]
         passed = ", ".join([*step["grid"], "stream", *values])
         used = set(re.findall(r"\w+", passed))
         body += [f"{k} = {v!r}" for k, v in _constants(step).items() if k in used]

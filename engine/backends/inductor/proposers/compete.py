@@ -20,8 +20,7 @@ from kernelopt.engine.search.local_search import hill_climb
 from kernelopt.engine.search.tuner import MAX_FINALISTS
 
 NAME = "compete"
-# How much slower than the fastest, the library included, other configs and a climb can make up for.
-MAX_METHOD_SLOWDOWN, MAX_CLIMB_SLOWDOWN = 2.0, 1.3
+MAX_CLIMB_SLOWDOWN = 1.3  # against the library, that a climb can make up for
 CLOSE_TO_ROOFLINE = 1.25
 CLIMB_ROUNDS = 3
 MIN_GAIN = 1.03  # of one round of the climb
@@ -39,6 +38,8 @@ def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
     """Try each method's first config, then all of those that could win, and climb from the best."""
     region, context = tuner.site.region, tuner.context
     found = find_choices(region, context.capability, algebra=context.settings.algebra)
+    superseded = {choice.supersedes for choice in found}
+    found = [choice for choice in found if choice.rule not in superseded]
     if not tuner.has_gpu:
         yield _make_candidates(found)
         return
@@ -86,12 +87,13 @@ def _take_firsts(timed: Timed) -> Timed:
 def _find_hopeless(tuner: RegionTuner) -> set[str]:
     """Return the methods that get no more trials. With little to gain, that is all but the best."""
     timed = _take_firsts(_rank(tuner))
+    rivals = [ms for choice, ms in timed if choice.plan.scheme != "algebra"]
+    best_ms = min([tuner.baseline_ms() or math.inf, *rivals])
+    behind = {choice.method for choice, ms in timed if ms > choice.max_slowdown * best_ms}
     if tuner.share_left() < LARGE_SHARE:
         is_close = tuner.speedup() * MAX_CLIMB_SLOWDOWN > 1
-        return {choice.method for choice, _ in (timed[1:] if is_close else timed)}
-    rivals = [ms for choice, ms in timed if choice.plan.scheme != "algebra"]
-    best_ms = min([tuner.site.region.time_ms or math.inf, *rivals])
-    return {choice.method for choice, ms in timed if ms > MAX_METHOD_SLOWDOWN * best_ms}
+        return behind | {choice.method for choice, _ in (timed[1:] if is_close else timed)}
+    return behind
 
 
 def _inherit(tuner: RegionTuner) -> Timed:

@@ -12,6 +12,7 @@ from kernelopt.engine.core.types import Recipe
 # A rule that is not listed goes by its name.
 PHRASES = {
     "gemm": "{call} as a Triton GEMM",
+    "tma-gemm": "{call} as a Triton GEMM with TMA",
     "fp16x3": "{call} on tensor cores as fp16x3",
     "fp16x3-on-load": "{call} on tensor cores as fp16x3, split as it is loaded",
     "implicit-gemm": "convolution as an implicit GEMM",
