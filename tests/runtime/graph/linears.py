@@ -169,5 +169,6 @@ if __name__ == "__main__":
     torch.set_default_device(DEVICE)
     results = {name: run(*case) for name, case in list_cases().items()}
     results["dynamic rows"] = run(each, draw(2, WIDTH, WIDTH), dynamic=True)
+    results["relu, dynamic rows"] = run(*list_cases()["relu"], dynamic=True)
     results["many rows, large tiles"] = run(biased, draw(150, 3, 4, 5, (3,), (5,)), form=1)
     print(json.dumps(results))

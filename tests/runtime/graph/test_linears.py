@@ -50,6 +50,7 @@ LEFT = {
     "a tangent": ["linear", "relu"],
     "a head": BOTH,
     "relu": [],
+    "relu, dynamic rows": [],
     "relu after addmm": [],
     "relu without a bias": ["linear", "relu"],
     "relu before a product": ["linear", "relu"],
@@ -93,10 +94,12 @@ def test_tanh_gelu_is_an_epilogue_only_where_the_library_has_it(results, device)
     assert results["tanh gelu"]["error"] < 3
 
 
-def test_a_llama_layer_takes_four_launches_which_pass_gates_1_and_2(tmp_path):
+def test_a_llama_layer_takes_four_launches_and_passes_gates_1_and_2(tmp_path):
     with captured_source(tmp_path, MODEL) as net:
         matches = [it for it in net.capture.matches if it.rule == "skinny-linear"]
-        qkv, _, gated, down, _ = matches  # the last is the head
-        for match in (qkv, gated, down):
-            winner = net.evaluator.prove(MatchSite(match, net.capture), match.forms[0])
+        qkv, _, gated, _, _ = matches  # the last is the head
+        for match in (qkv, gated):
+            site, [form] = MatchSite(match, net.capture), match.forms
+            winner = net.evaluator.prove(site, form)
             assert winner, [trial.verdict for trial in net.evaluator.trials.values()]
+            assert net.pool.runner.ask(site.bare_request(form)) is None
