@@ -82,7 +82,7 @@ def _load_step(
     if any(argument.get("rows") for argument in step["arguments"]):
         from . import descriptors
 
-        return descriptors.load(compiled, function, step, device)
+        return descriptors.load(compiled, step, device)
     compiled._cubin_path = next(
         p for p in compiled.metadata_group.values() if p.endswith(".cubin")
     )
@@ -119,9 +119,12 @@ def _write_value(argument: dict[str, Any], addresses: Collection[str] | None) ->
         return value
     if addresses is not None and value not in addresses:
         value += ".data_ptr()"  # given a tensor, the launcher would ask the driver
-    if rows := argument.get("rows"):
-        return f"descriptor({value}, {argument['type']!r}, {rows[0]}, {rows[1]})"
-    return value
+    if not (rows := argument.get("rows")):
+        return value
+    matrix = f"{value}, {rows[0]}, {rows[1]}"
+    if addresses is None:
+        return f"descriptor({argument['type']!r}, {matrix})"
+    return f"({matrix})"
 
 
 def load_plan(
@@ -135,9 +138,9 @@ def load_plan(
     scope |= {"allocate": allocate or torch.empty, "device": device}
     scope["multiprocessors"] = count_multiprocessors(device)
     if any(it.get("rows") for step in plan["steps"] for it in step["arguments"]):
-        from .descriptors import describe_address, describe_tensor
+        from .descriptors import describe
 
-        scope["descriptor"] = describe_address if on_gpu else describe_tensor
+        scope["descriptor"] = describe
     is_pooled = on_gpu and not allocate and not plan.get("library")
     body = _write_scratch(plan, is_pooled=is_pooled)
     pooled = [scratch["name"] for scratch in plan["scratch"] if is_pooled]
