@@ -55,7 +55,7 @@ def load(
     For each of those, the returned function takes `(address, rows, length)`.
     """
     layouts = iter(compiled.metadata.tensordesc_meta or ())
-    types, encoders = [], []
+    types, encoders = list[str](), []
     for argument in step["arguments"]:
         kind, is_matrix = argument["type"], argument.get("rows")
         layout = next(layouts, None) if is_matrix else None
@@ -69,7 +69,7 @@ def load(
     setup = compiled.packed_metadata, None, None, None
 
     def launch(x: int, y: int, z: int, stream: int, *arguments: Any) -> None:
-        passed = []
+        passed: list[Any] = []
         for encode, argument in zip(encoders, arguments, strict=True):
             passed += encode(argument) if encode else [argument]
         run(x, y, z, stream, compiled.function, *setup, *passed)

@@ -17,6 +17,14 @@ def call_library(
     return result[0] if isinstance(result, tuple) else result
 
 
+def allocate_result(like: torch.Tensor, shape: Any, stride: Any) -> Any:
+    """Allocate a call's result. On a GPU, Inductor's way is several times faster."""
+    if like.is_cuda:
+        guards: Any = torch._C._dynamo.guards
+        return guards._empty_strided_cuda(shape, stride, like.dtype)
+    return like.new_empty_strided(shape, stride)
+
+
 def allows_tf32(function: str, tensor: torch.Tensor) -> bool:
     backends: Any = torch.backends
     flags = backends.cudnn.conv if function == "convolution" else backends.cuda.matmul

@@ -85,10 +85,10 @@ def redirect(
             " " * launch.statement.col_offset,
         )
         if isinstance(library := launch.kernel, Library):
-            from .library import Fallback
+            from .library import Fallback, allocate_result
 
             kernel = f"_kernelopt_library_{launch.call.lineno}"
-            scope[kernel] = Fallback(library)
+            scope |= {kernel: Fallback(library), "_kernelopt_empty": allocate_result}
             line += library.allocation and f"{library.allocation}; "
         arguments = ", ".join(map(ast.unparse, launch.args))
         lines[launch.call.lineno - 1] = f"{line}{name} = ({kernel}, ({arguments},))"

@@ -189,9 +189,8 @@ class Wrapper:
                     return None
                 last = following
             result = last.targets[0]
-            empty = (
-                f"{ast.unparse(operands[0])}.new_empty_strided({self._layout(result)})"
-            )
+            like = ast.unparse(operands[0])
+            empty = f"_kernelopt_empty({like}, {self._layout(result)})"
             allocation = f"{ast.unparse(result)} = {empty}"
             allocation += f"; {name} = ({ast.unparse(result)},)" if known[2] else ""
             if not self._layout(result):
