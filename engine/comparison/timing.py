@@ -6,6 +6,8 @@ speed by more than the bounds within them can show, so a small difference needs 
 
 import random
 import statistics
+import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -17,6 +19,7 @@ from kernelopt.engine.processes.client import Worker
 from kernelopt.engine.search.confirm import time_undisturbed
 
 MIN_CHANGE = 1.015
+MIN_SURE_CHANGE = 1.005  # at the near end of the 99% interval
 # Launch overhead differs between processes, and an autotuner's choices between compiles.
 MIN_UNEXPLAINED_CHANGE = 1.05
 MAX_UNCHANGED = 1.03
@@ -24,9 +27,9 @@ MAX_UNCHANGED = 1.03
 MAX_BIAS, MAX_HOST_BIAS = 1.1, 1.5
 MIN_EXPLAINED_SHARE = 0.5
 
-PILOT_BLOCKS = 4
+PILOT_BLOCKS = 4  # which warm up, show how long a block takes, and do not count
 MIN_BLOCKS = 10  # with fewer than seven, there are no 99% bounds
-MAX_TIMING_MS = 8000.0  # for all blocks, unless that allows too few
+MAX_TIMING_S = 8.0  # for all blocks, unless that allows too few
 TURNS = ("base", "base", "head", "head")  # equally many, so that neither finds warmer caches
 
 
@@ -42,24 +45,26 @@ def time_in_turns(base: Worker, head: Worker) -> Timings:
     """Return two cases: the head as gate 4's candidate against the base, and the reverse."""
     workers = {"base": base, "head": head}
 
-    def time_blocks(count: int) -> tuple[Blocks, Blocks]:
-        times: dict[str, list[float]] = {name: [] for name in workers}
-        for block in range(count):
+    def time_blocks(times: dict[str, list[float]], count: int) -> tuple[Blocks, Blocks]:
+        """Add blocks to `times` until it has `count` of them."""
+        for block in range(len(times["base"]) // 2, count):
             for name in random.sample(TURNS, len(TURNS)):
                 times[name].append(workers[name].ask(TimeTurn(block)))
-        (base_1, base_2), (head_1, head_2) = (_split(each) for each in times.values())
+        (base_1, base_2), (head_1, head_2) = (_split(times[name]) for name in workers)
         return Blocks("head", base_1, base_2, head_1), Blocks("base", head_1, head_2, base_1)
 
-    def time(attempt: int) -> Timings:
+    def time_both(attempt: int) -> Timings:
         if (busy := head.ask(ProbeGpu(attempt))) > performance.MAX_BUSY_SHARE:
             return Timings((), busy)
-        pilots = time_blocks(PILOT_BLOCKS)
-        block_ms = sum(2 * statistics.median(pilot.baseline) for pilot in pilots)
-        wanted = max(map(performance.choose_block_count, pilots))
-        cases = time_blocks(max(MIN_BLOCKS, min(wanted, int(MAX_TIMING_MS / block_ms))))
+        started, times = time.monotonic(), defaultdict[str, list[float]](list)
+        time_blocks(defaultdict(list), PILOT_BLOCKS)
+        limit = max(MIN_BLOCKS, int(MAX_TIMING_S * PILOT_BLOCKS / (time.monotonic() - started)))
+        first = time_blocks(times, min(limit, performance.MIN_BLOCKS))
+        # The count follows from each side's own noise, and never from their difference.
+        cases = time_blocks(times, min(limit, max(map(performance.choose_block_count, first))))
         return Timings(cases, max(busy, head.ask(ProbeGpu(attempt))))
 
-    return time_undisturbed(time)
+    return time_undisturbed(time_both)
 
 
 def _split(times: list[float]) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -70,14 +75,14 @@ def _split(times: list[float]) -> tuple[tuple[float, ...], tuple[float, ...]]:
 
 
 def decide(
-    time: Callable[[], Timings], restart: Callable[[], None], evidence: Evidence
+    measure: Callable[[], Timings], restart: Callable[[], None], evidence: Evidence
 ) -> BaseComparison:
-    """Return the verdict. After `restart`, `time` must measure in two new processes."""
-    first = judge(time(), evidence)
+    """Return the verdict. After `restart`, `measure` must time in two new processes."""
+    first = judge(measure(), evidence)
     if first.verdict not in ("slower", "faster") or _is_beyond_bias(first, evidence):
         return first
     restart()
-    second = judge(time(), evidence)
+    second = judge(measure(), evidence)
     if second.verdict == first.verdict:
         smaller = min(first, second, key=_measure_change)
         return replace(smaller, reason=f"{smaller.reason}; the smaller of two measurements")
@@ -88,7 +93,7 @@ def decide(
 
 
 def judge(timings: Timings, evidence: Evidence) -> BaseComparison:
-    """Call the head slower if gate 4 would pass the base as its speedup, and the reverse."""
+    """Judge the median ratio of the blocks, and its 99% bounds, from all four calls of each."""
     if timings.busy_share > performance.MAX_BUSY_SHARE:
         return BaseComparison("undecided", performance.judge(timings, 1).reason, doubt="shared")
     base, head = ((*blocks.baseline, *blocks.second_baseline) for blocks in timings.cases)
@@ -106,10 +111,12 @@ def judge(timings: Timings, evidence: Evidence) -> BaseComparison:
     needs_explaining = evidence.is_launch_bound or evidence.added_ms is not None
     is_unexplained = needs_explaining and not _is_explained(measured, evidence)
     least = MIN_UNEXPLAINED_CHANGE if is_unexplained else MIN_CHANGE
-    gain, loss = (performance.judge(Timings((blocks,)), least) for blocks in timings.cases)
-    if loss.passed and ratio.low > 1:
+    sure = MIN_SURE_CHANGE
+    if noise > performance.MAX_NOISE:
+        sure = 1 + performance.MIN_GAIN_TO_NOISE * noise
+    if ratio.median >= least and ratio.low >= sure:
         return replace(measured, verdict="slower")
-    if gain.passed and ratio.high < 1:
+    if 1 / ratio.median >= least and 1 / ratio.high >= sure:
         return replace(measured, verdict="faster")
     if noise <= performance.MAX_NOISE and max(ratio.high, 1 / ratio.low) <= MAX_UNCHANGED:
         return measured

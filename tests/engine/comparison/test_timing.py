@@ -68,6 +68,15 @@ def test_a_difference_that_bias_could_make_must_show_in_two_pairs(head_ms, evide
         assert found.ratio == pytest.approx(head_ms[0] / 10, rel=0.005)
 
 
+@pytest.mark.parametrize(("head_ms", "verdicts"), [(10.3, range(18, 21)), (10.0, range(1))])
+def test_three_percent_is_told_from_equal_work_under_a_gpus_noise(head_ms, verdicts):
+    def compare():
+        base, head = (DrawnWorker(ms, ms, jitter=0.04) for ms in (10.0, head_ms))
+        return decide(base, head, Evidence(False, added_ms=0.3))
+
+    assert sum(compare().verdict in ("slower", "faster") for _ in range(20)) in verdicts
+
+
 def test_noise_and_other_work_leave_it_undecided():
     noisy = decide(DrawnWorker(10.0, jitter=0.5), DrawnWorker(10.5, jitter=0.5), GPU_BOUND)
     shared = decide(DrawnWorker(10.0), DrawnWorker(20.0, busy=0.5), GPU_BOUND)
