@@ -92,6 +92,7 @@ def measure(suite, index, arguments):
         "workload": name,
         "kind": change.kind,
         "verdict": found.verdict,
+        "doubt": found.doubt,
         "ratio": found.ratio and f"{found.ratio:.4f}",
         "timed": int(found.ratio_low is not None),
         "expected_line": expected,
@@ -150,6 +151,8 @@ def main():
     out = arguments.out = arguments.out or default
     out.parent.mkdir(parents=True, exist_ok=True)
     rows = [*csv.DictReader(out.read_text().splitlines(keepends=True))] if out.exists() else []
+    # Other work kept these from being timed at all, so they are due again.
+    rows = [row for row in rows if row["doubt"] != "shared" or row["suite"] == "loaded"]
     with tempfile.NamedTemporaryFile() as lock, ProcessPoolExecutor(arguments.jobs) as pool:
         arguments.lock = arguments.lock or (lock.name if arguments.jobs > 1 else None)
         run_suites([it for it in arguments.suites if it != "loaded"], rows, pool, arguments)

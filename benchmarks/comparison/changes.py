@@ -24,17 +24,24 @@ class Change:
         return text, before + self.new + after, f"{self.file}:{len(before.splitlines())}"
 
 
-def insert(kind, file, statement, before):
-    return Change(kind, file, before, statement + NEXT_LINE + before)
+def insert(kind, file, statement, before, factory="build"):
+    return Change(kind, file, before, statement + NEXT_LINE + before, factory)
 
 
 SEEDED = (
-    insert("graph-break", "vit.py", "print(end='')", "return x + self.down(hidden)"),
+    # At a large batch, the host is far enough ahead that this break costs nothing.
+    insert("graph-break", "vit.py", "print(end='')", "return x + self.down", "build_one_image"),
     insert("graph-break", "llama.py", "print(end='')", "return self.weight * (wide"),
-    insert("host-sync", "gpt2.py", "self.peak = logits.max().item()", "return functional.cross"),
+    insert("host-sync", "gpt2.py", "self.peak = hidden.max().item()", "return x + self.down"),
     insert("host-sync", "llama.py", "if hidden.isnan().any(): return x", "return x + self.down"),
     insert("copy", "vit.py", "qkv = qkv.half()", "q, k, v = qkv"),
-    insert("copy", "llama.py", "k, v = (it.repeat_interleave(4, 1) for it in (k, v))", "y = func"),
+    Change(
+        "copy",
+        "llama.py",
+        "hidden = functional.silu(self.gate(y)) * self.up(y)",
+        f"gate, up = (y @ torch.cat([self.gate.weight, self.up.weight]).T).chunk(2, -1){NEXT_LINE}"
+        "hidden = functional.silu(gate) * up",
+    ),
     Change(
         "wider-dtype",
         "llama.py",

@@ -1,4 +1,4 @@
-"""GPT-2 small with its loss, for training."""
+"""GPT-2 small with half of its layers and its loss, for training."""
 
 import torch
 from torch import nn
@@ -37,7 +37,7 @@ class Gpt2(nn.Module):
 
 
 def build():
-    return Gpt2(768, 12, 1024, 50304).bfloat16(), (torch.randint(50257, (16, 1024)),)
+    return Gpt2(768, 6, 1024, 50304).bfloat16(), (torch.randint(50257, (8, 1024)),)
 
 
 def build_small():

@@ -58,7 +58,7 @@ class Llama(nn.Module):
 
 
 def build():
-    return Llama(2048, 8, 128256).bfloat16(), (torch.randint(128256, (4, 2048)),)
+    return Llama(2048, 8, 128256).bfloat16(), (torch.randint(128256, (1, 2048)),)
 
 
 def build_small():

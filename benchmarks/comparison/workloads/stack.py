@@ -22,7 +22,7 @@ def build():
 
 
 def build_shallow():
-    return Stack(2048, 4).bfloat16(), (torch.randn(32768, 2048).bfloat16(),)
+    return Stack(2048, 4).bfloat16(), (torch.randn(16384, 2048).bfloat16(),)
 
 
 def build_launch_bound():

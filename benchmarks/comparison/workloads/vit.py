@@ -42,5 +42,9 @@ def build():
     return Vit(768, 12, 224).bfloat16(), (torch.randn(128, 3, 224, 224).bfloat16(),)
 
 
+def build_one_image():
+    return Vit(768, 12, 224).bfloat16(), (torch.randn(1, 3, 224, 224).bfloat16(),)
+
+
 def build_small():
     return Vit(64, 1, 32).bfloat16(), (torch.randn(2, 3, 32, 32).bfloat16(),)
