@@ -33,7 +33,8 @@ class Workspace:
     @property
     def worker_env(self) -> dict[str, str]:
         # Runs side by side fill the cores already, and each pool of compilers imports torch anew.
-        shared = {"KERNELOPT_SHARES_GPU": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        threads = os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "1")
+        shared = {"KERNELOPT_SHARES_GPU": "1", "TORCHINDUCTOR_COMPILE_THREADS": threads}
         return {
             **(shared if self.host.gpu_lock else {}),
             "TORCHINDUCTOR_CACHE_DIR": str(self.cache / "inductor"),

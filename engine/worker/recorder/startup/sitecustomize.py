@@ -21,8 +21,18 @@ def _record_after_imports(root: str, folder: str) -> None:
     stock = builtins.__import__
     recorders: list[Any] = []
 
-    def importing(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
-        module = stock(name, globals, *args, **kwargs)
+    def importing(
+        name: str, globals: Any = None, locals: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        # A library's own imports call no launcher, and take twice as long under a profile hook.
+        profile = sys.getprofile() if globals and locals is globals else None
+        if pauses := profile and _is_library(globals):
+            sys.setprofile(None)
+        try:
+            module = stock(name, globals, locals, *args, **kwargs)
+        finally:
+            if pauses:
+                sys.setprofile(profile)
         if ("torch" in sys.modules or "triton" in sys.modules) and _is_users(globals or {}, root):
             builtins.__import__ = stock
             try:
@@ -37,10 +47,14 @@ def _record_after_imports(root: str, folder: str) -> None:
 
 def _is_users(scope: dict[str, Any], root: str) -> bool:
     """Return whether the user's code is importing. Inside a library, torch may be half loaded."""
-    file = str(scope.get("__file__"))
-    is_library = "site-packages" in file or file.startswith(str(PACKAGE))
     roots = (root, os.environ.get("KERNELOPT_CHECKOUT", root))
-    return not is_library and (file.startswith(roots) or scope.get("__name__") == "__main__")
+    is_ours = str(scope.get("__file__")).startswith(roots) or scope.get("__name__") == "__main__"
+    return is_ours and not _is_library(scope)
+
+
+def _is_library(scope: dict[str, Any]) -> bool:
+    file = str(scope.get("__file__"))
+    return "site-packages" in file or file.startswith(str(PACKAGE))
 
 
 def _start(root: str, folder: str) -> Any:
