@@ -83,12 +83,15 @@ class Scheduler(Generic[S, C]):
             [self._savings[each] for each in waiting],
             has_fallbacks=len(untuned) > len(waiting),
         )
+        seconds = self._clock.left_s if site.has_few_candidates else seconds
         tuner = Tuner[S, C](site, self._evaluator, seconds, [*self._tuners.values()])
         self._tuners[site] = tuner
         tuner.run(self._proposers(site))
         self._coverage.is_cut_short |= not tuner.was_completed
         finalists, ranking = tuner.finalists(), tuner.ranking()
         self._expect(site, tuner.saving_ms(finalists[0][1]) if finalists else None)
+        if finalists and site.has_few_candidates and tuner.has_gpu:  # while it is still compiled
+            self._prove(site)
         for other in (each for each in untuned if each is not site):
             if (at_most := other.estimate_saving_ms(site, ranking)) is not None:
                 self._expect(other, min(at_most, self._savings[other]) if at_most > 0 else None)

@@ -51,6 +51,7 @@ class Site(ABC, Generic[C]):
     min_speedup: float = MIN_SPEEDUP
     is_generated: bool = False  # the compiler wrote it, so gate 2 expects one rounding
     is_coarse: bool = False  # even its fp32 results come from TF32 or 16-bit values
+    has_few_candidates: bool = False  # then all are tried, and the best is proven at once
     fuses_with_neighbors: bool = False  # in the model, so what wins alone may lose there
     has_own_kernels: bool = True  # or else compute-sanitizer has nothing to watch
     drops_stragglers: bool = True  # its kernels are alike, so one that compiles slowly is spilling

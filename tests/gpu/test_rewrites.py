@@ -8,6 +8,9 @@ import sys
 
 import pytest
 
+from kernelopt.engine import optimize
+from kernelopt.engine.core.types import Host, Job, Settings, Target
+from kernelopt.engine.store.rundir import RunDirectory
 from tests.support.cli import kernelopt
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("whole GPU")]
@@ -82,7 +85,7 @@ def train():
 
 def test_no_form_is_refused_where_the_models_gradient_has_other_strides(tmp_path):
     (tmp_path / "net.py").write_text(MODEL + TRAINING)
-    flags = ("--train", "--library-calls", "compete", "--out", tmp_path / "run")
-    _, result = kernelopt("optimize", f"{tmp_path}/net.py:train", *flags)
-    [target] = result["targets"]
-    assert "screen" not in {each["verdict"]["rule"] for each in target["rejected"]}
+    target = Target("net.py:train", "net.py", factory="train", train=True)
+    job = Job(str(tmp_path), (target,), Settings(library_calls="compete"), Host())
+    [result] = optimize.run(job, RunDirectory(tmp_path / "run"), print).targets
+    assert result.matches and "screen" not in result.rules

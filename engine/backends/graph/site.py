@@ -28,7 +28,7 @@ class MatchSite(Site[Form]):
     """Inductor compiles a form when it first runs. Only its own Triton kernels are built before."""
 
     is_coarse = True  # a matmul in it may be; this widens only the screen, which is no gate
-    fuses_with_neighbors = True
+    has_few_candidates = fuses_with_neighbors = True
     drops_stragglers = False  # a form may launch a tiny kernel and a large one
     compile_timeout_s = COMPILE_TIMEOUT_S
 
