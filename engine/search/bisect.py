@@ -17,6 +17,7 @@ from kernelopt.engine.search.validator import Confirmed, Validator, Winners
 MAX_CONFIRMATIONS = 4
 MAX_TIMED = 2  # of those, how many may reach gate 4
 SPARE_TIME = 1.3  # held back for the next confirmation, as a multiple of the first
+HELD_AFTER_A_PASS = 1.5  # times as much, so that a vain look leaves the next stage its time
 MIN_HIDDEN_LOSS = 0.01  # of the call and beyond its noise, to look for a loser in a set that passed
 
 Culprits = dict[int, Verdict]  # by their index among the winners
@@ -35,7 +36,10 @@ def confirm_and_bisect(
             timed += last.confirmation.model.passed
             if len(last.winners) < 2 or timed >= MAX_TIMED or clock.left_s < needed_s:
                 break
-            with clock.limit(clock.left_s - needed_s):
+            held_s = needed_s if last.confirmation.stopped_at else HELD_AFTER_A_PASS * needed_s
+            if clock.left_s - held_s < held_s - needed_s:  # too little for a single probe
+                break
+            with clock.limit(clock.left_s - held_s):
                 culprits = _find_culprits(last, validator, is_last=not left)
             rest = [each for at, each in enumerate(last.winners) if at not in culprits]
             if not culprits or not rest or not is_worthwhile(rest):
