@@ -35,9 +35,9 @@ that it was verified against, with verified shapes, dtypes, TF32 setting and ver
 and Triton, on a GPU of the same architecture and number of SMs. Anywhere else the compiler's own \
 kernel runs. So a later change to the model can lose the speedup, but cannot run a stale kernel."""
 SAFE_REWRITES = """\
-- Each graph rewrite hands attention to another of torch's own kernels, within twice the \
-baseline's error. That kernel may round its softmax to the inputs' 16 bits and draw other dropout, \
-and a NaN or Inf at a masked position need not spread.
+- Each graph rewrite computes the same with other calls of torch's or with plain Triton kernels, \
+within twice the baseline's error. One of attention may round its softmax to the inputs' 16 bits \
+and draw other dropout, and a NaN or Inf at a masked position need not spread.
 - A rewrite is matched and proven again in every graph that your process compiles, from its \
 operations and never from a tensor's values. It needs the verified dtypes, GPU and versions, and \
 sizes in the verified range. The exception is a graph with dynamic sizes, which stays rewritten \

@@ -151,7 +151,8 @@ def _build_match(launch: _Launch) -> Match:
 def _describe(launch: _Launch) -> str:
     subject = f"These {len(launch.layers)} linear layers share an input of few rows"
     if len(launch.layers) == 1:
-        subject = "This linear layer has few rows"
+        width, depth = shape_of(launch.layers[0].weight)
+        subject = f"This linear layer, from {depth} to {width} features, has few rows"
     parts = {
         "the RMSNorm": launch.norm,
         "the activation": launch.activation,
