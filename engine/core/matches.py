@@ -55,6 +55,7 @@ class Match:
     launches: dict[str, tuple[Launch, ...]] = field(default_factory=dict)  # by their form's name
     float_types: tuple[str, ...] = ()  # of its tensors, as the code is written
     changes_library_calls: bool = True  # or else it is tried under `keep` too
+    nodes: tuple[str, ...] = ()  # the names of those that it covers, at its first place
 
     @property
     def id(self) -> str:

@@ -41,8 +41,13 @@ class Evaluator:
         self._replies: dict[str, Any] = {}
 
     def baseline_ms(self, site: Site[C]) -> float | None:
-        """Return the time of the code as it stands, measured as the candidates' times are."""
-        if not (trial := self.recall(site, site.baseline, "screen")):
+        """Return the time of the code as it stands, measured as the candidates' times are.
+
+        Twins share one timing, or its noise could outweigh the difference of their candidates.
+        """
+        key = site.trial_key(site.baseline, "screen")
+        known = (self.trials.get((each, key, "screen")) for each in (site.id, *site.twins))
+        if not (trial := next(filter(None, known), None)):
             time_ms = self._pool.runner.ask(site.screen_request(site.baseline, None)).time_ms
             trial = self._record(site, site.baseline, "screen", time_ms=time_ms)
         return trial.time_ms

@@ -41,6 +41,7 @@ class Site(ABC, Generic[C]):
     kernels: tuple[str, ...]
     calls: Set[object]  # sites that have a call in common overlap, and only one can be replaced
     baseline: C  # the code as it stands
+    twins: Sequence[str] = ()  # the ids of the sites that stand for the very same code
 
     # These come from the model's profile. Times are of one occurrence, and None if unknown.
     time_ms: float | None = None

@@ -24,6 +24,10 @@ class _AsWritten(Form):
         return Recipe("compiler")
 
 
+def _code_of(match: Match) -> object:
+    return match.places, match.nodes, match.sizes
+
+
 class MatchSite(Site[Form]):
     """Inductor compiles a form when it first runs. Only its own Triton kernels are built before."""
 
@@ -39,6 +43,8 @@ class MatchSite(Site[Form]):
         self.time_ms, self.whole_ms = match.time_ms, roofline.whole_ms(capture)
         self.weight = self._weigh(match.smaller)
         self.has_own_kernels = bool(match.launches)
+        cases = (case for other in capture.matches for case in other.cases)
+        self.twins = [case.id for case in cases if _code_of(case) == _code_of(match)]
 
     @property
     def name(self) -> str:

@@ -97,6 +97,7 @@ class ModelMatches:
             forms=tuple(_describe_forms(recorded)),
             sources=tuple(dict.fromkeys(sources)),
             places=tuple(recorded.places),
+            nodes=tuple(sorted({node.name for node in found.nodes})),
             count=recorded.count,
             applied=recorded.applied,
             changes_library_calls=found.changes_library_calls,

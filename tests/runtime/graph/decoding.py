@@ -34,13 +34,22 @@ def added(keep, hidden, dtype=torch.float32):
     return torch.where(keep, 0.0, hidden).to(dtype)
 
 
+def count_graphs(attend, calls, **options):
+    """On a GPU, torch's own choice of a kernel guards on sizes. The rule may add no guard."""
+    stock = Rewritten(attend, rules=[], **options)
+    for inputs in calls:
+        stock(*inputs)
+    return len(stock.graphs)
+
+
 def differs(attend, *calls, **options):
     """Return the largest difference from float64, or None if the rule left the calls alone."""
+    graphs = count_graphs(attend, calls, **options) if options else 1
     rewritten, worst = Rewritten(attend, rules=RULES, **options), 0.0
     for inputs in calls:
         exact = attend(*(it.double() if it.is_floating_point() else it.clone() for it in inputs))
         worst = max(worst, (rewritten(*inputs) - exact).abs().nan_to_num(math.inf).max().item())
-    assert len(rewritten.graphs) == 1
+    assert len(rewritten.graphs) == graphs
     return worst if rewritten.found else None
 
 

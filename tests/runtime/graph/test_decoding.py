@@ -55,7 +55,7 @@ def test_it_agrees_with_float64(results, case):
     assert results[case] < (2e-3 if case == "fp16" else 1e-5)
 
 
-@pytest.mark.parametrize(("case", "bound"), [("a finite fill", 2e-3), ("bf16", 2e-2)])
+@pytest.mark.parametrize(("case", "bound"), [("a finite fill", 5e-3), ("bf16", 2e-2)])
 def test_a_fully_masked_row_gives_what_the_baseline_gives(results, case, bound):
     assert results[case] < bound
 

@@ -1,5 +1,6 @@
 """Matches of the same nodes compete, and a folder gets only the winner's files."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -7,12 +8,14 @@ import pytest
 from kernelopt.engine.backends.graph.site import MatchSite, propose_forms
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.matches import Form, Match
-from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.measurements import Capture, Screening
 from kernelopt.engine.core.types import Environment, Settings, Target
 from kernelopt.engine.replacements import scaffold
 from kernelopt.engine.replacements.manifest import RewriteEntry
 from kernelopt.engine.search.context import SearchContext
+from kernelopt.engine.search.evaluator import Evaluator
 from kernelopt.engine.search.scheduler import Coverage, Scheduler
+from kernelopt.engine.store.journal import Journal
 from tests.support.stopwatch import Stopwatch
 
 GPU, TARGET = Environment("", "", "", "a GPU"), Target("net", "net.py")
@@ -30,6 +33,16 @@ def test_a_match_is_tried_after_a_rival_has_saved_nearly_all_of_its_time():
     stopwatch = Stopwatch(context, capture, lambda form: times_ms[form.name])
     winners = Scheduler(sites, lambda _: [propose_forms], stopwatch, Coverage()).run(600)
     assert [winner.candidate.name for winner in winners] == ["faster"]
+
+
+def test_rivals_for_the_same_nodes_are_measured_against_one_timing(tmp_path):
+    first = Match("a", "a", (8,), (), ("net.py:1",), ("0:out",), 1, nodes=("out",))
+    matches = first, replace(first, guard="b"), replace(first, guard="c", nodes=("mask", "out"))
+    capture, noisy_ms = Capture(GPU, "", "", matches=matches), iter((300.0, 340.0, 380.0))
+    runner = SimpleNamespace(ask=lambda _: Screening({}, None, next(noisy_ms)))
+    journal, pool = Journal(tmp_path / "journal.jsonl"), SimpleNamespace(runner=runner)
+    evaluator = Evaluator(SearchContext(None, Settings(), journal, TARGET, pool, GPU))
+    assert [evaluator.baseline_ms(MatchSite(it, capture)) for it in matches] == [300, 300, 340]
 
 
 @pytest.mark.parametrize(
