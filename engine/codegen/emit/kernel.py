@@ -149,8 +149,8 @@ class Emitter:
         loop, position = Scope(scope.axes, scope), self.tiling.tile.index(self._loop)
         self.enter(loop, self._loop, "r", "start + ", "RBLOCK", position)
         yield loop
-        begin, end, unroll = "0", self._loop.extent, self._loop.unroll
-        step = f"RBLOCK, loop_unroll_factor={unroll}" if unroll > 1 else "RBLOCK"
+        begin, end, stages = "0", self._loop.extent, self._loop.stages
+        step = f"RBLOCK, num_stages={stages}" if stages > 1 else "RBLOCK"
         if is_ragged(end):  # whole blocks first, with no mask
             begin, (lanes, _, *body) = f"{end} // RBLOCK * RBLOCK", loop.lines
             name = lanes.partition(" ")[0]

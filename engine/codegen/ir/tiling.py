@@ -44,7 +44,7 @@ class Dim:
     mode: Literal["program", "block", "whole", "loop"]
     step: int = 1  # between programs; the last one steps back to stay in range
     limit: int = MAX_BLOCK  # of a block's size
-    unroll: int = 1  # iterations of a loop whose loads are in flight together
+    stages: int = 1  # of a loop's pipeline, which loads that many iterations at once
 
     @property
     def extent(self) -> int:

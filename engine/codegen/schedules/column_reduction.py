@@ -21,9 +21,10 @@ MAX_GROUP = 128  # neighboring columns that belong to one row
 WIDTH = 64  # columns in a tile, which is a cache line in 16 bits
 PROGRAMS = 512  # few enough to be resident all at once, so that no last wave runs alone
 MIN_ROUNDS = 4
-UNROLL = 4
+MAX_STAGES = 5
+MAX_BUFFERS = 12  # tiles in the pipeline, which then fit in 48 KiB of shared memory
 # For each launch, the number of elements in a tile and in a thread.
-REDUCING, MERGING, APPLYING = (2048, 8), (256, 4), (4096, 32)
+REDUCING, MERGING, APPLYING = (1024, 8), (256, 4), (2048, 16)
 
 
 def apply(region: Region, stage: Stage) -> Iterator[Schedule]:
@@ -50,7 +51,9 @@ def apply(region: Region, stage: Stage) -> Iterator[Schedule]:
     builder, order = PlanBuilder(region), [chunks, *group, *layout.order(layout.outer)]
     for each in split_reductions(stage, pixels, position, order, builder.add_scratch):
         if chunks in each.axes:
-            loop = Dim((lines, rounds), "loop", limit=height, unroll=UNROLL)
+            loads = max(1, sum(lines in load.axes for load in each.loads))
+            stages = min(MAX_STAGES, 1 + MAX_BUFFERS // loads)
+            loop = Dim((lines, rounds), "loop", limit=height, stages=stages)
             grid, tile = (columns, Dim((chunks,), "program"), *images), (loop, columns)
             builder.add_stage(each, Tiling(grid, (loop,), tile, (tile[::-1],)), config=REDUCING)
         elif pixels in each.axes:
