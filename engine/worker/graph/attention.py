@@ -17,7 +17,7 @@ from kernelopt.runtime.graph.masks import ABSORBING
 DROPOUT_POSITION = 4
 MAX_TRACED_SCORES = 1 << 26
 LEFT_PADDED = replace(draw.SIGNED, name="left-padded")
-SATURATING = ("large", "far-negative", "large-mean", "row-offset")  # of gate 2's input sets
+SATURATING = ("large", "far-negative", "ramped", "large-mean", "row-offset")  # among gate 2's sets
 
 
 def pad_left(attention: Attention, values: Mapping[fx.Node, Tensor]) -> None:
