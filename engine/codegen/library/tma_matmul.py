@@ -1,9 +1,11 @@
 """A 16-bit GEMM that moves its tiles by TMA, for matmuls and pointwise convolutions.
 
 It exists for its epilogue, which it runs on one slice of a tile's columns at a time. With the
-"deferred" schedule, a program keeps each finished tile in 16 bits, as the library would store it,
-and works off its slices during the next tile's sum. Hopper's tensor cores run asynchronously, so
-they stay busy meanwhile. (Triton 3.6 cannot specialize warps on descriptors from the host.)
+"tiled" schedule, two programs share an SM, and one sums while the other stores. An epilogue that
+reads a whole matrix, such as a gate, would wait for each slice of it. So with the "deferred"
+schedule, a program keeps each finished tile in 16 bits, as the library would store it, and works
+off its slices during the next tile's sum, whose pipeline loads them ahead. (Triton 3.6 cannot
+specialize warps on descriptors from the host.)
 """
 
 from collections.abc import Iterator
@@ -29,13 +31,11 @@ Schedule = Literal["tiled", "deferred"]
 RULE = "tma-gemm"
 HOPPER = 90  # other tensor cores do not sum into registers asynchronously
 MIN_TILES = 48  # of 128 x 128. With fewer, split-K or smaller tiles fill the GPU better
-MANY_TILES = 512  # so that a program has a next tile to hide each epilogue behind
-MIN_DEFERRED_K = 72  # with fewer than three steps, a slice is too thick for the registers
+MANY_TILES = 512  # so that each program of a persistent kernel has several
 SHORT_K = 256  # up to here a GEMM is memory-bound, and its tiles need no long pipeline
 MAX_PADDING = 1.1
 MAX_SLOWDOWN = 1.2  # the first config is nearly the best, so no other makes up for more
-# The shared memory of an H100's SM, for one program and for each of two, without the barriers.
-WHOLE_SM, HALF_SM = 225 * 1024, 112 * 1024
+MAX_SHARED_BYTES = 225 * 1024  # of an H100, without the barriers
 
 CAPTIONS = {
     "tiled": Caption("matmul", "Computes a matmul by TMA, one tile in each program."),
@@ -62,15 +62,13 @@ def apply(region: Region) -> Iterator[Choice]:
 
 def _list_configs(gemm: DenseGemm, tiles: int) -> Iterator[Config]:
     """Yield a few configs for each schedule, likeliest first."""
-    columns, is_short = gemm.columns.extent, gemm.k <= SHORT_K
-    if tiles >= MANY_TILES and gemm.k >= MIN_DEFERRED_K and _can_defer(gemm):
-        if gemm.k > 2 * SHORT_K and 256 * cdiv(columns, 256) <= MAX_PADDING * columns:
-            yield Config(128, 256, 64, 8, 4, 8, "deferred")
-            if gemm.tiled_loads:  # thinner slices of those may leave room for the fourth stage
-                yield Config(128, 256, 64, 8, 4, 16, "deferred")
-        block_k, stages = (32, 4) if is_short else (64, 3)
-        yield Config(128, 128, block_k, 4, stages, 8, "deferred")
-    if is_short:
+    columns = gemm.columns.extent
+    is_wide = 256 * cdiv(columns, 256) <= MAX_PADDING * columns
+    is_large = tiles >= MANY_TILES and gemm.k > 2 * SHORT_K and is_wide
+    if is_large and gemm.tiled_loads and _can_defer(gemm):
+        # Thinner slices may leave room for the fourth stage.
+        yield from (Config(128, 256, 64, 8, 4, slices, "deferred") for slices in (8, 16))
+    if gemm.k <= SHORT_K:
         block_k, stages = (64, 2) if -gemm.k % 64 < 32 else (32, 3)
         yield from (Config(128, width, block_k, 4, stages, width // 64) for width in (64, 128))
     else:
@@ -96,9 +94,7 @@ def _fit(gemm: DenseGemm, config: Config) -> Config:
         return replace(config, slices=slices, schedule="tiled")
     # Each step stores one slice, but for the last, which rounds the new tile.
     config = replace(config, slices=min(slices, 1 << (steps - 1).bit_length() - 1))
-    if config.num_warps == 4 and _estimate_shared_bytes(gemm, config) > HALF_SM:
-        config = replace(config, num_warps=8, num_stages=5)  # one program then has the whole SM
-    while config.num_stages > 2 and _estimate_shared_bytes(gemm, config) > WHOLE_SM:
+    while config.num_stages > 2 and _estimate_shared_bytes(gemm, config) > MAX_SHARED_BYTES:
         config = replace(config, num_stages=config.num_stages - 1)
     return config
 
@@ -188,7 +184,7 @@ class TmaMatmul:
         if config.schedule == "deferred":
             self._write_deferred()
             constants["STAGES"] = config.num_stages
-            programs = f"2 * {MULTIPROCESSORS}" if config.num_warps == 4 else MULTIPROCESSORS
+            programs = MULTIPROCESSORS
         else:
             self._write_tiled()
             across = cdiv(gemm.columns.extent, config.block_n)
