@@ -6,7 +6,7 @@ from kernelopt.engine.worker.measure.inputs.storage import Input
 
 
 def test_the_saturating_sets_are_those_on_which_most_rows_are_one_hot():
-    inputs = [Input(name, torch.randn(2, 128, 128)) for name in "qk"]
+    inputs = [Input(name, torch.randn(32, 64, 128)) for name in "qk"]
 
     def share_of_one_hot_rows(distribution):
         draw.draw(inputs, distribution, seed=0)
