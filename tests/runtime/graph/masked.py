@@ -115,6 +115,7 @@ def list_masked_cases():
 
     yield "one query", compare(sdpa, [*draw(queries=1), padding])
     yield "fp32", compare(sdpa, [*draw(dtype=torch.float32), padding])
+    yield "training", compare(sdpa, [*(it.requires_grad_() for it in draw()), padding])
     yield "an fp32 mask", compare(sdpa, [*draw(), torch.where(padding, 0.0, LOWEST)])
     yield "narrow values", compare(sdpa, [*draw()[:2], draw(size=32)[2], padding])
     yield "one batch of keys", compare(sdpa, [draw()[0], *draw(batch=1)[1:], padding])

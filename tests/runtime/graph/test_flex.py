@@ -1,4 +1,4 @@
-"""The FlexAttention form gives SDPA's outputs and gradients, at any length and in empty rows."""
+"""The FlexAttention form gives SDPA's outputs, at any length and in empty rows."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from tests.runtime.graph.rewriting import Rewritten
 def attend(x, keep):
     at = torch.arange(x.shape[2], device=x.device)
     shared = x[:, :1].repeat_interleave(2, 1)
-    return sdpa(x, shared, shared, keep[:, None, None] & (at[:, None] >= at), scale=0.1)
+    return sdpa(x, shared, shared, keep[:, None, None] & (at[:, None] >= at), scale=0.02)
 
 
 def test_a_block_is_listed_as_partial_or_clear_and_a_hidden_one_not_at_all():
@@ -25,18 +25,16 @@ def test_a_block_is_listed_as_partial_or_clear_and_a_hidden_one_not_at_all():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_one_dynamic_graph_trains_as_before(device, monkeypatch):
-    if device == "cpu":  # where Inductor has no backward pass for it, but torch's reference has
+def test_one_dynamic_graph_serves_wide_heads(device, monkeypatch):
+    if device == "cpu":  # where torch's reference stands in for the kernel
         monkeypatch.setattr(masked_attention, "_suits_flex", lambda _: True)
     rewriter = Rewritten(attend, rules=["masked-attention"])
     after = torch._dynamo.lookup_backend("aot_eager" if device == "cpu" else "inductor")
     compiled = torch.compile(attend, backend=lambda *it: after(rewriter.rewrite(*it), it[1]))
     for length in (150, 300):
-        x = torch.randn(3, 2, length, 16, dtype=torch.half, device=device, requires_grad=True)
+        x = torch.randn(3, 2, length, 256, dtype=torch.half, device=device)
         keep = torch.arange(length, device=device) >= torch.tensor([[0], [9], [140]]).to(device)
         torch._dynamo.maybe_mark_dynamic(x, 2)
         torch._dynamo.maybe_mark_dynamic(keep, 1)
-        outputs = (function(x, keep) for function in (compiled, attend))
-        results = ((y, *torch.autograd.grad(y.sin().sum(), x)) for y in outputs)
-        torch.testing.assert_close(*results, atol=0.03, rtol=0.03)
+        torch.testing.assert_close(compiled(x, keep), attend(x, keep), atol=0.02, rtol=0.02)
     assert rewriter.found == [("masked", None, 2)]

@@ -22,7 +22,7 @@ IN_BF16 = ("empty rows", "a bias and padding", "filled with -3e+38", "filled wit
 WINDOWED = ("unshifted", "shifted", "by the call", "in fp32")
 NEAR_MISSES = (
     *("one query", "fp32", "narrow values", "one batch of keys", "a negative scale", "dropout"),
-    *("a mask for each image", "trained", "an fp32 mask"),
+    *("a mask for each image", "trained", "training", "an fp32 mask"),
 )
 
 MODEL = """import torch

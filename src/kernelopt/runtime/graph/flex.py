@@ -11,10 +11,12 @@ from torch.nn.attention.flex_attention import BlockMask
 from .attention import Attention
 from .operators import operator
 
+MAX_HEAD_SIZE = 256
 BLOCK = 128
 OPTIONS = {
     **dict.fromkeys(("PRESCALE_QK", "ROWS_GUARANTEED_SAFE", "OUTPUT_MAX"), False),
     "BLOCKS_ARE_CONTIGUOUS": False,
+    "OUTPUT_LOGSUMEXP": False,
     "WRITE_DQ": True,
     "BACKEND": "TRITON",
 }
@@ -25,12 +27,7 @@ def attend(fill: float, attention: Attention, _: object, *tensors: Any) -> Any:
     query, key, value, keep = tensors
     keep = store_mask(keep, fill > -math.inf)
     kinds = _record(_classify_blocks, keep)
-    lists = [
-        function(blocks[at])
-        for blocks in (kinds, kinds.transpose(-1, -2))
-        for at in range(2)
-        for function in (count_blocks, list_blocks)
-    ]
+    lists = [each(kinds[at]) for at in range(2) for each in (count_blocks, list_blocks)]
     return _record(_call, query, key, value, keep, attention.score_scale, *lists)
 
 
@@ -76,9 +73,10 @@ def _call(
     query: Tensor, key: Tensor, value: Tensor, keep: Tensor, scale: float, *lists: Any
 ) -> Any:
     """Call the operator itself, since `flex_attention` would start Dynamo again."""
-    fields: Any = (query.shape[2], key.shape[2]), *lists, (BLOCK, BLOCK), _is_kept
+    sizes, for_backward = (query.shape[2], key.shape[2]), [None] * 4
+    fields: Any = sizes, *lists, *for_backward, (BLOCK, BLOCK), _is_kept
     blocks = BlockMask(*fields)
-    options = OPTIONS | {"OUTPUT_LOGSUMEXP": torch.is_grad_enabled()}
+    options = dict(OPTIONS)
     keep = keep.expand(*query.shape[:3], -1)
     return torch.ops.higher_order.flex_attention(
         query, key, value, _keep_score, blocks.as_tuple(), scale, options, (), (keep,)

@@ -1,6 +1,5 @@
 """Builds the Triton form of masked attention, which visits only the keys in sight."""
 
-import functools
 from typing import Any
 
 import torch
@@ -16,25 +15,14 @@ from .shapes import shape_of, to_expression
 from .strides import allocate_output, list_strides, with_dense_rows
 
 MAX_HEAD_SIZE = 128
-MIN_SHARED_BYTES = 128 << 10  # for blocks of 128 queries
-
-Config = tuple[int, int, int, int, int | None]
 
 
-def choose_config(head_size: int, device: torch.device) -> Config:
+def choose_config(head_size: int) -> tuple[int, int, int, int, int | None]:
     """Return `BLOCK_M`, `BLOCK_N`, the warps, the stages and the most registers."""
     if head_size <= 32:
-        return 128, 64, 4, 2, None
-    if device.type == "cuda" and _has_little_shared_memory(device):
-        return 64, 64, 4, 2, None
+        return 128, 32, 4, 2, None
     # With 128 registers, two programs share an SM, and one's dots hide the other's exp.
-    return 128, 64, 8, 3 if head_size <= 64 else 2, 128
-
-
-@functools.cache
-def _has_little_shared_memory(device: torch.device) -> bool:
-    gpu: Any = torch.cuda.get_device_properties(device)
-    return bool(gpu.shared_memory_per_block_optin < MIN_SHARED_BYTES)
+    return 128, 64 if head_size <= 64 else 32, 8, 3, 128
 
 
 def attend(fill: float, attention: Attention, _: object, *tensors: Any) -> Any:
@@ -57,7 +45,7 @@ def _lay_out(tensor: Any, mask: Mask) -> Any:
 
 
 def _allocate_spans(mask: Tensor, kind: str, hidden: float, head_size: int) -> Tensor:
-    block_m = choose_config(head_size, mask.device)[0]
+    block_m = choose_config(head_size)[0]
     blocks = (mask.shape[2] + block_m - 1) // block_m
     return mask.new_empty(*mask.shape[:2], blocks, 4, dtype=torch.int32)
 
@@ -66,7 +54,7 @@ def _allocate_spans(mask: Tensor, kind: str, hidden: float, head_size: int) -> T
 def find_spans(mask: Tensor, kind: str, hidden: float, head_size: int) -> Tensor:
     """Return which keys each block of queries sees, and for which it needs no mask."""
     mask, spans = with_dense_rows(mask), _allocate_spans(mask, kind, hidden, head_size)
-    block_m, block_n, *_ = choose_config(head_size, mask.device)
+    block_m, block_n, *_ = choose_config(head_size)
     scan_mask[(spans.numel() // 4,)](
         *(mask, spans, *list_strides(mask), *mask.shape[1:]),
         KIND=kind,
@@ -95,7 +83,7 @@ def masked_attention(
     terms = mask, mask if bias is None else bias
     tensors = [*map(with_dense_rows, (query, key, value, *terms)), spans]
     (batch, heads, queries, size), out = query.shape, allocate_output(query)
-    block_m, block_n, warps, stages, registers = choose_config(size, query.device)
+    block_m, block_n, warps, stages, registers = choose_config(size)
     attend_spans[(batch * heads * triton.cdiv(queries, block_m),)](
         *(*tensors, out, *list_strides(*tensors), *map(len, terms)),
         *(queries, key.shape[2]),

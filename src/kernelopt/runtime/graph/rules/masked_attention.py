@@ -16,43 +16,35 @@ from ..shapes import shape_of
 from ..writes import Writes
 
 CHANGE = "The attention mask hides whole blocks of keys: skip them"
-FORMS = {
-    "triton": (
-        f"{CHANGE}, in a kernel that finds them anew in each call.",
-        spans.attend,
-    ),
-    "flex": (
-        f"{CHANGE}, with flex_attention and a block mask made from it.",
-        flex.attend,
-    ),
-}
+IN_TRITON = f"{CHANGE}, in a kernel that finds them anew in each call."
+WITH_FLEX = f"{CHANGE}, with flex_attention and a block mask made from it."
 
 
 def match(writes: Writes, node: Node) -> Match | None:
-    """Match 16-bit attention under a mask that has to stay."""
+    """Match 16-bit attention under a mask that has to stay.
+
+    FlexAttention is slower than the Triton kernel, and so serves only wider heads.
+    """
     attention = read_masked(writes, node)
     if not attention or is_windowed(attention):
         return None
-    require(
-        attention.dtype != torch.float32, "in fp32, only the library uses tensor cores"
-    )
+    require(not attention.has_gradient, "no backward pass has beaten the library's")
+    require(attention.dtype != torch.float32, "only the library is fast in fp32")
     size = shape_of(attention.query)[-1]
-    require(16 <= size <= spans.MAX_HEAD_SIZE, "its heads are too small or too large")
-    suits = {"triton": _suits_triton(attention), "flex": _suits_flex(attention)}
-    require(any(suits.values()), "no kernel takes its masks")
-    fill, forms = find_fill(attention), []
-    for name in filter(suits.get, FORMS):
-        description, attend = FORMS[name]
-        compute = fused.bind(attention, functools.partial(attend, fill), repeats=False)
-        forms.append(Form(name, description, compute))
+    require(16 <= size <= flex.MAX_HEAD_SIZE, "its heads are too small or too large")
+    if size <= spans.MAX_HEAD_SIZE:
+        biases = [mask.kind for mask in attention.masks[:-1]]
+        require(biases in ([], ["add"]), "it has more than a bias and then a mask")
+        require(can_launch(node), "Triton does not run on its device")
+        name, description, attend = "triton", IN_TRITON, spans.attend
+    else:
+        require(_suits_flex(attention), "FlexAttention does not take its mask")
+        name, description, attend = "flex", WITH_FLEX, flex.attend
+    fill = find_fill(attention)
+    compute = fused.bind(attention, functools.partial(attend, fill), repeats=False)
+    forms = [Form(name, description, compute)]
     windows = [mask.is_windowed for mask in attention.masks]
-    return fused.build_match(attention, forms, fill, windows, suits)
-
-
-def _suits_triton(attention: Attention) -> bool:
-    """It takes one mask of any kind, after at most one bias."""
-    has_one_mask = [mask.kind for mask in attention.masks[:-1]] in ([], ["add"])
-    return has_one_mask and not attention.has_gradient and can_launch(attention.output)
+    return fused.build_match(attention, forms, name, fill, windows)
 
 
 def _suits_flex(attention: Attention) -> bool:
