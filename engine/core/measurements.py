@@ -104,6 +104,8 @@ class Errors:
     worst: Element  # the one furthest past its own bound
     worst_bound: float
     allowance: float = 0.0  # an absolute error that is granted where degenerate rows cancel
+    # C's largest error over B's. It is taken both as it is and relative to each row's rms.
+    largest_ratio: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Gates 2 and 3 share this rule: a candidate must be about as close to float64 as the baseline."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -80,6 +81,7 @@ def _check_case(case: CaseEvidence, rounds_once: bool, is_model: bool) -> None:
             errors = each.errors
             if is_model:  # where rounding flips a ReLU, each arm's gradient jumps elsewhere
                 errors = _judge_by_largest(each, errors, tolerances.ELEMENT_FACTOR)
+                errors = _allow_for_sensitive_rows(errors)
             elif case.is_saturated:  # a row's error is one rounding, and may be small by luck
                 errors = _judge_by_largest(each, errors, tolerances.RMS_FACTOR)
             _check_errors(where, errors, floor, bound, case)
@@ -92,6 +94,16 @@ def _judge_by_largest(each: Comparison, errors: Errors, factor: float) -> Errors
         if candidate <= (bound := factor * baseline):
             return replace(errors, worst_bound=max(errors.worst_bound, bound))
     return errors
+
+
+def _allow_for_sensitive_rows(errors: Errors) -> Errors:
+    """Lift the element bound if no row is much further off than the baseline's worst one.
+
+    A model magnifies a single rounding in some rows, and the baseline's may be small by luck.
+    """
+    if errors.largest_ratio is None or errors.largest_ratio > tolerances.SENSITIVE_ROW_FACTOR:
+        return errors
+    return replace(errors, worst_bound=math.inf)
 
 
 def _refuse_mismatch(where: str, each: Comparison, first: Element, case: CaseEvidence) -> Refusal:

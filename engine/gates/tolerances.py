@@ -18,6 +18,8 @@ ELEMENT_FACTOR = 4.0
 # The baseline is exact in some rows by luck. No row's allowance falls below this many times the
 # baseline's typical error.
 LUCKY_ROW_FACTOR = 4.0
+# A few rows decide a whole model's largest error, so it gets the factor of a small output.
+SENSITIVE_ROW_FACTOR = POOLED_RMS_FACTOR
 MIN_ROW_LENGTH = 128
 MAX_ROW_LENGTH = 65536
 

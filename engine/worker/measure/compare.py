@@ -133,6 +133,8 @@ class _Totals:
         self._subnormal = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
         self._sums: dict[str, float] = defaultdict(float)
         self._worst = (-1.0, 0, 0.0)  # how far past its bound, where, and that bound
+        # These are B's and C's largest errors: as they are, and then as a share of their row's rms.
+        self._largest = [0.0] * 4
 
     def add(self, start: int, b: Tensor, c: Tensor, r: Tensor) -> None:
         skipped = ~(b.isfinite() & c.isfinite() & r.isfinite())
@@ -146,20 +148,22 @@ class _Totals:
             **_moments("offset", b_error, c_error),
             **_moments("gain", b_error * r, c_error * r),
         }
-        bounds = self._bounds(r, b_error, (sums["b²"] / sums["r²"]).sqrt().nan_to_num(0, 0))
-        excess, place = c_error.abs_().div_(bounds).view(-1).max(0)
-        figures = [*sums.values(), excess, place, bounds.take(place)]
+        row_rms = torch.linalg.vector_norm(r, dim=1, keepdim=True) / math.sqrt(r.shape[1])
+        b_rows, c_rows = (it.abs_().amax(1, keepdim=True) for it in (b_error, c_error))
+        shares = (it / (row_rms + self._subnormal) for it in (b_rows, c_rows))
+        largest = [it.max() for it in (b_rows, c_rows, *shares)]
+        typical_error = (sums["b²"] / sums["r²"]).sqrt().nan_to_num(0, 0)
+        bounds = self._bounds(r, row_rms, b_rows, typical_error)
+        excess, place = c_error.div_(bounds).view(-1).max(0)
+        figures = [*sums.values(), *largest, excess, place, bounds.take(place)]
         *values, past, at, bound = torch.stack([figure.double() for figure in figures]).tolist()
-        for name, value in (*zip(sums, values, strict=True), ("rows", len(r))):
+        for name, value in (*zip(sums, values, strict=False), ("rows", len(r))):
             self._sums[name] += value
+        self._largest = [*map(max, self._largest, values[len(sums) :])]
         self._worst = max(self._worst, (past, start + int(at), bound))
 
-    def _bounds(self, r: Tensor, b_error: Tensor, typical_error: Tensor) -> Tensor:
-        row_rms = torch.linalg.vector_norm(r, dim=1, keepdim=True) / math.sqrt(r.shape[1])
-        row_error = torch.maximum(
-            torch.linalg.vector_norm(b_error, math.inf, dim=1, keepdim=True),
-            tolerances.LUCKY_ROW_FACTOR * typical_error * row_rms,
-        )
+    def _bounds(self, r: Tensor, row_rms: Tensor, b_rows: Tensor, typical_error: Tensor) -> Tensor:
+        row_error = torch.maximum(b_rows, tolerances.LUCKY_ROW_FACTOR * typical_error * row_rms)
         # A row that is small by cancellation still carries the fp32 rounding of its operands.
         whole_rms = row_rms.square().mean().sqrt()
         row_error.clamp_(min=typical_error.clamp(max=tolerances.FLOORS["float32"]) * whole_rms)
@@ -172,6 +176,7 @@ class _Totals:
         sums, count = self._sums, self._sums["count"]
         if not count:
             return None
+        b, c, b_share, c_share = self._largest
         return Errors(
             reference_rms=math.sqrt(sums["r²"] / count),
             reference_mean_abs=sums["|r|"] / count,
@@ -182,6 +187,7 @@ class _Totals:
             worst=rows.element(self._worst[1]),
             worst_bound=self._worst[2],
             allowance=self._allowance,
+            largest_ratio=max(c / b, c_share / b_share) if b_share else None,
         )
 
     def _bias(self, kind: str, scale: float) -> Bias:

@@ -34,10 +34,10 @@ def noisy(reference, dtype, seed):
     )
 
 
-def verdict(baseline, candidate, reference, **options):
+def verdict(baseline, candidate, reference, gate="correctness", **options):
     comparison = compare.compare("output", baseline, candidate, reference, slack=1)
     examination = Examination((CaseEvidence("drawn inputs", 1, (comparison,)),))
-    return numeric.judge("correctness", examination, informative_cases=1, **options)
+    return numeric.judge(gate, examination, informative_cases=1, **options)
 
 
 @seeded
@@ -159,3 +159,28 @@ def test_a_saturated_gradient_may_err_in_a_row_where_the_baseline_is_lucky(
     comparison = replace(comparison, largest_errors=(1.0, error))
     case = CaseEvidence("drawn inputs", 1, (comparison,), is_saturated=is_saturated)
     assert numeric.judge("correctness", Examination((case,)), informative_cases=1).rule == rule
+
+
+def draw_model_outputs():
+    """Return a float64 result and two correct ones, which magnify one rounding in a few rows."""
+    generator = torch.Generator().manual_seed(0)
+    reference, direction = torch.randn(2, 2048, 128, dtype=torch.float64, generator=generator)
+    reference[-1] *= 1e-3
+    direction[32:] = 0
+    roundings = 1e-5 * torch.randn(2, 2048, 1, generator=generator)
+    baseline, candidate = (reference + roundings * direction).float()
+    return baseline, candidate, reference
+
+
+def test_a_model_may_err_in_a_sensitive_row_where_the_baseline_is_lucky():
+    assert verdict(*draw_model_outputs(), gate="model").passed
+    assert verdict(*draw_model_outputs(), gate="correctness").rule == "element"
+
+
+@pytest.mark.parametrize(
+    "row, times, rule", [(100, 2.5, None), (100, 3.1, "element"), (-1, 0.01, "element")]
+)
+def test_a_model_s_row_is_held_to_the_baseline_s_worst_and_to_its_own_scale(row, times, rule):
+    baseline, candidate, reference = draw_model_outputs()
+    candidate[row, 7] += times * (baseline - reference).abs().max()
+    assert verdict(baseline, candidate, reference, gate="model").rule == rule
