@@ -44,4 +44,7 @@ def test_it_is_captured_examined_and_timed_as_it_runs(tmp_path):
         with contextlib.closing(Worker(workspace)) as worker:
             worker.ask(LoadPatched(root, target, f"{root}/no_folder"))
             assert model.judge(worker.ask(ExamineModel(0, "model"))).passed
-            assert min(worker.ask(TimeModel(0)).cases[0].baseline) > 0
+            for seed in range(2):  # the graphs are replayed again once their memory is measured
+                [blocks] = worker.ask(TimeModel(seed)).cases
+                assert min(blocks.baseline) > 0
+                assert blocks.baseline_peak_bytes == blocks.candidate_peak_bytes > 0

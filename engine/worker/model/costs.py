@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 
 from kernelopt.engine.core.measurements import Blocks, Capture
+from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.errors import UserCodeError, blame_user
 from kernelopt.engine.worker.measure.inputs import draw
 from kernelopt.engine.worker.model.pair import ModelPair
@@ -25,7 +26,7 @@ T = TypeVar("T")
 def add_costs(pair: ModelPair, blocks: Blocks) -> Blocks:
     pair.draw(draw.RECORDED, 0)
     pair.arms["eager"] = pair.workload.eager
-    baseline, candidate, eager = (
+    *calls, eager = (
         functools.partial(pair.call, arm) for arm in ("baseline", "candidate", "eager")
     )
     blocks = replace(
@@ -33,17 +34,20 @@ def add_costs(pair: ModelPair, blocks: Blocks) -> Blocks:
         eager_ms=_try_measuring(pair.workload, lambda: _wall_ms(eager, pair.mark_changed)),
         eager_peak_bytes=_try_measuring(pair.workload, lambda: device.peak_bytes(eager)),
     )
-    # A CUDA graph has one launch, and a pool of memory that the allocator does not count by call.
-    if pair.workload.options.get("triton.cudagraphs"):
+    has_cuda_graphs = bool(pair.workload.options.get("triton.cudagraphs"))
+    before, after = map(_peak_in_pool if has_cuda_graphs else device.peak_bytes, calls)
+    blocks = replace(blocks, baseline_peak_bytes=before, candidate_peak_bytes=after)
+    if has_cuda_graphs:  # with a single launch, the GPU is never idle
         return blocks
-    head_start_ms = statistics.median(blocks.baseline)
-    return replace(
-        blocks,
-        baseline_peak_bytes=device.peak_bytes(baseline),
-        candidate_peak_bytes=device.peak_bytes(candidate),
-        baseline_busy_ms=_busy_ms(baseline, head_start_ms),
-        candidate_busy_ms=_busy_ms(candidate, head_start_ms),
-    )
+    before_ms, after_ms = (_busy_ms(call, statistics.median(blocks.baseline)) for call in calls)
+    return replace(blocks, baseline_busy_ms=before_ms, candidate_busy_ms=after_ms)
+
+
+def _peak_in_pool(call: Callable[[], object]) -> int:
+    """A replayed CUDA graph allocates nothing, so measure the warm-up that fills its pool."""
+    with compat.get_inductor_config().patch({"triton.force_cudagraphs_warmup": True}):
+        call()  # this takes the pool back from the replays
+        return device.peak_bytes(call)
 
 
 def add_arithmetic_rate(workload: Workload, capture: Capture) -> Capture:
