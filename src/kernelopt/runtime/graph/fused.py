@@ -29,7 +29,8 @@ def build_match(attention: Attention, forms: Sequence[Form], *more: object) -> M
     parameters = [
         *(attention.pattern, [(mask.kind, mask.fill) for mask in attention.masks]),
         *(key.copies, key.is_transposed, value.is_transposed, attention.is_grouped),
-        *(attention.scale, attention.dropout, attention.is_causal, *more),
+        *(attention.scale, attention.dropout, attention.is_causal, attention.is_manual),
+        *more,
     ]
     return Match(
         output=attention.output,
