@@ -210,15 +210,19 @@ class Worker:
 
         Ask no other worker meanwhile, except the one `beside` it, which must be keeping it too.
         """
-        if self._lock and beside and beside._lock:
-            self._lock.join(beside._lock)
-        self._keeps_lock = True
+        own, self._keeps_lock = self._lock, True
         try:
+            if beside and beside._lock:  # which holds it for both, so this one never waits
+                beside._lock.acquire()
+                self._lock = GpuLock(str(self._workspace.private / "guest"), self._workspace.clock)
             yield
-        finally:
             self._keeps_lock = False
-        if self._lock and self._lock.is_held:
-            self.ask(protocol.Describe())
+            if self._lock and self._lock.is_held:
+                self.ask(protocol.Describe())
+        finally:
+            if self._lock and self._lock is not own:
+                self._lock.release()
+            self._lock, self._keeps_lock = own, False
 
     def output(self, size: int = 20_000) -> str:
         """Return the end of what the process printed, redacted before it is cut to `size`."""

@@ -1,7 +1,6 @@
 """Lets several runs share a GPU: they compile side by side, and take turns to use it."""
 
 import fcntl
-import os
 import time
 from pathlib import Path
 from typing import BinaryIO
@@ -42,12 +41,6 @@ class GpuLock:
         shared, in_turn = line != protocol.ACQUIRE_GPU_LOCK, line == protocol.ACQUIRE_GPU_TURN
         self.acquire(shared=shared, in_turn=in_turn)
         return True
-
-    def join(self, other: "GpuLock") -> None:
-        """Hold the lock together with `other`, until either releases it."""
-        other.acquire()
-        assert other._held
-        self._held = os.fdopen(os.dup(other._held.fileno()), "ab")
 
     def release(self) -> None:
         for file in filter(None, (self._held, self._turn)):

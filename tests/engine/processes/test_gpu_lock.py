@@ -1,14 +1,19 @@
+import contextlib
 import fcntl
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.protocol import (
+    ACQUIRE_GPU_LOCK,
     ACQUIRE_GPU_TURN,
     ACQUIRE_SHARED_GPU_LOCK,
     RELEASE_GPU_LOCK,
 )
+from kernelopt.engine.core.types import Host
+from kernelopt.engine.processes.client import Worker
 from kernelopt.engine.processes.gpu_lock import GpuLock
 
 
@@ -39,16 +44,29 @@ def test_acquiring_again_does_not_wait_for_ones_own_lock(tmp_path):
     lock.release()
 
 
-def test_two_that_have_joined_hold_it_together_against_all_others(tmp_path):
-    first, second = (GpuLock(str(tmp_path / "lock"), Clock(10, print)) for _ in range(2))
-    second.join(first)
-    assert first.is_held and second.is_held
-    with (tmp_path / "lock").open("ab") as other:
-        with pytest.raises(BlockingIOError):
+def test_two_workers_keep_it_together_although_each_compiles_meanwhile(tmp_path, monkeypatch):
+    def fail_to_wait(seconds):
+        pytest.fail("one waits for the other")
+
+    def is_free():
+        with (tmp_path / "lock").open("ab") as other, contextlib.suppress(BlockingIOError):
             fcntl.flock(other, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        second.release()
-        first.release()
-        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+
+    monkeypatch.setattr("time.sleep", fail_to_wait)
+    monkeypatch.setattr(Worker, "ask", lambda worker, _: worker._lock.serve(RELEASE_GPU_LOCK))
+    host = Host(gpu_lock=str(tmp_path / "lock"))
+    workspace = SimpleNamespace(host=host, clock=Clock(10, print), private=tmp_path)
+    head, base = Worker(workspace), Worker(workspace)
+    with head.keep_gpu_lock(), base.keep_gpu_lock(beside=head):
+        for worker in (base, head, base):
+            assert not is_free()
+            worker._lock.serve(RELEASE_GPU_LOCK)
+            worker._lock.serve(ACQUIRE_GPU_LOCK)
+    assert is_free()
+    base._lock.serve(ACQUIRE_GPU_LOCK)
+    assert not is_free()
+    base.close()
 
 
 def test_turns_overlap_with_shares_but_not_with_each_other(tmp_path):
