@@ -11,16 +11,8 @@ import socket
 from typing import Any
 
 from kernelopt.engine.worker.recording.lock_relay import SOCKET_VARIABLE
-from kernelopt.engine.worker.system import frames
+from kernelopt.engine.worker.system import device, frames
 from kernelopt.engine.worker.system.gpu_lock import Access, GpuLock
-
-
-class _CommandLock(GpuLock):
-    is_closed = False
-
-    def acquire(self, access: Access | None = None) -> None:
-        if not self.is_closed:
-            super().acquire(access)
 
 
 def is_first_rank() -> bool:
@@ -33,21 +25,20 @@ def acquire(access: Access | None = None) -> None:
 
 
 def close() -> None:
-    """Release the lock for good. The compilers' hooks stay, and do nothing."""
     if lock := _connect():
-        lock.release()
-        lock.is_closed = True
+        lock.close()
 
 
 @functools.cache
-def _connect() -> _CommandLock | None:
+def _connect() -> GpuLock | None:
     # The other ranks have other GPUs, and may wait for the first one without end.
     if SOCKET_VARIABLE not in os.environ or not is_first_rank():
         return None
     with socket.socket(socket.AF_UNIX) as channel:  # its stream keeps it open
         channel.connect(os.environ[SOCKET_VARIABLE])
         stream: Any = channel.makefile("rwb")
-    lock = _CommandLock(stream, Access.SHARE)
+    lock = GpuLock(stream, Access.SHARE)
+    device.wait_for_quiet = lambda: lock.acquire(Access.ALONE)
     with frames.pause_profiling():
         lock.release_while_compiling()
     atexit.register(close)  # a process takes about a second to end

@@ -6,6 +6,7 @@ as it starts to time something.
 
 import contextlib
 import enum
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
@@ -66,10 +67,14 @@ class GpuLock:
         self._needed = needed  # by the request
         self._access = Access.ALONE  # of the holder
         self.is_kept = False  # whether it stays held until the next request
+        self._is_closed = False
+        os.register_at_fork(after_in_child=self._disown)  # Helion's tuner compiles in forks
         torch.set_num_threads(1)  # more would spin for each other on those few cores
 
     def acquire(self, access: Access | None = None) -> None:
         """Hold the lock with at least this access, or by default with what the request needs."""
+        if self._is_closed:
+            return
         if access and access > self._access:
             self.release()
         if not self._holder:
@@ -99,6 +104,14 @@ class GpuLock:
             cores.move_threads(to_reserved=False)
             self._holder = None
             self._send(protocol.RELEASE_GPU_LOCK)
+
+    def close(self) -> None:
+        """Release the lock for good. The compilers' hooks stay, and do nothing."""
+        self.release()
+        self._disown()
+
+    def _disown(self) -> None:
+        self._holder, self._is_closed = None, True
 
     def _send(self, line: bytes) -> None:
         self._stream.write(line)

@@ -35,6 +35,7 @@ def watch(listener: Listener) -> Iterator[None]:
         if not device.has_gpu():  # Helion's tuners need one
             bound.set_config(config := _first_config(bound))
             return config
+        device.wait_for_quiet()  # or its choice, which becomes the baseline, may be a slow one
         started = time.monotonic()
         config = autotune(bound, *args, **kwargs)
         tunings.append(time.monotonic() - started)

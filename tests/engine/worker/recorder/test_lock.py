@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,13 @@ import pytest
 from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.edit_protocol import Rehearse
-from kernelopt.engine.core.protocol import CaptureModel
+from kernelopt.engine.core.protocol import ACQUIRE_GPU_LOCK, CaptureModel
 from kernelopt.engine.core.types import Host
 from kernelopt.engine.processes.client import Worker
 from kernelopt.engine.processes.workspace import open_workspace
+from kernelopt.engine.worker.recorder import lock as command_lock
+from kernelopt.engine.worker.system import cores, device
+from kernelopt.engine.worker.system.gpu_lock import GpuLock
 
 PRETEND_GPU = Path(__file__).parents[3] / "support" / "pretend_gpu.py"
 SCRIPT = """
@@ -40,6 +44,23 @@ for _ in range(2):
     model(torch.ones(1))
     note("stepping")
 """
+
+
+def test_a_tuner_in_a_command_asks_for_the_gpu_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(device, "wait_for_quiet", device.wait_for_quiet)
+    monkeypatch.setattr(cores, "move_threads", lambda to_reserved: None)
+    monkeypatch.setattr(GpuLock, "release_while_compiling", lambda self: None)
+    monkeypatch.setattr("torch.set_num_threads", lambda count: None)
+    monkeypatch.setattr("atexit.register", lambda call: None)
+    monkeypatch.setenv(command_lock.SOCKET_VARIABLE, "s")
+    monkeypatch.chdir(tmp_path)
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind("s")
+        listener.listen()
+        with command_lock._connect.__wrapped__()._stream, listener.accept()[0] as relay:
+            relay.sendall(b"\n")
+            device.wait_for_quiet()
+            assert relay.recv(100, socket.MSG_DONTWAIT) == ACQUIRE_GPU_LOCK
 
 
 @pytest.mark.slow

@@ -1,3 +1,4 @@
+import os
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -61,3 +62,15 @@ def test_a_compile_gives_the_lock_up_only_in_the_thread_that_has_it(lock, said):
     assert said == [ACQUIRE_GPU_LOCK, "compiled"]
     compile_kernel()
     assert said[2:] == [RELEASE_GPU_LOCK, "compiled", ACQUIRE_GPU_LOCK]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_compiler_leaves_the_lock_to_its_parent(lock, said):
+    lock.acquire()
+    if not (child := os.fork()):
+        try:
+            lock._released()(tuple)()
+            lock.acquire()
+        finally:
+            os._exit(len(said))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == len(said) == 1
