@@ -12,6 +12,7 @@ from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.types import CaseTiming, Rejection, Verdict
 from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.processes.client import WorkerFailed
+from kernelopt.engine.search.confirm import Confirmation
 from kernelopt.engine.search.validator import Confirmed, Validator, Winners
 
 MAX_CONFIRMATIONS = 4
@@ -47,10 +48,16 @@ def confirm_and_bisect(
             dropped = [Rejection(last.winners[at].site.name, why) for at, why in culprits.items()]
             clock.say(f"confirming again without {len(dropped)} of the winners")
             again = replace(validator.confirm(rest), dropped=(*last.dropped, *dropped))
-            if again.confirmation.stopped_at and not last.confirmation.stopped_at:
+            if not last.confirmation.stopped_at and _is_refused_harmlessly(again.confirmation):
                 break
             last = again
     return last
+
+
+def _is_refused_harmlessly(found: Confirmation) -> bool:
+    """Tell whether a set stopped for a reason that casts no doubt on its winners' results."""
+    is_wrong = found.model.status == "failed" and found.model.rule not in ("memory", "timeout")
+    return bool(found.stopped_at) and not is_wrong
 
 
 def _find_culprits(last: Confirmed, validator: Validator, *, is_last: bool) -> Culprits:

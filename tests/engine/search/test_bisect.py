@@ -139,14 +139,16 @@ def test_a_rewrite_that_loses_does_not_hide_in_a_set_that_passes(losses, dropped
     assert (found, validator.probes) == (dropped, probes) and not settled.confirmation.stopped_at
 
 
-def test_a_set_that_passed_stays_if_it_fails_without_its_loser():
-    class NeedsAll(FakeValidator):
+@pytest.mark.parametrize(("rule", "shipped"), [("memory", "abcd"), ("rms", "ab")])
+def test_a_set_that_passed_stays_unless_a_part_of_it_is_then_seen_to_be_wrong(rule, shipped):
+    class FailsLater(FakeValidator):
         def _gate_3(self, winners):
-            return super()._gate_3(winners) if len(winners) == 4 else failed("model", "rms", "")
+            fails = len(self.confirmed) > 1 and "d" in names(winners)
+            return failed("model", rule, "") if fails else super()._gate_3(winners)
 
-    validator = NeedsAll(losses={"c": 4})
+    validator = FailsLater(losses={"c": 4})
     settled = bisect.confirm_and_bisect(REWRITES, validator, bool, Clock(600, lambda _: None))
-    assert validator.confirmed == ["abcd", "abd"] and names(settled.winners) == "abcd"
+    assert names(settled.winners) == shipped and not settled.confirmation.stopped_at
 
 
 def test_a_gain_that_does_not_show_gets_no_second_try_at_gate_4():
