@@ -27,6 +27,7 @@ class _Choice:
     options: tuple[object, ...]
     scores: Tensor
     indices: Tensor
+    dtype: torch.dtype  # in which its scores are judged
 
 
 class Routing:
@@ -55,7 +56,8 @@ class Routing:
                 return values, indices
             options = (k, dim % scores.ndim, *flags)
             if is_first:
-                choices.append(_Choice(options, scores.clone(), indices.clone()))
+                dtype = self._choose_dtype(values)
+                choices.append(_Choice(options, scores.clone(), indices.clone(), dtype))
             # The compiler reorders and merges calls, so each is known by its scores.
             kin: dict[float, Tensor] = {}
             for at, choice in enumerate(choices):
@@ -64,7 +66,7 @@ class Routing:
                     name, distance = f"top-k scores[{at}]", _measure(scores, choice.scores[rows])
                     kin.setdefault(distance, choice.indices[rows])
                     if distance <= nearest.get(name, math.inf):
-                        nearest[name], outputs[name] = distance, self._copy(scores)
+                        nearest[name], outputs[name] = distance, _copy(scores, choice.dtype)
             if is_first or not kin:
                 return values, indices
             return scores.gather(dim, kin[min(kin)]), kin[min(kin)].clone()
@@ -73,10 +75,16 @@ class Routing:
             yield outputs
         self._choices = choices
 
-    def _copy(self, scores: Tensor) -> Tensor:
-        narrows = scores.dtype != torch.float64 and self._dtype.itemsize < scores.itemsize
-        dtype = self._dtype if narrows else scores.dtype
-        return scores.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    def _choose_dtype(self, chosen: Tensor) -> torch.dtype:
+        """Return the narrowest type, unless the chosen scores would all look alike as its Inf."""
+        dtype = min(chosen.dtype, self._dtype, key=lambda it: it.itemsize)
+        overflows = (chosen.isfinite() & chosen.to(dtype).isinf()).any()
+        return torch.bfloat16 if overflows else dtype
+
+
+def _copy(scores: Tensor, dtype: torch.dtype) -> Tensor:
+    dtype = scores.dtype if scores.dtype == torch.float64 else dtype
+    return scores.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _measure(left: Tensor, right: Tensor) -> float:

@@ -12,6 +12,7 @@ from kernelopt.engine.worker.measure import examine
 from kernelopt.engine.worker.measure.inputs import draw
 from kernelopt.engine.worker.model.cases import Case
 from kernelopt.engine.worker.model.pair import PatchedPair
+from kernelopt.engine.worker.model.routing import Routing
 from kernelopt.engine.worker.model.workload import Workload
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
@@ -65,3 +66,12 @@ def test_a_reference_in_parts_of_the_batch_has_the_scores_too(monkeypatch):
     monkeypatch.setattr(pair, "_run_on_copies", run_out_of_memory)
     # Each part has a first row, whose scores are planted.
     torch.testing.assert_close(pair.reference([])["top-k scores[0]"][1::2].float(), expected[1::2])
+
+
+def test_scores_beyond_the_range_of_an_fp16_model_still_differ():
+    routing, seen = Routing(torch.float16), []
+    for scores in (torch.tensor([1e6, 2e6]), torch.tensor([2e6, 1e6])):
+        with routing.pin() as outputs:
+            scores.topk(1)
+        seen.append(outputs["top-k scores[0]"])
+    assert not torch.equal(*seen)
