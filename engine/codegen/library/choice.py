@@ -27,9 +27,7 @@ class Choice:
     configure: Callable[[dict[str, Any]], "Choice"] | None = None  # with another one's `config`
     only_on: int | None = None  # a compute capability; on any other it shrinks
     supersedes: str = ""  # a rule that is not worth timing beside it
-    max_slowdown: float = (
-        2.0  # against the fastest, that its method's other configs can make up for
-    )
+    max_slowdown: float = 2.0  # against the fastest, that other configs can make up for
 
     @property
     def method(self) -> str:

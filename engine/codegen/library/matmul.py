@@ -89,9 +89,7 @@ CONFIGS_IN_16_BITS = (
     Config(128, 256, 64, 8, 3),
     Config(64, 128, 64, 4, 3),
 )
-MAX_SLOWDOWN_IN_16_BITS = (
-    1.3  # the first of those is near the best, and the library is hard to beat
-)
+MAX_SLOWDOWN_IN_16_BITS = 1.3  # the first of those is near the best
 
 
 @dataclass(frozen=True)

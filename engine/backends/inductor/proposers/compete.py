@@ -1,7 +1,7 @@
 """Competes with a region's library call, with the kernels in `codegen.library`."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -44,7 +44,7 @@ def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
         yield _make_candidates(found)
         return
     found = [choice for choice in found if choice.min_ms < (region.time_ms or math.inf)]
-    if found and (inherited := _inherit(tuner)):
+    if found and (inherited := _inherit(tuner, {choice.method for choice in found})):
         untiled = [choice for choice in found if not choice.move_to]
         yield _make_candidates([*untiled, *(choice for choice, _ in inherited)])
         ratios = [ms / inherited[0][1] for choice, ms in _rank(tuner) if choice.move_to]
@@ -96,8 +96,11 @@ def _find_hopeless(tuner: RegionTuner) -> set[str]:
     return behind
 
 
-def _inherit(tuner: RegionTuner) -> Timed:
-    """Return the best choices of a similar region around the same call, with their times there."""
+def _inherit(tuner: RegionTuner, offered: Collection[str]) -> Timed:
+    """Return the best choices of a similar region around the same call, with their times there.
+
+    A method that no rule offers here is left out, since a refresh could not rebuild it.
+    """
     with ignoring(f"a warm start of {tuner.site.name} from another region", Unsupported):
         site, capability = read_call_site(tuner.site.region), tuner.context.capability
         for sibling in (it for it in tuner.earlier if it.site.shares_library_call(tuner.site)):
@@ -105,7 +108,8 @@ def _inherit(tuner: RegionTuner) -> Timed:
             if tiled and site.is_like(read_call_site(sibling.site.region)):
                 best = _take_firsts(tiled)[:MAX_FINALISTS]
                 moved = ((choice.move_to(site), ms) for choice, ms in best if choice.move_to)
-                return [(choice.shrink_to_fit(capability), ms) for choice, ms in moved]
+                fitted = ((choice.shrink_to_fit(capability), ms) for choice, ms in moved)
+                return [(choice, ms) for choice, ms in fitted if choice.method in offered]
     return []
 
 

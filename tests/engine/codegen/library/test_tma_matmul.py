@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from kernelopt.engine.backends.inductor.proposers.rebuild import rebuild
 from kernelopt.engine.codegen.library import tma_matmul
 from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core.codec import decode, encode
@@ -16,6 +17,7 @@ from kernelopt.engine.gates import correctness, model, static
 from kernelopt.engine.gates.verdicts import Refusal
 from tests.support.engine import captured, captured_source, with_step
 from tests.support.recipes import rebuild_all
+from tests.support.stopwatch import Stopwatch
 
 pytestmark = [
     pytest.mark.slow,
@@ -193,6 +195,20 @@ def at_full_size(region):
 
 def test_every_candidate_is_rebuilt_from_its_recipe(net):
     assert "tma-gemm" in rebuild_all(net, [find_region(net, GATED)])
+
+
+def test_what_a_region_inherits_from_another_is_rebuilt_from_its_recipe_too(net):
+    fused = replace(find_region(net, POINTWISE), time_ms=12.0)
+    lone = (it for it in net.capture.regions if len(it.kernels) == 1)
+    [bare] = (it for it in lone if fused.starts[0] in it.starts)
+    bare = replace(bare, starts=fused.starts, time_ms=11.0)
+    gpu = replace(net.capture.environment, gpu="made up", bandwidth_gbs=4000.0)
+    capture = replace(net.capture, regions=(fused, bare), environment=gpu, time_ms=30.0)
+    stopwatch = Stopwatch(net.evaluator.context, capture, lambda _: 9.0)
+    stopwatch.search()
+    inherited = [candidate for region, candidate in stopwatch.tried if region is bare]
+    assert inherited and stopwatch.tried[0][0] is fused
+    assert all(rebuild(it.recipe, bare, None).plan == it.plan for it in inherited)
 
 
 def test_one_replacement_serves_a_range_of_rows(tmp_path):
