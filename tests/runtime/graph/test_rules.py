@@ -212,6 +212,38 @@ def test_attention_by_hand(attend, pattern):
     check(attend, [("manual", pattern, 1)] if pattern else [])
 
 
+def by_hand(q, k, v):
+    return scores(q, k).softmax(-1) @ v
+
+
+def with_a_later_write(q, k, v):
+    k = k[:, :2] + 1
+    output = sdpa(q, k.repeat_interleave(2, 1), v[:, :2].repeat_interleave(2, 1))
+    return output + k.mul_(2).sum()
+
+
+def with_a_copy(*tensors):
+    q, k, v = (it.transpose(1, 2) for it in tensors)
+    return by_hand(q, k, v).transpose(1, 2).flatten(2)
+
+
+TRAINED = {
+    "returned": (lambda *it: by_hand(*it).flatten(2), False),
+    "changed": (lambda *it: by_hand(*it).mul_(2) + 1, False),
+    "keys changed": (with_a_later_write, False),
+    "copied": (with_a_copy, True),
+}
+
+
+@pytest.mark.parametrize(("attend", "is_found"), TRAINED.values(), ids=TRAINED)
+def test_no_later_write_reaches_what_a_fused_kernel_saves(attend, is_found):
+    inputs, rewritten = draw(requires_grad=True), Rewritten(attend, form=-1)
+    losses = (f(*inputs).mul_(3).sin().sum() for f in (rewritten, attend))
+    gradients = (torch.autograd.grad(loss, inputs) for loss in losses)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    assert bool(rewritten.found) == is_found
+
+
 def test_attention_by_hand_with_dropout_keeps_its_draws():
     rewritten = Rewritten(lambda q, k, v: dropout(scores(q, k).softmax(-1), 0.1) @ v)
     rewritten(*draw())

@@ -29,7 +29,9 @@ def read_by_hand(writes: Writes, node: Node) -> Attention | None:
     if not chain.follow_weights(operands[0]):
         return None
     query, key = chain.follow_scores()
-    query, value = chain.follow_query(query), operands[1]
+    value = operands[1]
+    if query not in (key, value):
+        query = chain.follow_query(query)
     shape = shape_of(chain.nodes[1])
     leading = {shape_of(it)[:-2] for it in (query, key, value, node)}
     require(leading == {shape[:-2]} and len(shape) in (3, 4), "it broadcasts")

@@ -24,6 +24,8 @@ Attend = Callable[..., Any]
 
 def build_match(attention: Attention, forms: Sequence[Form], *more: object) -> Match:
     """Return the match, with more parameters. A proven mask is none of its inputs."""
+    if attention.has_gradient:
+        _require_unchanged(attention)
     key, value = attention.key, attention.value
     masks = [] if attention.pattern else [mask.tensor for mask in attention.masks]
     parameters = [
@@ -41,6 +43,17 @@ def build_match(attention: Attention, forms: Sequence[Form], *more: object) -> M
         shared=masks,
         attention=attention,
     )
+
+
+def _require_unchanged(attention: Attention) -> None:
+    """A fused kernel saves tensors for its backward pass that the original may not."""
+    writes, output = attention.writes, attention.output
+    saved = [attention.query, attention.key.source, attention.value.source]
+    if attention.is_manual:
+        saved.append(output)
+        require(not writes.is_returned(output), "the caller may change its output")
+    is_changed = any(writes.find_between(it, output, writes.nodes[-1]) for it in saved)
+    require(not is_changed, "a tensor changes before its backward pass")
 
 
 def list_forms(attention: Attention, change: str, attend: Attend) -> list[Form]:

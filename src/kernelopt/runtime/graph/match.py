@@ -78,7 +78,8 @@ def _lay_out(result: Any, output: Node) -> Any:
     """Later nodes were traced for the output's strides, and may take views of it."""
     strides = [read_number(step) for step in value_of(output).stride()]
     order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
-    order = _find_copied_order(output) or order
+    if not value_of(output).requires_grad:  # or the copy protects a saved tensor
+        order = _find_copied_order(output) or order
     back = [order.index(axis) for axis in range(len(order))]
     return result.permute(order).contiguous().permute(back)
 

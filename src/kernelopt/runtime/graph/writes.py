@@ -58,6 +58,12 @@ class Writes:
         span = range(self.order[first] + 1, self.order[last])
         return [node for node in self.find_writers(tensor) if self.order[node] in span]
 
+    def is_returned(self, tensor: Node) -> bool:
+        """Tell whether the tensor, or any view of it, leaves the graph."""
+        results = filter(is_tensor, self.nodes[-1].all_input_nodes)
+        storage = value_of(tensor).untyped_storage()
+        return any(value_of(it).untyped_storage() is storage for it in results)
+
     def resolve(self, tensor: Any, reader: Node) -> Node:
         """Return the node that computed what `reader` finds in the tensor."""
         require(is_tensor(tensor), "an operand is not an ordinary tensor")

@@ -32,7 +32,8 @@ def match(writes: Writes, node: Node) -> Match | None:
     require(not attention.has_gradient, "its kernel has no backward pass")
     require(can_launch(node), "Triton does not run on its device")
     form = Form("triton", CHANGE, fused.bind(attention, _attend, repeats=False))
-    return fused.build_match(attention, [form])
+    windows = [mask.is_windowed for mask in attention.masks]
+    return fused.build_match(attention, [form], windows, attention.is_manual)
 
 
 def _attend(attention: Attention, _: fused.Attend, *tensors: Any) -> Any:
