@@ -129,7 +129,7 @@ def list_window_cases():
     yield "by the call", compare(windows_by_call, draw_windows(), draw_windows(fill=-math.inf))
     yield "in fp32", compare(windows_by_hand, draw_windows(tokens=9, dtype=torch.float32))
     yield "large windows", compare(windows_by_hand, draw_windows(tokens=81))
-    yield "other order", compare(windows_in_the_other_order, draw_windows())
+    yield "other order", compare(windows_in_the_other_order, draw_windows(dtype=torch.bfloat16))
     yield "a mask for each image", compare(one_mask_for_each_image, draw_windows())
     trained = draw_windows()
     trained[3].requires_grad_()
@@ -144,6 +144,20 @@ def find_spoiled_rows():
     return rewritten(q, k, v, ~keep)[0, 0, 100:].isnan().all(-1).nonzero().flatten().tolist()
 
 
+def compare_empty_rows():
+    """In fp16, the mask that a model builds is rounded or overflows where it hides a whole row."""
+    keep, bias = spans((0, 20), (0, 0), keys=40), 3 * torch.randn(2, 9, 40).half()
+    hiding = torch.where(keep, 0.0, torch.finfo(torch.float16).min).half()
+    inputs = *draw(queries=9, keys=40), hiding, bias
+
+    def attend(q, k, v, hiding, bias):
+        return torch.stack([sdpa(q, k, v, hiding + it) for it in (bias, hiding)])
+
+    rewritten = Rewritten(attend, rules=RULES)
+    distance = (rewritten(*inputs) - attend(*inputs)).abs().max().item()
+    return len(rewritten.found), distance
+
+
 def count_scans():
     rewritten = Rewritten(biased, rules=RULES)
     rewritten(*draw(dtype=torch.bfloat16), torch.randn(KEYS, KEYS, 2).bfloat16(), behind() >= 0)
@@ -156,4 +170,5 @@ if __name__ == "__main__":
     torch.set_default_device(DEVICE)
     torch.manual_seed(0)
     results = dict([*list_masked_cases(), *list_window_cases()])
-    print(json.dumps(results | {"spoiled rows": find_spoiled_rows(), "scans": count_scans()}))
+    results |= {"spoiled rows": find_spoiled_rows(), "rounded rows": compare_empty_rows()}
+    print(json.dumps(results | {"scans": count_scans()}))

@@ -16,9 +16,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("masked attention")]
 
 MASKED = (
     *("padded", "one element", "sliding", "per head", "copied heads", "more keys", "dynamic"),
-    *("a bias alone", "large windows", "other order"),
+    *("a bias alone", "large windows"),
 )
-IN_BF16 = ("empty rows", "a bias and padding", "filled with -3e+38", "filled with -inf")
+IN_BF16 = (
+    *("empty rows", "a bias and padding", "filled with -3e+38", "filled with -inf"),
+    "other order",
+)
 WINDOWED = ("unshifted", "shifted", "by the call", "in fp32")
 NEAR_MISSES = (
     *("one query", "fp32", "narrow values", "one batch of keys", "a negative scale", "dropout"),
@@ -68,6 +71,12 @@ def test_a_near_miss_is_left_alone(results, case):
 
 def test_only_a_visible_nan_shows(results):
     assert results["spoiled rows"] == [*range(190, 200)]
+
+
+def test_a_row_that_a_sum_hides_in_fp16_gives_what_the_baseline_gives(results):
+    matches, error = results["rounded rows"]
+    assert matches == 2
+    assert error < 2e-2
 
 
 def test_layers_share_one_scan_of_their_mask(results):

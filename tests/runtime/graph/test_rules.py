@@ -171,6 +171,17 @@ def test_a_strided_bias_is_made_contiguous_once_and_masked_rows_give_the_same(fi
     assert mask.meta["example_value"].is_contiguous()
 
 
+def test_a_fill_that_overflows_to_infinity_still_empties_a_row():
+    def attend(q, k, v, table, keep):
+        return sdpa(q, k, v, torch.where(keep, table.permute(2, 0, 1)[None], -1e9))
+
+    keep = (padding() & ones(6, 6)).mT.contiguous().mT
+    rewritten = Rewritten(attend)
+    output = rewritten(*draw(dtype=torch.float16), torch.randn(6, 6, 4).half(), keep)
+    assert rewritten.found
+    assert not output[1].any()
+
+
 def test_a_bias_stays_if_it_is_contiguous_or_is_trained():
     check(sdpa, [], [*draw(), torch.randn(6, 6)])
     check(sdpa, [], [*draw(requires_grad=True), torch.randn(6, 6).T])

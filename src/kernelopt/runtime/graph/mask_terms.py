@@ -1,5 +1,6 @@
 """Reads an attention with its mask in terms, which need not become one tensor."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -71,9 +72,13 @@ def split_mask(attention: Attention) -> Attention:
         keep, bias, fill = built.args
         if not (isinstance(fill, float) and is_hiding(fill, attention.dtype)):
             return attention
+        if -math.inf < fill < torch.finfo(attention.dtype).min:
+            return attention  # it is rounded, perhaps to -inf
         masks = [Mask(bias, built, "add"), Mask(keep, built, "keep", fill)]
     elif name == "add" and all(map(is_tensor, built.args)):
         masks = [_read_term(term, built, nodes) for term in built.args]
+        if attention.dtype == torch.float16 and not any(it.is_windowed for it in masks):
+            return attention  # a fully masked row depends on how the sum is rounded
     else:
         return attention
     keys, writes = attention.scores_shape[-1:], attention.writes
