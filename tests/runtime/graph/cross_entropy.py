@@ -65,6 +65,7 @@ def list_cases():
     return {
         "upcast": (upcast, draw()),
         "fp16 sum": (functools.partial(flattened, reduction="sum"), draw(dtype=torch.float16)),
+        "mean's old name": (functools.partial(flattened, reduction="elementwise_mean"), draw()),
         "another ignore_index": (functools.partial(each, ignore_index=-1), draw(ignored=-1)),
         "all ignored": (flattened, [logits, torch.full_like(labels, -100)]),
         "non-finite": (each, draw_non_finite()),

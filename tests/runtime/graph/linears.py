@@ -10,6 +10,7 @@ from torch.nn.functional import gelu, linear, relu, rms_norm, silu
 from kernelopt.runtime.graph import linears
 from kernelopt.runtime.graph.nodes import name_of
 from kernelopt.runtime.graph.rules import linear_activation
+from tests.runtime.graph.differentiating import try_check
 from tests.runtime.graph.rewriting import Rewritten
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -82,6 +83,12 @@ def weight_made_later(x, q, k):
     return [linear(x, q), linear(x, k * 2)]
 
 
+def on_two_streams(x, q, k):
+    first = linear(x, q)
+    with torch.fx.traceback.annotate({"stream": 1}):  # as Dynamo notes torch.cuda.stream
+        return [first, linear(x, k)]
+
+
 def under_autocast(x, q, k):
     with torch.autocast(DEVICE, torch.bfloat16):
         return each(x, q, k)
@@ -143,6 +150,7 @@ def list_cases():
         "an input that changes": (input_changed, draw(1, *pair)),
         "a weight that changes": (weight_changed, draw(1, *pair)),
         "a weight that is made later": (weight_made_later, draw(1, *pair)),
+        "two streams": (on_two_streams, draw(1, *pair)),
         "a strided weight": (each, [x, weight.mT.contiguous().mT]),
         "autocast": (under_autocast, draw(1, *pair, dtype=torch.float32)),
         "few rows in fp32": (each, draw(2, *pair, dtype=torch.float32)),
@@ -171,4 +179,6 @@ if __name__ == "__main__":
     results["dynamic rows"] = run(each, draw(2, WIDTH, WIDTH), dynamic=True)
     results["relu, dynamic rows"] = run(*list_cases()["relu"], dynamic=True)
     results["many rows, large tiles"] = run(biased, draw(150, 3, 4, 5, (3,), (5,)), form=1)
+    inputs = [*draw(1, WIDTH), torch.randn(1, 1, WIDTH).bfloat16().requires_grad_()]
+    results["a trained residual"] = try_check(RULES, lambda x, w, r: r + linear(x, w), inputs)
     print(json.dumps(results))

@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cross-entropy")]
 
 REWRITTEN = (
     *("upcast", "fp16 sum", "another ignore_index", "all ignored", "non-finite"),
-    *("several blocks", "strided", "shifted", "after a matmul", "inference"),
+    *("several blocks", "strided", "shifted", "after a matmul", "inference", "mean's old name"),
 )
 NEAR_MISSES = (
     *("smoothed", "weighted", "probabilities", "capped", "rounded", "fewer classes"),

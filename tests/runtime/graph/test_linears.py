@@ -42,6 +42,7 @@ LEFT = {
     "an input that changes": BOTH,
     "a weight that changes": BOTH,
     "a weight that is made later": BOTH,
+    "two streams": BOTH,
     "a strided weight": ["linear"],
     "autocast": BOTH,
     "few rows in fp32": BOTH,
@@ -87,6 +88,10 @@ def results(device):
 def test_it_fuses_what_it_may_and_agrees_with_float64(results, case):
     assert results[case]["left"] == LEFT[case]
     assert results[case]["error"] < 3  # in units of the type's epsilon
+
+
+def test_a_frozen_layers_residual_keeps_its_gradient(results):
+    assert results["a trained residual"] == ["streamed"]
 
 
 def test_tanh_gelu_is_an_epilogue_only_where_the_library_has_it(results, device):

@@ -32,6 +32,11 @@ def sort_shifted(scores):
     return keys.sort().values
 
 
+def sort_before_transposing(scores):
+    keys = (scores := scores.clone()).topk(600, 0).indices.flatten()
+    return keys.sort().values, scores.t_()
+
+
 @pytest.mark.parametrize(
     ("function", "experts"),
     [
@@ -39,8 +44,9 @@ def sort_shifted(scores):
         (lambda scores: choose(scores).argsort(stable=True), 256),
         (lambda scores: choose(scores).sort().values, 257),
         (lambda scores: scores.topk(600, 0).indices.flatten().sort().values, 8),
+        (lambda scores: scores.topk(600, axis=0).indices.flatten().sort().values, 8),
     ],
-    ids=["both results", "argsort", "past a byte", "a longer axis"],
+    ids=["both results", "argsort", "past a byte", "a longer axis", "as NumPy names it"],
 )
 def test_a_narrow_sort_gives_the_same(function, experts):
     assert check(SORT, function, draw_scores(experts)) == ["narrow"]
@@ -50,12 +56,13 @@ def test_a_narrow_sort_gives_the_same(function, experts):
     "function",
     [
         sort_shifted,
+        sort_before_transposing,
         lambda scores: (choose(scores) * 2).sort().values,
         lambda scores: choose(scores).sort(descending=True).values,
         lambda scores: scores.topk(2).values.flatten().sort().values,
         lambda scores: choose(scores[:9]).sort().values,
     ],
-    ids=["shifted", "scaled", "descending", "scores", "few keys"],
+    ids=["shifted", "transposed in place", "scaled", "descending", "scores", "few keys"],
 )
 def test_another_sort_is_left_alone(function):
     assert check(SORT, function, draw_scores()) == []

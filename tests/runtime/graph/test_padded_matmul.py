@@ -30,6 +30,16 @@ def changed_in_place(x, weight, bias):
     return y
 
 
+def input_changed_later(x, weight, bias):
+    y = linear(x := 2 * x, weight, bias)
+    return y, x.add_(1)
+
+
+def into_a_tensor(x, weight, bias):
+    linear(x, weight, bias, out=(y := x.new_zeros(len(x), len(weight))))
+    return y
+
+
 SPELLINGS = {
     "linear": (linear, draw()),
     "autocast": (under_autocast, draw(dtype=torch.float32)),
@@ -51,6 +61,11 @@ def test_both_passes_are_right(spelling, form):
 )
 def test_the_forward_pass_is_padded_where_the_backward_alone_cannot_be(function, inputs):
     assert check(RULES, function, inputs, form=-1) == ["padded"]
+
+
+def test_a_frozen_layers_input_may_change_before_the_backward_pass():
+    x, weight, bias = draw()
+    assert check(RULES, input_changed_later, [x, weight.detach(), bias], form=-1) == ["padded"]
 
 
 def test_the_zeros_spread_no_infinity():
@@ -76,8 +91,10 @@ def test_one_graph_serves_every_batch(form):
         (lambda x, w, b: torch.addmm(b, x, w.T, alpha=2), draw(rows=(128,))),
         (lambda x, w, b: torch.addmm(b[None], x, w.T), draw(rows=(128,))),
         (lambda x, w, b: x @ w.T.expand(2, -1, -1) + b, draw()),
+        (into_a_tensor, [it.detach() for it in draw(rows=(128,))]),
+        (lambda x, w, b: torch.vmap(lambda it: linear(it, w, b))(x), draw(rows=(2, 128))),
     ],
-    ids=["aligned", "few rows", "fp32", "scaled", "a matrix as bias", "batched"],
+    ids=["aligned", "few rows", "fp32", "scaled", "a matrix as bias", "batched", "out", "vmap"],
 )
 def test_a_near_miss_is_left_alone(function, inputs):
     assert check(RULES, function, inputs) == []

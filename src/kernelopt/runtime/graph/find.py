@@ -8,17 +8,26 @@ from dataclasses import replace
 
 from .conditions import NoMatch, require
 from .match import Match
-from .nodes import is_tensor, name_of
+from .nodes import is_tensor, name_of, stream_of
 from .shapes import read_number
 from .writes import Writes
 
 CHANGES_MODE = re.compile("autocast|grad_enabled|inference_mode")
+SYNCHRONIZES = re.compile(r"^(streams\.|wait_|synchronize)")
+# A fake tensor shows what the last of these left, even to the nodes before it.
+CHANGES_METADATA = (
+    *("as_strided_", "detach_", "resize_", "resize_as_", "set_", "squeeze_"),
+    *("swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"),
+)
 
 log = logging.getLogger("kernelopt")
 
 
 def find_matches(writes: Writes, rules: Iterable[str]) -> Iterator[Match]:
     """Yield the matches of these rules. This changes nothing, and adds no guard."""
+    if stale := [it for it in writes.nodes if name_of(it) in CHANGES_METADATA]:
+        log.debug("no rule is tried, since %s changes a tensor's metadata", stale[0])
+        return
     for rule in rules:
         module = importlib.import_module(
             f".rules.{rule.replace('-', '_')}", __package__
@@ -34,6 +43,8 @@ def find_matches(writes: Writes, rules: Iterable[str]) -> Iterator[Match]:
 
 def _require_movable(writes: Writes, match: Match) -> None:
     """A form runs where the first output was, so it must find the same values there."""
+    require(all(map(is_tensor, match.inputs)), "an input is not an ordinary tensor")
+    require(all("out" not in it.kwargs for it in match.nodes), "it fills a tensor")
     for size in match.sizes:
         require(read_number(size), "an input is empty")
     position = writes.order.__getitem__
@@ -42,6 +53,8 @@ def _require_movable(writes: Writes, match: Match) -> None:
     span = writes.nodes[min(map(position, match.nodes)) : position(match.outputs[-1])]
     changes = any(CHANGES_MODE.search(name_of(node)) for node in span)
     require(not changes, "autocast or autograd is switched within it")
+    waits = any(SYNCHRONIZES.search(str(node.target)) for node in span)
+    require(not waits and len({*map(stream_of, match.nodes)}) == 1, "it spans streams")
     for node in match.nodes:
         earlier, later = sorted((node, match.output), key=position)
         for tensor in filter(is_tensor, node.all_input_nodes):

@@ -6,6 +6,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 
+NUMPY_NAMES = {"dim": "axis", "keepdim": "keepdims"}  # torch takes these too
+
 
 def name_of(node: object) -> str:
     """Return what a node calls, which is "add" for `a + b`, `a.add` and `torch.add`."""
@@ -38,4 +40,9 @@ def get_argument(node: Node, position: int, name: str, default: Any = None) -> A
     """Return an argument that may be passed by position or by name."""
     if position < len(node.args):
         return node.args[position]
-    return node.kwargs.get(name, default)
+    return node.kwargs.get(name, node.kwargs.get(NUMPY_NAMES.get(name, name), default))
+
+
+def stream_of(node: Node) -> object:
+    """Return the stream that the user's code chose for a node, if it chose one."""
+    return node.meta.get("custom", {}).get("stream")

@@ -7,7 +7,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Graph, Node, map_arg
 
 from .match import Form, Match
-from .nodes import is_tensor, name_of, value_of
+from .nodes import is_tensor, name_of, stream_of, value_of
 from .shapes import shape_of
 from .writes import Writes
 
@@ -115,8 +115,8 @@ def _type_of(node: Node) -> object:
 
 
 def _describe(node: Node) -> str:
-    value = value_of(node)
-    return repr((node.target, node.args, node.kwargs, value.dtype, value.requires_grad))
+    value, call = value_of(node), (node.target, node.args, node.kwargs)
+    return repr((*call, stream_of(node), value.dtype, value.requires_grad))
 
 
 def _call(node: Any, values: dict[Node, Any]) -> Any:

@@ -124,7 +124,7 @@ def _compute(
     )
     losses = losses.where(counts, 0)
     if reduction != "none":
-        losses = losses.sum() / counts.sum() if reduction == "mean" else losses.sum()
+        losses = losses.sum() if reduction == "sum" else losses.sum() / counts.sum()
     return losses.to(dtype)
 
 

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from ..conditions import require
 from ..match import Form, Match
-from ..nodes import get_argument, name_of, value_of
+from ..nodes import get_argument, is_tensor, name_of, value_of
 from ..operators import apply, require_reverse_mode, traced_operator
 from ..shapes import read_number, shape_of
 from ..writes import Writes
@@ -43,6 +43,7 @@ def match(writes: Writes, node: Node) -> Match | None:
     dtype = value_of(node).dtype
     if not any(extra) or dtype not in (torch.bfloat16, torch.float16):
         return None
+    require(is_tensor(x), "its input is not an ordinary tensor")
     require(all(shape_of(it) == sizes[:1] for it in bias), "its bias is no vector")
     rows = math.prod(map(read_number, value_of(x).shape[:-1]))
     require(min(rows, *sizes) >= MIN_SIZE, "it is too small to pad")
@@ -53,8 +54,9 @@ def match(writes: Writes, node: Node) -> Match | None:
     forms = [Form("padded", f"{change}.", compute)]
     # A padded result has to be copied only where it leaves the graph.
     is_returned = any(user.op == "output" for user in node.users)
-    is_plain = not extra[1] and not writes.find_writers(node)
-    if is_returned and is_plain and value_of(node).requires_grad:
+    last = writes.nodes[-1]
+    changes = any(writes.find_between(it, node, last) for it in (node, x, weight))
+    if is_returned and not extra[1] and not changes and value_of(node).requires_grad:
         require_reverse_mode(writes, node)
         compute = functools.partial(_compute_plainly, dtype, extra[0], is_transposed)
         forms.append(

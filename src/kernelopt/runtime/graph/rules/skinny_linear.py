@@ -98,7 +98,8 @@ def _divide(layers: Sequence[Linear]) -> list[_Launch]:
         if len(group) == 1:
             launch.activation = read_activation(node := group[0].node)
             found = linears.find_partner(node, "add")
-            if found and found[1] < node:  # of two layers, only the later takes it
+            # Of two layers that are added, only the later takes the sum.
+            if found and found[1] < node and not value_of(found[0]).requires_grad:
                 launch.addition, launch.residual = found
     return launches
 
