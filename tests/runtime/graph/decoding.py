@@ -85,6 +85,7 @@ def run_cases():
     strided = [it.mT.contiguous().mT for it in draw()]
     sizes = ({"batch": 3, "keys": 40}, {"batch": 5, "keys": 2100})
     growing = [[*draw(**it), torch.rand(it["batch"], 1, 1, it["keys"]) < 0.1] for it in sizes]
+    on_math_path = [[it.mT.contiguous().mT for it in inputs] for inputs in growing]
     return {
         "boolean": differs(copied, *([*draw(), mask] for mask in masks)),
         "additive": differs(
@@ -97,6 +98,9 @@ def run_cases():
         "enable_gqa": differs(lambda *it: sdpa(*it, enable_gqa=True), [*strided, empty]),
         "a mutated cache": differs(step, *([*draw(), torch.tensor([n])] for n in (0, 200))),
         "dynamic": differs(lambda *it: sdpa(*it, enable_gqa=True), *growing, dynamic=True),
+        "dynamic, strided": differs(
+            lambda *it: sdpa(*it, enable_gqa=True), *on_math_path, dynamic=True
+        ),
         "other order": differs(
             lambda q, k, v, m: sdpa(q, k.repeat(1, 2, 1, 1), v.repeat(1, 2, 1, 1), m),
             [*draw(), empty],

@@ -26,7 +26,7 @@ def spans(*bounds, keys=KEYS):
 
 
 def behind(queries=KEYS, keys=KEYS):
-    return torch.arange(queries)[:, None] - torch.arange(keys)
+    return torch.arange(queries, device=DEVICE)[:, None] - torch.arange(keys, device=DEVICE)
 
 
 def compare(attend, *calls, **options):

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("decoding")]
 
 REWRITTEN = (
     *("boolean", "additive", "fp16", "per head", "one for all keys", "ungrouped", "enable_gqa"),
-    *("a mutated cache", "dynamic", "other order"),
+    *("a mutated cache", "dynamic", "dynamic, strided", "other order"),
 )
 NEAR_MISSES = ("two queries", "training", "dropout", "narrow values", "shared batch")
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx import Node
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -115,11 +116,13 @@ def find_fill(attention: Attention) -> float:
     call: Any = attention.output
     args, kwargs = torch.fx.map_arg((call.args, call.kwargs), value_of)
     output, spy = value_of(call), _LowestScalar()
+    is_narrow = attention.dtype.itemsize == 2
     with (
         torch.inference_mode(False),  # in which the call would not be taken apart
         torch.set_grad_enabled(attention.has_gradient),
-        torch.autocast(output.device.type, attention.dtype),
+        torch.autocast(output.device.type, attention.dtype, enabled=is_narrow),
         output.fake_mode,
+        enable_python_dispatcher(),  # as Dynamo ran it, so that it adds no guard
         spy,
     ):
         functional.scaled_dot_product_attention(*args, **kwargs)
