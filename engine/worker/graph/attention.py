@@ -9,14 +9,18 @@ import torch
 from torch import Tensor, fx
 from torch.nn.functional import scaled_dot_product_attention
 
+from kernelopt.engine.worker.errors import ViolationError
 from kernelopt.engine.worker.measure.examine import Outputs
 from kernelopt.engine.worker.measure.inputs import draw
 from kernelopt.runtime.graph.attention import Attention
-from kernelopt.runtime.graph.masks import ABSORBING
+from kernelopt.runtime.graph.masks import ABSORBING, Mask
 
 DROPOUT_POSITION = 4
 MAX_TRACED_SCORES = 1 << 26
 LEFT_PADDED = replace(draw.SIGNED, name="left-padded")
+FULLY_MASKED = replace(draw.SIGNED, name="fully masked")
+# Such a row is zeros, the mean of the values, or unmasked attention. These differ by far more.
+MAX_MASKED_ROW_DISTANCE = 1 / 8
 SATURATING = ("large", "far-negative", "ramped", "large-mean", "row-offset")  # among gate 2's sets
 
 
@@ -24,10 +28,32 @@ def pad_left(attention: Attention, values: Mapping[fx.Node, Tensor]) -> None:
     """Hide most keys from every query, and all from the first. A kernel's first tiles are empty."""
     for mask in attention.masks:
         tensor = torch.atleast_2d(values[mask.tensor])
-        hidden = torch.finfo(tensor.dtype).min if mask.kind == "add" else mask.kind == "hide"
+        hidden = _choose_hidden(mask, tensor)
         tensor[..., : 3 * tensor.shape[-1] // 4] = hidden
         if tensor.shape[-2] > 1:
             tensor[..., 0, :] = hidden
+
+
+def mask_fully(attention: Attention, values: Mapping[fx.Node, Tensor]) -> None:
+    mask = attention.masks[-1]
+    values[mask.tensor].fill_(_choose_hidden(mask, values[mask.tensor]))
+
+
+def _choose_hidden(mask: Mask, tensor: Tensor) -> float:
+    return torch.finfo(tensor.dtype).min if mask.kind == "add" else mask.kind == "hide"
+
+
+def check_masked_rows(baseline: Outputs, candidate: Outputs) -> Outputs:
+    """Require the baseline's result under a full mask, and return it for the candidate's.
+
+    Torch's kernels disagree there, so float64 is no guide: it would pass what is closer to it.
+    """
+    expected, found = baseline["output"].float(), candidate["output"].float()
+    distance = (found - expected).nan_to_num(0).norm()
+    is_far = distance > MAX_MASKED_ROW_DISTANCE * expected.nan_to_num(0).norm()
+    if is_far or not torch.equal(found.isnan(), expected.isnan()):
+        raise ViolationError("masked-row", "a fully masked row is not what the baseline gives")
+    return {name: tensor.copy_(baseline[name]) for name, tensor in candidate.items()}
 
 
 def remove_dropout(graph: fx.Graph) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from kernelopt.engine.core.matches import Form, Match
 from kernelopt.engine.core.measurements import Examination, Screening
 from kernelopt.engine.worker import compat
-from kernelopt.engine.worker.graph.attention import LEFT_PADDED, SATURATING
+from kernelopt.engine.worker.graph.attention import FULLY_MASKED, LEFT_PADDED, SATURATING
 from kernelopt.engine.worker.graph.kernels import has_operators
 from kernelopt.engine.worker.graph.replay import Function, MatchReplay
 from kernelopt.engine.worker.graph.tap import GraphTap, Key, Recorded
@@ -60,8 +60,8 @@ class ModelMatches:
         """Float64 cannot share dropout's draws, so the hard inputs run without it."""
         attention = self._recorded[match].match.attention
         hard: Sequence[draw.Distribution] = draw.HARD
-        if attention and not attention.pattern:
-            hard = (*hard, LEFT_PADDED)
+        if attention and attention.masks and not attention.pattern:
+            hard = (*hard, LEFT_PADDED, FULLY_MASKED)
         if attention and not attention.is_manual:
             hard = [replace(it, saturates=True) if it.name in SATURATING else it for it in hard]
         rounds = [(True, hard, "")]

@@ -97,6 +97,8 @@ class MatchReplay:
         draw.draw(self.inputs, distribution, seed)
         if distribution is attention.LEFT_PADDED and self._match.attention:
             attention.pad_left(self._match.attention, self._values)
+        elif distribution is attention.FULLY_MASKED and self._match.attention:
+            attention.mask_fully(self._match.attention, self._values)
 
     def run(self, arm: Arm) -> Outputs:
         with kernels.fence_allocations():
@@ -105,6 +107,8 @@ class MatchReplay:
         outputs = {name: tensor.contiguous() for name, tensor in outputs.items()}
         if arm == "baseline":
             self._baseline = outputs
+        elif self._distribution is attention.FULLY_MASKED:
+            return attention.check_masked_rows(self._baseline, outputs)
         elif self._match.attention:
             found = self._match.attention
             return attention.excuse_masked(found, self._values, self._baseline, outputs)

@@ -33,7 +33,7 @@ def compare(attend, *calls, **options):
     """Return the rules that matched, and the largest difference from the exact result."""
     rewritten, worst = Rewritten(attend, rules=RULES, **options), 0.0
     for inputs in calls:
-        exact = attend(*(it.float() if it.is_floating_point() else it for it in inputs))
+        exact = attend(*(it.double() if it.is_floating_point() else it for it in inputs))
         found = rewritten(*inputs)
         distance = (found - exact).abs().masked_fill(found.isnan() & exact.isnan(), 0)
         worst = max(worst, distance.nan_to_num(math.inf).max().item())
