@@ -44,7 +44,7 @@ def test_a_competing_sweep_is_tabulated_with_and_without_algebra():
 
 
 def test_the_manuals_model_speedups_are_those_of_the_results():
-    with (ROOT / "benchmarks/results/models.csv").open() as file:
+    with (ROOT / "benchmarks/results/real-models.csv").open() as file:
         speedups = [float(row["speedup"]) for row in csv.DictReader(file)]
     manual = (ROOT / "docs/benchmarks.md").read_text()
     assert f"**{statistics.geometric_mean(speedups):.3f}x**" in manual

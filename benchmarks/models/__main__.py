@@ -63,6 +63,7 @@ def measure(name, arguments, *, shares_gpu=False):
             timing = timed_again(job, directory.read_patch() if outcome == "improved" else {})
         except (WorkerFailed, OutOfTime) as error:
             outcome, detail = "failed", f"timing it again: {error}"
+    detail = detail.replace("\n", ". ")
     mark.unlink(missing_ok=True)
     lacked_memory = "memory" in done.rules | {each.verdict.rule for each in done.dropped}
     if shares_gpu and (lacked_memory or outcome == "failed" or not done.is_final):

@@ -3,7 +3,7 @@
 python -m benchmarks.models.losses
 
 It trains the baseline, the patched model and two other correct builds from the same weights and
-seeds, and prints how far apart their loss curves are. The curves go into each run directory.
+seeds, and prints how far apart their loss curves are.
 """
 
 import itertools
@@ -19,6 +19,7 @@ import kernelopt
 from benchmarks.gates.rig import write_csv
 from benchmarks.models import runs
 
+RESULTS = Path("benchmarks/results")
 # Inductor's options. Neither of the last two changes a precision, or the random numbers.
 CORRECT_BUILDS = {
     "baseline": {},
@@ -66,7 +67,8 @@ def compare(name, arguments):
             }
     curves = {build: done.result()["losses"] for build, done in started.items()}
     steps = zip(*curves.values(), strict=True)
-    write_csv(directory.path / "losses.csv", [dict(zip(curves, s, strict=True)) for s in steps])
+    out = (arguments.runs if arguments.small else RESULTS) / f"losses-{name}.csv"
+    write_csv(out, [dict(zip(curves, s, strict=True)) for s in steps])
     first, *_, last = curves["baseline"]
     hits = started["patched"].result()["hits"]
     print(f"{name}: the loss goes from {first:.4g} to {last:.4g}; replacements ran {hits} times")
