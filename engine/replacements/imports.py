@@ -19,16 +19,19 @@ def follow(paths: Iterable[str], read: Reader) -> set[str]:
     while waiting:
         if (path := waiting.pop()) not in found:
             found.add(path)
-            waiting += _imported_by(path, read(path) or b"")
+            waiting += _imported_by(path, read)
     return found
 
 
-def _imported_by(path: str, source: bytes) -> Iterator[str]:
+def _imported_by(path: str, read: Reader) -> Iterator[str]:
     if parent := posixpath.dirname(path):
         yield f"{parent}/__init__.py"
     with ignoring(f"reading the imports of {path}", SyntaxError, ValueError, RecursionError):
-        for node in ast.parse(source).body:
+        for node in ast.parse(read(path) or b"").body:
             if isinstance(node, ast.ImportFrom) and node.level:
-                package = posixpath.normpath(posixpath.join(parent, *[".."] * (node.level - 1)))
-                for module in [node.module] if node.module else [it.name for it in node.names]:
-                    yield posixpath.normpath(posixpath.join(package, *module.split("."))) + ".py"
+                parts = [*[".."] * (node.level - 1), *(node.module or "").split(".")]
+                module = posixpath.normpath(posixpath.join(parent, *parts))
+                if node.module and read(f"{module}/__init__.py") is None:
+                    yield f"{module}.py"
+                else:  # from a package, the runtime imports only modules
+                    yield from (posixpath.normpath(f"{module}/{it.name}.py") for it in node.names)

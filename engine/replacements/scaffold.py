@@ -13,6 +13,7 @@ RUNTIME_PACKAGES = (RUNTIME, *(f"{RUNTIME}/graph{part}" for part in ("", "/kerne
 # Format 1's whole runtime had this name, and its activating line runs the file by its path.
 LOADER = "runtime.py"
 
+_PACKAGE = Path(kernelopt.__file__).parent
 _FILES = {
     "__init__.py": '''"""Verified kernels that stand in for some of torch.compile's own.
 
@@ -63,7 +64,7 @@ TOP_LEVEL = tuple(_FILES)
 
 def render(records: Iterable[Record], *, with_loader: bool) -> dict[str, bytes]:
     """Return this release's files for a folder with these records, by their paths within it."""
-    paths = {*list_needed(records, _read_ours), ".gitattributes", *[LOADER] * with_loader}
+    paths = {*list_needed(records, _read_if_ours), ".gitattributes", *[LOADER] * with_loader}
     return {path: _read_ours(path) for path in sorted(paths)}
 
 
@@ -73,7 +74,11 @@ def list_needed(records: Iterable[Record], read: Reader) -> set[str]:
     return imports.follow(["__init__.py", *parts], read)
 
 
+def _read_if_ours(path: str) -> bytes | None:
+    return _read_ours(path) if path in _FILES or (_PACKAGE / path).is_file() else None
+
+
 def _read_ours(path: str) -> bytes:
     if path in _FILES:
         return _FILES[path].encode()
-    return (Path(kernelopt.__file__).parent / path).read_bytes()
+    return (_PACKAGE / path).read_bytes()

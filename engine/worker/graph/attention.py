@@ -12,8 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from kernelopt.engine.worker.errors import ViolationError
 from kernelopt.engine.worker.measure.examine import Outputs
 from kernelopt.engine.worker.measure.inputs import draw
-from kernelopt.runtime.graph.attention import Attention
-from kernelopt.runtime.graph.masks import ABSORBING, Mask
+from kernelopt.runtime.graph.attention.call import Attention
+from kernelopt.runtime.graph.attention.masks import ABSORBING, Mask
 
 DROPOUT_POSITION = 4
 MAX_TRACED_SCORES = 1 << 26

@@ -23,6 +23,7 @@ from kernelopt.engine.worker.measure.inputs import draw
 from kernelopt.engine.worker.model.workload import Workload
 from kernelopt.engine.worker.system import device, frames
 from kernelopt.engine.worker.system.tensors import dtype_name
+from kernelopt.runtime.graph.attention.fused import find_attention
 
 FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 
@@ -58,7 +59,7 @@ class ModelMatches:
 
     def examine(self, match: str, form: str, seed: int) -> Examination:
         """Float64 cannot share dropout's draws, so the hard inputs run without it."""
-        attention = self._recorded[match].match.attention
+        attention = find_attention(self._recorded[match].match)
         hard: Sequence[draw.Distribution] = draw.HARD
         if attention and attention.masks and not attention.pattern:
             hard = (*hard, LEFT_PADDED, FULLY_MASKED)

@@ -22,6 +22,7 @@ from kernelopt.engine.worker.measure.timing import HOST_HEAD_START_CYCLES
 from kernelopt.engine.worker.model.pair import run_first_that_fits
 from kernelopt.engine.worker.system import device
 from kernelopt.engine.worker.system.tensors import dtype_name
+from kernelopt.runtime.graph.attention.fused import find_attention
 from kernelopt.runtime.graph.match import Form
 from kernelopt.runtime.graph.nodes import value_of
 
@@ -41,6 +42,7 @@ class MatchReplay:
         has_dropout: bool = True,
     ) -> None:
         self._recorded, self._match = recorded, recorded.match
+        self._attention = find_attention(recorded.match)
         self._compile, self._has_dropout = compile_graph, has_dropout
         tensors = {node: it for node, it in recorded.values.items() if isinstance(it, Tensor)}
         self._inputs = {
@@ -89,16 +91,16 @@ class MatchReplay:
             with self._as_recorded(), torch.no_grad():
                 self.build_graph(None)(*self._values.values())
 
-        if any(it.is_integer for it in self.inputs) and not self._match.attention:
+        if any(it.is_integer for it in self.inputs) and not self._attention:
             special_values.learn_from_call(self.inputs, call)
 
     def draw(self, distribution: draw.Distribution, seed: int) -> None:
         self._distribution, self._seed = distribution, seed
         draw.draw(self.inputs, distribution, seed)
-        if distribution is attention.LEFT_PADDED and self._match.attention:
-            attention.pad_left(self._match.attention, self._values)
-        elif distribution is attention.FULLY_MASKED and self._match.attention:
-            attention.mask_fully(self._match.attention, self._values)
+        if distribution is attention.LEFT_PADDED and self._attention:
+            attention.pad_left(self._attention, self._values)
+        elif distribution is attention.FULLY_MASKED and self._attention:
+            attention.mask_fully(self._attention, self._values)
 
     def run(self, arm: Arm) -> Outputs:
         with kernels.fence_allocations():
@@ -109,9 +111,8 @@ class MatchReplay:
             self._baseline = outputs
         elif self._distribution is attention.FULLY_MASKED:
             return attention.check_masked_rows(self._baseline, outputs)
-        elif self._match.attention:
-            found = self._match.attention
-            return attention.excuse_masked(found, self._values, self._baseline, outputs)
+        elif self._attention:
+            return attention.excuse_masked(self._attention, self._values, self._baseline, outputs)
         return outputs
 
     def reference(self, mutated: Sequence[Input]) -> Outputs:

@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn.functional import gelu, linear, relu, rms_norm, silu
 
-from kernelopt.runtime.graph import linears
+from kernelopt.runtime.graph.layers import linears
 from kernelopt.runtime.graph.nodes import name_of
 from kernelopt.runtime.graph.rules import linear_activation
 from tests.runtime.graph.differentiating import try_check

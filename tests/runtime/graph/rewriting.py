@@ -3,6 +3,7 @@
 import torch
 
 from kernelopt.engine.worker.graph.tap import RULES
+from kernelopt.runtime.graph.attention.fused import find_attention
 from kernelopt.runtime.graph.find import find_matches
 from kernelopt.runtime.graph.splice import Splicer
 from kernelopt.runtime.graph.writes import Writes
@@ -24,7 +25,7 @@ class Rewritten:
         splicer = Splicer(module.graph, writes)
         matches = find_matches(writes, self._rules)
         for match in sorted(matches, key=lambda it: writes.order[it.output]):
-            if splicer.splice(match, match.forms[self._form]) and match.attention:
+            if splicer.splice(match, match.forms[self._form]) and find_attention(match):
                 rule = match.rule.replace("attention", "").strip("-")
                 self.found.append((rule, match.attention.pattern, match.attention.key.copies))
         module.graph.lint()

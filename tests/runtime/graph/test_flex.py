@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from kernelopt.runtime.graph import flex
+from kernelopt.runtime.graph.attention import flex
 from kernelopt.runtime.graph.rules import masked_attention
 from tests.runtime.graph.rewriting import Rewritten
 

@@ -3,8 +3,8 @@
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from kernelopt.runtime.graph import fused
-from kernelopt.runtime.graph.mask_terms import read_masked
+from kernelopt.runtime.graph.attention import fused
+from kernelopt.runtime.graph.attention.mask_terms import read_masked
 from kernelopt.runtime.graph.writes import Writes
 
 

@@ -59,7 +59,7 @@ LEFT = {
 }
 
 MODEL = """import torch, transformers
-from kernelopt.runtime.graph import linears
+from kernelopt.runtime.graph.layers import linears
 
 linears.MIN_WEIGHTS = 0
 

@@ -9,7 +9,6 @@ from typing import Any
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
-from .attention import Attention
 from .nodes import name_of, value_of
 from .shapes import find_swapped_axes, read_number
 
@@ -33,7 +32,6 @@ class Match:
     forms: Sequence[Form]  # the likeliest first
     parameters: Sequence[object]  # what tells it from other matches of the same types
     shared: Sequence[Node] = ()  # inputs whose preparation serves many layers
-    attention: Attention | None = None
     rule: str = ""
     later_outputs: Sequence[Node] = ()  # in order; a form then returns all its outputs
     may_be_padded: Sequence[Node] = ()  # inputs of which forms ignore further columns

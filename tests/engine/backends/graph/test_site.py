@@ -1,5 +1,7 @@
 """Matches of the same nodes compete, and a folder gets only the winner's files."""
 
+import subprocess
+import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -16,6 +18,7 @@ from kernelopt.engine.search.context import SearchContext
 from kernelopt.engine.search.evaluator import Evaluator
 from kernelopt.engine.search.scheduler import Coverage, Scheduler
 from kernelopt.engine.store.journal import Journal
+from kernelopt.engine.worker.graph.tap import RULES
 from tests.support.stopwatch import Stopwatch
 
 GPU, TARGET = Environment("", "", "", "a GPU"), Target("net", "net.py")
@@ -45,16 +48,30 @@ def test_rivals_for_the_same_nodes_are_measured_against_one_timing(tmp_path):
     assert [evaluator.baseline_ms(MatchSite(it, capture)) for it in matches] == [300, 300, 340]
 
 
+def render_folder(rule):
+    texts = dict.fromkeys(("name", "description", "form", "guard"), "")
+    entry = RewriteEntry(
+        **texts, **RewriteEntry.verified_on(GPU), target=TARGET, rule=rule, sizes=(), left_alone=()
+    )
+    return scaffold.render([entry], with_loader=False)
+
+
 @pytest.mark.parametrize(
     ("rule", "kernels"),
     [("grouped-attention", set()), ("decoding-attention", {"__init__.py", "decoding.py"})],
 )
 def test_a_folder_gets_only_the_kernels_of_its_rules(rule, kernels):
-    texts = dict.fromkeys(("name", "description", "form", "guard"), "")
-    entry = RewriteEntry(
-        **texts, **RewriteEntry.verified_on(GPU), target=TARGET, rule=rule, sizes=(), left_alone=()
-    )
-    files = [
-        path.partition("graph/kernels/")[2] for path in scaffold.render([entry], with_loader=False)
-    ]
+    files = [path.partition("graph/kernels/")[2] for path in render_folder(rule)]
     assert set(filter(None, files)) == kernels
+
+
+@pytest.mark.slow
+def test_each_rule_imports_from_a_folder_that_has_no_other(tmp_path):
+    names = [rule.replace("-", "_") for rule in RULES]
+    for rule, name in zip(RULES, names, strict=True):
+        for path, content in render_folder(rule).items():
+            (file := tmp_path / name / path).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+    imports = (f"import {name}.runtime.graph.rules.{name}" for name in names)
+    done = subprocess.run([sys.executable, "-c", ";".join(imports)], cwd=tmp_path, check=False)
+    assert done.returncode == 0

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from kernelopt.engine.worker.graph.attention import excuse_masked
-from kernelopt.runtime.graph.heads import Heads
-from kernelopt.runtime.graph.masks import Mask
+from kernelopt.runtime.graph.attention.heads import Heads
+from kernelopt.runtime.graph.attention.masks import Mask
 
 CAUSAL = SimpleNamespace(
     query="q", key=Heads("k"), value=Heads("v"), masks=[Mask("m", None, "keep")], is_causal=False

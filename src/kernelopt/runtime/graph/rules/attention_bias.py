@@ -5,10 +5,10 @@ import contextlib
 import torch
 from torch.fx import Node
 
-from .. import fused
-from ..attention import read_call
+from ..attention import fused
+from ..attention.call import read_call
+from ..attention.mask_terms import split_mask
 from ..conditions import NoMatch, require
-from ..mask_terms import split_mask
 from ..match import Match
 from ..nodes import value_of
 from ..shapes import shape_of, to_expression

@@ -2,8 +2,8 @@
 
 from torch.fx import Node
 
-from .. import fused
-from ..attention import read_call
+from ..attention import fused
+from ..attention.call import read_call
 from ..conditions import require
 from ..match import Match
 from ..writes import Writes

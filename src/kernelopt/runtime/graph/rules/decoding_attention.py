@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .. import fused
-from ..attention import Attention, read_call
+from ..attention import fused
+from ..attention.call import Attention, read_call
+from ..attention.mask_terms import find_fill
+from ..attention.masks import ABSORBING
 from ..conditions import require
 from ..kernels.decoding import attend_split, combine_splits
-from ..mask_terms import find_fill
-from ..masks import ABSORBING
 from ..match import Form, Match
 from ..nodes import get_argument, value_of
 from ..operators import can_launch, operator

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..activations import read_activation
 from ..conditions import require
-from ..linears import HALVES, read_linear
+from ..layers.activations import read_activation
+from ..layers.linears import HALVES, read_linear
 from ..match import Form, Match
 from ..nodes import name_of, value_of
 from ..operators import require_reverse_mode

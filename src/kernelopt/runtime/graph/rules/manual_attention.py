@@ -2,8 +2,8 @@
 
 from torch.fx import Node
 
-from .. import fused
-from ..by_hand import read_by_hand
+from ..attention import fused
+from ..attention.by_hand import read_by_hand
 from ..match import Match
 from ..writes import Writes
 

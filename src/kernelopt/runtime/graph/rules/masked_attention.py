@@ -5,10 +5,10 @@ import functools
 import torch
 from torch.fx import Node
 
-from .. import flex, fused, spans
-from ..attention import Attention
+from ..attention import flex, fused, spans
+from ..attention.call import Attention
+from ..attention.mask_terms import find_fill, is_windowed, read_masked
 from ..conditions import require
-from ..mask_terms import find_fill, is_windowed, read_masked
 from ..match import Form, Match
 from ..nodes import value_of
 from ..operators import can_launch

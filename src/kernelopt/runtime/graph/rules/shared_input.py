@@ -6,13 +6,13 @@ from typing import Any
 
 from torch.fx import Node
 
-from .. import linears
-from ..activations import read_activation
 from ..conditions import require
+from ..layers import linears
+from ..layers.activations import read_activation
+from ..layers.projection import MAX_LAYERS, MAX_SKINNY_ROWS, Tile, project
 from ..match import Form, Match
 from ..nodes import value_of
 from ..operators import can_launch, require_reverse_mode
-from ..projection import MAX_LAYERS, MAX_SKINNY_ROWS, Tile, project
 from ..writes import Writes
 
 MAX_PRODUCTS = 1 << 31  # beyond this, cuBLAS is faster even with a launch for each

@@ -12,15 +12,15 @@ import torch
 import triton
 from torch.fx import Node
 
-from .. import linears
-from ..activations import Activation, read_activation
 from ..conditions import NoMatch, require
-from ..linears import Linear
+from ..layers import linears
+from ..layers.activations import Activation, read_activation
+from ..layers.linears import Linear
+from ..layers.projection import MAX_LAYERS, MAX_SKINNY_ROWS, Tile, project
+from ..layers.rms_norm import RmsNorm, read_rms_norm
 from ..match import Form, Match
 from ..nodes import name_of, value_of
 from ..operators import can_launch, require_reverse_mode
-from ..projection import MAX_LAYERS, MAX_SKINNY_ROWS, Tile, project
-from ..rms_norm import RmsNorm, read_rms_norm
 from ..shapes import shape_of
 from ..writes import Writes
 

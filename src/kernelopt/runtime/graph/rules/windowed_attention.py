@@ -7,14 +7,14 @@ import triton
 from torch import Tensor
 from torch.fx import Node
 
-from .. import fused
-from ..attention import Attention
+from ..attention import fused
+from ..attention.call import Attention
+from ..attention.mask_terms import is_windowed, read_masked
+from ..attention.strides import allocate_output, list_strides, with_dense_rows
 from ..conditions import require
 from ..kernels.windowed_attention import attend_windows
-from ..mask_terms import is_windowed, read_masked
 from ..match import Form, Match
 from ..operators import can_launch, operator
-from ..strides import allocate_output, list_strides, with_dense_rows
 from ..writes import Writes
 
 CHANGE = (

@@ -7,8 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
-from .kernels.projection import project_gated, project_shared
-from .operators import operator
+from ..kernels.projection import project_gated, project_shared
+from ..operators import operator
 
 MAX_LAYERS = 3
 MAX_SKINNY_ROWS = 64  # up to here, reading the weights is what takes time

@@ -6,13 +6,13 @@ from typing import Any, cast
 import torch
 from torch.fx import Node
 
-from .attention import Attention, require_free_choice
-from .conditions import require
+from ..conditions import require
+from ..nodes import get_argument, is_tensor, name_of, value_of
+from ..shapes import find_swapped_axes, is_reshape, read_number, shape_of
+from ..writes import Writes, is_in_place, operation_of
+from .call import Attention, require_free_choice
 from .heads import read_heads
 from .masks import Mask, is_hiding
-from .nodes import get_argument, is_tensor, name_of, value_of
-from .shapes import find_swapped_axes, is_reshape, read_number, shape_of
-from .writes import Writes, is_in_place, operation_of
 
 CASTS = ("bfloat16", "contiguous", "float", "half", "to", "type", "type_as")
 PRODUCTS = ("bmm", "einsum", "matmul")

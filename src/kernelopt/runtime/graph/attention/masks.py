@@ -17,10 +17,10 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import Node
 
-from .conditions import NoMatch, require
-from .nodes import get_argument, is_tensor, value_of
-from .shapes import find_swapped_axes, shape_of, to_expression
-from .writes import Writes, is_in_place, operation_of
+from ..conditions import NoMatch, require
+from ..nodes import get_argument, is_tensor, value_of
+from ..shapes import find_swapped_axes, shape_of, to_expression
+from ..writes import Writes, is_in_place, operation_of
 
 # Added to this in fp32, a score is lost in the rounding. So a row of them is uniform.
 ABSORBING = -(2.0**29)

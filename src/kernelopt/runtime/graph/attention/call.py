@@ -9,12 +9,12 @@ import torch
 from torch.fx import Node
 from torch.nn import functional
 
-from .conditions import require
+from ..conditions import require
+from ..nodes import get_argument, name_of, value_of
+from ..shapes import read_number, shape_of
+from ..writes import Writes
 from .heads import Heads, read_heads
 from .masks import Mask, Pattern, prove_pattern
-from .nodes import get_argument, name_of, value_of
-from .shapes import read_number, shape_of
-from .writes import Writes
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 BACKENDS = {"CUDNN_ATTENTION", "EFFICIENT_ATTENTION", "FLASH_ATTENTION", "MATH"}

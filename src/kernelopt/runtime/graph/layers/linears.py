@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .conditions import require
-from .nodes import get_argument, is_tensor, name_of, value_of
-from .shapes import shape_of, to_expression
+from ..conditions import require
+from ..nodes import get_argument, is_tensor, name_of, value_of
+from ..shapes import shape_of, to_expression
 
 HALVES = (torch.float16, torch.bfloat16)
 MIN_WEIGHTS = 1 << 17  # a smaller layer takes no longer than an empty launch

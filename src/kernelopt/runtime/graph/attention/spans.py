@@ -6,12 +6,12 @@ import torch
 import triton
 from torch import Tensor
 
-from .attention import Attention
-from .kernels.masked_attention import attend_spans, scan_mask
+from ..kernels.masked_attention import attend_spans, scan_mask
+from ..nodes import value_of
+from ..operators import operator
+from ..shapes import shape_of, to_expression
+from .call import Attention
 from .masks import ABSORBING, Mask
-from .nodes import value_of
-from .operators import operator
-from .shapes import shape_of, to_expression
 from .strides import allocate_output, list_strides, with_dense_rows
 
 MAX_HEAD_SIZE = 128

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .conditions import require
-from .nodes import get_argument, is_tensor, name_of, value_of
-from .shapes import read_number, shape_of
+from ..conditions import require
+from ..nodes import get_argument, is_tensor, name_of, value_of
+from ..shapes import read_number, shape_of
 
 CASTS = ("bfloat16", "float", "half", "to", "type", "type_as")
 NO_NORM = "no RMSNorm comes before it"

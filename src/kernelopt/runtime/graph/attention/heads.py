@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from .nodes import get_argument, is_tensor, name_of
-from .shapes import find_swapped_axes, is_reshape, shape_of
+from ..nodes import get_argument, is_tensor, name_of
+from ..shapes import find_swapped_axes, is_reshape, shape_of
 
 
 @dataclass(frozen=True)

@@ -3,23 +3,36 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from .attention import Attention
-from .conditions import require
+from ..conditions import require
+from ..match import Form, Match
+from ..nodes import value_of
+from ..shapes import shape_of
+from .call import Attention
 from .masks import ABSORBING
-from .match import Form, Match
-from .nodes import value_of
-from .shapes import shape_of
 
 FP16_LOWEST = torch.finfo(torch.float16).min
 WITHOUT_COPIES = "pass enable_gqa=True instead of copying keys and values for each head"
 
 # This takes the attention, torch's call, the query, key and value, and then the masks.
 Attend = Callable[..., Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionMatch(Match):
+    """This match also tells its masks and heads, for which gate 2 has more sets."""
+
+    attention: Attention
+
+
+def find_attention(match: Match) -> Attention | None:
+    """Return the attention that the match is, if it is one."""
+    return match.attention if isinstance(match, AttentionMatch) else None
 
 
 def build_match(attention: Attention, forms: Sequence[Form], *more: object) -> Match:
@@ -34,7 +47,7 @@ def build_match(attention: Attention, forms: Sequence[Form], *more: object) -> M
         *(attention.scale, attention.dropout, attention.is_causal, attention.is_manual),
         *more,
     ]
-    return Match(
+    return AttentionMatch(
         output=attention.output,
         nodes=(*attention.nodes, *key.nodes, *value.nodes),
         inputs=(attention.query, key.source, value.source, *masks),

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask
 
-from .attention import Attention
-from .operators import operator
+from ..operators import operator
+from .call import Attention
 
 MAX_HEAD_SIZE = 256
 BLOCK = 128

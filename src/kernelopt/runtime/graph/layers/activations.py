@@ -8,7 +8,7 @@ from typing import Any
 import sympy
 from torch.fx import Node
 
-from .nodes import get_argument, name_of
+from ..nodes import get_argument, name_of
 
 X, TANH = sympy.symbols("x tanh")
 INNER = math.sqrt(2 / math.pi) * (X + 0.044715 * X**3)

@@ -10,13 +10,13 @@ from torch.fx import Node
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .attention import Attention, read_call
+from ..conditions import require
+from ..nodes import is_tensor, name_of, value_of
+from ..shapes import is_reshape, shape_of
+from ..writes import Writes
 from .by_hand import read_by_hand
-from .conditions import require
+from .call import Attention, read_call
 from .masks import Mask, is_hiding
-from .nodes import is_tensor, name_of, value_of
-from .shapes import is_reshape, shape_of
-from .writes import Writes
 
 MAX_WINDOW = 64  # tokens
 MAX_WINDOW_HEAD_SIZE = 64

@@ -1,0 +1,1 @@
+"""What the attention rules share: reading its spellings, and building its forms."""
