@@ -27,7 +27,7 @@ test: test-tools
 test-slow: test-tools
 	$(BIN)/pytest -m "slow and not gpu" -n 3 --dist loadgroup $(PYTEST_FLAGS)
 
-# The graph rewrites on three pretrained models. It downloads 900 MB, and needs a C++ compiler.
+# The graph rewrites on three pretrained models. It downloads 900 MB, and compiles C++ for minutes.
 test-pretrained: .venv/.installed-dev
 	$(BIN)/pytest tests/runtime/graph/pretrained.py $(PYTEST_FLAGS)
 

@@ -6,7 +6,8 @@ import math
 import torch
 from torch.nn.functional import cross_entropy, linear, pad
 
-from tests.runtime.graph.differentiating import print_results, try_check
+from tests.runtime.graph.differentiating import try_check
+from tests.runtime.graph.subprocesses import print_results
 
 RULES, CLASSES = ["cross-entropy", "padded-matmul"], 2051
 

@@ -1,6 +1,5 @@
 """Runs the cases of test_decoding.py, in a process of their own, where Triton can interpret."""
 
-import json
 import math
 
 import torch
@@ -8,6 +7,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from kernelopt.runtime.graph.rules.decoding_attention import attend_visible
 from tests.runtime.graph.rewriting import Rewritten
+from tests.runtime.graph.subprocesses import print_results
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RULES = ["decoding-attention"]
@@ -117,10 +117,4 @@ def run_cases():
 
 
 if __name__ == "__main__":
-    if DEVICE == "cpu":
-        from kernelopt.engine.worker.system import interpreter
-
-        interpreter.install()
-    torch.manual_seed(0)
-    torch.set_default_device(DEVICE)
-    print(json.dumps(run_cases()))
+    print_results(run_cases)

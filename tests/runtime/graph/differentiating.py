@@ -1,13 +1,7 @@
 """Applies some rules, traces the backward pass as Inductor would, and compares with float64."""
 
-import json
-import os
-import subprocess
-import sys
 import traceback
-from pathlib import Path
 
-import pytest
 import torch
 from torch._dynamo.backends.debugging import aot_eager
 
@@ -15,9 +9,6 @@ from kernelopt.engine.worker.measure.oracle import use_float64
 from kernelopt.runtime.graph.find import find_matches
 from kernelopt.runtime.graph.splice import Splicer
 from kernelopt.runtime.graph.writes import Writes
-from tests.support.cli import SOURCE
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def differentiate(function, inputs, passes):
@@ -74,22 +65,3 @@ def try_check(rules, function, *calls, **options):
         return check(rules, function, *calls, **options)
     except AssertionError:
         return traceback.format_exc()
-
-
-def print_results(run_cases):
-    """Run a module's cases as a script, on the GPU or in Triton's interpreter."""
-    if torch.cuda.is_available():
-        torch.set_default_device("cuda")
-    else:
-        from kernelopt.engine.worker.system import interpreter
-
-        interpreter.install()
-    torch.manual_seed(0)
-    print(json.dumps(run_cases()))
-
-
-def read_results(module, device):
-    env = os.environ | {"PYTHONPATH": f"{SOURCE}:{Path(__file__).parents[3]}"}
-    if device == "cpu":
-        env |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    return json.loads(subprocess.check_output([sys.executable, "-m", module], env=env))

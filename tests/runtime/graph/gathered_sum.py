@@ -6,7 +6,8 @@ import math
 import torch
 import transformers
 
-from tests.runtime.graph.differentiating import print_results, try_check
+from tests.runtime.graph.differentiating import try_check
+from tests.runtime.graph.subprocesses import print_results
 
 run = functools.partial(try_check, ["gathered-sum"])
 

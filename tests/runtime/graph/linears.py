@@ -1,6 +1,5 @@
 """Runs the cases of test_linears.py, in a process of their own, where Triton can interpret."""
 
-import json
 import math
 
 import torch
@@ -12,6 +11,7 @@ from kernelopt.runtime.graph.nodes import name_of
 from kernelopt.runtime.graph.rules import linear_activation
 from tests.runtime.graph.differentiating import try_check
 from tests.runtime.graph.rewriting import Rewritten
+from tests.runtime.graph.subprocesses import print_results
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DEPTH, WIDTH = 72, 10
@@ -166,19 +166,17 @@ def list_cases():
     }
 
 
-if __name__ == "__main__":
-    if DEVICE == "cpu":
-        from kernelopt.engine.worker.system import interpreter
-
-        interpreter.install()
+def run_cases():
     linears.MIN_WEIGHTS = 0
     linear_activation.MIN_OUTPUTS = 65 * WIDTH
-    torch.manual_seed(0)
-    torch.set_default_device(DEVICE)
     results = {name: run(*case) for name, case in list_cases().items()}
     results["dynamic rows"] = run(each, draw(2, WIDTH, WIDTH), dynamic=True)
     results["relu, dynamic rows"] = run(*list_cases()["relu"], dynamic=True)
     results["many rows, large tiles"] = run(biased, draw(150, 3, 4, 5, (3,), (5,)), form=1)
     inputs = [*draw(1, WIDTH), torch.randn(1, 1, WIDTH).bfloat16().requires_grad_()]
     results["a trained residual"] = try_check(RULES, lambda x, w, r: r + linear(x, w), inputs)
-    print(json.dumps(results))
+    return results
+
+
+if __name__ == "__main__":
+    print_results(run_cases)

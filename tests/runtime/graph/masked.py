@@ -1,13 +1,12 @@
 """Runs the cases of test_masked_attention.py in a process of their own, where Triton interprets."""
 
-import json
 import math
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from kernelopt.engine.worker.system import interpreter
 from tests.runtime.graph.rewriting import Rewritten
+from tests.runtime.graph.subprocesses import print_results
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RULES = ["masked-attention", "windowed-attention"]
@@ -164,11 +163,11 @@ def count_scans():
     return sum("find_spans" in str(node.target) for node in rewritten.graphs[0].nodes)
 
 
-if __name__ == "__main__":
-    if DEVICE == "cpu":
-        interpreter.install()
-    torch.set_default_device(DEVICE)
-    torch.manual_seed(0)
+def run_cases():
     results = dict([*list_masked_cases(), *list_window_cases()])
     results |= {"spoiled rows": find_spoiled_rows(), "rounded rows": compare_empty_rows()}
-    print(json.dumps(results | {"scans": count_scans()}))
+    return results | {"scans": count_scans()}
+
+
+if __name__ == "__main__":
+    print_results(run_cases)

@@ -1,7 +1,6 @@
 """Real weights have outliers that random ones lack. `make test-pretrained` runs this."""
 
 import copy
-import functools
 
 import pytest
 import torch
@@ -43,12 +42,18 @@ def pretrained(request):
     return Pretrained(*request.param)
 
 
-@torch.no_grad()
-def test_the_logits_of_plain_torch_compile_meet_gate_3s_rule(pretrained, monkeypatch):
-    model, rewriter = pretrained.model, Rewritten(abs, rules=LIBRARY_RULES)
-    backend = torch._TorchCompileInductorWrapper
+@pytest.fixture
+def rewriter(monkeypatch):
+    """Apply the library's rewrites through the hook that a folder installs."""
+    rewriter, backend = Rewritten(abs, rules=LIBRARY_RULES), torch._TorchCompileInductorWrapper
     monkeypatch.setattr(backend, "__call__", backend.__call__)  # to undo the hook
     hook.intercept_graphs(lambda module, compile_it: rewriter.rewrite(module, ()) and compile_it())
+    return rewriter
+
+
+@torch.no_grad()
+def test_the_logits_of_plain_torch_compile_meet_gate_3s_rule(pretrained, rewriter):
+    model = pretrained.model
     compiled, exact, cases = torch.compile(model), copy.deepcopy(model).double(), []
     for side in ("left", "right"):
         inputs = pretrained.encode(side) | {"use_cache": False}
@@ -61,14 +66,11 @@ def test_the_logits_of_plain_torch_compile_meet_gate_3s_rule(pretrained, monkeyp
     assert pretrained.rule in {rule for rule, *_ in rewriter.found}
 
 
-def test_greedy_generation_gives_the_same_tokens(pretrained, monkeypatch):
-    """The rewritten graphs run uncompiled here, since generation makes several of them."""
+def test_greedy_generation_gives_the_same_tokens(pretrained, rewriter, monkeypatch):
     model, inputs = pretrained.model, pretrained.encode("left")
     options = {"do_sample": False, "min_new_tokens": 12, "max_new_tokens": 12}
-    expected, found = model.generate(**inputs, **options), []
+    expected = model.generate(**inputs, **options)
     for part in [model, model.get_encoder()] if model.config.is_encoder_decoder else [model]:
-        rewritten = Rewritten(part.forward, rules=LIBRARY_RULES, dynamic=None)
-        monkeypatch.setattr(part, "forward", functools.wraps(part.forward)(rewritten))
-        found.append(rewritten.found)
+        monkeypatch.setattr(part, "forward", torch.compile(part.forward))
     assert torch.equal(model.generate(**inputs, **options), expected)
-    assert pretrained.rule in {rule for matches in found for rule, *_ in matches}
+    assert pretrained.rule in {rule for rule, *_ in rewriter.found}

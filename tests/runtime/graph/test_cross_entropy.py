@@ -4,7 +4,7 @@ import pytest
 
 from kernelopt.engine.backends.graph.site import MatchSite
 from kernelopt.engine.core.types import Target
-from tests.runtime.graph.differentiating import DEVICES, read_results
+from tests.runtime.graph.subprocesses import DEVICES, read_results
 from tests.support.engine import captured
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cross-entropy")]

@@ -1,14 +1,9 @@
 """The flash-decoding form computes what SDPA does under any mask, and leaves near misses alone."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-from tests.support.cli import SOURCE, kernelopt
+from tests.runtime.graph.subprocesses import DEVICES, read_results
+from tests.support.cli import kernelopt
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("decoding")]
 
@@ -41,13 +36,9 @@ def build():
 """
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=DEVICES)
 def results(request):
-    env = os.environ | {"PYTHONPATH": f"{SOURCE}:{Path(__file__).parents[3]}"}
-    if request.param == "cpu":
-        env |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "tests.runtime.graph.decoding"]
-    return json.loads(subprocess.check_output(command, env=env))
+    return read_results("tests.runtime.graph.decoding", request.param)
 
 
 @pytest.mark.parametrize("case", REWRITTEN)

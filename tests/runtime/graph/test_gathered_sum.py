@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runtime.graph.differentiating import DEVICES, read_results
+from tests.runtime.graph.subprocesses import DEVICES, read_results
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("gathered-sum")]
 

@@ -1,15 +1,9 @@
 """The rules for linear layers fuse what they may, and leave the rest where it was."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from kernelopt.engine.backends.graph.site import MatchSite
-from tests.support.cli import SOURCE
+from tests.runtime.graph.subprocesses import DEVICES, read_results
 from tests.support.engine import captured_source
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("linears")]
@@ -70,18 +64,14 @@ def build():
 """
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=DEVICES)
 def device(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
 def results(device):
-    env = os.environ | {"PYTHONPATH": f"{SOURCE}:{Path(__file__).parents[3]}"}
-    if device == "cpu":
-        env |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "tests.runtime.graph.linears"]
-    return json.loads(subprocess.check_output(command, env=env))
+    return read_results("tests.runtime.graph.linears", device)
 
 
 @pytest.mark.parametrize("case", LEFT)

@@ -1,15 +1,9 @@
 """The kernels for masked and windowed attention are right under any mask, and spare near misses."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from kernelopt.engine.backends.graph.site import MatchSite
-from tests.support.cli import SOURCE
+from tests.runtime.graph.subprocesses import DEVICES, read_results
 from tests.support.engine import captured_source
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("masked attention")]
@@ -48,13 +42,9 @@ def build():
 """
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=DEVICES)
 def results(request):
-    env = os.environ | {"PYTHONPATH": f"{SOURCE}:{Path(__file__).parents[3]}"}
-    if request.param == "cpu":
-        env |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", "tests.runtime.graph.masked"]
-    return json.loads(subprocess.check_output(command, env=env))
+    return read_results("tests.runtime.graph.masked", request.param)
 
 
 @pytest.mark.parametrize("case", [*MASKED, *IN_BF16, *WINDOWED])
