@@ -285,7 +285,7 @@ def _list(checkout: Checkout, folder: PurePosixPath, child: str, suffix: str) ->
 
 
 def _list_runtime(checkout: Checkout, folder: PurePosixPath) -> list[str]:
-    packages = scaffold.RUNTIME_PACKAGES
+    packages = scaffold.list_runtime_packages()
     return [path for package in packages for path in _list(checkout, folder, package, ".py")]
 
 

@@ -9,7 +9,6 @@ from kernelopt.engine.replacements.imports import Reader
 from kernelopt.engine.replacements.manifest import Record
 
 RUNTIME = "runtime"
-RUNTIME_PACKAGES = (RUNTIME, *(f"{RUNTIME}/graph{part}" for part in ("", "/kernels", "/rules")))
 # Format 1's whole runtime had this name, and its activating line runs the file by its path.
 LOADER = "runtime.py"
 
@@ -66,6 +65,12 @@ def render(records: Iterable[Record], *, with_loader: bool) -> dict[str, bytes]:
     """Return this release's files for a folder with these records, by their paths within it."""
     paths = {*list_needed(records, _read_if_ours), ".gitattributes", *[LOADER] * with_loader}
     return {path: _read_ours(path) for path in sorted(paths)}
+
+
+def list_runtime_packages() -> list[str]:
+    """Return the folders in which a copy of the runtime may have files."""
+    markers = sorted((_PACKAGE / RUNTIME).rglob("__init__.py"))
+    return [file.parent.relative_to(_PACKAGE).as_posix() for file in markers]
 
 
 def list_needed(records: Iterable[Record], read: Reader) -> set[str]:

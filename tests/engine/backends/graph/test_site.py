@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import PurePosixPath
 from types import SimpleNamespace
 
 import pytest
@@ -12,11 +13,12 @@ from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.matches import Form, Match
 from kernelopt.engine.core.measurements import Capture, Screening
 from kernelopt.engine.core.types import Environment, Settings, Target
-from kernelopt.engine.replacements import scaffold
+from kernelopt.engine.replacements import folders, scaffold
 from kernelopt.engine.replacements.manifest import RewriteEntry
 from kernelopt.engine.search.context import SearchContext
 from kernelopt.engine.search.evaluator import Evaluator
 from kernelopt.engine.search.scheduler import Coverage, Scheduler
+from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
 from kernelopt.engine.worker.graph.tap import RULES
 from tests.support.stopwatch import Stopwatch
@@ -75,3 +77,10 @@ def test_each_rule_imports_from_a_folder_that_has_no_other(tmp_path):
     imports = (f"import {name}.runtime.graph.rules.{name}" for name in names)
     done = subprocess.run([sys.executable, "-c", ";".join(imports)], cwd=tmp_path, check=False)
     assert done.returncode == 0
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_removing_a_folder_leaves_none_of_a_rules_files(rule, tmp_path):
+    folder = PurePosixPath("kernelopt_replacements")
+    files = {str(folder / path): content for path, content in render_folder(rule).items()}
+    assert folders.remove_folder(Checkout(tmp_path).patched(files), folder) == dict.fromkeys(files)
