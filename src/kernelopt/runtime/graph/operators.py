@@ -14,9 +14,7 @@ import torch
 import triton
 from torch.fx import Node
 
-from .conditions import require
-from .nodes import name_of, value_of
-from .writes import Writes
+from .nodes import value_of
 
 Function = Callable[..., Any]
 
@@ -34,13 +32,6 @@ NAMESPACE = f"kernelopt_{_hash_sources()}"
 def can_launch(tensor: Node) -> bool:
     """Tell whether Triton runs on the tensor's device. On a CPU, it must interpret."""
     return bool(value_of(tensor).is_cuda or triton.knobs.runtime.interpret)
-
-
-def require_reverse_mode(writes: Writes, node: Node) -> None:
-    """Raise `NoMatch` if tangents may reach the node, since an operator drops them."""
-    earlier = writes.nodes[: writes.order[node]]
-    has_tangents = any("_dual" in name_of(it) for it in earlier)
-    require(not has_tangents, "it may need a forward derivative")
 
 
 def operator(

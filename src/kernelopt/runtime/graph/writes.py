@@ -88,3 +88,10 @@ def _find_written(node: Node) -> Any:
         if "inplace" in names and get_argument(node, names.index("inplace"), "inplace"):
             return node.args[:1] or node.kwargs
     return node.kwargs.get("out", ())
+
+
+def require_reverse_mode(writes: Writes, node: Node) -> None:
+    """Raise `NoMatch` if tangents may reach the node, since fused kernels drop them."""
+    earlier = writes.nodes[: writes.order[node]]
+    has_tangents = any("_dual" in name_of(it) for it in earlier)
+    require(not has_tangents, "it may need a forward derivative")

@@ -12,7 +12,7 @@ from torch.nn import functional
 from ..conditions import require
 from ..nodes import get_argument, name_of, value_of
 from ..shapes import read_number, shape_of
-from ..writes import Writes
+from ..writes import Writes, require_reverse_mode
 from .heads import Heads, read_heads
 from .masks import Mask, Pattern, prove_pattern
 
@@ -104,9 +104,8 @@ def require_free_choice(attention: Attention) -> None:
     """Raise `NoMatch` unless torch may choose any of its kernels for the attention."""
     require(attention.dtype in DTYPES, "no fused kernel takes its type")
     writes, flags = attention.writes, torch.backends.cuda
+    require_reverse_mode(writes, attention.output)
     earlier = writes.nodes[: writes.order[attention.output]]
-    has_tangents = any("_dual" in name_of(node) for node in earlier)
-    require(not has_tangents, "no fused kernel has a forward derivative")
     settings: list[Any] = [node for node in earlier if "_sdp" in name_of(node)]
     is_free = all(
         getattr(flags, f"{backend}_sdp_enabled")()

@@ -20,7 +20,7 @@ from ..kernels.cross_entropy import differentiate_block, reduce_row
 from ..match import Form, Match
 from ..nodes import get_argument, name_of, value_of
 from ..shapes import shape_of
-from ..writes import Writes
+from ..writes import Writes, require_reverse_mode
 
 CHANGE = (
     "This cross-entropy is over many classes: compute it in one pass over the logits "
@@ -57,7 +57,7 @@ def match(writes: Writes, node: Node) -> Match | None:
     classes = shape_of(logits)[-1]
     require(isinstance(classes, int) and classes >= MIN_CLASSES, "it has few classes")
     require(operators.can_launch(logits), "Triton does not run on its device")
-    operators.require_reverse_mode(writes, node)
+    require_reverse_mode(writes, node)
     is_lasting = not writes.find_between(logits, node, writes.nodes[-1])
     require(is_lasting, "its logits change before the backward pass")
     is_input = logits.op == "placeholder"

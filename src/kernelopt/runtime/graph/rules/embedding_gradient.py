@@ -16,9 +16,9 @@ from torch.nn import functional
 from ..conditions import require
 from ..match import Form, Match
 from ..nodes import value_of
-from ..operators import apply, require_reverse_mode, traced_operator
+from ..operators import apply, traced_operator
 from ..shapes import read_number, shape_of
-from ..writes import Writes
+from ..writes import Writes, require_reverse_mode
 
 CHANGE = (
     "This embedding's gradient is summed in an fp32 copy of the whole table: "

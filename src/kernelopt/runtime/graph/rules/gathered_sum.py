@@ -15,9 +15,9 @@ from ..conditions import require
 from ..kernels.gathered_sum import sum_block
 from ..match import Form, Match
 from ..nodes import get_argument, is_tensor, name_of, value_of
-from ..operators import can_launch, operator, require_reverse_mode
+from ..operators import can_launch, operator
 from ..shapes import shape_of
-from ..writes import Writes
+from ..writes import Writes, require_reverse_mode
 
 CHANGE = (
     "These rows are weighted, gathered and summed {} at a time: "

@@ -11,9 +11,8 @@ from ..layers.activations import read_activation
 from ..layers.linears import HALVES, read_linear
 from ..match import Form, Match
 from ..nodes import name_of, value_of
-from ..operators import require_reverse_mode
 from ..shapes import read_number, shape_of
-from ..writes import Writes, operation_of
+from ..writes import Writes, operation_of, require_reverse_mode
 
 CHANGE = (
     "This activation takes a pass of its own over a linear layer's output: "

@@ -44,7 +44,7 @@ def match(writes: Writes, node: Node) -> Match | None:
     compute = fused.bind(attention, functools.partial(attend, fill), repeats=False)
     forms = [Form(name, description, compute)]
     windows = [mask.is_windowed for mask in attention.masks]
-    return fused.build_match(attention, forms, name, fill, windows, attention.is_manual)
+    return fused.build_match(attention, forms, name, fill, windows)
 
 
 def _suits_flex(attention: Attention) -> bool:

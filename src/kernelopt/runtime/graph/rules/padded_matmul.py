@@ -17,9 +17,9 @@ from torch.nn import functional
 from ..conditions import require
 from ..match import Form, Match
 from ..nodes import get_argument, is_tensor, name_of, value_of
-from ..operators import apply, require_reverse_mode, traced_operator
+from ..operators import apply, traced_operator
 from ..shapes import read_number, shape_of
-from ..writes import Writes
+from ..writes import Writes, require_reverse_mode
 
 CHANGE = (
     "This matmul's weight is {} by {}, which rules out the fast kernels: "

@@ -12,8 +12,8 @@ from ..layers.activations import read_activation
 from ..layers.projection import MAX_LAYERS, MAX_SKINNY_ROWS, Tile, project
 from ..match import Form, Match
 from ..nodes import value_of
-from ..operators import can_launch, require_reverse_mode
-from ..writes import Writes
+from ..operators import can_launch
+from ..writes import Writes, require_reverse_mode
 
 MAX_PRODUCTS = 1 << 31  # beyond this, cuBLAS is faster even with a launch for each
 TILES = {"small": Tile(64, 128, 64, 4, 3), "large": Tile(128, 128, 64, 8, 3)}

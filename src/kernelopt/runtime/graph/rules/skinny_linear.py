@@ -20,9 +20,9 @@ from ..layers.projection import MAX_LAYERS, MAX_SKINNY_ROWS, Tile, project
 from ..layers.rms_norm import RmsNorm, read_rms_norm
 from ..match import Form, Match
 from ..nodes import name_of, value_of
-from ..operators import can_launch, require_reverse_mode
+from ..operators import can_launch
 from ..shapes import shape_of
-from ..writes import Writes
+from ..writes import Writes, require_reverse_mode
 
 PRODUCTS = ("addmm", "conv1d", "conv2d", "conv3d", "linear")
 MIN_PROGRAMS = 128  # with fewer, some SMs of a large GPU would read nothing

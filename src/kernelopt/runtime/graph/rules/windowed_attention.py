@@ -7,6 +7,7 @@ import triton
 from torch import Tensor
 from torch.fx import Node
 
+from ...gpus import count_multiprocessors
 from ..attention import fused
 from ..attention.call import Attention
 from ..attention.mask_terms import is_windowed, read_masked
@@ -33,7 +34,7 @@ def match(writes: Writes, node: Node) -> Match | None:
     require(can_launch(node), "Triton does not run on its device")
     form = Form("triton", CHANGE, fused.bind(attention, _attend, repeats=False))
     windows = [mask.is_windowed for mask in attention.masks]
-    return fused.build_match(attention, [form], windows, attention.is_manual)
+    return fused.build_match(attention, [form], windows)
 
 
 def _attend(attention: Attention, _: fused.Attend, *tensors: Any) -> Any:
@@ -58,7 +59,7 @@ def windowed_attention(
     batch, heads, tokens, size = query.shape
     windows, out = max(map(len, terms)), allocate_output(query)
     images = batch // windows
-    at_once = PROGRAMS_PER_SM * _count_multiprocessors(query.device)
+    at_once = PROGRAMS_PER_SM * count_multiprocessors(query.device)
     images_each = triton.cdiv(images, max(1, at_once // (windows * heads)))
     attend_windows[(triton.cdiv(images, images_each) * windows * heads,)](
         *(*tensors, out, *list_strides(*tensors), windows, images),
@@ -74,9 +75,3 @@ def windowed_attention(
         num_warps=4,
     )
     return out
-
-
-def _count_multiprocessors(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 1
-    return int(torch.cuda.get_device_properties(device).multi_processor_count)
