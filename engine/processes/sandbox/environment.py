@@ -50,4 +50,5 @@ def for_sandbox(*, host_paths: bool) -> dict[str, str]:
     }
     # Inductor asks for the user's name, which an image may not know for our uid.
     fixed = {"HOME": SANDBOX_HOME, "USER": "sandbox", "LANG": "C.UTF-8", "HF_HUB_OFFLINE": "1"}
-    return {**inherited, **fixed}
+    # Lightning starts MPI if it is installed, and Open MPI's daemon would need a network.
+    return {**inherited, **fixed, "OMPI_MCA_ess_singleton_isolated": "1"}

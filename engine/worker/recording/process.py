@@ -98,7 +98,9 @@ class CommandProcess:
     def read_tail(self) -> str:
         self._reader.join(DYING_S)  # a child that it left running keeps the pipe open
         text = self._output.decode(errors="replace").replace(f"{self._root}/", "")
-        return redact(text)[-SHOWN_CHARACTERS:].strip()
+        text = redact(text).strip()
+        tail = text[-SHOWN_CHARACTERS:]
+        return tail if tail == text else tail.partition("\n")[2] or tail  # from a line's start
 
     def read_last_words(self) -> str:
         """Return one line on why it died, as it has or is about to."""

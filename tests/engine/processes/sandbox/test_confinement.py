@@ -1,6 +1,7 @@
 import errno
 import fcntl
 import json
+import shutil
 import signal
 import socket
 import subprocess
@@ -54,6 +55,14 @@ def test_no_secret_is_inherited(script, host, monkeypatch):
     assert inherited.keys().isdisjoint(secrets)
     assert inherited["CUDA_VISIBLE_DEVICES"] == "1"
     assert ("MAX_TOKENS" in inherited) == (host.sandbox == "none")
+
+
+@CONFINED
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI is not installed")
+def test_open_mpi_starts_without_a_network(script, host):
+    start = "import ctypes; exit(ctypes.CDLL('libmpi.so.40', ctypes.RTLD_GLOBAL).MPI_Init(0, 0))"
+    status, output = script.run(host, start)
+    assert status == 0, output
 
 
 @ANY_HOST
