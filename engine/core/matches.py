@@ -48,7 +48,7 @@ class Match:
     places: tuple[str, ...]  # the nodes that it ends at
     count: int  # how often it runs, in one call of each case
     applied: str | None = None  # the name of the entry that rewrites it already
-    # These are of one occurrence, uncompiled, and so only estimates.
+    # These are of one occurrence alone, and the forms are not compiled, so they are estimates.
     time_ms: float | None = None
     best_form_ms: float | None = None
     smaller: tuple["Match", ...] = ()  # the same places at the other cases' sizes, largest first

@@ -115,6 +115,10 @@ class ModelMatches:
         for form in found.forms:
             with device.tolerate(f"timing {found.rule}/{form.name}", Exception):
                 times.append(replay.time(replay.build_graph(form.name)))
+        if not match.applied and min(times, default=time_ms) < time_ms:
+            # The compiler may have that saving already, by fusing or padding on its own.
+            with device.tolerate(f"timing {found.rule} as it is compiled", Exception):
+                time_ms = replay.time(self._compile(replay.build_graph(None)))
         return replace(match, time_ms=time_ms, best_form_ms=min(times, default=None))
 
 
