@@ -51,15 +51,18 @@ class Difference:
         self._groups: dict[str, _Group] = defaultdict(_Group)
         self._lines: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         moved = [replace(work, stack=changes.move(work.stack)) for work in base]
+        removed = []
         for old, new in _pair(moved, head):
             for side, work in enumerate((old, new)):
                 if work:
                     stack = (new and new.stack) or (old and old.stack) or ("",)
                     self._lines[stack[0]][side] += work.ms
             if old and not new:
-                self._groups[self._blame(old.stack)].removed.append(old)
+                removed.append(old)
             if new and not old:
                 self._groups[self._blame(new.stack)].added.append(new)
+        for work in removed:
+            self._groups[self._find_successor(work)].removed.append(work)
 
     @property
     def is_empty(self) -> bool:
@@ -97,6 +100,15 @@ class Difference:
 
     def _blame(self, stack: tuple[str, ...]) -> str:
         return self._changes.blame(stack) or self._fallback
+
+    def _find_successor(self, removed: Work) -> str:
+        """Return the line that took this work over, as when a statement was split in two."""
+        source = self._blame(removed.stack)
+        for line in (source, *self._changes.list_hunk(source)):
+            group = self._groups.get(line)
+            if group and any(work.kind == removed.kind for work in group.added):
+                return line
+        return source
 
     def _list_savings(self) -> Iterator[Cause]:
         for source, group in self._groups.items():
@@ -157,7 +169,8 @@ class Difference:
     def _classify(self, group: _Group) -> tuple[CauseKind, str]:
         old, new = _find_dtype(group.removed or self._base), _find_dtype(group.added)
         before, after = _list_backends(group.removed), _list_backends(group.added)
-        if old and new and WIDTHS.get(new, 1) > WIDTHS.get(old, 1):
+        is_taken_apart = before and not after  # attention's separate kernels work in fp32
+        if old and new and WIDTHS.get(new, 1) > WIDTHS.get(old, 1) and not is_taken_apart:
             return "wider-dtype", f"it works in {new}, and did in {old}"
         if before - after and group.added:
             now = min(after - before, default="separate kernels")

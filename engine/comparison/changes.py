@@ -39,6 +39,11 @@ class Changes:
         changed = ((path, line) for path, line in _split(stack) if line in self._open(path).changed)
         return next((f"{path}:{line}" for path, line in changed), None)
 
+    def list_hunk(self, source: str) -> list[str]:
+        """Return the run of changed lines that this one is in."""
+        hunks = ((path, self._open(path).find_hunk(line)) for path, line in _split((source,)))
+        return [f"{path}:{line}" for path, hunk in hunks for line in hunk]
+
     def find_first(self, path: str) -> str:
         """Return a file's first changed line, or else its first line."""
         return f"{path}:{min(self._open(path).changed, default=1)}"
@@ -87,6 +92,10 @@ class _File:
             if old_start < line <= old_stop:
                 return max(start + 1, min(stop, start + line - old_start))
         return line
+
+    def find_hunk(self, line: int) -> range:
+        hunks = (range(a + 1, b + 1) for tag, _, _, a, b in self._opcodes if tag != "equal")
+        return next((hunk for hunk in hunks if line in hunk), range(0))
 
     def enclose(self, line: int) -> list[ast.stmt]:
         """Return the statements that hold a line, outermost first."""

@@ -131,7 +131,7 @@ def _time(base: Commit, head: Commit, evidence: timing.Evidence) -> BaseComparis
         for commit in (head, base):
             commit.worker.ask(Describe())  # a new process loads its side now, and not in its turn
         with head.worker.keep_gpu_lock(), base.worker.keep_gpu_lock(beside=head.worker):
-            return timing.time_in_turns(base.worker, head.worker)
+            return timing.time_in_turns(base.worker, head.worker, evidence)
 
     clock.say(f"timing the base of {name} against its head")
     return timing.decide(time, restart, evidence)

@@ -8,7 +8,7 @@ import random
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from kernelopt.engine.core.comparison import BaseComparison
@@ -30,6 +30,9 @@ MIN_EXPLAINED_SHARE = 0.5
 PILOT_BLOCKS = 4  # which warm up, show how long a block takes, and do not count
 MIN_BLOCKS = 10  # with fewer than seven, there are no 99% bounds
 MAX_TIMING_S = 8.0  # for all blocks, unless that allows too few
+MAX_SUSPECT_TIMING_S = 16.0  # if the profiles predict a change
+# A predicted change of this many times the noise is clear after half as many blocks.
+CLEAR_CHANGE_IN_NOISE = 4.0
 TURNS = ("base", "base", "head", "head")  # equally many, so that neither finds warmer caches
 
 
@@ -41,7 +44,7 @@ class Evidence:
     added_ms: float | None = None  # by the launches that differ, if the profiles can tell
 
 
-def time_in_turns(base: Worker, head: Worker) -> Timings:
+def time_in_turns(base: Worker, head: Worker, evidence: Evidence) -> Timings:
     """Return two cases: the head as gate 4's candidate against the base, and the reverse."""
     workers = {"base": base, "head": head}
 
@@ -57,11 +60,15 @@ def time_in_turns(base: Worker, head: Worker) -> Timings:
         if (busy := head.ask(ProbeGpu(attempt))) > performance.MAX_BUSY_SHARE:
             return Timings((), busy)
         started, times = time.monotonic(), defaultdict[str, list[float]](list)
-        time_blocks(defaultdict(list), PILOT_BLOCKS)
-        limit = max(MIN_BLOCKS, int(MAX_TIMING_S * PILOT_BLOCKS / (time.monotonic() - started)))
-        first = time_blocks(times, min(limit, performance.MIN_BLOCKS))
-        # The count follows from each side's own noise, and never from their difference.
-        cases = time_blocks(times, min(limit, max(map(performance.choose_block_count, first))))
+        pilot, _ = time_blocks(defaultdict(list), PILOT_BLOCKS)
+        predicted = abs(evidence.added_ms or 0.0) / statistics.median(pilot.baseline)
+        seconds = MAX_SUSPECT_TIMING_S if predicted >= MIN_CHANGE - 1 else MAX_TIMING_S
+        limit = max(MIN_BLOCKS, int(seconds * PILOT_BLOCKS / (time.monotonic() - started)))
+        # The count follows from each side's own noise, and never from their timed difference.
+        cases = time_blocks(times, min(limit, performance.MIN_BLOCKS // 2))
+        if predicted < CLEAR_CHANGE_IN_NOISE * _measure_noise(cases):
+            cases = time_blocks(times, min(limit, performance.MIN_BLOCKS))
+            cases = time_blocks(times, min(limit, max(map(performance.choose_block_count, cases))))
         return Timings(cases, max(busy, head.ask(ProbeGpu(attempt))))
 
     return time_undisturbed(time_both)
@@ -101,7 +108,7 @@ def judge(timings: Timings, evidence: Evidence) -> BaseComparison:
     ratio = performance.Ratio.of(
         *([*map(sum, zip(it[:count], it[count:], strict=True))] for it in (head, base))
     )
-    noise = max(performance.summarize(blocks).noise for blocks in timings.cases)
+    noise = _measure_noise(timings.cases)
     measured = BaseComparison(
         "unchanged",
         f"two timings of the same code agree within {noise:.1%}",
@@ -109,10 +116,11 @@ def judge(timings: Timings, evidence: Evidence) -> BaseComparison:
         *(statistics.median(base), statistics.median(head)),
     )
     needs_explaining = evidence.is_launch_bound or evidence.added_ms is not None
-    is_unexplained = needs_explaining and not _is_explained(measured, evidence)
+    is_explained = _is_explained(measured, evidence)
+    is_unexplained = needs_explaining and not is_explained
     least = MIN_UNEXPLAINED_CHANGE if is_unexplained else MIN_CHANGE
     sure = MIN_SURE_CHANGE
-    if noise > performance.MAX_NOISE:
+    if noise > performance.MAX_NOISE and not is_explained:
         sure = 1 + performance.MIN_GAIN_TO_NOISE * noise
     if ratio.median >= least and ratio.low >= sure:
         return replace(measured, verdict="slower")
@@ -124,6 +132,10 @@ def judge(timings: Timings, evidence: Evidence) -> BaseComparison:
     if is_unexplained and noise <= performance.MAX_NOISE:
         reason = "its kernels do not account for the difference, which may be the processes' own"
     return replace(measured, verdict="undecided", doubt="noise", reason=reason)
+
+
+def _measure_noise(cases: Sequence[Blocks]) -> float:
+    return max(performance.summarize(blocks).noise for blocks in cases)
 
 
 def _measure_change(comparison: BaseComparison) -> float:
@@ -138,6 +150,5 @@ def _is_explained(comparison: BaseComparison, evidence: Evidence) -> bool:
 
 
 def _is_beyond_bias(comparison: BaseComparison, evidence: Evidence) -> bool:
-    if evidence.is_launch_bound:
-        return _measure_change(comparison) >= MAX_HOST_BIAS
-    return _measure_change(comparison) >= MAX_BIAS or _is_explained(comparison, evidence)
+    bias = MAX_HOST_BIAS if evidence.is_launch_bound else MAX_BIAS
+    return _measure_change(comparison) >= bias or _is_explained(comparison, evidence)

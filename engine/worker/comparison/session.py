@@ -45,10 +45,9 @@ class SideSession:
                 call = subject.make_visible_call()
                 return self._profiler.profile(subject.root, subject.prepare, call)
             case TimeTurn(block):
-                with _on_core(block):
-                    if self._call_ms < MAX_COLD_MS:
-                        self._time(device.wall_ms)
-                    return self._time(device.wall_ms)
+                calls = 2 if self._call_ms < MAX_COLD_MS else 1
+                with _on_core(block):  # cold caches and a late host only ever add time
+                    return min(self._time(device.wall_ms) for _ in range(calls))
             case ProbeGpu(attempt):
                 return timing.busy_share(attempt)
             case TimeOptions(options, seed):

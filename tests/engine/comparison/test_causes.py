@@ -96,6 +96,7 @@ def test_places_that_a_worker_made_up_do_no_harm(change):
     [
         ((SCALE, ATTEND, other(MATMUL, dtype="float32")), "wider-dtype"),
         ((SCALE, other(ATTEND, name="_efficient_attention"), MATMUL), "attention"),
+        ((SCALE, other(ATTEND, kind="matmul", dtype="float32"), MATMUL), "attention"),
         ((SCALE, ATTEND, other(MATMUL, kind="unaligned-matmul")), "unaligned-matmul"),
         ((*BASE, other(SCALE, kind="copy")), "copy"),
         ((*BASE, MATMUL), "more-work"),
@@ -118,6 +119,15 @@ def test_each_cause_has_its_share(change):
     found = explain(change('"block"', '"other"'), head)
 
     assert found == [("m.py:13", "more-work", 0.75), ("m.py:11", "more-work", 0.25)]
+
+
+def test_work_that_only_went_to_the_next_line_of_a_split_statement_is_no_cause(change):
+    changes = change("return self.up(y)", "z = self.up(y.clone())\n        return z.relu()")
+    relu = Work("relu", "kernel", ("m.py:13",), ms=4.0)
+    copy = Work("clone", "copy", ("m.py:13",), ms=1.0)
+    head = (*BASE, copy, other(relu, stack=("m.py:14",), ms=4.0))
+
+    assert explain(changes, head, base=(*BASE, relu)) == [("m.py:13", "copy", 1.0)]
 
 
 def test_a_new_break_gets_the_lost_fusions_and_the_idle_time_and_an_old_one_nothing(change):

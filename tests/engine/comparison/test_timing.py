@@ -17,10 +17,12 @@ class DrawnWorker:
 
     def __init__(self, *times_ms, jitter=0.005, busy=0.0):
         self.times_ms, self.jitter, self.busy = [*times_ms], jitter, busy
+        self.turns = 0
 
     def ask(self, request):
         if isinstance(request, ProbeGpu):
             return self.busy
+        self.turns += 1
         return self.times_ms[0] * random.lognormvariate(0, self.jitter)
 
 
@@ -36,7 +38,7 @@ def decide(base, head, evidence):
     def restart():
         del base.times_ms[0], head.times_ms[0]
 
-    return timing.decide(lambda: timing.time_in_turns(base, head), restart, evidence)
+    return timing.decide(lambda: timing.time_in_turns(base, head, evidence), restart, evidence)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,7 @@ def decide(base, head, evidence):
         ((10.4,), LAUNCH_BOUND, "undecided"),
         ((12.0, 10.0), LAUNCH_BOUND, "undecided"),
         ((12.0, 13.0), LAUNCH_BOUND, "slower"),
-        ((10.3, 10.3), Evidence(True, added_ms=0.3), "slower"),
+        ((10.3,), Evidence(True, added_ms=0.3), "slower"),
         ((20.0,), LAUNCH_BOUND, "slower"),
     ],
 )
@@ -83,6 +85,22 @@ def test_noise_and_other_work_leave_it_undecided():
 
     assert (noisy.verdict, noisy.doubt) == ("undecided", "noise")
     assert (shared.verdict, shared.doubt, shared.ratio) == ("undecided", "shared", None)
+
+
+@pytest.mark.parametrize(("added_ms", "verdict"), [(2.0, "slower"), (0.1, "undecided")])
+def test_under_heavy_noise_a_change_counts_only_if_its_kernels_account_for_it(added_ms, verdict):
+    base, head = (DrawnWorker(ms, ms, jitter=0.3) for ms in (10.0, 12.0))
+
+    assert decide(base, head, Evidence(True, added_ms)).verdict == verdict
+
+
+def test_a_change_that_the_profiles_put_far_beyond_the_noise_takes_fewer_turns():
+    large, small = DrawnWorker(15.0), DrawnWorker(15.0)
+
+    for head, added_ms in ((large, 5.0), (small, 0.0)):
+        assert decide(DrawnWorker(10.0), head, Evidence(False, added_ms)).verdict == "slower"
+
+    assert large.turns < small.turns
 
 
 @pytest.mark.parametrize(("evidence", "bias"), [(GPU_BOUND, 0.005), (LAUNCH_BOUND, 0.02)])
