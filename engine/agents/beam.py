@@ -27,11 +27,13 @@ log = logging.getLogger(__name__)
 PLATEAU_ROUNDS = 2
 # In a round with one plan, this many agents read the code, and this many tokens are spent besides.
 READERS = 3
+HELPER_READERS = 2  # the Planner and the Executor
 ROUND_TOKENS = 8000
 
 
 def min_round_tokens(task: Task, code: str = "") -> int:
-    return READERS * chat.estimate_tokens(task.contract + (code or task.code)) + ROUND_TOKENS
+    read = READERS * chat.estimate_tokens(task.contract + (code or task.code))
+    return read + HELPER_READERS * chat.estimate_tokens(task.helpers) + ROUND_TOKENS
 
 
 def is_at_roofline(task: Task, time_ms: float | None) -> bool:
@@ -77,13 +79,18 @@ class Beam:
             return AgentsStop("rounds")
         if self.rounds - self._last_gain >= PLATEAU_ROUNDS:
             return AgentsStop("no-gain", f"{PLATEAU_ROUNDS} rounds in a row gained nothing")
+        return None if self._to_repair or self._can_plan() else AgentsStop("tokens")
+
+    def _can_plan(self) -> bool:
+        """Tell whether the tokens suffice for a new plan, beside the repairs that are waiting."""
         needed = min_round_tokens(self._brief.task, self.record.best.attempt.code)
-        return AgentsStop("tokens") if self.conversation.tokens_left < needed else None
+        needed += len(self._to_repair) * executor.estimate_tokens(self.record)
+        return self.conversation.tokens_left >= needed
 
     def _run_round(self) -> None:
         before = self.record.best
         self._prefetch_counters()
-        orders = [*self._to_repair, *self._plan()]
+        orders = [*self._to_repair, *(self._plan() if self._can_plan() else ())]
         if not orders:
             raise AgentsStop("no-gain", "the Planner had nothing more to try")
         if not self._execute(orders):
@@ -110,7 +117,9 @@ class Beam:
         conversation, record = self.conversation, self.record
         evidence = profiler.profile(conversation, record, self._environment, self._read_counters)
         findings = f"{evidence}\n{analyst.diagnose(conversation, record, evidence)}"
-        count = max(1, self._settings.plans - len(self._to_repair))
+        # The Planner costs about as much as a draft, and one more is held back for a repair.
+        affordable = conversation.tokens_left // executor.estimate_tokens(record) - 2
+        count = max(1, min(self._settings.plans, affordable) - len(self._to_repair))
         return planner.plan(conversation, record, findings, count)
 
     def _read_counters(self) -> Counters:

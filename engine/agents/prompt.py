@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from kernelopt.engine.core.types import Agent, Kind
+from kernelopt.engine.core.types import Agent
 from kernelopt.engine.report.text import fence
 
 T = TypeVar("T")
@@ -28,13 +28,13 @@ class Question(Generic[T]):
     agent: Agent
     reply: type[T]
     sections: tuple[Section, ...]
-    rules: Kind | None = None  # for those who plan or write code
+    rules: tuple[str, ...] = ()  # for those who plan or write code
     reply_tokens: int = 400  # the least that is worth asking with
     is_short: bool = False
     complaint: str = ""  # about the reply before
 
     def messages(self) -> list[dict[str, str]]:
-        pages = ["common", *([f"kind-{self.rules}"] if self.rules else []), self.agent]
+        pages = ["common", *self.rules, self.agent]
         shown = [s for s in self.sections if s.data and (s.is_needed or not self.is_short)]
         if self.complaint:
             shown.append(Section("Your last reply was of no use. Reply again", self.complaint))

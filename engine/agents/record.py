@@ -51,6 +51,9 @@ class Record:
     def code(self, entry: Entry, *, is_needed: bool = True) -> Section:
         return Section(f"The code of #{entry.number}", entry.attempt.code, "python", is_needed)
 
+    def helpers(self) -> Section:
+        return Section("Templates", self.brief.task.helpers, "python", is_needed=False)
+
     def history(self) -> Section:
         shown = [self.entries[0], *self.entries[1:][-MAX_SHOWN:]]
         return Section("What has been tried", "\n".join(map(str, shown)), is_needed=False)

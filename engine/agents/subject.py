@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic
+from typing import Any, Generic, Literal
 
 from kernelopt.engine.core.measurements import Resources
 from kernelopt.engine.core.protocol import KernelJob
@@ -16,6 +16,7 @@ from kernelopt.engine.store.journal import Trial
 
 NAME = "agents"
 Counters = dict[str, dict[str, str]]  # by launch, and then by metric
+Topic = Literal["library", "tma"]  # each names a prompt that only some tasks need
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,14 @@ class Task:
     time_ms: float | None = None  # what a candidate has to beat; None without a GPU
     limit_ms: float | None = None  # the roofline
     bytes_moved: int | None = None
+    flops: int | None = None  # where arithmetic may set the roofline
+    helpers: str = ""  # code that a draft may call without repeating it
+    topics: tuple[Topic, ...] = ()
+
+    @property
+    def pages(self) -> tuple[str, ...]:
+        """Return the names of the prompts for those who plan or write its code."""
+        return (f"kind-{self.kind}", *(f"topic-{topic}" for topic in self.topics))
 
 
 @dataclass(frozen=True)
@@ -94,7 +103,7 @@ class SiteSubject(ABC, Generic[S, C]):
         candidate = candidate or self.start
         kernels = [job.step.kernel for job, _ in self.list_launches(candidate)]
         request = self._site.bare_request(candidate)
-        return ncu.read_counters(self._context.workspace, request, kernels)
+        return ncu.read_counters(self._context.workspace, request, kernels) if kernels else {}
 
     def prove(self, draft: Draft) -> Winner[S, C] | None:
         winner = self._evaluator.prove(self._site, self.build(draft.code, draft.summary))

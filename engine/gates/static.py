@@ -78,7 +78,7 @@ def check_memory(region: Region, plan: LaunchPlan, peak_bytes: int, growth: floa
         raise Refusal("scratch", f"its scratch is {share}, and max-memory-growth is {growth:.0%}")
 
 
-def _list_pointers(region: Region) -> list[Argument]:
+def list_pointers(region: Region) -> list[Argument]:
     """Return the pointer arguments of the region's own launches and of its library call."""
     given = [a for step in region.baseline.steps for a in step.arguments if a.is_pointer]
     for view in region.library.views if region.library else ():
@@ -91,7 +91,7 @@ def pointer_argument(
 ) -> Argument:
     """Return a parameter called `name` for one of the region's pointers or a scratch buffer."""
     own = [Argument("", f"*{TRITON_TYPES[s.dtype]}", s.name, True) for s in scratch]
-    return replace(next(a for a in (*own, *_list_pointers(region)) if a.value == buffer), name=name)
+    return replace(next(a for a in (*own, *list_pointers(region)) if a.value == buffer), name=name)
 
 
 def _check_library(region: Region, plan: LaunchPlan) -> None:
@@ -172,7 +172,7 @@ def _check_pointer(region: Region, plan: LaunchPlan, argument: Argument, stores:
     scratch = {s.name: f"*{TRITON_TYPES[s.dtype]}" for s in plan.scratch}
     if call := plan.library:
         scratch[call.result.buffer] = f"*{TRITON_TYPES.get(call.result.dtype)}"
-    originals = [given for given in _list_pointers(region) if given.value == argument.value]
+    originals = [given for given in list_pointers(region) if given.value == argument.value]
     expected = originals[0].type if originals else scratch.get(argument.value)
     if argument.type != expected:
         raise Refusal("contract", f"{argument.value} is {expected}, not {argument.type}")

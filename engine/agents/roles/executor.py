@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kernelopt.engine.agents.llm import chat
 from kernelopt.engine.agents.llm.conversation import Conversation
 from kernelopt.engine.agents.prompt import Question, Section
 from kernelopt.engine.agents.record import Entry, Record
@@ -37,9 +38,17 @@ def write(
     return drafts
 
 
+def estimate_tokens(record: Record) -> int:
+    """Return what one draft costs, asked and answered, if it starts from the best so far."""
+    question = _question(record, Order(record.best, ""))
+    text = "".join(message["content"] for message in question.messages())
+    return chat.estimate_tokens(text) + question.reply_tokens
+
+
 def _question(record: Record, order: Order) -> Question[Draft]:
     sections = [
         record.contract(),
+        record.helpers(),
         record.code(order.start, is_needed=not order.refused),
         record.known_lessons(),
         Section("The plan", order.change),
@@ -48,4 +57,5 @@ def _question(record: Record, order: Order) -> Question[Draft]:
         draft, message = order.refused
         sections.append(Section("Your draft, to be repaired", draft.code, "python"))
         sections.append(Section("Why it was refused", f"Try {order.repairs}: {message}"))
-    return Question("executor", Draft, tuple(sections), record.brief.task.kind, REPLY_TOKENS)
+    reply_tokens = max(REPLY_TOKENS, chat.estimate_tokens(order.start.attempt.code))
+    return Question("executor", Draft, tuple(sections), record.brief.task.pages, reply_tokens)

@@ -25,14 +25,15 @@ def plan(conversation: Conversation, record: Record, findings: str, count: int) 
     beam = {entry.number: entry for entry in record.beam}
     sections = (
         record.contract(),
+        record.helpers(),
         *(record.code(entry, is_needed=entry is record.best) for entry in beam.values()),
         Section(f"Findings on #{record.best.number}", findings),
         record.history(),
         record.known_lessons(),
         Section("Plans wanted", f"At most {count}."),
     )
-    kind = record.brief.task.kind
-    reply = conversation.ask(Question("planner", Plans, sections, kind, 300 * count))
+    pages = record.brief.task.pages
+    reply = conversation.ask(Question("planner", Plans, sections, pages, 300 * count))
     if reply is None:
         raise AgentsStop(
             "endpoint", f"the Planner's replies were of no use ({conversation.complaint})"

@@ -54,6 +54,10 @@ def _describe_measurements(record: Record, environment: Environment) -> str:
         reached = task.bytes_moved / best.time_ms / 1e6
         share = reached / peak
         lines.append(f"That is {reached:,.0f} GB/s, {share:.0%} of the card's {peak:,.0f}.")
+    if best.time_ms and task.flops:
+        lines.append(f"Its products reach {task.flops / best.time_ms / 1e9:,.0f} TFLOP/s.")
+        if peak := (environment.bandwidth_gbs or 0.0) * (environment.operations_per_byte or 0.0):
+            lines.append(f"cuBLAS reaches {peak / 1e3:,.0f} in a large fp16 GEMM.")
     return "\n".join([*lines, *(_describe_launch(launch, environment) for launch in best.launches)])
 
 

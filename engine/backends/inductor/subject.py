@@ -1,33 +1,46 @@
 """The agents on a compiled model: which regions they get, and how their code replaces one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
-from kernelopt.engine.agents.subject import NAME, SiteSubject, Task
+from kernelopt.engine.agents.subject import NAME, SiteSubject, Task, Topic
 from kernelopt.engine.backends.inductor import plan_text
 from kernelopt.engine.backends.inductor.site import RegionSite, RegionWinner
+from kernelopt.engine.codegen.library.rules import FIRST_WITH_TMA, find_choices
+from kernelopt.engine.codegen.tidy import tidy_compiled
+from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.measurements import Capture
-from kernelopt.engine.core.plan import Candidate, Region, evaluate
+from kernelopt.engine.core.plan import (
+    MULTIPROCESSORS,
+    Candidate,
+    LaunchPlan,
+    Library,
+    Region,
+    View,
+    evaluate,
+)
 from kernelopt.engine.core.protocol import KernelJob
 from kernelopt.engine.core.types import Recipe
+from kernelopt.engine.gates import static
 from kernelopt.engine.search import roofline
 from kernelopt.engine.search.evaluator import Evaluator
 
 MAX_SITES = 8
 MIN_SHARE = 0.02  # of the call's time, that a region could still save
 MIN_OF_THE_FIRST = 0.3  # a region with less to gain than this is not worth a share of tokens
+# A library call's roofline is cuBLAS at its best, which a Triton GEMM stays this far from.
+LIBRARY_ROOFLINE_RATIO = 1.15
 
 
 def choose(
     capture: Capture, sites: Sequence[RegionSite], winners: Sequence[RegionWinner]
 ) -> list[RegionSite]:
     """Choose disjoint sites with the most left to gain. A shorter one is likelier to work."""
-    competing = {call for each in winners if each.site.region.library for call in each.site.calls}
-    sites = [site for site in sites if not site.region.library and competing.isdisjoint(site.calls)]
     if not capture.environment.gpu:
         left = {site: float(len(site.kernels)) for site in sites}
     else:
-        left = {site: site.max_saving_ms - _sum_saved_ms(site, winners) for site in sites}
+        left = {site: _estimate_saving_ms(site) - _sum_saved_ms(site, winners) for site in sites}
         most_ms = max(left.values(), default=0.0)
         min_ms = max(MIN_SHARE * roofline.whole_ms(capture), MIN_OF_THE_FIRST * most_ms)
         left = {site: ms for site, ms in left.items() if ms >= min_ms}
@@ -38,41 +51,107 @@ def choose(
     return chosen[:MAX_SITES]
 
 
+def _estimate_saving_ms(site: RegionSite) -> float:
+    """Return the most that a draft could save in the whole call, over the compiler's code."""
+    if not site.region.library:
+        return site.max_saving_ms
+    return ((site.time_ms or 0.0) - LIBRARY_ROOFLINE_RATIO * _find_limit_ms(site)) * site.weight
+
+
+def _find_limit_ms(site: RegionSite) -> float:
+    """Return the roofline of a draft, which may not put fp32 on tensor cores as fp16x3 does."""
+    call = site.region.library
+    if site.roofline_ms and call and call.result.dtype == "float32" and not call.allows_tf32:
+        return max(site.roofline_ms, library_calls.estimate_fp32_ms(call))
+    return site.roofline_ms or 0.0
+
+
 def _sum_saved_ms(site: RegionSite, winners: Sequence[RegionWinner]) -> float:
     """Return the saving of the winners that a replacement of this site would displace."""
     return sum(winner.saving_ms for winner in winners if winner.site.calls & site.calls)
+
+
+def _can_be_drafted(plan: LaunchPlan) -> bool:
+    """Tell whether an agent could have written the plan. A scheme is for our own rules alone."""
+    return not (plan.library or plan.scheme)
 
 
 class RegionSubject(SiteSubject[RegionSite, Candidate]):
     def __init__(
         self, site: RegionSite, evaluator: Evaluator, winners: Sequence[RegionWinner]
     ) -> None:
-        super().__init__(site, evaluator, winners)
+        super().__init__(
+            site, evaluator, [it for it in winners if _can_be_drafted(it.candidate.plan)]
+        )
         self._saved_ms = _sum_saved_ms(site, winners)
 
+    @property
+    def start(self) -> Candidate:
+        return self._start.candidate if self._start else self._runner_up or self._site.baseline
+
+    @cached_property
+    def _runner_up(self) -> Candidate | None:
+        """Return the rules' best for a library call that they did not win, or else their first."""
+        region, times = self._site.region, {}
+        for choice in find_choices(region, self._context.capability) if region.library else ():
+            candidate = Candidate(choice.plan, Recipe("compete", choice.rule), "")
+            trial = self._evaluator.recall(self._site, candidate, "screen")
+            if _can_be_drafted(choice.plan) and not (trial and trial.verdict):
+                times[candidate.id] = candidate, (trial and trial.time_ms) or math.inf
+        return min(times.values(), key=lambda pair: pair[1], default=(None,))[0]
+
     def task(self) -> Task:
-        site, region = self._site, self._site.region
-        time_ms, contract = self._evaluator.baseline_ms(site), _contract(region)
-        if time_ms:
+        site, region, plan = self._site, self._site.region, self.start.plan
+        if is_compiled := self.start is site.baseline:
+            plan = tidy_compiled(plan, lifts_sizes=False)  # that saves a third of its tokens
+        if time_ms := self._evaluator.baseline_ms(site):
             time_ms = max(time_ms - self._saved_ms / len(region.starts), 1e-6)
-        if self._saved_ms and not self._start:
-            contract += "\nThe time of #0 is that of a tuned form of its code."
-        code, times = plan_text.render(region, self.start.plan), (time_ms, site.roofline_ms)
-        return Task("model", region.family, contract, code, *times, region.bytes_moved)
+        topics: tuple[Topic, ...] = ()
+        if call := region.library:
+            topics = (
+                ("library", "tma") if self._context.capability >= FIRST_WITH_TMA else ("library",)
+            )
+        return Task(
+            kind="model",
+            family=region.family,
+            contract="\n".join([*_list_terms(region), *self._qualify_start()]),
+            code=plan_text.render(region, plan, is_compiled=is_compiled),
+            time_ms=time_ms,
+            limit_ms=_find_limit_ms(site) or None,
+            bytes_moved=region.bytes_moved,
+            flops=library_calls.count_flops(call) if call else None,
+            helpers=plan_text.render_templates(plan),
+            topics=topics,
+        )
+
+    def _qualify_start(self) -> Iterator[str]:
+        """Say so where the time to beat is not that of the code that is shown."""
+        if self._start:
+            return
+        if self._runner_up:
+            trial = self._evaluator.recall(self._site, self._runner_up, "screen")
+            took = f"took {trial.time_ms * 1e3:.1f} us" if trial and trial.time_ms else "is untimed"
+            yield f"The time of #0 is the one to beat. The code of #0 did not win, and {took}."
+        elif self._saved_ms:
+            yield "The time of #0 is that of a tuned form of its code."
 
     def build(self, code: str, description: str) -> Candidate:
         return Candidate(plan_text.read(self._site.region, code), Recipe(NAME), description)
 
     def list_launches(self, candidate: Candidate) -> list[tuple[KernelJob, int | None]]:
+        sms = self._context.environment.multiprocessors or 1
+
         def count_programs(job: KernelJob) -> int:
-            names = {**self._site.region.size_names, **job.step.constants}
+            names = {**self._site.region.size_names, **job.step.constants, MULTIPROCESSORS: sms}
             return math.prod(evaluate(axis, names) for axis in job.step.grid)
 
         return [(job, count_programs(job)) for job in self._site.compile_jobs(candidate)]
 
 
-def _contract(region: Region) -> str:
-    lines = [f"It stands in for torch.compile's {', '.join(region.kernels)}."]
+def _list_terms(region: Region) -> Iterator[str]:
+    """Yield the lines of a region's contract."""
+    yield f"It stands in for torch.compile's {', '.join(region.kernels)}."
+    aligned = {argument.value for argument in static.list_pointers(region) if argument.divisible}
     first: dict[int, int] = {}
     for index, pointer in enumerate(region.pointers):
         buffer = region.buffers[pointer.buffer]
@@ -84,8 +163,26 @@ def _contract(region: Region) -> str:
             use = (
                 "input, free to overwrite" if buffer.is_input else "temporary, need not be written"
             )
-        layout = f"{buffer.dtype}, shape {list(pointer.shape)}, strides {list(pointer.stride)}"
-        lines.append(f"p{index}: {layout}: {use}")
         if (other := first.setdefault(pointer.buffer, index)) != index:
-            lines[-1] += f"; it is p{other} {pointer.offset - region.pointers[other].offset:+}"
-    return "\n".join([*lines, *(f"{name} = {size}" for name, size in region.size_names.items())])
+            use += f"; it is p{other} {pointer.offset - region.pointers[other].offset:+}"
+        if region.library and f"p{index}" not in aligned:
+            use += "; not aligned"
+        layout = f"{buffer.dtype}, shape {list(pointer.shape)}, strides {list(pointer.stride)}"
+        yield f"p{index}: {layout}: {use}"
+    yield from (f"{name} = {size}" for name, size in region.size_names.items())
+    if call := region.library:
+        yield f"The library call is {_write_call(region, call)}."
+        if call.result.dtype == "float32":
+            yield f"TF32 is {'allowed' if call.allows_tf32 else 'not allowed'}."
+
+
+def _write_call(region: Region, call: Library) -> str:
+    def write(view: View) -> str:
+        pointer = region.get_pointer(view.buffer)
+        if (view.shape, view.stride) == (pointer.shape, pointer.stride):
+            return view.buffer
+        return f"{view.buffer}.as_strided({list(view.shape)}, {list(view.stride)})"
+
+    words = [*map(write, call.operands), *map(repr, call.arguments)]
+    words += [f"{name}={value!r}" for name, value in call.keywords.items()]
+    return f"{write(call.result)} = torch.{call.function}({', '.join(words)})"

@@ -77,11 +77,25 @@ def test_it_stops(llm, tmp_path, times, fields, rounds, cause):
 
 def test_no_reply_is_allowed_more_tokens_than_are_left(llm, tmp_path):
     llm.script["planner"] = [plans("a", "b", "c")]
-    search(tmp_path, Toy(), tokens=10_000)
-    limits = [b["max_completion_tokens"] for b in llm.bodies if agent_of(b) == "executor"][:2]
-    assert 3 * TOKENS + sum(limits) < 10_000 and not any(
-        "\nc\n" in e for e in llm.asked("executor")
-    )
+    search(tmp_path, Toy(), tokens=20_000)
+    limits = [b["max_completion_tokens"] for b in llm.bodies if agent_of(b) == "executor"][:3]
+    assert len(limits) == 3 and 3 * TOKENS + sum(limits) < 20_000
+
+
+def test_long_code_gets_fewer_plans_so_that_a_repair_is_still_affordable(llm, tmp_path):
+    llm.usual["planner"] = plans("a", "b", "c")
+    search(tmp_path, Toy(helpers="pass\n" * 1500), tokens=30_000, rounds=1)
+    asked = "".join(llm.asked("executor"))
+    assert [plan for plan in "abc" if f"\n{plan}\n" in asked] == ["a", "b"]
+
+
+def test_only_those_who_plan_or_write_see_the_helpers_and_the_topics(llm, tmp_path):
+    llm.script["executor"] = [draft("takes 5")]
+    search(tmp_path, Toy(helpers="def add_product", topics=("tma",), flops=4 * 10**12), rounds=1)
+    for word in ("def add_product", "descriptor("):
+        readers = {agent_of(body) for body in llm.bodies if word in str(body["messages"])}
+        assert readers == {"planner", "executor"}
+    assert "400 TFLOP/s" in llm.asked("analyst")[0]
 
 
 def test_code_too_long_for_the_budget_is_passed_over(llm, tmp_path):

@@ -65,6 +65,20 @@ def test_a_round_needs_the_gpu_once_and_repairs_join_the_next(tmp_path, monkeypa
     assert "12 Gbyte" in llm.asked("profiler")[1] and account.is_estimated
 
 
+def test_tokens_too_few_for_another_plan_still_pay_for_a_repair(tmp_path):
+    llm, toy = FakeLLM(), Toy()
+    llm.script["executor"] = [draft("broken"), draft("takes 5")]
+    while True:
+        try:
+            found, _ = search(tmp_path, toy, exchange=True, tokens=13_000)
+            break
+        except Paused as paused:
+            for request in paused.waiting:
+                reply = llm.answer(json.loads(request.read_text()))
+                reply_file(request).write_text(json.dumps(reply))
+    assert found["toy"].code == "takes 5" and len(llm.asked("planner")) == 1
+
+
 def test_resuming_a_moved_run_batches_all_targets_and_starts_no_worker(paused_run, capsys):
     moved = shutil.move(paused_run, paused_run.with_name("moved"))
     for request in (moved / "exchange").iterdir():

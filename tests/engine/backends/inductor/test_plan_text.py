@@ -1,11 +1,23 @@
 """Launch plans are shown to the agents as text, and read back."""
 
+from dataclasses import replace
+
 import pytest
 
 from kernelopt.engine.backends.inductor import plan_text, subject
 from kernelopt.engine.backends.inductor.site import RegionSite
 from kernelopt.engine.core.measurements import Capture
-from kernelopt.engine.core.plan import Argument, Buffer, LaunchPlan, Pointer, Region, Scratch, Step
+from kernelopt.engine.core.plan import (
+    Argument,
+    Buffer,
+    LaunchPlan,
+    Library,
+    Pointer,
+    Region,
+    Scratch,
+    Step,
+    View,
+)
 from kernelopt.engine.gates import static
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.search.site import Winner
@@ -74,6 +86,30 @@ def test_scratch_and_sizes_are_worked_out_and_the_kernels_name_is_ours():
     assert "as tl_math" in plan.source and "coding" not in plan.source
 
 
+def test_a_persistent_kernel_takes_descriptors_and_the_number_of_sms():
+    [step] = read(
+        "rows = descriptor(p0, (n0 // 33, 32), (2 * 2, 32))",
+        "copy[(2 * multiprocessors,)](rows, p1, n0, (1, (True, 2)))",
+    ).steps
+    assert step.arguments[0] == Argument(
+        "x", "tensordesc<fp32[4, 32]>", "p0", rows=("n0 // 33", 32)
+    )
+    assert (step.grid[0], step.constants) == ("2 * multiprocessors", {"BLOCK": (1, (True, 2))})
+
+
+def test_a_draft_gets_the_templates_that_it_calls_unless_it_defines_them():
+    calls = "@triton.jit\ndef unpack(tile_of):\n    return unpack_slice(tile_of, 0, 1, tl.float16)"
+    own = "@triton.jit\ndef pick_slice(tile, at, SLICES):\n    return -tile"
+    stock, changed = read(top=calls), read(top=f"{calls}\n{own}")
+    assert (
+        "def pick_slice" in plan_text.render_templates(stock) and "def tile_of" not in stock.source
+    )
+    assert changed.source.count("def pick_slice") == 1 and own in plan_text.render(
+        region(), changed
+    )
+    assert "def unpack_slice" not in plan_text.render(region(), changed)
+
+
 @pytest.mark.parametrize(
     "lines, top, rule",
     [
@@ -94,6 +130,13 @@ def test_scratch_and_sizes_are_worked_out_and_the_kernels_name_is_ours():
         (["copy[len('ab')](p0, p1, 9, 64)"], "", "contract"),
         (["a = 99", *["a = a * a"] * 40], "", "contract"),
         (["s = scratch('complex64', 8)"], "", "contract"),
+        (["copy[1](p0, p1, multiprocessors, 64)"], "", "contract"),
+        (["copy[1](p0, p1, 9, (((1,),),))"], "", "contract"),
+        (["copy[1](descriptor(p0, [3, 32]), p1, 9, 64)"], "", "contract"),
+        (["copy[1](descriptor(p7, [3, 32], [4, 32]), p1, 9, 64)"], "", "contract"),
+        (["copy[1](descriptor(p0, [-4, -32], [4, 32]), p1, 9, 64)"], "", "contract"),
+        (["copy[1](descriptor(p0, [4, 32], [4, 32]), p1, 9, 64)"], "", "contract"),
+        (["copy[1](p0, descriptor(p1, [3, 32], [4, 32]), 9, 64)"], "", "alignment"),
         (["copy[1, 70000](p0, p1, 9, 64)"], "", "grid"),
         (["copy[1](p1, p0, 9, 64)"], "", "mutation"),
     ],
@@ -113,3 +156,15 @@ def test_the_agents_get_the_regions_with_the_most_left_to_gain():
     winners = [Winner(RegionSite(tuned, capture), None, None, baseline_ms=9.0, time_ms=1.1)]
     sites = [RegionSite(each, capture) for each in capture.regions]
     assert [site.region for site in subject.choose(capture, sites, winners)] == [both, other]
+
+
+@pytest.mark.parametrize(
+    "dtype, time_ms, is_chosen",
+    [("bfloat16", 6.0, False), ("bfloat16", 9.0, True), ("float32", 30.0, False)],
+)
+def test_a_library_call_is_chosen_only_if_a_draft_could_beat_it(dtype, time_ms, is_chosen):
+    """It takes 5.4 ms at 16-bit tensor cores' rate, 16 ms as fp16x3, and 34 ms in plain fp32."""
+    square = View.make_contiguous("p0", dtype, (12_000, 12_000))
+    call = replace(region(time_ms=time_ms), library=Library("mm", (square, square), square))
+    capture = Capture(CARD, "", "", (call,), time_ms=time_ms)
+    assert bool(subject.choose(capture, [RegionSite(call, capture)], [])) == is_chosen
