@@ -119,6 +119,7 @@ class Comparison:
     variation: float | None = None  # rms distance of that sample from the previous case's
     mismatches: int = 0  # places where only equality will do, and it fails
     first_mismatch: Element | None = None
+    flips: int = 0  # places where B's integer is not R's, since rounding chose another
     errors: Errors | None = None  # None: compared for equality only
     largest_errors: tuple[float, float] | None = None  # of a gradient: B's, and C's
 

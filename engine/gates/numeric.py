@@ -27,15 +27,17 @@ def judge(
     exposed an error. `rounds_once` holds 16-bit outputs to the accuracy of Inductor's own kernels.
     """
     cases, is_model = examination.cases, gate == "model"
+    compared = [(case, each) for case in cases for each in case.comparisons]
+    flipped = _find_flipped_by_rounding(each for _, each in compared) if is_model else set()
     try:
         for case in cases:
-            _check_case(case, rounds_once, is_model)
+            judged = tuple(each for each in case.comparisons if each.output not in flipped)
+            _check_case(replace(case, comparisons=judged), rounds_once, is_model)
     except Refusal as refusal:
         return refusal.verdict(gate)
     for case in cases:
         if case.unjudged:
             return inconclusive(gate, "power", f"{case.unjudged}, so only equal bits could pass")
-    compared = [(case, each) for case in cases for each in case.comparisons]
     if not compared:
         return inconclusive(gate, "power", "there is no tensor output to compare")
     inexact = {each.output for _, each in compared if each.errors}
@@ -48,7 +50,7 @@ def judge(
         if informative[output] < informative_cases:
             detail = f"the baseline's {output} is so far from float64 that zeros would pass too"
             return inconclusive(gate, "power", detail)
-    agreement = "as close to float64 as" if inexact else "exactly equal to"
+    agreement = "as close to float64 as" if inexact or flipped else "exactly equal to"
     if any(case.against_baseline for case in cases):
         agreement = "with the same random draws, within rounding of"
     return Verdict(gate, "passed", f"{agreement} the baseline on {len(cases)} sets of inputs")
@@ -64,6 +66,17 @@ def summarize_accuracy(examinations: Iterable[Examination]) -> tuple[Accuracy, .
                 relative = (errors.baseline_rms / scale, errors.candidate_rms / scale)
                 found.setdefault(each.output, Accuracy(each.output, *relative))
     return tuple(found.values())
+
+
+def _find_flipped_by_rounding(comparisons: Iterable[Comparison]) -> set[str]:
+    """Return the integer outputs that differ, but about as rarely as the baseline's own do."""
+    mismatches, flips, counts = Counter[str](), Counter[str](), Counter[str]()
+    for each in (it for it in comparisons if it.dtype.startswith(("int", "uint"))):
+        mismatches[each.output] += each.mismatches
+        flips[each.output] += each.flips
+        counts[each.output] += each.count
+    limits = {name: tolerances.max_flips(flips[name], counts[name]) for name in counts}
+    return {name for name, limit in limits.items() if 0 < mismatches[name] <= limit}
 
 
 def _check_case(case: CaseEvidence, rounds_once: bool, is_model: bool) -> None:

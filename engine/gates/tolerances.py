@@ -27,6 +27,9 @@ BIAS_FACTOR = 2.0
 BIAS_STANDARD_ERRORS = 4.0
 MAX_GAIN_BOUND = 0.5  # a gradient whose scale is not held closer than this proves nothing
 
+FLIP_STANDARD_ERRORS = 3.0
+MAX_FLIP_SHARE = 0.1  # an output that rounding changes more often could hide a fault
+
 # Rounding errors in a sum of n terms grow as sqrt(n), by how much depends on the order.
 SHORT_SUM = 256
 LONG_SUM_SLACK = 4.0
@@ -39,6 +42,15 @@ CANCELLATION_SHARE = 2.0**-10
 def cancellation_share(dtype: str) -> float:
     """Return the error granted on degenerate sets, as a share of the output's ordinary rms."""
     return max(CANCELLATION_SHARE, ELEMENT_FACTOR * FLOORS.get(dtype, 0.0))
+
+
+def max_flips(baseline_flips: int, count: int) -> float:
+    """Return how many integers rounding may change, as when it decides a near tie of an argmax.
+
+    Such ties are rare and independent, and their number grows in step with the error.
+    """
+    expected = RMS_FACTOR * baseline_flips
+    return min(MAX_FLIP_SHARE * count, expected + FLIP_STANDARD_ERRORS * math.sqrt(expected))
 
 
 def summation_slack(terms: int) -> float:

@@ -74,6 +74,8 @@ def compare(
             comparison = replace(comparison, mismatches=mismatches, first_mismatch=first)
         if totals and r is not None:
             totals.add(start, b, c, r)
+        elif r is not None:
+            comparison = replace(comparison, flips=comparison.flips + int((b != r).sum()))
     return replace(comparison, errors=totals.errors(rows) if totals else None)
 
 

@@ -213,8 +213,8 @@ class PatchedPair(ModelPair):
                 eager = self._run_on_copies(mutated, wide=False)
             with tape.replay():
                 exact = self._run_on_copies(mutated, wide=True)
-            floats = (name for name, t in exact.items() if t.is_floating_point() or t.is_complex())
-            return {name: eager[name] - exact[name] for name in floats if name in eager}
+            numbers = (name for name, tensor in exact.items() if tensor.dtype != torch.bool)
+            return {name: eager[name] - exact[name] for name in numbers if name in eager}
 
         return run_first_that_fits([subtract])
 

@@ -184,3 +184,17 @@ def test_a_model_s_row_is_held_to_the_baseline_s_worst_and_to_its_own_scale(row,
     baseline, candidate, reference = draw_model_outputs()
     candidate[row, 7] += times * (baseline - reference).abs().max()
     assert verdict(baseline, candidate, reference, gate="model").rule == rule
+
+
+@pytest.mark.parametrize(
+    ("flips", "mismatches", "passes"),
+    [(8, 28, True), (8, 29, False), (0, 1, False), (200, 100, True), (200, 101, False)],
+)
+def test_a_model_may_flip_integers_only_about_as_often_as_its_baseline(flips, mismatches, passes):
+    reference = torch.arange(1000)
+    baseline, candidate = reference.clone(), reference.clone()
+    baseline[:flips] += 1
+    candidate[-mismatches:] += 1
+
+    assert verdict(baseline, candidate, reference, "model").passed == passes
+    assert verdict(baseline, candidate, reference).rule == "exact"

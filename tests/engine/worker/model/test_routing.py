@@ -1,4 +1,4 @@
-"""Gate 3 on experts whose scores nearly tie, so that rounding decides between them."""
+"""Gate 3 on experts and tokens whose scores nearly tie, so that rounding decides between them."""
 
 from pathlib import Path
 
@@ -32,13 +32,36 @@ class Experts(torch.nn.Module):
         return gain * weights * self.experts[chosen[:, 0]] * x
 
 
-def judge(*, train=False, **changes):
+class Sampler(torch.nn.Module):
+    """This draws a token for each row, from the likeliest 50."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(256, 500, dtype=torch.bfloat16)
+
+    def forward(self, x, rounds_twice=False, shift=0):
+        x = x.to(self.head.weight.dtype)
+        logits = x @ self.head.weight.T + self.head.bias if rounds_twice else self.head(x)
+        cut = logits.sort(-1).values[:, -50, None]
+        odds = logits.where(logits >= cut, -torch.inf).softmax(-1)
+        tokens = (odds / torch.empty_like(odds).exponential_()).argmax(-1)
+        return torch.cat([tokens[:64] + shift, tokens[64:]]), odds
+
+
+def judge(*, model_type=Experts, rows=8, train=False, **changes):
     torch.manual_seed(0)
-    net, case = Experts(), Case((torch.randn(8, 256),), {})
+    net, case = model_type(), Case((torch.randn(rows, 256),), {})
     pair = PatchedPair(Workload(Path(), Target("net", "net.py", train=train), None, net, [case]))
     pair.arms = {"baseline": net, "candidate": lambda x: net(x, **changes)}
     evidence = examine.examine(pair, draw.ORDINARY, 0)
     return model.judge(Examination(tuple(evidence))), pair
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("shift", "rule"), [(0, None), (1, "exact")])
+def test_sampled_tokens_may_differ_by_rounding_alone(shift, rule):
+    verdict, _ = judge(model_type=Sampler, rows=512, rounds_twice=True, shift=shift)
+    assert verdict.rule == rule, verdict
 
 
 @pytest.mark.parametrize("train", [False, True])
