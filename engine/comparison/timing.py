@@ -29,10 +29,10 @@ MIN_EXPLAINED_SHARE = 0.5
 
 PILOT_BLOCKS = 4  # which warm up, show how long a block takes, and do not count
 MIN_BLOCKS = 10  # with fewer than seven, there are no 99% bounds
+FIRST_BLOCKS = 20
 MAX_TIMING_S = 8.0  # for all blocks, unless that allows too few
 MAX_SUSPECT_TIMING_S = 16.0  # if the profiles predict a change
-# A predicted change of this many times the noise is clear after half as many blocks.
-CLEAR_CHANGE_IN_NOISE = 4.0
+CLEAR_CHANGE_IN_NOISE = 4.0  # a predicted change of this many times the noise needs no more blocks
 TURNS = ("base", "base", "head", "head")  # equally many, so that neither finds warmer caches
 
 
@@ -63,12 +63,13 @@ def time_in_turns(base: Worker, head: Worker, evidence: Evidence) -> Timings:
         pilot, _ = time_blocks(defaultdict(list), PILOT_BLOCKS)
         predicted = abs(evidence.added_ms or 0.0) / statistics.median(pilot.baseline)
         seconds = MAX_SUSPECT_TIMING_S if predicted >= MIN_CHANGE - 1 else MAX_TIMING_S
-        limit = max(MIN_BLOCKS, int(seconds * PILOT_BLOCKS / (time.monotonic() - started)))
+        fitting = int(seconds * PILOT_BLOCKS / (time.monotonic() - started))
+        limit = min(performance.MAX_BLOCKS, max(MIN_BLOCKS, fitting))
         # The count follows from each side's own noise, and never from their timed difference.
-        cases = time_blocks(times, min(limit, performance.MIN_BLOCKS // 2))
-        if predicted < CLEAR_CHANGE_IN_NOISE * _measure_noise(cases):
-            cases = time_blocks(times, min(limit, performance.MIN_BLOCKS))
-            cases = time_blocks(times, min(limit, max(map(performance.choose_block_count, cases))))
+        quiet = max(performance.TARGET_NOISE, predicted / CLEAR_CHANGE_IN_NOISE)
+        cases = time_blocks(times, count := min(limit, FIRST_BLOCKS))
+        while count < limit and _measure_noise(cases) > quiet:
+            cases = time_blocks(times, count := min(limit, count * 3 // 2))
         return Timings(cases, max(busy, head.ask(ProbeGpu(attempt))))
 
     return time_undisturbed(time_both)

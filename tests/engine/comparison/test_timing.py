@@ -95,7 +95,7 @@ def test_under_heavy_noise_a_change_counts_only_if_its_kernels_account_for_it(ad
 
 
 def test_a_change_that_the_profiles_put_far_beyond_the_noise_takes_fewer_turns():
-    large, small = DrawnWorker(15.0), DrawnWorker(15.0)
+    large, small = (DrawnWorker(15.0, jitter=0.04) for _ in range(2))
 
     for head, added_ms in ((large, 5.0), (small, 0.0)):
         assert decide(DrawnWorker(10.0), head, Evidence(False, added_ms)).verdict == "slower"
