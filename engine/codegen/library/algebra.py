@@ -9,8 +9,9 @@ from kernelopt.engine.codegen.ir.index import Axis, Index, cdiv, extent
 from kernelopt.engine.codegen.ir.operators import FP32, Operator
 from kernelopt.engine.codegen.ir.values import TRUE, Load, Op, Reduce, Value
 from kernelopt.engine.codegen.library.batch import Varying
-from kernelopt.engine.codegen.library.call_site import find_loads, fold_prologue, fuse_steps
+from kernelopt.engine.codegen.library.call_site import fold_prologue, fuse_steps
 from kernelopt.engine.codegen.library.choice import Choice
+from kernelopt.engine.codegen.library.epilogue import find_loads
 from kernelopt.engine.codegen.library.template_calls import launch_template
 from kernelopt.engine.codegen.library.tile_config import choose_block
 from kernelopt.engine.codegen.passes.fuse import align_reductions

@@ -7,8 +7,9 @@ from kernelopt.engine.codegen.emit.builder import PlanBuilder
 from kernelopt.engine.codegen.ir import require
 from kernelopt.engine.codegen.library import matmul
 from kernelopt.engine.codegen.library.batch import count_points, is_batch
-from kernelopt.engine.codegen.library.call_site import CallSite, make_plain_epilogue, read_call_site
+from kernelopt.engine.codegen.library.call_site import CallSite, read_call_site
 from kernelopt.engine.codegen.library.choice import Choice
+from kernelopt.engine.codegen.library.epilogue import make_plain_epilogue
 from kernelopt.engine.codegen.library.template_calls import launch_template
 from kernelopt.engine.codegen.library.tile_config import choose_block
 from kernelopt.engine.core import library_calls

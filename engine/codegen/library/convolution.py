@@ -9,17 +9,29 @@ from typing import Any, Literal
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
 from kernelopt.engine.codegen.emit.code import MAX_INT32_OFFSET
 from kernelopt.engine.codegen.ir import Stage, Unsupported, require
-from kernelopt.engine.codegen.ir.index import Axis, cdiv, extent, unflatten
+from kernelopt.engine.codegen.ir.index import Axis, Index, cdiv, extent, unflatten
 from kernelopt.engine.codegen.ir.operators import Operator
 from kernelopt.engine.codegen.ir.values import TRUE, Load, Value, not_negative, op
 from kernelopt.engine.codegen.library import packing
 from kernelopt.engine.codegen.library.batch import Count, count_blocks, count_points
 from kernelopt.engine.codegen.library.call_site import CallSite, read_call_site
 from kernelopt.engine.codegen.library.choice import Choice
-from kernelopt.engine.codegen.library.spatial_axes import SpatialAxis, find_spatial_axes, pad_to_3d
+from kernelopt.engine.codegen.library.epilogue import Tap
+from kernelopt.engine.codegen.library.partials import Partials
+from kernelopt.engine.codegen.library.spatial_axes import SpatialAxis, find_spatial_axes
 from kernelopt.engine.codegen.library.template_calls import write_call
-from kernelopt.engine.codegen.library.tile import TileKernel, make_tile_value, substitute_result
-from kernelopt.engine.codegen.library.tile_config import ENOUGH_PROGRAMS, TileConfig, choose_block
+from kernelopt.engine.codegen.library.tile import (
+    TileKernel,
+    make_tile_value,
+    substitute_result,
+    write_moving,
+)
+from kernelopt.engine.codegen.library.tile_config import (
+    ENOUGH_PROGRAMS,
+    MAX_BLOCK,
+    TileConfig,
+    choose_block,
+)
 from kernelopt.engine.codegen.tidy import Caption
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.logs import ignoring
@@ -94,7 +106,7 @@ def apply(region: Region) -> Iterator[Choice]:
         if spatial[-1].phase.extent == 2 and not site.epilogue.stores_channels_last:
             variants += [{**each, "pairs_phases": True} for each in variants]
         for variant, config in itertools.product(variants, _list_configs(site, method)):
-            held = config.shrink_for_window(len(site.epilogue.taps))
+            held = config.shrink_to_hold(site.epilogue.held_tiles, site.epilogue.min_channels)
             with ignoring(f"the {method} convolution with {variant}", Unsupported):
                 yield Variant(method, held, **variant).make_choice(site)
 
@@ -150,7 +162,8 @@ class Convolution:
         self._group = Axis("group", 1 if self._spans_groups else groups)
         self._channels = Axis("channel", channel.extent // self._group.extent)
         self._pixels = [axis.outputs for axis in reversed(self._spatial)]
-        self._images = [image] if extent(self._pixels) >= LARGE_IMAGE else []
+        is_apart = site.epilogue.merge or extent(self._pixels) >= LARGE_IMAGE
+        self._images = [image] if is_apart else []
         self._pixels += [] if self._images else [image]
         require(extent(self._pixels) >= 2, "it has one pixel")
         require(
@@ -159,7 +172,8 @@ class Convolution:
         min_block = 1 if method == "direct" else 16
         phases = extent(self._paired)
         block_m = phases * choose_block(extent(self._pixels), min_block, config.block_m // phases)
-        block_n = choose_block(self._channels.extent, min_block, config.block_n)
+        max_n = max(config.block_n, choose_block(site.epilogue.min_channels, 1, MAX_BLOCK))
+        block_n = choose_block(self._channels.extent, min_block, max_n)
         stages = 1 if method == "direct" else config.num_stages
         fitted = replace(config, block_m=block_m, block_n=block_n, num_stages=stages)
         self._variant = replace(variant, config=fitted)
@@ -172,20 +186,24 @@ class Convolution:
         pixels = (*self._paired, *self._pixels)
         stores_pixels_last = not self._site.epilogue.stores_channels_last
 
-        def write_result(tap: tuple[int, ...]) -> Value:
-            windows = (self._write_window(tap, phase) for phase in range(extent(self._paired)))
+        def write_result(tap: Tap) -> Value:
+            moving: list[Index] = []
+            windows = (self._write_window(tap, at, moving) for at in range(extent(self._paired)))
             texts = [write_call(template, [*window, *operands], constants) for window in windows]
             if self._paired:
                 text = "tl.interleave({}.T, {}.T)".format(*texts) + ".T" * (not stores_pixels_last)
             else:
                 text = texts[0] + ".T" * stores_pixels_last
-            return make_tile_value(text, [*pixels, self._channels])
+            return make_tile_value(text, [*pixels, self._channels], moving)
 
         sides = [("pixel", pixels), ("channel", (self._channels,))]
-        stage = self._make_stage(write_result)
+        partials = Partials(self._builder, pixels, self._bind_tiles())
+        stage = Stage(tuple(map(partials.store, self._make_stage(write_result).stores)))
         tile.finish(stage, dict(sides[::-1] if stores_pixels_last else sides))
         blocks = {"PIXEL_BLOCK": config.block_m, "CHANNEL_BLOCK": config.block_n}
         tile.launch(CAPTION, blocks, programs, config.num_warps, config.num_stages)
+        if merge := self._site.epilogue.merge:
+            partials.merge(merge)
         library, flags = self._site.call, asdict(variant)
         del flags["method"], flags["config"]
         precision = {} if is_direct else {"precision": variant.method}
@@ -206,7 +224,7 @@ class Convolution:
             configure=lambda stored: retile(TileConfig.read(stored)),
         )
 
-    def _make_stage(self, result: Callable[[tuple[int, ...]], Value]) -> Stage:
+    def _make_stage(self, result: Callable[[Tap], Value]) -> Stage:
         epilogue, biases = self._site.epilogue, self._site.call.operands[2:]
         channel = epilogue.axes[1]
         terms = (Load(bias.buffer, channel.index * bias.stride[0], TRUE, "0.0") for bias in biases)
@@ -252,6 +270,13 @@ class Convolution:
         tiles = cdiv(channels, config.block_n) * count_blocks(paired * pixels, config.block_m)
         return tiles * count_points(*inner, *self._images)
 
+    def _bind_tiles(self) -> list[Axis]:
+        """Return the axes that number the tiles of one image, at the same channels."""
+        pixels = extent([*self._paired, *self._pixels])
+        tiles = Axis("tiles", cdiv(pixels, self._variant.config.block_m))
+        self._tile.bind("pixel_tile", [tiles])
+        return [tiles, *(axis.phase for axis in self._spatial if axis.phase not in self._paired)]
+
     def _write_windows(self) -> None:
         """Write each pixel's first tap: its place on every axis, and a pointer to it."""
         tile, source, image = self._tile, self._source, self._site.epilogue.axes[0]
@@ -259,7 +284,7 @@ class Convolution:
         start = image.index * source.stride[0] + self._group.index * self._inputs * source.stride[1]
         shifts = []
         for number, axis in enumerate(self._spatial):
-            origin = axis.outputs.index * axis.scale * axis.pooled
+            origin = axis.outputs.index * axis.pitch
             taps, places = zip(*map(axis.find_first_tap, range(axis.phase.extent)), strict=True)
             if self._knows_phase(axis):
                 origin += places[0]
@@ -290,18 +315,19 @@ class Convolution:
             text = f"tl.where({phase} == {at}, {entry}, {text})"
         return text
 
-    def _write_window(self, tap: tuple[int, ...], phase: int) -> list[str]:
+    def _write_window(self, tap: Tap, phase: int, moving: list[Index]) -> list[str]:
         """Return the arguments that place one convolution of a pooling window or of a pair."""
-        shift, origins, firsts = 0, [], []
-        for number, (axis, at) in enumerate(zip(self._spatial, pad_to_3d(tap[2:]), strict=True)):
-            first, place = axis.find_first_tap(phase if axis.phase in self._paired else 0)
-            step = at * axis.scale + place - axis.find_first_tap(0)[1]
+        shift, origins, firsts = Index(), [], []
+        places = (Index(), Index(), *tap[2:])[-3:]
+        for number, (axis, at) in enumerate(zip(self._spatial, places, strict=True)):
+            first, step = axis.shift(at, phase if axis.phase in self._paired else 0)
             shift += step * axis.memory_stride
-            origins.append(_write_offset(f"origin{number}", step))
-            firsts.append(str(first) if self._knows_phase(axis) else f"first{number}")
+            origins.append(_write_offset(f"origin{number}", step, moving))
+            is_known = self._knows_phase(axis)
+            firsts.append(write_moving(first, moving) if is_known else f"first{number}")
         tuples = [f"({', '.join(each)})" for each in (origins, firsts)]
         tuples[0] = "origins" if "+" not in tuples[0] else tuples[0]
-        return [_write_offset("windows", shift), "has_pixel", *tuples]
+        return [_write_offset("windows", shift, moving), "has_pixel", *tuples]
 
     def _make_geometry(self, inputs: int) -> dict[str, object]:
         """Return the constants that both templates unpack."""
@@ -350,5 +376,5 @@ class Convolution:
         return "convolve_by_dots", [*operands, "channels"], constants
 
 
-def _write_offset(name: str, number: int) -> str:
-    return f"{name} + {number}" if number else name
+def _write_offset(name: str, offset: Index, moving: list[Index]) -> str:
+    return name if offset == Index() else f"{name} + {write_moving(offset, moving)}"

@@ -84,7 +84,7 @@ def read_dense_gemm(site: CallSite) -> DenseGemm:
     """Return the site as a dense GEMM, or raise `Unsupported`."""
     call, epilogue = site.call, site.epilogue
     require(call.result.dtype in NARROW_TYPES, "it is not in 16 bits")
-    require(site.uses_whole_result and not epilogue.pools, "its epilogue crops or pools")
+    require(site.uses_whole_result and epilogue.is_pointwise, "its epilogue crops or reduces")
     first, columns, *pixels = epilogue.axes
     if call.function == "convolution":
         require(_is_pointwise(call), "it is no pointwise convolution")

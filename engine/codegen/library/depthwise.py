@@ -50,7 +50,7 @@ def apply(region: Region) -> Iterator[Choice]:
     require(is_channels_last, "its images are not channels-last")
     is_plain = not call.keywords["transposed"] and {*call.keywords["dilation"]} == {1}
     require(is_plain, "it is transposed or dilated")
-    require(site.uses_whole_result and not site.epilogue.pools, "it is pooled or cropped")
+    require(site.uses_whole_result and site.epilogue.is_pointwise, "it is pooled or cropped")
     strips = Strips(site)
     require(configs := strips.list_configs(), "its window does not fit in registers")
     yield from map(strips.make_choice, configs)

@@ -20,8 +20,9 @@ from kernelopt.engine.codegen.library.batch import (
     find_last,
     put_batch_last,
 )
-from kernelopt.engine.codegen.library.call_site import CallSite, Epilogue, read_call_site
+from kernelopt.engine.codegen.library.call_site import CallSite, read_call_site
 from kernelopt.engine.codegen.library.choice import Choice
+from kernelopt.engine.codegen.library.epilogue import Epilogue
 from kernelopt.engine.codegen.library.template_calls import launch_template, write_call
 from kernelopt.engine.codegen.library.tile import TileKernel, make_tile_value, substitute_result
 from kernelopt.engine.codegen.library.tile_config import ENOUGH_PROGRAMS, TileConfig, choose_block

@@ -31,7 +31,7 @@ ONE_BY_ONE = Packing(1, 1, 1)
 def choose_packing(inputs: int, last: SpatialAxis, max_k: int, *, in_vectors: bool) -> Packing:
     """Return the packing with the least padding. A vector of channels must not span two taps."""
     sizes = [block_k for block_k in (128, 64, 32, 16) if block_k <= max(16, max_k)]
-    folds = (1, last.kernel) if last.phase.extent == 1 else (1,)
+    folds = (1, last.kernel) if last.period == 1 else (1,)
 
     def fit_chunk(room: int) -> int:
         return min(inputs, 1 << room.bit_length() - 1 if in_vectors else room)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelopt.engine.codegen.ir import Unsupported, require
-from kernelopt.engine.codegen.ir.index import Axis, cdiv
+from kernelopt.engine.codegen.ir import require
+from kernelopt.engine.codegen.ir.index import Axis, Index, cdiv
 from kernelopt.engine.codegen.library.call_site import CallSite
 from kernelopt.engine.core.plan import View
 
@@ -15,7 +15,7 @@ class SpatialAxis:
     """A spatial axis says where a convolution's windows lie along one dimension.
 
     A transposed convolution is computed phase by phase: a phase is the outputs that lie a stride
-    apart, which share their taps.
+    apart, which share their taps. If a pooling's window spans phases, each of its taps has its own.
     """
 
     axis: Axis  # of the epilogue
@@ -27,10 +27,16 @@ class SpatialAxis:
     padding: int = 0
     dilation: int = 1
     is_transposed: bool = False
+    pools_phases: bool = False
+
+    @property
+    def period(self) -> int:
+        return self.stride if self.is_transposed else 1
 
     @property
     def phase(self) -> Axis:
-        return Axis(f"{self.axis.name}phase", self.stride if self.is_transposed else 1)
+        """Return the axis of the phases that programs or lanes take."""
+        return Axis(f"{self.axis.name}phase", 1 if self.pools_phases else self.period)
 
     @property
     def outputs(self) -> Axis:
@@ -40,7 +46,7 @@ class SpatialAxis:
     @property
     def skip(self) -> int:
         """Return the distance from one tap that meets the input to the next."""
-        return self.phase.extent // math.gcd(self.phase.extent, self.dilation)
+        return self.period // math.gcd(self.period, self.dilation)
 
     @property
     def delta(self) -> int:
@@ -51,6 +57,11 @@ class SpatialAxis:
     def scale(self) -> int:
         """Return how far the input moves with each output of a phase."""
         return 1 if self.is_transposed else self.stride
+
+    @property
+    def pitch(self) -> int:
+        """Return how far it moves from one of the epilogue's points to the next of its phase."""
+        return self.pooled // self.period if self.pools_phases else self.pooled * self.scale
 
     @property
     def is_padded(self) -> bool:
@@ -67,6 +78,14 @@ class SpatialAxis:
                 return tap, place
         return self.kernel, 0
 
+    def shift(self, at: Index, phase: int) -> tuple[Index, Index]:
+        """Return the first tap at that place of a pooling's window, and how far the input moved."""
+        first, place = self.find_first_tap(phase)
+        start = self.find_first_tap(0)[1]
+        if self.pools_phases:
+            return (at + self.padding) % self.stride, (at + self.padding) // self.stride - start
+        return Index((), first), at * self.scale + (place - start)
+
 
 def pad_to_3d(numbers: Sequence[int], absent: int = 0) -> tuple[int, ...]:
     """Return the numbers with `absent` for the leading axes that a smaller convolution lacks."""
@@ -82,6 +101,9 @@ def find_spatial_axes(site: CallSite, source: View) -> list[SpatialAxis]:
     def get_setting(name: str, axis: int) -> int:
         return int(keywords[name][axis % len(keywords[name])])  # one may stand for every axis
 
+    def is_pooled(dim: int) -> bool:
+        return epilogue.steps[dim] > 1 or any(tap[dim] != Index() for tap in epilogue.taps.values())
+
     spatial = [
         SpatialAxis(
             axis=epilogue.axes[2 + at],
@@ -93,14 +115,15 @@ def find_spatial_axes(site: CallSite, source: View) -> list[SpatialAxis]:
             padding=get_setting("padding", at),
             dilation=get_setting("dilation", at),
             is_transposed=is_transposed,
+            pools_phases=is_transposed and get_setting("stride", at) > 1 and is_pooled(2 + at),
         )
         for at in range(rank)
     ]
     whole = [axis.extent for axis in epilogue.axes[:2]] == list(library.result.shape[:2])
-    phased = [2 + at for at, each in enumerate(spatial) if each.phase.extent > 1]
-    shifts_phases = any(tap[at] for tap in epilogue.taps.values() for at in phased)
-    if not whole or shifts_phases or (epilogue.pools and phased):
-        raise Unsupported("it pools or crops over channels, or a transposed convolution's phases")
+    require(whole, "it pools or crops over channels")
+    for each in (each for each in spatial if each.pools_phases):
+        is_in_step = each.pooled % each.period == 0 or each.axis.extent == 1
+        require(is_in_step and each.dilation == 1, "its windows are out of step with the phases")
     reach = sum((n - 1) * step for n, step in zip(source.shape[1:], source.stride[1:], strict=True))
     pixels = math.prod(library.result.shape[2:])
     require(max(reach, pixels, 16 * math.prod(weight.shape)) < 2**30, "it needs 64-bit offsets")

@@ -9,9 +9,9 @@ from typing import Any
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
 from kernelopt.engine.codegen.emit.kernel import Emitter
 from kernelopt.engine.codegen.ir import Axis, Dim, Index, Stage, Tiling
-from kernelopt.engine.codegen.ir.values import Value, Variable, op
+from kernelopt.engine.codegen.ir.values import IndexExpr, Value, Variable, op
 from kernelopt.engine.codegen.library.batch import Count, is_batch
-from kernelopt.engine.codegen.library.call_site import Epilogue
+from kernelopt.engine.codegen.library.epilogue import Epilogue, Tap
 from kernelopt.engine.codegen.library.template_calls import find_called
 from kernelopt.engine.codegen.library.tile_config import MAX_BLOCK
 from kernelopt.engine.codegen.tidy import Caption
@@ -125,13 +125,22 @@ class TileKernel:
         )
 
 
-def make_tile_value(text: str, axes: Sequence[Axis]) -> Value:
+def make_tile_value(text: str, axes: Sequence[Axis], moving: Sequence[Index] = ()) -> Value:
     """Return a whole tile as a value, which is computed only once the epilogue needs it."""
-    return op(text, Variable("", frozenset(axes)))
+    return op(text, Variable("", frozenset(axes)), *(IndexExpr(at, "tl.int32") for at in moving))
+
+
+def write_moving(index: Index, moving: list[Index]) -> str:
+    """Return an index for a tile value's text. One that a window's loop moves joins `moving`."""
+    if not index.terms:
+        return str(index.constant)
+    if index not in moving:
+        moving.append(index)
+    return f"{{{moving.index(index) + 1}}}"
 
 
 def substitute_result(
-    epilogue: Epilogue, result: Callable[[tuple[int, ...]], Value], term: Value | None = None
+    epilogue: Epilogue, result: Callable[[Tap], Value], term: Value | None = None
 ) -> Stage:
     """Return the epilogue with `result(tap)`, plus any bias `term`, for each load of the result."""
 

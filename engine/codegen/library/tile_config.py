@@ -34,13 +34,18 @@ class TileConfig:
     def accumulators(self) -> int:
         return self.block_m * self.block_n // (32 * self.num_warps)
 
-    def shrink_for_window(self, results: int) -> "TileConfig":
-        """Return a tile of which a thread can hold that many, as a pooling's window needs."""
-        if results * self.accumulators < ACCUMULATORS.stop:
+    def shrink_to_hold(self, tiles: int, min_n: int = 1) -> "TileConfig":
+        """Return a tile with at least `min_n` columns, of which a thread can hold that many."""
+        if self.block_n < min_n:
+            return replace(self, block_n=2 * self.block_n).shrink_to_hold(tiles, min_n)
+        if tiles * self.accumulators < ACCUMULATORS.stop:
             return self
-        if self.block_m > self.block_n and self.block_m > TENSOR_CORE_ROWS * self.num_warps // 4:
-            return replace(self, block_m=self.block_m // 2).shrink_for_window(results)
-        return replace(self, block_n=self.block_n // 2).shrink_for_window(results)
+        has_rows = self.block_m > TENSOR_CORE_ROWS * self.num_warps // 4
+        has_columns = self.block_n // 2 >= min_n
+        if has_rows and (self.block_m > self.block_n or not has_columns):
+            return replace(self, block_m=self.block_m // 2).shrink_to_hold(tiles, min_n)
+        narrow = replace(self, block_n=self.block_n // 2)
+        return narrow.shrink_to_hold(tiles, min_n) if has_columns else self
 
     def estimate_shared_bytes(self, itemsize: int, *, converts_left: bool = False) -> int:
         """Estimate the shared memory of a tile whose dots use `mma.sync`, as on sm_80 and sm_120.
