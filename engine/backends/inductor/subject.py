@@ -1,5 +1,6 @@
 """The agents on a compiled model: which regions they get, and how their code replaces one."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -7,6 +8,8 @@ from functools import cached_property
 from kernelopt.engine.agents.subject import NAME, SiteSubject, Task, Topic
 from kernelopt.engine.backends.inductor import plan_text
 from kernelopt.engine.backends.inductor.site import RegionSite, RegionWinner
+from kernelopt.engine.codegen.ir import Unsupported
+from kernelopt.engine.codegen.library.call_site import read_call_site
 from kernelopt.engine.codegen.library.rules import FIRST_WITH_TMA, find_choices
 from kernelopt.engine.codegen.tidy import tidy_compiled
 from kernelopt.engine.core import library_calls
@@ -25,6 +28,8 @@ from kernelopt.engine.core.types import Recipe
 from kernelopt.engine.gates import static
 from kernelopt.engine.search import roofline
 from kernelopt.engine.search.evaluator import Evaluator
+
+log = logging.getLogger(__name__)
 
 MAX_SITES = 8
 MIN_SHARE = 0.02  # of the call's time, that a region could still save
@@ -55,7 +60,27 @@ def _estimate_saving_ms(site: RegionSite) -> float:
     """Return the most that a draft could save in the whole call, over the compiler's code."""
     if not site.region.library:
         return site.max_saving_ms
+    if not _can_fuse(site, site.region.library):
+        return 0.0
     return ((site.time_ms or 0.0) - LIBRARY_ROOFLINE_RATIO * _find_limit_ms(site)) * site.weight
+
+
+def _can_fuse(site: RegionSite, call: Library) -> bool:
+    """Tell whether the launches around the call could be hidden in it, as its roofline assumes.
+
+    A compute-bound call needs its own tiles, which suit only what the rules could fuse too.
+    """
+    region, rate = site.region, site.capture.environment.operations_per_byte
+    if (
+        region.baseline.steps
+        and library_calls.estimate_cost_in_bytes(call, rate) > region.bytes_moved
+    ):
+        try:
+            read_call_site(region)
+        except Unsupported as reason:
+            log.debug("the agents pass over %s: %s", site.name, reason)
+            return False
+    return True
 
 
 def _find_limit_ms(site: RegionSite) -> float:

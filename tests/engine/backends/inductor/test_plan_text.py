@@ -165,6 +165,7 @@ def test_the_agents_get_the_regions_with_the_most_left_to_gain():
 def test_a_library_call_is_chosen_only_if_a_draft_could_beat_it(dtype, time_ms, is_chosen):
     """It takes 5.4 ms at 16-bit tensor cores' rate, 16 ms as fp16x3, and 34 ms in plain fp32."""
     square = View.make_contiguous("p0", dtype, (12_000, 12_000))
-    call = replace(region(time_ms=time_ms), library=Library("mm", (square, square), square))
+    library, nothing = Library("mm", (square, square), square), LaunchPlan("", ())
+    call = replace(region(time_ms=time_ms), library=library, baseline=nothing)
     capture = Capture(CARD, "", "", (call,), time_ms=time_ms)
     assert bool(subject.choose(capture, [RegionSite(call, capture)], [])) == is_chosen

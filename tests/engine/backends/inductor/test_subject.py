@@ -6,11 +6,13 @@ import pytest
 
 from kernelopt.engine.agents.stage import AgentStage
 from kernelopt.engine.backends.inductor import plan_text
-from kernelopt.engine.backends.inductor.subject import RegionSubject
+from kernelopt.engine.backends.inductor.site import RegionSite
+from kernelopt.engine.backends.inductor.subject import RegionSubject, choose
 from kernelopt.engine.codegen.library import tma_matmul
 from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core.types import AgentSettings, Settings
 from kernelopt.engine.gates import static
+from tests.engine.agents.toy import CARD
 from tests.support import fake_llm
 from tests.support.cli import kernelopt
 from tests.support.engine import captured_source
@@ -131,6 +133,19 @@ def test_each_plan_of_the_rules_reads_back_as_the_same_launches(net):
         read = plan_text.read(region, plan_text.render(region, plan))
         static.check_plan(region, read)
         assert (list_launches(read), read.scratch) == (list_launches(plan), plan.scratch)
+
+
+@pytest.mark.parametrize("operations_per_byte, launches", [(1.0, 2), (1e6, 3)])
+def test_only_a_memory_bound_call_comes_with_launches_that_no_rule_could_fuse(
+    net, operations_per_byte, launches
+):
+    """An unrelated copy follows the matmul's ReLU."""
+    calls = (it for it in net.capture.regions if it.library and it.library.result.shape == (37, 40))
+    regions = tuple(replace(it, time_ms=len(it.kernels)) for it in calls)
+    gpu = replace(CARD, operations_per_byte=operations_per_byte)
+    capture = replace(net.capture, regions=regions, environment=gpu, time_ms=3.0)
+    [site] = choose(capture, [RegionSite(it, capture) for it in regions], [])
+    assert len(site.kernels) == launches
 
 
 # Its mask is rewritten away. No rule takes on a 16-bit matmul that has nothing to fuse.
