@@ -5,7 +5,13 @@ from pathlib import Path
 import pytest
 
 from benchmarks import kernelbench
+from benchmarks.agents.trial import Trial, suite_of
+from benchmarks.models import runs
+from kernelopt.engine.agents.llm.exchange import Paused
+from kernelopt.engine.core.types import Job, Target, Verdict
 from kernelopt.engine.kernelbench import table
+from kernelopt.engine.store import journal
+from tests.engine.agents import toy
 
 ROOT = Path(__file__).parents[1]
 ROWS = table.read(ROOT / "benchmarks/results/kernelbench-keep.csv")
@@ -55,3 +61,30 @@ def test_the_plot_has_a_panel_for_each_level(tmp_path):
     kernelbench.plot(ROWS, tmp_path / "plot.svg")
     drawn = (tmp_path / "plot.svg").read_text()
     assert all(f">Level {level}<" in drawn for level in (1, 2, 3))
+
+
+def test_the_agents_suites_name_six_workloads_and_six_kernels_with_their_commands():
+    lines = (ROOT / "benchmarks/agents/targets.txt").read_text().splitlines()
+    models = [Trial(ROOT, line).target()[1] for line in lines if suite_of(line) == "models"]
+    assert len(models) == 6 and {target.factory for target in models} <= {*runs.NAMES}
+    assert [target.train for target in models] == [it.factory in runs.TRAINING for it in models]
+    commands = [line.split()[-1] for line in lines if suite_of(line) == "fla"]
+    workload = (ROOT / "benchmarks/agents/fla_workload.py").read_text()
+    assert len({*commands}) == 6 and all(f"def {name}():" in workload for name in commands)
+
+
+@pytest.mark.parametrize("has_won", [False, True])
+def test_a_target_needs_the_gpu_again_only_if_a_draft_has_won(tmp_path, has_won):
+    trial = Trial(tmp_path, "models/net workload net")
+    trial.run.path.mkdir()
+    trial.run.write_job(Job("", (Target("net", "net.py"),), toy.settings(exchange=True)))
+    with pytest.raises(Paused) as paused:
+        toy.search(trial.run.path, toy.Toy(), exchange=True)
+    trial.write("start", {"distance": 1.0})
+    verdict = Verdict("correctness", "passed" if has_won else "failed", "")
+    examined = journal.Trial("net", "", "", "gates", "agents", "", verdict)
+    journal.Journal(trial.run.journal).append(examined)
+    assert not trial.is_done
+    [request] = paused.value.waiting
+    request.with_name(request.name.replace("request", "reply")).write_text('{"error": "no"}')
+    assert trial.is_done != has_won

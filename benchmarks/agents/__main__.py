@@ -1,4 +1,4 @@
-"""What the agents add to the best result without an LLM. docs/agents.md has the steps."""
+"""What the agents add to the best result without an LLM. docs/benchmarks.md has the steps."""
 
 import argparse
 import json
@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.agents.pool import run_steps
-from benchmarks.agents.trial import MIN_ROOFLINE_RATIO, Trial
+from benchmarks.agents.trial import MIN_ROOFLINE_RATIO, SUITES, Trial, suite_of
 from benchmarks.gates.rig import write_csv
 from kernelopt.engine.agents.llm import chat
 from kernelopt.engine.core import codec
@@ -20,6 +20,7 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def begin(arguments):
     """Fixes the list, the settings and the commit whose search without an LLM is the baseline."""
     lines = [line for line in arguments.targets.read_text().splitlines() if line.strip()]
+    lines = [line for line in lines if suite_of(line) in arguments.suites]
     agents = AgentSettings(rounds=arguments.rounds, exchange=True)
     plan = {
         "version": 1,
@@ -41,7 +42,7 @@ def measure(arguments):
     """On the GPU: the next step of every target that is not waiting for a reply."""
     plan, trials = load(arguments.state)
     os.environ["KERNELOPT_MEMORY"] = "off"
-    ready = [trial for trial in trials if not trial.is_done and not trial.waiting()]
+    ready = [trial for trial in trials if not trial.waiting() and not trial.is_done]
     for trial in ready:
         trial.target()  # a wrong path ends it now
     settings = codec.decode(Settings, plan["settings"])
@@ -53,6 +54,7 @@ def measure(arguments):
 def status(arguments):
     """Anywhere: lists the open requests, and what is left to measure."""
     for trial in load(arguments.state)[1]:
+        waiting = trial.waiting()  # first, since an endpoint's replies may end the agents' work
         if trial.is_left_out:
             print(
                 f"left out: {trial.name}, {trial.read('start')['distance']:.2f}x from the roofline"
@@ -60,7 +62,7 @@ def status(arguments):
         elif trial.is_done:
             print(f"done: {trial.name}")
         else:
-            lines = [f"open: {file}" for file in trial.waiting()]
+            lines = [f"open: {file}" for file in waiting]
             print(*lines or [f"needs the GPU: {trial.name}"], sep="\n")
 
 
@@ -78,7 +80,8 @@ def tokens(trial, tokenizer):
 
 
 def row(trial, plan, arguments, tokenizer):
-    start, cases, result = trial.read("start") or {}, trial.read("gain") or [], trial.result
+    start, cases = trial.read("start") or {}, trial.read("gain") or []
+    account = trial.replay() if trial.have_agents_lost else trial.result and trial.result.agents
     speedups = [case["speedup"] for case in cases] or [1.0]
     times = {key: sum(case[key] for case in cases) for key in ("baseline_ms", "optimized_ms")}
     return {
@@ -94,7 +97,7 @@ def row(trial, plan, arguments, tokenizer):
         "tokenizer": TOKENIZER,
         "model": plan["settings"]["llm"],
         "baseline_from_limit": f"{start['distance']:.2f}" if start else "",
-        "ending": result.agents.ending if result and result.agents else "",
+        "ending": account.ending if account else "",
     }
 
 
@@ -109,11 +112,19 @@ def report(arguments):
     tokenizer = Tokenizer.from_pretrained(TOKENIZER)
     rows = [row(trial, plan, arguments, tokenizer) for trial in trials]
     write_csv(arguments.out, rows)
+    for suite in SUITES:
+        if own := [each for each in rows if suite_of(each["name"]) == suite]:
+            print(f"{suite}: {summarize(own)}")
+
+
+def summarize(rows):
     far = sum(float(each["baseline_from_limit"] or 0) >= MIN_ROOFLINE_RATIO for each in rows)
     gain = statistics.geometric_mean(float(each["speedup"]) for each in rows)
-    mean_tokens = statistics.mean(each["tokens"] for each in rows)
-    print(f"{len(rows)} targets, {far} of them {MIN_ROOFLINE_RATIO}x or more from the roofline")
-    print(f"{gain:.3f}x, with {mean_tokens:,.0f} tokens a target")
+    spent = [each["tokens"] for each in rows]
+    return (
+        f"{len(rows)} targets, {far} of them {MIN_ROOFLINE_RATIO}x or more from the roofline: "
+        f"{gain:.3f}x, with {statistics.mean(spent):,.0f} tokens a target, at most {max(spent):,}"
+    )
 
 
 def main():
@@ -127,6 +138,7 @@ def main():
     flags[begin]("--commit", required=True)
     flags[begin]("--llm", required=True, help="the model that will answer")
     flags[begin]("--targets", type=Path, default=Path(__file__).with_name("targets.txt"))
+    flags[begin]("--suites", nargs="+", choices=SUITES, default=SUITES[:1])
     flags[begin]("--rounds", type=int, default=2)
     flags[begin]("--budget", type=float, default=300.0, help="seconds, for each step of a target")
     flags[measure]("--jobs", type=int, default=8, help="targets at once, at most")

@@ -1,6 +1,7 @@
 """Steps side by side, as many as fit in the GPU's memory. They share it by its lock."""
 
 import contextlib
+import math
 import tempfile
 import time
 import traceback
@@ -19,7 +20,7 @@ from kernelopt.engine.kernelbench.sweep import (
 from kernelopt.engine.processes.client import Worker
 from kernelopt.engine.processes.workspace import open_workspace
 
-HAND_WRITTEN_BYTES = 1 << 30  # a command cannot be sized without running it
+UNSIZED_BYTES = 1 << 30  # a command or a factory cannot be sized without running it
 
 
 def run_steps(trials, settings, host, jobs, seconds):
@@ -53,11 +54,13 @@ def step(trial, settings, host):
 
 def sizes_of(trials, host):
     places = {trial: trial.target() for trial in trials}
-    files = {t: f"{root}/{it.path}" for t, (root, it) in places.items() if it.kind == "model"}
+    files = {t: f"{root}/{it.path}" for t, (root, it) in places.items() if t.kind == "model"}
+    if not files:
+        return dict.fromkeys(trials, UNSIZED_BYTES), math.inf
     with (
         open_workspace(Path.cwd(), host, Clock(SIZING_TIMEOUT_S, print)) as workspace,
         contextlib.closing(Worker(workspace)) as worker,
     ):
         found = worker.ask(MeasureFootprints(tuple(files.values())))
     sizes = dict(zip(files, found.largest_bytes, strict=True))
-    return dict.fromkeys(trials, HAND_WRITTEN_BYTES) | sizes, found.available_bytes
+    return dict.fromkeys(trials, UNSIZED_BYTES) | sizes, found.available_bytes

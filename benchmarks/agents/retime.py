@@ -5,12 +5,13 @@ from pathlib import Path, PurePosixPath
 from kernelopt.engine.backends.handwritten.commands import Commands
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.edit_protocol import Replay, TimeEdit
-from kernelopt.engine.core.protocol import LoadPatched, TimeModel
+from kernelopt.engine.core.protocol import LoadPatched
 from kernelopt.engine.core.recording import Case
 from kernelopt.engine.gates import performance
 from kernelopt.engine.processes.pool import fresh_seed
 from kernelopt.engine.processes.workspace import open_workspace
 from kernelopt.engine.replacements import manifest
+from kernelopt.engine.search.confirm import time_model
 from kernelopt.engine.store.checkout import Checkout
 
 
@@ -27,7 +28,7 @@ def retime(job, before, after):
             folder = PurePosixPath(target.path).with_name(manifest.FOLDER)
             previous = old.patch and str(old.lay_out(workspace.staged / "before") / folder)
             worker.ask(LoadPatched(str(root), target, str(root / folder), previous or None))
-            requests = [TimeModel(fresh_seed())]
+            timings = [time_model(worker)]
         else:
             edited = {each.region for each in after.read_result().targets[0].replacements}
             calls = commands.recording(*target.commands).calls
@@ -35,5 +36,5 @@ def retime(job, before, after):
             replays = (
                 Replay(str(root), c, target.kind, old.read(c.path).decode(), None) for c in calls
             )
-            requests = [TimeEdit(replay, fresh_seed()) for replay in replays]
-        return [performance.summarize(case) for it in requests for case in worker.ask(it).cases]
+            timings = [worker.ask(TimeEdit(replay, fresh_seed())) for replay in replays]
+        return [performance.summarize(case) for it in timings for case in it.cases]

@@ -2,23 +2,41 @@
 
 run/     the run with the agents
 before/  a copy of it from its first pause, finished with no round: the result without an LLM
+
+A step resumes run/, whose journal has the rules' search and the rewrites' gates. The kernels meet
+gates 3 and 4 only if a draft has won, since nothing else can change the target's row.
 """
 
 import json
 import os
 import shutil
+import time
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 from benchmarks.agents.retime import retime
+from benchmarks.models import runs
 from kernelopt.engine import optimize
 from kernelopt.engine.agents import stage
+from kernelopt.engine.agents.llm.exchange import FOLDER, Exchange
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.types import Job, Target
 from kernelopt.engine.store.journal import Journal
 from kernelopt.engine.store.rundir import RunDirectory
 
 MIN_ROOFLINE_RATIO = 1.2
+SUITES = ("kernels", "models", "fla")
+
+
+def suite_of(line):
+    """A target's name starts with its suite, unless that is the first."""
+    prefix = line.partition("/")[0]
+    return prefix if prefix in SUITES else SUITES[0]
+
+
+class NothingToConfirm(Exception):
+    """The agents have stopped, and none of their drafts won."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +58,10 @@ class Trial:
 
     def target(self):
         """With its root, which may be elsewhere at each call."""
+        if self.kind == "workload":
+            factory = self.line.split()[2]
+            name = factory.removesuffix("_small")
+            return str(runs.ROOT), runs.target_of(name, SimpleNamespace(small=name != factory))
         _, kind, root, place, *command = self.line.split()
         root, (pattern, _, symbol) = Path(os.path.expandvars(root)).resolve(), place.partition(":")
         if len(files := [*root.glob(pattern)]) != 1:
@@ -57,7 +79,8 @@ class Trial:
     @property
     def is_left_out(self):
         start = self.read("start")
-        return bool(start and start["distance"] < MIN_ROOFLINE_RATIO and self.kind != "helion")
+        may_drop_out = suite_of(self.line) == "kernels" and self.kind != "helion"
+        return bool(may_drop_out and start and start["distance"] < MIN_ROOFLINE_RATIO)
 
     @property
     def result(self):
@@ -67,6 +90,20 @@ class Trial:
     def has_gain(self):
         return any(each.proposer == "agents" for each in self.result.replacements)
 
+    def replay(self):
+        """The agents' account, as far as their replies and measurements reach."""
+        job = self.run.read_job()
+        agents = stage.AgentStage(job.settings, Journal(self.run.journal), job.targets[0].name)
+        agents.replay(Exchange(self.run.path / FOLDER, None, pauses=True))
+        return agents.account
+
+    @property
+    def have_agents_lost(self):
+        if not self.read("start") or not (account := self.replay()) or not account.stop_causes:
+            return False
+        trials = Journal(self.run.journal).trials_of(self.run.read_job().targets[0].name)
+        return not any(it.proposer == "agents" and it.passed for it in trials.values())
+
     def waiting(self):
         """The open requests. An endpoint answers them first, if one is set."""
         if self.is_left_out or not self.run.started:
@@ -75,27 +112,44 @@ class Trial:
 
     @property
     def is_done(self):
+        if self.is_left_out or self.have_agents_lost:
+            return True
         is_decided = self.result and self.result.is_final
-        return self.is_left_out or bool(is_decided and (not self.has_gain or self.read("gain")))
+        return bool(is_decided and (not self.has_gain or self.read("gain")))
 
     def step(self, settings, host):
         root, target = self.target()
-        job = Job(root, (target,), settings, host)
+        if self.kind == "workload":
+            settings = replace(settings, library_calls="compete")
+        job, started = Job(root, (target,), settings, host), time.monotonic()
         if not (self.result and self.result.is_final):
-            result = self._search(job, self.run)
-            self.write("seconds", (self.read("seconds") or 0) + result.engine_s)
+            try:
+                result = self._search(job, self.run)
+            except NothingToConfirm:
+                self._add_seconds(time.monotonic() - started)
+                return
+            self._add_seconds(result.engine_s)
             if not self.read("start"):
                 self._note_start(result)
         if self.result.is_final and self.has_gain:
             before = RunDirectory(self.folder / "before")
             no_round = replace(settings, agents=replace(settings.agents, rounds=0))
-            if self._search(replace(job, settings=no_round), before).targets[0].is_final:
+            [baseline] = self._search(replace(job, settings=no_round), before).targets
+            if baseline.rewrites != self.result.rewrites:  # they were undecided at the first pause
+                print(f"{self.name}: its two runs differ in their rewrites; delete {self.folder}")
+            elif baseline.is_final:
                 self.write("gain", [asdict(case) for case in retime(job, before, self.run)])
 
+    def _add_seconds(self, seconds):
+        self.write("seconds", (self.read("seconds") or 0) + seconds)
+
+    def _report(self, text):
+        if self.have_agents_lost:
+            raise NothingToConfirm
+        print(f"{self.name}: {text}", flush=True)
+
     def _search(self, job, directory):
-        result = optimize.run(
-            job, directory, lambda text: print(f"{self.name}: {text}", flush=True)
-        )
+        result = optimize.run(job, directory, self._report)
         print(f"{self.name}: {result.targets[0].outcome}: {result.targets[0].reason}", flush=True)
         return result
 
