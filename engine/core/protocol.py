@@ -91,6 +91,8 @@ class KernelJob:
     as_launched: bool = False  # `source` stands alone, and `kernel[grid](…)` will launch it
     # The tuples and functions among its arguments, as `worker/compile/composites.py` encodes them.
     composites: dict[str, Any] = field(default_factory=dict)
+    is_baseline: bool = False  # it is no straggler, nor a measure for one
+    is_stored: bool = False  # `path` is in a replacement folder, whose runtime will load it
 
 
 @dataclass(frozen=True)

@@ -120,6 +120,10 @@ class Worker:
         lock_file = workspace.host.gpu_lock
         self._lock = GpuLock(lock_file, workspace.clock) if lock_file else None
 
+    @property
+    def is_started(self) -> bool:
+        return self._process is not None
+
     def start(self) -> None:
         """Begin the slow imports now, without waiting for them."""
         if self._process:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from kernelopt.engine.core import codec
@@ -77,12 +78,8 @@ class Evaluator:
                 trials.append((candidate, self._record(site, candidate, "screen", verdict=verdict)))
         if not admitted or time_left_s() <= 0:
             return trials
-        if site.id not in self._baseline_binaries:
-            jobs, environment = site.compile_jobs(site.baseline), self.context.environment
-            self._baseline_binaries[site.id] = self._pool.compile(jobs, environment)
+        compiled = self._compile_with_baseline(site, [jobs for _, jobs in admitted], time_left_s())
         baseline = self._baseline_binaries[site.id]
-        groups = [jobs for _, jobs in admitted]
-        compiled = self.compile(groups, time_left_s(), drop_stragglers=site.drops_stragglers)
         with self._pool.runner.keep_gpu_lock():
             for (candidate, _), built in zip(admitted, compiled, strict=True):
                 if time_left_s() <= 0:
@@ -93,6 +90,18 @@ class Evaluator:
                     trial = self.screen_compiled(site, candidate, built, baseline)
                 trials.append((candidate, trial))
         return trials
+
+    def _compile_with_baseline(
+        self, site: Site[C], groups: Sequence[Sequence[KernelJob]], seconds: float
+    ) -> list[list[Binary]]:
+        """Compile the groups. A site's own kernels, for gate 1, compile beside its first ones."""
+        own = () if site.id in self._baseline_binaries else site.compile_jobs(site.baseline)
+        groups = [*groups, [replace(job, is_baseline=True) for job in own]]
+        *compiled, baseline = self.compile(groups, seconds, drop_stragglers=site.drops_stragglers)
+        if any(binary.error for binary in baseline):  # the site's time may have been too short
+            baseline = [*self._pool.compile(own, self.context.environment)]
+        self._baseline_binaries.setdefault(site.id, baseline)
+        return compiled
 
     def compile(
         self, groups: Sequence[Sequence[KernelJob]], seconds: float, *, drop_stragglers: bool = True

@@ -8,12 +8,14 @@ from typing import Any
 
 from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.backends.inductor.site import RegionWinner
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.measurements import Capture, Timings
-from kernelopt.engine.core.protocol import ExamineModel, LoadPatched, SwapPatch
+from kernelopt.engine.core.protocol import ExamineModel, KernelJob, LoadPatched, SwapPatch
 from kernelopt.engine.core.types import CaseTiming, Verdict
 from kernelopt.engine.gates import model, performance
-from kernelopt.engine.processes.pool import fresh_seed
-from kernelopt.engine.replacements.folders import records_in, rewrites_in
+from kernelopt.engine.processes.client import WorkerFailed
+from kernelopt.engine.processes.pool import COMPILE_TIMEOUT_S, fresh_seed
+from kernelopt.engine.replacements.folders import entries_in, records_in, rewrites_in
 from kernelopt.engine.search.confirm import time_model
 from kernelopt.engine.search.evaluator import Evaluator
 from kernelopt.engine.search.staged import Staged
@@ -51,6 +53,8 @@ class StagedModel(Staged):
         context, capture = self._context, self._capture
         if context.has_gpu and not self.request.with_second_baseline:  # or it was loaded ahead
             self.request = replace(self.request, with_second_baseline=True)
+            if context.pool.compiler.is_started:  # after a bisection, all are compiled already
+                self.compile_files()
             may_overlap = capture.may_share_gpu or context.workspace.host.gpu_lock
             if (
                 may_overlap
@@ -60,6 +64,21 @@ class StagedModel(Staged):
                 context.pool.end_search()
                 context.pool.spare.ask_ahead(self.request)
         return super().check_model()
+
+    def compile_files(self) -> None:
+        """Fill Triton's cache on all cores, or the confirmer would compile one kernel at a time.
+
+        The search's binaries do not serve, since their keys hold each function's line number.
+        """
+        folder = Path(self.request.folder)
+        jobs = [
+            KernelJob(step, path=str(folder / entry.file), is_stored=True)
+            for entry in entries_in(self.checkout, patch.folder_of(self._capture))
+            if entry.name in self.files
+            for step in entry.plan.steps
+        ]
+        with ignoring("compiling the folder's kernels ahead", WorkerFailed):
+            self._evaluator.compile([jobs], COMPILE_TIMEOUT_S, drop_stragglers=False)
 
     def restart(self) -> None:
         if self._context.pool.spare.wait_until_idle():

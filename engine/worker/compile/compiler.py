@@ -10,6 +10,7 @@ import re
 import signal
 import subprocess
 import time
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from types import SimpleNamespace
@@ -65,13 +66,15 @@ class Compiler:
                 elapsed = time.monotonic() - started
                 if pipe in ready:
                     done[index] = _receive(pipe, jobs[index])
-                    durations.append(elapsed)
-                elif elapsed > limit_s:
+                    durations += [] if jobs[index].is_baseline else [elapsed]
+                elif elapsed > (request.timeout_s if jobs[index].is_baseline else limit_s):
                     error = f"it was still compiling after {elapsed:.0f} s"
                     done[index] = Binary(jobs[index].step.kernel, error)
+                    _kill_ptxas(child)
                 else:
                     continue
-                _kill(child)
+                child.kill()
+                child.join()
                 pipe.close()
                 del running[pipe]
         return tuple(done[index] for index in range(len(jobs)))
@@ -90,19 +93,18 @@ class Compiler:
 
 
 def _time_limit(request: Compile, durations: list[float]) -> float:
-    if not request.drop_stragglers or 2 * len(durations) < len(request.jobs):
+    peers = sum(not job.is_baseline for job in request.jobs)
+    if not request.drop_stragglers or 2 * len(durations) < max(1, peers):
         return request.timeout_s
     typical = sorted(durations)[len(durations) // 2]
     return min(request.timeout_s, STRAGGLER_GRACE_S + STRAGGLER_FACTOR * typical)
 
 
-def _kill(child: Any) -> None:
-    """Kill a fork and its ptxas, which would otherwise go on taking a core."""
+def _kill_ptxas(child: Any) -> None:
+    """Kill a fork's ptxas, which would otherwise outlive it and go on taking a core."""
     with ignoring("killing a ptxas that has ended", OSError):
         for pid in Path(f"/proc/{child.pid}/task/{child.pid}/children").read_text().split():
             os.kill(int(pid), signal.SIGKILL)
-    child.kill()
-    child.join()
 
 
 def _receive(pipe: Any, job: KernelJob) -> Binary:
@@ -127,13 +129,13 @@ def _compile(job: KernelJob, path: Path, capability: int) -> Any:
         own = variants.load(Path(job.root), job.path or "", job.home)
         module = SimpleNamespace(**variants.build_namespace(own, path)) if job.source else own
     else:
-        module = import_file(path) if job.path else import_kernels(path)
+        module = import_file(path) if job.path and not job.is_stored else import_kernels(path)
     function = _find_jit_function(module, job.step.kernel)
     if job.root or job.as_launched:
         constants |= {name: composites.decode(data) for name, data in job.composites.items()}
         return _compile_as_launched(function, job.step, constants, capability)
-    step = {**codec.encode(job.step), "constants": constants}
-    return compile_step(function, step, capability)
+    # Triton's cache tells a tuple from a list, so the step is passed as a launch will pass it.
+    return compile_step(function, codec.encode(replace(job.step, constants=constants)), capability)
 
 
 def _compile_as_launched(kernel: Any, step: Step, constants: Any, capability: int) -> Any:
