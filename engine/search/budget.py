@@ -1,5 +1,6 @@
 """How a run's time is divided: among its targets, their stages, and their sites."""
 
+import math
 from collections.abc import Sequence
 
 MIN_TARGET_S = 120.0  # with many targets, it is better to finish some than to start them all
@@ -9,7 +10,9 @@ MIN_KERNEL_STAGE = 1.5  # with less left, a search of its kernels could not be c
 COMPARISON_SHARE = 0.4  # at most; its compiles fill the cache that the search then reads
 MAX_CONFIRM_SHARE = 0.6
 BISECTION_SHARE = 0.1
-GATE_2_SHARE = 0.3
+GATE_2_SHARE = 0.3  # at most
+MIN_PROOF_S = 5.0
+CONFIRM_S_PER_WINNER = 1.0  # to write its files, and to compile and load them
 MIN_SITE_S = 10.0
 FIRST_CHOICES_SHARE = 0.75
 # With agents, the rules get this much. A paused run is resumed with a new budget.
@@ -25,6 +28,12 @@ def for_target(left_s: float, waiting: int) -> float:
 def for_search(left_s: float, confirm_s: float) -> float:
     """Return the time for the rules and the agents, if gates 3 and 4 need `confirm_s`."""
     return left_s - min(confirm_s, MAX_CONFIRM_SHARE * left_s)
+
+
+def for_gate_2(search_s: float, proofs_s: Sequence[float], unproven: int) -> float:
+    """Return what to hold back for that many sites and the next, by the proofs made so far."""
+    each_s = max(MIN_PROOF_S, *proofs_s) if proofs_s else math.inf
+    return min(GATE_2_SHARE * search_s, (unproven + 1) * each_s)
 
 
 def for_site(available_s: float, savings: Sequence[float], *, has_fallbacks: bool) -> float:

@@ -2,7 +2,8 @@
 
 Each site starts with the saving that its roofline would give. The best disjoint set under those
 estimates is tuned, largest first, and each result replaces an estimate. So a kernel is not tuned
-alone once its fusion with a neighbour has beaten all that it could give.
+alone once its fusion with a neighbour has beaten all that it could give. Gate 2 follows
+a few sites behind, so that the end of the budget costs only the smallest savings.
 """
 
 import logging
@@ -20,6 +21,7 @@ from kernelopt.engine.search.tuner import Proposer, Tuner
 log = logging.getLogger(__name__)
 
 REACHABLE = 0.9  # of the saving at the roofline, which few kernels reach
+MAX_UNPROVEN = 3  # tuned sites that wait for gate 2, since a later result may displace them
 
 
 @dataclass
@@ -43,13 +45,14 @@ class Scheduler(Generic[S, C]):
         self._savings = {site: REACHABLE * site.max_saving_ms for site in sites}
         self._tuners: dict[S, Tuner[S, C]] = {}
         self._winners: dict[S, Winner[S, C]] = {}
+        self._proofs_s: list[float] = []
 
     def run(self, seconds: float) -> list[Winner[S, C]]:
-        self._gate_2_s = budget.GATE_2_SHARE * seconds
+        self._seconds = seconds
         with self._clock.limit(seconds), ignoring("the rest of the search", OutOfTime):
             if not self._evaluator.context.has_gpu:  # nothing can be estimated, so all are tuned
                 while waiting := [site for site in self._savings if site not in self._tuners]:
-                    self._tune(waiting)
+                    self._tune(waiting, self._time_to_tune_s(0))
             while self._step():
                 self._clock.check()
         for site in self._chosen():  # with no winner, the time for gates 3 and 4 would go unused
@@ -64,22 +67,30 @@ class Scheduler(Generic[S, C]):
 
     def _step(self) -> bool:
         chosen = self._chosen()
-        if waiting := [site for site in chosen if site not in self._tuners]:
-            self._tune(waiting)
-        elif unproven := [site for site in chosen if site not in self._winners]:
+        waiting = [site for site in chosen if site not in self._tuners]
+        unproven = [site for site in chosen if site in self._tuners and site not in self._winners]
+        available_s = self._time_to_tune_s(len(unproven))
+        if unproven and (not waiting or len(unproven) > MAX_UNPROVEN or available_s <= 0):
             self._prove(unproven[0])
+        elif waiting:
+            self._tune(waiting, available_s)
         return bool(waiting or unproven)
 
-    def _tune(self, waiting: Sequence[S]) -> None:
+    def _time_to_tune_s(self, unproven: int) -> float:
+        """Return the time that is left, less what the gates need for the results so far."""
+        held_s = budget.for_gate_2(self._seconds, self._proofs_s, unproven)
+        return self._clock.left_s - held_s - budget.CONFIRM_S_PER_WINNER * len(self._winners)
+
+    def _tune(self, waiting: Sequence[S], available_s: float) -> None:
         site = waiting[0]
-        if self._clock.left_s > self._gate_2_s and (obstacle := site.find_obstacle()):
+        if available_s > 0 and (obstacle := site.find_obstacle()):
             log.debug("left out %s: %s", site.name, obstacle)
             self._coverage.left_out.append(obstacle)
             self._expect(site, None)
             return
         untuned = [other for other in self._savings if other not in self._tuners]
         seconds = budget.for_site(
-            self._clock.left_s - self._gate_2_s,
+            available_s,
             [self._savings[each] for each in waiting],
             has_fallbacks=len(untuned) > len(waiting),
         )
@@ -98,8 +109,10 @@ class Scheduler(Generic[S, C]):
 
     def _prove(self, site: S) -> None:
         self._clock.say(f"checking the best for {site.name} (gate 2)")
+        started_s = self._clock.elapsed_s
         if winner := self._tuners[site].find_winner():
             self._winners[site] = winner
+        self._proofs_s.append(self._clock.elapsed_s - started_s)
         self._expect(site, winner.saving_ms if winner else None)
 
     def _expect(self, site: S, saving_ms: float | None) -> None:

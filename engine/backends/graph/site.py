@@ -16,6 +16,7 @@ from kernelopt.engine.search.tuner import Tuner
 from kernelopt.engine.store.tuning_cache import CachedWinner, CacheKey
 
 COMPILE_TIMEOUT_S = 120.0
+FAR_AHEAD = 4.0  # times as fast as both the compiled code and a rival's uncompiled forms
 
 
 class _AsWritten(Form):
@@ -26,6 +27,12 @@ class _AsWritten(Form):
 
 def _code_of(match: Match) -> object:
     return match.places, match.nodes, match.sizes
+
+
+def _is_far_ahead(rival: Match, match: Match) -> bool:
+    if not (rival.best_form_ms and rival.time_ms and match.best_form_ms):
+        return False
+    return FAR_AHEAD * rival.best_form_ms < min(rival.time_ms, match.best_form_ms)
 
 
 class MatchSite(Site[Form]):
@@ -44,7 +51,9 @@ class MatchSite(Site[Form]):
         self.weight = self._weigh(match.smaller)
         self.has_own_kernels = bool(match.launches)
         cases = (case for other in capture.matches for case in other.cases)
-        self.twins = [case.id for case in cases if _code_of(case) == _code_of(match)]
+        twins = [case for case in cases if _code_of(case) == _code_of(match)]
+        self.twins = [twin.id for twin in twins]
+        self._is_outclassed = any(_is_far_ahead(twin, match) for twin in twins)
 
     @property
     def name(self) -> str:
@@ -52,8 +61,11 @@ class MatchSite(Site[Form]):
 
     @property
     def max_saving_ms(self) -> float:
-        """Overestimate, so that a match is tried even after a rival has saved most of its time."""
-        return 2 * super().max_saving_ms
+        """Overestimate, so that a match is tried even after a rival has saved most of its time.
+
+        One that is outclassed is tried only if its rival fails.
+        """
+        return (1 / FAR_AHEAD if self._is_outclassed else 2) * super().max_saving_ms
 
     @property
     def cache_key(self) -> CacheKey:

@@ -45,6 +45,7 @@ MAX_DIRECT_K = 200
 MAX_UNROLLED_TAPS = 31
 MAX_IEEE_K = 600  # past it, a library that sums in fp32 is out of reach
 MIN_DOT_OUTPUTS = 4
+FULL_DOT = 16  # inputs and outputs, from which a 16-bit dot wastes nothing on padding
 WORD_BYTES = 4
 LARGE_IMAGE = 2048  # pixels: tiles then stay within one image, and need no division for it
 
@@ -207,6 +208,7 @@ class Convolution:
         library, flags = self._site.call, asdict(variant)
         del flags["method"], flags["config"]
         precision = {} if is_direct else {"precision": variant.method}
+        outruns_direct = variant.method == "native" and min(self._inputs, self._outputs) >= FULL_DOT
 
         def retile(other: TileConfig) -> Choice:
             return replace(variant, config=other).make_choice(self._site)
@@ -222,6 +224,7 @@ class Convolution:
             config.estimate_shared_bytes(WORD_BYTES),
             0.0 if variant.method in ON_TENSOR_CORES else library_calls.estimate_fp32_ms(library),
             configure=lambda stored: retile(TileConfig.read(stored)),
+            supersedes="direct-convolution" if outruns_direct else "",
         )
 
     def _make_stage(self, result: Callable[[Tap], Value]) -> Stage:

@@ -1,12 +1,15 @@
-"""How the scheduler spends its time on sites with few candidates, by a made-up clock."""
+"""How the scheduler divides its time between tuning and gate 2, by a made-up clock."""
 
 from types import SimpleNamespace
+
+import pytest
 
 from kernelopt.engine.backends.graph.site import MatchSite, propose_forms
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.matches import Form, Match
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.types import Environment
+from kernelopt.engine.search import budget
 from kernelopt.engine.search.scheduler import Coverage, Scheduler
 from tests.support.stopwatch import Stopwatch
 
@@ -19,16 +22,26 @@ class SteppedClock(Clock):
 
 
 class SlowToCompile(Stopwatch):
-    def __init__(self):
+    def __init__(self, compile_s=COMPILE_S, proof_s=0.0):
         super().__init__(None, CAPTURE, lambda form: 0.5)
+        self._compile_s, self._proof_s = compile_s, proof_s
         self.context = SimpleNamespace(clock=SteppedClock(600, lambda _: None), has_gpu=True)
 
     def screen(self, site, candidates, time_left_s=None, **_):
         if time_left_s:
-            self.context.clock.elapsed_s += COMPILE_S
+            self.context.clock.elapsed_s += self._compile_s
             self.context.clock.check()
         site.region = site.name
         return super().screen(site, candidates if not time_left_s or time_left_s() > 0 else [])
+
+    def examine(self, site, candidate):
+        self.context.clock.elapsed_s += self._proof_s
+        self.context.clock.check()
+        return super().examine(site, candidate)
+
+
+class Layer(MatchSite):
+    has_few_candidates = False
 
 
 def test_small_matches_are_tried_while_there_is_time_and_winners_outlast_it():
@@ -40,3 +53,19 @@ def test_small_matches_are_tried_while_there_is_time_and_winners_outlast_it():
     sites = [MatchSite(match, CAPTURE) for match in matches]
     scheduler = Scheduler(sites, lambda _: [propose_forms], SlowToCompile(), Coverage())
     assert [winner.site for winner in scheduler.run(4.5 * COMPILE_S)] == sites[:4]
+
+
+@pytest.mark.parametrize("proof_s", [0.5, 3.0, 8.0])
+def test_with_more_sites_than_time_all_that_were_tuned_are_proven_largest_first(proof_s):
+    forms, names = (Form("rule", "plain", ""),), [f"layer {at}" for at in range(80)]
+    sites = [
+        Layer(Match("rule", name, (), forms, (name,), (name,), 1, time_ms=100.0 - at), CAPTURE)
+        for at, name in enumerate(names)
+    ]
+    stopwatch, seconds = SlowToCompile(compile_s=2.0, proof_s=proof_s), 200.0
+    winners = Scheduler(sites, lambda _: [propose_forms], stopwatch, Coverage()).run(seconds)
+    tuned = [name for name, _ in stopwatch.tried]
+    assert [winner.site.name for winner in winners] == stopwatch.examined == tuned
+    assert [winner.site for winner in winners] == sites[: len(winners)]
+    for_gates_s = budget.CONFIRM_S_PER_WINNER * (len(winners) - 1)
+    assert 0 <= stopwatch.context.clock.left_s - (600 - seconds) - for_gates_s + 2.0 < 15

@@ -14,6 +14,7 @@ from kernelopt.engine.search import warm_start
 # Those that write kernels come first, and the search over configs then tunes the best of them.
 PROPOSERS: tuple[RegionProposer, ...] = (
     warm_start.same_site,
+    transfer.same_rule,
     reschedule.propose,
     horizontal_fusion.propose,
     transfer.from_family,

@@ -7,7 +7,7 @@ from functools import partial
 
 from kernelopt.engine.backends.inductor.proposers.configs import LARGE_SHARE
 from kernelopt.engine.backends.inductor.proposers.recipes import describe
-from kernelopt.engine.backends.inductor.proposers.transfer import does_as_well, find_first_of_family
+from kernelopt.engine.backends.inductor.proposers.transfer import does_as_well, list_family
 from kernelopt.engine.backends.inductor.site import RegionTuner
 from kernelopt.engine.codegen.ir import Unsupported
 from kernelopt.engine.codegen.library.call_site import read_call_site
@@ -44,17 +44,21 @@ def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
         yield _make_candidates(found)
         return
     found = [choice for choice in found if choice.min_ms < (region.time_ms or math.inf)]
-    if found and (inherited := _inherit(tuner, {choice.method for choice in found})):
+    if not found:
+        return
+    firsts = [choice for choice, _ in _take_firsts([(each, 0.0) for each in found])]
+    methods = {choice.method for choice in found}
+    if inherited := _inherit(tuner, methods):
         untiled = [choice for choice in found if not choice.move_to]
         yield _make_candidates([*untiled, *(choice for choice, _ in inherited)])
         ratios = [ms / inherited[0][1] for choice, ms in _rank(tuner) if choice.move_to]
         if ratios and 1 / MAX_SIBLING_RATIO < ratios[0] < MAX_SIBLING_RATIO:
             return
-    elif first := find_first_of_family(tuner):
-        yield _make_candidates(_copy_config(first, found, context.capability))
+    elif first := _find_first_of_kind(tuner, methods):
+        yield _make_candidates([*_copy_config(first, found, context.capability), *firsts])
         if tuner.speedup() > MIN_GAIN and does_as_well(tuner, first):
             return
-    yield _make_candidates(choice for choice, _ in _take_firsts([(each, 0.0) for each in found]))
+    yield _make_candidates(firsts)
     hopeless = _find_hopeless(tuner)
     yield _make_candidates(choice for choice in found if choice.method not in hopeless)
     is_promising = partial(_is_worth_climbing, tuner)
@@ -111,6 +115,12 @@ def _inherit(tuner: RegionTuner, offered: Collection[str]) -> Timed:
                 fitted = ((choice.shrink_to_fit(capability), ms) for choice, ms in moved)
                 return [(choice, ms) for choice, ms in fitted if choice.method in offered]
     return []
+
+
+def _find_first_of_kind(tuner: RegionTuner, offered: Collection[str]) -> RegionTuner | None:
+    """Return an earlier search whose best method is offered here. A family spans all windows."""
+    bests = ((other, _find_best(other)) for other in list_family(tuner))
+    return next((other for other, best in bests if best and best[0].method in offered), None)
 
 
 def _copy_config(other: RegionTuner, found: Sequence[Choice], capability: int) -> Iterator[Choice]:

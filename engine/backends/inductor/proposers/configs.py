@@ -22,9 +22,10 @@ CLIMB_ROUNDS = 6
 SAMPLED_SOURCES, CLIMBED_SOURCES = 4, 2
 CLOSE_BEHIND = 1.2
 MAX_SLOWDOWN = 2.0  # no config makes up for being this much slower than the compiler's kernel
-MIN_ROUND_GAIN = 1.005
+MIN_ROUND_GAIN, MIN_SMALL_ROUND_GAIN = 1.005, 1.03  # with and without a large share to save
 CLEAR_WIN = 1.1
-LARGE_SHARE = 0.02  # of the call, that the region could still save
+# These are shares of the call that a region could still save. A climb wins up to a fifth of that.
+LARGE_SHARE, MIN_CLIMB_SHARE = 0.02, 0.005
 ROW_BLOCK = re.compile(r"[RW]\d?_BLOCK")
 MAX_PER_THREAD = 64  # more elements spill registers, and take seconds to compile
 
@@ -48,7 +49,7 @@ def climb(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
     if not tuner.has_gpu or tuner.speedup() * MAX_SLOWDOWN <= 1:
         return
     max_ms = CLOSE_BEHIND * (tuner.best_ms() or 0.0)
-    leaders = find_leaders(tuner)[:CLIMBED_SOURCES]
+    leaders = find_leaders(tuner)[: CLIMBED_SOURCES if tuner.share_left() >= LARGE_SHARE else 1]
     for start in [each for each in leaders if _find_fastest(tuner, each)[1] <= max_ms]:
         for index in _list_tunable_steps(start.plan):
             yield from _climb_step(tuner, start, index)
@@ -91,8 +92,11 @@ def _climb_step(tuner: RegionTuner, start: Candidate, index: int) -> Iterator[Se
     def is_close_behind() -> bool:
         return best()[1] <= CLOSE_BEHIND * (tuner.best_ms() or 0.0)
 
+    if tuner.share_left() < MIN_CLIMB_SHARE:
+        return
     best = partial(_find_fastest, tuner, start)
-    for base in hill_climb(best, CLIMB_ROUNDS, MIN_ROUND_GAIN, is_close_behind):
+    min_gain = MIN_ROUND_GAIN if tuner.share_left() >= LARGE_SHARE else MIN_SMALL_ROUND_GAIN
+    for base in hill_climb(best, CLIMB_ROUNDS, min_gain, is_close_behind):
         space = Space(base, index, tuner.site.region.size_names)
         yield [retune(start, plan) for plan in space.list_neighbors()]
 

@@ -10,14 +10,20 @@ from kernelopt.engine.codegen.schedules import find_schedules
 from kernelopt.engine.core.plan import Candidate, LaunchPlan
 from kernelopt.engine.core.types import Recipe
 
+NAME = "reschedule"
 MAX_INTERPRETED_BLOCK = 4096
 
 
 def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
-    found = find_schedules(tuner.site.region, only=tuner.context.settings.schedule)
+    yield list_candidates(tuner, only=tuner.context.settings.schedule)
+
+
+def list_candidates(tuner: RegionTuner, only: str | None) -> list[Candidate]:
+    """Return the schedules of one rule or of all, each with its default configs."""
+    found = find_schedules(tuner.site.region, only)
     fused = {"fused": len(tuner.site.kernels) > 1}
-    yield [
-        make_candidate(plan, Recipe("reschedule", each.rule, fused | each.parameters))
+    return [
+        make_candidate(plan, Recipe(NAME, each.rule, fused | each.parameters))
         for each in (found if tuner.has_gpu else found[:1])  # the likeliest stands for them all
         for plan in (each.plans if tuner.has_gpu else [resize_for_interpreter(each.plans[0])])
     ]

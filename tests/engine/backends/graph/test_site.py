@@ -40,6 +40,31 @@ def test_a_match_is_tried_after_a_rival_has_saved_nearly_all_of_its_time():
     assert [winner.candidate.name for winner in winners] == ["faster"]
 
 
+@pytest.mark.parametrize(
+    ("estimate_ms", "refused", "tried"),
+    [
+        (200.0, "", ["kernel"]),
+        (200.0, "kernel", ["kernel", "call"]),
+        (30.0, "", ["call", "kernel"]),
+    ],
+)
+def test_an_outclassed_match_is_tried_only_if_its_rival_fails(estimate_ms, refused, tried):
+    def make_match(rule, best_form_ms):
+        where = ("net.py:1",), ("0:node",)
+        return Match(rule, rule, (), (Form(rule, rule, ""),), *where, 1, None, 100.0, best_form_ms)
+
+    matches = make_match("call", estimate_ms), make_match("kernel", 10.0)
+    capture = Capture(GPU, "", "", matches=matches)
+    sites = [MatchSite(match, capture) for match in matches]
+    for site in sites:
+        site.region = site.match.rule
+    workspace = SimpleNamespace(clock=Clock(600, lambda _: None))
+    context = SearchContext(workspace, Settings(), None, TARGET, None, GPU)
+    stopwatch = Stopwatch(context, capture, lambda _: 10.0, lambda rule, _: rule == refused)
+    assert Scheduler(sites, lambda _: [propose_forms], stopwatch, Coverage()).run(600)
+    assert [rule for rule, _ in stopwatch.tried] == tried
+
+
 def test_rivals_for_the_same_nodes_are_measured_against_one_timing(tmp_path):
     first = Match("a", "a", (8,), (), ("net.py:1",), ("0:out",), 1, nodes=("out",))
     matches = first, replace(first, guard="b"), replace(first, guard="c", nodes=("mask", "out"))

@@ -222,6 +222,15 @@ def test_a_small_kernel_starts_from_the_result_of_its_family(net):
     assert trials[0] == 1 and trials[1] > 5
 
 
+@pytest.mark.parametrize("call_ms, climbs", [(20.0, True), (70.0, False)])
+def test_configs_are_climbed_only_where_the_call_could_gain(net, call_ms, climbs):
+    stopwatch = timed(net, replace(net.capture, regions=(net.region("amin"),)))
+    stopwatch.capture = replace(stopwatch.capture, time_ms=call_ms, launch_ms=0.2)
+    [winner] = stopwatch.search()
+    defaults = sum(len(schedule.plans) for schedule in find_schedules(winner.site.region))
+    assert (len(stopwatch.tried) > defaults) == climbs
+
+
 @pytest.mark.parametrize(
     "kernels, call_ms, reason",
     [(1, 20.0, None), (1, 200.0, "nothing to gain"), (40, 500.0, "spread too thin")],

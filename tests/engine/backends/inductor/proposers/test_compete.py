@@ -2,14 +2,20 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.backends.inductor.proposers import compete
 from kernelopt.engine.codegen.library import convolution, tile_config
 from kernelopt.engine.codegen.library.choice import Choice
-from kernelopt.engine.core import library_calls
+from kernelopt.engine.codegen.library.rules import find_choices
+from kernelopt.engine.core import codec, library_calls
 from kernelopt.engine.search import roofline
+from kernelopt.engine.worker.system.sources import write_kernel_file
+from kernelopt.runtime import plans
 from tests.support.engine import captured_source
 from tests.support.stopwatch import Stopwatch
 
@@ -145,21 +151,45 @@ def test_tiles_that_do_much_worse_in_another_region_do_not_end_its_search(net):
     assert not there[0].parameters["epilogue"] and len(there) > 3
 
 
-@pytest.mark.parametrize("small_ms, stops", [(0.1, True), (0.21, False)])
-def test_a_small_layer_starts_from_the_config_of_a_larger_one(net, small_ms, stops):
+def test_a_small_layer_tries_the_config_of_a_larger_one_and_each_method_once(net):
     capture = around(net, "convolution")
     large = capture.regions[0]
     small = replace(large, guard="another size", starts=(100,), time_ms=0.2)
 
     def time_ms(candidate):
         is_best = candidate.choice.config.get("block_m") == 128
-        return small_ms if stopwatch.tried[-1][0] is small else 5.0 if is_best else 8.0
+        return 0.1 if stopwatch.tried[-1][0] is small else 5.0 if is_best else 8.0
 
     stopwatch = Stopwatch(net.evaluator.context, replace(capture, regions=(large, small)), time_ms)
     best = max(stopwatch.search(), key=lambda winner: winner.saving_ms).candidate.choice
     there = [each.choice for region, each in stopwatch.tried if region is small]
     assert (there[0].method, there[0].config) == (best.method, best.config)
-    assert (len(there) == 1) == stops
+    assert len(there) - 1 == len({choice.method for choice in there}) == 3
+
+
+def test_a_region_that_no_rule_fits_is_not_even_timed(net, monkeypatch):
+    monkeypatch.setattr(compete, "find_choices", lambda *_, **__: [])
+    monkeypatch.setattr(Stopwatch, "baseline_ms", None)
+    assert searched(net, "convolution", None) == ([], [])
+
+
+@pytest.mark.slow
+def test_the_screen_and_the_confirmer_find_their_binaries_compiled(net, monkeypatch, tmp_path):
+    region = around(net, "convolution").regions[0]
+    plan = next(each.plan for each in find_choices(region) if each.rule == "implicit-gemm")
+    winner = net.winner(region, plan)
+    net.evaluator.compile([winner.site.compile_jobs(winner.candidate)], 60)
+    staged = net.stage([winner])
+    staged.compile_files()
+
+    [cache] = {path.parents[1] for path in net.workspace.cache.rglob("kernelopt_convolution.cubin")}
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
+    compiled = {*cache.iterdir()}
+    stored = Path(staged.request.folder, patch.file_name(winner))
+    for path in (write_kernel_file(tmp_path, plan.source), stored):
+        for step in codec.encode(plan.steps):
+            plans.compile_step(getattr(plans.import_kernels(path), step["kernel"]), step, 90)
+    assert {*cache.iterdir()} == compiled
 
 
 def test_a_method_whose_arithmetic_alone_is_too_slow_gets_no_trial(net, monkeypatch):
