@@ -30,6 +30,10 @@ MAX_GAIN_BOUND = 0.5  # a gradient whose scale is not held closer than this prov
 FLIP_STANDARD_ERRORS = 3.0
 MAX_FLIP_SHARE = 0.1  # an output that rounding changes more often could hide a fault
 
+# A near tie is sought with this many random shifts of the inputs, and their opposites.
+NEAR_TIE_PATTERNS = 8
+EXACT_TIE_SCALE = 2.0**-20  # of such a shift: far under fp32's rounding, and far over float64's
+
 # Rounding errors in a sum of n terms grow as sqrt(n), by how much depends on the order.
 SHORT_SUM = 256
 LONG_SUM_SLACK = 4.0

@@ -16,10 +16,11 @@ from triton.errors import TritonError
 from kernelopt.engine.core import codec, library_calls
 from kernelopt.engine.core.measurements import Screening
 from kernelopt.engine.core.plan import LaunchPlan, Region, Step, evaluate
+from kernelopt.engine.gates import tolerances
 from kernelopt.engine.worker.errors import NoFloat64Form, ViolationError, describe
 from kernelopt.engine.worker.inductor import library, tap
 from kernelopt.engine.worker.inductor.trace import Occurrence, Trace
-from kernelopt.engine.worker.measure import compare, oracle
+from kernelopt.engine.worker.measure import compare, near_ties, oracle
 from kernelopt.engine.worker.measure.examine import Arm, Outputs
 from kernelopt.engine.worker.measure.inputs import draw, special_values
 from kernelopt.engine.worker.measure.inputs.storage import Input, check_canaries, infer_role
@@ -83,23 +84,53 @@ class RegionReplay:
         draw.draw(self.inputs, distribution, seed)
 
     def run(self, arm: Arm) -> Outputs:
-        return self._run(self._launch_baseline if arm == "baseline" else self._candidate)
+        launch = self._launch_baseline if arm == "baseline" else self._candidate
+        return self._run(launch, self._make_buffers())
 
     def reference(self, mutated: Sequence[Input]) -> Outputs:
-        if isinstance(self._wide, str):
-            raise NoFloat64Form(self._wide)
-        return self._run(self._wide, wide=True)
+        return self._run_wide(self._wide, self._make_buffers(wide=True))
+
+    def shifted_reference(self, scale: float, seed: int) -> Outputs:
+        share, buffers = scale * self._rounding, self._make_buffers(wide=True)
+        generator = torch.Generator(device.current()).manual_seed(seed)
+        for index, it in self._inputs.items():
+            if it.values.dtype in oracle.NARROW_TYPES:
+                buffers[index] = buffers[index].double()
+                near_ties.shift(buffers[index], share, generator)
+        return self._run_wide(self._all_wide, buffers)
+
+    @property
+    def _rounding(self) -> float:
+        """This is the relative error that the `element` rule grants what its launches pass on."""
+        passed = [it.dtype for it in self.region.buffers if it.is_written and not it.is_output]
+        if call := self.region.library:
+            passed.append("float16" if call.allows_tf32 else call.result.dtype)
+        slack = tolerances.summation_slack(self.reduction_length)
+        dtypes = tolerances.FLOORS.keys() & {"float32", *passed}
+        return tolerances.ELEMENT_FACTOR * max(tolerances.floor(it, slack) for it in dtypes)
+
+    def _run_wide(self, launch: Launcher | str, buffers: list[Tensor]) -> Outputs:
+        if isinstance(launch, str):
+            raise NoFloat64Form(launch)
+        return self._run(launch, buffers)
 
     @cached_property
     def _wide(self) -> Launcher | str:
-        """This launches the kernels in float64, or is the reason why they have no such form."""
+        return self._widen(inputs_too=False)
+
+    @cached_property
+    def _all_wide(self) -> Launcher | str:
+        return self._widen(inputs_too=True)
+
+    def _widen(self, *, inputs_too: bool) -> Launcher | str:
+        """Return what launches the kernels in float64, or the reason why they have no such form."""
         region = self.region
-        written = {
+        widened = {
             f"p{index}"
             for index, pointer in enumerate(region.pointers)
-            if region.buffers[pointer.buffer].is_written
+            if inputs_too or region.buffers[pointer.buffer].is_written
         }
-        plan = oracle.widen_plan(region.baseline, written)
+        plan = oracle.widen_plan(region.baseline, widened)
         try:
             return self._load_wide(plan) if plan else "it uses bit casts, assembly or float8"
         except (TritonError, RuntimeError) as error:
@@ -137,6 +168,7 @@ class RegionReplay:
 
     def _make_buffers(self, *, wide: bool = False) -> list[Tensor]:
         """Make the written buffers anew for each run, so that the inputs last."""
+        self._allocator.release()
         buffers = []
         for index, buffer in enumerate(self.region.buffers):
             if not buffer.is_written and index in self._inputs:
@@ -157,9 +189,7 @@ class RegionReplay:
         pointers = self.region.pointers
         return [buffers[p.buffer].as_strided(p.shape, p.stride, p.offset) for p in pointers]
 
-    def _run(self, launch: Launcher, *, wide: bool = False) -> Outputs:
-        self._allocator.release()
-        buffers = self._make_buffers(wide=wide)
+    def _run(self, launch: Launcher, buffers: list[Tensor]) -> Outputs:
         pointers = self._pointers(buffers)
         launch(device.stream(), pointers, self.region.sizes)
         if not self._allocator.release():

@@ -14,8 +14,8 @@ from torch import Tensor
 from kernelopt.engine.core.measurements import CaseEvidence, Comparison
 from kernelopt.engine.gates import tolerances
 from kernelopt.engine.worker.errors import NoFloat64Form, OutOfDomain, ViolationError
-from kernelopt.engine.worker.measure import compare, rng
-from kernelopt.engine.worker.measure.inputs.draw import ORDINARY, Distribution
+from kernelopt.engine.worker.measure import compare, near_ties, rng
+from kernelopt.engine.worker.measure.inputs.draw import NUDGED, ORDINARY, RECORDED, Distribution
 from kernelopt.engine.worker.measure.inputs.storage import Input, check_canaries
 from kernelopt.engine.worker.system import device
 from kernelopt.engine.worker.system.memory import checksum, finite_canaries
@@ -100,7 +100,7 @@ class _Examiner:
         self._subject = subject
         self._previous: Outputs = {}  # samples of the baseline's outputs on the case before
         self._ordinary_rms: dict[str, float] = {}  # of each, on the latest ordinary inputs
-        self._is_random = False
+        self._is_random = self._has_wrong_choice = False
         self._unordered: set[str] = set()  # outputs that the baseline was seen not to repeat
         self._drawn: tuple[Distribution, int]
         self._checksums: list[Tensor] = []
@@ -111,8 +111,15 @@ class _Examiner:
         pools: dict[str, list[tuple[Tensor, Tensor, Tensor | None]]] = defaultdict(list)
         repeat, repeats = 0, 1
         while repeat < repeats:
-            self._drawn, self._is_dirty = (distribution, seed + repeat), True
-            baseline, candidate = self._run_both()
+            varied = NUDGED if repeat and distribution is RECORDED else distribution
+            self._drawn, self._is_dirty = (varied, seed + repeat), True
+            try:
+                baseline, candidate = self._run_both()
+            except OutOfDomain:
+                if varied is not NUDGED:
+                    raise
+                log.debug("the baseline refuses nudged inputs, so the pools end here")
+                break
             same = all(compare.identical(baseline[name], candidate[name]) for name in baseline)
             reference = None
             try:
@@ -131,10 +138,11 @@ class _Examiner:
                 r = b if same else reference and reference.get(name)
                 r = r if isinstance(r, Tensor) and r.shape == b.shape else None
                 if 0 < b.numel() < tolerances.POOL_BELOW and not (same and repeats == 1):
-                    pools[name].append((b, c, r))
+                    pools[name].append((b, c, self._settle(name, b, c, r)))
                     wanted = max(2, math.ceil(POOLED_ELEMENTS / b.numel()))
                     repeats = max(repeats, min(MAX_POOLED_SEEDS, wanted))
                 elif repeat == 0:
+                    r = self._settle(name, b, c, r)
                     comparisons.append(self._compare(name, b, c, r, evidence.slack))
             del baseline, candidate, reference
             repeat += 1
@@ -150,6 +158,16 @@ class _Examiner:
         self._drawn, self._is_dirty = (distribution, seed), True
         with finite_canaries([it.fenced for it in self._subject.inputs if it.is_drawn]):
             self._run("candidate")
+
+    def _settle(self, name: str, b: Tensor, c: Tensor, r: Tensor | None) -> Tensor | None:
+        """Let rounding decide a near tie. After a wrong choice, the rest need no second look."""
+        if r is None or r is b or b.is_floating_point() or self._has_wrong_choice:
+            return r
+        if not isinstance(self._subject, near_ties.ShiftsInputs):
+            return r
+        settled = near_ties.settle(self._subject, name, b, c, r)
+        self._has_wrong_choice = settled is None
+        return r if settled is None else settled
 
     def _compare(
         self, name: str, b: Tensor, c: Tensor, r: Tensor | None, slack: float

@@ -10,6 +10,7 @@ from kernelopt.engine.worker.measure.inputs import degenerate, gradients, intege
 from kernelopt.engine.worker.measure.inputs.storage import Input
 
 MAX_PLANTED = 16
+NUDGE = 2.0**-6  # two to four steps of bf16
 RAMP_CHUNK = 1 << 26
 
 
@@ -45,6 +46,14 @@ def _jitter(it: Input, generator: torch.Generator) -> None:
     it.values.log_normal_(0.0, 0.25, generator=generator).mul_(it.recorded)
 
 
+def _nudge(it: Input, generator: torch.Generator) -> None:
+    """Change how each value rounds, and little else. None grows, or stops being whole."""
+    it.values.copy_(it.recorded)
+    if it.is_drawn:
+        factors = torch.empty_like(it.values).uniform_(1 - NUDGE, 1, generator=generator)
+        it.values.mul_(factors.masked_fill_(it.recorded.frac() == 0, 1))
+
+
 def _rows(it: Input, generator: torch.Generator) -> Tensor:
     values = it.values.normal_(generator=generator)
     return values[: len(values) // it.row_length * it.row_length].view(-1, it.row_length)
@@ -67,7 +76,8 @@ def _ramps(it: Input, generator: torch.Generator) -> None:
 
 
 def _ties(it: Input, generator: torch.Generator) -> None:
-    it.values.uniform_(-2.5, 2.5, generator=generator).round_()
+    """Lean to one side, or a long row's mean would tie with its zeros, up to rounding."""
+    it.values.uniform_(-2.2, 2.5, generator=generator).round_()
 
 
 def _plant(it: Input, generator: torch.Generator, value: float) -> None:
@@ -92,6 +102,7 @@ def _infinities(it: Input, generator: torch.Generator) -> None:
 _EXPANDED: tuple[gradients.Layout, ...] = ("expanded", "expanded rows")
 
 RECORDED = Distribution("recorded", None)
+NUDGED = Distribution("nudged", _nudge)  # for the recorded set's further seeds
 JITTERED = Distribution("jittered", _jitter, upstream=("transposed", "dense"))
 SIGNED = Distribution("signed", _normal(0, 1))
 TIED = Distribution("tied", _ties)
@@ -134,6 +145,8 @@ def draw(inputs: Sequence[Input], distribution: Distribution, seed: int) -> None
     for it in inputs:
         if distribution.draw is None or it.role == "fixed" or integers.is_tied(it, arguments):
             it.values.copy_(it.recorded)
+        elif distribution is NUDGED:
+            _nudge(it, generator)
         elif it.is_sorted:
             integers.vary_offsets(it, generator, empties_one=distribution.degenerate is not None)
         elif distribution.degenerate and it.role == "input" and it.mask_values:
