@@ -33,6 +33,13 @@ def read_number(argument: object) -> Any:
     return number
 
 
+def read_per_axis(node: Any, position: int, name: str, default: int) -> Any:
+    """Return a convolution's argument for each axis. One value may stand for all."""
+    given = get_argument(node, position, name, default)
+    each = tuple(given) if isinstance(given, (tuple, list)) else (given,)
+    return each * int(name_of(node)[-2]) if len(each) == 1 else each
+
+
 def find_swapped_axes(node: Any) -> set[int]:
     """Return the two axes that a node transposes, or none if it does something else."""
     name = name_of(node)

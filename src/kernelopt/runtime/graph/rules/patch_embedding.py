@@ -13,7 +13,7 @@ from ...library import allows_tf32
 from ..conditions import require
 from ..match import Form, Match
 from ..nodes import get_argument, name_of, value_of
-from ..shapes import shape_of, to_expression
+from ..shapes import read_per_axis, shape_of, to_expression
 from ..writes import Writes
 
 CHANGE = (
@@ -29,10 +29,10 @@ def match(writes: Writes, node: Node) -> Match | None:
         return None
     source, weight = get_argument(node, 0, "input"), get_argument(node, 1, "weight")
     window, output = shape_of(weight)[2:], value_of(node)
-    if _read_per_axis(node, 3, "stride", 1) != window or math.prod(window) == 1:
+    if read_per_axis(node, 3, "stride", 1) != window or math.prod(window) == 1:
         return None
-    require({*_read_per_axis(node, 4, "padding", 0)} <= {0, "valid"}, "it is padded")
-    require({*_read_per_axis(node, 5, "dilation", 1)} == {1}, "it is dilated")
+    require({*read_per_axis(node, 4, "padding", 0)} <= {0, "valid"}, "it is padded")
+    require({*read_per_axis(node, 5, "dilation", 1)} == {1}, "it is dilated")
     require(get_argument(node, 6, "groups", 1) == 1, "it has groups")
     require(len(shape_of(source)) == len(window) + 2, "its input has no batch")
     require(output.is_floating_point(), "it is not of real floats")
@@ -55,13 +55,6 @@ def match(writes: Writes, node: Node) -> Match | None:
     inputs = [source, weight, *filter(None, [get_argument(node, 2, "bias")])]
     forms = [Form("matmul", CHANGE, compute)]
     return Match(node, [node], inputs, forms, [window, is_channels_last, tf32])
-
-
-def _read_per_axis(node: Node, position: int, name: str, default: int) -> Any:
-    """Return an argument for each axis, though one value may stand for them all."""
-    given = get_argument(node, position, name, default)
-    each = tuple(given) if isinstance(given, (tuple, list)) else (given,)
-    return each * int(name_of(node)[-2]) if len(each) == 1 else each
 
 
 def _cut_into_patches(images: Any, window: Any, *, channels_last: bool) -> Any:
