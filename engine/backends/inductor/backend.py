@@ -66,6 +66,7 @@ class InductorBackend(Backend[RegionSite, Candidate]):
             started_s = self.workspace.clock.elapsed_s
             self._profiled = capture_model(self.pool.runner, self.checkout, self.target, is_refresh)
             self._capture_s = self.workspace.clock.elapsed_s - started_s
+            self._compile_s = self._profiled.compile_s  # a rewritten model's is from the cache
             if warning := warn_of_idle_gpu(self._profiled.call_ms, self._profiled.busy_ms):
                 self.workspace.clock.say(warning)
         return self._profiled
@@ -180,7 +181,7 @@ class InductorBackend(Backend[RegionSite, Candidate]):
             library_calls=capture.library_calls,
             regions=tuple(_summarize(site, tried[site.id]) for site in shown),
             inputs=capture.inputs,
-            profile=_profile(capture),
+            profile=_profile(replace(capture, compile_s=self._compile_s)),
             renewals=tuple(self._renewer.summarize()),
         )
 

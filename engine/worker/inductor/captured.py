@@ -1,7 +1,6 @@
 """Compiles a model as its user would, and keeps its regions ready to be replayed."""
 
 import math
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,7 +16,7 @@ from kernelopt.engine.worker.inductor import between, origins, regenerate, repla
 from kernelopt.engine.worker.inductor.trace import Trace
 from kernelopt.engine.worker.measure.inputs.storage import DRAWN_TYPES
 from kernelopt.engine.worker.model.workload import Workload
-from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system import device, gpu_lock
 
 ROOM_FOR_COPIES = 16  # in peaks of one call: for gate 2, the sanitizer and two confirmers
 
@@ -25,10 +24,10 @@ ROOM_FOR_COPIES = 16  # in peaks of one call: for gate 2, the sanitizer and two 
 class CapturedModel:
     def __init__(self, workload: Workload, taps: tap.Taps, folder: Path) -> None:
         self._workload, self._taps, self._folder = workload, taps, folder
-        started = time.monotonic()
+        started = gpu_lock.read_clock()
         compiled = workload.compile()
         self._trace = Trace(taps, partial(workload.call_all, compiled))
-        self._compile_s = time.monotonic() - started
+        self._compile_s = gpu_lock.read_clock() - started
         self._peak_bytes = 0
         if device.has_gpu():
             torch.cuda.reset_peak_memory_stats()

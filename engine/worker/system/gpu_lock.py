@@ -8,6 +8,7 @@ import contextlib
 import enum
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
@@ -56,10 +57,16 @@ _NEEDS: dict[type, Access] = {
 }
 
 
+def read_clock() -> float:
+    """Return the seconds of a clock that stops, as the budget's does, while the lock is awaited."""
+    return time.monotonic() - GpuLock.waited_s
+
+
 class GpuLock:
     """The engine owns the lock file, and this asks it for the lock over the request channel."""
 
     installed: "GpuLock | None" = None  # in this process
+    waited_s = 0.0  # by this process
 
     def __init__(self, stream: BinaryIO, needed: Access = Access.ALONE) -> None:
         self._stream = stream
@@ -79,8 +86,10 @@ class GpuLock:
             self.release()
         if not self._holder:
             self._access = access or self._choose_access()
+            asked = time.monotonic()
             self._send(LINES[self._access])
             self._stream.readline()
+            GpuLock.waited_s += time.monotonic() - asked
             if self._access > Access.SHARE:
                 cores.move_threads(to_reserved=True)
         self._holder = threading.current_thread()
