@@ -1,6 +1,7 @@
 """Runs the ordinary search on twenty real models, and writes a row for each model and mode.
 
 python -m benchmarks.models
+python -m benchmarks.models regnet mixer poolformer  # untuned families, in a table of their own
 
 It goes on where it stopped: a model with a settled row is left alone, and any other resumes from
 its journal. With --jobs, models compile side by side and take turns on the GPU.
@@ -23,6 +24,7 @@ from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.search.confirm import time_model
 
 RESULTS = Path("benchmarks/results/real-models.csv")
+UNTUNED_RESULTS = RESULTS.with_name("untuned-models.csv")
 TIMES = ("baseline_ms", "optimized_ms", "eager_ms", "baseline_busy_ms")
 PEAKS = ("baseline_peak_bytes", "optimized_peak_bytes", "eager_peak_bytes")
 
@@ -76,6 +78,7 @@ def measure(name, arguments, *, shares_gpu=False):
         "replacements": len(done.replacements),
         "dropped": len(done.dropped),
         "engine_s": f"{done.engine_s:.1f}",
+        "search_s": done.profile and f"{done.engine_s - done.profile.compile_s:.1f}",
         **runs.describe_setup(environment, arguments),
         "detail": f"resumed; {detail}" if is_resumed else detail,
     }
@@ -107,27 +110,36 @@ def read(path):
 
 
 def main():
-    parser = runs.parser(__doc__, runs.NAMES)
+    parser = runs.parser(__doc__, runs.NAMES, runs.UNTUNED)
     parser.add_argument("--out", type=Path, help=f"default: {RESULTS}, or in --runs if --small")
     arguments = parser.parse_args()
-    out = arguments.out or (arguments.runs / "small.csv" if arguments.small else RESULTS)
+    tables = {UNTUNED_RESULTS if name in runs.UNTUNED else RESULTS for name in arguments.names}
+    if len(tables) > 1 and not (arguments.out or arguments.small):
+        parser.error(
+            "the untuned families have a table of their own: run them apart, or give --out"
+        )
+    out = arguments.out or (arguments.runs / "small.csv" if arguments.small else tables.pop())
     table, mode = read(out), arguments.library_calls
     settled = {
         name
         for (name, each), row in table.items()
         if each == mode and row["outcome"] != "failed" and not unsettled(name, arguments).exists()
     }
-    order = [(name, each) for each in runs.MODES for name in runs.NAMES]
+    order = [(name, each) for each in runs.MODES for name in (*runs.NAMES, *runs.UNTUNED)]
     for row in measure_all([name for name in arguments.names if name not in settled], arguments):
         table[row["name"], mode] = row
-        write_csv(out, [table[key] for key in order if key in table])
+        blank = dict.fromkeys(row)  # an older row may lack a column
+        write_csv(out, [blank | table[key] for key in order if key in table])
         print("{name}: {outcome}, {speedup}x ({detail})".format_map(row), flush=True)
     rows = {name: row for (name, each), row in table.items() if each == mode}
-    for kind, names in (("language models", runs.LANGUAGE), ("models", runs.NAMES)):
+    kinds = {"language": runs.LANGUAGE, "vision": runs.VISION, "untuned": runs.UNTUNED}
+    for kind, names in kinds.items():
         if speedups := [float(rows[name]["speedup"]) for name in names if name in rows]:
             mean, median = statistics.geometric_mean(speedups), statistics.median(speedups)
-            count = f"{len(speedups)} of {len(names)} {kind} in {out}"
+            count = f"{len(speedups)} of {len(names)} {kind} models in {out}"
             print(f"{count}; geometric mean {mean:.3f}x, median {median:.3f}x")
+        if times := [float(s) for name in names if (s := rows.get(name, {}).get("search_s"))]:
+            print(f"  the median search took {statistics.median(times):.0f} s beyond compiling")
     return 3 if any(row["outcome"] == "failed" for row in rows.values()) else 0
 
 

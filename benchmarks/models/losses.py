@@ -9,13 +9,10 @@ seeds, and prints how far apart their loss curves are.
 import itertools
 import json
 import math
-import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import kernelopt
 from benchmarks.gates.rig import write_csv
 from benchmarks.models import runs
 
@@ -29,19 +26,10 @@ CORRECT_BUILDS = {
 
 
 def train(job, workspace, root, steps, options):
-    script, [target] = Path(__file__).with_name("train.py"), job.targets
+    [target] = job.targets
     arguments = [root / target.path, target.factory, str(steps), json.dumps(options)]
     arguments += [target.autocast] if target.autocast else []
-    paths = [Path(kernelopt.__file__).parents[1], os.environ.get("PYTHONPATH")]
-    environment = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
-    environment |= {"GPU_LOCK": job.host.gpu_lock} if job.host.gpu_lock else {}
-    done = subprocess.run(
-        [job.host.python or sys.executable, script, *arguments],
-        env=os.environ | workspace.worker_env | environment,
-        stdout=subprocess.PIPE,
-        check=True,
-    )
-    return json.loads(done.stdout.splitlines()[-1])
+    return runs.run_script("train.py", job, workspace, *arguments)
 
 
 def distance(one, other):

@@ -2,9 +2,13 @@
 
 import argparse
 import contextlib
+import json
+import os
 import subprocess
+import sys
 from pathlib import Path
 
+import kernelopt
 from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.backends.inductor.backend import InductorBackend
 from kernelopt.engine.backends.inductor.prune import FolderPruner
@@ -29,6 +33,8 @@ NAMES = (
     *(*LANGUAGE, "vit", "dit", "vae_decoder", "resnet50", "convnext", "swin", "efficientnet"),
     *("vit_train", "resnet26_train"),
 )
+VISION = NAMES[len(LANGUAGE) :]
+UNTUNED = ("regnet", "mixer", "poolformer")  # families that no rule was written or tuned for
 TRAINING = tuple(name for name in NAMES if name.endswith("_train"))
 AUTOCAST = ("gpt2_train", "vit_train", "resnet26_train")  # these keep their weights in fp32
 # These are launch-bound, so both arms use CUDA graphs. No gain may come from a change of mode.
@@ -40,10 +46,12 @@ DYNAMIC = ("llama_prefill_lengths", "llama_prefill_outside")  # for lengths.py a
 MODES = ("compete", "keep")
 
 
-def parser(description, names=()):
+def parser(description, names=(), others=()):
+    """Without any name, a command takes `names`. The `others` have to be asked for."""
+
     def known(name):
-        if name not in names:
-            raise argparse.ArgumentTypeError(f"{name} is not one of {', '.join(names)}")
+        if name not in (choices := (*names, *others)):
+            raise argparse.ArgumentTypeError(f"{name} is not one of {', '.join(choices)}")
         return name
 
     parser = argparse.ArgumentParser(
@@ -115,6 +123,20 @@ def load_patched(job, target, changes, **options):
         request = LoadPatched(str(root), target, str(root / FOLDER), adds_rewrites=True, **options)
         with contextlib.closing(Worker(workspace, "confirm")) as worker:
             yield worker, worker.ask(request)
+
+
+def run_script(name, job, workspace, *arguments):
+    """Run a script of this folder as a user's program, and return the JSON that it prints last."""
+    paths = [Path(kernelopt.__file__).parents[1], os.environ.get("PYTHONPATH")]
+    environment = {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
+    environment |= {"GPU_LOCK": job.host.gpu_lock} if job.host.gpu_lock else {}
+    done = subprocess.run(
+        [job.host.python or sys.executable, ROOT / name, *arguments],
+        env=os.environ | workspace.worker_env | environment,
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def untimed_patch(job, directory):

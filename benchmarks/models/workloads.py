@@ -1,10 +1,15 @@
-"""Twenty real models in 16 bits, with random weights. They need transformers, timm and diffusers.
+"""Real models in 16 bits, all but one with random weights.
+
+They need transformers, timm and diffusers.
 
 Each is a factory: `kernelopt optimize workloads.py:llama_prefill`. NAME_small is the same model at
 a size that runs without a GPU. runs.py says which ones train, and how each is compiled.
 """
 
 import functools
+import lzma
+import os
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -204,6 +209,51 @@ def swin(small=False):
 
 def efficientnet(small=False):
     return _inferring(*_vision("test_efficientnet" if small else "efficientnet_b0", small))
+
+
+def regnet(small=False):
+    widths = {"depth": 4, "w0": 16, "wa": 16, "wm": 1.4, "group_size": 8}
+    return _inferring(*_vision("regnety_032", small, **widths))
+
+
+def mixer(small=False):
+    if small:
+        return _shrunk("MlpMixer", img_size=32, patch_size=8, num_blocks=1, embed_dim=32)
+    return _inferring(*_vision("mixer_b16_224", small))
+
+
+def poolformer(small=False):
+    if small:
+        return _shrunk("MetaFormer", depths=(1,), dims=(16,), use_mlp_head=False)
+    return _inferring(*_vision("poolformer_s12", small))
+
+
+def _shrunk(kind, **sizes):
+    """This is for a family whose factories in timm take no other sizes."""
+    import timm
+
+    model = getattr(timm.models, kind)(num_classes=10, **sizes)
+    return _inferring(model, torch.randn(4, 3, 32, 32))
+
+
+def resnet18_pretrained(small=False):
+    """Its batch repeats real pictures. pretrained.py names their files, and that of the weights."""
+    import timm
+    from PIL import Image
+    from safetensors.torch import load
+
+    file, model = Path(os.environ["RESNET18_WEIGHTS"]), timm.create_model("resnet18.a1_in1k")
+    content = file.read_bytes()
+    model.load_state_dict(load(lzma.decompress(content) if file.suffix == ".xz" else content))
+    config = timm.data.resolve_model_data_config(model)
+    if small:  # its first stage alone, so the classes mean nothing
+        config["input_size"] = (3, 32, 32)
+        model.layer2 = model.layer3 = model.layer4 = nn.Identity()
+        model.fc.weight = nn.Parameter(model.fc.weight[:, :64].detach().clone())
+    prepare, paths = timm.data.create_transform(**config), os.environ["RESNET18_PICTURES"]
+    images = [prepare(Image.open(path).convert("RGB")) for path in paths.split(os.pathsep)]
+    batch = len(images) if small else 128
+    return _inferring(model, torch.stack([images[at % len(images)] for at in range(batch)]))
 
 
 def vit_train(small=False):
