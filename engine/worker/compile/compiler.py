@@ -161,7 +161,7 @@ def _quote_line(error: BaseException) -> str:
     return f" (at `{lines[number - 1].strip():.200}`)" if 0 < number <= len(lines) else ""
 
 
-def decode_constant(value: object) -> object:
+def decode_constant(value: object) -> Any:
     """Restore a dtype, which travels as text."""
     is_type = isinstance(value, str) and value.startswith("tl.")
     return triton.language.dtype(str(value).removeprefix("tl.")) if is_type else value
