@@ -27,6 +27,8 @@ CORRECT_BUILDS = {
 
 def train(job, workspace, root, steps, options):
     [target] = job.targets
+    if target.compile.get("mode") == "reduce-overhead":  # or Inductor would write other guards
+        options = options | {"triton.cudagraphs": True}
     arguments = [root / target.path, target.factory, str(steps), json.dumps(options)]
     arguments += [target.autocast] if target.autocast else []
     return runs.run_script("train.py", job, workspace, *arguments)
@@ -58,10 +60,12 @@ def compare(name, arguments):
     out = (arguments.runs if arguments.small else RESULTS) / f"losses-{name}.csv"
     write_csv(out, [dict(zip(curves, s, strict=True)) for s in steps])
     first, *_, last = curves["baseline"]
-    hits = started["patched"].result()["hits"]
+    hits, misses = (started["patched"].result()[key] for key in ("hits", "misses"))
     print(f"{name}: the loss goes from {first:.4g} to {last:.4g}; replacements ran {hits} times")
     for one, other in (*itertools.combinations(CORRECT_BUILDS, 2), ("baseline", "patched")):
         print(f"  rms distance of {one} from {other}: {distance(curves[one], curves[other]):.3g}")
+    for miss in misses:
+        print(f"  {miss}")
     return hits > 0
 
 

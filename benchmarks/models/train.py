@@ -43,9 +43,10 @@ def losses(model, inputs, steps, options, autocast, lock):
         if lock:  # all is compiled by now, and the optimizer's state is large
             lock.acquire(Access.TURN)
         optimizer.step()
+        optimizer.zero_grad()
         with torch.no_grad():
             torch._foreach_copy_(weights, masters)
-        yield loss.detach()
+        yield loss.detach().clone()  # a CUDA graph overwrites its outputs
 
 
 def main(file, factory, steps, options, autocast=None):
@@ -69,7 +70,8 @@ def main(file, factory, steps, options, autocast=None):
     if lock:
         lock.release()
     hits = sum(each.hits.total() for each in active().values())
-    print(json.dumps({"losses": curve, "hits": hits}))
+    misses = [miss for each in active().values() for miss in each.misses]
+    print(json.dumps({"losses": curve, "hits": hits, "misses": misses}))
 
 
 if __name__ == "__main__":
