@@ -17,7 +17,13 @@ def is_attention(call: Library) -> bool:
     return "attention" in call.function
 
 
+def is_weight_gradient(call: Library) -> bool:
+    return "convolution_backward" in call.function
+
+
 def get_name(call: Library) -> str:
+    if is_weight_gradient(call):
+        return "weight_gradient"
     return "attention" if is_attention(call) else call.function
 
 
@@ -44,6 +50,9 @@ def get_reduction_length(call: Library) -> int:
     """Return K, the number of terms in the call's longest sum."""
     if is_attention(call):
         return max(call.operands[1].shape[-2:])
+    if is_weight_gradient(call):  # over the pixels of the convolution's output, or else its input
+        images, _, *lengths = call.operands[1 if call.keywords["transposed"] else 0].shape
+        return images * math.prod(lengths)
     if call.function != "convolution":
         return get_factors(call)[0].shape[-1]
     inputs, _ = count_group_channels(call)

@@ -49,6 +49,7 @@ def launch_template(
     blocks: Mapping[str, int],
     grid: Sequence[Count],
     warps: int,
+    stages: int = 1,
 ) -> None:
     """Add a launch of the template itself, whose constants are the blocks and the fixed sizes."""
     arguments = [builder.make_argument(name, buffer) for name, buffer in buffers.items()]
@@ -56,4 +57,4 @@ def launch_template(
     arguments += [Argument(name, "i32", builder.write_size(size)) for name, size in varying.items()]
     builder.helpers |= dict.fromkeys(find_called(template))
     constants = {name: size for name, size in {**sizes, **blocks}.items() if name not in varying}
-    builder.add_launch(template, arguments, constants, grid, warps, sanitize_overflow=False)
+    builder.add_launch(template, arguments, constants, grid, warps, stages, sanitize_overflow=False)

@@ -5,7 +5,7 @@ import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
 
@@ -15,7 +15,7 @@ from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.system import device
 from kernelopt.runtime.hook import intercept
 from kernelopt.runtime.windows import Window
-from kernelopt.runtime.wrapper import Wrapper
+from kernelopt.runtime.wrapper import CONVOLUTION_BACKWARD, INPUT_ONLY, WEIGHT_ONLY, Wrapper
 
 MAX_WINDOW_LAUNCHES = 6
 LIBRARY_PREFIXES = ("extern_kernels.", "torch.ops.", "aten.")
@@ -28,6 +28,10 @@ class WrapperLine:
     name: str
     is_library: bool
     windows: list[Window] = field(default_factory=list)  # those that start here
+
+    @property
+    def is_weight_gradient(self) -> bool:
+        return self.name == CONVOLUTION_BACKWARD and bool(self.windows)
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ class Taps:
                 name.removesuffix(".run"), not name.endswith(".run"), windows[call.lineno]
             )
             tap, line = f"_kernelopt_tap_{call.lineno}", lines[call.lineno - 1]
-            scope[tap] = self._tap(site)
+            scope[tap] = self._tap_gradients(site) if site.is_weight_gradient else self._tap(site)
             lines[call.lineno - 1] = line.replace(f"{name}(", f"{tap}({name}, ", 1)
 
     def _tap(self, site: WrapperLine) -> Callable[..., Any]:
@@ -89,6 +93,17 @@ class Taps:
             if not site.is_library and not device.has_gpu() and self._skip_large(args):
                 return None
             return self._listener(Call(site, function, args, kwargs))
+
+        return tap
+
+    def _tap_gradients(self, site: WrapperLine) -> Callable[..., Any]:
+        """Make a call of each gradient, as cuDNN does, so that the weight's is timed alone."""
+        for_input, for_weight = self._tap(replace(site, windows=[])), self._tap(site)
+
+        def tap(*call: Any) -> Any:
+            *shared, wanted = call
+            first = for_input(*shared, INPUT_ONLY)[0] if wanted[0] else None
+            return first, for_weight(*shared, WEIGHT_ONLY)[1], None
 
         return tap
 

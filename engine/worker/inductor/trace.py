@@ -16,7 +16,7 @@ from kernelopt.engine.worker.inductor import origins
 from kernelopt.engine.worker.inductor.plans import build_plan, is_plannable
 from kernelopt.engine.worker.inductor.tap import Call, Taps, WrapperLine
 from kernelopt.engine.worker.system import device, tensors
-from kernelopt.runtime.library import allows_tf32
+from kernelopt.runtime.library import allows_tf32, first_of
 from kernelopt.runtime.windows import Library as LibraryKernel
 from kernelopt.runtime.windows import Window
 from kernelopt.runtime.wrapper import LIBRARY
@@ -189,11 +189,11 @@ class Trace:
 
     def _record(self, call: Call) -> Any:
         self.stack_traces.append(origins.get_stack_trace())
-        if known := LIBRARY.fullmatch(call.site.name):
+        if LIBRARY.fullmatch(call.site.name) or call.site.is_weight_gradient:
             result = call.run()
-            first = result[0] if isinstance(result, tuple) else result
+            first = first_of(result)
             layouts = (Layout.of(a) for a in (*call.args, first) if isinstance(a, torch.Tensor))
-            tf32 = allows_tf32(known[1], first)
+            tf32 = allows_tf32(call.site.name, first)
             self.events.append(Event(call.site, call.function, (*layouts,), tf32))
             return result
         args = tuple(Layout.of(a) if isinstance(a, torch.Tensor) else a for a in call.args)

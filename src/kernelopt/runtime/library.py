@@ -14,7 +14,13 @@ def call_library(
 ) -> Any:
     function = operator.attrgetter(call["function"])(torch)
     result = function(*operands, *call["arguments"], **call["keywords"], **out)
-    return result[0] if isinstance(result, tuple) else result
+    return first_of(result)
+
+
+def first_of(result: Any) -> Any:
+    """Return the first tensor that a call gave. A gradient that it skipped is None."""
+    results = result if isinstance(result, tuple) else [result]
+    return next(each for each in results if each is not None)
 
 
 def allocate_result(like: torch.Tensor, shape: Any, stride: Any) -> Any:
@@ -27,7 +33,7 @@ def allocate_result(like: torch.Tensor, shape: Any, stride: Any) -> Any:
 
 def allows_tf32(function: str, tensor: torch.Tensor) -> bool:
     backends: Any = torch.backends
-    flags = backends.cudnn.conv if function == "convolution" else backends.cuda.matmul
+    flags = backends.cudnn.conv if "convolution" in function else backends.cuda.matmul
     return (
         tensor.is_cuda
         and tensor.dtype == torch.float32

@@ -24,6 +24,13 @@ LIBRARY = re.compile(
     r"|torch\.(ops\.aten\._scaled_dot_product_"
     r"(?:efficient_attention|flash_attention_for_cpu)\.default)"
 )
+# Of this call, only the weight's gradient may be taken over.
+CONVOLUTION_BACKWARD = "torch.ops.aten.convolution_backward.default"
+BACKWARD_KEYWORDS = (
+    *("bias_sizes", "stride", "padding", "dilation"),
+    *("transposed", "output_padding", "groups", "output_mask"),
+)
+INPUT_ONLY, WEIGHT_ONLY = [True, False, False], [False, True, False]
 
 
 def _is_jitted(node: ast.AST) -> bool:
@@ -121,6 +128,7 @@ class Wrapper:
                 taken = last
                 continue
             else:
+                self._weight_gradient(statement, block, device)
                 self._opaque(statement)
             self._runs.append([])
 
@@ -218,6 +226,46 @@ class Wrapper:
         library = Library(literals, [*map(self._layout, args)], device, allocation)
         self._runs[-1].append(Launch(library, call, statement, args, pointers))
         return last  # type: ignore[no-any-return]
+
+    def _weight_gradient(
+        self, statement: Any, block: list[Any], device: torch.device
+    ) -> None:
+        """Add this call as a run, since the input's gradient needs its operands."""
+        call: Any = getattr(statement, "value", None)
+        if callee(call) != CONVOLUTION_BACKWARD or call.lineno != call.end_lineno:
+            return
+        try:
+            name = statement.targets[0].id
+            values = map(ast.literal_eval, call.args[3:])
+            keywords = dict(zip(BACKWARD_KEYWORDS, values, strict=True))
+        except (AttributeError, ValueError):
+            return
+        later = (
+            it for it in block if it.lineno > call.lineno and type(it) is ast.Assign
+        )
+        pick = next((it for it in later if ast.unparse(it.value) == f"{name}[1]"), None)
+        operands, wanted = call.args[:3], keywords["output_mask"]
+        views = [self._view(operand) for operand in operands]
+        pointers = {
+            at: (v[0], v[1]) for at, v in enumerate(views) if v and v[1] is not None
+        }
+        layout = pick and self._layout(pick.targets[0])
+        if not (pick and layout) or len(pointers) < len(operands) or wanted[2]:
+            return
+        pointers[3] = Value(owned=True, uses=[call.lineno], escapes=[pick.lineno]), 0
+        texts = [*map(ast.unparse, call.args[:-1])]
+        first = f"{CONVOLUTION_BACKWARD}({', '.join(texts)}, {INPUT_ONLY})[0]"
+        empty = f"_kernelopt_empty({texts[0]}, {layout})"
+        literals = {
+            "function": CONVOLUTION_BACKWARD.removeprefix("torch."),
+            "arguments": [],
+            "keywords": {**keywords, "output_mask": WEIGHT_ONLY},
+        }
+        layouts = [*map(self._layout, operands), layout]
+        allocation = f"{name} = ({first if wanted[0] else None}, {empty}, None)"
+        library = Library(literals, layouts, device, allocation)
+        args = [*operands, pick.value]
+        self._runs.append([Launch(library, call, statement, args, pointers)])
 
     def _bookkeeping(self, statement: ast.stmt) -> bool:
         """Follow a statement that touches no contents, which a launch may move past."""
