@@ -12,7 +12,7 @@ from kernelopt.engine.core.protocol import (
     RELEASE_GPU_LOCK,
 )
 from kernelopt.engine.worker import compat
-from kernelopt.engine.worker.system import cores, device, variants
+from kernelopt.engine.worker.system import cores, device, gpu_lock, variants
 from kernelopt.engine.worker.system.gpu_lock import GpuLock
 
 
@@ -74,3 +74,14 @@ def test_a_forked_compiler_leaves_the_lock_to_its_parent(lock, said):
         finally:
             os._exit(len(said))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == len(said) == 1
+
+
+def test_the_clock_of_a_compile_stops_while_the_lock_is_awaited(lock, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(gpu_lock, "time", SimpleNamespace(monotonic=lambda: sum(now)))
+    monkeypatch.setattr(GpuLock, "waited_s", 0.0)
+    monkeypatch.setattr(lock._stream, "readline", lambda: now.append(60.0))
+    lock.release()
+    now.append(2.0)
+    lock.acquire()
+    assert (sum(now), gpu_lock.read_clock()) == (62.0, 2.0)
