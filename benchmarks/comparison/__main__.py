@@ -20,6 +20,7 @@ from unittest import mock
 
 from benchmarks.comparison import changes
 from benchmarks.gates.rig import write_csv
+from benchmarks.models.runs import describe_setup
 from kernelopt.engine import optimize
 from kernelopt.engine.config import parse_duration
 from kernelopt.engine.core.clock import Clock
@@ -101,6 +102,7 @@ def measure(suite, index, arguments):
         "head_s": f"{sum(s for text, s in spans if text.startswith('compiling the head')):.1f}",
         "base_s": f"{sum(s for text, s in spans if text.startswith('compiling the base')):.1f}",
         "rest_s": f"{sum(s for text, s in spans if not text.startswith('compiling')):.1f}",
+        **describe_setup(done.environment, arguments),
         "reason": found.reason,
     }
 
@@ -143,6 +145,7 @@ def main():
     add("--out", type=Path, help=f"default: {RESULTS}, or under kernelopt-runs/ if --small")
     add("--budget", type=parse_duration, default="8m", help="for each comparison")
     add("--python", help="an interpreter with torch")
+    add("--commit", help="kernelopt's, where git cannot tell")
     add("--small", action="store_true", help="rehearse without a GPU; its times are made up")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - SUITES.keys():

@@ -13,6 +13,7 @@ MAX_LABEL_LENGTH = 48
 MAX_TEXT_LENGTH = 400
 MIN_MARKED_CHANGE = 0.02  # of the call, for a line of the chart to be colored
 MIN_MEMORY_CHANGE = 0.01
+MIN_BYTES = 1 << 20  # of peak memory, for it to be worth a sentence
 MIN_FACTOR = 1.995  # from here on, a change reads better as a factor than as a percentage
 
 _VERDICTS: tuple[ComparisonVerdict, ...] = get_args(ComparisonVerdict)
@@ -99,7 +100,7 @@ def _describe(comparison: BaseComparison, reason: str) -> str:
 
 def _describe_memory(comparison: BaseComparison) -> str:
     old, new = comparison.base_peak_bytes, comparison.head_peak_bytes
-    if old is None or new is None or comparison.has_equal_kernels:
+    if old is None or new is None or comparison.has_equal_kernels or max(old, new) < MIN_BYTES:
         return ""
     if format_bytes(old) == format_bytes(new) or abs(new - old) <= MIN_MEMORY_CHANGE * old:
         return f" Its peak memory stays at {format_bytes(new)}."
