@@ -77,11 +77,14 @@ def apply(region: Region) -> Iterator[Choice]:
 
 
 def _list_configs(call: Library) -> Iterator[PatchConfig]:
+    """Yield the configs that did best on an H200, whose 132 SMs divide their programs."""
     m, n = math.prod(call.result.shape[1:]), call.result.shape[0]
     block_m, block_n = (choose_block(size, MIN_BLOCK, 64) for size in (m, n))
     if call.operands[1].shape[1] % VECTOR == 0:
         yield PatchConfig(block_m, block_n, 32, min(cdiv(m, block_m), MAX_TILES), 264, 4, 4)
-    yield PatchConfig(block_m, block_n, 64, 1, 1056, 4, 3)
+        yield PatchConfig(block_m, block_n, 64, 1, 528, 4, 3)
+    else:  # single elements cannot be pipelined, so many small programs hide their latency
+        yield PatchConfig(block_m, block_n, 64, 1, 1056, 4, 1)
 
 
 def _choose_patch(pixels: int, height: int, width: int) -> tuple[int, int]:

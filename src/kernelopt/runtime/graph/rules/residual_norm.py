@@ -27,7 +27,7 @@ CHANGE = (
 )
 MAX_WIDTH = 4096
 MIN_VALUES = 1 << 21  # with fewer, the launches cost more than the bytes
-TILE = 2048
+TILE = 1024
 PROGRAMS = 512  # backward. It fixes the order of the sums, so no GPU may change it
 
 
@@ -120,7 +120,8 @@ def _allocate_gradients(
 
 def _choose_tile(width: int) -> dict[str, int]:
     block = triton.next_power_of_2(width)
-    return {"ROWS": max(1, TILE // block), "BLOCK": block, "num_warps": 4}
+    warps = 4 if block < MAX_WIDTH else 8
+    return {"ROWS": max(1, TILE // block), "BLOCK": block, "num_warps": warps}
 
 
 @operators.operator(_allocate_outputs)
@@ -155,6 +156,6 @@ def differentiate_sum(
     differentiate_rows[(PROGRAMS,)](
         *(*inputs, to_residual, to_branch, partials, count, width),
         **_choose_tile(width),
-        STAGES=1,
+        STAGES=3,
     )
     return to_residual, to_branch, partials
