@@ -49,3 +49,10 @@ def test_the_slowest_targets_get_the_room():
     text = report.render_comparisons(many, 5000)
 
     assert len(text.encode()) <= 5000 and text.startswith("**model199**")
+
+
+@pytest.mark.parametrize(("head_bytes", "is_shown"), [(900, False), (3 << 20, True)])
+def test_peak_memory_is_shown_once_either_side_has_enough_to_matter(head_bytes, is_shown):
+    comparison = replace(SLOWER, base_peak_bytes=800, head_peak_bytes=head_bytes)
+
+    assert ("MiB" in report.render_comparisons({"net": comparison}, 10_000)) == is_shown
