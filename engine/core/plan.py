@@ -143,6 +143,14 @@ class Library:
         return replace(self, operands=tuple(operands), result=result)
 
 
+@dataclass(frozen=True)
+class Habits:
+    """Habits are what cuDNN was seen to do in an fp32 convolution, which no argument tells."""
+
+    declines_tf32: bool = False  # it computes in full fp32, even if TF32 is allowed
+    skips_padding: bool = False  # so an infinite weight gives no NaN there
+
+
 # Changes to the arithmetic that gate 1 allows only in our own templates. split-fp16 is fp16x3.
 Scheme = Literal["split-fp16", "algebra"]
 
@@ -208,6 +216,11 @@ class Region:
     smaller: tuple["Region", ...] = ()
     bodies: tuple[str, ...] = ()  # digests of its kernels' text, which the runtime can find quickly
     sources: tuple[str, ...] = ()  # the user's lines that it comes from, as FILE:LINE, where known
+    habits: Habits = Habits()  # of its library call
+
+    @property
+    def uses_tf32(self) -> bool:
+        return bool(self.library and self.library.allows_tf32 and not self.habits.declines_tf32)
 
     @cached_property
     def id(self) -> str:

@@ -102,7 +102,7 @@ def _check_library(region: Region, plan: LaunchPlan) -> None:
             raise Refusal("library", "the region has no library call to take over")
         return
     if plan.scheme == "split-fp16" and own.result.dtype != "float32":
-        raise Refusal("precision", "only an fp32 matmul can be computed as fp16x3")
+        raise Refusal("precision", "only an fp32 call can be computed as fp16x3")
     if new:
         old_call, new_call = (
             codec.encode([c.function, c.arguments, c.keywords, [v.shape for v in c.operands]])

@@ -95,7 +95,7 @@ def apply(region: Region) -> Iterator[Choice]:
     site = read_call_site(region)
     library, source = site.call, site.call.operands[0]
     spatial = find_spatial_axes(site, source)
-    methods = list(_list_methods(library))
+    methods = list(_list_methods(site))
     require(methods, "its sums are too long for any method at this precision")
     for method in methods:
         variants: list[dict[str, Any]] = [{}]
@@ -117,13 +117,14 @@ def _may_gain_by_packing(library: Library) -> bool:
     return packing.has_dense_planes(source) and math.prod(weight.shape[2:]) > 1
 
 
-def _list_methods(library: Library) -> Iterator[Method]:
+def _list_methods(site: CallSite) -> Iterator[Method]:
+    library = site.call
     weight, (inputs, outputs) = library.operands[1], library_calls.count_group_channels(library)
     k, is_fp32 = library_calls.get_reduction_length(library), library.result.dtype == "float32"
     if outputs >= MIN_DOT_OUTPUTS and inputs > 1:
         if not is_fp32:
             yield "native"
-        if library.allows_tf32:
+        if site.region.uses_tf32:
             yield "tf32"
         if is_fp32 and k <= MAX_IEEE_K:
             yield "ieee"
@@ -141,6 +142,29 @@ def _list_configs(site: CallSite, method: Method) -> Sequence[TileConfig]:
         return CHANNELS_LAST_CONFIGS
     is_depthwise = source.shape[1] == library.keywords["groups"]
     return DEPTHWISE_CONFIGS if is_depthwise else SHARED_INPUT_CONFIGS
+
+
+def place_epilogue(
+    site: CallSite,
+    result: Callable[[Tap], Value],
+    channel: Index,
+    places: Sequence[Index],
+) -> Stage:
+    """Return the epilogue at that channel and those three places, masked where they lie outside."""
+    _, channels, *spatial = site.epilogue.axes
+    biases = site.call.operands[2:]
+    terms = (Load(bias.buffer, channels.index * bias.stride[0], TRUE, "0.0") for bias in biases)
+    moved, valid = dict(zip(spatial, places[-len(spatial) :], strict=True)), TRUE
+    for axis, place in moved.items():
+        valid = op(Operator.AND, valid, not_negative(place))
+        valid = op(Operator.AND, valid, not_negative(place * -1 + axis.highest))
+
+    def mask_tail(old: Value, new: Value) -> Value:
+        return new.add_mask(valid) if isinstance(new, Load) and new.axes & valid.axes else new
+
+    stage = substitute_result(site.epilogue, result, next(terms, None))
+    stage = stage.rewrite(mask_tail, lambda index: index.substitute({channels: channel, **moved}))
+    return Stage(tuple(replace(store, mask=valid) for store in stage.stores))
 
 
 class Convolution:
@@ -198,8 +222,11 @@ class Convolution:
             return make_tile_value(text, [*pixels, self._channels], moving)
 
         sides = [("pixel", pixels), ("channel", (self._channels,))]
+        channel = self._group.index * self._channels.extent + self._channels.index
+        places = [it.outputs.index * it.phase.extent + it.phase.index for it in self._spatial]
+        stage = place_epilogue(self._site, write_result, channel, places)
         partials = Partials(self._builder, pixels, self._bind_tiles())
-        stage = Stage(tuple(map(partials.store, self._make_stage(write_result).stores)))
+        stage = Stage(tuple(map(partials.store, stage.stores)))
         tile.finish(stage, dict(sides[::-1] if stores_pixels_last else sides))
         blocks = {"PIXEL_BLOCK": config.block_m, "CHANNEL_BLOCK": config.block_n}
         tile.launch(CAPTION, blocks, programs, config.num_warps, config.num_stages)
@@ -226,23 +253,6 @@ class Convolution:
             configure=lambda stored: retile(TileConfig.read(stored)),
             supersedes="direct-convolution" if outruns_direct else "",
         )
-
-    def _make_stage(self, result: Callable[[Tap], Value]) -> Stage:
-        epilogue, biases = self._site.epilogue, self._site.call.operands[2:]
-        channel = epilogue.axes[1]
-        terms = (Load(bias.buffer, channel.index * bias.stride[0], TRUE, "0.0") for bias in biases)
-        places = {channel: self._group.index * self._channels.extent + self._channels.index}
-        valid = TRUE
-        for each in self._spatial:
-            places[each.axis] = place = each.outputs.index * each.phase.extent + each.phase.index
-            valid = op(Operator.AND, valid, not_negative(place * -1 + each.axis.highest))
-
-        def mask_tail(old: Value, new: Value) -> Value:
-            return new.add_mask(valid) if isinstance(new, Load) and new.axes & valid.axes else new
-
-        stage = substitute_result(epilogue, result, next(terms, None))
-        stage = stage.rewrite(mask_tail, lambda index: index.substitute(places))
-        return Stage(tuple(replace(store, mask=valid) for store in stage.stores))
 
     def _enter(self) -> Count:
         """Write where this program's tile lies, and return the number of programs."""

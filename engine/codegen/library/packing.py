@@ -43,20 +43,26 @@ def choose_packing(inputs: int, last: SpatialAxis, max_k: int, *, in_vectors: bo
     return min(options, key=count_padded_k)
 
 
+def find_weight_strides(call: Library) -> tuple[int, ...]:
+    """Return the weights' strides by group, by output, by input, and by tap on three axes."""
+    inputs, outputs = library_calls.count_group_channels(call)
+    first, second, *taps = call.operands[1].stride
+    is_transposed = call.keywords["transposed"]
+    strides = (first * inputs, second, first) if is_transposed else (first * outputs, first, second)
+    return (*strides, *pad_to_3d(taps))
+
+
 def pack_weights(builder: PlanBuilder, call: Library, packing: Packing, *, in_tf32: bool) -> str:
     """Add a launch that packs the weights, and return their scratch buffer."""
     weight, groups = call.operands[1], call.keywords["groups"]
     inputs, outputs = library_calls.count_group_channels(call)
-    first, second, *taps = weight.stride
-    is_transposed = call.keywords["transposed"]
-    strides = (first * inputs, second, first) if is_transposed else (first * outputs, first, second)
+    strides = find_weight_strides(call)
     if outputs == 1:  # as one group, so that a tap's weights lie side by side
-        groups, outputs, strides = 1, groups, (0, strides[0], strides[2])
+        groups, outputs, strides = 1, groups, (0, strides[0], *strides[2:])
     (fold, chunk, block_k), kernel = packing, pad_to_3d(weight.shape[2:], 1)
     blocks = groups * math.prod(kernel) // fold * cdiv(inputs, chunk)
     packed = builder.add_scratch(weight.dtype, blocks * outputs * block_k)
-    sizes = {"OUTPUTS": outputs, "INPUTS": inputs, "KERNEL": kernel}
-    sizes |= {"STRIDES": (*strides, *pad_to_3d(taps))}
+    sizes = {"OUTPUTS": outputs, "INPUTS": inputs, "KERNEL": kernel, "STRIDES": strides}
     sizes |= {"FOLD": fold, "CHUNK": chunk, "DEPTH_BLOCK": block_k, "IN_TF32": in_tf32}
     buffers = {"weights": weight.buffer, "packed": packed}
     grid = (blocks, cdiv(outputs, 16))

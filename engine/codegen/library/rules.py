@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 # By the kind of call, likeliest first. Whatever has no entry of its own is a matmul.
 RULES = {
-    "convolution": ("depthwise", "tma_matmul", "convolution", "native_layout"),
+    "convolution": ("depthwise", "tma_matmul", "convolution", "patch_gemm", "native_layout"),
     "weight_gradient": ("weight_gradient",),
     "attention": ("attention",),
     "matmul": ("algebra", "tma_matmul", "matmul"),

@@ -1,7 +1,7 @@
 """Compiles a model as its user would, and keeps its regions ready to be replayed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,15 +10,25 @@ from typing import Any
 import torch
 
 from kernelopt.engine.core.measurements import Capture
-from kernelopt.engine.core.plan import LaunchPlan, Region
+from kernelopt.engine.core.plan import Habits, LaunchPlan, Region
 from kernelopt.engine.worker import compat
-from kernelopt.engine.worker.inductor import between, origins, regenerate, replay, tap
+from kernelopt.engine.worker.inductor import between, library, origins, regenerate, replay, tap
 from kernelopt.engine.worker.inductor.trace import Trace
 from kernelopt.engine.worker.measure.inputs.storage import DRAWN_TYPES
 from kernelopt.engine.worker.model.workload import Workload
 from kernelopt.engine.worker.system import device, gpu_lock
 
 ROOM_FOR_COPIES = 16  # in peaks of one call: for gate 2, the sanitizer and two confirmers
+
+
+def _add_habits(regions: Iterable[Region]) -> Iterator[Region]:
+    """Yield the regions that have a library call. Those around one call share one observation."""
+    seen: dict[int, Habits] = {}
+    for region in regions:
+        if call := region.library:
+            if (place := region.starts[0] + call.position) not in seen:
+                seen[place] = library.observe_habits(call)
+            yield replace(region, habits=seen[place])
 
 
 class CapturedModel:
@@ -62,7 +72,7 @@ class CapturedModel:
             compile_s=self._compile_s,
             too_large=self._taps.too_large,
             uses_cpp_wrapper=self._taps.uses_cpp_wrapper,
-            library_regions=tuple(region for region in found if region.library),
+            library_regions=tuple(_add_habits(found)),
             peak_bytes=self._peak_bytes,
             may_share_gpu=device.has_gpu() and self._may_share_gpu(),
         )

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,14 +11,17 @@ from torch import Tensor
 
 from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.logs import ignoring
-from kernelopt.engine.core.plan import Library, Region, View
+from kernelopt.engine.core.plan import Habits, Library, Region, View
 from kernelopt.engine.worker.measure.inputs import draw
 from kernelopt.engine.worker.measure.inputs.storage import Input
+from kernelopt.engine.worker.system import device
 from kernelopt.runtime.library import call_library
 
 log = logging.getLogger(__name__)
 
-# It changes a GEMM's operand, given with K as the last axis. The flag says if it is the left one.
+BELOW_TF32 = 2.0**-12  # added to 1, TF32 loses it whether it rounds or truncates
+
+# It changes a call's operand, given with K as the last axis. The flag says if it is the left one.
 Shaping = Callable[[Tensor, bool], None]
 
 
@@ -67,10 +71,40 @@ def _call_avoiding_cudnn(call: Library, operands: list[Tensor]) -> Any:
     return call_library(vars(call), operands)
 
 
+def observe_habits(call: Library) -> Habits:
+    """Run an fp32 convolution on inputs that show which kind of algorithm cuDNN picks for it."""
+    is_empty = any(0 in view.shape for view in call.views)
+    if call.function != "convolution" or call.result.dtype != "float32" or is_empty:
+        return Habits()
+    memories = [_allocate_zeros(view) for view in call.operands]
+    pairs = zip(memories, call.operands, strict=True)
+    operands = [memory.as_strided(view.shape, view.stride) for memory, view in pairs]
+
+    def find_largest(value: float) -> float:
+        memories[0].fill_(value)
+        return float(call_library(vars(call), operands).max())
+
+    operands[1][0, 0] = 1.0  # one pair of channels, so that the sums are short and exact
+    plain, nudged = find_largest(1.0), find_largest(1.0 + BELOW_TF32)
+    is_exact = math.isclose(nudged, plain * (1.0 + BELOW_TF32), rel_tol=BELOW_TF32 / 4)
+    memories[1].fill_(math.inf)
+    return Habits(declines_tf32=is_exact, skips_padding=not math.isnan(find_largest(1.0)))
+
+
+def _allocate_zeros(view: View) -> Tensor:
+    """Return the memory for such a view, no better aligned, since that may change the algorithm."""
+    span = 1 + sum((size - 1) * step for size, step in zip(view.shape, view.stride, strict=True))
+    skipped = 0 if view.is_aligned else 1
+    return torch.zeros(skipped + span, dtype=torch.float32, device=device.current())[skipped:]
+
+
 def list_distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[draw.Distribution, ...]:
     """Return the distributions for gate 2. `drawn` has the region's inputs, by buffer."""
     call = region.library
-    if not call or not call.function.endswith("mm") or call.result.dtype != "float32":
+    if not call or call.result.dtype != "float32":
+        return draw.HARD
+    is_gemm = call.function.endswith("mm")
+    if not is_gemm and (call.function != "convolution" or region.uses_tf32):
         return draw.HARD
     # Imported here, since most runs never compete and would pay for it at every start.
     from kernelopt.engine.codegen.ir import Unsupported
@@ -82,17 +116,30 @@ def list_distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[draw
     def shaped(name: str, shaping: Shaping) -> draw.Distribution:
         def fill(it: Input, generator: torch.Generator) -> None:
             it.values.normal_(generator=generator)
-            for view, is_left in zip(library_calls.get_factors(call), (True, False), strict=True):
+            views = library_calls.get_factors(call) if is_gemm else call.operands[:2]
+            for view, is_left in zip(views, (True, False), strict=True):
                 pointer = region.pointers[int(view.buffer[1:])]
                 if drawn.get(pointer.buffer) is it:
                     steps = zip(view.shape, view.stride, strict=True)
                     shape = [size if step else 1 for size, step in steps]
                     factor = it.values.as_strided(shape, view.stride, pointer.offset)
-                    shaping(factor if is_left else factor.mT, is_left)
+                    shaping(_put_k_last(call, factor, is_left), is_left)
 
         return draw.Distribution(name, fill)
 
-    return (*draw.HARD, *(shaped(name, shaping) for name, shaping in SHAPINGS.items()))
+    # A convolution by Winograd's or Fourier's transform would overflow on huge weights.
+    shapings = SHAPINGS if is_gemm else {"wide-range": _wide_range}
+    return (*draw.HARD, *(shaped(name, shaping) for name, shaping in shapings.items()))
+
+
+def _put_k_last(call: Library, factor: Tensor, is_left: bool) -> Tensor:
+    """Return a view whose last axis is summed over. In a convolution, that is a group's inputs."""
+    if call.function != "convolution":
+        return factor if is_left else factor.mT
+    axis = 0 if call.keywords["transposed"] and not is_left else 1
+    has_groups = (is_left or axis == 0) and factor.shape[axis] > 1
+    grouped: Tensor = factor.unflatten(axis, (call.keywords["groups"] if has_groups else 1, -1))
+    return grouped.movedim(axis + 1, -1)
 
 
 def _wide_range(factor: Tensor, is_left: bool) -> None:

@@ -45,8 +45,11 @@ def import_kernels(path: Path) -> Any:
 
 def _constants(step: dict[str, Any]) -> dict[str, Any]:
     """Return the step's constants, with the tuples that JSON has turned into lists."""
-    given = step["constants"].items()
-    return {name: tuple(it) if isinstance(it, list) else it for name, it in given}
+    return {name: _restore_tuples(it) for name, it in step["constants"].items()}
+
+
+def _restore_tuples(value: Any) -> Any:
+    return tuple(map(_restore_tuples, value)) if isinstance(value, list) else value
 
 
 def compile_step(function: Any, step: dict[str, Any], capability: int) -> Any:

@@ -16,6 +16,8 @@ PHRASES = {
     "fp16x3": "{call} on tensor cores as fp16x3",
     "fp16x3-on-load": "{call} on tensor cores as fp16x3, split as it is loaded",
     "implicit-gemm": "convolution as an implicit GEMM",
+    "fp16x3-patch-gemm": "convolution on tensor cores as fp16x3",
+    "tf32-patch-gemm": "convolution in TF32, as a GEMM over patches of outputs",
     "native-layout": "the library's convolution, without the channels-last copies",
     "algebra": "exact algebra: the sum over a product's columns is taken on its right factor first",
     "inductor-options": "regenerated with {change}",

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kernelopt.engine.codegen.library import patch_gemm
 from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core.protocol import Screen
 from kernelopt.engine.gates import correctness, static
@@ -65,10 +66,13 @@ def list_reducing(net, channels):
 
 
 @pytest.mark.parametrize("channels", FUSED)
-def test_every_method_gives_the_baselines_result(net, channels):
+def test_every_method_gives_the_baselines_result(net, channels, monkeypatch):
+    monkeypatch.setattr(patch_gemm, "may_win", lambda site: True)
     found = list_reducing(net, channels)
     firsts = {choice.method: (region, choice) for region, choice in reversed(found)}
     assert {"implicit-gemm", "direct-convolution"} <= {it.rule for _, it in firsts.values()}
+    pools_phases = channels == 11
+    assert any(it.rule == "fp16x3-patch-gemm" for _, it in firsts.values()) != pools_phases
     for region, choice in firsts.values():
         static.check_plan(region, choice.plan)
         screening = net.pool.runner.ask(Screen(region.id, choice.plan))

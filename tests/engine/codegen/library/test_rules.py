@@ -218,6 +218,8 @@ def test_random_shapes_and_layouts_match_float64(sizes, on_gpu):
     assert {"direct-convolution", "sliding-depthwise", "fp16x3"} <= {
         it["rule"] for it in found["tried"]
     }
+    if sizes == "ranged":
+        assert {"fp16x3-patch-gemm", "tf32-patch-gemm"} <= {it["rule"] for it in found["tried"]}
     for option in ("packs_input", "pairs_phases"):
         assert any(each.get(option) for each in found["tried"]), option
 

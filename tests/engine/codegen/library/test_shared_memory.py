@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from kernelopt.engine.codegen.library import convolution, matmul
+from kernelopt.engine.codegen.library import convolution, matmul, patch_gemm
 from kernelopt.engine.codegen.library.rules import find_choices
+from kernelopt.engine.core.plan import Habits
 from kernelopt.engine.core.protocol import KernelJob
 from tests.support.engine import captured_source
 
@@ -41,14 +42,15 @@ def net(tmp_path_factory):
 
 @pytest.fixture
 def regions(net, monkeypatch):
-    """A matmul in fp32 and in TF32, and a convolution in TF32, each with its largest tiles."""
+    """A matmul and a convolution, in fp32 and in TF32, each with its largest tiles."""
     monkeypatch.setattr(convolution, "ENOUGH_PROGRAMS", 0)
+    monkeypatch.setattr(patch_gemm, "ENOUGH_PROGRAMS", 1)
     longest = {
         region.library.function: region
         for region in sorted(net.capture.library_regions, key=lambda region: len(region.kernels))
     }
     in_tf32 = [replace(r, library=replace(r.library, allows_tf32=True)) for r in longest.values()]
-    return [longest["mm"], *in_tf32]
+    return [*longest.values(), *(replace(region, habits=Habits()) for region in in_tf32)]
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB)
