@@ -46,6 +46,7 @@ class Emitter:
     """An emitter writes the body of one kernel. Subclasses change how it loads or reduces."""
 
     rolls_folds = True
+    serial_range = "range({})"
 
     def __init__(self, stage: Stage, tiling: Tiling) -> None:
         self.stage, self.tiling = stage, tiling
@@ -164,7 +165,7 @@ class Emitter:
         loop, name, ordered = Scope(scope.axes, scope), self.code.make_name("k"), sorted(axes)
         self.bind(loop, ordered, name)
         yield loop
-        loop.close(f"for {name} in range({extent(ordered)}):")
+        loop.close(f"for {name} in {self.serial_range.format(extent(ordered))}:")
 
     def add_lane_masks(self, mask: Value, axes: Iterable[Axis]) -> Value:
         for each in dict.fromkeys(self.lanes[a].mask for a in sorted(axes) if a in self.lanes):

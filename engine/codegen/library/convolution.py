@@ -209,6 +209,9 @@ class Convolution:
         programs, is_direct = self._enter(), variant.method == "direct"
         template, operands, constants = self._write_direct() if is_direct else self._write_gemm()
         pixels = (*self._paired, *self._pixels)
+        # Only then has every tap the same number of dots.
+        if variant.method in ON_TENSOR_CORES and all(it.period == 1 for it in self._spatial):
+            tile.flatten_windows()
         stores_pixels_last = not self._site.epilogue.stores_channels_last
 
         def write_result(tap: Tap) -> Value:

@@ -132,13 +132,13 @@ def read_epilogue(region: Region, call: Library, stage: Stage) -> Epilogue:
     if whole:
         require(not region.smaller, "partial results are laid out for one batch only")
         require(all(r.axes | r.over in rows for r in whole), "it reduces more than the result")
-        stage, rest = partials.take_rest(stage, whole, loads)
-    if any(store.index.axes not in rows for store in stage.stores):
+        require(not region.get_buffer(result.buffer).is_output, "the whole result is needed too")
+        partials.check(stage, whole, loads)
+        stage, merge = partials.split(stage, whole, result, axes, places)
+    elif all(store.index.axes in rows for store in stage.stores):
+        stage = stage.substitute(places)
+    else:
         raise Unsupported("it does not store one value for each that it loads")
-    stage = stage.substitute(places)
-    if whole:
-        stores, merge = partials.split(rest, whole, result, axes, places)
-        stage = Stage((*stage.stores, *stores))
     grid = apply_strides(axes, strides)
     taps = {x: locate(x.index - grid, result) for x in find_loads(region, stage, result)}
     computed = sum(extent({a for at in tap for a in at.axes}) for tap in taps.values())

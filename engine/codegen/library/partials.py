@@ -1,4 +1,4 @@
-"""Reduces a convolution's whole images in two launches, with no atomics and in a fixed order.
+"""Pools a convolution's whole images in two launches, with no atomics and in a fixed order.
 
 Each tile reduces its own pixels, and stores one state for each of its channels. A small launch
 then merges the states of all tiles, and does what follows the reduction.
@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
 from kernelopt.engine.codegen.ir import Layout, Stage, Store, Unsupported, require, values
 from kernelopt.engine.codegen.ir.index import Axis, Index, extent, flatten
-from kernelopt.engine.codegen.ir.operators import COMBINE, ONE_ELEMENT, Operator
-from kernelopt.engine.codegen.ir.values import TRUE, IndexExpr, Load, Part, Reduce, Value, op
+from kernelopt.engine.codegen.ir.operators import COMBINE, Operator
+from kernelopt.engine.codegen.ir.values import TRUE, Load, Part, Reduce, Value, op
 from kernelopt.engine.codegen.passes.fuse import remove_divisions
 from kernelopt.engine.core.plan import View
 
@@ -18,37 +18,29 @@ PLACEHOLDER = "partial"  # starts the names of the states' buffers, until the ti
 MERGE_CONFIG = (2048, 8)
 
 
-def take_rest(stage: Stage, whole: Sequence[Reduce], taps: Sequence[Load]) -> tuple[Stage, Stage]:
-    """Return the stores that a tile can make, and the rest, which wait for the reductions."""
+def check(stage: Stage, whole: Sequence[Reduce], taps: Sequence[Load]) -> None:
+    """Raise `Unsupported` unless the result is needed only for sums and extremes of its images.
 
-    def is_in_tile(store: Store) -> bool:
-        needed = set(values.toposort([store.value]))
-        return needed.isdisjoint(whole) and not needed.isdisjoint(taps)
-
-    early = Stage(tuple(filter(is_in_tile, stage.stores)))
-    rest = Stage(tuple(store for store in stage.stores if store not in early.stores))
-    after = values.toposort((store.value for store in rest.stores), into_reductions=False)
+    Where it is stored too, or for a norm's moments, a tile's reduction costs more than it saves.
+    """
+    require(all(reduce.kind in COMBINE for reduce in whole), "it takes more than sums or extremes")
+    after = values.toposort((store.value for store in stage.stores), into_reductions=False)
     nested = values.toposort(child for reduce in whole for child in reduce.children)
     is_last = set(whole).isdisjoint(nested) and set(taps).isdisjoint(after)
     is_alone = all(value in whole for value in after if isinstance(value, Reduce))
     require(is_last and is_alone, "the result is read again after its images are reduced")
-    written = {store.pointer for store in early.stores}
-    is_safe = written.isdisjoint(value.pointer for value in after if isinstance(value, Load))
-    require(is_safe, "it would overwrite an unread input")
-    is_one_row = all(r.over == whole[0].over and r.axes == rest.axes for r in whole)
+    is_one_row = all(r.over == whole[0].over and r.axes == stage.axes for r in whole)
     require(is_one_row, "its reductions differ in their rows")
-    require(all(r.kind in (*COMBINE, *ONE_ELEMENT) for r in whole), "its states do not merge")
-    return early, rest
 
 
 def split(
-    rest: Stage,
+    stage: Stage,
     whole: Sequence[Reduce],
     result: View,
     axes: Sequence[Axis],
     places: Mapping[Axis, Index],
-) -> tuple[list[Store], Stage]:
-    """Return stores of a state for each image and channel, and the stage that merges those.
+) -> tuple[Stage, Stage]:
+    """Return a stage that stores a state for each image and channel, and one that merges those.
 
     `places` has the stage's axes in terms of the grid's `axes`.
     """
@@ -59,11 +51,10 @@ def split(
         mask, element = values.rewrite(reduce.children, _keep, lambda at: at.substitute(places))
         piece = Reduce(reduce.kind, flatten(pixels).axes, mask, (element,))
         layout = flatten(axis for axis in (channel, image) if axis in piece.axes)
-        pointers = [f"{PLACEHOLDER}{len(stores) + slot}" for slot in range(len(piece.parts))]
-        stores += map(Store, pointers, [layout] * len(pointers), piece.parts)
+        pointer = f"{PLACEHOLDER}{len(stores)}"
+        stores.append(Store(pointer, layout, Part(piece, 0)))
         at = layout.substitute(_find_plane(reduce, result, image, channel))
-        states = tuple(Load(pointer, at, TRUE, "0.0") for pointer in pointers)
-        merged[reduce] = Reduce(reduce.kind, reduce.over, TRUE, states)
+        merged[reduce] = Reduce(reduce.kind, reduce.over, TRUE, (Load(pointer, at, TRUE, "0.0"),))
 
     def drop_pixels(old: Value, new: Value) -> Value:
         if not isinstance(new, Reduce):
@@ -72,7 +63,7 @@ def split(
         require(extent(new.over - over) == extent(pixels), "its rows end within an image")
         return Reduce(new.kind, over, TRUE, new.arguments)
 
-    return stores, remove_divisions(rest.rewrite(merged.get)).rewrite(drop_pixels)
+    return Stage(tuple(stores)), remove_divisions(stage.rewrite(merged.get)).rewrite(drop_pixels)
 
 
 def _keep(old: Value, new: Value) -> Value:
@@ -102,14 +93,12 @@ class Partials:
             return store
         assert isinstance(store.value, Part)
         reduce, size = store.value.of, store.index.highest + 1
-        # With no mask at all, the emitter would count the pixels of all tiles.
-        is_lane = op("{0} >= 0", IndexExpr(flatten(self._pixels), "tl.int32"))
-        mask = op(Operator.AND, op(Operator.AND, reduce.mask, store.mask), is_lane)
+        mask = op(Operator.AND, reduce.mask, store.mask)
         piece = Reduce(reduce.kind, frozenset(self._pixels), mask, reduce.arguments)
         scratch = self._builder.add_scratch("float32", size * extent(self._tiles))
         self._buffers[store.pointer] = scratch, size
         index = store.index + flatten(self._tiles) * size
-        return Store(scratch, index, Part(piece, store.value.slot))
+        return Store(scratch, index, Part(piece, 0))
 
     def merge(self, stage: Stage) -> None:
         """Add the launch that merges the states."""
@@ -124,8 +113,7 @@ class Partials:
             return new
 
         stage = stage.rewrite(add_tiles)
-        layout, is_plain = Layout(stage), not any(reduce.merges for reduce in stage.reductions)
-        row = layout.split_row(whole=True) or (is_plain and layout.split_row(whole=False))
-        if not row:
-            raise Unsupported("its partial results do not fit in a block")
+        layout = Layout(stage)
+        if not (row := layout.split_row(whole=True) or layout.split_row(whole=False)):
+            raise Unsupported("its partial results suit neither a block nor a loop")
         self._builder.add_stage(stage, layout.list_tilings(row)[0], config=MERGE_CONFIG)

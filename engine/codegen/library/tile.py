@@ -51,6 +51,10 @@ class TileKernel:
         top.names = known
         lines[before:] = [f"{header}:", *(textwrap.indent(x, "    ") for x in lines[before:])]
 
+    def flatten_windows(self) -> None:
+        """Have Triton join a window's loop with the dots' own, so that loads run across taps."""
+        self._emitter.serial_range = "tl.range({}, flatten=True)"
+
     def name_pointer(self, buffer: str, name: str) -> str:
         """Return the parameter for a buffer, under this name unless it has one."""
         return self._emitter.pointers.setdefault(buffer, name)

@@ -1,5 +1,7 @@
 """Reductions that are fused into the convolution before them, as Inductor really writes them."""
 
+from dataclasses import replace
+
 import pytest
 
 from kernelopt.engine.codegen.library import patch_gemm
@@ -17,12 +19,13 @@ FUSED = {
     9: "F.conv2d(image, w).amin(1).tanh()",
     10: "F.conv_transpose2d(image[..., :4, :], w.transpose(0, 1), stride=2).softmax(1)",
     11: "F.max_pool2d(F.conv_transpose2d(image, w.transpose(0, 1), None, 2, 1, 1), 2).logsumexp(1)",
-    12: "F.group_norm(F.conv2d(image, w).sigmoid(), 3)",
+    12: "F.conv2d(image, w).sigmoid().amax((1, 2, 3))",
     13: "F.conv_transpose2d(image[..., :4, :], w.transpose(0, 1), stride=2).relu().mean((2, 3))",
     14: "F.conv2d(image, w, padding=5).tanh().mean(2)",
 }
 LEFT_ALONE = {
     15: "F.conv2d(image, w).softmax(2)",  # no tile has a whole column
+    16: "F.group_norm(F.conv2d(image, w).sigmoid(), 4)",
     17: "F.conv2d(image, w).tanh().sum(0)",
     130: "F.conv2d(image[..., :4, :4], w).amax(1)",
 }
@@ -69,7 +72,8 @@ def list_reducing(net, channels):
 def test_every_method_gives_the_baselines_result(net, channels, monkeypatch):
     monkeypatch.setattr(patch_gemm, "may_win", lambda site: True)
     found = list_reducing(net, channels)
-    firsts = {choice.method: (region, choice) for region, choice in reversed(found)}
+    longest = [each for each in reversed(found) if each[0] is found[0][0]]
+    firsts = {choice.method: (region, choice) for region, choice in longest}
     assert {"implicit-gemm", "direct-convolution"} <= {it.rule for _, it in firsts.values()}
     pools_phases = channels == 11
     assert any(it.rule == "fp16x3-patch-gemm" for _, it in firsts.values()) != pools_phases
@@ -80,7 +84,7 @@ def test_every_method_gives_the_baselines_result(net, channels, monkeypatch):
         assert screening.differences["float32"] < 1e-5, choice.method
 
 
-def test_partial_moments_pass_gates_1_and_2(net):
+def test_partial_results_pass_gates_1_and_2(net):
     found = list_reducing(net, 12)
     region, choice = next(each for each in found if has_recipe(each[1], "implicit-gemm"))
     verdict = net.try_plan(region, choice.plan)
@@ -90,6 +94,15 @@ def test_partial_moments_pass_gates_1_and_2(net):
 @pytest.mark.parametrize("channels", LEFT_ALONE)
 def test_what_no_tile_can_reduce_is_left_alone(net, channels):
     assert list_reducing(net, channels) == []
+
+
+def test_a_window_is_one_loop_on_tensor_cores(net):
+    own, _ = list_reducing(net, 14)[0]
+    region = replace(own, library=replace(own.library, allows_tf32=True))
+    choice = next(it for it in find_choices(region) if has_recipe(it, None, precision="tf32"))
+    assert "flatten=True" in choice.plan.source
+    static.check_plan(region, choice.plan)
+    assert net.pool.runner.ask(Screen(own.id, choice.plan)).differences["float32"] < 1e-2
 
 
 def test_every_neighbor_holds_all_the_channels_that_it_reduces(net):
