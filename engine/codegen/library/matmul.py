@@ -1,10 +1,11 @@
 """GEMMs for `mm`, `addmm`, `bmm` and `baddbmm`, in any layout, with split-K and their epilogues.
 
 "gemm" multiplies in the operands' own type. "fp16x3" reaches fp32's accuracy on tensor cores, as
-three products of fp16 halves. "fp16x3-on-load" splits the larger operand as it is loaded.
+three products of fp16 halves. "fp16x3-on-load" splits the larger operand as it is loaded. With a
+short K and a large result, each program of "fp16x3" takes a strip of tiles.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
@@ -25,7 +26,12 @@ from kernelopt.engine.codegen.library.choice import Choice
 from kernelopt.engine.codegen.library.epilogue import Epilogue
 from kernelopt.engine.codegen.library.template_calls import launch_template, write_call
 from kernelopt.engine.codegen.library.tile import TileKernel, make_tile_value, substitute_result
-from kernelopt.engine.codegen.library.tile_config import ENOUGH_PROGRAMS, TileConfig, choose_block
+from kernelopt.engine.codegen.library.tile_config import (
+    ENOUGH_PROGRAMS,
+    MAX_BLOCK,
+    TileConfig,
+    choose_block,
+)
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.tidy import Caption
 from kernelopt.engine.core import library_calls
@@ -43,6 +49,9 @@ FEW_READS = 1024  # with more columns than this, splitting an operand beforehand
 FALLBACK_PROGRAMS = 512  # one for each tile would take long just to find nothing to do
 MAX_FP16X3_ACCUMULATORS = 64  # for each thread, which holds three sets of them
 MAX_WARPS = 8  # more leave each thread too few registers
+MAX_STRIP_K = 128  # whose halves a program can hold
+MIN_STRIPS = 1024  # so that the last ones leave no SM idle for long
+MAX_STRIP_PADDING = 1.1
 FALLBACK_PER_WARP = 1024  # elements of a tile. With more, the loop over tiles spills
 
 GEMM = Caption("matmul", "Computes a matmul, one tile of its result in each program.")
@@ -54,6 +63,7 @@ SPLIT_K_SUM = Caption("add_parts", "K is split, so a last launch adds the parts.
 @dataclass(frozen=True)
 class Config(TileConfig):
     use_tma: bool = False
+    strip: int = 1  # tiles that one program computes side by side
 
     def _list_moves(self) -> Iterator[dict[str, Any]]:
         yield from super()._list_moves()
@@ -84,6 +94,10 @@ CONFIGS: dict[Method, tuple[Config, ...]] = {
         Config(64, 64, 16, 4, 3),
     ),
 }
+STRIP_CONFIGS = (
+    Config(128, 64, 32, 8, 3, use_tma=True, strip=16),
+    Config(64, 64, 32, 4, 2, use_tma=True, strip=16),
+)
 CONFIGS_IN_16_BITS = (
     Config(128, 128, 64, 8, 3),
     Config(128, 128, 64, 4, 3),
@@ -112,7 +126,9 @@ def apply(region: Region) -> Iterator[Choice]:
     require(min(rows.extent, columns.extent) >= 2, "one of its operands is a vector")
     for method in _list_methods(site):
         if site.call.result.dtype == "float32":
-            yield from (_make_choice(site, method, config) for config in CONFIGS[method])
+            yield from (
+                _make_choice(site, method, config) for config in _list_configs(site, method)
+            )
         else:
             choices = (_make_choice(site, method, config) for config in CONFIGS_IN_16_BITS)
             yield from (replace(each, max_slowdown=MAX_SLOWDOWN_IN_16_BITS) for each in choices)
@@ -139,6 +155,18 @@ def _make_choice(site: CallSite, method: Method, config: Config) -> Choice:
 def list_neighbors(method: Method, config: Config) -> list[Config]:
     near = [each for each in config.list_neighbors() if each.num_warps <= MAX_WARPS]
     return [c for c in near if method == "gemm" or c.accumulators <= MAX_FP16X3_ACCUMULATORS]
+
+
+def _list_configs(site: CallSite, method: Method) -> Sequence[Config]:
+    *others, columns = site.epilogue.axes
+    first = STRIP_CONFIGS[0]
+    width = first.block_n * first.strip
+    across = cdiv(columns.extent, width)
+    is_short = library_calls.get_reduction_length(site.call) <= MAX_STRIP_K
+    is_large = across * extent(others) >= MIN_STRIPS * first.block_m
+    is_full = across * width <= MAX_STRIP_PADDING * columns.extent
+    has_strips = method == "fp16x3" and is_short and is_large and is_full
+    return STRIP_CONFIGS if has_strips else CONFIGS[method]
 
 
 def _list_methods(site: CallSite) -> list[Method]:
@@ -183,10 +211,14 @@ class Matmul:
         self._k_per_split = self._choose_k_per_split(tiles)
         self.splits = Axis("part", cdiv(self._k, self._k_per_split))
         self._max_tiles = tiles * self.splits.extent
-        self._tiles = self._count_tiles(config.block_m, config.block_n) * self.splits.extent
+        self._strips = self._count_tiles(config.block_m, config.block_n * config.strip)
+        self._tiles = self._strips * (config.strip * self.splits.extent)
         size = itemsize(library.result.dtype)  # two fp16 halves take as much as one fp32
         converts_left = method == "fp16x3-on-load"
         self.shared_bytes = config.estimate_shared_bytes(size, converts_left=converts_left)
+        if config.strip > 1:  # it holds all of K, beside the result on its way out
+            held = (config.block_m + config.num_stages * config.block_n) * self._k_per_split
+            self.shared_bytes = (held + config.block_m * config.block_n) * size
 
     def _count_tiles(self, rows: int, columns: int) -> Count:
         left, right = (count_points(operand.axis) for operand in self._operands)
@@ -208,13 +240,18 @@ class Matmul:
         block_k = choose_block(self._k, 16, min(config.block_k, 32 if is_short else SPLIT_MULTIPLE))
         warps = min(config.num_warps, MAX_WARPS if rows * columns > 64 * 64 else 4)
         use_tma = config.use_tma and self._method == "fp16x3"
-        return Config(rows, columns, block_k, warps, config.num_stages, use_tma)
+        # A strip's last tiles may lie past the end, and only so far are they masked.
+        can_hold = self._method == "fp16x3" and self._k <= MAX_STRIP_K
+        strip = choose_block(config.strip, 1, MAX_BLOCK // columns) if can_hold else 1
+        return Config(rows, columns, block_k, warps, config.num_stages, use_tma, strip)
 
     def write(self) -> None:
         """Add the launches to the builder."""
         stage, last = self._make_stages()
         if self._method == "gemm":
             self._launch_gemm(stage)
+        elif self.config.strip > 1:
+            self._launch_fallback(stage, flags=self._launch_strips(stage))
         else:
             self._launch_fallback(stage, flags=self._launch_fp16x3(stage))
         if last:
@@ -243,17 +280,21 @@ class Matmul:
     def _locate(self, tile: TileKernel, number: str, splits: Axis) -> None:
         rows, columns = (count_points(operand.axis) for operand in self._operands)
         counts = f"tl.cdiv({rows}, ROW_BLOCK), tl.cdiv({columns}, COLUMN_BLOCK)"
-        tile.write(f"plane, row_tile, column_tile = tile_of({number}, {counts})")
+        if self.config.strip == 1:
+            tile.write(f"plane, row_tile, column_tile = tile_of({number}, {counts})")
+        else:
+            strip = tile.name_size("STRIP", self.config.strip)
+            counts = f"tl.cdiv({rows}, ROW_BLOCK), tl.cdiv({columns}, COLUMN_BLOCK * {strip})"
+            tile.write(
+                f"plane, row_tile, strip_tile = tile_of({number} // {strip}, {counts})",
+                f"column_tile = strip_tile * {strip} + {number} % {strip}",
+            )
         tile.bind("plane", [splits, *self._batches[::-1]])
 
     def _begin(self, tile: TileKernel, number: str) -> None:
         self._locate(tile, number, self.splits)
         for name, operand in zip(("row", "column"), self._operands, strict=True):
-            size = f"{name.upper()}_BLOCK"
-            tile.write(
-                f"{name}s = {name}_tile * {size} + tl.arange(0, {size})",
-                f"has_{name} = {name}s < {count_points(operand.axis)}",
-            )
+            _write_lanes(tile, name, operand)
 
     def _finish(self, tile: TileKernel, stage: Stage) -> None:
         left, right = self._operands
@@ -328,22 +369,62 @@ class Matmul:
         tile.launch(FP16X3, blocks, self._tiles, config.num_warps, config.num_stages)
         return flags
 
+    def _launch_strips(self, stage: Stage) -> str:
+        """Add the fp16x3 kernel for a short K, and return the flags of the tiles it finished."""
+        tile, config, (left, right) = TileKernel(self._builder), self.config, self._operands
+        strip = tile.name_size("STRIP", config.strip)
+        width = tile.name_size("STRIP_BLOCK", config.strip * config.block_n)
+        rows, columns = count_points(left.axis), count_points(right.axis)
+        counts = f"tl.cdiv({rows}, ROW_BLOCK), tl.cdiv({columns}, {width})"
+        tile.write(f"plane, row_tile, strip_tile = tile_of(tl.program_id(0), {counts})")
+        tile.bind("plane", [self.splits, *self._batches[::-1]])
+        _write_lanes(tile, "row", left)
+        _write_lanes(tile, "strip", right)
+        load = "by_tma" if config.use_tma else "by_pointer"
+        constants = {"PART": self._k_per_split, "BLOCK": "DEPTH_BLOCK"}
+        pass_left = self._pass_halves(tile, left, "row", config.block_m)
+        pass_right = self._pass_halves(tile, right, "column", config.block_n)
+        tile.write(
+            f"left = {pass_left('row')}",
+            f"held = {write_call('hold_halves', ['left', load], constants)}",
+            "row_scale = load_notes(left)[0]",
+            f"losses = count_losses(left) + count_losses(({pass_right('strip')}))",
+        )
+        flags = self._builder.add_scratch("int8", self._tiles)
+        is_done = tile.name_pointer(flags, "is_done")
+        with tile.nest(f"for at in range({strip})"):
+            tile.write(f"column_tile = strip_tile * {strip} + at")
+            _write_lanes(tile, "column", right)
+            arguments = ["held", "row_scale", "has_row", "right", load, "losses"]
+            tile.write(
+                f"right = {pass_right('column')}",
+                f"product, is_good = {write_call('dot_held_halves', arguments, constants)}",
+                f"tl.store({is_done} + tl.program_id(0) * {strip} + at, is_good.to(tl.int8))",
+            )
+            with tile.nest("if is_good"):
+                self._finish(tile, stage)
+        blocks = self._make_constants(config.block_k)
+        tile.launch(FP16X3, blocks, self._strips, config.num_warps, config.num_stages)
+        return flags
+
     def _write_fp16x3_call(self, tile: TileKernel) -> str:
         (left, right), config = self._operands, self.config
         constants = {"PART": self._k_per_split, "BLOCK": "DEPTH_BLOCK"}
         if self._method == "fp16x3":
-            tile.write(f"left = {self._pass_halves(tile, left, 'row', config.block_m)}")
+            tile.write(f"left = {self._pass_halves(tile, left, 'row', config.block_m)('row')}")
             template, third = "dot_halves", "by_tma" if config.use_tma else "by_pointer"
         else:
             template = "dot_splitting_left"
             third = tile.write_index(self.splits.index * self._k_per_split)
             self._write_factor(tile, left, "left", "row")
             constants = {"DEPTH": self._k, "STRIDE": left.k_stride, **constants}
-        tile.write(f"right = {self._pass_halves(tile, right, 'column', config.block_n)}")
+        tile.write(f"right = {self._pass_halves(tile, right, 'column', config.block_n)('column')}")
         return write_call(template, ["left", "right", third], constants)
 
-    def _pass_halves(self, tile: TileKernel, operand: Operand, name: str, block: int) -> str:
-        """Split the operand beforehand, and return it as the templates take it."""
+    def _pass_halves(
+        self, tile: TileKernel, operand: Operand, name: str, block: int
+    ) -> Callable[[str], str]:
+        """Split the operand beforehand. The result writes some lanes of it as a factor."""
         batches = self._batches[::-1] if any(operand.batch_strides) else []  # or all share one
         planes, rows = [self.splits, *batches], count_points(operand.axis)
         require(extent([*planes, operand.axis]) < 2**31, "it has too many rows")
@@ -359,9 +440,9 @@ class Matmul:
             start = tile.write_index(flatten(planes) * rows)
         else:
             start = f"({tile.write_index(flatten(planes))}) * {rows}" if extent(planes) > 1 else "0"
-        first = f"{start} + {name}_tile * {name.upper()}_BLOCK"
         notes = tile.name_pointer(notes, f"{name}_notes")
-        return f"{parameter}, {notes}, {first.removeprefix('0 + ')}, has_{name}"
+        head = f"{parameter}, {notes}, " + ("" if start == "0" else f"{start} + ")
+        return lambda lanes: f"{head}{lanes}_tile * {lanes.upper()}_BLOCK, has_{lanes}"
 
     def _launch_split(self, operand: Operand, planes: Sequence[Axis]) -> tuple[str, str]:
         """Launch `split_rows`, and return its halves and its per-row scales and losses."""
@@ -396,3 +477,12 @@ class Matmul:
         rows, columns = 16, choose_block(right.axis.extent, 16, 32)
         programs = self._count_tiles(rows, columns)
         tile.launch(SPLIT_K_SUM, {"ROW_BLOCK": rows, "COLUMN_BLOCK": columns}, programs, 4)
+
+
+def _write_lanes(tile: TileKernel, name: str, operand: Operand) -> None:
+    """Write the numbers of the operand's rows that one side of a tile spans, and their mask."""
+    size = f"{name.upper()}_BLOCK"
+    tile.write(
+        f"{name}s = {name}_tile * {size} + tl.arange(0, {size})",
+        f"has_{name} = {name}s < {count_points(operand.axis)}",
+    )
