@@ -11,6 +11,7 @@ from kernelopt.engine.backends.inductor.proposers.configs import (
 )
 from kernelopt.engine.backends.inductor.proposers.recipes import retune
 from kernelopt.engine.backends.inductor.site import RegionTuner
+from kernelopt.engine.codegen.schedules import list_rule_names
 from kernelopt.engine.core.plan import Candidate, LaunchPlan
 from kernelopt.engine.search import warm_start
 
@@ -34,7 +35,7 @@ def same_rule(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
     if not (first := next(list_family(tuner), None)):
         return
     best, _ = first.ranking()[0]
-    if best.recipe.proposer == reschedule.NAME:
+    if best.recipe.rule in list_rule_names():  # a cached winner's may be unknown, or gone
         defaults = reschedule.list_candidates(tuner, only=best.recipe.rule)
         sources = {each.plan.code: each for each in defaults}.values()
         yield [*defaults, *_copy_configs(best.plan, sources)]

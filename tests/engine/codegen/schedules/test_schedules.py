@@ -7,7 +7,7 @@ import pytest
 
 from kernelopt.engine.backends.base import Stop
 from kernelopt.engine.backends.inductor.backend import require_headroom
-from kernelopt.engine.backends.inductor.proposers import PROPOSERS
+from kernelopt.engine.backends.inductor.proposers import reschedule
 from kernelopt.engine.backends.inductor.proposers.reschedule import resize_for_interpreter
 from kernelopt.engine.backends.inductor.site import RegionSite
 from kernelopt.engine.codegen.schedules import (
@@ -17,7 +17,7 @@ from kernelopt.engine.codegen.schedules import (
     split_reduction,
 )
 from kernelopt.engine.core.protocol import Screen
-from kernelopt.engine.core.types import Settings
+from kernelopt.engine.core.types import Recipe, Settings
 from kernelopt.engine.gates import correctness, static
 from kernelopt.engine.search import warm_start
 from kernelopt.engine.search.tuner import Tuner
@@ -169,7 +169,7 @@ def test_a_later_search_starts_from_the_cached_winner(net, tmp_path, monkeypatch
         return tuner
 
     assert tuned([warm_start.same_site]).ranking() == []
-    winner = tuned(PROPOSERS[:2]).find_winner()
+    winner = tuned([reschedule.propose]).find_winner()
     if winner is None:
         assert net.capture.environment.gpu, "only a timing can rule a correct kernel out"
         return
@@ -220,6 +220,17 @@ def test_a_small_kernel_starts_from_the_result_of_its_family(net):
         assert [winner.time_ms for winner in winners] == pytest.approx([0.4, 0.4])
         trials.append(sum(region == stopwatch.capture.regions[1] for region, _ in stopwatch.tried))
     assert trials[0] == 1 and trials[1] > 5
+
+
+@pytest.mark.parametrize("rule", ["retuned", "since-removed"])
+def test_a_cached_winner_of_no_present_rule_leads_its_family(net, rule, tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELOPT_MEMORY", str(tmp_path))
+    first = net.region("amin")
+    capture = replace(net.capture, regions=(first, replace(first, guard="other", starts=(1000,))))
+    winner = timed(net, capture).search()[0]
+    old = replace(winner.candidate, recipe=Recipe("reschedule", rule))
+    warm_start.save(net.workspace.tuning_cache, [replace(winner, candidate=old)])
+    assert [it.time_ms for it in timed(net, capture).search()] == pytest.approx([0.4, 0.4])
 
 
 @pytest.mark.parametrize("call_ms, climbs", [(20.0, True), (70.0, False)])
