@@ -35,9 +35,18 @@ def stacked(x, *weights):
     return first, *block(x, *weights, add=lambda x, y: y + x)
 
 
+def penalize_gradient(x, *weights):
+    [gradient] = torch.autograd.grad(block(x, *weights)[1].square().sum(), x, create_graph=True)
+    return gradient.square().sum()
+
+
 def run_cases():
     residual_norm.MIN_VALUES, residual_norm.PROGRAMS, residual_norm.TILE = 1, 2, 128
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        twice = run(penalize_gradient, draw(), dynamic=None)
     return {
+        "second derivative": twice,
+        "scale first": run(functools.partial(block, add=lambda x, y: x.add(2, y)), draw()),
         "plain": run(block, draw()),
         "stacked": run(stacked, draw()),
         "dynamic": run(block, draw(), draw(5), draw(2), dynamic=None),

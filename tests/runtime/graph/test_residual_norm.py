@@ -6,7 +6,10 @@ from tests.runtime.graph.subprocesses import DEVICES, read_results
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("residual-norm")]
 
-NEAR_MISSES = ("fp32", "inference", "scaled branch", "scaled sum", "broadcast", "no shift")
+NEAR_MISSES = (
+    *("fp32", "inference", "scaled branch", "scaled sum", "scale first", "broadcast", "no shift"),
+    "second derivative",
+)
 APPLIED = {
     "plain": ["fused"],
     "stacked": ["fused", "fused"],

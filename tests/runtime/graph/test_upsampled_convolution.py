@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("upsampled-convolution")
 REWRITTEN = ("plain", "by size, no bias", "exact", "not finite", "autocast")
 NEAR_MISSES = (
     *("bilinear", "nearly doubled", "one axis", "unpadded", "strided", "dilated", "pointwise"),
-    *("changed", "training"),
+    *("changed", "fp16 accumulation", "training"),
 )
 APPLIED = {
     **{case: ["products"] for case in REWRITTEN},

@@ -44,6 +44,18 @@ def compare_errors():
     return float((found - exact).norm() / (exact.bfloat16() - exact).norm())
 
 
+def accumulate_in_fp16():
+    """Return what is applied under that flag. A graph from before it must still run."""
+    x, weight, bias = draw(1, 2, 2, dtype=torch.float16)
+    expected = rule.convolve_doubled(x.movedim(1, -1), weight, bias)
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    try:
+        torch.testing.assert_close(rule.convolve_doubled(x.movedim(1, -1), weight, bias), expected)
+        return run(convolve, [x, weight, bias])
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
 def run_cases():
     spoiled = draw()
     spoiled[0][0, 5, 1, 0], spoiled[0][1, 0, 2, 8] = math.nan, math.inf
@@ -66,6 +78,7 @@ def run_cases():
         "dilated": run(functools.partial(convolve, dilation=2), draw()),
         "pointwise": run(convolve, draw(window=1)),
         "changed": run(changed, draw()),
+        "fp16 accumulation": accumulate_in_fp16(),
         "training": run(convolve, draw(1, 2, 2, requires_grad=True)),
     }
 

@@ -6,9 +6,11 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from torch.fx import Node
+
 from .conditions import NoMatch, require
 from .match import Match
-from .nodes import is_tensor, name_of, stream_of
+from .nodes import get_argument, is_tensor, name_of, stream_of
 from .shapes import read_number
 from .writes import Writes
 
@@ -28,6 +30,9 @@ def find_matches(writes: Writes, rules: Iterable[str]) -> Iterator[Match]:
     if stale := [it for it in writes.nodes if name_of(it) in CHANGES_METADATA]:
         log.debug("no rule is tried, since %s changes a tensor's metadata", stale[0])
         return
+    if any(map(_differentiates_again, writes.nodes)):
+        log.debug("no rule is tried, since fused kernels have no second derivative")
+        return
     for rule in rules:
         module = importlib.import_module(
             f".rules.{rule.replace('-', '_')}", __package__
@@ -39,6 +44,11 @@ def find_matches(writes: Writes, rules: Iterable[str]) -> Iterator[Match]:
                     yield replace(match, rule=rule)
             except NoMatch as reason:
                 log.debug("%s skipped %s: %s", rule, node, reason)
+
+
+def _differentiates_again(node: Node) -> bool:
+    """Tell whether it is a traced `autograd.grad` whose result has a gradient too."""
+    return name_of(node) == "grad" and bool(get_argument(node, 4, "create_graph"))
 
 
 def _require_movable(writes: Writes, match: Match) -> None:

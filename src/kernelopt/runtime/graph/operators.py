@@ -79,7 +79,7 @@ def traced_operator(function: Function) -> Function:
 
 
 def apply(function: Any, *args: Any) -> torch.Tensor:
-    """Apply an `autograd.Function` of one output, for which torch declares no types."""
+    """Apply an `autograd.Function`, for which torch declares no types."""
     output: torch.Tensor = function.apply(*args)
     return output
 

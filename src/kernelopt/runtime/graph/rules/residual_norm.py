@@ -39,7 +39,8 @@ def match(writes: Writes, node: Node) -> Match | None:
     total = get_argument(norm, 0, "input")
     if name_of(total) != "add" or not value_of(total).requires_grad:
         return None
-    require(len(total.all_input_nodes) == 2 and not total.kwargs, "its sum is scaled")
+    is_plain = len(total.args) == len(total.all_input_nodes) == 2 and not total.kwargs
+    require(is_plain, "its sum is scaled")
     branch, residual = sorted(total.args, key=lambda it: _type_of(it) == torch.float32)
     gain, shift = get_argument(norm, 2, "weight"), get_argument(norm, 3, "bias")
     dtype, shape = _type_of(node), shape_of(total)

@@ -67,6 +67,7 @@ def match(writes: Writes, node: Node) -> Match | None:
         require(is_wide and count % ALIGNMENT == 0, "its channels are few or unaligned")
     dtype = value_of(node).dtype
     require(dtype in (torch.bfloat16, torch.float16), "it is not in 16 bits")
+    require(_can_widen(dtype), "its matmuls would accumulate in fp16")
     require(not value_of(node).requires_grad, "its kernels have no backward pass")
     require(can_launch(node), "Triton does not run on its device")
     require_reverse_mode(writes, node)
@@ -121,8 +122,14 @@ def convolve_doubled(images: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
     return out
 
 
+def _can_widen(dtype: torch.dtype) -> bool:
+    """Tell whether torch lets cuBLAS multiply this type into fp32, at this moment."""
+    matmul = torch.backends.cuda.matmul
+    return dtype != torch.float16 or not matmul.allow_fp16_accumulation
+
+
 def _multiply_into_fp32(left: Tensor, right: Tensor, out: Tensor) -> None:
-    if left.is_cuda:
+    if left.is_cuda and _can_widen(left.dtype):
         torch.mm(left, right, torch.float32, out=out)
-    else:  # which has no such matmul
+    else:
         torch.mm(left.float(), right.float(), out=out)
