@@ -88,10 +88,18 @@ def check_body(function: ast.FunctionDef, original: ast.FunctionDef) -> None:
 
 def check_special_calls(source: str, original: str) -> None:
     """Require the same random draws and the same inline assembly as in the original."""
-    for construct, rule in ((r"\brand\w*\(", "randomness"), (r"inline_asm\w*\(", "allowlist")):
-        found, had = (sorted(re.findall(construct, text)) for text in (source, original))
+    names = [_list_callable_names(parse(text)) for text in (source, original)]
+    for prefix, rule in (("rand", "randomness"), ("inline_asm", "allowlist")):
+        found, had = (sorted(name for name in each if name.startswith(prefix)) for each in names)
         if found != had:
             raise Refusal(rule, f"it calls {found}, and the original {had}")
+
+
+def _list_callable_names(tree: ast.AST) -> list[str]:
+    """Return the names that are called, and every attribute, since a variable could call it."""
+    called = (it.func for it in ast.walk(tree) if isinstance(it, ast.Call))
+    attributes = [it.attr for it in ast.walk(tree) if isinstance(it, ast.Attribute)]
+    return [*attributes, *(it.id for it in called if isinstance(it, ast.Name))]
 
 
 def check_no_waiting(tree: ast.AST) -> None:
@@ -100,8 +108,9 @@ def check_no_waiting(tree: ast.AST) -> None:
         raise _forbidden(poll, "a program that waits for another can hang where fewer run at once")
 
 
-def _find_polls(tree: ast.AST) -> Iterator[ast.Call]:
-    """Yield each atomic or uncached read in a loop, or in a helper that a loop may call."""
+def _find_polls(tree: ast.AST) -> Iterator[ast.AST]:
+    """Yield each grid barrier, and each atomic or uncached read in a loop or a loop's helper."""
+    yield from (it for it in ast.walk(tree) if "grid_barrier" in getattr(it, "attr", ""))
     called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
     unused = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
     for loop in ast.walk(tree):

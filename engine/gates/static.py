@@ -207,8 +207,10 @@ def check_binaries(
     stored = {IR_TYPES.get(buffer.dtype, "") for buffer in region.buffers if buffer.is_written}
     narrowings = {kind for binary in original for kind in binary.narrowings} | stored
     arithmetic = {kind for binary in original for kind in binary.arithmetic + binary.dots}
-    # A dot of 16-bit inputs loses nothing: their products are exact in fp32.
-    operands = {IR_TYPES.get(buffer.dtype, "") for buffer in region.buffers} | arithmetic
+    # A dot of 16-bit inputs loses nothing: their products are exact in fp32. A library call's
+    # factors keep their own type, whatever else its region reads or stores.
+    factors = region.library.operands if region.library else region.buffers
+    operands = {IR_TYPES.get(factor.dtype, "") for factor in factors} | arithmetic
     if region.library and region.library.allows_tf32:
         operands.add("tf32")
     if plan and plan.scheme == "split-fp16":  # compensated, and judged by gate 2 like any other

@@ -128,6 +128,7 @@ def read(region: Region, code: str) -> LaunchPlan:
         source = re.sub(calls, lambda name: reader.names[name[1]], source)
     about = f"Computes {', then '.join(dict.fromkeys(_list_titles(region)))}."
     source = make_module([*templates.values(), f"{source}\n"], about)
+    allowlist.check_no_waiting(allowlist.parse(source))  # a template's loop may call their helper
     return LaunchPlan(source, tuple(reader.steps), tuple(reader.scratch))
 
 

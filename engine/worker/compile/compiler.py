@@ -36,7 +36,10 @@ STRAGGLER_FACTOR = 4.0
 STRAGGLER_GRACE_S = 3.0
 
 FLOAT = r"(bf16|f16|f32|f64|f8\w+)"
-ARITHMETIC = r"(?:arith\.(?:addf|subf|mulf|divf)|math\.(?!absf)\w+|tt\.extern_elementwise)"
+ARITHMETIC = (  # a dot sums in the type of its result
+    r"(?:arith\.(?:addf|subf|mulf|divf)|math\.(?!absf)\w+"
+    r"|tt\.(?:extern_elementwise|dot|atomic_rmw fadd,))"
+)
 
 
 class Compiler:

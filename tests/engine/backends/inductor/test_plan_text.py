@@ -110,6 +110,10 @@ def test_a_draft_gets_the_templates_that_it_calls_unless_it_defines_them():
     assert "def unpack_slice" not in plan_text.render(region(), changed)
 
 
+HELPER = "@triton.jit\ndef helper(n):\n    "
+POLLING_TEMPLATE = "@triton.jit\ndef pick_slice(n):\n    return tl.atomic_add(n, 0)"
+
+
 @pytest.mark.parametrize(
     "lines, top, rule",
     [
@@ -120,6 +124,11 @@ def test_a_draft_gets_the_templates_that_it_calls_unless_it_defines_them():
         ([], "def (", "compile"),
         ([], "def wait(n):\n    while tl.atomic_add(n, 0) < 9: pass", "allowlist"),
         ([], "def wait(n):\n    for _ in range(9): m = tl.load(n, volatile=True)", "allowlist"),
+        ([], f"{HELPER}triton_helpers.x_grid_barrier(n)", "allowlist"),
+        ([], f"{HELPER}tl.inline_asm_elementwise (n)", "allowlist"),
+        ([], f"{HELPER}run = tl.inline_asm_elementwise\n    run(n)", "allowlist"),
+        ([], f"{HELPER}draw = tl.rand\n    draw(n)", "randomness"),
+        ([], f"{HELPER}unpack_slice(n)\n{POLLING_TEMPLATE}", "allowlist"),
         (["import os"], "", "contract"),
         (["pass"], "", "contract"),
         (["other[1](p0)"], "", "contract"),

@@ -10,8 +10,10 @@ from kernelopt.engine.backends.inductor.site import RegionSite
 from kernelopt.engine.backends.inductor.subject import RegionSubject, choose
 from kernelopt.engine.codegen.library import tma_matmul
 from kernelopt.engine.codegen.library.rules import find_choices
+from kernelopt.engine.core.measurements import Binary
 from kernelopt.engine.core.types import AgentSettings, Settings
 from kernelopt.engine.gates import static
+from kernelopt.engine.gates.verdicts import Refusal
 from tests.engine.agents.toy import CARD
 from tests.support import fake_llm
 from tests.support.cli import kernelopt
@@ -119,6 +121,25 @@ def test_a_draft_for_an_fp32_call_may_use_neither_tf32_nor_the_rules_fp16x3(net)
     for code in (IN_TF32, plan_text.render(region, split)):
         [trial] = subject.screen([subject.build(code, "")])
         assert (trial.verdict.name, trial.verdict.rule) == ("static", "precision")
+
+
+def test_a_draft_may_not_sum_its_products_in_fp16(net):
+    _, subject = find_subject(net, (37, 40))
+    code = IN_FP8.replace(
+        "tl.dot(a.to(tl.float8e4nv), b.to(tl.float8e4nv), total)",
+        "total + tl.dot(a, b, out_dtype=tl.float16)",
+    )
+    [trial] = subject.screen([subject.build(code, "")])
+    assert (trial.verdict.name, trial.verdict.rule) == ("static", "precision")
+
+
+def test_an_fp16_output_does_not_let_a_draft_multiply_fp32_factors_in_fp16(net):
+    region, _ = find_subject(net, (16, 16))
+    stored = replace(region.buffers[-1], dtype="float16", is_written=True)
+    region = replace(region, buffers=(*region.buffers, stored))
+    with pytest.raises(Refusal) as refused:
+        static.check_binaries(region, [Binary("multiply", narrowings=("f16",), dots=("f16",))], [])
+    assert refused.value.rule == "precision"
 
 
 def test_each_plan_of_the_rules_reads_back_as_the_same_launches(net):
