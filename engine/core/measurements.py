@@ -121,7 +121,7 @@ class Comparison:
     first_mismatch: Element | None = None
     flips: int = 0  # places where B's integer is not R's, since rounding chose another
     errors: Errors | None = None  # None: compared for equality only
-    largest_errors: tuple[float, float] | None = None  # of a gradient: B's, and C's
+    largest_errors: tuple[float, float] | None = None  # of a gradient or integers: B's, and C's
 
 
 @dataclass(frozen=True)

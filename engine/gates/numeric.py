@@ -1,8 +1,8 @@
 """Gates 2 and 3 share this rule: a candidate must be about as close to float64 as the baseline."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from kernelopt.engine.core.measurements import (
@@ -69,14 +69,28 @@ def summarize_accuracy(examinations: Iterable[Examination]) -> tuple[Accuracy, .
 
 
 def _find_flipped_by_rounding(comparisons: Iterable[Comparison]) -> set[str]:
-    """Return the integer outputs that differ, but about as rarely as the baseline's own do."""
-    mismatches, flips, counts = Counter[str](), Counter[str](), Counter[str]()
+    """Return the integer outputs that differ, but only as the baseline's own do."""
+    outputs = defaultdict[str, list[Comparison]](list)
     for each in (it for it in comparisons if it.dtype.startswith(("int", "uint"))):
-        mismatches[each.output] += each.mismatches
-        flips[each.output] += each.flips
-        counts[each.output] += each.count
-    limits = {name: tolerances.max_flips(flips[name], counts[name]) for name in counts}
-    return {name for name, limit in limits.items() if 0 < mismatches[name] <= limit}
+        outputs[each.output].append(each)
+    return {name for name, sets in outputs.items() if _flips_rarely(sets) and _stays_near(sets)}
+
+
+def _flips_rarely(sets: Sequence[Comparison]) -> bool:
+    limit = min(
+        tolerances.max_flips(sum(it.flips for it in sets)),
+        tolerances.MAX_FLIP_SHARE * sum(it.count for it in sets),
+    )
+    is_spread = all(it.mismatches <= tolerances.max_flips_in_set(it.flips) for it in sets)
+    return is_spread and 0 < sum(it.mismatches for it in sets) <= limit
+
+
+def _stays_near(sets: Sequence[Comparison]) -> bool:
+    """Hold a rounded amount, whose flips are many and small, near the baseline's largest one."""
+    largest = [it.largest_errors or (0.0, 0.0) for it in sets]
+    bound = tolerances.ELEMENT_FACTOR * max(baseline for baseline, _ in largest)
+    is_near = all(candidate <= bound for _, candidate in largest)
+    return is_near or sum(it.flips for it in sets) <= bound
 
 
 def _check_case(case: CaseEvidence, rounds_once: bool, is_model: bool) -> None:

@@ -48,13 +48,18 @@ def cancellation_share(dtype: str) -> float:
     return max(CANCELLATION_SHARE, ELEMENT_FACTOR * FLOORS.get(dtype, 0.0))
 
 
-def max_flips(baseline_flips: int, count: int) -> float:
+def max_flips(baseline_flips: int) -> float:
     """Return how many integers rounding may change, as when it decides a near tie of an argmax.
 
     Such ties are rare and independent, and their number grows in step with the error.
     """
     expected = RMS_FACTOR * baseline_flips
-    return min(MAX_FLIP_SHARE * count, expected + FLIP_STANDARD_ERRORS * math.sqrt(expected))
+    return expected + FLIP_STANDARD_ERRORS * math.sqrt(expected)
+
+
+def max_flips_in_set(baseline_flips: int) -> float:
+    """Return that limit for one set of inputs, on which the baseline may have none by luck."""
+    return max_flips(baseline_flips + 1)
 
 
 def summation_slack(terms: int) -> float:

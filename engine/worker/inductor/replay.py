@@ -16,7 +16,6 @@ from triton.errors import TritonError
 from kernelopt.engine.core import codec, library_calls
 from kernelopt.engine.core.measurements import Screening
 from kernelopt.engine.core.plan import LaunchPlan, Region, Step, evaluate
-from kernelopt.engine.gates import tolerances
 from kernelopt.engine.worker.errors import NoFloat64Form, ViolationError, describe
 from kernelopt.engine.worker.inductor import library, tap
 from kernelopt.engine.worker.inductor.trace import Occurrence, Trace
@@ -56,6 +55,7 @@ class RegionReplay:
         k = library_calls.get_reduction_length(region.library) if region.library else 1
         lengths = (_reduction_length(step, region) for step in region.baseline.steps)
         self.reduction_length = max([k, *lengths])
+        self.passed_types = _list_passed_types(region)
         self.distributions = library.list_distributions(region, self._inputs)
         self._candidate: Launcher = self._launch_baseline
 
@@ -90,24 +90,14 @@ class RegionReplay:
     def reference(self, mutated: Sequence[Input]) -> Outputs:
         return self._run_wide(self._wide, self._make_buffers(wide=True))
 
-    def shifted_reference(self, scale: float, seed: int) -> Outputs:
-        share, buffers = scale * self._rounding, self._make_buffers(wide=True)
+    def shifted_reference(self, share: float, seed: int) -> Outputs:
+        buffers = self._make_buffers(wide=True)
         generator = torch.Generator(device.current()).manual_seed(seed)
         for index, it in self._inputs.items():
             if it.values.dtype in oracle.NARROW_TYPES:
                 buffers[index] = buffers[index].double()
                 near_ties.shift(buffers[index], share, generator)
         return self._run_wide(self._all_wide, buffers)
-
-    @property
-    def _rounding(self) -> float:
-        """This is the relative error that the `element` rule grants what its launches pass on."""
-        passed = [it.dtype for it in self.region.buffers if it.is_written and not it.is_output]
-        if call := self.region.library:
-            passed.append("float16" if call.allows_tf32 else call.result.dtype)
-        slack = tolerances.summation_slack(self.reduction_length)
-        dtypes = tolerances.FLOORS.keys() & {"float32", *passed}
-        return tolerances.ELEMENT_FACTOR * max(tolerances.floor(it, slack) for it in dtypes)
 
     def _run_wide(self, launch: Launcher | str, buffers: list[Tensor]) -> Outputs:
         if isinstance(launch, str):
@@ -239,6 +229,14 @@ class RegionReplay:
                 break
         self._allocator.release()
         return min(times)  # a busy host only ever adds time
+
+
+def _list_passed_types(region: Region) -> list[str]:
+    """Return the types in which its launches pass values on. TF32 has fp16's precision."""
+    passed = [it.dtype for it in region.buffers if it.is_written and not it.is_output]
+    if call := region.library:
+        passed.append("float16" if call.allows_tf32 else call.result.dtype)
+    return passed
 
 
 def _reduction_length(step: Step, region: Region) -> int:

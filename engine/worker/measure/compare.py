@@ -74,9 +74,18 @@ def compare(
             comparison = replace(comparison, mismatches=mismatches, first_mismatch=first)
         if totals and r is not None:
             totals.add(start, b, c, r)
-        elif r is not None:
-            comparison = replace(comparison, flips=comparison.flips + int((b != r).sum()))
+        elif r is not None and dtype.startswith(("int", "uint")):
+            signed = (it.view(baseline.dtype) if it.itemsize == 1 else it for it in (b, c, r))
+            comparison = _add_flips(comparison, *signed)
     return replace(comparison, errors=totals.errors(rows) if totals else None)
+
+
+def _add_flips(so_far: Comparison, b: Tensor, c: Tensor, r: Tensor) -> Comparison:
+    """Count where B's integers are not R's, and note how far each arm's are at most."""
+    largest = [float((it.double() - r.double()).abs_().max()) for it in (b, c)]
+    baseline, candidate = map(max, largest, so_far.largest_errors or largest)
+    flips = so_far.flips + int((b != r).sum())
+    return replace(so_far, flips=flips, largest_errors=(baseline, candidate))
 
 
 def _non_finite_mismatches(b: Tensor, c: Tensor, r: Tensor | None) -> Tensor:

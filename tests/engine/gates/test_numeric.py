@@ -198,3 +198,25 @@ def test_a_model_may_flip_integers_only_about_as_often_as_its_baseline(flips, mi
 
     assert verdict(baseline, candidate, reference, "model").passed == passes
     assert verdict(baseline, candidate, reference).rule == "exact"
+
+
+@pytest.mark.parametrize(("mismatches", "passes"), [(6, True), (7, False)])
+def test_flips_on_one_set_excuse_no_wrong_integers_on_another(mismatches, passes):
+    reference = torch.arange(1000)
+    flipped, wrong = reference + (reference < 50), reference + (reference < mismatches)
+    sets = {"recorded": (reference, wrong), "signed": (flipped, reference)}
+    cases = (
+        CaseEvidence(name, 1, (compare.compare("output", *arms, reference, slack=1),))
+        for name, arms in sets.items()
+    )
+    assert numeric.judge("model", Examination(tuple(cases)), 1).passed == passes
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32])
+def test_a_quantized_output_may_flip_by_a_step_and_may_not_lose_its_tail(dtype):
+    values = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)).double().clamp(-3, 3)
+    reference, baseline = ((it * 40).round().to(dtype) for it in (values, values.bfloat16()))
+    candidate = (values.half() * 40).round().to(dtype)
+    assert verdict(baseline, candidate, reference, "model").passed
+    candidate[-1] = 0
+    assert verdict(baseline, candidate, reference, "model").rule == "exact"

@@ -1,8 +1,10 @@
 """Rounding may decide a mask at a near tie, but neither further from it nor at an exact one."""
 
 import pytest
+import torch
 
 from kernelopt.engine.search import evaluator
+from kernelopt.engine.worker.measure import near_ties
 from tests.support.engine import captured_source, edited
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("near ties")]
@@ -39,3 +41,31 @@ def test_a_mask_may_differ_only_at_a_near_tie(net, monkeypatch, comparison, rule
     region = max(net.capture.regions, key=lambda region: len(region.kernels))
     verdict = net.try_plan(region, edited(region.baseline, " <= ", comparison))
     assert (None if verdict.passed else verdict.rule) == rule, verdict.reason
+
+
+class Threshold:
+    """This is a mask of fp32 scores, in a region that passes something else on in bf16."""
+
+    reduction_length, passed_types = 1, ("bfloat16",)
+    scores = torch.linspace(0, 1, 20_000).double()
+
+    def shifted_reference(self, share, seed):
+        shifted = self.scores.clone()
+        near_ties.shift(shifted, share, torch.Generator().manual_seed(seed))
+        return {"mask": shifted > 0.7}
+
+
+@pytest.mark.parametrize("baseline_rounds", [True, False])
+def test_16_bit_rounding_excuses_only_as_many_choices_as_it_changes_in_the_baseline(
+    baseline_rounds,
+):
+    scores = Threshold.scores
+    baseline = (scores.bfloat16().double() if baseline_rounds else scores) > 0.7
+    settled = near_ties.settle(Threshold(), "mask", baseline, scores > 0.699, scores > 0.7)
+    assert (settled is not None) == baseline_rounds
+
+
+def test_a_shift_leaves_masked_scores_masked():
+    scores = torch.full((64,), -torch.inf, dtype=torch.float64)
+    near_ties.shift(scores, 2.0**-19, torch.Generator().manual_seed(0))
+    assert scores.isneginf().all()
