@@ -213,8 +213,11 @@ class PatchedPair(ModelPair):
                 eager = self._run_on_copies(mutated, wide=False)
             with tape.replay():
                 exact = self._run_on_copies(mutated, wide=True)
-            numbers = (name for name, tensor in exact.items() if tensor.dtype != torch.bool)
-            return {name: eager[name] - exact[name] for name in numbers if name in eager}
+            return {
+                name: eager[name] - tensor
+                for name, tensor in exact.items()
+                if tensor.dtype.is_signed and name in eager and eager[name].shape == tensor.shape
+            }
 
         return run_first_that_fits([subtract])
 
