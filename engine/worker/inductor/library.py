@@ -104,7 +104,7 @@ def list_distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[draw
     if not call or call.result.dtype != "float32":
         return draw.HARD
     is_gemm = call.function.endswith("mm")
-    if not is_gemm and (call.function != "convolution" or region.uses_tf32):
+    if not (is_gemm or _convolves_in_full_fp32(call)):
         return draw.HARD
     # Imported here, since most runs never compete and would pay for it at every start.
     from kernelopt.engine.codegen.ir import Unsupported
@@ -130,6 +130,12 @@ def list_distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[draw
     # A convolution by Winograd's or Fourier's transform would overflow on huge weights.
     shapings = SHAPINGS if is_gemm else {"wide-range": _wide_range}
     return (*draw.HARD, *(shaped(name, shaping) for name, shaping in shapings.items()))
+
+
+def _convolves_in_full_fp32(call: Library) -> bool:
+    """Observe the call anew, since a replay's region has no habits and each size has its own."""
+    is_convolution = call.function == "convolution"
+    return is_convolution and (not call.allows_tf32 or observe_habits(call).declines_tf32)
 
 
 def _put_k_last(call: Library, factor: Tensor, is_left: bool) -> Tensor:

@@ -11,6 +11,7 @@ from kernelopt.engine.codegen.library.tile_config import TileConfig
 from kernelopt.engine.core.plan import Habits
 from kernelopt.engine.core.protocol import Screen
 from kernelopt.engine.gates import correctness, static
+from kernelopt.engine.worker.inductor.library import list_distributions
 from tests.support.engine import captured_source, edited
 from tests.support.recipes import rebuild_all
 
@@ -97,6 +98,12 @@ def test_tf32_is_offered_only_where_the_library_uses_it(net):
         found = find_choices(each)
         assert any(c.parameters.get("precision") == "tf32" for c in found) == uses_tf32
         assert any(c.plan.scheme == "split-fp16" for c in found) != uses_tf32
+
+
+def test_gate_2_has_a_wide_range_where_the_library_declines_tf32(net):
+    region, _ = choose(net, 2, 4, 9, 11)
+    replayed = replace(region, library=replace(region.library, allows_tf32=True), habits=Habits())
+    assert "wide-range" in [each.name for each in list_distributions(replayed, {})]
 
 
 def test_short_sums_with_few_outputs_are_left_to_the_direct_convolution(net):
