@@ -46,6 +46,12 @@ def count_group_channels(call: Library) -> tuple[int, int]:
     return call.operands[0].shape[1] // groups, call.result.shape[1] // groups
 
 
+def get_geometry(call: Library) -> list[list[int]]:
+    """Return a convolution's stride, padding and dilation on each axis. It may give one for all."""
+    settings = (list(call.keywords[name]) for name in ("stride", "padding", "dilation"))
+    return [given * ((len(call.result.shape) - 2) // len(given)) for given in settings]
+
+
 def get_reduction_length(call: Library) -> int:
     """Return K, the number of terms in the call's longest sum."""
     if is_attention(call):
@@ -64,7 +70,7 @@ def count_flops(call: Library) -> int:
         query, key, value = (view.shape for view in call.operands[:3])
         return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
     is_transposed = call.function == "convolution" and call.keywords["transposed"]
-    skipped = math.prod(call.keywords["stride"]) if is_transposed else 1
+    skipped = math.prod(get_geometry(call)[0]) if is_transposed else 1
     return 2 * math.prod(call.result.shape) * get_reduction_length(call) // skipped
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kernelopt.engine.codegen.ir import require
 from kernelopt.engine.codegen.ir.index import Axis, Index, cdiv
 from kernelopt.engine.codegen.library.call_site import CallSite
+from kernelopt.engine.core import library_calls
 from kernelopt.engine.core.plan import View
 
 
@@ -97,9 +98,7 @@ def find_spatial_axes(site: CallSite, source: View) -> list[SpatialAxis]:
     library, epilogue = site.call, site.epilogue
     weight, keywords = library.operands[1], library.keywords
     rank, is_transposed = len(source.shape) - 2, bool(keywords["transposed"])
-
-    def get_setting(name: str, axis: int) -> int:
-        return int(keywords[name][axis % len(keywords[name])])  # one may stand for every axis
+    stride, padding, dilation = library_calls.get_geometry(library)
 
     def is_pooled(dim: int) -> bool:
         return epilogue.steps[dim] > 1 or any(tap[dim] != Index() for tap in epilogue.taps.values())
@@ -111,11 +110,11 @@ def find_spatial_axes(site: CallSite, source: View) -> list[SpatialAxis]:
             length=source.shape[2 + at],
             memory_stride=source.stride[2 + at],
             kernel=weight.shape[2 + at],
-            stride=get_setting("stride", at),
-            padding=get_setting("padding", at),
-            dilation=get_setting("dilation", at),
+            stride=stride[at],
+            padding=padding[at],
+            dilation=dilation[at],
             is_transposed=is_transposed,
-            pools_phases=is_transposed and get_setting("stride", at) > 1 and is_pooled(2 + at),
+            pools_phases=is_transposed and stride[at] > 1 and is_pooled(2 + at),
         )
         for at in range(rank)
     ]

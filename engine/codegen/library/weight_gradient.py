@@ -25,7 +25,6 @@ MAX_WEIGHTS = 2**17
 MERGED_TILE, MIN_MERGED_BLOCK = 4096, 8
 MIN_BLOCK, MAX_TILES, MAX_ACCUMULATORS = 16, 5, 160
 MIN_PATCHES = 4  # in a split
-GEOMETRY = ("stride", "padding", "dilation")
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,7 @@ def make_choice(region: Region, call: Library, config: PatchConfig) -> Choice:
     patches = images * cdiv(height, patch[0]) * cdiv(width, patch[1])
     grid = cdiv(m, config.tiles * config.block_m), cdiv(n, config.block_n)
     splits = max(1, min(config.programs // math.prod(grid), patches // MIN_PATCHES))
-    down, across = zip(result.shape[2:], *(call.keywords[key] for key in GEOMETRY), strict=True)
+    down, across = zip(result.shape[2:], *library_calls.get_geometry(call), strict=True)
 
     builder = PlanBuilder(region)
     partials = builder.add_scratch("float32", splits * m * n)

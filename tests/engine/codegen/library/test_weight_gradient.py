@@ -10,6 +10,7 @@ from tests.support.engine import captured
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("weight gradient")]
 
 # The second has no padding, which cuDNN multiplies by an infinity and a CPU's library may not.
+# As "valid", it reaches the call as one number for both axes.
 MODEL = """
 import torch
 
@@ -17,7 +18,7 @@ class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.stem = torch.nn.Conv2d(3, 8, (3, 5), (2, 1), (1, 2), bias=False)
-        self.body = torch.nn.Conv2d(8, 20, (3, 4), dilation=(1, 2), bias=False)
+        self.body = torch.nn.Conv2d(8, 20, (3, 4), padding="valid", dilation=(1, 2), bias=False)
         self.grouped = torch.nn.Conv2d(20, 4, 2, groups=2, bias=False)
 
     def forward(self, images):
