@@ -10,6 +10,7 @@ from kernelopt.engine.codegen.library.batch import count_points, is_batch
 from kernelopt.engine.codegen.library.call_site import CallSite, read_call_site
 from kernelopt.engine.codegen.library.choice import Choice
 from kernelopt.engine.codegen.library.epilogue import make_plain_epilogue
+from kernelopt.engine.codegen.library.matmul_launches import Config, Matmul, Method
 from kernelopt.engine.codegen.library.template_calls import launch_template
 from kernelopt.engine.codegen.library.tile_config import choose_block
 from kernelopt.engine.core import library_calls
@@ -17,7 +18,7 @@ from kernelopt.engine.core.plan import Library, Region, View
 
 MAX_KEYS = 16384  # a row of scores is held in registers
 CONFIGS_TRIED = 2
-METHODS: tuple[matmul.Method, ...] = ("fp16x3-on-load", "fp16x3")
+METHODS: tuple[Method, ...] = ("fp16x3-on-load", "fp16x3")
 
 
 def apply(region: Region) -> Iterator[Choice]:
@@ -36,7 +37,7 @@ def apply(region: Region) -> Iterator[Choice]:
             yield _make_choice(site, method, config)
 
 
-def _make_choice(site: CallSite, method: matmul.Method, config: matmul.Config) -> Choice:
+def _make_choice(site: CallSite, method: Method, config: Config) -> Choice:
     library, builder = site.call, PlanBuilder(site.region)
     query, key, value = library.operands
     (*batches, queries, width), keys = query.shape, key.shape[-2]
@@ -48,14 +49,14 @@ def _make_choice(site: CallSite, method: matmul.Method, config: matmul.Config) -
     scores = View.make_contiguous(scratch, query.dtype, shape)
     first = Library("scores", (query, _transpose(key)), scores)
     stored = make_plain_epilogue(scores, has_batch=has_batch)
-    scoring = matmul.Matmul(builder, first, stored, method, config)
+    scoring = Matmul(builder, first, stored, method, config)
     scoring.write()
     sizes["IS_CAUSAL"] = bool(options.get("is_causal"))
     buffers, grid = {"scores": scores.buffer}, [rows]
     warps = choose_block(block // 512, 1, 32)
     launch_template(builder, "softmax_in_place", buffers, sizes, {"KEY_BLOCK": block}, grid, warps)
     second = Library("weighted_sum", (scores, value), library.result)
-    weighting = matmul.Matmul(builder, second, site.epilogue, method, config)
+    weighting = Matmul(builder, second, site.epilogue, method, config)
     weighting.write()
     return Choice(
         replace(builder.build(), scheme="split-fp16"),
@@ -66,7 +67,7 @@ def _make_choice(site: CallSite, method: matmul.Method, config: matmul.Config) -
         lambda other: _make_choice(other, method, config),
         lambda: _make_choice(site, method, config.shrink()),
         max(scoring.shared_bytes, weighting.shared_bytes),
-        configure=lambda stored: _make_choice(site, method, matmul.Config.read(stored)),
+        configure=lambda stored: _make_choice(site, method, Config.read(stored)),
     )
 
 

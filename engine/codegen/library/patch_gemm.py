@@ -8,6 +8,7 @@ from kernelopt.engine.codegen.emit.builder import PlanBuilder
 from kernelopt.engine.codegen.emit.code import MAX_INT32_OFFSET
 from kernelopt.engine.codegen.ir import Stage, Unsupported, require
 from kernelopt.engine.codegen.ir.index import Axis, Index, cdiv, extent, unflatten
+from kernelopt.engine.codegen.ir.tiling import VECTOR
 from kernelopt.engine.codegen.ir.values import Value
 from kernelopt.engine.codegen.library import patch_operands
 from kernelopt.engine.codegen.library.batch import Count, count_blocks, count_points, find_last
@@ -21,9 +22,10 @@ from kernelopt.engine.codegen.library.convolution import (
     place_epilogue,
 )
 from kernelopt.engine.codegen.library.epilogue import Tap
-from kernelopt.engine.codegen.library.matmul import MAX_FP16X3_ACCUMULATORS, MIN_FP16X3_K, SHORT_K
+from kernelopt.engine.codegen.library.matmul import MAX_FP16X3_ACCUMULATORS, MIN_FP16X3_K
+from kernelopt.engine.codegen.library.matmul_launches import SHORT_K
 from kernelopt.engine.codegen.library.partials import Partials
-from kernelopt.engine.codegen.library.patches import VECTOR, choose_patching
+from kernelopt.engine.codegen.library.patches import choose_patching
 from kernelopt.engine.codegen.library.spatial_axes import find_spatial_axes
 from kernelopt.engine.codegen.library.template_calls import write_call
 from kernelopt.engine.codegen.library.tile import TileKernel, make_tile_value, write_moving

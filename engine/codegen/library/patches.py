@@ -13,12 +13,12 @@ from functools import cached_property
 
 from kernelopt.engine.codegen.ir import require
 from kernelopt.engine.codegen.ir.index import Axis, Index, cdiv, extent
+from kernelopt.engine.codegen.ir.tiling import VECTOR
 from kernelopt.engine.codegen.library.call_site import CallSite
 from kernelopt.engine.codegen.library.spatial_axes import SpatialAxis, find_spatial_axes, pad_to_3d
 from kernelopt.engine.codegen.library.tile_config import choose_block
 from kernelopt.engine.core import library_calls
 
-VECTOR = 8  # every run of a window starts and ends on a multiple of this many elements
 MULTIPLES = (1, 2, 4, 8)  # of the smallest patch, on each axis
 LOAD_COST = 64  # loading an element of a window takes about as long as this many columns do
 
@@ -85,7 +85,8 @@ class PatchAxis:
 class Patching:
     """A patching lays a convolution out as a GEMM over a padded, channels-last copy of its input.
 
-    A row of that GEMM is a window, read in runs of neighboring pixels and their channels.
+    A row of that GEMM is a window, read in runs of neighboring pixels and their channels. Every
+    run starts and ends on a whole vector.
     """
 
     axes: tuple[PatchAxis, ...]  # always three

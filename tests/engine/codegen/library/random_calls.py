@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from kernelopt.engine.codegen.library import convolution, matmul, patch_gemm
+from kernelopt.engine.codegen.library import convolution, matmul_launches, patch_gemm
 from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Buffer, LaunchPlan, Library, Pointer, Region, View
@@ -148,8 +148,8 @@ def main(count, folder, is_ranged):
 
 if not device.has_gpu():
     interpreter.install()
-convolution.LARGE_IMAGE, matmul.MIN_K_PER_SPLIT = 40, 64  # so that small sizes take every path
-matmul.FALLBACK_PROGRAMS = 2
+convolution.LARGE_IMAGE = 40  # so that small sizes take every path
+matmul_launches.MIN_K_PER_SPLIT, matmul_launches.FALLBACK_PROGRAMS = 64, 2
 if "ranged" in sys.argv:  # the slow run, which has time for patches of every geometry
     patch_gemm.may_win = lambda site: True
 torch.manual_seed(0)
