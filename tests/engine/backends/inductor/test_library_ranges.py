@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kernelopt.engine.backends.inductor import patch
+from kernelopt.engine.codegen.library import patch_gemm
 from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core.plan import Candidate, count_scratch_bytes
 from kernelopt.engine.core.protocol import ExamineModel, Screen
@@ -32,6 +33,7 @@ class Net(nn.Module):
         self.positions = nn.Parameter(torch.randn(32, 20))
         layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2)
         self.block = nn.Sequential(*layers)
+        self.classes = nn.Conv2d(3, 9, 3, padding=1, bias=False)
 
     def forward(self, x, images, heads):
         hidden = F.gelu(self.up(x))
@@ -41,7 +43,10 @@ class Net(nn.Module):
         placed = self.placed(x) + self.positions[: x.shape[1]]
         torch._dynamo.graph_break()
         attended = F.scaled_dot_product_attention(heads, heads, heads)
-        return hidden, total, placed, self.block(images), attended, (x @ x.mT).tanh()
+        pooled = self.block(images)
+        torch._dynamo.graph_break()
+        shares = self.classes(images).softmax(1)
+        return hidden, total, placed, pooled, shares, attended, (x @ x.mT).tanh()
 
 def cases(*sizes):
     shapes = [[(n, length, 40), (n, 3, 10, 10), (n, 2, 33, 36)] for n, length in sizes]
@@ -103,11 +108,15 @@ def test_the_largest_case_stands_for_the_other_and_a_ragged_size_between_them(ne
     assert small < large / 2
 
 
-def test_every_rule_is_right_at_every_size(net):
+def test_every_rule_is_right_at_every_size(net, monkeypatch):
+    monkeypatch.setattr(patch_gemm, "may_win", lambda site: True)
     for region, plan in (
         choose(around(net, "addmm", 24), "fp16x3-on-load", epilogue="pointwise"),
         choose(around(net, "addmm", 28), "algebra"),
         choose(around(net, "convolution"), "direct-convolution", epilogue="pooling"),
+        choose(around(net, "convolution"), "fp16x3-patch-gemm", epilogue="pooling"),
+        choose(around(net, "convolution"), "fp16x3-patch-gemm", epilogue="reduction"),
+        choose(around(net, "convolution"), "implicit-gemm", epilogue="reduction"),
         choose(around(net, "attention"), "fp16x3"),
     ):
         assert len(region.smaller) == 2

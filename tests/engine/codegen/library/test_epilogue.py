@@ -1,5 +1,6 @@
 """Reductions that are fused into the convolution before them, as Inductor really writes them."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -29,6 +30,11 @@ LEFT_ALONE = {
     17: "F.conv2d(image, w).tanh().sum(0)",
     130: "F.conv2d(image[..., :4, :4], w).amax(1)",
 }
+# One weight of each is NaN, and meets only padding at the edge.
+PADDED = {
+    8: FUSED[11].replace("image", "image[..., :3, :4]"),
+    5: "F.conv2d(image[..., :3, :4], w, padding=1).tanh().mean(2)",
+}
 MODEL = """
 import torch
 import torch.nn.functional as F
@@ -38,6 +44,8 @@ CASES = [{cases}]
 def build():
     torch.manual_seed(0)
     weights = [torch.randn(channels, 2, 3, 3) / 3 for channels in {channels}]
+    for weight in weights[-{padded}:]:
+        weight[0, 0, 0, 0] = torch.nan
     return Net(), (torch.randn(2, 2, 9, 13), *weights)
 
 class Net(torch.nn.Module):
@@ -48,9 +56,9 @@ class Net(torch.nn.Module):
 
 @pytest.fixture(scope="module")
 def net(tmp_path_factory):
-    cases = FUSED | LEFT_ALONE
+    cases = FUSED | LEFT_ALONE | PADDED
     functions = ", ".join(f"lambda image, w: {text}" for text in cases.values())
-    source = MODEL.format(cases=functions, channels=list(cases))
+    source = MODEL.format(cases=functions, channels=list(cases), padded=len(PADDED))
     with captured_source(tmp_path_factory.mktemp("net"), source) as net:
         net.capture = net.capture.with_library_regions()
         yield net
@@ -68,12 +76,17 @@ def list_reducing(net, channels):
     ]
 
 
+def find_firsts(net, channels):
+    """Return each method's first choice for the longest region, with that region."""
+    found = list_reducing(net, channels)
+    longest = [each for each in reversed(found) if each[0] is found[0][0]]
+    return {choice.method: (region, choice) for region, choice in longest}
+
+
 @pytest.mark.parametrize("channels", FUSED)
 def test_every_method_gives_the_baselines_result(net, channels, monkeypatch):
     monkeypatch.setattr(patch_gemm, "may_win", lambda site: True)
-    found = list_reducing(net, channels)
-    longest = [each for each in reversed(found) if each[0] is found[0][0]]
-    firsts = {choice.method: (region, choice) for region, choice in longest}
+    firsts = find_firsts(net, channels)
     assert {"implicit-gemm", "direct-convolution"} <= {it.rule for _, it in firsts.values()}
     pools_phases = channels == 11
     assert any(it.rule == "fp16x3-patch-gemm" for _, it in firsts.values()) != pools_phases
@@ -82,6 +95,20 @@ def test_every_method_gives_the_baselines_result(net, channels, monkeypatch):
         screening = net.pool.runner.ask(Screen(region.id, choice.plan))
         assert correctness.screen(screening) is None, choice.method
         assert screening.differences["float32"] < 1e-5, choice.method
+
+
+@pytest.mark.parametrize("channels", PADDED)
+def test_only_a_method_that_multiplies_skipped_padding_adds_nan(net, channels, monkeypatch):
+    """Libraries differ in whether they skip it, so gate 2 refuses some methods and keeps others."""
+    monkeypatch.setattr(patch_gemm, "may_win", lambda site: True)
+    kinds = set()
+    for region, choice in find_firsts(net, channels).values():
+        multiplies = choice.parameters.get("skips_padding") is False
+        adds_nan = multiplies and region.habits.skips_padding
+        difference = net.pool.runner.ask(Screen(region.id, choice.plan)).differences["float32"]
+        assert difference == math.inf if adds_nan else difference < 1e-5, choice.method
+        kinds.add(multiplies)
+    assert kinds == {False, True}
 
 
 def test_partial_results_pass_gates_1_and_2(net):
