@@ -146,9 +146,11 @@ def convolve_in_fp16x3(
     cross = tl.zeros(total.shape, tl.float32)
     for start in range(0, PART, BLOCK):
         address = windows + walk_window(start, COPY, BLOCK)
-        left = tl.load(address), tl.load(address + VOLUME)
-        right = by_pointer(halves, start, PART, BLOCK)
-        total, cross = add_products(total, cross, left, right)
+        left_high, left_low = tl.load(address), tl.load(address + VOLUME)
+        right_high, right_low = by_pointer(halves, start, PART, BLOCK)
+        total, cross = add_products(
+            total, cross, left_high, left_low, right_high, right_low
+        )
     total += cross * 2.0**-11
     column_scale, column_losses = load_notes(halves)
     losses = TERMS * tl.load(notes + 1)[:, None] + column_losses[None, :]

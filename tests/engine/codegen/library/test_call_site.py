@@ -37,6 +37,7 @@ def longest_region(net, shape):
     return max(regions, key=lambda region: len(region.kernels))
 
 
+@pytest.mark.slow
 def test_gate_2s_hard_inputs_reach_a_factor_through_its_copy(net):
     region = longest_region(net, (20, 21))
     plan = find_choices(region)[0].plan

@@ -203,8 +203,9 @@ def test_the_report_names_what_was_replaced_and_when_competing_may_pay(net):
         assert ("compete` looks worth trying" in report.render(Result((kept,)))) == is_hinted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("sizes", ["static", pytest.param("ranged", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("sizes", ["static", "ranged"])
 def test_random_shapes_and_layouts_match_float64(sizes, on_gpu):
     env = {**os.environ, "PYTHONPATH": str(SOURCE), "TRITON_INTERPRET": str(int(not on_gpu))}
     if on_gpu:
