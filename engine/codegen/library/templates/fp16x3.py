@@ -109,10 +109,10 @@ def load_notes(factor):
 
 
 @triton.jit
-def add_products(total, cross, left_high, left_low, right_high, right_low):
+def add_products(total, cross, a_high, a_low, b_high, b_low):
     """Add a block's high product to `total`, and its two mixed ones to `cross`."""
-    block = tl.dot(left_high, right_high.T)
-    cross = tl.dot(left_low, right_high.T, tl.dot(left_high, right_low.T, cross))
+    block = tl.dot(a_high, b_high.T)
+    cross = tl.dot(a_low, b_high.T, tl.dot(a_high, b_low.T, cross))
     # A tensor core truncates its sums. Triton would move a plain `+` into it.
     return tl.fma(block, 1.0, total), cross
 
@@ -124,11 +124,9 @@ def dot_halves(left, right, load, PART, BLOCK):
     total = tl.zeros([has_row.shape[0], has_column.shape[0]], tl.float32)
     cross = tl.zeros(total.shape, tl.float32)
     for start in range(0, PART, BLOCK):
-        left_high, left_low = load(left, start, PART, BLOCK)
-        right_high, right_low = load(right, start, PART, BLOCK)
-        total, cross = add_products(
-            total, cross, left_high, left_low, right_high, right_low
-        )
+        a_high, a_low = load(left, start, PART, BLOCK)
+        b_high, b_low = load(right, start, PART, BLOCK)
+        total, cross = add_products(total, cross, a_high, a_low, b_high, b_low)
     total += cross * 2.0**-11
     row_scale, row_losses = load_notes(left)
     column_scale, column_losses = load_notes(right)
