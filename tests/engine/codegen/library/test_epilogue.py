@@ -7,6 +7,7 @@ import pytest
 
 from kernelopt.engine.codegen.library import patch_gemm
 from kernelopt.engine.codegen.library.rules import find_choices
+from kernelopt.engine.core.plan import Habits
 from kernelopt.engine.core.protocol import Screen
 from kernelopt.engine.gates import correctness, static
 from tests.engine.codegen.support import has_recipe
@@ -125,7 +126,7 @@ def test_what_no_tile_can_reduce_is_left_alone(net, channels):
 
 def test_a_window_is_one_loop_on_tensor_cores(net):
     own, _ = list_reducing(net, 14)[0]
-    region = replace(own, library=replace(own.library, allows_tf32=True))
+    region = replace(own, library=replace(own.library, allows_tf32=True), habits=Habits())
     choice = next(it for it in find_choices(region) if has_recipe(it, None, precision="tf32"))
     assert "flatten=True" in choice.plan.source
     static.check_plan(region, choice.plan)
