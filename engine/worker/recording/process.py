@@ -99,8 +99,10 @@ class CommandProcess:
         self._reader.join(DYING_S)  # a child that it left running keeps the pipe open
         text = self._output.decode(errors="replace").replace(f"{self._root}/", "")
         text = redact(text).strip()
+        if len(text) <= SHOWN_CHARACTERS:
+            return text
         tail = text[-SHOWN_CHARACTERS:]
-        return tail if tail == text else tail.partition("\n")[2] or tail  # from a line's start
+        return tail.partition("\n")[2] or tail  # its first line is cut, so others stand alone
 
     def read_last_words(self) -> str:
         """Return one line on why it died, as it has or is about to."""

@@ -9,6 +9,22 @@ import triton.language as tl
 
 
 @triton.jit
+def locate_cells(
+    first_row, overlap, height, width, channels, CELL_BLOCK, CHANNEL_BLOCK
+):
+    """Return this program's cells and channels in a band, past its `overlap` rows."""
+    tiles = tl.cdiv(width + 1, CELL_BLOCK)
+    band_row = overlap + tl.program_id(0) // tiles
+    image = ((first_row + band_row) // (height + 1)).to(tl.int64)
+    row = (first_row + band_row) % (height + 1)
+    column = tl.program_id(0) % tiles * CELL_BLOCK + tl.arange(0, CELL_BLOCK)[:, None]
+    channel = tl.program_id(1) * CHANNEL_BLOCK + tl.arange(0, CHANNEL_BLOCK)[None, :]
+    cell = band_row.to(tl.int64) * (width + 1) + column
+    is_cell = (column <= width) & (channel < channels)
+    return image, row, column, channel, cell, is_cell
+
+
+@triton.jit
 def gather_corners(
     images,
     corners,
@@ -20,14 +36,9 @@ def gather_corners(
     CHANNEL_BLOCK: tl.constexpr,
 ):
     """Copy the pixels around each cell of a band, clockwise from the upper left."""
-    tiles = tl.cdiv(width + 1, CELL_BLOCK)
-    band_row = tl.program_id(0) // tiles
-    image = ((first_row + band_row) // (height + 1)).to(tl.int64)
-    row = (first_row + band_row) % (height + 1)
-    column = tl.program_id(0) % tiles * CELL_BLOCK + tl.arange(0, CELL_BLOCK)[:, None]
-    channel = tl.program_id(1) * CHANNEL_BLOCK + tl.arange(0, CHANNEL_BLOCK)[None, :]
-    cell = band_row.to(tl.int64) * (width + 1) + column
-    is_cell = (column <= width) & (channel < channels)
+    image, row, column, channel, cell, is_cell = locate_cells(
+        first_row, 0, height, width, channels, CELL_BLOCK, CHANNEL_BLOCK
+    )
     for corner in tl.static_range(4):
         y, x = row - 1 + corner // 2, column - 1 + (corner + 1) // 2 % 2
         is_pixel = is_cell & (y >= 0) & (y < height) & (x >= 0) & (x < width)
@@ -54,14 +65,9 @@ def add_products(
     CHANNEL_BLOCK: tl.constexpr,
 ):
     """Write the four outputs around each cell of a band, past its `overlap` rows."""
-    tiles = tl.cdiv(width + 1, CELL_BLOCK)
-    band_row = overlap + tl.program_id(0) // tiles
-    image = ((first_row + band_row) // (height + 1)).to(tl.int64)
-    row = (first_row + band_row) % (height + 1)
-    column = tl.program_id(0) % tiles * CELL_BLOCK + tl.arange(0, CELL_BLOCK)[:, None]
-    channel = tl.program_id(1) * CHANNEL_BLOCK + tl.arange(0, CHANNEL_BLOCK)[None, :]
-    cell = band_row.to(tl.int64) * (width + 1) + column
-    is_cell = (column <= width) & (channel < channels)
+    image, row, column, channel, cell, is_cell = locate_cells(
+        first_row, overlap, height, width, channels, CELL_BLOCK, CHANNEL_BLOCK
+    )
     shared = tl.load(of_corners + cell * channels + channel, is_cell, 0.0)
     if HAS_BIAS:
         shared += tl.load(bias + channel, channel < channels, 0.0).to(tl.float32)
