@@ -95,7 +95,9 @@ class Pipeline(Generic[S, C]):
             if (saved := checkpoint.load(evaluator, backend.sites, backend.coverage)) is not None:
                 return saved
         seconds = self._agents.share_for_rules * (deadline_s - clock.elapsed_s)
-        winners = Scheduler(sites, backend.proposers, evaluator, backend.coverage).run(seconds)
+        width = backend.count_sites_in_step()
+        scheduler = Scheduler(sites, backend.proposers, evaluator, backend.coverage, width)
+        winners = scheduler.run(seconds)
         if backend.settings.llm:
             checkpoint.save(evaluator, winners, backend.coverage)
         return winners

@@ -93,6 +93,10 @@ class Backend(ABC, Generic[S, C]):
     @abstractmethod
     def describe(self, winner: Winner[S, C]) -> Replacement: ...
 
+    def count_sites_in_step(self) -> int:
+        """Return how many sites may be tuned at once, so that their candidates compile together."""
+        return 1
+
     def name_winners(self, winners: Sequence[Winner[S, C]]) -> str:
         return pluralize(len(winners), "replacement")
 

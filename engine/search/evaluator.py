@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -39,6 +39,7 @@ class Evaluator:
         self.context, self._pool = context, context.pool
         self.trials = context.journal.trials_of(context.target.name)
         self._baseline_binaries: dict[str, Sequence[Binary]] = {}
+        self._binaries: dict[str, Binary] = {}  # by the digest of a job that holds its source
         self._replies: dict[str, Any] = {}
 
     def baseline_ms(self, site: Site[C]) -> float | None:
@@ -65,17 +66,7 @@ class Evaluator:
 
         Candidates for which there is no time are missing from the answer.
         """
-        trials, admitted = [], []
-        for candidate in candidates:
-            if trial := self.recall(site, candidate, "screen"):
-                trials.append((candidate, trial))
-                continue
-            try:
-                site.check(candidate)
-                admitted.append((candidate, site.compile_jobs(candidate)))
-            except Refusal as refusal:
-                verdict = refusal.verdict("static")
-                trials.append((candidate, self._record(site, candidate, "screen", verdict=verdict)))
+        trials, admitted = self._admit(site, candidates)
         if not admitted or time_left_s() <= 0:
             return trials
         compiled = self._compile_with_baseline(site, [jobs for _, jobs in admitted], time_left_s())
@@ -91,12 +82,46 @@ class Evaluator:
                 trials.append((candidate, trial))
         return trials
 
+    def _admit(
+        self, site: Site[C], candidates: Sequence[C]
+    ) -> tuple[list[tuple[C, Trial]], list[tuple[C, Sequence[KernelJob]]]]:
+        """Return the trials that need no compile, and the jobs of the other candidates."""
+        trials, admitted = [], []
+        for candidate in candidates:
+            if trial := self.recall(site, candidate, "screen"):
+                trials.append((candidate, trial))
+                continue
+            try:
+                site.check(candidate)
+                admitted.append((candidate, site.compile_jobs(candidate)))
+            except Refusal as refusal:
+                verdict = refusal.verdict("static")
+                trials.append((candidate, self._record(site, candidate, "screen", verdict=verdict)))
+        return trials, admitted
+
+    def compile_ahead(self, batches: Mapping[S, Sequence[C]], seconds: float) -> None:
+        """Compile several sites' batches side by side, so that `screen` finds them built."""
+        groups = []
+        for batch, (site, candidates) in enumerate(batches.items()):
+            if jobs := [job for _, each in self._admit(site, candidates)[1] for job in each]:
+                groups += [[replace(job, batch=batch) for job in jobs], self._list_own_jobs(site)]
+        self.compile(groups, seconds)
+
+    def compile_references(self, sites: Sequence[S]) -> None:
+        """Compile gate 2's float64 kernels side by side. The runner would take them singly."""
+        groups = [site.reference_jobs() for site in sites]
+        self.compile(groups, COMPILE_TIMEOUT_S, drop_stragglers=False)
+
+    def _list_own_jobs(self, site: Site[C]) -> list[KernelJob]:
+        own = () if site.id in self._baseline_binaries else site.compile_jobs(site.baseline)
+        return [replace(job, is_baseline=True) for job in own]
+
     def _compile_with_baseline(
         self, site: Site[C], groups: Sequence[Sequence[KernelJob]], seconds: float
     ) -> list[list[Binary]]:
         """Compile the groups. A site's own kernels, for gate 1, compile beside its first ones."""
-        own = () if site.id in self._baseline_binaries else site.compile_jobs(site.baseline)
-        groups = [*groups, [replace(job, is_baseline=True) for job in own]]
+        own = self._list_own_jobs(site)
+        groups = [*groups, own]
         *compiled, baseline = self.compile(groups, seconds, drop_stragglers=site.drops_stragglers)
         if any(binary.error for binary in baseline):  # the site's time may have been too short
             baseline = [*self._pool.compile(own, self.context.environment)]
@@ -107,13 +132,15 @@ class Evaluator:
         self, groups: Sequence[Sequence[KernelJob]], seconds: float, *, drop_stragglers: bool = True
     ) -> list[list[Binary]]:
         """Compile each group of jobs. All compile side by side, and equal jobs only once."""
-        unique = {codec.digest(job): job for jobs in groups for job in jobs}
+        keyed = [[(codec.digest(replace(job, batch=0)), job) for job in jobs] for jobs in groups]
+        new = {key: job for jobs in keyed for key, job in jobs if key not in self._binaries}
         timeout_s, environment = min(COMPILE_TIMEOUT_S, max(seconds, 5.0)), self.context.environment
         built = self._pool.compile(
-            [*unique.values()], environment, timeout_s, drop_stragglers=drop_stragglers
+            [*new.values()], environment, timeout_s, drop_stragglers=drop_stragglers
         )
-        binaries = dict(zip(unique, built, strict=True))
-        return [[binaries[codec.digest(job)] for job in jobs] for jobs in groups]
+        binaries = dict(zip(new, built, strict=True))
+        self._binaries |= {key: it for key, it in binaries.items() if not new[key].path}
+        return [[binaries.get(key) or self._binaries[key] for key, _ in jobs] for jobs in keyed]
 
     def screen_compiled(
         self,

@@ -4,6 +4,9 @@ Each site starts with the saving that its roofline would give. The best disjoint
 estimates is tuned, largest first, and each result replaces an estimate. So a kernel is not tuned
 alone once its fusion with a neighbour has beaten all that it could give. Gate 2 follows
 a few sites behind, so that the end of the budget costs only the smallest savings.
+
+Most of a search is spent waiting for a few kernels to compile. So where there are cores to spare,
+several sites are tuned in step, and their batches compile together.
 """
 
 import logging
@@ -39,11 +42,13 @@ class Scheduler(Generic[S, C]):
         proposers: Callable[[S], Sequence[Proposer[S, C]]],
         evaluator: Evaluator,
         coverage: Coverage,
+        width: int = 1,  # how many sites may be tuned in step
     ) -> None:
         self._proposers, self._evaluator, self._coverage = proposers, evaluator, coverage
-        self._clock = evaluator.context.clock
+        self._clock, self._width = evaluator.context.clock, width
         self._savings = {site: REACHABLE * site.max_saving_ms for site in sites}
         self._tuners: dict[S, Tuner[S, C]] = {}
+        self._running: dict[S, Tuner[S, C]] = {}
         self._winners: dict[S, Winner[S, C]] = {}
         self._proofs_s: list[float] = []
 
@@ -52,7 +57,9 @@ class Scheduler(Generic[S, C]):
         with self._clock.limit(seconds), ignoring("the rest of the search", OutOfTime):
             if not self._evaluator.context.has_gpu:  # nothing can be estimated, so all are tuned
                 while waiting := [site for site in self._savings if site not in self._tuners]:
-                    self._tune(waiting, self._time_to_tune_s(0))
+                    self._start(waiting, self._time_to_tune_s(0))
+                    while self._running:
+                        self._advance()
             while self._step():
                 self._clock.check()
         for site in self._chosen():  # with no winner, the time for gates 3 and 4 would go unused
@@ -68,20 +75,36 @@ class Scheduler(Generic[S, C]):
     def _step(self) -> bool:
         chosen = self._chosen()
         waiting = [site for site in chosen if site not in self._tuners]
-        unproven = [site for site in chosen if site in self._tuners and site not in self._winners]
-        available_s = self._time_to_tune_s(len(unproven))
-        if unproven and (not waiting or len(unproven) > MAX_UNPROVEN or available_s <= 0):
+        tuned = (site for site in chosen if site in self._tuners and site not in self._running)
+        unproven = [site for site in tuned if site not in self._winners]
+        available_s = self._time_to_tune_s(len(unproven) + len(self._running))
+        ready = next(filter(self._may_start, waiting), None)
+        may_start = ready is not None and available_s > 0
+        if self._running and not may_start:
+            self._advance()
+        elif unproven and (not may_start or len(unproven) > MAX_UNPROVEN):
+            if self._width > 1:
+                self._evaluator.compile_references(unproven)
             self._prove(unproven[0])
-        elif waiting:
-            self._tune(waiting, available_s)
-        return bool(waiting or unproven)
+        elif ready:
+            self._start([ready, *(site for site in waiting if site is not ready)], available_s)
+        else:
+            return False
+        return True
+
+    def _may_start(self, site: S) -> bool:
+        """A site waits for those that it overlaps or resembles, since it learns from them."""
+        return len(self._running) < self._width and all(
+            site.calls.isdisjoint(other.calls) and site.cache_key != other.cache_key
+            for other in self._running
+        )
 
     def _time_to_tune_s(self, unproven: int) -> float:
         """Return the time that is left, less what the gates need for the results so far."""
         held_s = budget.for_gate_2(self._seconds, self._proofs_s, unproven)
         return self._clock.left_s - held_s - budget.CONFIRM_S_PER_WINNER * len(self._winners)
 
-    def _tune(self, waiting: Sequence[S], available_s: float) -> None:
+    def _start(self, waiting: Sequence[S], available_s: float) -> None:
         site = waiting[0]
         if available_s > 0 and (obstacle := site.find_obstacle()):
             log.debug("left out %s: %s", site.name, obstacle)
@@ -93,17 +116,36 @@ class Scheduler(Generic[S, C]):
             available_s,
             [self._savings[each] for each in waiting],
             has_fallbacks=len(untuned) > len(waiting),
+            width=self._width,
         )
         seconds = self._clock.left_s if site.has_few_candidates else seconds
-        tuner = Tuner[S, C](site, self._evaluator, seconds, [*self._tuners.values()])
-        self._tuners[site] = tuner
-        tuner.run(self._proposers(site))
+        earlier = [tuner for each, tuner in self._tuners.items() if each not in self._running]
+        tuner = Tuner[S, C](site, self._evaluator, seconds, earlier)
+        self._tuners[site] = self._running[site] = tuner
+        tuner.start(self._proposers(site))
+        self._finish_if_done(site)
+
+    def _advance(self) -> None:
+        """Take each running search one batch further."""
+        if len(running := dict(self._running)) > 1:
+            batches = {site: tuner.batch for site, tuner in running.items()}
+            seconds = max(tuner.time_left_s() for tuner in running.values())
+            self._evaluator.compile_ahead(batches, seconds)
+        for site, tuner in running.items():
+            tuner.step()
+            self._finish_if_done(site)
+
+    def _finish_if_done(self, site: S) -> None:
+        """Put the result of a search that has ended in the place of the estimates."""
+        if self._running[site].batch:
+            return
+        tuner = self._running.pop(site)
         self._coverage.is_cut_short |= not tuner.was_completed
         finalists, ranking = tuner.finalists(), tuner.ranking()
         self._expect(site, tuner.saving_ms(finalists[0][1]) if finalists else None)
         if finalists and site.has_few_candidates and tuner.has_gpu:  # while it is still compiled
             self._prove(site)
-        for other in (each for each in untuned if each is not site):
+        for other in [each for each in self._savings if each not in self._tuners]:
             if (at_most := other.estimate_saving_ms(site, ranking)) is not None:
                 self._expect(other, min(at_most, self._savings[other]) if at_most > 0 else None)
 

@@ -112,6 +112,10 @@ class Site(ABC, Generic[C]):
         """Tell whether the candidate launches any kernel that compute-sanitizer should watch."""
         return self.has_own_kernels
 
+    def reference_jobs(self) -> Sequence[KernelJob]:
+        """Return the kernels that gate 2 will compile for its float64 reference, if known."""
+        return ()
+
     def find_obstacle(self) -> str | None:
         """Return why the site cannot be tuned, where it takes a worker to find that out."""
         return None

@@ -25,30 +25,36 @@ class Tuner(Generic[S, C]):
         self.earlier = earlier  # the tuners of this target's other sites, in the order they ran
         self.was_completed = False  # it did not run out of time
         self.trials: dict[str, tuple[C, Trial]] = {}
+        self.batch: Sequence[C] = ()  # what it screens next; empty once the search has ended
         self._deadline_s = self.context.clock.elapsed_s + seconds
         self._stop_reason = ""
 
-    def run(self, proposers: Sequence["Proposer[S, C]"]) -> None:
-        """Screen each batch of each proposer, before that proposer is asked for its next."""
+    def start(self, proposers: Sequence["Proposer[S, C]"]) -> None:
+        self._batches = self._propose(proposers)
+        self.batch = next(self._batches, ())
+
+    def step(self) -> None:
+        """Screen the batch. Only then is a proposer asked for the next."""
+        if not self.trials:
+            self.context.clock.say(f"searching {self.site.name}")
+            self.baseline_ms()  # first, so that no candidate's timeout covers its autotuning
+        for candidate, trial in self.evaluator.screen(
+            self.site, self.batch, self.time_left_s, refuses_spills=True
+        ):
+            self.trials[candidate.id] = (candidate, trial)
+        self.batch = next(self._batches, ())
+
+    def _propose(self, proposers: Sequence["Proposer[S, C]"]) -> Iterator[Sequence[C]]:
+        """Yield what is new. Without a GPU nothing can be ranked, so one stands for its batch."""
         for proposer in proposers:
             batches, count = proposer(self), len(self.trials)
             while not (why := self._why_over()) and (batch := next(batches, None)) is not None:
-                self.screen(batch)
+                if new := [*{it.id: it for it in batch if it.id not in self.trials}.values()]:
+                    yield new if self.has_gpu else new[:1]
             name = f"{proposer.__module__.rpartition('.')[2]}.{proposer.__name__}"
             tried = f"{len(self.trials) - count} new candidates"
             log.debug("%s on %s: %s%s", name, self.site.name, tried, why and f", since {why}")
         self.was_completed = self.time_left_s() > 0
-
-    def screen(self, batch: Sequence[C]) -> None:
-        """Screen what is new. Without a GPU nothing can be ranked, so one stands for them all."""
-        new = [*{each.id: each for each in batch if each.id not in self.trials}.values()]
-        if new and not self.trials:
-            self.context.clock.say(f"searching {self.site.name}")
-            self.baseline_ms()  # first, so that no candidate's timeout covers its autotuning
-        for candidate, trial in self.evaluator.screen(
-            self.site, new if self.has_gpu else new[:1], self.time_left_s, refuses_spills=True
-        ):
-            self.trials[candidate.id] = (candidate, trial)
 
     def stop(self, reason: str) -> None:
         """End the search, so that no other proposer is asked."""

@@ -23,7 +23,7 @@ from kernelopt.engine.search.scheduler import Scheduler
 from kernelopt.engine.search.site import Winner
 from kernelopt.engine.search.tuner import Tuner
 from tests.support.kernels import Recorded
-from tests.support.stopwatch import Stopwatch
+from tests.support.stopwatch import Stopwatch, tune
 
 pytestmark = pytest.mark.xdist_group("pipeline")
 
@@ -171,7 +171,7 @@ def test_a_cached_winner_ends_the_search_only_if_it_still_wins(zoo, cached, is_r
     gpu = SimpleNamespace(environment=replace(site.context.environment, gpu="made up"))
     stopwatch = Stopwatch(site.context, gpu, lambda _: 1.0, lambda *_: is_refused)
     tuner = Tuner(site, stopwatch, 60)
-    tuner.run([warm_start.same_site, lambda _: iter([[other]])])
+    tune(tuner, [warm_start.same_site, lambda _: iter([[other]])])
     assert (other.id in tuner.trials) == is_refused
 
 

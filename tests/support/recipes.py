@@ -9,7 +9,7 @@ from kernelopt.engine.backends.inductor.site import RegionSite
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.types import Recipe
 from kernelopt.engine.search.tuner import Tuner
-from tests.support.stopwatch import Stopwatch
+from tests.support.stopwatch import Stopwatch, tune
 
 
 def rebuild_all(net, regions):
@@ -22,7 +22,7 @@ def rebuild_all(net, regions):
         stopwatch = Stopwatch(net.evaluator.context, capture, lambda _: 9.5)
         stopwatch.ask_once = lambda *_, reply={region.id: again}, **__: reply
         tuner = Tuner(RegionSite(region, capture), stopwatch, 600)
-        tuner.run(LIBRARY_PROPOSERS if region.library else PROPOSERS)
+        tune(tuner, LIBRARY_PROPOSERS if region.library else PROPOSERS)
         made = [candidate for _, candidate in stopwatch.tried]
         firsts, lasts = ({each.method: each for each in order} for order in (made[::-1], made))
         for candidate in (*firsts.values(), *lasts.values()):

@@ -1,6 +1,7 @@
 """The backend for a model: it compiles and profiles the model, and writes a replacement folder."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -43,6 +44,7 @@ SECOND_PROCESS_SHARE = 0.75  # it repeats gate 4, but not gate 3
 MANY_KERNELS = 8  # among so many, one winner may well spoil the set, and bisection takes time
 # Rewrites have met `min-speedup` already. Kernels that promise half of this gain are confirmed.
 SPEEDUP_OVER_REWRITES = 1.02
+CORES_PER_SITE, MAX_SITES_IN_STEP = 4, 4  # most batches have four to a dozen kernels
 
 
 @dataclass
@@ -129,6 +131,12 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         if self.settings.schedule:
             return () if site.region.library else (reschedule.propose,)
         return LIBRARY_PROPOSERS if site.region.library else PROPOSERS
+
+    def count_sites_in_step(self) -> int:
+        """Runs that share a GPU also share its machine's cores, and leave none to spare."""
+        if self.workspace.host.gpu_lock or not self._capture.environment.gpu:
+            return 1
+        return min(MAX_SITES_IN_STEP, math.ceil(len(os.sched_getaffinity(0)) / CORES_PER_SITE))
 
     def choose_for_agents(self, winners: Sequence[RegionWinner]) -> Sequence[RegionSite]:
         return subject.choose(self._capture, self._existing.open_sites(), winners)

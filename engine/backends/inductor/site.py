@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from kernelopt.engine.core import codec
+from kernelopt.engine.core import codec, float64
 from kernelopt.engine.core.measurements import Binary, Capture
 from kernelopt.engine.core.plan import Candidate, LaunchPlan, Region
 from kernelopt.engine.core.protocol import ExamineRegion, KernelJob, SanitizePlan, Screen
@@ -50,6 +50,10 @@ class RegionSite(Site[Candidate]):
     def compile_jobs(self, candidate: Candidate) -> list[KernelJob]:
         plan = candidate.plan
         return [KernelJob(step, source=plan.source, wants_resources=True) for step in plan.steps]
+
+    def reference_jobs(self) -> list[KernelJob]:
+        plan = float64.widen_region(self.region)
+        return [KernelJob(step, source=plan.source) for step in plan.steps] if plan else []
 
     def check_binaries(
         self, candidate: Candidate, built: Sequence[Binary], baseline: Sequence[Binary]

@@ -10,6 +10,7 @@ import re
 import signal
 import subprocess
 import time
+from collections import defaultdict
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -57,22 +58,21 @@ class Compiler:
         waiting = list(enumerate(jobs))
         running: dict[Any, tuple[int, Any, float]] = {}
         done: dict[int, Binary] = {}
-        durations: list[float] = []
+        durations: dict[int, list[float]] = defaultdict(list)  # of each batch
         while waiting or running:
             while waiting and len(running) < self._slots:
                 index, job = waiting.pop(0)
                 pipe, child = self._fork(job, request.capability)
                 running[pipe] = (index, child, time.monotonic())
             ready = wait(list(running), timeout=0.1)
-            limit_s = _time_limit(request, durations)
             for pipe, (index, child, started) in list(running.items()):
-                elapsed = time.monotonic() - started
+                job, elapsed = jobs[index], time.monotonic() - started
                 if pipe in ready:
-                    done[index] = _receive(pipe, jobs[index])
-                    durations += [] if jobs[index].is_baseline else [elapsed]
-                elif elapsed > (request.timeout_s if jobs[index].is_baseline else limit_s):
+                    done[index] = _receive(pipe, job)
+                    durations[job.batch] += [] if job.is_baseline else [elapsed]
+                elif elapsed > _time_limit(request, job, durations[job.batch]):
                     error = f"it was still compiling after {elapsed:.0f} s"
-                    done[index] = Binary(jobs[index].step.kernel, error)
+                    done[index] = Binary(job.step.kernel, error)
                     _kill_ptxas(child)
                 else:
                     continue
@@ -95,9 +95,9 @@ class Compiler:
         return receiver, child
 
 
-def _time_limit(request: Compile, durations: list[float]) -> float:
-    peers = sum(not job.is_baseline for job in request.jobs)
-    if not request.drop_stragglers or 2 * len(durations) < max(1, peers):
+def _time_limit(request: Compile, job: KernelJob, durations: list[float]) -> float:
+    peers = sum(not it.is_baseline and it.batch == job.batch for it in request.jobs)
+    if job.is_baseline or not request.drop_stragglers or 2 * len(durations) < max(1, peers):
         return request.timeout_s
     typical = sorted(durations)[len(durations) // 2]
     return min(request.timeout_s, STRAGGLER_GRACE_S + STRAGGLER_FACTOR * typical)

@@ -16,11 +16,10 @@ import triton
 import triton.language as tl
 from triton.runtime.jit import KernelInterface
 
-from kernelopt.engine.core import syntax
+from kernelopt.engine.core import float64, syntax
 from kernelopt.engine.core.recording import Call, Launch
 from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.handwritten import adapter, facts, sites, switch
-from kernelopt.engine.worker.measure import oracle
 from kernelopt.engine.worker.measure.watch import describe_launch
 from kernelopt.engine.worker.recording.arguments import Arguments
 from kernelopt.engine.worker.system import sources, variants
@@ -167,12 +166,12 @@ def _widen_kernel(jit: Any, folder: Path) -> Any:
     if jit.fn in _wide_copies:
         return _wide_copies[jit.fn]
     source = textwrap.dedent(inspect.getsource(jit.fn))
-    if any(construct in source for construct in oracle.NO_FLOAT64_CONSTRUCTS):
+    if any(construct in source for construct in float64.NO_FLOAT64_CONSTRUCTS):
         raise TypeError(f"{jit.fn.__name__} has no float64 form")
     [node] = ast.parse(source).body
     assert isinstance(node, ast.FunctionDef)
     node.decorator_list = []
-    oracle.widen_function(node)
+    float64.widen_function(node)
     scope = {**jit.fn.__globals__, "tl": tl}
     for name in syntax.find_names(node) & scope.keys():
         scope[name] = _widen_value(scope[name], folder)

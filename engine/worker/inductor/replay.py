@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from triton.errors import TritonError
 
-from kernelopt.engine.core import codec, library_calls
+from kernelopt.engine.core import codec, float64, library_calls
 from kernelopt.engine.core.measurements import Screening
 from kernelopt.engine.core.plan import LaunchPlan, Region, Step, evaluate
 from kernelopt.engine.worker.errors import NoFloat64Form, ViolationError, describe
@@ -114,13 +114,7 @@ class RegionReplay:
 
     def _widen(self, *, inputs_too: bool) -> Launcher | str:
         """Return what launches the kernels in float64, or the reason why they have no such form."""
-        region = self.region
-        widened = {
-            f"p{index}"
-            for index, pointer in enumerate(region.pointers)
-            if inputs_too or region.buffers[pointer.buffer].is_written
-        }
-        plan = oracle.widen_plan(region.baseline, widened)
+        plan = float64.widen_region(self.region, inputs_too=inputs_too)
         try:
             return self._load_wide(plan) if plan else "it uses bit casts, assembly or float8"
         except (TritonError, RuntimeError) as error:

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from kernelopt.engine.core.plan import Scratch
+from kernelopt.engine.core.plan import Candidate, Scratch
+from kernelopt.engine.core.types import Recipe
 from kernelopt.engine.search import evaluator
 from tests.support.engine import captured_source, edited, with_step
 
@@ -85,6 +86,25 @@ def test_another_order_of_summation_is_judged_against_float64(net):
 def test_a_faulty_body_is_refused(net, sine, lines, gate, rule):
     verdict = net.try_plan(sine, before_store(sine.baseline, *lines))
     assert (verdict.name, verdict.status, verdict.rule) == (gate, "failed", rule), verdict.reason
+
+
+def test_batches_that_compiled_together_are_screened_without_the_compiler(net, sine, monkeypatch):
+    lines = {sine: ["ahead = 1"], net.region("sum"): ["ahead = tl.arange(0, 3)", "import os"]}
+    batches = {
+        net.site(region): [
+            Candidate(before_store(region.baseline, line), Recipe("test"), "") for line in each
+        ]
+        for region, each in lines.items()
+    }
+    net.evaluator.compile_ahead(batches, 60)
+    monkeypatch.setattr(net.pool.compiler, "ask", None)
+    trials = [trial for it in batches.items() for _, trial in net.evaluator.screen(*it)]
+    assert [it.verdict and it.verdict.rule for it in trials] == [None, "allowlist", "compile"]
+
+
+def test_the_float64_reference_compiles_ahead(net):
+    [[binary]] = net.evaluator.compile([net.site(net.region("sum")).reference_jobs()], 60)
+    assert not binary.error and binary.arithmetic == ("f64",)
 
 
 def test_a_compilers_refusal_quotes_the_line(net, sine):

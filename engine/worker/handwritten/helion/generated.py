@@ -10,10 +10,10 @@ from typing import Any
 import helion
 from helion.runtime import default_launcher
 
-from kernelopt.engine.core import syntax
+from kernelopt.engine.core import float64, syntax
 from kernelopt.engine.core.protocol import KernelJob
 from kernelopt.engine.worker import compat
-from kernelopt.engine.worker.measure import oracle, watch
+from kernelopt.engine.worker.measure import watch
 from kernelopt.engine.worker.system.sources import write_kernel_file
 from kernelopt.runtime.plans import import_kernels
 
@@ -58,11 +58,11 @@ def build_float64(bound: Any, folder: Path) -> Callable[..., Any]:
     plain |= {"indexing": "pointer", "num_stages": 1, "maxnreg": None}
     with compat.disable_torch_function():
         source = bound.to_triton_code(helion.Config(**plain))
-    if any(construct in source for construct in oracle.NO_FLOAT64_CONSTRUCTS):
+    if any(construct in source for construct in float64.NO_FLOAT64_CONSTRUCTS):
         raise TypeError(f"{bound.kernel.name} has no float64 form")
     tree = ast.parse(source)
     for node in filter(_is_jit, tree.body):
-        oracle.widen_function(node)
+        float64.widen_function(node)
     module = import_kernels(write_kernel_file(folder, ast.unparse(tree)))
 
     def launch(*args: Any, **kwargs: Any) -> Any:

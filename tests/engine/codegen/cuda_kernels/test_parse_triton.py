@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from kernelopt.engine.codegen.parse_triton import parse_kernel
+from kernelopt.engine.core.float64 import widen_plan
 from kernelopt.engine.gates import allowlist
 from kernelopt.engine.worker.inductor.plans import build_plan
-from kernelopt.engine.worker.measure.oracle import widen_plan
 from kernelopt.runtime.wrapper import Wrapper
 from tests.engine.codegen.cuda_kernels.layers import CASES
 

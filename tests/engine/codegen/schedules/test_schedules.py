@@ -1,5 +1,6 @@
 """Real Inductor kernels at ragged sizes, fused and rescheduled. With a GPU, they run on it."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -24,7 +25,7 @@ from kernelopt.engine.search.tuner import Tuner
 from tests.engine.codegen.support import has_recipe
 from tests.support.engine import captured_source
 from tests.support.recipes import rebuild_all
-from tests.support.stopwatch import Stopwatch
+from tests.support.stopwatch import Stopwatch, tune
 
 pytestmark = pytest.mark.xdist_group("schedules")
 
@@ -164,9 +165,7 @@ def test_a_later_search_starts_from_the_cached_winner(net, tmp_path, monkeypatch
     monkeypatch.setenv("KERNELOPT_MEMORY", str(tmp_path))
 
     def tuned(proposers):
-        tuner = Tuner(net.site(net.region("amin")), net.evaluator, 60)
-        tuner.run(proposers)
-        return tuner
+        return tune(Tuner(net.site(net.region("amin")), net.evaluator, 60), proposers)
 
     assert tuned([warm_start.same_site]).ranking() == []
     winner = tuned([reschedule.propose]).find_winner()
@@ -208,7 +207,20 @@ def test_kernels_are_searched_alone_only_if_their_fusion_fails(net):
     ]
 
 
-def test_a_small_kernel_starts_from_the_result_of_its_family(net):
+def test_sites_tuned_in_step_end_as_they_do_in_turn(net):
+    in_turn, in_step = timed(net, net.capture), timed(net, net.capture)
+    expected, found = (
+        {winner.site: winner.candidate for winner in winners}
+        for winners in (in_turn.search(), in_step.search(width=3))
+    )
+    assert found == expected
+    assert not in_turn.rounds and max(map(len, in_step.rounds)) == 3
+    for sites in in_step.rounds:
+        assert all(a.calls.isdisjoint(b.calls) for a, b in itertools.combinations(sites, 2))
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_small_kernel_starts_from_the_result_of_its_family(net, width):
     first = next(r for r in net.capture.regions if len(r.kernels) == 1 and "any" in r.kernels[0])
     second = replace(first, guard="other sizes", starts=(1000,))
     trials = []
@@ -216,7 +228,7 @@ def test_a_small_kernel_starts_from_the_result_of_its_family(net):
         stopwatch = timed(
             net, replace(net.capture, regions=(first, replace(second, family=family)))
         )
-        winners = stopwatch.search()
+        winners = stopwatch.search(width)
         assert [winner.time_ms for winner in winners] == pytest.approx([0.4, 0.4])
         trials.append(sum(region == stopwatch.capture.regions[1] for region, _ in stopwatch.tried))
     assert trials[0] == 1 and trials[1] > 5
