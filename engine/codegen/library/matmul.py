@@ -37,6 +37,8 @@ CONFIGS: dict[Method, tuple[Config, ...]] = {
     "fp16x3-on-load": (
         Config(128, 128, 64, 8, 3),
         Config(64, 128, 64, 4, 2),
+        Config(128, 128, 64, 8, 3, use_tma=True),
+        Config(64, 128, 64, 4, 2, use_tma=True),
         Config(64, 128, 32, 4, 3),
         Config(64, 64, 64, 4, 3),
     ),

@@ -1,8 +1,8 @@
 """Writes the launches of one GEMM, in any layout, with split-K and its epilogue.
 
 "gemm" multiplies in the operands' own type. "fp16x3" reaches fp32's accuracy on tensor cores, as
-three products of fp16 halves. "fp16x3-on-load" splits the larger operand as it is loaded. With a
-short K and a large result, each program of "fp16x3" takes a strip of tiles.
+three products of fp16 halves. "fp16x3-on-load" splits the larger operand as it is loaded, which
+is faster through TMA. With a short K and a large result, each program of "fp16x3" takes a strip.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +33,7 @@ from kernelopt.engine.codegen.library.tile_config import (
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.tidy import Caption
 from kernelopt.engine.core import library_calls
-from kernelopt.engine.core.plan import Library, itemsize
+from kernelopt.engine.core.plan import Library, View, itemsize
 
 Method = Literal["fp16x3", "fp16x3-on-load", "gemm"]
 
@@ -46,6 +46,7 @@ FALLBACK_PROGRAMS = 512  # one for each tile would take long just to find nothin
 FALLBACK_PER_WARP = 1024  # elements of a tile. With more, the loop over tiles spills
 MAX_WARPS = 8  # more leave each thread too few registers
 MAX_STRIP_K = 128  # whose halves a program can hold
+TMA_MULTIPLE = 4  # of a row's length in fp32, so that each row starts at a multiple of 16 bytes
 
 GEMM = Caption("matmul", "Computes a matmul, one tile of its result in each program.")
 FP16X3 = Caption("matmul", "Computes an fp32 matmul from fp16 halves,")
@@ -72,6 +73,13 @@ class Operand:
     batch_strides: tuple[int, ...]
     row_stride: int
     k_stride: int
+    is_aligned: bool
+
+    @classmethod
+    def read(cls, view: View, axis: Axis, *, is_right: bool) -> "Operand":
+        *batch_strides, first, second = view.stride
+        row_stride, k_stride = (second, first) if is_right else (first, second)
+        return cls(view.buffer, axis, tuple(batch_strides), row_stride, k_stride, view.is_aligned)
 
 
 class Matmul:
@@ -90,8 +98,8 @@ class Matmul:
         *self._batches, rows, columns = epilogue.axes
         left, right = library_calls.get_factors(library)
         self._operands = (
-            Operand(left.buffer, rows, left.stride[:-2], left.stride[-2], left.stride[-1]),
-            Operand(right.buffer, columns, right.stride[:-2], right.stride[-1], right.stride[-2]),
+            Operand.read(left, rows, is_right=False),
+            Operand.read(right, columns, is_right=True),
         )
         if method == "fp16x3-on-load" and columns.extent > rows.extent:
             self._operands = self._operands[::-1]  # only a dot's left side can come from registers
@@ -131,11 +139,21 @@ class Matmul:
         is_short = self._method != "gemm" and self._k <= SHORT_K
         block_k = choose_block(self._k, 16, min(config.block_k, 32 if is_short else SPLIT_MULTIPLE))
         warps = min(config.num_warps, MAX_WARPS if rows * columns > 64 * 64 else 4)
-        use_tma = config.use_tma and self._method == "fp16x3"
+        can_use_tma = self._method == "fp16x3" or (self._method != "gemm" and self._is_left_dense)
+        use_tma = config.use_tma and can_use_tma
         # A strip's last tiles may lie past the end, and only so far are they masked.
         can_hold = self._method == "fp16x3" and self._k <= MAX_STRIP_K
         strip = choose_block(config.strip, 1, MAX_BLOCK // columns) if can_hold else 1
         return Config(rows, columns, block_k, warps, config.num_stages, use_tma, strip)
+
+    @property
+    def _is_left_dense(self) -> bool:
+        """Return whether TMA can read the left operand as it is, as one matrix of aligned rows."""
+        left, k = self._operands[0], Axis("k", self._k)
+        axes = [*self._batches, left.axis, k]
+        index = apply_strides(axes, [*left.batch_strides, left.row_stride, left.k_stride])
+        is_aligned = left.is_aligned and self._k % TMA_MULTIPLE == 0
+        return is_aligned and index == flatten(axes[::-1]) and extent(axes[:-1]) < 2**31
 
     def write(self) -> None:
         """Add the launches to the builder."""
@@ -306,12 +324,23 @@ class Matmul:
             tile.write(f"left = {self._pass_halves(tile, left, 'row', config.block_m)('row')}")
             template, third = "dot_halves", "by_tma" if config.use_tma else "by_pointer"
         else:
-            template = "dot_splitting_left"
+            template = "dot_streaming_left" if config.use_tma else "dot_splitting_left"
             third = tile.write_index(self.splits.index * self._k_per_split)
-            self._write_factor(tile, left, "left", "row")
-            constants = {"DEPTH": self._k, "STRIDE": left.k_stride, **constants}
+            if config.use_tma:
+                tile.write(f"left = {self._pass_matrix(tile, left)}")
+            else:
+                self._write_factor(tile, left, "left", "row")
+                constants = {"DEPTH": self._k, "STRIDE": left.k_stride, **constants}
         tile.write(f"right = {self._pass_halves(tile, right, 'column', config.block_n)('column')}")
         return write_call(template, ["left", "right", third], constants)
+
+    def _pass_matrix(self, tile: TileKernel, left: Operand) -> str:
+        """Return the left factor as it lies in fp32, with all its planes in one matrix."""
+        shape = count_points(*self._batches, left.axis), self._k
+        block = self.config.block_m, self.config.block_k
+        matrix = tile.name_descriptor("left_matrix", left.buffer, shape, block)
+        start = tile.write_index(flatten(self._batches[::-1]) * left.axis.extent)
+        return f"{matrix}, {'' if start == '0' else f'{start} + '}row_tile * ROW_BLOCK, has_row"
 
     def _pass_halves(
         self, tile: TileKernel, operand: Operand, name: str, block: int
