@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from kernelopt.engine.backends.graph.site import MatchSite
+from kernelopt.engine.backends.graph.drafts import read_choice
 from kernelopt.engine.backends.handwritten.edits import guards, staleness
 from kernelopt.engine.backends.handwritten.edits.fingerprints import Stamper
 from kernelopt.engine.backends.handwritten.edits.staleness import Finding
@@ -227,8 +227,8 @@ def _regate(
     rewrites = {entry.name: entry for entry in folders.rewrites_in(checkout, folder)}
     for match in [_find_match(capture, it) for it in entries if isinstance(it, RewriteEntry)]:
         applied = rewrites[match.applied or ""]
-        [form] = (form for form in match.forms if form.name == applied.form)
-        files[applied.name] = (MatchSite(match, capture), form)
+        _require_files(checkout, folder, [applied])
+        files[applied.name] = read_choice(evaluator, checkout, folder, capture, applied, match)
     everyones = folders.entries_in(checkout, folder)
     for region in [_find_region(capture, it) for it in entries if isinstance(it, Entry)]:
         # Two follow-ups may each have brought an entry for one region. The first is what runs.

@@ -6,7 +6,7 @@ other's gain is kept. The second stage is judged whole, against the model withou
 
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from kernelopt.engine.backends.graph.backend import GraphBackend
 from kernelopt.engine.backends.inductor import patch
@@ -39,6 +39,7 @@ class Rewritten:
     result: TargetResult
     entries: tuple[RewriteEntry, ...]  # that passed every gate that could run
     confirm_s: float = 0.0
+    files: dict[str, str] = field(default_factory=dict)  # of the entries' stand-ins
 
 
 class ModelPipeline(Pipeline[RegionSite, Candidate]):
@@ -48,10 +49,15 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
         self._matches: Sequence[Match] = ()  # that the checkout does not rewrite yet
         self._tried: Sequence[Match] = ()
         self._rewritten: Rewritten | None = None
+        self._memo = ""  # its key in the journal
 
     def run(self, *, was_unconfirmed: bool = False) -> Optimized:
         done = super().run(was_unconfirmed=was_unconfirmed)
         first, entries = self._rewritten, self._rewritten.entries if self._rewritten else ()
+        if first and not first.result.is_final and first.result.outcome != "paused":
+            # An undecided stage stays so while the agents work on the kernels of the stock graph.
+            kept = first if done.result.outcome == "paused" else None
+            self._model.journal.note(self._model.target.name, self._memo, kept)
         if first is None or done.result.outcome == "paused":
             entries = ()
         elif not entries:
@@ -76,7 +82,7 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
         if self._tried:
             graph = GraphBackend(
                 model.workspace,
-                replace(model.settings, llm=None),
+                model.settings,
                 model.journal,
                 model.target,
                 model.checkout,
@@ -85,11 +91,11 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
                 matches=self._tried,
                 confirm_s=model.estimate_confirm_s(),
             )
-            self._rewritten = self._rewrite(graph, was_unconfirmed)
-            if self._rewritten.entries:
-                model.build_on(
-                    graph.add_entries(self._rewritten.entries), self._rewritten.confirm_s
-                )
+            self._rewritten = first = self._rewrite(graph, was_unconfirmed)
+            if first.result.outcome == "paused":
+                return first.result
+            if first.entries:
+                model.build_on(graph.add_entries(first.entries, first.files), first.confirm_s)
         return super()._run(was_unconfirmed)
 
     def _choose_matches(self, capture: Capture) -> Sequence[Match]:
@@ -110,13 +116,16 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
 
     def _rewrite(self, graph: GraphBackend, was_unconfirmed: bool) -> Rewritten:
         journal, name = graph.journal, graph.target.name
-        key = " ".join([MEMO, graph.captured.environment.gpu or "", *(m.id for m in self._tried)])
+        gpu = graph.captured.environment.gpu or ""
+        self._memo = key = " ".join([MEMO, gpu, *(match.id for match in self._tried)])
         if saved := journal.recall(name, key, Rewritten):
             return saved
         pipeline = Pipeline(graph)
         result = pipeline.run(was_unconfirmed=was_unconfirmed).result
         entries = tuple(map(graph.make_entry, pipeline.passed))
-        rewritten = Rewritten(result, entries, pipeline.confirm_s)
+        rewritten = Rewritten(
+            result, entries, pipeline.confirm_s, graph.make_files(pipeline.passed)
+        )
         if result.is_final:
             journal.note(name, key, rewritten)
         return rewritten

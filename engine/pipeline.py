@@ -40,7 +40,12 @@ class Pipeline(Generic[S, C]):
     def __init__(self, backend: Backend[S, C]) -> None:
         self._backend, self._summary = backend, Summary(backend)
         self._checkout, self._clock = backend.checkout, backend.workspace.clock
-        self._agents = AgentStage(backend.settings, backend.journal, backend.target.name)
+        self._agents = AgentStage(
+            backend.settings,
+            backend.journal,
+            backend.target.name,
+            is_for_graph=backend.rewrites_graph,
+        )
         self.passed: Sequence[Winner[S, C]] = ()  # the winners that no gate stopped
         self.confirm_s = 0.0  # how long their gates took
 
@@ -85,21 +90,40 @@ class Pipeline(Generic[S, C]):
             result = self._confirm(by_rules)
             rejected = (Rejection("the agents' best", refusal), *result.rejected)
             return replace(result, rejected=rejected)
+        return self._restore(result, by_rules, best)
+
+    def _restore(
+        self, result: TargetResult, by_rules: list[Winner[S, C]], best: list[Winner[S, C]]
+    ) -> TargetResult:
+        """Where bisection dropped the agents' winner, give the one that it displaced its turn."""
+        passed = self.passed
+        lost = {it.site for it in best if it not in by_rules and it not in passed}
+        displaced = [it for it in by_rules if it.site in lost]
+        if not (passed and result.dropped and displaced):
+            return result
+        self.passed = ()
+        with ignoring("the winners that the agents displaced", OutOfTime, WorkerFailed):
+            again = self._confirm([*passed, *displaced])
+            if self.passed:
+                return replace(again, dropped=(*result.dropped, *again.dropped))
+        self.passed = passed
         return result
 
     def _tune(self, sites: Sequence[S], deadline_s: float) -> list[Winner[S, C]]:
         """Return the winners of the rules, which need no LLM."""
         backend, clock, evaluator = self._backend, self._clock, self._backend.evaluator
+        key = self._agents.name_memo("checkpoint")
         if backend.settings.llm:
             self._agents.check_machine(evaluator.context.environment)
-            if (saved := checkpoint.load(evaluator, backend.sites, backend.coverage)) is not None:
+            saved = checkpoint.load(evaluator, key, backend.sites, backend.coverage)
+            if saved is not None:
                 return saved
         seconds = self._agents.share_for_rules * (deadline_s - clock.elapsed_s)
         width = backend.count_sites_in_step()
         scheduler = Scheduler(sites, backend.proposers, evaluator, backend.coverage, width)
         winners = scheduler.run(seconds)
         if backend.settings.llm:
-            checkpoint.save(evaluator, winners, backend.coverage)
+            checkpoint.save(evaluator, key, winners, backend.coverage)
         return winners
 
     def _improve(self, winners: list[Winner[S, C]], deadline_s: float) -> list[Winner[S, C]]:

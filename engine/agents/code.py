@@ -4,6 +4,7 @@ import ast
 import math
 
 from kernelopt.engine.core import syntax
+from kernelopt.engine.core.plan import evaluate
 from kernelopt.engine.gates import allowlist
 from kernelopt.engine.gates.verdicts import Refusal
 
@@ -58,6 +59,26 @@ def read_literal(node: ast.expr) -> Literal:
     if isinstance(value, (int, float)) and not -math.ldexp(1, 128) < value < math.ldexp(1, 128):
         raise ValueError("it is too large")
     return value
+
+
+def read_configuration(call: ast.Call) -> tuple[dict[str, int], tuple[int, ...] | None]:
+    """Return the settings of a `configure(…)`, and its grid if it has one."""
+    nodes = {keyword.arg or "**": keyword.value for keyword in call.keywords}
+    grid, settings = nodes.pop("grid", None), dict[str, int]()
+
+    def number(node: ast.expr) -> int:
+        value = evaluate(ast.unparse(node).replace("triton.cdiv", "cdiv"), settings)
+        if abs(value) >= 2**63:
+            raise ValueError("it is too large")
+        return value
+
+    try:
+        for name, node in nodes.items():
+            settings[name] = number(node)
+        axes = grid.elts if isinstance(grid, ast.Tuple) else [grid] if grid else []
+        return settings, tuple(map(number, axes)) or None
+    except ValueError as error:
+        raise refuse(call, error) from None
 
 
 def refuse(node: ast.AST, why: object) -> Refusal:

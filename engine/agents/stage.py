@@ -36,6 +36,14 @@ class Opening:
     briefs: tuple[Brief, ...]
 
 
+@dataclass(frozen=True)
+class Closing:
+    """This is how the agents left a model's graph stage, for its kernel stage to go on from."""
+
+    account: AgentsAccount
+    found: dict[str, Draft] | None  # None while they wait for replies
+
+
 def has_endpoint() -> bool:
     return bool(chat.api_key() or os.environ.get("OPENAI_BASE_URL", "").strip())
 
@@ -68,16 +76,48 @@ def continue_conversations(directory: RunDirectory, clock: Clock) -> Progress:
 
 
 class AgentStage:
-    """The stage runs one beam search for each of a target's subjects."""
+    """The stage runs one beam search for each of a target's subjects.
 
-    def __init__(self, settings: Settings, journal: Journal, target: str) -> None:
+    A model's graph has a stage of its own. It comes first, and its tokens count toward the next.
+    """
+
+    def __init__(
+        self, settings: Settings, journal: Journal, target: str, *, is_for_graph: bool = False
+    ) -> None:
         self._settings, self._journal, self._target = settings, journal, target
         self._pauses = settings.agents.exchange
-        self.account: AgentsAccount | None = None
+        self._is_for_graph = is_for_graph
+        self._earlier = (
+            None if is_for_graph else AgentStage(settings, journal, target, is_for_graph=True)
+        )
+        self._account: AgentsAccount | None = None
+
+    def name_memo(self, name: str) -> str:
+        """Return the key under which the journal keeps such a memo for this stage."""
+        return f"graph {name}" if self._is_for_graph else name
 
     @property
     def opening(self) -> Opening | None:
-        return self._journal.recall(self._target, "opening", Opening)
+        return self._journal.recall(self._target, self.name_memo("opening"), Opening)
+
+    @property
+    def _closing(self) -> Closing | None:
+        return self._journal.recall(self._target, self.name_memo("closing"), Closing)
+
+    @property
+    def _found(self) -> dict[str, Draft] | None:
+        return closing.found if (closing := self._closing) else None
+
+    @property
+    def _earlier_account(self) -> AgentsAccount | None:
+        closing = self._earlier._closing if self._earlier else None
+        return closing.account if closing else None
+
+    @property
+    def account(self) -> AgentsAccount | None:
+        """Return what the agents have done for the target, in this stage and the one before."""
+        earlier, own = self._earlier_account, self._account
+        return _add(earlier, own) if earlier and own else earlier or own
 
     def check_replies(self) -> None:
         """Raise `Paused` before any worker starts, if there is nothing to measure yet."""
@@ -88,7 +128,9 @@ class AgentStage:
 
     def replay(self, exchange: Exchange) -> tuple[list[Path], bool]:
         """Repeat the conversation as far as the journal's measurements reach."""
-        if not (opening := self.opening):
+        if self._earlier and self._earlier.opening and self._earlier._found is None:
+            return self._earlier.replay(exchange)
+        if not (opening := self.opening) or self._found is not None:
             return [], False
         return self._run([self._beam(opening, b, exchange, None) for b in opening.briefs], Beam.run)
 
@@ -98,6 +140,8 @@ class AgentStage:
     @property
     def share_for_rules(self) -> float:
         """Return the share of the search's time that the rules may take before this stage."""
+        if self._is_for_graph:  # forms are few, and the agents start from the best
+            return 1.0
         if self._settings.llm and self._pauses:
             return budget.RULES_SHARE_BEFORE_A_PAUSE
         return budget.RULES_SHARE if self._settings.llm and has_endpoint() else 1.0
@@ -114,6 +158,22 @@ class AgentStage:
         self, workspace: Workspace, environment: Environment, subjects: Sequence[Subject]
     ) -> dict[str, Draft]:
         """Return what was found, by subject, or raise `Paused`. Give the best subject first."""
+        if not self._is_for_graph:
+            return self._search(workspace, environment, subjects)
+        if (found := self._found) is not None:
+            return found
+        try:
+            with workspace.clock.limit(budget.GRAPH_AGENTS_SHARE * workspace.clock.left_s):
+                found = self._search(workspace, environment, subjects)
+        finally:
+            if self.opening and self._account:
+                closing = Closing(self._account, found)
+                self._journal.note(self._target, self.name_memo("closing"), closing)
+        return found
+
+    def _search(
+        self, workspace: Workspace, environment: Environment, subjects: Sequence[Subject]
+    ) -> dict[str, Draft]:
         clock = workspace.clock
         opening, passed_over = Opening(environment, ()), None
         try:
@@ -151,6 +211,10 @@ class AgentStage:
         if not self._pauses and not has_endpoint():
             raise AgentsStop("endpoint", NO_ENDPOINT)
         tokens = self._settings.agents.tokens
+        if self._is_for_graph:
+            tokens = int(budget.GRAPH_AGENTS_SHARE * tokens)
+        elif spent := self._earlier_account:
+            tokens -= spent.tokens
         tasks = [(subject, _without_key(subject.task())) for subject in subjects]
         tasks = [(s, task) for s, task in tasks if not beam.is_at_roofline(task, task.time_ms)]
         chosen = [(s, task) for s, task in tasks if beam.min_round_tokens(task) <= tokens]
@@ -174,7 +238,7 @@ class AgentStage:
         if not briefs:
             raise AgentsStop("roofline", "nothing was left to gain")
         opening = Opening(environment, briefs)
-        self._journal.note(self._target, "opening", opening)
+        self._journal.note(self._target, self.name_memo("opening"), opening)
         return opening
 
     def _beam(
@@ -205,7 +269,7 @@ class AgentStage:
                 needs_workers = True
         stops = [each.stop for each in beams] or [passed_over]
         ended = [stop for stop in stops if stop] if all(stops) else []
-        self.account = AgentsAccount(
+        self._account = AgentsAccount(
             model=self._settings.llm or "",
             ending="; ".join(dict.fromkeys(map(str, ended))),
             stop_causes=tuple(dict.fromkeys(stop.cause for stop in ended)),
@@ -218,12 +282,28 @@ class AgentStage:
         return waiting, needs_workers
 
 
+def _add(first: AgentsAccount, second: AgentsAccount) -> AgentsAccount:
+    """Add two stages' accounts. While the second waits, the agents have not ended."""
+    endings = (*first.ending.split("; "), *second.ending.split("; ")) if second.ending else ()
+    causes = (*first.stop_causes, *second.stop_causes) if second.ending else ()
+    return AgentsAccount(
+        model=second.model,
+        ending="; ".join(dict.fromkeys(endings)),
+        stop_causes=tuple(dict.fromkeys(causes)),
+        rounds=first.rounds + second.rounds,
+        drafts=first.drafts + second.drafts,
+        requests=first.requests + second.requests,
+        tokens=first.tokens + second.tokens,
+        is_estimated=first.is_estimated or second.is_estimated,
+    )
+
+
 def _without_key(task: Task) -> Task:
     return replace(task, code=chat.mask_key(task.code), contract=chat.mask_key(task.contract))
 
 
 def _cache_key(task: Task, environment: Environment) -> CacheKey:
-    return CacheKey(task.kind, task.family, environment.gpu)
+    return CacheKey("model" if task.kind == "form" else task.kind, task.family, environment.gpu)
 
 
 def _describe(environment: Environment) -> str:

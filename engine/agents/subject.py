@@ -21,7 +21,7 @@ Topic = Literal["library", "tma"]  # each names a prompt that only some tasks ne
 
 @dataclass(frozen=True)
 class Task:
-    kind: Kind  # also names the prompt that gives the form of its code
+    kind: Kind | Literal["form"]  # also names the prompt that gives the form of its code
     family: str
     contract: str  # in words: arguments, shapes, what is read and written
     code: str  # the best so far, in the form in which the agents answer

@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic
+from typing import ClassVar, Generic
 
 from kernelopt.engine.agents.subject import SiteSubject
 from kernelopt.engine.core.types import (
@@ -46,6 +46,8 @@ class Backend(ABC, Generic[S, C]):
     journal: Journal
     target: Target
     checkout: Checkout
+
+    rewrites_graph: ClassVar[bool] = False  # then it is the first of a model's two stages
 
     def __post_init__(self) -> None:
         self.workers = contextlib.ExitStack()  # those that end with this target

@@ -28,12 +28,54 @@ class Form:
 
 
 @dataclass(frozen=True)
+class StandIn:
+    """A stand-in is an agent's kernel, which takes the place of one exact launch of a form."""
+
+    module: str  # of the operator that launches it, within the runtime's `graph`
+    replaces: str  # the rule's kernel
+    guard: str  # of that launch
+    kernel: str
+    grid: tuple[int, int, int]
+    settings: dict[str, int]  # the constants and options that it changes or adds
+    file: str = ""  # within a replacement folder, once it is in one
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftedForm(Form):
+    """This is a form with a stand-in. Its description is that of the stand-in."""
+
+    stand_in: StandIn
+    source: str
+
+    @property
+    def id(self) -> str:
+        return codec.digest([self.name, self.stand_in, self.source])
+
+    @property
+    def recipe(self) -> Recipe:
+        is_stock = self.stand_in.kernel == self.stand_in.replaces
+        return Recipe(PROPOSER if is_stock else "agents", self.rule, {"form": self.name})
+
+
+@dataclass(frozen=True)
+class LaunchedTensor:
+    dtype: str
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    nbytes: int  # of its distinct elements
+    buffer: int  # the same wherever the form's launches pass this tensor
+
+
+@dataclass(frozen=True)
 class Launch:
     """This is a form's launch of one of its own Triton kernels, at one match's sizes."""
 
     source: str  # of the kernel's file
     step: Step
     spans: dict[str, int]  # how many elements each pointer may reach
+    tensors: dict[str, LaunchedTensor]
+    module: str  # as a stand-in would state these two
+    guard: str
 
 
 @dataclass(frozen=True)

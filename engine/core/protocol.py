@@ -4,7 +4,7 @@ import typing
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
-from kernelopt.engine.core.matches import Launch
+from kernelopt.engine.core.matches import DraftedForm, Launch
 from kernelopt.engine.core.measurements import Binary, Capture, Examination, Screening, Timings
 from kernelopt.engine.core.plan import LaunchPlan, Step
 from kernelopt.engine.core.types import Environment, Target
@@ -122,6 +122,7 @@ class ExamineRegion(Request[Examination]):
 class ScreenMatch(Request[Screening]):
     match: str
     form: str | None  # None: the code as it is written
+    draft: DraftedForm | None = None
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,15 @@ class ExamineMatch(Request[Examination]):
     match: str
     form: str
     seed: int
+    draft: DraftedForm | None = None
+
+
+@dataclass(frozen=True)
+class ListFormLaunches(Request[tuple[Launch, ...]]):
+    """List a form's launches on inputs that have the model's strides, as a draft's will."""
+
+    match: str
+    form: str
 
 
 @dataclass(frozen=True)
@@ -136,6 +146,7 @@ class SanitizeForm(Request[None]):
     """Repeat a form's launches on buffers of exact size, for compute-sanitizer to watch."""
 
     launches: tuple[Launch, ...]
+    shares_buffers: bool = False  # so that a launch reads what those before it wrote
 
 
 @dataclass(frozen=True)

@@ -241,6 +241,31 @@ def check_form(launches: Sequence[Launch]) -> None:
         check_grid(launch.step.kernel, [*map(int, launch.step.grid)])
 
 
+def check_stand_in(launch: Launch, stock: Launch) -> None:
+    """Check an agent's kernel for a form, which may only add constants to the rule's parameters."""
+    check_form([launch])
+    ours, theirs = map(_list_parameters, (launch, stock))
+    added = ours[len(theirs) :]
+    if ours[: len(theirs)] != theirs or not all(is_constant for _, is_constant in added):
+        detail = f"it must have {stock.step.kernel}'s parameters, and may add only tl.constexpr"
+        raise Refusal("contract", detail)
+    # Triton would also take a constant for the compiler's option of that name. All are lower case.
+    constants = {name for name, is_constant in ours if is_constant and name.isupper()}
+    changed = {name for name, _ in launch.step.constants.items() - stock.step.constants.items()}
+    if odd := changed - constants or {name for name, _ in added} - changed:
+        raise Refusal(
+            "contract", f"{min(odd)} must be a tl.constexpr in capitals that `configure` sets"
+        )
+
+
+def _list_parameters(launch: Launch) -> list[tuple[str, bool]]:
+    """Return the kernel's parameters, each with whether it is a constant."""
+    functions = (it for it in ast.parse(launch.source).body if isinstance(it, ast.FunctionDef))
+    if not (found := [it for it in functions if it.name == launch.step.kernel]):
+        raise Refusal("contract", f"the source has no kernel {launch.step.kernel}")
+    return [(it.arg, bool(it.annotation)) for it in found[-1].args.args]
+
+
 def check_form_binaries(
     launches: Sequence[Launch], binaries: Sequence[Binary], float_types: Collection[str]
 ) -> None:

@@ -96,7 +96,7 @@ def candidate_of(checkout: Checkout, folder: PurePosixPath, entry: Entry) -> Can
 
 def find_missing_kernels(checkout: Checkout, folder: PurePosixPath, entry: AnyEntry) -> list[str]:
     read = _reader(checkout, folder)
-    needed = kernels.list_needed(entry, read) if isinstance(entry, Entry) else {entry.file}
+    needed = {entry.file, *kernels.list_needed(entry, read)}
     return sorted(path for path in needed if read(path) is None)
 
 
@@ -265,8 +265,7 @@ def _group_by_target(records: Iterable[Record]) -> defaultdict[str, list[Record]
 
 
 def _list_kernels(records: Iterable[Record], read: Reader) -> set[str]:
-    entries = (record for record in records if isinstance(record, Entry))
-    return {path for entry in entries for path in kernels.list_needed(entry, read)}
+    return {path for record in records for path in kernels.list_needed(record, read)}
 
 
 def _read_data(checkout: Checkout, folder: PurePosixPath) -> dict[str, tuple[Record, ...]]:

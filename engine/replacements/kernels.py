@@ -22,7 +22,7 @@ from kernelopt.engine.replacements.formatting import (
     write_docstring,
 )
 from kernelopt.engine.replacements.imports import Reader
-from kernelopt.engine.replacements.manifest import KERNELS, Entry, Launches
+from kernelopt.engine.replacements.manifest import KERNELS, Entry, Launches, Record, RewriteEntry
 
 MIN_SHARED_LINES = 12  # a file of their own would make fewer lines of helpers no shorter
 MAX_IMPORT = 79  # isort would wrap a longer line, and not as ruff does
@@ -115,6 +115,12 @@ def store(plan: LaunchPlan) -> StoredPlan:
     return StoredPlan(f"{KERNELS}/{stem}.py", Launches.of(plan), files)
 
 
+def store_whole(title: str, about: str, source: str) -> tuple[str, dict[str, bytes]]:
+    """Return the path of a module that is kept in one piece, and the files that it needs."""
+    files = {f"{KERNELS}/__init__.py": _PACKAGE}
+    return f"{KERNELS}/{_add_file(files, title, about, source)}.py", files
+
+
 def _write_import(module: str, names: Iterable[str]) -> str:
     return f"from .{module} import {', '.join(sorted(names))}"
 
@@ -182,6 +188,9 @@ def _list_code(module: _Module) -> Iterator[ast.stmt]:
         yield node
 
 
-def list_needed(entry: Entry, read: Reader) -> set[str]:
-    """Return the files that the entry needs, whether they exist or not."""
+def list_needed(entry: Record, read: Reader) -> set[str]:
+    """Return the kernel files that the entry needs, whether they exist or not."""
+    if isinstance(entry, RewriteEntry):
+        return imports.follow([entry.stand_in.file], read) if entry.stand_in else set()
+    assert isinstance(entry, Entry)
     return imports.follow([entry.file], read)

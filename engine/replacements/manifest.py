@@ -5,11 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelopt.engine.core import codec
+from kernelopt.engine.core.matches import StandIn
 from kernelopt.engine.core.plan import LaunchPlan, Library, Scheme, Scratch, Step
 from kernelopt.engine.core.types import Environment, Recipe, Target
 
 FOLDER = "kernelopt_replacements"
 KERNELS = "kernels"
+
+
+def _check_file(file: str) -> None:
+    if not file.removeprefix(f"{KERNELS}/").removesuffix(".py").isidentifier():
+        raise ValueError(f"it names a file outside its folder: {file}")
 
 
 @dataclass(frozen=True)
@@ -96,8 +102,7 @@ class Entry(Record):
     buffers: str = ""  # a hash of what it takes and gives, which finds it under another torch
 
     def __post_init__(self) -> None:
-        if not self.file.removeprefix(f"{KERNELS}/").removesuffix(".py").isidentifier():
-            raise ValueError(f"it names a file outside its folder: {self.file}")
+        _check_file(self.file)
 
     @property
     def runtime_parts(self) -> set[str]:
@@ -143,10 +148,15 @@ class RewriteEntry(Record):
     guard: str
     sizes: tuple[tuple[int, int], ...]  # the verified range of each size of each input
     left_alone: tuple[tuple[int, ...], ...]  # the model's other sizes for this guard: not misses
+    stand_in: StandIn | None = None
 
     def __post_init__(self) -> None:
         if not self.rule.replace("-", "_").isidentifier():
             raise ValueError(f"it names a rule outside its folder: {self.rule}")
+        if self.stand_in:
+            _check_file(self.stand_in.file)
+            if not all(map(str.isidentifier, self.stand_in.module.split("."))):
+                raise ValueError(f"it names a module outside its folder: {self.stand_in.module}")
 
     @property
     def replaces(self) -> tuple[str, ...]:
@@ -158,7 +168,8 @@ class RewriteEntry(Record):
 
     @property
     def runtime_parts(self) -> set[str]:
-        return {"graph/rewrite", self.file.removeprefix("runtime/").removesuffix(".py")}
+        rule = self.file.removeprefix("runtime/").removesuffix(".py")
+        return {"graph/rewrite", rule, *["graph/stand_ins"] * bool(self.stand_in)}
 
     def serves(self, guard: str, sizes: tuple[int, ...]) -> bool:
         ranges = zip(sizes, self.sizes, strict=False)

@@ -21,19 +21,21 @@ class Checkpoint:
     saving_ms: float = 0.0
 
 
-def save(evaluator: Evaluator, winners: Sequence[Winner[S, Any]], coverage: Coverage) -> None:
+def save(
+    evaluator: Evaluator, key: str, winners: Sequence[Winner[S, Any]], coverage: Coverage
+) -> None:
     encoded, saving_ms = map(warm_start.encode, winners), sum(it.saving_ms for it in winners)
     saved = Checkpoint(tuple(encoded), tuple(coverage.left_out), saving_ms)
-    evaluator.context.journal.note(evaluator.context.target.name, "checkpoint", saved)
+    evaluator.context.journal.note(evaluator.context.target.name, key, saved)
 
 
 def load(
-    evaluator: Evaluator, sites: Mapping[str, S], coverage: Coverage
+    evaluator: Evaluator, key: str, sites: Mapping[str, S], coverage: Coverage
 ) -> list[Winner[S, Any]] | None:
     """Return the saved winners, if any were saved. Gates 1 and 2 are mostly in the journal."""
     journal, target = evaluator.context.journal, evaluator.context.target.name
-    saved = journal.recall(target, "checkpoint", Checkpoint)
-    if start := journal.recall(target, "start", dict[str, Any]):
+    saved = journal.recall(target, key, Checkpoint)
+    if key == "checkpoint" and (start := journal.recall(target, "start", dict[str, Any])):
         saved = _migrate(start)
     if saved is None:
         return None

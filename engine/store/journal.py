@@ -126,8 +126,9 @@ class Journal:
         self.append(Memo(target, key, codec.encode(value)))
 
     def recall(self, target: str, key: str, kind: type[T]) -> T | None:
+        """Return the latest memo. One of None withdraws those before it."""
         memo = self.memos.get((target, key))
-        return codec.decode(kind, memo.value) if memo else None
+        return codec.decode(kind, memo.value) if memo and memo.value is not None else None
 
     def append(self, record: Record) -> None:
         # With its sources, a line still means the same if the `Started` before it is damaged.

@@ -64,12 +64,14 @@ class Session:
                 return device.environment()
             case protocol.CaptureModel():
                 return self._capture(request)
-            case protocol.ScreenMatch(match, form):
-                return self._matches.screen(match, form)
-            case protocol.ExamineMatch(match, form, seed):
-                return self._matches.examine(match, form, seed)
-            case protocol.SanitizeForm(launches):
-                return launch_bare(launches, self._folder)
+            case protocol.ScreenMatch(match, form, draft):
+                return self._matches.screen(match, form, draft)
+            case protocol.ExamineMatch(match, form, seed, draft):
+                return self._matches.examine(match, form, seed, draft)
+            case protocol.ListFormLaunches(match, form):
+                return self._matches.list_launches(match, form)
+            case protocol.SanitizeForm(launches, shares_buffers):
+                return launch_bare(launches, self._folder, shares_buffers=shares_buffers)
             case protocol.Regenerate(options):
                 return self._captured.regenerate_plans(options)
             case protocol.Screen(region, plan, best_ms):
@@ -127,7 +129,7 @@ class Session:
         if device.has_gpu():
             capture = capture if request.is_brief else costs.add_capture_costs(loaded, capture)
             capture = costs.add_arithmetic_rate(loaded, capture)
-        self._matches = ModelMatches(loaded, graph_tap)
+        self._matches = ModelMatches(loaded, graph_tap, self._folder)
         if capture.too_large:
             return capture
         return replace(capture, matches=self._matches.describe(request.measures_matches))

@@ -141,6 +141,23 @@ def test_a_refusal_of_the_agents_work_leaves_the_rules_their_turn(
     assert [each.verdict.name for each in result.rejected] == ["model"] * has_fallback
 
 
+@pytest.mark.slow
+def test_a_winner_of_the_rules_returns_when_bisection_drops_the_agents(zoo, monkeypatch):
+    def improve(self, winners, deadline_s):
+        theirs = replace(winners[0], candidate=Edit("agents", "", {"num_warps": 16}))
+        return [theirs, *winners[1:]]
+
+    def gate_3(winners):
+        judged.append([winner.candidate.proposer == "agents" for winner in winners])
+        return failed("model", "rms", "") if any(judged[-1]) else PASSED
+
+    judged = []
+    judge_with(monkeypatch, gate_3)
+    monkeypatch.setattr(Pipeline, "_improve", improve)
+    result = zoo.optimize(zoo.target)
+    assert (result.gates[2], len(result.dropped), judged[-1]) == (PASSED, 1, [False, False])
+
+
 def test_a_paused_run_does_not_ask_the_rules_again(zoo, monkeypatch):
     settings = Settings(llm="any", agents=AgentSettings(exchange=True))
     assert zoo.optimize(zoo.target, settings).stop_cause == "agents"

@@ -35,5 +35,7 @@ def capture_rewritten(
     if not usable:
         return earlier
     runner.reset()
+    # A stand-in changes none of Inductor's kernels, and its file may not be on disk yet.
+    usable = [replace(it, stand_in=None) for it in usable]
     request = CaptureModel(str(checkout.root), target, (*codec.encode(usable),))
     return runner.set_up(replace(request, measures_matches=measures_matches))

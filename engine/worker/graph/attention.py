@@ -18,6 +18,7 @@ from kernelopt.runtime.graph.attention.masks import ABSORBING, Mask
 DROPOUT_POSITION = 4
 MAX_TRACED_SCORES = 1 << 26
 LEFT_PADDED = replace(draw.SIGNED, name="left-padded")
+BANDED = replace(draw.SIGNED, name="banded")
 FULLY_MASKED = replace(draw.SIGNED, name="fully masked")
 # Such a row is zeros, the mean of the values, or unmasked attention. These differ by far more.
 MAX_MASKED_ROW_DISTANCE = 1 / 8
@@ -29,9 +30,21 @@ def pad_left(attention: Attention, values: Mapping[fx.Node, Tensor]) -> None:
     for mask in attention.masks:
         tensor = torch.atleast_2d(values[mask.tensor])
         hidden = _choose_hidden(mask, tensor)
-        tensor[..., : 3 * tensor.shape[-1] // 4] = hidden
-        if tensor.shape[-2] > 1:
-            tensor[..., 0, :] = hidden
+        tensor[..., : 3 * tensor.shape[-1] // 4].fill_(hidden)
+        if tensor.shape[-2] > 1 and tensor.stride(-2):
+            tensor[..., 0, :].fill_(hidden)
+
+
+def show_band(attention: Attention, values: Mapping[fx.Node, Tensor]) -> None:
+    """Show a sliding band of keys, so that clear tiles have masked and hidden ones on each side."""
+    mask = attention.masks[-1]
+    tensor = torch.atleast_2d(values[mask.tensor])
+    tensor = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+    rows, keys = (torch.arange(size, device=tensor.device) for size in tensor.shape[-2:])
+    first = len(keys) // 7 + rows[:, None] * len(keys) // (7 * len(rows))
+    tensor.fill_(mask.kind == "keep")
+    is_hidden = (keys < first) | (keys > first + 2 * len(keys) // 3)
+    tensor.masked_fill_(is_hidden, _choose_hidden(mask, tensor))
 
 
 def mask_fully(attention: Attention, values: Mapping[fx.Node, Tensor]) -> None:

@@ -1,5 +1,6 @@
 """Answers the engine's questions about the matches in one model."""
 
+import contextlib
 import functools
 import math
 import re
@@ -11,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from kernelopt.engine.core.matches import Form, Match
+from kernelopt.engine.core.matches import DraftedForm, Form, Launch, Match
 from kernelopt.engine.core.measurements import Examination, Screening
 from kernelopt.engine.worker import compat
-from kernelopt.engine.worker.graph.attention import FULLY_MASKED, LEFT_PADDED, SATURATING
+from kernelopt.engine.worker.graph.attention import BANDED, FULLY_MASKED, LEFT_PADDED, SATURATING
+from kernelopt.engine.worker.graph.drafts import DraftReplay
 from kernelopt.engine.worker.graph.kernels import has_operators
 from kernelopt.engine.worker.graph.replay import Function, MatchReplay
 from kernelopt.engine.worker.graph.tap import GraphTap, Key, Recorded
@@ -31,8 +33,8 @@ FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 class ModelMatches:
     """This records the matches of a compiled model, and replays one at a time."""
 
-    def __init__(self, workload: Workload, tap: GraphTap) -> None:
-        self._workload, self._tap = workload, tap
+    def __init__(self, workload: Workload, tap: GraphTap, folder: Path) -> None:
+        self._workload, self._tap, self._folder = workload, tap, folder
         self._recorded: dict[str, Recorded] = {}
         self._get_replay = functools.lru_cache(maxsize=2)(self._make_replay)
 
@@ -52,17 +54,19 @@ class ModelMatches:
         ranked = (sorted(it, key=lambda match: -math.prod(match.sizes)) for it in groups.values())
         return tuple(replace(top, smaller=tuple(rest)) for top, *rest in ranked)
 
-    def screen(self, match: str, form: str | None) -> Screening:
-        replay = self._get_replay(match, True)
-        replay.form = form
-        return replay.screen()
+    def list_launches(self, match: str, form: str) -> tuple[Launch, ...]:
+        return self._get_replay(match, True, DraftReplay).list_launches(form)
 
-    def examine(self, match: str, form: str, seed: int) -> Examination:
+    def screen(self, match: str, form: str | None, draft: DraftedForm | None) -> Screening:
+        with self._replaying(match, form, draft, True) as replay:
+            return replay.screen()
+
+    def examine(self, match: str, form: str, seed: int, draft: DraftedForm | None) -> Examination:
         """Float64 cannot share dropout's draws, so the hard inputs run without it."""
         attention = find_attention(self._recorded[match].match)
         hard: Sequence[draw.Distribution] = draw.HARD
         if attention and attention.masks and not attention.pattern:
-            hard = (*hard, LEFT_PADDED, FULLY_MASKED)
+            hard = (*hard, LEFT_PADDED, FULLY_MASKED, *[BANDED] * bool(draft))
         if attention and not attention.is_manual:
             hard = [replace(it, saturates=True) if it.name in SATURATING else it for it in hard]
         rounds = [(True, hard, "")]
@@ -70,14 +74,25 @@ class ModelMatches:
             rounds = [(False, hard, ""), (True, draw.ORDINARY, " with dropout")]
         evidence = []
         for has_dropout, distributions, label in rounds:
-            replay = self._get_replay(match, has_dropout)
-            replay.form = form
-            replay.learn_special_values()
-            evidence += [*examine.examine(replay, distributions, seed, label)]
+            with self._replaying(match, form, draft, has_dropout) as replay:
+                replay.learn_special_values()
+                evidence += [*examine.examine(replay, distributions, seed, label)]
         return Examination(tuple(evidence))
 
-    def _make_replay(self, match: str, has_dropout: bool) -> MatchReplay:
-        return MatchReplay(self._recorded[match], self._compile, has_dropout=has_dropout)
+    @contextlib.contextmanager
+    def _replaying(
+        self, match: str, form: str | None, draft: DraftedForm | None, has_dropout: bool
+    ) -> Iterator[MatchReplay]:
+        replay = self._get_replay(match, has_dropout, DraftReplay if draft else MatchReplay)
+        replay.form = form
+        with contextlib.ExitStack() as stack:
+            if draft:
+                assert isinstance(replay, DraftReplay)
+                stack.enter_context(replay.standing_in(draft, self._folder))
+            yield replay
+
+    def _make_replay(self, match: str, has_dropout: bool, kind: type[MatchReplay]) -> MatchReplay:
+        return kind(self._recorded[match], self._compile, has_dropout=has_dropout)
 
     def _compile(self, graph: fx.GraphModule) -> Function:
         options = {**self._workload.options, "triton.cudagraphs": False}

@@ -38,6 +38,7 @@ class Recorded:
     values: dict[fx.Node, Any]  # of each node that it reads and does not compute
     autocast: torch.dtype | None
     applied: str | None
+    strides: dict[fx.Node, tuple[int, ...]]  # as in the model, whereas `values` are dense copies
     places: dict[str, str] = field(default_factory=dict)  # each node's stack trace
     count: int = 0
     preparations: set[object] = field(default_factory=set)  # the places' distinct shared inputs
@@ -122,7 +123,8 @@ class _Recorder(fx.Interpreter):
             kind = device.current().type
             autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             applied = self._applied.get(match.output.name)
-            self._recorded[key] = Recorded(match, dict(_copy(values)), autocast, applied)
+            strides = {node: it.stride() for node, it in values.items() if isinstance(it, Tensor)}
+            self._recorded[key] = Recorded(match, dict(_copy(values)), autocast, applied, strides)
         trace = self._callers + (match.output.stack_trace or "")
         self._recorded[key].places[f"{self._number}:{match.output.name}"] = trace
         self._recorded[key].count += 1

@@ -130,3 +130,29 @@ def test_the_agents_do_not_go_on_with_another_gpu(tmp_path):
 )
 def test_bad_input_is_one_message(words, cause, capsys):
     assert main(words) == 2 and cause in capsys.readouterr().err
+
+
+def test_a_graphs_stage_is_answered_first_and_its_tokens_count_toward_the_next(tmp_path, capsys):
+    RunDirectory(tmp_path).write_job(Job("", (), settings(exchange=True, rounds=1)))
+    llm, match = FakeLLM(), Toy("match")
+    llm.script["executor"] = [draft("takes 5")]
+    pause(tmp_path, match, rounds=1, is_for_graph=True)
+    while waiting := run(capsys, "answer", tmp_path)[1]["waiting"]:
+        for request in map(tmp_path.joinpath, waiting):
+            reply_file(request).write_text(json.dumps(llm.answer(json.loads(request.read_text()))))
+    found, spent = search(tmp_path, match, exchange=True, rounds=1, is_for_graph=True)
+    assert found["match"].code == "takes 5"
+    # With more rounds, an open stage would ask again.
+    assert search(tmp_path, match, exchange=True, is_for_graph=True)[0] == found
+
+    pause(tmp_path, Toy("region"), rounds=1)
+    journal = Journal(tmp_path / "journal.jsonl")
+    first, second = (
+        AgentStage(settings(), journal, "net", is_for_graph=it) for it in (True, False)
+    )
+    total = settings().agents.tokens
+    assert [it.opening.briefs[0].tokens for it in (first, second)] == [
+        total // 2,
+        total - spent.tokens,
+    ]
+    assert second.account == spent

@@ -58,9 +58,19 @@ def settings(**fields):
     return Settings(llm="toy-model", agents=AgentSettings(**fields))
 
 
-def search(folder, *subjects, target="net", budget_s=60, progress=lambda _: None, **fields):
+def search(
+    folder,
+    *subjects,
+    target="net",
+    budget_s=60,
+    progress=lambda _: None,
+    is_for_graph=False,
+    **fields,
+):
     """The code that won for each subject, and the team's account."""
-    team = AgentStage(settings(**fields), Journal(folder / "journal.jsonl"), target)
+    team = AgentStage(
+        settings(**fields), Journal(folder / "journal.jsonl"), target, is_for_graph=is_for_graph
+    )
     with open_workspace(folder, Host(), Clock(budget_s, progress)) as workspace:
         found = team.search(workspace, CARD, subjects)
     return found, team.account

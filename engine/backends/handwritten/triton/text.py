@@ -9,7 +9,7 @@ from kernelopt.engine.agents.subject import NAME, Task
 from kernelopt.engine.backends.handwritten.site import CaseSubject
 from kernelopt.engine.backends.handwritten.triton.kernel import Kernel
 from kernelopt.engine.backends.handwritten.triton.site import TritonSite
-from kernelopt.engine.core.plan import FREE_OPTIONS, evaluate
+from kernelopt.engine.core.plan import FREE_OPTIONS
 from kernelopt.engine.core.recording import Case, Edit
 from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.report.text import shorten
@@ -47,7 +47,7 @@ class TritonSubject(CaseSubject):
                     node.decorator_list.clear()
                     body = node
                 case ast.Expr(value=ast.Call(func=ast.Name(id="configure"), args=[]) as call):
-                    given, grid = _configuration(call)
+                    given, grid = python.read_configuration(call)
                 case _ if not python.is_usual_preamble(node):
                     why = "there may be one function and one `configure(…)`, and nothing else"
                     raise Refusal("allowlist", f"`{ast.unparse(node):.80}`: {why}")
@@ -77,25 +77,6 @@ def _settings(kernel: Kernel) -> dict[str, python.Literal]:
     options = {name: value for name, value in kernel.step.options.items() if name in FREE_OPTIONS}
     known = {**kernel.step.constants, "num_warps": kernel.warps, **options}
     return {k: v for k, v in known.items() if type(v) is int and k not in kernel.site.derived}
-
-
-def _configuration(call: ast.Call) -> tuple[dict[str, int], tuple[int, ...] | None]:
-    nodes = {keyword.arg or "**": keyword.value for keyword in call.keywords}
-    grid, settings = nodes.pop("grid", None), dict[str, int]()
-
-    def number(node: ast.expr) -> int:
-        value = evaluate(ast.unparse(node).replace("triton.cdiv", "cdiv"), settings)
-        if abs(value) >= 2**63:
-            raise ValueError("it is too large")
-        return value
-
-    try:
-        for name, node in nodes.items():
-            settings[name] = number(node)
-        axes = grid.elts if isinstance(grid, ast.Tuple) else [grid] if grid else []
-        return settings, tuple(map(number, axes)) or None
-    except ValueError as error:
-        raise python.refuse(call, error) from None
 
 
 def _statements(function: ast.FunctionDef) -> list[str]:

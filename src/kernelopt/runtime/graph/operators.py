@@ -29,6 +29,11 @@ def _hash_sources() -> str:
 NAMESPACE = f"kernelopt_{_hash_sources()}"
 
 
+def _find_namespace(function: Function) -> str:
+    """A module that `stand_ins.py` has copied names a namespace of its own."""
+    return str(function.__globals__.get("OPERATOR_NAMESPACE", NAMESPACE))
+
+
 def can_launch(tensor: Node) -> bool:
     """Tell whether Triton runs on the tensor's device. On a CPU, it must interpret."""
     return bool(value_of(tensor).is_cuda or triton.knobs.runtime.interpret)
@@ -49,16 +54,17 @@ def operator(
 
     def define(function: Function) -> Function:
         name, library = function.__name__, torch.library
-        if not hasattr(getattr(torch.ops, NAMESPACE), name):
+        namespace = _find_namespace(function)
+        if not hasattr(getattr(torch.ops, namespace), name):
             # These cost less at each call than `custom_op`, which wraps it in Python.
-            path = f"{NAMESPACE}::{name}"
+            path = f"{namespace}::{name}"
             schema = library.infer_schema(function, mutates_args=())
             library.define(path, schema, tags=[layout])
             library.impl(path, "default", functools.partial(_dispatch, function))
             library.register_fake(path, fake)
             if backward:
                 library.register_autograd(path, backward, setup_context=setup_context)
-        overload: Function = getattr(getattr(torch.ops, NAMESPACE), name).default
+        overload: Function = getattr(getattr(torch.ops, namespace), name).default
         return overload
 
     return define
@@ -70,11 +76,12 @@ def traced_operator(function: Function) -> Function:
     A form can so change its backward pass alone. No size in there may decide a branch.
     """
     name, library = function.__name__, torch.library
-    if not hasattr(getattr(torch.ops, NAMESPACE), name):
-        path = f"{NAMESPACE}::{name}"
+    namespace = _find_namespace(function)
+    if not hasattr(getattr(torch.ops, namespace), name):
+        path = f"{namespace}::{name}"
         library.define(path, library.infer_schema(function, mutates_args=()))
         library.impl(path, "CompositeImplicitAutograd", function)
-    overload: Function = getattr(getattr(torch.ops, NAMESPACE), name).default
+    overload: Function = getattr(getattr(torch.ops, namespace), name).default
     return overload
 
 

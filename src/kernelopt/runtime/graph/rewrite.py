@@ -27,10 +27,15 @@ def rewrite(
             continue
         with ledger.containing_errors([entry]):
             [form] = (form for form in match.forms if form.name == entry["form"])
+            if has_stand_in := bool(entry.get("stand_in")):
+                from .stand_ins import with_stand_in
+
+                form = with_stand_in(form, ledger, entry)
             if splicer.splice(match, form):
                 applied[match.output.name] = entry["name"]
                 ledger.place(entry)
-                ledger.hits[entry["name"]] += 1
+                if not has_stand_in:  # which counts its own launches
+                    ledger.hits[entry["name"]] += 1
     if applied:
         module.recompile()
     return applied
