@@ -3,6 +3,7 @@
 After a convolution they may reduce, in three ways. A window of pixels becomes a loop around the
 tile's dots. A reduction over all channels runs in the tile's registers. One over a whole image
 leaves a partial result for each tile, which a last launch merges (`partials`).
+A plain matmul's result is like a convolution's without pixels, so only its columns can be reduced.
 """
 
 import itertools
@@ -151,7 +152,7 @@ def _prepare(region: Region, call: Library, stage: Stage) -> Stage:
     """Return the stage with whole reductions, of which the short ones are unrolled or rolled."""
     stage, result = remove_divisions(unsplit(stage, MAX_WINDOW)), call.result
     is_convolution = library_calls.get_name(call) == "convolution"
-    is_dense = is_convolution and call.keywords["groups"] == 1
+    is_dense = call.keywords["groups"] == 1 if is_convolution else len(result.shape) == 2
     short = rewrites.find_unrollable(stage.reductions, MAX_WINDOW)
     kept = [r for r in short if is_dense and find_dims(r, r.over, result) == {CHANNELS}]
     stage = rewrites.unroll(stage, [reduce for reduce in short if reduce not in kept])

@@ -1,8 +1,8 @@
 """Writes the launches of one GEMM, in any layout, with split-K and its epilogue.
 
 "gemm" multiplies in the operands' own type. "fp16x3" reaches fp32's accuracy on tensor cores, as
-three products of fp16 halves. "fp16x3-on-load" splits the larger operand as it is loaded, which
-is faster through TMA. With a short K and a large result, each program of "fp16x3" takes a strip.
+three products of fp16 halves. "fp16x3-on-load" splits the larger operand as it is loaded. With a
+short K and a large result, each program of "fp16x3" takes a strip of tiles.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -133,9 +133,7 @@ class Matmul:
         return min(MAX_K_PER_SPLIT, SPLIT_MULTIPLE * cdiv(self._k, splits * SPLIT_MULTIPLE))
 
     def _fit(self, config: Config) -> Config:
-        left, right = (operand.axis.extent for operand in self._operands)
-        rows = choose_block(left, 16, config.block_m)
-        columns = choose_block(right, 16, config.block_n)
+        rows, columns = self._choose_sides(config.block_m, config.block_n)
         is_short = self._method != "gemm" and self._k <= SHORT_K
         block_k = choose_block(self._k, 16, min(config.block_k, 32 if is_short else SPLIT_MULTIPLE))
         warps = min(config.num_warps, MAX_WARPS if rows * columns > 64 * 64 else 4)
@@ -145,6 +143,12 @@ class Matmul:
         can_hold = self._method == "fp16x3" and self._k <= MAX_STRIP_K
         strip = choose_block(config.strip, 1, MAX_BLOCK // columns) if can_hold else 1
         return Config(rows, columns, block_k, warps, config.num_stages, use_tma, strip)
+
+    def _choose_sides(self, *largest: int) -> Iterator[int]:
+        """Yield a tile's block of each operand. One that the epilogue reduces must be whole."""
+        reduced = {axis for reduce in self._epilogue.stage.reductions for axis in reduce.over}
+        for axis, limit in zip((it.axis for it in self._operands), largest, strict=True):
+            yield choose_block(axis.extent, 16, MAX_BLOCK if axis in reduced else limit)
 
     @property
     def _is_left_dense(self) -> bool:
@@ -392,10 +396,10 @@ class Matmul:
         return halves, notes
 
     def _launch_split_k_sum(self, stage: Stage) -> None:
-        tile, (_, right) = TileKernel(self._builder), self._operands
+        tile = TileKernel(self._builder)
         self._locate(tile, "tl.program_id(0)", Axis("none", 1))
         self._finish(tile, stage)
-        rows, columns = 16, choose_block(right.axis.extent, 16, 32)
+        rows, columns = self._choose_sides(16, 32)
         programs = self._count_tiles(rows, columns)
         tile.launch(SPLIT_K_SUM, {"ROW_BLOCK": rows, "COLUMN_BLOCK": columns}, programs, 4)
 

@@ -112,6 +112,8 @@ def test_every_rule_is_right_at_every_size(net, monkeypatch):
     monkeypatch.setattr(patch_gemm, "may_win", lambda site: True)
     for region, plan in (
         choose(around(net, "addmm", 24), "fp16x3-on-load", epilogue="pointwise"),
+        choose(around(net, "addmm", 24), "fp16x3-on-load", use_tma=True, epilogue="pointwise"),
+        choose(around(net, "addmm", 28), "fp16x3-on-load", epilogue="reduction"),
         choose(around(net, "addmm", 28), "algebra"),
         choose(around(net, "convolution"), "direct-convolution", epilogue="pooling"),
         choose(around(net, "convolution"), "fp16x3-patch-gemm", epilogue="pooling"),

@@ -53,4 +53,5 @@ def test_a_copy_that_a_later_launch_reads_is_not_skipped(net):
 
 def test_algebra_takes_no_factor_that_could_be_infinite(net):
     region = longest_region(net, (9, 19))
-    assert len(region.kernels) == 2 and find_choices(region) == []
+    assert len(region.kernels) == 2
+    assert all(choice.rule != "algebra" for choice in find_choices(region))

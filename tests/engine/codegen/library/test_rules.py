@@ -149,7 +149,8 @@ def test_algebra_needs_a_plain_sum_and_can_be_turned_off(net):
     assert all(o.plan.scheme != "algebra" for o in find_choices(summed, algebra=False))
     squared = summed.baseline.source.replace("tmp0 * tmp1", "tmp0 * tmp0")
     assert squared != summed.baseline.source
-    assert not find_choices(replace(summed, baseline=replace(summed.baseline, source=squared)))
+    found = find_choices(replace(summed, baseline=replace(summed.baseline, source=squared)))
+    assert all(each.plan.scheme != "algebra" for each in found)
 
 
 def test_keep_has_no_region_with_a_library_call_and_takes_no_plan_that_makes_one(net):
