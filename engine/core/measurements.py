@@ -99,6 +99,7 @@ class Errors:
     reference_mean_abs: float
     baseline_rms: float  # of B - R
     candidate_rms: float
+    baseline_max: float  # of |B - R|
     offset: Bias  # the mean error
     gain: Bias  # the share of R that the error amounts to
     worst: Element  # the one furthest past its own bound
@@ -106,6 +107,10 @@ class Errors:
     allowance: float = 0.0  # an absolute error that is granted where degenerate rows cancel
     # C's largest error over B's. It is taken both as it is and relative to each row's rms.
     largest_ratio: float | None = None
+
+    @property
+    def worst_error(self) -> float:
+        return abs(self.worst.candidate - (self.worst.reference or 0.0))
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from kernelopt.engine.worker.system.tensors import dtype_name
 
 CHUNK = 1 << 24
 SAMPLE_SIZE = 1 << 16
+_MOMENTS = ("b", "c", "c²", "row²")
 
 
 def sample(tensor: Tensor) -> Tensor:
@@ -58,11 +59,15 @@ def compare(
     reference: Tensor | None,
     slack: float,
     allowance: float = 0.0,
+    movement: Tensor | None = None,
 ) -> Comparison:
-    """Compare one output. Without a reference, or for integers, only equality will do."""
+    """Compare one output. Without a reference, or for integers, only equality will do.
+
+    `movement` is how far rounding is known to move each element, whatever the baseline's luck.
+    """
     dtype = dtype_name(baseline.dtype)
     rows = _Rows(baseline, candidate, reference)
-    totals = None
+    totals, moved = None, None if movement is None else rows.flatten(movement)
     if reference is not None and dtype in tolerances.FLOORS:
         totals = _Totals(tolerances.floor(dtype, slack), allowance, baseline.dtype)
     comparison = Comparison(name, dtype, baseline.numel())
@@ -73,7 +78,7 @@ def compare(
             mismatches = comparison.mismatches + count
             comparison = replace(comparison, mismatches=mismatches, first_mismatch=first)
         if totals and r is not None:
-            totals.add(start, b, c, r)
+            totals.add(start, b, c, r, moved)
         elif r is not None and dtype.startswith(("int", "uint")):
             signed = (it.view(baseline.dtype) if it.itemsize == 1 else it for it in (b, c, r))
             comparison = _add_flips(comparison, *signed)
@@ -106,15 +111,15 @@ class _Rows:
     def __init__(self, baseline: Tensor, candidate: Tensor, reference: Tensor | None) -> None:
         self._order = memory_order(baseline)
         self._shape = [baseline.shape[axis] for axis in self._order]
-        self._baseline, self._candidate = self._flat(baseline), self._flat(candidate)
-        self._reference = None if reference is None else self._flat(reference)
+        self._baseline, self._candidate = self.flatten(baseline), self.flatten(candidate)
+        self._reference = None if reference is None else self.flatten(reference)
         self._length = 1
         for size in reversed(self._shape):
             if self._length < tolerances.MIN_ROW_LENGTH:
                 self._length *= size
         self._length = max(1, min(self._length, tolerances.MAX_ROW_LENGTH))
 
-    def _flat(self, tensor: Tensor) -> Tensor:
+    def flatten(self, tensor: Tensor) -> Tensor:
         elements = tensor.detach().permute(self._order).reshape(-1)
         return elements.view(torch.uint8) if elements.itemsize == 1 else elements
 
@@ -146,8 +151,10 @@ class _Totals:
         self._worst = (-1.0, 0, 0.0)  # how far past its bound, where, and that bound
         # These are B's and C's largest errors: as they are, and then as a share of their row's rms.
         self._largest = [0.0] * 4
+        # For each kind of bias, these are B's and C's errors, summed over each column.
+        self._columns: dict[str, Tensor] = {}
 
-    def add(self, start: int, b: Tensor, c: Tensor, r: Tensor) -> None:
+    def add(self, start: int, b: Tensor, c: Tensor, r: Tensor, movement: Tensor | None) -> None:
         skipped = ~(b.isfinite() & c.isfinite() & r.isfinite())
         r = r.double().masked_fill(skipped, 0)
         b_error, c_error = (b - r).masked_fill_(skipped, 0), (c - r).masked_fill_(skipped, 0)
@@ -156,8 +163,8 @@ class _Totals:
             "|r|": torch.linalg.vector_norm(r, 1),
             "r²": r.norm() ** 2,
             "b²": b_error.norm() ** 2,
-            **_moments("offset", b_error, c_error),
-            **_moments("gain", b_error * r, c_error * r),
+            **self._add_moments("offset", b_error, c_error),
+            **self._add_moments("gain", b_error * r, c_error * r),
         }
         row_rms = torch.linalg.vector_norm(r, dim=1, keepdim=True) / math.sqrt(r.shape[1])
         b_rows, c_rows = (it.abs_().amax(1, keepdim=True) for it in (b_error, c_error))
@@ -165,6 +172,9 @@ class _Totals:
         largest = [it.max() for it in (b_rows, c_rows, *shares)]
         typical_error = (sums["b²"] / sums["r²"]).sqrt().nan_to_num(0, 0)
         bounds = self._bounds(r, row_rms, b_rows, typical_error)
+        if movement is not None:
+            moved = movement[start : start + r.numel()].view_as(r)
+            torch.maximum(bounds, tolerances.ELEMENT_FACTOR * moved, out=bounds)
         excess, place = c_error.div_(bounds).view(-1).max(0)
         figures = [*sums.values(), *largest, excess, place, bounds.take(place)]
         *values, past, at, bound = torch.stack([figure.double() for figure in figures]).tolist()
@@ -172,6 +182,13 @@ class _Totals:
             self._sums[name] += value
         self._largest = [*map(max, self._largest, values[len(sums) :])]
         self._worst = max(self._worst, (past, start + int(at), bound))
+
+    def _add_moments(self, kind: str, b: Tensor, c: Tensor) -> dict[str, Tensor]:
+        """Add to the columns' sums, and return the chunk's other moments."""
+        columns, rows = torch.stack([b.sum(0), c.sum(0)]), c.sum(1)
+        self._columns[kind] = columns + self._columns.get(kind, 0.0)
+        values = (columns[0].sum(), rows.sum(), c.norm() ** 2, rows.norm() ** 2)
+        return {f"{kind} {name}": value for name, value in zip(_MOMENTS, values, strict=True)}
 
     def _bounds(self, r: Tensor, row_rms: Tensor, b_rows: Tensor, typical_error: Tensor) -> Tensor:
         row_error = torch.maximum(b_rows, tolerances.LUCKY_ROW_FACTOR * typical_error * row_rms)
@@ -193,6 +210,7 @@ class _Totals:
             reference_mean_abs=sums["|r|"] / count,
             baseline_rms=math.sqrt(sums["b²"] / count),
             candidate_rms=math.sqrt(sums["offset c²"] / count),
+            baseline_max=b,
             offset=self._bias("offset", count),
             gain=self._bias("gain", sums["r²"] or math.inf),
             worst=rows.element(self._worst[1]),
@@ -205,13 +223,8 @@ class _Totals:
         b, c, squares, row_squares = (self._sums[f"{kind} {name}"] for name in _MOMENTS)
         # Errors within a row are often shared, so the rows' spread counts where it is larger.
         spread = max(squares, row_squares - c * c / self._sums["rows"])
-        return Bias(b / scale, c / scale, math.sqrt(spread) / scale)
-
-
-_MOMENTS = ("b", "c", "c²", "row²")
-
-
-def _moments(kind: str, b: Tensor, c: Tensor) -> dict[str, Tensor]:
-    rows = c.sum(1)
-    values = (b.sum(), rows.sum(), c.norm() ** 2, rows.norm() ** 2)
-    return {f"{kind} {name}": value for name, value in zip(_MOMENTS, values, strict=True)}
+        # So does the columns', but only as far as the baseline's errors are shared in that way too.
+        columns = self._columns[kind]
+        b_columns, c_columns = (columns - columns.mean(1, keepdim=True)).norm(dim=1).tolist()
+        error = max(math.sqrt(spread), min(c_columns, tolerances.RMS_FACTOR * b_columns))
+        return Bias(b / scale, c / scale, error / scale)

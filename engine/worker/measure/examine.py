@@ -3,9 +3,9 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, Protocol, runtime_checkable
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from kernelopt.engine.core.measurements import CaseEvidence, Comparison
 from kernelopt.engine.gates import tolerances
 from kernelopt.engine.worker.errors import NoFloat64Form, OutOfDomain, ViolationError
-from kernelopt.engine.worker.measure import compare, near_ties, rng
+from kernelopt.engine.worker.measure import compare, near_ties, rng, sensitivity
 from kernelopt.engine.worker.measure.inputs.draw import NUDGED, ORDINARY, RECORDED, Distribution
 from kernelopt.engine.worker.measure.inputs.storage import Input, check_canaries
 from kernelopt.engine.worker.system import device
@@ -100,7 +100,7 @@ class _Examiner:
         self._subject = subject
         self._previous: Outputs = {}  # samples of the baseline's outputs on the case before
         self._ordinary_rms: dict[str, float] = {}  # of each, on the latest ordinary inputs
-        self._is_random = self._has_wrong_choice = False
+        self._is_random = self._has_wrong_element = False
         self._unordered: set[str] = set()  # outputs that the baseline was seen not to repeat
         self._drawn: tuple[Distribution, int]
         self._checksums: list[Tensor] = []
@@ -143,14 +143,15 @@ class _Examiner:
                     repeats = max(repeats, min(MAX_POOLED_SEEDS, wanted))
                 elif repeat == 0:
                     r = self._settle(name, b, c, r)
-                    comparisons.append(self._compare(name, b, c, r, evidence.slack))
+                    compared = self._compare(name, b, c, r, evidence.slack, is_pooled=False)
+                    comparisons.append(compared)
             del baseline, candidate, reference
             repeat += 1
         for name, pool in pools.items():
             alike = [each for each in pool if each[0].shape == pool[0][0].shape]
             baselines, candidates, references = zip(*alike, strict=True)
             b, c, r = torch.stack(baselines), torch.stack(candidates), _stack(references)
-            comparisons.append(self._compare(name, b, c, r, evidence.slack))
+            comparisons.append(self._compare(name, b, c, r, evidence.slack, is_pooled=True))
         return replace(evidence, comparisons=tuple(comparisons))
 
     def check_bounds(self, distribution: Distribution, seed: int) -> None:
@@ -161,16 +162,36 @@ class _Examiner:
 
     def _settle(self, name: str, b: Tensor, c: Tensor, r: Tensor | None) -> Tensor | None:
         """Let rounding decide a near tie. After a wrong choice, the rest need no second look."""
-        if r is None or r is b or b.is_floating_point() or self._has_wrong_choice:
+        if r is None or r is b or b.is_floating_point() or self._has_wrong_element:
             return r
         if not isinstance(self._subject, near_ties.ShiftsInputs):
             return r
         settled = near_ties.settle(self._subject, name, b, c, r)
-        self._has_wrong_choice = settled is None
+        self._has_wrong_element = settled is None
         return r if settled is None else settled
 
+    def _allow_for_sensitivity(
+        self,
+        comparison: Comparison,
+        measure: Callable[[Tensor], Comparison],
+        r: Tensor,
+        slack: float,
+    ) -> Comparison:
+        """Compare again with more shifts of the inputs, until no element is over its bound."""
+        subject, errors = self._subject, comparison.errors
+        if not errors or errors.worst_error <= errors.worst_bound or self._has_wrong_element:
+            return comparison
+        if not isinstance(subject, near_ties.ShiftsInputs):
+            return comparison
+        for movement in sensitivity.measure_movements(subject, comparison.output, r, errors, slack):
+            comparison = measure(movement)
+            if (errors := comparison.errors) and errors.worst_error <= errors.worst_bound:
+                return comparison
+        self._has_wrong_element = True
+        return comparison
+
     def _compare(
-        self, name: str, b: Tensor, c: Tensor, r: Tensor | None, slack: float
+        self, name: str, b: Tensor, c: Tensor, r: Tensor | None, slack: float, *, is_pooled: bool
     ) -> Comparison:
         distribution, dtype = self._drawn[0], dtype_name(b.dtype)
         if compare.identical(b, c):
@@ -178,7 +199,10 @@ class _Examiner:
         else:
             ordinary_rms = self._ordinary_rms.get(name, 0.0) if distribution.degenerate else 0.0
             allowance = tolerances.cancellation_share(dtype) * ordinary_rms
-            comparison = compare.compare(name, b, c, r, slack, allowance)
+            measure = partial(compare.compare, name, b, c, r, slack, allowance)
+            comparison = measure()
+            if r is not None and dtype == "float32" and not is_pooled:
+                comparison = self._allow_for_sensitivity(comparison, measure, r, slack)
             if name.startswith(GRADIENTS) and comparison.errors and r is not None:
                 largest = _largest_error(b, r), _largest_error(c, r)
                 comparison = replace(comparison, largest_errors=largest)

@@ -1,7 +1,7 @@
 """Finds the elements of a mask or an index that rounding decides. docs/gates.md derives this."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -31,8 +31,8 @@ def settle(subject: ShiftsInputs, name: str, b: Tensor, c: Tensor, r: Tensor) ->
     is_open = (c != b) & (c != r)
     # A 16-bit shift reaches far, so it counts only as often as such rounding flips the baseline.
     is_rare = int(is_open.sum()) <= tolerances.max_flips_in_set(int((b != r).sum()))
-    rounding = _find_rounding(subject.passed_types if is_rare else (), subject.reduction_length)
-    shifts = itertools.product(range(tolerances.NEAR_TIE_PATTERNS), (rounding, -rounding))
+    slack = tolerances.summation_slack(subject.reduction_length)
+    shifts = list_shifts(find_rounding(subject.passed_types if is_rare else (), slack))
     while is_open.any():
         seed, share = next(shifts, (0, 0.0))
         if not share:
@@ -44,8 +44,12 @@ def settle(subject: ShiftsInputs, name: str, b: Tensor, c: Tensor, r: Tensor) ->
     return r.where(c == b, c)
 
 
-def _find_rounding(dtypes: Collection[str], terms: int) -> float:
+def list_shifts(share: float) -> Iterator[tuple[int, float]]:
+    """Return the seed and the share of each random shift, and of its opposite."""
+    return itertools.product(range(tolerances.NEAR_TIE_PATTERNS), (share, -share))
+
+
+def find_rounding(dtypes: Collection[str], slack: float) -> float:
     """Return the relative error that the `element` rule grants the narrowest of these, or fp32."""
-    slack = tolerances.summation_slack(terms)
     floats = tolerances.FLOORS.keys() & {"float32", *dtypes}
     return tolerances.ELEMENT_FACTOR * max(tolerances.floor(it, slack) for it in floats)

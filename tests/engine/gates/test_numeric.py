@@ -220,3 +220,20 @@ def test_a_quantized_output_may_flip_by_a_step_and_may_not_lose_its_tail(dtype):
     assert verdict(baseline, candidate, reference, "model").passed
     candidate[-1] = 0
     assert verdict(baseline, candidate, reference, "model").rule == "exact"
+
+
+@pytest.mark.parametrize("kind", ["offset", "gain"])
+@pytest.mark.parametrize(
+    ("baseline_shares", "standard_errors", "rule"),
+    [(True, 3.9, None), (True, 4.1, "bias"), (False, 1.0, "bias")],
+)
+def test_errors_that_a_column_shares_count_once_if_the_baseline_s_are_shared_too(
+    kind, baseline_shares, standard_errors, rule
+):
+    signs = torch.tensor([1.0, -1.0]).double()
+    rows, columns = signs.repeat(128)[:, None], signs.repeat(64)
+    reference = signs.repeat_interleave(128)[:, None].repeat(1, 128)
+    scale = 1e-3 * (reference if kind == "gain" else 1)
+    baseline = reference + scale * (columns if baseline_shares else rows * columns)
+    candidate = reference + scale * (columns + standard_errors / 128**0.5)
+    assert verdict(baseline.float(), candidate.float(), reference).rule == rule
