@@ -112,6 +112,11 @@ class Errors:
     def worst_error(self) -> float:
         return abs(self.worst.candidate - (self.worst.reference or 0.0))
 
+    @property
+    def has_outlier(self) -> bool:
+        """Whether an element is over its bound. With no error at all, the worst may be a NaN."""
+        return self.worst_error > self.worst_bound
+
 
 @dataclass(frozen=True)
 class Comparison:

@@ -155,7 +155,7 @@ def _check_errors(
             f"{where} has an rms error of {errors.candidate_rms:.3g}, over the bound of "
             f"{rms_bound:.3g} ({whose} is {errors.baseline_rms:.3g}); worst {worst}",
         )
-    if errors.worst_error > errors.worst_bound:
+    if errors.has_outlier:
         bounded = f"off by {errors.worst_error:.3g}, over its bound of {errors.worst_bound:.3g}"
         raise Refusal("element", f"{where} has an element {bounded}: {worst}")
     for how, bias, scale, granted in (

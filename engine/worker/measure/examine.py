@@ -179,13 +179,13 @@ class _Examiner:
     ) -> Comparison:
         """Compare again with more shifts of the inputs, until no element is over its bound."""
         subject, errors = self._subject, comparison.errors
-        if not errors or errors.worst_error <= errors.worst_bound or self._has_wrong_element:
+        if not errors or not errors.has_outlier or self._has_wrong_element:
             return comparison
         if not isinstance(subject, near_ties.ShiftsInputs):
             return comparison
         for movement in sensitivity.measure_movements(subject, comparison.output, r, errors, slack):
             comparison = measure(movement)
-            if (errors := comparison.errors) and errors.worst_error <= errors.worst_bound:
+            if (errors := comparison.errors) and not errors.has_outlier:
                 return comparison
         self._has_wrong_element = True
         return comparison

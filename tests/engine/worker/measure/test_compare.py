@@ -37,3 +37,8 @@ def test_a_kernel_that_rounds_less_need_not_repeat_the_baselines_nan():
 def test_any_other_difference_is_a_mismatch(baseline, candidate, reference):
     b, c, r = (torch.tensor([1.0, value]) for value in (baseline, candidate, reference))
     assert count_mismatches(b, c, r.double()) == 1
+
+
+def test_a_shared_nan_is_no_outlier_where_the_candidate_is_exact():
+    baseline, exact = torch.tensor([nan, 1 + 2.0**-23]), torch.tensor([nan, 1.0])
+    assert not compare("output", baseline, exact, exact.double(), slack=1.0).errors.has_outlier
