@@ -265,7 +265,8 @@ def _group_by_target(records: Iterable[Record]) -> defaultdict[str, list[Record]
 
 
 def _list_kernels(records: Iterable[Record], read: Reader) -> set[str]:
-    return {path for record in records for path in kernels.list_needed(record, read)}
+    entries = (record for record in records if isinstance(record, (Entry, RewriteEntry)))
+    return {path for entry in entries for path in kernels.list_needed(entry, read)}
 
 
 def _read_data(checkout: Checkout, folder: PurePosixPath) -> dict[str, tuple[Record, ...]]:

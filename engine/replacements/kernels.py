@@ -22,7 +22,7 @@ from kernelopt.engine.replacements.formatting import (
     write_docstring,
 )
 from kernelopt.engine.replacements.imports import Reader
-from kernelopt.engine.replacements.manifest import KERNELS, Entry, Launches, Record, RewriteEntry
+from kernelopt.engine.replacements.manifest import KERNELS, Entry, Launches, RewriteEntry
 
 MIN_SHARED_LINES = 12  # a file of their own would make fewer lines of helpers no shorter
 MAX_IMPORT = 79  # isort would wrap a longer line, and not as ruff does
@@ -188,9 +188,8 @@ def _list_code(module: _Module) -> Iterator[ast.stmt]:
         yield node
 
 
-def list_needed(entry: Record, read: Reader) -> set[str]:
+def list_needed(entry: Entry | RewriteEntry, read: Reader) -> set[str]:
     """Return the kernel files that the entry needs, whether they exist or not."""
     if isinstance(entry, RewriteEntry):
         return imports.follow([entry.stand_in.file], read) if entry.stand_in else set()
-    assert isinstance(entry, Entry)
     return imports.follow([entry.file], read)

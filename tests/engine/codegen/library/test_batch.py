@@ -1,5 +1,6 @@
 """What a plan for a range of rows works out at launch, and what it fixes at the largest."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -38,13 +39,15 @@ def test_offsets_are_as_wide_as_the_top_of_the_range_needs(high, is_wide):
         assert {"tl.int64" in store for store in stores} == {is_wide}
 
 
-def test_a_descriptor_ends_with_its_scratch_buffer_at_every_size():
-    plans = find_plans(100, 8, k=4096, columns=64)
-    plan = next(plan for plan in plans if any(a.rows for s in plan.steps for a in s.arguments))
-    sizes = {scratch.name: scratch.numel for scratch in plan.scratch}
-    for rows in (8, 37, 100):
+def test_a_descriptor_ends_with_its_buffer_at_every_size():
+    described = set()
+    for plan, rows in itertools.product(find_plans(100, 8, k=4096, columns=64), (8, 37, 100)):
         region = matmul(rows, k=4096, columns=64)
         static.check_plan(region, plan)
+        sizes = {f"p{at}": buffer.numel for at, buffer in enumerate(region.buffers)}
+        sizes |= {it.name: evaluate(it.numel, region.size_names) for it in plan.scratch}
         for argument in (a for step in plan.steps for a in step.arguments if a.rows):
             height, width = (evaluate(str(size), region.size_names) for size in argument.rows)
-            assert height * width == evaluate(sizes[argument.value], region.size_names)
+            assert height * width == sizes[argument.value]
+            described.add(argument.value.rstrip("0123456789"))
+    assert described == {"p", "scratch"}
