@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import fake_llm
 from tests.support.bot import Bot
 from tests.support.cli import SOURCE
@@ -43,6 +45,7 @@ def launch(p0, p1):
 DROPS_NAN = RIGHT.replace("value < 0, 0, value", "value > 0, value, 0")
 
 
+@pytest.mark.slow
 def test_a_draft_that_imports_os_and_a_wrong_one_are_repaired(fake, tmp_path, monkeypatch, no_gpu):
     project = Project(fake, tmp_path).start({CONFIG: "llm: {model: small}\n"})
     project.push("topic", {"net.py": MODEL}, new=True)

@@ -52,6 +52,7 @@ def checkout(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_problems_take_turns_and_a_second_call_repeats_no_finished_one(checkout, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(checkout / "cache"))
     out, runs = checkout / "rows.csv", checkout / "runs"

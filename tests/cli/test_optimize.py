@@ -50,6 +50,7 @@ def processes_in(folder):
     return found
 
 
+@pytest.mark.slow
 def test_the_demo_gives_each_proposer_a_turn_and_ships_nothing(tmp_path, capfd):
     code, result = kernelopt("demo", "--out", tmp_path, "--verbose")
     [target] = result["targets"]

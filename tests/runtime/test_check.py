@@ -79,6 +79,7 @@ def damaged(patched, tmp_path, pattern):
     return repo
 
 
+@pytest.mark.slow
 def test_a_folder_without_its_data_is_stale_and_a_refresh_removes_it(patched, tmp_path):
     repo, run = damaged(patched, tmp_path, TARGET_FILE), RunDirectory(tmp_path / "run")
     exit_code, result = kernelopt("check", "--repo", repo, "--refresh", "--out", run.path)
@@ -91,6 +92,7 @@ def test_a_folder_without_its_data_is_stale_and_a_refresh_removes_it(patched, tm
     assert not any(after.read(str(f.relative_to(repo))) for f in files if f.suffix != ".pyc")
 
 
+@pytest.mark.slow
 def test_a_damaged_target_file_is_bad_input(patched, tmp_path):
     repo = shutil.copytree(patched["static"], tmp_path / "repo")
     next(repo.glob(TARGET_FILE)).write_text('{"version": 2, "repl')

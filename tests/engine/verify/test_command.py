@@ -60,6 +60,7 @@ def test_unusable_files_are_bad_input(folder, tmp_path, role, text, complaint):
     assert complaint in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_candidate_that_hangs_is_rejected_within_the_budget(folder):
     files, start = Pair("Add", "hanging.Add").submit(folder), time.monotonic()
     done = verify(files.reference, files.candidate, "--budget", "25s", "--json")

@@ -84,6 +84,7 @@ def test_blocks_are_compiled_as_their_user_does_and_share_their_kernels(trained)
     assert not any("embedding" in region.kernels[0] for region in trained.capture.regions)
 
 
+@pytest.mark.slow
 def test_a_wrong_backward_kernel_is_dropped_and_an_inexact_one_passes_with_dropout(
     trained, monkeypatch
 ):

@@ -212,6 +212,7 @@ def test_slow_algebra_does_not_keep_the_product_itself_from_being_searched(net):
     assert winner.candidate.plan.scheme == "split-fp16"
 
 
+@pytest.mark.slow
 def test_algebra_works_where_the_sum_is_spread_over_another_row(net):
     [winner], _ = searched(net, "mm", lambda what: 1.0 if what.rule == "algebra" else 3.0)
     [region] = [each for each in net.capture.library_regions if each.id == winner.site.region.id]
