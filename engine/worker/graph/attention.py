@@ -18,7 +18,9 @@ from kernelopt.runtime.graph.attention.masks import ABSORBING, Mask
 DROPOUT_POSITION = 4
 MAX_TRACED_SCORES = 1 << 26
 LEFT_PADDED = replace(draw.SIGNED, name="left-padded")
-BANDED = replace(draw.SIGNED, name="banded")
+# A band's ends move inward by this many keys. So each falls in odd and in even tiles of 32 or 64.
+BAND_INSETS = ((0, 0), (64, 0), (0, 64), (32, 32))
+BANDED = tuple(replace(draw.SIGNED, name=f"banded ({at + 1})") for at in range(len(BAND_INSETS)))
 FULLY_MASKED = replace(draw.SIGNED, name="fully masked")
 # Such a row is zeros, the mean of the values, or unmasked attention. These differ by far more.
 MAX_MASKED_ROW_DISTANCE = 1 / 8
@@ -35,16 +37,22 @@ def pad_left(attention: Attention, values: Mapping[fx.Node, Tensor]) -> None:
             tensor[..., 0, :].fill_(hidden)
 
 
-def show_band(attention: Attention, values: Mapping[fx.Node, Tensor]) -> None:
-    """Show a sliding band of keys, so that clear tiles have masked and hidden ones on each side."""
-    mask = attention.masks[-1]
-    tensor = torch.atleast_2d(values[mask.tensor])
+def show_band(mask: Mask, tensor: Tensor, turn: int) -> None:
+    """Show a sliding band of keys, so that clear tiles have masked and hidden ones on each side.
+
+    Each turn has another band, and so has the next sample or head.
+    """
+    tensor = torch.atleast_2d(tensor)
     tensor = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
-    rows, keys = (torch.arange(size, device=tensor.device) for size in tensor.shape[-2:])
-    first = len(keys) // 7 + rows[:, None] * len(keys) // (7 * len(rows))
-    tensor.fill_(mask.kind == "keep")
-    is_hidden = (keys < first) | (keys > first + 2 * len(keys) // 3)
-    tensor.masked_fill_(is_hidden, _choose_hidden(mask, tensor))
+    axes = (torch.arange(size, device=tensor.device) for size in (*tensor.shape[:-1], 1))
+    *samples, rows, zeros = torch.meshgrid(*axes, indexing="ij")
+    height, width = tensor.shape[-2:]
+    insets = rows.new_tensor(BAND_INSETS).clamp(max=width // 4)
+    left, right = insets[sum(samples, zeros + turn) % len(insets)].unbind(-1)
+    first = width // 7 + rows * width // (7 * height)
+    keys = torch.arange(width, device=tensor.device)
+    is_hidden = (keys < first + left) | (keys > first + 2 * width // 3 - right)
+    tensor.fill_(mask.kind == "keep").masked_fill_(is_hidden, _choose_hidden(mask, tensor))
 
 
 def mask_fully(attention: Attention, values: Mapping[fx.Node, Tensor]) -> None:

@@ -66,7 +66,7 @@ class ModelMatches:
         attention = find_attention(self._recorded[match].match)
         hard: Sequence[draw.Distribution] = draw.HARD
         if attention and attention.masks and not attention.pattern:
-            hard = (*hard, LEFT_PADDED, FULLY_MASKED, *[BANDED] * bool(draft))
+            hard = (*hard, LEFT_PADDED, FULLY_MASKED, *(BANDED if draft else ()))
         if attention and not attention.is_manual:
             hard = [replace(it, saturates=True) if it.name in SATURATING else it for it in hard]
         rounds = [(True, hard, "")]

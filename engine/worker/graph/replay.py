@@ -99,8 +99,9 @@ class MatchReplay:
         draw.draw(self.inputs, distribution, seed)
         if distribution is attention.LEFT_PADDED and self._attention:
             attention.pad_left(self._attention, self._values)
-        elif distribution is attention.BANDED and self._attention:
-            attention.show_band(self._attention, self._values)
+        elif distribution in attention.BANDED and self._attention:
+            mask, turn = self._attention.masks[-1], attention.BANDED.index(distribution)
+            attention.show_band(mask, self._values[mask.tensor], turn)
         elif distribution is attention.FULLY_MASKED and self._attention:
             attention.mask_fully(self._attention, self._values)
 
