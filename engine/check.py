@@ -183,7 +183,9 @@ def _require_files(checkout: Checkout, folder: PurePosixPath, entries: list[AnyE
         raise _Concluded("stale", reason, by_a_gate=True)
     for entry in entries:
         if missing := folders.find_missing_kernels(checkout, folder, entry):
-            raise _Concluded("stale", f"{missing[0]} is missing")
+            # A refresh would take a rewrite for applied, and not search its match again.
+            is_rewrite = isinstance(entry, RewriteEntry)
+            raise _Concluded("stale", f"{missing[0]} is missing", by_a_gate=is_rewrite)
 
 
 def _require_activation(checkout: Checkout, folder: PurePosixPath) -> None:

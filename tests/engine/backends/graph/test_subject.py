@@ -9,11 +9,13 @@ from pathlib import PurePosixPath
 
 import pytest
 
+from kernelopt.engine import check
 from kernelopt.engine.backends.graph.backend import GraphBackend
 from kernelopt.engine.backends.graph.drafts import read_choice
 from kernelopt.engine.backends.graph.site import MatchSite
 from kernelopt.engine.backends.graph.subject import MatchSubject
-from kernelopt.engine.core.types import AgentSettings, Settings
+from kernelopt.engine.config import Config
+from kernelopt.engine.core.types import AgentSettings, Host, Settings
 from kernelopt.engine.pipeline import Pipeline
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.store.checkout import Checkout
@@ -163,3 +165,11 @@ def test_its_file_stays_with_its_entry_and_goes_with_it(shipped):
     assert folders.set_records(shipped, FOLDER, [])[path] is None
     missing = folders.find_missing_kernels(shipped.patched({path: None}), FOLDER, entry)
     assert missing == [entry.stand_in.file]
+
+
+def test_without_its_file_a_refresh_starts_from_the_stock_graph(shipped, tmp_path):
+    [entry] = folders.rewrites_in(shipped, FOLDER)
+    damaged = shipped.patched({str(FOLDER / entry.stand_in.file): None})
+    root = damaged.lay_out(tmp_path / "checkout", ["net.py"])
+    [checked] = check.run(root, Config(), Host(), lambda _: None).targets
+    assert entry.stand_in.file in checked.reason and checked.stale.failed_a_gate
