@@ -4,7 +4,6 @@ The rewrites pass all four gates before the kernel search starts. So if either s
 other's gain is kept. The second stage is judged whole, against the model without either.
 """
 
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -23,13 +22,12 @@ from kernelopt.engine.core.types import (
     TargetResult,
     Verdict,
 )
-from kernelopt.engine.pipeline import Optimized, Pipeline
+from kernelopt.engine.pipeline import Optimized, Pipeline, adds_to
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.replacements.manifest import RewriteEntry
 from kernelopt.engine.report.summary import pluralize
 
 MEMO = f"rewrites under gates {GATES_VERSION}"
-MIN_ADDED_SPEEDUP = 1.005  # of the kernels, over the rewrites alone
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
             entries = ()
         elif not entries:
             done = replace(done, result=_without_rewrites(first.result, done.result))
-        elif self.passed and _adds_to(done.result, first.result):
+        elif self.passed and adds_to(done.result, first.result):
             done = replace(done, result=_with_both(first, done.result))
         else:
             checkout = self._model.checkout if first.result.outcome == "improved" else done.checkout
@@ -144,19 +142,6 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
                 outcome="rewritten" if entry else "kept" if match in self._tried else "not-tried",
                 saving_ms=max(0.0, time_ms - form_ms) if timed else None,
             )
-
-
-def _adds_to(both: TargetResult, rewrites: TargetResult) -> bool:
-    """Tell whether the whole call bears out the gain that the kernels showed when timed alone.
-
-    This only chooses between two patches that have each passed the gates, so medians decide.
-    """
-    if not both.cases:
-        return True
-    after, before = (
-        statistics.geometric_mean(c.speedup for c in r.cases) for r in (both, rewrites)
-    )
-    return after >= MIN_ADDED_SPEEDUP * before
 
 
 def _with_both(rewrites: Rewritten, both: TargetResult) -> TargetResult:

@@ -4,6 +4,7 @@ capture -> tune sites by rules -> agents -> confirm and bisect -> result
 """
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Generic
@@ -15,7 +16,8 @@ from kernelopt.engine.backends.summary import Summary
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.logs import ignoring
-from kernelopt.engine.core.types import Environment, Rejection, StopCause, TargetResult
+from kernelopt.engine.core.types import Environment, Rejection, StopCause, TargetResult, Verdict
+from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.search import budget, checkpoint, warm_start
 from kernelopt.engine.search.bisect import confirm_and_bisect
@@ -26,12 +28,25 @@ from kernelopt.engine.search.site import C, S, Winner
 from kernelopt.engine.search.validator import Validator
 from kernelopt.engine.store.checkout import Checkout
 
+MIN_ADDED_SPEEDUP = 1.005  # of a patch, over the one that it builds on
+
 
 @dataclass(frozen=True)
 class Optimized:
     result: TargetResult
     checkout: Checkout  # with this target's patch, if it improved
     environment: Environment | None = None
+
+
+def adds_to(both: TargetResult, first: TargetResult) -> bool:
+    """Tell whether the whole call bears out the gain that more kernels showed when timed alone.
+
+    This only chooses between two patches that have each passed the gates, so medians decide.
+    """
+    if not both.cases:
+        return True
+    after, before = (statistics.geometric_mean(c.speedup for c in r.cases) for r in (both, first))
+    return after >= MIN_ADDED_SPEEDUP * before
 
 
 class Pipeline(Generic[S, C]):
@@ -84,6 +99,8 @@ class Pipeline(Generic[S, C]):
         deadline_s = clock.elapsed_s + budget.for_search(clock.left_s, confirm_s)
         by_rules = self._tune(sites, deadline_s)
         best = self._improve(by_rules, deadline_s)
+        if backend.rewrites_graph and context.has_gpu and best != by_rules:
+            return self._confirm_stand_ins(by_rules, best)
         result = self._confirm(best)
         refusal = next((gate for gate in result.gates if gate.status == "failed"), None)
         if refusal and by_rules and by_rules != best:  # the rules' winners still get their turn
@@ -91,6 +108,26 @@ class Pipeline(Generic[S, C]):
             rejected = (Rejection("the agents' best", refusal), *result.rejected)
             return replace(result, rejected=rejected)
         return self._restore(result, by_rules, best)
+
+    def _confirm_stand_ins(
+        self, by_rules: list[Winner[S, C]], best: list[Winner[S, C]]
+    ) -> TargetResult:
+        """Confirm the rules' winners, and prefer the agents' only if the whole call is faster.
+
+        The search does not time a stand-in's guard, and the rewrite's gain would hide its cost.
+        """
+        first = self._confirm(by_rules)
+        kept, self.passed = (self.passed, self._checkout), ()
+        why = Verdict("model", "not-run", "the budget had no time to confirm them")
+        if self._clock.left_s > self.confirm_s:
+            with ignoring("confirming the stand-ins", OutOfTime, WorkerFailed):
+                second = self._restore(self._confirm(best), by_rules, best)
+                if self.passed and (not kept[0] or adds_to(second, first)):
+                    return second
+                no_gain = failed("performance", "speedup", "the rule's kernel makes as fast a call")
+                why = next((gate for gate in second.gates if not gate.passed), no_gain)
+        self.passed, self._checkout = kept
+        return replace(first, dropped=(*first.dropped, Rejection("the agents' stand-ins", why)))
 
     def _restore(
         self, result: TargetResult, by_rules: list[Winner[S, C]], best: list[Winner[S, C]]
@@ -113,7 +150,7 @@ class Pipeline(Generic[S, C]):
         """Return the winners of the rules, which need no LLM."""
         backend, clock, evaluator = self._backend, self._clock, self._backend.evaluator
         key = self._agents.name_memo("checkpoint")
-        if backend.settings.llm:
+        if backend.settings.llm and self._agents.opening:  # until then, a search may go on
             self._agents.check_machine(evaluator.context.environment)
             saved = checkpoint.load(evaluator, key, backend.sites, backend.coverage)
             if saved is not None:

@@ -1,16 +1,22 @@
 """What a model's two stages leave to each other, with each stage's outcome scripted."""
 
+from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
+
+import pytest
 
 from kernelopt.engine.backends.graph.backend import GraphBackend
 from kernelopt.engine.backends.inductor.backend import InductorBackend
 from kernelopt.engine.backends.summary import stopped
-from kernelopt.engine.core.clock import Clock
+from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.matches import Form, Match
 from kernelopt.engine.core.measurements import Capture
-from kernelopt.engine.core.types import Settings
+from kernelopt.engine.core.types import CaseTiming, Settings
+from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.model_pipeline import ModelPipeline
 from kernelopt.engine.pipeline import Pipeline
+from kernelopt.engine.search.scheduler import Coverage, Scheduler
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
 from tests.support.folders import H200, NET
@@ -42,3 +48,57 @@ def test_an_undecided_graph_stage_is_not_redone_until_the_agents_have_ended(tmp_
     assert resume(None, PAUSED) == (["kernels"], "paused", False)
     assert resume(None, KEPT) == (["kernels"], "kept", False)
     assert resume(KEPT, KEPT) == (["graph", "kernels"], "kept", True)
+
+
+def make_graph_pipeline(folder):
+    """Return the graph stage of a run that has a GPU and an LLM."""
+    journal = Journal(folder / "journal.jsonl")
+    backend = mock.MagicMock(rewrites_graph=True, target=NET, journal=journal, coverage=Coverage())
+    backend.settings, backend.workspace.clock = Settings(llm="any"), Clock(600, lambda _: None)
+    backend.estimate_confirm_s.return_value = backend.count_sites_in_step.return_value = 1
+    backend.evaluator.context.configure_mock(journal=journal, target=NET, environment=H200)
+    return Pipeline(backend)
+
+
+@pytest.mark.parametrize(
+    ("by_rule", "by_agents", "shipped"),
+    [
+        (1.5, 1.6, "agents"),
+        (1.5, 1.4, "rule"),  # it passes gate 4 on the rewrite's gain
+        (1.5, 1.501, "rule"),
+        (1.5, "refused", "rule"),
+        (1.5, "late", "rule"),
+        ("refused", 1.1, "agents"),
+    ],
+)
+def test_a_stand_in_ships_only_if_the_call_is_faster_than_with_the_rules_kernel(
+    tmp_path, monkeypatch, by_rule, by_agents, shipped
+):
+    rule, agents = (SimpleNamespace(site="match", author=it) for it in ("rule", "agents"))
+
+    def confirm(self, winners):
+        speedup = by_rule if winners == [rule] else by_agents
+        if speedup == "late":
+            raise OutOfTime
+        if speedup == "refused":
+            return replace(KEPT, gates=(failed("performance", "speedup", ""),))
+        self.passed = winners
+        return replace(KEPT, cases=(CaseTiming("", speedup, 1, speedup, speedup, speedup, 0),))
+
+    monkeypatch.setattr(Pipeline, "_tune", lambda *_: [rule])
+    monkeypatch.setattr(Pipeline, "_improve", lambda *_: [agents])
+    monkeypatch.setattr(Pipeline, "_confirm", confirm)
+    pipeline = make_graph_pipeline(tmp_path)
+    result = pipeline.run().result
+    assert [winner.author for winner in pipeline.passed] == [shipped]
+    assert result.cases[0].speedup == (by_rule if shipped == "rule" else by_agents)
+    assert len(result.dropped) == (shipped == "rule")
+
+
+def test_a_resumed_run_goes_on_with_the_rules_if_the_agents_never_began(tmp_path, monkeypatch):
+    monkeypatch.setattr(Scheduler, "run", search := mock.Mock(return_value=[]))
+    monkeypatch.setattr(Pipeline, "_improve", mock.Mock(side_effect=OutOfTime))
+    monkeypatch.setattr("kernelopt.engine.pipeline.Summary.out_of_time", lambda *_: UNDECIDED)
+    for _ in range(2):
+        make_graph_pipeline(tmp_path).run()
+    assert search.call_count == 2
