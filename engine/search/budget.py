@@ -37,15 +37,11 @@ def for_gate_2(search_s: float, proofs_s: Sequence[float], unproven: int) -> flo
     return min(GATE_2_SHARE * search_s, (unproven + 1) * each_s)
 
 
-def for_site(
-    available_s: float, savings: Sequence[float], *, has_fallbacks: bool, width: int = 1
-) -> float:
+def for_site(available_s: float, savings: Sequence[float], *, has_fallbacks: bool) -> float:
     """Return the time for the first of the waiting sites, by the share that it may save.
 
-    Some is kept back if other sites may take the place of those that disappoint. With `width`
-    sites tuned in step, each one's time passes for all.
+    Some is kept back if other sites may take the place of those that disappoint.
     """
     share = (savings[0] or 1.0) / sum(each or 1.0 for each in savings)
     share *= FIRST_CHOICES_SHARE if has_fallbacks else 1.0
-    own_s = max(MIN_SITE_S, share * available_s)
-    return min(available_s, own_s + (width - 1) * MIN_SITE_S)
+    return min(available_s, max(MIN_SITE_S, share * available_s))

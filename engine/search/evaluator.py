@@ -107,10 +107,11 @@ class Evaluator:
                 groups += [[replace(job, batch=batch) for job in jobs], self._list_own_jobs(site)]
         self.compile(groups, seconds)
 
-    def compile_references(self, sites: Sequence[S]) -> None:
+    def compile_references(self, sites: Sequence[S], seconds: float) -> None:
         """Compile gate 2's float64 kernels side by side. The runner would take them singly."""
         groups = [site.reference_jobs() for site in sites]
-        self.compile(groups, COMPILE_TIMEOUT_S, drop_stragglers=False)
+        with ignoring("compiling the float64 kernels ahead", WorkerFailed):
+            self.compile(groups, seconds, drop_stragglers=False)
 
     def _list_own_jobs(self, site: Site[C]) -> list[KernelJob]:
         own = () if site.id in self._baseline_binaries else site.compile_jobs(site.baseline)

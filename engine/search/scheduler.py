@@ -9,8 +9,9 @@ Most of a search is spent waiting for a few kernels to compile. So where there a
 several sites are tuned in step, and their batches compile together.
 """
 
+import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic
 
@@ -51,6 +52,7 @@ class Scheduler(Generic[S, C]):
         self._running: dict[S, Tuner[S, C]] = {}
         self._winners: dict[S, Winner[S, C]] = {}
         self._proofs_s: list[float] = []
+        self._tuning_ends_s = 0.0  # on the clock; the rest is for the gates
 
     def run(self, seconds: float) -> list[Winner[S, C]]:
         self._seconds = seconds
@@ -78,14 +80,16 @@ class Scheduler(Generic[S, C]):
         tuned = (site for site in chosen if site in self._tuners and site not in self._running)
         unproven = [site for site in tuned if site not in self._winners]
         available_s = self._time_to_tune_s(len(unproven) + len(self._running))
+        self._tuning_ends_s = self._clock.elapsed_s + available_s
         ready = next(filter(self._may_start, waiting), None)
         may_start = ready is not None and available_s > 0
         if self._running and not may_start:
             self._advance()
         elif unproven and (not may_start or len(unproven) > MAX_UNPROVEN):
-            if self._width > 1:
-                self._evaluator.compile_references(unproven)
-            self._prove(unproven[0])
+            with self._charge():
+                if self._width > 1:  # one slow kernel must not cost all of them their proofs
+                    self._evaluator.compile_references(unproven, self._clock.left_s / len(unproven))
+                self._prove(unproven[0])
         elif ready:
             self._start([ready, *(site for site in waiting if site is not ready)], available_s)
         else:
@@ -116,24 +120,37 @@ class Scheduler(Generic[S, C]):
             available_s,
             [self._savings[each] for each in waiting],
             has_fallbacks=len(untuned) > len(waiting),
-            width=self._width,
         )
         seconds = self._clock.left_s if site.has_few_candidates else seconds
         earlier = [tuner for each, tuner in self._tuners.items() if each not in self._running]
         tuner = Tuner[S, C](site, self._evaluator, seconds, earlier)
         self._tuners[site] = self._running[site] = tuner
-        tuner.start(self._proposers(site))
+        with self._charge(site):
+            tuner.start(self._proposers(site))
         self._finish_if_done(site)
 
     def _advance(self) -> None:
         """Take each running search one batch further."""
-        if len(running := dict(self._running)) > 1:
-            batches = {site: tuner.batch for site, tuner in running.items()}
+        running = dict(self._running)
+        batches = {site: tuner.batch for site, tuner in running.items() if tuner.time_left_s() > 0}
+        if len(batches) > 1:
             seconds = max(tuner.time_left_s() for tuner in running.values())
-            self._evaluator.compile_ahead(batches, seconds)
+            with self._charge(*batches):
+                self._evaluator.compile_ahead(batches, seconds)
         for site, tuner in running.items():
-            tuner.step()
+            with self._charge(site):
+                tuner.step()
             self._finish_if_done(site)
+
+    @contextlib.contextmanager
+    def _charge(self, *sites: S) -> Iterator[None]:
+        """Divide the block's time among these sites, so that it costs no other search its share."""
+        started_s = self._clock.elapsed_s
+        yield
+        spent_s = self._clock.elapsed_s - started_s
+        for site, tuner in self._running.items():
+            own_s = spent_s / len(sites) if site in sites else 0.0
+            tuner.extend(spent_s - own_s, self._tuning_ends_s)
 
     def _finish_if_done(self, site: S) -> None:
         """Put the result of a search that has ended in the place of the estimates."""

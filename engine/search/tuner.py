@@ -60,6 +60,10 @@ class Tuner(Generic[S, C]):
         """End the search, so that no other proposer is asked."""
         self._stop_reason = reason
 
+    def extend(self, seconds: float, latest_s: float) -> None:
+        """Give back time that other sites took, but none past `latest_s` on the clock."""
+        self._deadline_s = max(self._deadline_s, min(self._deadline_s + seconds, latest_s))
+
     def time_left_s(self) -> float:
         return self._deadline_s - self.context.clock.elapsed_s
 

@@ -38,7 +38,7 @@ class Stopwatch(Evaluator):
     def compile_ahead(self, batches, seconds):
         self.rounds.append([*batches])
 
-    def compile_references(self, sites):
+    def compile_references(self, sites, seconds):
         pass
 
     def examine(self, site, candidate):

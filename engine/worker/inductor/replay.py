@@ -57,7 +57,8 @@ class RegionReplay:
         self.reduction_length = max([k, *lengths])
         self.passed_types = _list_passed_types(region)
         self.distributions = library.list_distributions(region, self._inputs)
-        self._candidate: Launcher = self._launch_baseline
+        # None is the baseline. Its bound method would make a cycle, which keeps the tensors alive.
+        self._candidate: Launcher | None = None
 
     def _snapshot(self, index: int, call: tap.Call) -> Any:
         window, step = self._occurrence.window, index - self._occurrence.start
@@ -77,15 +78,14 @@ class RegionReplay:
         return name if len(window.launches) == 1 else f"{name} of launch {step + 1}"
 
     def set_candidate(self, plan: LaunchPlan | None) -> None:
-        loaded = plan and load_plan(plan, self._folder, self._allocator)
-        self._candidate = loaded or self._launch_baseline
+        self._candidate = load_plan(plan, self._folder, self._allocator) if plan else None
 
     def draw(self, distribution: draw.Distribution, seed: int) -> None:
         draw.draw(self.inputs, distribution, seed)
 
     def run(self, arm: Arm) -> Outputs:
-        launch = self._launch_baseline if arm == "baseline" else self._candidate
-        return self._run(launch, self._make_buffers())
+        launch = self._candidate if arm == "candidate" else None
+        return self._run(launch or self._launch_baseline, self._make_buffers())
 
     def reference(self, mutated: Sequence[Input]) -> Outputs:
         return self._run_wide(self._wide, self._make_buffers(wide=True))
@@ -208,8 +208,7 @@ class RegionReplay:
         if not device.has_gpu():
             return Screening(differences, None, None)
         launch = load_plan(plan, self._folder) if plan and plan.scratch else self._candidate
-        if not plan:
-            launch = functools.partial(self._launch_baseline, is_timed=True)
+        launch = launch or functools.partial(self._launch_baseline, is_timed=True)
         return Screening(differences, None, self._time(launch, best_ms))
 
     def _time(self, launch: Launcher, best_ms: float | None) -> float:

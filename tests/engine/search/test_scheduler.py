@@ -69,3 +69,30 @@ def test_with_more_sites_than_time_all_that_were_tuned_are_proven_largest_first(
     assert [winner.site for winner in winners] == sites[: len(winners)]
     for_gates_s = budget.CONFIRM_S_PER_WINNER * (len(winners) - 1)
     assert 0 <= stopwatch.context.clock.left_s - (600 - seconds) - for_gates_s + 2.0 < 15
+
+
+class Family(Layer):
+    """Each is of its own family, so that any may be tuned in step."""
+
+    cache_key = property(lambda self: self.name)
+
+
+@pytest.mark.parametrize("width", [1, 4])
+@pytest.mark.parametrize("batches", [20, 1000])
+def test_small_sites_and_their_proofs_do_not_spend_the_largest_ones_share(width, batches):
+    forms, times_ms = (Form("rule", "plain", ""),), [100.0, *[2.0] * 40]
+    sites = [
+        Family(Match("rule", str(at), (), forms, (str(at),), (str(at),), 1, time_ms=ms), CAPTURE)
+        for at, ms in enumerate(times_ms)
+    ]
+
+    def propose_many(tuner):
+        return ([Form("rule", f"form {at}", "")] for at in range(batches))
+
+    def list_proposers(site):
+        return [propose_many if site is sites[0] else propose_forms]
+
+    stopwatch = SlowToCompile(compile_s=2.0, proof_s=5.0)
+    winners = Scheduler(sites, list_proposers, stopwatch, Coverage(), width).run(500)
+    assert sum(name == sites[0].name for name, _ in stopwatch.tried) >= 20
+    assert winners[0].site is sites[0]
