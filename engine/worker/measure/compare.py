@@ -15,7 +15,7 @@ from kernelopt.engine.worker.system.tensors import dtype_name
 
 CHUNK = 1 << 24
 SAMPLE_SIZE = 1 << 16
-_MOMENTS = ("b", "c", "c²", "row²")
+_MOMENTS = ("b", "c", "b²", "c²", "row²")
 
 
 def sample(tensor: Tensor) -> Tensor:
@@ -162,7 +162,6 @@ class _Totals:
             "count": skipped.numel() - skipped.sum(),
             "|r|": torch.linalg.vector_norm(r, 1),
             "r²": r.norm() ** 2,
-            "b²": b_error.norm() ** 2,
             **self._add_moments("offset", b_error, c_error),
             **self._add_moments("gain", b_error * r, c_error * r),
         }
@@ -170,7 +169,7 @@ class _Totals:
         b_rows, c_rows = (it.abs_().amax(1, keepdim=True) for it in (b_error, c_error))
         shares = (it / (row_rms + self._subnormal) for it in (b_rows, c_rows))
         largest = [it.max() for it in (b_rows, c_rows, *shares)]
-        typical_error = (sums["b²"] / sums["r²"]).sqrt().nan_to_num(0, 0)
+        typical_error = (sums["offset b²"] / sums["r²"]).sqrt().nan_to_num(0, 0)
         bounds = self._bounds(r, row_rms, b_rows, typical_error)
         if movement is not None:
             moved = movement[start : start + r.numel()].view_as(r)
@@ -187,7 +186,7 @@ class _Totals:
         """Add to the columns' sums, and return the chunk's other moments."""
         columns, rows = torch.stack([b.sum(0), c.sum(0)]), c.sum(1)
         self._columns[kind] = columns + self._columns.get(kind, 0.0)
-        values = (columns[0].sum(), rows.sum(), c.norm() ** 2, rows.norm() ** 2)
+        values = (columns[0].sum(), rows.sum(), *(it.norm() ** 2 for it in (b, c, rows)))
         return {f"{kind} {name}": value for name, value in zip(_MOMENTS, values, strict=True)}
 
     def _bounds(self, r: Tensor, row_rms: Tensor, b_rows: Tensor, typical_error: Tensor) -> Tensor:
@@ -208,7 +207,7 @@ class _Totals:
         return Errors(
             reference_rms=math.sqrt(sums["r²"] / count),
             reference_mean_abs=sums["|r|"] / count,
-            baseline_rms=math.sqrt(sums["b²"] / count),
+            baseline_rms=math.sqrt(sums["offset b²"] / count),
             candidate_rms=math.sqrt(sums["offset c²"] / count),
             baseline_max=b,
             offset=self._bias("offset", count),
@@ -220,11 +219,12 @@ class _Totals:
         )
 
     def _bias(self, kind: str, scale: float) -> Bias:
-        b, c, squares, row_squares = (self._sums[f"{kind} {name}"] for name in _MOMENTS)
+        b, c, b_squares, squares, row_squares = (self._sums[f"{kind} {it}"] for it in _MOMENTS)
         # Errors within a row are often shared, so the rows' spread counts where it is larger.
         spread = max(squares, row_squares - c * c / self._sums["rows"])
         # So does the columns', but only as far as the baseline's errors are shared in that way too.
         columns = self._columns[kind]
         b_columns, c_columns = (columns - columns.mean(1, keepdim=True)).norm(dim=1).tolist()
-        error = max(math.sqrt(spread), min(c_columns, tolerances.RMS_FACTOR * b_columns))
+        shared = math.sqrt(max(0.0, b_columns**2 - b_squares))  # beyond independent errors' spread
+        error = max(math.sqrt(spread), min(c_columns, tolerances.RMS_FACTOR * shared))
         return Bias(b / scale, c / scale, error / scale)

@@ -237,3 +237,19 @@ def test_errors_that_a_column_shares_count_once_if_the_baseline_s_are_shared_too
     baseline = reference + scale * (columns if baseline_shares else rows * columns)
     candidate = reference + scale * (columns + standard_errors / 128**0.5)
     assert verdict(baseline.float(), candidate.float(), reference).rule == rule
+
+
+@pytest.mark.parametrize("kind", ["offset", "gain"])
+@pytest.mark.parametrize(("standard_errors", "rule"), [(3.0, None), (6.0, "bias")])
+def test_a_biased_column_does_not_excuse_itself_if_the_baseline_s_errors_are_independent(
+    kind, standard_errors, rule
+):
+    signs = torch.tensor([1.0, -1.0]).double()
+    reference, rows = signs.repeat_interleave(2048)[:, None].repeat(1, 128), signs.repeat(2048)
+    rows[:64] = 1  # so a column's 4,096 errors sum to 64, as independent ones do
+    errors = rows[:, None] * signs.repeat(64)
+    scale = 1e-3 * (reference if kind == "gain" else 1)
+    baseline = reference + scale * errors
+    errors[:, -1] += standard_errors * errors.norm() / len(errors)
+    candidate = reference + scale * errors
+    assert verdict(baseline.float(), candidate.float(), reference).rule == rule
