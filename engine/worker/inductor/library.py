@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -128,7 +129,7 @@ def list_distributions(region: Region, drawn: Mapping[int, Input]) -> tuple[draw
         return draw.Distribution(name, fill)
 
     # A convolution by Winograd's or Fourier's transform would overflow on huge weights.
-    shapings = SHAPINGS if is_gemm else {"wide-range": _wide_range}
+    shapings = SHAPINGS if is_gemm else WIDE_RANGES
     return (*draw.HARD, *(shaped(name, shaping) for name, shaping in shapings.items()))
 
 
@@ -148,10 +149,14 @@ def _put_k_last(call: Library, factor: Tensor, is_left: bool) -> Tensor:
     return grouped.movedim(axis + 1, -1)
 
 
-def _wide_range(factor: Tensor, is_left: bool) -> None:
-    """Make each row's smallest elements meet the other's largest, so that all of them count."""
-    exponents = torch.arange(factor.shape[-1], device=factor.device) * 37 % 81 - 40.0
-    factor.mul_((exponents if is_left else -exponents).exp2())
+def _wide_range(factor: Tensor, is_left: bool, *, on_left: bool) -> None:
+    """Give one side's rows a wide range. Its large elements meet zeros, so only small ones count.
+
+    Were both sides wide, a kernel that watched either alone would take its exact path.
+    """
+    large = factor[..., 1::2] if on_left else factor[..., :-1:2]
+    factor.mul_(2.0**-30 if is_left == on_left else 2.0**30)
+    large.mul_(2.0**60 if is_left == on_left else 0.0)
 
 
 def _cancelling(factor: Tensor, is_left: bool) -> None:
@@ -164,8 +169,8 @@ def _subnormal(factor: Tensor, is_left: bool) -> None:
     factor.mul_(2.0**-130 if is_left else 2.0**124)
 
 
-SHAPINGS: dict[str, Shaping] = {
-    "wide-range": _wide_range,
-    "cancelling": _cancelling,
-    "subnormal": _subnormal,
+WIDE_RANGES: dict[str, Shaping] = {
+    "left wide-range": partial(_wide_range, on_left=True),
+    "right wide-range": partial(_wide_range, on_left=False),
 }
+SHAPINGS = {**WIDE_RANGES, "cancelling": _cancelling, "subnormal": _subnormal}

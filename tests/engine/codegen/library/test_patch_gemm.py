@@ -67,10 +67,13 @@ def test_a_grouped_transposed_convolution_passes_gates_1_and_2(net):
     assert verdict.passed, verdict.reason
 
 
-def test_without_its_exact_path_it_is_refused_on_a_wide_range(net):
+@pytest.mark.parametrize(
+    "side, losses", [("left", "tl.load(notes + 1)[:, None]"), ("right", "column_losses[None, :]")]
+)
+def test_without_one_sides_losses_it_is_refused_on_a_wide_range(net, side, losses):
     region, choice = choose(net, 2, 16, 130)
-    verdict = net.try_plan(region, edited(choice.plan, ">= 8.0 * losses", ">= 0.0"))
-    assert verdict.rule == "rms" and "wide-range" in verdict.reason
+    verdict = net.try_plan(region, edited(choice.plan, losses, f"0.0 * {losses}"))
+    assert verdict.rule == "rms" and f"{side} wide-range" in verdict.reason
 
 
 @pytest.mark.parametrize(
@@ -103,7 +106,7 @@ def test_tf32_is_offered_only_where_the_library_uses_it(net):
 def test_gate_2_has_a_wide_range_where_the_library_declines_tf32(net):
     region, _ = choose(net, 2, 4, 9, 11)
     replayed = replace(region, library=replace(region.library, allows_tf32=True), habits=Habits())
-    assert "wide-range" in [each.name for each in list_distributions(replayed, {})]
+    assert sum("wide-range" in each.name for each in list_distributions(replayed, {})) == 2
 
 
 def test_short_sums_with_few_outputs_are_left_to_the_direct_convolution(net):

@@ -50,10 +50,13 @@ def test_it_passes_gates_1_and_2(net):
     assert verdict.passed, verdict.reason
 
 
-def test_without_its_bound_on_the_losses_it_is_wrong(net):
-    region = find_region(net, "mm")
-    plan = edited(list_streaming(region)[0].plan, "least != 0.0", "least < 0.0")
-    assert net.pool.runner.ask(Screen(region.id, plan)).differences["float32"] > 1e-3
+@pytest.mark.parametrize(
+    "side, losses", [("left", "row_losses[:, None]"), ("right", "column_losses[None, :]")]
+)
+def test_gate_2_refuses_it_without_either_sides_losses(net, side, losses):
+    region = find_region(net, "bmm")
+    verdict = net.try_plan(region, edited(list_streaming(region)[0].plan, losses, "0.0"))
+    assert verdict.rule == "rms" and f"{side} wide-range" in verdict.reason
 
 
 def test_planes_and_parts_of_k_are_found_in_one_matrix(net, monkeypatch):
