@@ -71,8 +71,9 @@ def test_every_method_gives_the_baselines_result(net, columns, parts, monkeypatc
         assert screening.differences.get("float32", 0) < 1e-5, choice.method
 
 
-def test_a_softmax_passes_gates_1_and_2(net):
-    region, choice = list_reducing(net, 10)[0]
+def test_a_norm_passes_gates_1_and_2(net):
+    """A softmax of so few rows saturates in all but one or two, and `rms` is then left to luck."""
+    region, choice = list_reducing(net, 40)[0]
     verdict = net.try_plan(region, choice.plan)
     assert verdict.passed, verdict.reason
 
