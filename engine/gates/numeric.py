@@ -108,7 +108,7 @@ def _check_case(case: CaseEvidence, rounds_once: bool, is_model: bool) -> None:
             errors = each.errors
             if is_model:  # where rounding flips a ReLU, each arm's gradient jumps elsewhere
                 errors = _judge_by_largest(each, errors, tolerances.ELEMENT_FACTOR)
-                errors = _allow_for_sensitive_rows(errors)
+                errors = _allow_for_shared_error(_allow_for_sensitive_rows(errors))
             elif case.is_saturated:  # a row's error is one rounding, and may be small by luck
                 errors = _judge_by_largest(each, errors, tolerances.RMS_FACTOR)
             _check_errors(where, errors, floor, bound, case)
@@ -131,6 +131,18 @@ def _allow_for_sensitive_rows(errors: Errors) -> Errors:
     if errors.largest_ratio is None or errors.largest_ratio > tolerances.SENSITIVE_ROW_FACTOR:
         return errors
     return replace(errors, worst_bound=math.inf)
+
+
+def _allow_for_shared_error(errors: Errors) -> Errors:
+    """Add to each bias's standard error that of a rounding which all elements share."""
+    relative = errors.baseline_rms / (errors.reference_rms or math.inf)
+    shared = min(tolerances.SHARED_ERROR_SHARE * relative, tolerances.MAX_SHARED_ERROR)
+
+    def widen(bias: Bias, scale: float) -> Bias:
+        return replace(bias, standard_error=math.hypot(bias.standard_error, shared * scale))
+
+    offset, gain = widen(errors.offset, errors.reference_mean_abs), widen(errors.gain, 1.0)
+    return replace(errors, offset=offset, gain=gain)
 
 
 def _refuse_mismatch(where: str, each: Comparison, first: Element, case: CaseEvidence) -> Refusal:
@@ -199,7 +211,8 @@ def _is_scale_informative(case: CaseEvidence, each: Comparison) -> bool:
     """
     if not each.errors or not each.largest_errors or not each.errors.reference_rms:
         return False
-    bound = _bias_bound(each.errors.gain, tolerances.floor(each.dtype, case.slack))
+    gain = _allow_for_shared_error(each.errors).gain
+    bound = _bias_bound(gain, tolerances.floor(each.dtype, case.slack))
     is_unrelated = each.variation is None or each.variation >= each.errors.reference_rms
     return bound < tolerances.MAX_GAIN_BOUND and is_unrelated
 

@@ -25,6 +25,10 @@ MAX_ROW_LENGTH = 65536
 
 BIAS_FACTOR = 2.0
 BIAS_STANDARD_ERRORS = 4.0
+# In a whole model, one rounding can reach every element of an output, and no spread shows it. Its
+# standard error is this share of the baseline's error, and four as at most a bf16 rounding.
+SHARED_ERROR_SHARE = 1 / 8
+MAX_SHARED_ERROR = 2.0**-8 / BIAS_STANDARD_ERRORS
 MAX_GAIN_BOUND = 0.5  # a gradient whose scale is not held closer than this proves nothing
 
 FLIP_STANDARD_ERRORS = 3.0

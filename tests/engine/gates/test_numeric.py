@@ -253,3 +253,18 @@ def test_a_biased_column_does_not_excuse_itself_if_the_baseline_s_errors_are_ind
     errors[:, -1] += standard_errors * errors.norm() / len(errors)
     candidate = reference + scale * errors
     assert verdict(baseline.float(), candidate.float(), reference).rule == rule
+
+
+@pytest.mark.parametrize("kind", ["offset", "gain"])
+@pytest.mark.parametrize(("error", "bound"), [(2.0**-9, 2.0**-10), (2.0**-5, 2.0**-8)])
+@pytest.mark.parametrize(("times", "rule"), [(0.98, None), (1.02, "bias")])
+def test_a_model_may_share_half_the_baseline_s_error_up_to_one_bf16_rounding(
+    kind, error, bound, times, rule
+):
+    signs = torch.tensor([1.0, -1.0]).double()
+    reference = signs.repeat_interleave(128)[:, None].repeat(1, 128)
+    baseline = reference + error * signs.repeat(128)[:, None] * signs.repeat(64)
+    candidate = baseline + times * bound * (reference if kind == "gain" else 1)
+    arms = baseline.float(), candidate.float(), reference
+    assert verdict(*arms, gate="model").rule == rule
+    assert verdict(*arms, gate="correctness").rule == "bias"
