@@ -73,13 +73,15 @@ def test_the_agents_suites_name_six_workloads_and_six_kernels_with_their_command
     assert len({*commands}) == 6 and all(f"def {name}():" in workload for name in commands)
 
 
-@pytest.mark.parametrize("has_won", [False, True])
-def test_a_target_needs_the_gpu_again_only_if_a_draft_has_won(tmp_path, has_won):
+@pytest.mark.parametrize("has_won, is_for_graph", [(False, False), (True, False), (False, True)])
+def test_a_target_needs_the_gpu_again_if_a_draft_has_won_or_its_regions_are_to_come(
+    tmp_path, has_won, is_for_graph
+):
     trial = Trial(tmp_path, "models/net workload net")
     trial.run.path.mkdir()
     trial.run.write_job(Job("", (Target("net", "net.py"),), toy.settings(exchange=True)))
     with pytest.raises(Paused) as paused:
-        toy.search(trial.run.path, toy.Toy(), exchange=True)
+        toy.search(trial.run.path, toy.Toy(), is_for_graph=is_for_graph, exchange=True)
     trial.write("start", {"distance": 1.0})
     verdict = Verdict("correctness", "passed" if has_won else "failed", "")
     examined = journal.Trial("net", "", "", "gates", "agents", "", verdict)
@@ -87,4 +89,4 @@ def test_a_target_needs_the_gpu_again_only_if_a_draft_has_won(tmp_path, has_won)
     assert not trial.is_done
     [request] = paused.value.waiting
     request.with_name(request.name.replace("request", "reply")).write_text('{"error": "no"}')
-    assert trial.is_done != has_won
+    assert trial.is_done != (has_won or is_for_graph)

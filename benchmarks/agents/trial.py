@@ -99,7 +99,9 @@ class Trial:
 
     @property
     def have_agents_lost(self):
-        if not self.read("start") or not (account := self.replay()) or not account.stop_causes:
+        if not self.read("start") or "opening" not in self._read_memos():  # the regions' is to come
+            return False
+        if not (account := self.replay()) or not account.stop_causes:
             return False
         trials = Journal(self.run.journal).trials_of(self.run.read_job().targets[0].name)
         return not any(it.proposer == "agents" and it.passed for it in trials.values())
@@ -153,10 +155,13 @@ class Trial:
         print(f"{self.name}: {result.targets[0].outcome}: {result.targets[0].reason}", flush=True)
         return result
 
+    def _read_memos(self):
+        return {key: memo.value for (_, key), memo in Journal(self.run.journal).memos.items()}
+
     def _note_start(self, result):
         """How far the result without an LLM is from the roofline, before any agent has spoken."""
-        memos = {key: memo.value for (_, key), memo in Journal(self.run.journal).memos.items()}
-        if "opening" not in memos and not result.targets[0].is_final:
+        memos = self._read_memos()
+        if not memos.keys() & {"graph opening", "opening"} and not result.targets[0].is_final:
             return
         distance, saved_ms = None, memos.get("checkpoint", {}).get("saving_ms", 0.0)
         if profile := result.targets[0].profile:
