@@ -134,8 +134,9 @@ def _allow_for_sensitive_rows(errors: Errors) -> Errors:
 
 
 def _allow_for_shared_error(errors: Errors) -> Errors:
-    """Add to each bias's standard error that of an error which all elements share."""
-    shared = tolerances.shared_error(errors.baseline_rms / (errors.reference_rms or math.inf))
+    """Add to each bias's standard error that of a rounding which all elements share."""
+    relative = errors.baseline_rms / (errors.reference_rms or math.inf)
+    shared = min(tolerances.SHARED_ERROR_SHARE * relative, tolerances.MAX_SHARED_ERROR)
 
     def widen(bias: Bias, scale: float) -> Bias:
         return replace(bias, standard_error=math.hypot(bias.standard_error, shared * scale))

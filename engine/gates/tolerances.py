@@ -27,9 +27,8 @@ BIAS_FACTOR = 2.0
 BIAS_STANDARD_ERRORS = 4.0
 # In a whole model, one rounding can reach every element of an output, and no spread shows it. Its
 # standard error is this share of the baseline's error, and four as at most a bf16 rounding.
-SHARED_ROUNDING_SHARE = 1 / 8
-MAX_SHARED_ROUNDING = 2.0**-8 / BIAS_STANDARD_ERRORS
-SHARED_FLIP_SHARE = 1 / 32  # a flipped ReLU reaches a whole gradient too, and is no small rounding
+SHARED_ERROR_SHARE = 1 / 8
+MAX_SHARED_ERROR = 2.0**-8 / BIAS_STANDARD_ERRORS
 MAX_GAIN_BOUND = 0.5  # a gradient whose scale is not held closer than this proves nothing
 
 FLIP_STANDARD_ERRORS = 3.0
@@ -51,12 +50,6 @@ CANCELLATION_SHARE = 2.0**-10
 def cancellation_share(dtype: str) -> float:
     """Return the error granted on degenerate sets, as a share of the output's ordinary rms."""
     return max(CANCELLATION_SHARE, ELEMENT_FACTOR * FLOORS.get(dtype, 0.0))
-
-
-def shared_error(baseline_error: float) -> float:
-    """Return the relative error that a model's whole output may share, given the baseline's rms."""
-    rounding = min(SHARED_ROUNDING_SHARE * baseline_error, MAX_SHARED_ROUNDING)
-    return max(rounding, SHARED_FLIP_SHARE * baseline_error)
 
 
 def max_flips(baseline_flips: int) -> float:

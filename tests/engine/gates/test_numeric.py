@@ -256,9 +256,9 @@ def test_a_biased_column_does_not_excuse_itself_if_the_baseline_s_errors_are_ind
 
 
 @pytest.mark.parametrize("kind", ["offset", "gain"])
-@pytest.mark.parametrize(("error", "bound"), [(2**-9, 2**-10), (2**-6, 2**-8), (2**-2, 2**-5)])
-@pytest.mark.parametrize(("times", "rule"), [(0.98, None), (1.03, "bias")])
-def test_all_of_a_model_s_output_may_share_a_part_of_the_baseline_s_error(
+@pytest.mark.parametrize(("error", "bound"), [(2.0**-9, 2.0**-10), (2.0**-5, 2.0**-8)])
+@pytest.mark.parametrize(("times", "rule"), [(0.98, None), (1.02, "bias")])
+def test_a_model_may_share_half_the_baseline_s_error_up_to_one_bf16_rounding(
     kind, error, bound, times, rule
 ):
     signs = torch.tensor([1.0, -1.0]).double()
