@@ -2,6 +2,7 @@
 
 The rewrites pass all four gates before the kernel search starts. So if either stage fails, the
 other's gain is kept. The second stage is judged whole, against the model without either.
+So rewrites that only gain too little are built upon too, and ship if the whole passes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,8 @@ from dataclasses import dataclass, field, replace
 from kernelopt.engine.backends.graph.backend import GraphBackend
 from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.backends.inductor.backend import InductorBackend
-from kernelopt.engine.backends.inductor.site import RegionSite
+from kernelopt.engine.backends.inductor.site import RegionSite, saving_at_roofline_ms
+from kernelopt.engine.backends.summary import Summary
 from kernelopt.engine.core.matches import Match
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate
@@ -28,6 +30,7 @@ from kernelopt.engine.replacements.manifest import RewriteEntry
 from kernelopt.engine.report.summary import pluralize
 
 MEMO = f"rewrites under gates {GATES_VERSION}"
+REACHED_BY_KERNELS = 0.5  # of a model's saving at the roofline, as a rule
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,10 @@ class Rewritten:
     """This is how the graph stage ended. A resumed run reads it from the journal."""
 
     result: TargetResult
-    entries: tuple[RewriteEntry, ...]  # that passed every gate that could run
+    entries: tuple[RewriteEntry, ...]  # that the kernel search builds on
     confirm_s: float = 0.0
     files: dict[str, str] = field(default_factory=dict)  # of the entries' stand-ins
+    needs_kernels: bool = False  # alone, the entries gain too little to ship
 
 
 class ModelPipeline(Pipeline[RegionSite, Candidate]):
@@ -58,10 +62,12 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
             self._model.journal.note(self._model.target.name, self._memo, kept)
         if first is None or done.result.outcome == "paused":
             entries = ()
-        elif not entries:
-            done = replace(done, result=_without_rewrites(first.result, done.result))
-        elif self.passed and adds_to(done.result, first.result):
+        elif (
+            entries and self.passed and (first.needs_kernels or adds_to(done.result, first.result))
+        ):
             done = replace(done, result=_with_both(first, done.result))
+        elif not entries or first.needs_kernels:
+            done, entries = replace(done, result=_without_rewrites(first.result, done.result)), ()
         else:
             checkout = self._model.checkout if first.result.outcome == "improved" else done.checkout
             why = "its kernels made the call no faster" if self.passed else done.result.reason
@@ -88,6 +94,7 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
                 captured=capture,
                 matches=self._tried,
                 confirm_s=model.estimate_confirm_s(),
+                kernels_saving_ms=REACHED_BY_KERNELS * saving_at_roofline_ms(capture),
             )
             self._rewritten = first = self._rewrite(graph, was_unconfirmed)
             if first.result.outcome == "paused":
@@ -120,10 +127,12 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
             return saved
         pipeline = Pipeline(graph)
         result = pipeline.run(was_unconfirmed=was_unconfirmed).result
-        entries = tuple(map(graph.make_entry, pipeline.passed))
-        rewritten = Rewritten(
-            result, entries, pipeline.confirm_s, graph.make_files(pipeline.passed)
-        )
+        winners, near_miss = pipeline.passed, None if pipeline.passed else pipeline.near_miss
+        if near_miss:
+            winners = near_miss.winners
+            result = replace(result, replacements=Summary(graph).describe(near_miss))
+        entries, files = tuple(map(graph.make_entry, winners)), graph.make_files(winners)
+        rewritten = Rewritten(result, entries, pipeline.confirm_s, files, bool(near_miss))
         if result.is_final:
             journal.note(name, key, rewritten)
         return rewritten

@@ -25,7 +25,7 @@ from kernelopt.engine.search.confirm import NO_GPU
 from kernelopt.engine.search.rehearsal import rehearse
 from kernelopt.engine.search.scheduler import Scheduler
 from kernelopt.engine.search.site import C, S, Winner
-from kernelopt.engine.search.validator import Validator
+from kernelopt.engine.search.validator import Confirmed, Validator
 from kernelopt.engine.store.checkout import Checkout
 
 MIN_ADDED_SPEEDUP = 1.005  # of a patch, over the one that it builds on
@@ -62,6 +62,7 @@ class Pipeline(Generic[S, C]):
             is_for_graph=backend.rewrites_graph,
         )
         self.passed: Sequence[Winner[S, C]] = ()  # the winners that no gate stopped
+        self.near_miss: Confirmed | None = None  # winners that only gain too little
         self.confirm_s = 0.0  # how long their gates took
 
     def run(self, *, was_unconfirmed: bool = False) -> Optimized:
@@ -117,7 +118,7 @@ class Pipeline(Generic[S, C]):
         The search does not time a stand-in's guard, and the rewrite's gain would hide its cost.
         """
         first = self._confirm(by_rules)
-        kept, self.passed = (self.passed, self._checkout), ()
+        kept, self.passed = (self.passed, self.near_miss, self._checkout), ()
         why = Verdict("model", "not-run", "the budget had no time to confirm them")
         if self._clock.left_s > self.confirm_s:
             with ignoring("confirming the stand-ins", OutOfTime, WorkerFailed):
@@ -126,7 +127,7 @@ class Pipeline(Generic[S, C]):
                     return second
                 no_gain = failed("performance", "speedup", "the rule's kernel makes as fast a call")
                 why = next((gate for gate in second.gates if not gate.passed), no_gain)
-        self.passed, self._checkout = kept
+        self.passed, self.near_miss, self._checkout = kept
         return replace(first, dropped=(*first.dropped, Rejection("the agents' stand-ins", why)))
 
     def _restore(
@@ -195,8 +196,9 @@ class Pipeline(Generic[S, C]):
             expected = backend.expected_speedup(winners) if winners else None
             return self._summary.without_winners(expected)
         validator = Validator(context, backend.stage)
+        clock, later = self._clock, backend.count_later_confirms(winners)
         try:
-            confirmed = confirm_and_bisect(winners, validator, self._is_worthwhile, self._clock)
+            confirmed = confirm_and_bisect(winners, validator, self._is_worthwhile, clock, later)
         finally:
             context.pool.confirmer.close()  # other winners need a fresh one
             context.pool.spare.close()
@@ -206,6 +208,7 @@ class Pipeline(Generic[S, C]):
             confirmed = rehearse(context, backend.baseline, confirmed, names)
         stopped_at = confirmed.confirmation.stopped_at
         self.passed = confirmed.winners if stopped_at in (None, NO_GPU) else ()
+        self.near_miss = confirmed if confirmed.confirmation.is_near_miss else None
         # One rule's winner would end later searches early, as if nothing could beat it.
         if not backend.settings.schedule:
             warm_start.save(backend.workspace.tuning_cache, self.passed)

@@ -99,6 +99,10 @@ class Backend(ABC, Generic[S, C]):
         """Return how many sites may be tuned at once, so that their candidates compile together."""
         return 1
 
+    def count_later_confirms(self, winners: Sequence[Winner[S, C]]) -> float:
+        """Return the time that a bisection must leave to a later stage, in confirmations."""
+        return 0.0
+
     def name_winners(self, winners: Sequence[Winner[S, C]]) -> str:
         return pluralize(len(winners), "replacement")
 

@@ -5,7 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from kernelopt.engine.backends.base import Backend
-from kernelopt.engine.core.types import GATES, Outcome, Rejection, StopCause, Target, TargetResult
+from kernelopt.engine.core.types import (
+    GATES,
+    Outcome,
+    Rejection,
+    Replacement,
+    StopCause,
+    Target,
+    TargetResult,
+)
 from kernelopt.engine.report.summary import pluralize
 from kernelopt.engine.search.validator import Confirmed
 from kernelopt.engine.store.journal import Trial
@@ -69,17 +77,21 @@ class Summary:
             for winner in winners
             for each in winner.examined.accuracy
         )
-        shipped = () if confirmation.stopped_at or self._backend.target.compile_hint else winners
-        described, follow = map(self._backend.describe, shipped), confirmed.checkout.follow_line
+        ships = not (confirmation.stopped_at or self._backend.target.compile_hint)
         return replace(
             self._conclude(confirmed),
             gates=confirmation.gates,
             cases=confirmation.cases,
             accuracy=confirmation.accuracy or tuple(kernel_accuracy),
-            replacements=tuple(replace(r, sources=(*map(follow, r.sources),)) for r in described),
+            replacements=self.describe(confirmed) if ships else (),
             dropped=confirmed.dropped,
             step=confirmed.step,
         )
+
+    def describe(self, confirmed: Confirmed) -> tuple[Replacement, ...]:
+        described = map(self._backend.describe, confirmed.winners)
+        follow = confirmed.checkout.follow_line
+        return tuple(replace(it, sources=(*map(follow, it.sources),)) for it in described)
 
     def _conclude(self, confirmed: Confirmed) -> TargetResult:
         winners = self._backend.name_winners(confirmed.winners)

@@ -25,14 +25,19 @@ Culprits = dict[int, Verdict]  # by their index among the winners
 
 
 def confirm_and_bisect(
-    winners: Winners, validator: Validator, is_worthwhile: Callable[[Winners], bool], clock: Clock
+    winners: Winners,
+    validator: Validator,
+    is_worthwhile: Callable[[Winners], bool],
+    clock: Clock,
+    later_confirms: float = 0.0,  # the time to leave to a later stage, in confirmations
 ) -> Confirmed:
     # The largest savings come first, so that a prefix which is known to pass holds the most.
     winners = sorted(winners, key=lambda winner: -winner.saving_ms)
     started_s = clock.elapsed_s
     last = validator.confirm(winners)
-    needed_s, timed = SPARE_TIME * (clock.elapsed_s - started_s), 0
-    with ignoring("bisecting", OutOfTime, WorkerFailed):
+    first_s, timed = clock.elapsed_s - started_s, 0
+    needed_s, own_s = SPARE_TIME * first_s, clock.left_s - later_confirms * first_s
+    with clock.limit(own_s), ignoring("bisecting", OutOfTime, WorkerFailed):
         for left in reversed(range(MAX_CONFIRMATIONS - 1)):
             timed += last.confirmation.model.passed
             if len(last.winners) < 2 or timed >= MAX_TIMED or clock.left_s < needed_s:

@@ -7,6 +7,7 @@ MIN_TARGET_S = 120.0  # with many targets, it is better to finish some than to s
 # These are multiples of the time that a model's rewrites took to pass gates 3 and 4.
 KERNELS_CONFIRM = 0.8  # for its kernels to pass them, with the rewritten graph in the cache
 MIN_KERNEL_STAGE = 1.5  # with less left, a search of its kernels could not be confirmed
+FULL_KERNEL_STAGE = 3.0  # to capture again, search and confirm
 COMPARISON_SHARE = 0.4  # at most; its compiles fill the cache that the search then reads
 MAX_CONFIRM_SHARE = 0.6
 BISECTION_SHARE = 0.1

@@ -1,6 +1,7 @@
 """The sequence of the four gates. `optimize`, `check` and `verify` all decide through `confirm`."""
 
 import logging
+import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from kernelopt.engine.search.evaluator import judge_failure
 log = logging.getLogger(__name__)
 
 NO_GPU = Verdict("performance", "not-run", "there is no GPU to measure on")
+MIN_NEAR_MISS = 1.01
 
 
 class Change(ABC):
@@ -78,6 +80,13 @@ class Confirmation:
     @property
     def stopped_at(self) -> Verdict | None:
         return next((verdict for verdict in self.gates if not verdict.passed), None)
+
+    @property
+    def is_near_miss(self) -> bool:
+        """Whether the change is correct and seems faster, but by too little to pass alone."""
+        if self.performance.rule not in ("speedup", "noise"):
+            return False
+        return statistics.geometric_mean(case.speedup for case in self.cases) >= MIN_NEAR_MISS
 
 
 def confirm(

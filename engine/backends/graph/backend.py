@@ -15,10 +15,12 @@ from kernelopt.engine.processes.pool import WorkerPool
 from kernelopt.engine.replacements import kernels
 from kernelopt.engine.replacements.manifest import RewriteEntry
 from kernelopt.engine.report.summary import pluralize
-from kernelopt.engine.search import roofline
+from kernelopt.engine.search import budget, roofline
 from kernelopt.engine.search.tuner import Proposer
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Trial
+
+MIN_WANTED_SPEEDUP = 1.03  # less is not worth a confirmation of its own
 
 
 @dataclass
@@ -29,12 +31,18 @@ class GraphBackend(Backend[MatchSite, Form]):
     captured: Capture
     matches: Sequence[Match]
     confirm_s: float
+    kernels_saving_ms: float = 0.0  # that the next stage promises
 
     rewrites_graph = True
 
     def capture(self) -> Sequence[MatchSite]:
         self.sites = {match.id: MatchSite(match, self.captured) for match in self.matches}
         self.open_search(self.pool, self.captured.environment)
+        if self.kernels_saving_ms > 0:  # the kernels may make up what the rewrites lack
+            lacking = self.wanted_speedup / roofline.speedup_from(
+                self.captured, self.kernels_saving_ms
+            )
+            self.wanted_speedup = min(self.wanted_speedup, max(lacking, MIN_WANTED_SPEEDUP))
         return [*self.sites.values()]
 
     def proposers(self, site: MatchSite) -> Sequence[Proposer[MatchSite, Form]]:
@@ -52,6 +60,10 @@ class GraphBackend(Backend[MatchSite, Form]):
 
     def estimate_confirm_s(self) -> float:
         return self.confirm_s
+
+    def count_later_confirms(self, winners: Sequence[MatchWinner]) -> float:
+        is_lesser = sum(winner.saving_ms for winner in winners) < self.kernels_saving_ms
+        return budget.FULL_KERNEL_STAGE if is_lesser else 0.0
 
     def name_winners(self, winners: Sequence[MatchWinner]) -> str:
         return pluralize(len(winners), "graph rewrite")

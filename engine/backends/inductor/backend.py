@@ -42,7 +42,7 @@ INTERPRETED_CONFIRM_COMPILES = 4.0  # its few calls are slow, and not timed befo
 CONFIRM_CALLS = 400
 SECOND_PROCESS_SHARE = 0.75  # it repeats gate 4, but not gate 3
 MANY_KERNELS = 8  # among so many, one winner may well spoil the set, and bisection takes time
-# Rewrites have met `min-speedup` already. Kernels that promise half of this gain are confirmed.
+# Rewrites have gained something already. Kernels that promise half of this gain are confirmed.
 SPEEDUP_OVER_REWRITES = 1.02
 CORES_PER_SITE, MAX_SITES_IN_STEP = 4, 4  # most batches have four to a dozen kernels
 
@@ -178,7 +178,13 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         return staged.stage(self.evaluator, self.checkout, self._capture, winners, self.baseline)
 
     def list_for_rehearsal(self, winners: Sequence[RegionWinner]) -> Sequence[str]:
-        return [*map(patch.entry_name, winners)] if self.is_rehearsed else ()
+        if not self.is_rehearsed:
+            return ()
+        had, has = (
+            {entry.name for entry in folders.rewrites_in(it, patch.folder_of(self._capture))}
+            for it in (self.baseline, self.checkout)
+        )
+        return [*map(patch.entry_name, winners), *sorted(has - had)]
 
     def add_details(self, result: TargetResult, screened: Sequence[Trial]) -> TargetResult:
         capture, tried = self._capture, Counter(trial.region for trial in screened)

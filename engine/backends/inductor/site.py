@@ -121,11 +121,15 @@ RegionProposer = Proposer[RegionSite, Candidate]
 RegionWinner = Winner[RegionSite, Candidate]
 
 
-def speedup_at_roofline(capture: Capture) -> float:
-    """Return the whole call's speedup if its best disjoint regions ran at their rooflines."""
+def saving_at_roofline_ms(capture: Capture) -> float:
+    """Return what the call would save if its best disjoint regions ran at their rooflines."""
     sites = (RegionSite(region, capture) for region in capture.regions)
     savings = {site: site.max_saving_ms for site in sites}
-    return roofline.speedup_from(capture, sum(savings[site] for site in choose_disjoint(savings)))
+    return sum(savings[site] for site in choose_disjoint(savings))
+
+
+def speedup_at_roofline(capture: Capture) -> float:
+    return roofline.speedup_from(capture, saving_at_roofline_ms(capture))
 
 
 def worth_tuning(sites: Sequence[RegionSite], capture: Capture) -> list[RegionSite]:

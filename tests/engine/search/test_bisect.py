@@ -114,6 +114,19 @@ def test_when_time_runs_out_the_part_known_to_pass_is_confirmed():
     assert "no time" in settled.dropped[0].verdict.reason
 
 
+@pytest.mark.parametrize("later_confirms, confirmations", [(0, 2), (3, 1)])
+def test_bisection_leaves_a_later_stage_its_time(later_confirms, confirmations):
+    class Stepped(Clock):
+        @property
+        def elapsed_s(self):
+            return 100.0 * len(validator.confirmed)
+
+    validator, clock = FakeValidator(losses={"e": 15}), Stepped(450, lambda _: None)
+    is_worthwhile = validator.is_worth_confirming
+    bisect.confirm_and_bisect(WINNERS, validator, is_worthwhile, clock, later_confirms)
+    assert len(validator.confirmed) == confirmations
+
+
 def test_a_winner_that_slows_the_call_is_dropped():
     settled, dropped = settle(FakeValidator(losses={"e": 15}))
     assert dropped == "e" and settled.confirmation.performance.passed

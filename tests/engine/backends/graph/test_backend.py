@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -73,6 +74,24 @@ def test_the_rewrite_and_the_kernels_after_it_pass_the_gates_together(shipped):
     assert [match["outcome"] for match in target["matches"]] == ["rewritten"]
     assert [each["proposer"] == "graph" for each in target["replacements"]] == [True, False]
     assert all(case["speedup"] > 2 for case in target["cases"])
+
+
+@pytest.mark.parametrize("asked, outcome", [(0.99, "improved"), (1.01, "kept")])
+def test_a_rewrite_that_gains_too_little_alone_ships_only_if_the_whole_passes(
+    shipped, tmp_path, asked, outcome
+):
+    (root := tmp_path / "checkout").mkdir()
+    (root / "net.py").write_text(MODEL)
+    shutil.copy(shipped[0] / "pretend_gpu.py", root)
+    whole = statistics.geometric_mean(case["speedup"] for case in shipped[1]["cases"])
+    flags = ("--library-calls", "compete", "--min-speedup", f"{asked * whole}x")
+    _, result = kernelopt("optimize", f"{root}/net.py:build", *flags, "--out", tmp_path / "run")
+    [target] = result["targets"]
+    assert target["outcome"] == outcome, target
+    assert statistics.geometric_mean(it["speedup"] for it in target["cases"]) > 0.995 * whole
+    assert (tmp_path / "run/patch.diff").exists() == (outcome == "improved")
+    for key in ("rewrites", "replacements"):
+        assert len(target[key]) == (len(shipped[1][key]) if outcome == "improved" else 0)
 
 
 def test_plain_torch_compile_rewrites_within_the_range_and_before_the_users_pass(shipped):
