@@ -92,7 +92,6 @@ class KernelJob:
     # The tuples and functions among its arguments, as `worker/compile/composites.py` encodes them.
     composites: dict[str, Any] = field(default_factory=dict)
     is_baseline: bool = False  # it is no straggler, nor a measure for one
-    batch: int = 0  # only jobs of one batch are alike enough to tell a straggler
     is_stored: bool = False  # `path` is in a replacement folder, whose runtime will load it
 
 

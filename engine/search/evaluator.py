@@ -102,9 +102,9 @@ class Evaluator:
     def compile_ahead(self, batches: Mapping[S, Sequence[C]], seconds: float) -> None:
         """Compile several sites' batches side by side, so that `screen` finds them built."""
         groups = []
-        for batch, (site, candidates) in enumerate(batches.items()):
-            if jobs := [job for _, each in self._admit(site, candidates)[1] for job in each]:
-                groups += [[replace(job, batch=batch) for job in jobs], self._list_own_jobs(site)]
+        for site, candidates in batches.items():
+            if admitted := [jobs for _, jobs in self._admit(site, candidates)[1]]:
+                groups += [*admitted, self._list_own_jobs(site)]
         self.compile(groups, seconds)
 
     def compile_references(self, sites: Sequence[S], seconds: float) -> None:
@@ -133,7 +133,7 @@ class Evaluator:
         self, groups: Sequence[Sequence[KernelJob]], seconds: float, *, drop_stragglers: bool = True
     ) -> list[list[Binary]]:
         """Compile each group of jobs. All compile side by side, and equal jobs only once."""
-        keyed = [[(codec.digest(replace(job, batch=0)), job) for job in jobs] for jobs in groups]
+        keyed = [[(codec.digest(job), job) for job in jobs] for jobs in groups]
         new = {key: job for jobs in keyed for key, job in jobs if key not in self._binaries}
         timeout_s, environment = min(COMPILE_TIMEOUT_S, max(seconds, 5.0)), self.context.environment
         built = self._pool.compile(

@@ -32,7 +32,7 @@ from kernelopt.engine.worker.system import launches, variants
 from kernelopt.engine.worker.system.sources import import_file, write_kernel_file
 from kernelopt.runtime.plans import compile_step, import_kernels
 
-# A compile that takes many times as long as its peers is spilling, and would lose anyway.
+# A config that takes many times as long as its kernel's others is spilling, and would lose anyway.
 STRAGGLER_FACTOR = 4.0
 STRAGGLER_GRACE_S = 3.0
 
@@ -58,7 +58,7 @@ class Compiler:
         waiting = list(enumerate(jobs))
         running: dict[Any, tuple[int, Any, float]] = {}
         done: dict[int, Binary] = {}
-        durations: dict[int, list[float]] = defaultdict(list)  # of each batch
+        durations: dict[str, list[float]] = defaultdict(list)  # by the kernel's name
         while waiting or running:
             while waiting and len(running) < self._slots:
                 index, job = waiting.pop(0)
@@ -69,8 +69,8 @@ class Compiler:
                 job, elapsed = jobs[index], time.monotonic() - started
                 if pipe in ready:
                     done[index] = _receive(pipe, job)
-                    durations[job.batch] += [] if job.is_baseline else [elapsed]
-                elif elapsed > _time_limit(request, job, durations[job.batch]):
+                    durations[job.step.kernel] += [] if job.is_baseline else [elapsed]
+                elif elapsed > _time_limit(request, job, durations):
                     error = f"it was still compiling after {elapsed:.0f} s"
                     done[index] = Binary(job.step.kernel, error)
                     _kill_ptxas(child)
@@ -95,12 +95,12 @@ class Compiler:
         return receiver, child
 
 
-def _time_limit(request: Compile, job: KernelJob, durations: list[float]) -> float:
-    peers = sum(not it.is_baseline and it.batch == job.batch for it in request.jobs)
-    if job.is_baseline or not request.drop_stragglers or 2 * len(durations) < max(1, peers):
+def _time_limit(request: Compile, job: KernelJob, durations: dict[str, list[float]]) -> float:
+    peers = sum(not it.is_baseline and it.step.kernel == job.step.kernel for it in request.jobs)
+    done = sorted(durations.get(job.step.kernel, ()))
+    if job.is_baseline or not request.drop_stragglers or 2 * len(done) < max(1, peers):
         return request.timeout_s
-    typical = sorted(durations)[len(durations) // 2]
-    return min(request.timeout_s, STRAGGLER_GRACE_S + STRAGGLER_FACTOR * typical)
+    return min(request.timeout_s, STRAGGLER_GRACE_S + STRAGGLER_FACTOR * done[len(done) // 2])
 
 
 def _kill_ptxas(child: Any) -> None:
