@@ -3,6 +3,7 @@
 import pytest
 
 from kernelopt.engine.backends.graph.site import MatchSite
+from kernelopt.engine.search import evaluator
 from tests.runtime.graph.subprocesses import DEVICES, read_results
 from tests.support.engine import captured_source
 
@@ -36,7 +37,10 @@ def build():
         return torch.randn(shape).bfloat16()
 
     keep = (torch.arange(140) < torch.tensor([140, 60]).view(2, 1, 1, 1)).repeat(1, 1, 40, 1)
-    masked = draw(2, 1, 40, 16), draw(2, 1, 140, 16), draw(2, 1, 140, 16), keep, draw(1, 1, 40, 140)
+    # The CPU's fused kernel turns most infinite scores into a row of zeros, where NaN is right.
+    # It takes no strided query, so with one the baseline is torch's plain formula.
+    query = draw(2, 1, 16, 40).mT
+    masked = query, draw(2, 1, 140, 16), draw(2, 1, 140, 16), keep, draw(1, 1, 40, 140)
     shift = torch.where(draw(2, 25, 25) > 0, 0.0, -100.0).bfloat16()
     return Net(), (*masked, draw(3, 4, 1, 25, 16), draw(1, 1, 25, 25), shift)
 """
@@ -73,7 +77,9 @@ def test_layers_share_one_scan_of_their_mask(results):
     assert results["scans"] == 1
 
 
-def test_both_kernels_pass_gates_1_and_2(tmp_path):
+def test_both_kernels_pass_gates_1_and_2(tmp_path, monkeypatch):
+    """This seed draws a rare row whose infinite scores are all masked. Its NaNs count."""
+    monkeypatch.setattr(evaluator, "fresh_seed", lambda: 119)
     rules = ("masked-attention", "windowed-attention")
     with captured_source(tmp_path, MODEL) as net:
         matches = [it for it in net.capture.matches if it.rule in rules]
