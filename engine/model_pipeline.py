@@ -28,9 +28,11 @@ from kernelopt.engine.pipeline import Optimized, Pipeline, adds_to
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.replacements.manifest import RewriteEntry
 from kernelopt.engine.report.summary import pluralize
+from kernelopt.engine.search import budget
 
 MEMO = f"rewrites under gates {GATES_VERSION}"
 REACHED_BY_KERNELS = 0.5  # of a model's saving at the roofline, as a rule
+FAR_MORE = 3.0
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,10 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
         capture = model.profile()
         self._matches = [match for match in capture.matches if not match.applied]
         self._tried = self._choose_matches(capture)
-        if self._tried:
+        kernels_saving_ms = REACHED_BY_KERNELS * saving_at_roofline_ms(capture)
+        if self._tried and self._should_yield_to_kernels(kernels_saving_ms):
+            model.workspace.clock.say("leaving small graph rewrites out, to give kernels the time")
+        elif self._tried:
             graph = GraphBackend(
                 model.workspace,
                 model.settings,
@@ -94,7 +99,7 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
                 captured=capture,
                 matches=self._tried,
                 confirm_s=model.estimate_confirm_s(),
-                kernels_saving_ms=REACHED_BY_KERNELS * saving_at_roofline_ms(capture),
+                kernels_saving_ms=kernels_saving_ms,
             )
             self._rewritten = first = self._rewrite(graph, was_unconfirmed)
             if first.result.outcome == "paused":
@@ -102,6 +107,18 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
             if first.entries:
                 model.build_on(graph.add_entries(first.entries, first.files), first.confirm_s)
         return super()._run(was_unconfirmed)
+
+    def _should_yield_to_kernels(self, kernels_saving_ms: float) -> bool:
+        """Tell whether the budget holds only one stage, and the kernels promise far more.
+
+        A refresh must renew its rewrites, and the agents' rounds need the same graph in each try.
+        """
+        model = self._model
+        if model.settings.llm or model.pruner.is_refreshing(model.target):
+            return False
+        saving_ms = sum(match.saving_ms or 0.0 for match in self._tried)
+        both_s = (1 + budget.FULL_KERNEL_STAGE) * model.estimate_confirm_s()
+        return FAR_MORE * saving_ms < kernels_saving_ms and model.workspace.clock.left_s < both_s
 
     def _choose_matches(self, capture: Capture) -> Sequence[Match]:
         """Under `keep`, a rewrite that changes a library call is only renewed, by a refresh."""
@@ -140,16 +157,13 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
     def _summarize_matches(self, entries: Sequence[RewriteEntry]) -> Iterator[MatchSummary]:
         for match in self._matches:
             entry = next((it for it in entries if it.serves(match.guard, match.sizes)), None)
-            timed = [it for it in match.cases if it.time_ms and it.best_form_ms is not None]
-            time_ms = sum((it.time_ms or 0.0) * it.count for it in timed)
-            form_ms = sum((it.best_form_ms or 0.0) * it.count for it in timed)
             yield MatchSummary(
                 rule=match.rule,
                 sources=match.sources,
                 description=(entry or match.forms[0]).description,
                 occurrences=match.count,
                 outcome="rewritten" if entry else "kept" if match in self._tried else "not-tried",
-                saving_ms=max(0.0, time_ms - form_ms) if timed else None,
+                saving_ms=match.saving_ms,
             )
 
 

@@ -106,3 +106,10 @@ class Match:
     @property
     def cases(self) -> tuple["Match", ...]:
         return (self, *self.smaller)
+
+    @property
+    def saving_ms(self) -> float | None:
+        """Estimate what its best form would save in all its cases, if any was timed."""
+        timed = [it for it in self.cases if it.time_ms and it.best_form_ms is not None]
+        savings = (((it.time_ms or 0.0) - (it.best_form_ms or 0.0)) * it.count for it in timed)
+        return max(0.0, sum(savings)) if timed else None

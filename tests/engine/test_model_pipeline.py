@@ -1,6 +1,7 @@
 """What a model's two stages leave to each other, with each stage's outcome scripted."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -26,23 +27,37 @@ UNDECIDED = stopped(NET, "kept", "gate", "", exit_code=3)
 MATCH = Match("rule", "", (), (Form("rule", "form", ""),), ("net.py:1",), ("0:node",), 1)
 
 
+def run_stages(folder, monkeypatch, graph, kernels, match=MATCH, budget_s=600):
+    """Return the stages that ran, the outcome, and whether it is final."""
+
+    def run_stage(self, was_unconfirmed):
+        ran.append("graph" if isinstance(self._backend, GraphBackend) else "kernels")
+        return graph if ran[-1] == "graph" else kernels
+
+    ran, workspace = [], SimpleNamespace(clock=Clock(budget_s, lambda _: None))
+    monkeypatch.setattr(Pipeline, "_run", run_stage)
+    shared = Settings(library_calls="compete"), Journal(folder / "journal.jsonl"), NET
+    pruner = SimpleNamespace(is_refreshing=lambda _: False)
+    model = InductorBackend(workspace, *shared, Checkout(folder), pruner)
+    model.pool, model._profiled = None, Capture(H200, "", "net.py", matches=(match,), compile_s=60)
+    result = ModelPipeline(model).run().result
+    return ran, result.outcome, result.is_final
+
+
+@pytest.mark.parametrize(
+    "saving_ms, budget_s, stages",
+    [(1, 300, ["kernels"]), (2, 300, ["graph", "kernels"]), (1, 3000, ["graph", "kernels"])],
+)
+def test_small_rewrites_yield_to_kernels_only_in_a_short_budget(
+    tmp_path, monkeypatch, saving_ms, budget_s, stages
+):
+    monkeypatch.setattr("kernelopt.engine.model_pipeline.saving_at_roofline_ms", lambda _: 8.0)
+    match = replace(MATCH, time_ms=5.0, best_form_ms=5.0 - saving_ms)
+    assert run_stages(tmp_path, monkeypatch, KEPT, KEPT, match, budget_s)[0] == stages
+
+
 def test_an_undecided_graph_stage_is_not_redone_until_the_agents_have_ended(tmp_path, monkeypatch):
-    def resume(graph, kernels):
-        """Return the stages that ran, and the outcome."""
-
-        def run_stage(self, was_unconfirmed):
-            ran.append("graph" if isinstance(self._backend, GraphBackend) else "kernels")
-            return graph if ran[-1] == "graph" else kernels
-
-        ran, workspace = [], SimpleNamespace(clock=Clock(600, lambda _: None))
-        monkeypatch.setattr(Pipeline, "_run", run_stage)
-        shared = Settings(library_calls="compete"), Journal(tmp_path / "journal.jsonl"), NET
-        pruner = SimpleNamespace(is_refreshing=lambda _: False)
-        model = InductorBackend(workspace, *shared, Checkout(tmp_path), pruner)
-        model.pool, model._profiled = None, Capture(H200, "", "net.py", matches=(MATCH,))
-        result = ModelPipeline(model).run().result
-        return ran, result.outcome, result.is_final
-
+    resume = partial(run_stages, tmp_path, monkeypatch)
     assert resume(PAUSED, None) == (["graph"], "paused", False)
     assert resume(UNDECIDED, PAUSED) == (["graph", "kernels"], "paused", False)
     assert resume(None, PAUSED) == (["kernels"], "paused", False)
