@@ -3,10 +3,11 @@ import statistics
 from pathlib import Path
 
 import pytest
+import torch
 
 from benchmarks import kernelbench
 from benchmarks.agents.trial import Trial, suite_of
-from benchmarks.models import runs
+from benchmarks.models import runs, train
 from kernelopt.engine.agents.llm.exchange import Paused
 from kernelopt.engine.core.types import Job, Target, Verdict
 from kernelopt.engine.kernelbench import table
@@ -49,12 +50,33 @@ def test_a_competing_sweep_is_tabulated_with_and_without_algebra():
     assert means == "| 2 | 2 | 1 | 4.000 | 2.000 | 16.000 | 4.000 | 1.000 | 1.000 |"
 
 
+def read_speedups(name):
+    with (ROOT / f"benchmarks/results/{name}.csv").open() as file:
+        return [(row.get("name"), float(row["speedup"])) for row in csv.DictReader(file)]
+
+
 def test_the_manuals_model_speedups_are_those_of_the_results():
-    with (ROOT / "benchmarks/results/real-models.csv").open() as file:
-        speedups = [float(row["speedup"]) for row in csv.DictReader(file)]
+    tables = ("real-models", "untuned-models", "pretrained-resnet18")
+    rows = [row for table in tables for row in read_speedups(table)]
+    language = [speedup for name, speedup in rows if name in runs.LANGUAGE]
     manual = (ROOT / "docs/benchmarks.md").read_text()
-    assert f"**{statistics.geometric_mean(speedups):.3f}x**" in manual
-    assert all(f"| {speedup:.3f} |" in manual for speedup in speedups if speedup > 1)
+    assert f"**{statistics.geometric_mean(language):.3f}x**" in manual
+    assert all(f"| {speedup:.3f} |" in manual for _, speedup in rows if speedup > 1)
+
+
+def test_a_loss_curve_does_not_depend_on_the_layout_of_gradients(monkeypatch):
+    class Net(torch.nn.Conv2d):
+        def forward(self, images):
+            return super().forward(images).square().mean()
+
+    def run(layout):
+        torch.manual_seed(0)
+        model, images = Net(4, 4, 3), torch.randn(2, 4, 8, 8)
+        model.weight.register_hook(lambda gradient: gradient.contiguous(memory_format=layout))
+        return torch.stack([*train.losses(model, (images,), 3, {}, None, None)])
+
+    monkeypatch.setattr(torch, "compile", lambda model, options: model)
+    assert torch.equal(run(torch.channels_last), run(torch.contiguous_format))
 
 
 def test_the_plot_has_a_panel_for_each_level(tmp_path):

@@ -39,7 +39,8 @@ def losses(model, inputs, steps, options, autocast, lock):
         with torch.autocast(weights[0].device.type, autocast, enabled=autocast is not None):
             loss = compiled(*inputs)
         for master, gradient in zip(masters, torch.autograd.grad(loss, weights), strict=True):
-            master.grad = gradient.float()
+            # A convolution's gradient is channels-last, and fused AdamW needs the weight's layout.
+            master.grad = torch.empty_like(master).copy_(gradient)
         if lock:  # all is compiled by now, and the optimizer's state is large
             lock.acquire(Access.TURN)
         optimizer.step()
