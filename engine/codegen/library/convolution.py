@@ -272,9 +272,11 @@ class Convolution:
         )
         if extent(inner) > 1:
             tile.write(f"kind = rest % {extent(inner)}", f"rest //= {extent(inner)}")
-        tile.write(f"pixel_tile = rest % {pixel_tiles}")
+        # A remainder would bound the pixels. LLVM then packs the masks' sums into pairs of 16 bits,
+        # and ptxas 12.8 to 13.1 can drop their constants (triton-lang/triton#11581).
         if self._images:
-            tile.write(f"image = rest // {pixel_tiles}")
+            tile.write(f"image = rest // {pixel_tiles}", f"rest -= image * {pixel_tiles}")
+        tile.write("pixel_tile = rest")
         tile.bind("kind", inner)
         tile.bind("image", self._images)
         tile.write(
