@@ -147,7 +147,8 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
         winners, near_miss = pipeline.passed, None if pipeline.passed else pipeline.near_miss
         if near_miss:
             winners = near_miss.winners
-            result = replace(result, replacements=Summary(graph).describe(near_miss))
+            described = () if graph.target.compile_hint else Summary(graph).describe(near_miss)
+            result = replace(result, replacements=described)
         entries, files = tuple(map(graph.make_entry, winners)), graph.make_files(winners)
         rewritten = Rewritten(result, entries, pipeline.confirm_s, files, bool(near_miss))
         if result.is_final:
