@@ -50,7 +50,10 @@ def match(writes: Writes, node: Node) -> Match | None:
         filters = (filters.movedim(1, -1) if is_channels_last else filters).flatten(1)
         if padding := -length % ALIGNMENT:
             rows, filters = F.pad(rows, (0, padding)), F.pad(filters, (0, padding))
-        return F.linear(rows, filters, *bias).movedim(-1, 1)
+        result = F.linear(rows, filters).movedim(-1, 1)
+        # Inductor adds a convolution's bias in the next kernel. With a read fewer there,
+        # it stores a residual stream later, and so holds one more activation.
+        return result + bias[0].view(-1, *[1] * len(window)) if bias else result
 
     inputs = [source, weight, *filter(None, [get_argument(node, 2, "bias")])]
     forms = [Form("matmul", CHANGE, compute)]
