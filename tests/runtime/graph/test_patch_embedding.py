@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.runtime.graph.rewriting import Rewritten
+from tests.runtime.graph.subprocesses import read_results
 
 IMAGES, FILTERS = (2, 3, 8, 12), (5, 3, 2, 3)
 
@@ -62,3 +63,9 @@ def test_one_graph_serves_every_batch_under_autocast():
         with torch.autocast("cpu", torch.bfloat16):
             torch.testing.assert_close(rewritten(images), layer(images), rtol=0.02, atol=0.02)
     assert (len(rewritten.graphs), count_convolutions(rewritten)) == (1, 0)
+
+
+@pytest.mark.slow
+def test_a_residual_stream_is_stored_where_it_was_so_no_more_activations_are_held():
+    as_written, rewritten = read_results("tests.runtime.graph.residual_stream", "cpu")
+    assert len(as_written) == 6 and rewritten == as_written

@@ -64,6 +64,7 @@ def pretend_to_have_a_gpu():
     driver = SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0)
     triton.runtime.driver.set_active(driver)
     fake_tensor.FakeTensorMode.avoid_device_init = True
+    fake_tensor.init_gpu_context = lambda *_: None  # torch 2.11 ignores that flag
     joint_graph.lazy_init = lambda *_: None  # its patterns, for attention, need a real device
 
     def stop_at_the_source(lowering):

@@ -51,8 +51,8 @@ def match(writes: Writes, node: Node) -> Match | None:
         if padding := -length % ALIGNMENT:
             rows, filters = F.pad(rows, (0, padding)), F.pad(filters, (0, padding))
         result = F.linear(rows, filters).movedim(-1, 1)
-        # Inductor adds a convolution's bias in the next kernel. With a read fewer there,
-        # it stores a residual stream later, and so holds one more activation.
+        # Inductor adds a convolution's bias in the next kernel. With one read fewer,
+        # it would store a residual stream later, and so hold one more activation.
         return result + bias[0].view(-1, *[1] * len(window)) if bias else result
 
     inputs = [source, weight, *filter(None, [get_argument(node, 2, "bias")])]
