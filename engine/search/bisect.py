@@ -20,6 +20,7 @@ MAX_TIMED = 2  # of those, how many may reach gate 4
 SPARE_TIME = 1.3  # held back for the next confirmation, as a multiple of the first
 HELD_AFTER_A_PASS = 1.5  # times as much, so that a vain look leaves the next stage its time
 MIN_HIDDEN_LOSS = 0.01  # of the call and beyond its noise, to look for a loser in a set that passed
+MAX_FORGONE = 0.25  # of a saving that a probe has seen, to be surer of passing gate 4
 
 Culprits = dict[int, Verdict]  # by their index among the winners
 
@@ -72,9 +73,12 @@ def _find_culprits(last: Confirmed, validator: Validator, *, is_last: bool) -> C
     if model.status == "failed":
         return _find_wrong(winners, model, validator, is_last=is_last)
     if last.confirmation.performance.rule in ("speedup", "regression"):
-        return _find_slow(winners, last.confirmation.cases, validator)
+        prefixes, slow = _Prefixes(last, validator), Culprits()
+        with ignoring("narrowing the culprit down", OutOfTime):
+            slow = prefixes.find_slow()
+        return slow | prefixes.find_surplus(slow)
     if not last.confirmation.stopped_at and any(it.site.fuses_with_neighbors for it in winners):
-        return _find_slow(winners, last.confirmation.cases, validator, MIN_HIDDEN_LOSS)
+        return _Prefixes(last, validator, MIN_HIDDEN_LOSS).find_slow()
     return {}
 
 
@@ -108,28 +112,49 @@ def _find_wrong(
     return dict.fromkeys(range(good, len(winners)), replace(refusal, reason=reason)) | found
 
 
-def _find_slow(
-    winners: Winners, cases: Sequence[CaseTiming], validator: Validator, min_share: float = 0.0
-) -> Culprits:
-    """Find a winner that slows the call down, by halving the span that falls furthest short."""
-    saved_ms = {0: 0.0, len(winners): _sum_saved_ms(cases)}  # by the length of a prefix
+class _Prefixes:
+    """This times prefixes of the winners, and keeps what each saves of the whole call."""
 
-    def max_harm_ms(span: tuple[int, int]) -> float:
+    def __init__(self, last: Confirmed, validator: Validator, min_share: float = 0.0) -> None:
+        self._winners, self._validator, cases = last.winners, validator, last.confirmation.cases
+        self._saved_ms = {0: 0.0, len(last.winners): _sum_saved_ms(cases)}  # by length
+        self._noise_ms = sum((case.noise + min_share) * case.baseline_ms for case in cases)
+
+    def find_slow(self) -> Culprits:
+        """Find a winner that slows the call, by halving the span that falls furthest short."""
+        span = 0, len(self._winners)
+        while (harm_ms := self._max_harm_ms(span)) > self._noise_ms:
+            start, end = span
+            if end - start == 1:
+                harm = f"it is faster alone, but makes the whole call {harm_ms:.3g} ms slower"
+                return {start: failed("performance", "regression", harm)}
+            middle = (start + end) // 2
+            timed = self._validator.probe_speed(self._winners[:middle])
+            self._saved_ms[middle] = _sum_saved_ms(timed)
+            span = max((start, middle), (middle, end), key=self._max_harm_ms)
+        return {}
+
+    def _max_harm_ms(self, span: tuple[int, int]) -> float:
         """Return what its least winner costs, if all the others save what they promised."""
         start, end = span
-        others_ms = sum(winner.saving_ms for winner in winners[start : end - 1])
-        return others_ms - (saved_ms[end] - saved_ms[start])
+        others_ms = sum(winner.saving_ms for winner in self._winners[start : end - 1])
+        return others_ms - (self._saved_ms[end] - self._saved_ms[start])
 
-    span = 0, len(winners)
-    while max_harm_ms(span) > sum((case.noise + min_share) * case.baseline_ms for case in cases):
-        start, end = span
-        if end - start == 1:
-            harm = f"makes the whole call {max_harm_ms(span):.3g} ms slower"
-            return {start: failed("performance", "regression", f"it is faster alone, but {harm}")}
-        middle = (start + end) // 2
-        saved_ms[middle] = _sum_saved_ms(validator.probe_speed(winners[:middle]))
-        span = max((start, middle), (middle, end), key=max_harm_ms)
-    return {}
+    def find_surplus(self, culprits: Culprits) -> Culprits:
+        """Return the winners past the fastest prefix, unless they promise enough to risk it.
+
+        Gate 4 has one more try, and no probe has seen them without the culprit. In a launch-bound
+        call there may be no culprit at all, since each small winner costs the host a little.
+        """
+        best = max(self._saved_ms, key=self._saved_ms.__getitem__)
+        lead_ms = self._saved_ms[best] - self._saved_ms[len(self._winners)]
+        rest = [at for at in range(best, len(self._winners)) if at not in culprits]
+        promised_ms = sum(self._winners[at].saving_ms for at in rest)
+        is_worth_the_risk = culprits and promised_ms > MAX_FORGONE * self._saved_ms[best]
+        if not best or lead_ms <= self._noise_ms or is_worth_the_risk:
+            return {}
+        detail = f"the call was {lead_ms:.3g} ms faster with only the {best} that save most"
+        return dict.fromkeys(rest, failed("performance", "regression", detail))
 
 
 def _sum_saved_ms(cases: Sequence[CaseTiming]) -> float:

@@ -133,6 +133,27 @@ def test_a_winner_that_slows_the_call_is_dropped():
     assert "makes the whole call 14 ms slower" in settled.dropped[0].verdict.reason
 
 
+TAPERING = [winner(name, 8 / 2**at) for at, name in enumerate("abcdefgh")]
+
+
+def test_small_winners_go_with_a_culprit_since_they_may_hide_another():
+    settled, dropped = settle(FakeValidator(losses={"e": 15, "g": 15}), TAPERING)
+    assert (sorted(dropped), settled.confirmation.stopped_at) == ([*"efgh"], None)
+    assert "faster with only the 4 that save most" in settled.dropped[-1].verdict.reason
+
+
+def test_small_winners_that_each_cost_less_than_the_noise_go_together():
+    small = [winner(chr(at), 0.01) for at in range(ord("A"), ord("A") + 30)]
+    validator = FakeValidator(losses={each.candidate: 0.15 for each in small})
+    settled, _ = settle(validator, [winner("a", 6), winner("b", 0.5), *small])
+    assert len(settled.winners) == 16 and settled.confirmation.performance.passed
+
+
+def test_when_time_runs_out_the_fastest_prefix_is_confirmed():
+    settled, dropped = settle(FakeValidator(losses={"n": 15}, probes=1))
+    assert dropped == "ijklmnop" and settled.confirmation.performance.passed
+
+
 REWRITES = [winner(name, ms, fuses=True) for name, ms in zip("abcd", (20, 5, 2, 1), strict=True)]
 
 
