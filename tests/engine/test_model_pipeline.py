@@ -15,7 +15,7 @@ from kernelopt.engine.core.matches import Form, Match
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.types import CaseTiming, Settings
 from kernelopt.engine.gates.verdicts import failed
-from kernelopt.engine.model_pipeline import ModelPipeline
+from kernelopt.engine.model_pipeline import ModelPipeline, Rewritten
 from kernelopt.engine.pipeline import Pipeline
 from kernelopt.engine.search.scheduler import Coverage, Scheduler
 from kernelopt.engine.store.checkout import Checkout
@@ -27,6 +27,16 @@ UNDECIDED = stopped(NET, "kept", "gate", "", exit_code=3)
 MATCH = Match("rule", "", (), (Form("rule", "form", ""),), ("net.py:1",), ("0:node",), 1)
 
 
+def make_profiled(folder, match=MATCH, budget_s=600):
+    workspace = SimpleNamespace(clock=Clock(budget_s, lambda _: None))
+    shared = Settings(library_calls="compete"), Journal(folder / "journal.jsonl"), NET
+    pruner = SimpleNamespace(is_refreshing=lambda _: False)
+    model = InductorBackend(workspace, *shared, Checkout(folder), pruner)
+    model.pool, model._compile_s = None, 60
+    model._profiled = Capture(H200, "x", "net.py", matches=(match,), compile_s=60, time_ms=5.0)
+    return model
+
+
 def run_stages(folder, monkeypatch, graph, kernels, match=MATCH, budget_s=600):
     """Return the stages that ran, the outcome, and whether it is final."""
 
@@ -34,13 +44,9 @@ def run_stages(folder, monkeypatch, graph, kernels, match=MATCH, budget_s=600):
         ran.append("graph" if isinstance(self._backend, GraphBackend) else "kernels")
         return graph if ran[-1] == "graph" else kernels
 
-    ran, workspace = [], SimpleNamespace(clock=Clock(budget_s, lambda _: None))
+    ran = []
     monkeypatch.setattr(Pipeline, "_run", run_stage)
-    shared = Settings(library_calls="compete"), Journal(folder / "journal.jsonl"), NET
-    pruner = SimpleNamespace(is_refreshing=lambda _: False)
-    model = InductorBackend(workspace, *shared, Checkout(folder), pruner)
-    model.pool, model._profiled = None, Capture(H200, "", "net.py", matches=(match,), compile_s=60)
-    result = ModelPipeline(model).run().result
+    result = ModelPipeline(make_profiled(folder, match, budget_s)).run().result
     return ran, result.outcome, result.is_final
 
 
@@ -63,6 +69,20 @@ def test_an_undecided_graph_stage_is_not_redone_until_the_agents_have_ended(tmp_
     assert resume(None, PAUSED) == (["kernels"], "paused", False)
     assert resume(None, KEPT) == (["kernels"], "kept", False)
     assert resume(KEPT, KEPT) == (["graph", "kernels"], "kept", True)
+
+
+@pytest.mark.parametrize("outcome, is_final", [("improved", True), ("kept", False)])
+def test_a_model_with_no_time_left_for_kernels_has_its_profile_and_has_not_failed(
+    tmp_path, monkeypatch, outcome, is_final
+):
+    entry = SimpleNamespace(rule="rule", sources=(), description="", serves=lambda *_: True)
+    graph = stopped(NET, outcome, None, "")
+    first = Rewritten(graph, (entry,), confirm_s=500, needs_kernels=outcome == "kept")
+    monkeypatch.setattr(ModelPipeline, "_rewrite", lambda *_: first)
+    monkeypatch.setattr(GraphBackend, "add_entries", lambda self, *_: self.checkout)
+    result = ModelPipeline(make_profiled(tmp_path)).run().result
+    assert (result.outcome, result.is_final) == (outcome, is_final)
+    assert (result.inputs, result.profile.compile_s) == ("x", 60)
 
 
 def make_graph_pipeline(folder):

@@ -76,6 +76,8 @@ class InductorBackend(Backend[RegionSite, Candidate]):
     def build_on(self, rewritten: Checkout, confirm_s: float) -> None:
         """Search the kernels that are left under rewrites, whose gates took `confirm_s`."""
         self.checkout = rewritten  # the baseline stays
+        # If the budget ends here, the result has this profile. The rewrites may change its calls.
+        self._open(replace(self.profile(), library_calls=()))
         if self.workspace.clock.left_s < budget.MIN_KERNEL_STAGE * confirm_s:
             raise OutOfTime("the rewrites left too little time to search and confirm kernels")
         self._min_confirm_s = budget.KERNELS_CONFIRM * confirm_s
@@ -90,10 +92,9 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         entries = [record for record in outdated if isinstance(record, Entry)]
         if competes or any(entry.library for entry in entries):
             capture = capture.with_library_regions()
-        self._capture, growth = capture, self.settings.max_memory_growth
+        self._open(capture)
+        growth = self.settings.max_memory_growth
         self.sites = {each.id: RegionSite(each, capture, growth) for each in capture.regions}
-        self.open_search(self.pool, capture.environment)
-        self._renewer = Renewer(self.evaluator, capture)
         if capture.too_large:
             raise Stop("unmeasured", "no-gpu", f"there is no GPU, and {capture.too_large}")
         sites = [site for site in self.sites.values() if competes or not site.region.library]
@@ -108,6 +109,10 @@ class InductorBackend(Backend[RegionSite, Candidate]):
             require_headroom(capture, sites, self.wanted_speedup)
         self._existing.measure(self.evaluator)
         return self._existing.open_sites()
+
+    def _open(self, capture: Capture) -> None:
+        self.open_search(self.pool, capture.environment)
+        self._capture, self._renewer = capture, Renewer(self.evaluator, capture)
 
     def find_outdated(self, capture: Capture) -> list[Record]:
         """Return the records of other versions that a refresh is to renew, with no search."""
