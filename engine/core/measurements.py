@@ -161,7 +161,8 @@ class Blocks:
     second_baseline: tuple[float, ...]
     candidate: tuple[float, ...]
     roofline_ms: float = 0.0  # the time to move the bytes that the candidate may need
-    host_share: float = 0.0  # how much of a call the host spends queueing it, at most over the arms
+    baseline_host_ms: float = 0.0  # how long the host takes to queue a call
+    candidate_host_ms: float = 0.0
     # Only where the arms differ in host code: pairs of calls, without the host's share.
     gpu_baseline: tuple[float, ...] = ()
     gpu_candidate: tuple[float, ...] = ()

@@ -292,13 +292,15 @@ class CaseTiming:
     speedup_low: float  # 99% bounds
     speedup_high: float
     noise: float  # how far two identical baselines may differ, as a fraction
-    # The rest is from a few calls. Under CUDA graphs only eager's is measured.
+    # The rest is from a few calls. Under CUDA graphs the GPU's busy time is not measured.
     baseline_peak_bytes: int | None = None  # what a call allocates, beyond weights and inputs
     optimized_peak_bytes: int | None = None
     eager_peak_bytes: int | None = None
     eager_ms: float | None = None
     baseline_busy_ms: float | None = None  # how long the GPU works within the call
     optimized_busy_ms: float | None = None
+    baseline_host_ms: float | None = None  # how long the host takes to queue the call
+    optimized_host_ms: float | None = None
 
 
 @dataclass(frozen=True)

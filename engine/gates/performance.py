@@ -81,6 +81,8 @@ def summarize(blocks: Blocks) -> CaseTiming:
         eager_ms=blocks.eager_ms,
         baseline_busy_ms=blocks.baseline_busy_ms,
         optimized_busy_ms=blocks.candidate_busy_ms,
+        baseline_host_ms=blocks.baseline_host_ms,
+        optimized_host_ms=blocks.candidate_host_ms,
     )
 
 
@@ -90,7 +92,11 @@ def may_be_launch_bound(capture: Capture) -> bool:
 
 
 def is_launch_bound(timings: Timings) -> bool:
-    return any(blocks.host_share >= LAUNCH_BOUND_SHARE for blocks in timings.cases)
+    return any(
+        it.baseline_host_ms >= LAUNCH_BOUND_SHARE * statistics.median(it.baseline)
+        or it.candidate_host_ms >= LAUNCH_BOUND_SHARE * statistics.median(it.candidate)
+        for it in timings.cases
+    )
 
 
 def overall_speedup(timings: Timings) -> float:

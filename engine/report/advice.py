@@ -101,12 +101,20 @@ def _advise_cuda_graphs(target: TargetResult, compiled: float, busy: float | Non
         if saved > 2 * max(0.0, shown) and saved - shown > MIN_HIDDEN_GAIN * compiled:
             gain = busy / optimized_busy
             hidden = f" The new kernels are {gain:.2f}x faster, but launch overhead hides that."
+            hidden += _describe_host(target)
     if idle <= 0 or (idle < MIN_IDLE_SHARE * compiled and not hidden):
         return ""
     remedy = _TRY_CUDA_GRAPHS
     if any(it.setting == "cuda-graphs" and not it.is_gain for it in target.settings_tried):
         remedy = "CUDA graphs were tried, and did not help."
     return f"{_describe_idle_gpu(compiled, busy)}{hidden} {remedy}"
+
+
+def _describe_host(target: TargetResult) -> str:
+    before, after = _sum_cases(target, "baseline_host_ms"), _sum_cases(target, "optimized_host_ms")
+    if not before or not after:
+        return ""
+    return f" The CPU launches them in {format_ms(after)}, and the old ones in {format_ms(before)}."
 
 
 def _describe_idle_gpu(call_ms: float, busy_ms: float) -> str:

@@ -49,9 +49,8 @@ def time_arms(subject: Timed, seed: int, block_count: int | None = None) -> Bloc
         device.flush_l2()
         return timer(lambda: subject.call(arm))
 
-    def host_share(arm: str, calls_ms: Sequence[float]) -> float:
-        host_ms = statistics.median(timed_call(arm, device.host_ms) for _ in range(HOST_CALLS))
-        return host_ms / statistics.median(calls_ms)
+    def host_ms(arm: str) -> float:
+        return statistics.median(timed_call(arm, device.host_ms) for _ in range(HOST_CALLS))
 
     def blocks(count: int) -> Blocks:
         """Call each arm once in a block, since the host's speed wanders within milliseconds."""
@@ -64,8 +63,8 @@ def time_arms(subject: Timed, seed: int, block_count: int | None = None) -> Bloc
 
     pilot = blocks(PILOT_BLOCKS)
     timed = blocks(block_count or choose_block_count(pilot))
-    shares = host_share("baseline", timed.baseline), host_share("candidate", timed.candidate)
-    return replace(timed, host_share=max(shares))
+    before_ms, after_ms = map(host_ms, ("baseline", "candidate"))
+    return replace(timed, baseline_host_ms=before_ms, candidate_host_ms=after_ms)
 
 
 def add_gpu_times(subject: Timed, blocks: Blocks, seed: int) -> Blocks:

@@ -63,19 +63,19 @@ def test_a_timing_is_repeated_for_other_work_on_the_gpu_but_not_for_its_result(r
 
 
 @pytest.mark.parametrize(
-    "host_share, speedups, rule, reported, restarts",
+    "host, speedups, rule, reported, restarts",
     [
-        (0.2, (1.12, 0.99), None, 1.12, 0),
-        (0.9, (1.12, 1.0), "speedup", 1.0, 1),
-        (0.9, (1.12, 1.06), None, 1.06, 1),
-        (0.9, (1.06, 1.12), None, 1.06, 1),
-        (0.9, (1.0, 1.12), "speedup", 1.0, 0),
+        ({"baseline_host_ms": 0.2, "candidate_host_ms": 0.2}, (1.12, 0.99), None, 1.12, 0),
+        ({"baseline_host_ms": 0.9}, (1.12, 1.0), "speedup", 1.0, 1),
+        ({"candidate_host_ms": 0.48}, (1.12, 1.06), None, 1.06, 1),
+        ({"baseline_host_ms": 0.9}, (1.06, 1.12), None, 1.06, 1),
+        ({"baseline_host_ms": 0.9}, (1.0, 1.12), "speedup", 1.0, 0),
     ],
 )
 def test_a_launch_bound_gain_must_pass_twice_and_the_lower_is_reported(
-    host_share, speedups, rule, reported, restarts
+    host, speedups, rule, reported, restarts
 ):
-    timings, restarted = [Timings((blocks(s, host_share=host_share),)) for s in speedups], []
+    timings, restarted = [Timings((blocks(s, **host),)) for s in speedups], []
     verdict, [case] = measure(timings, lambda: restarted.append(True))
     assert (verdict.rule, len(restarted)) == (rule, restarts)
     assert case.speedup == pytest.approx(reported, rel=0.005)

@@ -14,6 +14,7 @@ from kernelopt.engine.core.types import (
 from kernelopt.engine.report.advice import warn_of_idle_gpu
 
 KEPT = TargetResult("net.py", "net.py", "model", "kept", "nothing to gain")
+BUSY = {"baseline_busy_ms": 3.8, "optimized_busy_ms": 3.45}
 
 
 def timed(baseline_ms, optimized_ms, outcome="kept", **costs):
@@ -41,8 +42,12 @@ def both_forms(target):
             "the GPU is busy for 1.50 ms of the call's 4.00 ms. Try `mode: reduce-overhead`",
         ),
         (
-            timed(4.0, 4.04, baseline_busy_ms=3.8, optimized_busy_ms=3.45),
+            timed(4.0, 4.04, **BUSY),
             "kernels are 1.10x faster, but launch overhead hides that. Try `mode: reduce-over",
+        ),
+        (
+            timed(4.0, 4.04, **BUSY, baseline_host_ms=3.1, optimized_host_ms=3.9),
+            "hides that. The CPU launches them in 3.90 ms, and the old ones in 3.10 ms. Try",
         ),
     ],
 )
