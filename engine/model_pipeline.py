@@ -24,7 +24,7 @@ from kernelopt.engine.core.types import (
     TargetResult,
     Verdict,
 )
-from kernelopt.engine.pipeline import Optimized, Pipeline, adds_to
+from kernelopt.engine.pipeline import Attempt, Optimized, Pipeline, adds_to
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.replacements.manifest import RewriteEntry
 from kernelopt.engine.report.summary import pluralize
@@ -144,13 +144,14 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
             return saved
         pipeline = Pipeline(graph)
         result = pipeline.run(was_unconfirmed=was_unconfirmed).result
-        winners, near_miss = pipeline.passed, None if pipeline.passed else pipeline.near_miss
+        attempt = pipeline.attempt or Attempt(result)
+        winners, near_miss = attempt.passed, attempt.near_miss
         if near_miss:
             winners = near_miss.winners
             described = () if graph.target.compile_hint else Summary(graph).describe(near_miss)
             result = replace(result, replacements=described)
         entries, files = tuple(map(graph.make_entry, winners)), graph.make_files(winners)
-        rewritten = Rewritten(result, entries, pipeline.confirm_s, files, bool(near_miss))
+        rewritten = Rewritten(result, entries, attempt.took_s, files, bool(near_miss))
         if result.is_final:
             journal.note(name, key, rewritten)
         return rewritten

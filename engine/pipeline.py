@@ -7,7 +7,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Generic
+from typing import Generic, Self
 
 from kernelopt.engine.agents.llm.exchange import Paused
 from kernelopt.engine.agents.stage import AgentStage
@@ -38,6 +38,20 @@ class Optimized:
     environment: Environment | None = None
 
 
+@dataclass(frozen=True)
+class Attempt(Generic[S, C]):
+    """An attempt is what became of one set of winners in gates 3 and 4."""
+
+    result: TargetResult
+    passed: Sequence[Winner[S, C]] = ()  # the winners that no gate stopped
+    near_miss: Confirmed | None = None  # winners that only gain too little
+    checkout: Checkout | None = None  # with the patch, if it ships
+    took_s: float = 0.0  # its last confirmation
+
+    def with_dropped(self, *dropped: Rejection) -> Self:
+        return replace(self, result=replace(self.result, dropped=dropped))
+
+
 def adds_to(both: TargetResult, first: TargetResult) -> bool:
     """Tell whether the whole call bears out the gain that more kernels showed when timed alone.
 
@@ -61,9 +75,11 @@ class Pipeline(Generic[S, C]):
             backend.target.name,
             is_for_graph=backend.rewrites_graph,
         )
-        self.passed: Sequence[Winner[S, C]] = ()  # the winners that no gate stopped
-        self.near_miss: Confirmed | None = None  # winners that only gain too little
-        self.confirm_s = 0.0  # how long their gates took
+        self.attempt: Attempt[S, C] | None = None  # the one that decided the result
+
+    @property
+    def passed(self) -> Sequence[Winner[S, C]]:
+        return self.attempt.passed if self.attempt else ()
 
     def run(self, *, was_unconfirmed: bool = False) -> Optimized:
         """Return the target's result, whatever stops its work.
@@ -101,51 +117,54 @@ class Pipeline(Generic[S, C]):
         by_rules = self._tune(sites, deadline_s)
         best = self._improve(by_rules, deadline_s)
         if backend.rewrites_graph and context.has_gpu and best != by_rules:
-            return self._confirm_stand_ins(by_rules, best)
-        result = self._confirm(best)
-        refusal = next((gate for gate in result.gates if gate.status == "failed"), None)
-        if refusal and by_rules and by_rules != best:  # the rules' winners still get their turn
-            result = self._confirm(by_rules)
-            rejected = (Rejection("the agents' best", refusal), *result.rejected)
-            return replace(result, rejected=rejected)
-        return self._restore(result, by_rules, best)
+            self.attempt = self._confirm_stand_ins(by_rules, best)
+        else:
+            self.attempt = self._confirm_best(by_rules, best)
+        self._checkout = self.attempt.checkout or self._checkout
+        return self.attempt.result
+
+    def _confirm_best(
+        self, by_rules: list[Winner[S, C]], best: list[Winner[S, C]]
+    ) -> Attempt[S, C]:
+        """Confirm the best winners. If a gate refuses them, the rules' still get their turn."""
+        first = self._confirm(best)
+        refusal = next((gate for gate in first.result.gates if gate.status == "failed"), None)
+        if not (refusal and by_rules and by_rules != best):
+            return self._restore(first, by_rules, best)
+        second = self._confirm(by_rules)
+        rejected = (Rejection("the agents' best", refusal), *second.result.rejected)
+        return replace(second, result=replace(second.result, rejected=rejected))
 
     def _confirm_stand_ins(
         self, by_rules: list[Winner[S, C]], best: list[Winner[S, C]]
-    ) -> TargetResult:
+    ) -> Attempt[S, C]:
         """Confirm the rules' winners, and prefer the agents' only if the whole call is faster.
 
         The search does not time a stand-in's guard, and the rewrite's gain would hide its cost.
         """
         first = self._confirm(by_rules)
-        kept, self.passed = (self.passed, self.near_miss, self._checkout), ()
         why = Verdict("model", "not-run", "the budget had no time to confirm them")
-        if self._clock.left_s > self.confirm_s:
+        if self._clock.left_s > first.took_s:
             with ignoring("confirming the stand-ins", OutOfTime, WorkerFailed):
                 second = self._restore(self._confirm(best), by_rules, best)
-                if self.passed and (not kept[0] or adds_to(second, first)):
+                if second.passed and (not first.passed or adds_to(second.result, first.result)):
                     return second
                 no_gain = failed("performance", "speedup", "the rule's kernel makes as fast a call")
-                why = next((gate for gate in second.gates if not gate.passed), no_gain)
-        self.passed, self.near_miss, self._checkout = kept
-        return replace(first, dropped=(*first.dropped, Rejection("the agents' stand-ins", why)))
+                why = next((gate for gate in second.result.gates if not gate.passed), no_gain)
+        return first.with_dropped(*first.result.dropped, Rejection("the agents' stand-ins", why))
 
     def _restore(
-        self, result: TargetResult, by_rules: list[Winner[S, C]], best: list[Winner[S, C]]
-    ) -> TargetResult:
+        self, first: Attempt[S, C], by_rules: list[Winner[S, C]], best: list[Winner[S, C]]
+    ) -> Attempt[S, C]:
         """Where bisection dropped the agents' winner, give the one that it displaced its turn."""
-        passed = self.passed
-        lost = {it.site for it in best if it not in by_rules and it not in passed}
+        lost = {it.site for it in best if it not in by_rules and it not in first.passed}
         displaced = [it for it in by_rules if it.site in lost]
-        if not (passed and result.dropped and displaced):
-            return result
-        self.passed = ()
-        with ignoring("the winners that the agents displaced", OutOfTime, WorkerFailed):
-            again = self._confirm([*passed, *displaced])
-            if self.passed:
-                return replace(again, dropped=(*result.dropped, *again.dropped))
-        self.passed = passed
-        return result
+        if first.passed and first.result.dropped and displaced:
+            with ignoring("the winners that the agents displaced", OutOfTime, WorkerFailed):
+                second = self._confirm([*first.passed, *displaced])
+                if second.passed:
+                    return second.with_dropped(*first.result.dropped, *second.result.dropped)
+        return first
 
     def _tune(self, sites: Sequence[S], deadline_s: float) -> list[Winner[S, C]]:
         """Return the winners of the rules, which need no LLM."""
@@ -186,15 +205,15 @@ class Pipeline(Generic[S, C]):
         taken = {call for winner in theirs for call in winner.site.calls}
         return [*(winner for winner in winners if taken.isdisjoint(winner.site.calls)), *theirs]
 
-    def _confirm(self, found: Sequence[Winner[S, C]]) -> TargetResult:
+    def _confirm(self, found: Sequence[Winner[S, C]]) -> Attempt[S, C]:
         backend, context = self._backend, self._backend.evaluator.context
         try:
             winners = backend.select(found)
         except Stop as stop:
-            return self._summary.result(stop.outcome, stop.cause, str(stop))
+            return Attempt(self._summary.result(stop.outcome, stop.cause, str(stop)))
         if not self._is_worthwhile(winners):
             expected = backend.expected_speedup(winners) if winners else None
-            return self._summary.without_winners(expected)
+            return Attempt(self._summary.without_winners(expected))
         validator = Validator(context, backend.stage)
         clock, later = self._clock, backend.count_later_confirms(winners)
         try:
@@ -202,19 +221,21 @@ class Pipeline(Generic[S, C]):
         finally:
             context.pool.confirmer.close()  # other winners need a fresh one
             context.pool.spare.close()
-        self.confirm_s = confirmed.took_s
         has_passed = not confirmed.confirmation.stopped_at
         if has_passed and (names := backend.list_for_rehearsal(confirmed.winners)):
             confirmed = rehearse(context, backend.baseline, confirmed, names)
         stopped_at = confirmed.confirmation.stopped_at
-        self.passed = confirmed.winners if stopped_at in (None, NO_GPU) else ()
-        self.near_miss = confirmed if confirmed.confirmation.is_near_miss else None
+        passed = confirmed.winners if stopped_at in (None, NO_GPU) else ()
         # One rule's winner would end later searches early, as if nothing could beat it.
         if not backend.settings.schedule:
-            warm_start.save(backend.workspace.tuning_cache, self.passed)
-        if stopped_at is None and not backend.target.compile_hint:
-            self._checkout = confirmed.checkout
-        return self._summary.with_winners(confirmed)
+            warm_start.save(backend.workspace.tuning_cache, passed)
+        return Attempt(
+            self._summary.with_winners(confirmed),
+            passed,
+            near_miss=confirmed if confirmed.confirmation.is_near_miss else None,
+            checkout=None if stopped_at or backend.target.compile_hint else confirmed.checkout,
+            took_s=confirmed.took_s,
+        )
 
     def _is_worthwhile(self, winners: Sequence[Winner[S, C]]) -> bool:
         if not winners or (speedup := self._backend.expected_speedup(winners)) is None:

@@ -99,13 +99,15 @@ class Evaluator:
                 trials.append((candidate, self._record(site, candidate, "screen", verdict=verdict)))
         return trials, admitted
 
-    def compile_ahead(self, batches: Mapping[S, Sequence[C]], seconds: float) -> None:
+    def compile_ahead(
+        self, batches: Mapping[S, Sequence[C]], seconds: float, *, drop_stragglers: bool = True
+    ) -> None:
         """Compile several sites' batches side by side, so that `screen` finds them built."""
         groups = []
         for site, candidates in batches.items():
             if admitted := [jobs for _, jobs in self._admit(site, candidates)[1]]:
                 groups += [*admitted, self._list_own_jobs(site)]
-        self.compile(groups, seconds)
+        self.compile(groups, seconds, drop_stragglers=drop_stragglers)
 
     def compile_references(self, sites: Sequence[S], seconds: float) -> None:
         """Compile gate 2's float64 kernels side by side. The runner would take them singly."""

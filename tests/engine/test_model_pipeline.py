@@ -16,7 +16,7 @@ from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.types import CaseTiming, Settings
 from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.model_pipeline import ModelPipeline, Rewritten
-from kernelopt.engine.pipeline import Pipeline
+from kernelopt.engine.pipeline import Attempt, Pipeline
 from kernelopt.engine.search.scheduler import Coverage, Scheduler
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
@@ -116,9 +116,9 @@ def test_a_stand_in_ships_only_if_the_call_is_faster_than_with_the_rules_kernel(
         if speedup == "late":
             raise OutOfTime
         if speedup == "refused":
-            return replace(KEPT, gates=(failed("performance", "speedup", ""),))
-        self.passed = winners
-        return replace(KEPT, cases=(CaseTiming("", speedup, 1, speedup, speedup, speedup, 0),))
+            return Attempt(replace(KEPT, gates=(failed("performance", "speedup", ""),)))
+        case = CaseTiming("", speedup, 1, speedup, speedup, speedup, 0)
+        return Attempt(replace(KEPT, cases=(case,)), winners)
 
     monkeypatch.setattr(Pipeline, "_tune", lambda *_: [rule])
     monkeypatch.setattr(Pipeline, "_improve", lambda *_: [agents])

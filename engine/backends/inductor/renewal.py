@@ -1,6 +1,5 @@
 """Renews a target's entries for another torch or Triton, from their recipes and with no search."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -11,12 +10,10 @@ from kernelopt.engine.backends.inductor.proposers.rebuild import rebuild
 from kernelopt.engine.backends.inductor.site import RegionSite, RegionWinner
 from kernelopt.engine.backends.inductor.staged import StagedModel
 from kernelopt.engine.codegen.ir import Unsupported
-from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate, LaunchPlan
 from kernelopt.engine.core.protocol import Regenerate
 from kernelopt.engine.core.types import Renewal, RenewalMethod
-from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.processes.pool import COMPILE_TIMEOUT_S
 from kernelopt.engine.replacements import folders
 from kernelopt.engine.replacements.manifest import Entry
@@ -71,7 +68,8 @@ class Renewer:
     def prove(self, stage: Callable[[Sequence[RegionWinner]], StagedModel]) -> None:
         """Run gates 1 and 2. All that is timed comes first, so that the rest can overlap."""
         waiting = [(it, it.site) for it in self._attempts if it.site and it.plans]
-        self._screen_together([(site, attempt.plans[0][1]) for attempt, site in waiting])
+        firsts = {site: [attempt.plans[0][1]] for attempt, site in waiting}
+        self._evaluator.compile_ahead(firsts, COMPILE_TIMEOUT_S, drop_stragglers=False)
         for attempt, site in waiting:
             self._find_plan(attempt, site)
             if attempt.plans and site.smaller(attempt.plans[0][1]):  # each size is timed too
@@ -129,31 +127,16 @@ class Renewer:
             attempt.problem = str(reason)
             return []
 
-    def _screen_together(self, choices: Sequence[tuple[RegionSite, Candidate]]) -> None:
-        """Compile all the plans side by side, and then screen each."""
-        evaluator, admitted = self._evaluator, []
-        for site, candidate in choices:
-            with ignoring(f"compiling for {site.name}", Refusal):  # screening it records why
-                site.check(candidate)
-                admitted.append((site, candidate))
-        groups = [site.compile_jobs(it) for site, new in admitted for it in (new, site.baseline)]
-        pool, environment = self._context.pool, self._context.environment
-        built = iter(pool.compile([job for jobs in groups for job in jobs], environment))
-        binaries = iter([[*itertools.islice(built, len(jobs))] for jobs in groups])
-        with pool.runner.keep_gpu_lock():
-            for site, candidate in admitted:
-                evaluator.baseline_ms(site)
-                evaluator.screen_compiled(site, candidate, next(binaries), next(binaries))
-
     def _find_plan(self, attempt: _Attempt, site: RegionSite) -> None:
         """Drop the plans in front that fail gate 1 or the screen, or all if one is too slow."""
+        baseline_ms = self._evaluator.baseline_ms(site) or 0.0
         while attempt.plans:
             [(_, trial)] = self._evaluator.screen(site, [attempt.plans[0][1]])
             if trial.verdict:
                 attempt.problem = f"the {trial.verdict.name} gate: {trial.verdict.reason}"
                 del attempt.plans[0]
                 continue
-            if (trial.time_ms or 0.0) > MAX_SLOWDOWN * (self._evaluator.baseline_ms(site) or 0.0):
+            if (trial.time_ms or 0.0) > MAX_SLOWDOWN * baseline_ms:
                 attempt.method, attempt.problem = "dropped", "the compiler's kernels are faster now"
                 attempt.plans.clear()
             return
