@@ -274,7 +274,7 @@ class Convolution:
             tile.write(f"kind = rest % {extent(inner)}", f"rest //= {extent(inner)}")
         # A remainder would bound the pixels. LLVM then packs the masks' sums into pairs of 16 bits,
         # and ptxas 12.8 to 13.1 can drop their constants (triton-lang/triton#11581).
-        if self._images:
+        if extent(self._images) > 1:  # or LLVM makes that remainder again
             tile.write(f"image = rest // {pixel_tiles}", f"rest -= image * {pixel_tiles}")
         tile.write("pixel_tile = rest")
         tile.bind("kind", inner)

@@ -12,6 +12,7 @@ from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Buffer, LaunchPlan, Library, Pointer, Region, View
 from tests.support.cli import SOURCE
 
+NARROW_TILE = {"block_m": 128, "block_n": 64, "block_k": 32, "num_warps": 4, "num_stages": 2}
 COMPILE = """
 import json, pathlib, sys
 from kernelopt.runtime import plans
@@ -50,10 +51,11 @@ def make_strided(batch, side, channels=64):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("batch, side", [(128, 28), (4, 200)])
-def test_the_masks_need_no_packed_additions_which_ptxas_miscompiles(batch, side, tmp_path):
-    tile = {"block_m": 128, "block_n": 64, "block_k": 32, "num_warps": 4, "num_stages": 2}
-    plan = next(convolution.apply(make_strided(batch, side))).configure(tile).plan
+@pytest.mark.parametrize("tile", [None, NARROW_TILE])
+@pytest.mark.parametrize("batch, side", [(128, 28), (4, 200), (1, 200)])
+def test_the_masks_need_no_packed_additions_which_ptxas_miscompiles(batch, side, tile, tmp_path):
+    choice = next(convolution.apply(make_strided(batch, side)))
+    plan = (choice.configure(tile) if tile else choice).plan
     env = os.environ | {"PYTHONPATH": str(SOURCE), "TRITON_INTERPRET": "0"}
     command, text = [sys.executable, "-c", COMPILE], json.dumps(codec.encode(plan))
     ptx = subprocess.check_output(command, input=text, text=True, cwd=tmp_path, env=env)
