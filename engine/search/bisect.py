@@ -6,6 +6,7 @@ and on new seeds, and there are so few of those that luck gets little chance.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import geometric_mean
 
 from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.logs import ignoring
@@ -74,7 +75,7 @@ def _find_culprits(last: Confirmed, validator: Validator, *, is_last: bool) -> C
         return _find_wrong(winners, model, validator, is_last=is_last)
     if last.confirmation.performance.rule in ("speedup", "regression"):
         prefixes, slow = _Prefixes(last, validator), Culprits()
-        with ignoring("narrowing the culprit down", OutOfTime):
+        with ignoring("narrowing the culprit down", OutOfTime, WorkerFailed):
             slow = prefixes.find_slow()
         return slow | prefixes.find_surplus(slow)
     if not last.confirmation.stopped_at and any(it.site.fuses_with_neighbors for it in winners):
@@ -118,6 +119,7 @@ class _Prefixes:
     def __init__(self, last: Confirmed, validator: Validator, min_share: float = 0.0) -> None:
         self._winners, self._validator, cases = last.winners, validator, last.confirmation.cases
         self._saved_ms = {0: 0.0, len(last.winners): _sum_saved_ms(cases)}  # by length
+        self._passing: list[int] = []  # the lengths that were fast enough for gate 4
         self._noise_ms = sum((case.noise + min_share) * case.baseline_ms for case in cases)
 
     def find_slow(self) -> Culprits:
@@ -131,6 +133,8 @@ class _Prefixes:
             middle = (start + end) // 2
             timed = self._validator.probe_speed(self._winners[:middle])
             self._saved_ms[middle] = _sum_saved_ms(timed)
+            if geometric_mean(case.speedup for case in timed) >= self._validator.min_speedup:
+                self._passing.append(middle)
             span = max((start, middle), (middle, end), key=self._max_harm_ms)
         return {}
 
@@ -146,7 +150,7 @@ class _Prefixes:
         Gate 4 has one more try, and no probe has seen them without the culprit. In a launch-bound
         call there may be no culprit at all, since each small winner costs the host a little.
         """
-        best = max(self._saved_ms, key=self._saved_ms.__getitem__)
+        best = max(self._passing, key=self._saved_ms.__getitem__, default=0)
         lead_ms = self._saved_ms[best] - self._saved_ms[len(self._winners)]
         rest = [at for at in range(best, len(self._winners)) if at not in culprits]
         promised_ms = sum(self._winners[at].saving_ms for at in rest)

@@ -35,6 +35,7 @@ class Validator:
     def __init__(self, context: SearchContext, stage: Callable[[Winners], Staged]) -> None:
         self._context, self._stage, self._worker = context, stage, context.pool.confirmer
         self._is_used = self._is_loaded = False
+        self.min_speedup = context.settings.min_speedup
 
     def confirm(self, winners: Winners) -> Confirmed:
         if self._is_used:

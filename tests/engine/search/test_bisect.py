@@ -5,8 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from kernelopt.engine.core.clock import Clock, OutOfTime
+from kernelopt.engine.core.protocol import Failure
 from kernelopt.engine.core.types import CaseTiming, Verdict
 from kernelopt.engine.gates.verdicts import failed, inconclusive
+from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.search import bisect
 from kernelopt.engine.search.confirm import Confirmation
 from kernelopt.engine.search.site import Winner
@@ -28,9 +30,12 @@ def names(winners):
 
 
 class FakeValidator:
-    def __init__(self, wrong=(), losses=None, share_seen=1.0, probes=100):
+    min_speedup = 1.03
+
+    def __init__(self, wrong=(), losses=None, share_seen=1.0, probes=100, error=OutOfTime):
         self.wrong, self.losses, self.share_seen = wrong, losses or {}, share_seen
         self.confirmed, self.probes, self.most_probes = [], 0, probes
+        self.error = error
 
     def _gate_3(self, winners):
         for group in self.wrong:
@@ -46,7 +51,7 @@ class FakeValidator:
     def _probe(self):
         self.probes += 1
         if self.probes > self.most_probes:
-            raise OutOfTime
+            raise self.error
 
     def confirm(self, winners):
         self.confirmed.append(names(winners))
@@ -149,8 +154,15 @@ def test_small_winners_that_each_cost_less_than_the_noise_go_together():
     assert len(settled.winners) == 16 and settled.confirmation.performance.passed
 
 
-def test_when_time_runs_out_the_fastest_prefix_is_confirmed():
-    settled, dropped = settle(FakeValidator(losses={"n": 15}, probes=1))
+def test_a_prefix_that_is_too_slow_to_pass_keeps_the_winners_after_the_culprit():
+    winners = [winner(name, ms) for name, ms in zip("abcd", (1.5, 1.2, 0.6, 0.5), strict=True)]
+    settled, dropped = settle(FakeValidator(losses={"c": 2}), winners)
+    assert dropped == "c" and settled.confirmation.performance.passed
+
+
+@pytest.mark.parametrize("error", [OutOfTime, WorkerFailed(Failure("crash", ""))])
+def test_when_the_probes_end_early_the_fastest_prefix_is_confirmed(error):
+    settled, dropped = settle(FakeValidator(losses={"n": 15}, probes=1, error=error))
     assert dropped == "ijklmnop" and settled.confirmation.performance.passed
 
 
