@@ -162,7 +162,7 @@ class Pipeline(Generic[S, C]):
         if first.passed and first.result.dropped and displaced:
             with ignoring("the winners that the agents displaced", OutOfTime, WorkerFailed):
                 second = self._confirm([*first.passed, *displaced])
-                if second.passed:
+                if second.passed and adds_to(second.result, first.result):
                     return second.with_dropped(*first.result.dropped, *second.result.dropped)
         return first
 

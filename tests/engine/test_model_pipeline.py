@@ -13,7 +13,7 @@ from kernelopt.engine.backends.summary import stopped
 from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.matches import Form, Match
 from kernelopt.engine.core.measurements import Capture
-from kernelopt.engine.core.types import CaseTiming, Settings
+from kernelopt.engine.core.types import CaseTiming, Rejection, Settings
 from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.model_pipeline import ModelPipeline, Rewritten
 from kernelopt.engine.pipeline import Attempt, Pipeline
@@ -85,10 +85,16 @@ def test_a_model_with_no_time_left_for_kernels_has_its_profile_and_has_not_faile
     assert (result.inputs, result.profile.compile_s) == ("x", 60)
 
 
-def make_graph_pipeline(folder):
-    """Return the graph stage of a run that has a GPU and an LLM."""
+def passed_at(speedup, winners):
+    case = CaseTiming("", speedup, 1, speedup, speedup, speedup, 0)
+    return Attempt(replace(KEPT, cases=(case,)), winners)
+
+
+def make_pipeline(folder, rewrites_graph=True):
+    """Return one stage of a run that has a GPU and an LLM."""
     journal = Journal(folder / "journal.jsonl")
-    backend = mock.MagicMock(rewrites_graph=True, target=NET, journal=journal, coverage=Coverage())
+    backend = mock.MagicMock(target=NET, journal=journal, coverage=Coverage())
+    backend.rewrites_graph = rewrites_graph
     backend.settings, backend.workspace.clock = Settings(llm="any"), Clock(600, lambda _: None)
     backend.estimate_confirm_s.return_value = backend.count_sites_in_step.return_value = 1
     backend.evaluator.context.configure_mock(journal=journal, target=NET, environment=H200)
@@ -117,17 +123,34 @@ def test_a_stand_in_ships_only_if_the_call_is_faster_than_with_the_rules_kernel(
             raise OutOfTime
         if speedup == "refused":
             return Attempt(replace(KEPT, gates=(failed("performance", "speedup", ""),)))
-        case = CaseTiming("", speedup, 1, speedup, speedup, speedup, 0)
-        return Attempt(replace(KEPT, cases=(case,)), winners)
+        return passed_at(speedup, winners)
 
     monkeypatch.setattr(Pipeline, "_tune", lambda *_: [rule])
     monkeypatch.setattr(Pipeline, "_improve", lambda *_: [agents])
     monkeypatch.setattr(Pipeline, "_confirm", confirm)
-    pipeline = make_graph_pipeline(tmp_path)
+    pipeline = make_pipeline(tmp_path)
     result = pipeline.run().result
     assert [winner.author for winner in pipeline.passed] == [shipped]
     assert result.cases[0].speedup == (by_rule if shipped == "rule" else by_agents)
     assert len(result.dropped) == (shipped == "rule")
+
+
+@pytest.mark.parametrize("with_displaced, shipped", [(1.2, 1.2), (1.04, 1.1)])
+def test_a_displaced_winner_returns_only_if_the_call_is_faster_with_it(
+    tmp_path, monkeypatch, with_displaced, shipped
+):
+    other, rule, agents = (SimpleNamespace(site=it[0], author=it) for it in ("a", "b", "bb"))
+
+    def confirm(self, winners):
+        if agents not in winners:
+            return passed_at(with_displaced, winners)
+        return passed_at(1.1, [other]).with_dropped(Rejection("b", failed("model", "rms", "")))
+
+    monkeypatch.setattr(Pipeline, "_tune", lambda *_: [other, rule])
+    monkeypatch.setattr(Pipeline, "_improve", lambda *_: [other, agents])
+    monkeypatch.setattr(Pipeline, "_confirm", confirm)
+    result = make_pipeline(tmp_path, rewrites_graph=False).run().result
+    assert (result.cases[0].speedup, len(result.dropped)) == (shipped, 1)
 
 
 def test_a_resumed_run_goes_on_with_the_rules_if_the_agents_never_began(tmp_path, monkeypatch):
@@ -135,5 +158,5 @@ def test_a_resumed_run_goes_on_with_the_rules_if_the_agents_never_began(tmp_path
     monkeypatch.setattr(Pipeline, "_improve", mock.Mock(side_effect=OutOfTime))
     monkeypatch.setattr("kernelopt.engine.pipeline.Summary.out_of_time", lambda *_: UNDECIDED)
     for _ in range(2):
-        make_graph_pipeline(tmp_path).run()
+        make_pipeline(tmp_path).run()
     assert search.call_count == 2
