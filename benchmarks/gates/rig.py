@@ -65,6 +65,8 @@ def captured(factory):
     with workers() as (workspace, pool):
         pool.sanitizer.start()
         capture = pool.runner.set_up(CaptureModel(str(HERE), target))
+        if capture.too_large:
+            raise SystemExit(f"This benchmark needs a GPU: {capture.too_large}.")
         journal = Journal(workspace.private / "journal.jsonl")
         context = SearchContext(workspace, Settings(), journal, target, pool, capture.environment)
         yield Rig(workspace, pool, target, Evaluator(context), capture)
