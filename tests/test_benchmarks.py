@@ -1,4 +1,5 @@
 import csv
+import itertools
 import statistics
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import torch
 
 from benchmarks import kernelbench
 from benchmarks.agents.trial import Trial, suite_of
-from benchmarks.models import runs, train
+from benchmarks.models import losses, runs, train
 from kernelopt.engine.agents.llm.exchange import Paused
 from kernelopt.engine.core.types import Job, Target, Verdict
 from kernelopt.engine.kernelbench import table
@@ -62,6 +63,18 @@ def test_the_manuals_model_speedups_are_those_of_the_results():
     manual = (ROOT / "docs/benchmarks.md").read_text()
     assert f"**{statistics.geometric_mean(language):.3f}x**" in manual
     assert all(f"| {speedup:.3f} |" in manual for _, speedup in rows if speedup > 1)
+
+
+@pytest.mark.parametrize("name", ["llama_train", "resnet26_train"])
+def test_the_manuals_loss_distances_are_those_of_the_curves(name):
+    with (ROOT / f"benchmarks/results/losses-{name}.csv").open() as file:
+        rows = [*csv.DictReader(file)]
+    curves = {build: [float(row[build]) for row in rows] for build in rows[0]}
+    patched = losses.distance(curves.pop("patched"), curves["baseline"])
+    correct = [losses.distance(*pair) for pair in itertools.combinations(curves.values(), 2)]
+    manual = " ".join((ROOT / "docs/benchmarks.md").read_text().split())
+    assert f"stays {patched:.5f} from" in manual and patched <= max(correct)
+    assert f"are {min(correct):.5f} to {max(correct):.5f} from each other" in manual
 
 
 def test_a_loss_curve_does_not_depend_on_the_layout_of_gradients(monkeypatch):
