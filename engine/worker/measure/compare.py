@@ -72,7 +72,7 @@ def compare(
         totals = _Totals(tolerances.floor(dtype, slack), allowance, baseline.dtype)
     comparison = Comparison(name, dtype, baseline.numel())
     for start, b, c, r in rows:
-        wrong = (_non_finite_mismatches if totals else _exact_mismatches)(b, c, r)
+        wrong = (find_non_finite_mismatches if totals else _find_exact_mismatches)(b, c, r)
         if count := int(wrong.sum()):
             first = comparison.first_mismatch or rows.element(start + int(wrong.byte().argmax()))
             mismatches = comparison.mismatches + count
@@ -93,13 +93,13 @@ def _add_flips(so_far: Comparison, b: Tensor, c: Tensor, r: Tensor) -> Compariso
     return replace(so_far, flips=flips, largest_errors=(baseline, candidate))
 
 
-def _non_finite_mismatches(b: Tensor, c: Tensor, r: Tensor | None) -> Tensor:
+def find_non_finite_mismatches(b: Tensor, c: Tensor, r: Tensor | None) -> Tensor:
     wrong = ~((b.isfinite() & c.isfinite()) | (b == c) | (b.isnan() & c.isnan()))
     # A NaN that float64 lacks comes from the baseline's own rounding, so float64's value is right.
     return wrong if r is None else wrong & ~(b.isnan() & (c == r))
 
 
-def _exact_mismatches(b: Tensor, c: Tensor, r: Tensor | None) -> Tensor:
+def _find_exact_mismatches(b: Tensor, c: Tensor, r: Tensor | None) -> Tensor:
     wrong = (b != c) & ~(b.isnan() & c.isnan())
     # Where rounding made the baseline pick another argmax, float64's pick is right too.
     return wrong if r is None else wrong & (c != r)

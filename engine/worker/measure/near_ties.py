@@ -1,4 +1,4 @@
-"""Finds the elements of a mask or an index that rounding decides. docs/gates.md derives this."""
+"""Finds the masks, indices and infinities that rounding decides. docs/gates.md derives this."""
 
 import itertools
 from collections.abc import Collection, Iterator
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelopt.engine.gates import tolerances
+from kernelopt.engine.worker.measure import compare
 
 
 @runtime_checkable
@@ -29,10 +30,7 @@ def shift(values: Tensor, share: float, generator: torch.Generator) -> None:
 def settle(subject: ShiftsInputs, name: str, b: Tensor, c: Tensor, r: Tensor) -> Tensor | None:
     """Return float64's output with the candidate's choices, if all that differ are near ties."""
     is_open = (c != b) & (c != r)
-    # A 16-bit shift reaches far, so it counts only as often as such rounding flips the baseline.
-    is_rare = int(is_open.sum()) <= tolerances.max_flips_in_set(int((b != r).sum()))
-    slack = tolerances.summation_slack(subject.reduction_length)
-    shifts = list_shifts(find_rounding(subject.passed_types if is_rare else (), slack))
+    shifts = list_shifts(_choose_share(subject, is_open, b != r))
     while is_open.any():
         seed, share = next(shifts, (0, 0.0))
         if not share:
@@ -42,6 +40,39 @@ def settle(subject: ShiftsInputs, name: str, b: Tensor, c: Tensor, r: Tensor) ->
             barely = subject.shifted_reference(share * tolerances.EXACT_TIE_SCALE, seed)[name]
             is_open &= ~(is_reached & (barely == r))
     return r.where(c == b, c)
+
+
+def settle_infinities(
+    subject: ShiftsInputs, name: str, b: Tensor, c: Tensor, r: Tensor
+) -> Tensor | None:
+    """Return the candidate's output with the baseline's NaNs and infinities, if ties explain them.
+
+    An infinity times a value that is within rounding of zero may be NaN, or either infinity.
+    """
+    places = _differ_in_kind(b, c, r)
+    if not places.any():
+        return None
+    share = _choose_share(subject, places, _differ_in_kind(b, r))
+    is_tie = torch.zeros_like(b[places], dtype=torch.bool)
+    for seed in range(tolerances.NEAR_TIE_PATTERNS):
+        sides = (subject.shifted_reference(it, seed)[name][places] for it in (share, -share))
+        is_tie |= _differ_in_kind(*sides)
+        if is_tie.all():
+            return b.where(places, c)
+    return None
+
+
+def _differ_in_kind(b: Tensor, c: Tensor, r: Tensor | None = None) -> Tensor:
+    """Return the `non-finite` rule's mismatches at which neither value is finite."""
+    return compare.find_non_finite_mismatches(b, c, r) & ~(b.isfinite() | c.isfinite())
+
+
+def _choose_share(subject: ShiftsInputs, flips: Tensor, baseline_flips: Tensor) -> float:
+    """Return how far the inputs may shift to explain these flips."""
+    # A 16-bit shift reaches far, so it counts only as often as such rounding flips the baseline.
+    is_rare = int(flips.sum()) <= tolerances.max_flips_in_set(int(baseline_flips.sum()))
+    slack = tolerances.summation_slack(subject.reduction_length)
+    return find_rounding(subject.passed_types if is_rare else (), slack)
 
 
 def list_shifts(share: float) -> Iterator[tuple[int, float]]:
