@@ -67,7 +67,8 @@ def _plan_insertion(text: str, entry: Entry) -> tuple[int, int, str]:
 def _find_last_value(text: str, limit: int) -> int:
     """Return where the last token before `limit` ends. A block's own end is after its comments."""
     marks = ((token.start_mark, token.end_mark) for token in yaml.scan(text, yaml.SafeLoader))
-    return int(max(end.index for start, end in marks if start.index < end.index <= limit))
+    spans = ((start.index, end.index) for start, end in marks if start and end)
+    return int(max(end for start, end in spans if start < end <= limit))
 
 
 def _after_line(text: str, index: int, lines: str) -> tuple[int, int, str]:
