@@ -170,8 +170,10 @@ class _Examiner:
         self._has_wrong_element = settled is None
         return r if settled is None else settled
 
-    def _settle_infinities(self, name: str, b: Tensor, c: Tensor, r: Tensor) -> Tensor | None:
-        if not b.is_floating_point() or self._has_wrong_element:
+    def _settle_infinities(
+        self, name: str, b: Tensor, c: Tensor, r: Tensor | None
+    ) -> Tensor | None:
+        if r is None or not b.is_floating_point() or self._has_wrong_element:
             return None
         if not isinstance(self._subject, near_ties.ShiftsInputs):
             return None
@@ -210,10 +212,10 @@ class _Examiner:
             allowance = tolerances.cancellation_share(dtype) * ordinary_rms
             measure = partial(compare.compare, name, b, c, r, slack, allowance)
             comparison = measure()
-            if comparison.mismatches and r is not None and not is_pooled:
-                if (settled := self._settle_infinities(name, b, c, r)) is not None:
-                    measure = partial(compare.compare, name, b, settled, r, slack, allowance)
-                    comparison = measure()
+            is_open = comparison.mismatches and not is_pooled
+            if is_open and (settled := self._settle_infinities(name, b, c, r)) is not None:
+                measure = partial(compare.compare, name, b, settled, r, slack, allowance)
+                comparison = measure()
             if r is not None and dtype == "float32" and not is_pooled:
                 comparison = self._allow_for_sensitivity(comparison, measure, r, slack)
             if name.startswith(GRADIENTS) and comparison.errors and r is not None:
