@@ -138,8 +138,8 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
 
     def _rewrite(self, graph: GraphBackend, was_unconfirmed: bool) -> Rewritten:
         journal, name = graph.journal, graph.target.name
-        gpu = graph.captured.environment.gpu or ""
-        self._memo = key = " ".join([MEMO, gpu, *(match.id for match in self._tried)])
+        machine = graph.captured.environment.machine
+        self._memo = key = " ".join([MEMO, machine, *(match.id for match in self._tried)])
         if saved := journal.recall(name, key, Rewritten):
             return saved
         pipeline = Pipeline(graph)

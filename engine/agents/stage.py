@@ -147,10 +147,10 @@ class AgentStage:
         return budget.RULES_SHARE if self._settings.llm and has_endpoint() else 1.0
 
     def check_machine(self, here: Environment) -> None:
-        began = _describe(self.opening.environment if self.opening else here)
-        if began != _describe(here):
+        began = (self.opening.environment if self.opening else here).machine
+        if began != here.machine:
             raise BadInput(
-                f"the agents began on {began}, and this machine has {_describe(here)}: "
+                f"the agents began on {began}, and this machine has {here.machine}: "
                 "resume there, or start a new run"
             )
 
@@ -304,7 +304,3 @@ def _without_key(task: Task) -> Task:
 
 def _cache_key(task: Task, environment: Environment) -> CacheKey:
     return CacheKey("model" if task.kind == "form" else task.kind, task.family, environment.gpu)
-
-
-def _describe(environment: Environment) -> str:
-    return f"{environment.gpu or 'no GPU'} with torch {environment.torch}"

@@ -162,6 +162,11 @@ class Environment:
     multiprocessors: int | None = None  # a MIG slice has fewer than its whole GPU
     operations_per_byte: float | None = None  # fp16 rate over bandwidth; only with library calls
 
+    @property
+    def machine(self) -> str:
+        """Name the GPU and the compilers, for which alone a timing or a verdict holds."""
+        return f"{self.gpu or 'no GPU'} with torch {self.torch} and triton {self.triton}"
+
 
 @dataclass(frozen=True)
 class Verdict:

@@ -37,7 +37,7 @@ class Evaluator:
 
     def __init__(self, context: SearchContext) -> None:
         self.context, self._pool = context, context.pool
-        self.trials = context.journal.trials_of(context.target.name)
+        self.trials = context.journal.trials_of(context.target.name, context.environment.machine)
         self._baseline_binaries: dict[str, Sequence[Binary]] = {}
         self._binaries: dict[str, Binary] = {}  # by the digest of a job that holds its source
         self._replies: dict[str, Any] = {}
@@ -231,9 +231,8 @@ class Evaluator:
 
     def _record(self, site: Site[C], candidate: C, stage: TrialStage, **found: Any) -> Trial:
         key, origin = site.trial_key(candidate, stage), candidate.recipe.proposer
-        trial = Trial(
-            self.context.target.name, site.id, key, stage, origin, candidate.description, **found
-        )
+        named = self.context.target.name, site.id, key, stage, origin, candidate.description
+        trial = Trial(*named, machine=self.context.environment.machine, **found)
         self.trials[site.id, key, stage] = trial
         self.context.journal.append(trial)
         if verdict := trial.verdict:

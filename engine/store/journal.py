@@ -37,6 +37,7 @@ class Trial:
     time_ms: float | None = None
     binary: str = ""  # equal for candidates that compile to the same launches
     accuracy: tuple[Accuracy, ...] = ()
+    machine: str = ""  # where it ran; a trial that names none holds everywhere
 
     @property
     def passed(self) -> bool:
@@ -101,7 +102,7 @@ class Journal:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.memos: dict[tuple[str, str], Memo] = {}  # by target and key
-        self._trials: dict[tuple[str, str, str, TrialStage], Trial] = {}
+        self._trials: list[Trial] = []
         self.finished: dict[str, Finished] = {}
         self.damaged_lines: list[int] = []  # skipped, so that their work is done again
         self._sources: str | None = None
@@ -119,8 +120,15 @@ class Journal:
         if sources != self._sources:
             self.append(Started(sources))
 
-    def trials_of(self, target: str) -> dict[tuple[str, str, TrialStage], Trial]:
-        return {key[1:]: trial for key, trial in self._trials.items() if key[0] == target}
+    def trials_of(
+        self, target: str, machine: str | None = None
+    ) -> dict[tuple[str, str, TrialStage], Trial]:
+        """Return a target's latest trials by site, candidate and stage, on one machine or any."""
+        return {
+            (it.region, it.candidate, it.stage): it
+            for it in self._trials
+            if it.target == target and (machine is None or it.machine in (machine, ""))
+        }
 
     def note(self, target: str, key: str, value: object) -> None:
         self.append(Memo(target, key, codec.encode(value)))
@@ -147,14 +155,14 @@ class Journal:
     def _apply(self, record: Record) -> None:
         match record:
             case Trial():
-                self._trials[record.target, record.region, record.candidate, record.stage] = record
+                self._trials.append(record)
             case Finished():
                 self.finished[record.result.name] = record
             case Memo():
                 self.memos[record.target, record.key] = record
             case Started():
                 self.memos = {}
-                self._sources, self._trials, self.finished = record.sources, {}, {}
+                self._sources, self._trials, self.finished = record.sources, [], {}
 
     def _load(self, line: bytes) -> None:
         body = json.loads(line)

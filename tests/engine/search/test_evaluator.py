@@ -7,6 +7,7 @@ import pytest
 from kernelopt.engine.core.plan import Candidate, Scratch
 from kernelopt.engine.core.types import Recipe
 from kernelopt.engine.search import evaluator
+from kernelopt.engine.store.journal import Journal
 from tests.support.engine import captured_source, edited, with_step
 
 pytestmark = pytest.mark.xdist_group("candidates")
@@ -100,6 +101,17 @@ def test_batches_that_compiled_together_are_screened_without_the_compiler(net, s
     monkeypatch.setattr(net.pool.compiler, "ask", None)
     trials = [trial for it in batches.items() for _, trial in net.evaluator.screen(*it)]
     assert [it.verdict and it.verdict.rule for it in trials] == [None, "allowlist", "compile"]
+
+
+@pytest.mark.parametrize("change", [{"gpu": "another GPU"}, {"torch": "9.0"}, {"triton": "9.0"}])
+def test_a_trial_holds_only_on_the_machine_that_ran_it(net, sine, change):
+    site, context = net.site(sine), net.evaluator.context
+    candidate = Candidate(before_store(sine.baseline, "tmp1 += 0"), Recipe("test"), "adds zero")
+    [(_, trial)] = net.evaluator.screen(site, [candidate])
+    reopened = replace(context, journal=Journal(context.journal.path))
+    moved = replace(reopened, environment=replace(context.environment, **change))
+    assert evaluator.Evaluator(reopened).recall(site, candidate, "screen") == trial
+    assert evaluator.Evaluator(moved).recall(site, candidate, "screen") is None
 
 
 def test_the_float64_reference_compiles_ahead(net):

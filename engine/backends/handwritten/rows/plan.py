@@ -57,7 +57,8 @@ def takes_in(site: CaseSite, edit: Edit, case: Case) -> bool:
 def _widen_once(site: CaseSite, edit: Edit, others: Sequence[Domain]) -> Widened:
     context = site.context
     site.replay(edit)  # the trial's key needs its fingerprint
-    key = "rows " + codec.digest([site.id, site.trial_key(edit, "gates"), others, GATES_VERSION])
+    trial = site.id, site.trial_key(edit, "gates"), context.environment.machine
+    key = "rows " + codec.digest([*trial, others, GATES_VERSION])
     if not (found := context.journal.recall(context.target.name, key, Widened)):
         context.clock.say(f"finding the range of rows for {site.name}")
         found = search.widen(site, edit, others)
