@@ -31,7 +31,6 @@ def test_a_large_matmul_is_taken_over(tmp_path, sizes):
     [target] = result["targets"]
     assert (code, target["outcome"]) == (0, "improved"), target
     [replacement] = target["replacements"]
-    print(sizes, target["cases"], replacement)
     baseline_error, error = replacement["errors"]
     assert replacement["recipe"]["rule"] in ("fp16x3", "fp16x3-on-load")
     assert error <= baseline_error
