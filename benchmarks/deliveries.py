@@ -1,7 +1,7 @@
 """Webhook deliveries with duplicates, while the service's processes get kill -9 at random.
 
-    python -m benchmarks.deliveries sqlite
-    python -m benchmarks.deliveries postgres --workers 3
+    python -m benchmarks.deliveries sqlite --out benchmarks/results/deliveries.csv
+    python -m benchmarks.deliveries postgres --workers 3 --out benchmarks/results/deliveries.csv
 
 The service, its database and git are real. GitHub is the tests' fake, and the engine is their
 stand-in, so that kills land in the service's own steps. It prints one JSON object, and exits with 1
@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import random
 import statistics
+import subprocess
 import tempfile
 import threading
 import time
@@ -25,6 +26,7 @@ from pathlib import Path
 import requests
 from dbos import DBOSClient
 
+from benchmarks.rows import save_rows
 from tests.support import fake_github, postgres
 from tests.support.project import BOT, Project, bot_environment, git
 from tests.support.servers import wait_for
@@ -200,14 +202,26 @@ def measure(database, deliveries=1000, workers=3, seed=0):
     }
 
 
+def as_row(figures):
+    row = {"name": figures["database"], **figures}
+    del row["database"]
+    kills, damage = row.pop("kills"), row.pop("damage")
+    row |= {f"{victim}_kills": kills.get(victim, 0) for victim in ("server", "worker")}
+    return row | damage | {"commit": subprocess.getoutput("git rev-parse --short HEAD")}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("database", choices=("sqlite", "postgres"))
     parser.add_argument("--deliveries", type=int, default=1000)
     parser.add_argument("--workers", type=int, default=3, help="with Postgres")
     parser.add_argument("--seed", type=int, default=0)
-    figures = measure(**vars(parser.parse_args()))
+    parser.add_argument("--out", type=Path, help="a CSV file with one row for each database")
+    arguments = parser.parse_args()
+    figures = measure(arguments.database, arguments.deliveries, arguments.workers, arguments.seed)
     print(json.dumps(figures, indent=1))
+    if arguments.out:
+        save_rows(arguments.out, [as_row(figures)], arguments.database)
     return int(any(figures["damage"].values()))
 
 

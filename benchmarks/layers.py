@@ -1,6 +1,6 @@
 """How much longer does the search take for ten times the layers?
 
-python -m benchmarks.layers
+python -m benchmarks.layers --out benchmarks/results/layers.csv
 
 It searches a stack of bf16 MLP blocks at two depths, each from empty caches.
 """
@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.gates.rig import write_csv
 from kernelopt.engine import optimize
 from kernelopt.engine.core.types import Host, Job, Settings, Target
 from kernelopt.engine.store.journal import Journal
@@ -69,17 +70,22 @@ def measure(layers, width, rows):
             optimize.run(job, run, stopwatch.hear)
         seconds, trials = stopwatch.search_s(), Journal(run.journal).trials_of("stack")
     print(f"{layers} layers: {len(trials)} trials, {seconds:.1f} s of search", flush=True)
-    return seconds
+    machine = next(iter(trials.values())).machine
+    row = {"layers": layers, "trials": len(trials), "search_s": round(seconds, 1)}
+    return row | {"machine": machine}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=8, help="of the shallow model")
     parser.add_argument("--small", action="store_true", help="sizes that run without a GPU")
+    parser.add_argument("--out", help="a CSV file for the two rows")
     arguments = parser.parse_args()
     width, rows = (16, 8) if arguments.small else (256, 65536)
     shallow, deep = (measure(times * arguments.layers, width, rows) for times in (1, 10))
-    print(f"ten times the layers: {deep / shallow:.2f} times the search")
+    print(f"ten times the layers: {deep['search_s'] / shallow['search_s']:.2f} times the search")
+    if arguments.out:
+        write_csv(arguments.out, [shallow, deep])
 
 
 if __name__ == "__main__":

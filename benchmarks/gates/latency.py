@@ -1,11 +1,12 @@
 """How long do gates 1 to 3 take for a finalist with 1 GiB of inputs?
 
-    python -m benchmarks.gates.latency
+    python -m benchmarks.gates.latency benchmarks/results/gates-latency.csv
 
 The finalist sums a layer norm's rows in another order, so every case needs float64. The workers
 are started beforehand, as they are during a search.
 """
 
+import argparse
 import json
 import time
 
@@ -19,6 +20,9 @@ SEARCH_S = 12  # stands for the search, during which the other workers import to
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", nargs="?")
+    arguments = parser.parse_args()
     with rigs.captured("gigabyte") as rig:
         rig.pool.confirmer.start()
         [region] = rig.kernels
@@ -37,7 +41,10 @@ def main():
     names = ("gate_1_and_screen_s", "gate_2_s", "gate_3_s")
     seconds = {name: round(marks[i + 1] - marks[i], 2) for i, name in enumerate(names)}
     verdicts = {"gate_2": trial.verdict.reason, "gate_3": whole.reason}
-    print(json.dumps({**seconds, "total_s": round(marks[-1] - marks[0], 2), **verdicts}))
+    row = {**seconds, "total_s": round(marks[-1] - marks[0], 2), **verdicts}
+    print(json.dumps(row))
+    if arguments.out:
+        rigs.write_csv(arguments.out, [row | {"gpu": rig.capture.environment.gpu}])
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import kernel_rows
+from benchmarks.rows import save_rows
 
 WORKLOAD = Path(__file__).with_name("workload.py")
 PREFIX = "liger/"
@@ -69,7 +69,7 @@ def main():
     commit = arguments.commit or subprocess.getoutput("git rev-parse --short HEAD")
     result, retimed = optimize(arguments.checkout, arguments.run, arguments.ops, flags)
     rows = [row(target, result, retimed, commit) for target in result["targets"]]
-    kernel_rows.save(arguments.out, rows, PREFIX)
+    save_rows(arguments.out, rows, PREFIX)
     return run_tests(arguments.checkout, arguments.run)
 
 

@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import kernel_rows
+from benchmarks.rows import save_rows
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "helion-kernels"
 
@@ -86,7 +86,7 @@ def main():
         for found in tune(tuner, targets):
             rows.append(row(targets[found["name"]], result, shared_s, found, commit))
             print(rows[-1], flush=True)
-            kernel_rows.save(arguments.out, rows, "helion/")
+            save_rows(arguments.out, rows, "helion/")
     return int(len(rows) < len(targets))
 
 
