@@ -157,4 +157,13 @@ def test_a_norm_may_sum_in_another_order_where_an_element_is_its_rows_mean():
 )
 def test_an_exact_tie_excuses_nothing_that_is_finite_beside_it(baseline, candidate):
     x = torch.rand(1024) + 1
-    assert Elementwise(baseline, candidate, x, x.clone()).count_mismatches() == len(x)
+    y = x.index_fill(0, torch.tensor(0), torch.inf)
+    assert Elementwise(baseline, candidate, x, y).count_mismatches() >= len(x) - 1
+
+
+def test_an_infinity_that_the_program_chooses_has_one_right_sign():
+    def choose(comparison):
+        return lambda x, y: torch.where(comparison(x, y), torch.inf, -torch.inf).to(x.dtype)
+
+    x = torch.rand(1024) + 1
+    assert Elementwise(choose(torch.ge), choose(torch.gt), x, x.clone()).count_mismatches() == 1024
