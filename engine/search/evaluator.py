@@ -38,6 +38,7 @@ class Evaluator:
     def __init__(self, context: SearchContext) -> None:
         self.context, self._pool = context, context.pool
         self.trials = context.journal.trials_of(context.target.name, context.environment.machine)
+        self._resumed = {*self.trials}  # older gates may have judged these
         self._baseline_binaries: dict[str, Sequence[Binary]] = {}
         self._binaries: dict[str, Binary] = {}  # by the digest of a job that holds its source
         self._replies: dict[str, Any] = {}
@@ -185,6 +186,8 @@ class Evaluator:
             request = site.examine_request(candidate, fresh_seed())  # the trial's key may need it
             if trial := self.recall(site, candidate, "gates"):
                 return trial
+            if refusal := self._repeat_gate_1(site, candidate):
+                return self._record(site, candidate, "gates", verdict=refusal)
             examination = self._pool.runner.ask(request, EXAMINE_TIMEOUT_S + site.compile_timeout_s)
         except WorkerFailed as failure:
             verdict = judge_failure("correctness", failure)
@@ -194,6 +197,18 @@ class Evaluator:
             verdict = self._pool.sanitizer.confirm(verdict, site.bare_request(candidate))
         accuracy = numeric.summarize_accuracy([examination])
         return self._record(site, candidate, "gates", verdict=verdict, accuracy=accuracy)
+
+    def _repeat_gate_1(self, site: Site[C], candidate: C) -> Verdict | None:
+        """Return today's refusal of a candidate that an earlier try screened, if there is one."""
+        if (site.id, site.trial_key(candidate, "screen"), "screen") not in self._resumed:
+            return None
+        try:
+            site.check(candidate)
+            [built] = self._compile_with_baseline(site, [site.compile_jobs(candidate)], math.inf)
+            site.check_binaries(candidate, built, self._baseline_binaries[site.id])
+        except Refusal as refusal:
+            return refusal.verdict("static")
+        return None
 
     def prove(self, site: S, candidate: C) -> Winner[S, C] | None:
         """Return the candidate as a winner, unless it fails gate 1 or 2 at any size.

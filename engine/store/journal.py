@@ -37,7 +37,7 @@ class Trial:
     time_ms: float | None = None
     binary: str = ""  # equal for candidates that compile to the same launches
     accuracy: tuple[Accuracy, ...] = ()
-    machine: str = ""  # where it ran; a trial that names none holds everywhere
+    machine: str = ""  # where it ran; a journal of format 1 may not say
 
     @property
     def passed(self) -> bool:

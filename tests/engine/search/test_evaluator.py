@@ -7,7 +7,7 @@ import pytest
 from kernelopt.engine.core.plan import Candidate, Scratch
 from kernelopt.engine.core.types import Recipe
 from kernelopt.engine.search import evaluator
-from kernelopt.engine.store.journal import Journal
+from kernelopt.engine.store.journal import Journal, Trial
 from tests.support.engine import captured_source, edited, with_step
 
 pytestmark = pytest.mark.xdist_group("candidates")
@@ -112,6 +112,15 @@ def test_a_trial_holds_only_on_the_machine_that_ran_it(net, sine, change):
     moved = replace(reopened, environment=replace(context.environment, **change))
     assert evaluator.Evaluator(reopened).recall(site, candidate, "screen") == trial
     assert evaluator.Evaluator(moved).recall(site, candidate, "screen") is None
+
+
+def test_a_screening_from_an_earlier_try_does_not_stand_for_gate_1(net, sine, tmp_path):
+    plan = before_store(sine.baseline, "tmp1 = tmp1.to(tl.float16).to(tl.float32)")
+    candidate, journal = Candidate(plan, Recipe("test"), "rounds"), Journal(tmp_path / "journal")
+    journal.append(Trial(net.target.name, sine.id, candidate.id, "screen", "test", "", time_ms=1.0))
+    resumed = evaluator.Evaluator(replace(net.evaluator.context, journal=journal))
+    assert resumed.prove(net.site(sine), candidate) is None
+    assert resumed.recall(net.site(sine), candidate, "gates").verdict.rule == "precision"
 
 
 def test_the_float64_reference_compiles_ahead(net):
