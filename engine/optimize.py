@@ -35,6 +35,7 @@ from kernelopt.engine.store.rundir import RunDirectory, patch_sha256, write_atom
 
 REGATING_NEEDS_GPU = "older gates passed this run's patch, and only a GPU can gate it again"
 SAVED_MEANWHILE = "{} was saved during the run. The patch is for the version that was searched."
+MEASURED_ELSEWHERE = "{} was measured on {}, in another try of this run."
 
 OnCompared = Callable[[dict[str, BaseComparison]], None]
 
@@ -65,7 +66,7 @@ def _run(
     journal = Journal(directory.journal)
     for number in journal.damaged_lines:
         clock.say(f"line {number} of {journal.path} is damaged, so its work is done again")
-    results, environment = [], None
+    results, environment, machines = [], None, {}
 
     def optimize(target: Target) -> Optimized:
         if reason := target.skip_reason:
@@ -117,6 +118,8 @@ def _run(
                     journal.append(Finished.of(done.result, done.environment, *checkouts))
             results.append(replace(done.result, comparison=comparisons.get(target.name)))
             checkout, environment = done.checkout, done.environment or environment
+            if done.environment:
+                machines[target.name] = done.environment.machine
         describe_machine = functools.cache(lambda: environment or _describe_machine(workspace))
         checkout, retired = pruner.sweep(checkout, results, describe_machine)
         if job.base:  # last, so that advice takes only the time that every search has left
@@ -135,6 +138,7 @@ def _run(
             *changes.list_notes(checkout),
             *reach.list_notes(job.targets, checkout),
             *map(SAVED_MEANWHILE.format, checkout.changed_on_disk()),
+            *_list_other_machines(machines),
         ),
         retired=(*pruned.retired, *retired),
         reproduce=job.reproduce,
@@ -153,6 +157,12 @@ def _finish(result: Result, checkout: Checkout, directory: RunDirectory) -> Resu
     write_atomically(directory.report, report.render(result).encode())
     directory.write_result(result)
     return result
+
+
+def _list_other_machines(by_target: dict[str, str]) -> list[str]:
+    """The report names the last target's machine, so say where the others' figures are from."""
+    last = next(reversed(by_target.values()), None)
+    return [MEASURED_ELSEWHERE.format(*each) for each in by_target.items() if each[1] != last]
 
 
 def _describe_machine(workspace: Workspace) -> Environment | None:

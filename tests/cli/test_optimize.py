@@ -15,9 +15,12 @@ from kernelopt.cli import main
 from kernelopt.engine import optimize
 from kernelopt.engine.backends.summary import stopped
 from kernelopt.engine.core.types import Job, Result, Settings, Target
+from kernelopt.engine.model_pipeline import ModelPipeline
+from kernelopt.engine.pipeline import Optimized
 from kernelopt.engine.search.scheduler import Scheduler
 from kernelopt.engine.store.rundir import RunDirectory
 from tests.support.cli import kernelopt, start
+from tests.support.folders import H200
 from tests.support.servers import wait_for
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
@@ -191,3 +194,24 @@ def test_only_a_run_that_had_no_time_to_confirm_holds_more_back_when_resumed(
     optimize.run(Job(str(tmp_path), (Target("net.py", "net.py"),), Settings(1000)), run, print)
     [search_s] = left_s
     assert search_s == pytest.approx(400, abs=30) if was_out_of_time else search_s > 500
+
+
+def test_a_target_that_finished_on_another_machine_is_reported_as_measured_there(
+    tmp_path, monkeypatch
+):
+    model_file(tmp_path, "return x.sin()")
+    run, machines = RunDirectory(tmp_path / "run"), [replace(H200, gpu="Old GPU"), None, H200]
+
+    def finish(pipeline, was_unconfirmed):
+        if not (machine := machines.pop(0)):
+            raise KeyboardInterrupt
+        backend = pipeline._backend
+        return Optimized(stopped(backend.target, "kept", "gate", ""), backend.checkout, machine)
+
+    monkeypatch.setattr(ModelPipeline, "run", finish)
+    job = Job(str(tmp_path), (Target("first", "net.py"), Target("second", "net.py")), Settings())
+    with pytest.raises(KeyboardInterrupt):
+        optimize.run(job, run, print)
+    result = optimize.run(job, run, print)
+    [note] = result.notes
+    assert result.environment == H200 and note.startswith("first was measured on Old GPU")
