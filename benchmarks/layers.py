@@ -1,6 +1,6 @@
 """How much longer does the search take for ten times the layers?
 
-python -m benchmarks.layers --out benchmarks/results/layers.csv
+python -m benchmarks.layers --out OUT.csv
 
 It searches a stack of bf16 MLP blocks at two depths, each from empty caches.
 """

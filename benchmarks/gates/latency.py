@@ -1,6 +1,6 @@
 """How long do gates 1 to 3 take for a finalist with 1 GiB of inputs?
 
-    python -m benchmarks.gates.latency benchmarks/results/gates-latency.csv
+    python -m benchmarks.gates.latency OUT.csv
 
 The finalist sums a layer norm's rows in another order, so every case needs float64. The workers
 are started beforehand, as they are during a search.
