@@ -148,6 +148,7 @@ def test_bad_input_is_one_message(words, cause, capsys, tmp_path, monkeypatch):
     assert cause in message
 
 
+@pytest.mark.slow
 def test_a_model_that_hangs_ends_with_the_budget_and_leaves_no_process(tmp_path):
     file, started = model_file(tmp_path, "time.sleep(1000)"), time.monotonic()
     code, result = kernelopt("optimize", file, "--budget", "10s")
@@ -180,6 +181,7 @@ def test_a_run_survives_a_kill_and_a_full_disk_and_repeats_no_trial(tmp_path):
     assert kernelopt("optimize", "--resume", run) == (code, result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("was_out_of_time", [True, False])
 def test_only_a_run_that_had_no_time_to_confirm_holds_more_back_when_resumed(
     tmp_path, monkeypatch, was_out_of_time

@@ -18,6 +18,7 @@ def repo(patched, tmp_path):
     return repo
 
 
+@pytest.mark.slow
 def test_a_change_that_leaves_nothing_to_replace_gets_a_branch_without_the_folder(repo):
     edit = ("y * self.linear(x).cos().sum(0).flip(0)", "self.linear(x)")
     repo.change({}, {"net.py": (repo.path / "net.py").read_text().replace(*edit)})
@@ -30,6 +31,7 @@ def test_a_change_that_leaves_nothing_to_replace_gets_a_branch_without_the_folde
     assert (repo.path / "net.py").read_text() == MODEL.replace(*edit)
 
 
+@pytest.mark.slow
 def test_a_refresh_removes_what_a_deleted_target_left(repo, tmp_path):
     repo.commit({"net.py": None, "README.md": "Models\n"})
 

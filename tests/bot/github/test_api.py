@@ -86,6 +86,7 @@ def test_writes_follow_a_repository_that_is_renamed_during_the_run(project, fake
     assert_published_once(project, repo, number)
 
 
+@pytest.mark.slow
 def test_on_gitea_a_repository_is_renamed_during_the_run(on_gitea, tmp_path):
     def rename():
         new = on_gitea.api("PATCH", "", name=f"{on_gitea.name}-renamed")

@@ -54,6 +54,7 @@ def test_open_and_push_again_on_a_branch_with_a_hash_in_its_name(project):
     assert not project.bot_comments(second["number"])
 
 
+@pytest.mark.slow
 def test_a_writers_command_runs_a_draft_and_a_readers_does_not(project, server):
     number = project.propose(title="WIP: a model")
     ours = {"repository": project.repository, "pull": number}
@@ -68,6 +69,7 @@ def test_a_writers_command_runs_a_draft_and_a_readers_does_not(project, server):
     assert project.reactions(from_writer) == ["eyes"]
 
 
+@pytest.mark.slow
 def test_a_push_supersedes_the_run_in_flight_and_cancel_stops_the_next(project, server):
     number = project.propose(files=behaves("hang"))
     said(project, number, "Running")
@@ -83,6 +85,7 @@ def test_a_push_supersedes_the_run_in_flight_and_cancel_stops_the_next(project, 
     assert not project.follow_ups(number)
 
 
+@pytest.mark.slow
 def test_a_persons_commit_on_the_follow_up_is_never_overwritten(project):
     number = project.propose()
     follow_up = offered(project, number, project.tip("topic"))

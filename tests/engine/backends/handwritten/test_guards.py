@@ -217,6 +217,7 @@ def test_a_verdict_holds_only_for_the_fingerprint_that_it_was_reached_with(zoo, 
     assert verdict() is not first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_taking_all_edits_out_gives_the_file_back(zoo, newline):
     text = zoo.text.replace("\n", newline)

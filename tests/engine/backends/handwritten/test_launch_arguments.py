@@ -15,6 +15,7 @@ from tests.support.cli import kernelopt
 ZOO = Path(__file__).resolve().with_name("argument_zoo")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_verify_compiles_and_passes_them(has_gpu, monkeypatch):
     if not has_gpu:

@@ -103,6 +103,7 @@ def test_a_wrong_backward_kernel_is_dropped_and_an_inexact_one_passes_with_dropo
     assert "with the same random draws" in settled.confirmation.model.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pattern, new, says",
     [

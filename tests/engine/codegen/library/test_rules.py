@@ -107,6 +107,7 @@ def test_each_rule_logs_what_it_gave_or_why_it_was_skipped(net, caplog):
     assert isinstance(results["algebra"], Unsupported) and results["matmul"] == len(found)
 
 
+@pytest.mark.slow
 def test_without_its_exact_path_the_split_is_refused_on_a_wide_range(net):
     region, plan = choose(net, call="bmm")
     verdict = net.try_plan(region, edited(plan, ">= 8.0 * losses", ">= 0.0"))
@@ -127,6 +128,7 @@ def test_the_screen_allows_for_a_baseline_in_tf32():
     assert correctness.screen(rounded, is_coarse=True) is None
 
 
+@pytest.mark.slow
 def test_a_crop_across_the_phases_of_a_transposed_convolution_is_not_fused(tmp_path):
     with captured_source(tmp_path, CROPPED) as net:
         found = [each for r in net.capture.library_regions for each in find_choices(r)]

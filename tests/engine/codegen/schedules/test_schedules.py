@@ -112,6 +112,7 @@ def test_every_schedule_gives_the_compilers_results(net):
         assert any(has_recipe(schedule, rule, **parameters) for _, schedule in found), rule
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "operation, rule, parameters, launches",
     [

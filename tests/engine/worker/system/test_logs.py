@@ -42,6 +42,7 @@ def messages(caplog, name):
     return [record.getMessage() for record in caplog.records if record.name == name]
 
 
+@pytest.mark.slow
 def test_debug_lines_are_relayed_redacted_and_bounded(worker, tmp_path, caplog, monkeypatch):
     caplog.set_level(logging.DEBUG, "kernelopt")
     worker.start()
