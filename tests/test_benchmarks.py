@@ -77,6 +77,15 @@ def test_the_manuals_loss_distances_are_those_of_the_curves(name):
     assert f"are {min(correct):.5f} to {max(correct):.5f} from each other" in manual
 
 
+def test_the_manuals_figures_for_the_service_are_those_of_the_results():
+    with (ROOT / "benchmarks/results/deliveries.csv").open() as file:
+        rows = {row["name"]: row for row in csv.DictReader(file)}
+    manual = (ROOT / "docs/benchmarks.md").read_text()
+    for column in ("p50_ms", "p99_ms", "max_ms"):
+        assert f"| {rows['sqlite'][column]} ms | {rows['postgres'][column]} ms |" in manual
+    assert {row["lost_jobs"] for row in rows.values()} == {"0"}
+
+
 def test_a_loss_curve_does_not_depend_on_the_layout_of_gradients(monkeypatch):
     class Net(torch.nn.Conv2d):
         def forward(self, images):
