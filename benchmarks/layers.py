@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.gates.rig import write_csv
+from benchmarks.rows import write_csv
 from kernelopt.engine import optimize
 from kernelopt.engine.core.types import Host, Job, Settings, Target
 from kernelopt.engine.store.journal import Journal

@@ -1,8 +1,14 @@
-"""Saves rows in a CSV file that several runs share."""
+"""Writes a benchmark's rows to a CSV file, which several runs may share."""
 
 import csv
+from pathlib import Path
 
-from benchmarks.gates.rig import write_csv
+
+def write_csv(path, rows):
+    with Path(path).open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0].keys(), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
 
 
 def save_rows(path, rows, prefix):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.agents.pool import run_steps
 from benchmarks.agents.trial import MIN_ROOFLINE_RATIO, SUITES, Trial, suite_of
-from benchmarks.gates.rig import write_csv
+from benchmarks.rows import write_csv
 from kernelopt.engine.agents.llm import chat
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.types import AgentSettings, Host, Settings

@@ -19,8 +19,8 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.comparison import changes
-from benchmarks.gates.rig import write_csv
 from benchmarks.models.runs import describe_setup
+from benchmarks.rows import write_csv
 from kernelopt.engine import optimize
 from kernelopt.engine.config import parse_duration
 from kernelopt.engine.core.clock import Clock

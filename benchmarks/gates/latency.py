@@ -11,6 +11,7 @@ import json
 import time
 
 from benchmarks.gates import rig as rigs
+from benchmarks.rows import write_csv
 from kernelopt.engine.backends.inductor.proposers.configs import Space
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.types import Recipe
@@ -44,7 +45,7 @@ def main():
     row = {**seconds, "total_s": round(marks[-1] - marks[0], 2), **verdicts}
     print(json.dumps(row))
     if arguments.out:
-        rigs.write_csv(arguments.out, [row | {"gpu": rig.capture.environment.gpu}])
+        write_csv(arguments.out, [row | {"gpu": rig.capture.environment.gpu}])
 
 
 if __name__ == "__main__":

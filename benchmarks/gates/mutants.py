@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from benchmarks.gates import mutations
 from benchmarks.gates import rig as rigs
+from benchmarks.rows import write_csv
 from kernelopt.engine.backends.inductor.proposers.configs import Space
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import KernelJob
@@ -77,7 +78,7 @@ def main():
     each, shards = -(arguments.count // -3), max(1, arguments.processes // 3)
     jobs = [(dtype, shard, shards, each) for dtype in rigs.DTYPES for shard in range(shards)]
     rows = rigs.in_parallel(run_shard, jobs, arguments.processes)
-    rigs.write_csv(arguments.out, rows)
+    write_csv(arguments.out, rows)
     outcomes = Counter(row["outcome"] for row in rows)
     print(dict(outcomes))
     raise SystemExit(1 if outcomes["survived"] else 0)

@@ -10,6 +10,7 @@ import contextlib
 import statistics
 
 from benchmarks.gates import rig as rigs
+from benchmarks.rows import write_csv
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.protocol import LoadPatched
 from kernelopt.engine.core.types import Host, Settings, Target
@@ -50,7 +51,7 @@ def main():
     with open_workspace(rigs.HERE, Host(), Clock(rigs.DAY_S, lambda _: None)) as workspace:
         for _ in range(arguments.processes):
             rows.append(trial(workspace))
-            rigs.write_csv(arguments.out, rows)
+            write_csv(arguments.out, rows)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-"""What the gate benchmarks share: a captured model, the product's own gates, and a CSV file."""
+"""What the gate benchmarks share: a captured model, and the product's own gates."""
 
 import contextlib
-import csv
 import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -81,10 +80,3 @@ def in_parallel(function, jobs, processes):
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # the jobs already fill the cores
     with ProcessPoolExecutor(processes) as pool:
         return [row for rows in pool.map(function, *zip(*jobs, strict=True)) for row in rows]
-
-
-def write_csv(path, rows):
-    with Path(path).open("w", newline="") as file:
-        writer = csv.DictWriter(file, rows[0].keys(), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)

@@ -12,6 +12,7 @@ import sys
 from collections import Counter
 
 from benchmarks.gates import rig as rigs
+from benchmarks.rows import write_csv
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.protocol import LoadCandidate, LoadPatched, LoadReference
 from kernelopt.engine.core.types import Settings, Target
@@ -75,7 +76,7 @@ def main():
         load.stdin.close()
         for name, worker in workers.items():
             rows += trials("loaded", name, worker, round(IDENTICAL[name] * arguments.loaded))
-    rigs.write_csv(arguments.out, rows)
+    write_csv(arguments.out, rows)
     print(Counter((row["experiment"], row["status"], row["rule"]) for row in rows))
 
 

@@ -10,6 +10,7 @@ import argparse
 import random
 
 from benchmarks.gates import rig as rigs
+from benchmarks.rows import write_csv
 from kernelopt.engine.backends.inductor.proposers.configs import Space
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import Regenerate
@@ -64,7 +65,7 @@ def main():
     arguments = parser.parse_args()
     jobs = [(dtype, number) for number in range(arguments.rounds) for dtype in rigs.DTYPES]
     rows = rigs.in_parallel(run_round, jobs, arguments.processes)
-    rigs.write_csv(arguments.out, rows)
+    write_csv(arguments.out, rows)
     print(f"{sum(row['passed'] for row in rows)} of {len(rows)} correct variants passed")
 
 

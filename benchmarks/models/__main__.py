@@ -15,8 +15,8 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.gates.rig import write_csv
 from benchmarks.models import runs
+from benchmarks.rows import write_csv
 from kernelopt.engine import optimize
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.gates import performance

@@ -9,8 +9,8 @@ timing. A shorter and a longer one go through gate 3's comparison with float64, 
 import sys
 from pathlib import Path
 
-from benchmarks.gates.rig import write_csv
 from benchmarks.models import runs
+from benchmarks.rows import write_csv
 from kernelopt.engine import optimize
 from kernelopt.engine.core.measurements import Examination
 from kernelopt.engine.core.protocol import ExamineModel

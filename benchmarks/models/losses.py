@@ -13,8 +13,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.gates.rig import write_csv
 from benchmarks.models import runs
+from benchmarks.rows import write_csv
 
 RESULTS = Path("benchmarks/results")
 # Inductor's options. Neither of the last two changes a precision, or the random numbers.

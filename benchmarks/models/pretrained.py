@@ -11,9 +11,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.gates.rig import write_csv
 from benchmarks.models import runs
 from benchmarks.models.__main__ import measure
+from benchmarks.rows import write_csv
 
 RESULTS = Path("benchmarks/results/pretrained-resnet18.csv")
 NAME = "resnet18_pretrained"
