@@ -175,9 +175,10 @@ class _Examiner:
     ) -> Tensor | None:
         if r is None or not b.is_floating_point() or self._has_wrong_element:
             return None
+        if not isinstance(self._subject, near_ties.ShiftsInputs):
+            return None
         # Without an infinite input the program itself chose the sign, and a tie has one answer.
-        has_infinity = any(it.values.isinf().any() for it in self._subject.inputs if it.is_drawn)
-        if not has_infinity or not isinstance(self._subject, near_ties.ShiftsInputs):
+        if not any(it.values.isinf().any() for it in self._subject.inputs if it.is_drawn):
             return None
         settled = near_ties.settle_infinities(self._subject, name, b, c, r)
         self._has_wrong_element = settled is None
