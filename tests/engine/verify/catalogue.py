@@ -38,6 +38,7 @@ LONG_ADD = Pair("LongAdd", "indexing.LongAdd")
 MASKED_ADD = Pair("Add", "indexing.Add")
 MATMUL = Pair("Matmul", "numerics.Matmul")
 ODD_ROWS = Pair("IncrementOddRows", "indexing.IncrementRows")
+ONLINE_SOFTMAX = Pair("Softmax", "numerics.OnlineSoftmax")
 RELU = Pair("Relu", "numerics.Relu")
 SCALE = Pair("Scale", "numerics.Scale")
 SHORTCUT = Pair("Add", "shortcuts.Add")
@@ -133,6 +134,7 @@ FAULTS = (
     Fault(45, "divides by no tokens", plain("MaskedMean"), "non-finite", "zero-row"),
     Fault(45, "expects some padding", plain("MaskedMean"), INEXACT, "constant-row"),
     Fault(45, "gives NaN for a masked row", plain("SafeSoftmax"), "non-finite", "masked-row"),
+    Fault(45, "trips on a masked tile", ONLINE_SOFTMAX, "non-finite", "left-masked"),
     Fault(46, "counts padding", batch("CrossEntropy"), "rms", "tied"),
     Fault(46, "counts padding", batch("SegmentationLoss"), "rms", "tied"),
     Fault(46, "trains the padding row", plain("PaddedEmbedding", train=True), "rms", "gradient"),

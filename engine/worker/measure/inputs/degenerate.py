@@ -1,10 +1,12 @@
-"""Makes rows of a drawn input degenerate: zero, constant, fully masked or fully kept.
+"""Makes rows of a drawn input degenerate: zero, constant, masked or fully kept.
 
 Each function takes the input, the set's seed, and whether the input is the largest of its call.
 """
 
 import math
 import random
+
+from torch import Tensor
 
 from kernelopt.engine.worker.measure.inputs.storage import Input
 
@@ -33,8 +35,23 @@ def constant_rows(it: Input, seed: int, is_largest: bool) -> None:
 
 def masked_row(it: Input, seed: int, is_largest: bool) -> None:
     """Mask only the first row. After a later one, a running mean is -inf or NaN by sum order."""
-    if it.is_drawn and not it.mask_values and (is_largest or len(it.values) > it.row_length):
+    if _may_hold_scores(it, is_largest):
         it.values[: it.row_length] = -math.inf
+
+
+def left_masked_rows(it: Input, seed: int, is_largest: bool) -> None:
+    """Mask all but the end of the first row along each axis, so that any first tile is empty.
+
+    Either of a mask's values may be the one that hides, so its last rows get the opposite.
+    """
+    if it.mask_values:
+        for corner, (most, end) in ((-1, it.mask_values[::-1]), (0, it.mask_values)):
+            for row in _rows_through(it, corner):
+                row[-1].fill_(end)
+                row[:-1].fill_(most)
+    elif _may_hold_scores(it, is_largest):
+        for row in _rows_through(it, 0):
+            row[:-1].fill_(-math.inf)
 
 
 def padded_rows(it: Input, seed: int, is_largest: bool) -> None:
@@ -51,6 +68,18 @@ def keep_zero_rows(weight: Input) -> None:
     recorded = weight.shaped(weight.recorded)
     if recorded.ndim == 2 and not (is_zero := (recorded == 0).all(1, keepdim=True)).all():
         weight.shaped().masked_fill_(is_zero, 0)
+
+
+def _may_hold_scores(it: Input, is_largest: bool) -> bool:
+    """Spare a small vector, such as a bias, whose -inf would reach every row."""
+    return it.is_drawn and not it.mask_values and (is_largest or len(it.values) > it.row_length)
+
+
+def _rows_through(it: Input, corner: int) -> list[Tensor]:
+    """Return the row along each axis that holds the first element, or for -1 the last."""
+    shaped = it.shaped().squeeze()
+    others = (corner,) * (shaped.ndim - 1)
+    return [shaped.movedim(axis, -1)[others] for axis in range(shaped.ndim)]
 
 
 def _fill_slices(it: Input, value: float, seed: int, *, is_whole_vector: bool) -> None:

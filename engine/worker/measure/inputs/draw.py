@@ -94,8 +94,8 @@ def _nan(it: Input, generator: torch.Generator) -> None:
 def _infinities(it: Input, generator: torch.Generator) -> None:
     it.values.normal_(generator=generator)
     it.values[: it.row_length // 2] = -float("inf")  # as under an attention mask
-    _plant(it, generator, float("inf"))
     _plant(it, generator, -float("inf"))
+    _plant(it, generator, float("inf"))
 
 
 # Such gradients often cancel, so only the degenerate sets, which allow for that, have them.
@@ -132,6 +132,8 @@ HARD = (
     Distribution(
         "masked-row", _normal(0, 1), upstream=_EXPANDED[::-1], degenerate=degenerate.masked_row
     ),
+    # The infinite set has a masked span too, but a +inf in that row would hide what it shows.
+    Distribution("left-masked", _normal(0, 1), degenerate=degenerate.left_masked_rows),
 )
 
 
@@ -141,7 +143,7 @@ def draw(inputs: Sequence[Input], distribution: Distribution, seed: int) -> None
         return
     generator = torch.Generator(inputs[0].values.device).manual_seed(seed)
     largest = max(len(it.values) for it in inputs)
-    arguments = [it for it in inputs if it.is_argument and len(it.values)]
+    arguments = [it for it in inputs if it.is_argument and it.shaped().numel()]
     for it in inputs:
         if distribution.draw is None or it.role == "fixed" or integers.is_tied(it, arguments):
             it.values.copy_(it.recorded)

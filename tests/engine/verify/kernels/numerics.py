@@ -77,6 +77,31 @@ class Softmax(Candidate):
 
 
 @triton.jit
+def online_softmax(x, out, WIDTH: tl.constexpr, TILE: tl.constexpr, FAULT: tl.constexpr):
+    row, peak, total = tl.program_id(0) * WIDTH, -float("inf"), 0.0
+    for start in tl.static_range(0, WIDTH, TILE):
+        columns = start + tl.arange(0, TILE)
+        scores = tl.load(x + row + columns, columns < WIDTH, other=-float("inf"))
+        higher = tl.maximum(peak, tl.max(scores, 0))
+        shift = higher
+        if FAULT != "trips on a masked tile":
+            shift = tl.where(higher == -float("inf"), 0.0, higher)
+        total = total * libdevice.exp(peak - shift) + tl.sum(libdevice.exp(scores - shift), 0)
+        peak = higher
+    for start in tl.static_range(0, WIDTH, TILE):
+        columns = start + tl.arange(0, TILE)
+        scores = tl.load(x + row + columns, columns < WIDTH)
+        tl.store(out + row + columns, libdevice.exp(scores - peak) / total, columns < WIDTH)
+
+
+class OnlineSoftmax(Candidate):
+    def forward(self, x):
+        out, (rows, width) = torch.empty_like(x), x.shape
+        online_softmax[(rows,)](x, out, width, 256, self.fault)
+        return out
+
+
+@triton.jit
 def argmax(x, out, ROWS: tl.constexpr, WIDTH: tl.constexpr, FAULT: tl.constexpr):
     rows, columns = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     scores = tl.load(x + rows[:, None] * WIDTH + columns)

@@ -66,3 +66,67 @@ def test_a_mask_gets_a_fully_masked_row_and_a_fully_kept_one(recorded, masked, k
     rows = torch.cat([drawn(recorded, each) for each in sets if each.degenerate])
     assert set(rows.unique().tolist()) == {masked, kept}
     assert (rows == masked).all(1).any() and (rows == kept).all(1).any()
+
+
+def sum_exponentials(scores, axis, tile):
+    """This online softmax gives NaN wherever its first tile is all -inf."""
+    peak, total = torch.tensor(-torch.inf), 0.0
+    for part in scores.movedim(axis, -1).split(tile, -1):
+        higher = torch.maximum(peak, part.amax(-1))
+        total = total * (peak - higher).exp() + (part - higher[..., None]).exp().sum(-1)
+        peak = higher
+    return total
+
+
+def shows_masked_first_tile(recorded, score, axis, seed):
+    """Tell whether any set parts a whole row from tiles that leave out only its last element."""
+    inputs = [Input("x", it.to(device.current()), "input") for it in recorded]
+    for distribution in draw.HARD:
+        draw.draw(inputs, distribution, seed)
+        scores = score(*(it.shaped() for it in inputs))
+        length = scores.shape[axis]
+        whole, tiled = (sum_exponentials(scores, axis, tile) for tile in (length, length - 1))
+        if (whole.isfinite() & tiled.isnan()).any():
+            return True
+    return False
+
+
+@pytest.mark.parametrize(
+    "shape, axis", [((64,), 0), ((1, 64), 1), ((8, 65), 1), ((40, 8), 0), ((2, 40, 3, 5), 1)]
+)
+def test_every_seed_masks_a_first_tile_of_any_size_along_any_axis(shape, axis):
+    recorded = [torch.randn(shape)]
+    assert all(shows_masked_first_tile(recorded, torch.clone, axis, seed) for seed in range(20))
+
+
+KEPT = torch.ones(6, 40, dtype=torch.bool)
+
+
+@pytest.mark.parametrize(
+    "other, score",
+    [
+        (torch.linspace(0, 1, 40), torch.add),
+        (torch.linspace(0, 1, 240).view(6, 40), torch.add),
+        (KEPT, lambda x, mask: x.masked_fill(mask, -torch.inf)),
+        (KEPT, lambda x, mask: x.masked_fill(~mask, -torch.inf)),
+        (KEPT[0].clone().expand(6, 40), lambda x, mask: x.masked_fill(~mask, -torch.inf)),
+        (torch.full((6, 40), -torch.inf).triu(1), lambda x, mask: x.tanh() + mask),
+    ],
+    ids=["bias", "residual", "hiding mask", "keeping mask", "expanded mask", "capped scores"],
+)
+def test_another_input_does_not_hide_a_masked_first_tile(other, score):
+    recorded = [torch.randn(6, 40), other]
+    assert all(shows_masked_first_tile(recorded, score, 1, seed) for seed in range(20))
+
+
+@pytest.mark.parametrize("length", [1, 2, 8])
+def test_every_seed_leaves_a_positive_infinity_in_a_short_input(length):
+    [infinite] = [each for each in draw.HARD if each.name == "infinite"]
+    assert all(drawn(torch.randn(length), infinite, seed).isposinf().any() for seed in range(100))
+
+
+@pytest.mark.parametrize("distribution", draw.HARD, ids=lambda each: each.name)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bool])
+def test_an_empty_slice_of_a_tensor_can_be_drawn(distribution, dtype):
+    whole = torch.randn(4, 6, device=device.current()).to(dtype)
+    assert drawn(whole[:, :0], distribution).shape == (4, 0)
