@@ -14,6 +14,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("weight gradient")]
 MODEL = """
 import torch
 
+# On some CPUs, oneDNN's bf16 weight gradient spreads a NaN to taps that never read it.
+torch.backends.mkldnn.enabled = False
+
 class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -25,7 +28,8 @@ class Net(torch.nn.Module):
         return self.grouped(self.body(self.stem(images)))
 
 def build():
-    return Net().bfloat16(), (torch.randn(2, 3, 13, 15).bfloat16(),)
+    form = {"dtype": torch.bfloat16, "memory_format": torch.channels_last}
+    return Net().to(**form), (torch.randn(2, 3, 13, 15).to(**form),)
 """
 
 
