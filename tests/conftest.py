@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.support import seeds
+
 STARTING_ENV = dict(os.environ)
 
 
@@ -18,6 +20,7 @@ def has_gpu():
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(seeds)
     if "PYTEST_XDIST_WORKER" in os.environ:
         # The other tests fill the cores, and idle OpenMP threads spin.
         os.environ.setdefault("OMP_NUM_THREADS", "1")

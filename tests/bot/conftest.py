@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from kernelopt.bot.github import api
 from kernelopt.bot.pipeline import watch
 from kernelopt.engine.core import redaction
-from tests.support import fake_github, standin
+from tests.support import fake_github, seeds, standin
 from tests.support import gitea as gitea_server
 from tests.support.bot import Bot
 from tests.support.project import Project
@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
     """Nothing of the machine's own GitHub settings gets in, and waits are short."""
-    for name in os.environ.keys() - {"KERNELOPT_TEST_NO_SKIPS"}:
+    for name in os.environ.keys() - {"KERNELOPT_TEST_NO_SKIPS", seeds.VARIABLE}:
         if name.startswith(("GITHUB_", "KERNELOPT_", "OPENAI_", "RUNNER_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

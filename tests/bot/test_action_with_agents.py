@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import fake_llm
 from tests.support.bot import Bot
-from tests.support.cli import SOURCE
+from tests.support.cli import SEEDED, SOURCE
 from tests.support.fake_llm import KEY, draft, error
 from tests.support.local_repo import CONFIG
 from tests.support.project import Project
@@ -56,7 +56,7 @@ def test_a_draft_that_imports_os_and_a_wrong_one_are_repaired(fake, tmp_path, mo
         llm.script["executor"] = [draft(imports_os), draft(DROPS_NAN, "@octocat"), draft(RIGHT)]
         event = bot.runner_environment("pull_request", project.pull_event(number))
         done = subprocess.run(
-            [sys.executable, "-m", "kernelopt", "action"],
+            [sys.executable, *SEEDED, "action"],
             env=os.environ | event | {"PYTHONPATH": str(SOURCE)},
             capture_output=True,
             text=True,

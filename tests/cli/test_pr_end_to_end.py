@@ -10,12 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.cli import SEEDED
 from tests.support.local_repo import CONFIG, FACTORY, KERNELBENCH, LocalRepo
 from tests.support.sandboxed import needs_bubblewrap
 
 
 def pr(repo, *flags):
-    command = [sys.executable, "-P", "-m", "kernelopt", "pr", "--base", "main", "--json", *flags]
+    command = [sys.executable, "-P", *SEEDED, "pr", "--base", "main", "--json", *flags]
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": str(repo.path.parent)}
     done = subprocess.run(command, cwd=repo.path, env=env, capture_output=True, text=True)
     assert done.stdout, done.stderr

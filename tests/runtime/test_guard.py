@@ -3,16 +3,16 @@
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelopt.engine.replacements.manifest import FOLDER
 from kernelopt.runtime.folder import Runtime
 from kernelopt.runtime.sites import redirect
 from kernelopt.runtime.wrapper import Wrapper
+from tests.support.properties import examples
 
 pytestmark = pytest.mark.xdist_group("runtime")
-seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_a_helpers_code_matters_and_its_kernels_number_does_not(stock):
     assert pair(with_a_helper(stock, operator="*")).guard != first.guard
 
 
-@seeded
+@examples(60)
 @given(st.permutations(range(10)), st.integers(0, 500))
 def test_names_and_numbering_do_not_matter(stock, order, shift):
     renamed = re.sub(r"\bbuf(\d)\b", lambda m: f"buf{order[int(m[1])] + 10}", stock)
@@ -88,7 +88,7 @@ def test_names_and_numbering_do_not_matter(stock, order, shift):
     assert pair(renamed).guard == pair(stock).guard
 
 
-@seeded
+@examples(60)
 @given(st.data())
 def test_any_other_number_in_a_kernel_or_a_launch_changes_it_but_not_the_family(stock, data):
     line = data.draw(
@@ -101,7 +101,7 @@ def test_any_other_number_in_a_kernel_or_a_launch_changes_it_but_not_the_family(
     assert pair(changed).family == pair(stock).family
 
 
-@seeded
+@examples(60)
 @given(st.data())
 def test_any_other_aliasing_changes_it(stock, data):
     line = data.draw(st.sampled_from(lines_matching(stock, r"triton_\w+\.run")))

@@ -15,6 +15,7 @@ from kernelopt.engine import config
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import Settings, Target
 from tests.support.cli import SOURCE
+from tests.support.properties import examples
 
 FULL = """\
 # modèles
@@ -160,6 +161,7 @@ def test_an_unreadable_file_is_refused(content, words):
         config.parse(content, "kernelopt.yml")
 
 
+@examples(100)
 @given(st.integers(0, len(FULL)), st.integers(0, 12), st.text(":-[]{}&*!|>'\" \n1a.", max_size=6))
 def test_a_damaged_file_gives_a_config_or_a_message(start, length, text):
     with contextlib.suppress(BadInput):

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelopt.engine.core.measurements import CaseEvidence, Examination
 from kernelopt.engine.gates import numeric
 from kernelopt.engine.worker.measure import compare
+from tests.support.properties import examples
 
-seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 DTYPES = st.sampled_from([torch.float32, torch.float16, torch.bfloat16])
 
 
@@ -40,28 +40,28 @@ def verdict(baseline, candidate, reference, gate="correctness", **options):
     return numeric.judge(gate, examination, informative_cases=1, **options)
 
 
-@seeded
+@examples(60)
 @given(results(), DTYPES)
 def test_another_correct_rounding_passes(reference, dtype):
     baseline, candidate = noisy(reference, dtype, 1), noisy(reference, dtype, 2)
     assert verdict(baseline, candidate, reference, rounds_once=True).passed
 
 
-@seeded
+@examples(60)
 @given(results(), DTYPES)
 def test_zeros_never_pass_however_small_the_result(reference, dtype):
     baseline = noisy(reference, dtype, 1)
     assert verdict(baseline, torch.zeros_like(baseline), reference).rule == "rms"
 
 
-@seeded
+@examples(60)
 @given(results(), st.sampled_from([torch.float16, torch.bfloat16]))
 def test_fp32_computed_in_16_bits_is_refused(reference, narrow):
     baseline = noisy(reference, torch.float32, 1)
     assert verdict(baseline, baseline.to(narrow).float(), reference).rule == "rms"
 
 
-@seeded
+@examples(60)
 @given(results(), DTYPES, st.data(), st.sampled_from([1.0, float("nan"), float("inf")]))
 def test_one_corrupt_element_is_refused_and_named(reference, dtype, data, damage):
     index = tuple(data.draw(st.integers(0, size - 1)) for size in reference.shape)
@@ -73,7 +73,7 @@ def test_one_corrupt_element_is_refused_and_named(reference, dtype, data, damage
     assert f"at {list(index)}" in found.reason and "drawn inputs, output" in found.reason
 
 
-@seeded
+@examples(60)
 @given(results())
 def test_chunks_do_not_change_the_measurements(reference):
     arrays = noisy(reference, torch.float32, 1), noisy(reference, torch.float32, 2), reference

@@ -4,10 +4,12 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from kernelopt.engine.report.text import escape
+from tests.support.properties import examples
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
 
+@examples(100)
 @given(st.text(st.sampled_from("a1 \n_*`~[]()<>!&#;|\\-+=.:$@/"), max_size=12))
 @example("1. item")
 @example("&lt;b&gt; &#64;a")

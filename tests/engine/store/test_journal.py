@@ -1,15 +1,14 @@
 import resource
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.types import TargetResult, Verdict
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Finished, Journal, Trial
-
-seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+from tests.support.properties import examples
 
 VERDICTS = st.none() | st.builds(Verdict, st.just("static"), st.just("failed"), st.text())
 TRIALS = st.builds(
@@ -32,7 +31,7 @@ def recalled(journal, trial):
     return journal.trials_of(trial.target).get((trial.region, trial.candidate, trial.stage))
 
 
-@seeded
+@examples(100)
 @given(st.lists(TRIALS, min_size=1, max_size=6, unique_by=lambda t: t.candidate), st.data())
 def test_a_cut_at_any_byte_loses_only_the_unfinished_trial(tmp_path_factory, trials, data):
     path = tmp_path_factory.mktemp("journal") / "journal.jsonl"

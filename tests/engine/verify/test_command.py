@@ -8,10 +8,11 @@ import pytest
 from kernelopt.engine.core.types import GATES, SCHEMA
 from tests.engine.verify.bench import Pair
 from tests.engine.verify.catalogue import ADD, MATMUL
+from tests.support.cli import SEEDED
 
 
 def verify(reference, candidate, *flags):
-    command = [sys.executable, "-m", "kernelopt", "verify", reference, candidate, *flags]
+    command = [sys.executable, *SEEDED, "verify", reference, candidate, *flags]
     return subprocess.run(command, capture_output=True, text=True, timeout=180)
 
 

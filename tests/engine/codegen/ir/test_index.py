@@ -3,10 +3,11 @@
 import itertools
 import operator
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelopt.engine.codegen.ir.index import Axis, Index, PositivePart, flatten, unflatten
+from tests.support.properties import examples
 
 AXES = (Axis("a", 4), Axis("b", 6), Axis("c", 5))
 POINTS = list(itertools.product(*(range(axis.extent) for axis in AXES)))
@@ -45,7 +46,7 @@ def value(index, point):
     return index.constant + sum(factor * of(atom) for atom, factor in index.terms)
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@examples(300)
 @given(st.recursive(LEAVES, extended, max_leaves=8))
 def test_simplifying_keeps_every_value_and_divides_nothing_negative(pair):
     index, expected = pair

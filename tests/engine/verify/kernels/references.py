@@ -192,7 +192,8 @@ class Rescale(Reference):
 class MaskedMean(Reference):
     @classmethod
     def inputs(cls):
-        return [torch.rand(8, 32), (torch.rand(8, 32) < 0.5).long()]
+        # The tied set drops tokens at random, and now and then it would empty a shorter row.
+        return [torch.rand(8, 128), (torch.rand(8, 128) < 0.5).long()]
 
     def forward(self, x, mask):
         return (x * mask).sum(1) / mask.sum(1).clamp(min=1)
