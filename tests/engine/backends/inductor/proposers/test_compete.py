@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from triton import knobs
 
 from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.backends.inductor.proposers import compete
@@ -182,14 +183,17 @@ def test_the_screen_and_the_confirmer_find_their_binaries_compiled(net, monkeypa
     staged = net.stage([winner])
     staged.compile_files()
 
-    [cache] = {path.parents[1] for path in net.workspace.cache.rglob("kernelopt_convolution.cubin")}
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(cache))
-    compiled = {*cache.iterdir()}
+    # Other tests write to this cache meanwhile, so its listing would prove nothing.
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(net.workspace.cache / "triton"))
+    hits = []
+    monkeypatch.setattr(
+        knobs.compilation, "listener", lambda cache_hit, **_: hits.append(cache_hit)
+    )
     stored = Path(staged.request.folder, patch.file_name(winner))
     for path in (write_kernel_file(tmp_path, plan.source), stored):
         for step in codec.encode(plan.steps):
             plans.compile_step(getattr(plans.import_kernels(path), step["kernel"]), step, 90)
-    assert {*cache.iterdir()} == compiled
+    assert hits == [True] * 2 * len(plan.steps)
 
 
 def test_a_method_whose_arithmetic_alone_is_too_slow_gets_no_trial(net, monkeypatch):
