@@ -5,6 +5,7 @@ import logging
 import os
 import runpy
 import shutil
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -80,16 +81,18 @@ def use_unmatched(model, *inputs):
     for other in PyCodeCache._kernelopt_runtimes.values():
         other.enabled = other is runtime
     runtime.misses.clear()
-    for _ in range(2):
+    shares = []
+    for _ in range(6):
         torch._dynamo.reset()
         started = time.process_time()
         with torch.no_grad():
             torch.compile(model)(*inputs)
-    compile_s = time.process_time() - started
-    source = Path(last_wrapper().__file__).read_text()
-    started = time.process_time()
-    runtime.edit(source, source.split("\n"), {})
-    share = (time.process_time() - started) / compile_s
+        compile_s = time.process_time() - started
+        source = Path(last_wrapper().__file__).read_text()
+        started = time.process_time()
+        runtime.edit(source, source.split("\n"), {})
+        shares.append((time.process_time() - started) / compile_s)
+    share = statistics.median(shares[1:])  # the first compile fills the cache
     return {"share": share, "misses": list(runtime.misses), "wrapper": source}
 
 
