@@ -21,6 +21,7 @@ def build():
 """
 
 
+@pytest.mark.slow
 def test_a_faster_kernel_is_shipped_and_the_library_call_is_left_as_it_was(tmp_path):
     (tmp_path / "net.py").write_text(MODEL)
     shutil.copy(Path(__file__).parents[1] / "support" / "pretend_gpu.py", tmp_path)

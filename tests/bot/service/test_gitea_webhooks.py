@@ -37,6 +37,7 @@ def offered(project, number, sha):
     return project.follow_ups(number)[-1]
 
 
+@pytest.mark.slow
 def test_open_and_push_again_on_a_branch_with_a_hash_in_its_name(project):
     branch = "fix/#12-$(id)"
     number = project.propose(branch)

@@ -73,6 +73,7 @@ def zoo(no_gpu, tmp_path_factory):
         yield Zoo(workspace, commands)
 
 
+@pytest.mark.slow
 def test_a_remembered_config_is_fitted_pinned_and_passes_gates_1_to_3(zoo, tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELOPT_MEMORY", str(tmp_path))
     topic = CacheKey("helion", search.details_of(zoo.case("rms_norm")).family, None)
@@ -89,6 +90,7 @@ def test_a_remembered_config_is_fitted_pinned_and_passes_gates_1_to_3(zoo, tmp_p
     assert "every edit took effect" in result.gates[2].reason
 
 
+@pytest.mark.slow
 def test_a_config_that_changes_the_result_is_refused_against_float64(zoo):
     site = zoo.site(zoo.case("sum_of_exponentials"))
     edit = Edit("test", "", {"block_sizes": [8, 32]})
@@ -97,6 +99,7 @@ def test_a_config_that_changes_the_result_is_refused_against_float64(zoo):
     assert verdict.rule == "non-finite" and "float64" in verdict.reason
 
 
+@pytest.mark.slow
 def test_a_pin_leaves_every_other_call_as_it_was(zoo):
     seen = json.loads(next(zoo.workspace.scratch.rglob("seen.json")).read_text())
     pinned = {name for name, block in seen.items() if block == 32}
@@ -104,6 +107,7 @@ def test_a_pin_leaves_every_other_call_as_it_was(zoo):
     assert {seen[name] for name in seen.keys() - pinned} == {16}
 
 
+@pytest.mark.slow
 def test_errors_are_measured_against_the_kernel_without_its_pins(zoo):
     case = next(c for c in zoo.cases("block_size") if search.details_of(c).is_pinned)
     # The result tells the block size, so only the author's own is as good as the author's.
@@ -112,6 +116,7 @@ def test_errors_are_measured_against_the_kernel_without_its_pins(zoo):
     assert examine(site, Edit("test", "", {"block_sizes": [16], "num_warps": 2})).verdict.passed
 
 
+@pytest.mark.slow
 def test_a_pin_tells_calls_in_place_from_others(zoo):
     seen = json.loads(next(zoo.workspace.scratch.rglob("overlap.json")).read_text())
     assert seen == {"apart": 32, "in place": 16, "shifted": 16, "apart, again": 32}
@@ -119,6 +124,7 @@ def test_a_pin_tells_calls_in_place_from_others(zoo):
     assert overlaps == {(), ((0, 1, 0),), ((0, 1, 16),)}
 
 
+@pytest.mark.slow
 def test_helions_tuner_goes_on_from_the_fastest_configs(zoo):
     site = zoo.site(zoo.case("sum_of_exponentials"))
     ranked = [Ranked({"block_sizes": [1, 16], "num_warps": 1}, 1.0)]
@@ -130,6 +136,7 @@ def test_helions_tuner_goes_on_from_the_fastest_configs(zoo):
     assert found[0].config == {"block_sizes": [2, 16], "num_warps": 1} and found[0].jobs
 
 
+@pytest.mark.slow
 def test_the_time_that_a_kernel_spent_tuning_itself_is_told(zoo):
     case = zoo.case("rms_norm")
     launch = replace(case.launch, details=case.launch.details | {"tuning_s": 101.0})
@@ -137,6 +144,7 @@ def test_the_time_that_a_kernel_spent_tuning_itself_is_told(zoo):
     assert "101.0 s tuning itself" in site.notes[0]
 
 
+@pytest.mark.slow
 def test_a_call_that_no_pin_can_tell_apart_is_skipped(zoo):
     result = zoo.optimize(zoo.targets["apply"])
     assert result.outcome == "skipped" and "a pin takes only" in result.reason

@@ -75,6 +75,7 @@ def test_a_kernel_that_is_right_only_at_the_largest_size_is_dropped(net):
     assert prove(net, region, wrong) is None
 
 
+@pytest.mark.slow
 def test_a_kernel_for_one_size_gets_no_range_and_a_varying_row_no_schedule(net):
     region, _ = fused(net)
     [for_one_size, *_] = find_schedules(replace(region, smaller=()))[0].plans
