@@ -8,6 +8,7 @@ import torch
 
 from benchmarks import kernelbench
 from benchmarks.agents.trial import Trial, suite_of
+from benchmarks.models import __main__ as models
 from benchmarks.models import losses, runs, train
 from kernelopt.engine.agents.llm.exchange import Paused
 from kernelopt.engine.core.types import Job, Target, Verdict
@@ -53,16 +54,21 @@ def test_a_competing_sweep_is_tabulated_with_and_without_algebra():
 
 def read_speedups(name):
     with (ROOT / f"benchmarks/results/{name}.csv").open() as file:
-        return [(row.get("name"), float(row["speedup"])) for row in csv.DictReader(file)]
+        return [float(row["speedup"]) for row in csv.DictReader(file)]
 
 
-def test_the_manuals_model_speedups_are_those_of_the_results():
-    tables = ("real-models", "untuned-models", "pretrained-resnet18")
-    rows = [row for table in tables for row in read_speedups(table)]
-    language = [speedup for name, speedup in rows if name in runs.LANGUAGE]
+@pytest.mark.parametrize("name", ["real-models", "untuned-models", "pretrained-resnet18"])
+def test_the_manuals_model_speedups_are_those_of_the_results(name):
     manual = (ROOT / "docs/benchmarks.md").read_text()
-    assert f"**{statistics.geometric_mean(language):.3f}x**" in manual
-    assert all(f"| {speedup:.3f} |" in manual for _, speedup in rows if speedup > 1)
+    assert all(f"| {speedup:.3f} |" in manual for speedup in read_speedups(name) if speedup > 1)
+
+
+@pytest.mark.parametrize("names", [runs.LANGUAGE, runs.VISION], ids=["language", "vision"])
+def test_the_headline_means_are_those_of_all_competing_rows(names):
+    rows = models.read(ROOT / models.RESULTS)
+    mean = statistics.geometric_mean(float(rows[name, "compete"]["speedup"]) for name in names)
+    assert f"**{mean:.3f}x**" in (ROOT / "docs/benchmarks.md").read_text()
+    assert f"| {mean:.3f}x" in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["llama_train", "resnet26_train"])
