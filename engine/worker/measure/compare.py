@@ -72,7 +72,9 @@ def compare(
         totals = _Totals(tolerances.floor(dtype, slack), allowance, baseline.dtype)
     comparison = Comparison(name, dtype, baseline.numel())
     for start, b, c, r in rows:
-        wrong = (find_non_finite_mismatches if totals else _find_exact_mismatches)(b, c, r)
+        if totals and r is not None:
+            b = mend_nans(b, c, r)
+        wrong = find_non_finite_mismatches(b, c) if totals else _find_exact_mismatches(b, c, r)
         if count := int(wrong.sum()):
             first = comparison.first_mismatch or rows.element(start + int(wrong.byte().argmax()))
             mismatches = comparison.mismatches + count
@@ -93,10 +95,16 @@ def _add_flips(so_far: Comparison, b: Tensor, c: Tensor, r: Tensor) -> Compariso
     return replace(so_far, flips=flips, largest_errors=(baseline, candidate))
 
 
-def find_non_finite_mismatches(b: Tensor, c: Tensor, r: Tensor | None) -> Tensor:
-    wrong = ~((b.isfinite() & c.isfinite()) | (b == c) | (b.isnan() & c.isnan()))
-    # A NaN that float64 lacks comes from the baseline's own rounding, so float64's value is right.
-    return wrong if r is None else wrong & ~(b.isnan() & (c == r))
+def mend_nans(b: Tensor, c: Tensor, r: Tensor) -> Tensor:
+    """Return the baseline's output with float64's, rounded, where the candidate lacks its NaN.
+
+    A NaN that float64 lacks too comes from the baseline's own rounding or algorithm.
+    """
+    return torch.where(b.isnan() & ~c.isnan(), r.to(b.dtype), b)
+
+
+def find_non_finite_mismatches(b: Tensor, c: Tensor) -> Tensor:
+    return ~((b.isfinite() & c.isfinite()) | (b == c) | (b.isnan() & c.isnan()))
 
 
 def _find_exact_mismatches(b: Tensor, c: Tensor, r: Tensor | None) -> Tensor:

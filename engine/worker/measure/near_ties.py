@@ -64,7 +64,8 @@ def settle_infinities(
 
 def _differ_in_kind(b: Tensor, c: Tensor, r: Tensor | None = None) -> Tensor:
     """Return the `non-finite` rule's mismatches at which neither value is finite."""
-    return compare.find_non_finite_mismatches(b, c, r) & ~(b.isfinite() | c.isfinite())
+    mended = b if r is None else compare.mend_nans(b, c, r)
+    return compare.find_non_finite_mismatches(mended, c) & ~(b.isfinite() | c.isfinite())
 
 
 def _choose_share(subject: ShiftsInputs, flips: Tensor, baseline_flips: Tensor) -> float:

@@ -73,6 +73,36 @@ def test_one_corrupt_element_is_refused_and_named(reference, dtype, data, damage
     assert f"at {list(index)}" in found.reason and "drawn inputs, output" in found.reason
 
 
+def spread_nans(dtype):
+    """A library multiplies a NaN by the zeros of its padding, and so spreads it over eight rows."""
+    reference = torch.randn(64, 256, generator=torch.Generator().manual_seed(0)).double()
+    reference[0, 0] = float("nan")
+    baseline, candidate = noisy(reference, dtype, 1), noisy(reference, dtype, 2)
+    baseline[:8] = float("nan")
+    return baseline, candidate, reference
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_candidate_need_not_spread_a_nan_as_far_as_the_baseline(dtype):
+    assert verdict(*spread_nans(dtype), rounds_once=True).passed
+
+
+@pytest.mark.parametrize("share, rule", [(0.9, None), (1.1, "element")])
+def test_an_element_keeps_its_bound_where_the_baseline_has_spread_a_nan(share, rule):
+    baseline, candidate, reference = spread_nans(torch.float32)
+    typical = (baseline - reference)[8:].norm() / reference[8:].norm()
+    row_rms = reference[3].square().mean().sqrt()
+    bound = 16 * typical * row_rms + 4 * 2.0**-21 * (reference[3, 5].abs() + row_rms)
+    candidate[3, 5] = reference[3, 5] + share * bound
+    assert verdict(baseline, candidate, reference).rule == rule
+
+
+def test_lower_precision_cannot_hide_where_the_baseline_has_spread_a_nan():
+    baseline, candidate, reference = spread_nans(torch.float32)
+    candidate[1:8] = candidate[1:8].half()
+    assert verdict(baseline, candidate, reference).rule == "rms"
+
+
 @examples(60)
 @given(results())
 def test_chunks_do_not_change_the_measurements(reference):

@@ -29,7 +29,7 @@ def test_a_kernel_that_rounds_less_need_not_repeat_the_baselines_nan():
         (nan, 0.0, nan),  # it swallows a real NaN
         (nan, -inf, inf),
         (nan, inf, 0.0),
-        (nan, 2.0**-100, 0.0),  # only float64's very value will do
+        (nan, 0.0, inf),
         (inf, 2.0, 2.0),  # a loss scaler waits for this overflow
         (0.0, nan, nan),
     ],
