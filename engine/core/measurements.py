@@ -1,10 +1,19 @@
 """Defines what the worker measures. It draws no conclusions: the gates do."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from kernelopt.engine.core.matches import Match
 from kernelopt.engine.core.plan import Region
 from kernelopt.engine.core.types import Environment, LibraryCall
+
+
+@dataclass(frozen=True)
+class HostCosts:
+    """These are the host's times to queue a compiled model's launches and library calls."""
+
+    launch_ms: float = 0.0  # of a typical launch of Inductor's
+    library_ms: dict[str, float] = field(default_factory=dict)  # of a typical call, by its name
+    total_ms: float = 0.0  # of all of them, without the Python in between
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,7 @@ class Capture:
     time_ms: float | None = None  # on the GPU, of all launches and library calls
     call_ms: float | None = None  # on the wall, launch overhead included
     host_ms: float = 0.0  # how much of that the host takes to queue the launches
+    host_costs: HostCosts = HostCosts()
     launch_ms: float = 0.0  # what a kernel that does nothing takes
     compile_s: float = 0.0
     too_large: str | None = None  # why the interpreter cannot run it

@@ -7,6 +7,7 @@ from kernelopt.engine.report.figures import format_ms
 MIN_EAGER_LEAD = 1.05  # eager is timed over few calls, so a smaller lead may be noise
 MIN_IDLE_SHARE = 0.2  # of the call
 MIN_HIDDEN_GAIN = 0.02  # of the call
+MIN_GPU_SLOWDOWN = 1.02
 _TRY_CUDA_GRAPHS = (
     "Try `mode: reduce-overhead`, both in torch.compile and under the target's `compile:`."
 )
@@ -33,7 +34,8 @@ def advise(target: TargetResult) -> list[str]:
     else:
         return []
     about_eager = _advise_compiling if target.compile_hint else _advise_eager
-    advice = about_eager(target, compiled, eager), _advise_cuda_graphs(target, compiled, busy)
+    advice = [about_eager(target, compiled, eager), _advise_cuda_graphs(target, compiled, busy)]
+    advice.append(_warn_of_busier_gpu(target, busy))
     gains = (_advise_setting(trial) for trial in target.settings_tried if trial.is_gain)
     return [*filter(None, advice), *gains]
 
@@ -108,6 +110,16 @@ def _advise_cuda_graphs(target: TargetResult, compiled: float, busy: float | Non
     if any(it.setting == "cuda-graphs" and not it.is_gain for it in target.settings_tried):
         remedy = "CUDA graphs were tried, and did not help."
     return f"{_describe_idle_gpu(compiled, busy)}{hidden} {remedy}"
+
+
+def _warn_of_busier_gpu(target: TargetResult, busy: float | None) -> str:
+    after = _sum_cases(target, "optimized_busy_ms")
+    if target.outcome != "improved" or not busy or not after or after < MIN_GPU_SLOWDOWN * busy:
+        return ""
+    return (
+        f"The replacements gain by making fewer launches, but keep the GPU busy for "
+        f"{format_ms(after)} in place of {format_ms(busy)}. Search again if you turn on CUDA graphs."
+    )
 
 
 def _describe_host(target: TargetResult) -> str:

@@ -50,10 +50,10 @@ class Evaluator:
         """
         key = site.trial_key(site.baseline, "screen")
         known = (self.trials.get((each, key, "screen")) for each in (site.id, *site.twins))
-        if not (trial := next(filter(None, known), None)):
-            time_ms = self._pool.runner.ask(site.screen_request(site.baseline, None)).time_ms
-            trial = self._record(site, site.baseline, "screen", time_ms=time_ms)
-        return trial.time_ms
+        if trial := next(filter(None, known), None):
+            return _add_launch_time(site, site.baseline, trial).time_ms
+        time_ms = self._pool.runner.ask(site.screen_request(site.baseline, None)).time_ms
+        return self._record(site, site.baseline, "screen", time_ms=time_ms).time_ms
 
     def screen(
         self,
@@ -242,7 +242,8 @@ class Evaluator:
         return self._replies.get(key)
 
     def recall(self, site: Site[C], candidate: C, stage: TrialStage) -> Trial | None:
-        return self.trials.get((site.id, site.trial_key(candidate, stage), stage))
+        trial = self.trials.get((site.id, site.trial_key(candidate, stage), stage))
+        return trial and _add_launch_time(site, candidate, trial)
 
     def _record(self, site: Site[C], candidate: C, stage: TrialStage, **found: Any) -> Trial:
         key, origin = site.trial_key(candidate, stage), candidate.recipe.proposer
@@ -257,7 +258,14 @@ class Evaluator:
             outcome = f"passed gate 1 and the screen{timed}"
         rule = "/".join(filter(None, (origin, candidate.recipe.rule)))
         log.debug("%s on %s (%s): %s", rule, site.name, candidate.description, outcome)
+        return _add_launch_time(site, candidate, trial)
+
+
+def _add_launch_time(site: Site[C], candidate: C, trial: Trial) -> Trial:
+    """The journal keeps the GPU's time alone, since a resumed run may have another host."""
+    if not trial.time_ms:
         return trial
+    return replace(trial, time_ms=trial.time_ms + site.estimate_launch_ms(candidate))
 
 
 def check_spills(binaries: Sequence[Binary]) -> Verdict | None:

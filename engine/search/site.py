@@ -43,7 +43,8 @@ class Site(ABC, Generic[C]):
     baseline: C  # the code as it stands
     twins: Sequence[str] = ()  # the ids of the sites that stand for the very same code
 
-    # These come from the model's profile. Times are of one occurrence, and None if unknown.
+    # These come from the model's profile. Times are of one occurrence, and None if unknown. Like
+    # those of the site's trials, they include `estimate_launch_ms`.
     time_ms: float | None = None
     roofline_ms: float | None = None
     whole_ms: float = 0.0  # the model's whole call
@@ -107,6 +108,10 @@ class Site(ABC, Generic[C]):
     @abstractmethod
     def decode(self, cached: CachedWinner) -> C:
         """Return the candidate that was cached, or raise `DecodeError`."""
+
+    def estimate_launch_ms(self, candidate: C) -> float:
+        """Return what the host's work for a candidate adds to its time, which is the GPU's."""
+        return 0.0
 
     def needs_sanitizer(self, candidate: C) -> bool:
         """Tell whether the candidate launches any kernel that compute-sanitizer should watch."""

@@ -56,3 +56,32 @@ def test_a_launch_bound_gain_that_a_second_process_does_not_see_is_not_shipped(t
     assert (code, target["outcome"], result["patch_sha256"]) == (0, "kept", None)
     assert target["gates"][3]["reason"].endswith("in a second process")
     assert target["cases"][0]["speedup"] == pytest.approx(1, rel=0.01)
+
+
+TWO_LAUNCHES = """import torch
+import pretend_gpu
+
+pretend_gpu.REPLACEMENT_MS = 2.25 * pretend_gpu.COMPILERS_MS
+pretend_gpu.Clock.launch_ms = {launch_ms}
+
+class Net(torch.nn.Module):
+    def forward(self, x, y):
+        return x.relu(), y.sigmoid()
+
+def build():
+    return Net(), (torch.randn(64), torch.randn(96))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launch_ms, outcome", [(40.0, "improved"), (4.0, "kept")])
+def test_one_slower_launch_replaces_two_only_in_a_launch_bound_call(tmp_path, launch_ms, outcome):
+    (tmp_path / "net.py").write_text(TWO_LAUNCHES.format(launch_ms=launch_ms))
+    shutil.copy(Path(__file__).parents[1] / "support" / "pretend_gpu.py", tmp_path)
+    code, result = kernelopt("optimize", f"{tmp_path}/net.py:build", "--out", tmp_path / "run")
+    [target] = result["targets"]
+    assert (code, target["outcome"]) == (0, outcome), target["reason"]
+    rules = [replacement["recipe"]["rule"] for replacement in target["replacements"]]
+    assert rules == ["horizontal-fusion"] * (outcome == "improved")
+    warns = "Search again if you turn on CUDA graphs" in (tmp_path / "run/report.md").read_text()
+    assert warns == (outcome == "improved")

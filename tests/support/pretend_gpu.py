@@ -20,6 +20,8 @@ COMPILERS_MS, REPLACEMENT_MS, READING_MS = 8.0, 4.0, 0.001
 class Clock:
     ms = 0.0
     queued_ms = 0.0  # how far the GPU is behind the host
+    launch_ms = 0.0  # if a model sets this, the host spends as much more on each launch
+    launching_ms = 0.0  # in all, which no event sees
     is_launch_bound = False  # if a model sets this, the host takes as long as the kernels
 
     @classmethod
@@ -49,6 +51,7 @@ class Event:
 def launch(self, *args, stock=GridExecutor.__call__, **kwargs):
     kernel_ms = REPLACEMENT_MS if self.fn.__name__.startswith("kernelopt") else COMPILERS_MS
     Clock.ms += kernel_ms
+    Clock.launching_ms += Clock.launch_ms
     Clock.queued_ms += 0.0 if Clock.is_launch_bound else kernel_ms
     return stock(self, *args, **kwargs)
 
@@ -61,7 +64,7 @@ device.stream = lambda: 0
 device.environment = lambda: Environment(*versions, "a pretend GPU", 90, 4000.0, 132)
 device.operations_per_byte = lambda: 200.0
 device.l2_bytes = lambda: 1 << 12
-device._now = lambda: (Clock.read() - Clock.queued_ms) / 1e3
+device._now = lambda: (Clock.read() + Clock.launching_ms - Clock.queued_ms) / 1e3
 device._synchronize = Clock.synchronize
 torch.cuda.Event = Event
 torch.cuda._sleep = lambda cycles: None

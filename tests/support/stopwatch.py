@@ -31,7 +31,8 @@ class Stopwatch(Evaluator):
     def screen(self, site, candidates, *_, **__):
         for each in (each for each in candidates if (site.id, each.id) not in self.trials):
             self.tried.append((site.region, each))
-            trial = Trial("", site.id, each.id, "screen", "", "", None, self._time_ms(each))
+            time_ms = self._time_ms(each) + site.estimate_launch_ms(each)
+            trial = Trial("", site.id, each.id, "screen", "", "", None, time_ms)
             self.trials[site.id, each.id] = trial
         return [(each, self.trials[site.id, each.id]) for each in candidates]
 

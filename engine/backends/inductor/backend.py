@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kernelopt.engine.backends.base import Backend, Stop
-from kernelopt.engine.backends.inductor import patch, staged, subject
+from kernelopt.engine.backends.inductor import launch_costs, patch, staged, subject
 from kernelopt.engine.backends.inductor.capturing import capture_model, capture_rewritten
 from kernelopt.engine.backends.inductor.existing import ExistingReplacements
 from kernelopt.engine.backends.inductor.proposers import LIBRARY_PROPOSERS, PROPOSERS, reschedule
@@ -175,6 +175,7 @@ class InductorBackend(Backend[RegionSite, Candidate]):
     def expected_speedup(self, winners: Sequence[RegionWinner]) -> float | None:
         saved_ms = sum(winner.saving_ms for winner in winners) - self._existing.displaced_ms
         capture = self._capture
+        saved_ms = launch_costs.shorten_ms(capture, saved_ms)
         return roofline.speedup_from(capture, saved_ms) if capture.environment.gpu else None
 
     def stage(self, winners: Sequence[RegionWinner]) -> staged.StagedModel:
@@ -261,10 +262,10 @@ def _describe_range(winner: RegionWinner) -> str:
 
 
 def _summarize(site: RegionSite, trials: int) -> RegionSummary:
-    count = len(site.region.starts)
-    time_ms, roofline_ms = (ms and ms * count for ms in (site.time_ms, site.roofline_ms))
-    sources = site.region.sources
-    return RegionSummary(site.id, site.kernels, count, time_ms, roofline_ms, trials, sources)
+    region, count = site.region, len(site.region.starts)
+    on_gpu = region.time_ms, roofline.roofline_ms(site.capture, region)
+    time_ms, roofline_ms = (ms and ms * count for ms in on_gpu)
+    return RegionSummary(site.id, site.kernels, count, time_ms, roofline_ms, trials, region.sources)
 
 
 def _profile(capture: Capture) -> Profile | None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+from kernelopt.engine.backends.inductor import launch_costs
 from kernelopt.engine.core import codec, float64
 from kernelopt.engine.core.measurements import Binary, Capture
 from kernelopt.engine.core.plan import Candidate, LaunchPlan, Region
@@ -33,8 +34,12 @@ class RegionSite(Site[Candidate]):
         self.region, self.capture, self._max_memory_growth = region, capture, max_memory_growth
         self.id, self.kernels, self.calls = region.id, region.kernels, region.calls
         self.baseline = Candidate(region.baseline, Recipe("compiler"), "the compiler's own kernels")
-        self.time_ms, self.roofline_ms = region.time_ms, roofline.roofline_ms(capture, region)
-        self.whole_ms, self.weight = roofline.whole_ms(capture), region.weight
+        self.whole_ms, self.weight = launch_costs.for_call_ms(capture), region.weight
+        if region.time_ms is not None:
+            self.time_ms = region.time_ms + self.estimate_launch_ms(self.baseline)
+            if (least_ms := roofline.roofline_ms(capture, region)) is not None:
+                least_ms += launch_costs.for_plan_ms(capture, region)
+                self.roofline_ms = min(least_ms, self.time_ms)
         if call := region.library:
             self.is_coarse = call.allows_tf32 or call.result.dtype in ("float16", "bfloat16")
 
@@ -50,6 +55,11 @@ class RegionSite(Site[Candidate]):
     def compile_jobs(self, candidate: Candidate) -> list[KernelJob]:
         plan = candidate.plan
         return [KernelJob(step, source=plan.source, wants_resources=True) for step in plan.steps]
+
+    def estimate_launch_ms(self, candidate: Candidate) -> float:
+        if candidate is self.baseline:
+            return launch_costs.for_baseline_ms(self.capture, self.region)
+        return launch_costs.for_plan_ms(self.capture, self.region, candidate.plan)
 
     def reference_jobs(self) -> list[KernelJob]:
         plan = float64.widen_region(self.region)
@@ -125,7 +135,7 @@ def saving_at_roofline_ms(capture: Capture) -> float:
     """Return what the call would save if its best disjoint regions ran at their rooflines."""
     sites = (RegionSite(region, capture) for region in capture.regions)
     savings = {site: site.max_saving_ms for site in sites}
-    return sum(savings[site] for site in choose_disjoint(savings))
+    return launch_costs.shorten_ms(capture, sum(savings[site] for site in choose_disjoint(savings)))
 
 
 def speedup_at_roofline(capture: Capture) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from kernelopt.engine.agents.subject import NAME, SiteSubject, Task, Topic
-from kernelopt.engine.backends.inductor import plan_text
+from kernelopt.engine.backends.inductor import launch_costs, plan_text
 from kernelopt.engine.backends.inductor.site import RegionSite, RegionWinner
 from kernelopt.engine.codegen.ir import Unsupported
 from kernelopt.engine.codegen.library.call_site import read_call_site
@@ -139,7 +139,7 @@ class RegionSubject(SiteSubject[RegionSite, Candidate]):
         return Task(
             kind="model",
             family=region.family,
-            contract="\n".join([*_list_terms(region), *self._qualify_start()]),
+            contract="\n".join([*_list_terms(region), *self._qualify_times()]),
             code=plan_text.render(region, plan, is_compiled=is_compiled),
             time_ms=time_ms,
             limit_ms=_find_limit_ms(site) or None,
@@ -149,8 +149,11 @@ class RegionSubject(SiteSubject[RegionSite, Candidate]):
             topics=topics,
         )
 
-    def _qualify_start(self) -> Iterator[str]:
-        """Say so where the time to beat is not that of the code that is shown."""
+    def _qualify_times(self) -> Iterator[str]:
+        """Say so where the time to beat is not the GPU's time for the code that is shown."""
+        if launch_ms := launch_costs.for_launch_ms(self._site.capture):
+            cost = f"{launch_ms * 1e3:.1f} us for each launch"
+            yield f"The model is launch-bound, so all times include the CPU's: {cost}."
         if self._start:
             return
         if self._runner_up:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from kernelopt.engine.core.measurements import Capture
+from kernelopt.engine.core.measurements import Capture, HostCosts
 from kernelopt.engine.core.plan import Habits, LaunchPlan, Region
 from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.inductor import between, library, origins, regenerate, replay, tap
@@ -68,6 +68,7 @@ class CapturedModel:
             time_ms=None if trace.times_ms is None else sum(trace.times_ms),
             call_ms=min(device.wall_ms(trace.run) for _ in range(3)) if times_host else None,
             host_ms=min(device.host_ms(trace.run) for _ in range(3)) if times_host else 0.0,
+            host_costs=trace.profile_host() if times_host else HostCosts(),
             launch_ms=device.launch_ms() if device.has_gpu() else 0.0,
             compile_s=self._compile_s,
             too_large=self._taps.too_large,

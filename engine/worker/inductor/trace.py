@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 
 from kernelopt.engine.core import codec
+from kernelopt.engine.core.measurements import HostCosts
 from kernelopt.engine.core.plan import Buffer, Library, Pointer, Region, View
 from kernelopt.engine.core.types import LibraryCall
 from kernelopt.engine.worker.inductor import origins
@@ -224,6 +225,24 @@ class Trace:
         for _ in range(PROFILE_PASSES):
             self.replay(timed)
         self.times_ms = [min(s.ms for s in each) for each in stopwatches.values()]
+
+    def profile_host(self) -> HostCosts:
+        """Time the host in a pass of its own, since a full launch queue would hold it up."""
+        times: dict[str | None, list[float]] = defaultdict(list)  # None stands for all launches
+
+        def timed(index: int, call: Call) -> Any:
+            results = []
+            name = call.site.name if call.site.is_library else None
+            times[name].append(device.host_ms(lambda: results.append(call.run())))
+            return results.pop()
+
+        self.replay(timed)
+        typical = {name: statistics.median(each) for name, each in times.items()}
+        return HostCosts(
+            launch_ms=typical.get(None, min(typical.values(), default=0.0)),
+            library_ms={name: ms for name, ms in typical.items() if name},
+            total_ms=sum(typical[name] * len(each) for name, each in times.items()),
+        )
 
     def occurrences(self, *, with_library: bool = False) -> Iterator[Occurrence]:
         for start, event in enumerate(self.events):

@@ -42,6 +42,10 @@ def both_forms(target):
             "the GPU is busy for 1.50 ms of the call's 4.00 ms. Try `mode: reduce-overhead`",
         ),
         (
+            timed(4.0, 2.5, "improved", baseline_busy_ms=1.0, optimized_busy_ms=1.4),
+            "keep the GPU busy for 1.40 ms in place of 1.00 ms. Search again if you turn on CUDA",
+        ),
+        (
             timed(4.0, 4.04, **BUSY),
             "kernels are 1.10x faster, but launch overhead hides that. Try `mode: reduce-over",
         ),

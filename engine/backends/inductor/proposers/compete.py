@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from kernelopt.engine.backends.inductor import launch_costs
 from kernelopt.engine.backends.inductor.proposers.configs import LARGE_SHARE
 from kernelopt.engine.backends.inductor.proposers.recipes import describe
 from kernelopt.engine.backends.inductor.proposers.transfer import does_as_well, list_family
-from kernelopt.engine.backends.inductor.site import RegionTuner
+from kernelopt.engine.backends.inductor.site import RegionSite, RegionTuner
 from kernelopt.engine.codegen.ir import Unsupported
 from kernelopt.engine.codegen.library.call_site import read_call_site
 from kernelopt.engine.codegen.library.choice import Choice
@@ -43,7 +44,7 @@ def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
     if not tuner.has_gpu:
         yield _make_candidates(found)
         return
-    found = [choice for choice in found if choice.min_ms < (region.time_ms or math.inf)]
+    found = [choice for choice in found if _could_win(tuner.site, choice)]
     if not found:
         return
     firsts = [choice for choice, _ in _take_firsts([(each, 0.0) for each in found])]
@@ -65,6 +66,11 @@ def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
     if is_promising():
         for best in hill_climb(partial(_find_best, tuner), CLIMB_ROUNDS, MIN_GAIN, is_promising):
             yield _make_candidates(c for c in best.neighbors() if c.fits(context.capability))
+
+
+def _could_win(site: RegionSite, choice: Choice) -> bool:
+    least_ms = choice.min_ms + launch_costs.for_plan_ms(site.capture, site.region, choice.plan)
+    return least_ms < (site.time_ms or math.inf)
 
 
 def _make_candidates(choices: Iterable[Choice]) -> list[Candidate]:
