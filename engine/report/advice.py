@@ -117,8 +117,9 @@ def _warn_of_busier_gpu(target: TargetResult, busy: float | None) -> str:
     if target.outcome != "improved" or not busy or not after or after < MIN_GPU_SLOWDOWN * busy:
         return ""
     return (
-        f"The replacements gain by making fewer launches, but keep the GPU busy for "
-        f"{format_ms(after)} in place of {format_ms(busy)}. Search again if you turn on CUDA graphs."
+        "The replacements gain by making fewer launches, but keep the GPU busy for "
+        f"{format_ms(after)} in place of {format_ms(busy)}. "
+        "Search again if you turn on CUDA graphs."
     )
 
 

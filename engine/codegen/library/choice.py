@@ -27,6 +27,7 @@ class Choice:
     configure: Callable[[dict[str, Any]], "Choice"] | None = None  # with another one's `config`
     only_on: int | None = None  # a compute capability; on any other it shrinks
     supersedes: str = ""  # a rule that is not worth timing beside it
+    spares_a_launch: bool = False  # and so is worth timing only in a launch-bound model
     max_slowdown: float = 2.0  # against the fastest, that other configs can make up for
 
     @property

@@ -57,6 +57,8 @@ GEMM_CONFIGS = (
     TileConfig(64, 128, 32, 4, 3),
     TileConfig(64, 64, 32, 4, 3),
 )
+# A long sum with few results would leave most SMs idle, and the others waiting for each short dot.
+DEEP_CONFIG, DEEP_K = TileConfig(32, 32, 128, 4, 3), 1024
 DEPTHWISE_CONFIGS = (
     TileConfig(512, 1, 1, 4, 1),
     TileConfig(256, 1, 1, 4, 1),
@@ -86,6 +88,7 @@ class Variant:
     skips_padding: bool = False
     packs_input: bool = False  # to a layout that the dots can read in whole vectors
     pairs_phases: bool = False  # the last axis's two phases, in one tile
+    unpacked_weights: bool = False
 
     def make_choice(self, site: CallSite) -> Choice:
         return Convolution(site, self).make_choice()
@@ -106,6 +109,9 @@ def apply(region: Region) -> Iterator[Choice]:
             variants.insert(0, {"packs_input": True})
         if spatial[-1].phase.extent == 2 and not site.epilogue.stores_channels_last:
             variants += [{**each, "pairs_phases": True} for each in variants]
+        if method in ("direct", *ON_TENSOR_CORES) and not library.keywords["transposed"]:
+            single = (each for each in variants if "packs_input" not in each)
+            variants = [*variants, *({**each, "unpacked_weights": True} for each in single)]
         for variant, config in itertools.product(variants, _list_configs(site, method)):
             held = config.shrink_to_hold(site.epilogue.held_tiles, site.epilogue.min_channels)
             with ignoring(f"the {method} convolution with {variant}", Unsupported):
@@ -137,7 +143,8 @@ def _list_configs(site: CallSite, method: Method) -> Sequence[TileConfig]:
     if method != "direct":
         outputs = extent(site.epilogue.axes)
         filling = [c for c in GEMM_CONFIGS if outputs >= ENOUGH_PROGRAMS * c.block_m * c.block_n]
-        return filling or GEMM_CONFIGS[-1:]
+        is_deep = library_calls.get_reduction_length(library) >= DEEP_K
+        return filling or [DEEP_CONFIG] * is_deep + [GEMM_CONFIGS[-1]]
     if source.stride[1] == 1 and library.result.shape[1] > 1:
         return CHANNELS_LAST_CONFIGS
     is_depthwise = source.shape[1] == library.keywords["groups"]
@@ -237,6 +244,8 @@ class Convolution:
             partials.merge(merge)
         library, flags = self._site.call, asdict(variant)
         del flags["method"], flags["config"]
+        if not variant.unpacked_weights:  # stored recipes do not name it
+            del flags["unpacked_weights"]
         precision = {} if is_direct else {"precision": variant.method}
         outruns_direct = variant.method == "native" and min(self._inputs, self._outputs) >= FULL_DOT
 
@@ -255,6 +264,7 @@ class Convolution:
             0.0 if variant.method in ON_TENSOR_CORES else library_calls.estimate_fp32_ms(library),
             configure=lambda stored: retile(TileConfig.read(stored)),
             supersedes="direct-convolution" if outruns_direct else "",
+            spares_a_launch=variant.unpacked_weights,
         )
 
     def _enter(self) -> Count:
@@ -366,32 +376,44 @@ class Convolution:
         if self._spans_groups and (group := channel // self._outputs).terms:
             start = group * self._inputs * self._source.stride[1]
             operands = [tile.write_index(start), "has_channel"]
-        library = self._site.call
-        packed = packing.pack_weights(self._builder, library, packing.ONE_BY_ONE, in_tf32=False)
-        packed = tile.name_pointer(packed, "packed")
-        outputs = self._outputs if self._outputs > 1 else library.result.shape[1]
-        each_group = outputs * library_calls.get_reduction_length(library)
-        offsets = channel // outputs * each_group + channel % outputs
+        pointer, weights = self._prepare_weights(packing.ONE_BY_ONE)
+        offsets = channel // self._outputs * weights.group
+        offsets += channel % self._outputs * weights.output
         as_vector = "" if lanes.terms else " + channels"  # a lone channel's offset is a scalar
-        weights = f"{packed} + ({tile.write_index(offsets)}{as_vector})"
-        skips = self._variant.skips_padding
-        constants = self._make_geometry(self._inputs) | {"OUTPUTS": outputs, "SKIPS_PADDING": skips}
-        return "convolve_directly", [*operands, weights, "has_channel"], constants
+        operands += [f"{pointer} + ({tile.write_index(offsets)}{as_vector})", "has_channel"]
+        constants = self._make_geometry(self._inputs) | {"STEPS": (weights.tap, weights.chunk)}
+        constants["SKIPS_PADDING"] = self._variant.skips_padding
+        return "convolve_directly", operands, constants
+
+    def _prepare_weights(self, chosen: packing.Packing) -> tuple[str, packing.Weights]:
+        """Return the name of the weights' pointer, and how they lie."""
+        library, in_tf32 = self._site.call, self._variant.method == "tf32"
+        if self._variant.unpacked_weights:
+            weights, name = packing.locate_weights(library, chosen), "weights"
+        else:
+            weights = packing.pack_weights(self._builder, library, chosen, in_tf32=in_tf32)
+            name = "packed"
+        return self._tile.name_pointer(weights.buffer, name), weights
 
     def _write_gemm(self) -> tuple[str, list[str], dict[str, object]]:
         variant, tile, is_last = self._variant, self._tile, self._source.stride[1] == 1
         words = variant.config.block_k
         max_k = {"ieee": 16, "tf32": words}.get(variant.method, 2 * words)
-        chosen = packing.choose_packing(self._inputs, self._spatial[-1], max_k, in_vectors=is_last)
-        library, in_tf32 = self._site.call, variant.method == "tf32"
-        packed = packing.pack_weights(self._builder, library, chosen, in_tf32=in_tf32)
+        is_packed, in_tf32 = not variant.unpacked_weights, variant.method == "tf32"
+        chosen = packing.choose_packing(
+            self._inputs, self._spatial[-1], max_k, in_vectors=is_last, may_fold=is_packed
+        )
+        pointer, weights = self._prepare_weights(chosen)
         # A chunk that holds only a copy's padding has no weights.
-        unpadded, _ = library_calls.count_group_channels(library)
+        unpadded, _ = library_calls.count_group_channels(self._site.call)
         chunks = cdiv(unpadded, chosen.chunk)
         constants = self._make_geometry(min(self._inputs, chunks * chosen.chunk))
-        constants["DOT"] = (self._outputs, *chosen, in_tf32, in_tf32 and not variant.packs_input)
-        operands = [tile.name_pointer(packed, "packed"), tile.write_index(self._group.index)]
-        return "convolve_by_dots", [*operands, "channels"], constants
+        rounds = in_tf32 and not variant.packs_input
+        constants["DOT"] = (self._outputs, *chosen, in_tf32, rounds, is_packed)
+        constants["STEPS"] = (weights.tap, weights.chunk, weights.output)
+        if (group := self._group.index * weights.group).terms:
+            pointer += f" + {tile.write_index(group)}"
+        return "convolve_by_dots", [pointer, "channels"], constants
 
 
 def _write_offset(name: str, offset: Index, moving: list[Index]) -> str:

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 
 from kernelopt.engine.codegen.emit.builder import WARP_SIZE, PlanBuilder
 from kernelopt.engine.codegen.emit.code import MAX_INT32_OFFSET
-from kernelopt.engine.codegen.ir import Axis, Stage, require
+from kernelopt.engine.codegen.ir import Axis, Stage, Unsupported, require
 from kernelopt.engine.codegen.ir.index import apply_strides, cdiv, extent, unflatten
 from kernelopt.engine.codegen.ir.values import TRUE, Load
 from kernelopt.engine.codegen.library import packing
@@ -22,6 +22,7 @@ from kernelopt.engine.codegen.library.tile import TileKernel, make_tile_value, s
 from kernelopt.engine.codegen.passes import rewrites
 from kernelopt.engine.codegen.tidy import Caption
 from kernelopt.engine.core import library_calls
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.plan import Region
 
 CAPTION = Caption("depthwise", "Computes a depthwise convolution, sliding down strips of columns.")
@@ -54,13 +55,16 @@ def apply(region: Region) -> Iterator[Choice]:
     strips = Strips(site)
     require(configs := strips.list_configs(), "its window does not fit in registers")
     yield from map(strips.make_choice, configs)
+    with ignoring("a sliding window on the model's own weights", Unsupported):
+        yield from map(Strips(site, unpacked_weights=True).make_choice, configs)
 
 
 class Strips:
     """This writes the launches for one call site, with any config."""
 
-    def __init__(self, site: CallSite) -> None:
+    def __init__(self, site: CallSite, *, unpacked_weights: bool = False) -> None:
         self._site, self._source = site, site.call.operands[0]
+        self._is_unpacked = unpacked_weights
         self._image, self._channel = site.epilogue.axes[:2]
         _, self._down, self._across = find_spatial_axes(site, self._source)
         self._depth = cdiv(self._down.kernel, self._down.stride)  # rows of sums
@@ -107,14 +111,19 @@ class Strips:
         require(self._fits(config), "a strip of that size does not fit")
         builder, lanes = PlanBuilder(self._site.region), self._list_lanes(config)
         require(extent(lanes) <= MAX_INT32_OFFSET, "it has too many strips")
-        packed = packing.pack_weights(builder, self._site.call, packing.ONE_BY_ONE, in_tf32=False)
+        call, parameters = self._site.call, self._site.parameters
+        if self._is_unpacked:
+            weights = packing.locate_weights(call, packing.ONE_BY_ONE)
+            parameters = parameters | {"unpacked_weights": True}
+        else:
+            weights = packing.pack_weights(builder, call, packing.ONE_BY_ONE, in_tf32=False)
         tile, cuts = TileKernel(builder), cdiv(self._down.axis.extent, config.height)
         tile.write(
             f"lane_tile = tl.program_id(0) // {cuts}",
             f"first = tl.program_id(0) % {cuts} * {config.height}",
             f"steps = tl.minimum({self._down.axis.extent} - first, {config.height})",
         )
-        self._write_lanes(tile, config, packed)
+        self._write_lanes(tile, config, weights)
         self._write_loop(tile, config)
         block = WARPS * WARP_SIZE * config.vector
         programs = count_blocks(count_points(*lanes), block) * cuts
@@ -122,14 +131,15 @@ class Strips:
         return Choice(
             builder.build(),
             "sliding-depthwise",
-            self._site.parameters,
+            parameters,
             asdict(config),
             lambda: map(self.make_choice, filter(self._fits, self._list_neighbors(config))),
-            min_ms=library_calls.estimate_fp32_ms(self._site.call),
+            min_ms=library_calls.estimate_fp32_ms(call),
             configure=lambda stored: self.make_choice(StripConfig(**stored)),
+            spares_a_launch=self._is_unpacked,
         )
 
-    def _write_lanes(self, tile: TileKernel, config: StripConfig, packed: str) -> None:
+    def _write_lanes(self, tile: TileKernel, config: StripConfig, weights: packing.Weights) -> None:
         """Write where each lane's strip starts, and load its weights."""
         channel, strip, image = lanes = self._list_lanes(config)
         at, across = unflatten(Axis("lanes", extent(lanes)).index, lanes), self._across
@@ -137,7 +147,8 @@ class Strips:
         start = apply_strides((image, channel), self._source.stride[:2])
         start += left * across.memory_stride
         source = tile.name_pointer(self._source.buffer, "source")
-        weights = f"{tile.name_pointer(packed, 'packed')} + lanes % {channel.extent}"
+        first = tile.name_pointer(weights.buffer, "weights" if self._is_unpacked else "packed")
+        first += f" + lanes % {channel.extent}" + f" * {weights.group}" * (weights.group != 1)
         tile.write(
             "lanes = lane_tile * LANE_BLOCK + tl.arange(0, LANE_BLOCK)",
             f"has_lane = lanes < {count_points(*lanes)}",
@@ -145,7 +156,7 @@ class Strips:
         tile.write(
             f"left = {tile.write_index(left.substitute(at))}",
             f"strip = {source} + ({tile.write_index(start.substitute(at))})",
-            f"taps = load_taps({weights}, {self._down.kernel * across.kernel}, {channel.extent})",
+            f"taps = load_taps({first}, {self._down.kernel * across.kernel}, {weights.tap})",
             f"sums = make_sums(lanes, {self._depth * config.width})",
         )
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kernelopt.engine.codegen.emit.builder import PlanBuilder
 from kernelopt.engine.codegen.emit.vectors import VECTOR_BYTES
+from kernelopt.engine.codegen.ir import require
 from kernelopt.engine.codegen.ir.index import cdiv
 from kernelopt.engine.codegen.library.batch import Count
 from kernelopt.engine.codegen.library.spatial_axes import SpatialAxis, pad_to_3d
@@ -28,10 +29,22 @@ class Packing(NamedTuple):
 ONE_BY_ONE = Packing(1, 1, 1)
 
 
-def choose_packing(inputs: int, last: SpatialAxis, max_k: int, *, in_vectors: bool) -> Packing:
+class Weights(NamedTuple):
+    """This says where a kernel finds the weights: in a buffer, with these strides."""
+
+    buffer: str
+    group: int
+    tap: int
+    chunk: int
+    output: int
+
+
+def choose_packing(
+    inputs: int, last: SpatialAxis, max_k: int, *, in_vectors: bool, may_fold: bool
+) -> Packing:
     """Return the packing with the least padding. A vector of channels must not span two taps."""
     sizes = [block_k for block_k in (128, 64, 32, 16) if block_k <= max(16, max_k)]
-    folds = (1, last.kernel) if last.period == 1 else (1,)
+    folds = (1, last.kernel) if may_fold and last.period == 1 else (1,)
 
     def fit_chunk(room: int) -> int:
         return min(inputs, 1 << room.bit_length() - 1 if in_vectors else room)
@@ -52,12 +65,25 @@ def find_weight_strides(call: Library) -> tuple[int, ...]:
     return (*strides, *pad_to_3d(taps))
 
 
-def pack_weights(builder: PlanBuilder, call: Library, packing: Packing, *, in_tf32: bool) -> str:
-    """Add a launch that packs the weights, and return their scratch buffer."""
+def locate_weights(call: Library, packing: Packing) -> Weights:
+    """Return the model's own weights, for a kernel that spares the launch which packs them."""
+    weight, (group, output, step, *strides) = call.operands[1], find_weight_strides(call)
+    kernel = pad_to_3d(weight.shape[2:], 1)
+    taps = [(it, math.prod(kernel[at + 1 :])) for at, it in enumerate(strides) if kernel[at] > 1]
+    tap = taps[-1][0] if taps else 0
+    require(all(stride == tap * inner for stride, inner in taps), "its taps are unevenly spaced")
+    require(packing.block_k == 1 or step == 1, "a dot could not read its weights in vectors")
+    return Weights(weight.buffer, group, tap, packing.chunk * step, output)
+
+
+def pack_weights(
+    builder: PlanBuilder, call: Library, packing: Packing, *, in_tf32: bool
+) -> Weights:
+    """Add a launch that packs the weights in a scratch buffer."""
     weight, groups = call.operands[1], call.keywords["groups"]
     inputs, outputs = library_calls.count_group_channels(call)
     strides = find_weight_strides(call)
-    if outputs == 1:  # as one group, so that a tap's weights lie side by side
+    if is_merged := outputs == 1:  # as one group, so that a tap's weights lie side by side
         groups, outputs, strides = 1, groups, (0, strides[0], *strides[2:])
     (fold, chunk, block_k), kernel = packing, pad_to_3d(weight.shape[2:], 1)
     blocks = groups * math.prod(kernel) // fold * cdiv(inputs, chunk)
@@ -67,7 +93,9 @@ def pack_weights(builder: PlanBuilder, call: Library, packing: Packing, *, in_tf
     buffers = {"weights": weight.buffer, "packed": packed}
     grid = (blocks, cdiv(outputs, 16))
     launch_template(builder, "pack_weights", buffers, sizes, {}, grid, warps=4)
-    return packed
+    block = outputs * block_k
+    group = block_k if is_merged else blocks // groups * block
+    return Weights(packed, group, cdiv(inputs, chunk) * block, block, block_k)
 
 
 def has_dense_planes(source: View) -> bool:

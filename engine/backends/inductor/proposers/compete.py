@@ -40,7 +40,7 @@ def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
     region, context = tuner.site.region, tuner.context
     found = find_choices(region, context.capability, algebra=context.settings.algebra)
     superseded = {choice.supersedes for choice in found}
-    found = [choice for choice in found if choice.rule not in superseded]
+    found = _suit_host(tuner.site, [choice for choice in found if choice.rule not in superseded])
     if not tuner.has_gpu:
         yield _make_candidates(found)
         return
@@ -66,6 +66,17 @@ def propose(tuner: RegionTuner) -> Iterator[Sequence[Candidate]]:
     if is_promising():
         for best in hill_climb(partial(_find_best, tuner), CLIMB_ROUNDS, MIN_GAIN, is_promising):
             yield _make_candidates(c for c in best.neighbors() if c.fits(context.capability))
+
+
+def _suit_host(site: RegionSite, found: list[Choice]) -> list[Choice]:
+    """Of a rule's choices with and without one more launch, keep those that could be its best."""
+    host_ms = site.estimate_launch_ms(site.baseline)
+    if not host_ms:
+        return [choice for choice in found if not choice.spares_a_launch]
+    if host_ms < (site.region.time_ms or 0.0):
+        return found
+    sparing = {choice.rule for choice in found if choice.spares_a_launch}
+    return [choice for choice in found if choice.spares_a_launch or choice.rule not in sparing]
 
 
 def _could_win(site: RegionSite, choice: Choice) -> bool:

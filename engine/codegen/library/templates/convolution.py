@@ -101,13 +101,14 @@ def pack_input(
 
 @triton.jit
 def convolve_by_dots(
-    pixels, has_pixel, origins, firsts, packed, group, outputs, SOURCE, TAPS, DOT
+    pixels, has_pixel, origins, firsts, weights, outputs, SOURCE, TAPS, DOT, STEPS
 ):
     """Return a [pixels, outputs] tile of a convolution, as an implicit GEMM.
 
     `pixels` points to each window's first tap, and `origins` is that tap's place on
     each of three axes. LENGTHS and STRIDES are the input's. Every SKIPS-th tap from
-    `firsts` on meets the input, which moves by DELTAS from one to the next.
+    `firsts` on meets the input, which moves by DELTAS from one to the next. STEPS are
+    the strides of the group's weights by tap, by chunk and by output.
     """
     INPUTS: tl.constexpr = SOURCE[0]  # channels in one group
     INPUT_STRIDE: tl.constexpr = SOURCE[1]
@@ -124,6 +125,7 @@ def convolve_by_dots(
     DEPTH_BLOCK: tl.constexpr = DOT[3]
     IN_TF32: tl.constexpr = DOT[4]
     ROUNDS: tl.constexpr = DOT[5]  # the input is not in TF32 yet
+    IS_PACKED: tl.constexpr = DOT[6]  # the weights are rounded, and padded with zeros
     CHUNKS: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
     along = tl.arange(0, DEPTH_BLOCK)
     inputs = spread(along % CHUNK if FOLD > 1 else along, not PIXELS_LAST)
@@ -132,7 +134,7 @@ def convolve_by_dots(
         folded = spread(along // CHUNK, not PIXELS_LAST) * DELTAS[2]
         block += folded * STRIDES[2]
     clamped = tl.minimum(outputs, OUTPUTS - 1)
-    weights = packed + (clamped[:, None] * DEPTH_BLOCK + along[None, :])
+    weights += clamped[:, None] * STEPS[2] + along[None, :]
     planes = tl.cdiv(KERNEL[0] - firsts[0], SKIPS[0])
     rows = tl.cdiv(KERNEL[1] - firsts[1], SKIPS[1])
     columns = tl.cdiv(KERNEL[2] // FOLD - firsts[2], SKIPS[2])
@@ -157,10 +159,16 @@ def convolve_by_dots(
         values = tl.load(block + shift, is_real, 0.0)
         if PIXELS_LAST:
             values = values.T
-        tap = (group * KERNEL[0] + firsts[0] + plane * SKIPS[0]) * KERNEL[1]
+        tap = (firsts[0] + plane * SKIPS[0]) * KERNEL[1]
         tap = (tap + firsts[1] + row * SKIPS[1]) * (KERNEL[2] // FOLD)
         tap += firsts[2] + column * SKIPS[2]
-        factors = tl.load(weights + (tap * CHUNKS + chunk) * (OUTPUTS * DEPTH_BLOCK)).T
+        address = weights + (tap * STEPS[0] + chunk * STEPS[1])
+        if IS_PACKED or INPUTS % DEPTH_BLOCK == 0:
+            factors = tl.load(address).T
+        else:
+            factors = tl.load(address, along[None, :] < INPUTS - chunk * CHUNK, 0.0).T
+        if IN_TF32 and not IS_PACKED:
+            factors = to_tf32(factors)
         if ROUNDS:
             values = to_tf32(values)
         if IN_TF32:
@@ -182,7 +190,7 @@ def convolve_directly(
     has_channel,
     SOURCE,
     TAPS,
-    OUTPUTS,
+    STEPS,
     SKIPS_PADDING,
 ):
     """Return a [pixels, channels] tile of a convolution, by multiply-adds in fp32.
@@ -191,6 +199,7 @@ def convolve_directly(
     each of three axes. LENGTHS and STRIDES are the input's. Every SKIPS-th tap from
     `firsts` on meets the input, which moves by DELTAS from one to the next. `groups` is
     each channel's offset in the input, and `weights` points to each channel's first.
+    STEPS are their strides by tap and by input.
     """
     INPUTS: tl.constexpr = SOURCE[0]  # channels in one group
     INPUT_STRIDE: tl.constexpr = SOURCE[1]
@@ -224,7 +233,7 @@ def convolve_directly(
             is_read = spread(is_real, PIXELS_LAST) & spread(has_group, not PIXELS_LAST)
             address = block + (shift + column * DELTAS[2] * STRIDES[2])
             values = tl.load(address, is_read, 0.0)
-            place = ((taps + tap) * INPUTS + channel) * OUTPUTS
+            place = (taps + tap) * STEPS[0] + channel * STEPS[1]
             factors = tl.load(weights + place, has_channel & is_tap, 0.0)
             values = values.to(tl.float32)
             added = total + values * spread(factors.to(tl.float32), not PIXELS_LAST)

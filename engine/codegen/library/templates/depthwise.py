@@ -9,10 +9,10 @@ import triton.language as tl
 
 
 @triton.jit
-def load_taps(weights, COUNT: tl.constexpr, CHANNELS: tl.constexpr):
+def load_taps(weights, COUNT: tl.constexpr, STRIDE: tl.constexpr):
     taps = ()
     for tap in tl.static_range(COUNT):
-        taps += (tl.load(weights + tap * CHANNELS).to(tl.float32),)
+        taps += (tl.load(weights + tap * STRIDE).to(tl.float32),)
     return taps
 
 

@@ -23,7 +23,7 @@ from kernelopt.engine.worker.system import device, interpreter
 from kernelopt.engine.worker.system.memory import Allocator
 from kernelopt.runtime.library import call_library
 
-FIRST_DEPTHWISE = 12  # of the seeds
+FIRST_DEPTHWISE, FIRST_DEEP = 12, 15  # of the seeds
 
 
 def strides(shape, chance):
@@ -81,10 +81,20 @@ def depthwise(chance):
     )
 
 
+def deep(chance):
+    """Its sums are long, and its weights lie so that a dot can read them where they are."""
+    groups, side = chance.choice([1, 2]), chance.choice([1, 3])
+    inputs = convolution.DEEP_K // side**2 + chance.choice([0, 3])
+    keywords = {"stride": [1, 1], "padding": [side // 2] * 2, "dilation": [1, 1], "groups": groups}
+    shapes = [(2, groups * inputs, 3, 2), (groups * 20, inputs, side, side)]
+    keywords |= {"transposed": False, "output_padding": [0, 0], "bias": None}
+    return "convolution", shapes, keywords
+
+
 def case(seed, is_ranged):
     chance = random.Random(seed)
     draw = long_kernel if seed == 2 else some_convolution if seed % 4 else some_matmul
-    draw = depthwise if seed >= FIRST_DEPTHWISE else draw
+    draw = deep if seed >= FIRST_DEEP else depthwise if seed >= FIRST_DEPTHWISE else draw
     function, shapes, keywords = draw(chance)
     if is_ranged:
         for at in range(2 if function == "bmm" else 1):
@@ -95,9 +105,10 @@ def case(seed, is_ranged):
     call = {"function": function, "arguments": (), "keywords": keywords}
     expected = call_library(call, [operand.double() for operand in operands])
     tensors = [*operands, laid_out(expected.shape, chance)]
-    if draw is depthwise:
+    if draw in (depthwise, deep):
         tensors = [tensor.contiguous(memory_format=torch.channels_last) for tensor in tensors]
     views = [View(f"p{i}", "float32", (*t.shape,), t.stride(), True) for i, t in enumerate(tensors)]
+    allows_tf32 = draw is deep or seed % 7 in (2, 5)
     region = Region(
         *("guard", "family", (), (function,), LaunchPlan("", ())),
         buffers=tuple(
@@ -106,7 +117,7 @@ def case(seed, is_ranged):
         pointers=tuple(Pointer(i, 0, view.shape, view.stride) for i, view in enumerate(views)),
         starts=(0,),
         bytes_moved=0,
-        library=Library(function, (*views[:2],), views[2], (), keywords, seed % 7 in (2, 5)),
+        library=Library(function, (*views[:2],), views[2], (), keywords, allows_tf32),
     )
     return codec.decode(Region, codec.encode(region)), tensors, expected
 

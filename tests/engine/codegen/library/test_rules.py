@@ -214,7 +214,7 @@ def test_random_shapes_and_layouts_match_float64(sizes, on_gpu):
     if on_gpu:
         del env["CUDA_VISIBLE_DEVICES"]
     script = Path(__file__).with_name("random_calls.py")
-    command = [sys.executable, script, "15", sizes]
+    command = [sys.executable, script, "17", sizes]
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
@@ -226,6 +226,8 @@ def test_random_shapes_and_layouts_match_float64(sizes, on_gpu):
         assert {"fp16x3-patch-gemm", "tf32-patch-gemm"} <= {it["rule"] for it in found["tried"]}
     for option in ("packs_input", "pairs_phases"):
         assert any(each.get(option) for each in found["tried"]), option
+    unpacked = {each["rule"] for each in found["tried"] if each.get("unpacked_weights")}
+    assert unpacked == {"direct-convolution", "sliding-depthwise", "implicit-gemm"}
 
 
 def test_every_candidate_is_rebuilt_from_its_recipe(net):

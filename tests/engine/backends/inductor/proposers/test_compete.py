@@ -14,6 +14,7 @@ from kernelopt.engine.codegen.library import convolution, tile_config
 from kernelopt.engine.codegen.library.choice import Choice
 from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core import codec, library_calls
+from kernelopt.engine.core.measurements import HostCosts
 from kernelopt.engine.search import roofline
 from kernelopt.engine.worker.system.sources import write_kernel_file
 from kernelopt.runtime import plans
@@ -166,6 +167,48 @@ def test_a_small_layer_tries_the_config_of_a_larger_one_and_each_method_once(net
     there = [each.choice for region, each in stopwatch.tried if region is small]
     assert (there[0].method, there[0].config) == (best.method, best.config)
     assert len(there) - 1 == len({choice.method for choice in there}) == 3
+
+
+def launched_in(capture, launch_ms, **times):
+    """Give the capture a host that takes so long for a launch, and twice that for a library's."""
+    calls = {call.name: 2 * launch_ms for call in capture.library_calls}
+    times = {"call_ms": 50 * launch_ms, "host_ms": 50 * launch_ms, **times}
+    return replace(capture, host_costs=HostCosts(launch_ms, calls, 40 * launch_ms), **times)
+
+
+def test_a_launch_bound_model_takes_a_slower_kernel_that_needs_one_launch(net):
+    capture = launched_in(around(net, "convolution"), 10.0)
+    stopwatch = Stopwatch(net.evaluator.context, capture, lambda _: 2 * LIBRARY_MS)
+    [winner] = stopwatch.search()
+    assert len(winner.site.kernels) > 1 and len(winner.candidate.plan.steps) == 1
+    direct = [it.choice for _, it in stopwatch.tried if it.choice.rule == "direct-convolution"]
+    assert direct and all(choice.spares_a_launch for choice in direct)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        {"call_ms": 1000.0},  # the GPU hides the host's work
+        {"call_ms": 2000.0, "host_ms": 2000.0},  # the host only waits for the GPU
+        {"call_ms": None, "host_ms": 0.0},  # CUDA graphs
+    ],
+)
+def test_launches_count_for_nothing_where_the_call_does_not_wait_for_them(net, times):
+    capture = launched_in(around(net, "convolution"), 10.0, **times)
+    stopwatch = Stopwatch(net.evaluator.context, capture, lambda _: 2 * LIBRARY_MS)
+    assert stopwatch.search() == [] and stopwatch.tried
+    assert not any(each.choice.spares_a_launch for _, each in stopwatch.tried)
+
+
+def test_a_faster_kernel_is_passed_over_if_its_launches_would_slow_the_call(net):
+    capture = around(net, "mm")
+    [alone] = [region for region in capture.regions if len(region.kernels) == 1]
+    capture = replace(capture, regions=(alone,))
+
+    def search(capture):
+        return Stopwatch(net.evaluator.context, capture, lambda _: 0.9 * LIBRARY_MS).search()
+
+    assert search(capture) and not search(launched_in(capture, 10.0))
 
 
 def test_a_region_that_no_rule_fits_is_not_even_timed(net, monkeypatch):
