@@ -21,6 +21,7 @@ from kernelopt.runtime.library import call_library
 log = logging.getLogger(__name__)
 
 BELOW_TF32 = 2.0**-12  # added to 1, TF32 loses it whether it rounds or truncates
+MAX_SCORES = 1 << 24  # of attention in float64, at once
 
 # It changes a call's operand, given with K as the last axis. The flag says if it is the left one.
 Shaping = Callable[[Tensor, bool], None]
@@ -53,7 +54,9 @@ def run_in_float64(call: Library, pointers: list[Tensor]) -> None:
     options = library_calls.get_attention_options(call)
     scale, is_causal = options.get("scale"), options.get("is_causal", False)
     query, key, value, *bias = operands
-    for at in itertools.product(*map(range, result.shape[:2])):  # all scores at once may not fit
+    step = max(1, MAX_SCORES // (query.shape[-2] * key.shape[-2] or 1))
+    heads = (slice(first, first + step) for first in range(0, result.shape[1], step))
+    for at in itertools.product(range(len(result)), heads):
         mask = bias[0][at] if bias else None
         result[at] = torch.nn.functional.scaled_dot_product_attention(
             query[at], key[at], value[at], mask, is_causal=is_causal, scale=scale

@@ -37,9 +37,17 @@ Launcher = Callable[[int, list[Tensor], Sequence[int]], None]
 def load_plan(
     plan: LaunchPlan, folder: Path, allocate: Callable[..., Tensor] | None = None
 ) -> Launcher:
-    """Load a plan through the shipped runtime, so that what is checked is what ships."""
-    path = sources.write_kernel_file(folder, plan.source)
-    return plans.load_plan(codec.encode(plan), path, device.current(), allocate)
+    return _load_steps(plan, folder)(allocate)
+
+
+def _load_steps(plan: LaunchPlan, folder: Path) -> Callable[..., Launcher]:
+    """Load through the shipped runtime, so that what is checked is what ships.
+
+    Return a function from an allocator of scratch, or none for the runtime's own, to a launcher.
+    """
+    encoded, path = codec.encode(plan), sources.write_kernel_file(folder, plan.source)
+    steps = plans.load_steps(encoded, path, device.current())
+    return functools.partial(plans.join_steps, encoded, steps, device.current())
 
 
 class RegionReplay:
@@ -59,6 +67,7 @@ class RegionReplay:
         self.distributions = library.list_distributions(region, self._inputs)
         # None is the baseline. Its bound method would make a cycle, which keeps the tensors alive.
         self._candidate: Launcher | None = None
+        self._as_shipped: Launcher | None = None  # the same, without fences around its scratch
 
     def _snapshot(self, index: int, call: tap.Call) -> Any:
         window, step = self._occurrence.window, index - self._occurrence.start
@@ -78,7 +87,8 @@ class RegionReplay:
         return name if len(window.launches) == 1 else f"{name} of launch {step + 1}"
 
     def set_candidate(self, plan: LaunchPlan | None) -> None:
-        self._candidate = load_plan(plan, self._folder, self._allocator) if plan else None
+        join = _load_steps(plan, self._folder) if plan else None
+        self._candidate, self._as_shipped = join and join(self._allocator), join and join()
 
     def draw(self, distribution: draw.Distribution, seed: int) -> None:
         draw.draw(self.inputs, distribution, seed)
@@ -207,8 +217,7 @@ class RegionReplay:
         del outputs
         if not device.has_gpu():
             return Screening(differences, None, None)
-        launch = load_plan(plan, self._folder) if plan and plan.scratch else self._candidate
-        launch = launch or functools.partial(self._launch_baseline, is_timed=True)
+        launch = self._as_shipped or functools.partial(self._launch_baseline, is_timed=True)
         return Screening(differences, None, self._time(launch, best_ms))
 
     def _time(self, launch: Launcher, best_ms: float | None) -> float:

@@ -131,10 +131,25 @@ def _write_value(argument: dict[str, Any], addresses: Collection[str] | None) ->
 
 
 def load_plan(
-    plan: dict[str, Any], path: Path, device: torch.device, allocate: Any = None
+    plan: dict[str, Any], path: Path, device: torch.device
 ) -> Callable[..., None]:
     """Compile a plan for the device, and return `launch(stream, pointers, sizes)`."""
-    kernels, on_gpu = import_kernels(path), device.type == "cuda"
+    return join_steps(plan, load_steps(plan, path, device), device)
+
+
+def load_steps(plan: dict[str, Any], path: Path, device: torch.device) -> list[Any]:
+    kernels = import_kernels(path)
+    return [
+        _load_step(getattr(kernels, step["kernel"]), step, device)
+        for step in plan["steps"]
+    ]
+
+
+def join_steps(
+    plan: dict[str, Any], loaded: list[Any], device: torch.device, allocate: Any = None
+) -> Callable[..., None]:
+    """Generate the function that allocates a plan's scratch and launches its steps."""
+    on_gpu = device.type == "cuda"
     # Inductor's allocator is in the CPU's caches by then, where `torch.empty` is cold.
     empty = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
     scope: dict[str, Any] = {"torch": torch, "cdiv": cdiv, "empty": empty}
@@ -159,8 +174,7 @@ def load_plan(
         result = f"call_library(call, [{', '.join(views)}]).contiguous()"
         body.append(f"{call['result']['buffer']} = {result}")
     for index, step in enumerate(plan["steps"]):
-        function = getattr(kernels, step["kernel"])
-        scope[f"step{index}"] = _load_step(function, step, device)
+        scope[f"step{index}"] = loaded[index]
         addresses = pooled if on_gpu else None
         values = [_write_value(argument, addresses) for argument in step["arguments"]]
         passed = ", ".join([*step["grid"], "stream", *values])
