@@ -31,6 +31,7 @@ class Task:
     flops: int | None = None  # where arithmetic may set the roofline
     helpers: str = ""  # code that a draft may call without repeating it
     topics: tuple[Topic, ...] = ()
+    counts_host: bool = False  # all its times include the host's, so they give no rate
 
     @property
     def pages(self) -> tuple[str, ...]:

@@ -30,6 +30,7 @@ class Capture:
     call_ms: float | None = None  # on the wall, launch overhead included
     host_ms: float = 0.0  # how much of that the host takes to queue the launches
     host_costs: HostCosts = HostCosts()
+    host_weight: float = 0.0  # the share of those that a search counts; the engine sets it
     launch_ms: float = 0.0  # what a kernel that does nothing takes
     compile_s: float = 0.0
     too_large: str | None = None  # why the interpreter cannot run it

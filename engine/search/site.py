@@ -48,7 +48,7 @@ class Site(ABC, Generic[C]):
     time_ms: float | None = None
     roofline_ms: float | None = None
     whole_ms: float = 0.0  # the model's whole call
-    weight: float = 1.0  # how many times the site runs in that call
+    weight: float = 1.0  # how many times a saving here shows in that call
 
     min_speedup: float = MIN_SPEEDUP
     is_generated: bool = False  # the compiler wrote it, so gate 2 expects one rounding

@@ -48,14 +48,17 @@ def _describe_measurements(record: Record, environment: Environment) -> str:
     if best.time_ms:
         limit = f" The limit is {task.limit_ms * 1e3:.1f} us." if task.limit_ms else ""
         lines.append(f"Time: {best.time_ms * 1e3:.1f} us, from a cold L2.{limit}")
+    if task.counts_host:
+        lines.append("Both include the CPU's time for each launch.")
+    gpu_ms = None if task.counts_host else best.time_ms
     if task.bytes_moved:
         lines.append(f"One pass over its tensors moves {task.bytes_moved:,} bytes.")
-    if best.time_ms and task.bytes_moved and (peak := environment.bandwidth_gbs):
-        reached = task.bytes_moved / best.time_ms / 1e6
+    if gpu_ms and task.bytes_moved and (peak := environment.bandwidth_gbs):
+        reached = task.bytes_moved / gpu_ms / 1e6
         share = reached / peak
         lines.append(f"That is {reached:,.0f} GB/s, {share:.0%} of the card's {peak:,.0f}.")
-    if best.time_ms and task.flops:
-        lines.append(f"Its products reach {task.flops / best.time_ms / 1e9:,.0f} TFLOP/s.")
+    if gpu_ms and task.flops:
+        lines.append(f"Its products reach {task.flops / gpu_ms / 1e9:,.0f} TFLOP/s.")
         if peak := (environment.bandwidth_gbs or 0.0) * (environment.operations_per_byte or 0.0):
             lines.append(f"cuBLAS reaches {peak / 1e3:,.0f} in a large fp16 GEMM.")
     return "\n".join([*lines, *(_describe_launch(launch, environment) for launch in best.launches)])

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kernelopt.engine.backends.base import Backend, Stop
-from kernelopt.engine.backends.inductor import launch_costs, patch, staged, subject
+from kernelopt.engine.backends.inductor import patch, staged, subject
 from kernelopt.engine.backends.inductor.capturing import capture_model, capture_rewritten
 from kernelopt.engine.backends.inductor.existing import ExistingReplacements
 from kernelopt.engine.backends.inductor.proposers import LIBRARY_PROPOSERS, PROPOSERS, reschedule
@@ -18,6 +18,7 @@ from kernelopt.engine.backends.inductor.site import (
     RegionSite,
     RegionWinner,
     speedup_at_roofline,
+    weigh_host,
     worth_tuning,
 )
 from kernelopt.engine.core import library_calls
@@ -92,7 +93,7 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         entries = [record for record in outdated if isinstance(record, Entry)]
         if competes or any(entry.library for entry in entries):
             capture = capture.with_library_regions()
-        self._open(capture)
+        self._open(capture := weigh_host(capture))
         growth = self.settings.max_memory_growth
         self.sites = {each.id: RegionSite(each, capture, growth) for each in capture.regions}
         if capture.too_large:
@@ -175,7 +176,6 @@ class InductorBackend(Backend[RegionSite, Candidate]):
     def expected_speedup(self, winners: Sequence[RegionWinner]) -> float | None:
         saved_ms = sum(winner.saving_ms for winner in winners) - self._existing.displaced_ms
         capture = self._capture
-        saved_ms = launch_costs.shorten_ms(capture, saved_ms)
         return roofline.speedup_from(capture, saved_ms) if capture.environment.gpu else None
 
     def stage(self, winners: Sequence[RegionWinner]) -> staged.StagedModel:
@@ -275,7 +275,7 @@ def _profile(capture: Capture) -> Profile | None:
         call_ms=roofline.whole_ms(capture),
         limit=speedup_at_roofline(capture),
         compile_s=capture.compile_s,
-        limit_competing=speedup_at_roofline(capture.with_library_regions()),
+        limit_competing=speedup_at_roofline(weigh_host(capture.with_library_regions())),
         busy_ms=capture.busy_ms,
         eager_ms=capture.eager_ms,
     )

@@ -3,9 +3,10 @@
 In a launch-bound call, one launch in the place of three gains more than any faster kernel.
 """
 
+from dataclasses import replace
+
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import LaunchPlan, Region
-from kernelopt.engine.gates.performance import LAUNCH_BOUND_SHARE
 from kernelopt.engine.search import roofline
 
 # What a replacement costs the host, in launches of Inductor's.
@@ -18,17 +19,18 @@ SCRATCH = 0.25
 MAX_HOST_FACTOR = 2.0
 
 
-def weigh_host(capture: Capture) -> float:
-    """Return how much of the host's time counts: none while the GPU hides it, and at most all."""
+def weigh_host(capture: Capture, gpu_saving_ms: float) -> Capture:
+    """Count the host's time by the share of the GPU's possible saving that it would hide."""
     host_ms = min(capture.host_ms, MAX_HOST_FACTOR * capture.host_costs.total_ms)
-    share = host_ms / capture.call_ms if capture.call_ms else 0.0
-    return min(1.0, max(0.0, share - LAUNCH_BOUND_SHARE) / (1 - LAUNCH_BOUND_SHARE))
+    least_gpu_ms = max(0.0, (capture.busy_ms or capture.time_ms or 0.0) - gpu_saving_ms)
+    hidden_ms = max(0.0, host_ms - least_gpu_ms)
+    return replace(capture, host_weight=hidden_ms and hidden_ms / max(hidden_ms, gpu_saving_ms))
 
 
 def for_baseline_ms(capture: Capture, region: Region) -> float:
     costs = capture.host_costs
     queued = (costs.library_ms.get(name, costs.launch_ms) for name in region.kernels)
-    return weigh_host(capture) * sum(queued)
+    return capture.host_weight * sum(queued)
 
 
 def for_plan_ms(capture: Capture, region: Region, plan: LaunchPlan | None = None) -> float:
@@ -41,20 +43,16 @@ def for_plan_ms(capture: Capture, region: Region, plan: LaunchPlan | None = None
         if plan.library:
             library_ms = sum(costs.library_ms.get(name, 0.0) for name in region.kernels)
     launches += DISPATCH + LIBRARY_GUARD * bool(region.library)
-    return weigh_host(capture) * (launches * costs.launch_ms + library_ms)
+    return capture.host_weight * (launches * costs.launch_ms + library_ms)
 
 
 def for_launch_ms(capture: Capture) -> float:
     """Return what one more launch adds to a replacement."""
-    return weigh_host(capture) * LAUNCH * capture.host_costs.launch_ms
+    return capture.host_weight * LAUNCH * capture.host_costs.launch_ms
 
 
-def for_call_ms(capture: Capture) -> float:
-    """Return the whole call as its regions are counted: the GPU's time and the host's together."""
-    both_ms = (capture.time_ms or 0.0) + weigh_host(capture) * capture.host_ms
-    return max(roofline.whole_ms(capture), both_ms)
-
-
-def shorten_ms(capture: Capture, saved_ms: float) -> float:
-    """Return how much shorter such a saving makes the call, in which GPU and host overlap."""
-    return saved_ms * roofline.whole_ms(capture) / (for_call_ms(capture) or 1.0)
+def estimate_shown_share(capture: Capture) -> float:
+    """Return the share of a region's saving that shows in the call, where GPU and host overlap."""
+    whole_ms = roofline.whole_ms(capture)
+    both_ms = (capture.time_ms or 0.0) + capture.host_weight * capture.host_ms
+    return whole_ms / both_ms if both_ms > whole_ms else 1.0

@@ -34,7 +34,8 @@ class RegionSite(Site[Candidate]):
         self.region, self.capture, self._max_memory_growth = region, capture, max_memory_growth
         self.id, self.kernels, self.calls = region.id, region.kernels, region.calls
         self.baseline = Candidate(region.baseline, Recipe("compiler"), "the compiler's own kernels")
-        self.whole_ms, self.weight = launch_costs.for_call_ms(capture), region.weight
+        self.shown_share = launch_costs.estimate_shown_share(capture)
+        self.whole_ms, self.weight = roofline.whole_ms(capture), self.shown_share * region.weight
         if region.time_ms is not None:
             self.time_ms = region.time_ms + self.estimate_launch_ms(self.baseline)
             if (least_ms := roofline.roofline_ms(capture, region)) is not None:
@@ -106,7 +107,8 @@ class RegionSite(Site[Candidate]):
         return type(self)(region, self.capture, self._max_memory_growth)
 
     def weight_with(self, smaller: Sequence[Self]) -> float:
-        return replace(self.region, smaller=tuple(each.region for each in smaller)).weight
+        served = replace(self.region, smaller=tuple(each.region for each in smaller))
+        return self.shown_share * served.weight
 
     def estimate_saving_ms(
         self, other: Self, ranking: Sequence[tuple[Candidate, float]]
@@ -135,7 +137,13 @@ def saving_at_roofline_ms(capture: Capture) -> float:
     """Return what the call would save if its best disjoint regions ran at their rooflines."""
     sites = (RegionSite(region, capture) for region in capture.regions)
     savings = {site: site.max_saving_ms for site in sites}
-    return launch_costs.shorten_ms(capture, sum(savings[site] for site in choose_disjoint(savings)))
+    return sum(savings[site] for site in choose_disjoint(savings))
+
+
+def weigh_host(capture: Capture) -> Capture:
+    """Return the capture with the weight that the host has in a search of its regions."""
+    gpu_saving_ms = saving_at_roofline_ms(replace(capture, host_weight=0.0))
+    return launch_costs.weigh_host(capture, gpu_saving_ms)
 
 
 def speedup_at_roofline(capture: Capture) -> float:

@@ -87,7 +87,8 @@ def _find_limit_ms(site: RegionSite) -> float:
     """Return the roofline of a draft, which may not put fp32 on tensor cores as fp16x3 does."""
     call = site.region.library
     if site.roofline_ms and call and call.result.dtype == "float32" and not call.allows_tf32:
-        return max(site.roofline_ms, library_calls.estimate_fp32_ms(call))
+        launch_ms = launch_costs.for_plan_ms(site.capture, site.region)
+        return max(site.roofline_ms, library_calls.estimate_fp32_ms(call) + launch_ms)
     return site.roofline_ms or 0.0
 
 
@@ -130,7 +131,7 @@ class RegionSubject(SiteSubject[RegionSite, Candidate]):
         if is_compiled := self.start is site.baseline:
             plan = tidy_compiled(plan, lifts_sizes=False)  # that saves a third of its tokens
         if time_ms := self._evaluator.baseline_ms(site):
-            time_ms = max(time_ms - self._saved_ms / len(region.starts), 1e-6)
+            time_ms = max(time_ms - self._saved_ms / site.shown_share / len(region.starts), 1e-6)
         topics: tuple[Topic, ...] = ()
         if call := region.library:
             topics = (
@@ -147,6 +148,7 @@ class RegionSubject(SiteSubject[RegionSite, Candidate]):
             flops=library_calls.count_flops(call) if call else None,
             helpers=plan_text.render_templates(plan),
             topics=topics,
+            counts_host=bool(site.capture.host_weight),
         )
 
     def _qualify_times(self) -> Iterator[str]:

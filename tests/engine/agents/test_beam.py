@@ -119,6 +119,12 @@ def test_the_profiler_gets_the_counters_that_it_chose(llm, tmp_path, monkeypatch
     assert "12 Gbyte" in llm.asked("analyst")[0] and toy.counted == [None]
 
 
+def test_the_profiler_gets_no_rate_from_a_time_that_includes_the_hosts(llm, tmp_path):
+    search(tmp_path, Toy(counts_host=True), rounds=1)
+    [asked] = llm.asked("profiler")
+    assert "include the CPU's time" in asked and "GB/s," not in asked
+
+
 def test_the_description_is_the_summarizers_without_its_figures(llm, tmp_path):
     text = "Keeps each 3x3 window in registers. That is 9.9x faster. It takes 3 us. Up 40%."
     llm.script["executor"] = [draft("takes 5")]

@@ -10,6 +10,7 @@ from triton import knobs
 
 from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.backends.inductor.proposers import compete
+from kernelopt.engine.backends.inductor.site import speedup_at_roofline, weigh_host
 from kernelopt.engine.codegen.library import convolution, tile_config
 from kernelopt.engine.codegen.library.choice import Choice
 from kernelopt.engine.codegen.library.rules import find_choices
@@ -173,7 +174,8 @@ def launched_in(capture, launch_ms, **times):
     """Give the capture a host that takes so long for a launch, and twice that for a library's."""
     calls = {call.name: 2 * launch_ms for call in capture.library_calls}
     times = {"call_ms": 50 * launch_ms, "host_ms": 50 * launch_ms, **times}
-    return replace(capture, host_costs=HostCosts(launch_ms, calls, 40 * launch_ms), **times)
+    costs = HostCosts(launch_ms, calls, 40 * launch_ms)
+    return weigh_host(replace(capture, host_costs=costs, **times))
 
 
 def test_a_launch_bound_model_takes_a_slower_kernel_that_needs_one_launch(net):
@@ -188,8 +190,8 @@ def test_a_launch_bound_model_takes_a_slower_kernel_that_needs_one_launch(net):
 @pytest.mark.parametrize(
     "times",
     [
-        {"call_ms": 1000.0},  # the GPU hides the host's work
-        {"call_ms": 2000.0, "host_ms": 2000.0},  # the host only waits for the GPU
+        {"time_ms": 550.0, "call_ms": 550.0},  # the GPU hides the host's work, if only just
+        {"time_ms": 900.0, "call_ms": 900.0, "host_ms": 900.0},  # the host waits for the GPU
         {"call_ms": None, "host_ms": 0.0},  # CUDA graphs
     ],
 )
@@ -198,6 +200,21 @@ def test_launches_count_for_nothing_where_the_call_does_not_wait_for_them(net, t
     stopwatch = Stopwatch(net.evaluator.context, capture, lambda _: 2 * LIBRARY_MS)
     assert stopwatch.search() == [] and stopwatch.tried
     assert not any(each.choice.spares_a_launch for _, each in stopwatch.tried)
+
+
+def test_the_host_counts_by_the_share_of_the_gain_that_it_would_hide(net):
+    capture = replace(around(net, "convolution"), call_ms=20.0)
+    least_ms = 20.0 / speedup_at_roofline(capture)
+    halfway = launched_in(capture, 1.0, call_ms=20.0, host_ms=(least_ms + 20.0) / 2)
+    assert halfway.host_weight == pytest.approx(0.5)
+
+
+def test_a_winner_promises_no_more_than_it_takes_off_the_slower_of_host_and_gpu(net):
+    capture = launched_in(around(net, "convolution"), 10.0, time_ms=500.0)
+    [winner] = Stopwatch(net.evaluator.context, capture, lambda _: 1.0).search()
+    on_gpu = winner.site.region.time_ms - 1.0
+    on_host = winner.baseline_ms - winner.time_ms - on_gpu
+    assert on_gpu < winner.saving_ms < on_host
 
 
 def test_a_faster_kernel_is_passed_over_if_its_launches_would_slow_the_call(net):
