@@ -7,8 +7,15 @@ from tests.support.local_repo import LocalRepo
 
 MODEL = """import pretend_gpu
 import torch
+from torch._inductor.select_algorithm import extern_kernels
 
-pretend_gpu.Clock.is_launch_bound = True
+
+def mm(*operands, out):  # the host waits for it, or else replacing it would gain nothing
+    pretend_gpu.Clock.launching_ms += pretend_gpu.COMPILERS_MS
+    return torch.mm(*operands, out=out)
+
+
+pretend_gpu.Clock.is_launch_bound, extern_kernels.mm = True, mm
 
 
 class Net(torch.nn.Module):
