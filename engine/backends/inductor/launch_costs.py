@@ -3,8 +3,6 @@
 In a launch-bound call, one launch in the place of three gains more than any faster kernel.
 """
 
-from dataclasses import replace
-
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import LaunchPlan, Region
 from kernelopt.engine.search import roofline
@@ -19,12 +17,12 @@ SCRATCH = 0.25
 MAX_HOST_FACTOR = 2.0
 
 
-def weigh_host(capture: Capture, gpu_saving_ms: float) -> Capture:
-    """Count the host's time by the share of the GPU's possible saving that it would hide."""
+def estimate_hidden_share(capture: Capture, gpu_saving_ms: float) -> float:
+    """Return the share of the GPU's possible saving that the host's time would hide."""
     host_ms = min(capture.host_ms, MAX_HOST_FACTOR * capture.host_costs.total_ms)
     least_gpu_ms = max(0.0, (capture.busy_ms or capture.time_ms or 0.0) - gpu_saving_ms)
     hidden_ms = max(0.0, host_ms - least_gpu_ms)
-    return replace(capture, host_weight=hidden_ms and hidden_ms / max(hidden_ms, gpu_saving_ms))
+    return hidden_ms / max(hidden_ms, gpu_saving_ms) if hidden_ms else 0.0
 
 
 def for_baseline_ms(capture: Capture, region: Region) -> float:

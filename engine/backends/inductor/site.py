@@ -143,7 +143,7 @@ def saving_at_roofline_ms(capture: Capture) -> float:
 def weigh_host(capture: Capture) -> Capture:
     """Return the capture with the weight that the host has in a search of its regions."""
     gpu_saving_ms = saving_at_roofline_ms(replace(capture, host_weight=0.0))
-    return launch_costs.weigh_host(capture, gpu_saving_ms)
+    return replace(capture, host_weight=launch_costs.estimate_hidden_share(capture, gpu_saving_ms))
 
 
 def speedup_at_roofline(capture: Capture) -> float:

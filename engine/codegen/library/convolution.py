@@ -387,13 +387,11 @@ class Convolution:
 
     def _prepare_weights(self, chosen: packing.Packing) -> tuple[str, packing.Weights]:
         """Return the name of the weights' pointer, and how they lie."""
-        library, in_tf32 = self._site.call, self._variant.method == "tf32"
-        if self._variant.unpacked_weights:
-            weights, name = packing.locate_weights(library, chosen), "weights"
-        else:
-            weights = packing.pack_weights(self._builder, library, chosen, in_tf32=in_tf32)
-            name = "packed"
-        return self._tile.name_pointer(weights.buffer, name), weights
+        in_tf32, unpacked = self._variant.method == "tf32", self._variant.unpacked_weights
+        weights = packing.prepare_weights(
+            self._builder, self._site.call, chosen, in_tf32=in_tf32, unpacked=unpacked
+        )
+        return self._tile.name_pointer(weights.buffer, weights.name), weights
 
     def _write_gemm(self) -> tuple[str, list[str], dict[str, object]]:
         variant, tile, is_last = self._variant, self._tile, self._source.stride[1] == 1

@@ -113,10 +113,10 @@ class Strips:
         require(extent(lanes) <= MAX_INT32_OFFSET, "it has too many strips")
         call, parameters = self._site.call, self._site.parameters
         if self._is_unpacked:
-            weights = packing.locate_weights(call, packing.ONE_BY_ONE)
             parameters = parameters | {"unpacked_weights": True}
-        else:
-            weights = packing.pack_weights(builder, call, packing.ONE_BY_ONE, in_tf32=False)
+        weights = packing.prepare_weights(
+            builder, call, packing.ONE_BY_ONE, in_tf32=False, unpacked=self._is_unpacked
+        )
         tile, cuts = TileKernel(builder), cdiv(self._down.axis.extent, config.height)
         tile.write(
             f"lane_tile = tl.program_id(0) // {cuts}",
@@ -147,7 +147,7 @@ class Strips:
         start = apply_strides((image, channel), self._source.stride[:2])
         start += left * across.memory_stride
         source = tile.name_pointer(self._source.buffer, "source")
-        first = tile.name_pointer(weights.buffer, "weights" if self._is_unpacked else "packed")
+        first = tile.name_pointer(weights.buffer, weights.name)
         first += f" + lanes % {channel.extent}" + f" * {weights.group}" * (weights.group != 1)
         tile.write(
             "lanes = lane_tile * LANE_BLOCK + tl.arange(0, LANE_BLOCK)",

@@ -33,6 +33,7 @@ class Weights(NamedTuple):
     """This says where a kernel finds the weights: in a buffer, with these strides."""
 
     buffer: str
+    name: str  # of the kernel's parameter
     group: int
     tap: int
     chunk: int
@@ -65,7 +66,16 @@ def find_weight_strides(call: Library) -> tuple[int, ...]:
     return (*strides, *pad_to_3d(taps))
 
 
-def locate_weights(call: Library, packing: Packing) -> Weights:
+def prepare_weights(
+    builder: PlanBuilder, call: Library, packing: Packing, *, in_tf32: bool, unpacked: bool
+) -> Weights:
+    """Return the weights for a kernel. Unless it reads them `unpacked`, that takes a launch."""
+    if unpacked:
+        return _locate_weights(call, packing)
+    return _pack_weights(builder, call, packing, in_tf32=in_tf32)
+
+
+def _locate_weights(call: Library, packing: Packing) -> Weights:
     """Return the model's own weights, for a kernel that spares the launch which packs them."""
     weight, (group, output, step, *strides) = call.operands[1], find_weight_strides(call)
     kernel = pad_to_3d(weight.shape[2:], 1)
@@ -73,10 +83,10 @@ def locate_weights(call: Library, packing: Packing) -> Weights:
     tap = taps[-1][0] if taps else 0
     require(all(stride == tap * inner for stride, inner in taps), "its taps are unevenly spaced")
     require(packing.block_k == 1 or step == 1, "a dot could not read its weights in vectors")
-    return Weights(weight.buffer, group, tap, packing.chunk * step, output)
+    return Weights(weight.buffer, "weights", group, tap, packing.chunk * step, output)
 
 
-def pack_weights(
+def _pack_weights(
     builder: PlanBuilder, call: Library, packing: Packing, *, in_tf32: bool
 ) -> Weights:
     """Add a launch that packs the weights in a scratch buffer."""
@@ -95,7 +105,7 @@ def pack_weights(
     launch_template(builder, "pack_weights", buffers, sizes, {}, grid, warps=4)
     block = outputs * block_k
     group = block_k if is_merged else blocks // groups * block
-    return Weights(packed, group, cdiv(inputs, chunk) * block, block, block_k)
+    return Weights(packed, "packed", group, cdiv(inputs, chunk) * block, block, block_k)
 
 
 def has_dense_planes(source: View) -> bool:
