@@ -195,14 +195,18 @@ class Pipeline(Generic[S, C]):
         subjects = [backend.subject(site, winners) for site in sites]
         with self._clock.limit(deadline_s - self._clock.elapsed_s):
             found = self._agents.search(backend.workspace, context.environment, subjects)
+        subjects += [relative for each in subjects for relative in each.relatives]
         theirs: list[Winner[S, C]] = []
+        taken: set[object] = set()
         with (
             self._clock.limit(budget.AGENTS_PROOF_SHARE * self._clock.left_s),
             ignoring("the agents' other winners", OutOfTime, WorkerFailed),
         ):
             for subject in (each for each in subjects if each.id in found):
-                theirs += filter(None, [subject.prove(found[subject.id])])
-        taken = {call for winner in theirs for call in winner.site.calls}
+                winner = subject.prove(found[subject.id])
+                if winner and taken.isdisjoint(winner.site.calls):
+                    theirs.append(winner)
+                    taken |= winner.site.calls
         return [*(winner for winner in winners if taken.isdisjoint(winner.site.calls)), *theirs]
 
     def _confirm(self, found: Sequence[Winner[S, C]]) -> Attempt[S, C]:

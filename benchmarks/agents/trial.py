@@ -130,6 +130,9 @@ class Trial:
             except NothingToConfirm:
                 self._add_seconds(time.monotonic() - started)
                 return
+            if result.targets[0].outcome == "skipped":
+                shutil.rmtree(self.run.path)  # or it would count as kept
+                return
             self._add_seconds(result.engine_s)
             if not self.read("start"):
                 self._note_start(result)

@@ -143,7 +143,7 @@ class Beam:
         best_ms = self.record.best.attempt.time_ms
         attempts = self._evaluator.try_drafts([draft for _, draft in fresh], best_ms)
         for (order, draft), attempt in zip(fresh, attempts, strict=True):
-            entry = self.record.add(draft.summary, attempt)
+            entry = self.record.add(draft, attempt)
             log.debug("the agents tried on %s: %s", self._brief.id, entry)
             if attempt.refusal and order.repairs < executor.MAX_REPAIRS:
                 refused = draft, attempt.refusal

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kernelopt.engine.agents.prompt import Section
-from kernelopt.engine.agents.subject import Attempt, Brief
+from kernelopt.engine.agents.subject import Attempt, Brief, Draft
 
 BEAM_WIDTH = 2
 MAX_SHOWN = 12
@@ -14,6 +14,7 @@ class Entry:
     number: int  # 0: where the agents started
     summary: str
     attempt: Attempt
+    tunable: str = ""  # its code as it was written, with every `tune`
 
     def __str__(self) -> str:
         attempt = self.attempt
@@ -31,8 +32,8 @@ class Record:
         self.entries = [Entry(0, "the best without the agents", start)]
         self.lessons: list[str] = []  # of this search
 
-    def add(self, summary: str, attempt: Attempt) -> Entry:
-        self.entries.append(Entry(len(self.entries), summary, attempt))
+    def add(self, draft: Draft, attempt: Attempt) -> Entry:
+        self.entries.append(Entry(len(self.entries), draft.summary, attempt, draft.code))
         return self.entries[-1]
 
     @property

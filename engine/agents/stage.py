@@ -15,6 +15,7 @@ from kernelopt.engine.agents.llm.exchange import FOLDER, Exchange, Paused, Sende
 from kernelopt.engine.agents.subject import Brief, Draft, Subject, Task
 from kernelopt.engine.core.clock import Clock, OutOfTime
 from kernelopt.engine.core.errors import BadInput
+from kernelopt.engine.core.logs import ignoring
 from kernelopt.engine.core.types import AgentsAccount, Environment, Settings
 from kernelopt.engine.processes import ncu
 from kernelopt.engine.processes.client import WorkerFailed
@@ -196,13 +197,28 @@ class AgentStage:
             with clock.limit(clock.left_s / (len(beams) - beams.index(each))):
                 each.run()
 
-        if waiting := self._run(beams, run, passed_over)[0]:
+        has_relatives = any(by_id[brief.id].relatives for brief in briefs)
+        with clock.limit((1 - has_relatives * budget.RELATIVES_SHARE) * clock.left_s):
+            waiting, _ = self._run(beams, run, passed_over)
+        if waiting:
             raise Paused(waiting)
         found = {}
         for brief, record in zip(briefs, (each.record for each in beams), strict=True):
             workspace.tuning_cache.add_lessons(_cache_key(brief.task, environment), record.lessons)
             if (best := record.best).number:
                 found[brief.id] = Draft(best.attempt.code, best.summary)
+                found |= self._carry_over(by_id[brief.id], Draft(best.tunable, best.summary))
+        return found
+
+    def _carry_over(self, subject: Subject, draft: Draft) -> dict[str, Draft]:
+        """Tune a winning draft for each of the subject's relatives, and return where it wins."""
+        found = {}
+        with ignoring("the other relatives", OutOfTime, WorkerFailed):
+            for each in subject.relatives if subject.may_serve_relatives(draft.code) else ():
+                evaluator = DraftEvaluator(self._journal, self._target, each.id, each)
+                [attempt] = evaluator.try_drafts([draft], each.task().time_ms)
+                if attempt.is_verified:
+                    found[each.id] = replace(draft, code=attempt.code)
         return found
 
     def _open(

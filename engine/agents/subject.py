@@ -62,6 +62,8 @@ class SiteSubject(ABC, Generic[S, C]):
     A backend adds how its candidates are written and read. None stands for the task's own code.
     """
 
+    relatives: Sequence["Subject"] = ()  # the same work at other sizes
+
     def __init__(self, site: S, evaluator: Evaluator, winners: Sequence[Winner[S, C]]) -> None:
         self.id, self._site, self._evaluator = site.id, site, evaluator
         self._context = evaluator.context
@@ -77,6 +79,10 @@ class SiteSubject(ABC, Generic[S, C]):
     @abstractmethod
     def list_launches(self, candidate: C) -> list[tuple[KernelJob, int | None]]:
         """Return the candidate's kernels, each with its number of programs if that is known."""
+
+    def may_serve_relatives(self, code: str) -> bool:
+        """Tell whether the code was written for more than this subject's own sizes."""
+        return False
 
     def screen(self, candidates: Sequence[C]) -> list[Trial | None]:
         """Return each one's trial, in order, or None where there was no time for it."""

@@ -19,6 +19,7 @@ FIRST_CHOICES_SHARE = 0.75
 # With agents, the rules get this much. A paused run is resumed with a new budget.
 RULES_SHARE, RULES_SHARE_BEFORE_A_PAUSE = 0.5, 0.85
 GRAPH_AGENTS_SHARE = 0.5  # at most, of the search's time and of the tokens; the kernels come next
+RELATIVES_SHARE = 0.25  # of the agents' time, to tune their winners for the model's other sizes
 AGENTS_SCREEN_SHARE = 0.6  # the rest is for gate 2
 AGENTS_PROOF_SHARE = 0.3  # of what is left after them, to try their winners at smaller sizes
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kernelopt.engine.backends.base import Backend, Stop
-from kernelopt.engine.backends.inductor import patch, staged, subject
+from kernelopt.engine.backends.inductor import headroom, patch, staged, subject
 from kernelopt.engine.backends.inductor.capturing import capture_model, capture_rewritten
 from kernelopt.engine.backends.inductor.existing import ExistingReplacements
 from kernelopt.engine.backends.inductor.proposers import LIBRARY_PROPOSERS, PROPOSERS, reschedule
@@ -145,10 +145,11 @@ class InductorBackend(Backend[RegionSite, Candidate]):
         return min(MAX_SITES_IN_STEP, math.ceil(len(os.sched_getaffinity(0)) / CORES_PER_SITE))
 
     def choose_for_agents(self, winners: Sequence[RegionWinner]) -> Sequence[RegionSite]:
-        return subject.choose(self._capture, self._existing.open_sites(), winners)
+        return headroom.choose(self._capture, self._existing.open_sites(), winners)
 
     def subject(self, site: RegionSite, winners: Sequence[RegionWinner]) -> subject.RegionSubject:
-        return subject.RegionSubject(site, self.evaluator, winners)
+        alike = headroom.find_relatives(site, self._existing.open_sites(), winners)
+        return subject.RegionSubject(site, self.evaluator, winners, alike)
 
     def estimate_confirm_s(self) -> float:
         capture = self.profile()

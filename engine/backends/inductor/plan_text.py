@@ -5,11 +5,13 @@ The templates are no part of that text. A draft calls them by name, or defines i
 
 import ast
 import contextlib
+import copy
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from kernelopt.engine.agents import code as python
+from kernelopt.engine.backends.inductor.shape_reads import ShapeReads
 from kernelopt.engine.codegen.library.template_calls import find_called
 from kernelopt.engine.codegen.tidy import drafts, make_title
 from kernelopt.engine.core import library_calls, syntax
@@ -154,15 +156,27 @@ class _Reader:
         self.names: dict[str, str] = {}  # a kernel's name goes into a path, so it is ours
 
     def read(self, statement: ast.stmt) -> None:
-        match statement:
+        pointers = {
+            name: self._region.get_pointer(argument.value)
+            for name, argument in self._pointers.items()
+            if re.fullmatch(r"p\d+", argument.value)
+        }
+        match ShapeReads(pointers, self._number).visit(copy.deepcopy(statement)):
             case ast.Expr(value=ast.Call(func=ast.Subscript(value=ast.Name(id=name))) as call):
                 self._launch(name, call)
             case ast.Assign(targets=[ast.Name(id=name)], value=value):
                 self._assign(name, value)
+            case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)):
+                self._unpack(names, values)
             case ast.Expr(value=ast.Constant()) | ast.Return(value=None):
                 pass
             case _:
                 raise ValueError("`launch` holds only `name = …` and `kernel[grid](…)`")
+
+    def _unpack(self, names: Sequence[ast.expr], values: Sequence[ast.expr]) -> None:
+        if len(names) != len(values) or not all(isinstance(name, ast.Name) for name in names):
+            raise ValueError(f"it takes {len(values)} names to unpack that")
+        self._sizes |= dict(zip(map(ast.unparse, names), map(self._size, values), strict=True))
 
     def _assign(self, name: str, value: ast.expr) -> None:
         match value:

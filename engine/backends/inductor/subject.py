@@ -1,19 +1,21 @@
-"""The agents on a compiled model: which regions they get, and how their code replaces one."""
+"""The agents on a model's region: what they are told of it, and how their code replaces it."""
 
-import logging
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from kernelopt.engine.agents.subject import NAME, SiteSubject, Task, Topic
-from kernelopt.engine.backends.inductor import launch_costs, plan_text
+from kernelopt.engine.backends.inductor import (
+    headroom,
+    launch_costs,
+    plan_text,
+    relatives,
+    shape_reads,
+)
 from kernelopt.engine.backends.inductor.site import RegionSite, RegionWinner
-from kernelopt.engine.codegen.ir import Unsupported
-from kernelopt.engine.codegen.library.call_site import read_call_site
 from kernelopt.engine.codegen.library.rules import FIRST_WITH_TMA, find_choices
 from kernelopt.engine.codegen.tidy import tidy_compiled
 from kernelopt.engine.core import library_calls
-from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import (
     MULTIPROCESSORS,
     Candidate,
@@ -26,75 +28,7 @@ from kernelopt.engine.core.plan import (
 from kernelopt.engine.core.protocol import KernelJob
 from kernelopt.engine.core.types import Recipe
 from kernelopt.engine.gates import static
-from kernelopt.engine.search import roofline
 from kernelopt.engine.search.evaluator import Evaluator
-
-log = logging.getLogger(__name__)
-
-MAX_SITES = 8
-MIN_SHARE = 0.02  # of the call's time, that a region could still save
-MIN_OF_THE_FIRST = 0.3  # a region with less to gain than this is not worth a share of tokens
-# A library call's roofline is cuBLAS at its best, which a Triton GEMM stays this far from.
-LIBRARY_ROOFLINE_RATIO = 1.15
-
-
-def choose(
-    capture: Capture, sites: Sequence[RegionSite], winners: Sequence[RegionWinner]
-) -> list[RegionSite]:
-    """Choose disjoint sites with the most left to gain. A shorter one is likelier to work."""
-    if not capture.environment.gpu:
-        left = {site: float(len(site.kernels)) for site in sites}
-    else:
-        left = {site: _estimate_saving_ms(site) - _sum_saved_ms(site, winners) for site in sites}
-        most_ms = max(left.values(), default=0.0)
-        min_ms = max(MIN_SHARE * roofline.whole_ms(capture), MIN_OF_THE_FIRST * most_ms)
-        left = {site: ms for site, ms in left.items() if ms >= min_ms}
-    chosen: list[RegionSite] = []
-    for site in sorted(left, key=lambda site: -left[site] / len(site.kernels) ** 0.25):
-        if all(site.calls.isdisjoint(other.calls) for other in chosen):
-            chosen.append(site)
-    return chosen[:MAX_SITES]
-
-
-def _estimate_saving_ms(site: RegionSite) -> float:
-    """Return the most that a draft could save in the whole call, over the compiler's code."""
-    if not site.region.library:
-        return site.max_saving_ms
-    if not _can_fuse(site, site.region.library):
-        return 0.0
-    return ((site.time_ms or 0.0) - LIBRARY_ROOFLINE_RATIO * _find_limit_ms(site)) * site.weight
-
-
-def _can_fuse(site: RegionSite, call: Library) -> bool:
-    """Tell whether the launches around the call could be hidden in it, as its roofline assumes.
-
-    A compute-bound call needs its own tiles, which suit only what the rules could fuse too.
-    """
-    region, rate = site.region, site.capture.environment.operations_per_byte
-    if (
-        region.baseline.steps
-        and library_calls.estimate_cost_in_bytes(call, rate) > region.bytes_moved
-    ):
-        try:
-            read_call_site(region)
-        except Unsupported as reason:
-            log.debug("the agents pass over %s: %s", site.name, reason)
-            return False
-    return True
-
-
-def _find_limit_ms(site: RegionSite) -> float:
-    """Return the roofline of a draft, which may not put fp32 on tensor cores as fp16x3 does."""
-    call = site.region.library
-    if site.roofline_ms and call and call.result.dtype == "float32" and not call.allows_tf32:
-        launch_ms = launch_costs.for_plan_ms(site.capture, site.region)
-        return max(site.roofline_ms, library_calls.estimate_fp32_ms(call) + launch_ms)
-    return site.roofline_ms or 0.0
-
-
-def _sum_saved_ms(site: RegionSite, winners: Sequence[RegionWinner]) -> float:
-    """Return the saving of the winners that a replacement of this site would displace."""
-    return sum(winner.saving_ms for winner in winners if winner.site.calls & site.calls)
 
 
 def _can_be_drafted(plan: LaunchPlan) -> bool:
@@ -104,12 +38,18 @@ def _can_be_drafted(plan: LaunchPlan) -> bool:
 
 class RegionSubject(SiteSubject[RegionSite, Candidate]):
     def __init__(
-        self, site: RegionSite, evaluator: Evaluator, winners: Sequence[RegionWinner]
+        self,
+        site: RegionSite,
+        evaluator: Evaluator,
+        winners: Sequence[RegionWinner],
+        alike: Sequence[RegionSite] = (),
     ) -> None:
         super().__init__(
             site, evaluator, [it for it in winners if _can_be_drafted(it.candidate.plan)]
         )
-        self._saved_ms = _sum_saved_ms(site, winners)
+        self._saved_ms = headroom.sum_saved_ms(site, winners)
+        self._alike = [each.region for each in alike]
+        self.relatives = [RegionSubject(each, evaluator, winners) for each in alike]
 
     @property
     def start(self) -> Candidate:
@@ -132,6 +72,7 @@ class RegionSubject(SiteSubject[RegionSite, Candidate]):
             plan = tidy_compiled(plan, lifts_sizes=False)  # that saves a third of its tokens
         if time_ms := self._evaluator.baseline_ms(site):
             time_ms = max(time_ms - self._saved_ms / site.shown_share / len(region.starts), 1e-6)
+        terms = *_list_terms(region), *relatives.describe(region, self._alike)
         topics: tuple[Topic, ...] = ()
         if call := region.library:
             topics = (
@@ -140,16 +81,19 @@ class RegionSubject(SiteSubject[RegionSite, Candidate]):
         return Task(
             kind="model",
             family=region.family,
-            contract="\n".join([*_list_terms(region), *self._qualify_times()]),
+            contract="\n".join([*terms, *self._qualify_times()]),
             code=plan_text.render(region, plan, is_compiled=is_compiled),
             time_ms=time_ms,
-            limit_ms=_find_limit_ms(site) or None,
+            limit_ms=headroom.find_limit_ms(site) or None,
             bytes_moved=region.bytes_moved,
             flops=library_calls.count_flops(call) if call else None,
             helpers=plan_text.render_templates(plan),
             topics=topics,
             counts_host=bool(site.capture.host_weight),
         )
+
+    def may_serve_relatives(self, code: str) -> bool:
+        return shape_reads.occur_in(code)
 
     def _qualify_times(self) -> Iterator[str]:
         """Say so where the time to beat is not the GPU's time for the code that is shown."""

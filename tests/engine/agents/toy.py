@@ -19,6 +19,8 @@ CARD = Environment("2.11.0", "3.6.0", "3.12", "Toy GPU", 90, bandwidth_gbs=4000.
 class Toy:
     """`takes 5` takes 5 ms, and `takes 2 * 3` takes 6. The limit is 1, and it starts at 10."""
 
+    relatives = ()
+
     def __init__(self, name="toy", code="takes 10", **more):
         self.id, self.code, self.more = name, code, more
         self.screened, self.examined, self.counted = [], [], []
@@ -29,6 +31,9 @@ class Toy:
 
     def build(self, code, description):
         return code
+
+    def may_serve_relatives(self, code):
+        return False
 
     def screen(self, candidates):
         self.screened += candidates

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kernelopt.engine.backends.inductor import plan_text, subject
+from kernelopt.engine.backends.inductor import headroom, plan_text
 from kernelopt.engine.backends.inductor.site import RegionSite
 from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import (
@@ -86,6 +86,19 @@ def test_scratch_and_sizes_are_worked_out_and_the_kernels_name_is_ours():
     assert "as tl_math" in plan.source and "coding" not in plan.source
 
 
+def test_launch_may_read_its_sizes_from_the_pointers():
+    first, second = read(
+        "source = p0",
+        "(length,) = source.shape",
+        "BLOCK = min(next_power_of_2(length), 256)",
+        "copy[(cdiv(p1.numel(), 50),)](source, p1, length * p0.stride(-1), BLOCK)",
+        "copy[(p1.stride()[0],)](p0, p1, p1.shape[0], max(16, triton.next_power_of_2(64)))",
+    ).steps
+    assert (first.grid[0], first.arguments[2].value, first.constants) == ("2", "99", {"BLOCK": 128})
+    assert (second.grid[0], second.arguments[2].value) == ("1", "99")
+    assert second.constants == {"BLOCK": 64}
+
+
 def test_a_persistent_kernel_takes_descriptors_and_the_number_of_sms():
     [step] = read(
         "rows = descriptor(p0, (n0 // 33, 32), (2 * 2, 32))",
@@ -133,6 +146,12 @@ POLLING_TEMPLATE = "@triton.jit\ndef pick_slice(n):\n    return tl.atomic_add(n,
         (["pass"], "", "contract"),
         (["other[1](p0)"], "", "contract"),
         (["copy[1](p0, p1)"], "", "contract"),
+        (["copy[1](p0, p1, p0.shape[1], 64)"], "", "contract"),
+        (["copy[1](p0, p1, p0.shape[:1], 64)"], "", "contract"),
+        (["copy[1](p0, p1, 9, min())"], "", "contract"),
+        (["copy[1](p0, p1, 9, min(n0, 64))"], "", "contract"),
+        (["rows, length = p0.shape"], "", "contract"),
+        (["s = scratch('float32', 8)", "copy[1](p0, s, s.numel(), 64)"], "", "contract"),
         (["copy[1](p0, p7, 9, 64)"], "", "contract"),
         (["copy[1](p0, p1, 9, 1e999)"], "", "contract"),
         (["copy[1](p0, p1, 9, 64, enable_fp_fusion=True)"], "", "contract"),
@@ -164,7 +183,7 @@ def test_the_agents_get_the_regions_with_the_most_left_to_gain():
     capture = Capture(CARD, "", "", (a, b, both, tuned, small, other), time_ms=22.5)
     winners = [Winner(RegionSite(tuned, capture), None, None, baseline_ms=9.0, time_ms=1.1)]
     sites = [RegionSite(each, capture) for each in capture.regions]
-    assert [site.region for site in subject.choose(capture, sites, winners)] == [both, other]
+    assert [site.region for site in headroom.choose(capture, sites, winners)] == [both, other]
 
 
 @pytest.mark.parametrize(
@@ -177,4 +196,4 @@ def test_a_library_call_is_chosen_only_if_a_draft_could_beat_it(dtype, time_ms, 
     library, nothing = Library("mm", (square, square), square), LaunchPlan("", ())
     call = replace(region(time_ms=time_ms), library=library, baseline=nothing)
     capture = Capture(CARD, "", "", (call,), time_ms=time_ms)
-    assert bool(subject.choose(capture, [RegionSite(call, capture)], [])) == is_chosen
+    assert bool(headroom.choose(capture, [RegionSite(call, capture)], [])) == is_chosen

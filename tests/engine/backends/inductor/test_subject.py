@@ -6,8 +6,9 @@ import pytest
 
 from kernelopt.engine.agents.stage import AgentStage
 from kernelopt.engine.backends.inductor import plan_text
+from kernelopt.engine.backends.inductor.headroom import choose
 from kernelopt.engine.backends.inductor.site import RegionSite
-from kernelopt.engine.backends.inductor.subject import RegionSubject, choose
+from kernelopt.engine.backends.inductor.subject import RegionSubject
 from kernelopt.engine.codegen.library import tma_matmul
 from kernelopt.engine.codegen.library.rules import find_choices
 from kernelopt.engine.core.measurements import Binary
