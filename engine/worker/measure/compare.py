@@ -166,19 +166,21 @@ class _Totals:
         skipped = ~(b.isfinite() & c.isfinite() & r.isfinite())
         r = r.double().masked_fill(skipped, 0)
         b_error, c_error = (b - r).masked_fill_(skipped, 0), (c - r).masked_fill_(skipped, 0)
+        counts = skipped.shape[1] - skipped.sum(1, keepdim=True)
         sums = {
-            "count": skipped.numel() - skipped.sum(),
+            "count": counts.sum(),
             "|r|": torch.linalg.vector_norm(r, 1),
             "r²": r.norm() ** 2,
             **self._add_moments("offset", b_error, c_error),
             **self._add_moments("gain", b_error * r, c_error * r),
         }
-        row_rms = torch.linalg.vector_norm(r, dim=1, keepdim=True) / math.sqrt(r.shape[1])
+        row_rms = (
+            torch.linalg.vector_norm(r, dim=1, keepdim=True) / counts.clamp(min=1).double().sqrt()
+        )
         b_rows, c_rows = (it.abs_().amax(1, keepdim=True) for it in (b_error, c_error))
         shares = (it / (row_rms + self._subnormal) for it in (b_rows, c_rows))
         largest = [it.max() for it in (b_rows, c_rows, *shares)]
-        typical_error = (sums["offset b²"] / sums["r²"]).sqrt().nan_to_num(0, 0)
-        bounds = self._bounds(r, row_rms, b_rows, typical_error)
+        bounds = self._bounds(r, row_rms, b_rows, sums)
         if movement is not None:
             moved = movement[start : start + r.numel()].view_as(r)
             torch.maximum(bounds, tolerances.ELEMENT_FACTOR * moved, out=bounds)
@@ -197,10 +199,13 @@ class _Totals:
         values = (columns[0].sum(), rows.sum(), *(it.norm() ** 2 for it in (b, c, rows)))
         return {f"{kind} {name}": value for name, value in zip(_MOMENTS, values, strict=True)}
 
-    def _bounds(self, r: Tensor, row_rms: Tensor, b_rows: Tensor, typical_error: Tensor) -> Tensor:
+    def _bounds(
+        self, r: Tensor, row_rms: Tensor, b_rows: Tensor, sums: dict[str, Tensor]
+    ) -> Tensor:
+        typical_error = (sums["offset b²"] / sums["r²"]).sqrt().nan_to_num(0, 0)
         row_error = torch.maximum(b_rows, tolerances.LUCKY_ROW_FACTOR * typical_error * row_rms)
         # A row that is small by cancellation still carries the fp32 rounding of its operands.
-        whole_rms = row_rms.square().mean().sqrt()
+        whole_rms = (sums["r²"] / sums["count"].clamp(min=1)).sqrt()
         row_error.clamp_(min=typical_error.clamp(max=tolerances.FLOORS["float32"]) * whole_rms)
         factor = tolerances.ELEMENT_FACTOR
         row_bound = factor * (row_error + self._floor * row_rms) + self._subnormal

@@ -1,4 +1,4 @@
-"""Where a candidate's NaN and infinities may differ from the baseline's."""
+"""What a candidate may give where an output holds NaN and infinities."""
 
 from math import inf, nan
 
@@ -42,3 +42,20 @@ def test_any_other_difference_is_a_mismatch(baseline, candidate, reference):
 def test_a_shared_nan_is_no_outlier_where_the_candidate_is_exact():
     baseline, exact = torch.tensor([nan, 1 + 2.0**-23]), torch.tensor([nan, 1.0])
     assert not compare("output", baseline, exact, exact.double(), slack=1.0).errors.has_outlier
+
+
+@pytest.mark.parametrize("finite", [1, 768])
+@pytest.mark.parametrize("error, is_outlier", [(2.0**-7, False), (0.0155, False), (0.0165, True)])
+def test_an_elements_bound_is_the_same_however_few_in_its_row_are_finite(finite, error, is_outlier):
+    """The baseline is 0.1% off but for one lucky row, so the bound there is 4 times 4 times that.
+
+    The smallest error is one step of bf16, which an fp32 gradient carries under autocast.
+    """
+    exact = torch.full((512, 768), 32.0)
+    exact[:, finite:] = -inf
+    baseline = exact * 1.001
+    baseline[7] = exact[7]
+    candidate = baseline.clone()
+    candidate[7, 0] *= 1 + error
+    errors = compare("gradient", baseline, candidate, exact.double(), slack=1.0).errors
+    assert errors.has_outlier == is_outlier
