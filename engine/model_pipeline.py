@@ -74,11 +74,12 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
             checkout = self._model.checkout if first.result.outcome == "improved" else done.checkout
             why = "its kernels made the call no faster" if self.passed else done.result.reason
             result = _without_kernels(first.result, done.result, why)
-            done = Optimized(result, checkout, self._model.profile().environment)
+            done = Optimized(result, checkout)
         rewrites = (Rewrite(entry.rule, source) for entry in entries for source in entry.sources)
         matches = tuple(self._summarize_matches(entries))
         result = replace(done.result, rewrites=tuple(dict.fromkeys(rewrites)), matches=matches)
-        return replace(done, result=result)
+        environment = self._model.profile().environment if first else done.environment
+        return Optimized(result, done.checkout, environment)
 
     def _run(self, was_unconfirmed: bool) -> TargetResult:
         model = self._model

@@ -56,9 +56,8 @@ def status(arguments):
     for trial in load(arguments.state)[1]:
         waiting = trial.waiting()  # first, since an endpoint's replies may end the agents' work
         if trial.is_left_out:
-            print(
-                f"left out: {trial.name}, {trial.read('start')['distance']:.2f}x from the roofline"
-            )
+            distance = trial.read("start")["distance"] or 1.0
+            print(f"left out: {trial.name}, {distance:.2f}x from the roofline")
         elif trial.is_done:
             print(f"done: {trial.name}")
         else:
@@ -96,7 +95,7 @@ def row(trial, plan, arguments, tokenizer):
         "tokens": tokens(trial, tokenizer),
         "tokenizer": TOKENIZER,
         "model": plan["settings"]["llm"],
-        "baseline_from_limit": f"{start['distance']:.2f}" if start else "",
+        "baseline_from_limit": f"{start['distance']:.2f}" if start.get("distance") else "",
         "ending": account.ending if account else "",
     }
 

@@ -80,7 +80,7 @@ class Trial:
     def is_left_out(self):
         start = self.read("start")
         may_drop_out = suite_of(self.line) == "kernels" and self.kind != "helion"
-        return bool(may_drop_out and start and start["distance"] < MIN_ROOFLINE_RATIO)
+        return bool(may_drop_out and start and (start["distance"] or 1.0) < MIN_ROOFLINE_RATIO)
 
     @property
     def result(self):
@@ -174,4 +174,4 @@ class Trial:
                 roofline_ms = task["bytes_moved"] / result.environment.bandwidth_gbs / 1e6
                 distance = task["time_ms"] / roofline_ms
         shutil.copytree(self.run.path, self.folder / "before", dirs_exist_ok=True)
-        self.write("start", {"distance": distance or 1.0, **asdict(result.environment)})
+        self.write("start", {"distance": distance, **asdict(result.environment)})
