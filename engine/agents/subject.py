@@ -109,7 +109,7 @@ class SiteSubject(ABC, Generic[S, C]):
         """Return Nsight Compute's counters, where they can be read."""
         candidate = candidate or self.start
         kernels = [job.step.kernel for job, _ in self.list_launches(candidate)]
-        request = self._site.bare_request(candidate)
+        request = self._site.profile_request(candidate)
         return ncu.read_counters(self._context.workspace, request, kernels) if kernels else {}
 
     def prove(self, draft: Draft) -> Winner[S, C] | None:

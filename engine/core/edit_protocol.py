@@ -104,9 +104,10 @@ class ExamineEdit(Request[Examination]):
 
 @dataclass(frozen=True)
 class SanitizeEdit(Request[None]):
-    """Call the candidate once, with no canaries, for compute-sanitizer to watch."""
+    """Call the candidate once, with no canaries, for compute-sanitizer or ncu to watch."""
 
     replay: Replay
+    warms_up: bool = False  # a call comes before that one, and ncu does not see it
 
 
 @dataclass(frozen=True)

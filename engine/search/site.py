@@ -99,7 +99,11 @@ class Site(ABC, Generic[C]):
 
     @abstractmethod
     def bare_request(self, candidate: C) -> Request[None]:
-        """Return a request that only launches the candidate, for compute-sanitizer and ncu."""
+        """Return a request that only launches the candidate, for compute-sanitizer."""
+
+    def profile_request(self, candidate: C) -> Request[None]:
+        """Return a request in which ncu sees each of the candidate's launches once."""
+        return self.bare_request(candidate)
 
     @abstractmethod
     def encode(self, candidate: C) -> Any:

@@ -1,5 +1,6 @@
 """An edit on a real GPU, from its search to the change that makes it stale."""
 
+import shutil
 import subprocess
 import sys
 
@@ -7,7 +8,8 @@ import pytest
 
 from kernelopt.engine import optimize
 from kernelopt.engine.config import command_target
-from kernelopt.engine.core.types import Job
+from kernelopt.engine.core.types import AgentSettings, Job, Settings
+from kernelopt.engine.store.journal import Journal
 from kernelopt.engine.store.rundir import RunDirectory
 from tests.support.cli import kernelopt
 
@@ -63,3 +65,18 @@ def test_an_edit_applies_until_a_helper_changes(tmp_path):
 
     assert state(f"# A comment.\n{edited}") == (True, 0)
     assert state(edited.replace("x * 2", "x / tl.max(x)")) == (False, 1)
+
+
+@pytest.mark.skipif(not shutil.which("ncu"), reason="Nsight Compute is not installed")
+def test_ncu_counts_one_launch_of_an_autotuned_kernel(tmp_path):
+    configs = "[triton.Config({}, num_warps=warps) for warps in (1, 2)]"
+    tuned = f"@triton.autotune({configs}, key=['n'])\n@triton.jit\ndef kernel"
+    (tmp_path / "ops.py").write_text(OPS.replace("@triton.jit\ndef kernel", tuned))
+    (tmp_path / "bench.py").write_text(BENCH)
+    settings = Settings(llm="any", agents=AgentSettings(exchange=True))
+    job = Job(str(tmp_path), (command_target(f"{sys.executable} bench.py"),), settings)
+    directory = RunDirectory(tmp_path / "run")
+    assert [each.outcome for each in optimize.run(job, directory, print).targets] == ["paused"]
+    memos = (memo.value for memo in Journal(directory.journal).memos.values())
+    counted = [list(it) for it in memos if isinstance(it, dict) and "kernel (0)" in it]
+    assert counted == [["kernel (0)"]]

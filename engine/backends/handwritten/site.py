@@ -100,6 +100,10 @@ class CaseSite(Site[Edit]):
     def bare_request(self, candidate: Edit) -> edit_protocol.SanitizeEdit:
         return edit_protocol.SanitizeEdit(self.replay(candidate))
 
+    def profile_request(self, candidate: Edit) -> edit_protocol.SanitizeEdit:
+        # An autotuner's first call makes thousands of launches, and ncu would replay each.
+        return edit_protocol.SanitizeEdit(self.replay(candidate), warms_up=True)
+
     def trial_key(self, candidate: Edit, stage: TrialStage) -> str:
         # A trial holds only for its text, and a verdict only for the fingerprint in its guard.
         text = self._stamped.get(candidate.id, self.source) if stage == "gates" else self.source

@@ -71,10 +71,8 @@ class KernelSession:
                 replay = self._load_against_unedited(spec).warm_up()
                 distributions = draw.HARD if hard else draw.WHOLE_MODEL
                 return Examination(tuple(examine.examine(replay, distributions, seed)))
-            case edit_protocol.SanitizeEdit(spec):
-                call = RecordedCall(Path(spec.root), spec.call, spec.kind, self._folder)
-                call.resize(spec.resizing).unfenced_arguments().call(call.load(spec.candidate))
-                return None
+            case edit_protocol.SanitizeEdit(spec, warms_up):
+                return self._call_bare(spec, warms_up=warms_up)
             case edit_protocol.TimeEdit(spec, seed, attempt, blocks):
                 return _time(self._load_replay(spec).warm_up(), seed, attempt, blocks)
             case Suggest(spec) | Generate(spec) | Try(spec):
@@ -83,6 +81,15 @@ class KernelSession:
 
                 return ranking.answer(self._load_replay(spec), request)
         raise ValueError(f"this worker does not answer {type(request).__name__}")
+
+    def _call_bare(self, spec: Replay, *, warms_up: bool) -> None:
+        call = RecordedCall(Path(spec.root), spec.call, spec.kind, self._folder)
+        arguments = call.resize(spec.resizing).unfenced_arguments()
+        function = call.load(spec.candidate)
+        if warms_up:
+            with device.unprofiled():
+                arguments.call(function)
+        arguments.call(function)
 
     def _fingerprints(self, request: edit_protocol.Fingerprint) -> dict[str, str]:
         root = Path(request.root)

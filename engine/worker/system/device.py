@@ -61,6 +61,16 @@ def tolerate(what: str, *errors: type[BaseException]) -> Iterator[None]:
         error.__traceback__ = (error.__cause__ or error).__traceback__ = None
 
 
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """Hide the launches inside the block from Nsight Compute, if it is watching."""
+    if has_gpu():
+        torch.cuda.profiler.stop()
+    yield
+    if has_gpu():
+        torch.cuda.profiler.start()
+
+
 def refuse_large(tensors: Iterable[torch.Tensor]) -> str | None:
     """Return why Triton's interpreter would take too long on these tensors, if it would."""
     numel, limit = max((t.numel() for t in tensors), default=0), MAX_INTERPRETED_ELEMENTS
