@@ -33,7 +33,7 @@ def test_every_config_passes_gate_2_and_the_first_runs_under_cuda_graphs(tmp_pat
     with captured(tmp_path, TARGET) as net:
         [region] = [region for region in net.capture.library_regions if len(region.kernels) == 2]
         choices = find_choices(region, net.capture.environment.capability)
-        for choice in choices[:4]:
+        for choice in (it for it in choices if it.rule == "tma-gemm"):
             verdict = net.try_plan(region, choice.plan)
             assert verdict.passed, (choice.method, choice.config, verdict.reason)
         net.capture = net.capture.with_library_regions()

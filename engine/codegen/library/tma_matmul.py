@@ -1,11 +1,13 @@
 """A 16-bit GEMM that moves its tiles by TMA, for matmuls and pointwise convolutions.
 
 It exists for its epilogue, which it runs on one slice of a tile's columns at a time. With the
-"tiled" schedule, two programs share an SM, and one sums while the other stores. An epilogue that
-reads a whole matrix, such as a gate, would wait for each slice of it. So with the "deferred"
-schedule, a program keeps each finished tile in 16 bits, as the library would store it, and works
-off its slices during the next tile's sum, whose pipeline loads them ahead. (Triton 3.6 cannot
-specialize warps on descriptors from the host.)
+"tiled" schedule, two programs share an SM, and one sums while the other stores. With the
+"persistent" one they stay there, and each loads its next tile's operands during an epilogue.
+
+An epilogue that reads a whole matrix, such as a gate, would wait for each slice of it. So with the
+"deferred" schedule, a program keeps each finished tile in 16 bits, as the library would store it,
+and works off its slices during the next tile's sum, whose pipeline loads them ahead. (Triton 3.6
+cannot specialize warps on descriptors from the host.)
 """
 
 from collections.abc import Iterator
@@ -26,7 +28,7 @@ from kernelopt.engine.codegen.library.tile_config import TileConfig, choose_bloc
 from kernelopt.engine.codegen.tidy import Caption
 from kernelopt.engine.core.plan import MULTIPROCESSORS, Region
 
-Schedule = Literal["tiled", "deferred"]
+Schedule = Literal["tiled", "persistent", "deferred"]
 
 RULE = "tma-gemm"
 HOPPER = 90  # other tensor cores do not sum into registers asynchronously
@@ -36,9 +38,12 @@ SHORT_K = 256  # up to here a GEMM is memory-bound, and its tiles need no long p
 MAX_PADDING = 1.1
 MAX_SLOWDOWN = 1.2  # the first config is nearly the best, so no other makes up for more
 MAX_SHARED_BYTES = 225 * 1024  # of an H100, without the barriers
+PROGRAMS_PER_SM = {"persistent": 2, "deferred": 1}
 
+ZEROS = "tl.zeros([ROW_BLOCK, TILE_WIDTH], tl.float32)"
 CAPTIONS = {
     "tiled": Caption("matmul", "Computes a matmul by TMA, one tile in each program."),
+    "persistent": Caption("matmul", "Computes a matmul by TMA, many tiles in each program."),
     "deferred": Caption(
         "matmul", "Computes a matmul by TMA, and stores each tile during the next."
     ),
@@ -68,12 +73,16 @@ def _list_configs(gemm: DenseGemm, tiles: int) -> Iterator[Config]:
     if is_large and gemm.tiled_loads and _can_defer(gemm):
         # Thinner slices may leave room for the fourth stage.
         yield from (Config(128, 256, 64, 8, 4, slices, "deferred") for slices in (8, 16))
+    block_k = 64 if -gemm.k % 64 < 32 else 32
     if gemm.k <= SHORT_K:
-        block_k, stages = (64, 2) if -gemm.k % 64 < 32 else (32, 3)
+        stages = 2 if block_k == 64 else 3
         yield from (Config(128, width, block_k, 4, stages, width // 64) for width in (64, 128))
     else:
         for warps in (4, 8) if tiles >= MANY_TILES else (8, 4):
             yield Config(128, 128, 64, warps, 3, 2)
+    if tiles >= MANY_TILES:
+        stages = 3 if block_k == 64 else 5
+        yield from (Config(128, 128, block_k, warps, stages, 4, "persistent") for warps in (4, 8))
 
 
 def _can_defer(gemm: DenseGemm) -> bool:
@@ -90,11 +99,16 @@ def _fit(gemm: DenseGemm, config: Config) -> Config:
         block_k=choose_block(gemm.k, 16, config.block_k),
     )
     slices, steps = min(config.slices, config.block_n // 16), cdiv(gemm.k, config.block_k)
-    if config.schedule == "tiled" or steps < 2 or not _can_defer(gemm):
+    if config.schedule == "deferred" and steps >= 2 and _can_defer(gemm):
+        # Each step stores one slice, but for the last, which rounds the new tile.
+        slices = min(slices, 1 << (steps - 1).bit_length() - 1)
+    elif config.schedule != "persistent":
         return replace(config, slices=slices, schedule="tiled")
-    # Each step stores one slice, but for the last, which rounds the new tile.
-    config = replace(config, slices=min(slices, 1 << (steps - 1).bit_length() - 1))
-    while config.num_stages > 2 and _estimate_shared_bytes(gemm, config) > MAX_SHARED_BYTES:
+    config, room = (
+        replace(config, slices=slices),
+        MAX_SHARED_BYTES / PROGRAMS_PER_SM[config.schedule],
+    )
+    while config.num_stages > 2 and _estimate_shared_bytes(gemm, config) > room:
         config = replace(config, num_stages=config.num_stages - 1)
     return config
 
@@ -107,12 +121,14 @@ def _estimate_shared_bytes(gemm: DenseGemm, config: Config) -> int:
     stored = area * gemm.count_bytes([store.pointer for store in gemm.stage.stores])
     if config.schedule == "deferred":
         return operands + config.num_stages * loaded + stored
+    if config.schedule == "persistent":
+        return operands + loaded + stored
     return max(operands, loaded + stored)
 
 
 def _shrink(config: Config) -> Config:
     """Return a config that needs less shared memory, and no asynchronous tensor cores."""
-    if config.schedule == "deferred":
+    if config.schedule != "tiled":
         return Config(128, 128, config.block_k, 4, 3, 2)
     return config.shrink()
 
@@ -131,7 +147,7 @@ def _make_choice(gemm: DenseGemm, config: Config) -> Choice:
         shrink=lambda: _make_choice(gemm, _shrink(config)),
         shared_bytes=_estimate_shared_bytes(gemm, config),
         configure=lambda stored: _make_choice(gemm, Config.read(method | stored)),
-        only_on=HOPPER if config.schedule == "deferred" else None,
+        only_on=None if config.schedule == "tiled" else HOPPER,
         supersedes="gemm",
         max_slowdown=MAX_SLOWDOWN,
     )
@@ -185,6 +201,9 @@ class TmaMatmul:
             self._write_deferred()
             constants["STAGES"] = config.num_stages
             programs = MULTIPROCESSORS
+        elif config.schedule == "persistent":
+            self._write_persistent()
+            programs = f"{PROGRAMS_PER_SM[config.schedule]} * {MULTIPROCESSORS}"
         else:
             self._write_tiled()
             across = cdiv(gemm.columns.extent, config.block_n)
@@ -201,6 +220,21 @@ class TmaMatmul:
         with tile.nest("for at in tl.static_range(SLICES)"):
             tile.write("column_tile = column * SLICES + at")
             self._finish("pick_slice(total, at, SLICES)", self._load_inputs("row_tile"))
+
+    def _write_persistent(self) -> None:
+        """Write a loop over tiles, which Triton joins with the one over K."""
+        tile, numbers = self._tile, "tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0)"
+        with tile.nest(f"for number in tl.range({numbers}, flatten=True)"):
+            tile.write(f"row_tile, column = {_place('number')}", f"total = {ZEROS}")
+            with tile.nest("for step in range(STEPS)"):
+                self._add_product("row_tile")
+            with tile.nest("for at in tl.static_range(SLICES)"):
+                tile.write("column_tile = column * SLICES + at")
+                terms = (
+                    "pick_slice(total, at, SLICES)",
+                    self._load_bias("column_tile", "COLUMN_BLOCK"),
+                )
+                self._finish(" + ".join(filter(None, terms)), self._load_inputs("row_tile"))
 
     def _write_deferred(self) -> None:
         """Write one loop over all steps of all tiles, so that loads run ahead across tiles.
@@ -243,11 +277,13 @@ class TmaMatmul:
                 self._finish("unpack_slice(held, at, SLICES, left.dtype)", loaded)
 
     def _start_sum(self, column: str) -> None:
-        start = "tl.zeros([ROW_BLOCK, TILE_WIDTH], tl.float32)"
-        if bias := self._gemm.bias:
-            pointer = self._tile.name_pointer(bias, "bias")
-            start = f"load_bias({pointer}, {column} * TILE_WIDTH, COLUMNS, ROW_BLOCK, TILE_WIDTH)"
-        self._tile.write(f"total = {start}")
+        self._tile.write(f"total = {self._load_bias(column, 'TILE_WIDTH') or ZEROS}")
+
+    def _load_bias(self, column: str, width: str) -> str | None:
+        if not self._gemm.bias:
+            return None
+        pointer = self._tile.name_pointer(self._gemm.bias, "bias")
+        return f"load_bias({pointer}, {column} * {width}, COLUMNS, ROW_BLOCK, {width})"
 
     def _add_product(self, row: str) -> None:
         place = [f"{row} * ROW_BLOCK", "column * TILE_WIDTH", "step * DEPTH_BLOCK"]

@@ -23,7 +23,7 @@ def place_tile(number, row_tiles, column_tiles):
 
 @triton.jit
 def load_bias(bias, first, COLUMNS, HEIGHT, WIDTH):
-    """Return the tile that a sum starts from."""
+    """Return a tile with the bias in each row."""
     columns = first + tl.arange(0, WIDTH)[None, :]
     values = tl.load(bias + columns, columns < COLUMNS, 0.0)
     return values.to(tl.float32).broadcast_to(HEIGHT, WIDTH)

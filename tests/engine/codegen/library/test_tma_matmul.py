@@ -97,7 +97,6 @@ def in_production():
 """
 # With these, each of a CPU's programs has several tiles, of four steps and two slices.
 SMALL = {"block_m": 16, "block_n": 32, "block_k": 16, "num_warps": 8, "num_stages": 3, "slices": 2}
-DEFERRED = {**SMALL, "block_m": 64, "block_n": 64, "num_warps": 4, "schedule": "deferred"}
 
 
 @pytest.fixture(autouse=True)
@@ -128,7 +127,7 @@ def make_plan(region, schedule):
     return list_choices(region)[0].configure({**SMALL, "schedule": schedule}).plan
 
 
-@pytest.mark.parametrize("schedule", ["tiled", "deferred"])
+@pytest.mark.parametrize("schedule", ["tiled", "persistent", "deferred"])
 @pytest.mark.parametrize(
     "width, descriptors",
     [(GELU, 3), (GATED, 5), (TRANSPOSED, 3), (PERMUTED, 2), (TERM, 4), (POINTWISE, 4)],
@@ -144,9 +143,11 @@ def test_it_gives_the_librarys_result_and_moves_whole_matrices_by_tma(
     assert sum(bool(argument.rows) for argument in plan.steps[0].arguments) == descriptors
 
 
-def test_it_passes_gates_1_and_2(net):
+@pytest.mark.parametrize("schedule", ["persistent", "deferred"])
+def test_it_passes_gates_1_and_2(net, schedule):
     region = find_region(net, GELU)
-    verdict = net.try_plan(region, list_choices(region)[0].configure(DEFERRED).plan)
+    config = SMALL | {"block_m": 64, "block_n": 64, "num_warps": 4, "schedule": schedule}
+    verdict = net.try_plan(region, list_choices(region)[0].configure(config).plan)
     assert verdict.passed, verdict.reason
 
 
@@ -186,6 +187,14 @@ def test_the_largest_tile_of_each_method_fits_shared_memory(net, capability, lim
     assert max(binary.resources.shared_bytes for binary in binaries) <= limit_kib * 1024
 
 
+def test_two_persistent_programs_fit_on_an_sm(net):
+    choices = list_choices(at_full_size(find_region(net, GATED)))
+    plans = [it.plan for it in choices if it.parameters["schedule"] == "persistent"]
+    jobs = [KernelJob(plan.steps[0], plan.source, wants_resources=True) for plan in plans]
+    binaries = net.pool.compile(jobs, replace(net.capture.environment, capability=90))
+    assert binaries and max(it.resources.shared_bytes for it in binaries) <= 113 * 1024
+
+
 def at_full_size(region):
     """Return the region of 37 x 56 x 48 as one of 4096 x 1024 x 2048."""
     sizes = {"37": 4096, "56": 1024, "48": 2048, "1776": 4096 * 2048}
@@ -211,13 +220,14 @@ def test_what_a_region_inherits_from_another_is_rebuilt_from_its_recipe_too(net)
     assert all(rebuild(it.recipe, bare, None).plan == it.plan for it in inherited)
 
 
-def test_one_replacement_serves_a_range_of_rows(tmp_path):
+@pytest.mark.parametrize("schedule", ["persistent", "deferred"])
+def test_one_replacement_serves_a_range_of_rows(tmp_path, schedule):
     (tmp_path / "net.py").write_text(RANGED)
     target = Target("net", "net.py", factory="build", compile={"dynamic": True})
     with captured(tmp_path, target) as net:
         net.capture = net.capture.with_library_regions()
         region = find_region(net, GELU)
-        winner = net.winner(region, make_plan(region, "deferred"), below=region.smaller)
+        winner = net.winner(region, make_plan(region, schedule), below=region.smaller)
         request = net.stage([winner]).request
         request = replace(request, target=replace(target, factory="in_production"))
         assert [*net.pool.confirmer.ask(request).hits.values()] == [2 * 3]  # two calls of each
