@@ -16,7 +16,7 @@ from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.types import CaseTiming, Rejection, Settings
 from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.model_pipeline import ModelPipeline, Rewritten
-from kernelopt.engine.pipeline import Attempt, Pipeline
+from kernelopt.engine.pipeline import Attempt, Pipeline, adds_to
 from kernelopt.engine.search.scheduler import Coverage, Scheduler
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
@@ -88,6 +88,22 @@ def test_a_model_with_no_time_left_for_kernels_has_its_profile_and_has_not_faile
 def passed_at(speedup, winners):
     case = CaseTiming("", speedup, 1, speedup, speedup, speedup, 0)
     return Attempt(replace(KEPT, cases=(case,)), winners)
+
+
+@pytest.mark.parametrize(
+    "busy_ms, host_ms, adds",
+    [(5.2, 7.2, True), (5.2, 8.4, False), (6.9, 7.2, False), (None, 7.2, False)],
+)
+def test_kernels_timed_on_a_slower_host_add_if_they_spare_the_gpu_at_no_cost_to_the_host(
+    busy_ms, host_ms, adds
+):
+    def timed(speedup, busy_ms, baseline_host_ms, host_ms):
+        result = passed_at(speedup, ()).result
+        busy = {"baseline_busy_ms": 12.0, "optimized_busy_ms": busy_ms}
+        host = {"baseline_host_ms": baseline_host_ms, "optimized_host_ms": host_ms}
+        return replace(result, cases=(replace(result.cases[0], **busy, **host),))
+
+    assert adds_to(timed(1.6, busy_ms, 7.0, host_ms), timed(1.7, 7.0, 3.4, 3.8)) == adds
 
 
 def make_pipeline(folder, rewrites_graph=True):
