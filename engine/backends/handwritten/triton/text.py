@@ -15,7 +15,7 @@ from kernelopt.engine.gates.verdicts import Refusal
 from kernelopt.engine.report.text import shorten
 
 MAX_LAUNCHER_LENGTH = 3000
-FIXED_BODY = "# The body cannot be changed: write only `configure`."
+FIXED_BODY = "Its body cannot be changed: a candidate is `configure(…)` alone."
 
 _TENSOR = re.compile(r"\(torch\.[a-z]+(\d*)\w*((?:, \d+)*)")
 
@@ -33,8 +33,11 @@ class TritonSubject(CaseSubject):
         words = [f"{name}={value!r}" for name, value in settings.items()]
         if kernel.site.grid_reads is None:
             words.append(f"grid={shown.grid or kernel.grid}")
-        body = shown.body or self._site.body or FIXED_BODY
-        code = f"{body.rstrip()}\n\nconfigure({', '.join(words)})"
+        code = f"configure({', '.join(words)})"
+        if body := shown.body or self._site.body:
+            code = f"{body.rstrip()}\n\n{code}"
+        else:  # a comment in the code would be gone from the next round's
+            contract += f"\n{FIXED_BODY}"
         family, nbytes = self._site.cache_key.family, _count_bytes(kernel) or None
         return Task("triton", family, contract, code, self.start_ms, bytes_moved=nbytes)
 

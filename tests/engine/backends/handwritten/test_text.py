@@ -114,3 +114,11 @@ def test_a_helion_config_is_read_as_plain_values():
 def test_a_helion_draft_out_of_form_is_refused(code):
     with pytest.raises(Refusal):
         subject_of(HelionSubject).build(code, "why")
+
+
+def test_the_contract_says_where_the_body_is_fixed():
+    site = site_of(SOURCE.replace("double[", "kernels.double["))
+    start = Winner(site, Edit("settings", "", {"num_warps": 8}), None, 2.0, 1.0)
+    task = TritonSubject(site, SimpleNamespace(context=None), [start]).task()
+    assert task.code.startswith("configure(") and "body cannot be changed" in task.contract
+    assert "cannot be changed" not in subject_of(TritonSubject, start).task().contract
