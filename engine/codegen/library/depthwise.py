@@ -67,6 +67,7 @@ class Strips:
         self._is_unpacked = unpacked_weights
         self._image, self._channel = site.epilogue.axes[:2]
         _, self._down, self._across = find_spatial_axes(site, self._source)
+        require(self._down.padding < self._down.kernel, "some of its rows are all padding")
         self._depth = cdiv(self._down.kernel, self._down.stride)  # rows of sums
 
     def list_configs(self) -> list[StripConfig]:
@@ -173,26 +174,32 @@ class Strips:
             "WINDOW": (down.kernel, across.kernel, across.stride),
             "SUMS": (self._depth, config.width),
         }
+        add_values = write_call("add_step", ["sums", "values", "taps"], window)
+        add_padding = write_call("add_padding", ["sums", "taps"], window)
+        # Steps of padding have loops of their own, since a branch would move every sum.
         tile.write(
             f"top = first * {down.stride} - {down.padding}",
             f"bottom = tl.minimum(top + (steps + {lag}) * {down.stride}, {down.length})",
+            f"above = tl.maximum(-top, 0) // {down.stride}",
+            f"below = first - {lag} + tl.cdiv(bottom - top, {down.stride})",
+            f"top += above * {down.stride}",
             f"ahead = {load}",
         )
-        with tile.nest(f"for row in range(first - {lag}, first + steps)"):
-            tile.write(
-                "values = ahead",
-                f"is_padding = (top <= {-down.stride}) | (top >= {down.length})",
-                f"top += {down.stride}",
-                f"ahead = {load}",
-            )
-            for header, is_padding in (("if is_padding", True), ("else", False)):
-                constants = window | {"IS_PADDING": is_padding}
-                added = write_call("add_step", ["sums", "values", "taps"], constants)
-                with tile.nest(header):
-                    tile.write(f"sums = {added}")
-            with tile.nest("if row >= first"):
-                tile.bind("row", [down.axis])
-                tile.finish(self._make_stage(config), {"lane": self._list_lanes(config)})
+        if down.padding >= down.stride:
+            with tile.nest("for _ in range(above)"):
+                tile.write(f"sums = {add_padding}")
+        with tile.nest(f"for row in range(first - {lag} + above, below)"):
+            tile.write("values = ahead", f"top += {down.stride}", f"ahead = {load}")
+            self._write_step(tile, config, add_values)
+        if (down.axis.highest + lag) * down.stride - down.padding >= down.length:
+            with tile.nest("for row in range(below, first + steps)"):
+                self._write_step(tile, config, add_padding)
+
+    def _write_step(self, tile: TileKernel, config: StripConfig, added: str) -> None:
+        tile.write(f"sums = {added}")
+        with tile.nest("if row >= first"):
+            tile.bind("row", [self._down.axis])
+            tile.finish(self._make_stage(config), {"lane": self._list_lanes(config)})
 
     def _make_stage(self, config: StripConfig) -> Stage:
         """Return the epilogue for one row of each strip."""

@@ -51,11 +51,8 @@ def load_step(strip, has_lane, left, top, bottom, SOURCE, STEP, INNER):
 
 
 @triton.jit
-def add_step(sums, values, taps, STEP, WINDOW, SUMS, IS_PADDING: tl.constexpr):
-    """Drop the row of sums that was complete, start one, and add a step to them all.
-
-    Padding adds the same to every column: nothing, or NaN if a weight is not finite.
-    """
+def add_step(sums, values, taps, STEP, WINDOW, SUMS):
+    """Drop the row of sums that was complete, start one, and add a step to them all."""
     ROWS: tl.constexpr = STEP[0]
     COLUMNS: tl.constexpr = STEP[1]
     TAP_ROWS: tl.constexpr = WINDOW[0]
@@ -67,18 +64,37 @@ def add_step(sums, values, taps, STEP, WINDOW, SUMS, IS_PADDING: tl.constexpr):
     for age in tl.static_range(DEPTH - 1, -1, -1):
         for column in tl.static_range(WIDTH):
             total = tl.zeros(taps[0].shape, tl.float32)
-            if age > 0 and not IS_PADDING:
+            if age > 0:
                 total = sums[(DEPTH - age) * WIDTH + column]
             for row in tl.static_range(ROWS):
                 if age * ROWS + row < TAP_ROWS:
                     for at in tl.static_range(TAP_COLUMNS):
                         value = values[row * COLUMNS + column * STRIDE + at]
                         tap = taps[(age * ROWS + row) * TAP_COLUMNS + at]
-                        if IS_PADDING:
-                            total += 0.0 * tap
-                        else:
-                            total += value.to(tl.float32) * tap
-            if age > 0 and IS_PADDING:
+                        total += value.to(tl.float32) * tap
+            added += (total,)
+    return added
+
+
+@triton.jit
+def add_padding(sums, taps, STEP, WINDOW, SUMS):
+    """Add a step of padding, as `add_step` would add zeros.
+
+    It adds the same to every column: nothing, or NaN if a weight is not finite.
+    """
+    STEP_TAPS: tl.constexpr = STEP[0] * WINDOW[1]
+    TAPS: tl.constexpr = WINDOW[0] * WINDOW[1]
+    DEPTH: tl.constexpr = SUMS[0]
+    WIDTH: tl.constexpr = SUMS[1]
+    added = ()
+    for age in tl.static_range(DEPTH - 1, -1, -1):
+        padding = tl.zeros(taps[0].shape, tl.float32)
+        for tap in tl.static_range(age * STEP_TAPS, (age + 1) * STEP_TAPS):
+            if tap < TAPS:
+                padding += 0.0 * taps[tap]
+        for column in tl.static_range(WIDTH):
+            total = padding
+            if age > 0:
                 total += sums[(DEPTH - age) * WIDTH + column]
             added += (total,)
     return added

@@ -1,9 +1,16 @@
 """The sliding window on a call that Inductor makes. random_calls.py tries other geometries."""
 
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from kernelopt.engine.codegen.ir import Unsupported
 from kernelopt.engine.codegen.library import depthwise
+from tests.support.cli import SOURCE
 from tests.support.engine import captured_source
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("depthwise")]
@@ -47,3 +54,10 @@ def test_a_config_from_another_size_is_refused_if_it_does_not_fit(net, change):
     _, choice = choose_fused(net)
     with pytest.raises(Unsupported):
         choice.configure(choice.config | change)
+
+
+def test_padding_above_and_below_is_right_for_every_cut_of_the_rows():
+    env = os.environ | {"PYTHONPATH": str(SOURCE), "TRITON_INTERPRET": "1"}
+    command = [sys.executable, Path(__file__).with_name("depthwise_rows.py")]
+    found = json.loads(subprocess.check_output(command, env=env | {"CUDA_VISIBLE_DEVICES": ""}))
+    assert found == {"tried": 90, "wrong": []}
