@@ -113,6 +113,18 @@ def test_the_plot_has_a_panel_for_each_level(tmp_path):
     assert all(f">Level {level}<" in drawn for level in (1, 2, 3))
 
 
+@pytest.mark.parametrize("suite, digits", [("models", 3), ("fla", 3), ("kernels", 2)])
+def test_the_manuals_figures_for_the_agents_are_those_of_the_results(suite, digits):
+    with (ROOT / "benchmarks/results/agents.csv").open() as file:
+        rows = [row for row in csv.DictReader(file) if suite_of(row["name"]) == suite]
+    gains, tokens = ([float(row[column]) for row in rows] for column in ("speedup", "tokens"))
+    manual = (ROOT / "docs/benchmarks.md").read_text()
+    mean = f"**{statistics.geometric_mean(gains):.{digits}f}x** | {statistics.mean(tokens):,.0f} |"
+    assert mean in manual
+    for gain, spent in zip(gains, tokens, strict=True):
+        assert f"| {f'{gain:.{digits}f}x' if gain > 1 else 'kept'} | {spent:,.0f} |" in manual
+
+
 def test_the_agents_suites_name_six_workloads_and_six_kernels_with_their_commands():
     lines = (ROOT / "benchmarks/agents/targets.txt").read_text().splitlines()
     models = [Trial(ROOT, line).target()[1] for line in lines if suite_of(line) == "models"]
