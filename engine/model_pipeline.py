@@ -18,6 +18,7 @@ from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.types import (
     GATES_VERSION,
+    CaseTiming,
     MatchSummary,
     Rejection,
     Rewrite,
@@ -29,10 +30,13 @@ from kernelopt.engine.replacements import folders
 from kernelopt.engine.replacements.manifest import RewriteEntry
 from kernelopt.engine.report.summary import pluralize
 from kernelopt.engine.search import budget
+from kernelopt.engine.search.site import MIN_SPEEDUP
 
 MEMO = f"rewrites under gates {GATES_VERSION}"
 REACHED_BY_KERNELS = 0.5  # of a model's saving at the roofline, as a rule
 FAR_MORE = 3.0
+SLOWER_HOST = 1.2  # by the time that it takes to queue the baseline's call
+HOST_NOISE = 1.05  # of such a time, which is from a few calls
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,7 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
             self._model.journal.note(self._model.target.name, self._memo, kept)
         if first is None or done.result.outcome == "paused":
             entries = ()
-        elif (
-            entries and self.passed and (first.needs_kernels or adds_to(done.result, first.result))
-        ):
+        elif entries and self.passed and _are_kernels_of_use(first, done.result):
             done = replace(done, result=_with_both(first, done.result))
         elif not entries or first.needs_kernels:
             done, entries = replace(done, result=_without_rewrites(first.result, done.result)), ()
@@ -168,6 +170,32 @@ class ModelPipeline(Pipeline[RegionSite, Candidate]):
                 outcome="rewritten" if entry else "kept" if match in self._tried else "not-tried",
                 saving_ms=match.saving_ms,
             )
+
+
+def _are_kernels_of_use(rewrites: Rewritten, both: TargetResult) -> bool:
+    if rewrites.needs_kernels or adds_to(both, rewrites.result):
+        return True
+    return all(map(_is_gain_hidden_by_host, both.cases, rewrites.result.cases))
+
+
+def _is_gain_hidden_by_host(both: CaseTiming, first: CaseTiming) -> bool:
+    """Tell whether the kernels spare the GPU at no cost to the host, which was slower for them.
+
+    A resumed run may time its two stages on different machines, and a slow host would hold
+    either patch to the time of its launches.
+    """
+    slowdown = _divide(both.baseline_host_ms, first.baseline_host_ms)
+    on_host = _divide(both.optimized_host_ms, first.optimized_host_ms)
+    on_gpu = _divide(both.optimized_busy_ms, first.optimized_busy_ms)
+    if not (slowdown and on_host and on_gpu):
+        return False
+    return (
+        slowdown >= SLOWER_HOST and on_host <= HOST_NOISE * slowdown and MIN_SPEEDUP * on_gpu <= 1
+    )
+
+
+def _divide(after_ms: float | None, before_ms: float | None) -> float | None:
+    return after_ms / before_ms if after_ms and before_ms else None
 
 
 def _with_both(rewrites: Rewritten, both: TargetResult) -> TargetResult:

@@ -16,14 +16,7 @@ from kernelopt.engine.backends.summary import Summary
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.core.errors import BadInput
 from kernelopt.engine.core.logs import ignoring
-from kernelopt.engine.core.types import (
-    CaseTiming,
-    Environment,
-    Rejection,
-    StopCause,
-    TargetResult,
-    Verdict,
-)
+from kernelopt.engine.core.types import Environment, Rejection, StopCause, TargetResult, Verdict
 from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.processes.client import WorkerFailed
 from kernelopt.engine.search import budget, checkpoint, warm_start
@@ -31,7 +24,7 @@ from kernelopt.engine.search.bisect import confirm_and_bisect
 from kernelopt.engine.search.confirm import NO_GPU
 from kernelopt.engine.search.rehearsal import rehearse
 from kernelopt.engine.search.scheduler import Scheduler
-from kernelopt.engine.search.site import MIN_SPEEDUP, C, S, Winner
+from kernelopt.engine.search.site import C, S, Winner
 from kernelopt.engine.search.validator import Confirmed, Validator
 from kernelopt.engine.store.checkout import Checkout
 
@@ -67,24 +60,7 @@ def adds_to(both: TargetResult, first: TargetResult) -> bool:
     if not both.cases:
         return True
     after, before = (statistics.geometric_mean(c.speedup for c in r.cases) for r in (both, first))
-    if after >= MIN_ADDED_SPEEDUP * before:
-        return True
-    is_alike = [case.case for case in both.cases] == [case.case for case in first.cases]
-    return is_alike and all(map(_does_less_work, both.cases, first.cases))
-
-
-def _does_less_work(both: CaseTiming, first: CaseTiming) -> bool:
-    """Tell whether the GPU has clearly less to do, and the host no more.
-
-    Then the call is no slower. Two speedups may say otherwise if they were timed on different
-    hosts, as in a resumed run, since a slow one holds both patches to the time of their launches.
-    """
-    gpu = [(case.baseline_busy_ms, case.optimized_busy_ms) for case in (both, first)]
-    host = [(case.baseline_host_ms, case.optimized_host_ms) for case in (both, first)]
-    match [baseline / patched for baseline, patched in (*gpu, *host) if baseline and patched]:
-        case [gpu_after, gpu_before, host_after, host_before]:
-            return gpu_after >= MIN_SPEEDUP * gpu_before and host_after >= host_before
-    return False
+    return after >= MIN_ADDED_SPEEDUP * before
 
 
 class Pipeline(Generic[S, C]):

@@ -16,7 +16,7 @@ from kernelopt.engine.core.measurements import Capture
 from kernelopt.engine.core.types import CaseTiming, Rejection, Settings
 from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.model_pipeline import ModelPipeline, Rewritten
-from kernelopt.engine.pipeline import Attempt, Pipeline, adds_to
+from kernelopt.engine.pipeline import Attempt, Pipeline
 from kernelopt.engine.search.scheduler import Coverage, Scheduler
 from kernelopt.engine.store.checkout import Checkout
 from kernelopt.engine.store.journal import Journal
@@ -91,19 +91,33 @@ def passed_at(speedup, winners):
 
 
 @pytest.mark.parametrize(
-    "busy_ms, host_ms, adds",
-    [(5.2, 7.2, True), (5.2, 8.4, False), (6.9, 7.2, False), (None, 7.2, False)],
+    "busy_ms, baseline_host_ms, host_ms, do_kernels_ship",
+    [
+        (5.2, 6.8, 7.7, True),
+        (5.2, 3.4, 3.8, False),  # on the same host, the speedups decide
+        (5.2, 6.8, 8.4, False),
+        (6.9, 6.8, 7.6, False),
+        (None, 6.8, 7.6, False),
+    ],
 )
-def test_kernels_timed_on_a_slower_host_add_if_they_spare_the_gpu_at_no_cost_to_the_host(
-    busy_ms, host_ms, adds
+def test_kernels_that_a_slower_host_timed_ship_if_they_spare_the_gpu_and_cost_the_host_nothing(
+    tmp_path, monkeypatch, busy_ms, baseline_host_ms, host_ms, do_kernels_ship
 ):
     def timed(speedup, busy_ms, baseline_host_ms, host_ms):
         result = passed_at(speedup, ()).result
-        busy = {"baseline_busy_ms": 12.0, "optimized_busy_ms": busy_ms}
         host = {"baseline_host_ms": baseline_host_ms, "optimized_host_ms": host_ms}
-        return replace(result, cases=(replace(result.cases[0], **busy, **host),))
+        return replace(result, cases=(replace(result.cases[0], optimized_busy_ms=busy_ms, **host),))
 
-    assert adds_to(timed(1.6, busy_ms, 7.0, host_ms), timed(1.7, 7.0, 3.4, 3.8)) == adds
+    both = timed(1.6, busy_ms, baseline_host_ms, host_ms)
+    entry = SimpleNamespace(rule="rule", sources=(), description="", serves=lambda *_: True)
+    first = Rewritten(timed(1.7, 7.0, 3.4, 3.8), (entry,))
+    monkeypatch.setattr(ModelPipeline, "_rewrite", lambda *_: first)
+    monkeypatch.setattr(ModelPipeline, "passed", ["a kernel"])
+    monkeypatch.setattr(GraphBackend, "add_entries", lambda self, *_: self.checkout)
+    monkeypatch.setattr(InductorBackend, "build_on", lambda *_: None)
+    monkeypatch.setattr(Pipeline, "_run", lambda *_: both)
+    [case] = ModelPipeline(make_profiled(tmp_path)).run().result.cases
+    assert case.speedup == (1.6 if do_kernels_ship else 1.7)
 
 
 def make_pipeline(folder, rewrites_graph=True):
