@@ -9,13 +9,14 @@ from kernelopt.engine.gates import allowlist
 from kernelopt.engine.gates.verdicts import Refusal
 
 MAX_DEPTH = 100  # the gates walk a tree by recursion
+MAX_INTEGER_BITS = 128  # Python refuses to print an integer of thousands of digits
 SUPPLIED = {line.split()[-1] for line in allowlist.KERNEL_IMPORTS}
 
 Literal = int | float | bool | str | None
 
 
 def parse(code: str) -> ast.Module:
-    """Parse a draft, or raise `Refusal` if it has hidden characters or is nested too deeply."""
+    """Parse a draft, or raise `Refusal` for hidden characters, deep nesting or a huge number."""
     if hidden := next((c for c in code if not c.isprintable() and c not in "\t\r\n"), None):
         raise Refusal("allowlist", f"it holds {hidden!a}, which a reviewer could not see")
     too_deep = Refusal("compile", "an expression is nested too deeply")
@@ -28,6 +29,9 @@ def parse(code: str) -> ast.Module:
         level = [child for node in level for child in ast.iter_child_nodes(node)]
     if level:
         raise too_deep
+    values = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    if any(isinstance(value, int) and value.bit_length() > MAX_INTEGER_BITS for value in values):
+        raise Refusal("compile", f"an integer has over {MAX_INTEGER_BITS} bits")
     return tree
 
 
