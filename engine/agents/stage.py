@@ -198,7 +198,7 @@ class AgentStage:
                 each.run()
 
         has_relatives = any(by_id[brief.id].relatives for brief in briefs)
-        with clock.limit((1 - has_relatives * budget.RELATIVES_SHARE) * clock.left_s):
+        with clock.limit(clock.left_s * (1 - budget.RELATIVES_SHARE if has_relatives else 1)):
             waiting, _ = self._run(beams, run, passed_over)
         if waiting:
             raise Paused(waiting)
@@ -207,14 +207,17 @@ class AgentStage:
             workspace.tuning_cache.add_lessons(_cache_key(brief.task, environment), record.lessons)
             if (best := record.best).number:
                 found[brief.id] = Draft(best.attempt.code, best.summary)
-                found |= self._carry_over(by_id[brief.id], Draft(best.tunable, best.summary))
+                # A subject's own winner comes before one that is carried over to it.
+                found = self._carry_over(by_id[brief.id], Draft(best.tunable, best.summary)) | found
         return found
 
     def _carry_over(self, subject: Subject, draft: Draft) -> dict[str, Draft]:
         """Tune a winning draft for each of the subject's relatives, and return where it wins."""
+        if not (subject.relatives and subject.may_serve_relatives(draft.code)):
+            return {}
         found = {}
         with ignoring("the other relatives", OutOfTime, WorkerFailed):
-            for each in subject.relatives if subject.may_serve_relatives(draft.code) else ():
+            for each in subject.relatives:
                 evaluator = DraftEvaluator(self._journal, self._target, each.id, each)
                 [attempt] = evaluator.try_drafts([draft], each.task().time_ms)
                 if attempt.is_verified:

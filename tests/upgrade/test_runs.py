@@ -1,6 +1,7 @@
 """Run directories, replacement folders and tuning memories that the first release wrote."""
 
 import dataclasses
+import hashlib
 import json
 import re
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path, PurePosixPath
 import pytest
 import torch
 
+from kernelopt.engine.agents import prompt
 from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Candidate, LaunchPlan
 from kernelopt.engine.core.types import Recipe, Target
@@ -169,3 +171,10 @@ def test_a_run_that_waited_for_its_agents_keeps_the_rules_winner(project, tmp_pa
     assert [each["description"] for each in trials(run.journal, "gates")] == [
         gated["description"]
     ] * 2
+
+
+def test_the_released_prompts_are_unchanged_so_a_paused_run_finds_its_replies():
+    """What only some tasks need goes into their contract, or onto a page of its own."""
+    names = "analyst common executor kind-helion kind-model kind-triton planner profiler summarizer"
+    text = b"".join((prompt.FOLDER / f"{name}.md").read_bytes() for name in names.split())
+    assert hashlib.sha256(text).hexdigest().startswith("9a7feab3a5ba80d0")

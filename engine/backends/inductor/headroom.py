@@ -28,22 +28,17 @@ def choose(
 
     A shorter one is likelier to work.
     """
-    left, served = _rank(sites, winners), {}
-    waiting = list(left)
-    while waiting:
-        first, *others = waiting
-        served[first] = alike = {first, *relatives.find(first, others)}
-        waiting = [site for site in others if site not in alike]
-    total = {site: sum(left[each] for each in alike) for site, alike in served.items()}
+    left = _rank(sites, winners)
+    groups = [(sum(left[site] for site in alike), alike) for alike in relatives.group(left)]
     if capture.environment.gpu:
-        most_ms = max(total.values(), default=0.0)
+        most_ms = max((ms for ms, _ in groups), default=0.0)
         min_ms = max(MIN_SHARE * roofline.whole_ms(capture), MIN_OF_THE_FIRST * most_ms)
-        total = {site: ms for site, ms in total.items() if ms >= min_ms}
+        groups = [(ms, alike) for ms, alike in groups if ms >= min_ms]
     chosen, taken = [], set[object]()
-    for site in sorted(total, key=lambda site: -total[site] / len(site.kernels) ** 0.25):
-        if taken.isdisjoint(site.calls):
-            chosen.append(site)
-            taken.update(*(each.calls for each in served[site]))
+    for _, alike in sorted(groups, key=lambda it: -it[0] / len(it[1][0].kernels) ** 0.25):
+        if taken.isdisjoint(alike[0].calls):
+            chosen.append(alike[0])
+            taken.update(*(site.calls for site in alike))
     return chosen[:MAX_SITES]
 
 
@@ -52,7 +47,7 @@ def find_relatives(
 ) -> list[RegionSite]:
     """Return the site's relatives that have something left to gain, the most first."""
     family = [other for other in sites if other.region.family == site.region.family]
-    return relatives.find(site, _rank(family, winners))
+    return relatives.group([site, *_rank(family, winners)])[0][1:]
 
 
 def _rank(sites: Sequence[RegionSite], winners: Sequence[RegionWinner]) -> dict[RegionSite, float]:

@@ -23,6 +23,7 @@ from kernelopt.engine.core.plan import (
     Constant,
     LaunchPlan,
     Numbers,
+    Pointer,
     Region,
     Scratch,
     Step,
@@ -156,12 +157,7 @@ class _Reader:
         self.names: dict[str, str] = {}  # a kernel's name goes into a path, so it is ours
 
     def read(self, statement: ast.stmt) -> None:
-        pointers = {
-            name: self._region.get_pointer(argument.value)
-            for name, argument in self._pointers.items()
-            if re.fullmatch(r"p\d+", argument.value)
-        }
-        match ShapeReads(pointers, self._number).visit(copy.deepcopy(statement)):
+        match ShapeReads(self._find_layout, self._number).visit(copy.deepcopy(statement)):
             case ast.Expr(value=ast.Call(func=ast.Subscript(value=ast.Name(id=name))) as call):
                 self._launch(name, call)
             case ast.Assign(targets=[ast.Name(id=name)], value=value):
@@ -172,6 +168,14 @@ class _Reader:
                 pass
             case _:
                 raise ValueError("`launch` holds only `name = …` and `kernel[grid](…)`")
+
+    def _find_layout(self, name: str) -> Pointer | None:
+        argument = self._pointers.get(name)
+        if not argument or not re.fullmatch(r"p\d+", argument.value):
+            return None
+        if names := self._region.size_names:  # a number would serve only the largest
+            raise ValueError(f"its sizes vary, so write them with {', '.join(names)}")
+        return self._region.get_pointer(argument.value)
 
     def _unpack(self, names: Sequence[ast.expr], values: Sequence[ast.expr]) -> None:
         if len(names) != len(values) or not all(isinstance(name, ast.Name) for name in names):

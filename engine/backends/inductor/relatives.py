@@ -6,21 +6,22 @@ One draft can serve them all, if its `launch` takes the sizes from its pointers.
 from collections.abc import Iterable, Iterator, Sequence
 
 from kernelopt.engine.backends.inductor.site import RegionSite
+from kernelopt.engine.core import codec
 from kernelopt.engine.core.plan import Region
 
 MAX_RELATIVES = 8
 
 
-def find(site: RegionSite, others: Iterable[RegionSite]) -> list[RegionSite]:
-    """Return the first relatives among `others` that overlap neither the site nor each other."""
-    if site.region.sizes:  # its drafts are tried at the ends of its own range instead
-        return []
-    form, found, taken = _describe_form(site.region), [], set(site.calls)
-    for other in (it for it in others if it.region.family == site.region.family):
-        if taken.isdisjoint(other.calls) and _describe_form(other.region) == form:
-            found.append(other)
-            taken |= other.calls
-    return found[:MAX_RELATIVES]
+def group(sites: Iterable[RegionSite]) -> list[list[RegionSite]]:
+    """Return the first site of each form, with the first of its relatives that do not overlap."""
+    groups: dict[str, list[RegionSite]] = {}
+    for site in sites:
+        # A region with dynamic sizes has none. Its drafts serve its own range instead.
+        form = site.id if site.region.sizes else codec.digest(_describe_form(site.region))
+        alike = groups.setdefault(form, [])
+        if len(alike) <= MAX_RELATIVES and all(site.calls.isdisjoint(it.calls) for it in alike):
+            alike.append(site)
+    return list(groups.values())
 
 
 def _describe_form(region: Region) -> object:
@@ -34,7 +35,7 @@ def _describe_form(region: Region) -> object:
     call = region.library
     # A depthwise convolution's groups grow with its channels.
     options = call and (call.arguments, call.keywords | {"groups": None}, call.allows_tf32)
-    return region.sizes, pointers, options
+    return region.family, pointers, options
 
 
 def describe(region: Region, relatives: Sequence[Region]) -> Iterator[str]:
@@ -51,3 +52,7 @@ def describe(region: Region, relatives: Sequence[Region]) -> Iterator[str]:
         if set(shapes) != {pointer.shape}:
             names.setdefault(", ".join(str(list(it)) for it in shapes), []).append(f"p{index}")
     yield from (f"{', '.join(alike)}: {shapes}" for shapes, alike in names.items())
+    yield (
+        "For that, `launch` may use a pointer's `.shape[i]`, `.stride(i)` and `.numel()`, and "
+        "`min`, `max` and `next_power_of_2` of numbers that it has assigned."
+    )

@@ -2,8 +2,7 @@
 
 import ast
 import math
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 
 from kernelopt.engine.core.plan import Pointer
 
@@ -15,20 +14,23 @@ FUNCTIONS: dict[str, Callable[[list[int]], int]] = {
 
 
 def occur_in(code: str) -> bool:
-    return bool(re.search(r"\.(shape|stride|numel)\b", code.rpartition("def launch")[2]))
+    """Tell whether the `launch` of a draft that has passed gate 1 reads any size."""
+    launches = (it for it in ast.parse(code).body if getattr(it, "name", None) == "launch")
+    nodes = (node for launch in launches for node in ast.walk(launch))
+    return any(getattr(node, "attr", None) in ("shape", "stride", "numel") for node in nodes)
 
 
 class ShapeReads(ast.NodeTransformer):
     """This puts numbers in their place, and in that of `FUNCTIONS`. It may raise ValueError."""
 
-    def __init__(self, pointers: Mapping[str, Pointer], number: Callable[[ast.expr], int]) -> None:
-        self._pointers, self._number = pointers, number
+    def __init__(
+        self, find: Callable[[str], Pointer | None], number: Callable[[ast.expr], int]
+    ) -> None:
+        self._find, self._number = find, number
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
-        match node:
-            case ast.Attribute(value=ast.Name(id=name), attr="shape") if name in self._pointers:
-                return _make_tuple(self._pointers[name].shape)
-        return node
+        pointer = self._find(ast.unparse(node.value)) if node.attr == "shape" else None
+        return _make_tuple(pointer.shape) if pointer else node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         self.generic_visit(node)
@@ -41,7 +43,7 @@ class ShapeReads(ast.NodeTransformer):
         owner, _, name = ast.unparse(node.func).rpartition(".")
         if owner in ("", "triton") and name in FUNCTIONS:
             return ast.Constant(FUNCTIONS[name]([*map(self._number, node.args)]))
-        match self._pointers.get(owner), name, node.args:
+        match self._find(owner), name, node.args:
             case Pointer(shape=shape), "numel", []:
                 return ast.Constant(math.prod(shape))
             case Pointer(stride=stride), "stride", []:

@@ -99,15 +99,13 @@ def _fit(gemm: DenseGemm, config: Config) -> Config:
         block_k=choose_block(gemm.k, 16, config.block_k),
     )
     slices, steps = min(config.slices, config.block_n // 16), cdiv(gemm.k, config.block_k)
-    if config.schedule == "deferred" and steps >= 2 and _can_defer(gemm):
-        # Each step stores one slice, but for the last, which rounds the new tile.
-        slices = min(slices, 1 << (steps - 1).bit_length() - 1)
-    elif config.schedule != "persistent":
+    is_deferred = config.schedule == "deferred"
+    if config.schedule == "tiled" or (is_deferred and (steps < 2 or not _can_defer(gemm))):
         return replace(config, slices=slices, schedule="tiled")
-    config, room = (
-        replace(config, slices=slices),
-        MAX_SHARED_BYTES / PROGRAMS_PER_SM[config.schedule],
-    )
+    if is_deferred:  # each step stores one slice, but for the last, which rounds the new tile
+        slices = min(slices, 1 << (steps - 1).bit_length() - 1)
+    config = replace(config, slices=slices)
+    room = MAX_SHARED_BYTES / PROGRAMS_PER_SM[config.schedule]
     while config.num_stages > 2 and _estimate_shared_bytes(gemm, config) > room:
         config = replace(config, num_stages=config.num_stages - 1)
     return config

@@ -32,9 +32,6 @@ class Toy:
     def build(self, code, description):
         return code
 
-    def may_serve_relatives(self, code):
-        return False
-
     def screen(self, candidates):
         self.screened += candidates
         return [self._trial(code) for code in candidates]

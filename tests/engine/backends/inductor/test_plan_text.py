@@ -48,10 +48,11 @@ def region(name="r", start=0, kernels=1, time_ms=None):
     )
 
 
-def read(*lines, top=""):
+def read(*lines, top="", where=None):
     body = "".join(f"    {line}\n" for line in lines or ["copy[(1,)](p0, p1, n0, 128)"])
-    plan = plan_text.read(region(), f"{top}\n{KERNEL}\ndef launch(p0, p1, n0):\n{body}")
-    static.check_plan(region(), plan)
+    where = where or region()
+    plan = plan_text.read(where, f"{top}\n{KERNEL}\ndef launch(p0, p1, n0):\n{body}")
+    static.check_plan(where, plan)
     return plan
 
 
@@ -93,10 +94,21 @@ def test_launch_may_read_its_sizes_from_the_pointers():
         "BLOCK = min(next_power_of_2(length), 256)",
         "copy[(cdiv(p1.numel(), 50),)](source, p1, length * p0.stride(-1), BLOCK)",
         "copy[(p1.stride()[0],)](p0, p1, p1.shape[0], max(16, triton.next_power_of_2(64)))",
+        where=replace(region(), sizes=()),
     ).steps
     assert (first.grid[0], first.arguments[2].value, first.constants) == ("2", "99", {"BLOCK": 128})
     assert (second.grid[0], second.arguments[2].value) == ("1", "99")
     assert second.constants == {"BLOCK": 64}
+
+
+@pytest.mark.parametrize(
+    "line", ["a = p0.shape[1]", "a = p0.shape[:1]", "a = min()", "a, b = p0.shape", "a = s.numel()"]
+)
+def test_a_size_that_no_pointer_has_is_refused(line):
+    lines = "s = scratch('float32', 8)", line, "copy[1](p0, p1, 9, 64)"
+    with pytest.raises(Refusal) as refused:
+        read(*lines, where=replace(region(), sizes=()))
+    assert refused.value.rule == "contract" and line in str(refused.value).replace("(a, b)", "a, b")
 
 
 def test_a_persistent_kernel_takes_descriptors_and_the_number_of_sms():
@@ -146,12 +158,9 @@ POLLING_TEMPLATE = "@triton.jit\ndef pick_slice(n):\n    return tl.atomic_add(n,
         (["pass"], "", "contract"),
         (["other[1](p0)"], "", "contract"),
         (["copy[1](p0, p1)"], "", "contract"),
-        (["copy[1](p0, p1, p0.shape[1], 64)"], "", "contract"),
-        (["copy[1](p0, p1, p0.shape[:1], 64)"], "", "contract"),
-        (["copy[1](p0, p1, 9, min())"], "", "contract"),
+        (["copy[1](p0, p1, p0.numel(), 64)"], "", "contract"),
         (["copy[1](p0, p1, 9, min(n0, 64))"], "", "contract"),
-        (["rows, length = p0.shape"], "", "contract"),
-        (["s = scratch('float32', 8)", "copy[1](p0, s, s.numel(), 64)"], "", "contract"),
+        (["a = 0x" + "f" * 4000], "", "compile"),
         (["copy[1](p0, p7, 9, 64)"], "", "contract"),
         (["copy[1](p0, p1, 9, 1e999)"], "", "contract"),
         (["copy[1](p0, p1, 9, 64, enable_fp_fusion=True)"], "", "contract"),

@@ -47,7 +47,7 @@ def convolution(groups, padding=3):
 )
 def test_a_relative_differs_only_in_its_sizes(other, is_relative):
     first, second = make_sites(stage("first", 0, 4.0), other)
-    assert relatives.find(first, [first, second]) == [second] * is_relative
+    assert relatives.group([first, second])[0] == [first, *[second] * is_relative]
 
 
 def test_a_relative_of_a_convolution_may_have_other_groups_but_no_other_padding():
@@ -55,7 +55,7 @@ def test_a_relative_of_a_convolution_may_have_other_groups_but_no_other_padding(
     regions = (stage(str(at), at, None, library=call) for at, call in enumerate(calls))
     capture = Capture(CARD, "", "", tuple(regions))
     first, wider, padded = (RegionSite(each, capture) for each in capture.regions)
-    assert relatives.find(first, [padded, wider]) == [wider]
+    assert relatives.group([first, padded, wider]) == [[first, wider], [padded]]
 
 
 def test_relatives_together_outrank_a_costlier_region_and_the_finished_are_left_out():
@@ -65,6 +65,12 @@ def test_relatives_together_outrank_a_costlier_region_and_the_finished_are_left_
     every = [*sites, finished, lone]
     assert headroom.choose(lone.capture, every, winners) == [sites[1], lone]
     assert headroom.find_relatives(sites[1], every, winners) == [sites[2], sites[0]]
+
+
+def test_the_agents_get_one_region_of_a_form_however_many_there_are():
+    sites = make_sites(*(stage(f"stage {at}", at, 30.0 - at) for at in range(18)))
+    assert headroom.choose(sites[0].capture, sites, []) == sites[:1]
+    assert headroom.find_relatives(sites[0], sites, []) == sites[1:9]
 
 
 MODEL = """
@@ -95,7 +101,7 @@ def launch(p0, p1):
     "code, served",
     [
         (ANY_SIZE, 2),
-        (ANY_SIZE.replace("p0.shape", "12, 24"), 1),
+        (ANY_SIZE.replace("p0.shape", "12, 24  # p0.shape"), 1),
         (ANY_SIZE.replace("next_power_of_2(length)", "32"), 1),
     ],
     ids=["for any size", "for one size", "wrong at the other size"],
