@@ -210,29 +210,25 @@ class TmaMatmul:
         tile.launch(caption, constants, programs, config.num_warps, config.num_stages)
 
     def _write_tiled(self) -> None:
-        tile = self._tile
-        tile.write(f"row_tile, column = {_place('tl.program_id(0)')}")
+        self._tile.write(f"row_tile, column = {_place('tl.program_id(0)')}")
         self._start_sum("column")
-        with tile.nest("for step in range(STEPS)"):
-            self._add_product("row_tile")
-        with tile.nest("for at in tl.static_range(SLICES)"):
-            tile.write("column_tile = column * SLICES + at")
-            self._finish("pick_slice(total, at, SLICES)", self._load_inputs("row_tile"))
+        self._complete_tile()
 
     def _write_persistent(self) -> None:
         """Write a loop over tiles, which Triton joins with the one over K."""
         tile, numbers = self._tile, "tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0)"
         with tile.nest(f"for number in tl.range({numbers}, flatten=True)"):
             tile.write(f"row_tile, column = {_place('number')}", f"total = {ZEROS}")
-            with tile.nest("for step in range(STEPS)"):
-                self._add_product("row_tile")
-            with tile.nest("for at in tl.static_range(SLICES)"):
-                tile.write("column_tile = column * SLICES + at")
-                terms = (
-                    "pick_slice(total, at, SLICES)",
-                    self._load_bias("column_tile", "COLUMN_BLOCK"),
-                )
-                self._finish(" + ".join(filter(None, terms)), self._load_inputs("row_tile"))
+            self._complete_tile(self._load_bias("column_tile", "COLUMN_BLOCK"))
+
+    def _complete_tile(self, bias: str | None = None) -> None:
+        """Sum a tile over K, and run the epilogue on each slice, plus that slice's `bias`."""
+        tile, product = self._tile, "pick_slice(total, at, SLICES)"
+        with tile.nest("for step in range(STEPS)"):
+            self._add_product("row_tile")
+        with tile.nest("for at in tl.static_range(SLICES)"):
+            tile.write("column_tile = column * SLICES + at")
+            self._finish(f"{product} + {bias}" if bias else product, self._load_inputs("row_tile"))
 
     def _write_deferred(self) -> None:
         """Write one loop over all steps of all tiles, so that loads run ahead across tiles.
