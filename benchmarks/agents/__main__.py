@@ -56,8 +56,7 @@ def status(arguments):
     for trial in load(arguments.state)[1]:
         waiting = trial.waiting()  # first, since an endpoint's replies may end the agents' work
         if trial.is_left_out:
-            distance = trial.read("start")["distance"] or 1.0
-            print(f"left out: {trial.name}, {distance:.2f}x from the roofline")
+            print(f"left out: {trial.name}, {trial.distance:.2f}x from the roofline")
         elif trial.is_done:
             print(f"done: {trial.name}")
         else:

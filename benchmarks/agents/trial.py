@@ -77,10 +77,14 @@ class Trial:
         (self.folder / f"{name}.json").write_text(json.dumps(value, indent=1))
 
     @property
+    def distance(self):
+        """From the roofline, once the target has started. With no roofline, it counts as 1."""
+        return (start := self.read("start")) and (start["distance"] or 1.0)
+
+    @property
     def is_left_out(self):
-        start = self.read("start")
         may_drop_out = suite_of(self.line) == "kernels" and self.kind != "helion"
-        return bool(may_drop_out and start and (start["distance"] or 1.0) < MIN_ROOFLINE_RATIO)
+        return bool(may_drop_out and self.distance and self.distance < MIN_ROOFLINE_RATIO)
 
     @property
     def result(self):

@@ -48,7 +48,6 @@ class RegionSubject(SiteSubject[RegionSite, Candidate]):
             site, evaluator, [it for it in winners if _can_be_drafted(it.candidate.plan)]
         )
         self._saved_ms = headroom.sum_saved_ms(site, winners)
-        self._alike = [each.region for each in alike]
         self.relatives = [RegionSubject(each, evaluator, winners) for each in alike]
 
     @property
@@ -72,7 +71,8 @@ class RegionSubject(SiteSubject[RegionSite, Candidate]):
             plan = tidy_compiled(plan, lifts_sizes=False)  # that saves a third of its tokens
         if time_ms := self._evaluator.baseline_ms(site):
             time_ms = max(time_ms - self._saved_ms / site.shown_share / len(region.starts), 1e-6)
-        terms = *_list_terms(region), *relatives.describe(region, self._alike)
+        alike = [each._site.region for each in self.relatives]
+        terms = *_list_terms(region), *relatives.describe(region, alike)
         topics: tuple[Topic, ...] = ()
         if call := region.library:
             topics = (
