@@ -12,22 +12,11 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from lone_call import make_region
 
 from kernelopt.engine.codegen.library import depthwise
-from kernelopt.engine.core.plan import Buffer, LaunchPlan, Library, Pointer, Region, View
 from kernelopt.engine.worker.inductor.replay import load_plan
 from kernelopt.engine.worker.system import device, interpreter
-
-
-def describe(tensors, stride, padding):
-    views = [View(f"p{i}", "float32", (*t.shape,), t.stride(), True) for i, t in enumerate(tensors)]
-    keywords = {"stride": [stride, 1], "padding": [padding, 0], "dilation": [1, 1], "groups": 3}
-    keywords |= {"transposed": False, "output_padding": [0, 0], "bias": None}
-    buffers = (Buffer("float32", t.numel(), i < 2, i == 2, i == 2) for i, t in enumerate(tensors))
-    pointers = (Pointer(i, 0, view.shape, view.stride) for i, view in enumerate(views))
-    call = Library("convolution", (*views[:2],), views[2], (), keywords)
-    head = "guard", "family", (), ("convolution",), LaunchPlan("", ())
-    return Region(*head, (*buffers,), (*pointers,), (0,), 0, library=call)
 
 
 def is_right(folder, kernel, stride, padding, height):
@@ -37,7 +26,9 @@ def is_right(folder, kernel, stride, padding, height):
     expected = (windows * filters[:, None]).sum((-2, -1))
     given = images, filters, torch.full_like(expected, 7.0)
     tensors = [it.to(device.current(), memory_format=torch.channels_last) for it in given]
-    first = next(depthwise.apply(describe(tensors, stride, padding)))
+    keywords = {"stride": [stride, 1], "padding": [padding, 0], "dilation": [1, 1], "groups": 3}
+    keywords |= {"transposed": False, "output_padding": [0, 0], "bias": None}
+    first = next(depthwise.apply(make_region("convolution", tensors, keywords)))
     plan = first.configure({"vector": 1, "width": 2, "height": height}).plan
     load_plan(plan, folder, torch.empty)(device.stream(), tensors, ())
     return torch.allclose(tensors[-1].cpu(), expected, 0, 1e-5, equal_nan=True)

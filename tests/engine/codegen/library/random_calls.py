@@ -12,11 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from lone_call import make_region
 
 from kernelopt.engine.codegen.library import convolution, matmul_launches, patch_gemm
 from kernelopt.engine.codegen.library.rules import find_choices
-from kernelopt.engine.core import codec
-from kernelopt.engine.core.plan import Buffer, LaunchPlan, Library, Pointer, Region, View
 from kernelopt.engine.gates import static
 from kernelopt.engine.worker.inductor.replay import load_plan
 from kernelopt.engine.worker.system import device, interpreter
@@ -107,19 +106,8 @@ def case(seed, is_ranged):
     tensors = [*operands, laid_out(expected.shape, chance)]
     if draw in (depthwise, deep):
         tensors = [tensor.contiguous(memory_format=torch.channels_last) for tensor in tensors]
-    views = [View(f"p{i}", "float32", (*t.shape,), t.stride(), True) for i, t in enumerate(tensors)]
     allows_tf32 = draw is deep or seed % 7 in (2, 5)
-    region = Region(
-        *("guard", "family", (), (function,), LaunchPlan("", ())),
-        buffers=tuple(
-            Buffer("float32", t.numel(), i < 2, i == 2, i == 2) for i, t in enumerate(tensors)
-        ),
-        pointers=tuple(Pointer(i, 0, view.shape, view.stride) for i, view in enumerate(views)),
-        starts=(0,),
-        bytes_moved=0,
-        library=Library(function, (*views[:2],), views[2], (), keywords, allows_tf32),
-    )
-    return codec.decode(Region, codec.encode(region)), tensors, expected
+    return make_region(function, tensors, keywords, allows_tf32), tensors, expected
 
 
 def laid_out(shape, chance):
