@@ -15,7 +15,6 @@ import multiprocessing
 import os
 import random
 import statistics
-import subprocess
 import tempfile
 import threading
 import time
@@ -26,7 +25,7 @@ from pathlib import Path
 import requests
 from dbos import DBOSClient
 
-from benchmarks.rows import save_rows
+from benchmarks.rows import find_commit, save_rows
 from tests.support import fake_github, postgres
 from tests.support.project import BOT, Project, bot_environment, git
 from tests.support.servers import wait_for
@@ -207,7 +206,7 @@ def as_row(figures):
     del row["database"]
     kills, damage = row.pop("kills"), row.pop("damage")
     row |= {f"{victim}_kills": kills.get(victim, 0) for victim in ("server", "worker")}
-    return row | damage | {"commit": subprocess.getoutput("git rev-parse --short HEAD")}
+    return row | damage | {"commit": find_commit()}
 
 
 def main():

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.rows import write_csv
+from benchmarks.rows import add_commit_flag, write_csv
 from kernelopt.engine import optimize
 from kernelopt.engine.core.types import Host, Job, Settings, Target
 from kernelopt.engine.store.journal import Journal
@@ -80,12 +80,13 @@ def main():
     parser.add_argument("--layers", type=int, default=8, help="of the shallow model")
     parser.add_argument("--small", action="store_true", help="sizes that run without a GPU")
     parser.add_argument("--out", help="a CSV file for the two rows")
+    add_commit_flag(parser)
     arguments = parser.parse_args()
     width, rows = (16, 8) if arguments.small else (256, 65536)
     shallow, deep = (measure(times * arguments.layers, width, rows) for times in (1, 10))
     print(f"ten times the layers: {deep['search_s'] / shallow['search_s']:.2f} times the search")
     if arguments.out:
-        write_csv(arguments.out, [shallow, deep])
+        write_csv(arguments.out, [row | {"commit": arguments.commit} for row in (shallow, deep)])
 
 
 if __name__ == "__main__":

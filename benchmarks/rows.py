@@ -1,7 +1,27 @@
 """Writes a benchmark's rows to a CSV file, which several runs may share."""
 
 import csv
+import subprocess
 from pathlib import Path
+
+
+def find_commit():
+    return subprocess.getoutput("git rev-parse --short HEAD")
+
+
+def add_commit_flag(parser):
+    parser.add_argument(
+        "--commit", default=find_commit(), help="kernelopt's, where git cannot tell"
+    )
+
+
+def describe_setup(environment, commit):
+    """Return the columns that say where a row was measured."""
+    return {
+        "gpu": environment and environment.gpu,
+        "torch": environment and environment.torch,
+        "commit": commit,
+    }
 
 
 def write_csv(path, rows):

@@ -19,8 +19,7 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.comparison import changes
-from benchmarks.models.runs import describe_setup
-from benchmarks.rows import write_csv
+from benchmarks.rows import add_commit_flag, describe_setup, write_csv
 from kernelopt.engine import optimize
 from kernelopt.engine.config import parse_duration
 from kernelopt.engine.core.clock import Clock
@@ -102,7 +101,7 @@ def measure(suite, index, arguments):
         "head_s": f"{sum(s for text, s in spans if text.startswith('compiling the head')):.1f}",
         "base_s": f"{sum(s for text, s in spans if text.startswith('compiling the base')):.1f}",
         "rest_s": f"{sum(s for text, s in spans if not text.startswith('compiling')):.1f}",
-        **describe_setup(done.environment, arguments),
+        **describe_setup(done.environment, arguments.commit),
         "reason": found.reason,
     }
 
@@ -145,7 +144,7 @@ def main():
     add("--out", type=Path, help=f"default: {RESULTS}, or under kernelopt-runs/ if --small")
     add("--budget", type=parse_duration, default="8m", help="for each comparison")
     add("--python", help="an interpreter with torch")
-    add("--commit", help="kernelopt's, where git cannot tell")
+    add_commit_flag(parser)
     add("--small", action="store_true", help="rehearse without a GPU; its times are made up")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - SUITES.keys():

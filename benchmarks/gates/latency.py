@@ -6,12 +6,11 @@ The finalist sums a layer norm's rows in another order, so every case needs floa
 are started beforehand, as they are during a search.
 """
 
-import argparse
 import json
 import time
 
 from benchmarks.gates import rig as rigs
-from benchmarks.rows import write_csv
+from benchmarks.rows import describe_setup, write_csv
 from kernelopt.engine.backends.inductor.proposers.configs import Space
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.types import Recipe
@@ -21,9 +20,7 @@ SEARCH_S = 12  # stands for the search, during which the other workers import to
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", nargs="?")
-    arguments = parser.parse_args()
+    arguments = rigs.build_parser(__doc__).parse_args()
     with rigs.captured("gigabyte") as rig:
         rig.pool.confirmer.start()
         [region] = rig.kernels
@@ -44,8 +41,7 @@ def main():
     verdicts = {"gate_2": trial.verdict.reason, "gate_3": whole.reason}
     row = {**seconds, "total_s": round(marks[-1] - marks[0], 2), **verdicts}
     print(json.dumps(row))
-    if arguments.out:
-        write_csv(arguments.out, [row | {"gpu": rig.capture.environment.gpu}])
+    write_csv(arguments.out, [row | describe_setup(rig.capture.environment, arguments.commit)])
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ launch configs. A survivor that compiles to the original's binary is marked so; 
 a reader, and makes the exit code 1.
 """
 
-import argparse
 import itertools
 import random
 from collections import Counter
@@ -15,7 +14,7 @@ from dataclasses import replace
 
 from benchmarks.gates import mutations
 from benchmarks.gates import rig as rigs
-from benchmarks.rows import write_csv
+from benchmarks.rows import describe_setup, write_csv
 from kernelopt.engine.backends.inductor.proposers.configs import Space
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import KernelJob
@@ -36,7 +35,7 @@ def schedule(rig, dtype):
             yield region, plan, mutant
 
 
-def run_shard(dtype, shard, shards, count):
+def run_shard(dtype, shard, shards, count, commit):
     rows = []
     with rigs.captured(dtype) as rig:
         chosen = list(itertools.islice(schedule(rig, dtype), shard, count, shards))
@@ -56,6 +55,7 @@ def run_shard(dtype, shard, shards, count):
                     "outcome": outcome(rig, verdict, plan, candidate.plan),
                     "rule": verdict.rule,
                     "reason": verdict.reason,
+                    **describe_setup(rig.capture.environment, commit),
                 }
             )
     return rows
@@ -70,13 +70,16 @@ def outcome(rig, verdict, original, mutated):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out")
+    parser = rigs.build_parser(__doc__)
     parser.add_argument("--count", type=int, default=234)
     parser.add_argument("--processes", type=int, default=9)
     arguments = parser.parse_args()
     each, shards = -(arguments.count // -3), max(1, arguments.processes // 3)
-    jobs = [(dtype, shard, shards, each) for dtype in rigs.DTYPES for shard in range(shards)]
+    jobs = [
+        (dtype, shard, shards, each, arguments.commit)
+        for dtype in rigs.DTYPES
+        for shard in range(shards)
+    ]
     rows = rigs.in_parallel(run_shard, jobs, arguments.processes)
     write_csv(arguments.out, rows)
     outcomes = Counter(row["outcome"] for row in rows)

@@ -5,27 +5,25 @@
 Each new process compiles the model three times, and gate 4 judges the third copy.
 """
 
-import argparse
 import contextlib
 import statistics
 
 from benchmarks.gates import rig as rigs
-from benchmarks.rows import write_csv
+from benchmarks.rows import describe_setup, write_csv
 from kernelopt.engine.core.clock import Clock
-from kernelopt.engine.core.protocol import LoadPatched
-from kernelopt.engine.core.types import Host, Settings, Target
+from kernelopt.engine.core.protocol import Describe
+from kernelopt.engine.core.types import Host, Settings
 from kernelopt.engine.gates import performance
 from kernelopt.engine.processes.client import Worker
 from kernelopt.engine.processes.workspace import open_workspace
 from kernelopt.engine.search.confirm import time_model
 
-TARGET = Target("deep_and_small", "timed.py", factory="deep_and_small")
 
-
-def trial(workspace):
+def trial(workspace, commit):
     with contextlib.closing(Worker(workspace)) as worker:
-        worker.ask(LoadPatched(str(rigs.HERE), TARGET, str(workspace.staged)))
+        worker.ask(rigs.load_unchanged("deep_and_small"))
         timings = time_model(worker, times_only=True)
+        environment = worker.ask(Describe())
     verdict, [blocks] = performance.judge(timings, Settings().min_speedup), timings.cases
 
     def over_the_first(times):
@@ -39,18 +37,18 @@ def trial(workspace):
         "baseline_ms": f"{statistics.median(blocks.baseline):.4f}",
         "second_speedup": over_the_first(blocks.second_baseline),
         "third_speedup": over_the_first(blocks.candidate),
+        **describe_setup(environment, commit),
     }
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out")
+    parser = rigs.build_parser(__doc__)
     parser.add_argument("--processes", type=int, default=12)
     arguments = parser.parse_args()
     rows = []
     with open_workspace(rigs.HERE, Host(), Clock(rigs.DAY_S, lambda _: None)) as workspace:
         for _ in range(arguments.processes):
-            rows.append(trial(workspace))
+            rows.append(trial(workspace, arguments.commit))
             write_csv(arguments.out, rows)
 
 

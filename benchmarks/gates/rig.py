@@ -1,19 +1,22 @@
 """What the gate benchmarks share: a captured model, and the product's own gates."""
 
+import argparse
 import contextlib
 import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.rows import add_commit_flag
 from kernelopt.engine.backends.inductor.site import RegionSite
 from kernelopt.engine.backends.inductor.staged import stage
 from kernelopt.engine.core.clock import Clock
 from kernelopt.engine.core.measurements import Capture
-from kernelopt.engine.core.protocol import CaptureModel
+from kernelopt.engine.core.protocol import CaptureModel, LoadPatched
 from kernelopt.engine.core.types import Host, Settings, Target
 from kernelopt.engine.processes.pool import WorkerPool, open_pool
 from kernelopt.engine.processes.workspace import Workspace, open_workspace
+from kernelopt.engine.replacements.manifest import FOLDER
 from kernelopt.engine.search.context import SearchContext
 from kernelopt.engine.search.evaluator import Evaluator
 from kernelopt.engine.store.checkout import Checkout
@@ -47,6 +50,19 @@ class Rig:
     def model_gate(self, winners):
         checkout = Checkout(self.workspace.root)
         return stage(self.evaluator, checkout, self.capture, winners).check_model()
+
+
+def build_parser(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("out")
+    add_commit_flag(parser)
+    return parser
+
+
+def load_unchanged(factory):
+    """With no replacements to apply, the candidate is a third compile of the same model."""
+    target = Target(factory, "timed.py", factory=factory)
+    return LoadPatched(str(HERE), target, str(HERE / FOLDER))
 
 
 @contextlib.contextmanager

@@ -5,17 +5,16 @@
 It needs an otherwise idle GPU.
 """
 
-import argparse
 import contextlib
 import subprocess
 import sys
 from collections import Counter
 
 from benchmarks.gates import rig as rigs
-from benchmarks.rows import write_csv
+from benchmarks.rows import describe_setup, write_csv
 from kernelopt.engine.core.clock import Clock
-from kernelopt.engine.core.protocol import LoadCandidate, LoadPatched, LoadReference
-from kernelopt.engine.core.types import Settings, Target
+from kernelopt.engine.core.protocol import Describe, LoadCandidate, LoadReference
+from kernelopt.engine.core.types import Settings
 from kernelopt.engine.processes.client import Worker
 from kernelopt.engine.search.confirm import judge_speed, time_model
 
@@ -48,8 +47,7 @@ def trials(experiment, model, worker, count):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out")
+    parser = rigs.build_parser(__doc__)
     parser.add_argument("--identical", type=int, default=300)
     parser.add_argument("--planted", type=int, default=20)
     parser.add_argument("--loaded", type=int, default=12)
@@ -69,14 +67,13 @@ def main():
         pool.runner.set_up(LoadCandidate(file))
         rows += trials("planted", "ten_elevenths", pool.runner, arguments.planted)
         for name, worker in workers.items():
-            # With no replacements to apply, the candidate is a third compile of the same model.
-            target = Target(name, "timed.py", factory=name)
-            worker.set_up(LoadPatched(str(rigs.HERE), target, str(workspace.staged)))
+            worker.set_up(rigs.load_unchanged(name))
             rows += trials("identical", name, worker, round(IDENTICAL[name] * arguments.identical))
         load.stdin.close()
         for name, worker in workers.items():
             rows += trials("loaded", name, worker, round(IDENTICAL[name] * arguments.loaded))
-    write_csv(arguments.out, rows)
+        setup = describe_setup(pool.runner.ask(Describe()), arguments.commit)
+    write_csv(arguments.out, [row | setup for row in rows])
     print(Counter((row["experiment"], row["status"], row["rule"]) for row in rows))
 
 

@@ -6,11 +6,10 @@ A variant has a random launch config, which changes the order of a reduction. Ev
 starts from a regenerated kernel where there is one. A round's variants share one model gate.
 """
 
-import argparse
 import random
 
 from benchmarks.gates import rig as rigs
-from benchmarks.rows import write_csv
+from benchmarks.rows import describe_setup, write_csv
 from kernelopt.engine.backends.inductor.proposers.configs import Space
 from kernelopt.engine.core.plan import Candidate
 from kernelopt.engine.core.protocol import Regenerate
@@ -30,7 +29,7 @@ def variant(region, plan, chance):
     return Candidate(plan, Recipe("variants"), rigs.config_of(plan))
 
 
-def run_round(dtype, number):
+def run_round(dtype, number, commit):
     chance, options = random.Random(f"{dtype} {number}"), REGENERATIONS[number % 2]
     with rigs.captured(dtype) as rig:
         rig.pool.confirmer.start()
@@ -52,18 +51,19 @@ def run_round(dtype, number):
                 "bitwise_equal": verdict.passed and not each.examined.accuracy,
                 "passed": verdict.passed,
                 "refusal": "" if verdict.passed else f"{verdict.name}: {verdict.reason}",
+                **describe_setup(rig.capture.environment, commit),
             }
         )
     return rows
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out")
+    parser = rigs.build_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=2, help="for each dtype")
     parser.add_argument("--processes", type=int, default=6)
     arguments = parser.parse_args()
-    jobs = [(dtype, number) for number in range(arguments.rounds) for dtype in rigs.DTYPES]
+    rounds = range(arguments.rounds)
+    jobs = [(dtype, number, arguments.commit) for number in rounds for dtype in rigs.DTYPES]
     rows = rigs.in_parallel(run_round, jobs, arguments.processes)
     write_csv(arguments.out, rows)
     print(f"{sum(row['passed'] for row in rows)} of {len(rows)} correct variants passed")

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.rows import save_rows
+from benchmarks.rows import add_commit_flag, save_rows
 
 WORKLOAD = Path(__file__).with_name("workload.py")
 PREFIX = "liger/"
@@ -64,11 +64,10 @@ def main():
     for name in ("checkout", "run", "out"):
         parser.add_argument(name, type=lambda text: Path(text).resolve())
     parser.add_argument("--ops", nargs="+", default=[], help="only these of the workload's")
-    parser.add_argument("--commit", help="kernelopt's, where git cannot tell")
+    add_commit_flag(parser)
     arguments, flags = parser.parse_known_args()
-    commit = arguments.commit or subprocess.getoutput("git rev-parse --short HEAD")
     result, retimed = optimize(arguments.checkout, arguments.run, arguments.ops, flags)
-    rows = [row(target, result, retimed, commit) for target in result["targets"]]
+    rows = [row(target, result, retimed, arguments.commit) for target in result["targets"]]
     save_rows(arguments.out, rows, PREFIX)
     return run_tests(arguments.checkout, arguments.run)
 

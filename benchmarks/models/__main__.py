@@ -16,7 +16,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks.models import runs
-from benchmarks.rows import write_csv
+from benchmarks.rows import describe_setup, write_csv
 from kernelopt.engine import optimize
 from kernelopt.engine.core.clock import OutOfTime
 from kernelopt.engine.gates import performance
@@ -79,7 +79,7 @@ def measure(name, arguments, *, shares_gpu=False):
         "dropped": len(done.dropped),
         "engine_s": f"{done.engine_s:.1f}",
         "search_s": done.profile and f"{done.engine_s - done.profile.compile_s:.1f}",
-        **runs.describe_setup(environment, arguments),
+        **describe_setup(environment, arguments.commit),
         "detail": f"resumed; {detail}" if is_resumed else detail,
     }
 

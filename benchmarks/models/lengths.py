@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.models import runs
-from benchmarks.rows import write_csv
+from benchmarks.rows import describe_setup, write_csv
 from kernelopt.engine import optimize
 from kernelopt.engine.core.measurements import Examination
 from kernelopt.engine.core.protocol import ExamineModel
@@ -50,10 +50,10 @@ def measure(arguments):
         for case in done.cases:
             wins = bool(changes) and case.speedup_low > 1 + case.noise
             row = make_row(case.case, "within", wins, done.reason, case)
-            yield row | runs.describe_setup(environment, arguments)
+            yield row | describe_setup(environment, arguments.commit)
     if changes:
         for row in check_outside(job, runs.target_of(OUTSIDE, arguments), changes):
-            yield row | runs.describe_setup(environment, arguments)
+            yield row | describe_setup(environment, arguments.commit)
 
 
 def main():

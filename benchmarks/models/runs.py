@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import kernelopt
+from benchmarks.rows import add_commit_flag
 from kernelopt.engine.backends.inductor import patch
 from kernelopt.engine.backends.inductor.backend import InductorBackend
 from kernelopt.engine.backends.inductor.prune import FolderPruner
@@ -66,19 +67,11 @@ def parser(description, names=(), others=()):
     parser.add_argument("--library-calls", choices=MODES, default=MODES[0])
     parser.add_argument("--python", help="an interpreter with torch and the models' libraries")
     parser.add_argument("--small", action="store_true", help="sizes that run without a GPU")
-    parser.add_argument("--commit", help="kernelopt's, where git cannot tell")
+    add_commit_flag(parser)
     parser.add_argument(
         "--jobs", type=int, default=1, help="above 1, all that use --runs take turns on the GPU"
     )
     return parser
-
-
-def describe_setup(environment, arguments):
-    return {
-        "gpu": environment and environment.gpu,
-        "torch": environment and environment.torch,
-        "commit": arguments.commit or subprocess.getoutput("git rev-parse --short HEAD"),
-    }
 
 
 def target_of(name, arguments):

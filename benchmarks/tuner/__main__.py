@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.rows import save_rows
+from benchmarks.rows import add_commit_flag, save_rows
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "helion-kernels"
 
@@ -74,9 +74,8 @@ def main():
     for name in ("run", "out"):
         parser.add_argument(name, type=lambda text: Path(text).resolve())
     parser.add_argument("--kernels", nargs="+", default=[], help="only these of the example's")
-    parser.add_argument("--commit", help="kernelopt's, where git cannot tell")
+    add_commit_flag(parser)
     arguments = parser.parse_args()
-    commit = arguments.commit or subprocess.getoutput("git rev-parse --short HEAD")
     with tempfile.TemporaryDirectory() as folder, start_tuner(arguments.run, Path(folder)) as tuner:
         result, shared_s = optimize(arguments.run, Path(folder), arguments.kernels)
         targets = {target["name"].rpartition(":")[2]: target for target in result["targets"]}
@@ -84,7 +83,7 @@ def main():
             return "kernelopt did not measure every kernel"
         rows = []
         for found in tune(tuner, targets):
-            rows.append(row(targets[found["name"]], result, shared_s, found, commit))
+            rows.append(row(targets[found["name"]], result, shared_s, found, arguments.commit))
             print(rows[-1], flush=True)
             save_rows(arguments.out, rows, "helion/")
     return int(len(rows) < len(targets))
