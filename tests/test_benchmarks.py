@@ -1,6 +1,7 @@
 import csv
 import itertools
 import statistics
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 from benchmarks import kernelbench
 from benchmarks.agents.trial import Trial, suite_of
+from benchmarks.gates import rig
 from benchmarks.models import __main__ as models
 from benchmarks.models import losses, runs, train
 from kernelopt.engine.agents.llm.exchange import Paused
@@ -19,12 +21,18 @@ from tests.engine.agents import toy
 ROOT = Path(__file__).parents[1]
 ROWS = table.read(ROOT / "benchmarks/results/kernelbench-keep.csv")
 COMPETING_ROWS = table.read(ROOT / "benchmarks/results/kernelbench-compete.csv")
+MANUAL = (ROOT / "docs/benchmarks.md").read_text()
+
+
+def read_rows(name):
+    with (ROOT / f"benchmarks/results/{name}.csv").open() as file:
+        return [*csv.DictReader(file)]
 
 
 @pytest.mark.parametrize("rows", [ROWS, COMPETING_ROWS], ids=["keep", "compete"])
 def test_the_manuals_means_are_those_of_the_results(rows):
     means = "\n".join(kernelbench.means_table(rows))
-    assert rows and means in (ROOT / "docs/benchmarks.md").read_text()
+    assert rows and means in MANUAL
 
 
 def test_the_competing_sweep_is_whole_from_one_commit_and_has_no_failure_or_loss():
@@ -37,8 +45,7 @@ def test_the_competing_sweep_is_whole_from_one_commit_and_has_no_failure_or_loss
 def test_the_manuals_lead_over_max_autotune_is_that_of_the_results():
     rows = table.read(ROOT / "benchmarks/results/kernelbench-max-autotune.csv")
     leads = [row.over_tuner for row in rows]
-    manual = (ROOT / "docs/benchmarks.md").read_text()
-    assert f"**{statistics.geometric_mean(leads):.2f}x** faster than" in manual
+    assert f"**{statistics.geometric_mean(leads):.2f}x** faster than" in MANUAL
     assert len({row.commit for row in rows}) == 1
 
 
@@ -52,43 +59,76 @@ def test_a_competing_sweep_is_tabulated_with_and_without_algebra():
     assert means == "| 2 | 2 | 1 | 4.000 | 2.000 | 16.000 | 4.000 | 1.000 | 1.000 |"
 
 
+@pytest.mark.parametrize("mode, rows", [("keep", ROWS), ("compete", COMPETING_ROWS)])
+def test_the_manuals_search_times_are_those_of_the_sweeps(mode, rows):
+    improved = [row for row in rows if row.outcome == "improved"]
+    times = [statistics.median(r.engine_s for r in improved if r.level == n) for n in (1, 2, 3)]
+    cells = [f"{seconds:.0f}" for seconds in (*times, max(row.engine_s for row in rows))]
+    assert f"| {mode} | {' | '.join(cells)} |" in MANUAL
+
+
+def test_the_manuals_times_for_deep_models_and_for_the_gates_are_those_of_the_results():
+    shallow, deep = read_rows("layers")
+    assert f"take {shallow['search_s']} s of search and 80 take {deep['search_s']} s" in MANUAL
+    [latency] = read_rows("gates-latency")
+    assert f"1 GiB of inputs? | {float(latency['total_s']):.1f} s |" in MANUAL
+
+
+def test_the_manuals_counts_for_the_gates_are_those_of_the_results():
+    variants = [row["passed"] for row in read_rows("gates-variants")]
+    assert f"| {variants.count('True')} of {len(variants)} |" in MANUAL
+    mutants = Counter(row["outcome"] for row in read_rows("gates-mutants"))
+    assert f"| {mutants['refused']} are refused, {mutants['does not compile']} do not" in MANUAL
+    for experiment in ("identical", "planted", "loaded"):
+        timed = [it["status"] for it in read_rows("gates-timing") if it["experiment"] == experiment]
+        assert f"| {timed.count('passed')} of {len(timed)}" in MANUAL
+
+
+def test_the_manuals_offset_between_compiles_is_the_largest_in_the_results():
+    rows = read_rows("gates-offsets")
+    arms = [(1, float(row["second_speedup"]), float(row["third_speedup"])) for row in rows]
+    assert f"By up to {max(max(each) / min(each) for each in arms) - 1:.1%}." in MANUAL
+    assert "passed" not in {row["status"] for row in rows}
+
+
+@pytest.mark.usefixtures("no_gpu")
+def test_the_benchmarks_of_gate_4_can_load_a_model_with_no_replacement():
+    with rig.workers() as (_, pool):
+        assert not pool.runner.ask(rig.load_unchanged("launch_bound")).hits
+
+
 def read_speedups(name):
-    with (ROOT / f"benchmarks/results/{name}.csv").open() as file:
-        return [float(row["speedup"]) for row in csv.DictReader(file)]
+    return [float(row["speedup"]) for row in read_rows(name)]
 
 
 @pytest.mark.parametrize("name", ["real-models", "untuned-models", "pretrained-resnet18"])
 def test_the_manuals_model_speedups_are_those_of_the_results(name):
-    manual = (ROOT / "docs/benchmarks.md").read_text()
-    assert all(f"| {speedup:.3f} |" in manual for speedup in read_speedups(name) if speedup > 1)
+    assert all(f"| {speedup:.3f} |" in MANUAL for speedup in read_speedups(name) if speedup > 1)
 
 
 @pytest.mark.parametrize("names", [runs.LANGUAGE, runs.VISION], ids=["language", "vision"])
 def test_the_headline_means_are_those_of_all_competing_rows(names):
     rows = models.read(ROOT / models.RESULTS)
     mean = statistics.geometric_mean(float(rows[name, "compete"]["speedup"]) for name in names)
-    assert f"**{mean:.3f}x**" in (ROOT / "docs/benchmarks.md").read_text()
+    assert f"**{mean:.3f}x**" in MANUAL
     assert f"| {mean:.3f}x" in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["llama_train", "resnet26_train"])
 def test_the_manuals_loss_distances_are_those_of_the_curves(name):
-    with (ROOT / f"benchmarks/results/losses-{name}.csv").open() as file:
-        rows = [*csv.DictReader(file)]
+    rows = read_rows(f"losses-{name}")
     curves = {build: [float(row[build]) for row in rows] for build in rows[0]}
     patched = losses.distance(curves.pop("patched"), curves["baseline"])
     correct = [losses.distance(*pair) for pair in itertools.combinations(curves.values(), 2)]
-    manual = " ".join((ROOT / "docs/benchmarks.md").read_text().split())
+    manual = " ".join(MANUAL.split())
     assert f"stays {patched:.5f} from" in manual and patched <= max(correct)
     assert f"are {min(correct):.5f} to {max(correct):.5f} from each other" in manual
 
 
 def test_the_manuals_figures_for_the_service_are_those_of_the_results():
-    with (ROOT / "benchmarks/results/deliveries.csv").open() as file:
-        rows = {row["name"]: row for row in csv.DictReader(file)}
-    manual = (ROOT / "docs/benchmarks.md").read_text()
+    rows = {row["name"]: row for row in read_rows("deliveries")}
     for column in ("p50_ms", "p99_ms", "max_ms"):
-        assert f"| {rows['sqlite'][column]} ms | {rows['postgres'][column]} ms |" in manual
+        assert f"| {rows['sqlite'][column]} ms | {rows['postgres'][column]} ms |" in MANUAL
     assert {row["lost_jobs"] for row in rows.values()} == {"0"}
 
 
@@ -115,14 +155,12 @@ def test_the_plot_has_a_panel_for_each_level(tmp_path):
 
 @pytest.mark.parametrize("suite, digits", [("models", 3), ("fla", 3), ("kernels", 2)])
 def test_the_manuals_figures_for_the_agents_are_those_of_the_results(suite, digits):
-    with (ROOT / "benchmarks/results/agents.csv").open() as file:
-        rows = [row for row in csv.DictReader(file) if suite_of(row["name"]) == suite]
+    rows = [row for row in read_rows("agents") if suite_of(row["name"]) == suite]
     gains, tokens = ([float(row[column]) for row in rows] for column in ("speedup", "tokens"))
-    manual = (ROOT / "docs/benchmarks.md").read_text()
     mean = f"**{statistics.geometric_mean(gains):.{digits}f}x** | {statistics.mean(tokens):,.0f} |"
-    assert mean in manual
+    assert mean in MANUAL
     for gain, spent in zip(gains, tokens, strict=True):
-        assert f"| {f'{gain:.{digits}f}x' if gain > 1 else 'kept'} | {spent:,.0f} |" in manual
+        assert f"| {f'{gain:.{digits}f}x' if gain > 1 else 'kept'} | {spent:,.0f} |" in MANUAL
 
 
 def test_the_agents_suites_name_six_workloads_and_six_kernels_with_their_commands():
