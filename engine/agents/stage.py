@@ -219,7 +219,7 @@ class AgentStage:
         with ignoring("the other relatives", OutOfTime, WorkerFailed):
             for each in subject.relatives:
                 evaluator = DraftEvaluator(self._journal, self._target, each.id, each)
-                [attempt] = evaluator.try_drafts([draft], each.task().time_ms)
+                [attempt] = evaluator.try_drafts([draft], each.start_ms)
                 if attempt.is_verified:
                     found[each.id] = replace(draft, code=attempt.code)
         return found

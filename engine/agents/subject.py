@@ -69,6 +69,11 @@ class SiteSubject(ABC, Generic[S, C]):
         self._context = evaluator.context
         self._start = next((winner for winner in winners if winner.site == site), None)
 
+    @property
+    @abstractmethod
+    def start_ms(self) -> float | None:
+        """Return the time that a draft has to beat, or None without a GPU."""
+
     @abstractmethod
     def task(self) -> Task: ...
 

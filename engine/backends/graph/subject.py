@@ -66,20 +66,21 @@ class MatchSubject(SiteSubject[MatchSite, Form]):
         step = self._launch.step
         return self._make(self._launch.source, step.kernel, {}, None, self._form.description)
 
-    def _time_start(self) -> float:
+    @property
+    def start_ms(self) -> float | None:
         [(_, trial)] = self._evaluator.screen(self._site, [self.start])
         if trial.verdict:
             raise Refusal("contract", trial.verdict.reason)
-        return trial.time_ms or 0.0
+        return trial.time_ms
 
     def _find_limit_ms(self) -> float:
         """Return the roofline, or 0 for a form that beats it by skipping what a mask hides."""
         bandwidth = self._context.environment.bandwidth_gbs or math.inf
         limit_ms = _count_bytes(self._launches) / bandwidth / 1e6
-        return limit_ms if limit_ms <= self._time_start() else 0.0
+        return limit_ms if limit_ms <= (self.start_ms or 0.0) else 0.0
 
     def estimate_saving_ms(self) -> float:
-        return self._time_start() - self._find_limit_ms()
+        return (self.start_ms or 0.0) - self._find_limit_ms()
 
     def task(self) -> Task:
         launch, step, limit_ms = self._launch, self._launch.step, self._find_limit_ms()
@@ -91,7 +92,7 @@ class MatchSubject(SiteSubject[MatchSite, Form]):
             family=self._site.match.guard,
             contract="\n".join(self._list_terms()),
             code=f"{kernel}\n\nconfigure({', '.join(words)}, grid=({', '.join(step.grid)}))",
-            time_ms=self._time_start() or None,
+            time_ms=self.start_ms,
             limit_ms=limit_ms or None,
             bytes_moved=_count_bytes(self._launches) if limit_ms else None,
             helpers="\n\n".join(helpers),

@@ -65,12 +65,17 @@ class RegionSubject(SiteSubject[RegionSite, Candidate]):
                 times[candidate.id] = candidate, (trial and trial.time_ms) or math.inf
         return min(times.values(), key=lambda pair: pair[1], default=(None,))[0]
 
+    @property
+    def start_ms(self) -> float | None:
+        site = self._site
+        if not (baseline_ms := self._evaluator.baseline_ms(site)):
+            return None
+        return max(baseline_ms - self._saved_ms / site.shown_share / len(site.region.starts), 1e-6)
+
     def task(self) -> Task:
         site, region, plan = self._site, self._site.region, self.start.plan
         if is_compiled := self.start is site.baseline:
             plan = tidy_compiled(plan, lifts_sizes=False)  # that saves a third of its tokens
-        if time_ms := self._evaluator.baseline_ms(site):
-            time_ms = max(time_ms - self._saved_ms / site.shown_share / len(region.starts), 1e-6)
         alike = [each._site.region for each in self.relatives]
         terms = *_list_terms(region), *relatives.describe(region, alike)
         topics: tuple[Topic, ...] = ()
@@ -83,7 +88,7 @@ class RegionSubject(SiteSubject[RegionSite, Candidate]):
             family=region.family,
             contract="\n".join([*terms, *self._qualify_times()]),
             code=plan_text.render(region, plan, is_compiled=is_compiled),
-            time_ms=time_ms,
+            time_ms=self.start_ms,
             limit_ms=headroom.find_limit_ms(site) or None,
             bytes_moved=region.bytes_moved,
             flops=library_calls.count_flops(call) if call else None,

@@ -19,14 +19,14 @@ CARD = Environment("2.11.0", "3.6.0", "3.12", "Toy GPU", 90, bandwidth_gbs=4000.
 class Toy:
     """`takes 5` takes 5 ms, and `takes 2 * 3` takes 6. The limit is 1, and it starts at 10."""
 
-    relatives = ()
+    relatives, start_ms = (), 10.0
 
     def __init__(self, name="toy", code="takes 10", **more):
         self.id, self.code, self.more = name, code, more
         self.screened, self.examined, self.counted = [], [], []
 
     def task(self):
-        figures = 10.0, 1.0, 4_000_000_000
+        figures = self.start_ms, 1.0, 4_000_000_000
         return Task("model", "toys", f"p0 of {self.id}", self.code, *figures, **self.more)
 
     def build(self, code, description):
