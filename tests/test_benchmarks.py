@@ -10,6 +10,7 @@ import torch
 from benchmarks import kernelbench
 from benchmarks.agents.trial import Trial, suite_of
 from benchmarks.gates import rig
+from benchmarks.liger import __main__ as liger
 from benchmarks.models import __main__ as models
 from benchmarks.models import losses, runs, train
 from kernelopt.engine.agents.llm.exchange import Paused
@@ -145,6 +146,16 @@ def test_a_loss_curve_does_not_depend_on_the_layout_of_gradients(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda model, options: model)
     assert torch.equal(run(torch.channels_last), run(torch.contiguous_format))
+
+
+def test_a_row_of_liger_has_the_speedups_at_the_other_counts_that_were_timed():
+    others = [{"rows": 1}, {"rows": 6209, "speedup": 1.25}, {"rows": 8781, "speedup": 1.5}]
+    timing = {"speedup": 2.0, "baseline_ms": 2.0, "optimized_ms": 1.0, "other_rows": others}
+    target = {"name": "ops.py:kernel", "outcome": "improved", "engine_s": 9.0, "replacements": []}
+    target["regions"] = [{"id": "ops.py:forward:0"}]
+    result = {"environment": {"gpu": "a GPU", "torch": "2.11"}}
+    row = liger.row(target, result, {"ops.py:forward": timing}, "abc1234")
+    assert (row["speedup"], row["other_rows"]) == ("2.000", "1.250 at 6209; 1.500 at 8781")
 
 
 def test_the_plot_has_a_panel_for_each_level(tmp_path):

@@ -36,6 +36,7 @@ def row(target, result, retimed, commit):
     is_improved = target["outcome"] == "improved"
     times = ("baseline_ms", "optimized_ms" if is_improved else "baseline_ms")
     before, after = (f"{timing[key]:.4f}" if timing else "" for key in times)
+    timed = [each for each in timing.get("other_rows", ()) if "speedup" in each]
     return {
         "name": PREFIX + target["name"].rpartition(":")[2],
         "outcome": target["outcome"],
@@ -46,6 +47,7 @@ def row(target, result, retimed, commit):
         **{key: result["environment"][key] for key in ("gpu", "torch")},
         "commit": commit,
         "change": "; ".join(each["description"] for each in target["replacements"]),
+        "other_rows": "; ".join("{speedup:.3f} at {rows}".format_map(each) for each in timed),
     }
 
 
