@@ -66,7 +66,7 @@ class MatchSubject(SiteSubject[MatchSite, Form]):
         step = self._launch.step
         return self._make(self._launch.source, step.kernel, {}, None, self._form.description)
 
-    @property
+    @cached_property
     def start_ms(self) -> float | None:
         [(_, trial)] = self._evaluator.screen(self._site, [self.start])
         if trial.verdict:
