@@ -38,8 +38,9 @@ def measure(paths: tuple[str, ...]) -> Footprints:
 
 
 def _measure_one(path: Path) -> tuple[int, int]:
-    """Return the bytes and the number of operations, as far as it runs on the meta device."""
+    """Return the bytes, as far as it runs on the meta device, and the number of operations."""
     largest, given = _LargestTensor(), 0  # type: ignore[no-untyped-call]
+    count = MAX_OPERATIONS  # a model that stops may be deep, and a sweep must not start it last
     # The user's code may raise anything, and its own run will say what is wrong with it.
     with ignoring(f"tracing {path.name}", Exception), torch.device("meta"), torch.no_grad():
         file = sources.import_file(path)
@@ -47,4 +48,5 @@ def _measure_one(path: Path) -> tuple[int, int]:
         given = sum(t.nbytes for _, t in named_tensors("", [inputs, [*model.parameters()]]))
         with largest:
             model(*inputs)
-    return max(given, largest.nbytes), largest.count
+        count = largest.count
+    return max(given, largest.nbytes), count
