@@ -128,6 +128,20 @@ def keep_line_maps_of_partitions() -> None:
     wrapper.define_subgraph_launcher_fn = define
 
 
+def extend_graph_keys(describe: Callable[[list[torch.fx.Node]], str]) -> None:
+    """Add `describe(nodes)` to the key under which AOTAutograd and Inductor cache each graph."""
+    details = pkgutil.resolve_name("torch._inductor.codecache:FxGraphHashDetails")
+    stock = details.__init__
+
+    def collect(self: Any, gm: torch.fx.GraphModule | None, *args: Any, **rest: Any) -> None:
+        stock(self, gm, *args, **rest)
+        if gm is not None:
+            graphs = (it.graph for it in gm.modules() if isinstance(it, torch.fx.GraphModule))
+            self.kernelopt = describe([node for graph in graphs for node in graph.nodes])
+
+    details.__init__ = collect
+
+
 def enable_compile_logs() -> list[logging.Logger]:
     """Make Dynamo log each graph break and recompile, and return the loggers."""
     _lazy("torch._logging:set_logs")()(graph_breaks=True, recompiles=True)

@@ -32,7 +32,7 @@ from kernelopt.engine.worker.model import costs, footprint, workload
 from kernelopt.engine.worker.model.pair import ModelPair
 from kernelopt.engine.worker.model.submission import SubmissionPair, build_candidate
 from kernelopt.engine.worker.recording import command, store
-from kernelopt.engine.worker.system import device
+from kernelopt.engine.worker.system import device, origins
 
 # Each compiled copy of a model takes its own entries in Dynamo's cache.
 COMPILED_COPIES = 8
@@ -52,7 +52,7 @@ class Session:
         compat.get_dynamo_config().recompile_limit *= COMPILED_COPIES
         compat.get_dynamo_config().accumulated_recompile_limit *= COMPILED_COPIES
         compat.import_inductor()  # now, while the engine is not yet waiting
-        compat.keep_line_maps_of_partitions()  # in every worker, since they share Inductor's cache
+        origins.keep_stack_traces()  # in every worker, since they share Inductor's cache
         if warms_up:  # the first compile of a process spends seconds on hashes and imports
             compat.hash_torch()
             triton_key()

@@ -14,8 +14,7 @@ from unittest import mock
 from kernelopt.engine.core.comparison_protocol import Stack, Work
 from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.comparison import identity
-from kernelopt.engine.worker.inductor import origins
-from kernelopt.engine.worker.system import device, frames
+from kernelopt.engine.worker.system import device, frames, origins
 from kernelopt.engine.worker.system.launches import JIT_TYPES
 
 PASSES = 3

@@ -12,11 +12,11 @@ import torch
 from kernelopt.engine.core.measurements import Capture, HostCosts
 from kernelopt.engine.core.plan import Habits, LaunchPlan, Region
 from kernelopt.engine.worker import compat
-from kernelopt.engine.worker.inductor import between, library, origins, regenerate, replay, tap
+from kernelopt.engine.worker.inductor import between, library, regenerate, replay, tap
 from kernelopt.engine.worker.inductor.trace import Trace
 from kernelopt.engine.worker.measure.inputs.storage import DRAWN_TYPES
 from kernelopt.engine.worker.model.workload import Workload
-from kernelopt.engine.worker.system import device, gpu_lock
+from kernelopt.engine.worker.system import device, gpu_lock, origins
 
 ROOM_FOR_COPIES = 16  # in peaks of one call: for gate 2, the sanitizer and two confirmers
 

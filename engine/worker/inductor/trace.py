@@ -13,10 +13,9 @@ from kernelopt.engine.core import codec
 from kernelopt.engine.core.measurements import HostCosts
 from kernelopt.engine.core.plan import Buffer, Library, Pointer, Region, View
 from kernelopt.engine.core.types import LibraryCall
-from kernelopt.engine.worker.inductor import origins
 from kernelopt.engine.worker.inductor.plans import build_plan, is_plannable
 from kernelopt.engine.worker.inductor.tap import Call, Taps, WrapperLine
-from kernelopt.engine.worker.system import device, tensors
+from kernelopt.engine.worker.system import device, origins, tensors
 from kernelopt.runtime.library import allows_tf32, first_of
 from kernelopt.runtime.windows import Library as LibraryKernel
 from kernelopt.runtime.windows import Window

@@ -8,6 +8,7 @@ from typing import Any
 
 from kernelopt.engine.worker import compat
 from kernelopt.engine.worker.recording.models import GraphLaunch
+from kernelopt.engine.worker.system import origins
 from kernelopt.runtime.windows import Window
 from kernelopt.runtime.wrapper import Wrapper
 
@@ -44,7 +45,7 @@ def watch(on_run: Callable[[Graph], None]) -> None:
         vars(module)["call"] = call
 
     compat.watch_wrapper_loads(wrap)
-    compat.keep_line_maps_of_partitions()  # the search finds these graphs in the cache
+    origins.keep_stack_traces()  # the search finds these graphs in the cache
 
 
 def list_launches(graphs: Iterable[Graph]) -> tuple[GraphLaunch, ...]:
