@@ -118,7 +118,7 @@ class _Recorder(compat.TorchDispatchMode):
 
     def _find_stack(self) -> Stack:
         if trace := origins.get_stack_trace():
-            return _read_trace(self._root, trace)
+            return origins.find_stack(self._root, trace)
         stack = traceback.walk_stack(inspect.currentframe())
         places = ((_locate(self._root, frame.f_code.co_filename), line) for frame, line in stack)
         return tuple(f"{path}:{line}" for path, line in places if path and line)
@@ -131,8 +131,3 @@ class _Recorder(compat.TorchDispatchMode):
 
 
 _locate = functools.cache(frames.locate)
-
-
-@functools.cache
-def _read_trace(root: Path, trace: str) -> Stack:
-    return tuple(origins.find_stack(root, trace))

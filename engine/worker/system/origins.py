@@ -10,7 +10,7 @@ import inspect
 import linecache
 import re
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from torch import fx
@@ -25,6 +25,7 @@ _FRAME = re.compile(r'File "(.+)", line (\d+), in [^#\n]+(?=\n {4}(.+))')
 _NUMBERED_FRAME = re.compile(r'File "(.+)", line \d+, in .+ #(\d+)\n {4}(.+)')
 
 
+@functools.cache  # a command's process asks as it watches graphs, and again as it answers requests
 def keep_stack_traces() -> None:
     """Make each graph that is compiled from now on hold stacks that fit all its later users."""
     compat.keep_line_maps_of_partitions()
@@ -57,16 +58,21 @@ def _find_text(file: str, text: str) -> list[int]:
     return [at for at, line in enumerate(linecache.getlines(file), 1) if line.strip() == text]
 
 
-@functools.cache  # nodes and regions share stacks, and each look reads the disk
+@functools.cache
+def _find_in_checkout(root: Path, file: str) -> list[str]:
+    """Return the checkout's files whose path ends that of `file`, the longest first."""
+    parts = Path(file).parts
+    tails = (root.joinpath(*parts[start:]) for start in range(1, len(parts)))
+    return [path for here in tails if here.is_file() and (path := frames.locate(root, str(here)))]
+
+
+@functools.cache  # nodes and regions share stacks
 def _read_frames(root: Path, trace: str) -> list[tuple[str, str, int]]:
     """Return the path, text and repeat of a stack's lines in the checkout, innermost first."""
     found = []
     for file, repeat, text in reversed(_NUMBERED_FRAME.findall(_number_repeats(trace))):
-        parts = Path(file).parts
-        for start in range(1, len(parts)):
-            here = root.joinpath(*parts[start:])
-            path = here.is_file() and frames.locate(root, str(here))
-            if path and int(repeat) < len(_find_text(str(here), text.strip())):
+        for path in _find_in_checkout(root, file):
+            if int(repeat) < len(_find_text(str(root / path), text.strip())):
                 found.append((path, text.strip(), int(repeat)))
                 break
     return found
@@ -85,11 +91,14 @@ def get_stack_trace() -> str:
 
 def find_sources(root: Path, traces: Iterable[str]) -> tuple[str, ...]:
     """Return each stack's innermost line in the checkout, as FILE:LINE."""
-    found = (next(find_stack(root, trace), None) for trace in traces)
-    return tuple(dict.fromkeys(filter(None, found)))[:MAX_SOURCES]
+    found = (line for trace in traces for line in find_stack(root, trace)[:1])
+    return tuple(dict.fromkeys(found))[:MAX_SOURCES]
 
 
-def find_stack(root: Path, trace: str) -> Iterator[str]:
-    """Yield a stack's lines in the checkout as FILE:LINE, innermost first."""
-    for path, text, repeat in _read_frames(root, trace):
-        yield f"{path}:{_find_text(str(root / path), text)[repeat]}"
+@functools.cache
+def find_stack(root: Path, trace: str) -> tuple[str, ...]:
+    """Return a stack's lines in the checkout as FILE:LINE, innermost first."""
+    return tuple(
+        f"{path}:{_find_text(str(root / path), text)[repeat]}"
+        for path, text, repeat in _read_frames(root, trace)
+    )
