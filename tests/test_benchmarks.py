@@ -1,5 +1,6 @@
 import csv
 import itertools
+import re
 import statistics
 from collections import Counter
 from pathlib import Path
@@ -20,14 +21,20 @@ from kernelopt.engine.store import journal
 from tests.engine.agents import toy
 
 ROOT = Path(__file__).parents[1]
-ROWS = table.read(ROOT / "benchmarks/results/kernelbench-keep.csv")
-COMPETING_ROWS = table.read(ROOT / "benchmarks/results/kernelbench-compete.csv")
 MANUAL = (ROOT / "docs/benchmarks.md").read_text()
+README = (ROOT / "README.md").read_text()
 
 
 def read_rows(name):
     with (ROOT / f"benchmarks/results/{name}.csv").open() as file:
         return [*csv.DictReader(file)]
+
+
+def read_sweep(name):
+    return table.read(ROOT / f"benchmarks/results/kernelbench-{name}.csv")
+
+
+ROWS, COMPETING_ROWS = read_sweep("keep"), read_sweep("compete")
 
 
 @pytest.mark.parametrize("rows", [ROWS, COMPETING_ROWS], ids=["keep", "compete"])
@@ -38,13 +45,47 @@ def test_the_manuals_means_are_those_of_the_results(rows):
 
 def test_the_competing_sweep_is_whole_from_one_commit_and_has_no_failure_or_loss():
     assert len({(row.level, row.problem) for row in COMPETING_ROWS}) == 250
-    assert len({(row.commit, row.gpu) for row in COMPETING_ROWS}) == 1
+    assert len({row.commit for row in COMPETING_ROWS}) == 1
     assert {row.outcome for row in COMPETING_ROWS} == {"improved", "kept"}
     assert all(min(row.speedup, row.speedup_without_algebra) >= 1 for row in COMPETING_ROWS)
 
 
+def test_the_readmes_competing_means_and_the_manuals_gpus_are_those_of_the_sweep():
+    levels = [each for each in table.compute_means(COMPETING_ROWS) if each.half == "all"]
+    means = "{:.3f}x, {:.3f}x and {:.3f}x".format(*(it.speedup_without_algebra for it in levels))
+    assert f"{sum(it.improved for it in levels)} improve. The three means are {means}" in README
+    gpus = Counter(row.gpu.split()[1] for row in COMPETING_ROWS)
+    assert f"{gpus['H100']} ran on an H100 and {gpus['H200']} on an H200" in MANUAL
+
+
+@pytest.mark.parametrize("name", ["compete", "tf32", "bf16"])
+def test_the_figures_for_each_precision_are_those_of_one_sample_at_the_sweeps_commit(name):
+    sample = {(row.level, row.problem) for row in read_sweep("max-autotune")}
+    rows = [row for row in read_sweep(name) if (row.level, row.problem) in sample]
+    assert len(rows) == 20 and {row.commit for row in rows} == {COMPETING_ROWS[0].commit}
+    assert {row.outcome for row in rows} <= {"improved", "kept"}
+    speedups = [row.speedup_without_algebra for row in rows]
+    levels = [each for each in table.compute_means(rows) if each.half == "all"]
+    figures = [statistics.geometric_mean(speedups), statistics.median(speedups)]
+    figures += [each.speedup_without_algebra for each in levels]
+    cells = " | ".join(f"{figure:.2f}" for figure in figures)
+    [precision] = {row.precision for row in rows}
+    link = f"[{precision}](../benchmarks/results/kernelbench-{name}.csv)"
+    assert f"| {link} | {sum(each.improved for each in levels)} | {cells} |" in MANUAL
+    assert f"{figures[0]:.2f}x" in README
+
+
+@pytest.mark.parametrize("level", [1, 2, 3])
+def test_the_manuals_gaps_are_the_largest_of_the_competing_sweep(level):
+    rows = [row for row in COMPETING_ROWS if row.level == level and row.limit]
+    rows.sort(key=lambda row: row.speedup / row.limit)
+    section = MANUAL.partition("### What is left")[2].partition("\n#")[0]
+    shown = re.findall(rf"^\| {level}/(\d+), [^|]+\| (\S+) \| (\S+) \|", section, re.MULTILINE)
+    assert shown == [(f"{it.problem}", f"{it.speedup:.2f}", f"{it.limit:.2f}") for it in rows[:3]]
+
+
 def test_the_manuals_lead_over_max_autotune_is_that_of_the_results():
-    rows = table.read(ROOT / "benchmarks/results/kernelbench-max-autotune.csv")
+    rows = read_sweep("max-autotune")
     leads = [row.over_tuner for row in rows]
     assert f"**{statistics.geometric_mean(leads):.2f}x** faster than" in MANUAL
     assert len({row.commit for row in rows}) == 1
@@ -112,7 +153,7 @@ def test_the_headline_means_are_those_of_all_competing_rows(names):
     rows = models.read(ROOT / models.RESULTS)
     mean = statistics.geometric_mean(float(rows[name, "compete"]["speedup"]) for name in names)
     assert f"**{mean:.3f}x**" in MANUAL
-    assert f"| {mean:.3f}x" in (ROOT / "README.md").read_text()
+    assert f"| {mean:.3f}x" in README
 
 
 @pytest.mark.parametrize("name", ["llama_train", "resnet26_train"])
