@@ -65,10 +65,8 @@ class Summary:
             tried = f"the {tried} that the budget had time for"
         if not self._has_gpu:
             return self.result("unmeasured", "no-gpu", explain_none_passed(tried, self._trials))
-        if expected_speedup:
-            gain = f"would make the call only about {expected_speedup:.3f}x faster"
-            return self.result("kept", "no-gain", f"the best of {tried} {gain}")
-        return self.result("kept", "no-gain", f"none of {tried} was both correct and faster")
+        reason = explain_no_gain(tried, self._trials, expected_speedup)
+        return self.result("kept", "no-gain", reason)
 
     def with_winners(self, confirmed: Confirmed) -> TargetResult:
         winners, confirmation = confirmed.winners, confirmed.confirmation
@@ -123,6 +121,19 @@ class Summary:
     def _screened(self) -> Sequence[Trial]:
         screened = (trial for trial in self._trials if trial.stage == "screen")
         return [trial for trial in screened if trial.proposer not in BASELINE_PROPOSERS]
+
+
+def explain_no_gain(tried: str, trials: Sequence[Trial], expected_speedup: float | None) -> str:
+    if expected_speedup:
+        gain = f"would make the call only about {expected_speedup:.3f}x faster"
+        reason = f"the best of {tried} {gain}"
+    elif all(trial.proposer in BASELINE_PROPOSERS for trial in trials):
+        reason = "no rule had a candidate for it"
+    else:
+        reason = f"none of {tried} was both correct and faster"
+    if count := sum(trial.ran_out_of_memory for trial in trials):
+        reason += f"; {count} ran out of memory, and may win with more of it free"
+    return reason
 
 
 def explain_none_passed(tried: str, trials: Iterable[Trial]) -> str:

@@ -30,14 +30,15 @@ Reply = TypeVar("Reply")
 
 
 class Evaluator:
-    """An evaluator measures one target's candidates. What its journal holds is not run again.
+    """An evaluator measures one target's candidates. What its journal settles is not run again.
 
     All of the search's timings come from `screen`. They only rank: gate 4 decides what is faster.
     """
 
     def __init__(self, context: SearchContext) -> None:
         self.context, self._pool = context, context.pool
-        self.trials = context.journal.trials_of(context.target.name, context.environment.machine)
+        earlier = context.journal.trials_of(context.target.name, context.environment.machine)
+        self.trials = {key: trial for key, trial in earlier.items() if not trial.ran_out_of_memory}
         self._resumed = {*self.trials}  # older gates may have judged these
         self._baseline_binaries: dict[str, Sequence[Binary]] = {}
         self._binaries: dict[str, Binary] = {}  # by the digest of a job that holds its source

@@ -1,4 +1,4 @@
-"""The append-only record of a run. A resumed run repeats nothing that is in it."""
+"""The append-only record of a run. A resumed run goes on from what is in it."""
 
 import base64
 import json
@@ -42,6 +42,11 @@ class Trial:
     @property
     def passed(self) -> bool:
         return bool(self.verdict and self.verdict.passed)
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        """This says nothing of the candidate, since other work may have held the memory."""
+        return bool(self.verdict and self.verdict.rule == "memory")
 
 
 @dataclass(frozen=True)

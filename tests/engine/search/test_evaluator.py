@@ -6,6 +6,7 @@ import pytest
 
 from kernelopt.engine.core.plan import Candidate, Scratch
 from kernelopt.engine.core.types import Recipe
+from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.search import evaluator
 from kernelopt.engine.store.journal import Journal, Trial
 from tests.support.engine import captured_source, edited, with_step
@@ -121,6 +122,19 @@ def test_a_screening_from_an_earlier_try_does_not_stand_for_gate_1(net, sine, tm
     resumed = evaluator.Evaluator(replace(net.evaluator.context, journal=journal))
     assert resumed.prove(net.site(sine), candidate) is None
     assert resumed.recall(net.site(sine), candidate, "gates").verdict.rule == "precision"
+
+
+@pytest.mark.parametrize("stage", ["screen", "gates"])
+@pytest.mark.parametrize(("rule", "is_repeated"), [("memory", True), ("rms", False)])
+def test_a_resumed_run_repeats_a_trial_that_ran_out_of_memory(
+    net, sine, tmp_path, stage, rule, is_repeated
+):
+    candidate = Candidate(before_store(sine.baseline, "tmp1 += 0"), Recipe("test"), "adds zero")
+    site, journal = net.site(sine), Journal(tmp_path / "journal")
+    named = net.target.name, sine.id, site.trial_key(candidate, stage), stage, "test", ""
+    journal.append(Trial(*named, failed("correctness", rule, "")))
+    resumed = evaluator.Evaluator(replace(net.evaluator.context, journal=journal))
+    assert bool(resumed.prove(site, candidate)) == is_repeated
 
 
 def test_the_float64_reference_compiles_ahead(net):
