@@ -6,6 +6,7 @@ import pytest
 
 from kernelopt.engine.core.plan import Candidate, Scratch
 from kernelopt.engine.core.types import Recipe
+from kernelopt.engine.gates import static
 from kernelopt.engine.gates.verdicts import failed
 from kernelopt.engine.search import evaluator
 from kernelopt.engine.store.journal import Journal, Trial
@@ -186,6 +187,8 @@ def test_a_fatal_candidate_costs_one_trial(net, sine, name, monkeypatch):
     make, rules = CASUALTIES[name]
     with monkeypatch.context() as patch:
         patch.setattr(evaluator, "SCREEN_TIMEOUT_S", 4)
+        # On a GPU, gate 1 knows the call's peak, and would refuse the scratch before it is tried.
+        patch.setattr(static, "check_memory", lambda *_: None)
         verdict = net.try_plan(sine, make(sine.baseline), seconds=5)
     assert verdict.status == "failed" and verdict.rule in rules, verdict.reason
     assert net.try_plan(sine, before_store(sine.baseline, f"# after {name}")).passed
