@@ -29,7 +29,8 @@ class Net(torch.nn.Module):
         return x.square().sum(-1)
 
 def build():
-    return Net(), torch.randn(30, 40)
+    # The sizes are aligned, since Inductor decides by a timing whether to pad a matmul on a GPU.
+    return Net(), torch.randn(28, 40)
 """
 STORE = "    tl.store("
 
@@ -156,7 +157,7 @@ def test_a_plan_that_breaks_the_contract_is_refused(net, sine):
         "contract": with_step(plan, grid=("__import__('os').getpid()", "1", "1")),
         "precision": replace(plan, scratch=(Scratch("scratch0", "bfloat16", "8"),)),
         "alignment": with_step(
-            plan, arguments=(first, rest[0], replace(rest[1], value="1201", divisible=True))
+            plan, arguments=(first, rest[0], replace(rest[1], value="1121", divisible=True))
         ),
     }
     assert {rule: net.try_plan(sine, fault).rule for rule, fault in faults.items()} == {
