@@ -43,11 +43,25 @@ def test_the_manuals_means_are_those_of_the_results(rows):
     assert rows and means in MANUAL
 
 
-def test_the_competing_sweep_is_whole_from_one_commit_and_has_no_failure_or_loss():
-    assert len({(row.level, row.problem) for row in COMPETING_ROWS}) == 250
-    assert len({row.commit for row in COMPETING_ROWS}) == 1
-    assert {row.outcome for row in COMPETING_ROWS} == {"improved", "kept"}
-    assert all(min(row.speedup, row.speedup_without_algebra) >= 1 for row in COMPETING_ROWS)
+@pytest.mark.parametrize("rows", [ROWS, COMPETING_ROWS], ids=["keep", "compete"])
+def test_a_sweep_is_whole_and_has_no_failure_or_loss(rows):
+    assert len({(row.level, row.problem) for row in rows}) == 250
+    assert {row.outcome for row in rows} == {"improved", "kept"}
+    assert all(min(row.speedup, row.speedup_without_algebra or 1) >= 1 for row in rows)
+
+
+def test_the_sweeps_and_the_twenty_real_models_are_from_one_commit():
+    rows = models.read(ROOT / models.RESULTS)
+    commits = {rows[name, "compete"]["commit"] for name in runs.NAMES}
+    assert len(commits | {row.commit for row in (*ROWS, *COMPETING_ROWS)}) == 1
+
+
+def test_the_readmes_means_with_library_calls_kept_are_those_of_the_sweep():
+    levels = [each for each in table.compute_means(ROWS) if each.half == "all"]
+    improved, most = sum(it.improved for it in levels), max(row.speedup for row in ROWS)
+    assert f"{improved} improve, by up to {most:.1f}x" in README
+    means = "operators gain {:.3f}x, operator chains {:.3f}x and whole networks {:.3f}x"
+    assert means.format(*(it.speedup for it in levels)) in README
 
 
 def test_the_readmes_competing_means_and_the_manuals_gpus_are_those_of_the_sweep():
@@ -75,13 +89,20 @@ def test_the_figures_for_each_precision_are_those_of_one_sample_at_the_sweeps_co
     assert f"{figures[0]:.2f}x" in README
 
 
-@pytest.mark.parametrize("level", [1, 2, 3])
-def test_the_manuals_gaps_are_the_largest_of_the_competing_sweep(level):
-    rows = [row for row in COMPETING_ROWS if row.level == level and row.limit]
-    rows.sort(key=lambda row: row.speedup / row.limit)
-    section = MANUAL.partition("### What is left")[2].partition("\n#")[0]
-    shown = re.findall(rf"^\| {level}/(\d+), [^|]+\| (\S+) \| (\S+) \|", section, re.MULTILINE)
-    assert shown == [(f"{it.problem}", f"{it.speedup:.2f}", f"{it.limit:.2f}") for it in rows[:3]]
+def read_gaps(title):
+    section = MANUAL.partition(f"### {title}")[2].partition("\n#")[0]
+    return re.findall(r"^\| (\d/\d+), [^|]+\| (\S+) \| (\S+) \|", section, re.MULTILINE)
+
+
+def rank_gaps(rows):
+    rows = sorted((row for row in rows if row.limit), key=lambda row: row.speedup / row.limit)
+    return [(f"{it.level}/{it.problem}", f"{it.speedup:.2f}", f"{it.limit:.2f}") for it in rows]
+
+
+def test_the_manuals_gaps_are_the_largest_of_the_sweeps():
+    assert read_gaps("The ten largest gaps") == rank_gaps(ROWS)[:10]
+    levels = ([row for row in COMPETING_ROWS if row.level == level] for level in (1, 2, 3))
+    assert read_gaps("What is left") == [gap for rows in levels for gap in rank_gaps(rows)[:3]]
 
 
 def test_the_manuals_lead_over_max_autotune_is_that_of_the_results():
@@ -187,6 +208,15 @@ def test_a_loss_curve_does_not_depend_on_the_layout_of_gradients(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda model, options: model)
     assert torch.equal(run(torch.channels_last), run(torch.contiguous_format))
+
+
+def test_the_figures_for_liger_are_those_of_the_results():
+    rows = [row for row in read_rows("kernels") if row["name"].startswith("liger/")]
+    columns = ("baseline_ms", "optimized_ms", "speedup")
+    wins = [[float(row[it]) for it in columns] for row in rows if row["outcome"] == "improved"]
+    assert all("| {:.3f} ms | {:.3f} ms | {:.2f}x |".format(*win) in MANUAL for win in wins)
+    speedups = [speedup for *_, speedup in wins]
+    assert f"improve, by {min(speedups):.2f}x to {max(speedups):.2f}x." in README
 
 
 def test_a_row_of_liger_has_the_speedups_at_the_other_counts_that_were_timed():
