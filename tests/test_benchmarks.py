@@ -34,6 +34,10 @@ def read_sweep(name):
     return table.read(ROOT / f"benchmarks/results/kernelbench-{name}.csv")
 
 
+def level_means(rows):
+    return [each for each in table.compute_means(rows) if each.half == "all"]
+
+
 ROWS, COMPETING_ROWS = read_sweep("keep"), read_sweep("compete")
 
 
@@ -47,7 +51,11 @@ def test_the_manuals_means_are_those_of_the_results(rows):
 def test_a_sweep_is_whole_and_has_no_failure_or_loss(rows):
     assert len({(row.level, row.problem) for row in rows}) == 250
     assert {row.outcome for row in rows} == {"improved", "kept"}
-    assert all(min(row.speedup, row.speedup_without_algebra or 1) >= 1 for row in rows)
+    assert all(row.speedup >= 1 for row in rows)
+
+
+def test_no_competing_problem_is_slower_without_algebra():
+    assert all(row.speedup_without_algebra >= 1 for row in COMPETING_ROWS)
 
 
 def test_the_sweeps_and_the_twenty_real_models_are_from_one_commit():
@@ -57,7 +65,7 @@ def test_the_sweeps_and_the_twenty_real_models_are_from_one_commit():
 
 
 def test_the_readmes_means_with_library_calls_kept_are_those_of_the_sweep():
-    levels = [each for each in table.compute_means(ROWS) if each.half == "all"]
+    levels = level_means(ROWS)
     improved, most = sum(it.improved for it in levels), max(row.speedup for row in ROWS)
     assert f"{improved} improve, by up to {most:.1f}x" in README
     means = "operators gain {:.3f}x, operator chains {:.3f}x and whole networks {:.3f}x"
@@ -65,7 +73,7 @@ def test_the_readmes_means_with_library_calls_kept_are_those_of_the_sweep():
 
 
 def test_the_readmes_competing_means_and_the_manuals_gpus_are_those_of_the_sweep():
-    levels = [each for each in table.compute_means(COMPETING_ROWS) if each.half == "all"]
+    levels = level_means(COMPETING_ROWS)
     means = "{:.3f}x, {:.3f}x and {:.3f}x".format(*(it.speedup_without_algebra for it in levels))
     assert f"{sum(it.improved for it in levels)} improve. The three means are {means}" in README
     gpus = Counter(row.gpu.split()[1] for row in COMPETING_ROWS)
@@ -79,7 +87,7 @@ def test_the_figures_for_each_precision_are_those_of_one_sample_at_the_sweeps_co
     assert len(rows) == 20 and {row.commit for row in rows} == {COMPETING_ROWS[0].commit}
     assert {row.outcome for row in rows} <= {"improved", "kept"}
     speedups = [row.speedup_without_algebra for row in rows]
-    levels = [each for each in table.compute_means(rows) if each.half == "all"]
+    levels = level_means(rows)
     figures = [statistics.geometric_mean(speedups), statistics.median(speedups)]
     figures += [each.speedup_without_algebra for each in levels]
     cells = " | ".join(f"{figure:.2f}" for figure in figures)
